@@ -1,0 +1,1 @@
+"""freshrank: Kafka events in, a model that never stops learning, fresh rankings out."""

@@ -1,0 +1,91 @@
+"""The JSON messages on the public topics, as `docs/events.md` describes them."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+MAX_MESSAGE_BYTES = 256 * 1024
+MAX_ID_LENGTH = 512
+MAX_SLATE = 1000
+MAX_VALUES = 256  # in one `attributes` or `context` object, each entry of a list counted
+MAX_POSITION = 1_000_000
+
+# An integer id means its digits.
+Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)] | int
+# Epoch milliseconds or ISO 8601.
+Timestamp = int | float | str
+Value = str | bool | int | float | None
+Attributes = dict[str, Value | list[Value]]
+
+
+class Impression(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a user was shown: `items` in order, or one `item` at a `position` counted from 0."""
+
+    user: Id
+    items: Annotated[list[Id], Meta(max_length=MAX_SLATE)] | None = None
+    item: Id | None = None
+    position: Annotated[int, Meta(ge=0, le=MAX_POSITION)] | None = None
+    ts: Timestamp | None = None
+    id: Id | None = None
+    context: Attributes | None = None
+
+
+class Feedback(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A click or a dislike; its topic says which."""
+
+    user: Id
+    item: Id
+    ts: Timestamp | None = None
+    id: Id | None = None
+    impression: Id | None = None
+
+
+class ItemUpdate(Struct, frozen=True, omit_defaults=True, gc=False):
+    """All of an item's attributes, or its removal from every later list."""
+
+    item: Id
+    attributes: Attributes | None = None
+    removed: bool = False
+
+
+class UserUpdate(Struct, frozen=True, omit_defaults=True, gc=False):
+    """All of a user's attributes."""
+
+    user: Id
+    attributes: Attributes | None = None
+
+
+class ScoredItem(Struct, frozen=True, gc=False):
+    """`score` orders a list; the two probabilities are calibrated."""
+
+    item: str
+    score: float
+    p_click: float
+    p_dislike: float
+
+
+class Ranking(Struct, frozen=True):
+    """One user's list, best first. `as_of` is the time of the newest event it reflects."""
+
+    user: str
+    items: list[ScoredItem]
+    model_version: int
+    as_of: int
+
+
+class ItemStats(Struct, frozen=True, rename={"frequency_class": "class"}):
+    """An item's decayed click count, and which side of the stream's cut it is on."""
+
+    item: str
+    frequency: float
+    frequency_class: Literal["high", "low"]
+
+
+class DeadLetter(Struct, frozen=True):
+    """A record that could not be used, where it stands, and how it begins."""
+
+    reason: str
+    topic: str
+    partition: int
+    offset: int
+    excerpt: str

@@ -1,0 +1,1 @@
+"""The learning models. They import only torch, numpy and numba."""

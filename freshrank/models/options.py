@@ -1,0 +1,50 @@
+"""The models' hyperparameters. `docs/configuration.md` explains each one."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import ClassVar, Literal
+
+ModelName = Literal["ftrl", "wide-deep"]
+DeviceName = Literal["auto", "cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Refuses the numbers that would make a model divide by zero or learn backwards."""
+
+    may_be_zero: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            zero_allowed = field.name in self.may_be_zero
+            for number in value if isinstance(value, tuple) else (value,):
+                if isinstance(number, bool) or (number == 0 and zero_allowed):
+                    continue
+                if not 0 < number < math.inf:
+                    least = "0 or more" if zero_allowed else "above 0"
+                    raise ValueError(f"{field.name} must be {least}, not {number}")
+
+
+@dataclass(frozen=True)
+class WideOptions(Options):
+    may_be_zero = ("l1", "l2", "crossed_clicks")
+
+    rows: int = 1 << 22
+    alpha: float = 0.1
+    beta: float = 1.0
+    l1: float = 0.05
+    l2: float = 0.5
+    max_n: float = 2500.0
+    crossed_clicks: int = 5
+
+
+@dataclass(frozen=True)
+class DeepOptions(Options):
+    minibatch: int = 128
+    layers: tuple[int, ...] = (64, 32)
+    learning_rate: float = 0.001
+    embedding_rows: int = 1 << 19
+    embedding_size: int = 8
+    embedding_rate: float = 0.02
+    counter_rows: int = 1 << 22

@@ -1,0 +1,1 @@
+"""What is remembered about users and items, and where it is stored."""

@@ -1,0 +1,1 @@
+"""The Kafka shell: topics, transactions, and the Faust agents that drive the core."""
