@@ -1,0 +1,82 @@
+"""Fixtures for the real broker and the real logs, and the rule that CI skips nothing."""
+
+import os
+import uuid
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from freshrank.broker import Broker, free_port
+from freshrank.errors import FreshrankError
+from freshrank.kafka_jars import check_tools
+
+IN_CI = os.environ.get("CI", "").lower() in ("true", "1")
+# Resolved now, because every test runs in a folder of its own.
+REAL_LOGS = Path(folder).resolve() if (folder := os.environ.get("FRESHRANK_DATA")) else None
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=50,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def _fail_if_skipped_in_ci(report: pytest.TestReport | pytest.CollectReport) -> None:
+    if IN_CI and report.skipped and isinstance(report.longrepr, tuple):
+        report.outcome = "failed"
+        report.longrepr = f"a skip is a failure in CI. {report.longrepr[2]}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    _fail_if_skipped_in_ci(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    _fail_if_skipped_in_ci(report)
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _no_developer_settings(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
+    for name in list(os.environ):
+        if name.upper().startswith("FRESHRANK_") and name != "FRESHRANK_DATA":
+            monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)  # away from any freshrank.toml
+
+
+@pytest.fixture(scope="session")
+def kafka_tools() -> None:
+    """For tests that start a broker of their own."""
+    try:
+        check_tools()
+    except FreshrankError as error:
+        pytest.skip(f"NOT TESTED ON KAFKA: {error}")
+
+
+@pytest.fixture(scope="session")
+def broker(kafka_tools: None, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Broker]:
+    """One real Kafka for the whole run; `prefix` keeps the tests apart on it."""
+    with Broker(tmp_path_factory.mktemp("kafka"), free_port()) as running:
+        yield running
+
+
+@pytest.fixture
+def prefix() -> str:
+    return f"t{uuid.uuid4().hex[:10]}"
+
+
+@pytest.fixture(scope="session")
+def real_logs() -> Path:
+    if REAL_LOGS is None or not REAL_LOGS.is_dir():
+        pytest.skip("NOT TESTED ON REAL LOGS: set FRESHRANK_DATA to the folder that holds them")
+    return REAL_LOGS
