@@ -1,0 +1,153 @@
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from kafka import KafkaProducer, TopicPartition
+from kafka.admin import ConfigResource, OffsetSpec
+
+from freshrank.broker import free_port
+from freshrank.config import Settings
+from freshrank.errors import FreshrankError
+from freshrank.streams.topics import Topics, admin_client, ensure_topics, partition_of, trim
+
+
+@pytest.fixture
+def settings(broker, prefix):
+    return Settings(kafka=broker.address, prefix=prefix, partitions=2)
+
+
+@pytest.fixture
+def admin(settings):
+    with admin_client(settings) as connection:
+        yield connection
+
+
+def partition_counts(admin, prefix):
+    return {
+        topic["name"].removeprefix(f"{prefix}-"): len(topic["partitions"])
+        for topic in admin.describe_topics()
+        if topic["name"].startswith(prefix)
+    }
+
+
+def create(admin, name, partitions):
+    admin.create_topics({name: {"num_partitions": partitions}}, wait_for_metadata=True)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    ("given", "joined"), [("", ""), ("a", "a-"), ("a-", "a-"), ("a.", "a."), ("a_", "a_")]
+)
+def test_a_prefix_is_joined_with_one_separator(given, joined):
+    topics = Topics.under(given)
+    assert topics.item_stats == f"{joined}item-stats"
+    assert topics.name("workers") == f"{joined}workers"
+
+
+# The hashes are those of Java's org.apache.kafka.common.utils.Utils.murmur2.
+@pytest.mark.parametrize(
+    ("key", "java_hash"), [("21", -973932308), ("foobar", -790332482), ("abc", 479470107)]
+)
+def test_keys_go_where_a_java_producer_puts_them(key, java_hash):
+    assert partition_of(key, 997) == (java_hash & 0x7FFFFFFF) % 997
+
+
+def test_every_topic_is_created_once(settings, admin, prefix):
+    layout = ensure_topics(settings)
+    assert layout.partitions == 2
+    public = ["impressions", "clicks", "dislikes", "items", "users", "scores", "item-stats"]
+    assert partition_counts(admin, prefix) == {
+        **dict.fromkeys([*public, "dead-letters", "examples", "user-changelog"], 2),
+        "models": 1,
+        "control": 1,
+    }
+    assert ensure_topics(settings.model_copy(update={"partitions": 5})) == layout
+
+
+def test_state_is_compacted_and_examples_never_expire(settings, admin):
+    topics = ensure_topics(settings).topics
+
+    def config(name, key):
+        described = admin.describe_configs([ConfigResource("topic", name)], config_filter="all")
+        return described["topic"][name][key]["value"]
+
+    tables = topics.items, topics.users, topics.scores, topics.item_stats
+    for name in (*tables, topics.changelog, topics.control):
+        assert config(name, "cleanup.policy") == "compact"
+    for name in (topics.examples, topics.models):
+        assert config(name, "retention.ms") == "-1"
+    for name in (topics.examples, topics.models, topics.changelog, topics.control):
+        assert config(name, "max.message.bytes") == "8388608"
+    assert config(topics.changelog, "delete.retention.ms") == "604800000"
+
+
+def test_missing_topics_follow_the_ones_a_team_already_has(settings, admin, prefix):
+    create(admin, f"{prefix}-clicks", 3)
+    assert ensure_topics(settings).partitions == 3
+    assert partition_counts(admin, prefix)["impressions"] == 3
+
+
+def test_racing_callers_with_different_settings_agree(settings):
+    rivals = [settings.model_copy(update={"partitions": count}) for count in (1, 2, 3, 4)]
+    with ThreadPoolExecutor(len(rivals)) as pool:
+        assert len(set(pool.map(ensure_topics, rivals))) == 1
+
+
+def test_unequal_partition_counts_are_refused_before_anything_is_created(settings, admin, prefix):
+    create(admin, f"{prefix}-clicks", 3)
+    create(admin, f"{prefix}-users", 1)
+    with pytest.raises(FreshrankError, match=r"clicks has 3, .*users has 1"):
+        ensure_topics(settings)
+    assert partition_counts(admin, prefix).keys() == {"clicks", "users"}
+
+
+def test_a_partition_count_changed_later_is_refused(settings, admin, prefix):
+    admin.create_partitions({ensure_topics(settings).topics.impressions: 3})
+    eventually(lambda: partition_counts(admin, prefix)["impressions"] == 3)
+    with pytest.raises(FreshrankError, match="impressions has 3"):
+        ensure_topics(settings)
+
+
+def test_a_models_topic_with_several_partitions_is_refused(settings, admin, prefix):
+    create(admin, f"{prefix}-models", 2)
+    with pytest.raises(FreshrankError, match="models has 2 partitions"):
+        ensure_topics(settings)
+
+
+def test_a_recreated_changelog_is_a_new_deployment(settings, admin, prefix):
+    first = ensure_topics(settings)
+    admin.delete_topics([first.topics.changelog])
+    eventually(lambda: "user-changelog" not in partition_counts(admin, prefix))
+    assert ensure_topics(settings).deployment != first.deployment
+
+
+def test_trim_deletes_only_what_is_below_the_offset(settings, admin):
+    models = TopicPartition(ensure_topics(settings).topics.models, 0)
+    with KafkaProducer(bootstrap_servers=settings.kafka) as producer:
+        for _ in range(5):
+            producer.send(models.topic, b"weights").get(30)
+    trim(settings, {(models.topic, 0): 3})
+    trim(settings, {(models.topic, 0): 1})  # already gone: a restarted trainer may ask again
+    assert admin.list_partition_offsets({models: OffsetSpec.EARLIEST})[models].offset == 3
+
+
+def test_an_absent_broker_is_named_with_the_remedy():
+    address = f"127.0.0.1:{free_port()}"
+    began = time.monotonic()
+    with pytest.raises(FreshrankError, match=f"{address}.*freshrank broker"):
+        ensure_topics(Settings(kafka=address))
+    assert time.monotonic() - began < 20
+
+
+def test_managing_topics_loads_no_heavy_library():
+    code = "import sys, freshrank.streams.topics; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"faust", "numba", "torch"} & set(loaded)
