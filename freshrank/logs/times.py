@@ -1,0 +1,95 @@
+"""Epoch milliseconds from a column of numbers or ISO 8601 times."""
+
+import time
+
+import polars as pl
+
+from freshrank.logs.fields import ROUNDED_BY_SPREADSHEET
+from freshrank.logs.table import Table
+
+_DAY_MS = 86_400_000
+# Epoch seconds from 1990 to 2286. Each finer unit has the same range a thousand times higher,
+# so the ranges never overlap and a modern date's size tells its unit.
+_MODERN_SECONDS = (631_152_000, 10_000_000_000)
+_UNITS = {"seconds": 1, "milliseconds": 10**3, "microseconds": 10**6, "nanoseconds": 10**9}
+_FORMS = "write epoch milliseconds, or ISO 8601 such as 2026-01-31T18:30:00Z"
+_ISO = (
+    r"(?i)^(?<year>\d{4})[-/](?<month>\d\d?)[-/](?<day>\d\d?)"
+    r"(?:[T ](?<minute>\d\d?:\d\d)(?::(?<second>\d\d)(?:[.,](?<fraction>\d+))?)?"
+    r" ?(?:Z|UTC|GMT|(?<offset>[+-]\d\d(?::?\d\d)?))?)?$"
+)
+_DATE_AS_DIGITS = r"^(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d(?:[0-2]\d[0-5]\d(?:[0-5]\d)?)?$"
+
+
+def read_times(table: Table, name: str) -> pl.Series:
+    cells = table.column(name).cells
+    table.refuse(name, cells.is_null(), "give every row a time, or remove the row")
+    times = _from_numbers(table, name, cells)
+    if times.has_nulls():
+        times = times.fill_null(_from_iso(cells))
+    table.refuse(name, times.is_null(), _FORMS)
+    table.refuse(name, times < 0, f"that is before 1970; {_FORMS}")
+    tomorrow = time.time_ns() // 10**6 + _DAY_MS
+    table.refuse(name, times >= tomorrow, f"that is a day or more in the future; {_FORMS}")
+    return times
+
+
+def _from_numbers(table: Table, name: str, cells: pl.Series) -> pl.Series:
+    whole = cells.cast(pl.Int64, strict=False)
+    numbers = whole.cast(pl.Float64)
+    if whole.has_nulls():
+        table.refuse(
+            name,
+            # With fewer digits than this, the times of a whole minute have become one.
+            cells.str.contains(ROUNDED_BY_SPREADSHEET) & (cells.str.len_chars() < 15),
+            "a spreadsheet has rounded this time; export the column again with all its digits",
+        )
+        text = cells.str.replace(",", ".", literal=True) if table.decimal_comma else cells
+        numbers = text.cast(pl.Float64, strict=False)
+    if cells.str.contains(_DATE_AS_DIGITS).all():
+        table.refuse(name, cells.is_not_null(), f"that looks like a date in digits; {_FORMS}")
+
+    per_second = _units_per_second(table, name, numbers)
+    exact = whole * 1000 if per_second == 1 else whole // (per_second // 1000)
+    # Rounding to the microsecond first keeps 0.123 s from becoming 122 ms.
+    fractional = (numbers * (1000 / per_second)).round(3).floor().cast(pl.Int64, strict=False)
+    return exact.fill_null(fractional)
+
+
+def _units_per_second(table: Table, name: str, numbers: pl.Series) -> int:
+    first, last = _MODERN_SECONDS
+    fits = {unit: numbers.is_between(first * n, last * n) for unit, n in _UNITS.items()}
+    unit = max(fits, key=lambda unit: fits[unit].sum())
+    # A made-up log that counts milliseconds from 0 passes through the range of seconds in its
+    # second and third week, so seconds need nearly every row to agree.
+    if unit == "seconds" and fits[unit].sum() <= 0.9 * numbers.count():
+        unit = next((other for other in list(_UNITS)[1:] if fits[other].any()), "")
+    if not unit:
+        # Spreadsheets count days, with the time of day as a fraction.
+        table.refuse(name, numbers != numbers.floor(), _FORMS)
+        return 1000
+    table.refuse(
+        name,
+        ~fits[unit],
+        f"other rows hold epoch {unit} of a modern date and this does not; "
+        "correct it, and use one unit throughout",
+    )
+    return _UNITS[unit]
+
+
+def _from_iso(cells: pl.Series) -> pl.Series:
+    """A time without an offset is UTC, so that a log reads the same on every machine."""
+    canonical = pl.format(
+        "{}-{}-{}T{}:{}.{}{}",
+        "year",
+        "month",
+        "day",
+        pl.col("minute").fill_null("00:00"),
+        pl.col("second").fill_null("00"),
+        pl.col("fraction").fill_null("0"),
+        pl.col("offset").fill_null("Z"),
+    )
+    times = canonical.str.to_datetime(
+        "%Y-%m-%dT%H:%M:%S%.f%#z", time_unit="ms", time_zone="UTC", strict=False
+    )
+    return cells.str.extract_groups(_ISO).struct.unnest().select(times.dt.epoch("ms")).to_series()

@@ -1,0 +1,95 @@
+"""`Attributes` from a table's cells, for attribute files and for a log's contexts."""
+
+from collections.abc import Callable, Mapping
+
+import msgspec
+import polars as pl
+
+from freshrank.logs.table import SEVERAL, Kind, Table
+from freshrank.messages import MAX_MESSAGE_BYTES, MAX_VALUES, Attributes, Value
+
+# Leaves room in a message for its ids and field names.
+_MAX_BYTES = MAX_MESSAGE_BYTES - 16 * 1024
+# An exponent needs its sign, or a hexadecimal code such as 12e45 would be a number.
+_NUMBER = r"^-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-][0-9]{1,2})?$"
+_DECIMAL_COMMA = r"^-?(?:0|[1-9][0-9]*),[0-9]+$"
+_GROUPED = r"^-?[1-9][0-9]{0,2}(?:[,.' \u00a0\u202f][0-9]{3})+(?:[.,][0-9]+)?$"
+_NO_NUMBER = ["na", "n/a", "#n/a", "nan", "null", "none", "-"]
+
+
+def read_values(table: Table, names: Mapping[str, str], rows: pl.Series) -> list[Attributes]:
+    """The attributes in each of `rows`; `names` gives the column that holds each attribute."""
+    records: list[Attributes] = [{} for _ in range(len(rows))]
+    size = pl.zeros(len(rows), pl.Int64, eager=True)
+    for attribute, name in names.items():
+        cells, convert = _interpret(table, name)
+        cells = cells.gather(rows)
+        size += cells.str.len_bytes().fill_null(0) + len(attribute) + 1
+        parsed = {cell: _parse(cell, convert) for cell in cells.drop_nulls().unique()}
+        for record, value in zip(records, map(parsed.get, cells.to_list()), strict=True):
+            if value is not None:
+                record[attribute] = value.copy() if isinstance(value, list) else value
+    # Each value takes two bytes or more, so short rows are within both limits.
+    for index in (size > MAX_VALUES).arg_true():
+        _check_limits(table, rows[index], records[index])
+    return records
+
+
+def _interpret(table: Table, name: str) -> tuple[pl.Series, Callable[[str], Value]]:
+    """A column's cells, and what turns one into a value: the whole column decides that."""
+    column = table.column(name)
+    cells = column.cells
+    if column.kind is Kind.TEXT:
+        return cells, str
+    if column.kind is Kind.BOOLEAN:
+        return cells, lambda text: text == "true"
+    if column.kind is Kind.NUMBER:
+        table.refuse(name, cells.str.contains("inf", literal=True), "write a finite number")
+        return cells, _number
+
+    distinct = cells.drop_nulls().unique()
+    if distinct.str.to_lowercase().is_in(["true", "false"]).all():
+        return cells, lambda text: text.lower() == "true"
+    # NA is a gap among numbers, but among words it may be Namibia.
+    gaps = distinct.str.to_lowercase().is_in(_NO_NUMBER)
+    numbers = distinct.filter(~gaps)
+    plain = numbers.str.contains(_NUMBER)
+    comma, grouped = numbers.str.contains(_DECIMAL_COMMA), numbers.str.contains(_GROUPED)
+    if numbers.is_empty() or not (plain | comma | grouped).all():
+        return cells, str
+    cells = cells.set(cells.is_in(distinct.filter(gaps).to_list()).fill_null(False), None)
+    if plain.all():
+        return cells, _number
+    # 1,234 alone could be either; beside 0,5 or 12,25 its comma is a decimal one.
+    whole = numbers.str.contains(r"^-?[0-9]+$")
+    if not (table.decimal_comma and (whole | comma).all() and (comma & ~grouped).any()):
+        table.refuse(
+            name,
+            ~cells.str.contains(_NUMBER),
+            f"write a number as 1234.5, without grouping, and several values as 1{SEVERAL}2",
+        )
+    return cells.str.replace(",", ".", literal=True), _number
+
+
+def _parse(cell: str, convert: Callable[[str], Value]) -> Value | list[Value]:
+    if SEVERAL not in cell:
+        return convert(cell)
+    values = [convert(part) for part in map(str.strip, cell.split(SEVERAL)) if part]
+    return values if len(values) > 1 else next(iter(values), None)
+
+
+def _number(text: str) -> Value:
+    if text.removeprefix("-").isdigit():
+        # Beyond 64 bits it is a code, not a quantity, and its digits are the same category.
+        return int(text) if len(text) <= 20 and abs(int(text)) < 2**63 else text
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
+def _check_limits(table: Table, row: int, record: Attributes) -> None:
+    count = sum(len(value) if isinstance(value, list) else 1 for value in record.values())
+    if count > MAX_VALUES:
+        table.fail(row, f"the row has {count} values; keep to {MAX_VALUES}")
+    size = len(msgspec.json.encode(record))
+    if size > _MAX_BYTES:
+        table.fail(row, f"the row's values take {size:,} bytes; keep to {_MAX_BYTES:,}")
