@@ -17,6 +17,10 @@ def read_attributes(path: Path, key: Literal["item", "user"]) -> dict[str, Attri
     """Each id's attributes, without its empty cells. The last row for an id wins."""
     table = read_table(path, key)
     ids = read_ids(table, key)
+    # A spreadsheet's sums would otherwise become an item that can be ranked.
+    totals = ids.str.contains(r"^(?:Grand [Tt]otal|Totals?|TOTALS?):?$")
+    last = pl.int_range(len(ids), eager=True) == len(ids) - 1
+    table.refuse(key, totals & last, "remove the row of totals")
     names: dict[str, str] = {}
     for name, column in table.columns.items():
         if name == key or _is_row_counter(table, name):
@@ -24,6 +28,13 @@ def read_attributes(path: Path, key: Literal["item", "user"]) -> dict[str, Attri
         if name in table.unnamed:
             table.refuse(
                 name, column.cells.is_not_null(), "give that column a header, or remove it"
+            )
+        if name == "removed":
+            # On the items topic this takes an item out of every list; as an attribute it would not.
+            table.refuse(
+                name,
+                column.cells.str.to_lowercase().is_in(["true", "1", "yes"]),
+                "a file cannot remove anything; leave such rows out, or rename the column",
             )
         attribute = name.removeprefix("attributes.")
         if names.setdefault(attribute, name) != name:

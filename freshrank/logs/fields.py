@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from freshrank.logs.table import Kind, Table
+from freshrank.logs.table import SEVERAL, Kind, Table
 from freshrank.messages import MAX_ID_LENGTH, MAX_POSITION
 
 # What a spreadsheet leaves of a long number: 1.65081E+12.
@@ -25,12 +25,15 @@ def read_ids(table: Table, name: str) -> pl.Series:
         ids.str.contains(ROUNDED_BY_SPREADSHEET),
         "a spreadsheet has rounded this id; export the column again, as text",
     )
+    if column.lists:
+        table.refuse(name, ids.str.contains(SEVERAL, literal=True), "give one id on each row")
     if column.kind in (Kind.NUMBER, Kind.BOOLEAN):
         # A float holds 15 digits exactly; a longer one may have been another id.
         exact = ids.str.contains(r"^-?(?:\d+|\d{1,15}\.0+)$")
         table.refuse(name, ~exact, "write ids as text or as integers")
-        ids = _whole(ids)
-    return ids
+        return _whole(ids)
+    # pandas writes a column of integers this way once it has had a gap in it.
+    return _whole(ids) if ids.str.contains(r"^(?:0|[1-9]\d{0,14})\.0$").all() else ids
 
 
 def read_labels(table: Table, name: str) -> pl.Series:

@@ -26,7 +26,8 @@ def read_table(path: Path, key: str) -> Table:
         raise FreshrankError(f"{path} is empty; give a {_FORMATS} file with rows in it")
     if re.match(r"\s*\[\s*[{\]]", text):
         raise FreshrankError(f"{path} is a JSON array; write one object on each line instead")
-    if re.match(r"\s*\{", text):
+    # A stray first line should be reported as bad JSON, not as a bad CSV header.
+    if re.match(r'\s*(?:\{|.*\n\{")', text):
         return read_json_lines(path, text)
     return read_delimited(path, text, key)
 

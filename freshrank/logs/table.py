@@ -30,12 +30,16 @@ class Column:
     header: str
     cells: pl.Series
     kind: Kind
+    lists: bool = False  # whether the file has lists here, and not only text with `|` in it
 
     @classmethod
-    def of(cls, header: str, cells: pl.Series, kind: Kind = Kind.UNDECLARED) -> "Column":
+    def of(
+        cls, header: str, cells: pl.Series, kind: Kind = Kind.UNDECLARED, lists: bool = False
+    ) -> "Column":
         cells = cells.str.strip_chars()
         # `\N` is the empty cell of MySQL, PostgreSQL and Hive exports.
-        return cls(header.strip(), cells.set(cells.is_in(["", r"\N"]).fill_null(False), None), kind)
+        empty = cells.is_in(["", r"\N"]).fill_null(False)
+        return cls(header.strip(), cells.set(empty, None), kind, lists)
 
 
 @dataclass(frozen=True)

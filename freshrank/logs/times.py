@@ -8,9 +8,9 @@ from freshrank.logs.fields import ROUNDED_BY_SPREADSHEET
 from freshrank.logs.table import Table
 
 _DAY_MS = 86_400_000
-# Epoch seconds from 1990 to 2286. Each finer unit has the same range a thousand times higher,
-# so the ranges never overlap and a modern date's size tells its unit.
-_MODERN_SECONDS = (631_152_000, 10_000_000_000)
+# A modern date is from 1990 to a year from now. Each unit's range is a thousand times the one
+# before, so they never overlap and the size of a number tells its unit.
+_MODERN_FROM_S = 631_152_000
 _UNITS = {"seconds": 1, "milliseconds": 10**3, "microseconds": 10**6, "nanoseconds": 10**9}
 _FORMS = "write epoch milliseconds, or ISO 8601 such as 2026-01-31T18:30:00Z"
 _ISO = (
@@ -57,7 +57,7 @@ def _from_numbers(table: Table, name: str, cells: pl.Series) -> pl.Series:
 
 
 def _units_per_second(table: Table, name: str, numbers: pl.Series) -> int:
-    first, last = _MODERN_SECONDS
+    first, last = _MODERN_FROM_S, time.time() + 365 * _DAY_MS / 1000
     fits = {unit: numbers.is_between(first * n, last * n) for unit, n in _UNITS.items()}
     unit = max(fits, key=lambda unit: fits[unit].sum())
     # A made-up log that counts milliseconds from 0 passes through the range of seconds in its

@@ -67,7 +67,7 @@ def _json_columns(records: list[dict[str, Any]], prefix: str = "") -> Iterator[C
 
 def _from_values(header: str, values: list[Any]) -> Column:
     types = set(map(type, values)) - {type(None)}
-    if len(types) == 1 and (dtype := _DTYPES.get(types.pop())):
+    if len(types) == 1 and (dtype := _DTYPES.get(next(iter(types)))):
         series = pl.Series(values, dtype=dtype, strict=False)
         if series.null_count() == values.count(None):  # else an integer overflowed
             return _from_series(header, series)
@@ -82,10 +82,12 @@ def _from_values(header: str, values: list[Any]) -> Column:
         return Column.of(header, pl.Series(nested, dtype=pl.String), Kind.UNREADABLE)
     texts = [SEVERAL.join(_text(value) for value in cell if value is not None) for cell in cells]
     kind = kinds.pop() if len(kinds) == 1 else Kind.UNDECLARED
-    return Column.of(header, pl.Series(texts, dtype=pl.String), kind)
+    return Column.of(header, pl.Series(texts, dtype=pl.String), kind, list in types)
 
 
 def _text(value: str | bool | int | float) -> str:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        value = int(value)
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
@@ -105,6 +107,5 @@ def _from_series(header: str, series: pl.Series) -> Column:
         cells = series.list.eval(as_text(pl.element())).list.join(SEVERAL)
     else:
         cells = pl.select(as_text(pl.lit(series))).to_series()
-    if dtype.is_numeric():
-        return Column.of(header, cells, Kind.NUMBER)
-    return Column.of(header, cells, Kind.BOOLEAN if dtype == pl.Boolean else Kind.TEXT)
+    kind = Kind.NUMBER if dtype.is_numeric() else Kind.BOOLEAN if dtype == pl.Boolean else Kind.TEXT
+    return Column.of(header, cells, kind, series.dtype == pl.List)

@@ -14,7 +14,8 @@ _MAX_BYTES = MAX_MESSAGE_BYTES - 16 * 1024
 _NUMBER = r"^-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-][0-9]{1,2})?$"
 _DECIMAL_COMMA = r"^-?(?:0|[1-9][0-9]*),[0-9]+$"
 _GROUPED = r"^-?[1-9][0-9]{0,2}(?:[,.' \u00a0\u202f][0-9]{3})+(?:[.,][0-9]+)?$"
-_NO_NUMBER = ["na", "n/a", "#n/a", "nan", "null", "none", "-"]
+_NO_NUMBER = r"(?i)^(?:n/?a|<na>|nan|null|none|-|#n/a|#name\?|#(?:div/0|value|ref|num|null)!)$"
+_INFINITE = r"(?i)^[+-]?inf(?:inity)?$"
 
 
 def read_values(table: Table, names: Mapping[str, str], rows: pl.Series) -> list[Attributes]:
@@ -51,14 +52,22 @@ def _interpret(table: Table, name: str) -> tuple[pl.Series, Callable[[str], Valu
     if distinct.str.to_lowercase().is_in(["true", "false"]).all():
         return cells, lambda text: text.lower() == "true"
     # NA is a gap among numbers, but among words it may be Namibia.
-    gaps = distinct.str.to_lowercase().is_in(_NO_NUMBER)
-    numbers = distinct.filter(~gaps)
+    gaps = distinct.str.contains(_NO_NUMBER)
+    numbers = distinct.filter(~gaps & ~distinct.str.contains(_INFINITE))
     plain = numbers.str.contains(_NUMBER)
     comma, grouped = numbers.str.contains(_DECIMAL_COMMA), numbers.str.contains(_GROUPED)
     if numbers.is_empty() or not (plain | comma | grouped).all():
         return cells, str
     cells = cells.set(cells.is_in(distinct.filter(gaps).to_list()).fill_null(False), None)
+    table.refuse(name, cells.str.contains(_INFINITE), "write a finite number")
     if plain.all():
+        if table.decimal_comma and (grouped == numbers.str.contains(".", literal=True)).all():
+            table.refuse(
+                name,
+                cells.str.contains(_GROUPED),
+                "in a file with semicolons that point may group thousands; "
+                "write whole numbers without it, or save the file with commas",
+            )
         return cells, _number
     # 1,234 alone could be either; beside 0,5 or 12,25 its comma is a decimal one.
     whole = numbers.str.contains(r"^-?[0-9]+$")
