@@ -1,0 +1,43 @@
+# Every target sets up what it needs in .venv, given only make and Python 3.11 or newer.
+PYTHON ?= python3
+BIN := .venv/bin
+# uv installs torch many times faster than pip. pip is the fallback, for mirrors in its own config.
+pip_install = $(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e $(1) \
+	|| $(BIN)/python -m pip install -c constraints.txt -e $(1)
+
+.PHONY: install demo test lint constraints
+
+install: .venv/.installed
+
+demo: .venv/.installed
+	$(BIN)/freshrank demo
+
+test: .venv/.installed-dev
+	$(BIN)/python -m pytest
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Pins whatever pyproject.toml has gained, for every platform, and keeps the other pins.
+constraints: | $(BIN)/uv
+	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file constraints.txt
+	sed -i.bak 's/ ;.*//' constraints.txt && rm constraints.txt.bak
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "freshrank needs Python 3.11 or newer, and $(PYTHON) is" \
+			"$$($(PYTHON) --version 2>&1 | grep '^Python' || echo missing)." \
+			"Install one and name it: make PYTHON=python3.12 $(MAKECMDGOALS)" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv==0.14.0
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call pip_install,.)
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call pip_install,'.[dev]')
+	@touch $@ .venv/.installed
