@@ -1,0 +1,128 @@
+"""Batches of columns: named tuples whose fields are arrays, ragged arrays or further batches."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain, pairwise
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from freshrank.jit import kernel
+
+Array = NDArray[Any]
+Record = Any  # one row of a structured array; a kernel reads its fields as attributes
+Columns = TypeVar("Columns")
+
+
+class Ragged(NamedTuple):
+    """Rows of differing length: row i is `values[starts[i]:starts[i + 1]]`."""
+
+    starts: Array
+    values: Array
+
+    @staticmethod
+    def of(rows: Sequence[Sequence[int]]) -> "Ragged":
+        sizes = np.fromiter(map(len, rows), np.int64, len(rows))
+        return Ragged.sized(sizes, np.fromiter(chain.from_iterable(rows), np.int64))
+
+    @staticmethod
+    def from_words(rows: Sequence[bytes | None]) -> "Ragged":
+        """Each row is the bytes of 64-bit integers; None is an empty one."""
+        present = [raw or b"" for raw in rows]
+        sizes = np.fromiter(map(len, present), np.int64, len(present)) // 8
+        return Ragged.sized(sizes, np.frombuffer(bytearray().join(present), np.int64))
+
+    @staticmethod
+    def sized(sizes: Array, values: Array) -> "Ragged":
+        starts = np.zeros(len(sizes) + 1, np.int64)
+        np.cumsum(sizes, out=starts[1:])
+        return Ragged(starts, values)
+
+    @staticmethod
+    def blank(rows: int) -> "Ragged":
+        return Ragged(np.zeros(rows + 1, np.int64), np.zeros(0, np.int64))
+
+    @property
+    def sizes(self) -> Array:
+        return self.starts[1:] - self.starts[:-1]
+
+    def to_words(self) -> list[bytes]:
+        raw = self.values.tobytes()
+        return [raw[start:stop] for start, stop in pairwise((self.starts * 8).tolist())]
+
+    def row(self, index: int) -> Array:
+        return self.values[self.starts[index] : self.starts[index + 1]]
+
+
+def length(columns: Any) -> int:
+    if isinstance(columns, Ragged):
+        return len(columns.starts) - 1
+    return length(columns[0]) if isinstance(columns, tuple) else len(columns)
+
+
+def take(columns: Columns, rows: Array) -> Columns:
+    """Copy the numbered rows of every column."""
+    if isinstance(columns, Ragged):
+        return cast(Columns, Ragged(*_take_ragged(*columns, np.ascontiguousarray(rows, np.int64))))
+    if isinstance(columns, tuple):
+        return cast(Columns, type(columns)(*(take(column, rows) for column in columns)))
+    return cast(Columns, cast(Array, columns).take(rows, axis=0))
+
+
+def concat(parts: Sequence[Columns]) -> Columns:
+    """Join one or more batches of a kind, end to end."""
+    first: Any = parts[0]
+    others: Sequence[Any] = parts
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(first, Ragged):
+        sizes = np.concatenate([part.sizes for part in others])
+        return cast(Columns, Ragged.sized(sizes, np.concatenate([part.values for part in others])))
+    if isinstance(first, tuple):
+        return cast(Columns, type(first)(*map(concat, zip(*others, strict=True))))
+    if first.dtype.names:  # numpy would copy records field by field
+        joined = np.concatenate([as_bytes(part) for part in others])
+        return cast(Columns, joined.view(first.dtype))
+    return cast(Columns, np.concatenate(others))
+
+
+def as_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def from_bytes(raw: Array, like: Array) -> Array:
+    """Undo `as_bytes`, given an array whose rows have the same type and shape."""
+    return raw.view(like.dtype).reshape(-1, *like.shape[1:])
+
+
+def flatten(columns: Any, name: str) -> dict[str, Array]:
+    """Give each array's bytes a dotted name, for a file or a message."""
+    if not isinstance(columns, tuple):
+        return {name: as_bytes(columns)}
+    fields = cast(Any, columns)._asdict().items()
+    return {
+        path: raw
+        for field, column in fields
+        for path, raw in flatten(column, f"{name}.{field}").items()
+    }
+
+
+def unflatten(arrays: Mapping[str, Array], name: str, like: Columns) -> Columns:
+    """Undo `flatten`, given any batch of the same kind."""
+    if not isinstance(like, tuple):
+        return cast(Columns, from_bytes(arrays[name], cast(Array, like)))
+    fields = cast(Any, like)._asdict().items()
+    parts = (unflatten(arrays, f"{name}.{field}", column) for field, column in fields)
+    return cast(Columns, type(like)(*parts))
+
+
+@kernel
+def _take_ragged(starts: Array, values: Array, rows: Array) -> tuple[Array, Array]:
+    taken_starts = np.zeros(len(rows) + 1, np.int64)
+    for i, row in enumerate(rows):
+        taken_starts[i + 1] = taken_starts[i] + starts[row + 1] - starts[row]
+    taken = np.empty(taken_starts[-1], values.dtype)
+    for i, row in enumerate(rows):
+        for j in range(starts[row + 1] - starts[row]):
+            taken[taken_starts[i] + j] = values[starts[row] + j]
+    return taken_starts, taken

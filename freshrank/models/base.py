@@ -1,0 +1,113 @@
+"""What every model is given, and what it promises."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from freshrank.columns import Array, Ragged
+from freshrank.models.tables import Table
+
+# A user's three sequences. The first two also number a model's heads and a row's labels.
+CLICKS, DISLIKES, UNCLICKS = range(3)
+HEADS = 2
+NO_POSITION = -1
+
+FACTS = np.dtype(
+    [
+        ("user", "<i8"),
+        ("ts", "<i8"),
+        ("since_shown_ms", "<i8"),  # -1 before the first impression
+        ("outcomes", "<i8", (HEADS,)),  # a bit for each closed impression, the newest lowest
+        ("closed", "<i8"),  # impressions whose window has closed
+        ("open", "<i8"),  # and those still waiting
+        ("variance", "<f4"),  # of the click gaps, in square seconds; -1 while unknown
+        ("uniform", "<i4"),
+    ]
+)
+
+
+class Views(NamedTuple):
+    """Users as they stood at one moment each."""
+
+    facts: Array  # FACTS
+    history: Array  # [rows, sequence, length] item keys, the newest first, padded with 0
+    ages_s: Array  # the same shape: how long before `facts["ts"]` each one happened
+    context: Ragged  # tokens
+    profile: Ragged  # tokens of the user's attributes
+
+    @staticmethod
+    def blank(rows: int, history: int) -> "Views":
+        return Views(
+            np.zeros(rows, FACTS),
+            np.zeros((rows, 3, history), np.int64),
+            np.zeros((rows, 3, history), np.float32),
+            Ragged.blank(rows),
+            Ragged.blank(rows),
+        )
+
+
+class Batch(NamedTuple):
+    """Each row is one item shown, or about to be shown, to one user."""
+
+    views: Views
+    item: Array
+    position: Array
+    attributes: Ragged  # tokens of the item's attributes
+
+    @staticmethod
+    def blank(rows: int, history: int) -> "Batch":
+        zeros = np.zeros(rows, np.int64)
+        return Batch(Views.blank(rows, history), zeros, zeros.copy(), Ragged.blank(rows))
+
+
+class Action(IntEnum):
+    PREDICT = 0  # the row is shown
+    LEARN = 1  # its window has closed with these labels
+    CORRECT = 2  # these labels, learned as false, have turned out true
+
+
+class Schedule(NamedTuple):
+    """What happened to a batch's rows, in the order in which it happened."""
+
+    action: Array  # int8
+    row: Array
+    labels: Array  # [steps, HEADS] float32
+
+
+class Scores(NamedTuple):
+    p_click: Array
+    p_dislike: Array
+    score: Array
+
+    @staticmethod
+    def from_logits(logits: Array, dislike_weight: float) -> "Scores":
+        """`score` is the chance of a click when a dislike weighs as much as several unclicks."""
+        p_click, p_dislike = 1 / (1 + np.exp(-np.clip(logits.T, -30, 30, dtype=np.float64)))
+        liked = p_click * (1 - p_dislike)
+        return Scores(p_click, p_dislike, liked / (1 + (dislike_weight - 1) * p_dislike))
+
+
+class Model(Protocol):
+    """A ranker. `tests/models/test_conformance.py` holds every model to this contract."""
+
+    @property
+    def notes_width(self) -> int:
+        """How many numbers the model notes about a row when it is shown."""
+
+    def predict(self, batch: Batch) -> Scores:
+        """Score candidates for the first position, without changing any state."""
+
+    def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
+        """Walk the schedule, and return a score for each of its PREDICT steps.
+
+        A prediction depends only on the steps before it, however they were cut into calls.
+        Predicting fills in the row and its `notes`; pass both back when its labels arrive.
+        """
+
+    def flush(self) -> None:
+        """Train on a minibatch that is not yet full, so that the tables hold all there is."""
+
+    def tables(self) -> Mapping[str, Table]:
+        """All of the model's state."""

@@ -1,0 +1,43 @@
+"""From a batch to features, the same way in training and in serving."""
+
+import numpy as np
+
+from freshrank.columns import length
+from freshrank.models.base import NO_POSITION, Batch
+from freshrank.models.crosses import Features, crosses
+from freshrank.models.options import WideOptions
+from freshrank.models.quantiles import Quantiles
+from freshrank.models.tables import CHANGED, ArrayTable, Table
+
+
+class Encoder:
+    """Buckets numbers, crosses tokens, and knows which position is the top of this feed."""
+
+    def __init__(self, options: WideOptions) -> None:
+        self._crossed_clicks = options.crossed_clicks
+        self._quantiles = Quantiles()
+        # Feeds count from 0, from 1, or not at all. Held as an offset from NO_POSITION.
+        self._top = ArrayTable(1, np.int64)
+
+    def shown(self, batch: Batch) -> Features:
+        """Encode rows that users saw. Their numbers are bucketed in place, for good."""
+        for tokens in (batch.attributes, batch.views.context, batch.views.profile):
+            self._quantiles.observe(tokens)
+        known = np.append(batch.position - NO_POSITION, self._top.values)
+        if known.any():
+            self._top.values[0], self._top.marks[0] = known[known > 0].min(), CHANGED
+        return crosses(batch, self._crossed_clicks)
+
+    def candidates(self, batch: Batch) -> tuple[Batch, Features]:
+        """Encode rows as if each stood at the top, so that position bias cannot order them."""
+        bucket, views = self._quantiles.bucket, batch.views
+        batch = Batch(
+            views._replace(context=bucket(views.context), profile=bucket(views.profile)),
+            batch.item,
+            np.full(length(batch), self._top.values[0] + NO_POSITION),
+            bucket(batch.attributes),
+        )
+        return batch, crosses(batch, self._crossed_clicks)
+
+    def tables(self) -> dict[str, Table]:
+        return {"quantiles": self._quantiles.table, "top_position": self._top}

@@ -1,0 +1,126 @@
+"""FTRL-Proximal with L1 (McMahan et al., "Ad Click Prediction", 2013).
+
+One departure: `n` stops growing at `max_n`, so that no learning rate sinks to zero.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from freshrank.columns import Array, length
+from freshrank.jit import kernel, routine
+from freshrank.models.base import HEADS, Action, Batch, Schedule, Scores
+from freshrank.models.crosses import Features
+from freshrank.models.encoder import Encoder
+from freshrank.models.options import WideOptions
+from freshrank.models.tables import CHANGED, ArrayTable, Table
+
+Z, N = range(2)
+
+
+class _Rates(NamedTuple):
+    alpha: float
+    beta: float
+    l1: float
+    l2: float
+    max_n: float
+
+
+class Wide:
+    """A linear model for each head over hashed features, learning row by row."""
+
+    def __init__(self, options: WideOptions, dtype: DTypeLike = np.float32) -> None:
+        self.table = ArrayTable((options.rows, HEADS, 2), dtype)
+        self._rates = _Rates(*(float(getattr(options, name)) for name in _Rates._fields))
+
+    def logits(self, features: Features) -> Array:
+        rows = len(features.starts) - 1
+        nothing = np.zeros((rows, HEADS), np.float32)
+        predict_all = Schedule(np.zeros(rows, np.int8), np.arange(rows), nothing)
+        return self.walk(features, predict_all, nothing)
+
+    def walk(self, features: Features, schedule: Schedule, offsets: Array) -> Array:
+        """Take the steps in order, and return the wide logits as they stood before each.
+
+        `offsets` holds, for each row, the rest of the joint logit; it is held fixed.
+        """
+        logits = np.zeros((length(schedule), HEADS))
+        _walk(self.table.values, self.table.marks, self._rates, features, schedule, offsets, logits)
+        return logits
+
+
+class Ftrl:
+    """The wide part alone: `--model ftrl`."""
+
+    notes_width = 0
+
+    def __init__(self, options: WideOptions, dislike_weight: float) -> None:
+        self._encoder = Encoder(options)
+        self._wide = Wide(options)
+        self._dislike_weight = dislike_weight
+
+    def predict(self, batch: Batch) -> Scores:
+        _, features = self._encoder.candidates(batch)
+        return Scores.from_logits(self._wide.logits(features), self._dislike_weight)
+
+    def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
+        offsets = np.zeros((length(batch), HEADS), np.float32)
+        logits = self._wide.walk(self._encoder.shown(batch), schedule, offsets)
+        return Scores.from_logits(logits[schedule.action == Action.PREDICT], self._dislike_weight)
+
+    def flush(self) -> None:
+        """Nothing waits here: each label is learned as it arrives."""
+
+    def tables(self) -> Mapping[str, Table]:
+        return {**self._encoder.tables(), "wide": self._wide.table}
+
+
+@routine
+def _weight(z: float, n: float, rates: _Rates) -> float:
+    if abs(z) <= rates.l1:
+        return 0.0
+    return -(z - math.copysign(rates.l1, z)) / (
+        (rates.beta + math.sqrt(n)) / rates.alpha + rates.l2
+    )
+
+
+@kernel
+def _walk(
+    table: Array,
+    marks: Array,
+    rates: _Rates,
+    features: Features,
+    schedule: Schedule,
+    offsets: Array,
+    logits: Array,
+) -> None:
+    for step, row in enumerate(schedule.row):
+        first, last = features.starts[row], features.starts[row + 1]
+        for i in range(first, last):
+            slot = features.keys[i] % len(table)
+            for head in range(HEADS):
+                w = _weight(table[slot, head, Z], table[slot, head, N], rates)
+                logits[step, head] += w * features.values[i]
+        if schedule.action[step] == Action.PREDICT:
+            continue
+        for head in range(HEADS):
+            # A correction adds the gradient of y = 1 and takes back that of y = 0: p cancels.
+            error = -float(schedule.labels[step, head])
+            if schedule.action[step] == Action.LEARN:
+                error += 1 / (1 + math.exp(-logits[step, head] - offsets[row, head]))
+            for i in range(first, last):
+                slot = features.keys[i] % len(table)
+                _update(table[slot, head], error * features.values[i], rates)
+                marks[slot] = CHANGED
+
+
+@routine
+def _update(coordinate: Array, g: float, rates: _Rates) -> None:
+    z, n = float(coordinate[Z]), float(coordinate[N])
+    grown = min(n + g * g, rates.max_n)
+    sigma = (math.sqrt(grown) - math.sqrt(n)) / rates.alpha
+    coordinate[Z] = z + g - sigma * _weight(z, n, rates)
+    coordinate[N] = grown

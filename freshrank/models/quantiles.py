@@ -1,0 +1,90 @@
+"""Numbers become categories: the quantile they fall in, among the values shown so far."""
+
+import numpy as np
+
+from freshrank.columns import Array, Ragged, Record
+from freshrank.jit import kernel, routine
+from freshrank.models.tables import CHANGED, ArrayTable
+from freshrank.models.tokens import FIELD_MASK, NUMBER, VALUE_MASK, mix
+
+QUANTILES = 16
+MAX_FIELDS = 512  # numeric fields beyond these fall in one bucket each
+SAMPLE = 1024
+MEMORY = 256 * SAMPLE  # values; older ones fade from the sample, so that the edges follow drift
+
+_FIELD = np.dtype([("field", "<i8"), ("seen", "<i8"), ("sample", "<u4", (SAMPLE,))])
+
+
+class Quantiles:
+    """A sorted reservoir sample for each numeric field."""
+
+    def __init__(self) -> None:
+        self.table = ArrayTable(MAX_FIELDS, _FIELD)
+
+    def bucket(self, tokens: Ragged) -> Ragged:
+        """A copy of the tokens in which each number is replaced by its quantile."""
+        values = tokens.values.copy()
+        _bucket(self.table.values, self.table.marks, values, False)
+        return Ragged(tokens.starts, values)
+
+    def observe(self, tokens: Ragged) -> None:
+        """Sample the numbers one after another, and replace each by its quantile in place."""
+        _bucket(self.table.values, self.table.marks, tokens.values, True)
+
+
+@kernel
+def _bucket(fields: Array, marks: Array, tokens: Array, observe: bool) -> None:
+    for i, token in enumerate(tokens):
+        if not token & NUMBER:
+            continue
+        key, value = token & (NUMBER | FIELD_MASK), token & VALUE_MASK
+        slot, quantile = _slot(fields, key), 0
+        if slot >= 0:
+            field = fields[slot]
+            if observe:
+                field.field = key
+                _sample(field, value)
+                marks[slot] = CHANGED
+            size = min(field.seen, SAMPLE)
+            quantile = _rank(field.sample, size, value) * QUANTILES // (size + 1)
+        tokens[i] = token & FIELD_MASK | quantile
+
+
+@routine
+def _slot(fields: Array, key: int) -> int:
+    for probe in range(MAX_FIELDS):
+        slot = (mix(0, key) + probe) % MAX_FIELDS
+        if fields[slot].field == key or fields[slot].field == 0:
+            return slot
+    return -1
+
+
+@routine
+def _rank(sample: Array, size: int, value: int) -> int:
+    low, high = 0, size
+    while low < high:
+        middle = (low + high) // 2
+        if sample[middle] < value:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@routine
+def _sample(field: Record, value: int) -> None:
+    """Let the value take a free or a random place, then slide it to where it sorts."""
+    hole = field.seen
+    field.seen += 1
+    if hole >= SAMPLE:
+        hole = mix(field.field, field.seen) % min(field.seen, MEMORY)
+        if hole >= SAMPLE:
+            return
+    sample, size = field.sample, min(field.seen, SAMPLE)
+    while hole > 0 and sample[hole - 1] > value:
+        sample[hole] = sample[hole - 1]
+        hole -= 1
+    while hole + 1 < size and sample[hole + 1] < value:
+        sample[hole] = sample[hole + 1]
+        hole += 1
+    sample[hole] = value

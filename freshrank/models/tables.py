@@ -1,0 +1,74 @@
+"""State as tables of rows, so that one mechanism checkpoints it and ships it to the workers."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from freshrank.columns import Array, as_bytes, from_bytes
+
+# A row's mark. A row that was never written is all zeros, and is left out of snapshots.
+BLANK, SHIPPED, CHANGED = range(3)
+
+Snapshot = dict[str, Array]
+
+
+class Table(Protocol):
+    marks: Array
+    served: bool  # whether scoring needs it; optimiser state stays with the trainer
+
+    def read(self, rows: Array) -> Array: ...
+
+    def write(self, rows: Array, values: Array) -> None: ...
+
+    def clear(self, rows: Array) -> None: ...
+
+
+class ArrayTable:
+    """A table in host memory. Whoever writes to `values` marks the row CHANGED."""
+
+    def __init__(self, shape: int | tuple[int, ...], dtype: DTypeLike, served: bool = True) -> None:
+        self.values: Array = np.zeros(shape, dtype)
+        self.marks: Array = np.zeros(len(self.values), np.uint8)
+        self.served = served
+
+    def read(self, rows: Array) -> Array:
+        return self.values.take(rows, axis=0)
+
+    def write(self, rows: Array, values: Array) -> None:
+        self.values[rows] = values
+
+    def clear(self, rows: Array) -> None:
+        self.values[rows] = 0
+
+
+def prefixed(prefix: str, tables: Mapping[str, Table]) -> dict[str, Table]:
+    return {f"{prefix}.{name}": table for name, table in tables.items()}
+
+
+def snapshot(tables: Mapping[str, Table], at_least: int = SHIPPED) -> Snapshot:
+    """Copy every written row or, with `at_least=CHANGED`, those not yet shipped."""
+    copied: Snapshot = {}
+    for name, table in tables.items():
+        rows = np.flatnonzero(table.marks >= at_least)
+        copied[f"{name}.rows"] = rows.astype(np.int32)
+        copied[f"{name}.values"] = as_bytes(table.read(rows))
+    return copied
+
+
+def mark_shipped(tables: Mapping[str, Table], shipped: Snapshot) -> None:
+    for name, table in tables.items():
+        table.marks[shipped[f"{name}.rows"]] = SHIPPED
+
+
+def load(tables: Mapping[str, Table], copied: Snapshot, *, whole: bool) -> None:
+    """Write the rows of a snapshot; if it is `whole`, blank all the others."""
+    for name, table in tables.items():
+        rows = copied[f"{name}.rows"].astype(np.int64)
+        if whole:
+            stale = np.flatnonzero(table.marks)
+            table.clear(stale)
+            table.marks[stale] = BLANK
+        table.write(rows, from_bytes(copied[f"{name}.values"], like=table.read(rows[:0])))
+        table.marks[rows] = SHIPPED

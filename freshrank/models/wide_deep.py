@@ -1,0 +1,64 @@
+"""The deep half of Wide & Deep (Cheng et al., 2016); `ftrl.Wide` is the other half.
+
+Departures: ids are hashed instead of admitted by count, a number's quantile is embedded like any
+category, live counters join the dense inputs, and the layers train under Adam.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from freshrank.columns import Array, Ragged, concat, length, take
+from freshrank.models.base import HEADS, Batch
+from freshrank.models.joint import DENSE_WIDTH, Network
+from freshrank.models.optimisers import Embeddings
+from freshrank.models.options import DeepOptions
+
+_BAGS = 8  # user, item, the item's attributes, context, profile, and the three sequences
+
+
+class _Inputs(NamedTuple):
+    dense: Array
+    rows: Ragged  # each example's embedding rows, bag after bag
+    bag_sizes: Array  # [examples, _BAGS]
+
+
+class WideDeep(Network):
+    """Mean embeddings of each field and the dense inputs, through ReLU layers."""
+
+    def __init__(self, options: DeepOptions, device: torch.device) -> None:
+        super().__init__()
+        self.embeddings = Embeddings(
+            options.embedding_rows, options.embedding_size, options.embedding_rate, device
+        )
+        widths = [DENSE_WIDTH + _BAGS * options.embedding_size, *options.layers]
+        self.hidden = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths))
+        self.output = nn.Linear(widths[-1], HEADS, bias=False)
+        nn.init.normal_(self.output.weight, std=0.01)  # begin as the wide part alone
+        self.to(device)
+
+    def inputs(self, batch: Batch, dense: Array) -> _Inputs:
+        views, examples = batch.views, length(batch)
+        one_each = np.arange(examples + 1)
+        sequences = [
+            Ragged.sized(np.count_nonzero(items, axis=1), items[items != 0])
+            for items in views.history.swapaxes(0, 1)
+        ]
+        user = Ragged(one_each, ~views.facts["user"])  # user "7" and item "7" must not share a row
+        fields = [user, Ragged(one_each, batch.item), batch.attributes, views.context]
+        by_field = concat([*fields, views.profile, *sequences])
+        bags = take(by_field, np.arange(_BAGS * examples).reshape(_BAGS, examples).T.ravel())
+        rows = Ragged(bags.starts[::_BAGS].copy(), self.embeddings.rows(bags.values))
+        return _Inputs(dense, rows, bags.sizes.reshape(examples, _BAGS))
+
+    def forward(self, inputs: _Inputs) -> Tensor:
+        means = self.embeddings.means(Ragged.sized(inputs.bag_sizes.ravel(), inputs.rows.values))
+        dense = torch.from_numpy(inputs.dense).to(means.device)
+        activations = torch.cat([dense, means.view(len(dense), -1)], dim=1)
+        for layer in self.hidden:
+            activations = layer(activations).relu_()
+        logits: Tensor = self.output(activations)
+        return logits
