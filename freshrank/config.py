@@ -103,6 +103,8 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if not self.window:
+            raise ValueError("window must be at least 1ms")
         if self.horizon < self.window:
             raise ValueError(
                 f"horizon ({self.horizon}) is shorter than window ({self.window}); raise horizon"

@@ -1,0 +1,151 @@
+"""One partition of the users: their records, their timers, and the clock they share."""
+
+import heapq
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from freshrank.columns import Array, Ragged, concat, take
+from freshrank.config import Settings
+from freshrank.events import BEGINNING, NEVER, NO_EVENTS, Events, keys_of
+from freshrank.examples import Examples
+from freshrank.state import record, uniformity
+from freshrank.state.history import Present, present
+from freshrank.state.join import SKIP_REASONS, Joined, Timing, join
+from freshrank.state.store import Store
+
+USER_PREFIX = b"user:"
+_PROGRESS_KEY = b"progress"
+_SERIAL_BITS = 50  # below the partition's number, so that serials are unique across partitions
+
+
+class Progress(msgspec.Struct):
+    """What a partition stores beside its users."""
+
+    next_serial: int
+    clock: int = BEGINNING
+    users: int = 0
+    skipped: dict[str, int] = {}
+    variances: bytes = bytes(uniformity.HISTOGRAM.itemsize)
+
+
+class Partition:
+    """Changes go to `store.uncommitted`; the shell decides when they are committed."""
+
+    def __init__(self, store: Store, settings: Settings, number: int = 0, of: int = 1) -> None:
+        self._store = store
+        self._settings = settings
+        self._max_users = max(settings.max_users // of, 1)
+        stored = store.get(_PROGRESS_KEY)
+        self.progress = (
+            msgspec.msgpack.decode(stored, type=Progress)
+            if stored
+            else Progress(next_serial=number << _SERIAL_BITS)
+        )
+        names, heads = self._committed_heads()
+        self._due: dict[str, int] = {}
+        self._timers: list[tuple[int, str]] = []
+        self._set_timers(names, heads)
+
+    def apply(self, events: Events, clock: int, quiet_ms: int = 0) -> Examples:
+        """Apply the events up to `clock`, which are in order, and close the windows now due."""
+        progress = self.progress
+        due = self._pop_due(clock + quiet_ms)
+        if not due and not len(events.rows) and clock == progress.clock:
+            return Examples.none(self._settings.history)
+
+        names, keys = _distinct(
+            concat([events.user_names, np.array(due, object)]),
+            concat([events.rows["user"], keys_of(due)]),
+        )
+        store_keys, records = self._load(names)
+        joined = self._join(records, keys, events, clock, quiet_ms)
+        heads = self._classify(joined)
+        self._set_timers(names, heads)
+
+        progress.clock = clock
+        progress.next_serial += len(events.rows)
+        progress.users += int(np.count_nonzero(records.sizes == 0))
+        for reason, count in zip(SKIP_REASONS, joined.skipped.tolist(), strict=True):
+            progress.skipped[reason] = progress.skipped.get(reason, 0) + count
+        self._store.uncommitted.update(zip(store_keys, joined.records.to_words(), strict=True))
+        if progress.users > self._max_users:
+            self._evict_idlest()
+        self._store.uncommitted[_PROGRESS_KEY] = msgspec.msgpack.encode(progress)
+
+        item_names, items = _distinct(events.item_names, events.rows["item"])
+        return Examples(
+            joined.steps, joined.views, dict(zip(items.tolist(), item_names, strict=True))
+        )
+
+    def present(self, users: Sequence[str], unapplied: Events = NO_EVENTS) -> Present:
+        """These distinct users as they will stand after the unapplied events. Changes nothing."""
+        keys = keys_of(users)
+        order = np.argsort(keys)
+        _, records = self._load([users[i] for i in order])
+        theirs = take(unapplied, np.flatnonzero(np.isin(unapplied.rows["user"], keys)))
+        if len(theirs.rows):
+            records = self._join(records, keys[order], theirs, self.progress.clock, 0).records
+        return present(take(records, np.argsort(order)), keys, self._settings.history)
+
+    def _load(self, names: Sequence[str]) -> tuple[list[bytes], Ragged]:
+        keys = [USER_PREFIX + name.encode() for name in names]
+        return keys, Ragged.from_words(self._store.get_many(keys))
+
+    def _join(
+        self, records: Ragged, users: Array, events: Events, clock: int, quiet_ms: int
+    ) -> Joined:
+        settings = self._settings
+        timing = Timing(int(settings.window), int(settings.horizon), clock, quiet_ms)
+        return join(records, users, events, self.progress.next_serial, timing, settings.history)
+
+    def _classify(self, joined: Joined) -> Array:
+        """Classes compare users with each other, so they are settled in time order, afterwards."""
+        histogram = np.frombuffer(bytearray(self.progress.variances), uniformity.HISTOGRAM)
+        heads = record.heads_of(joined.records)
+        share = self._settings.uniform_share
+        uniformity.classify(histogram, share, joined.steps, joined.views.facts, heads)
+        record.write_heads(joined.records, heads)
+        self.progress.variances = histogram.tobytes()
+        return heads
+
+    def _set_timers(self, names: Sequence[str], heads: Array) -> None:
+        waiting = np.flatnonzero(heads["due"] != NEVER)
+        for index, due in zip(waiting.tolist(), heads["due"][waiting].tolist(), strict=True):
+            if due < self._due.get(names[index], NEVER):
+                self._due[names[index]] = due
+                heapq.heappush(self._timers, (due, names[index]))
+
+    def _pop_due(self, through: int) -> list[str]:
+        names = []
+        while self._timers and self._timers[0][0] <= through:
+            due, name = heapq.heappop(self._timers)
+            if self._due.get(name) == due:
+                del self._due[name]
+                names.append(name)
+        return names
+
+    def _committed_heads(self) -> tuple[list[str], Array]:
+        names, heads = [], bytearray()
+        for key, value in self._store.committed_items(USER_PREFIX):
+            names.append(key.removeprefix(USER_PREFIX).decode())
+            heads += value[: record.HEAD.itemsize]
+        return names, np.frombuffer(heads, record.HEAD)
+
+    def _evict_idlest(self) -> None:
+        """Forget the users who were last active longest ago, down to nine tenths of the cap."""
+        names, heads = self._committed_heads()
+        for index in np.argsort(heads["as_of"], kind="stable").tolist():
+            key = USER_PREFIX + names[index].encode()
+            if self.progress.users <= 0.9 * self._max_users:
+                return
+            if heads["due"][index] == NEVER and key not in self._store.uncommitted:
+                self._store.uncommitted[key] = None
+                self.progress.users -= 1
+
+
+def _distinct(names: Array, keys: Array) -> tuple[list[str], Array]:
+    """Each name once, sorted by its key."""
+    distinct, first = np.unique(keys, return_index=True)
+    return names[first].tolist(), distinct

@@ -1,0 +1,70 @@
+"""The embedded shell: the whole core in one process, with no broker."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+from freshrank.config import Settings
+from freshrank.core.merge import in_order
+from freshrank.core.partition import Partition
+from freshrank.core.scorer import Scorer
+from freshrank.core.trainer import Predictions, Trainer
+from freshrank.decoding import EventBuilder, UserEvent
+from freshrank.events import NEVER, NO_EVENTS, PROFILE, Events
+from freshrank.messages import ItemUpdate, Ranking, UserUpdate
+from freshrank.state.catalogue import Catalogue
+from freshrank.state.store import Store
+
+
+class Embedded:
+    """One partition and the trainer, in step. Time moves only when the caller says so."""
+
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self.settings = settings
+        self.catalogue = Catalogue()
+        self.trainer = Trainer(settings, self.catalogue)
+        self._scorer = Scorer(settings, self.trainer.knowledge, self.catalogue)
+        self._store = Store(folder)
+        self.partition = Partition(self._store, settings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._store.close()
+
+    def update_items(self, updates: Iterable[ItemUpdate]) -> None:
+        for update in updates:
+            self.catalogue.update(update)
+
+    def update_users(self, updates: Iterable[UserUpdate]) -> None:
+        self.apply(as_events(PROFILE, updates), self.partition.progress.clock)
+
+    def apply(self, events: Events, clock: int, quiet_ms: int = 0) -> Predictions:
+        """Join and learn events that are in order, and move the clock."""
+        examples = self.partition.apply(events, clock, quiet_ms)
+        self._store.commit()
+        self.trainer.knowledge.version += 1
+        return self.trainer.learn(examples)
+
+    def merge_and_apply(self, sources: Iterable[Events], clock: int) -> Predictions:
+        """Apply events in any order, none of them later than `clock`."""
+        sources = list(sources)
+        for events in sources:
+            events.rows["at"] = events.rows["ts"].clip(min=self.partition.progress.clock)
+        return self.apply(in_order(sources), clock)
+
+    def drain(self) -> None:
+        """Close every window, as if nothing more were ever to come."""
+        self.apply(NO_EVENTS, self.partition.progress.clock, quiet_ms=NEVER)
+        self.trainer.knowledge.model.flush()
+
+    def rank(self, users: Sequence[str]) -> list[Ranking]:
+        return self._scorer.rank(users, self.partition.present(users))
+
+
+def as_events(kind: int, messages: Iterable[UserEvent]) -> Events:
+    builder = EventBuilder(kind)
+    for offset, message in enumerate(messages):
+        builder.add(message, offset, received_ms=NEVER >> 1)
+    return builder.build()

@@ -1,0 +1,68 @@
+"""What a worker tells the trainer: raw ids and the user's side of each event, in time order."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from freshrank.columns import Array, concat, length, take
+from freshrank.models.base import HEADS, Views
+
+NO_VIEW = -1
+
+
+class Step(IntEnum):
+    CLICKED = 0  # a click, as soon as it happens, whether or not it has an impression
+    CORRECTED = 1  # feedback that came after its impression's window closed
+    CLOSED = 2  # an impression's window closed with these labels
+    SHOWN = 3
+    CLOSED_EARLY = 4  # closed because its user's journal was full
+
+
+STEP = np.dtype(
+    [
+        ("at", "<i8"),
+        ("serial", "<i8"),  # numbers the event; a label carries that of its impression
+        ("item", "<i8"),
+        ("view_row", "<i4"),  # the rows of a slate share one; a label has none
+        ("position", "<i4"),
+        ("kind", "<i4"),
+        ("labels", "<i2", (HEADS,)),
+    ]
+)
+
+
+class Examples(NamedTuple):
+    steps: Array  # STEP
+    views: Views
+    item_names: dict[int, str]
+
+    @staticmethod
+    def none(history: int) -> "Examples":
+        return Examples(np.zeros(0, STEP), Views.blank(0, history), {})
+
+    @staticmethod
+    def merged(parts: Sequence["Examples"]) -> "Examples":
+        """Interleave by time. Steps at the same time keep the order of `parts`."""
+        if len(parts) == 1:
+            return parts[0]
+        steps = concat([part.steps for part in parts])
+        first_views = np.cumsum([0, *(length(part.views) for part in parts[:-1])])
+        shift = np.repeat(first_views, [len(part.steps) for part in parts])
+        steps["view_row"] += np.where(steps["view_row"] == NO_VIEW, 0, shift).astype(np.int32)
+        return Examples(
+            take(steps, np.argsort(steps["at"], kind="stable")),
+            concat([part.views for part in parts]),
+            {key: name for part in parts for key, name in part.item_names.items()},
+        )
+
+    def between(self, start: int, stop: int) -> "Examples":
+        """Those steps, with only the views and names that they use."""
+        if start == 0 and stop >= len(self.steps):
+            return self
+        steps = self.steps[start:stop].copy()
+        viewed = steps["view_row"] != NO_VIEW
+        views, steps["view_row"][viewed] = np.unique(steps["view_row"][viewed], return_inverse=True)
+        items = set(steps["item"].tolist()) & self.item_names.keys()
+        return Examples(steps, take(self.views, views), {i: self.item_names[i] for i in items})

@@ -1,0 +1,120 @@
+"""A user's recent events: appended in clock order, searched, and forgotten from the front."""
+
+from freshrank.columns import Array, Record
+from freshrank.events import IMPRESSION
+from freshrank.jit import routine
+from freshrank.models.base import HEADS
+from freshrank.state.record import CONTEXTS, JOURNAL, MAX_CONTEXTS, MAX_JOURNAL, User, copy
+
+# Kept whatever their age, so that feedback past the horizon is seen to be late, not an orphan.
+MIN_JOURNAL = 16
+
+
+@routine
+def is_resend(user: User, event: Record) -> bool:
+    if event.id:
+        for i in range(user.head[0].sizes[JOURNAL]):
+            entry = user.journal[i]
+            same_row = entry.item == event.item and entry.position == event.position
+            if entry.id == event.id and entry.kind == event.kind and same_row:
+                return True
+    return False
+
+
+@routine
+def append(user: User, event: Record, link: int, context: Array) -> int:
+    """Add a settled entry and return its index. `overflow` says how to make room first."""
+    head = user.head[0]
+    index: int = head.sizes[JOURNAL]
+    head.sizes[JOURNAL] += 1
+    entry = user.journal[index]
+    entry.ts, entry.at, entry.kind, entry.id = event.ts, event.at, event.kind, event.id
+    entry.item, entry.position, entry.link = event.item, event.position, link
+    entry.ordinal = entry.pending = entry.stale = 0
+    for label in range(HEADS):
+        entry.labels[label] = 0
+    if event.kind == IMPRESSION and not _is_latest_context(user, context):
+        head.latest_context = copy(context, 0, user.contexts, head.sizes[CONTEXTS], len(context))
+        head.sizes[CONTEXTS] += len(context)
+    entry.context_start = head.sizes[CONTEXTS] - head.latest_context
+    entry.context_size = head.latest_context
+    return index
+
+
+@routine
+def expired(user: User, before: int) -> int:
+    """How many entries at the front were applied before that clock time, and may go."""
+    count = 0
+    while count < user.head[0].sizes[JOURNAL] - MIN_JOURNAL and user.journal[count].at < before:
+        count += 1
+    return count
+
+
+@routine
+def overflow(user: User, context_size: int) -> int:
+    """How many entries at the front must go, whatever their state, for one more to fit."""
+    sizes = user.head[0].sizes
+    count = MAX_JOURNAL // 16 if sizes[JOURNAL] == MAX_JOURNAL else 0
+    excess = sizes[CONTEXTS] + context_size - MAX_CONTEXTS
+    while count < sizes[JOURNAL] and user.journal[count].context_start < excess:
+        count += 1
+    return count
+
+
+@routine
+def forget(user: User, count: int) -> None:
+    if count == 0:
+        return
+    head = user.head[0]
+    for i in range(count):
+        entry = user.journal[i]
+        if entry.id:
+            head.forgotten = max(head.forgotten, min(entry.ts, entry.at))
+    head.sizes[JOURNAL] = copy(user.journal, count, user.journal, 0, head.sizes[JOURNAL] - count)
+    unused = head.sizes[CONTEXTS] - head.latest_context
+    if head.sizes[JOURNAL]:
+        unused = user.journal[0].context_start
+    kept = head.sizes[CONTEXTS] - unused
+    head.sizes[CONTEXTS] = copy(user.contexts, unused, user.contexts, 0, kept)
+    for i in range(head.sizes[JOURNAL]):
+        user.journal[i].context_start -= unused
+
+
+@routine
+def answers(
+    ts: int, item: int, named: int, impression: Record, impression_item: int, early_ms: int
+) -> bool:
+    """Whether feedback at `ts` may belong to that item of the impression."""
+    if item != impression_item:
+        return False
+    return bool(named == impression.id if named else impression.ts <= ts + early_ms)
+
+
+@routine
+def impression_for(user: User, feedback: Record, early_ms: int) -> int:
+    """The index of the named impression, else of the item's latest one before the feedback."""
+    best = -1
+    for i in range(user.head[0].sizes[JOURNAL]):
+        entry = user.journal[i]
+        if entry.kind != IMPRESSION or not answers(
+            feedback.ts, feedback.item, feedback.impression, entry, entry.item, early_ms
+        ):
+            continue
+        if best < 0 or _nearness(entry, feedback) >= _nearness(user.journal[best], feedback):
+            best = i
+    return best
+
+
+@routine
+def _nearness(impression: Record, feedback: Record) -> tuple[bool, int]:
+    return impression.ts <= feedback.ts, -abs(feedback.ts - impression.ts)
+
+
+@routine
+def _is_latest_context(user: User, context: Array) -> bool:
+    head = user.head[0]
+    same: bool = len(context) == head.latest_context
+    start = head.sizes[CONTEXTS] - len(context)
+    for i in range(len(context) if same else 0):
+        same &= user.contexts[start + i] == context[i]
+    return same

@@ -1,0 +1,53 @@
+"""Keys and values in RocksDB, with writes held back until they are committed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import cast
+
+from rocksdict import DBCompressionType, Options, Rdict, WriteBatch
+
+Changes = dict[bytes, bytes | None]  # None deletes the key
+
+
+class Store:
+    """Reads see `uncommitted` first. Raw mode throughout: the default mode would unpickle."""
+
+    def __init__(self, folder: Path) -> None:
+        options = Options(raw_mode=True)
+        options.create_if_missing(True)
+        options.optimize_for_point_lookup(16)  # a bloom filter, and megabytes of block cache
+        options.set_write_buffer_size(16 << 20)
+        options.set_compression_type(DBCompressionType.lz4())
+        options.set_keep_log_file_num(2)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._db = Rdict(str(folder), options)
+        self.uncommitted: Changes = {}
+
+    def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        recent = self.uncommitted
+        missing = [key for key in keys if key not in recent]
+        stored = iter(cast(list[bytes | None], self._db.get(list(missing))))
+        return [recent[key] if key in recent else next(stored) for key in keys]
+
+    def get(self, key: bytes) -> bytes | None:
+        return self.get_many([key])[0]
+
+    def committed_items(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+        for key, value in cast(Iterator[tuple[bytes, bytes]], self._db.items(from_key=prefix)):
+            if not key.startswith(prefix):
+                return
+            yield key, value
+
+    def commit(self, local: Mapping[bytes, bytes] | None = None) -> None:
+        """Write everything uncommitted and the `local` keys, all or nothing."""
+        batch = WriteBatch(raw_mode=True)
+        for key, value in {**self.uncommitted, **(local or {})}.items():
+            if value is None:
+                batch.delete(key)
+            else:
+                batch.put(key, value)
+        self._db.write(batch)
+        self.uncommitted = {}
+
+    def close(self) -> None:
+        self._db.close()
