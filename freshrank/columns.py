@@ -63,7 +63,8 @@ def length(columns: Any) -> int:
 def take(columns: Columns, rows: Array) -> Columns:
     """Copy the numbered rows of every column."""
     if isinstance(columns, Ragged):
-        return cast(Columns, Ragged(*_take_ragged(*columns, np.ascontiguousarray(rows, np.int64))))
+        rows = np.ascontiguousarray(rows, np.int64)
+        return cast(Columns, Ragged(*_take_ragged(columns.starts, columns.values, rows)))
     if isinstance(columns, tuple):
         return cast(Columns, type(columns)(*(take(column, rows) for column in columns)))
     return cast(Columns, cast(Array, columns).take(rows, axis=0))

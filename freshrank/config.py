@@ -87,6 +87,7 @@ class Settings(BaseSettings):
 
     top_k: Annotated[int, Field(gt=0, le=1000)] = 20
     candidates: Count = 100
+    list_lifetime: Span = Duration(300_000)
     dislike_weight: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 10.0
 
     uniform_share: Share = 0.6
@@ -97,6 +98,7 @@ class Settings(BaseSettings):
     max_items: Annotated[int, Field(ge=64)] = 1 << 18
 
     commit_interval: Span = Duration(1000)
+    flush_interval: Span = Duration(5000)
     publish_interval: Span = Duration(1000)
     checkpoint_interval: Span = Duration(30_000)
     session_timeout: Span = Duration(10_000)

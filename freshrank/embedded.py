@@ -57,7 +57,7 @@ class Embedded:
     def drain(self) -> None:
         """Close every window, as if nothing more were ever to come."""
         self.apply(NO_EVENTS, self.partition.progress.clock, quiet_ms=NEVER)
-        self.trainer.knowledge.model.flush()
+        self.trainer.flush()
 
     def rank(self, users: Sequence[str]) -> list[Ranking]:
         return self._scorer.rank(users, self.partition.present(users))

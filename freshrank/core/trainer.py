@@ -75,9 +75,13 @@ class Trainer:
         self._tally(labels, closed, rows.predicted[row[closed], CLICKS])
         return Predictions(new.serial, scores)
 
+    def flush(self) -> None:
+        """Train on the minibatches that are not yet full."""
+        self.knowledge.model.flush()
+
     def snapshot(self) -> tables.Snapshot:
         """The weights, optimiser state, counters and open impressions."""
-        self.knowledge.model.flush()
+        self.flush()
         open_rows = flatten(self.open.all(self._no_rows), "open")
         return tables.snapshot(self.knowledge.tables()) | open_rows
 
