@@ -14,7 +14,7 @@ import polars as pl
 from freshrank.columns import Array, Ragged, take
 from freshrank.config import Settings
 from freshrank.core import checkpoint
-from freshrank.core.trainer import Learned
+from freshrank.core.progress import Learned
 from freshrank.embedded import Embedded
 from freshrank.errors import FreshrankError
 from freshrank.evaluation import Quality, measure
@@ -139,7 +139,7 @@ def _engine(settings: Settings, log: FlatLog) -> Iterator[Embedded]:
                 checkpoint.restore(engine.trainer, old / "trainer.safetensors", saved.checksum)
                 _check_continues(log, engine, saved)
             yield engine
-        checksum = checkpoint.save(engine.trainer, [], new / "trainer.safetensors")
+        checksum = checkpoint.save(engine.trainer, new / "trainer.safetensors")
         updated = _Saved(saved.generation + 1, checksum, [*saved.logs, log.digest])
         (new / pointer.name).write_bytes(msgspec.json.encode(updated))
         (new / pointer.name).replace(pointer)

@@ -8,16 +8,10 @@ import numpy as np
 import safetensors.numpy
 from xxhash import xxh3_64_hexdigest
 
-from freshrank.core.trainer import Tally, Trainer
+from freshrank.core.progress import Tally
+from freshrank.core.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.formats import FORMAT, check_format
-
-
-class Cursor(msgspec.Struct, frozen=True):
-    """How far one partition of the examples has been learned."""
-
-    offset: int = 0
-    steps: int = 0  # of the batch at that offset
 
 
 class Manifest(msgspec.Struct):
@@ -25,13 +19,12 @@ class Manifest(msgspec.Struct):
     shape: dict[str, str]
     version: int
     tally: Tally
-    cursors: list[Cursor]
 
 
-def save(trainer: Trainer, cursors: list[Cursor], path: Path) -> str:
+def save(trainer: Trainer, path: Path) -> str:
     """Write the file durably, and return its checksum."""
     knowledge = trainer.knowledge
-    manifest = Manifest(FORMAT, knowledge.shape, knowledge.version, trainer.tally, cursors)
+    manifest = Manifest(FORMAT, knowledge.shape, knowledge.version, trainer.tally)
     described = {"manifest": np.frombuffer(msgspec.json.encode(manifest), np.uint8)}
     content = safetensors.numpy.save(trainer.snapshot() | described)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,7 +35,7 @@ def save(trainer: Trainer, cursors: list[Cursor], path: Path) -> str:
     return xxh3_64_hexdigest(content)
 
 
-def restore(trainer: Trainer, path: Path, checksum: str) -> list[Cursor]:
+def restore(trainer: Trainer, path: Path, checksum: str) -> None:
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -58,4 +51,3 @@ def restore(trainer: Trainer, path: Path, checksum: str) -> list[Cursor]:
     trainer.knowledge.check_shape(manifest.shape, f"the checkpoint {path}")
     trainer.restore(arrays, manifest.tally)
     trainer.knowledge.version = manifest.version
-    return manifest.cursors

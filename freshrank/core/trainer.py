@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from freshrank.columns import Array, concat, flatten, length, take, unflatten
 from freshrank.config import Settings
 from freshrank.core.knowledge import Knowledge
 from freshrank.core.open_impressions import OpenImpressions, Shown
+from freshrank.core.progress import Tally
 from freshrank.examples import Examples, Step
 from freshrank.models import tables
 from freshrank.models.base import CLICKS, Action, Batch, Schedule, Scores
@@ -20,19 +20,6 @@ _ACTIONS = np.zeros(len(Step), np.int8)
 _ACTIONS[[Step.CLOSED, Step.CLOSED_EARLY]] = Action.LEARN
 _ACTIONS[Step.CORRECTED] = Action.CORRECT
 _ACTIONS[Step.SHOWN] = Action.PREDICT
-
-
-class Learned(msgspec.Struct):
-    """The shown items and the labels that the model has trained on."""
-
-    impressions: int = 0
-    clicks: int = 0
-    dislikes: int = 0
-
-
-class Tally(msgspec.Struct):
-    learned: Learned = msgspec.field(default_factory=Learned)
-    log_loss: float | None = None  # of recent click predictions, each made before its label
 
 
 class Predictions(NamedTuple):
