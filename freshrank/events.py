@@ -72,7 +72,7 @@ def tokens_of(side: Literal["item", "user", "context"], values: Attributes | Non
     for field, value in sorted((values or {}).items()):
         for one in value if isinstance(value, list) else (value,):
             found += _tokens_of_value(side, field, one)
-    return found
+    return found[:MAX_TOKENS]  # the kernels have room for no more
 
 
 @lru_cache(maxsize=1 << 14, typed=True)

@@ -17,7 +17,7 @@ class Step(IntEnum):
     CORRECTED = 1  # feedback that came after its impression's window closed
     CLOSED = 2  # an impression's window closed with these labels
     SHOWN = 3
-    CLOSED_EARLY = 4  # closed because its user's journal was full
+    CLOSED_EARLY = 4  # closed ahead of the clock: the stream was quiet, or the journal was full
 
 
 STEP = np.dtype(

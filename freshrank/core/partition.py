@@ -105,7 +105,8 @@ class Partition:
         histogram = np.frombuffer(bytearray(self.progress.variances), uniformity.HISTOGRAM)
         heads = record.heads_of(joined.records)
         share = self._settings.uniform_share
-        uniformity.classify(histogram, share, joined.steps, joined.views.facts, heads)
+        facts = joined.views.facts
+        uniformity.classify(histogram, share, joined.steps, facts, joined.clicks_ago, heads)
         record.write_heads(joined.records, heads)
         self.progress.variances = histogram.tobytes()
         return heads

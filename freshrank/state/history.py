@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Array, Ragged, Record
+from freshrank.columns import Array, Ragged
 from freshrank.events import BEGINNING, MAX_TOKENS
 from freshrank.jit import kernel, routine
 from freshrank.models.base import CLICKS, HEADS, UNCLICKS, Views
@@ -14,13 +14,12 @@ from freshrank.state.record import (
     CONTEXTS,
     MAX_BLOCKED,
     MAX_SEQUENCE,
-    MOMENT,
     User,
     copy,
     unpack,
 )
 
-MIN_GAPS = 3
+MIN_GAPS, MAX_GAPS = 3, 50
 
 
 class Present(NamedTuple):
@@ -33,8 +32,13 @@ class Present(NamedTuple):
 def present(records: Ragged, keys: Array, history: int) -> Present:
     views = room_for_views(len(keys), history)
     excluded = Ragged(np.zeros(len(keys) + 1, np.int64), np.empty_like(records.values))
-    _present(records, keys, User.scratch(), np.empty(0, MOMENT), views, excluded)
+    _present(records, keys, User.scratch(), nothing_hidden(), views, excluded)
     return Present(filled_views(views, len(keys)), excluded)
+
+
+def nothing_hidden() -> Array:
+    """For each sequence, a bit for each moment that a view must not show."""
+    return np.zeros(3, np.int64)
 
 
 def room_for_views(rows: int, history: int) -> Views:
@@ -69,7 +73,7 @@ def remember(user: User, sequence: int, item: int, ts: int) -> None:
     moments[at].item, moments[at].ts = item, ts
     sizes[sequence] += 1
     if sequence == CLICKS:
-        user.head[0].variance = _gap_variance(moments, sizes[sequence])
+        user.head[0].variance = _gap_variance(moments, sizes[sequence], 0)
 
 
 @routine
@@ -93,11 +97,24 @@ def block(user: User, item: int) -> None:
 
 
 @routine
-def write_view(user: User, ts: int, context: Array, hidden: Array, views: Views, row: int) -> None:
-    """The user as of `ts`, without the `hidden` feedback."""
+def hide(user: User, sequence: int, item: int, ts: int, hidden: Array) -> None:
+    """Hide one such moment: an identical one may be another impression's feedback."""
+    for at in range(user.head[0].sizes[sequence] - 1, -1, -1):
+        moment = user.sequences[sequence, at]
+        if moment.item == item and moment.ts == ts and not hidden[sequence] >> at & 1:
+            hidden[sequence] |= 1 << at
+            return
+
+
+@routine
+def write_view(user: User, ts: int, context: Array, hidden: Array, views: Views, row: int) -> int:
+    """Write the user as of `ts`, without the `hidden` moments, which are then reset.
+
+    Returns how many clicks ago the first click that it leaves out was, or 0.
+    """
     head, facts = user.head[0], views.facts[row]
     facts.user, facts.ts, facts.closed, facts.open = head.user, ts, head.closed, head.open
-    facts.variance, facts.uniform = head.variance, head.uniform
+    facts.variance, facts.uniform = head.variance, head.classes & 1
     facts.since_shown_ms = -1 if head.last_shown == BEGINNING else max(ts - head.last_shown, 0)
     for label in range(HEADS):
         facts.outcomes[label] = head.outcomes[label]
@@ -107,20 +124,24 @@ def write_view(user: User, ts: int, context: Array, hidden: Array, views: Views,
             moment = user.sequences[sequence, at]
             if size == views.history.shape[2]:
                 break
-            if moment.ts <= ts and (sequence == UNCLICKS or not _among(moment, hidden)):
+            if moment.ts > ts:
+                hidden[sequence] |= 1 << at
+            elif not hidden[sequence] >> at & 1:
                 views.history[row, sequence, size] = moment.item
                 views.ages_s[row, sequence, size] = (ts - moment.ts) / 1000
                 size += 1
     _write_row(views.context, row, context)
     _write_row(views.profile, row, user.attributes[: head.sizes[ATTRIBUTES]])
 
-
-@routine
-def _among(moment: Record, hidden: Array) -> bool:
-    found = False
-    for i in range(len(hidden)):
-        found |= hidden[i].item == moment.item and hidden[i].ts == moment.ts
-    return found
+    clicks_ago = 0
+    if hidden[CLICKS]:
+        clicks_ago = head.sizes[CLICKS]
+        facts.variance = _gap_variance(user.sequences[CLICKS], clicks_ago, hidden[CLICKS])
+        while not hidden[CLICKS] >> (head.sizes[CLICKS] - clicks_ago) & 1:
+            clicks_ago -= 1
+    for sequence in range(3):
+        hidden[sequence] = 0
+    return clicks_ago
 
 
 @routine
@@ -137,26 +158,34 @@ def _drop(user: User, sequence: int, at: int) -> None:
 
 
 @routine
-def _gap_variance(moments: Array, size: int) -> float:
-    gaps = size - 1
-    if gaps < MIN_GAPS:
-        return -1.0
-    mean_ms = (moments[gaps].ts - moments[0].ts) / gaps
-    squares = 0.0
-    for i in range(gaps):
-        squares += (moments[i + 1].ts - moments[i].ts - mean_ms) ** 2
-    return squares / gaps / 1e6
+def _gap_variance(moments: Array, size: int, hidden: int) -> float:
+    """Gaps are summed as differences from the newest, so that long regular ones stay exact."""
+    gaps, later, newest_gap, total, squares = -1, 0, 0, 0.0, 0.0
+    for at in range(size - 1, -1, -1):
+        if gaps == MAX_GAPS:
+            break
+        if hidden >> at & 1:
+            continue
+        gaps += 1
+        if gaps == 1:
+            newest_gap = later - moments[at].ts
+        if gaps:
+            difference = float(later - moments[at].ts - newest_gap)
+            total += difference
+            squares += difference * difference
+        later = moments[at].ts
+    return (squares - total * total / gaps) / gaps / 1e6 if gaps >= MIN_GAPS else -1.0
 
 
 @kernel
 def _present(
-    records: Ragged, keys: Array, user: User, nothing: Array, views: Views, excluded: Ragged
+    records: Ragged, keys: Array, user: User, hidden: Array, views: Views, excluded: Ragged
 ) -> None:
     for row, key in enumerate(keys):
         unpack(records.values[records.starts[row] : records.starts[row + 1]], key, user)
         head = user.head[0]
         context = user.contexts[head.sizes[CONTEXTS] - head.latest_context : head.sizes[CONTEXTS]]
-        write_view(user, head.as_of, context, nothing, views, row)
+        write_view(user, head.as_of, context, hidden, views, row)
         _write_row(excluded, row, user.blocked[: head.sizes[BLOCKED]])
         for at in range(head.sizes[CLICKS]):
             excluded.values[excluded.starts[row + 1]] = user.sequences[CLICKS, at].item

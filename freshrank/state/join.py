@@ -10,34 +10,36 @@ import numpy as np
 
 from freshrank.columns import Array, Ragged, Record, take
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, NEVER, PROFILE, Events
-from freshrank.examples import NO_VIEW, STEP, Step
+from freshrank.examples import NO_VIEW, Step
 from freshrank.jit import kernel, routine
 from freshrank.models.base import HEADS, UNCLICKS, Views
 from freshrank.state import history, journal
+from freshrank.state.outbox import (
+    ALREADY_LABELLED,
+    DUPLICATE,
+    NO_IMPRESSION,
+    SKIP_REASONS,
+    TOO_LATE,
+    Outbox,
+    Timing,
+    add_step,
+    add_view,
+    skip,
+)
 from freshrank.state.record import (
     ATTRIBUTES,
     ENTRY_WORDS,
     HEAD_WORDS,
     JOURNAL,
-    MAX_JOURNAL,
-    MOMENT,
     User,
     copy,
     pack,
     unpack,
 )
 
-SKIP_REASONS = ("duplicate", "too_late", "no_impression", "already_labelled")
-DUPLICATE, TOO_LATE, NO_IMPRESSION, ALREADY_LABELLED = range(len(SKIP_REASONS))
+__all__ = ["SKIP_REASONS", "Joined", "Timing", "join"]
+
 _OUTCOME_BITS = 63
-_COUNTS = np.dtype([("steps", "<i8"), ("views", "<i8"), ("skipped", "<i8", (len(SKIP_REASONS),))])
-
-
-class Timing(NamedTuple):
-    window_ms: int
-    horizon_ms: int
-    clock: int  # every event up to this time is in the batch or before it
-    quiet_ms: int  # wall time with no event, which closes windows but does not move the clock
 
 
 class Joined(NamedTuple):
@@ -45,14 +47,7 @@ class Joined(NamedTuple):
     steps: Array  # in time order
     views: Views
     skipped: Array  # a count for each of SKIP_REASONS
-
-
-class _Out(NamedTuple):
-    timing: Timing
-    counts: Array
-    steps: Array
-    views: Views
-    hidden: Array
+    clicks_ago: Array  # for each view, how far back the first click that it leaves out lies
 
 
 def join(
@@ -71,12 +66,11 @@ def join(
     updated = Ragged(
         np.zeros(len(users) + 1, np.int64), np.empty(2 * len(records.values) + growth, np.int64)
     )
-    out = _Out(
+    out = Outbox.with_room(
         timing,
-        np.zeros(1, _COUNTS),
-        np.empty(2 * size + len(records.values) // ENTRY_WORDS, STEP),
-        history.room_for_views(size, history_length),
-        np.empty(MAX_JOURNAL, MOMENT),
+        steps=2 * size + len(records.values) // ENTRY_WORDS,
+        views=size + int(np.count_nonzero(events.rows["kind"] == CLICK)),  # a late click has two
+        history_length=history_length,
     )
     scratch = User.scratch()
     _join(records, users, by_user, events.rows, events.tokens, first_serial, scratch, out, updated)
@@ -87,6 +81,7 @@ def join(
         take(steps, np.lexsort((steps["serial"], steps["kind"], steps["at"]))),
         history.filled_views(out.views, counts["views"]),
         counts["skipped"],
+        out.clicks_ago[: counts["views"]],
     )
 
 
@@ -99,12 +94,12 @@ def _join(
     tokens: Ragged,
     first_serial: int,
     user: User,
-    out: _Out,
+    out: Outbox,
     updated: Ragged,
 ) -> None:
     for u, key in enumerate(users):
         unpack(records.values[records.starts[u] : records.starts[u + 1]], key, user)
-        view = NO_VIEW
+        view, slate = NO_VIEW, events[:0]
         for row in by_user.values[by_user.starts[u] : by_user.starts[u + 1]]:
             event, own = events[row], tokens.values[tokens.starts[row] : tokens.starts[row + 1]]
             if event.kind == PROFILE:
@@ -113,21 +108,21 @@ def _join(
             # A window is inclusive: feedback at its last instant comes before it closes.
             _pass_time(user, event.at - (event.kind != IMPRESSION), out)
             if event.slate:
-                view = NO_VIEW
+                view, slate = NO_VIEW, events[row : row + event.slate]
             if not _admit(user, event, len(own), out):
                 continue
             if event.kind != IMPRESSION:
                 _react(user, event, first_serial + row, own, out)
                 continue
             if view == NO_VIEW:
-                view = _view_for_slate(user, events[row : row + max(event.slate, 1)], own, out)
+                view = _view_for_slate(user, event, slate, own, out)
             _show(user, event, first_serial + row, view, own, out)
         _pass_time(user, out.timing.clock + out.timing.quiet_ms, out)
         updated.starts[u + 1] = pack(user, updated.values, updated.starts[u])
 
 
 @routine
-def _pass_time(user: User, through: int, out: _Out) -> None:
+def _pass_time(user: User, through: int, out: Outbox) -> None:
     head, timing = user.head[0], out.timing
     if head.due > through:
         return
@@ -137,20 +132,22 @@ def _pass_time(user: User, through: int, out: _Out) -> None:
         if entry.pending:
             due = entry.at + (timing.window_ms if entry.kind == IMPRESSION else timing.horizon_ms)
             if due <= through:
-                _settle(user, entry, Step.CLOSED.value, min(due, timing.clock), out)
+                # Ahead of the clock, it must still follow impressions shown at that very time.
+                kind = Step.CLOSED.value if due <= timing.clock else Step.CLOSED_EARLY.value
+                _settle(user, entry, kind, min(due, timing.clock), out)
             else:
                 head.due = min(head.due, due)
 
 
 @routine
-def _settle(user: User, entry: Record, kind: int, at: int, out: _Out) -> None:
+def _settle(user: User, entry: Record, kind: int, at: int, out: Outbox) -> None:
     """Close an impression's window, or stop waiting for the impression of some feedback."""
     head = user.head[0]
     entry.pending = False
     if entry.kind != IMPRESSION:
-        _skip(out, TOO_LATE if entry.stale else NO_IMPRESSION)
+        skip(out, TOO_LATE if entry.stale else NO_IMPRESSION)
         return
-    step = out.steps[_emit(out, kind, at, entry.link, entry, NO_VIEW)]
+    step = out.steps[add_step(out, kind, at, entry.link, entry, NO_VIEW)]
     for label in range(HEADS):
         step.labels[label] = entry.labels[label]
         head.outcomes[label] = head.outcomes[label] << 1 | entry.labels[label]
@@ -162,17 +159,17 @@ def _settle(user: User, entry: Record, kind: int, at: int, out: _Out) -> None:
 
 
 @routine
-def _admit(user: User, event: Record, context_size: int, out: _Out) -> bool:
+def _admit(user: User, event: Record, context_size: int, out: Outbox) -> bool:
     """Whether the event is new. If so, there is now room for it in the journal."""
     head = user.head[0]
     if event.kind == DISLIKE:
         history.block(user, event.item)  # whatever becomes of its label
     head.as_of = max(head.as_of, event.ts)
     if journal.is_resend(user, event):
-        _skip(out, DUPLICATE)
+        skip(out, DUPLICATE)
         return False
     if event.id and event.ts <= head.forgotten:  # it may be a resend, and none can tell
-        _skip(out, TOO_LATE)
+        skip(out, TOO_LATE)
         return False
     leaving = max(
         journal.expired(user, event.at - out.timing.horizon_ms),
@@ -186,9 +183,8 @@ def _admit(user: User, event: Record, context_size: int, out: _Out) -> bool:
 
 
 @routine
-def _view_for_slate(user: User, slate: Array, context: Array, out: _Out) -> int:
+def _view_for_slate(user: User, shown: Record, slate: Array, context: Array, out: Outbox) -> int:
     """The user as shown, without feedback on this very moment that has outrun its impression."""
-    shown, hidden = slate[0], 0
     for i in range(user.head[0].sizes[JOURNAL]):
         entry = user.journal[i]
         if entry.pending and entry.kind != IMPRESSION:
@@ -198,99 +194,77 @@ def _view_for_slate(user: User, slate: Array, context: Array, out: _Out) -> int:
                     entry.ts, entry.item, entry.link, shown, slate[row].item, out.timing.window_ms
                 )
             if own:
-                out.hidden[hidden].item, out.hidden[hidden].ts = entry.item, entry.ts
-                hidden += 1
-    return _view(user, shown.ts, context, hidden, out)
+                history.hide(user, entry.kind, entry.item, entry.ts, out.hidden)
+    return add_view(user, shown.ts, context, out)
 
 
 @routine
-def _show(user: User, event: Record, serial: int, view: int, context: Array, out: _Out) -> None:
+def _show(user: User, event: Record, serial: int, view: int, context: Array, out: Outbox) -> None:
     head, timing = user.head[0], out.timing
     index = journal.append(user, event, serial, context)
     shown = user.journal[index]
     shown.pending = True
     head.open += 1
     head.due = min(head.due, event.at + timing.window_ms)
-    head.last_shown = event.ts
-    _emit(out, Step.SHOWN.value, event.at, serial, shown, view)
+    head.last_shown = max(head.last_shown, event.ts)
+    add_step(out, Step.SHOWN.value, event.at, serial, shown, view)
     for i in range(index):
         early = user.journal[i]
         if (
             early.pending
             and early.kind != IMPRESSION
-            and early.ts - shown.ts <= timing.horizon_ms
             and journal.answers(
                 early.ts, early.item, early.link, shown, shown.item, timing.window_ms
             )
         ):
-            early.pending = False
-            _label(shown, early.kind, out)
+            if early.ts - shown.ts > timing.horizon_ms:
+                early.stale = True
+            else:
+                early.pending = False
+                _label(shown, early.kind, out)
 
 
 @routine
-def _react(user: User, event: Record, serial: int, nothing: Array, out: _Out) -> None:
+def _react(user: User, event: Record, serial: int, nothing: Array, out: Outbox) -> None:
     head, timing = user.head[0], out.timing
     found = journal.impression_for(user, event, timing.window_ms)
     feedback = user.journal[journal.append(user, event, event.impression, nothing)]
     feedback.stale = found >= 0 and event.ts - user.journal[found].ts > timing.horizon_ms
     if feedback.stale and event.impression:
-        _skip(out, TOO_LATE)
+        skip(out, TOO_LATE)
     elif feedback.stale or found < 0:
         feedback.pending = True
         head.due = min(head.due, event.at + timing.horizon_ms)
     elif _label(user.journal[found], event.kind, out) and not user.journal[found].pending:
         _correct(user, user.journal[found], event, out)
 
-    view = _view(user, event.ts, nothing, 0, out) if event.kind == CLICK else NO_VIEW
+    view = add_view(user, event.ts, nothing, out) if event.kind == CLICK else NO_VIEW
     history.remember(user, event.kind, event.item, event.ts)
     if event.kind == CLICK:
         out.views.facts[view].variance = head.variance  # the class follows this click's gap too
-        _emit(out, Step.CLICKED.value, event.at, serial, feedback, view)
+        add_step(out, Step.CLICKED.value, event.at, serial, feedback, view)
 
 
 @routine
-def _label(impression: Record, label: int, out: _Out) -> bool:
+def _label(impression: Record, label: int, out: Outbox) -> bool:
     if impression.labels[label]:
-        _skip(out, ALREADY_LABELLED)
+        skip(out, ALREADY_LABELLED)
         return False
     impression.labels[label] = True
     return True
 
 
 @routine
-def _correct(user: User, impression: Record, feedback: Record, out: _Out) -> None:
+def _correct(user: User, impression: Record, feedback: Record, out: Outbox) -> None:
     head = user.head[0]
-    history.retract_unclick(user, impression.item, impression.ts)
+    if not (impression.labels[CLICK] and impression.labels[DISLIKE]):
+        history.retract_unclick(user, impression.item, impression.ts)
+    start = impression.context_start
+    view = add_view(
+        user, impression.ts, user.contexts[start : start + impression.context_size], out
+    )
     closed_since = head.closed - 1 - impression.ordinal
     if closed_since < _OUTCOME_BITS:
         head.outcomes[feedback.kind] |= 1 << closed_since
-    start = impression.context_start
-    view = _view(
-        user, impression.ts, user.contexts[start : start + impression.context_size], 0, out
-    )
-    step = _emit(out, Step.CORRECTED.value, feedback.at, impression.link, impression, view)
+    step = add_step(out, Step.CORRECTED.value, feedback.at, impression.link, impression, view)
     out.steps[step].labels[feedback.kind] = True
-
-
-@routine
-def _view(user: User, ts: int, context: Array, hidden: int, out: _Out) -> int:
-    row: int = out.counts[0].views
-    out.counts[0].views += 1
-    history.write_view(user, ts, context, out.hidden[:hidden], out.views, row)
-    return row
-
-
-@routine
-def _emit(out: _Out, kind: int, at: int, serial: int, entry: Record, view: int) -> int:
-    index: int = out.counts[0].steps
-    out.counts[0].steps += 1
-    step = out.steps[index]
-    step.kind, step.at, step.serial, step.view_row = kind, at, serial, view
-    step.item, step.position = entry.item, entry.position
-    step.labels[CLICK] = step.labels[DISLIKE] = False
-    return index
-
-
-@routine
-def _skip(out: _Out, reason: int) -> None:
-    out.counts[0].skipped[reason] += 1

@@ -13,7 +13,8 @@ from freshrank.events import BEGINNING, MAX_TOKENS, NEVER
 from freshrank.jit import routine
 from freshrank.models.base import HEADS
 
-MAX_SEQUENCE = 51  # the variance is over the last 50 gaps
+# A view shows up to 51 moments. The spare ones stand in for those that it must not show.
+MAX_SEQUENCE = 63  # a bit for each fits one word
 MAX_JOURNAL = 8192
 MAX_CONTEXTS = 32_768  # tokens, over all the impressions in the journal
 MAX_BLOCKED = 10_000
@@ -32,7 +33,7 @@ HEAD = np.dtype(
         ("closed", "<i8"),
         ("open", "<i8"),
         ("variance", "<f8"),
-        ("uniform", "<i8"),
+        ("classes", "<i8"),  # a bit for each click, the newest lowest: uniform after it, or not
         ("cut_bin", "<i8"),  # where the user was counted in the variance histogram, or -1
         ("cut_epoch", "<i8"),  # and when
         ("latest_context", "<i8"),  # how many tokens at the end of CONTEXTS

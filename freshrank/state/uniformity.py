@@ -16,23 +16,39 @@ EPOCH_CLICKS, DECAY = 256, 0.99  # a user who stops clicking fades from the hist
 HISTOGRAM = np.dtype([("clicks", "<i8"), ("weights", "<f8", (BINS,))])
 
 
-def classify(histogram: Array, share: float, steps: Array, facts: Array, heads: Array) -> None:
-    """Reclassify each user as they click, and write the class of the moment into every view."""
-    _classify(histogram, share, steps, facts, heads, np.searchsorted(heads["user"], facts["user"]))
+def classify(
+    histogram: Array, share: float, steps: Array, facts: Array, clicks_ago: Array, heads: Array
+) -> None:
+    """Reclassify each user as they click, and write the class of the moment into every view.
+
+    A view that leaves out some clicks gets the class from before them, `clicks_ago`.
+    """
+    owners = np.searchsorted(heads["user"], facts["user"])
+    _classify(histogram, share, steps, facts, clicks_ago, heads, owners)
 
 
 @kernel
 def _classify(
-    histogram: Array, share: float, steps: Array, facts: Array, heads: Array, owners: Array
+    histogram: Array,
+    share: float,
+    steps: Array,
+    facts: Array,
+    clicks_ago: Array,
+    heads: Array,
+    owners: Array,
 ) -> None:
     for step in steps:
         if step.view_row == NO_VIEW:
             continue
         view, head = facts[step.view_row], heads[owners[step.view_row]]
-        if step.kind == Step.CLICKED and view.variance >= 0:
-            margin = 0.0 if head.cut_bin < 0 else HYSTERESIS if head.uniform else -HYSTERESIS
-            head.uniform = _recount(histogram[0], head, view.variance) < share + margin
-        view.uniform = head.uniform
+        if step.kind != Step.CLICKED:
+            view.uniform = head.classes >> clicks_ago[step.view_row] & 1
+            continue
+        margin = 0.0 if head.cut_bin < 0 else HYSTERESIS if head.classes & 1 else -HYSTERESIS
+        view.uniform = 0
+        if view.variance >= 0:
+            view.uniform = _recount(histogram[0], head, view.variance) < share + margin
+        head.classes = head.classes << 1 | view.uniform
 
 
 @routine
