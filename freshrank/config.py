@@ -16,6 +16,7 @@ from pydantic_settings import (
 
 from freshrank.errors import FreshrankError
 from freshrank.models.options import DeepOptions, DeviceName, ModelName, WideOptions
+from freshrank.models.unirec.options import UniRecOptions
 
 Role = Literal["all", "worker", "trainer"]
 
@@ -88,6 +89,9 @@ class Settings(BaseSettings):
     top_k: Annotated[int, Field(gt=0, le=1000)] = 20
     candidates: Count = 100
     list_lifetime: Span = Duration(300_000)
+    learned_retrieval: bool = True
+    unirec: UniRecOptions = UniRecOptions()
+    explore_share: Annotated[float, Field(ge=0, le=1)] = 0.05
     dislike_weight: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 10.0
 
     uniform_share: Share = 0.6

@@ -55,13 +55,18 @@ class UserUpdate(Struct, frozen=True, omit_defaults=True, gc=False):
     attributes: Attributes | None = None
 
 
-class ScoredItem(Struct, frozen=True, gc=False):
-    """`score` orders a list; the two probabilities are calibrated."""
+class ScoredItem(Struct, frozen=True, omit_defaults=True, gc=False):
+    """`score` orders a list; the two probabilities are calibrated.
+
+    An `explored` entry was placed by chance instead: `propensity` is that of this item here.
+    """
 
     item: str
     score: float
     p_click: float
     p_dislike: float
+    explored: bool = False
+    propensity: float | None = None
 
 
 class Ranking(Struct, frozen=True):

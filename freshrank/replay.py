@@ -46,6 +46,8 @@ def replay(
     users: Mapping[str, Attributes],
     on_rows: Callable[[int], None] = lambda count: None,
 ) -> Replayed:
+    if settings.state is None:  # only the ranker is measured, and nothing is kept to serve from
+        settings = settings.model_copy(update={"learned_retrieval": False})
     columns = _Columns(log)
     predicted = np.zeros((len(Scores._fields), log.rows.height))
     with _engine(settings, log) as engine:

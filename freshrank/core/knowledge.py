@@ -1,22 +1,33 @@
 """Everything that spans users. The trainer owns it; each worker holds a replica."""
 
+from typing import TYPE_CHECKING
+
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.models.options import DeviceName
-from freshrank.models.registry import build_model
+from freshrank.models.registry import build_model, resolve_device
 from freshrank.models.tables import Table, prefixed
+from freshrank.models.unirec.options import SHAPE_OPTIONS
 from freshrank.state.items import Items
+
+if TYPE_CHECKING:
+    from freshrank.models.unirec.model import UniRec
 
 
 class Knowledge:
     def __init__(self, settings: Settings, device: DeviceName) -> None:
         self.model = build_model(settings, device)
         self.items = Items(settings)
+        self.unirec = _build_unirec(settings, self.items, device)
         self.version = 0
         self.shape = _shape(settings)
 
     def tables(self) -> dict[str, Table]:
-        return prefixed("model", self.model.tables()) | prefixed("items", self.items.tables())
+        return {
+            **prefixed("model", self.model.tables()),
+            **prefixed("items", self.items.tables()),
+            **prefixed("unirec", self.unirec.tables() if self.unirec else {}),
+        }
 
     def served_tables(self) -> dict[str, Table]:
         return {name: table for name, table in self.tables().items() if table.served}
@@ -31,6 +42,18 @@ class Knowledge:
                 )
 
 
+def _build_unirec(settings: Settings, items: Items, device: DeviceName) -> "UniRec | None":
+    if not settings.learned_retrieval:
+        return None
+
+    import torch
+
+    from freshrank.models.unirec.model import UniRec
+
+    torch.set_num_threads(settings.threads)
+    return UniRec(settings.unirec, items, settings.history, settings.seed, resolve_device(device))
+
+
 def _shape(settings: Settings) -> dict[str, str]:
     """The settings that give stored tables their meaning. The others may change between runs."""
     shape: dict[str, object] = {
@@ -40,7 +63,10 @@ def _shape(settings: Settings) -> dict[str, str]:
         "frequency_half_life": settings.frequency_half_life,
         "trending_half_life": settings.trending_half_life,
         "wide.rows": settings.wide.rows,
+        "learned_retrieval": settings.learned_retrieval,
     }
+    if settings.learned_retrieval:
+        shape |= {f"unirec.{name}": getattr(settings.unirec, name) for name in SHAPE_OPTIONS}
     if settings.model != "ftrl":
         for name in ("layers", "embedding_rows", "embedding_size", "counter_rows"):
             shape[f"deep.{name}"] = getattr(settings.deep, name)

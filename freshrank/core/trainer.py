@@ -6,13 +6,13 @@ import numpy as np
 
 from freshrank.columns import Array, concat, flatten, length, take, unflatten
 from freshrank.config import Settings
+from freshrank.core.item_learning import learn_items
 from freshrank.core.knowledge import Knowledge
 from freshrank.core.open_impressions import OpenImpressions, Shown
 from freshrank.core.progress import Tally
 from freshrank.examples import Examples, Step
 from freshrank.models import tables
 from freshrank.models.base import CLICKS, Action, Batch, Schedule, Scores
-from freshrank.state import coclicks
 from freshrank.state.catalogue import Catalogue
 
 _LOSS_MEMORY = 10_000  # labels
@@ -37,7 +37,7 @@ class Trainer:
 
     def learn(self, examples: Examples) -> Predictions:
         """Return the prediction for each impression, made from the steps before it alone."""
-        self._count_items(examples)
+        learn_items(self.knowledge, examples)
         kinds = examples.steps["kind"]
         chosen = np.flatnonzero(kinds != Step.CLICKED)
         steps, action = take(examples.steps, chosen), _ACTIONS[kinds[chosen]]
@@ -65,6 +65,8 @@ class Trainer:
     def flush(self) -> None:
         """Train on the minibatches that are not yet full."""
         self.knowledge.model.flush()
+        if self.knowledge.unirec:
+            self.knowledge.unirec.flush()
 
     def snapshot(self) -> tables.Snapshot:
         """The weights, optimiser state, counters and open impressions."""
@@ -74,6 +76,8 @@ class Trainer:
 
     def restore(self, snapshot: tables.Snapshot, tally: Tally) -> None:
         tables.load(self.knowledge.tables(), snapshot, whole=True)
+        if self.knowledge.unirec:
+            self.knowledge.unirec.drop_waiting()
         self.open = OpenImpressions()
         self.open.add(unflatten(snapshot, "open", self._no_rows))
         self.tally = tally
@@ -87,16 +91,6 @@ class Trainer:
             self._catalogue.attributes(steps["item"]),
         )
         return Shown.of(steps["serial"].copy(), batch, self.knowledge.model.notes_width)
-
-    def _count_items(self, examples: Examples) -> None:
-        steps, items = examples.steps, self.knowledge.items
-        clicked = steps["kind"] == Step.CLICKED
-        seen = clicked | (steps["kind"] == Step.SHOWN)
-        items.observe(steps["item"][seen], clicked[seen], examples.item_names)
-        earlier = examples.views.history[
-            steps["view_row"][clicked], CLICKS, : coclicks.PAIRED_CLICKS
-        ]
-        items.pair(steps["item"][clicked], np.ascontiguousarray(earlier))
 
     def _tally(self, labels: Array, closed: Array, p_click: Array) -> None:
         tally, learned = self.tally, self.tally.learned

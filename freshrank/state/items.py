@@ -15,6 +15,7 @@ from freshrank.config import Settings
 from freshrank.jit import kernel, routine
 from freshrank.messages import ItemStats
 from freshrank.models.tables import CHANGED, ArrayTable, Table
+from freshrank.models.unirec.inputs import Links
 from freshrank.state import coclicks
 
 HYSTERESIS = 0.05  # a class changes only this far beyond the cut, as a share of clicked items
@@ -66,29 +67,58 @@ class Items:
         self._evicted: set[str] = set()
         self._restated: Array = np.zeros(slots, bool)
 
-    def observe(self, items: Array, clicked: Array, names: Mapping[int, str]) -> None:
-        """Admit the items in order, counting a click for those that are `clicked`."""
+    def observe(self, items: Array, clicked: Array, names: Mapping[int, str]) -> Array:
+        """Admit the items in order, counting a click for those that are `clicked`.
+
+        Return the slots that went to a new item.
+        """
         totals, done = self._totals.values, 0
+        taken = [np.zeros(0, np.int64)]
         self._totals.marks[:] = CHANGED
         while done < len(items):
             slots = np.empty(len(items) - done, np.int64)
             count = _observe(
                 self._items.values, totals, self._half_lives, items[done:], clicked[done:], slots
             )
-            self._name_arrivals(slots[:count][slots[:count] < 0], names)
+            taken.append(np.unique(~slots[:count][slots[:count] < 0]))
+            self._name_arrivals(taken[-1], names)
             changed = np.where(slots[:count] < 0, ~slots[:count], slots[:count])
             changed = changed[(slots[:count] < 0) | clicked[done : done + count]]
             self._items.marks[changed], self._restated[changed] = CHANGED, True
             done += count
             if totals["clicks"][0] > totals["next_cut"][0]:
                 self._reclassify()
+        return np.concatenate(taken)
 
-    def pair(self, items: Array, earlier: Array) -> None:
+    def pair(self, items: Array, earlier: Array, ages_s: Array | None = None) -> None:
         """Link each clicked item with the items that its user clicked just before."""
-        table = self._neighbours
-        coclicks.pair(
-            table.values, table.marks, items, self.slots(items), earlier, self.slots(earlier)
-        )
+        table, gaps_s = self._neighbours, np.zeros(earlier.shape, np.float32)
+        gaps_s[:] = 0 if ages_s is None else ages_s
+        slots, earlier_slots = self.slots(items), self.slots(earlier)
+        coclicks.pair(table.values, table.marks, items, slots, earlier, earlier_slots, gaps_s)
+
+    @property
+    def capacity(self) -> int:
+        return len(self._items.marks)
+
+    def occupied(self) -> Array:
+        return np.flatnonzero(self._items.marks > 0)
+
+    def keys(self, slots: Array) -> Array:
+        return self._column("key", slots)
+
+    def are_frequent(self, slots: Array) -> Array:
+        return self._column("high", slots) > 0
+
+    def frequencies(self, slots: Array) -> Array:
+        return self._counts(self._column("level", slots), self._half_lives[0])
+
+    def trends(self, slots: Array) -> Array:
+        return self._counts(self._column("trend", slots), self._half_lives[1])
+
+    def links(self, slots: Array) -> Links:
+        lists = self._neighbours.read(slots)
+        return Links(self.slots(lists["key"]), lists["weight"], lists["gap_s"])
 
     def slots(self, keys: Array) -> Array:
         """Each key's slot, or -1."""
@@ -96,8 +126,7 @@ class Items:
 
     def names(self, keys: Array) -> list[str | None]:
         slots = self.slots(keys)
-        names: list[str | None] = np.where(slots < 0, None, self._names.values[slots]).tolist()
-        return names
+        return [self._names.values[slot] if slot >= 0 else None for slot in slots.tolist()]
 
     def neighbours(self, recent_clicks: Array, count: int) -> Array:
         """For each row of clicked items, the keys most often clicked near them, padded with 0."""
@@ -111,8 +140,7 @@ class Items:
 
     def stats(self, slots: Array) -> Iterator[ItemStats]:
         items = self._items.read(slots)
-        now = self._totals.values["clicks"][0] / self._half_lives[0]
-        frequencies = np.where(items["level"] > 0, np.exp2(items["level"] - now), 0).tolist()
+        frequencies = self.frequencies(slots).tolist()
         for name, frequency, high in zip(
             self._names.values[slots], frequencies, items["high"], strict=True
         ):
@@ -133,6 +161,14 @@ class Items:
             "totals": self._totals,
         }
 
+    def _column(self, field: str, slots: Array) -> Array:
+        """Slot -1 reads as zero."""
+        return np.where(slots < 0, 0, self._items.values[field][slots])
+
+    def _counts(self, levels: Array, half_life: float) -> Array:
+        now = self._totals.values["clicks"][0] / half_life
+        return np.where(levels > 0, np.exp2(levels - now), 0)
+
     def _top(self, field: str, count: int) -> Array:
         items = self._items.read(np.flatnonzero(self._items.marks))
         items = items[items[field] > 0]
@@ -140,8 +176,7 @@ class Items:
             items = items[np.argpartition(-items[field], count)[:count]]
         return items["key"][np.argsort(-items[field], kind="stable")]
 
-    def _name_arrivals(self, flagged_slots: Array, names: Mapping[int, str]) -> None:
-        slots = np.unique(~flagged_slots)
+    def _name_arrivals(self, slots: Array, names: Mapping[int, str]) -> None:
         replaced = slots[self._names.marks[slots] > 0]
         self._evicted.update(self._names.values[replaced])
         self._neighbours.clear(replaced)

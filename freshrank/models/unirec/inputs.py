@@ -1,0 +1,76 @@
+"""What UniRec is given: users' click histories, and what is known about the items."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from freshrank.columns import Array
+from freshrank.models.base import CLICKS, Views
+
+NO_SLOT = -1
+
+
+class Histories(NamedTuple):
+    keys: Array  # [users, length] clicked items, the newest first, padded with 0
+    times_s: Array  # the same shape, in epoch seconds
+    variance: Array  # of the user's click gaps; negative while unknown
+    uniform: Array
+
+    @staticmethod
+    def of(views: Views, rows: Array | slice = slice(None)) -> "Histories":
+        """Only the clicks' own times are kept: a list is made before the next click's is known."""
+        facts = views.facts[rows]
+        times_s = facts["ts"][:, None] / 1000 - views.ages_s[rows, CLICKS]
+        return Histories(
+            views.history[rows, CLICKS], times_s, facts["variance"], facts["uniform"] > 0
+        )
+
+
+class Clicks(NamedTuple):
+    item: Array
+    before: Histories
+
+
+class Sequences(NamedTuple):
+    """The encoder's input. In each row the padding comes last, and may hold anything."""
+
+    slots: Array  # NO_SLOT for an item that has been forgotten
+    times_s: Array
+    present: Array  # false on padding
+    by_calendar: Array  # for each row, its view
+
+    def trimmed(self) -> "Sequences":
+        width = max(int(self.present.sum(1).max(initial=0)), 1)
+        slots = np.where(self.present, self.slots, NO_SLOT)
+        return Sequences(
+            slots[:, :width], self.times_s[:, :width], self.present[:, :width], self.by_calendar
+        )
+
+
+class Links(NamedTuple):
+    """For each of some items, a row of the items clicked near it."""
+
+    slots: Array  # padded with NO_SLOT
+    weight: Array
+    gap_s: Array  # the mean time between the two clicks
+
+
+class ItemFacts(Protocol):
+    """The live items, each in a numbered slot."""
+
+    @property
+    def capacity(self) -> int: ...
+
+    def slots(self, keys: Array) -> Array: ...
+
+    def keys(self, slots: Array) -> Array: ...
+
+    def occupied(self) -> Array: ...
+
+    def frequencies(self, slots: Array) -> Array: ...
+
+    def trends(self, slots: Array) -> Array: ...
+
+    def are_frequent(self, slots: Array) -> Array: ...
+
+    def links(self, slots: Array) -> Links: ...
