@@ -44,7 +44,7 @@ class Sources(NamedTuple):
         return [*islice(others, count - len(reserved)), *reserved]
 
 
-_WEIGHTS = (1.0, 1.0, 0.5, 0.25)  # in the order of Sources
+_WEIGHTS = (1.0, 0.5, 0.3, 0.05)  # in the order of Sources
 
 
 class _Pools:

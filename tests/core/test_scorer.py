@@ -1,0 +1,171 @@
+from collections import Counter
+from contextlib import ExitStack
+
+import msgspec
+import numpy as np
+import pytest
+
+from freshrank.config import Settings
+from freshrank.core import exploration
+from freshrank.core.candidates import Candidates, Sources
+from freshrank.embedded import Embedded
+from freshrank.events import CLICK, DISLIKE, Events, key_of
+from freshrank.messages import ItemUpdate, ScoredItem
+from freshrank.models.options import WideOptions
+
+ITEMS = [f"item-{number}" for number in range(60)]
+
+
+@pytest.fixture
+def start(tmp_path):
+    with ExitStack() as stack:
+
+        def start(**chosen):
+            small = {"model": "ftrl", "wide": WideOptions(rows=4096), "max_items": 1024}
+            settings = Settings(**small | {"top_k": 8, "candidates": 20} | chosen)
+            return stack.enter_context(
+                Embedded(settings, tmp_path / str(len(list(tmp_path.iterdir()))))
+            )
+
+        yield start
+
+
+def send(engine, kind, users, items):
+    first = max(engine.partition.progress.clock, 0) + 1000
+    ts = first + 1000 * np.arange(len(items))
+    engine.merge_and_apply([Events.of(kind, users, items, ts)], int(ts[-1]))
+
+
+def warm(engine):
+    """The lower an item's number, the more it is clicked."""
+    items = ITEMS + [item for n, item in enumerate(ITEMS[:10]) for _ in range(5 * (10 - n))]
+    items = np.random.default_rng(0).permutation(items).tolist()
+    send(engine, CLICK, [f"user-{n % 80}" for n in range(len(items))], items)
+    return engine
+
+
+def listed(engine, user):
+    return [entry.item for entry in engine.rank([user])[0].items]
+
+
+def sources(engine, user, count=20):
+    candidates = Candidates(engine.trainer.knowledge, engine.catalogue)
+    return candidates.sources(engine.partition.present([user]), count)[0]
+
+
+def test_with_no_items_a_list_is_empty(start):
+    engine = start()
+    assert listed(engine, "ann") == []
+    assert engine.rank([]) == []
+
+
+@pytest.mark.parametrize("learned_retrieval", [True, False])
+def test_a_new_user_is_offered_what_is_popular(start, learned_retrieval):
+    engine = warm(start(learned_retrieval=learned_retrieval, explore_share=0))
+    items = listed(engine, "stranger")
+    assert len(set(items)) == 8
+    assert set(ITEMS[:3]) <= set(items)
+
+
+def test_before_any_click_the_catalogue_fills_the_list(start):
+    engine = start()
+    engine.update_items(map(ItemUpdate, ITEMS))
+    assert len(set(listed(engine, "ann")) & set(ITEMS)) == 8
+
+
+@pytest.mark.parametrize("explore_share", [0, 1])
+def test_clicked_disliked_and_removed_items_are_never_listed(start, explore_share):
+    engine = warm(start(explore_share=explore_share))
+    send(engine, CLICK, ["ann"] * 10, ITEMS[0:30:3])
+    send(engine, DISLIKE, ["ann"] * 10, ITEMS[1:30:3])
+    engine.rank(["ann"])  # the removals come after this version's pools were made
+    engine.update_items(ItemUpdate(item, removed=True) for item in ITEMS[2:30:3])
+    for _ in range(30):
+        items = listed(engine, "ann")
+        assert len(set(items)) == 8
+        assert set(items) <= set(ITEMS[30:])
+        engine.trainer.knowledge.version += 1
+
+
+def test_removed_items_take_no_places_in_a_source(start):
+    engine = warm(start())
+    engine.update_items(ItemUpdate(item, removed=True) for item in ITEMS[:35])
+    found = sources(engine, "ann")
+    assert len(found.unirec) == len(found.trending) == len(found.new) == 20
+
+
+def test_an_item_listed_again_returns(start):
+    engine = warm(start(top_k=60, candidates=60))
+    engine.update_items([ItemUpdate(ITEMS[0], removed=True)])
+    assert ITEMS[0] not in listed(engine, "ann")
+    engine.update_items([ItemUpdate(ITEMS[0])])
+    assert ITEMS[0] in listed(engine, "ann")
+
+
+def test_a_new_item_is_a_candidate_at_once(start):
+    engine = warm(start(top_k=20, explore_share=0))
+    assert "fresh" not in listed(engine, "user-1")
+    engine.update_items([ItemUpdate("fresh", {"author": "x"})])
+    assert "fresh" in listed(engine, "user-1")
+
+
+def test_the_blend_favours_agreement_and_keeps_a_place_for_the_new():
+    assert Sources([1, 2, 3], [4, 3], [5, 3], [9, 8]).blend(3) == [3, 1, 9]
+    assert Sources([], [], [], [9, 8]).blend(5) == [8, 9]
+
+
+def test_a_list_is_the_same_alone_in_company_and_asked_twice(start):
+    engine = warm(start(explore_share=0.3))
+    users = [f"user-{n}" for n in range(6)]
+    together = engine.rank(users)
+    assert together == engine.rank(users) == [engine.rank([user])[0] for user in users]
+
+
+def test_only_explored_entries_mention_exploration():
+    plain = msgspec.json.encode(ScoredItem("a", 0.5, 0.5, 0.0))
+    assert plain == b'{"item":"a","score":0.5,"p_click":0.5,"p_dislike":0.0}'
+    marked = msgspec.json.encode(ScoredItem("a", 0.5, 0.5, 0.0, True, 0.25))
+    assert marked.endswith(b'"explored":true,"propensity":0.25}')
+
+
+def test_exploring_keeps_the_order_of_the_other_entries(start):
+    greedy = listed(warm(start(explore_share=0)), "user-1")
+    entries = warm(start(explore_share=0.6)).rank(["user-1"])[0].items
+    ordinary = [entry.item for entry in entries if not entry.explored]
+    assert len(ordinary) < len(entries) == 8
+    assert ordinary == greedy[: len(ordinary)]
+    assert all(entry.explored == (entry.propensity is not None) for entry in entries)
+
+
+def test_the_default_explores_about_a_twentieth_all_over_the_list(start):
+    engine = start(top_k=10, candidates=100)
+    engine.update_items(ItemUpdate(f"item-{n}") for n in range(500))
+    rankings = engine.rank([f"user-{n}" for n in range(1000)])
+    explored = np.array([[entry.explored for entry in one.items] for one in rankings])
+    assert 0.04 < explored.mean() < 0.055
+    assert explored.mean(0).min() > 0.025
+    reached = {entry.item for one in rankings for entry in one.items}
+    assert any(f"item-{n}" in reached for n in range(100))  # far from the candidates
+
+
+def test_a_propensity_is_how_often_that_item_takes_that_place(start):
+    engine = start(top_k=3, candidates=4, explore_share=0.9)
+    engine.update_items(map(ItemUpdate, ITEMS[:7]))
+    rankings = engine.rank([f"user-{n}" for n in range(4000)])  # all in the same state
+    seen = Counter(
+        (place, entry.item, entry.propensity)
+        for one in rankings
+        for place, entry in enumerate(one.items)
+        if entry.explored
+    )
+    assert len(seen) == 3 * 4
+    for (_, _, propensity), count in seen.items():
+        assert abs(count - 4000 * propensity) < 4 * (4000 * propensity) ** 0.5
+
+
+def test_propensities_by_hand():
+    pools = [np.array([key_of("a")]), np.sort([key_of("a"), key_of("b")]), np.zeros(0, np.int64)]
+    chances = {key_of("a"): 0.5 * (1 + 1 / 2) / 2, key_of("b"): 0.5 * (1 / 2) / 2}
+    for seed in range(20):
+        for place, key, propensity in exploration.draw(pools, 4, 0.5, np.random.default_rng(seed)):
+            assert propensity == pytest.approx(chances[key] * (1 - chances[key]) ** place)
