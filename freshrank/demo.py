@@ -1,14 +1,13 @@
 """The closed loop of `freshrank demo`: simulated users react to the lists that they are served."""
 
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from threading import Event, Thread
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple, Protocol
 
-from freshrank.client import Client
+from freshrank.config import Duration, Settings
 from freshrank.embedded import Embedded, as_events
-from freshrank.errors import FreshrankError
 from freshrank.events import CLICK, DISLIKE, IMPRESSION
 from freshrank.messages import Feedback, ItemUpdate, Ranking, UserUpdate
 from freshrank.simulation import Activity, Feed
@@ -16,7 +15,6 @@ from freshrank.simulation import Activity, Feed
 WINDOW_MS = 1000
 REACTION_MS = 400
 ROUND_MS = 600  # longer than a visit and its reactions, so that every topic stays in time order
-_PATIENCE_S = 120
 
 
 class Service(Protocol):
@@ -103,53 +101,8 @@ class InProcess:
         return self.lists[user]
 
 
-class OverKafka:
-    """The public client, in wall time. Something else must be running `freshrank run`."""
-
-    def __init__(self, client: Client) -> None:
-        self.lists: dict[str, Ranking] = {}
-        self._client = client
-        self._heard = Event()
-        rankings = client.scores(from_start=False)
-
-        def listen() -> None:
-            with closing(rankings):
-                for ranking in rankings:
-                    self.lists[ranking.user] = ranking
-                    self._heard.set()
-
-        Thread(target=listen, daemon=True).start()
-
-    def now_ms(self) -> int:
-        return time.time_ns() // 1_000_000
-
-    def describe(self, items: Sequence[ItemUpdate], users: Sequence[UserUpdate]) -> None:
-        for item in items:
-            if item.removed:
-                self._client.remove_item(item.item)
-            else:
-                self._client.item(item.item, item.attributes or {})
-        for user in users:
-            self._client.user(user.user, user.attributes or {})
-
-    def deliver(self, activity: Activity, until_ms: int) -> None:
-        time.sleep(max(until_ms - self.now_ms(), 0) / 1000)  # send nothing before it has happened
-        client = self._client
-        for shown in activity.impressions:
-            client.impression(shown.user, shown.items or (), ts=int(shown.ts or 0), id=shown.id)
-        for send, feedback in ((client.click, activity.clicks), (client.dislike, activity.dislikes)):
-            for one in feedback:
-                send(one.user, one.item, impression=one.impression, ts=int(one.ts or 0), id=one.id)
-        client.flush()
-        if not self.lists:
-            self._wait_for_a_list()
-
-    def list_as_of(self, user: str, ts: int) -> Ranking:
-        while self.lists[user].as_of < ts:
-            self._wait_for_a_list()
-        return self.lists[user]
-
-    def _wait_for_a_list(self) -> None:
-        if not self._heard.wait(_PATIENCE_S):
-            raise FreshrankError(f"no list arrived on `scores` within {_PATIENCE_S} s")
-        self._heard.clear()
+@contextmanager
+def in_process(settings: Settings) -> Iterator[InProcess]:
+    quick = settings.model_copy(update={"window": Duration(WINDOW_MS)})
+    with TemporaryDirectory(prefix="freshrank-") as folder, Embedded(quick, Path(folder)) as engine:
+        yield InProcess(engine)

@@ -1,12 +1,13 @@
 """The topics of one deployment: their names, their configuration and their creation."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
 
 from kafka import KafkaAdminClient, TopicPartition
+from kafka.admin import OffsetSpec
 from kafka.errors import KafkaError, NoError, TopicAlreadyExistsError, for_code
 from kafka.partitioner import murmur2
 
@@ -138,6 +139,19 @@ def ensure_topics(settings: Settings) -> Layout:
             )
     count = _shared_count(topics, found) or count
     return Layout(topics, count, str(found[topics.changelog]["topic_id"]))
+
+
+def offset_ranges(
+    settings: Settings, places: Iterable[tuple[str, int]]
+) -> dict[tuple[str, int], range]:
+    """The offsets that each (topic, partition) holds now."""
+    partitions = [TopicPartition(*place) for place in places]
+    with admin_client(settings) as admin:
+        first, end = (
+            admin.list_partition_offsets(dict.fromkeys(partitions, which))
+            for which in (OffsetSpec.EARLIEST, OffsetSpec.LATEST)
+        )
+    return {(tp.topic, tp.partition): range(first[tp].offset, end[tp].offset) for tp in partitions}
 
 
 def trim(settings: Settings, before: Mapping[tuple[str, int], int]) -> None:

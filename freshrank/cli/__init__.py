@@ -1,0 +1,35 @@
+"""The `freshrank` command. Each command imports what it needs, so the light ones start fast."""
+
+import sys
+
+import typer
+
+from freshrank.cli import broker, demo, replay, run, scores, send, status
+from freshrank.cli.output import printable
+from freshrank.errors import FreshrankError
+
+app = typer.Typer(
+    help="Kafka events in, a model that never stops learning, fresh rankings out.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    demo.demo,
+    replay.replay,
+    broker.broker,
+    run.run,
+    send.send,
+    scores.scores,
+    status.status,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="freshrank")
+    except (FreshrankError, OSError) as error:
+        lines = map(printable, str(error).splitlines())
+        sys.exit("freshrank: " + "\n".join(lines))

@@ -1,0 +1,44 @@
+"""`freshrank run`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from freshrank.cli import options
+from freshrank.config import load_settings
+from freshrank.errors import FreshrankError
+
+
+def run(
+    kafka: options.Kafka = None,
+    state: Annotated[
+        Path | None, Option(metavar="DIR", help="This process's own folder for state.")
+    ] = None,
+    role: Annotated[
+        str | None, Option(metavar="all|worker|trainer", help="What to run. [default: all]")
+    ] = None,
+    model: options.Model = None,
+    window: options.Window = None,
+    device: options.Device = None,
+    prefix: options.Prefix = None,
+) -> None:
+    """Learn from Kafka and publish scores, until stopped."""
+    settings = load_settings(
+        kafka=kafka,
+        state=state,
+        role=role,
+        model=model,
+        window=window,
+        device=device,
+        prefix=prefix,
+    )
+    if settings.state is None:
+        raise FreshrankError("run needs a folder for its state; give one with --state DIR")
+    logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("freshrank").setLevel(logging.INFO)
+
+    from freshrank.streams.app import run as run_app
+
+    run_app(settings, settings.state)

@@ -1,0 +1,33 @@
+"""`freshrank status`."""
+
+from msgspec.structs import asdict
+
+from freshrank.cli import options
+from freshrank.cli.output import counts, figure, print_json
+from freshrank.config import load_settings
+
+
+def status(
+    kafka: options.Kafka = None, as_json: options.Json = False, prefix: options.Prefix = None
+) -> None:
+    """Say what has been learned, skipped and refused, and what is running."""
+    from freshrank.streams.status import read_status
+
+    now = read_status(load_settings(kafka=kafka, prefix=prefix))
+    if as_json:
+        print_json(now)
+        return
+    lines = {
+        "learned": ", ".join(f"{count:,} {name}" for name, count in asdict(now.learned).items()),
+        "open windows": f"{now.open_impressions:,}",
+        "skipped": counts(now.skipped),
+        "dead letters": f"{now.dead_letters:,}",
+        "lag": f"{now.lag:,} records",
+        "users": f"{now.users:,}",
+        "model": f"{now.model}, version {now.model_version}" if now.model else "none yet",
+        "recent log-loss": figure(now.log_loss),
+        "trainer": "running" if now.live_trainer else "not running",
+        "workers": f"running on {now.live_partitions} of {now.partitions} partitions",
+    }
+    for name, value in lines.items():
+        print(f"{name:16}{value}")

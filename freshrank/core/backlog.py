@@ -1,0 +1,82 @@
+"""The trainer's merge: each partition's examples wait until every other has reached their time."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from freshrank.core.merge import Frontier, safe_clock
+from freshrank.core.progress import Cursor
+from freshrank.events import BEGINNING
+from freshrank.examples import Examples
+
+MAX_WAITING = 20_000  # steps of one partition, beyond which the shell stops reading it
+
+
+@dataclass
+class _Batch:
+    offset: int
+    examples: Examples
+    clock: int
+    read_at: float
+    done: int = 0
+
+
+@dataclass
+class _Lane:
+    cursor: Cursor
+    batches: deque[_Batch] = field(default_factory=deque)
+    clock: int = BEGINNING
+    idle: bool = False
+    ended_at: float | None = None
+
+
+class Backlog:
+    """A cursor stays on the last batch begun, so that a restart hears that partition's clock."""
+
+    def __init__(self, cursors: Sequence[Cursor], settle_s: float) -> None:
+        self._lanes = [_Lane(cursor) for cursor in cursors]
+        self._settle_s = settle_s
+
+    def add(
+        self, partition: int, offset: int, examples: Examples, clock: int, idle: bool, now: float
+    ) -> None:
+        lane = self._lanes[partition]
+        done = lane.cursor.steps if offset == lane.cursor.offset else 0
+        lane.batches.append(_Batch(offset, examples, clock, now, done))
+        lane.clock, lane.idle = clock, idle
+
+    def note_fetch(self, partition: int, *, at_end: bool, now: float) -> None:
+        """A partition that is not idle holds the clock even at its end: its worker is behind."""
+        lane = self._lanes[partition]
+        lane.ended_at = now if at_end and lane.idle else None
+
+    def release(self) -> Examples | None:
+        clock = safe_clock([_frontier(lane) for lane in self._lanes], self._settle_s)
+        parts = []
+        for lane in self._lanes:
+            while lane.batches:
+                batch = lane.batches[0]
+                steps = batch.examples.steps
+                stop = max(int(np.searchsorted(steps["at"], clock, side="right")), batch.done)
+                if stop > batch.done:
+                    parts.append(batch.examples.between(batch.done, stop))
+                batch.done, lane.cursor = stop, Cursor(batch.offset, stop)
+                if stop < len(steps):
+                    break
+                lane.batches.popleft()
+        return Examples.merged(parts) if parts else None
+
+    def cursors(self) -> list[Cursor]:
+        return [lane.cursor for lane in self._lanes]
+
+    def is_full(self, partition: int) -> bool:
+        batches = self._lanes[partition].batches
+        return sum(len(batch.examples.steps) - batch.done for batch in batches) >= MAX_WAITING
+
+
+def _frontier(lane: _Lane) -> Frontier:
+    clocks = np.array([batch.clock for batch in lane.batches], np.int64)
+    read_at = np.array([batch.read_at for batch in lane.batches])
+    return Frontier(lane.clock, lane.ended_at, clocks, read_at)

@@ -1,0 +1,132 @@
+"""`freshrank demo --kafka`: the same simulated feed, through the client and a real broker."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import astuple
+from tempfile import TemporaryDirectory
+from threading import Event, Thread
+
+from freshrank.client import Client
+from freshrank.config import Settings
+from freshrank.demo import WINDOW_MS
+from freshrank.errors import FreshrankError
+from freshrank.messages import ItemUpdate, Ranking, UserUpdate
+from freshrank.simulation import Activity
+from freshrank.streams.reading import read
+from freshrank.streams.status import read_status
+from freshrank.streams.topics import Topics, admin_client, ensure_topics
+
+_ID_PREFIX = "simulated-"
+_PATIENCE_S = 180
+
+
+class OverKafka:
+    """The public client, in wall time."""
+
+    def __init__(self, client: Client) -> None:
+        self.lists: dict[str, Ranking] = {}
+        self._client = client
+        self._heard = Event()
+        self._run = f"{_ID_PREFIX}{self.now_ms()}-"  # or a second demo would be taken for a resend
+        rankings = client.scores(from_start=False)
+
+        def listen() -> None:
+            with closing(rankings):
+                for ranking in rankings:
+                    self.lists[ranking.user] = ranking
+                    self._heard.set()
+
+        Thread(target=listen, daemon=True).start()
+
+    def now_ms(self) -> int:
+        return time.time_ns() // 1_000_000
+
+    def describe(self, items: Sequence[ItemUpdate], users: Sequence[UserUpdate]) -> None:
+        for item in items:
+            if item.removed:
+                self._client.remove_item(item.item)
+            else:
+                self._client.item(item.item, item.attributes or {})
+        for user in users:
+            self._client.user(user.user, user.attributes or {})
+
+    def deliver(self, activity: Activity, until_ms: int) -> None:
+        time.sleep(max(until_ms - self.now_ms(), 0) / 1000)  # send nothing before it has happened
+        client = self._client
+        for shown in activity.impressions:
+            name = f"{self._run}{shown.id}"
+            client.impression(shown.user, shown.items or (), ts=int(shown.ts or 0), id=name)
+        for send, feedback in (
+            (client.click, activity.clicks),
+            (client.dislike, activity.dislikes),
+        ):
+            for one in feedback:
+                named = one.impression and f"{self._run}{one.impression}"
+                send(one.user, one.item, impression=named, ts=int(one.ts or 0))
+        client.flush()
+        if not self.lists:
+            self._wait_for_a_list()
+
+    def list_as_of(self, user: str, ts: int) -> Ranking:
+        while self.lists[user].as_of < ts:
+            self._wait_for_a_list()
+        return self.lists[user]
+
+    def _wait_for_a_list(self) -> None:
+        if not self._heard.wait(_PATIENCE_S):
+            raise FreshrankError(f"no list arrived on `scores` within {_PATIENCE_S} s")
+        self._heard.clear()
+
+
+@contextmanager
+def over_kafka(settings: Settings, say: Callable[[str], None]) -> Iterator[OverKafka]:
+    """Feed the running deployment only if it has no real traffic; else run one for the demo."""
+    with ExitStack() as stack:
+        if _is_running_without_real_traffic(settings):
+            say("Feeding the running deployment, which learns only as its windows close.\n")
+        else:
+            settings = settings.model_copy(update={"prefix": f"demo-{time.time_ns():x}"})
+            say(f"Running a deployment under --prefix {settings.prefix}, until the demo ends.\n")
+            stack.enter_context(_deployment(settings))
+        yield OverKafka(stack.enter_context(Client(settings)))
+
+
+def _is_running_without_real_traffic(settings: Settings) -> bool:
+    topics = Topics.under(settings.prefix)
+    with admin_client(settings) as admin:
+        if topics.control not in admin.list_topics():
+            return False
+    mark = f'"{_ID_PREFIX}'.encode()
+    return read_status(settings).live_trainer and all(
+        mark in (record.value or b"")
+        for topic in (topics.impressions, topics.clicks)
+        for record in read(settings, topic)
+    )
+
+
+@contextmanager
+def _deployment(settings: Settings) -> Iterator[None]:
+    _, *topics = astuple(ensure_topics(settings).topics)
+    given = {name: getattr(settings, name) for name in ("kafka", "prefix", "model", "device")}
+    given |= {"role": "all", "window": f"{WINDOW_MS}ms", "settle": "200ms"}
+    environment = os.environ | {f"FRESHRANK_{name.upper()}": value for name, value in given.items()}
+    with TemporaryDirectory(prefix="freshrank-") as folder:
+        command = [sys.executable, "-m", "freshrank", "run", "--state", folder]
+        process = subprocess.Popen(command, env=environment)
+        try:
+            while not read_status(settings).live_partitions:
+                if process.poll() is not None:
+                    raise FreshrankError(
+                        "the demo's `freshrank run` stopped; see its message above"
+                    )
+                time.sleep(0.5)
+            yield
+        finally:
+            process.terminate()
+            process.wait()
+            with admin_client(settings) as admin:
+                admin.delete_topics(topics)

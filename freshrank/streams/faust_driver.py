@@ -1,0 +1,228 @@
+"""Runs a role as a Faust agent. Nothing else touches Faust, or knows of its internals.
+
+Faust gives the consumer group, its rebalances, and heartbeats on a thread of their own. Its
+per-record path (over 100 µs a record) and its acks (which can lose records) are bypassed: each
+fetch reaches the agent as one bundle, and is taken from the offsets that the role asks for. So a
+bundle that Faust drops in a rebalance is simply fetched again.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import faust
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
+from aiokafka.coordinator.assignors.range import RangePartitionAssignor
+from aiokafka.errors import KafkaError
+from faust.transport.drivers import aiokafka as driver
+
+from freshrank.config import Settings
+from freshrank.streams.fetching import Slice, consumer_options, fetch
+
+_DROPPED_AFTER_S = 1.0
+
+# Faust logs the start and stop of each of its services under the module of their class.
+logging.getLogger(__name__).setLevel(logging.WARNING)
+
+
+class Bundle(NamedTuple):
+    slices: dict[TopicPartition, Slice]
+    fetched_at: float
+    error: KafkaError | None = None
+
+
+class Role(Protocol):
+    """A worker or the trainer. Its coroutines are never run at the same time."""
+
+    group: str
+    topics: tuple[str, ...]
+    exclusive: bool  # one member gets every partition, and the others stand by
+
+    async def start(self) -> None: ...
+
+    def wanted(self) -> Mapping[TopicPartition, int]:
+        """Which partitions to read next, and from which offsets."""
+
+    def patience_s(self) -> float:
+        """How long a fetch may wait for records."""
+
+    async def assign(self, partitions: set[int]) -> None: ...
+
+    async def handle(self, bundle: Bundle) -> None:
+        """Called for every fetch, even an empty one, so that it also serves as the timer."""
+
+    async def close(self) -> None: ...
+
+
+async def run_role(role: Role, settings: Settings, folder: Path, stop: asyncio.Event) -> None:
+    """Run until `stop` is set, or raise what went wrong."""
+    app = _App(role, settings, folder)
+    try:
+        await role.start()
+        await app.start_until(stop)
+    finally:
+        async with app.turn:
+            app.retired = True
+            await role.close()
+        await app.leave()
+
+
+class _OldestTakesAll(RangePartitionAssignor):  # type: ignore[misc]
+    """A member's id begins with its start time, so a newcomer never displaces the holder."""
+
+    name = "oldest-takes-all"
+
+    @classmethod
+    def assign(cls, cluster: Any, members: Mapping[str, Any]) -> dict[str, Any]:
+        holder = min(members)
+        held = super().assign(cluster, {holder: members[holder]})[holder]
+        nothing = type(held)(cls.version, [], b"")
+        return {member: held if member == holder else nothing for member in members}
+
+
+class _Thread(driver.AIOKafkaConsumerThread):
+    app: Any
+
+    def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
+        role, settings = self.app.role, self.app.settings
+        return AIOKafkaConsumer(
+            **consumer_options(settings),
+            client_id=f"freshrank-{time.time_ns():020d}",
+            group_id=role.group,
+            partition_assignment_strategy=[
+                _OldestTakesAll if role.exclusive else self.app.assignor
+            ],
+            auto_offset_reset="none",
+            session_timeout_ms=int(settings.session_timeout),
+            heartbeat_interval_ms=int(settings.session_timeout) // 10,
+            rebalance_timeout_ms=30_000,
+            max_poll_interval_ms=2**31 - 1,  # past it, even an idle standby would leave and hang
+        )
+
+    async def fetch_bundle(self, wanted: Mapping[TopicPartition, int], wait_s: float) -> Bundle:
+        try:
+            slices = await fetch(self._ensure_consumer(), wanted, wait_s)
+        except KafkaError as error:
+            return Bundle({}, time.monotonic(), error)
+        if not slices:
+            await asyncio.sleep(wait_s)
+        return Bundle(slices, time.monotonic())
+
+    def verify_event_path(self, now: float, tp: Any) -> None:
+        """Faust would report every partition as stuck, since nothing is ever acked."""
+
+
+class _Consumer(driver.Consumer):
+    app: Any
+    _thread: _Thread
+
+    def _new_consumer_thread(self) -> _Thread:
+        return _Thread(self, loop=self.loop, beacon=self.beacon)
+
+    async def seek_to_committed(self) -> Mapping[Any, int]:
+        return {}
+
+    def highwater(self, tp: Any) -> int:
+        return 0
+
+    async def _getmany(self, active_partitions: Any, timeout: float) -> Any:
+        app, thread = self.app, self._thread
+        with suppress(TimeoutError):
+            await asyncio.wait_for(app.handled.wait(), _DROPPED_AFTER_S)
+        async with app.turn:
+            wanted, wait_s = app.role.wanted(), app.role.patience_s()
+        bundle = await thread.call_thread(thread.fetch_bundle, wanted, wait_s)
+        if not active_partitions:
+            return {}
+        app.handled.clear()
+        tp = min(active_partitions)  # any partition can carry the bundle
+        return {tp: [ConsumerRecord(*tp, 0, 0, 0, None, bundle, None, 0, 0, ())]}
+
+
+class _Transport(driver.Transport):
+    Consumer = _Consumer
+
+
+class _Unopened(faust.Schema):
+    def loads_key(self, app: Any, message: Any, **_: Any) -> Any:
+        return None
+
+    def loads_value(self, app: Any, message: Any, **_: Any) -> Any:
+        return message.value
+
+
+class _App(faust.App):
+    def __init__(self, role: Role, settings: Settings, folder: Path) -> None:
+        super().__init__(
+            role.group,
+            broker=[f"kafka://{address.strip()}" for address in settings.kafka.split(",")],
+            datadir=folder / "faust",
+            web_enabled=False,
+            topic_allow_declare=False,
+            topic_disable_leader=True,
+            stream_wait_empty=False,
+            stream_recovery_delay=0,
+        )
+        self.role, self.settings = role, settings
+        self.turn = asyncio.Lock()
+        self.handled = asyncio.Event()
+        self.retired = False
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._starting: asyncio.Task[None] | None = None
+        self.handled.set()
+        channel = self.topic(*role.topics, schema=_Unopened(), acks=False)
+        self.agent(channel, name=role.group)(self._drive)
+        self.on_partitions_assigned.connect(self._reassign)
+
+    async def start_until(self, stop: asyncio.Event) -> None:
+        # A standby's `start` waits for an assignment that may never come.
+        self._starting = asyncio.create_task(self.start())
+        self._starting.add_done_callback(self._note_failure)
+        stopping = asyncio.create_task(stop.wait())
+        await asyncio.wait([stopping, self._failure], return_when=asyncio.FIRST_COMPLETED)
+        stopping.cancel()
+        if self._failure.done():
+            self._failure.result()
+
+    async def leave(self) -> None:
+        """Leave the group, so that the others need not wait for the session to time out."""
+        if self._starting is None:
+            return
+        self._starting.cancel()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.stop(), 10)
+
+    async def crash(self, reason: BaseException) -> None:
+        self._fail(reason)
+
+    def _new_transport(self) -> Any:
+        return _Transport(self.conf.broker_consumer, self)
+
+    async def _drive(self, bundles: Any) -> None:
+        async for bundle in bundles:
+            await self._in_turn(self.role.handle, bundle)
+            self.handled.set()
+
+    async def _reassign(self, app: Any, assigned: Iterable[Any], **_: Any) -> None:
+        await self._in_turn(self.role.assign, {tp.partition for tp in assigned})
+
+    async def _in_turn(self, step: Any, argument: object) -> None:
+        """Faust would restart a failed agent and carry on. A role that fails ends the process."""
+        async with self.turn:
+            if not self.retired and not self._failure.done():
+                try:
+                    await step(argument)
+                except Exception as error:
+                    self._fail(error)
+
+    def _note_failure(self, task: "asyncio.Task[None]") -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._failure.done() and not self.retired:
+            self._failure.set_exception(error)

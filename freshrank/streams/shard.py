@@ -1,0 +1,149 @@
+"""A partition that this worker owns, and the one place that decides the order of its commit."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import msgspec
+from aiokafka import TopicPartition
+
+from freshrank.config import Settings
+from freshrank.core.partition import Partition
+from freshrank.errors import FreshrankError
+from freshrank.events import keys_of
+from freshrank.formats import FORMAT
+from freshrank.state.history import Present
+from freshrank.state.store import Store
+from freshrank.streams import changelog, control, wire
+from freshrank.streams.inputs import Bookmark, Inputs, kinds_by_topic
+from freshrank.streams.topics import Layout, offset_ranges
+from freshrank.streams.transactions import Outgoing, Writer
+
+_BOOKMARK_KEY = b"inputs"
+_TRANSACTION_TIMEOUT_S = 10
+_log = logging.getLogger(__name__)
+
+
+class Shard:
+    def __init__(
+        self, settings: Settings, layout: Layout, number: int, writer: Writer, store: Store
+    ) -> None:
+        self.number = number
+        self._settings = settings
+        self._topics = layout.topics
+        self._writer = writer
+        self._store = store
+        self._committed_bookmark = store.get(_BOOKMARK_KEY)
+        bookmark = Bookmark(FORMAT)
+        if self._committed_bookmark:
+            bookmark = wire.decode(self._committed_bookmark, Bookmark, self._topics.changelog)
+        self._reconcile(bookmark)
+        self._partition = Partition(store, settings, number, layout.partitions)
+        self.inputs = Inputs(settings, layout, number, bookmark, self._partition.progress.clock)
+        self._announced: tuple[int, bool] | None = None
+        self._owned_at = time.monotonic()
+
+    @classmethod
+    async def open(cls, settings: Settings, layout: Layout, number: int, folder: Path) -> Self:
+        topics = layout.topics
+        writer = Writer(settings, topics.name(f"worker-{number}"), _TRANSACTION_TIMEOUT_S)
+        store = None
+        try:
+            await writer.fence()
+            store = await changelog.restore(
+                settings, topics.changelog, number, folder / f"partition-{number}"
+            )
+            return await asyncio.to_thread(cls, settings, layout, number, writer, store)
+        except BaseException:
+            await writer.close()
+            if store:
+                store.close()
+            raise
+
+    async def close(self) -> None:
+        await self._writer.close()
+        self._store.close()
+
+    @property
+    def may_publish(self) -> bool:
+        """A recent commit proves that no other worker has taken over."""
+        is_owner = time.monotonic() - self._owned_at < self._settings.session_timeout.seconds
+        return is_owner and self.inputs.knows_dislikes
+
+    def present(self, users: Sequence[str]) -> Present:
+        return self._partition.present(users, self.inputs.merge.waiting_from(keys_of(users)))
+
+    def advance(self) -> list[Outgoing]:
+        """Apply what the clock allows. The records returned, if any, must now be committed."""
+        topics, merge, changes = self._topics, self.inputs.merge, self._store.uncommitted
+        events, records = self.inputs.release()
+        quiet_ms = merge.quiet_ms()
+        examples = self._partition.apply(events, merge.clock, quiet_ms or 0)
+
+        state = merge.clock, quiet_ms is not None
+        if len(examples.steps) or state != self._announced:
+            self._announced = state
+            for message in wire.encode_examples(wire.Announced(examples, *state)):
+                records.append(Outgoing(topics.examples, None, message, self.number))
+
+        bookmark = self.inputs.bookmark()
+        if (encoded := msgspec.msgpack.encode(bookmark)) != self._committed_bookmark:
+            changes[_BOOKMARK_KEY] = self._committed_bookmark = encoded
+        records += (Outgoing(topics.changelog, *change, self.number) for change in changes.items())
+
+        if (
+            records
+            or time.monotonic() - self._owned_at > self._settings.session_timeout.seconds / 3
+        ):
+            report = msgspec.msgpack.encode(self._report(bookmark))
+            records.append(Outgoing(topics.control, control.partition_key(self.number), report, 0))
+        return records
+
+    async def commit(self, records: list[Outgoing], group: str) -> None:
+        """Kafka first, then the disk. If this raises, the shard must be closed and opened anew.
+
+        1. One transaction holds the examples, the changed users, the offsets and dead letters.
+        2. One WriteBatch applies the same changes locally.
+
+        After a crash between the two, `open` replays step 1 from the changelog.
+        """
+        started = time.monotonic()
+        offsets = self._offsets(self.inputs.bookmark())
+        consumed = {TopicPartition(topic, self.number): at for topic, at in offsets.items()}
+        ends = await self._writer.commit(records, group, consumed if len(records) > 1 else {})
+        self._owned_at = started
+        if self._store.uncommitted:
+            changelog.commit_locally(self._store, ends[self._topics.changelog])
+
+    def _offsets(self, bookmark: Bookmark) -> dict[str, int]:
+        return {name: bookmark.applied[kind] for name, kind in kinds_by_topic(self._topics).items()}
+
+    def _report(self, bookmark: Bookmark) -> control.PartitionReport:
+        progress = self._partition.progress
+        skipped = progress.skipped | ({"expired": bookmark.expired} if bookmark.expired else {})
+        offsets = self._offsets(bookmark)
+        return control.PartitionReport(
+            FORMAT, control.now_ms(), offsets, progress.users, skipped, bookmark.dead_letters
+        )
+
+    def _reconcile(self, bookmark: Bookmark) -> None:
+        """Begin at the start of a topic never read, and own up to what retention has removed."""
+        kinds = kinds_by_topic(self._topics)
+        ranges = offset_ranges(self._settings, [(topic, self.number) for topic in kinds])
+        for (topic, number), held in ranges.items():
+            offset = bookmark.applied.get(kinds[topic], held.start)
+            if offset > held.stop:
+                raise FreshrankError(
+                    f"partition {number} of {topic} ends at offset {held.stop}, but {offset} was "
+                    "already read: the topic was re-created. Start afresh with another --prefix."
+                )
+            if offset < held.start:
+                bookmark.expired += held.start - offset
+                _log.error(
+                    "Retention removed offsets %d to %d of %s partition %d before they were read.",
+                    *(offset, held.start - 1, topic, number),
+                )
+            bookmark.applied[kinds[topic]] = max(offset, held.start)

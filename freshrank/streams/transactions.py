@@ -1,0 +1,70 @@
+"""Writing several records all or nothing, under an id that only one process can hold."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from aiokafka import AIOKafkaProducer, TopicPartition
+from aiokafka.errors import KafkaError
+
+from freshrank.config import Settings
+from freshrank.streams.topics import MAX_INTERNAL_BYTES
+
+# What can go wrong between a role and Kafka. The answer is always to reload the committed state.
+KAFKA_TROUBLE = (KafkaError, TimeoutError)
+
+
+class Outgoing(NamedTuple):
+    topic: str
+    key: bytes | None
+    value: bytes | None
+    partition: int | None = None  # by default, the key's
+
+
+class Writer:
+    def __init__(self, settings: Settings, transactional_id: str, timeout_s: int) -> None:
+        self._timeout_s = timeout_s
+        self._producer = AIOKafkaProducer(
+            bootstrap_servers=settings.kafka,
+            transactional_id=transactional_id,
+            transaction_timeout_ms=1000 * timeout_s,
+            compression_type="lz4",
+            max_batch_size=512 * 1024,
+            max_request_size=MAX_INTERNAL_BYTES,
+            retry_backoff_ms=20,
+        )
+
+    async def fence(self) -> None:
+        """Take the id. Its last holder can commit nothing more, and what it left open aborts."""
+        async with asyncio.timeout(3 * self._timeout_s):
+            await self._producer.start()
+
+    async def commit(
+        self,
+        records: Iterable[Outgoing],
+        group: str,
+        consumed: Mapping[TopicPartition, int],
+    ) -> dict[str, int]:
+        """Return the offset after the last record, by topic. If this raises, close the writer.
+
+        The group's offsets are only there for tools that show lag.
+        """
+        producer = self._producer
+        async with asyncio.timeout(2 * self._timeout_s):
+            await producer.begin_transaction()
+            sends = [
+                await producer.send(record.topic, record.value, record.key, record.partition)
+                for record in records
+            ]
+            if consumed:
+                await producer.send_offsets_to_transaction(dict(consumed), group)
+            # aiokafka would commit a transaction even though one of its sends had failed.
+            written = await asyncio.gather(*sends)
+            await producer.commit_transaction()
+        return {record.topic: record.offset + 1 for record in written}
+
+    async def close(self) -> None:
+        with suppress(*KAFKA_TROUBLE):
+            await asyncio.wait_for(self._producer.stop(), 2)
+        await self._producer.client.close()

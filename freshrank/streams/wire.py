@@ -1,0 +1,110 @@
+"""The messages on `examples` and `models`: columns as raw bytes inside MessagePack."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from freshrank.columns import flatten, unflatten
+from freshrank.errors import FreshrankError
+from freshrank.examples import Examples
+from freshrank.formats import FORMAT, check_format
+from freshrank.models.tables import Snapshot
+
+_MAX_STEPS = 4096
+_MAX_BYTES = 4 << 20
+
+Message = TypeVar("Message")
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def decode(raw: bytes | None, kind: type[Message], source: str) -> Message:
+    """Any stored or internal message. Its format is checked before the rest is looked at."""
+    try:
+        check_format(msgspec.msgpack.decode(raw or b"", type=_Versioned).format, source)
+        return msgspec.msgpack.decode(raw or b"", type=kind)
+    except msgspec.DecodeError as error:
+        raise FreshrankError(
+            f"{source} holds a record that freshrank did not write ({error}); "
+            "if the topic belongs to something else, choose another --prefix"
+        ) from error
+
+
+class Announced(NamedTuple):
+    """Examples, with what their partition says about those still to come."""
+
+    examples: Examples
+    clock: int  # none will be earlier
+    idle: bool  # none is on its way
+
+
+class _ExamplesMessage(_Versioned):
+    clock: int
+    idle: bool
+    history: int
+    columns: dict[str, bytearray]
+    item_names: dict[int, str]
+
+
+def encode_examples(announced: Announced) -> Iterator[bytes]:
+    """One message or, for many examples, several."""
+    examples, steps = announced.examples, len(announced.examples.steps)
+    if steps <= _MAX_STEPS:
+        arrays = flatten(examples.steps, "steps") | flatten(examples.views, "views")
+        if steps <= 1 or sum(array.nbytes for array in arrays.values()) <= _MAX_BYTES:
+            columns = {name: bytearray(array.data) for name, array in arrays.items()}
+            history = examples.views.history.shape[2]
+            yield msgspec.msgpack.encode(
+                _ExamplesMessage(
+                    FORMAT, announced.clock, announced.idle, history, columns, examples.item_names
+                )
+            )
+            return
+    half = steps // 2
+    clock = int(examples.steps["at"][half - 1])
+    yield from encode_examples(Announced(examples.between(0, half), clock, idle=False))
+    yield from encode_examples(announced._replace(examples=examples.between(half, steps)))
+
+
+def decode_examples(raw: bytes | None, history: int, topic: str) -> Announced:
+    message = decode(raw, _ExamplesMessage, topic)
+    if message.history != history:
+        raise FreshrankError(
+            f"a worker writes to {topic} with history = {message.history}, but the trainer has "
+            f"{history}; give every process the same settings"
+        )
+    arrays = {name: np.frombuffer(column, np.uint8) for name, column in message.columns.items()}
+    like = Examples.none(history)
+    steps, views = unflatten(arrays, "steps", like.steps), unflatten(arrays, "views", like.views)
+    return Announced(Examples(steps, views, message.item_names), message.clock, message.idle)
+
+
+class ModelChunk(_Versioned):
+    """Part of one version: its changed rows since `base` or, with no base, all of its rows."""
+
+    version: int
+    base: int | None
+    index: int
+    count: int
+    shape: dict[str, str]
+    content: bytes
+
+
+def encode_model(
+    rows: Snapshot, version: int, base: int | None, shape: dict[str, str]
+) -> list[bytes]:
+    content = safetensors.numpy.save(rows)
+    parts = [content[at : at + _MAX_BYTES] for at in range(0, len(content), _MAX_BYTES)]
+    return [
+        msgspec.msgpack.encode(ModelChunk(FORMAT, version, base, index, len(parts), shape, part))
+        for index, part in enumerate(parts)
+    ]
+
+
+def decode_model(chunks: list[ModelChunk]) -> Snapshot:
+    return safetensors.numpy.load(b"".join(chunk.content for chunk in chunks))

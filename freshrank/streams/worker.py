@@ -1,0 +1,172 @@
+"""The worker: reads its users' events, publishes their lists, and commits their examples."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from aiokafka import AIOKafkaProducer, ConsumerRecord, TopicPartition
+
+from freshrank.columns import concat
+from freshrank.config import Settings
+from freshrank.core.knowledge import Knowledge
+from freshrank.core.scorer import Scorer
+from freshrank.messages import Ranking
+from freshrank.state.catalogue import Catalogue
+from freshrank.streams.faust_driver import Bundle
+from freshrank.streams.fetching import Follower
+from freshrank.streams.inputs import kinds_by_topic
+from freshrank.streams.replica import Replica, read_items
+from freshrank.streams.shard import Shard
+from freshrank.streams.topics import Layout
+from freshrank.streams.transactions import KAFKA_TROUBLE
+
+_USERS_AT_ONCE = 32
+_SCORING_SHARE_WHEN_BEHIND = 0.1
+_RETRY_S = 2.0
+_PUBLISH_TIMEOUT_S = 10
+_log = logging.getLogger(__name__)
+
+
+class Worker:
+    exclusive = False
+
+    def __init__(self, settings: Settings, layout: Layout, folder: Path) -> None:
+        self.group = layout.topics.name("freshrank-workers")
+        self.topics = tuple(kinds_by_topic(layout.topics))
+        self._settings = settings
+        self._layout = layout
+        self._folder = folder
+        self._catalogue = Catalogue()
+        knowledge = Knowledge(settings, "cpu")
+        self._replica = Replica(knowledge)
+        self._scorer = Scorer(settings, knowledge, self._catalogue)
+        self._items = Follower(settings, layout.topics.items)
+        self._models = Follower(settings, layout.topics.models)
+        self._publisher = AIOKafkaProducer(
+            bootstrap_servers=settings.kafka, enable_idempotence=True, max_batch_size=256 * 1024
+        )
+        self._assigned: set[int] = set()
+        self._shards: dict[int, Shard] = {}
+        self._scored_at: dict[int, float] = {}
+        self._open_after = self._score_after = self._commit_after = 0.0
+
+    async def start(self) -> None:
+        await self._publisher.start()
+        await self._items.start()
+        await self._models.start()
+        async for records in self._items.catch_up():
+            read_items(self._catalogue, records)
+        async for records in self._models.catch_up():
+            self._replica.read(records)
+
+    def wanted(self) -> dict[TopicPartition, int]:
+        shards = self._shards.values()
+        return {tp: offset for shard in shards for tp, offset in shard.inputs.wanted().items()}
+
+    def patience_s(self) -> float:
+        return 0 if self._next_to_score() else 0.1
+
+    async def assign(self, partitions: set[int]) -> None:
+        self._assigned = partitions
+        await self._drop(self._shards.keys() - partitions)
+
+    async def handle(self, bundle: Bundle) -> None:
+        try:
+            if bundle.error:
+                raise bundle.error
+            await self._open_assigned()
+            items, models = await self._items.poll(), await self._models.poll()
+            await asyncio.to_thread(self._read, bundle, items, models)
+            await self._score()
+            if time.monotonic() >= self._commit_after:
+                await self._commit()
+        except KAFKA_TROUBLE as trouble:
+            _log.warning("Reloading the committed state after trouble with Kafka: %r", trouble)
+            await self._drop(set(self._shards))
+            self._open_after = time.monotonic() + _RETRY_S
+
+    async def close(self) -> None:
+        """Events that were read but not committed stay in Kafka for the next owner."""
+        await self._drop(set(self._shards))
+        await self._items.stop()
+        await self._models.stop()
+        await self._publisher.stop()
+
+    async def _open_assigned(self) -> None:
+        missing = sorted(self._assigned - self._shards.keys())
+        if missing and time.monotonic() >= self._open_after:
+            await _all([self._open(number) for number in missing])
+            _log.info("Worker ready on partitions %s.", ", ".join(map(str, sorted(self._shards))))
+
+    async def _open(self, number: int) -> None:
+        self._shards[number] = await Shard.open(self._settings, self._layout, number, self._folder)
+
+    async def _drop(self, numbers: set[int]) -> None:
+        await _all([self._shards.pop(number).close() for number in numbers])
+
+    def _read(
+        self, bundle: Bundle, items: list[ConsumerRecord], models: list[ConsumerRecord]
+    ) -> None:
+        read_items(self._catalogue, items)  # the trainer writes their dead letters
+        self._replica.read(models)
+        for (topic, number), fetched in bundle.slices.items():
+            if number in self._shards:
+                self._shards[number].inputs.read(topic, fetched, bundle.fetched_at)
+
+    def _next_to_score(self) -> list[Shard]:
+        """Those with dislikes, else all that have anyone waiting, the longest unserved first."""
+        if time.monotonic() < self._score_after or not self._scorer.knows_items:
+            return []
+        ready = [s for s in self._shards.values() if s.inputs.queue and s.may_publish]
+        urgent = [shard for shard in ready if shard.inputs.queue.disliked]
+        return sorted(urgent or ready, key=lambda shard: self._scored_at.get(shard.number, 0))
+
+    async def _score(self) -> None:
+        started, room = time.monotonic(), _USERS_AT_ONCE
+        chosen: dict[Shard, list[str]] = {}
+        for shard in self._next_to_score():
+            if room:
+                chosen[shard] = shard.inputs.queue.first(room)
+                room -= len(chosen[shard])
+        if not chosen:
+            return
+        await self._publish(await asyncio.to_thread(self._rank, chosen))
+        now = time.monotonic()
+        for shard, users in chosen.items():
+            shard.inputs.queue.served(users, now)
+            self._scored_at[shard.number] = now
+        if any(shard.inputs.is_behind for shard in self._shards.values()):
+            self._score_after = started + (now - started) / _SCORING_SHARE_WHEN_BEHIND
+
+    def _rank(self, chosen: dict[Shard, list[str]]) -> list[Ranking]:
+        present = concat([shard.present(users) for shard, users in chosen.items()])
+        rankings = self._scorer.rank([u for users in chosen.values() for u in users], present)
+        # A process that was frozen while it ranked may have lost its partitions meanwhile.
+        if not all(shard.may_publish for shard in chosen):
+            raise TimeoutError("ranking outlasted the session")
+        return rankings
+
+    async def _publish(self, rankings: list[Ranking]) -> None:
+        topic = self._layout.topics.scores
+        async with asyncio.timeout(_PUBLISH_TIMEOUT_S):
+            sends = [
+                await self._publisher.send(topic, msgspec.json.encode(one), one.user.encode())
+                for one in rankings
+            ]
+            await asyncio.gather(*sends)
+
+    async def _commit(self) -> None:
+        self._commit_after = time.monotonic() + self._settings.commit_interval.seconds
+        changed = await asyncio.to_thread(lambda: [(s, s.advance()) for s in self._shards.values()])
+        await _all([shard.commit(records, self.group) for shard, records in changed if records])
+
+
+async def _all(steps: list[Coroutine[Any, Any, None]]) -> None:
+    """Let every step finish before raising, so that none outlives the shard that it works on."""
+    for outcome in await asyncio.gather(*steps, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
