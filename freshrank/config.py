@@ -15,7 +15,7 @@ from pydantic_settings import (
 )
 
 from freshrank.errors import FreshrankError
-from freshrank.models.options import DeepOptions, DeviceName, ModelName, WideOptions
+from freshrank.models.options import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
 from freshrank.models.unirec.options import UniRecOptions
 
 Role = Literal["all", "worker", "trainer"]
@@ -85,6 +85,7 @@ class Settings(BaseSettings):
     history: Annotated[int, Field(gt=0, le=50)] = 20
     wide: WideOptions = WideOptions()
     deep: DeepOptions = DeepOptions()
+    dfn: DfnOptions = DfnOptions()
 
     top_k: Annotated[int, Field(gt=0, le=1000)] = 20
     candidates: Count = 100

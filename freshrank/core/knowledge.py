@@ -70,4 +70,6 @@ def _shape(settings: Settings) -> dict[str, str]:
     if settings.model != "ftrl":
         for name in ("layers", "embedding_rows", "embedding_size", "counter_rows"):
             shape[f"deep.{name}"] = getattr(settings.deep, name)
+    if settings.model == "dfn":
+        shape |= {f"dfn.{name}": value for name, value in vars(settings.dfn).items()}
     return {name: str(value) for name, value in shape.items()}

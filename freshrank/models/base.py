@@ -83,10 +83,15 @@ class Scores(NamedTuple):
 
     @staticmethod
     def from_logits(logits: Array, dislike_weight: float) -> "Scores":
-        """`score` is the chance of a click when a dislike weighs as much as several unclicks."""
-        p_click, p_dislike = 1 / (1 + np.exp(-np.clip(logits.T, -30, 30, dtype=np.float64)))
-        liked = p_click * (1 - p_dislike)
-        return Scores(p_click, p_dislike, liked / (1 + (dislike_weight - 1) * p_dislike))
+        """`score` is the chance of a click when a dislike weighs as much as several unclicks.
+
+        It follows from the two heads if they are independent. A third logit corrects its odds.
+        """
+        odds = np.exp(np.clip(logits.T, -30, 30, dtype=np.float64))
+        p_click, p_dislike = odds[:HEADS] / (1 + odds[:HEADS])
+        liked = p_click * (1 - p_dislike) * odds[HEADS:].prod(0)
+        unliked = (1 - p_click) * (1 - p_dislike) + dislike_weight * p_dislike
+        return Scores(p_click, p_dislike, liked / (liked + unliked))
 
 
 class Model(Protocol):

@@ -13,6 +13,7 @@ from freshrank.models import counters, recency
 from freshrank.models.base import HEADS, Action, Batch, Schedule, Scores
 from freshrank.models.encoder import Encoder
 from freshrank.models.ftrl import Wide
+from freshrank.models.losses import gradients
 from freshrank.models.optimisers import Adam, Embeddings
 from freshrank.models.options import DeepOptions, WideOptions
 from freshrank.models.tables import CHANGED, ArrayTable, Table, prefixed
@@ -25,6 +26,7 @@ class Network(nn.Module, ABC):
     """The deep part of a joint model."""
 
     embeddings: Embeddings
+    outputs = HEADS  # one more if it has a head for `score`
 
     @abstractmethod
     def inputs(self, batch: Batch, dense: Array) -> Any:
@@ -32,7 +34,14 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, inputs: Any) -> Tensor:
-        """One logit for each row and head."""
+        """One logit for each row and output."""
+
+    def step(self, inputs: Any) -> None:
+        """Update what Adam does not own, after a backward pass through these inputs."""
+        self.embeddings.step()
+
+    def tables(self) -> dict[str, Table]:
+        return prefixed("embeddings", self.embeddings.tables())
 
 
 class _Minibatch(NamedTuple):
@@ -62,19 +71,19 @@ class Joint:
     def predict(self, batch: Batch) -> Scores:
         batch, features = self._encoder.candidates(batch)
         deep = self._infer(self._inputs(batch, self._counters.describe(features)))
-        return Scores.from_logits(self._wide.logits(features) + deep, self._dislike_weight)
+        return Scores.from_logits(_joint(self._wide.logits(features), deep), self._dislike_weight)
 
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
         features = self._encoder.shown(batch)
         self._counters.walk(features, schedule, notes)
         inputs = self._inputs(batch, notes)
-        deep = np.zeros((length(batch), HEADS), np.float32)
+        deep = np.zeros((length(batch), self._network.outputs), np.float32)
         predictions = [deep[:0]]
         for part in self._between_steps(schedule):
             rows = np.unique(part.row[part.action != Action.CORRECT])
             deep[rows] = self._infer(take(inputs, rows))
             wide = self._wide.walk(features, part, deep)
-            predictions.append((wide + deep[part.row])[part.action == Action.PREDICT])
+            predictions.append(_joint(wide, deep[part.row])[part.action == Action.PREDICT])
             self._queue(part, wide, inputs)
         return Scores.from_logits(np.concatenate(predictions), self._dislike_weight)
 
@@ -83,18 +92,11 @@ class Joint:
             return
         minibatch, self._waiting = concat(self._waiting), []
         deep = self._network(minibatch.inputs)
-        labels, wide, on_time = (
-            torch.from_numpy(column).to(deep)
-            for column in (minibatch.labels, minibatch.wide_logits, self._share_on_time())
-        )
-        with torch.no_grad():
-            p = torch.sigmoid(deep + wide)
-            # The network gets no corrections. It reads a false label as the chance that the
-            # feedback is still to come, which is nil on a stream where nothing is ever late.
-            still_to_come = p * (1 - on_time) / (1 - p * on_time).clamp(min=1e-6)
-        deep.backward(p - torch.maximum(labels, still_to_come))  # the log-loss's gradient
+        logits = _joint(minibatch.wide_logits, deep.detach().cpu().numpy())
+        slopes = gradients(logits, minibatch.labels, self._share_on_time(), self._dislike_weight)
+        deep.backward(torch.from_numpy(slopes).to(deep))
         self._adam.step()
-        self._network.embeddings.step()
+        self._network.step(minibatch.inputs)
 
     def tables(self) -> Mapping[str, Table]:
         return {
@@ -103,7 +105,7 @@ class Joint:
             "counters": self._counters.table,
             "positives": self._positives,
             **prefixed("network", self._adam.tables()),
-            **prefixed("embeddings", self._network.embeddings.tables()),
+            **self._network.tables(),
         }
 
     def _inputs(self, batch: Batch, counted: Array) -> Any:
@@ -111,7 +113,7 @@ class Joint:
 
     def _infer(self, inputs: Any) -> Array:
         if not length(inputs):
-            return np.zeros((0, HEADS), np.float32)
+            return np.zeros((0, self._network.outputs), np.float32)
         with torch.inference_mode():
             logits: Tensor = self._network(inputs)
         return logits.cpu().numpy()
@@ -144,3 +146,9 @@ class Joint:
         positives *= _LATENESS_MEMORY / np.maximum(positives.sum(0), _LATENESS_MEMORY)
         share: Array = (positives[0] + 1) / (positives.sum(0) + 1)
         return share
+
+
+def _joint(wide: Array, deep: Array) -> Array:
+    logits = deep.astype(np.float64)
+    logits[:, :HEADS] += wide
+    return logits

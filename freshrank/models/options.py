@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields
 from typing import ClassVar, Literal
 
-ModelName = Literal["ftrl", "wide-deep"]
+ModelName = Literal["ftrl", "wide-deep", "dfn"]
 DeviceName = Literal["auto", "cpu", "cuda"]
 
 
@@ -48,3 +48,27 @@ class DeepOptions(Options):
     embedding_size: int = 8
     embedding_rate: float = 0.02
     counter_rows: int = 1 << 22
+
+
+@dataclass(frozen=True)
+class DfnOptions(Options):
+    size: int = 16
+    heads: int = 2
+    attention_units: int = 16
+    clicks: bool = True
+    dislikes: bool = True
+    unclicks: bool = True
+    external_attention: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.size % self.heads:
+            raise ValueError(f"size ({self.size}) must be a multiple of heads ({self.heads})")
+
+
+# The sizes in the DFN paper, as settings. It gives no heads or units: those are its code's.
+DFN_PAPER: dict[str, object] = {
+    "history": 30,
+    "deep": {"minibatch": 64, "layers": (32, 16)},
+    "dfn": {"size": 64, "heads": 4, "attention_units": 32},
+}

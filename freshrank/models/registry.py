@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 from freshrank.errors import FreshrankError
 from freshrank.models.base import Model
 from freshrank.models.ftrl import Ftrl
-from freshrank.models.options import DeepOptions, DeviceName, ModelName, WideOptions
+from freshrank.models.options import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
 
 if TYPE_CHECKING:
     import torch
@@ -17,9 +17,11 @@ class ModelSettings(Protocol):
     model: ModelName
     threads: int
     seed: int
+    history: int
     dislike_weight: float
     wide: WideOptions
     deep: DeepOptions
+    dfn: DfnOptions
 
 
 def build_model(settings: ModelSettings, device: DeviceName) -> Model:
@@ -28,13 +30,18 @@ def build_model(settings: ModelSettings, device: DeviceName) -> Model:
 
     import torch
 
+    from freshrank.models.dfn import Dfn
     from freshrank.models.joint import Joint
     from freshrank.models.wide_deep import WideDeep
 
     torch.set_num_threads(settings.threads)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
-        network = WideDeep(settings.deep, resolve_device(device))
+        network = (
+            Dfn(settings.deep, settings.dfn, settings.history, resolve_device(device))
+            if settings.model == "dfn"
+            else WideDeep(settings.deep, resolve_device(device))
+        )
     return Joint(network, settings.wide, settings.deep, settings.dislike_weight)
 
 

@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from freshrank.columns import Array, Ragged, concat, length, take
+from freshrank.columns import Array, Ragged
 from freshrank.models.base import HEADS, Batch
+from freshrank.models.fields import FIELDS, Bags
 from freshrank.models.joint import DENSE_WIDTH, Network
 from freshrank.models.optimisers import Embeddings
 from freshrank.models.options import DeepOptions
 
-_BAGS = 8  # user, item, the item's attributes, context, profile, and the three sequences
+_BAGS = FIELDS + 3  # and the three sequences
 
 
 class _Inputs(NamedTuple):
     dense: Array
-    rows: Ragged  # each example's embedding rows, bag after bag
-    bag_sizes: Array  # [examples, _BAGS]
+    bags: Bags
 
 
 class WideDeep(Network):
@@ -41,23 +41,16 @@ class WideDeep(Network):
         self.to(device)
 
     def inputs(self, batch: Batch, dense: Array) -> _Inputs:
-        views, examples = batch.views, length(batch)
-        one_each = np.arange(examples + 1)
         sequences = [
             Ragged.sized(np.count_nonzero(items, axis=1), items[items != 0])
-            for items in views.history.swapaxes(0, 1)
+            for items in batch.views.history.swapaxes(0, 1)
         ]
-        user = Ragged(one_each, ~views.facts["user"])  # user "7" and item "7" must not share a row
-        fields = [user, Ragged(one_each, batch.item), batch.attributes, views.context]
-        by_field = concat([*fields, views.profile, *sequences])
-        bags = take(by_field, np.arange(_BAGS * examples).reshape(_BAGS, examples).T.ravel())
-        rows = Ragged(bags.starts[::_BAGS].copy(), self.embeddings.rows(bags.values))
-        return _Inputs(dense, rows, bags.sizes.reshape(examples, _BAGS))
+        return _Inputs(dense, Bags.of(batch, self.embeddings, sequences))
 
     def forward(self, inputs: _Inputs) -> Tensor:
-        means = self.embeddings.means(Ragged.sized(inputs.bag_sizes.ravel(), inputs.rows.values))
+        means = inputs.bags.means(self.embeddings)
         dense = torch.from_numpy(inputs.dense).to(means.device)
-        activations = torch.cat([dense, means.view(len(dense), -1)], dim=1)
+        activations = torch.cat([dense, means.flatten(1)], dim=1)
         for layer in self.hidden:
             activations = layer(activations).relu_()
         logits: Tensor = self.output(activations)
