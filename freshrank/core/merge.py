@@ -86,13 +86,20 @@ class Merge:
                 released.append(take(source.events, np.arange(count)))
                 source.events = take(source.events, np.arange(count, len(rows)))
                 source.read_at = source.read_at[count:]
-        return in_order(released) if released else NO_EVENTS
+        if not released:
+            return NO_EVENTS
+        events = in_order(released)
+        # Left as it is, an absurd timestamp would stay its user's newest moment for good.
+        events.rows["ts"] = np.minimum(events.rows["ts"], events.rows["at"])
+        return events
 
     def waiting(self) -> int:
         return sum(len(source.read_at) for source in self._sources.values())
 
     def waiting_from(self, users: Array) -> Events:
         """The events of these users that have been read but not released, in order."""
+        for source in self._sources.values():
+            _stamp(source.events.rows, self.clock, self._horizon_ms)
         return in_order(
             take(source.events, np.flatnonzero(np.isin(source.events.rows["user"], users)))
             for source in self._sources.values()
@@ -115,9 +122,12 @@ class Merge:
     def _frontier(self, source: _Source) -> Frontier:
         rows = source.events.rows
         trusted = _stamp(rows, self.clock, self._horizon_ms)
-        # More events may share the last time read; a full source cannot wait for them.
-        complete = trusted - (len(rows) < MAX_WAITING)
-        return Frontier(complete, source.ended_at, rows["at"], source.read_at)
+        # A leap that nothing bears out settles only once the whole partition has fallen silent.
+        read_at = np.where(rows["at"] > trusted, self._last_read_at or 0.0, source.read_at)
+        if len(rows) >= MAX_WAITING:  # it is not fetched, so it can wait for no further fetch
+            return Frontier(trusted, None, rows["at"], read_at)
+        # More events may share the last time read.
+        return Frontier(trusted - 1, source.ended_at, rows["at"], read_at)
 
 
 @kernel
@@ -130,7 +140,7 @@ def _stamp(rows: Array, clock: int, horizon_ms: int) -> int:
     at = trusted = clock
     start = 0
     while start < len(rows):
-        stop = start + rows[start].slate
+        stop = start + max(rows[start].slate, 1)
         ts = rows[start].ts
         if stop < len(rows) and at - horizon_ms <= rows[stop].ts < ts - horizon_ms:
             ts = rows[stop].ts

@@ -1,0 +1,3 @@
+from tests.driver import feed, new_feed
+
+__all__ = ["feed", "new_feed"]

@@ -1,0 +1,158 @@
+"""How far the clock may go. Event times are in milliseconds, wall times in seconds."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from freshrank.core.merge import MAX_WAITING, Merge
+from freshrank.events import CLICK, DISLIKE, IMPRESSION, Events, keys_of
+
+HORIZON, SETTLE, ABSURD = 1000, 2.0, 10**12
+KINDS = (IMPRESSION, CLICK, DISLIKE)
+
+
+@pytest.fixture
+def merge():
+    return Merge(KINDS, 0, HORIZON, SETTLE)
+
+
+def fetch(merge, kind, times=(), *, now=0.0, at_end=True, first_offset=0):
+    events = Events.of(kind, ["ann"] * len(times), ["a"] * len(times), times)
+    events.rows["offset"] = first_offset + np.arange(len(times))
+    merge.add(kind, events, at_end=at_end, now=now)
+
+
+def find_nothing(merge, now, kinds=KINDS):
+    for kind in kinds:
+        fetch(merge, kind, now=now)
+
+
+def released(merge, field="ts"):
+    return merge.release().rows[field].tolist()
+
+
+def test_the_clock_stops_short_of_the_source_that_is_furthest_behind(merge):
+    fetch(merge, IMPRESSION, [10, 20, 30, 40], at_end=False)
+    fetch(merge, CLICK, [15, 30], at_end=False)
+    fetch(merge, DISLIKE, [500], at_end=False)
+    assert released(merge) == [10, 15, 20]  # more clicks may share the time 30
+    assert (merge.clock, merge.waiting()) == (29, 4)
+    assert [merge.first_waiting_offset(kind) for kind in KINDS] == [2, 1, 0]
+
+
+def test_a_source_that_was_never_fetched_holds_the_clock(merge):
+    fetch(merge, IMPRESSION, [10, 20])
+    find_nothing(merge, 100, [IMPRESSION, CLICK])
+    assert (released(merge), merge.quiet_ms()) == ([], None)
+
+
+def test_a_source_at_its_end_holds_the_clock_until_a_later_fetch_still_finds_it_there(merge):
+    fetch(merge, IMPRESSION, [10, 20], now=5)
+    find_nothing(merge, 6.9)
+    assert released(merge) == []
+    fetch(merge, CLICK, [15], now=7)
+    find_nothing(merge, 7, [IMPRESSION])
+    assert released(merge) == []
+    fetch(merge, DISLIKE, now=7)
+    assert released(merge) == [10, 15, 20]
+    assert merge.first_waiting_offset(IMPRESSION) is None
+
+
+def test_a_source_with_a_backlog_holds_the_clock_however_long_it_takes(merge):
+    fetch(merge, IMPRESSION, [10, 20, 30])
+    fetch(merge, CLICK, [11, 12], at_end=False)
+    find_nothing(merge, 100, [IMPRESSION, DISLIKE])
+    assert released(merge) == [10, 11]
+
+
+def test_an_event_behind_the_clock_applies_at_once_and_keeps_its_own_time(merge):
+    merge.clock = 500
+    fetch(merge, CLICK, [100])
+    rows = merge.release().rows
+    assert (rows["ts"].tolist(), rows["at"].tolist(), merge.clock) == ([100], [500], 500)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+def test_a_full_source_drains_without_being_fetched_even_if_all_its_times_are_equal(merge, at_end):
+    fetch(merge, IMPRESSION, [10] * MAX_WAITING, at_end=at_end)
+    assert merge.is_full(IMPRESSION)
+    find_nothing(merge, SETTLE, [CLICK, DISLIKE])
+    assert len(released(merge)) == MAX_WAITING
+    assert not merge.is_full(IMPRESSION)
+
+
+def test_quiet_counts_from_the_last_event_less_the_time_to_settle(merge):
+    fetch(merge, CLICK, [10], now=1)
+    find_nothing(merge, 10)
+    assert merge.quiet_ms() is None
+    merge.release()
+    assert (merge.quiet_ms(), merge.clock) == (7000, 10)
+    fetch(merge, CLICK, now=11, at_end=False)
+    assert merge.quiet_ms() is None
+
+
+def test_time_spent_down_is_not_quiet(merge):
+    find_nothing(merge, 5000)
+    assert merge.quiet_ms() == 0
+
+
+def test_an_absurd_timestamp_takes_the_time_of_the_next_message(merge):
+    fetch(merge, IMPRESSION, [10, ABSURD, 20, 30])
+    find_nothing(merge, SETTLE)
+    assert (released(merge), merge.clock) == ([10, 20, 20, 30], 30)
+
+
+def test_an_absurd_timestamp_at_the_end_of_a_fetch_waits_for_the_next(merge):
+    fetch(merge, IMPRESSION, [10, 20, ABSURD], at_end=False)
+    find_nothing(merge, 100, [CLICK, DISLIKE])
+    assert released(merge) == [10]
+    fetch(merge, IMPRESSION, [30], now=100)
+    find_nothing(merge, 102)
+    assert (released(merge), merge.clock) == ([20, 30, 30], 30)
+
+
+def test_an_absurd_last_dislike_cannot_move_the_clock_while_other_events_flow(merge):
+    fetch(merge, DISLIKE, [ABSURD])
+    for second in range(10):
+        fetch(merge, IMPRESSION, [100 * second], now=second)
+        find_nothing(merge, second, [CLICK, DISLIKE])
+        merge.release()
+    assert merge.clock == 700
+
+
+def test_one_timestamp_from_the_distant_past_delays_nothing(merge):
+    merge.clock = ABSURD
+    fetch(merge, IMPRESSION, [ABSURD + 10, 0, ABSURD + 20])
+    find_nothing(merge, SETTLE)
+    assert released(merge, "at") == [ABSURD + 10, ABSURD + 10, ABSURD + 20]
+
+
+def test_gaps_of_months_are_normal(merge):
+    times = [n * 10**10 for n in range(1, 5)]
+    fetch(merge, IMPRESSION, times)
+    find_nothing(merge, SETTLE)
+    assert (released(merge, "at"), merge.clock) == (times, times[-1])
+
+
+def test_waiting_events_are_shown_in_order_and_stay_waiting(merge):
+    fetch(merge, IMPRESSION, [10, 30])
+    fetch(merge, CLICK, [20])
+    assert merge.waiting_from(keys_of(["ann"])).rows["at"].tolist() == [10, 20, 30]
+    assert (len(merge.waiting_from(keys_of(["bob"])).rows), merge.waiting()) == (0, 3)
+
+
+@given(
+    gaps=st.tuples(*[st.lists(st.sampled_from([0, 0, 1, 7, 5 * HORIZON]), max_size=25)] * 3),
+    fetches=st.lists(st.tuples(st.sampled_from(KINDS), st.integers(0, 6)), max_size=40),
+)
+def test_a_backlog_comes_out_sorted_however_its_sources_are_fetched(gaps, fetches):
+    merge = Merge(KINDS, 0, HORIZON, SETTLE)
+    times = {kind: np.cumsum([1, *gaps[kind]]).tolist()[1:] for kind in KINDS}
+    read, out = dict.fromkeys(KINDS, 0), []
+    for now, (kind, count) in enumerate(fetches + [(kind, 99) for kind in KINDS] * 3):
+        start, read[kind] = read[kind], read[kind] + count
+        at_end = read[kind] >= len(times[kind])
+        fetch(merge, kind, times[kind][start : read[kind]], now=now, at_end=at_end)
+        out += merge.release().rows[["at", "ts", "kind"]].tolist()
+    assert out == sorted((ts, ts, kind) for kind in KINDS for ts in times[kind])

@@ -1,0 +1,34 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from freshrank.columns import concat
+from freshrank.core.open_impressions import OpenImpressions, Shown
+from freshrank.models.base import Batch
+
+
+def shown(serials):
+    rows = Shown.of(np.array(serials, np.int64), Batch.blank(len(serials), 2), notes_width=1)
+    rows.batch.item[:] = rows.notes[:, 0] = serials
+    return rows
+
+
+def serials_of(rows):
+    assert rows.serial.tolist() == rows.batch.item.tolist() == rows.notes[:, 0].tolist()
+    return sorted(rows.serial.tolist())
+
+
+@given(st.permutations(range(60)), st.lists(st.integers(0, 6), max_size=10), st.randoms())
+def test_each_row_comes_back_once_as_it_went_in(serials, sizes, random):
+    waiting, expected = OpenImpressions(), []
+    for size in sizes:
+        added, serials = serials[:size], serials[size:]
+        waiting.add(shown(added))
+        expected += added
+        closing = random.sample(expected, random.randint(0, len(expected)))
+        expected = [serial for serial in expected if serial not in closing]
+
+        parts = waiting.pop(np.array(closing, np.int64))
+        assert serials_of(concat([shown([]), *parts])) == sorted(closing)
+        assert serials_of(waiting.all(shown([]))) == sorted(expected)
+        assert len(waiting) == len(expected)
