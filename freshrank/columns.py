@@ -113,7 +113,12 @@ def unflatten(arrays: Mapping[str, Array], name: str, like: Columns) -> Columns:
     if not isinstance(like, tuple):
         return cast(Columns, from_bytes(arrays[name], cast(Array, like)))
     fields = cast(Any, like)._asdict().items()
-    parts = (unflatten(arrays, f"{name}.{field}", column) for field, column in fields)
+    parts: list[Any] = []
+    for field, column in fields:
+        if isinstance(column, np.ndarray) and 0 in column.shape[1:]:  # no bytes tell its length
+            parts.append(np.zeros((length(parts[0]), *column.shape[1:]), column.dtype))
+        else:
+            parts.append(unflatten(arrays, f"{name}.{field}", column))
     return cast(Columns, type(like)(*parts))
 
 
@@ -121,6 +126,8 @@ def unflatten(arrays: Mapping[str, Array], name: str, like: Columns) -> Columns:
 def _take_ragged(starts: Array, values: Array, rows: Array) -> tuple[Array, Array]:
     taken_starts = np.zeros(len(rows) + 1, np.int64)
     for i, row in enumerate(rows):
+        if not 0 <= row < len(starts) - 1:
+            raise IndexError("no such row in a ragged column")
         taken_starts[i + 1] = taken_starts[i] + starts[row + 1] - starts[row]
     taken = np.empty(taken_starts[-1], values.dtype)
     for i, row in enumerate(rows):

@@ -1,0 +1,77 @@
+"""The trainer, on the examples of a real partition."""
+
+from itertools import pairwise
+from random import Random
+from typing import get_args
+
+import numpy as np
+import pytest
+
+from freshrank.core import checkpoint
+from freshrank.core.progress import Learned
+from freshrank.core.trainer import Trainer
+from freshrank.errors import FreshrankError
+from freshrank.examples import Examples
+from freshrank.models.options import ModelName
+from freshrank.state.catalogue import Catalogue
+from tests.driver import small_settings
+
+every_model = pytest.mark.parametrize("model", get_args(ModelName))
+
+
+@pytest.fixture
+def examples(feed):
+    """200 shown items, 50 clicks of which half are late, and 10 dislikes."""
+    random, clicks = Random(0), []
+    for n in range(100):
+        user, items = f"user-{n % 5}", [f"item-{k}" for k in random.sample(range(12), 2)]
+        feed.show(user, *items, at=10 * n, id=n, context={"tab": random.choice("ab")})
+        if n % 2:
+            clicks.append((10 * n + (5 if n % 4 == 1 else 95), user, items[0], n))
+        if n % 10 == 0:
+            feed.dislike(user, items[1], at=10 * n + 3, impression=n)
+    for at, user, item, named in sorted(clicks):
+        feed.click(user, item, at=at, impression=named)
+    feed.drain()
+    assert len(feed.corrections()) == 25
+    return Examples.merged(feed.examples)
+
+
+def new_trainer(model, **settings):
+    return Trainer(small_settings(model=model, **settings), Catalogue())
+
+
+def learn(trainer, examples, cuts):
+    parts = [trainer.learn(examples.between(*span)) for span in pairwise(cuts)]
+    return np.concatenate([np.column_stack(part.scores) for part in parts])
+
+
+@every_model
+def test_predictions_and_counts_do_not_depend_on_how_the_examples_are_cut(examples, model):
+    whole, pieces, size = new_trainer(model), new_trainer(model), len(examples.steps)
+    expected = learn(whole, examples, [0, size])
+    np.testing.assert_allclose(learn(pieces, examples, range(0, size + 7, 7)), expected, atol=1e-4)
+    assert whole.tally.learned == pieces.tally.learned == Learned(200, 50, 10)
+    assert len(whole.open) == len(pieces.open) == 0
+
+
+@every_model
+@pytest.mark.parametrize("done", [0, 200])
+def test_a_checkpoint_resumes_with_its_open_impressions(examples, model, done, tmp_path):
+    original, restored, path = new_trainer(model), new_trainer(model), tmp_path / "checkpoint"
+    learn(original, examples, [0, done])
+    checkpoint.restore(restored, path, checkpoint.save(original, path))
+
+    rest = [done, len(examples.steps)]
+    np.testing.assert_array_equal(learn(restored, examples, rest), learn(original, examples, rest))
+    assert restored.tally == original.tally
+
+
+def test_a_checkpoint_is_refused_if_it_is_damaged_or_of_another_shape(tmp_path):
+    path = tmp_path / "checkpoint"
+    checksum = checkpoint.save(new_trainer("ftrl", history=5), path)
+    with pytest.raises(FreshrankError, match="history = 5, but this process has 6"):
+        checkpoint.restore(new_trainer("ftrl", history=6), path, checksum)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(FreshrankError, match="damaged"):
+        checkpoint.restore(new_trainer("ftrl", history=5), path, checksum)
