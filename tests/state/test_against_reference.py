@@ -1,0 +1,123 @@
+"""Unruly streams, cut anywhere and interrupted by restarts, give what the slow reference gives."""
+
+import tempfile
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from freshrank.columns import concat
+from freshrank.embedded import as_events
+from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS
+from freshrank.examples import Step
+from freshrank.messages import Feedback, Impression
+from tests.driver import Feed
+from tests.state.reference import Message, Reference
+
+WINDOW_S, HORIZON_S = 4, 20
+SHARE = 0.5731  # no count of users lands exactly on the cut
+
+
+def unruly_stream(random: Random, size: int, users: int, items: int, mess: float) -> list[Message]:
+    """Whole seconds make ties common; `mess` is the share of late events, resends and orphans."""
+    messages, now = [], 100
+
+    def send(kind, ts, user, shown, names=None):
+        own_id = None if random.random() < 0.3 else f"e{len(messages)}"
+        for _ in range(1 + (random.random() < mess)):
+            delay = random.choice([1, 3, 10, 60]) if random.random() < mess else 0
+            message = Message(1000 * (ts + delay), kind, 1000 * ts, user, shown, own_id, names)
+            messages.append(message)
+        return own_id
+
+    for _ in range(size):
+        now += random.choice([0, 0, 0, 1, 1, 2, 4, 4, 30])
+        user = f"user-{random.randrange(users)}"
+        slate = tuple(f"item-{random.randrange(items)}" for _ in range(random.choice([1, 1, 3])))
+        shown_id = "lost" if random.random() < mess / 2 else send(IMPRESSION, now, user, slate)
+        for kind in random.choice([[], [CLICK], [CLICK], [DISLIKE], [CLICK, DISLIKE, CLICK]]):
+            after = random.choice([-21, -5, -4, 0, 0, 1, 1, 2, 4, 5, 12, 20, 21, 50])
+            send(kind, now + after, user, (random.choice(slate),), random.choice([shown_id, None]))
+    return sorted(messages, key=lambda message: (message.at, message.kind))
+
+
+def as_rows(message: Message):
+    user, items, ts = message.user, list(message.items), message.ts
+    if message.kind == IMPRESSION:
+        events = as_events(IMPRESSION, [Impression(user, items, ts=ts, id=message.id)])
+    else:
+        events = as_events(message.kind, [Feedback(user, items[0], ts, message.id, message.names)])
+    events.rows["at"] = message.at
+    return events
+
+
+def run(feed: Feed, stream: list[Message], random: Random, cuts: float) -> None:
+    batch = [NO_EVENTS]
+    for at, instant in groupby(stream, key=lambda message: message.at):
+        batch += map(as_rows, instant)
+        if random.random() < cuts:
+            feed.apply(concat(batch), at)
+            batch = [NO_EVENTS]
+            if random.random() < 0.05:
+                feed.crash_and_restore()
+    feed.apply(concat(batch), stream[-1].at + 1000 * HORIZON_S)
+
+
+def check(stream: list[Message], random: Random, cuts: float) -> Reference:
+    reference = Reference(1000 * WINDOW_S, 1000 * HORIZON_S, SHARE, history=50)
+    for message in stream:
+        reference.take(message)
+    reference.pass_time(float("inf"))
+
+    timing = {"window": f"{WINDOW_S}s", "horizon": f"{HORIZON_S}s"}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Feed(Path(folder), **timing, uniform_share=SHARE, history=50)) as feed,
+    ):
+        run(feed, stream, random, cuts)
+        steps, skipped = feed.steps(), feed.skipped()
+        for name, user in reference.users.items():
+            clicked = {click.item for click in user.sequences[CLICK]}
+            assert feed.excluded(name) == user.blocked | clicked
+
+    told = [(step.at, step.kind, step.serial, step.item, step.labels) for step in steps]
+    assert told == sorted(reference.steps, key=lambda step: step[:3])
+    assert skipped == +reference.skipped
+    for step in steps:
+        if step.kind in (Step.SHOWN, Step.CLICKED):
+            (sequences, variance, uniform), view = reference.views[step.serial], step.view
+            assert [view.clicks, view.dislikes, view.unclicks] == sequences
+            assert view.facts["variance"] == pytest.approx(variance, rel=1e-6)
+            assert view.facts["uniform"] == uniform
+
+    learned = sum(step.kind == Step.CLOSED for step in steps) + sum(sum(s.labels) for s in steps)
+    assert learned + skipped.total() == sum(len(message.items) for message in stream)
+    return reference
+
+
+@settings(max_examples=80)
+@given(
+    seed=st.integers(0, 2**32),
+    size=st.integers(8, 70),
+    users=st.integers(1, 4),
+    items=st.integers(1, 6),
+    mess=st.sampled_from([0, 0.1, 0.4]),
+    cuts=st.sampled_from([0, 0.2, 1]),
+)
+def test_short_streams_match_the_reference_and_every_event_counts_once(
+    seed, size, users, items, mess, cuts
+):
+    random = Random(seed)
+    check(unruly_stream(random, size, users, items, mess), random, cuts)
+
+
+@pytest.mark.parametrize(("users", "cuts"), [(3, 0.2), (12, 0), (12, 0.1), (60, 0.02)])
+def test_streams_that_fill_the_sequences_and_age_the_histogram_match_too(users, cuts):
+    random = Random(users)
+    reference = check(unruly_stream(random, 1500, users, 10, mess=0.15), random, cuts)
+    assert len(+reference.skipped) == 4
+    assert {uniform for *_, uniform in reference.views.values()} == {False, True}
