@@ -3,6 +3,7 @@
 import os
 import uuid
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from pathlib import Path
 
 import hypothesis
@@ -11,6 +12,7 @@ import pytest
 from freshrank.broker import Broker, free_port
 from freshrank.errors import FreshrankError
 from freshrank.kafka_jars import check_tools
+from tests.deployment import Deployment
 
 IN_CI = os.environ.get("CI", "").lower() in ("true", "1")
 # Resolved now, because every test runs in a folder of its own.
@@ -80,3 +82,9 @@ def real_logs() -> Path:
     if REAL_LOGS is None or not REAL_LOGS.is_dir():
         pytest.skip("NOT TESTED ON REAL LOGS: set FRESHRANK_DATA to the folder that holds them")
     return REAL_LOGS
+
+
+@pytest.fixture
+def deployment(broker: Broker, prefix: str, tmp_path: Path) -> Iterator[Deployment]:
+    with closing(Deployment(broker.address, prefix, tmp_path)) as made:
+        yield made

@@ -1,6 +1,5 @@
 """`freshrank demo`."""
 
-from contextlib import ExitStack
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, Annotated
 
@@ -39,9 +38,7 @@ def demo(
     from freshrank.simulation import Feed
 
     feed = Feed(settings.seed, reaction_ms=REACTION_MS)
-    with ExitStack() as stack:
-        shell = over_kafka(settings, notes.print) if kafka else in_process(settings)
-        service = stack.enter_context(shell)
+    with over_kafka(settings, notes.print) if kafka else in_process(settings) as service:
         played, done = play(feed, service, rounds, _VISITORS), 0
         out.print(f"{'rounds':>8}  {'click rate':<36}dislike rate")
         # The first round stands alone: nobody has a list yet, so it shows the rates of chance.

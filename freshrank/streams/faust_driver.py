@@ -9,7 +9,7 @@ bundle that Faust drops in a rebalance is simply fetched again.
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -147,7 +147,7 @@ class _Transport(driver.Transport):
     Consumer = _Consumer
 
 
-class _Unopened(faust.Schema):
+class _Unopened(faust.Schema[Any, Any]):
     def loads_key(self, app: Any, message: Any, **_: Any) -> Any:
         return None
 
@@ -182,7 +182,7 @@ class _App(faust.App):
         # A standby's `start` waits for an assignment that may never come.
         self._starting = asyncio.create_task(self.start())
         self._starting.add_done_callback(self._note_failure)
-        stopping = asyncio.create_task(stop.wait())
+        stopping: asyncio.Future[Any] = asyncio.create_task(stop.wait())
         await asyncio.wait([stopping, self._failure], return_when=asyncio.FIRST_COMPLETED)
         stopping.cancel()
         if self._failure.done():
@@ -207,7 +207,8 @@ class _App(faust.App):
             await self._in_turn(self.role.handle, bundle)
             self.handled.set()
 
-    async def _reassign(self, app: Any, assigned: Iterable[Any], **_: Any) -> None:
+    async def _reassign(self, app: Any, /, *arguments: Any, **_: Any) -> None:
+        (assigned,) = arguments
         await self._in_turn(self.role.assign, {tp.partition for tp in assigned})
 
     async def _in_turn(self, step: Any, argument: object) -> None:

@@ -104,10 +104,9 @@ class Publisher:
         base, knowledge.version = None if whole else knowledge.version, knowledge.version + 1
         self.report.version, self.report.open_impressions = knowledge.version, len(trainer.open)
         self.report.tally = copy.deepcopy(trainer.tally)
+        topic = self._layout.topics.item_stats
         stats = [
-            Outgoing(
-                self._layout.topics.item_stats, name.encode(), one and msgspec.json.encode(one)
-            )
+            Outgoing(topic, name.encode(), msgspec.json.encode(one) if one else None)
             for name, one in knowledge.items.pop_changes().items()
         ]
         return wire.encode_model(rows, knowledge.version, base, knowledge.shape), stats

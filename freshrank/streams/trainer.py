@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from aiokafka import ConsumerRecord, TopicPartition
@@ -34,7 +35,7 @@ class TrainerRole:
     def __init__(self, settings: Settings, layout: Layout, folder: Path) -> None:
         self.group = layout.topics.name("freshrank-trainers")
         self.topics: tuple[str, ...] = (layout.topics.examples,)
-        self._new_term = lambda: _Term(settings, layout, folder, self.group)
+        self._new_term = partial(_Term, settings, layout, folder, self.group)
         self._term: _Term | None = None
         self._begin_after = 0.0
 

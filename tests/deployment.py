@@ -1,0 +1,113 @@
+"""Real `freshrank run` processes on the real broker, with short timers and small tables."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+from freshrank.client import Client
+from freshrank.config import load_settings
+from freshrank.core.progress import Learned
+from freshrank.streams.status import read_status
+
+PATIENCE_S = 180  # the first process on a new install compiles the kernels
+
+QUICK = {
+    "model": "ftrl",
+    "learned_retrieval": False,
+    "partitions": 3,
+    "window": "1s",
+    "settle": "300ms",
+    "commit_interval": "200ms",
+    "flush_interval": "300ms",
+    "publish_interval": "200ms",
+    "checkpoint_interval": "1s",
+    "session_timeout": "4s",
+    "max_items": 8192,
+    "wide__rows": 1 << 16,
+    "deep__counter_rows": 1 << 16,
+    "deep__embedding_rows": 1 << 12,
+}
+
+
+class Deployment:
+    def __init__(self, address, prefix, folder):
+        self.folder = folder
+        self.settings = load_settings(kafka=address, prefix=prefix, partitions=QUICK["partitions"])
+        self.client = Client(self.settings)
+        self.topics = self.client.topics
+        self.processes = {}
+        self.common = {**QUICK, "kafka": address, "prefix": prefix}
+
+    def environment(self, **settings):
+        named = {**self.common, **settings}
+        return os.environ | {f"FRESHRANK_{name.upper()}": str(named[name]) for name in named}
+
+    def command(self, *arguments, **settings):
+        return subprocess.run(
+            [sys.executable, "-m", "freshrank", *map(str, arguments)],
+            env=self.environment(**settings),
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE_S,
+        )
+
+    def start(self, name="main", **settings):
+        with (self.folder / f"{name}.log").open("a") as log:
+            self.processes[name] = subprocess.Popen(
+                [sys.executable, "-m", "freshrank", "run", "--state", self.folder / name],
+                env=self.environment(**settings),
+                stderr=log,
+            )
+
+    def stop(self, name="main", how=signal.SIGTERM):
+        process = self.processes.pop(name)
+        process.send_signal(how)
+        return process.wait(PATIENCE_S)
+
+    def kill(self, name="main"):
+        self.stop(name, signal.SIGKILL)
+
+    def log(self, name="main"):
+        return (self.folder / f"{name}.log").read_text()
+
+    def status(self):
+        return read_status(self.settings)
+
+    def wait_for(self, condition):
+        """The first truthy result. A process that has died ends the wait at once."""
+        deadline = time.monotonic() + PATIENCE_S
+        while not (result := condition()):
+            for name, process in self.processes.items():
+                assert process.poll() is None, f"{name} stopped:\n{self.log(name)}"
+            assert time.monotonic() < deadline, (self.status(), *map(self.log, self.processes))
+            time.sleep(0.2)
+        return result
+
+    def wait_until_learned(self, impressions, clicks=0, dislikes=0):
+        """Wait for at least these counts and for nothing to be outstanding, then demand them."""
+        self.client.flush()
+
+        def finished():
+            status = self.status()
+            done = status.learned.impressions >= impressions and not status.open_impressions
+            return done and status.learned.clicks >= clicks and not status.lag and status
+
+        status = self.wait_for(finished)
+        assert status.learned == Learned(impressions, clicks, dislikes), status
+        return status
+
+    def wait_for_list(self, user, as_of=0):
+        def newest():
+            with closing(self.client.scores(user, follow=False)) as rankings:
+                return next((one for one in rankings if one.as_of >= as_of), None)
+
+        self.client.flush()
+        return self.wait_for(newest)
+
+    def close(self):
+        for name in list(self.processes):
+            self.kill(name)
+        self.client.close()

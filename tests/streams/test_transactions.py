@@ -1,0 +1,55 @@
+"""The commit mechanism, on the real broker: all or nothing, fenced, and read committed."""
+
+import asyncio
+
+import pytest
+from aiokafka.errors import KafkaError, ProducerFenced
+
+from freshrank.streams.fetching import Follower
+from freshrank.streams.transactions import Outgoing, Writer
+
+
+async def committed(settings, topic):
+    follower = Follower(settings, topic)
+    await follower.start()
+    values = [record.value async for records in follower.catch_up() for record in records]
+    await follower.stop()
+    return values
+
+
+async def holder(settings):
+    writer = Writer(settings, f"{settings.prefix}-id", timeout_s=10)
+    await writer.fence()
+    return writer
+
+
+def test_a_new_holder_fences_the_old_one(deployment):
+    settings, topic = deployment.settings, deployment.topics.examples
+
+    async def scenario():
+        old = await holder(settings)
+        await old.commit([Outgoing(topic, None, b"first", 0)], "group", {})
+        new = await holder(settings)
+        with pytest.raises(ProducerFenced):
+            await old.commit([Outgoing(topic, None, b"zombie", 0)], "group", {})
+        await new.commit([Outgoing(topic, None, b"second", 0)], "group", {})
+        await old.close()
+        await new.close()
+        return await committed(settings, topic)
+
+    assert asyncio.run(scenario()) == [b"first", b"second"]
+
+
+def test_one_refused_record_hides_the_whole_transaction(deployment):
+    settings, topics = deployment.settings, deployment.topics
+    keyless = Outgoing(topics.changelog, None, b"a compacted topic refuses this", 0)
+
+    async def scenario():
+        writer = await holder(settings)
+        with pytest.raises(KafkaError):
+            await writer.commit([Outgoing(topics.examples, None, b"half", 0), keyless], "group", {})
+        await writer.close()
+        await (await holder(settings)).close()
+        return await committed(settings, topics.examples)
+
+    assert asyncio.run(scenario()) == []

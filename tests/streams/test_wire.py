@@ -1,0 +1,96 @@
+from itertools import pairwise
+
+import msgspec
+import numpy as np
+import pytest
+
+from freshrank.columns import flatten, take
+from freshrank.config import load_settings
+from freshrank.core.backlog import Backlog
+from freshrank.core.partition import Partition
+from freshrank.core.progress import Cursor
+from freshrank.embedded import as_events
+from freshrank.errors import FreshrankError
+from freshrank.events import IMPRESSION
+from freshrank.examples import NO_VIEW, Examples
+from freshrank.messages import Impression
+from freshrank.state.store import Store
+from freshrank.streams import wire
+from freshrank.streams.topics import MAX_INTERNAL_BYTES
+
+
+def shown_at(folder, times, context=None):
+    messages = [Impression(f"u{ts % 7}", [f"i{ts}"], ts=ts, context=context) for ts in times]
+    events = as_events(IMPRESSION, messages)
+    events.rows["at"] = events.rows["ts"]
+    store = Store(folder)
+    examples = Partition(store, load_settings(window="1s")).apply(events, max(times))
+    store.close()
+    return examples
+
+
+def content(examples):
+    rows = examples.steps["view_row"]
+    views = flatten(take(examples.views, rows[rows != NO_VIEW]), "views")
+    steps = examples.steps[["at", "serial", "item", "kind"]].tolist()
+    return steps, {name: raw.tobytes() for name, raw in views.items()}, examples.item_names
+
+
+def test_many_large_examples_travel_in_messages_that_kafka_accepts(tmp_path):
+    examples = shown_at(tmp_path, range(6000), {f"field{n}": n for n in range(256)})
+    messages = list(wire.encode_examples(wire.Announced(examples, 5999, idle=True)))
+    parts = [wire.decode_examples(message, 20, "examples") for message in messages]
+
+    assert max(map(len, messages)) < MAX_INTERNAL_BYTES < sum(map(len, messages))
+    assert content(Examples.merged([part.examples for part in parts])) == content(examples)
+    assert [part.idle for part in parts] == [False] * (len(parts) - 1) + [True]
+    for part, later in pairwise(parts):
+        assert part.clock <= later.examples.steps["at"].min()
+
+
+@pytest.mark.parametrize(
+    ("raw", "complaint"),
+    [
+        (b"{}", "did not write"),
+        (None, "did not write"),
+        (msgspec.msgpack.encode({"format": 99}), "format 99"),
+    ],
+)
+def test_a_foreign_or_newer_message_is_named(raw, complaint):
+    with pytest.raises(FreshrankError, match=complaint):
+        wire.decode_examples(raw, 20, "examples")
+
+
+def times(released):
+    return [] if released is None else released.steps["at"].tolist()
+
+
+def test_the_trainer_waits_for_a_partition_that_is_behind_but_not_for_an_idle_one(tmp_path):
+    backlog = Backlog([Cursor(), Cursor()], settle_s=2)
+    backlog.add(0, 0, shown_at(tmp_path / "0", [10, 30, 50]), clock=50, idle=False, now=0)
+    assert times(backlog.release()) == []
+
+    backlog.add(1, 0, shown_at(tmp_path / "1", [20]), clock=35, idle=False, now=0)
+    backlog.note_fetch(1, at_end=True, now=100)
+    assert times(backlog.release()) == [10, 20, 30]
+
+    backlog.add(1, 1, Examples.none(20), clock=35, idle=True, now=0)
+    backlog.note_fetch(1, at_end=True, now=1)
+    assert times(backlog.release()) == []
+    backlog.note_fetch(1, at_end=True, now=2)
+    assert times(backlog.release()) == [50]
+
+
+def test_cursors_resume_in_the_middle_of_a_batch(tmp_path):
+    examples = shown_at(tmp_path, [10, 30, 50])
+    backlog = Backlog([Cursor(), Cursor()], settle_s=2)
+    backlog.add(0, 7, examples, clock=50, idle=False, now=0)
+    backlog.add(1, 0, Examples.none(20), clock=30, idle=False, now=0)
+    assert times(backlog.release()) == [10, 30]
+
+    resumed = Backlog(backlog.cursors(), settle_s=2)
+    resumed.add(0, 7, examples, clock=50, idle=False, now=0)
+    resumed.add(1, 1, Examples.none(20), clock=99, idle=False, now=0)
+    rest = resumed.release()
+    assert times(rest) == [50]
+    assert np.array_equal(rest.views.facts["ts"], [50])
