@@ -4,6 +4,7 @@ import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from pydantic_settings import (
@@ -72,6 +73,7 @@ class Settings(BaseSettings):
     partitions: Annotated[int, Field(gt=0, le=4096)] = 8
     role: Role = "all"
     state: Path | None = None
+    checkpoints: str | None = None
 
     window: Span = Duration(60_000)
     horizon: Span = Duration(3_600_000)
@@ -110,6 +112,18 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if self.checkpoints and urlsplit(self.checkpoints).password:
+            raise ValueError(
+                "checkpoints must not hold a password, since the URL is written to Kafka and to "
+                "logs; give credentials through the environment"
+            )
+        if not 2000 <= self.session_timeout <= 300_000:
+            raise ValueError(f"session_timeout ({self.session_timeout}) must be from 2s to 5m")
+        if self.commit_interval > self.session_timeout / 2:
+            raise ValueError(
+                f"commit_interval ({self.commit_interval}) must be at most half of "
+                f"session_timeout ({self.session_timeout})"
+            )
         if not self.window:
             raise ValueError("window must be at least 1ms")
         if self.horizon < self.window:

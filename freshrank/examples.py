@@ -10,6 +10,7 @@ from freshrank.columns import Array, concat, length, take
 from freshrank.models.base import HEADS, Views
 
 NO_VIEW = -1
+SERIAL_BITS = 50  # below the partition's number, so that serials are unique across partitions
 
 
 class Step(IntEnum):
@@ -18,6 +19,7 @@ class Step(IntEnum):
     CLOSED = 2  # an impression's window closed with these labels
     SHOWN = 3
     CLOSED_EARLY = 4  # closed ahead of the clock: the stream was quiet, or the journal was full
+    FORGOTTEN = 5  # its user was erased while its window was open
 
 
 STEP = np.dtype(

@@ -67,7 +67,7 @@ def replay(
         measure(log.rows["click"].to_numpy(), scores.p_click, columns.user),
         measure(log.rows["dislike"].to_numpy(), scores.p_dislike, columns.user),
         engine.trainer.tally.learned,
-        engine.partition.progress.skipped,
+        engine.partition.progress.skipped | engine.trainer.tally.skipped,
     )
 
 
@@ -138,10 +138,10 @@ def _engine(settings: Settings, log: FlatLog) -> Iterator[Embedded]:
             shutil.copytree(old / "users", new / "users")
         with Embedded(settings, new / "users") as engine:
             if saved.generation:
-                checkpoint.restore(engine.trainer, old / "trainer.safetensors", saved.checksum)
+                checkpoint.restore(engine.trainer, str(old / "trainer.safetensors"), saved.checksum)
                 _check_continues(log, engine, saved)
             yield engine
-        checksum = checkpoint.save(engine.trainer, new / "trainer.safetensors")
+        checksum = checkpoint.save(engine.trainer, str(new / "trainer.safetensors"))
         updated = _Saved(saved.generation + 1, checksum, [*saved.logs, log.digest])
         (new / pointer.name).write_bytes(msgspec.json.encode(updated))
         (new / pointer.name).replace(pointer)

@@ -8,8 +8,10 @@ import time
 from contextlib import closing
 
 from freshrank.client import Client
-from freshrank.config import load_settings
+from freshrank.config import Duration, load_settings
 from freshrank.core.progress import Learned
+from freshrank.logs import read_log
+from freshrank.send import send_log
 from freshrank.streams.status import read_status
 
 PATIENCE_S = 180  # the first process on a new install compiles the kernels
@@ -17,7 +19,6 @@ PATIENCE_S = 180  # the first process on a new install compiles the kernels
 QUICK = {
     "model": "ftrl",
     "learned_retrieval": False,
-    "partitions": 3,
     "window": "1s",
     "settle": "300ms",
     "commit_interval": "200ms",
@@ -33,9 +34,9 @@ QUICK = {
 
 
 class Deployment:
-    def __init__(self, address, prefix, folder):
+    def __init__(self, address, prefix, folder, partitions=3):
         self.folder = folder
-        self.settings = load_settings(kafka=address, prefix=prefix, partitions=QUICK["partitions"])
+        self.settings = load_settings(kafka=address, prefix=prefix, partitions=partitions)
         self.client = Client(self.settings)
         self.topics = self.client.topics
         self.processes = {}
@@ -54,10 +55,10 @@ class Deployment:
             timeout=PATIENCE_S,
         )
 
-    def start(self, name="main", **settings):
+    def start(self, name="main", program=("-m", "freshrank"), **settings):
         with (self.folder / f"{name}.log").open("a") as log:
             self.processes[name] = subprocess.Popen(
-                [sys.executable, "-m", "freshrank", "run", "--state", self.folder / name],
+                [sys.executable, *program, "run", "--state", self.folder / name],
                 env=self.environment(**settings),
                 stderr=log,
             )
@@ -70,18 +71,34 @@ class Deployment:
     def kill(self, name="main"):
         self.stop(name, signal.SIGKILL)
 
+    def failure(self, name="main", **settings):
+        """Start a process that must refuse to run, and return its message."""
+        done = self.command("run", "--state", self.folder / name, **settings)
+        assert done.returncode == 1, done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stderr.splitlines()[-1]
+
+    def send(self, log):
+        log.write_csv(self.folder / "log.csv")
+        settings = self.settings.model_copy(update={"feedback_delay": Duration(500)})
+        with Client(settings) as client:
+            send_log(client, read_log(self.folder / "log.csv"), {}, {})
+
     def log(self, name="main"):
         return (self.folder / f"{name}.log").read_text()
 
     def status(self):
         return read_status(self.settings)
 
+    def check_alive(self):
+        for name, process in self.processes.items():
+            assert process.poll() is None, f"{name} stopped:\n{self.log(name)}"
+
     def wait_for(self, condition):
         """The first truthy result. A process that has died ends the wait at once."""
         deadline = time.monotonic() + PATIENCE_S
         while not (result := condition()):
-            for name, process in self.processes.items():
-                assert process.poll() is None, f"{name} stopped:\n{self.log(name)}"
+            self.check_alive()
             assert time.monotonic() < deadline, (self.status(), *map(self.log, self.processes))
             time.sleep(0.2)
         return result

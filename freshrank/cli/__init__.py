@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from freshrank.cli import broker, demo, replay, run, scores, send, status
+from freshrank.cli import broker, demo, operate, replay, run, scores, send, status
 from freshrank.cli.output import printable
 from freshrank.errors import FreshrankError
 
@@ -23,6 +23,10 @@ for command in (
     send.send,
     scores.scores,
     status.status,
+    operate.pause,
+    operate.resume,
+    operate.rollback,
+    operate.forget,
 ):
     app.command()(command)
 

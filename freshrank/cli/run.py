@@ -19,6 +19,10 @@ def run(
     role: Annotated[
         str | None, Option(metavar="all|worker|trainer", help="What to run. [default: all]")
     ] = None,
+    checkpoints: Annotated[
+        str | None,
+        Option(metavar="DIR|URL", help="Where trainers keep checkpoints. [default: under --state]"),
+    ] = None,
     model: options.Model = None,
     window: options.Window = None,
     device: options.Device = None,
@@ -29,6 +33,7 @@ def run(
         kafka=kafka,
         state=state,
         role=role,
+        checkpoints=checkpoints,
         model=model,
         window=window,
         device=device,

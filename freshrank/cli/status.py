@@ -31,3 +31,13 @@ def status(
     }
     for name, value in lines.items():
         print(f"{name:16}{value}")
+    notices = {
+        "Learning is paused; `freshrank resume` goes on.": now.paused,
+        "The newest model is clearly worse, and is held back; see `freshrank rollback`.": now.held,
+        "Impressions flow but clicks have stopped, so labels are skipped.": now.click_outage,
+        f"Updates dropped for not being finite: {now.dropped_updates:,}.": now.dropped_updates,
+        f"Times that the click log-loss has drifted up: {now.drifts:,}.": now.drifts,
+    }
+    for notice, applies in notices.items():
+        if applies:
+            print(notice)

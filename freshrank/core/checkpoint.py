@@ -1,17 +1,25 @@
-"""A trainer's whole state as one immutable safetensors file."""
+"""A trainer's whole state as one immutable safetensors file, at a path or an fsspec URL."""
 
 import os
-from pathlib import Path
+from contextlib import suppress
+from typing import NamedTuple
 
+import fsspec
 import msgspec
 import numpy as np
 import safetensors.numpy
+from fsspec.implementations.local import LocalFileSystem
 from xxhash import xxh3_64_hexdigest
 
 from freshrank.core.progress import Tally
 from freshrank.core.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.formats import FORMAT, check_format
+from freshrank.models.tables import Snapshot
+
+
+class UnreadableError(FreshrankError):
+    """This checkpoint is missing or damaged; another may still serve."""
 
 
 class Manifest(msgspec.Struct):
@@ -21,33 +29,61 @@ class Manifest(msgspec.Struct):
     tally: Tally
 
 
-def save(trainer: Trainer, path: Path) -> str:
+class Checkpoint(NamedTuple):
+    manifest: Manifest
+    snapshot: Snapshot
+
+
+def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    try:
+        system, path = fsspec.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise FreshrankError(f"cannot keep checkpoints at {url}: {error}") from error
+    return system, path
+
+
+def save(trainer: Trainer, url: str) -> str:
     """Write the file durably, and return its checksum."""
-    knowledge = trainer.knowledge
+    knowledge, snapshot = trainer.knowledge, trainer.snapshot()
     manifest = Manifest(FORMAT, knowledge.shape, knowledge.version, trainer.tally)
     described = {"manifest": np.frombuffer(msgspec.json.encode(manifest), np.uint8)}
-    content = safetensors.numpy.save(trainer.snapshot() | described)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    content = safetensors.numpy.save(snapshot | described)
+    system, path = locate(url)
+    try:
+        system.makedirs(path.rpartition("/")[0], exist_ok=True)
+        with system.open(path, "wb") as file:
+            file.write(content)
+            if isinstance(system, LocalFileSystem):
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError as error:
+        with suppress(OSError):
+            system.rm_file(path)
+        raise FreshrankError(
+            f"cannot write the checkpoint {url}: {error.strerror or error}. Nothing is lost: make "
+            "room or fix the access, and start again."
+        ) from error
     return xxh3_64_hexdigest(content)
 
 
-def restore(trainer: Trainer, path: Path, checksum: str) -> None:
+def read(trainer: Trainer, url: str, checksum: str) -> Checkpoint:
+    """A checkpoint that is whole, and that fits this trainer."""
+    system, path = locate(url)
     try:
-        content = path.read_bytes()
+        content = system.cat_file(path)
     except OSError as error:
-        raise FreshrankError(
-            f"cannot read the checkpoint {path}: {error.strerror}. It holds the model; put it "
-            "back, or start afresh with another --prefix and --state."
-        ) from error
+        reason = error.strerror or type(error).__name__
+        raise UnreadableError(f"cannot read the checkpoint {url}: {reason}") from error
     if xxh3_64_hexdigest(content) != checksum:
-        raise FreshrankError(f"the checkpoint {path} is damaged; restore it from a backup")
-    arrays = safetensors.numpy.load(content)
-    manifest = msgspec.json.decode(arrays["manifest"].tobytes(), type=Manifest)
-    check_format(manifest.format, f"the checkpoint {path}")
-    trainer.knowledge.check_shape(manifest.shape, f"the checkpoint {path}")
-    trainer.restore(arrays, manifest.tally)
+        raise UnreadableError(f"the checkpoint {url} is damaged")
+    snapshot = safetensors.numpy.load(content)
+    manifest = msgspec.json.decode(snapshot["manifest"].tobytes(), type=Manifest)
+    check_format(manifest.format, f"the checkpoint {url}")
+    trainer.knowledge.check_shape(manifest.shape, f"the checkpoint {url}")
+    return Checkpoint(manifest, snapshot)
+
+
+def restore(trainer: Trainer, url: str, checksum: str) -> None:
+    manifest, snapshot = read(trainer, url, checksum)
+    trainer.restore(snapshot, manifest.tally)
     trainer.knowledge.version = manifest.version

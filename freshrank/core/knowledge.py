@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.models.options import DeviceName
@@ -20,7 +22,7 @@ class Knowledge:
         self.items = Items(settings)
         self.unirec = _build_unirec(settings, self.items, device)
         self.version = 0
-        self.shape = _shape(settings)
+        self.shape = shape_of(settings)
 
     def tables(self) -> dict[str, Table]:
         return {
@@ -32,14 +34,26 @@ class Knowledge:
     def served_tables(self) -> dict[str, Table]:
         return {name: table for name, table in self.tables().items() if table.served}
 
+    def weights(self) -> dict[str, Table]:
+        """What gradients have shaped, as against what has only been counted."""
+        return {name: table for name, table in self.tables().items() if table.trained}
+
+    def dropped_updates(self) -> int:
+        """How many were left out because they were not finite."""
+        counters = [table for name, table in self.tables().items() if name.endswith("dropped")]
+        return sum(int(table.read(np.arange(1))[0]) for table in counters)
+
     def check_shape(self, stored: dict[str, str], source: str) -> None:
-        for name, value in stored.items():
-            if self.shape.get(name) != value:
-                raise FreshrankError(
-                    f"{source} was made with {name} = {value}, but this process has "
-                    f"{self.shape.get(name)}. Set it back, or start afresh with another "
-                    "--prefix and --state."
-                )
+        check_shape(self.shape, stored, source)
+
+
+def check_shape(own: dict[str, str], stored: dict[str, str], source: str) -> None:
+    for name, value in stored.items():
+        if own.get(name) != value:
+            raise FreshrankError(
+                f"{source} was made with {name} = {value}, but this process has {own.get(name)}. "
+                "Set it back, or start afresh with another --prefix and --state."
+            )
 
 
 def _build_unirec(settings: Settings, items: Items, device: DeviceName) -> "UniRec | None":
@@ -54,7 +68,7 @@ def _build_unirec(settings: Settings, items: Items, device: DeviceName) -> "UniR
     return UniRec(settings.unirec, items, settings.history, settings.seed, resolve_device(device))
 
 
-def _shape(settings: Settings) -> dict[str, str]:
+def shape_of(settings: Settings) -> dict[str, str]:
     """The settings that give stored tables their meaning. The others may change between runs."""
     shape: dict[str, object] = {
         "model": settings.model,

@@ -8,8 +8,8 @@ import numpy as np
 
 from freshrank.columns import Array, Ragged, concat, take
 from freshrank.config import Settings
-from freshrank.events import BEGINNING, NEVER, NO_EVENTS, Events, keys_of
-from freshrank.examples import Examples
+from freshrank.events import BEGINNING, IMPRESSION, NEVER, NO_EVENTS, Events, keys_of
+from freshrank.examples import NO_VIEW, SERIAL_BITS, STEP, Examples, Step
 from freshrank.state import record, uniformity
 from freshrank.state.history import Present, present
 from freshrank.state.join import SKIP_REASONS, Joined, Timing, join
@@ -17,7 +17,6 @@ from freshrank.state.store import Store
 
 USER_PREFIX = b"user:"
 _PROGRESS_KEY = b"progress"
-_SERIAL_BITS = 50  # below the partition's number, so that serials are unique across partitions
 
 
 class Progress(msgspec.Struct):
@@ -41,7 +40,7 @@ class Partition:
         self.progress = (
             msgspec.msgpack.decode(stored, type=Progress)
             if stored
-            else Progress(next_serial=number << _SERIAL_BITS)
+            else Progress(next_serial=number << SERIAL_BITS)
         )
         names, heads = self._committed_heads()
         self._due: dict[str, int] = {}
@@ -88,6 +87,25 @@ class Partition:
         if len(theirs.rows):
             records = self._join(records, keys[order], theirs, self.progress.clock, 0).records
         return present(take(records, np.argsort(order)), keys, self._settings.history)
+
+    def forget(self, users: Sequence[str]) -> Examples:
+        """Erase these distinct users, and tell the trainer to drop their open impressions."""
+        progress, (keys, records) = self.progress, self._load(users)
+        entries = concat([record.journal_of(records.row(row)) for row in range(len(users))])
+        pending = entries[entries["pending"] > 0]
+        shown = pending[pending["kind"] == IMPRESSION]
+        steps = np.zeros(len(shown), STEP)
+        steps["kind"], steps["at"], steps["view_row"] = Step.FORGOTTEN, progress.clock, NO_VIEW
+        steps["serial"], steps["labels"] = shown["link"], shown["labels"]
+
+        waiting_feedback = len(pending) - len(shown)
+        progress.skipped["forgotten"] = progress.skipped.get("forgotten", 0) + waiting_feedback
+        progress.users -= int(np.count_nonzero(records.sizes))
+        for user in users:
+            self._due.pop(user, None)
+        self._store.uncommitted |= dict.fromkeys(keys)
+        self._store.uncommitted[_PROGRESS_KEY] = msgspec.msgpack.encode(progress)
+        return Examples.none(self._settings.history)._replace(steps=steps)
 
     def _load(self, names: Sequence[str]) -> tuple[list[bytes], Ragged]:
         keys = [USER_PREFIX + name.encode() for name in names]

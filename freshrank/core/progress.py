@@ -10,10 +10,19 @@ class Learned(msgspec.Struct):
     clicks: int = 0
     dislikes: int = 0
 
+    @property
+    def events(self) -> int:
+        return self.impressions + self.clicks + self.dislikes
+
 
 class Tally(msgspec.Struct):
     learned: Learned = msgspec.field(default_factory=Learned)
     log_loss: float | None = None  # of recent click predictions, each made before its label
+    skipped: dict[str, int] = {}  # impressions and labels, by reason
+
+    def skip(self, reason: str, events: int) -> None:
+        if events:
+            self.skipped[reason] = self.skipped.get(reason, 0) + events
 
 
 class Cursor(msgspec.Struct, frozen=True):

@@ -1,7 +1,7 @@
 """Who needs a new list. A user with many waiting events is scored once, and dislikes go first."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 
 from freshrank.events import DISLIKE, IMPRESSION, Events
@@ -36,8 +36,11 @@ class ScoringQueue:
     def first(self, count: int) -> list[str]:
         return list(islice(chain(self.disliked, self._others), count))
 
-    def served(self, users: Iterable[str], now: float) -> None:
+    def served(self, users: Sequence[str], now: float) -> None:
+        self.drop(users)
+        self._listed_at.update(dict.fromkeys(users, now))
+
+    def drop(self, users: Iterable[str]) -> None:
         for user in users:
             for entries in (self.disliked, self._others, self._listed_at):
                 entries.pop(user, None)
-            self._listed_at[user] = now

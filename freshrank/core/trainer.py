@@ -9,15 +9,17 @@ from freshrank.config import Settings
 from freshrank.core.item_learning import learn_items
 from freshrank.core.knowledge import Knowledge
 from freshrank.core.open_impressions import OpenImpressions, Shown
-from freshrank.core.progress import Tally
+from freshrank.core.outage import OutageGuard
+from freshrank.core.progress import Learned, Tally
 from freshrank.examples import Examples, Step
 from freshrank.models import tables
-from freshrank.models.base import CLICKS, Action, Batch, Schedule, Scores
+from freshrank.models.base import CLICKS, HEADS, Action, Batch, Schedule, Scores
 from freshrank.state.catalogue import Catalogue
 
+RECENT_ROWS = 256
 _LOSS_MEMORY = 10_000  # labels
 _ACTIONS = np.zeros(len(Step), np.int8)
-_ACTIONS[[Step.CLOSED, Step.CLOSED_EARLY]] = Action.LEARN
+_ACTIONS[[Step.CLOSED, Step.CLOSED_EARLY, Step.FORGOTTEN]] = Action.LEARN
 _ACTIONS[Step.CORRECTED] = Action.CORRECT
 _ACTIONS[Step.SHOWN] = Action.PREDICT
 
@@ -27,13 +29,21 @@ class Predictions(NamedTuple):
     scores: Scores
 
 
+class Labelled(NamedTuple):
+    shown: Shown
+    labels: Array
+
+
 class Trainer:
     def __init__(self, settings: Settings, catalogue: Catalogue) -> None:
         self.knowledge = Knowledge(settings, settings.device)
         self.tally = Tally()
         self.open = OpenImpressions()
+        self.guard = OutageGuard(settings.window)
         self._catalogue = catalogue
         self._no_rows = self._rows(Examples.none(settings.history), np.zeros(0, np.int64))
+        self.recent = Labelled(self._no_rows, np.zeros((0, HEADS), np.float32))
+        self.last_losses: Array = np.zeros(0)  # of the click labels in the last call to `learn`
 
     def learn(self, examples: Examples) -> Predictions:
         """Return the prediction for each impression, made from the steps before it alone."""
@@ -55,11 +65,16 @@ class Trainer:
             np.searchsorted(rows.serial[by_serial], steps["serial"][~corrected])
         ]
 
-        labels = steps["labels"].astype(np.float32)
-        scores = self.knowledge.model.learn(rows.batch, rows.notes, Schedule(action, row, labels))
+        everything = Schedule(action, row, steps["labels"].astype(np.float32))
+        unfit = {
+            "click_outage": self.guard.doubted(examples)[chosen],
+            "forgotten": steps["kind"] == Step.FORGOTTEN,
+        }
+        schedule = self._without(everything, unfit)
+        scores = self.knowledge.model.learn(rows.batch, rows.notes, schedule)
         rows.predicted[: length(new)] = np.column_stack([scores.p_click, scores.p_dislike])
         self.open.add(take(rows, np.setdiff1d(np.arange(length(new)), row[closed])))
-        self._tally(labels, closed, rows.predicted[row[closed], CLICKS])
+        self._tally(rows, schedule)
         return Predictions(new.serial, scores)
 
     def flush(self) -> None:
@@ -71,16 +86,24 @@ class Trainer:
     def snapshot(self) -> tables.Snapshot:
         """The weights, optimiser state, counters and open impressions."""
         self.flush()
-        open_rows = flatten(self.open.all(self._no_rows), "open")
-        return tables.snapshot(self.knowledge.tables()) | open_rows
+        return tables.snapshot(self._tables()) | flatten(self.open.all(self._no_rows), "open")
 
     def restore(self, snapshot: tables.Snapshot, tally: Tally) -> None:
-        tables.load(self.knowledge.tables(), snapshot, whole=True)
-        if self.knowledge.unirec:
-            self.knowledge.unirec.drop_waiting()
+        self.flush()
+        tables.load(self._tables(), snapshot, whole=True)
         self.open = OpenImpressions()
         self.open.add(unflatten(snapshot, "open", self._no_rows))
         self.tally = tally
+
+    def roll_back(self, snapshot: tables.Snapshot, then: Learned) -> None:
+        """Take the weights and optimiser state of a snapshot, and keep everything counted since."""
+        self.flush()
+        tables.load(self.knowledge.weights(), snapshot, whole=True)
+        self.tally.skip("rolled_back", self.tally.learned.events - then.events)
+        self.tally.learned = then
+
+    def _tables(self) -> dict[str, tables.Table]:
+        return self.knowledge.tables() | tables.prefixed("outage", self.guard.tables())
 
     def _rows(self, examples: Examples, chosen: Array) -> Shown:
         steps = take(examples.steps, chosen)
@@ -92,13 +115,27 @@ class Trainer:
         )
         return Shown.of(steps["serial"].copy(), batch, self.knowledge.model.notes_width)
 
-    def _tally(self, labels: Array, closed: Array, p_click: Array) -> None:
+    def _without(self, schedule: Schedule, unfit: dict[str, Array]) -> Schedule:
+        """Leave out those steps, and count their impressions and labels as skipped."""
+        for reason, steps in unfit.items():
+            impressions = np.count_nonzero(schedule.action[steps] == Action.LEARN)
+            self.tally.skip(reason, int(impressions + np.count_nonzero(schedule.labels[steps])))
+        return take(schedule, np.flatnonzero(~np.logical_or.reduce(list(unfit.values()))))
+
+    def _tally(self, rows: Shown, schedule: Schedule) -> None:
         tally, learned = self.tally, self.tally.learned
-        clicks, dislikes = np.count_nonzero(labels, axis=0).tolist()
-        learned.impressions += len(p_click)
+        _, row, labels = take(schedule, np.flatnonzero(schedule.action == Action.LEARN))
+        clicks, dislikes = np.count_nonzero(schedule.labels, axis=0).tolist()
+        learned.impressions += len(row)
         learned.clicks += clicks
         learned.dislikes += dislikes
-        if len(p_click):
-            loss = float(-np.log(np.where(labels[closed, CLICKS], p_click, 1 - p_click)).mean())
-            weight = min(len(p_click) / min(learned.impressions, _LOSS_MEMORY), 1)
-            tally.log_loss = weight * loss + (1 - weight) * (tally.log_loss or 0)
+
+        p_click = rows.predicted[row, CLICKS]
+        self.last_losses = -np.log(np.where(labels[:, CLICKS], p_click, 1 - p_click))
+        if len(finite := self.last_losses[np.isfinite(self.last_losses)]):
+            weight = min(len(finite) / min(learned.impressions, _LOSS_MEMORY), 1)
+            tally.log_loss = weight * float(finite.mean()) + (1 - weight) * (tally.log_loss or 0)
+        if len(row):
+            latest = Labelled(take(rows, row[-RECENT_ROWS:]), labels[-RECENT_ROWS:])
+            recent = concat([self.recent, latest])
+            self.recent = take(recent, np.arange(length(recent))[-RECENT_ROWS:])

@@ -104,6 +104,9 @@ class Model(Protocol):
     def predict(self, batch: Batch) -> Scores:
         """Score candidates for the first position, without changing any state."""
 
+    def rescore(self, batch: Batch, notes: Array) -> Scores:
+        """Score rows as they stood when `learn` predicted them, with the weights of now."""
+
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
         """Walk the schedule, and return a score for each of its PREDICT steps.
 

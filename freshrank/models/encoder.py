@@ -28,6 +28,10 @@ class Encoder:
             self._top.values[0], self._top.marks[0] = known[known > 0].min(), CHANGED
         return crosses(batch, self._crossed_clicks)
 
+    def shown_before(self, batch: Batch) -> Features:
+        """Encode again rows that have been through `shown`."""
+        return crosses(batch, self._crossed_clicks)
+
     def candidates(self, batch: Batch) -> tuple[Batch, Features]:
         """Encode rows as if each stood at the top, so that position bias cannot order them."""
         bucket, views = self._quantiles.bucket, batch.views

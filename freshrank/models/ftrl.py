@@ -16,7 +16,7 @@ from freshrank.models.base import HEADS, Action, Batch, Schedule, Scores
 from freshrank.models.crosses import Features
 from freshrank.models.encoder import Encoder
 from freshrank.models.options import WideOptions
-from freshrank.models.tables import CHANGED, ArrayTable, Table
+from freshrank.models.tables import CHANGED, ArrayTable, DroppedUpdates, Table
 
 Z, N = range(2)
 
@@ -33,7 +33,8 @@ class Wide:
     """A linear model for each head over hashed features, learning row by row."""
 
     def __init__(self, options: WideOptions, dtype: DTypeLike = np.float32) -> None:
-        self.table = ArrayTable((options.rows, HEADS, 2), dtype)
+        self.table = ArrayTable((options.rows, HEADS, 2), dtype, trained=True)
+        self.dropped = DroppedUpdates()
         self._rates = _Rates(*(float(getattr(options, name)) for name in _Rates._fields))
 
     def logits(self, features: Features) -> Array:
@@ -48,7 +49,11 @@ class Wide:
         `offsets` holds, for each row, the rest of the joint logit; it is held fixed.
         """
         logits = np.zeros((length(schedule), HEADS))
-        _walk(self.table.values, self.table.marks, self._rates, features, schedule, offsets, logits)
+        table = self.table
+        if dropped := _walk(
+            table.values, table.marks, self._rates, features, schedule, offsets, logits
+        ):
+            self.dropped.add(dropped)
         return logits
 
 
@@ -66,6 +71,10 @@ class Ftrl:
         _, features = self._encoder.candidates(batch)
         return Scores.from_logits(self._wide.logits(features), self._dislike_weight)
 
+    def rescore(self, batch: Batch, notes: Array) -> Scores:
+        logits = self._wide.logits(self._encoder.shown_before(batch))
+        return Scores.from_logits(logits, self._dislike_weight)
+
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
         offsets = np.zeros((length(batch), HEADS), np.float32)
         logits = self._wide.walk(self._encoder.shown(batch), schedule, offsets)
@@ -75,7 +84,7 @@ class Ftrl:
         """Nothing waits here: each label is learned as it arrives."""
 
     def tables(self) -> Mapping[str, Table]:
-        return {**self._encoder.tables(), "wide": self._wide.table}
+        return {**self._encoder.tables(), "wide": self._wide.table, "dropped": self._wide.dropped}
 
 
 @routine
@@ -96,7 +105,9 @@ def _walk(
     schedule: Schedule,
     offsets: Array,
     logits: Array,
-) -> None:
+) -> int:
+    """Return how many updates were dropped for not being finite."""
+    dropped = 0
     for step, row in enumerate(schedule.row):
         first, last = features.starts[row], features.starts[row + 1]
         for i in range(first, last):
@@ -111,10 +122,14 @@ def _walk(
             error = -float(schedule.labels[step, head])
             if schedule.action[step] == Action.LEARN:
                 error += 1 / (1 + math.exp(-logits[step, head] - offsets[row, head]))
+            if not math.isfinite(error):
+                dropped += 1
+                continue
             for i in range(first, last):
                 slot = features.keys[i] % len(table)
                 _update(table[slot, head], error * features.values[i], rates)
                 marks[slot] = CHANGED
+    return dropped
 
 
 @routine

@@ -73,6 +73,11 @@ class Joint:
         deep = self._infer(self._inputs(batch, self._counters.describe(features)))
         return Scores.from_logits(_joint(self._wide.logits(features), deep), self._dislike_weight)
 
+    def rescore(self, batch: Batch, notes: Array) -> Scores:
+        wide = self._wide.logits(self._encoder.shown_before(batch))
+        deep = self._infer(self._inputs(batch, notes))
+        return Scores.from_logits(_joint(wide, deep), self._dislike_weight)
+
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
         features = self._encoder.shown(batch)
         self._counters.walk(features, schedule, notes)
@@ -102,6 +107,7 @@ class Joint:
         return {
             **self._encoder.tables(),
             "wide": self._wide.table,
+            "dropped": self._wide.dropped,
             "counters": self._counters.table,
             "positives": self._positives,
             **prefixed("network", self._adam.tables()),

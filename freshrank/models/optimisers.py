@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from freshrank.columns import Array, Ragged
-from freshrank.models.tables import CHANGED, Table
+from freshrank.models.tables import CHANGED, DroppedUpdates, Table
 
 PADDING = 0  # the embedding row that stays zero
 
 
 class TensorTable:
+    trained = True
+
     def __init__(self, values: Tensor, served: bool = True) -> None:
         self.values = values
         self.marks: Array = np.zeros(len(values), np.uint8)
@@ -45,13 +47,18 @@ class Adam:
         self._moments = TensorTable(flat.new_zeros(1, 2, len(flat)), served=False)
         self._steps = TensorTable(torch.zeros(1, dtype=torch.int64), served=False)
         self._weights.marks[:] = CHANGED
+        self._dropped = DroppedUpdates()
 
     def step(self) -> None:
+        """A gradient that is not finite, or whose square is not, changes nothing."""
         gradient = torch.cat(
             [(torch.zeros_like(p) if p.grad is None else p.grad).ravel() for p in self._parameters]
         )
         for parameter in self._parameters:
             parameter.grad = None
+        if not gradient.dot(gradient).isfinite():
+            self._dropped.add(1)
+            return
         steps = int(self._steps.values.add_(1))
         (beta1, beta2), (mean, square) = self.BETAS, self._moments.values[0]
         mean.lerp_(gradient, 1 - beta1)
@@ -62,7 +69,17 @@ class Adam:
             table.marks[:] = CHANGED
 
     def tables(self) -> dict[str, Table]:
-        return {"weights": self._weights, "moments": self._moments, "steps": self._steps}
+        return {
+            "weights": self._weights,
+            "moments": self._moments,
+            "steps": self._steps,
+            "dropped": self._dropped,
+        }
+
+
+def finite_rows(gradient: Tensor) -> Tensor:
+    """Zero each row that would make a weight or a sum infinite. `Adam` does the counting."""
+    return gradient.where(gradient.square().sum(1, keepdim=True).isfinite(), 0)
 
 
 class _Lookup(NamedTuple):
@@ -108,7 +125,7 @@ class Embeddings:
             if lookup.vectors.grad is None:
                 continue
             rows = self._tensor(lookup.rows)
-            gradient = lookup.vectors.grad.reshape(-1, vectors.shape[1])
+            gradient = finite_rows(lookup.vectors.grad.reshape(-1, vectors.shape[1]))
             if lookup.bag_sizes is not None:
                 gradient = gradient / lookup.bag_sizes.clamp(min=1)[:, None]
                 gradient = gradient.repeat_interleave(lookup.bag_sizes, 0, output_size=len(rows))

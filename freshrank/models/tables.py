@@ -17,6 +17,7 @@ Snapshot = dict[str, Array]
 class Table(Protocol):
     marks: Array
     served: bool  # whether scoring needs it; optimiser state stays with the trainer
+    trained: bool  # whether it holds weights or optimiser state, which a rollback returns
 
     def read(self, rows: Array) -> Array: ...
 
@@ -28,10 +29,17 @@ class Table(Protocol):
 class ArrayTable:
     """A table in host memory. Whoever writes to `values` marks the row CHANGED."""
 
-    def __init__(self, shape: int | tuple[int, ...], dtype: DTypeLike, served: bool = True) -> None:
+    def __init__(
+        self,
+        shape: int | tuple[int, ...],
+        dtype: DTypeLike,
+        served: bool = True,
+        trained: bool = False,
+    ) -> None:
         self.values: Array = np.zeros(shape, dtype)
         self.marks: Array = np.zeros(len(self.values), np.uint8)
         self.served = served
+        self.trained = trained
 
     def read(self, rows: Array) -> Array:
         return self.values.take(rows, axis=0)
@@ -41,6 +49,17 @@ class ArrayTable:
 
     def clear(self, rows: Array) -> None:
         self.values[rows] = 0
+
+
+class DroppedUpdates(ArrayTable):
+    """Counts the updates that an optimiser left out because they were not finite."""
+
+    def __init__(self) -> None:
+        super().__init__(1, np.int64, served=False)
+
+    def add(self, count: int) -> None:
+        self.values[0] += count
+        self.marks[0] = CHANGED
 
 
 def prefixed(prefix: str, tables: Mapping[str, Table]) -> dict[str, Table]:

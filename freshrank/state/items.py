@@ -37,7 +37,7 @@ _TOTALS = np.dtype([("clicks", "<i8"), ("arrivals", "<i8"), ("next_cut", "<i8")]
 class _Names:
     """A table of strings."""
 
-    served = True
+    served, trained = True, False
 
     def __init__(self, rows: int) -> None:
         self.values: Array = np.full(rows, None, object)

@@ -119,6 +119,14 @@ def copy(source: Array, start: int, target: Array, at: int, size: int) -> int:
     return size
 
 
+def journal_of(record: Array) -> Array:
+    if not len(record):
+        return np.zeros(0, ENTRY)
+    words = record[:HEAD_WORDS].view(HEAD)["sizes"][0] * _UNIT_WORDS
+    start = HEAD_WORDS + words[:JOURNAL].sum()
+    return record[start : start + words[JOURNAL]].view(ENTRY)
+
+
 def heads_of(records: Ragged) -> Array:
     return records.values[_head_words(records)].view(HEAD)
 

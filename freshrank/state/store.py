@@ -1,12 +1,19 @@
 """Keys and values in RocksDB, with writes held back until they are committed."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import cast
 
 from rocksdict import DBCompressionType, Options, Rdict, WriteBatch
 
+from freshrank.errors import FreshrankError
+
 Changes = dict[bytes, bytes | None]  # None deletes the key
+
+
+class StoreError(FreshrankError):
+    """RocksDB could not read or write."""
 
 
 class Store:
@@ -20,13 +27,16 @@ class Store:
         options.set_compression_type(DBCompressionType.lz4())
         options.set_keep_log_file_num(2)
         folder.mkdir(parents=True, exist_ok=True)
-        self._db = Rdict(str(folder), options)
+        self._folder = folder
+        with self._reporting():
+            self._db = Rdict(str(folder), options)
         self.uncommitted: Changes = {}
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
         recent = self.uncommitted
         missing = [key for key in keys if key not in recent]
-        stored = iter(cast(list[bytes | None], self._db.get(list(missing))))
+        with self._reporting():
+            stored = iter(cast(list[bytes | None], self._db.get(list(missing))))
         return [recent[key] if key in recent else next(stored) for key in keys]
 
     def get(self, key: bytes) -> bytes | None:
@@ -46,8 +56,20 @@ class Store:
                 batch.delete(key)
             else:
                 batch.put(key, value)
-        self._db.write(batch)
+        with self._reporting():
+            self._db.write(batch)
         self.uncommitted = {}
 
     def close(self) -> None:
-        self._db.close()
+        with suppress(Exception):  # it flushes, but the write-ahead log already holds every commit
+            self._db.close()
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # rocksdict raises nothing more specific
+            raise StoreError(
+                f"the store in {self._folder} failed: {error}. If the disk is full, make room; if "
+                "the store is damaged, delete that folder, and a worker rebuilds it from Kafka."
+            ) from error

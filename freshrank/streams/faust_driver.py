@@ -21,9 +21,11 @@ from aiokafka.errors import KafkaError
 from faust.transport.drivers import aiokafka as driver
 
 from freshrank.config import Settings
+from freshrank.errors import FreshrankError
 from freshrank.streams.fetching import Slice, consumer_options, fetch
 
 _DROPPED_AFTER_S = 1.0
+_STALLED_AFTER_S = 300
 
 # Faust logs the start and stop of each of its services under the module of their class.
 logging.getLogger(__name__).setLevel(logging.WARNING)
@@ -55,7 +57,8 @@ class Role(Protocol):
     async def handle(self, bundle: Bundle) -> None:
         """Called for every fetch, even an empty one, so that it also serves as the timer."""
 
-    async def close(self) -> None: ...
+    async def close(self, *, drain: bool) -> None:
+        """With `drain`, first commit what can be; after a failure, nothing may be."""
 
 
 async def run_role(role: Role, settings: Settings, folder: Path, stop: asyncio.Event) -> None:
@@ -67,7 +70,7 @@ async def run_role(role: Role, settings: Settings, folder: Path, stop: asyncio.E
     finally:
         async with app.turn:
             app.retired = True
-            await role.close()
+            await role.close(drain=not app.has_failed)
         await app.leave()
 
 
@@ -171,6 +174,7 @@ class _App(faust.App):
         self.turn = asyncio.Lock()
         self.handled = asyncio.Event()
         self.retired = False
+        self._unfed_s = 0
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._starting: asyncio.Task[None] | None = None
         self.handled.set()
@@ -178,14 +182,20 @@ class _App(faust.App):
         self.agent(channel, name=role.group)(self._drive)
         self.on_partitions_assigned.connect(self._reassign)
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure.done()
+
     async def start_until(self, stop: asyncio.Event) -> None:
         # A standby's `start` waits for an assignment that may never come.
         self._starting = asyncio.create_task(self.start())
         self._starting.add_done_callback(self._note_failure)
         stopping: asyncio.Future[Any] = asyncio.create_task(stop.wait())
-        await asyncio.wait([stopping, self._failure], return_when=asyncio.FIRST_COMPLETED)
+        while not stop.is_set() and not self.has_failed:
+            await asyncio.wait([stopping, self._failure], timeout=1, return_when="FIRST_COMPLETED")
+            self._watch()
         stopping.cancel()
-        if self._failure.done():
+        if self.has_failed:
             self._failure.result()
 
     async def leave(self) -> None:
@@ -205,6 +215,7 @@ class _App(faust.App):
     async def _drive(self, bundles: Any) -> None:
         async for bundle in bundles:
             await self._in_turn(self.role.handle, bundle)
+            self._unfed_s = 0
             self.handled.set()
 
     async def _reassign(self, app: Any, /, *arguments: Any, **_: Any) -> None:
@@ -214,16 +225,27 @@ class _App(faust.App):
     async def _in_turn(self, step: Any, argument: object) -> None:
         """Faust would restart a failed agent and carry on. A role that fails ends the process."""
         async with self.turn:
-            if not self.retired and not self._failure.done():
+            if not self.retired and not self.has_failed:
                 try:
                     await step(argument)
                 except Exception as error:
                     self._fail(error)
+
+    def _watch(self) -> None:
+        """Faust can hang in a rebalance. Count seconds, since a frozen process has not hung."""
+        self._unfed_s = 0 if self.turn.locked() or self.unassigned else self._unfed_s + 1
+        if self._unfed_s > _STALLED_AFTER_S:
+            self._fail(
+                FreshrankError(
+                    f"the consumer group {self.role.group} has made no progress for "
+                    f"{_STALLED_AFTER_S} s; check Kafka, and start this process again"
+                )
+            )
 
     def _note_failure(self, task: "asyncio.Task[None]") -> None:
         if not task.cancelled() and (error := task.exception()):
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
-        if not self._failure.done() and not self.retired:
+        if not self.has_failed and not self.retired:
             self._failure.set_exception(error)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 
@@ -66,33 +66,53 @@ def _position(consumer: AIOKafkaConsumer, tp: TopicPartition) -> int | None:
 class Follower:
     """Reads whole partitions outside any group, from their start or from given offsets."""
 
-    def __init__(self, settings: Settings, topic: str) -> None:
+    def __init__(
+        self, settings: Settings, topic: str, offsets: Mapping[int, int] | None = None
+    ) -> None:
         self._topic = topic
-        options = consumer_options(settings) | {"max_partition_fetch_bytes": 16 << 20}
-        self._consumer = AIOKafkaConsumer(**options, auto_offset_reset="earliest")
-        self._ends = AIOKafkaConsumer(**options | {"isolation_level": "read_uncommitted"})
+        self._offsets = offsets
+        self._consumer = AIOKafkaConsumer(
+            **consumer_options(settings),
+            max_partition_fetch_bytes=16 << 20,
+            auto_offset_reset="earliest",
+        )
 
-    async def start(self, offsets: Mapping[int, int] | None = None) -> None:
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+        except BaseException:
+            await self.stop()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def start(self) -> None:
         await self._consumer.start()
-        await self._ends.start()
+        offsets = self._offsets
         if offsets is None:
-            await self._ends._client._wait_on_metadata(self._topic)
-            offsets = dict.fromkeys(self._ends.partitions_for_topic(self._topic), 0)
+            offsets = dict.fromkeys(await self._consumer._client._wait_on_metadata(self._topic), 0)
         self._consumer.assign([TopicPartition(self._topic, number) for number in offsets])
         for number, offset in offsets.items():
             self._consumer.seek(TopicPartition(self._topic, number), offset)
 
     async def stop(self) -> None:
         await self._consumer.stop()
-        await self._ends.stop()
 
     async def poll(self, wait_s: float = 0) -> list[ConsumerRecord]:
         found = await self._consumer.getmany(timeout_ms=1000 * wait_s, max_records=MAX_RECORDS)
         return [record for records in found.values() for record in records]
 
-    async def catch_up(self) -> AsyncIterator[list[ConsumerRecord]]:
-        """Read to the present end, waiting for any transaction that is still open before it."""
-        ends = await self._ends.end_offsets(list(self._consumer.assignment()))
-        for tp, end in ends.items():
-            while await self._consumer.position(tp) < end:
+    async def catch_up(
+        self, *, past_open_transactions: bool = False
+    ) -> AsyncIterator[list[ConsumerRecord]]:
+        """Read to the present end. Committed records can stand behind another writer's open
+        transaction; to be sure of seeing them all, wait for it to end."""
+        consumer = self._consumer
+        for tp, end in (await consumer.end_offsets(list(consumer.assignment()))).items():
+            while past_open_transactions and consumer.highwater(tp) is None:
+                yield await self.poll(0.05)
+            end = max(end, consumer.highwater(tp)) if past_open_transactions else end
+            while await consumer.position(tp) < end:
                 yield await self.poll(0.05)

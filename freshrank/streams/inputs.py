@@ -8,11 +8,11 @@ from freshrank.config import Settings
 from freshrank.core.merge import Merge
 from freshrank.core.queue import ScoringQueue
 from freshrank.decoding import BadRecordError, EventBuilder, decode_event
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events
+from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, keys_of
 from freshrank.streams.control import now_ms
 from freshrank.streams.dead_letters import dead_letter
 from freshrank.streams.fetching import Slice
-from freshrank.streams.topics import Layout, Topics, partition_of
+from freshrank.streams.topics import FORGET_HEADER, Layout, Topics, partition_of
 from freshrank.streams.transactions import Outgoing
 
 _MERGED = (CLICK, DISLIKE, IMPRESSION)
@@ -37,6 +37,7 @@ class Bookmark(msgspec.Struct):
     dead_letters: int = 0
     expired: int = 0  # offsets that retention removed before they were read
     disliked: list[str] = []  # users whose published list may still hold a disliked item
+    forgetting: dict[str, int] = {}  # users to erase, and when that was asked
 
 
 class Inputs:
@@ -94,6 +95,21 @@ class Inputs:
         letters, self._letters, self._profiles = self._letters, [], []
         return events, letters
 
+    def pop_forgotten(self) -> list[str]:
+        """The users to erase now: nothing that they did before the request can bring them back."""
+        forgetting = self._bookmark.forgetting
+        is_read = len(self._has_ended) == len(self._kinds) and not self.is_behind
+        due = [
+            user
+            for user, asked_ms in forgetting.items()
+            if self.merge.clock >= asked_ms
+            or (is_read and not len(self.merge.waiting_from(keys_of([user])).rows))
+        ]
+        for user in due:
+            del forgetting[user]
+        self.queue.drop(due)
+        return due
+
     def bookmark(self) -> Bookmark:
         """Where the inputs stand once all that was released has been applied."""
         bookmark = self._bookmark
@@ -112,6 +128,12 @@ class Inputs:
                 self._check_partition(str(event.user))
                 stamp = record.timestamp
                 builder.add(event, record.offset, min(stamp, now) if stamp and stamp > 0 else now)
+                if (
+                    kind == PROFILE
+                    and record.value is None
+                    and FORGET_HEADER in dict(record.headers)
+                ):
+                    self._bookmark.forgetting[str(event.user)] = now
             except BadRecordError as reason:
                 if record.offset >= self._bookmark.checked.get(kind, 0):
                     self._bookmark.dead_letters += 1

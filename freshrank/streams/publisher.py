@@ -3,13 +3,14 @@
 import asyncio
 import copy
 import logging
-from pathlib import Path
+from collections.abc import Sequence
 
 import msgspec
 from aiokafka import TopicPartition
 
 from freshrank.config import Settings
 from freshrank.core import checkpoint
+from freshrank.core.gate import Gate
 from freshrank.core.progress import Cursor
 from freshrank.core.trainer import Trainer
 from freshrank.errors import FreshrankError
@@ -17,130 +18,166 @@ from freshrank.formats import FORMAT
 from freshrank.models import tables
 from freshrank.streams import control, wire
 from freshrank.streams.fetching import Follower
-from freshrank.streams.topics import Layout, trim
+from freshrank.streams.replica import Versions
+from freshrank.streams.shelf import Shelf, worth_keeping
+from freshrank.streams.topics import Layout, offset_ranges, trim
 from freshrank.streams.transactions import Outgoing, Writer
 
-KEPT_CHECKPOINTS = 3
-_TRANSACTION_TIMEOUT_S = 60  # a whole snapshot goes in one
+_TRANSACTION_TIMEOUT_S = 30  # a whole snapshot goes in one
 _MIN_BYTES_BETWEEN_SNAPSHOTS = 64 << 20
 _log = logging.getLogger(__name__)
 
 
-async def last_report(settings: Settings, topic: str) -> control.TrainerReport | None:
-    reports, follower = control.Reports(), Follower(settings, topic)
-    try:
-        await follower.start()
-        async for records in follower.catch_up():
-            for record in records:
-                reports.note(topic, record.key, record.value)
-    finally:
-        await follower.stop()
-    return reports.trainer
-
-
 class Publisher:
-    def __init__(self, settings: Settings, layout: Layout, folder: Path, trainer: Trainer) -> None:
-        self.report = control.TrainerReport(FORMAT, trainer.knowledge.shape)
+    def __init__(self, settings: Settings, layout: Layout, shelf: Shelf, trainer: Trainer) -> None:
+        self.report = control.TrainerReport(FORMAT, 0, trainer.knowledge.shape)
         self._settings = settings
         self._layout = layout
-        self._folder = folder / "checkpoints"
+        self._topics = layout.topics
+        self._shelf = shelf
         self._trainer = trainer
-        self._writer = Writer(settings, layout.topics.name("trainer"), _TRANSACTION_TIMEOUT_S)
+        self._gate = Gate(settings)
+        name = layout.topics.name("trainer")
+        self._writer = Writer(settings, name, layout.topics.trainers, _TRANSACTION_TIMEOUT_S)
         self._bytes_until_snapshot = 0
 
-    async def take_over(self) -> list[Cursor]:
-        """Fence the last trainer, load its newest checkpoint, and say where that left off."""
+    async def fence(self) -> None:
         await self._writer.fence()
-        topic, knowledge = self._layout.topics.control, self._trainer.knowledge
-        self.report = await last_report(self._settings, topic) or self.report
-        knowledge.check_shape(self.report.shape, f"the model on {self._layout.topics.models}")
-        cursors = await asyncio.to_thread(self._restore)
-        knowledge.version = self.report.version  # versions only rise
-        return cursors
 
     async def close(self) -> None:
         await self._writer.close()
 
-    async def publish(self, letters: list[Outgoing], cursors: list[Cursor], group: str) -> None:
-        """Ship the rows that changed. The first version, and one now and then, is a snapshot."""
-        topics, whole = self._layout.topics, self._bytes_until_snapshot <= 0
-        chunks, stats = await asyncio.to_thread(self._next_version, whole)
+    async def resume(self, last: control.TrainerReport | None) -> list[Cursor]:
+        """Load the last trainer's newest checkpoint, and say where that left off."""
+        if last is None:
+            return [Cursor()] * self._layout.partitions
+        self.report, knowledge = last, self._trainer.knowledge
+        knowledge.check_shape(last.shape, f"the model on {self._topics.models}")
+        name = await asyncio.to_thread(self._shelf.resume, self._trainer, last.checkpoints)
+        await asyncio.to_thread(self._check_examples, name.cursors)
+        knowledge.version = last.version  # versions only rise
+        if name.held:
+            await self._resume_holding()
+        return name.cursors
+
+    async def publish(
+        self, cursors: list[Cursor], letters: Sequence[Outgoing], *, save: bool
+    ) -> None:
+        """Ship the rows that changed and, with `save`, name a checkpoint of that very version.
+
+        1. Write the checkpoint. 2. Commit it all. 3. Only then, remove what nothing needs.
+        """
+        whole = self._bytes_until_snapshot <= 0
+        chunks = await asyncio.to_thread(self._next_version, whole)
+        before = self.report.checkpoints
+        if save:
+            name = await asyncio.to_thread(self._save, cursors)
+            self.report.checkpoints = worth_keeping([*before, name])
         self.report.dead_letters += len(letters)
-        versions = [Outgoing(topics.models, None, chunk, 0) for chunk in chunks]
-        consumed = {TopicPartition(topics.examples, n): c.offset for n, c in enumerate(cursors)}
-        records = [*versions, *stats, *letters, self._report_record()]
-        ends = await self._writer.commit(records, group, consumed)
+        versions = [Outgoing(self._topics.models, None, chunk, 0) for chunk in chunks]
+        consumed = {
+            TopicPartition(self._topics.examples, n): c.offset for n, c in enumerate(cursors)
+        }
+        records = [*versions, *self._item_stats(), *letters, self._report_record()]
+        ends = await self._writer.commit(records, consumed)
+
         size = sum(map(len, chunks))
         self._bytes_until_snapshot -= size
-        if whole:
+        unneeded = {}
+        if whole and chunks:
             self._bytes_until_snapshot = max(3 * size, _MIN_BYTES_BETWEEN_SNAPSHOTS)
-            await self._trim({(topics.models, 0): ends[topics.models] - len(chunks)})
+            unneeded[self._topics.models, 0] = ends[self._topics.models] - len(chunks)
+        if save:
+            kept = self.report.checkpoints
+            oldest = next(name.cursors for name in kept if name.cursors)
+            unneeded |= {(self._topics.examples, n): c.offset for n, c in enumerate(oldest)}
+            dropped = [name for name in before if name.url not in {one.url for one in kept}]
+            await asyncio.to_thread(self._shelf.tidy, kept, dropped)
+        try:
+            await asyncio.to_thread(trim, self._settings, unneeded)
+        except FreshrankError as error:
+            _log.warning("Old records stay until the next try: %s", error)
 
-    async def checkpoint(self, cursors: list[Cursor], group: str) -> None:
-        """1. Write the file. 2. Name it in a commit. 3. Only then, remove what none kept needs."""
-        path = self._folder / f"{self.report.version:010d}-{control.now_ms()}.safetensors"
-        checksum = await asyncio.to_thread(checkpoint.save, self._trainer, path)
-        named = [*self.report.checkpoints, control.CheckpointName(str(path), checksum, cursors)]
-        kept = self.report.checkpoints = named[-KEPT_CHECKPOINTS:]
-        await self._writer.commit([self._report_record()], group, {})
-
-        names = {Path(one.path).name for one in kept}
-        for file in self._folder.glob("*.safetensors"):
-            if file.name not in names:
-                file.unlink()
-        topic = self._layout.topics.examples
-        await self._trim({(topic, n): cursor.offset for n, cursor in enumerate(kept[0].cursors)})
-
-    async def stay_alive(self, group: str) -> None:
+    async def stay_alive(self) -> None:
         """Report now and then while idle, which also shows whether another has taken over."""
         if control.now_ms() - self.report.written_ms > self._settings.session_timeout / 2:
-            await self._writer.commit([self._report_record()], group, {})
+            await self._writer.commit([self._report_record()], {})
 
-    def _next_version(self, whole: bool) -> tuple[list[bytes], list[Outgoing]]:
-        trainer, knowledge = self._trainer, self._trainer.knowledge
+    def roll_back(self, version: int) -> None:
+        """The next `publish` must `save`: no earlier checkpoint may be resumed from now on."""
+        names = self.report.checkpoints
+        target = next((n for n in reversed(names) if n.version == version and not n.held), None)
+        if target is None:
+            raise checkpoint.UnreadableError(f"version {version} is no longer kept")
+        trainer = self._trainer
+        manifest, snapshot = checkpoint.read(trainer, self._shelf.find(target), target.checksum)
+        trainer.roll_back(snapshot, manifest.tally.learned)
+        self.report.checkpoints = [name.for_rollback_only() for name in names]
+        self._gate.holding, self._bytes_until_snapshot = False, 0
+
+    def _next_version(self, whole: bool) -> list[bytes]:
+        """A snapshot or a delta; nothing while the gate holds."""
+        knowledge, gate = self._trainer.knowledge, self._gate
+        gate.judge(knowledge.model, self._trainer.recent)
+        if gate.holding != self.report.held and gate.holding:
+            _log.error(
+                "The model is clearly worse than version %d, which stays.", knowledge.version
+            )
+        self.report.held = gate.holding
+        if gate.holding:
+            return []
         served = knowledge.served_tables()
         rows = tables.snapshot(served, tables.SHIPPED if whole else tables.CHANGED)
         tables.mark_shipped(served, rows)
+        gate.serve(rows, whole=whole)
         base, knowledge.version = None if whole else knowledge.version, knowledge.version + 1
-        self.report.version, self.report.open_impressions = knowledge.version, len(trainer.open)
-        self.report.tally = copy.deepcopy(trainer.tally)
-        topic = self._layout.topics.item_stats
-        stats = [
-            Outgoing(topic, name.encode(), msgspec.json.encode(one) if one else None)
-            for name, one in knowledge.items.pop_changes().items()
+        return wire.encode_model(rows, knowledge.version, base, knowledge.shape)
+
+    def _save(self, cursors: list[Cursor]) -> control.CheckpointName:
+        trainer, now = self._trainer, control.now_ms()
+        version, impressions = trainer.knowledge.version, trainer.tally.learned.impressions
+        url = self._shelf.new_url(version, now)
+        checksum = checkpoint.save(trainer, url)
+        held = self._gate.holding
+        return control.CheckpointName(url, checksum, version, now, impressions, held, cursors)
+
+    def _item_stats(self) -> list[Outgoing]:
+        topic = self._topics.item_stats
+        return [
+            Outgoing(topic, name.encode(), msgspec.json.encode(stats) if stats else None)
+            for name, stats in self._trainer.knowledge.items.pop_changes().items()
         ]
-        return wire.encode_model(rows, knowledge.version, base, knowledge.shape), stats
 
     def _report_record(self) -> Outgoing:
-        self.report.written_ms = control.now_ms()
-        value = msgspec.msgpack.encode(self.report)
-        return Outgoing(self._layout.topics.control, control.TRAINER_KEY, value, 0)
+        report, trainer = self.report, self._trainer
+        report.written_ms, report.version = control.now_ms(), trainer.knowledge.version
+        report.tally, report.open_impressions = copy.deepcopy(trainer.tally), len(trainer.open)
+        report.dropped_updates = trainer.knowledge.dropped_updates()
+        report.click_outage = trainer.guard.ongoing
+        return Outgoing(
+            self._topics.control, control.TRAINER_KEY, msgspec.msgpack.encode(report), 0
+        )
 
-    def _restore(self) -> list[Cursor]:
-        """An older checkpoint loses nothing: the examples since the oldest are all kept."""
-        named = self.report.checkpoints
-        while named:
-            newest = named[-1]
-            if len(newest.cursors) != self._layout.partitions:
+    def _check_examples(self, cursors: list[Cursor]) -> None:
+        topic, partitions = self._topics.examples, self._layout.partitions
+        if len(cursors) != partitions:
+            raise FreshrankError(
+                f"the model was trained with {len(cursors)} partitions, and the topics now have "
+                f"{partitions}. Users cannot move between them; start afresh with another --prefix."
+            )
+        ranges = offset_ranges(self._settings, [(topic, n) for n in range(partitions)])
+        for (_, number), held in ranges.items():
+            if not held.start <= cursors[number].offset <= held.stop:
                 raise FreshrankError(
-                    f"the model was trained with {len(newest.cursors)} partitions, and the topics "
-                    f"now have {self._layout.partitions}; start afresh with another --prefix"
+                    f"the checkpoint goes on from offset {cursors[number].offset} of {topic} "
+                    f"partition {number}, which Kafka no longer holds. That topic must have "
+                    "retention.ms=-1; start afresh with another --prefix."
                 )
-            moved = self._folder / Path(newest.path).name
-            try:
-                path = moved if moved.exists() else Path(newest.path)
-                checkpoint.restore(self._trainer, path, newest.checksum)
-            except FreshrankError as error:
-                if len(named) == 1:
-                    raise
-                _log.error("Trying an older checkpoint: %s", error)
-                named.pop()
-            else:
-                return newest.cursors
-        return [Cursor()] * self._layout.partitions
 
-    async def _trim(self, before: dict[tuple[str, int], int]) -> None:
-        try:
-            await asyncio.to_thread(trim, self._settings, before)
-        except FreshrankError as error:
-            _log.warning("Old records stay until the next try: %s", error)
+    async def _resume_holding(self) -> None:
+        """Learn what is being served, since the checkpoint is not it."""
+        self._gate.holding, versions = True, Versions(self._trainer.knowledge)
+        async with Follower(self._settings, self._topics.models) as models:
+            async for records in models.catch_up():
+                for version in versions.read(records):
+                    self._gate.serve(version.rows, whole=version.whole)

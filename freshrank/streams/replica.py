@@ -1,30 +1,38 @@
-"""What a worker copies from topics that it reads whole: the model, and the catalogue."""
+"""What a process copies from topics that it reads whole: the model, and the catalogue."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
+from typing import NamedTuple
 
 from aiokafka import ConsumerRecord
 
 from freshrank.core.knowledge import Knowledge
 from freshrank.decoding import BadRecordError, decode_item
+from freshrank.formats import decode
 from freshrank.models import tables
 from freshrank.state.catalogue import Catalogue
 from freshrank.streams import wire
 
 
-class Replica:
-    """Applies each whole version, if it is a snapshot or builds on the version held."""
+class Version(NamedTuple):
+    number: int
+    rows: tables.Snapshot
+    whole: bool
 
-    def __init__(self, knowledge: Knowledge) -> None:
-        self._knowledge = knowledge
+
+class Versions:
+    """Puts chunks together into each snapshot, and each delta that builds on the last version."""
+
+    def __init__(self, fitting: Knowledge) -> None:
+        self._fitting = fitting
         self._chunks: list[wire.ModelChunk] = []
+        self._last: int | None = None
 
-    def read(self, records: Iterable[ConsumerRecord]) -> None:
-        knowledge = self._knowledge
+    def read(self, records: Iterable[ConsumerRecord]) -> Iterator[Version]:
         for record in records:
-            chunk = wire.decode(record.value, wire.ModelChunk, record.topic)
+            chunk = decode(record.value, wire.ModelChunk, record.topic)
             if chunk.index == 0:
                 self._chunks = []
             elif chunk.index != len(self._chunks) or chunk.version != self._chunks[0].version:
@@ -32,26 +40,33 @@ class Replica:
             self._chunks.append(chunk)
             if len(self._chunks) == chunk.count:
                 chunks, self._chunks = self._chunks, []
-                if chunk.base in (None, knowledge.version):
-                    knowledge.check_shape(chunk.shape, f"the model on {record.topic}")
-                    rows = wire.decode_model(chunks)
-                    tables.load(knowledge.served_tables(), rows, whole=chunk.base is None)
-                    knowledge.version = chunk.version
+                if chunk.base in (None, self._last):
+                    self._fitting.check_shape(chunk.shape, f"the model on {record.topic}")
+                    self._last = chunk.version
+                    yield Version(chunk.version, wire.decode_model(chunks), chunk.base is None)
+
+
+class Replica:
+    def __init__(self, knowledge: Knowledge) -> None:
+        self._knowledge = knowledge
+        self._versions = Versions(knowledge)
+
+    def read(self, records: Iterable[ConsumerRecord]) -> None:
+        for version in self._versions.read(records):
+            tables.load(self._knowledge.served_tables(), version.rows, whole=version.whole)
+            self._knowledge.version = version.number
 
 
 def read_items(
     catalogue: Catalogue, records: Iterable[ConsumerRecord]
 ) -> list[tuple[ConsumerRecord, BadRecordError]]:
     """Update the catalogue, and return the records that it could not use."""
+    partitions = [list(own) for _, own in groupby(records, attrgetter("partition"))]
     refused = []
     # Kafka's timestamps tell which items are new, across partitions; offsets decide the rest.
-    for record in heapq.merge(*_by_partition(records), key=attrgetter("timestamp")):
+    for record in heapq.merge(*partitions, key=attrgetter("timestamp")):
         try:
             catalogue.update(decode_item(record.key, record.value))
         except BadRecordError as reason:
             refused.append((record, reason))
     return refused
-
-
-def _by_partition(records: Iterable[ConsumerRecord]) -> list[list[ConsumerRecord]]:
-    return [list(own) for _, own in groupby(records, attrgetter("partition"))]

@@ -33,7 +33,13 @@ class Sender:
         self._queued_bytes = 0
         self._closed = False
 
-    def send(self, topic: str, key: str, value: bytes) -> None:
+    def send(
+        self,
+        topic: str,
+        key: str,
+        value: bytes | None,
+        headers: list[tuple[str, bytes]] | None = None,
+    ) -> None:
         """Queue a record, stamped with the wall time. If this raises, it was not queued."""
         with self._lock:
             if self._closed:
@@ -45,11 +51,11 @@ class Sender:
                 if topic not in self._partitions:
                     self._partitions[topic] = len(producer.partitions_for(topic))
                 partition = partition_of(key, self._partitions[topic])
-                future = producer.send(topic, value, key.encode(), partition=partition)
+                future = producer.send(topic, value, key.encode(), headers, partition=partition)
             except KafkaError as error:
                 raise FreshrankError(f"cannot send to Kafka at {self._address}: {error}") from error
             future.add_errback(self._failures.append)
-            self._queued_bytes += len(value) + _BYTES_PER_FUTURE
+            self._queued_bytes += len(value or b"") + _BYTES_PER_FUTURE
 
     def flush(self) -> None:
         """Wait until the broker has every record queued so far."""

@@ -14,7 +14,8 @@ from freshrank.config import Settings
 from freshrank.core.partition import Partition
 from freshrank.errors import FreshrankError
 from freshrank.events import keys_of
-from freshrank.formats import FORMAT
+from freshrank.examples import Examples
+from freshrank.formats import FORMAT, decode
 from freshrank.state.history import Present
 from freshrank.state.store import Store
 from freshrank.streams import changelog, control, wire
@@ -39,7 +40,7 @@ class Shard:
         self._committed_bookmark = store.get(_BOOKMARK_KEY)
         bookmark = Bookmark(FORMAT)
         if self._committed_bookmark:
-            bookmark = wire.decode(self._committed_bookmark, Bookmark, self._topics.changelog)
+            bookmark = decode(self._committed_bookmark, Bookmark, self._topics.changelog)
         self._reconcile(bookmark)
         self._partition = Partition(store, settings, number, layout.partitions)
         self.inputs = Inputs(settings, layout, number, bookmark, self._partition.progress.clock)
@@ -49,7 +50,9 @@ class Shard:
     @classmethod
     async def open(cls, settings: Settings, layout: Layout, number: int, folder: Path) -> Self:
         topics = layout.topics
-        writer = Writer(settings, topics.name(f"worker-{number}"), _TRANSACTION_TIMEOUT_S)
+        writer = Writer(
+            settings, topics.name(f"worker-{number}"), topics.workers, _TRANSACTION_TIMEOUT_S
+        )
         store = None
         try:
             await writer.fence()
@@ -82,6 +85,9 @@ class Shard:
         events, records = self.inputs.release()
         quiet_ms = merge.quiet_ms()
         examples = self._partition.apply(events, merge.clock, quiet_ms or 0)
+        if users := self.inputs.pop_forgotten():
+            examples = Examples.merged([examples, self._partition.forget(users)])
+            records += (Outgoing(topics.scores, user.encode(), None) for user in users)
 
         state = merge.clock, quiet_ms is not None
         if len(examples.steps) or state != self._announced:
@@ -94,15 +100,13 @@ class Shard:
             changes[_BOOKMARK_KEY] = self._committed_bookmark = encoded
         records += (Outgoing(topics.changelog, *change, self.number) for change in changes.items())
 
-        if (
-            records
-            or time.monotonic() - self._owned_at > self._settings.session_timeout.seconds / 3
-        ):
+        proof_age_s = time.monotonic() - self._owned_at
+        if records or proof_age_s > self._settings.session_timeout.seconds / 3:
             report = msgspec.msgpack.encode(self._report(bookmark))
             records.append(Outgoing(topics.control, control.partition_key(self.number), report, 0))
         return records
 
-    async def commit(self, records: list[Outgoing], group: str) -> None:
+    async def commit(self, records: list[Outgoing]) -> None:
         """Kafka first, then the disk. If this raises, the shard must be closed and opened anew.
 
         1. One transaction holds the examples, the changed users, the offsets and dead letters.
@@ -113,7 +117,7 @@ class Shard:
         started = time.monotonic()
         offsets = self._offsets(self.inputs.bookmark())
         consumed = {TopicPartition(topic, self.number): at for topic, at in offsets.items()}
-        ends = await self._writer.commit(records, group, consumed if len(records) > 1 else {})
+        ends = await self._writer.commit(records, consumed if len(records) > 1 else {})
         self._owned_at = started
         if self._store.uncommitted:
             changelog.commit_locally(self._store, ends[self._topics.changelog])
@@ -126,7 +130,13 @@ class Shard:
         skipped = progress.skipped | ({"expired": bookmark.expired} if bookmark.expired else {})
         offsets = self._offsets(bookmark)
         return control.PartitionReport(
-            FORMAT, control.now_ms(), offsets, progress.users, skipped, bookmark.dead_letters
+            FORMAT,
+            control.now_ms(),
+            offsets,
+            progress.users,
+            skipped,
+            bookmark.dead_letters,
+            len(bookmark.forgetting),
         )
 
     def _reconcile(self, bookmark: Bookmark) -> None:

@@ -5,12 +5,10 @@ from collections import Counter
 import msgspec
 
 from freshrank.config import Settings
-from freshrank.core.progress import Learned, Tally
-from freshrank.streams.control import Reports, now_ms, partition_key
-from freshrank.streams.reading import read
+from freshrank.core.progress import Learned
+from freshrank.formats import FORMAT
+from freshrank.streams.control import TrainerReport, partition_key, read_control
 from freshrank.streams.topics import Topics, admin_client, offset_ranges
-
-_ALIVE_SESSIONS = 2
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -28,12 +26,16 @@ class Status(msgspec.Struct, frozen=True):
     partitions: int
     live_partitions: int
     live_trainer: bool
+    paused: bool
+    held: bool
+    click_outage: bool
+    dropped_updates: int
+    drifts: int
+    last_drift_ms: int | None
 
 
 def read_status(settings: Settings) -> Status:
-    topics, reports = Topics.under(settings.prefix), Reports()
-    for record in read(settings, topics.control):
-        reports.note(topics.control, record.key, record.value)
+    topics, reports = Topics.under(settings.prefix), read_control(settings)
     with admin_client(settings) as admin:
         partitions = len(admin.describe_topics([topics.impressions])[0]["partitions"])
     inputs = topics.impressions, topics.clicks, topics.dislikes
@@ -43,23 +45,27 @@ def read_status(settings: Settings) -> Status:
         report = reports.partitions.get(partition_key(number))
         lag += max(held.stop - max(report.offsets[topic] if report else 0, held.start), 0)
 
-    trainer, workers = reports.trainer, reports.partitions.values()
-    tally = trainer.tally if trainer else Tally()
-    skipped: Counter[str] = Counter()
+    trainer = reports.trainer or TrainerReport(FORMAT, written_ms=0, shape={})
+    workers, skipped = reports.partitions.values(), Counter(trainer.tally.skipped)
     for worker in workers:
         skipped.update(worker.skipped)
-    alive_since = now_ms() - _ALIVE_SESSIONS * settings.session_timeout
     return Status(
-        learned=tally.learned,
+        learned=trainer.tally.learned,
         skipped=dict(skipped),
-        dead_letters=sum(report.dead_letters for report in [*workers, trainer] if report),
-        model_version=trainer.version if trainer else 0,
-        model=trainer.shape["model"] if trainer else None,
-        log_loss=tally.log_loss,
-        open_impressions=trainer.open_impressions if trainer else 0,
+        dead_letters=trainer.dead_letters + sum(worker.dead_letters for worker in workers),
+        model_version=trainer.version,
+        model=trainer.shape.get("model"),
+        log_loss=trainer.tally.log_loss,
+        open_impressions=trainer.open_impressions,
         users=sum(worker.users for worker in workers),
         lag=lag,
         partitions=partitions,
-        live_partitions=sum(worker.written_ms > alive_since for worker in workers),
-        live_trainer=trainer is not None and trainer.written_ms > alive_since,
+        live_partitions=sum(worker.is_recent(settings) for worker in workers),
+        live_trainer=trainer.is_recent(settings),
+        paused=reports.paused,
+        held=trainer.held,
+        click_outage=trainer.click_outage,
+        dropped_updates=trainer.dropped_updates,
+        drifts=trainer.drifts,
+        last_drift_ms=trainer.last_drift_ms,
     )

@@ -23,6 +23,12 @@ TOMBSTONE_RETENTION_MS = 7 * _DAY_MS
 # The largest record batch on `examples`, `models`, the changelog and `control`.
 MAX_INTERNAL_BYTES = 8 * _MIB
 CONNECT_TIMEOUT_MS = 8000
+# On a tombstone in `users`, this header asks for the user's whole state to be erased.
+FORGET_HEADER = "freshrank-forget"
+
+
+class KafkaUnavailableError(FreshrankError):
+    """A request failed. A command gives up; a running process tries again."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,16 @@ class Topics:
         return self.prefix + base
 
     @property
+    def workers(self) -> str:
+        """The workers' consumer group."""
+        return self.name("freshrank-workers")
+
+    @property
+    def trainers(self) -> str:
+        """The trainers' consumer group."""
+        return self.name("freshrank-trainers")
+
+    @property
     def by_user(self) -> tuple[str, ...]:
         """The topics in which one partition number must mean one set of users."""
         inputs = self.impressions, self.clicks, self.dislikes, self.users
@@ -100,7 +116,7 @@ def admin_client(settings: Settings) -> Iterator[KafkaAdminClient]:
             reconnect_backoff_max_ms=1000,
         )
     except (KafkaError, OSError, ValueError) as error:
-        raise FreshrankError(
+        raise KafkaUnavailableError(
             f"no Kafka broker answers at {settings.kafka!r}; check the address (--kafka "
             "HOST:PORT), or start a local one with `freshrank broker`"
         ) from error
@@ -108,7 +124,7 @@ def admin_client(settings: Settings) -> Iterator[KafkaAdminClient]:
         try:
             yield admin
         except KafkaError as error:
-            raise FreshrankError(
+            raise KafkaUnavailableError(
                 f"a request to Kafka at {settings.kafka} failed: {error}"
             ) from error
 
@@ -165,6 +181,8 @@ def _configs(topics: Topics) -> dict[str, dict[str, object]]:
     # Kafka never compacts or deletes the open segment, and by default that takes 1 GiB or a week.
     segments: dict[str, object] = {"segment.bytes": 64 * _MIB, "segment.ms": 60 * _MINUTE_MS}
     compacted = segments | {"cleanup.policy": "compact"}
+    # Compaction alone would keep a key for every user and item there has ever been.
+    fading = segments | {"cleanup.policy": "compact,delete", "retention.ms": 30 * _DAY_MS}
     large = {"max.message.bytes": MAX_INTERNAL_BYTES}
     # The trainer trims these two, since only it knows what a restart still needs.
     kept = (
@@ -177,8 +195,8 @@ def _configs(topics: Topics) -> dict[str, dict[str, object]]:
         topics.dead_letters: {},
         topics.items: compacted,
         topics.users: compacted,
-        topics.scores: compacted,
-        topics.item_stats: compacted,
+        topics.scores: fading,
+        topics.item_stats: fading,
         topics.examples: kept,
         topics.models: kept,
         topics.changelog: compacted | large | {"delete.retention.ms": TOMBSTONE_RETENTION_MS},

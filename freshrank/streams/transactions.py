@@ -9,10 +9,11 @@ from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.errors import KafkaError
 
 from freshrank.config import Settings
-from freshrank.streams.topics import MAX_INTERNAL_BYTES
+from freshrank.streams.topics import MAX_INTERNAL_BYTES, KafkaUnavailableError
 
 # What can go wrong between a role and Kafka. The answer is always to reload the committed state.
-KAFKA_TROUBLE = (KafkaError, TimeoutError)
+KAFKA_TROUBLE = (KafkaError, KafkaUnavailableError, TimeoutError)
+RETRY_S = 2.0
 
 
 class Outgoing(NamedTuple):
@@ -23,7 +24,10 @@ class Outgoing(NamedTuple):
 
 
 class Writer:
-    def __init__(self, settings: Settings, transactional_id: str, timeout_s: int) -> None:
+    def __init__(
+        self, settings: Settings, transactional_id: str, group: str, timeout_s: int
+    ) -> None:
+        self._group = group
         self._timeout_s = timeout_s
         self._producer = AIOKafkaProducer(
             bootstrap_servers=settings.kafka,
@@ -41,10 +45,7 @@ class Writer:
             await self._producer.start()
 
     async def commit(
-        self,
-        records: Iterable[Outgoing],
-        group: str,
-        consumed: Mapping[TopicPartition, int],
+        self, records: Iterable[Outgoing], consumed: Mapping[TopicPartition, int]
     ) -> dict[str, int]:
         """Return the offset after the last record, by topic. If this raises, close the writer.
 
@@ -58,13 +59,20 @@ class Writer:
                 for record in records
             ]
             if consumed:
-                await producer.send_offsets_to_transaction(dict(consumed), group)
+                await producer.send_offsets_to_transaction(dict(consumed), self._group)
             # aiokafka would commit a transaction even though one of its sends had failed.
             written = await asyncio.gather(*sends)
             await producer.commit_transaction()
         return {record.topic: record.offset + 1 for record in written}
 
     async def close(self) -> None:
-        with suppress(*KAFKA_TROUBLE):
-            await asyncio.wait_for(self._producer.stop(), 2)
-        await self._producer.client.close()
+        await abandon(self._producer)
+
+
+async def abandon(producer: AIOKafkaProducer) -> None:
+    """Stop at once. `stop` would first wait for the broker to take whatever is queued."""
+    with suppress(*KAFKA_TROUBLE):
+        await asyncio.wait_for(producer.stop(), 1)
+    with suppress(*KAFKA_TROUBLE):
+        await asyncio.wait_for(producer._sender.close(), 1)
+    await producer.client.close()

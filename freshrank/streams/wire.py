@@ -1,7 +1,7 @@
 """The messages on `examples` and `models`: columns as raw bytes inside MessagePack."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -10,29 +10,11 @@ import safetensors.numpy
 from freshrank.columns import flatten, unflatten
 from freshrank.errors import FreshrankError
 from freshrank.examples import Examples
-from freshrank.formats import FORMAT, check_format
+from freshrank.formats import FORMAT, Versioned, decode
 from freshrank.models.tables import Snapshot
 
 _MAX_STEPS = 4096
 _MAX_BYTES = 4 << 20
-
-Message = TypeVar("Message")
-
-
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-def decode(raw: bytes | None, kind: type[Message], source: str) -> Message:
-    """Any stored or internal message. Its format is checked before the rest is looked at."""
-    try:
-        check_format(msgspec.msgpack.decode(raw or b"", type=_Versioned).format, source)
-        return msgspec.msgpack.decode(raw or b"", type=kind)
-    except msgspec.DecodeError as error:
-        raise FreshrankError(
-            f"{source} holds a record that freshrank did not write ({error}); "
-            "if the topic belongs to something else, choose another --prefix"
-        ) from error
 
 
 class Announced(NamedTuple):
@@ -43,7 +25,7 @@ class Announced(NamedTuple):
     idle: bool  # none is on its way
 
 
-class _ExamplesMessage(_Versioned):
+class _ExamplesMessage(Versioned):
     clock: int
     idle: bool
     history: int
@@ -84,7 +66,7 @@ def decode_examples(raw: bytes | None, history: int, topic: str) -> Announced:
     return Announced(Examples(steps, views, message.item_names), message.clock, message.idle)
 
 
-class ModelChunk(_Versioned):
+class ModelChunk(Versioned):
     """Part of one version: its changed rows since `base` or, with no base, all of its rows."""
 
     version: int

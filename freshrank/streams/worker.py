@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 import time
 from collections.abc import Coroutine
 from pathlib import Path
@@ -22,11 +23,10 @@ from freshrank.streams.inputs import kinds_by_topic
 from freshrank.streams.replica import Replica, read_items
 from freshrank.streams.shard import Shard
 from freshrank.streams.topics import Layout
-from freshrank.streams.transactions import KAFKA_TROUBLE
+from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, abandon
 
 _USERS_AT_ONCE = 32
 _SCORING_SHARE_WHEN_BEHIND = 0.1
-_RETRY_S = 2.0
 _PUBLISH_TIMEOUT_S = 10
 _log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Worker:
     exclusive = False
 
     def __init__(self, settings: Settings, layout: Layout, folder: Path) -> None:
-        self.group = layout.topics.name("freshrank-workers")
+        self.group = layout.topics.workers
         self.topics = tuple(kinds_by_topic(layout.topics))
         self._settings = settings
         self._layout = layout
@@ -46,16 +46,13 @@ class Worker:
         self._scorer = Scorer(settings, knowledge, self._catalogue)
         self._items = Follower(settings, layout.topics.items)
         self._models = Follower(settings, layout.topics.models)
-        self._publisher = AIOKafkaProducer(
-            bootstrap_servers=settings.kafka, enable_idempotence=True, max_batch_size=256 * 1024
-        )
+        self._producer: AIOKafkaProducer | None = None
         self._assigned: set[int] = set()
         self._shards: dict[int, Shard] = {}
         self._scored_at: dict[int, float] = {}
         self._open_after = self._score_after = self._commit_after = 0.0
 
     async def start(self) -> None:
-        await self._publisher.start()
         await self._items.start()
         await self._models.start()
         async for records in self._items.catch_up():
@@ -73,6 +70,10 @@ class Worker:
     async def assign(self, partitions: set[int]) -> None:
         self._assigned = partitions
         await self._drop(self._shards.keys() - partitions)
+        # A copy that nobody keeps up to date would outlive the erasure of its users.
+        for folder in self._folder.glob("partition-*"):
+            if int(folder.name.removeprefix("partition-")) not in partitions:
+                await asyncio.to_thread(shutil.rmtree, folder)
 
     async def handle(self, bundle: Bundle) -> None:
         try:
@@ -86,15 +87,27 @@ class Worker:
                 await self._commit()
         except KAFKA_TROUBLE as trouble:
             _log.warning("Reloading the committed state after trouble with Kafka: %r", trouble)
-            await self._drop(set(self._shards))
-            self._open_after = time.monotonic() + _RETRY_S
+            await self._let_go()
+            self._open_after = time.monotonic() + RETRY_S
 
-    async def close(self) -> None:
-        """Events that were read but not committed stay in Kafka for the next owner."""
+    async def close(self, *, drain: bool) -> None:
+        """Events that the clock has not reached stay in Kafka, for the next owner."""
+        try:
+            if drain:
+                await self._commit()
+        except KAFKA_TROUBLE as trouble:
+            _log.warning("The next owner will begin at the commit before: %r", trouble)
+        finally:
+            await self._let_go()
+            await self._items.stop()
+            await self._models.stop()
+
+    async def _let_go(self) -> None:
+        """The producer goes too, so that no list it still holds can land after a newer one."""
         await self._drop(set(self._shards))
-        await self._items.stop()
-        await self._models.stop()
-        await self._publisher.stop()
+        producer, self._producer = self._producer, None
+        if producer:
+            await abandon(producer)
 
     async def _open_assigned(self) -> None:
         missing = sorted(self._assigned - self._shards.keys())
@@ -134,7 +147,10 @@ class Worker:
                 room -= len(chosen[shard])
         if not chosen:
             return
-        await self._publish(await asyncio.to_thread(self._rank, chosen))
+        rankings = await asyncio.to_thread(self._rank, chosen)
+        if not all(shard.may_publish for shard in chosen):
+            return  # a process that was frozen while it ranked may have lost its partitions
+        await self._publish(rankings)
         now = time.monotonic()
         for shard, users in chosen.items():
             shard.inputs.queue.served(users, now)
@@ -144,17 +160,20 @@ class Worker:
 
     def _rank(self, chosen: dict[Shard, list[str]]) -> list[Ranking]:
         present = concat([shard.present(users) for shard, users in chosen.items()])
-        rankings = self._scorer.rank([u for users in chosen.values() for u in users], present)
-        # A process that was frozen while it ranked may have lost its partitions meanwhile.
-        if not all(shard.may_publish for shard in chosen):
-            raise TimeoutError("ranking outlasted the session")
-        return rankings
+        return self._scorer.rank([user for users in chosen.values() for user in users], present)
 
     async def _publish(self, rankings: list[Ranking]) -> None:
         topic = self._layout.topics.scores
         async with asyncio.timeout(_PUBLISH_TIMEOUT_S):
+            if self._producer is None:
+                self._producer = AIOKafkaProducer(
+                    bootstrap_servers=self._settings.kafka,
+                    enable_idempotence=True,
+                    max_batch_size=256 * 1024,
+                )
+                await self._producer.start()
             sends = [
-                await self._publisher.send(topic, msgspec.json.encode(one), one.user.encode())
+                await self._producer.send(topic, msgspec.json.encode(one), one.user.encode())
                 for one in rankings
             ]
             await asyncio.gather(*sends)
@@ -162,7 +181,7 @@ class Worker:
     async def _commit(self) -> None:
         self._commit_after = time.monotonic() + self._settings.commit_interval.seconds
         changed = await asyncio.to_thread(lambda: [(s, s.advance()) for s in self._shards.values()])
-        await _all([shard.commit(records, self.group) for shard, records in changed if records])
+        await _all([shard.commit(records) for shard, records in changed if records])
 
 
 async def _all(steps: list[Coroutine[Any, Any, None]]) -> None:

@@ -13,7 +13,7 @@ from freshrank.streams.topics import partition_of
 from tests.simulated_log import simulated_log, totals
 
 
-def send(deployment, log, name="log.csv"):
+def send_by_command(deployment, log, name="log.csv"):
     log.write_csv(name)
     sent = deployment.command("send", name, "--feedback-delay", "500ms")
     assert sent.returncode == 0, sent.stderr
@@ -27,20 +27,20 @@ def test_a_log_is_learned_exactly_once_through_a_kill_and_a_lost_disk(deployment
     log = simulated_log(6000)
     first, second, third = log[:2000], log[2000:4000], log[4000:]
     deployment.start()
-    send(deployment, first)
+    send_by_command(deployment, first)
     deployment.wait_for(lambda: deployment.status().learned.impressions)
-    send(deployment, second)
+    deployment.send(second)
     deployment.kill()
     for partition in (deployment.folder / "main").glob("partition-[01]"):
         shutil.rmtree(partition)
-    send(deployment, third)
+    deployment.send(third)
     deployment.start()
 
     status = deployment.wait_until_learned(*totals(log))
     assert not any(status.skipped.values())
     assert (status.users, status.dead_letters) == (80, 0)
 
-    send(deployment, log[:2000])  # the same file, so the same ids
+    deployment.send(log[:2000])  # the same file, so the same ids
     deployment.wait_for(lambda: sum(deployment.status().skipped.values()) == sum(totals(first)))
     deployment.wait_until_learned(*totals(log))
     assert deployment.stop() == 0
@@ -49,7 +49,7 @@ def test_a_log_is_learned_exactly_once_through_a_kill_and_a_lost_disk(deployment
 @pytest.mark.parametrize("model", get_args(ModelName))
 def test_a_backlog_is_learned_and_the_workers_serve_what_was_learned(deployment, model):
     log = simulated_log(5000)
-    send(deployment, log)
+    deployment.send(log)
     deployment.start(model=model, learned_retrieval=model == "dfn", top_k=60)
     status = deployment.wait_until_learned(*totals(log))
     assert status.log_loss < 0.64

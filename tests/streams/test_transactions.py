@@ -10,15 +10,13 @@ from freshrank.streams.transactions import Outgoing, Writer
 
 
 async def committed(settings, topic):
-    follower = Follower(settings, topic)
-    await follower.start()
-    values = [record.value async for records in follower.catch_up() for record in records]
-    await follower.stop()
-    return values
+    async with Follower(settings, topic) as follower:
+        whole = follower.catch_up(past_open_transactions=True)
+        return [record.value async for records in whole for record in records]
 
 
 async def holder(settings):
-    writer = Writer(settings, f"{settings.prefix}-id", timeout_s=10)
+    writer = Writer(settings, f"{settings.prefix}-id", "group", timeout_s=10)
     await writer.fence()
     return writer
 
@@ -28,11 +26,11 @@ def test_a_new_holder_fences_the_old_one(deployment):
 
     async def scenario():
         old = await holder(settings)
-        await old.commit([Outgoing(topic, None, b"first", 0)], "group", {})
+        await old.commit([Outgoing(topic, None, b"first", 0)], {})
         new = await holder(settings)
         with pytest.raises(ProducerFenced):
-            await old.commit([Outgoing(topic, None, b"zombie", 0)], "group", {})
-        await new.commit([Outgoing(topic, None, b"second", 0)], "group", {})
+            await old.commit([Outgoing(topic, None, b"zombie", 0)], {})
+        await new.commit([Outgoing(topic, None, b"second", 0)], {})
         await old.close()
         await new.close()
         return await committed(settings, topic)
@@ -47,7 +45,7 @@ def test_one_refused_record_hides_the_whole_transaction(deployment):
     async def scenario():
         writer = await holder(settings)
         with pytest.raises(KafkaError):
-            await writer.commit([Outgoing(topics.examples, None, b"half", 0), keyless], "group", {})
+            await writer.commit([Outgoing(topics.examples, None, b"half", 0), keyless], {})
         await writer.close()
         await (await holder(settings)).close()
         return await committed(settings, topics.examples)

@@ -69,10 +69,6 @@ class UniRec:
         if len(known):
             self._step(take(clicks, known))
 
-    def drop_waiting(self) -> None:
-        """For when the tables are rolled back, and these clicks will come again."""
-        self._waiting = []
-
     def queries(self, histories: Histories) -> Tensor:
         """An item's score for each user is query·vector + log prior. Changes nothing."""
         sequences = self._sequences(histories).trimmed()

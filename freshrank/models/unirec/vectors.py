@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from freshrank.columns import Array
-from freshrank.models.optimisers import TensorTable
+from freshrank.models.optimisers import TensorTable, finite_rows
 from freshrank.models.tables import CHANGED, Table
 from freshrank.models.unirec.inputs import NO_SLOT
 
@@ -53,7 +53,7 @@ class ItemVectors:
 
     def step(self, borrowed: Borrowed) -> None:
         assert borrowed.values.grad is not None
-        slots, gradient = borrowed.slots[1:], borrowed.values.grad[1:]
+        slots, gradient = borrowed.slots[1:], finite_rows(borrowed.values.grad[1:])
         rows = torch.as_tensor(slots, device=gradient.device)
         sums = (self._sums.values[rows] + gradient.square().mean(1)).clamp_(max=MAX_SUM)
         self._sums.values[rows] = sums

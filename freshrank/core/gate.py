@@ -1,0 +1,49 @@
+"""Keeps a model that is clearly worse than the one being served from reaching the workers."""
+
+import numpy as np
+
+from freshrank.columns import Array, length
+from freshrank.config import Settings
+from freshrank.core.trainer import Labelled
+from freshrank.models import tables
+from freshrank.models.base import Model
+from freshrank.models.registry import build_model
+
+MIN_ROWS = 64
+WORSE_BY = 0.1  # of the served model's loss
+STANDARD_ERRORS = 3.0
+
+
+class Gate:
+    """Holds a copy of the served ranker, and tries both on the latest labelled impressions.
+
+    The candidate has trained on those rows, so a healthy one wins easily. What the gate catches is
+    a model that has diverged; one that has faithfully learned wrong labels takes a rollback.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._served = build_model(settings, "cpu")
+        self.holding = False
+
+    def serve(self, rows: tables.Snapshot, *, whole: bool) -> None:
+        served = {name: table for name, table in self._served.tables().items() if table.served}
+        tables.load(tables.prefixed("model", served), rows, whole=whole)
+
+    def judge(self, candidate: Model, recent: Labelled) -> None:
+        """With too few rows to tell, the last verdict stands."""
+        if not length(recent):
+            return
+        own, served = _losses(candidate, recent), _losses(self._served, recent)
+        excess = own - served
+        if not np.isfinite(own).all():
+            self.holding = True
+        elif len(excess) >= MIN_ROWS:
+            noise = STANDARD_ERRORS * excess.std() / np.sqrt(len(excess))
+            self.holding = bool(excess.mean() > max(WORSE_BY * served.mean(), noise))
+
+
+def _losses(model: Model, recent: Labelled) -> Array:
+    scores = model.rescore(recent.shown.batch, recent.shown.notes)
+    p = np.column_stack([scores.p_click, scores.p_dislike])
+    losses: Array = -np.log(np.where(recent.labels, p, 1 - p)).sum(1)
+    return losses

@@ -1,0 +1,94 @@
+"""An operator's commands. Each goes through Kafka, and returns once it is reported done."""
+
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import closing
+
+import msgspec
+
+from freshrank.config import Settings
+from freshrank.errors import FreshrankError
+from freshrank.formats import FORMAT
+from freshrank.streams import control
+from freshrank.streams.control import CheckpointName, Control, read_control
+from freshrank.streams.sending import Sender
+from freshrank.streams.topics import FORGET_HEADER, ensure_topics, offset_ranges, partition_of
+
+_PATIENCE_S = 120
+
+
+def set_paused(settings: Settings, paused: bool) -> bool:
+    """Whether a trainer has confirmed it. One that is not running obeys when it starts."""
+    trainer = read_control(settings).trainer
+    _order(settings, control.PAUSE_KEY, control.Pause(FORMAT, paused))
+    if not trainer or not trainer.is_recent(settings):
+        return False
+    return _wait(settings, lambda now: now.trainer is not None and now.trainer.paused == paused)
+
+
+def kept_versions(settings: Settings) -> list[CheckpointName]:
+    """The versions that a rollback can return to, the oldest first."""
+    trainer = read_control(settings).trainer
+    return [name for name in trainer.checkpoints if not name.held] if trainer else []
+
+
+def roll_back(settings: Settings, version: int | None) -> CheckpointName:
+    """With no `version`, to the newest that had learned less than the model has now."""
+    trainer = read_control(settings).trainer
+    if not trainer or not trainer.is_recent(settings):
+        raise FreshrankError("no trainer is running, and a rollback needs one; start `run` first")
+    kept = kept_versions(settings)
+    earlier = [name for name in kept if name.impressions < trainer.tally.learned.impressions]
+    fitting = earlier if version is None else [name for name in kept if name.version == version]
+    if not fitting:
+        wanted = "no earlier version" if version is None else f"no version {version}"
+        raise FreshrankError(f"{wanted} is kept; `freshrank rollback --list` shows those that are")
+
+    command = control.Rollback(FORMAT, uuid.uuid4().hex, fitting[-1].version)
+    _order(settings, control.ROLLBACK_KEY, command)
+
+    def answered(now: Control) -> bool:
+        if not now.trainer or now.trainer.last_rollback != command.id:
+            return False
+        if now.trainer.rollback_error:
+            raise FreshrankError(f"nothing was rolled back: {now.trainer.rollback_error}")
+        return True
+
+    if not _wait(settings, answered):
+        raise FreshrankError("the trainer has not answered yet; it will roll back when it does")
+    return fitting[-1]
+
+
+def forget(settings: Settings, user: str) -> bool:
+    """Whether a worker has confirmed it. One that is not running erases the user when it starts."""
+    before = read_control(settings)  # refuses a mistyped prefix, which must not look like success
+    layout = ensure_topics(settings)
+    topic, number = layout.topics.users, partition_of(user, layout.partitions)
+    with closing(Sender(settings)) as sender:
+        sender.send(topic, user, None, headers=[(FORGET_HEADER, b"")])
+    end, key = (
+        offset_ranges(settings, [(topic, number)])[topic, number].stop,
+        control.partition_key(number),
+    )
+
+    def erased(now: Control) -> bool:
+        return now.partitions[key].offsets[topic] >= end and not now.partitions[key].forgetting
+
+    is_running = key in before.partitions and before.partitions[key].is_recent(settings)
+    return is_running and _wait(settings, erased)
+
+
+def _order(settings: Settings, key: bytes, command: msgspec.Struct) -> None:
+    topic = ensure_topics(settings).topics.control
+    with closing(Sender(settings)) as sender:
+        sender.send(topic, key.decode(), msgspec.msgpack.encode(command))
+
+
+def _wait(settings: Settings, is_done: Callable[[Control], bool]) -> bool:
+    deadline = time.monotonic() + _PATIENCE_S
+    while not is_done(read_control(settings)):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.3)
+    return True

@@ -1,0 +1,177 @@
+"""One unbroken stretch as the trainer: from a checkpoint, to a stop or a lost transaction."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from aiokafka import ConsumerRecord, TopicPartition
+
+from freshrank.config import Settings
+from freshrank.core.backlog import Backlog
+from freshrank.core.checkpoint import UnreadableError
+from freshrank.core.drift import Drift
+from freshrank.core.trainer import Trainer
+from freshrank.decoding import BadRecordError
+from freshrank.state.catalogue import Catalogue
+from freshrank.streams import control, wire
+from freshrank.streams.dead_letters import dead_letter
+from freshrank.streams.faust_driver import Bundle
+from freshrank.streams.fetching import Follower
+from freshrank.streams.publisher import Publisher
+from freshrank.streams.replica import read_items
+from freshrank.streams.shelf import Shelf
+from freshrank.streams.topics import Layout
+
+_MAX_SHARE = 0.2  # of the trainer's time, for publishing and again for checkpoints
+_log = logging.getLogger(__name__)
+
+
+class _Chore:
+    """Work that is owed, done at an interval that stretches if the work is slow."""
+
+    def __init__(self, interval_s: float) -> None:
+        self.owed = False
+        self._interval_s = interval_s
+        self._after = time.monotonic() + interval_s
+
+    @property
+    def is_due(self) -> bool:
+        return self.owed and time.monotonic() >= self._after
+
+    @contextmanager
+    def doing(self) -> Iterator[None]:
+        started, self.owed = time.monotonic(), False
+        yield
+        self._after = started + max(self._interval_s, (time.monotonic() - started) / _MAX_SHARE)
+
+
+class Term:
+    def __init__(self, settings: Settings, layout: Layout, shelf: Shelf) -> None:
+        self._settings = settings
+        self._topics = layout.topics
+        self._catalogue = Catalogue()
+        self._items = Follower(settings, layout.topics.items)
+        self._commands = Follower(settings, layout.topics.control)
+        self._control = control.Control()
+        self._trainer = Trainer(settings, self._catalogue)
+        self._publisher = Publisher(settings, layout, shelf, self._trainer)
+        self._drift = Drift()
+        self._backlog = Backlog([], 0)
+        self._next: list[int] = []
+        self._refused: list[tuple[ConsumerRecord, BadRecordError]] = []
+        self._flushing = _Chore(settings.flush_interval.seconds)
+        self._publishing = _Chore(settings.publish_interval.seconds)
+        self._saving = _Chore(settings.checkpoint_interval.seconds)
+
+    async def begin(self) -> None:
+        await self._publisher.fence()
+        await self._commands.start()
+        async for records in self._commands.catch_up(past_open_transactions=True):
+            self._read_control(records)
+        last = self._control.trainer
+        cursors = await self._publisher.resume(last)
+        self._backlog = Backlog(cursors, self._settings.settle.seconds)
+        self._next = [cursor.offset for cursor in cursors]
+        await self._items.start()
+        async for records in self._items.catch_up():
+            self._read_items(records)
+        await self._publish(save=last is None)  # which proves at once that it can be saved
+        learned = f"{self._trainer.tally.learned.impressions:,}"
+        _log.info("Trainer ready: %s, %s impressions learned.", self._settings.model, learned)
+
+    def wanted(self) -> dict[TopicPartition, int]:
+        return {
+            TopicPartition(self._topics.examples, number): offset
+            for number, offset in enumerate(self._next)
+            if not self._backlog.is_full(number)
+        }
+
+    async def handle(self, bundle: Bundle) -> None:
+        self._read_items(await self._items.poll())
+        self._read_control(await self._commands.poll())
+        await self._obey()
+        await asyncio.to_thread(self._learn, bundle)
+        if self._saving.is_due:
+            await self.save()
+        elif self._publishing.is_due:
+            with self._publishing.doing():
+                await self._publish(save=False)
+        else:
+            await self._publisher.stay_alive()
+
+    async def save(self) -> None:
+        if self._saving.owed:
+            with self._saving.doing():
+                await self._publish(save=True)
+
+    async def close(self) -> None:
+        await self._publisher.close()
+        await self._items.stop()
+        await self._commands.stop()
+
+    def _learn(self, bundle: Bundle) -> None:
+        for (topic, number), fetched in bundle.slices.items():
+            if fetched.start == self._next[number]:
+                self._next[number] = fetched.end
+                for record in fetched.records:
+                    announced = wire.decode_examples(record.value, self._settings.history, topic)
+                    self._backlog.add(number, record.offset, *announced, bundle.fetched_at)
+                self._backlog.note_fetch(number, at_end=fetched.at_end, now=bundle.fetched_at)
+        if self._control.paused:
+            return
+        if examples := self._backlog.release():
+            was_out = self._trainer.guard.ongoing
+            self._trainer.learn(examples)
+            self._flushing.owed = self._publishing.owed = self._saving.owed = True
+            self._warn(was_out)
+        if self._flushing.is_due:
+            with self._flushing.doing():
+                self._trainer.flush()
+                self._publishing.owed = True
+
+    def _warn(self, was_out: bool) -> None:
+        report = self._publisher.report
+        if self._trainer.guard.ongoing and not was_out:
+            _log.error("Impressions flow but clicks have stopped. Learning waits for them.")
+        for before, after in self._drift.rises(self._trainer.last_losses):
+            report.drifts, report.last_drift_ms = report.drifts + 1, control.now_ms()
+            _log.warning("The click log-loss has drifted from %.4f to %.4f.", before, after)
+
+    async def _obey(self) -> None:
+        report, rollback = self._publisher.report, self._control.rollback
+        if report.paused != self._control.paused:
+            report.paused = self._control.paused
+            _log.info("Learning is paused." if report.paused else "Learning goes on.")
+            await self._publish(save=self._saving.owed)
+        if rollback and rollback.id != report.last_rollback:
+            report.last_rollback, report.rollback_error = rollback.id, ""
+            try:
+                await asyncio.to_thread(self._publisher.roll_back, rollback.version)
+                _log.info("Rolled back to the weights of version %d.", rollback.version)
+            except UnreadableError as error:
+                report.rollback_error = str(error)
+            await self._publish(save=not report.rollback_error)
+
+    def _read_control(self, records: list[ConsumerRecord]) -> None:
+        for record in records:
+            self._control.note(record.topic, record.key, record.value)
+
+    def _read_items(self, records: list[ConsumerRecord]) -> None:
+        checked = self._publisher.report.items_checked
+        for record, reason in read_items(self._catalogue, records):
+            if record.offset >= checked.get(record.partition, 0):
+                self._refused.append((record, reason))
+                self._publishing.owed = True
+
+    async def _publish(self, *, save: bool) -> None:
+        refused, self._refused = self._refused, []
+        for record, _ in refused:
+            self._publisher.report.items_checked[record.partition] = record.offset + 1
+        letters = [dead_letter(self._topics, record, reason) for record, reason in refused]
+        if save:
+            await asyncio.to_thread(self._trainer.flush)  # the version and its checkpoint agree
+            self._saving.owed = self._flushing.owed = False
+        self._publishing.owed = False
+        await self._publisher.publish(self._backlog.cursors(), letters, save=save)

@@ -1,0 +1,157 @@
+"""A seeded chaos run: simulated events flow while processes are killed, frozen and wiped."""
+
+import random
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from freshrank.columns import Ragged
+from freshrank.config import Duration, load_settings
+from freshrank.core.merge import in_order
+from freshrank.core.partition import USER_PREFIX, Partition
+from freshrank.embedded import as_events
+from freshrank.events import CLICK, DISLIKE, IMPRESSION, NEVER, keys_of
+from freshrank.messages import Feedback, Impression
+from freshrank.state.history import present
+from freshrank.state.record import MAX_SEQUENCE
+from freshrank.state.store import Store
+from freshrank.streams.reading import read
+from tests.simulated_log import simulated_log, totals
+
+ROLES = {"w1": "worker", "w2": "worker", "w3": "worker", "t1": "trainer", "t2": "trainer"}
+FAULTS = ("kill", "freeze", "wipe", "broker")
+_FEEDBACK_DELAY_MS = 700
+_EVENTS_PER_BURST = 200
+
+# Every process writes under transactional ids of its own, so that none can fence another.
+WITHOUT_FENCING = """
+import os
+from freshrank.cli import main
+from freshrank.streams.transactions import Writer
+create = Writer.__init__
+own = lambda id: f"{id}-{os.getpid()}"
+Writer.__init__ = lambda self, settings, id, *rest: create(self, settings, own(id), *rest)
+main()
+"""
+
+
+class Fault(NamedTuple):
+    kind: str
+    victim: str
+
+
+class Outcome(NamedTuple):
+    events: int
+    resent: int
+    users: int
+    status: object
+
+
+def random_faults(count, seed):
+    rng = random.Random(seed)
+    kinds = rng.choices(FAULTS, weights=(4, 3, 2, 1), k=count)
+    return [Fault(kind, rng.choice(list(ROLES)[: 3 if kind == "wipe" else 5])) for kind in kinds]
+
+
+def run(deployment, broker, rows, faults, *, seed=0, calm_s=3.0, **options):
+    """Raises AssertionError unless all was learned exactly once, and every history is right."""
+    log = simulated_log(rows, seed, users=rows // 40, items=2000)
+    events = _events(log)
+    sent = _with_resends(events, seed)
+    for name, role in ROLES.items():
+        deployment.start(name, role=role, **options)
+    deployment.wait_for(lambda: all("ready" in deployment.log(w) for w in ("w1", "w2", "w3")))
+
+    struck = []
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(_send, deployment.client, sent, struck, len(faults), calm_s)
+        try:
+            for fault in faults:
+                time.sleep(calm_s)
+                _strike(deployment, broker, fault, options)
+                deployment.check_alive()
+                struck.append(fault)
+        finally:
+            struck += faults  # let the sender finish
+        sending.result()
+
+    status = deployment.wait_until_learned(*totals(log))
+    assert {reason: n for reason, n in status.skipped.items() if n} == {
+        "duplicate": len(sent) - len(events)
+    }
+    users = log["user"].unique().to_list()
+    found, expected = _in_changelog(deployment, users), _undisturbed(deployment, events, users)
+    assert np.array_equal(found.history, expected.history)
+    assert np.array_equal(found.ages_s, expected.ages_s)
+    return Outcome(len(events), len(sent) - len(events), len(users), status)
+
+
+def _events(log):
+    events = []
+    for row, (user, item, ts, click, dislike, _) in enumerate(log.iter_rows()):
+        events.append((IMPRESSION, Impression(user, [item], ts=ts, id=row)))
+        feedback = Feedback(user, item, ts + _FEEDBACK_DELAY_MS, id=row, impression=row)
+        events += [(kind, feedback) for kind, did in ((CLICK, click), (DISLIKE, dislike)) if did]
+    return sorted(events, key=lambda event: event[1].ts)
+
+
+def _with_resends(events, seed):
+    """A tenth of the events come again a little later."""
+    rng = random.Random(seed)
+    again = [(at + rng.uniform(0, 500), one) for at, one in enumerate(events) if rng.random() < 0.1]
+    return [one for _, one in sorted([*enumerate(events), *again], key=lambda pair: pair[0])]
+
+
+def _send(client, events, struck, faults, calm_s):
+    """Spread the events over the faults, so that each of them strikes moving traffic."""
+    share = len(events) / (faults + 1)
+    for start in range(0, len(events), _EVENTS_PER_BURST):
+        for kind, one in events[start : start + _EVENTS_PER_BURST]:
+            if kind == IMPRESSION:
+                client.impression(one.user, one.items, ts=one.ts, id=one.id)
+            else:
+                react = client.click if kind == CLICK else client.dislike
+                react(one.user, one.item, ts=one.ts, id=one.id, impression=one.impression)
+        client.flush()
+        if len(struck) <= faults:
+            ahead = start / share - len(struck)
+            time.sleep(2 * calm_s * _EVENTS_PER_BURST / share * max(2 * ahead, 0) ** 2)
+
+
+def _strike(deployment, broker, fault, options):
+    if fault.kind == "broker":
+        broker.stop()
+        broker.start()
+    elif fault.kind == "freeze":
+        process = deployment.processes[fault.victim]
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(2 * Duration.parse(deployment.common["session_timeout"]).seconds)
+        process.send_signal(signal.SIGCONT)
+    else:
+        deployment.kill(fault.victim)
+        if fault.kind == "wipe":
+            shutil.rmtree(deployment.folder / fault.victim)
+        deployment.start(fault.victim, role=ROLES[fault.victim], **options)
+
+
+def _in_changelog(deployment, users):
+    latest = {r.key: r.value for r in read(deployment.settings, deployment.topics.changelog)}
+    records = Ragged.from_words([latest[USER_PREFIX + user.encode()] for user in users])
+    return present(records, keys_of(users), MAX_SEQUENCE).views
+
+
+def _undisturbed(deployment, events, users):
+    """The same events, once each, through the core alone."""
+    store = Store(deployment.folder / "undisturbed")
+    partition = Partition(store, load_settings(window=deployment.common["window"]))
+    sources = [as_events(k, (one for kind, one in events if kind == k)) for k in range(3)]
+    for source in sources:
+        source.rows["at"] = source.rows["ts"]
+    partition.apply(in_order(sources), events[-1][1].ts, quiet_ms=NEVER)
+    records = Ragged.from_words(store.get_many([USER_PREFIX + user.encode() for user in users]))
+    store.close()
+    return present(records, keys_of(users), MAX_SEQUENCE).views
