@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # uv installs torch many times faster than pip. pip is the fallback, for mirrors in its own config.
-pip_install = $(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e $(1) \
+pip_install = $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python -c constraints.txt -e $(1) \
 	|| $(BIN)/python -m pip install -c constraints.txt -e $(1)
 
 .PHONY: install demo test lint constraints

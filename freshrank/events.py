@@ -27,7 +27,7 @@ EVENT = np.dtype(
         ("offset", "<i8"),  # where it stands in its source
         ("user", "<i8"),
         ("item", "<i8"),
-        ("id", "<i8"),  # 0 if it has none
+        ("id", "<i8"),  # 0 if it has none; negative if it is known to be no resend
         ("impression", "<i8"),  # the id that feedback names, or 0
         ("position", "<i4"),
         ("slate", "<i2"),  # on a message's first row, how many rows it has; else 0

@@ -88,7 +88,7 @@ class _Columns:
         rows["kind"], rows["slate"], rows["position"] = part.kind, 1, self._position[part.row]
         rows["ts"], rows["at"] = part.ts, part.ts.clip(min=clock)
         rows["user"], rows["item"] = self._user_keys[user], self._item_keys[item]
-        rows["id"] = self._first_id + part.row
+        rows["id"] = ~(self._first_id + part.row)
         rows["impression"] = np.where(shown, 0, rows["id"])
         tokens = take(self._contexts, np.where(shown, self._context[part.row], 0))
         return Events(rows, tokens, self._user_names[user], self._item_names[item])

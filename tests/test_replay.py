@@ -21,9 +21,6 @@ ITEMS = {f"item-{n}": {"tag": f"tag-{n % 3}", "length": n + 0.5} for n in range(
 USERS = {f"user-{n}": {"country": f"c{n % 2}"} for n in range(6)}
 
 every_model = pytest.mark.parametrize("model", get_args(ModelName))
-SAMPLED_OUT_OF_ORDER = pytest.mark.xfail(
-    strict=True, reason="a correction's numbers are sampled after those of its whole batch"
-)
 
 
 def random_rows(count=400, gaps_s=(0, 1, 2, 7), start=START):
@@ -98,14 +95,13 @@ def test_a_rows_own_labels_never_change_its_prediction(model, delay):
 
 
 @every_model
-@pytest.mark.parametrize("delay", ["0", "10s", pytest.param("30s", marks=SAMPLED_OUT_OF_ORDER)])
+@pytest.mark.parametrize("delay", ["0", "10s", "30s"])
 def test_predictions_do_not_depend_on_the_size_of_the_batches(model, delay, monkeypatch):
     whole = scores(random_rows(), model, feedback_delay=delay)
     monkeypatch.setattr(module, "_BATCH_EVENTS", 23)
     np.testing.assert_allclose(scores(random_rows(), model, feedback_delay=delay), whole, atol=1e-4)
 
 
-@pytest.mark.xfail(strict=True, reason="a row that the join skips is reported with a p of 0")
 def test_a_user_with_more_rows_at_one_instant_than_a_journal_holds_has_them_all_predicted():
     rows = random_rows(MAX_JOURNAL + 100, gaps_s=(0,)).with_columns(user=pl.lit("bot"))
     assert (run(rows).scores.p_click > 0).all()

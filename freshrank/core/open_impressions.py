@@ -51,6 +51,8 @@ class OpenImpressions:
 
     def pop(self, serials: Array) -> list[Shown]:
         """Remove those rows, and return them in some order, in parts."""
+        if unknown := set(serials.tolist()) - self._numbers.keys():
+            raise RuntimeError(f"impression {min(unknown)} was closed twice, or never shown")
         parts = []
         for chunk, rows in self._locate([self._numbers.pop(s) for s in serials.tolist()]):
             parts.append(take(chunk.rows, rows))

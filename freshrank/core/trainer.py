@@ -51,19 +51,18 @@ class Trainer:
         kinds = examples.steps["kind"]
         chosen = np.flatnonzero(kinds != Step.CLICKED)
         steps, action = take(examples.steps, chosen), _ACTIONS[kinds[chosen]]
-        shown, closed, corrected = (action == each for each in Action)
+        shown, closed = action == Action.PREDICT, action == Action.LEARN
 
-        # The rows of this call: new impressions, older ones that close now, and corrections.
-        new = self._rows(examples, chosen[shown])
-        older = self.open.pop(np.setdiff1d(steps["serial"][closed], new.serial))
-        rows = concat([new, *older, self._rows(examples, chosen[corrected])])
-        impressions = length(rows) - np.count_nonzero(corrected)
-        by_serial = np.argsort(rows.serial[:impressions])
+        # The rows of this call: impressions and corrections in step order, then older impressions.
+        fresh = self._rows(examples, chosen[~closed])
         row = np.empty(len(steps), np.int64)
-        row[corrected] = np.arange(impressions, length(rows))
-        row[~corrected] = by_serial[
-            np.searchsorted(rows.serial[by_serial], steps["serial"][~corrected])
-        ]
+        row[~closed] = np.arange(length(fresh))
+        new = row[shown]
+        older = self.open.pop(np.setdiff1d(steps["serial"][closed], fresh.serial[new]))
+        rows = concat([fresh, *older])
+        closable = np.append(new, np.arange(length(fresh), length(rows)))
+        closable = closable[np.argsort(rows.serial[closable])]
+        row[closed] = closable[np.searchsorted(rows.serial[closable], steps["serial"][closed])]
 
         everything = Schedule(action, row, steps["labels"].astype(np.float32))
         unfit = {
@@ -72,10 +71,10 @@ class Trainer:
         }
         schedule = self._without(everything, unfit)
         scores = self.knowledge.model.learn(rows.batch, rows.notes, schedule)
-        rows.predicted[: length(new)] = np.column_stack([scores.p_click, scores.p_dislike])
-        self.open.add(take(rows, np.setdiff1d(np.arange(length(new)), row[closed])))
+        rows.predicted[new] = np.column_stack([scores.p_click, scores.p_dislike])
+        self.open.add(take(rows, np.setdiff1d(new, row[closed])))
         self._tally(rows, schedule)
-        return Predictions(new.serial, scores)
+        return Predictions(rows.serial[new], scores)
 
     def flush(self) -> None:
         """Train on the minibatches that are not yet full."""

@@ -168,7 +168,7 @@ def _admit(user: User, event: Record, context_size: int, out: Outbox) -> bool:
     if journal.is_resend(user, event):
         skip(out, DUPLICATE)
         return False
-    if event.id and event.ts <= head.forgotten:  # it may be a resend, and none can tell
+    if event.id > 0 and event.ts <= head.forgotten:  # it may be a resend, and none can tell
         skip(out, TOO_LATE)
         return False
     leaving = max(

@@ -12,7 +12,7 @@ MIN_JOURNAL = 16
 
 @routine
 def is_resend(user: User, event: Record) -> bool:
-    if event.id:
+    if event.id > 0:
         for i in range(user.head[0].sizes[JOURNAL]):
             entry = user.journal[i]
             same_row = entry.item == event.item and entry.position == event.position
@@ -68,7 +68,7 @@ def forget(user: User, count: int) -> None:
     head = user.head[0]
     for i in range(count):
         entry = user.journal[i]
-        if entry.id:
+        if entry.id > 0:
             head.forgotten = max(head.forgotten, min(entry.ts, entry.at))
     head.sizes[JOURNAL] = copy(user.journal, count, user.journal, 0, head.sizes[JOURNAL] - count)
     unused = head.sizes[CONTEXTS] - head.latest_context
