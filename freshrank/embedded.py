@@ -11,6 +11,7 @@ from freshrank.core.scorer import Scorer
 from freshrank.core.trainer import Predictions, Trainer
 from freshrank.decoding import EventBuilder, UserEvent
 from freshrank.events import NEVER, NO_EVENTS, PROFILE, Events
+from freshrank.examples import Examples
 from freshrank.messages import ItemUpdate, Ranking, UserUpdate
 from freshrank.state.catalogue import Catalogue
 from freshrank.state.store import Store
@@ -42,8 +43,14 @@ class Embedded:
 
     def apply(self, events: Events, clock: int, quiet_ms: int = 0) -> Predictions:
         """Join and learn events that are in order, and move the clock."""
+        return self.learn(self.join(events, clock, quiet_ms))
+
+    def join(self, events: Events, clock: int, quiet_ms: int = 0) -> Examples:
         examples = self.partition.apply(events, clock, quiet_ms)
         self._store.commit()
+        return examples
+
+    def learn(self, examples: Examples) -> Predictions:
         self.trainer.knowledge.version += 1
         return self.trainer.learn(examples)
 

@@ -52,11 +52,17 @@ def measure(
     return Quality(
         auc=_grouped_auc(y, p, np.zeros_like(groups)),
         user_auc=_grouped_auc(y[by_user], p[by_user], groups[by_user]),
-        log_loss=float(-np.log(np.maximum(np.where(y, p, 1 - p), _EPSILON)).mean()),
+        log_loss=float(log_losses(y, p).mean()),
         rate=float(y.mean()),
         mean_p=float(p.mean()),
         calibration_error=gaps / y.size,
     )
+
+
+def log_losses(labels: ArrayLike, probabilities: ArrayLike) -> NDArray[np.float64]:
+    """Each row's loss, in nats."""
+    y, p = _checked(labels, probabilities)
+    return -np.log(np.maximum(np.where(y, p, 1 - p), _EPSILON))
 
 
 def calibration_curve(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 import numpy as np
@@ -19,6 +20,7 @@ from freshrank.embedded import Embedded
 from freshrank.errors import FreshrankError
 from freshrank.evaluation import Quality, measure
 from freshrank.events import EVENT, IMPRESSION, Events, key_of, keys_of, tokens_of
+from freshrank.examples import Examples
 from freshrank.logs import FlatLog
 from freshrank.logs.timeline import Timeline, timeline
 from freshrank.messages import Attributes, ItemUpdate, UserUpdate
@@ -39,12 +41,23 @@ class Replayed:
     skipped: dict[str, int]
 
 
+class Observer(Protocol):
+    """Is given what the replay's own trainer is given."""
+
+    def begin(self, engine: Embedded) -> None:
+        """The engine has its attributes and any earlier state, and no event of the log."""
+
+    def observe(self, examples: Examples, rows: Array) -> None:
+        """`rows` has the log's row for each impression that these examples show."""
+
+
 def replay(
     settings: Settings,
     log: FlatLog,
     items: Mapping[str, Attributes],
     users: Mapping[str, Attributes],
     on_rows: Callable[[int], None] = lambda count: None,
+    observer: Observer | None = None,
 ) -> Replayed:
     if settings.state is None:  # only the ranker is measured, and nothing is kept to serve from
         settings = settings.model_copy(update={"learned_retrieval": False})
@@ -53,12 +66,18 @@ def replay(
     with _engine(settings, log) as engine:
         engine.update_items(ItemUpdate(*pair) for pair in items.items())
         engine.update_users(UserUpdate(*pair) for pair in users.items())
+        if observer:
+            observer.begin(engine)
         for part in _batches(timeline(log, settings.feedback_delay)):
             events = columns.events(part, engine.partition.progress.clock)
             first_serial = engine.partition.progress.next_serial
-            serials, scores = engine.apply(events, int(events.rows["at"][-1]))
-            predicted[:, part.row[serials - first_serial]] = scores
-            on_rows(len(serials))
+            examples = engine.join(events, int(events.rows["at"][-1]))
+            predictions = engine.learn(examples)
+            rows = part.row[predictions.serial - first_serial]
+            predicted[:, rows] = predictions.scores
+            if observer:
+                observer.observe(examples, rows)
+            on_rows(len(rows))
         engine.drain()
 
     scores = Scores(*predicted)

@@ -1,6 +1,7 @@
 """Fixtures for the real broker and the real logs, and the rule that CI skips nothing."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -70,6 +71,22 @@ def broker(kafka_tools: None, tmp_path_factory: pytest.TempPathFactory) -> Itera
     """One real Kafka for the whole run; `prefix` keeps the tests apart on it."""
     with Broker(tmp_path_factory.mktemp("kafka"), free_port()) as running:
         yield running
+
+
+@pytest.fixture
+def chromium(tmp_path_factory: pytest.TempPathFactory) -> list[str]:
+    """The command for a headless browser with an empty profile, which calls nobody by itself."""
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if program is None:
+        pytest.skip("NOT TESTED IN A BROWSER: install chromium and put it on PATH")
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    return [
+        program,
+        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+        *("--disable-background-networking", "--disable-component-update"),
+        f"--user-data-dir={tmp_path_factory.mktemp('chromium')}",
+        *(["--no-sandbox"] if is_root else []),  # as root, it starts no other way
+    ]
 
 
 @pytest.fixture

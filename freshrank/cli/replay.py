@@ -1,6 +1,8 @@
 """`freshrank replay`."""
 
+import os
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,12 +10,16 @@ from rich.table import Table
 from typer import Option
 
 from freshrank.cli import options
-from freshrank.cli.output import counts, figure, out, print_json, progress_bar
+from freshrank.cli.output import counts, figure, out, print_json, printable, progress_bar
 from freshrank.config import Settings, load_settings
 from freshrank.errors import FreshrankError
 
 if TYPE_CHECKING:
+    from freshrank.comparison.results import Comparison
+    from freshrank.logs import FlatLog
     from freshrank.replay import Replayed
+
+_COLUMN_WIDTHS = (10, 14, 16, 14, 16)  # with the gaps between them, under 80
 
 
 def replay(
@@ -32,39 +38,103 @@ def replay(
     state: Annotated[
         Path | None, Option(metavar="DIR", help="Keep what is learned, for a later replay.")
     ] = None,
+    compare: Annotated[
+        bool,
+        Option("--compare", help="Also run the other models, popularity, River and a frozen copy."),
+    ] = False,
+    report: Annotated[
+        Path | None, Option(metavar="OUT.html", help="Draw the learning and calibration curves.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Learn from a log, with no broker, predicting each row before learning it."""
     import polars as pl
 
     from freshrank.cli.files import read_files
+    from freshrank.comparison.contest import run_contest
+    from freshrank.comparison.results import judge
     from freshrank.replay import replay as run_replay
 
+    if compare and state:
+        raise FreshrankError(
+            "--compare starts every contender from nothing, and --state would give one of them "
+            "a head start; leave out one of the two"
+        )
     settings = load_settings(
         model=model, window=window, feedback_delay=feedback_delay, device=device, seed=seed
     )
     # The `state` setting is the live deployment's; only the flag makes a replay keep state.
     settings = settings.model_copy(update={"state": state})
+    _check_outputs([predictions, report], [log, items, users, Path("freshrank.toml")], state)
     files = read_files(log, items, users, context)
-    if predictions:
-        _check_output(predictions, inputs=(log, items, users))
+    comparison = None
     with progress_bar() as bar:
-        task = bar.add_task("Replaying", total=files.log.rows.height)
-        result = run_replay(settings, *files, on_rows=lambda count: bar.advance(task, count))
+        advance = partial(bar.advance, bar.add_task("Replaying", total=files.log.rows.height))
+        if compare or report:
+            result, outcome = run_contest(settings, *files, advance, with_rivals=compare)
+            comparison = judge(outcome, settings.seed)
+        else:
+            result = run_replay(settings, *files, advance)
     if predictions:
         pl.DataFrame(result.scores._asdict()).write_csv(predictions)
+    if report and comparison:
+        from freshrank.comparison.report import render
+
+        facts = _facts(settings, files.log, items, users)
+        report.write_text(render(comparison, printable(log.name), facts), encoding="utf-8")
     if as_json:
-        print_json(_summary(settings, result) | {"unused_columns": files.log.unused})
+        summary = _summary(settings, result) | {"unused_columns": files.log.unused}
+        print_json(summary | ({"comparison": comparison} if comparison else {}))
     else:
         _print_table(settings, result)
+        if compare and comparison:
+            _print_comparison(comparison)
 
 
-def _check_output(path: Path, inputs: tuple[Path | None, ...]) -> None:
+def _check_outputs(
+    outputs: list[Path | None], inputs: list[Path | None], state: Path | None
+) -> None:
     """Say so before the replay, not after it."""
-    if path.exists() and any(given and path.samefile(given) for given in inputs):
-        raise FreshrankError(f"{path} is an input, and would be overwritten; choose another name")
-    if path.is_dir() or not path.absolute().parent.is_dir():
-        raise FreshrankError(f"cannot write {path}: give a file name in a folder that exists")
+    paths = [path for path in outputs if path]
+    for number, path in enumerate(paths):
+        if any(given and given.exists() and _same_file(path, given) for given in inputs):
+            raise FreshrankError(
+                f"{path} is an input, and would be overwritten; choose another name"
+            )
+        if any(_same_file(path, other) for other in paths[:number]):
+            raise FreshrankError(f"{path} is named for both outputs; give each its own file")
+        target = Path(os.path.realpath(path))
+        if state and target.is_relative_to(os.path.realpath(state)):
+            raise FreshrankError(f"{path} is inside --state, which replay manages; write elsewhere")
+        if path.is_dir() or not target.parent.is_dir():
+            raise FreshrankError(f"cannot write {path}: give a file name in a folder that exists")
+        if not os.access(path if path.exists() else target.parent, os.W_OK):
+            raise FreshrankError(f"cannot write {path}: permission denied; choose another place")
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    if one.exists() and other.exists():
+        return one.samefile(other)
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+def _facts(
+    settings: Settings, log: "FlatLog", items: Path | None, users: Path | None
+) -> dict[str, str]:
+    """Files go by name alone: a report gets passed around, and its author's folders need not."""
+    facts = {
+        "Model": settings.model,
+        "Rows": f"{log.rows.height:,}",
+        "Window": str(settings.window),
+        "Feedback delay": str(settings.feedback_delay),
+        "Seed": str(settings.seed),
+        "Item attributes": items and items.name,
+        "User attributes": users and users.name,
+        "Context": ", ".join(sorted({name for context in log.contexts for name in context})),
+        "Unused columns": ", ".join(log.unused),
+        "State": settings.state and settings.state.absolute().name,
+    }
+    return {name: printable(value) for name, value in facts.items() if value}
 
 
 def _summary(settings: Settings, result: "Replayed") -> dict[str, object]:
@@ -89,3 +159,14 @@ def _print_table(settings: Settings, result: "Replayed") -> None:
     out.print(table)
     if any(result.skipped.values()):
         out.print(f"Skipped: {counts(result.skipped)}")
+
+
+def _print_comparison(comparison: "Comparison") -> None:
+    from freshrank.comparison.tables import notes, tables
+
+    for label, results in comparison.by_label().items():
+        for table in tables(label, results):
+            out.print(f"\n{table.title} ({table.size})", style="bold", soft_wrap=True)
+            for cells in (table.headings, *table.rows):
+                out.print("  ".join(map(str.ljust, cells, _COLUMN_WIDTHS)).rstrip(), soft_wrap=True)
+    out.print("\n" + "\n".join(notes(comparison)), width=80)

@@ -1,0 +1,101 @@
+"""`replay --compare` and `--report`, as a user types them."""
+
+import json
+import re
+from pathlib import Path
+
+import polars as pl
+import pytest
+from typer.testing import CliRunner
+
+from freshrank.cli import app
+from freshrank.errors import FreshrankError
+from tests.simulated_log import simulated_log
+
+SMALL = """
+model = "ftrl"
+device = "cpu"
+window = "10s"
+max_items = 1024
+wide.rows = 32768
+deep = {embedding_rows = 1024, counter_rows = 32768}
+"""
+
+
+@pytest.fixture(autouse=True)
+def _small_models(_no_developer_settings):
+    Path("freshrank.toml").write_text(SMALL)
+
+
+def replay(*arguments):
+    return CliRunner().invoke(app, ["replay", *arguments], catch_exceptions=False).stdout
+
+
+def test_the_terminal_the_json_and_the_page_give_the_same_figures():
+    simulated_log(1200).with_columns(dislike=1 - pl.col("click")).write_csv("log.csv")
+    printed = replay("log.csv", "--compare")
+    comparison = json.loads(replay("log.csv", "--compare", "--json", "--report", "r.html"))[
+        "comparison"
+    ]
+    page = Path("r.html").read_text("utf-8")
+
+    assert max(map(len, printed.splitlines())) <= 80
+    assert "Judge it on the second half" in " ".join(printed.split())
+    expected = [
+        abs(round(number, 4))
+        for label in ("click", "dislike")
+        for group in comparison[label]["groups"].values()
+        for standing in group["contenders"].values()
+        for name in ("auc", "auc_difference", "log_loss", "log_loss_difference")
+        for number in (standing[name] or {}).values()
+    ]
+    assert len(expected) > 500
+    for text in (printed, page):
+        pairs = re.findall(r"(\d\.\d{4}) ±(\d\.\d{4})", text)
+        assert [float(number) for pair in pairs for number in pair] == expected
+
+
+def test_a_report_alone_has_only_the_chosen_model_and_keeps_names_as_text():
+    simulated_log(300).with_columns(**{"context.<i>": 1, "<u>": 2}).write_csv("<b>.csv")
+    assert replay("<b>.csv", "--report", "r.html") == replay("<b>.csv")
+    page = Path("r.html").read_text("utf-8")
+    assert page.count("<polyline") == 3
+    assert "Dislikes are left out" in page
+    assert "frozen" not in page
+    for tag in "biu":
+        assert f"&lt;{tag}&gt;" in page
+        assert f"<{tag}>" not in page
+
+
+@pytest.mark.parametrize(("rows", "click"), [(1, 1), (2, 0), (250, 0), (250, 1)])
+def test_a_tiny_or_one_class_log_gets_dashes(rows, click):
+    simulated_log(rows).with_columns(click=click).write_csv("log.csv")
+    printed = replay("log.csv", "--compare", "--report", "r.html")
+    assert len(re.findall(r"^popularity +- +- ", printed, re.MULTILINE)) == 7
+    page = Path("r.html").read_text("utf-8")
+    assert "no stretch has both labels" in page
+    assert not re.search(r"\b(nan|inf|None)\b", printed + page)
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--report log.csv", "would be overwritten"),
+        ("--report link.html", "would be overwritten"),
+        ("--report freshrank.toml", "would be overwritten"),
+        ("--items items.csv --report ./items.csv", "would be overwritten"),
+        ("--predictions out --report ./out", "both outputs"),
+        ("--report missing/r.html", "folder that exists"),
+        ("--report .", "folder that exists"),
+        ("--state state --report state/replays.json", "inside --state"),
+        ("--compare --state state", "head start"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_read_or_written(flags, complaint):
+    for name in ("log.csv", "items.csv"):
+        Path(name).write_text("unreadable")
+    Path("link.html").symlink_to("log.csv")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    with pytest.raises(FreshrankError, match=complaint):
+        replay("log.csv", *flags.split())
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
