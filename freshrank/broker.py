@@ -7,11 +7,13 @@ import subprocess
 import time
 import uuid
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
 from kafka import KafkaAdminClient
+from kafka.admin import UserScramCredentialUpsertion
 from kafka.errors import KafkaError
 
 from freshrank.errors import FreshrankError
@@ -25,8 +27,8 @@ _STOP_TIMEOUT_S = 30
 _BROKER_PROPERTIES = """\
 process.roles=broker,controller
 node.id=1
-listeners=PLAINTEXT://{host}:{port},CONTROLLER://{host}:{controller_port}
-advertised.listeners=PLAINTEXT://{host}:{port}
+listeners={listeners},CONTROLLER://{host}:{controller_port}
+advertised.listeners={listeners}
 controller.listener.names=CONTROLLER
 controller.quorum.voters=1@{host}:{controller_port}
 log.dirs=topics
@@ -43,6 +45,19 @@ broker.heartbeat.interval.ms=500
 log.cleaner.dedupe.buffer.size=33554432
 num.network.threads=2
 num.io.threads=4
+"""
+
+_SECURE_PROPERTIES = """\
+listener.security.protocol.map=CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL
+ssl.keystore.type=PEM
+ssl.keystore.location=server.pem
+ssl.truststore.type=PEM
+ssl.truststore.location=ca.pem
+listener.name.ssl.ssl.client.auth=required
+sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-512
+listener.name.sasl_ssl.plain.sasl.jaas.config={modules}.plain.PlainLoginModule required \
+user_{username}="{password}";
+listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config={modules}.scram.ScramLoginModule required;
 """
 
 _LOG4J_PROPERTIES = """\
@@ -82,15 +97,28 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+@dataclass(frozen=True)
+class SecureListeners:
+    """For tests, beside the open listener. `username` and `password` must be alphanumeric."""
+
+    sasl_port: int  # SASL_SSL, with PLAIN and SCRAM-SHA-512
+    mutual_port: int  # SSL, for clients with a certificate from the CA
+    ca_pem: bytes
+    server_pem: bytes = field(repr=False)  # a PKCS #8 key, then its certificate
+    username: str
+    password: str = field(repr=False)
+
+
 class Broker:
     """Apache Kafka in KRaft mode. Topics stay in `data`, beside the broker's log."""
 
-    def __init__(self, data: Path, port: int = 9092) -> None:
+    def __init__(self, data: Path, port: int = 9092, secure: SecureListeners | None = None) -> None:
         if not 0 < port < 65536:
             raise FreshrankError(f"{port} is not a port; choose one from 1 to 65535")
         self.data = data.resolve()
         self.port = port
         self.address = f"{_HOST}:{port}"
+        self.secure = secure
         self.log = self.data / "broker.log"
         self._console = self.data / "console.log"
         self._jvm: subprocess.Popen[bytes] | None = None
@@ -115,6 +143,8 @@ class Broker:
                 self._format(java)
             self._jvm = self._spawn(held, [*java, "kafka.Kafka", "broker.properties"])
             self._await_requests(self._jvm)
+            if self.secure:
+                self._add_scram_user(self.secure)
             self._held = held.pop_all()
 
     def stop(self) -> None:
@@ -154,10 +184,25 @@ class Broker:
             ) from error
 
     def _configure(self) -> None:
-        while (controller_port := free_port()) == self.port:
+        ports, extra = {"PLAINTEXT": self.port}, ""
+        if secure := self.secure:
+            ports |= {"SASL_SSL": secure.sasl_port, "SSL": secure.mutual_port}
+            extra = _SECURE_PROPERTIES.format(
+                modules="org.apache.kafka.common.security",
+                username=secure.username,
+                password=secure.password,
+            )
+            self.data.chmod(0o700)
+            (self.data / "ca.pem").write_bytes(secure.ca_pem)
+            (self.data / "server.pem").write_bytes(secure.server_pem)
+        while (controller_port := free_port()) in ports.values():
             pass
+        listeners = ",".join(f"{name}://{_HOST}:{port}" for name, port in ports.items())
         (self.data / "broker.properties").write_text(
-            _BROKER_PROPERTIES.format(host=_HOST, port=self.port, controller_port=controller_port)
+            _BROKER_PROPERTIES.format(
+                host=_HOST, listeners=listeners, controller_port=controller_port
+            )
+            + extra
         )
         (self.data / "log4j2.properties").write_text(_LOG4J_PROPERTIES)
         self.log.unlink(missing_ok=True)  # or an earlier run's errors would be reported as ours
@@ -201,6 +246,11 @@ class Broker:
         except (OSError, KafkaError):
             return False
         return any(not broker["is_fenced"] for broker in brokers)
+
+    def _add_scram_user(self, secure: SecureListeners) -> None:
+        user = UserScramCredentialUpsertion(secure.username, "SCRAM-SHA-512", secure.password)
+        with KafkaAdminClient(bootstrap_servers=self.address) as admin:
+            admin.alter_user_scram_credentials([user])
 
     def _failure(self, what: str) -> FreshrankError:
         logs = [path for path in (self._console, self.log) if path.exists()]

@@ -18,6 +18,7 @@ from pydantic_settings import (
 from freshrank.errors import FreshrankError
 from freshrank.models.options import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
 from freshrank.models.unirec.options import UniRecOptions
+from freshrank.security import Security
 
 Role = Literal["all", "worker", "trainer"]
 
@@ -66,9 +67,11 @@ class Settings(BaseSettings):
         extra="forbid",
         frozen=True,
         arbitrary_types_allowed=True,
+        hide_input_in_errors=True,
     )
 
     kafka: str = "127.0.0.1:9092"
+    security: Security = Security()
     prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]*$", max_length=200)] = ""
     partitions: Annotated[int, Field(gt=0, le=4096)] = 8
     role: Role = "all"
@@ -112,6 +115,8 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if "@" in self.kafka:
+            raise ValueError("kafka must not hold a login, since it is logged; use [security]")
         if self.checkpoints and urlsplit(self.checkpoints).password:
             raise ValueError(
                 "checkpoints must not hold a password, since the URL is written to Kafka and to "

@@ -14,6 +14,7 @@ from freshrank.broker import Broker, free_port
 from freshrank.errors import FreshrankError
 from freshrank.kafka_jars import check_tools
 from tests.deployment import Deployment
+from tests.secure import SecureBroker
 
 IN_CI = os.environ.get("CI", "").lower() in ("true", "1")
 # Resolved now, because every test runs in a folder of its own.
@@ -67,10 +68,23 @@ def kafka_tools() -> None:
 
 
 @pytest.fixture(scope="session")
-def broker(kafka_tools: None, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Broker]:
+def _secure_side(tmp_path_factory: pytest.TempPathFactory) -> SecureBroker:
+    return SecureBroker(tmp_path_factory.mktemp("certificates"))
+
+
+@pytest.fixture(scope="session")
+def broker(
+    kafka_tools: None, _secure_side: SecureBroker, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[Broker]:
     """One real Kafka for the whole run; `prefix` keeps the tests apart on it."""
-    with Broker(tmp_path_factory.mktemp("kafka"), free_port()) as running:
+    with Broker(tmp_path_factory.mktemp("kafka"), free_port(), _secure_side.listeners) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def secure_broker(broker: Broker, _secure_side: SecureBroker) -> SecureBroker:
+    """The same Kafka, by its SASL_SSL listener."""
+    return _secure_side
 
 
 @pytest.fixture

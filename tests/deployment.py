@@ -34,13 +34,16 @@ QUICK = {
 
 
 class Deployment:
-    def __init__(self, address, prefix, folder, partitions=3):
+    def __init__(self, address, prefix, folder, partitions=3, security=None):
         self.folder = folder
-        self.settings = load_settings(kafka=address, prefix=prefix, partitions=partitions)
+        self.settings = load_settings(
+            kafka=address, prefix=prefix, partitions=partitions, security=security
+        )
         self.client = Client(self.settings)
         self.topics = self.client.topics
         self.processes = {}
         self.common = {**QUICK, "kafka": address, "prefix": prefix}
+        self.common |= {f"security__{name}": value for name, value in (security or {}).items()}
 
     def environment(self, **settings):
         named = {**self.common, **settings}

@@ -18,6 +18,7 @@ import faust
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.errors import KafkaError
+from faust.app.base import BootStrategy as BaseBootStrategy
 from faust.transport.drivers import aiokafka as driver
 
 from freshrank.config import Settings
@@ -159,6 +160,9 @@ class _Unopened(faust.Schema[Any, Any]):
 
 
 class _App(faust.App):
+    class BootStrategy(BaseBootStrategy):
+        enable_kafka_producer = False  # roles bring their own; this one would ignore [security]
+
     def __init__(self, role: Role, settings: Settings, folder: Path) -> None:
         super().__init__(
             role.group,

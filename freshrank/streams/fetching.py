@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 
 from freshrank.config import Settings
+from freshrank.streams.connection import connection_options
 
 MAX_RECORDS = 20_000  # in one fetch
 _FRESH_MS = 500  # the broker's word that a partition has ended is trusted for this long
@@ -23,7 +24,7 @@ class Slice(NamedTuple):
 
 def consumer_options(settings: Settings) -> dict[str, Any]:
     return {
-        "bootstrap_servers": settings.kafka,
+        **connection_options(settings),
         "isolation_level": "read_committed",
         "enable_auto_commit": False,
         "fetch_max_wait_ms": 100,

@@ -11,6 +11,7 @@ from kafka.errors import KafkaError
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
+from freshrank.streams.connection import connection_options
 from freshrank.streams.topics import CONNECT_TIMEOUT_MS, admin_client, partition_of
 
 _POLL_MS = 100
@@ -98,7 +99,7 @@ def _consume(
 
 def _consumer_at(settings: Settings, start: Offsets) -> KafkaConsumer:
     consumer = KafkaConsumer(
-        bootstrap_servers=settings.kafka,
+        **connection_options(settings),
         bootstrap_timeout_ms=CONNECT_TIMEOUT_MS,
         reconnect_backoff_max_ms=1000,
         isolation_level="read_committed",

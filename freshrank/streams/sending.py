@@ -9,6 +9,7 @@ from kafka.errors import KafkaError, KafkaTimeoutError, UnknownError
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
+from freshrank.streams.connection import connection_options
 from freshrank.streams.topics import CONNECT_TIMEOUT_MS, partition_of
 
 # kafka-python queues without limit, so we wait for the broker each time this much has been queued.
@@ -25,6 +26,7 @@ class Sender:
 
     def __init__(self, settings: Settings, delivery_timeout_ms: int = 60_000) -> None:
         self._address = settings.kafka
+        self._connection = connection_options(settings)
         self._timeout_ms = delivery_timeout_ms
         self._lock = threading.RLock()
         self._producer: KafkaProducer | None = None
@@ -91,7 +93,7 @@ class Sender:
 
     def _connect(self) -> KafkaProducer:
         self._producer = KafkaProducer(
-            bootstrap_servers=self._address,
+            **self._connection,
             bootstrap_timeout_ms=CONNECT_TIMEOUT_MS,
             max_block_ms=self._timeout_ms,
             delivery_timeout_ms=self._timeout_ms,

@@ -13,6 +13,7 @@ from kafka.partitioner import murmur2
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
+from freshrank.streams.connection import check_access, connection_options, protocol_hint
 
 _MIB = 1024 * 1024
 _MINUTE_MS = 60_000
@@ -109,16 +110,19 @@ def partition_of(key: str, partitions: int) -> int:
 @contextmanager
 def admin_client(settings: Settings) -> Iterator[KafkaAdminClient]:
     """A connection for administration. Kafka's errors leave it as `FreshrankError`."""
+    check_access(settings)
     try:
         admin = KafkaAdminClient(
-            bootstrap_servers=settings.kafka,
+            **connection_options(settings),
             bootstrap_timeout_ms=CONNECT_TIMEOUT_MS,
             reconnect_backoff_max_ms=1000,
         )
     except (KafkaError, OSError, ValueError) as error:
+        check_access(settings, again=True)
         raise KafkaUnavailableError(
             f"no Kafka broker answers at {settings.kafka!r}; check the address (--kafka "
-            "HOST:PORT), or start a local one with `freshrank broker`"
+            "HOST:PORT), or start a local one with `freshrank broker`. "
+            + protocol_hint(settings.security)
         ) from error
     with admin:
         try:

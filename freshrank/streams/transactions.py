@@ -9,6 +9,7 @@ from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.errors import KafkaError
 
 from freshrank.config import Settings
+from freshrank.streams.connection import connection_options
 from freshrank.streams.topics import MAX_INTERNAL_BYTES, KafkaUnavailableError
 
 # What can go wrong between a role and Kafka. The answer is always to reload the committed state.
@@ -30,7 +31,7 @@ class Writer:
         self._group = group
         self._timeout_s = timeout_s
         self._producer = AIOKafkaProducer(
-            bootstrap_servers=settings.kafka,
+            **connection_options(settings),
             transactional_id=transactional_id,
             transaction_timeout_ms=1000 * timeout_s,
             compression_type="lz4",

@@ -17,6 +17,7 @@ from freshrank.core.knowledge import Knowledge
 from freshrank.core.scorer import Scorer
 from freshrank.messages import Ranking
 from freshrank.state.catalogue import Catalogue
+from freshrank.streams.connection import connection_options
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.fetching import Follower
 from freshrank.streams.inputs import kinds_by_topic
@@ -167,7 +168,7 @@ class Worker:
         async with asyncio.timeout(_PUBLISH_TIMEOUT_S):
             if self._producer is None:
                 self._producer = AIOKafkaProducer(
-                    bootstrap_servers=self._settings.kafka,
+                    **connection_options(self._settings),
                     enable_idempotence=True,
                     max_batch_size=256 * 1024,
                 )

@@ -1,0 +1,158 @@
+"""The options with which every client connects to Kafka, and the reason when Kafka refuses them."""
+
+import asyncio
+import logging
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from freshrank.config import Settings
+from freshrank.errors import FreshrankError
+from freshrank.security import Security
+
+_PROBE_TIMEOUT_MS = 4000
+# At DEBUG these log each request, and a PLAIN login request is the password itself.
+_WIRE_LOGGERS = ("kafka.net.connection", "kafka.protocol.parser", "aiokafka.conn")
+_accepted: set[tuple[str, Security]] = set()
+
+
+class RefusedError(FreshrankError):
+    """The broker and these settings do not trust each other. Trying again cannot help."""
+
+
+class _Unprintable(str):
+    """kafka-python logs its whole configuration at DEBUG."""
+
+    def __repr__(self) -> str:
+        return "'**********'"
+
+
+def connection_options(settings: Settings) -> dict[str, Any]:
+    """For any client of kafka-python or aiokafka, which name these options alike."""
+    return {"bootstrap_servers": settings.kafka, **_security_options(settings.security)}
+
+
+def check_access(settings: Settings, *, again: bool = False) -> None:
+    """Raise `RefusedError` if that is what a connection comes to. Silence is not a refusal.
+
+    The clients would retry a wrong password until they time out, and then not say why.
+    """
+    key = settings.kafka, settings.security
+    if settings.security.chosen_protocol == "PLAINTEXT" or (key in _accepted and not again):
+        return
+    with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
+        if thread.submit(asyncio.run, _logs_in(settings)).result():
+            _accepted.add(key)
+
+
+def protocol_hint(security: Security) -> str:
+    """A listener that speaks another protocol just hangs up, as a dead one does."""
+    if security.chosen_protocol == "PLAINTEXT":
+        return "If it needs TLS or SASL, set [security]"
+    return (
+        f"Its listener must speak {security.chosen_protocol} (security.protocol) and, if it asks "
+        "for a client certificate, trust security.cert_file"
+    )
+
+
+async def _logs_in(settings: Settings) -> bool:
+    from aiokafka import errors
+    from aiokafka.conn import collect_hosts, create_conn
+
+    security = settings.security
+    options = _security_options(security)
+    try:
+        hosts = collect_hosts(settings.kafka)
+    except ValueError:
+        return False
+    for host, port, _ in hosts:
+        kafka = f"Kafka at {host}:{port}"
+        try:
+            (await create_conn(host, port, request_timeout_ms=_PROBE_TIMEOUT_MS, **options)).close()
+        except ssl.SSLCertVerificationError as error:
+            raise RefusedError(
+                f"the certificate of {kafka} is not trusted ({error.verify_message.rstrip('.')}); "
+                "security.ca_file must hold its CA, and --kafka a name that it was issued for"
+            ) from None
+        except errors.SaslAuthenticationFailed:
+            raise RefusedError(
+                f"{kafka} refused the {security.mechanism} login; check security.username, "
+                "security.password and security.mechanism"
+            ) from None
+        except errors.UnsupportedSaslMechanismError:
+            raise RefusedError(
+                f"{kafka} does not offer {security.mechanism}; change security.mechanism"
+            ) from None
+        except errors.IllegalSaslStateError:
+            raise RefusedError(
+                f"{kafka} takes no SASL login on that port; check the port and security.protocol"
+            ) from None
+        except (errors.KafkaError, OSError, ValueError, OverflowError):
+            continue
+        return True
+    return False
+
+
+@cache  # loading the system's CAs takes tens of milliseconds
+def _security_options(security: Security) -> dict[str, Any]:
+    options: dict[str, Any] = {"security_protocol": security.chosen_protocol}
+    if security.uses_tls:
+        options["ssl_context"] = _tls_context(security)
+    if security.uses_sasl:
+        options["sasl_mechanism"] = security.mechanism
+        options["sasl_plain_username"] = security.username
+        options["sasl_plain_password"] = _Unprintable(_password(security))
+        for name in _WIRE_LOGGERS:
+            logging.getLogger(name).addFilter(_is_above_debug)
+    return options
+
+
+def _is_above_debug(record: logging.LogRecord) -> bool:
+    return record.levelno > logging.DEBUG
+
+
+def _password(security: Security) -> str:
+    if security.password:
+        return security.password.get_secret_value()
+    assert security.password_file
+    try:
+        password = _read("password_file", security.password_file).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise FreshrankError("security.password_file is not UTF-8 text") from None
+    if not (password := password.rstrip("\r\n")):
+        raise FreshrankError("security.password_file is empty")
+    return password
+
+
+def _tls_context(security: Security) -> ssl.SSLContext:
+    for name in ("ca_file", "cert_file", "key_file"):
+        if path := getattr(security, name):
+            _read(name, path)  # OpenSSL would not say which file it missed
+    try:
+        context = ssl.create_default_context(cafile=security.ca_file)
+    except ssl.SSLError:
+        raise FreshrankError(
+            f"security.ca_file ({security.ca_file}) holds no PEM certificate; export one from a "
+            "Java truststore with `keytool -exportcert -rfc`"
+        ) from None
+    if security.cert_file:
+        # Given no password at all, OpenSSL would prompt on the terminal.
+        password = security.key_password.get_secret_value() if security.key_password else ""
+        try:
+            context.load_cert_chain(security.cert_file, security.key_file, password)
+        except ssl.SSLError:
+            raise FreshrankError(
+                f"cannot use security.cert_file ({security.cert_file}): it must be PEM, with its "
+                "own key in it or in key_file, and key_password if that key is encrypted"
+            ) from None
+    return context
+
+
+def _read(name: str, path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        # The path is left out, in case a secret was put in its place.
+        raise FreshrankError(f"cannot read security.{name}: {error.strerror}") from None
