@@ -1,12 +1,13 @@
 """Settings, from flags, then `FRESHRANK_*` variables, then `freshrank.toml`."""
 
+import ipaddress
 import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import (
     BaseSettings,
     PydanticBaseSettingsSource,
@@ -50,6 +51,22 @@ class Duration(int):
     def __str__(self) -> str:
         unit = next(unit for unit, ms in reversed(_UNIT_MS.items()) if self % ms == 0)
         return f"{self // _UNIT_MS[unit]}{unit}" if self else "0s"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _token(text: object) -> object:
+    """A file's last newline is no part of a token, and an empty variable is no token."""
+    if not isinstance(text, str):
+        return text
+    if not re.fullmatch(r"[!-~]*", text.strip()):
+        raise ValueError("must be printable ASCII without spaces; try `openssl rand -hex 32`")
+    return text.strip() or None
 
 
 Span = Annotated[Duration, BeforeValidator(Duration.parse)]
@@ -113,10 +130,19 @@ class Settings(BaseSettings):
     checkpoint_interval: Span = Duration(30_000)
     session_timeout: Span = Duration(10_000)
 
+    http_host: str = "127.0.0.1"
+    http_port: Annotated[int, Field(ge=0, le=65535)] = 8080
+    http_token: Annotated[SecretStr | None, BeforeValidator(_token)] = None
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if "@" in self.kafka:
             raise ValueError("kafka must not hold a login, since it is logged; use [security]")
+        if self.http_token is None and not is_loopback(self.http_host):
+            raise ValueError(
+                f"http_host ({self.http_host}) is not a loopback address, so it needs http_token; "
+                "set FRESHRANK_HTTP_TOKEN, for example to the output of `openssl rand -hex 32`"
+            )
         if self.checkpoints and urlsplit(self.checkpoints).password:
             raise ValueError(
                 "checkpoints must not hold a password, since the URL is written to Kafka and to "

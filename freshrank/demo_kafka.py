@@ -112,7 +112,7 @@ def _is_running_without_real_traffic(settings: Settings) -> bool:
 def _deployment(settings: Settings) -> Iterator[None]:
     _, *topics = astuple(ensure_topics(settings).topics)
     given = {name: getattr(settings, name) for name in ("kafka", "prefix", "model", "device")}
-    given |= {"role": "all", "window": f"{WINDOW_MS}ms", "settle": "200ms"}
+    given |= {"role": "all", "window": f"{WINDOW_MS}ms", "settle": "200ms", "http_port": "0"}
     environment = os.environ | {f"FRESHRANK_{name.upper()}": value for name, value in given.items()}
     with TemporaryDirectory(prefix="freshrank-") as folder:
         command = [sys.executable, "-m", "freshrank", "run", "--state", folder]

@@ -1,6 +1,7 @@
 """Real `freshrank run` processes on the real broker, with short timers and small tables."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -26,6 +27,7 @@ QUICK = {
     "publish_interval": "200ms",
     "checkpoint_interval": "1s",
     "session_timeout": "4s",
+    "http_port": 0,
     "max_items": 8192,
     "wide__rows": 1 << 16,
     "deep__counter_rows": 1 << 16,
@@ -89,6 +91,10 @@ class Deployment:
 
     def log(self, name="main"):
         return (self.folder / f"{name}.log").read_text()
+
+    def url(self, name="main"):
+        """Where that process serves HTTP, once it does."""
+        return self.wait_for(lambda: re.findall(r"HTTP on (\S+)", self.log(name)))[-1]
 
     def status(self):
         return read_status(self.settings)

@@ -43,6 +43,11 @@ class Knowledge:
         counters = [table for name, table in self.tables().items() if name.endswith("dropped")]
         return sum(int(table.read(np.arange(1))[0]) for table in counters)
 
+    def count_items(self) -> tuple[int, int]:
+        """All of them, and the frequent ones."""
+        slots = self.items.occupied()
+        return len(slots), int(np.count_nonzero(self.items.are_frequent(slots)))
+
     def check_shape(self, stored: dict[str, str], source: str) -> None:
         check_shape(self.shape, stored, source)
 

@@ -25,6 +25,7 @@ class Progress(msgspec.Struct):
     next_serial: int
     clock: int = BEGINNING
     users: int = 0
+    uniform_users: int = 0
     skipped: dict[str, int] = {}
     variances: bytes = bytes(uniformity.HISTOGRAM.itemsize)
 
@@ -101,6 +102,8 @@ class Partition:
         waiting_feedback = len(pending) - len(shown)
         progress.skipped["forgotten"] = progress.skipped.get("forgotten", 0) + waiting_feedback
         progress.users -= int(np.count_nonzero(records.sizes))
+        known = take(records, np.flatnonzero(records.sizes))
+        progress.uniform_users -= _count_uniform(record.heads_of(known))
         for user in users:
             self._due.pop(user, None)
         self._store.uncommitted |= dict.fromkeys(keys)
@@ -124,7 +127,9 @@ class Partition:
         heads = record.heads_of(joined.records)
         share = self._settings.uniform_share
         facts = joined.views.facts
+        uniform_before = _count_uniform(heads)
         uniformity.classify(histogram, share, joined.steps, facts, joined.clicks_ago, heads)
+        self.progress.uniform_users += _count_uniform(heads) - uniform_before
         record.write_heads(joined.records, heads)
         self.progress.variances = histogram.tobytes()
         return heads
@@ -162,6 +167,11 @@ class Partition:
             if heads["due"][index] == NEVER and key not in self._store.uncommitted:
                 self._store.uncommitted[key] = None
                 self.progress.users -= 1
+                self.progress.uniform_users -= int(heads["classes"][index] & 1)
+
+
+def _count_uniform(heads: Array) -> int:
+    return int(np.count_nonzero(heads["classes"] & 1))
 
 
 def _distinct(names: Array, keys: Array) -> tuple[list[str], Array]:

@@ -128,6 +128,7 @@ class Trainer:
         learned.impressions += len(row)
         learned.clicks += clicks
         learned.dislikes += dislikes
+        tally.calibrate(len(row), np.nansum(rows.predicted[row], 0).tolist(), (clicks, dislikes))
 
         p_click = rows.predicted[row, CLICKS]
         self.last_losses = -np.log(np.where(labels[:, CLICKS], p_click, 1 - p_click))

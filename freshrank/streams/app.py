@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import signal
+import socket
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from freshrank.config import Settings
@@ -13,9 +15,14 @@ from freshrank.events import CLICK, IMPRESSION
 from freshrank.messages import Feedback, Impression
 from freshrank.state.folder import claim
 from freshrank.streams.faust_driver import Role, run_role
+from freshrank.streams.observer import Observer
+from freshrank.streams.serving import Process
 from freshrank.streams.topics import Layout, ensure_topics
 from freshrank.streams.trainer import TrainerRole
 from freshrank.streams.worker import Worker
+from freshrank.web.listening import listen, url_of
+from freshrank.web.meters import Meters
+from freshrank.web.server import serving
 
 _log = logging.getLogger(__name__)
 
@@ -23,23 +30,34 @@ _log = logging.getLogger(__name__)
 def run(settings: Settings, state: Path) -> None:
     layout = ensure_topics(settings)
     owner = f"the Kafka topic {layout.topics.changelog} with id {layout.deployment}"
-    with claim(state, owner) as folder:
+    with claim(state, owner) as folder, listen(settings) as listener:
         _log.info("Starting (role %s) on %s.", settings.role, settings.kafka)
-        _compile_kernels(settings)
-        asyncio.run(_serve(settings, layout, folder))
+        asyncio.run(_serve(settings, layout, folder, listener))
     _log.info("Stopped.")
 
 
-async def _serve(settings: Settings, layout: Layout, folder: Path) -> None:
+async def _serve(settings: Settings, layout: Layout, folder: Path, listener: socket.socket) -> None:
+    meters = Meters(folder)
+    process, observer = Process(meters), Observer(settings, layout, meters)
+    async with serving(process, settings, listener):
+        _log.info("HTTP on %s", url_of(listener))
+        await asyncio.to_thread(_compile_kernels, settings)
+        if settings.role != "trainer":
+            process.roles.append(Worker(settings, layout, folder, meters))
+        if settings.role != "worker":
+            process.roles.append(TrainerRole(settings, layout, folder))
+        observing = asyncio.create_task(observer.run())
+        try:
+            await _run_roles(process.roles, settings, folder)
+        finally:
+            observing.cancel()
+            await asyncio.wait([observing], timeout=2)
+
+
+async def _run_roles(roles: Sequence[Role], settings: Settings, folder: Path) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    roles: list[Role] = []
-    if settings.role != "trainer":
-        roles.append(Worker(settings, layout, folder))
-    if settings.role != "worker":
-        roles.append(TrainerRole(settings, layout, folder))
-
     running = [asyncio.create_task(run_role(role, settings, folder, stop)) for role in roles]
     await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
     stop.set()  # a role that fails takes the other with it, in good order

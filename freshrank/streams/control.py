@@ -38,6 +38,7 @@ class PartitionReport(Report):
     skipped: dict[str, int]
     dead_letters: int
     forgetting: int  # users whose erasure has been asked for and is not yet done
+    uniform_users: int = 0
 
 
 class CheckpointName(msgspec.Struct, frozen=True):
@@ -60,6 +61,8 @@ class TrainerReport(Report):
     version: int = 0
     tally: Tally = msgspec.field(default_factory=Tally)
     open_impressions: int = 0
+    items: int = 0
+    frequent_items: int = 0
     checkpoints: list[CheckpointName] = []  # the oldest first
     items_checked: dict[int, int] = {}  # by partition, where bad `items` records are still news
     dead_letters: int = 0

@@ -1,7 +1,7 @@
 """Reading from offsets that the caller owns. Whoever holds the state says where to read next."""
 
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
@@ -104,6 +104,15 @@ class Follower:
     async def poll(self, wait_s: float = 0) -> list[ConsumerRecord]:
         found = await self._consumer.getmany(timeout_ms=1000 * wait_s, max_records=MAX_RECORDS)
         return [record for records in found.values() for record in records]
+
+    async def offset_ranges(
+        self, places: Iterable[tuple[str, int]]
+    ) -> dict[tuple[str, int], range]:
+        """The offsets that each (topic, partition) holds now, over this reader's connection."""
+        partitions = [TopicPartition(*place) for place in places]
+        first = await self._consumer.beginning_offsets(partitions)
+        end = await self._consumer.end_offsets(partitions)
+        return {(tp.topic, tp.partition): range(first[tp], end[tp]) for tp in partitions}
 
     async def catch_up(
         self, *, past_open_transactions: bool = False

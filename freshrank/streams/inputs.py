@@ -82,10 +82,11 @@ class Inputs:
             self._lagging.discard(kind)
         elif fetched.records:
             self._lagging.add(kind)
-        events = self._decode(kind, fetched.records)
+        sent_ms: dict[str, int] = {}
+        events = self._decode(kind, fetched.records, sent_ms)
         if kind != PROFILE:
             self.merge.add(kind, events, at_end=fetched.at_end, now=now)
-            self.queue.note(kind, events, now)
+            self.queue.note(kind, events, now, sent_ms)
         elif fetched.records:
             self._profiles.append(events)
 
@@ -120,14 +121,17 @@ class Inputs:
         bookmark.disliked = list(self.queue.disliked)[-_MAX_REMEMBERED_DISLIKES:]
         return bookmark
 
-    def _decode(self, kind: int, records: list[ConsumerRecord]) -> Events:
+    def _decode(self, kind: int, records: list[ConsumerRecord], sent_ms: dict[str, int]) -> Events:
         builder, now = EventBuilder(kind), now_ms()
         for record in records:
             try:
                 event = decode_event(kind, record.key, record.value)
                 self._check_partition(str(event.user))
                 stamp = record.timestamp
-                builder.add(event, record.offset, min(stamp, now) if stamp and stamp > 0 else now)
+                stamp = min(stamp, now) if stamp and stamp > 0 else now
+                builder.add(event, record.offset, stamp)
+                if kind in (CLICK, DISLIKE):
+                    sent_ms.setdefault(str(event.user), stamp)
                 if (
                     kind == PROFILE
                     and record.value is None

@@ -31,6 +31,7 @@ _log = logging.getLogger(__name__)
 class Publisher:
     def __init__(self, settings: Settings, layout: Layout, shelf: Shelf, trainer: Trainer) -> None:
         self.report = control.TrainerReport(FORMAT, 0, trainer.knowledge.shape)
+        self.closed_ms: int | None = None  # of the oldest window learned and not yet shipped
         self._settings = settings
         self._layout = layout
         self._topics = layout.topics
@@ -131,7 +132,8 @@ class Publisher:
         tables.mark_shipped(served, rows)
         gate.serve(rows, whole=whole)
         base, knowledge.version = None if whole else knowledge.version, knowledge.version + 1
-        return wire.encode_model(rows, knowledge.version, base, knowledge.shape)
+        closed_ms, self.closed_ms = self.closed_ms, None
+        return wire.encode_model(rows, knowledge.version, base, knowledge.shape, closed_ms)
 
     def _save(self, cursors: list[Cursor]) -> control.CheckpointName:
         trainer, now = self._trainer, control.now_ms()
@@ -153,6 +155,7 @@ class Publisher:
         report.written_ms, report.version = control.now_ms(), trainer.knowledge.version
         report.tally, report.open_impressions = copy.deepcopy(trainer.tally), len(trainer.open)
         report.dropped_updates = trainer.knowledge.dropped_updates()
+        report.items, report.frequent_items = trainer.knowledge.count_items()
         report.click_outage = trainer.guard.ongoing
         return Outgoing(
             self._topics.control, control.TRAINER_KEY, msgspec.msgpack.encode(report), 0

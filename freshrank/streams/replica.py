@@ -20,6 +20,7 @@ class Version(NamedTuple):
     number: int
     rows: tables.Snapshot
     whole: bool
+    closed_ms: int | None
 
 
 class Versions:
@@ -43,7 +44,8 @@ class Versions:
                 if chunk.base in (None, self._last):
                     self._fitting.check_shape(chunk.shape, f"the model on {record.topic}")
                     self._last = chunk.version
-                    yield Version(chunk.version, wire.decode_model(chunks), chunk.base is None)
+                    rows = wire.decode_model(chunks)
+                    yield Version(chunk.version, rows, chunk.base is None, chunk.closed_ms)
 
 
 class Replica:
@@ -51,10 +53,14 @@ class Replica:
         self._knowledge = knowledge
         self._versions = Versions(knowledge)
 
-    def read(self, records: Iterable[ConsumerRecord]) -> None:
+    def read(self, records: Iterable[ConsumerRecord]) -> list[int]:
+        """Return, for each version loaded, when its oldest new window closed."""
+        closed_ms = []
         for version in self._versions.read(records):
             tables.load(self._knowledge.served_tables(), version.rows, whole=version.whole)
             self._knowledge.version = version.number
+            closed_ms.append(version.closed_ms)
+        return list(filter(None, closed_ms))
 
 
 def read_items(

@@ -137,6 +137,7 @@ class Shard:
             skipped,
             bookmark.dead_letters,
             len(bookmark.forgetting),
+            uniform_users=progress.uniform_users,
         )
 
     def _reconcile(self, bookmark: Bookmark) -> None:

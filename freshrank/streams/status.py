@@ -7,7 +7,7 @@ import msgspec
 from freshrank.config import Settings
 from freshrank.core.progress import Learned
 from freshrank.formats import FORMAT
-from freshrank.streams.control import TrainerReport, partition_key, read_control
+from freshrank.streams.control import Control, TrainerReport, partition_key, read_control
 from freshrank.streams.topics import Topics, admin_client, offset_ranges
 
 
@@ -38,10 +38,21 @@ def read_status(settings: Settings) -> Status:
     topics, reports = Topics.under(settings.prefix), read_control(settings)
     with admin_client(settings) as admin:
         partitions = len(admin.describe_topics([topics.impressions])[0]["partitions"])
+    ranges = offset_ranges(settings, input_places(topics, partitions))
+    return status_of(settings, reports, partitions, ranges)
+
+
+def input_places(topics: Topics, partitions: int) -> list[tuple[str, int]]:
     inputs = topics.impressions, topics.clicks, topics.dislikes
+    return [(topic, number) for topic in inputs for number in range(partitions)]
+
+
+def status_of(
+    settings: Settings, reports: Control, partitions: int, ranges: dict[tuple[str, int], range]
+) -> Status:
+    """`ranges` holds the offsets of the `input_places`."""
     lag = 0
-    places = [(topic, number) for topic in inputs for number in range(partitions)]
-    for (topic, number), held in offset_ranges(settings, places).items():
+    for (topic, number), held in ranges.items():
         report = reports.partitions.get(partition_key(number))
         lag += max(held.stop - max(report.offsets[topic] if report else 0, held.start), 0)
 

@@ -16,6 +16,7 @@ from freshrank.core.trainer import Trainer
 from freshrank.decoding import BadRecordError
 from freshrank.state.catalogue import Catalogue
 from freshrank.streams import control, wire
+from freshrank.streams.closings import Closings
 from freshrank.streams.dead_letters import dead_letter
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.fetching import Follower
@@ -59,6 +60,7 @@ class Term:
         self._publisher = Publisher(settings, layout, shelf, self._trainer)
         self._drift = Drift()
         self._backlog = Backlog([], 0)
+        self._closings = Closings()
         self._next: list[int] = []
         self._refused: list[tuple[ConsumerRecord, BadRecordError]] = []
         self._flushing = _Chore(settings.flush_interval.seconds)
@@ -118,6 +120,7 @@ class Term:
                 for record in fetched.records:
                     announced = wire.decode_examples(record.value, self._settings.history, topic)
                     self._backlog.add(number, record.offset, *announced, bundle.fetched_at)
+                    self._closings.note(record, announced.examples)
                 self._backlog.note_fetch(number, at_end=fetched.at_end, now=bundle.fetched_at)
         if self._control.paused:
             return
@@ -125,6 +128,8 @@ class Term:
             was_out = self._trainer.guard.ongoing
             self._trainer.learn(examples)
             self._flushing.owed = self._publishing.owed = self._saving.owed = True
+            closed_ms = self._closings.pop_oldest_ms(self._backlog.cursors())
+            self._publisher.closed_ms = self._publisher.closed_ms or closed_ms
             self._warn(was_out)
         if self._flushing.is_due:
             with self._flushing.doing():

@@ -30,6 +30,11 @@ class TrainerRole:
         self._shelf = Shelf(settings, folder, layout.deployment)
         self._term: Term | None = None
         self._begin_after = 0.0
+        self._is_ready = False
+
+    def unready(self) -> str | None:
+        """A standby is ready: it has nothing to load until it is chosen."""
+        return None if self._is_ready else "the trainer is joining its group or loading its model"
 
     async def start(self) -> None:
         """Nothing is loaded until this process is chosen to lead, but it must be able to."""
@@ -47,6 +52,7 @@ class TrainerRole:
     async def assign(self, partitions: set[int]) -> None:
         if not partitions:
             await self._end_term()
+            self._is_ready = True
             _log.info("Another process is the trainer; standing by.")
 
     async def handle(self, bundle: Bundle) -> None:
@@ -56,8 +62,10 @@ class TrainerRole:
             if self._term:
                 await self._term.handle(bundle)
             elif time.monotonic() >= self._begin_after:
+                self._is_ready = False
                 self._term = Term(self._settings, self._layout, self._shelf)
                 await self._term.begin()
+                self._is_ready = True
         except KAFKA_TROUBLE as trouble:
             _log.warning("Reloading the last checkpoint after trouble with Kafka: %r", trouble)
             await self._end_term()
@@ -76,6 +84,6 @@ class TrainerRole:
             await self._end_term()
 
     async def _end_term(self) -> None:
-        term, self._term = self._term, None
+        term, self._term, self._is_ready = self._term, None, False
         if term:
             await term.close()

@@ -75,15 +75,22 @@ class ModelChunk(Versioned):
     count: int
     shape: dict[str, str]
     content: bytes
+    closed_ms: int | None = None  # when the oldest window closed that is new in this version
 
 
 def encode_model(
-    rows: Snapshot, version: int, base: int | None, shape: dict[str, str]
+    rows: Snapshot,
+    version: int,
+    base: int | None,
+    shape: dict[str, str],
+    closed_ms: int | None = None,
 ) -> list[bytes]:
     content = safetensors.numpy.save(rows)
     parts = [content[at : at + _MAX_BYTES] for at in range(0, len(content), _MAX_BYTES)]
     return [
-        msgspec.msgpack.encode(ModelChunk(FORMAT, version, base, index, len(parts), shape, part))
+        msgspec.msgpack.encode(
+            ModelChunk(FORMAT, version, base, index, len(parts), shape, part, closed_ms)
+        )
         for index, part in enumerate(parts)
     ]
 

@@ -25,6 +25,7 @@ from freshrank.streams.replica import Replica, read_items
 from freshrank.streams.shard import Shard
 from freshrank.streams.topics import Layout
 from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, abandon
+from freshrank.web.meters import Meters
 
 _USERS_AT_ONCE = 32
 _SCORING_SHARE_WHEN_BEHIND = 0.1
@@ -35,19 +36,22 @@ _log = logging.getLogger(__name__)
 class Worker:
     exclusive = False
 
-    def __init__(self, settings: Settings, layout: Layout, folder: Path) -> None:
+    def __init__(self, settings: Settings, layout: Layout, folder: Path, meters: Meters) -> None:
         self.group = layout.topics.workers
         self.topics = tuple(kinds_by_topic(layout.topics))
         self._settings = settings
         self._layout = layout
         self._folder = folder
+        self._meters = meters
         self._catalogue = Catalogue()
         knowledge = Knowledge(settings, "cpu")
+        meters.served_version.set_function(lambda: knowledge.version)
         self._replica = Replica(knowledge)
         self._scorer = Scorer(settings, knowledge, self._catalogue)
         self._items = Follower(settings, layout.topics.items)
         self._models = Follower(settings, layout.topics.models)
         self._producer: AIOKafkaProducer | None = None
+        self._has_joined = False
         self._assigned: set[int] = set()
         self._shards: dict[int, Shard] = {}
         self._scored_at: dict[int, float] = {}
@@ -61,6 +65,13 @@ class Worker:
         async for records in self._models.catch_up():
             self._replica.read(records)
 
+    def unready(self) -> str | None:
+        if not self._has_joined:
+            return "the worker is loading the model or joining its group"
+        restored = {number for number, shard in self._shards.items() if shard.may_publish}
+        waiting = ", ".join(map(str, sorted(self._assigned - restored)))
+        return f"the worker is restoring partitions {waiting}" if waiting else None
+
     def wanted(self) -> dict[TopicPartition, int]:
         shards = self._shards.values()
         return {tp: offset for shard in shards for tp, offset in shard.inputs.wanted().items()}
@@ -69,7 +80,7 @@ class Worker:
         return 0 if self._next_to_score() else 0.1
 
     async def assign(self, partitions: set[int]) -> None:
-        self._assigned = partitions
+        self._assigned, self._has_joined = partitions, True
         await self._drop(self._shards.keys() - partitions)
         # A copy that nobody keeps up to date would outlive the erasure of its users.
         for folder in self._folder.glob("partition-*"):
@@ -126,7 +137,7 @@ class Worker:
         self, bundle: Bundle, items: list[ConsumerRecord], models: list[ConsumerRecord]
     ) -> None:
         read_items(self._catalogue, items)  # the trainer writes their dead letters
-        self._replica.read(models)
+        self._meters.window_to_weights.stop(self._replica.read(models))
         for (topic, number), fetched in bundle.slices.items():
             if number in self._shards:
                 self._shards[number].inputs.read(topic, fetched, bundle.fetched_at)
@@ -154,7 +165,7 @@ class Worker:
         await self._publish(rankings)
         now = time.monotonic()
         for shard, users in chosen.items():
-            shard.inputs.queue.served(users, now)
+            self._meters.feedback_to_list.stop(shard.inputs.queue.served(users, now))
             self._scored_at[shard.number] = now
         if any(shard.inputs.is_behind for shard in self._shards.values()):
             self._score_after = started + (now - started) / _SCORING_SHARE_WHEN_BEHIND

@@ -1,0 +1,58 @@
+"""Follows the control topic, so that any process can speak for the whole deployment."""
+
+import asyncio
+import logging
+
+import msgspec
+
+from freshrank.config import Settings
+from freshrank.errors import FreshrankError
+from freshrank.streams.control import Control, now_ms
+from freshrank.streams.fetching import Follower
+from freshrank.streams.status import input_places, status_of
+from freshrank.streams.topics import Layout
+from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S
+from freshrank.web.meters import Meters
+from freshrank.web.overview import Overview
+
+_INTERVAL_S = 1.0
+_log = logging.getLogger(__name__)
+
+
+class Observer:
+    def __init__(self, settings: Settings, layout: Layout, meters: Meters) -> None:
+        self.control = Control()
+        self._settings = settings
+        self._layout = layout
+        self._meters = meters
+
+    async def run(self) -> None:
+        """Until cancelled. While Kafka is away the last figures stand, and their age says so."""
+        while True:
+            try:
+                async with Follower(self._settings, self._layout.topics.control) as follower:
+                    await self._follow(follower)
+            except (*KAFKA_TROUBLE, FreshrankError) as trouble:
+                _log.warning("Cannot read the deployment's status: %r", trouble)
+                await asyncio.sleep(RETRY_S)
+
+    async def _follow(self, follower: Follower) -> None:
+        places = input_places(self._layout.topics, self._layout.partitions)
+        while True:
+            async for records in follower.catch_up():
+                for record in records:
+                    self.control.note(record.topic, record.key, record.value)
+            self._meters.record(self._overview(await follower.offset_ranges(places)))
+            await asyncio.sleep(_INTERVAL_S)
+
+    def _overview(self, ranges: dict[tuple[str, int], range]) -> Overview:
+        control, trainer = self.control, self.control.trainer
+        status = status_of(self._settings, control, self._layout.partitions, ranges)
+        further = {
+            "at_ms": now_ms(),
+            "calibration": trainer.tally.calibration() if trainer else {},
+            "uniform_users": sum(report.uniform_users for report in control.partitions.values()),
+            "items": trainer.items if trainer else 0,
+            "frequent_items": trainer.frequent_items if trainer else 0,
+        }
+        return msgspec.convert(msgspec.to_builtins(status) | further, Overview)

@@ -1,0 +1,1 @@
+"""HTTP: health, metrics, ranking on request and the dashboard. It knows nothing of Kafka."""

@@ -1,0 +1,27 @@
+"""Answers as JSON, refusals included."""
+
+import msgspec
+from aiohttp import web
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+
+class Refusal(msgspec.Struct):
+    """The cause, and what to do about it."""
+
+    error: str
+
+
+class RefusalError(Exception):
+    def __init__(self, status: int, cause: str) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+def reply(content: object, status: int = 200) -> web.Response:
+    return web.Response(
+        body=msgspec.json.encode(content),
+        status=status,
+        content_type="application/json",
+        headers=_HEADERS.get(status),
+    )
