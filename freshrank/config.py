@@ -2,7 +2,6 @@
 
 import ipaddress
 import re
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -10,16 +9,18 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import (
     BaseSettings,
+    InitSettingsSource,
     PydanticBaseSettingsSource,
     SettingsConfigDict,
     SettingsError,
-    TomlConfigSettingsSource,
 )
 
 from freshrank.errors import FreshrankError
 from freshrank.models.options import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
 from freshrank.models.unirec.options import UniRecOptions
+from freshrank.presets import Preset, with_preset
 from freshrank.security import Security
+from freshrank.setting_sources import Variables, explain, read_file
 
 Role = Literal["all", "worker", "trainer"]
 
@@ -75,64 +76,123 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Settings(BaseSettings):
-    """Every setting; `docs/configuration.md` explains them."""
+    """Every setting. `freshrank init` prints their docstrings; docs/configuration.md lists them."""
 
     model_config = SettingsConfigDict(
-        env_prefix="FRESHRANK_",
-        env_nested_delimiter="__",
-        toml_file="freshrank.toml",
         extra="forbid",
         frozen=True,
         arbitrary_types_allowed=True,
         hide_input_in_errors=True,
+        use_attribute_docstrings=True,
     )
 
     kafka: str = "127.0.0.1:9092"
+    """The brokers to connect to first, as `HOST:PORT`, separated by commas."""
     security: Security = Security()
+    """TLS and SASL for every connection to Kafka; see docs/security.md."""
     prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]*$", max_length=200)] = ""
+    """Begins the name of every topic, group and transactional id, with a `-` after it unless it
+    ends in `-`, `.` or `_`."""
     partitions: Annotated[int, Field(gt=0, le=4096)] = 8
+    """Of the topics that freshrank creates, and so the most workers that can share the load. If a
+    topic keyed by user exists already, its count is used."""
     role: Role = "all"
+    """What `run` does: `all`, `worker` or `trainer`."""
     state: Path | None = None
+    """The folder for the state of one `run` process, which requires it."""
     checkpoints: str | None = None
+    """A folder or fsspec URL for the trainer's checkpoints. Standby trainers must share it. Unset,
+    they go under `state`."""
 
     window: Span = Duration(60_000)
+    """How long an impression waits for feedback before it is learned."""
     horizon: Span = Duration(3_600_000)
+    """How long late feedback still corrects what was learned, and a resend is recognised. At least
+    `window`."""
     settle: Span = Duration(2000)
+    """How long a quiet topic holds back the others' events, in case it gets older ones. It delays
+    learning, never scoring."""
     feedback_delay: Span = Duration(10_000)
+    """In `replay` and `send`, how long after a flat log's row its feedback happens."""
 
+    preset: Preset = "cpu"
+    """The models' sizes: `cpu`, or `paper` for those in the DFN and UniRec papers. Explicit
+    settings win over it."""
     model: ModelName = "wide-deep"
+    """The ranker: `ftrl`, `wide-deep` or `dfn`."""
     device: DeviceName = "auto"
+    """Where the trainer runs torch: `auto`, `cpu` or `cuda`. Workers score on the CPU."""
     threads: Count = 1
+    """The CPU threads that torch may use."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the initial weights, the sampling and the exploration."""
     history: Annotated[int, Field(gt=0, le=50)] = 20
+    """The length of each of a user's click, dislike and unclick sequences. At most 50."""
     wide: WideOptions = WideOptions()
+    """The FTRL part of every ranker; see docs/ranking.md."""
     deep: DeepOptions = DeepOptions()
+    """The neural part of `wide-deep` and `dfn`; see docs/ranking.md."""
     dfn: DfnOptions = DfnOptions()
+    """The feedback module of `dfn`; see docs/ranking.md."""
 
     top_k: Annotated[int, Field(gt=0, le=1000)] = 20
+    """The items in each published list. At most 1,000."""
     candidates: Count = 100
+    """The items retrieved for the ranker to choose a list from. At least `top_k`."""
     list_lifetime: Span = Duration(300_000)
+    """An impression asks for a new list only if the user's last is older than this. Feedback always
+    asks for one."""
     learned_retrieval: bool = True
+    """Whether UniRec is trained and adds its candidates to the co-clicked, trending and new
+    items."""
     unirec: UniRecOptions = UniRecOptions()
+    """The retrieval model; see docs/retrieval.md."""
     explore_share: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """The chance that a place in a list goes to a random item, which is published with its
+    propensity."""
     dislike_weight: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 10.0
+    """How many unclicks a dislike counts for in `score`. At least 1."""
 
     uniform_share: Share = 0.6
+    """The share of users classed as uniform: those whose gaps between clicks vary least."""
     frequent_share: Share = 0.3
+    """The share of clicked items classed as high-frequency."""
     frequency_half_life: Count = 100_000
+    """After this many clicks, on any items, a click counts half towards its item's frequency."""
     trending_half_life: Count = 2000
+    """The same for an item's trend, which picks the trending candidates."""
     max_users: Count = 20_000_000
+    """The users whose state is kept, over all partitions. Past it, the idlest are erased."""
     max_items: Annotated[int, Field(ge=64)] = 1 << 18
+    """The items that the trainer tracks and can retrieve. When it is full, a new item displaces a
+    rarely clicked one."""
 
     commit_interval: Span = Duration(1000)
+    """How often a worker commits its state and examples to Kafka. At most half of
+    `session_timeout`."""
     flush_interval: Span = Duration(5000)
+    """How long the trainer lets examples wait for a full minibatch."""
     publish_interval: Span = Duration(1000)
+    """How often the trainer sends changed weights to the workers. It stretches if that takes over a
+    fifth of the trainer's time."""
     checkpoint_interval: Span = Duration(30_000)
+    """How often the trainer saves a checkpoint while it learns. It stretches in the same way."""
     session_timeout: Span = Duration(10_000)
+    """How long a process may be silent before its work moves to another. From `2s` to `5m`."""
 
     http_host: str = "127.0.0.1"
+    """The address that `run` serves HTTP on. Any but loopback requires `http_token`."""
     http_port: Annotated[int, Field(ge=0, le=65535)] = 8080
+    """Its port. If this is not set and 8080 is taken, a free one is used, as it always is with
+    0."""
     http_token: Annotated[SecretStr | None, BeforeValidator(_token)] = None
+    """The secret that callers send as `Authorization: Bearer TOKEN`. Prefer
+    `FRESHRANK_HTTP_TOKEN`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return with_preset(given)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -176,21 +236,14 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return init_settings, env_settings, TomlConfigSettingsSource(settings_cls)
+        return init_settings, Variables(cls), InitSettingsSource(cls, read_file())
 
 
 def load_settings(**flags: Any) -> Settings:
     """Read the settings; a flag that is None was not given."""
     try:
         return Settings(**{name: value for name, value in flags.items() if value is not None})
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise FreshrankError(f"freshrank.toml is not valid TOML: {error}") from error
     except SettingsError as error:
-        raise FreshrankError(f"bad FRESHRANK_* variable: {error}") from error
+        raise FreshrankError(f"bad FRESHRANK_* variable: {error}") from None
     except ValidationError as error:
-        problems = "; ".join(
-            f"{'.'.join(map(str, problem['loc']))}: ".removeprefix(": ")
-            + problem["msg"].removeprefix("Value error, ")
-            for problem in error.errors()
-        )
-        raise FreshrankError(f"bad setting: {problems}") from error
+        raise FreshrankError(f"bad setting: {explain(Settings, error)}") from None

@@ -26,12 +26,6 @@ def test_a_models_options_are_merged_from_the_file_and_the_variables(monkeypatch
     assert (settings.wide, settings.deep.layers) == (WideOptions(alpha=0.25, l1=0), (8, 4))
 
 
-def test_a_variable_that_is_no_setting_is_ignored(monkeypatch):
-    expected = load_settings()
-    monkeypatch.setenv("FRESHRANK_SERVICE_HOST", "set by Kubernetes")
-    assert load_settings() == expected
-
-
 @pytest.mark.parametrize(
     ("text", "ms", "shown"),
     [

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from freshrank.cli import broker, demo, operate, replay, run, scores, send, status
+from freshrank.cli import broker, demo, init, operate, replay, run, scores, send, status
 from freshrank.cli.output import printable
 from freshrank.errors import FreshrankError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 for command in (
     demo.demo,
+    init.init,
     replay.replay,
     broker.broker,
     run.run,

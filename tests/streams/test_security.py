@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import re
 import time
 import traceback
 from contextlib import closing
@@ -150,3 +151,14 @@ def test_bad_security_settings_are_named_and_never_quoted(flags, message):
     with pytest.raises(FreshrankError, match=message) as caught:
         connection_options(load_settings(**flags))
     assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_manuals_examples_give_the_protocols_it_names(monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "security.md").read_text(encoding="utf-8")
+    login, certificate = re.findall(r"```toml\n(.*?)```", manual, re.S)
+    Path("freshrank.toml").write_text(certificate)
+    assert load_settings().security.chosen_protocol == "SSL"
+    Path("freshrank.toml").write_text(login)
+    monkeypatch.setenv("FRESHRANK_SECURITY__PASSWORD", "007")
+    security = load_settings().security
+    assert (security.chosen_protocol, security.password.get_secret_value()) == ("SASL_SSL", "007")

@@ -1,0 +1,97 @@
+"""Reading `freshrank.toml` and the `FRESHRANK_*` variables, and saying what is wrong with them."""
+
+import codecs
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource
+
+from freshrank.errors import FreshrankError
+from freshrank.setting_names import Name, likeliest, walk
+
+FILE = Path("freshrank.toml")
+PREFIX, DELIMITER = "FRESHRANK_", "__"
+
+_REAL_LOGS = "FRESHRANK_DATA"  # read by the tests and the benchmarks
+# Kubernetes injects these into every pod, for a Service named freshrank or freshrank-anything.
+_SERVICE_LINK = re.compile(
+    r".*_(SERVICE_HOST|SERVICE_PORT\w*|PORT_\d+_(TCP|UDP|SCTP)\w*)=.*|.*_PORT=(tcp|udp|sctp)://.*"
+)
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+_SEE_THE_LIST = "docs/configuration.md lists those that exist"
+
+
+def read_file() -> dict[str, Any]:
+    try:
+        raw = FILE.read_bytes()
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise FreshrankError(f"cannot read {FILE.absolute()}: {error.strerror}") from None
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell saves text
+    try:
+        return tomllib.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
+    except UnicodeDecodeError:
+        raise FreshrankError(f"{FILE} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise FreshrankError(f"{FILE} is not valid TOML: {error}") from None
+
+
+class Variables(EnvSettingsSource):
+    """Refuses a variable that names no setting, which pydantic would pass over in silence."""
+
+    def __init__(self, root: type[BaseSettings]) -> None:
+        super().__init__(root, env_prefix=PREFIX, env_nested_delimiter=DELIMITER)
+        self.env_vars = {
+            name.lower(): value
+            for name, value in os.environ.items()
+            if name.upper().startswith(PREFIX)
+            and name != _REAL_LOGS
+            and not _SERVICE_LINK.fullmatch(f"{name}={value}")
+        }
+        known = {setting.name: setting for setting in walk(root)}
+        problems = []
+        for variable in self.env_vars:
+            name = tuple(variable[len(PREFIX) :].split(DELIMITER))
+            # Below a section's key there may be a table of the user's own names.
+            in_table = any(
+                name[:depth] in known and not known[name[:depth]].is_section
+                for depth in range(2, len(name))
+            )
+            if name not in known and not in_table:
+                meant = likeliest(root, name)
+                hint = f"did you mean {variable_for(meant)}?" if meant else _SEE_THE_LIST
+                problems.append(f"{variable.upper()} is not a setting; {hint}")
+        if problems:
+            raise FreshrankError("\n".join(problems))
+
+
+def variable_for(name: Name) -> str:
+    return PREFIX + DELIMITER.join(name).upper()
+
+
+def explain(root: type, error: ValidationError) -> str:
+    """Each problem by its setting's name. The input is left out, since it may be a secret."""
+    problems = []
+    for problem in error.errors():
+        name = tuple(map(str, problem["loc"]))
+        reason = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] in _UNKNOWN_KEY:
+            reason = f"no such setting; {_suggest(root, name)}"
+        problems.append(f"{'.'.join(name)}: {reason}" if name else reason)
+    return "; ".join(problems)
+
+
+def _suggest(root: type, wrong: Name) -> str:
+    meant = likeliest(root, wrong)
+    if meant is None:
+        return _SEE_THE_LIST
+    *section, key = meant
+    if meant[:-1] == wrong[:-1]:
+        return f"did you mean {key}?"
+    place = f"under [{'.'.join(section)}]" if section else "above the first [section]"
+    return f"did you mean {key}, {place}?"
