@@ -7,12 +7,12 @@ pip_install = $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python -c
 
 .PHONY: install demo test lint constraints
 
-install: .venv/.installed
+install: .venv/.installed .venv/.kernels
 
-demo: .venv/.installed
+demo: install
 	$(BIN)/freshrank demo
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev .venv/.kernels
 	$(BIN)/python -m pytest
 
 lint: .venv/.installed-dev
@@ -33,6 +33,10 @@ $(BIN)/uv:
 			"Install one and name it: make PYTHON=python3.12 $(MAKECMDGOALS)" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv==0.14.0
+
+# Numba recompiles a kernel when its own file changes, but not when one that it calls does.
+.venv/.kernels: $(shell find freshrank -name '*.py') | $(BIN)/uv
+	@find freshrank -name '*.nb[ci]' -delete && touch $@
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(call pip_install,.)

@@ -166,6 +166,8 @@ class Settings(BaseSettings):
     max_items: Annotated[int, Field(ge=64)] = 1 << 18
     """The items that the trainer tracks and can retrieve. When it is full, a new item displaces a
     rarely clicked one."""
+    max_catalogue: Count = 2_000_000
+    """The items whose attributes every process holds. Past it, the first that was added goes."""
 
     commit_interval: Span = Duration(1000)
     """How often a worker commits its state and examples to Kafka. At most half of

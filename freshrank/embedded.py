@@ -22,7 +22,7 @@ class Embedded:
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.settings = settings
-        self.catalogue = Catalogue()
+        self.catalogue = Catalogue(settings.max_catalogue)
         self.trainer = Trainer(settings, self.catalogue)
         self._scorer = Scorer(settings, self.trainer.knowledge, self.catalogue)
         self._store = Store(folder)

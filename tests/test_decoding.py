@@ -150,7 +150,7 @@ def test_any_record_is_an_event_or_a_dead_letter_that_leaves_no_trace(key, value
         assert bool(len(rows)) == accepted
         assert ((rows["ts"] >= 0) & (rows["ts"] <= NOW)).all()
 
-    catalogue = Catalogue()
+    catalogue = Catalogue(1000)
     try:
         update = decode_item(key, value)
     except BadRecordError:

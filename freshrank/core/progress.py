@@ -23,6 +23,8 @@ class Learned(msgspec.Struct):
 class Tally(msgspec.Struct):
     learned: Learned = msgspec.field(default_factory=Learned)
     log_loss: float | None = None  # of recent click predictions, each made before its label
+    summed_log_loss: float = 0.0  # of all of them
+    predictions: int = 0
     skipped: dict[str, int] = {}  # impressions and labels, by reason
     rates: dict[str, tuple[float, float]] = {}  # by head, decayed sums: predicted and observed
 

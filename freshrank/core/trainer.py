@@ -133,7 +133,9 @@ class Trainer:
         p_click = rows.predicted[row, CLICKS]
         self.last_losses = -np.log(np.where(labels[:, CLICKS], p_click, 1 - p_click))
         if len(finite := self.last_losses[np.isfinite(self.last_losses)]):
-            weight = min(len(finite) / min(learned.impressions, _LOSS_MEMORY), 1)
+            tally.summed_log_loss += float(finite.sum())
+            tally.predictions += len(finite)
+            weight = min(len(finite) / min(tally.predictions, _LOSS_MEMORY), 1)
             tally.log_loss = weight * float(finite.mean()) + (1 - weight) * (tally.log_loss or 0)
         if len(row):
             latest = Labelled(take(rows, row[-RECENT_ROWS:]), labels[-RECENT_ROWS:])

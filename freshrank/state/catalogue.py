@@ -10,9 +10,6 @@ from freshrank.columns import Array, Ragged, take
 from freshrank.events import key_of, tokens_of
 from freshrank.messages import ItemUpdate
 
-MAX_LISTED = 5_000_000
-MAX_REMOVED = 5_000_000
-
 
 class _Listing(NamedTuple):
     name: str
@@ -20,9 +17,10 @@ class _Listing(NamedTuple):
 
 
 class Catalogue:
-    """Past either cap, the entry that was added first is dropped."""
+    """At most `cap` items and as many removals; past that, the first that was added goes."""
 
-    def __init__(self) -> None:
+    def __init__(self, cap: int) -> None:
+        self._cap = cap
         self._listed: OrderedDict[int, _Listing] = OrderedDict()
         self.removed: OrderedDict[int, None] = OrderedDict()
 
@@ -36,8 +34,8 @@ class Catalogue:
             tokens = np.array(tokens_of("item", update.attributes), np.int64)
             self._listed[key] = _Listing(name, tokens.tobytes())
             self.removed.pop(key, None)
-        for entries, cap in ((self._listed, MAX_LISTED), (self.removed, MAX_REMOVED)):
-            if len(entries) > cap:
+        for entries in (self._listed, self.removed):
+            if len(entries) > self._cap:
                 entries.popitem(last=False)
 
     def attributes(self, items: Array) -> Ragged:

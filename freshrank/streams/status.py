@@ -20,6 +20,7 @@ class Status(msgspec.Struct, frozen=True):
     model_version: int
     model: str | None
     log_loss: float | None
+    overall_log_loss: float | None
     open_impressions: int
     users: int
     lag: int
@@ -57,16 +58,18 @@ def status_of(
         lag += max(held.stop - max(report.offsets[topic] if report else 0, held.start), 0)
 
     trainer = reports.trainer or TrainerReport(FORMAT, written_ms=0, shape={})
-    workers, skipped = reports.partitions.values(), Counter(trainer.tally.skipped)
+    tally = trainer.tally
+    workers, skipped = reports.partitions.values(), Counter(tally.skipped)
     for worker in workers:
         skipped.update(worker.skipped)
     return Status(
-        learned=trainer.tally.learned,
+        learned=tally.learned,
         skipped=dict(skipped),
         dead_letters=trainer.dead_letters + sum(worker.dead_letters for worker in workers),
         model_version=trainer.version,
         model=trainer.shape.get("model"),
-        log_loss=trainer.tally.log_loss,
+        log_loss=tally.log_loss,
+        overall_log_loss=tally.summed_log_loss / tally.predictions if tally.predictions else None,
         open_impressions=trainer.open_impressions,
         users=sum(worker.users for worker in workers),
         lag=lag,

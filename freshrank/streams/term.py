@@ -52,7 +52,7 @@ class Term:
     def __init__(self, settings: Settings, layout: Layout, shelf: Shelf) -> None:
         self._settings = settings
         self._topics = layout.topics
-        self._catalogue = Catalogue()
+        self._catalogue = Catalogue(settings.max_catalogue)
         self._items = Follower(settings, layout.topics.items)
         self._commands = Follower(settings, layout.topics.control)
         self._control = control.Control()

@@ -43,7 +43,7 @@ class Worker:
         self._layout = layout
         self._folder = folder
         self._meters = meters
-        self._catalogue = Catalogue()
+        self._catalogue = Catalogue(settings.max_catalogue)
         knowledge = Knowledge(settings, "cpu")
         meters.served_version.set_function(lambda: knowledge.version)
         self._replica = Replica(knowledge)

@@ -38,7 +38,7 @@ def examples(feed):
 
 
 def new_trainer(model, **settings):
-    return Trainer(small_settings(model=model, **settings), Catalogue())
+    return Trainer(small_settings(model=model, **settings), Catalogue(1000))
 
 
 def learn(trainer, examples, cuts):

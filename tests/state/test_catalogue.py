@@ -1,11 +1,10 @@
 from freshrank.events import key_of, keys_of, tokens_of
 from freshrank.messages import ItemUpdate
-from freshrank.state import catalogue as module
 from freshrank.state.catalogue import Catalogue
 
 
-def catalogue_of(*updates):
-    catalogue = Catalogue()
+def catalogue_of(*updates, cap=1000):
+    catalogue = Catalogue(cap)
     for update in updates:
         catalogue.update(update)
     return catalogue
@@ -30,9 +29,7 @@ def test_an_update_does_not_make_an_item_new_again():
     assert catalogue.newest(1) == [key_of("b")]
 
 
-def test_past_its_caps_the_catalogue_drops_its_oldest_entries(monkeypatch):
-    monkeypatch.setattr(module, "MAX_LISTED", 2)
-    monkeypatch.setattr(module, "MAX_REMOVED", 2)
-    catalogue = catalogue_of(*(ItemUpdate(name, removed=name > "c") for name in "abcxyz"))
+def test_past_its_caps_the_catalogue_drops_its_oldest_entries():
+    catalogue = catalogue_of(*(ItemUpdate(name, removed=name > "c") for name in "abcxyz"), cap=2)
     assert catalogue.newest(9) == keys_of("cb").tolist()
     assert list(catalogue.removed) == keys_of("yz").tolist()

@@ -1,0 +1,85 @@
+"""Stores what a small deployment wrote, from simulated events: `python -m tests.formats.sample`.
+
+Run it once for each new format version. The samples of released versions never change.
+"""
+
+import gzip
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+from freshrank.broker import Broker, free_port
+from freshrank.formats import FORMAT
+from freshrank.streams.control import read_control
+from freshrank.streams.reading import read
+from tests.deployment import Deployment
+from tests.simulated_log import simulated_log
+
+SAMPLES = Path(__file__).parent
+LOG = simulated_log(200, users=8, items=30)
+SETTINGS = {
+    "model": "dfn",
+    "learned_retrieval": True,
+    "window": "3s",
+    "explore_share": 0,
+    "max_items": 256,
+    "wide": {"rows": 512},
+    "deep": {"counter_rows": 512, "embedding_rows": 64, "layers": [8]},
+    "unirec": {"size": 8, "time_size": 4},
+}
+
+
+class Sample(msgspec.Struct):
+    settings: dict
+    topics: dict[str, list[tuple[bytes | None, bytes | None]]]
+    checkpoint: bytes
+    ranking: bytes  # that a worker published from this state
+
+
+def load(path):
+    return msgspec.msgpack.decode(gzip.decompress(path.read_bytes()), type=Sample)
+
+
+def record(deployment):
+    given = SETTINGS | {"checkpoint_interval": "1h", "publish_interval": "1s"}
+    deployment.common = {"kafka": deployment.settings.kafka} | {
+        name: msgspec.json.encode(value).decode() if isinstance(value, dict) else value
+        for name, value in given.items()
+    }
+    deployment.send(LOG)
+    deployment.start()
+    deployment.wait_until_learned(LOG.height, LOG["click"].sum(), LOG["dislike"].sum())
+    deployment.stop()
+
+    last = LOG["ts"].max() + 1000
+    deployment.client.dislike("u0", "unseen", ts=last)
+    deployment.start(role="worker")
+    ranking = deployment.wait_for_list("u0", as_of=last)
+    deployment.wait_for(lambda: not deployment.status().lag)
+    deployment.stop()
+
+    settings, topics = deployment.settings, deployment.topics
+    stored = {
+        name: [(one.key, one.value) for one in read(settings, getattr(topics, name))]
+        for name in ("changelog", "examples", "models")
+    }
+    control = read_control(settings)
+    checkpoint = Path(control.trainer.checkpoints[-1].url).read_bytes()
+    stored["control"] = list({one.key: one.value for one in read(settings, topics.control)}.items())
+    return Sample(SETTINGS, stored, checkpoint, msgspec.json.encode(ranking))
+
+
+def main():
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Broker(Path(scratch) / "kafka", free_port()) as broker,
+        closing(Deployment(broker.address, "", Path(scratch), partitions=1)) as deployment,
+    ):
+        content = gzip.compress(msgspec.msgpack.encode(record(deployment)), mtime=0)
+    (SAMPLES / f"format-{FORMAT}.msgpack.gz").write_bytes(content)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""What any release has stored must open, whole, in this one."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from freshrank.config import load_settings
+from freshrank.core import checkpoint
+from freshrank.core.knowledge import Knowledge
+from freshrank.core.progress import Learned
+from freshrank.core.scorer import Scorer
+from freshrank.core.trainer import Trainer
+from freshrank.embedded import Embedded
+from freshrank.formats import FORMAT, decode
+from freshrank.messages import Ranking
+from freshrank.state.catalogue import Catalogue
+from freshrank.state.store import Store
+from freshrank.streams import wire
+from freshrank.streams.control import Control
+from freshrank.streams.inputs import Bookmark
+from freshrank.streams.replica import Replica
+from tests.formats.sample import SAMPLES, load
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def sample(request):
+    return load(SAMPLES / f"format-{request.param}.msgpack.gz")
+
+
+@pytest.fixture
+def engine(sample, tmp_path):
+    store = Store(tmp_path / "users")
+    store.uncommitted.update(sample.topics["changelog"])
+    store.commit()
+    store.close()
+    with Embedded(load_settings(**sample.settings), tmp_path / "users") as opened:
+        yield opened
+
+
+def control_of(sample):
+    control = Control()
+    for key, value in sample.topics["control"]:
+        control.note("control", key, value)
+    return control
+
+
+def assert_same_list(found, sample):
+    then = msgspec.json.decode(sample.ranking, type=Ranking)
+    assert len(then.items) > 10
+    assert (found.as_of, found.model_version) == (then.as_of, then.model_version)
+    scores = {one.item: one.score for one in then.items}
+    assert {one.item: one.score for one in found.items} == pytest.approx(scores, abs=1e-5)
+
+
+def test_the_users_and_the_checkpoint_give_the_list_that_was_published(sample, engine):
+    Path("checkpoint").write_bytes(sample.checkpoint)
+    report = control_of(sample).trainer
+    checkpoint.restore(engine.trainer, "checkpoint", report.checkpoints[-1].checksum)
+    assert engine.trainer.tally.learned == report.tally.learned
+    assert_same_list(engine.rank(["u0"])[0], sample)
+
+
+def test_the_users_and_the_models_topic_give_the_list_that_was_published(sample, engine):
+    knowledge = Knowledge(engine.settings, "cpu")
+    records = [SimpleNamespace(topic="models", value=value) for _, value in sample.topics["models"]]
+    Replica(knowledge).read(records)
+    scorer = Scorer(engine.settings, knowledge, Catalogue(1))
+    assert_same_list(scorer.rank(["u0"], engine.partition.present(["u0"]))[0], sample)
+
+
+def test_the_examples_and_the_offsets_account_for_every_event(sample):
+    settings = load_settings(**sample.settings)
+    trainer = Trainer(settings, Catalogue(1))
+    for _, value in sample.topics["examples"]:
+        trainer.learn(wire.decode_examples(value, settings.history, "examples").examples)
+    applied = decode(dict(sample.topics["changelog"])[b"inputs"], Bookmark, "changelog").applied
+    assert trainer.tally.learned == control_of(sample).trainer.tally.learned
+    assert trainer.tally.learned == Learned(applied[2], applied[0], applied[1] - 1)
