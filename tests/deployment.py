@@ -80,7 +80,7 @@ class Deployment:
         """Start a process that must refuse to run, and return its message."""
         done = self.command("run", "--state", self.folder / name, **settings)
         assert done.returncode == 1, done.stderr
-        assert "Traceback" not in done.stderr
+        assert "Traceback" not in done.stderr, done.stderr
         return done.stderr.splitlines()[-1]
 
     def send(self, log):

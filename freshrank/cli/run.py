@@ -43,6 +43,8 @@ def run(
         raise FreshrankError("run needs a folder for its state; give one with --state DIR")
     logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("freshrank").setLevel(logging.INFO)
+    # It logs every retry as an error. What it gives up on, the roles report.
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
 
     from freshrank.streams.app import run as run_app
 

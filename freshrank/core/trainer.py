@@ -42,7 +42,7 @@ class Trainer:
         self.guard = OutageGuard(settings.window)
         self._catalogue = catalogue
         self._no_rows = self._rows(Examples.none(settings.history), np.zeros(0, np.int64))
-        self.recent = Labelled(self._no_rows, np.zeros((0, HEADS), np.float32))
+        self.recent = self._no_labels = Labelled(self._no_rows, np.zeros((0, HEADS), np.float32))
         self.last_losses: Array = np.zeros(0)  # of the click labels in the last call to `learn`
 
     def learn(self, examples: Examples) -> Predictions:
@@ -85,13 +85,15 @@ class Trainer:
     def snapshot(self) -> tables.Snapshot:
         """The weights, optimiser state, counters and open impressions."""
         self.flush()
-        return tables.snapshot(self._tables()) | flatten(self.open.all(self._no_rows), "open")
+        rows = flatten(self.open.all(self._no_rows), "open") | flatten(self.recent, "recent")
+        return tables.snapshot(self._tables()) | rows
 
     def restore(self, snapshot: tables.Snapshot, tally: Tally) -> None:
         self.flush()
         tables.load(self._tables(), snapshot, whole=True)
         self.open = OpenImpressions()
         self.open.add(unflatten(snapshot, "open", self._no_rows))
+        self.recent = unflatten(snapshot, "recent", self._no_labels)
         self.tally = tally
 
     def roll_back(self, snapshot: tables.Snapshot, then: Learned) -> None:
@@ -100,6 +102,7 @@ class Trainer:
         tables.load(self.knowledge.weights(), snapshot, whole=True)
         self.tally.skip("rolled_back", self.tally.learned.events - then.events)
         self.tally.learned = then
+        self.recent = self._no_labels  # they are what was undone, and must not judge the result
 
     def _tables(self) -> dict[str, tables.Table]:
         return self.knowledge.tables() | tables.prefixed("outage", self.guard.tables())

@@ -61,9 +61,9 @@ async def _run_roles(roles: Sequence[Role], settings: Settings, folder: Path) ->
     running = [asyncio.create_task(run_role(role, settings, folder, stop)) for role in roles]
     await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
     stop.set()  # a role that fails takes the other with it, in good order
-    await asyncio.wait(running)
-    for task in running:
-        task.result()
+    for outcome in await asyncio.gather(*running, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
 
 
 def _compile_kernels(settings: Settings) -> None:

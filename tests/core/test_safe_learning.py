@@ -152,7 +152,7 @@ def test_the_gate_passes_a_model_that_learns_and_holds_one_that_has_diverged(new
         trainer.knowledge.model.tables()["wide"].values[:, :, 0] += 20
         gate.judge(trainer.knowledge.model, trainer.recent)
         assert gate.holding
-        trainer.roll_back(healthy, trainer.tally.learned)
+        trainer.restore(healthy, trainer.tally)
         gate.judge(trainer.knowledge.model, trainer.recent)
         assert not gate.holding
 

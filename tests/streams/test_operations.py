@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import deque
 from pathlib import Path
 
 import polars as pl
@@ -31,9 +32,14 @@ def learn_and_save(deployment, log, so_far=None):
 
 def p_click_for(deployment, user):
     """The served model's mean prediction for a user who has only just dropped in."""
-    time.sleep(0.5)  # a version that has been reported is at most a fetch away from the worker
-    deployment.client.dislike(user, "nothing", ts=0)
-    items = deployment.wait_for_list(user).items
+    version = deployment.status().model_version
+
+    def up_to_date():
+        deployment.client.dislike(user, "nothing", ts=0, id="resent")
+        newest = deque(deployment.client.scores(user, follow=False), maxlen=1)
+        return newest and newest[0].model_version >= version and newest[0].items
+
+    items = deployment.wait_for(up_to_date)
     return sum(scored.p_click for scored in items) / len(items)
 
 
