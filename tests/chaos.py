@@ -1,6 +1,7 @@
 """A seeded chaos run: simulated events flow while processes are killed, frozen and wiped."""
 
 import random
+import re
 import shutil
 import signal
 import time
@@ -26,6 +27,7 @@ ROLES = {"w1": "worker", "w2": "worker", "w3": "worker", "t1": "trainer", "t2": 
 FAULTS = ("kill", "freeze", "wipe", "broker")
 _FEEDBACK_DELAY_MS = 700
 _EVENTS_PER_BURST = 200
+_KILLED = "-- killed --\n"
 
 # Every process writes under transactional ids of its own, so that none can fence another.
 WITHOUT_FENCING = """
@@ -64,7 +66,7 @@ def run(deployment, broker, rows, faults, *, seed=0, calm_s=3.0, **options):
     sent = _with_resends(events, seed)
     for name, role in ROLES.items():
         deployment.start(name, role=role, **options)
-    deployment.wait_for(lambda: all("ready" in deployment.log(w) for w in ("w1", "w2", "w3")))
+    _wait_until_all_have_joined(deployment)
 
     struck = []
     with ThreadPoolExecutor(1) as pool:
@@ -124,6 +126,8 @@ def _send(client, events, struck, faults, calm_s):
 
 def _strike(deployment, broker, fault, options):
     if fault.kind == "broker":
+        # A process that finds no broker at its start exits, and nothing here would restart it.
+        _wait_until_all_have_joined(deployment)
         broker.stop()
         broker.start()
     elif fault.kind == "freeze":
@@ -135,7 +139,16 @@ def _strike(deployment, broker, fault, options):
         deployment.kill(fault.victim)
         if fault.kind == "wipe":
             shutil.rmtree(deployment.folder / fault.victim)
+        with (deployment.folder / f"{fault.victim}.log").open("a") as log:
+            log.write(_KILLED)
         deployment.start(fault.victim, role=ROLES[fault.victim], **options)
+
+
+def _wait_until_all_have_joined(deployment):
+    def has_joined(name):
+        return re.search("ready|standing by", deployment.log(name).rpartition(_KILLED)[2])
+
+    deployment.wait_for(lambda: all(map(has_joined, ROLES)))
 
 
 def _in_changelog(deployment, users):

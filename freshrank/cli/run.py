@@ -43,8 +43,9 @@ def run(
         raise FreshrankError("run needs a folder for its state; give one with --state DIR")
     logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("freshrank").setLevel(logging.INFO)
-    # It logs every retry as an error. What it gives up on, the roles report.
-    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+    # These log every retry, and every record of an abandoned transaction. The roles say it once.
+    for noisy in ("aiokafka", "asyncio"):
+        logging.getLogger(noisy).setLevel(logging.CRITICAL)
 
     from freshrank.streams.app import run as run_app
 

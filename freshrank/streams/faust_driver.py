@@ -29,7 +29,7 @@ _DROPPED_AFTER_S = 1.0
 _STALLED_AFTER_S = 300
 
 # Faust logs the start and stop of each of its services under the module of their class.
-logging.getLogger(__name__).setLevel(logging.WARNING)
+logging.getLogger(__name__).setLevel(logging.ERROR)
 
 
 class Bundle(NamedTuple):
