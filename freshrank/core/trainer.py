@@ -97,7 +97,7 @@ class Trainer:
         self.tally = tally
 
     def roll_back(self, snapshot: tables.Snapshot, then: Learned) -> None:
-        """Take the weights and optimiser state of a snapshot, and keep everything counted since."""
+        """Take the weights and optimiser state of a snapshot, and keep the item counts of now."""
         self.flush()
         tables.load(self.knowledge.weights(), snapshot, whole=True)
         self.tally.skip("rolled_back", self.tally.learned.events - then.events)

@@ -20,7 +20,7 @@ def _spread(values: Tensor, owner: Tensor | None) -> Tensor:
 class SelfAttention(nn.Module):
     """Multi-head self-attention over a target and one sequence, averaged over their rows."""
 
-    def __init__(self, size: int, heads: int) -> None:
+    def __init__(self, size: int, heads: int, length: int) -> None:
         super().__init__()
         self.heads = heads
         self.project = nn.Linear(size, 3 * size, bias=False)  # queries, keys and values
@@ -29,6 +29,10 @@ class SelfAttention(nn.Module):
             self.project.weight.mul_(0.1).add_(torch.eye(size).repeat(3, 1))
             self.join.weight.mul_(0.1).add_(torch.eye(size))
         self._scale = 1 / math.sqrt(size)
+        # Added to the score of each key by its place, the target's first. Newer ones begin ahead.
+        places = torch.arange(length + 1.0)
+        slopes = 0.3 / torch.arange(1.0, heads + 1)[:, None, None]
+        self.recency = nn.Parameter(-slopes * places - 2 * (places == 0))
 
     def forward(
         self, target: Tensor, history: Tensor, present: Tensor, owner: Tensor | None = None
@@ -44,10 +48,9 @@ class SelfAttention(nn.Module):
     def _plain(self, target: Tensor, history: Tensor, present: Tensor) -> Tensor:
         q, k, v = self._split(torch.cat([target[:, None], history], 1))
         present = nn.functional.pad(present, (1, 0), value=1)[:, None, None]
-        rows = nn.functional.scaled_dot_product_attention(
-            q, k, v, (1 - present) * _MASKED, scale=self._scale
-        )
-        return (rows * present.mT).sum(2)
+        bias = (1 - present) * _MASKED + self.recency[:, :, : present.shape[-1]]
+        weights = (k @ (q * self._scale).mT + bias.mT).softmax(-2)
+        return ((weights * present).sum(-1, True) * v).sum(2)
 
     def _shared(self, target: Tensor, history: Tensor, present: Tensor, owner: Tensor) -> Tensor:
         """The same sum, with the work that is quadratic in the length done once for each user.
@@ -57,7 +60,7 @@ class SelfAttention(nn.Module):
         """
         q, k, v = self._split(history)
         present = present[:, None, None]
-        padding = (1 - present) * _MASKED
+        padding = (1 - present) * _MASKED + self.recency[:, :, 1 : 1 + present.shape[-1]]
         scores = q @ k.mT * self._scale + padding
         alone, log_z = scores.softmax(-1) @ v, scores.logsumexp(-1)[:, :, None]
 
@@ -65,9 +68,9 @@ class SelfAttention(nn.Module):
             _spread(part, owner) for part in (q, k, v, alone, log_z, present, padding)
         )
         q_t, k_t, v_t = self._split(target[:, None])
-        share = torch.sigmoid(k_t @ q.mT * self._scale - log_z) * present
-        own = torch.cat([(q_t * k_t).sum(-1, True), q_t @ k.mT + padding], -1)
-        own = (own * self._scale).softmax(-1)
+        q_t, first = q_t * self._scale, self.recency[:, :, :1]
+        share = torch.sigmoid(k_t @ q.mT * self._scale + first - log_z) * present
+        own = torch.cat([(q_t * k_t).sum(-1, True) + first, q_t @ k.mT + padding], -1).softmax(-1)
         to_target = own[..., :1] + share.sum(-1, True)
         return (to_target * v_t + own[..., 1:] @ v + (present - share) @ alone)[:, :, 0]
 
@@ -84,6 +87,9 @@ class ExternalAttention(nn.Module):
         super().__init__()
         self.hidden = nn.Linear(4 * size, units)
         self.output = nn.Linear(units, 1, bias=False)  # a softmax would cancel a bias
+        with torch.no_grad():  # one unit begins by favouring the unclicks that are like the summary
+            self.hidden.weight[0] = torch.arange(4 * size) >= 3 * size
+            self.output.weight[0, 0] = math.sqrt(size)
         self._scale = 1 / math.sqrt(size)
 
     def forward(

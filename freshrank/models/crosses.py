@@ -10,7 +10,7 @@ from freshrank.jit import kernel, routine
 from freshrank.models.base import CLICKS, Batch
 from freshrank.models.tokens import mix
 
-GROUPS = 13
+GROUPS = 18
 (
     BIAS,
     POSITION,
@@ -25,12 +25,19 @@ GROUPS = 13
     CONTEXT_ATTRIBUTE,
     PROFILE,
     CLICKED_ITEM,
+    # The rest repeat a feature above, for `beliefs` to forget at different speeds.
+    USER_NOW,
+    USER_TODAY,
+    USER_LATELY,
+    ITEM_TODAY,
+    BIAS_NOW,
 ) = range(GROUPS)
+LASTING = USER_NOW  # the groups before the repeats
 
-# A feature's value sets how fast its group learns.
-_VALUES = np.array([1.0, 1.0, 2.0, 1.5, 0.5, 1.0, 0.7, 0.7, 0.5, 0.5, 0.3, 0.3, 0.2])
+# A feature's value sets how fast its group learns. The wide part stops at the first 0.
+_VALUES = np.array([1.0, 1.0, 2.0, 1.5, 0.5, 1.0, 0.7, 0.7, 0.5, 0.5, 0.3, 0.3, 0.2] + [0] * 5)
 # A group with more features than this shares out their speed, or one step would overshoot.
-_CROWD = np.array([1, 1, 1, 1, 1, 3, 3, 3, 10, 10, 20, 10, 10])
+_CROWD = np.array([1, 1, 1, 1, 1, 3, 3, 3, 10, 10, 20, 10, 10] + [1] * 5)
 _CROSSED_CONTEXT, _CROSSED_ATTRIBUTES = 8, 32
 
 
@@ -42,6 +49,9 @@ class Features(NamedTuple):
     groups: Array
     values: Array
 
+    def widest(self, rows: Array) -> int:
+        return int((self.starts[rows + 1] - self.starts[rows]).max(initial=0))
+
 
 def crosses(batch: Batch, crossed_clicks: int) -> Features:
     """Cross the shown item with the user, their context and their latest clicks."""
@@ -50,7 +60,7 @@ def crosses(batch: Batch, crossed_clicks: int) -> Features:
     contexts, attributes = views.context.sizes, batch.attributes.sizes
     sizes = CONTEXT + 3 * contexts + 2 * attributes + views.profile.sizes
     sizes += contexts.clip(max=_CROSSED_CONTEXT) * attributes.clip(max=_CROSSED_ATTRIBUTES)
-    sizes += np.count_nonzero(clicked, axis=1)
+    sizes += np.count_nonzero(clicked, axis=1) + GROUPS - LASTING
     starts = np.concatenate([[0], sizes.cumsum()])
     total = starts[-1]
     features = Features(
@@ -91,6 +101,10 @@ def _fill(out: Features, batch: Batch, clicked: Array) -> None:
         for earlier in clicked[row]:
             if earlier:
                 at = _add(out, at, CLICKED_ITEM, earlier, item, clicked.shape[1])
+        for group in range(USER_NOW, USER_LATELY + 1):
+            at = _add(out, at, group, 0, user, 1)
+        at = _add(out, at, ITEM_TODAY, 0, item, 1)
+        _add(out, at, BIAS_NOW, 0, 0, 1)
 
 
 @routine

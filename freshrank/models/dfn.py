@@ -11,14 +11,16 @@ from freshrank.columns import Array, Ragged
 from freshrank.models import traits
 from freshrank.models.attention import ExternalAttention, SelfAttention
 from freshrank.models.base import CLICKS, DISLIKES, HEADS, UNCLICKS, Batch
+from freshrank.models.dense import WIDTH as DENSE_WIDTH
 from freshrank.models.fields import FIELDS, Bags
-from freshrank.models.joint import DENSE_WIDTH, Network
-from freshrank.models.optimisers import Embeddings
+from freshrank.models.network import Network
 from freshrank.models.options import DeepOptions, DfnOptions
 from freshrank.models.tables import Table
 
 _SUMMARIES = 5  # f_c, f_d, f_u, f_uc and f_ud
 _SIGNATURES = 4093
+# These start each part's inputs at about the size of the dense ones, which sets their speed.
+_MATCH_GAIN, _FM_GAIN, _FEATURE_GAIN = 12.0, 0.1, 0.5
 
 
 class _Inputs(NamedTuple):
@@ -38,13 +40,11 @@ class Dfn(Network):
     def __init__(
         self, deep: DeepOptions, options: DfnOptions, history: int, device: torch.device
     ) -> None:
-        super().__init__()
-        size = options.size
-        self._device = device
+        size, dense_width = options.size, DENSE_WIDTH + traits.OVERLAPS
+        # An embedding's last number is its weight in the wide component.
+        super().__init__(deep, dense_width, size + 1, device)
         self._external = options.external_attention
         self._read = np.array([options.clicks, options.dislikes, options.unclicks])[:, None]
-        # A row's last number is its weight in the wide component.
-        self.embeddings = Embeddings(deep.embedding_rows, size + 1, deep.embedding_rate, device)
         self._traits = traits.Traits(deep.embedding_rows)
         # Not a parameter, and the same in every process: RandomState's stream is frozen.
         signs = np.random.RandomState(0).choice([-0.5, 0.5], (_SIGNATURES, size))
@@ -54,13 +54,13 @@ class Dfn(Network):
         nn.init.eye_(self.behaviour.weight)
         self.positions = nn.Parameter(torch.zeros(3, history, size))
         self.ageing = nn.Parameter(torch.zeros(3, size))
-        self.internal = nn.ModuleList(SelfAttention(size, options.heads) for _ in range(3))
+        self.internal = nn.ModuleList(SelfAttention(size, options.heads, history) for _ in range(3))
         self.external = nn.ModuleList(
             ExternalAttention(size, options.attention_units) for _ in (CLICKS, DISLIKES)
         )
-        widths = [DENSE_WIDTH + (FIELDS + _SUMMARIES) * size + _SUMMARIES, *deep.layers]
+        widths = [dense_width + (FIELDS + _SUMMARIES) * size + _SUMMARIES, *deep.layers]
         self.hidden = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths))
-        self.output = nn.Linear(FIELDS + size + widths[-1], self.outputs, bias=False)
+        self.output = nn.Linear(FIELDS + size + _SUMMARIES + widths[-1], self.outputs, bias=False)
         nn.init.normal_(self.output.weight, std=0.01)  # begin as the FTRL part alone
         self.to(device)
 
@@ -77,22 +77,27 @@ class Dfn(Network):
 
     def forward(self, inputs: _Inputs) -> Tensor:
         embedded = inputs.fields.means(self.embeddings)
-        target, summaries = self.feedback(inputs)
+        target, summaries, overlaps = self.feedback(inputs)
+        dense = self.whitening(self.tensor(np.hstack([inputs.dense, overlaps])))
         features = torch.cat([embedded[:, :, :-1], summaries], 1)
-        matches = (summaries * target[:, None]).mean(2) * 4
-        deep = torch.cat([self._tensor(inputs.dense), features.flatten(1), matches], 1)
+        matches = (summaries * target[:, None]).mean(2) * _MATCH_GAIN
+        deep = torch.cat([dense, _FEATURE_GAIN * features.flatten(1), matches], 1)
         for layer in self.hidden:
             deep = layer(deep).relu_()
-        logits: Tensor = self.output(torch.cat([embedded[:, :, -1], pairs(features) / 10, deep], 1))
+        logits: Tensor = self.output(
+            torch.cat([embedded[:, :, -1], _FM_GAIN * pairs(features), matches, deep], 1)
+        )
         return logits
 
-    def feedback(self, inputs: _Inputs) -> tuple[Tensor, Tensor]:
-        """Each row's target, and the five summaries of its user's sequences."""
-        history, ages_s, owner = self._distinct_users(inputs)
+    def feedback(self, inputs: _Inputs) -> tuple[Tensor, Tensor, Array]:
+        """Each row's target, the five summaries of its sequences, and their traits in common."""
+        history, ages_s, owners = self._distinct_users(inputs)
+        owner = self.tensor(owners) if len(history) < len(owners) else None
         items, numbers = np.unique(history, return_inverse=True)
+        recalled = self._traits.recall(items)
         vectors = self._behaviours(
             np.concatenate([items, inputs.item]),
-            np.concatenate([self._traits.recall(items), inputs.traits]),
+            np.concatenate([recalled, inputs.traits]),
         )
         target, filled = vectors[len(items) :], history != 0
         ages = np.log1p(ages_s * filled) / 5 - 1
@@ -101,7 +106,7 @@ class Dfn(Network):
         for kind, attention in enumerate(self.internal):
             longest = max(np.count_nonzero(filled[:, kind].any(0)), 1)
             number, age, present = (
-                self._tensor(column[:, kind, :longest]) for column in (numbers, ages, filled)
+                self.tensor(column[:, kind, :longest]) for column in (numbers, ages, filled)
             )
             behaviours = vectors.index_select(0, number.ravel()).view(*number.shape, -1)
             behaviours = behaviours + self.positions[kind, :longest]
@@ -112,23 +117,27 @@ class Dfn(Network):
                 summaries.append(attention(summaries[kind], *sequences[UNCLICKS], owner))
             else:
                 summaries.append(torch.zeros_like(target))
-        return target, torch.stack(summaries, 1)
+        return (
+            target,
+            torch.stack(summaries, 1),
+            traits.overlaps(inputs.traits, owners, numbers, recalled),
+        )
 
-    def step(self, inputs: _Inputs) -> None:
-        super().step(inputs)
-        self._traits.remember(inputs.item, inputs.traits)
+    def step(self, inputs: _Inputs, count: int) -> None:
+        super().step(inputs, count)
+        self._traits.remember(inputs.item[:count], inputs.traits[:count])
 
     def tables(self) -> dict[str, Table]:
         return {**super().tables(), "traits": self._traits.table}
 
-    def _distinct_users(self, inputs: _Inputs) -> tuple[Array, Array, Tensor | None]:
+    def _distinct_users(self, inputs: _Inputs) -> tuple[Array, Array, Array]:
         """Keep one history for each run of rows that share it, if that saves much."""
         history, ages_s = inputs.history, inputs.ages_s
         begins = np.ones(len(history), np.bool_)
         begins[1:] = ((history[1:] != history[:-1]) | (ages_s[1:] != ages_s[:-1])).any((1, 2))
         if 2 * np.count_nonzero(begins) > len(begins):
-            return history, ages_s, None
-        return history[begins], ages_s[begins], self._tensor(begins.cumsum() - 1)
+            return history, ages_s, np.arange(len(history))
+        return history[begins], ages_s[begins], begins.cumsum() - 1
 
     def _behaviours(self, items: Array, their_traits: Array) -> Tensor:
         """An item is the sum of its id and its attributes, over the root of their number.
@@ -139,16 +148,13 @@ class Dfn(Network):
         rows = np.column_stack([self.embeddings.rows(items), their_traits])
         bags = Ragged.sized(np.count_nonzero(rows, axis=1), rows[rows != 0])
         signatures = nn.functional.embedding_bag(
-            self._tensor(bags.values % _SIGNATURES),
+            self.tensor(bags.values % _SIGNATURES),
             self._signatures,
-            self._tensor(bags.starts[:-1]),
+            self.tensor(bags.starts[:-1]),
         )
         means = self.embeddings.means(bags)[:, :-1] + signatures
-        projected: Tensor = self.behaviour(means * self._tensor(bags.sizes).sqrt()[:, None])
+        projected: Tensor = self.behaviour(means * self.tensor(bags.sizes).sqrt()[:, None])
         return projected
-
-    def _tensor(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
 
 
 def pairs(features: Tensor) -> Tensor:

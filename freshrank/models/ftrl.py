@@ -49,9 +49,10 @@ class Wide:
         `offsets` holds, for each row, the rest of the joint logit; it is held fixed.
         """
         logits = np.zeros((length(schedule), HEADS))
-        table = self.table
+        table, widest = self.table, features.widest(schedule.row)
+        scratch = np.empty(widest, np.int64), np.empty((widest, HEADS))
         if dropped := _walk(
-            table.values, table.marks, self._rates, features, schedule, offsets, logits
+            table.values, table.marks, self._rates, features, schedule, offsets, logits, scratch
         ):
             self.dropped.add(dropped)
         return logits
@@ -87,15 +88,6 @@ class Ftrl:
         return {**self._encoder.tables(), "wide": self._wide.table, "dropped": self._wide.dropped}
 
 
-@routine
-def _weight(z: float, n: float, rates: _Rates) -> float:
-    if abs(z) <= rates.l1:
-        return 0.0
-    return -(z - math.copysign(rates.l1, z)) / (
-        (rates.beta + math.sqrt(n)) / rates.alpha + rates.l2
-    )
-
-
 @kernel
 def _walk(
     table: Array,
@@ -105,16 +97,24 @@ def _walk(
     schedule: Schedule,
     offsets: Array,
     logits: Array,
+    scratch: tuple[Array, Array],
 ) -> int:
     """Return how many updates were dropped for not being finite."""
-    dropped = 0
+    (slots, weights), dropped = scratch, 0
     for step, row in enumerate(schedule.row):
-        first, last = features.starts[row], features.starts[row + 1]
-        for i in range(first, last):
-            slot = features.keys[i] % len(table)
-            for head in range(HEADS):
-                w = _weight(table[slot, head, Z], table[slot, head, N], rates)
-                logits[step, head] += w * features.values[i]
+        first, count = features.starts[row], 0
+        # A loop that only loads, so that the cache misses overlap.
+        while first + count < features.starts[row + 1] and features.values[first + count]:
+            slots[count] = features.keys[first + count] % len(table)
+            weights[count, 0] = table[slots[count], 0, Z]
+            count += 1
+        for head in range(HEADS):
+            logit = 0.0
+            for i in range(count):
+                z, n = table[slots[i], head, Z], table[slots[i], head, N]
+                weights[i, head] = _weight(z, n, rates)
+                logit += weights[i, head] * features.values[first + i]
+            logits[step, head] = logit
         if schedule.action[step] == Action.PREDICT:
             continue
         for head in range(HEADS):
@@ -125,17 +125,18 @@ def _walk(
             if not math.isfinite(error):
                 dropped += 1
                 continue
-            for i in range(first, last):
-                slot = features.keys[i] % len(table)
-                _update(table[slot, head], error * features.values[i], rates)
+            for i in range(count):
+                slot, g = slots[i], error * features.values[first + i]
+                n = float(table[slot, head, N])
+                grown = min(n + g * g, rates.max_n)
+                sigma = (math.sqrt(grown) - math.sqrt(n)) / rates.alpha
+                table[slot, head, Z] += g - sigma * weights[i, head]
+                table[slot, head, N] = grown
                 marks[slot] = CHANGED
     return dropped
 
 
 @routine
-def _update(coordinate: Array, g: float, rates: _Rates) -> None:
-    z, n = float(coordinate[Z]), float(coordinate[N])
-    grown = min(n + g * g, rates.max_n)
-    sigma = (math.sqrt(grown) - math.sqrt(n)) / rates.alpha
-    coordinate[Z] = z + g - sigma * _weight(z, n, rates)
-    coordinate[N] = grown
+def _weight(z: float, n: float, rates: _Rates) -> float:
+    shrunk = math.copysign(max(abs(z) - rates.l1, 0.0), -z)
+    return shrunk * rates.alpha / (rates.beta + math.sqrt(n) + rates.l2 * rates.alpha)

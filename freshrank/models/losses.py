@@ -21,5 +21,6 @@ def gradients(logits: Array, labels: Array, on_time: Array, dislike_weight: floa
     if logits.shape[1] > HEADS:
         clicked, disliked = labels.T
         weight = 1 + (dislike_weight - 1) * disliked
-        result[:, HEADS] = weight * score - clicked * (1 - disliked)
+        # Scaled so that no row weighs more here than in the other heads, whose layers it shares.
+        result[:, HEADS] = (weight * score - clicked * (1 - disliked)) / dislike_weight
     return result

@@ -1,5 +1,6 @@
 """Torch parameters with their optimisers, held as tables on the training device."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from freshrank.columns import Array, Ragged
+from freshrank.jit import kernel
 from freshrank.models.tables import CHANGED, DroppedUpdates, Table
 
 PADDING = 0  # the embedding row that stays zero
@@ -85,7 +87,7 @@ def finite_rows(gradient: Tensor) -> Tensor:
 class _Lookup(NamedTuple):
     rows: Array
     vectors: Tensor
-    bag_sizes: Tensor | None
+    bag_sizes: Array | None
 
 
 class Embeddings:
@@ -116,26 +118,41 @@ class Embeddings:
         """The mean vector of each bag of rows; an empty bag gives zeros."""
         rows, starts = self._tensor(bags.values), self._tensor(bags.starts[:-1])
         vectors = nn.functional.embedding_bag(rows, self._vectors.values, starts, mode="mean")
-        return self._track(_Lookup(bags.values, vectors, self._tensor(bags.sizes)))
+        return self._track(_Lookup(bags.values, vectors, bags.sizes))
 
     def step(self) -> None:
         """Apply the gradients of everything read with autograd on since the last step."""
-        vectors, sums = self._vectors.values, self._sums.values
-        for lookup in self._lookups:
-            if lookup.vectors.grad is None:
+        for rows, vectors, bag_sizes in self._lookups:
+            if vectors.grad is None:
                 continue
-            rows = self._tensor(lookup.rows)
-            gradient = finite_rows(lookup.vectors.grad.reshape(-1, vectors.shape[1]))
-            if lookup.bag_sizes is not None:
-                gradient = gradient / lookup.bag_sizes.clamp(min=1)[:, None]
-                gradient = gradient.repeat_interleave(lookup.bag_sizes, 0, output_size=len(rows))
-            sums.scatter_add_(0, rows, gradient.square().mean(1))
-            scale = (sums.take(rows).clamp_(max=self.MAX_SUM) + self.INITIAL_SUM).rsqrt_()
-            change = gradient * scale.mul_(-self._rate)[:, None]
-            vectors.scatter_add_(0, rows[:, None].expand_as(change), change)
-            self._vectors.marks[lookup.rows] = self._sums.marks[lookup.rows] = CHANGED
-        vectors[PADDING] = 0
+            gradient = vectors.grad.reshape(-1, vectors.shape[-1])
+            sizes = np.ones(len(rows), np.int64) if bag_sizes is None else bag_sizes
+            update = self._update_on_host if gradient.is_cpu else self._update_on_device
+            update(rows, sizes, gradient)
+            self._vectors.marks[rows] = self._sums.marks[rows] = CHANGED
+        self._vectors.values[PADDING] = 0
         self._lookups.clear()
+
+    def _update_on_device(self, rows: Array, bag_sizes: Array, gradient: Tensor) -> None:
+        vectors, sums = self._vectors.values, self._sums.values
+        index, sizes = self._tensor(rows), self._tensor(bag_sizes)
+        gradient = finite_rows(gradient) / sizes.clamp(min=1)[:, None]
+        gradient = gradient.repeat_interleave(sizes, 0, output_size=len(rows))
+        sums.scatter_add_(0, index, gradient.square().mean(1))
+        scale = (sums.take(index).clamp_(max=self.MAX_SUM) + self.INITIAL_SUM).rsqrt_()
+        change = gradient * scale.mul_(-self._rate)[:, None]
+        vectors.scatter_add_(0, index[:, None].expand_as(change), change)
+
+    def _update_on_host(self, rows: Array, bag_sizes: Array, gradient: Tensor) -> None:
+        """The same update as a loop, which a CPU runs several times faster."""
+        _adagrad(
+            self._vectors.values.numpy(),
+            self._sums.values.numpy(),
+            rows.astype(np.int64),
+            bag_sizes,
+            gradient.contiguous().numpy(),
+            (float(self._rate), self.INITIAL_SUM, self.MAX_SUM),
+        )
 
     def tables(self) -> dict[str, Table]:
         return {"vectors": self._vectors, "sums": self._sums}
@@ -148,3 +165,36 @@ class Embeddings:
             lookup.vectors.requires_grad_()
             self._lookups.append(lookup)
         return lookup.vectors
+
+
+@kernel
+def _adagrad(
+    vectors: Array,
+    sums: Array,
+    rows: Array,
+    bag_sizes: Array,
+    gradient: Array,
+    settings: tuple[float, float, float],
+) -> None:
+    (rate, initial_sum, max_sum), size = settings, vectors.shape[1]
+    at = 0
+    for bag in range(len(bag_sizes)):
+        squares = np.float32(0)
+        for j in range(size):
+            squares += gradient[bag, j] * gradient[bag, j]
+        if not math.isfinite(squares):  # as `finite_rows` does
+            squares = np.float32(0)
+            for j in range(size):
+                gradient[bag, j] = 0
+        for _ in range(bag_sizes[bag]):
+            sums[rows[at]] += squares / (size * bag_sizes[bag] * bag_sizes[bag])
+            at += 1
+    at = 0
+    for bag in range(len(bag_sizes)):
+        for _ in range(bag_sizes[bag]):
+            row = rows[at]
+            spread = math.sqrt(min(sums[row], max_sum) + initial_sum)
+            scale = np.float32(rate / (spread * bag_sizes[bag]))
+            for j in range(size):
+                vectors[row, j] -= scale * gradient[bag, j]
+            at += 1

@@ -46,8 +46,8 @@ class DeepOptions(Options):
     learning_rate: float = 0.001
     embedding_rows: int = 1 << 19
     embedding_size: int = 8
-    embedding_rate: float = 0.02
-    counter_rows: int = 1 << 22
+    embedding_rate: float = 0.05
+    counter_rows: int = 3 << 20
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from freshrank.columns import Array, Ragged
 from freshrank.models.base import HEADS, Batch
+from freshrank.models.dense import WIDTH as DENSE_WIDTH
 from freshrank.models.fields import FIELDS, Bags
-from freshrank.models.joint import DENSE_WIDTH, Network
-from freshrank.models.optimisers import Embeddings
+from freshrank.models.network import Network
 from freshrank.models.options import DeepOptions
 
 _BAGS = FIELDS + 3  # and the three sequences
@@ -30,10 +30,7 @@ class WideDeep(Network):
     """Mean embeddings of each field and the dense inputs, through ReLU layers."""
 
     def __init__(self, options: DeepOptions, device: torch.device) -> None:
-        super().__init__()
-        self.embeddings = Embeddings(
-            options.embedding_rows, options.embedding_size, options.embedding_rate, device
-        )
+        super().__init__(options, DENSE_WIDTH, options.embedding_size, device)
         widths = [DENSE_WIDTH + _BAGS * options.embedding_size, *options.layers]
         self.hidden = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths))
         self.output = nn.Linear(widths[-1], HEADS, bias=False)
@@ -49,7 +46,7 @@ class WideDeep(Network):
 
     def forward(self, inputs: _Inputs) -> Tensor:
         means = inputs.bags.means(self.embeddings)
-        dense = torch.from_numpy(inputs.dense).to(means.device)
+        dense = self.whitening(self.tensor(inputs.dense))
         activations = torch.cat([dense, means.flatten(1)], dim=1)
         for layer in self.hidden:
             activations = layer(activations).relu_()

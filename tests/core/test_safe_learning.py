@@ -120,7 +120,9 @@ def test_the_guard_fires_on_no_real_log(real_logs, tmp_path, name):
 
 def all_finite(trainer):
     weights = trainer.knowledge.weights().values()
-    return all(np.isfinite(table.read(np.flatnonzero(table.marks))).all() for table in weights)
+    written = [table.read(np.flatnonzero(table.marks)) for table in weights]
+    fields = (rows[name] for rows in written for name in rows.dtype.names or [...])
+    return all(np.isfinite(field).all() for field in fields)
 
 
 @pytest.mark.parametrize("model", ["wide-deep", "dfn"])
@@ -157,7 +159,7 @@ def test_the_gate_passes_a_model_that_learns_and_holds_one_that_has_diverged(new
         assert not gate.holding
 
 
-def test_a_rollback_returns_the_weights_and_keeps_the_counters(new_engine):
+def test_a_rollback_returns_the_weights_and_keeps_the_item_counts(new_engine):
     log = simulated_log(2000)
     with new_engine(model="dfn", learned_retrieval=True) as engine:
         trainer = engine.trainer
@@ -167,9 +169,10 @@ def test_a_rollback_returns_the_weights_and_keeps_the_counters(new_engine):
         now = trainer.snapshot()
         trainer.roll_back(then, learned)
         after = trainer.snapshot()
-    for table in ("model.wide", "model.network.moments", "model.embeddings.sums", "unirec.vectors"):
+    ranker = ("model.wide", "model.counters", "model.network.moments", "model.embeddings.sums")
+    for table in (*ranker, "unirec.vectors"):
         assert np.array_equal(after[f"{table}.values"], then[f"{table}.values"])
-    for table in ("model.counters", "items.items", "items.neighbours"):
+    for table in ("items.items", "items.neighbours"):
         assert np.array_equal(after[f"{table}.values"], now[f"{table}.values"])
     assert trainer.tally.skipped == {"rolled_back": 1000 + log["click"][1000:].sum()}
 

@@ -3,8 +3,8 @@ import pytest
 
 from freshrank.events import key_of
 from freshrank.models.base import HEADS, Action, Schedule
-from freshrank.models.counters import WIDTH, Counters
-from freshrank.models.crosses import BIAS, GROUPS, ITEM, Features
+from freshrank.models.counters import COUNTED, NOTES, Counters
+from freshrank.models.crosses import BIAS, ITEM, LASTING, Features
 
 SEEN, CLICK_ODDS, DISLIKE_ODDS = range(3)  # of each group's inputs
 
@@ -19,11 +19,13 @@ def count(counters, items, clicks, action=Action.LEARN):
     labels = np.zeros((len(items), HEADS), np.float32)
     labels[:, 0] = clicks
     schedule = Schedule(np.full(len(items), action, np.int8), np.arange(len(items)), labels)
-    counters.walk(features(items), schedule, np.zeros((len(items), WIDTH), np.float32))
+    ts, notes = np.zeros(len(items), np.int64), np.zeros((len(items), NOTES), np.float32)
+    counters.walk(features(items), ts, schedule, notes)
 
 
 def described(counters, item):
-    return counters.describe(features([item])).reshape(GROUPS, -1)[ITEM]
+    notes = counters.describe(features([item]), np.zeros(1, np.int64))
+    return notes[0, :COUNTED].reshape(LASTING, -1)[ITEM]
 
 
 def test_an_item_is_described_against_the_overall_rate():
@@ -48,7 +50,7 @@ def test_corrections_with_nothing_left_to_correct_keep_the_inputs_finite():
     counters = Counters(1024)
     count(counters, ["a"], [0])
     count(counters, ["a", "forgotten"] * 50, [1] * 100, Action.CORRECT)
-    assert np.isfinite(counters.describe(features(["a"]))).all()
+    assert np.isfinite(counters.describe(features(["a"]), np.zeros(1, np.int64))).all()
     assert not described(counters, "forgotten").any()
 
 

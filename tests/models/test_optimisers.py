@@ -61,3 +61,27 @@ def test_only_the_absent_key_gets_the_padding_row():
     rows = new_embeddings().rows(np.arange(-40, 41))
     assert np.flatnonzero(rows == PADDING).tolist() == [40]
     assert set(rows) == set(range(9))
+
+
+def test_the_update_for_a_gpu_matches_the_loop_for_a_cpu():
+    host, device = new_embeddings(), new_embeddings()
+    device._update_on_host = device._update_on_device
+    for embeddings in (host, device):
+        for scale in (1, 100):  # the second takes the sums past their cap
+            gradient = scale * torch.tensor([[1.0, -2.0], [7.0, 7.0], [0.5, 3.0]])
+            embeddings.means(Ragged.of([[1, 2, 2], [], [2, 5]])).backward(gradient)
+            embeddings.lookup(np.array([2, 7, 7])).backward(gradient)
+            embeddings.step()
+    assert vectors(device) == pytest.approx(vectors(host), rel=1e-5)
+
+
+def test_a_rows_learning_rate_never_sinks_below_a_floor():
+    embeddings = new_embeddings()
+    for gradient in (1e5, -1e5, 1.0):
+        before = vectors(embeddings)[3]
+        embeddings.lookup(np.array([3])).backward(torch.full((1, 2), gradient))
+        embeddings.step()
+        embeddings.tables()["vectors"].values.clamp_(-1, 1)
+    assert vectors(embeddings)[3] - before == pytest.approx(
+        -0.5 / Embeddings.MAX_SUM**0.5, rel=0.01
+    )

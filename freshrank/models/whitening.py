@@ -1,0 +1,64 @@
+"""Dense inputs, centred and decorrelated by their running moments.
+
+Most of them measure nearly the same thing. Left so, a network that sees each example once spends
+much of a log on finding their differences.
+"""
+
+import torch
+from torch import Tensor
+
+from freshrank.models.optimisers import TensorTable
+from freshrank.models.tables import CHANGED, Table
+
+_SAMPLED = 4  # after the first few minibatches, one in so many is enough
+_MEMORY = 500  # sampled minibatches
+_REFRESH = 64  # minibatches between transforms, after the first few
+_REACH = 6.0  # standard deviations; an input unlike any in training must not swamp the others
+_LEAST_SPREAD, _LEAST_VARIANCE = 0.05, 0.2  # limit how much a faint direction is amplified
+
+
+class Whitening:
+    def __init__(self, width: int, device: torch.device) -> None:
+        # The rows are a least and a greatest input, an offset, and a matrix.
+        self._transform = TensorTable(torch.zeros(1, width + 3, width, device=device))
+        # The mean, then the covariance.
+        self._moments = TensorTable(torch.zeros(1, width + 1, width, device=device), served=False)
+        self._steps = TensorTable(torch.zeros(1, dtype=torch.int64), served=False)
+        self._read = torch.zeros(0, width)
+        transform = self._transform.values[0]
+        self._low, self._high, self._offset = transform[:3]
+        self._matrix = transform[3:]
+
+    def __call__(self, dense: Tensor) -> Tensor:
+        """Zeros until the first step, which learns from what was read with autograd on."""
+        if torch.is_grad_enabled():
+            self._read = dense
+        return torch.addmm(self._offset, dense.clamp(self._low, self._high), self._matrix)
+
+    def step(self, count: int) -> None:
+        dense = self._read[:count]
+        steps = int(self._steps.values.add_(1))
+        self._steps.marks[:] = CHANGED
+        if (steps > _REFRESH and steps % _SAMPLED) or not dense.square().sum().isfinite():
+            return
+        mean, covariance = self._moments.values[0, 0], self._moments.values[0, 1:]
+        sampled = min(steps, _REFRESH) + max(steps - _REFRESH, 0) // _SAMPLED
+        rate, before = 1 / min(sampled, _MEMORY), dense - mean
+        mean.add_(before.mean(0), alpha=rate)
+        covariance.addmm_(before.T, dense - mean, beta=1 - rate, alpha=rate / len(dense))
+        self._moments.marks[:] = CHANGED
+        if steps % _REFRESH == 0 or steps.bit_count() == 1:
+            self._refresh(mean.double(), covariance.double())
+
+    def tables(self) -> dict[str, Table]:
+        return {"transform": self._transform, "moments": self._moments, "steps": self._steps}
+
+    def _refresh(self, mean: Tensor, covariance: Tensor) -> None:
+        """ZCA, which of all whitenings moves the inputs least, so that the layers stay valid."""
+        spread = covariance.diagonal().clamp(min=0).sqrt()
+        scale = 1 / (spread + _LEAST_SPREAD)
+        variances, axes = torch.linalg.eigh(covariance * scale * scale[:, None])
+        matrix = scale[:, None] * axes * (variances.clamp(min=0) + _LEAST_VARIANCE).rsqrt() @ axes.T
+        bounds = [mean - _REACH * spread, mean + _REACH * spread]
+        self._transform.values[0] = torch.vstack([*bounds, -mean @ matrix, matrix])
+        self._transform.marks[:] = CHANGED

@@ -1,0 +1,52 @@
+from typing import get_args
+
+import numpy as np
+import pytest
+
+from freshrank.config import load_settings
+from freshrank.models.base import CLICKS, HEADS, Batch, Schedule
+from freshrank.models.ftrl import N, Z
+from freshrank.models.options import ModelName
+from freshrank.models.registry import build_model
+
+ITEMS = np.array([11, 12])
+AGE = 1e7
+
+
+def teach(model, count, chances):
+    """Return the click chances of ITEMS afterwards."""
+    random, batch = np.random.default_rng(0), Batch.blank(count, 1)
+    which = random.integers(2, size=count)
+    batch.item[:] = ITEMS[which]
+    labels = np.zeros((count, HEADS), np.float32)
+    labels[:, CLICKS] = random.random(count) < np.array(chances)[which]
+    steps = Schedule(
+        np.tile(np.int8([0, 1]), count), np.arange(count).repeat(2), labels.repeat(2, 0)
+    )
+    model.learn(batch, np.zeros((count, model.notes_width), np.float32), steps)
+    return model.predict(Batch.blank(2, 1)._replace(item=ITEMS)).p_click
+
+
+def grow_old(model, max_n):
+    """Put the accumulators where AGE times as many labels would have left them."""
+    tables = model.tables()
+    wide = tables["wide"].values
+    aged = np.minimum(wide[..., N] * AGE, max_n)
+    wide[..., Z] *= (1 + np.sqrt(aged)) / (1 + np.sqrt(wide[..., N]))  # so that the weights hold
+    wide[..., N] = aged
+    if "counters" in tables:
+        tables["embeddings.sums"].values.mul_(AGE)
+        for name in ("network.steps", "whitening.steps"):
+            tables[name].values.mul_(int(AGE))
+        for field in ("seen", "hits", "precision", "pull"):
+            tables["counters"].values[field] *= AGE
+
+
+@pytest.mark.parametrize("name", get_args(ModelName))
+def test_an_old_model_follows_a_reversal_of_taste(name):
+    deep = {"embedding_rows": 64, "counter_rows": 1024}
+    settings = load_settings(model=name, history=1, wide={"rows": 1024}, deep=deep)
+    model = build_model(settings, "cpu")
+    assert teach(model, 2000, [0.8, 0.2]) == pytest.approx([0.8, 0.2], abs=0.1)
+    grow_old(model, settings.wide.max_n)
+    assert teach(model, 12_000, [0.2, 0.8]) == pytest.approx([0.2, 0.8], abs=0.1)

@@ -1,0 +1,96 @@
+import math
+
+import numpy as np
+import pytest
+
+from freshrank.events import key_of
+from freshrank.models import beliefs
+from freshrank.models.base import CLICKS, HEADS, Action, Schedule
+from freshrank.models.counters import COUNTED, NOTES, Counters
+from freshrank.models.crosses import BIAS, ITEM, USER, USER_NOW, Features
+
+
+def features(rows):
+    """Each row maps a group to the name of its feature."""
+    rows = [{BIAS: ""} | row for row in rows]
+    keys = np.array([key_of(f"{group}:{name}") for row in rows for group, name in row.items()])
+    groups = np.array([group for row in rows for group in row], np.int8)
+    return Features(np.cumsum([0, *map(len, rows)]), keys, groups, np.ones(len(keys), np.float32))
+
+
+def teach(counters, rows, clicks, actions=(Action.LEARN,), together=1):
+    """Take each of the actions in turn on `together` rows, then go on to the next ones."""
+    labels = np.zeros((len(rows), HEADS), np.float32)
+    labels[:, CLICKS] = clicks
+    row = np.arange(len(rows)).reshape(-1, 1, together).repeat(len(actions), 1).ravel()
+    action = np.resize(np.repeat(np.int8(actions), together), len(row))
+    ts, notes = np.zeros(len(rows), np.int64), np.zeros((len(rows), NOTES), np.float32)
+    counters.walk(features(rows), ts, Schedule(action, row, labels[row]), notes)
+
+
+def believed(counters, row, at_s=0):
+    """The click head's mean for each group, then its logit and the root of its variance."""
+    notes = counters.describe(features([row]), np.array([1000 * at_s]))
+    return notes[0, COUNTED : COUNTED + beliefs.WIDTH].reshape(-1, HEADS)[:, CLICKS]
+
+
+def prior_variance(counters, group):
+    return 1 / counters.tables()["priors"].values[0, group, CLICKS, beliefs.PRECISION]
+
+
+def test_one_click_moves_each_weight_as_an_extended_kalman_filter_would():
+    counters = Counters(1024)
+    teach(counters, [{USER: "ann"}], [1])
+    # The priors are 1 and 1/2, and p is 1/2: each mean moves by v·(y − p) / (1 + V/4).
+    after, gain = believed(counters, {USER: "ann"}), 1 / (1 + 1.5 / 4)
+    assert after[[BIAS, USER]] == pytest.approx([0.5 * gain, 0.25 * gain])
+    variance = sum(v - v * v * gain / 4 for v in (1, 0.5))
+    assert after[-1] == pytest.approx(math.sqrt(variance))
+    assert after[-2] == pytest.approx(0.75 * gain / math.sqrt(1 + math.pi / 8 * variance))
+
+
+def test_an_item_is_not_blamed_for_its_picky_audience():
+    counters = Counters(1024)
+    users = [{USER: "picky"}, {USER: "eager"}]
+    teach(counters, users * 200, [0, 1] * 180 + [1, 0] * 20)
+    teach(counters, [users[0] | {ITEM: "gem"}, users[1] | {ITEM: "dud"}] * 10, [0, 0, 1, 1] * 5)
+    assert (
+        believed(counters, {ITEM: "gem"})[ITEM]
+        > 0.5
+        > -0.5
+        > believed(counters, {ITEM: "dud"})[ITEM]
+    )
+
+
+def test_a_mood_fades_to_its_prior_while_a_taste_stays():
+    counters, ann = Counters(1024), {USER: "ann", USER_NOW: "ann"}
+    teach(counters, [ann] * 5, [1] * 5)
+    now, soon, later = (believed(counters, ann, at_s) for at_s in (0, 300, 30_000))
+    assert soon[USER_NOW] == pytest.approx(now[USER_NOW] / math.e)
+    assert later[USER] == now[USER] > 0
+    assert later[-1] == pytest.approx(believed(counters, ann | {USER_NOW: "stranger"})[-1])
+
+
+def test_a_correction_turns_a_miss_into_nearly_a_click():
+    on_time, late, rows = Counters(1024), Counters(1024), [{ITEM: "a"}]
+    teach(on_time, rows, [1])
+    teach(late, rows, [0])
+    teach(late, rows, [1], [Action.CORRECT])
+    np.testing.assert_allclose(believed(late, rows[0]), believed(on_time, rows[0]), atol=0.05)
+
+
+def test_priors_widen_for_a_group_that_predicts_and_narrow_for_noise():
+    counters, random = Counters(1 << 14), np.random.default_rng(0)
+    pairs = random.integers(300, size=(6000, 2))
+    clicks = random.random(len(pairs)) < np.where(pairs[:, 0] % 2, 0.9, 0.1)
+    rows = [{USER: user, ITEM: item} for user, item in pairs]
+    teach(counters, rows, clicks, [Action.PREDICT, Action.LEARN])
+    assert prior_variance(counters, USER) > 1 > 0.25 > prior_variance(counters, ITEM)  # from 0.5
+
+
+def test_labels_that_arrive_together_do_not_vouch_for_each_other():
+    counters = Counters(1 << 14)
+    clicks = np.random.default_rng(0).integers(2, size=500).repeat(2)
+    rows = [{ITEM: row // 2} for row in range(len(clicks))]
+    teach(counters, rows, clicks, [Action.PREDICT, Action.LEARN], together=2)
+    assert prior_variance(counters, ITEM) == prior_variance(Counters(4), ITEM)

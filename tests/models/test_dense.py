@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+import torch
+
+from freshrank.models import beliefs, counters
+from freshrank.models.base import HEADS, Batch
+from freshrank.models.company import Company
+from freshrank.models.crosses import ITEM
+from freshrank.models.whitening import Whitening
+
+
+def test_a_row_gets_the_average_appeal_of_its_users_earlier_items():
+    company, batch = Company(64), Batch.blank(4, 1)
+    batch.views.facts["user"], batch.item[:] = [1, 1, 2, 1], [11, 12, 13, 14]
+    counted = np.zeros((4, counters.NOTES), np.float32)
+    counted[:, counters.COUNTED + beliefs.MEANS + ITEM * HEADS] = [1, 3, 100, 100]
+    averages = company.walk(batch, np.arange(4), counted, shown=True)
+    np.testing.assert_allclose(averages[:, :2], [[0, 0], [1, 1], [0, 0], [2, 1.2]])
+
+
+def whitened(sample):
+    whitening = Whitening(sample().shape[1], torch.device("cpu"))
+    for _ in range(128):
+        whitening(sample())
+        whitening.step(256)
+    return whitening
+
+
+def test_inputs_come_out_centred_and_far_less_correlated():
+    torch.manual_seed(0)
+
+    def sample():
+        return 50 + torch.randn(256, 2) @ torch.tensor([[30.0, 2.0], [0.0, 1.0]])
+
+    outputs = whitened(sample)(torch.cat([sample() for _ in range(20)]))
+    assert outputs.mean(0).abs().max() < 0.1
+    assert outputs.T.corrcoef()[0, 1] < 0.5  # from 0.89
+
+
+def test_an_input_that_never_varied_in_training_is_ignored_in_scoring():
+    whitening = whitened(lambda: torch.column_stack([torch.randn(256), torch.full([256], 3.0)]))
+    usual, unheard_of = whitening(torch.tensor([[1.0, 3.0], [1.0, 1e6]])).tolist()
+    assert unheard_of == pytest.approx(usual, abs=1e-3)
