@@ -97,6 +97,10 @@ class Client:
         fields = {"user": user, "ts": _epoch_ms(ts), "id": id, "context": context, **slate}
         self._send(self.topics.impressions, Impression, fields)
 
+    def show(self, impression: Impression) -> None:
+        """Send an impression exactly as it is given."""
+        self._send(self.topics.impressions, Impression, msgspec.structs.asdict(impression))
+
     def click(
         self,
         user: Id,

@@ -16,6 +16,7 @@ from pydantic_settings import (
 )
 
 from freshrank.errors import FreshrankError
+from freshrank.log_options import LogOptions
 from freshrank.models.options import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
 from freshrank.models.unirec.options import UniRecOptions
 from freshrank.presets import Preset, with_preset
@@ -114,6 +115,8 @@ class Settings(BaseSettings):
     learning, never scoring."""
     feedback_delay: Span = Duration(10_000)
     """In `replay` and `send`, how long after a flat log's row its feedback happens."""
+    log: LogOptions = LogOptions()
+    """How `replay` and `send` find each field in a file."""
 
     preset: Preset = "cpu"
     """The models' sizes: `cpu`, or `paper` for those in the DFN and UniRec papers. Explicit

@@ -1,12 +1,19 @@
 """How good a set of predicted probabilities was: ranking, loss and calibration."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 # One prediction of exactly 0 or 1 that turns out wrong must not make the mean loss infinite.
 _EPSILON = 1e-15
+_BLOCK_ROWS = 1 << 18
+_SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
+
+_Labels = NDArray[np.bool_]
+_Numbers = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -45,17 +52,17 @@ def measure(
         raise ValueError(f"got {groups.size} users for {y.size} labels")
     if not y.size:
         return Quality(None, None, None, None, None, None)
-    by_p = np.argsort(p)
-    y, p, groups = y[by_p], p[by_p], groups[by_p]
-    by_user = np.argsort(groups, kind="stable")
-    gaps = sum(part.rows * abs(part.mean_p - part.rate) for part in _sorted_curve(y, p, bins))
+    # No more than two arrays as long as the log are made at a time: it may be a very long one.
+    user_auc = _user_auc(y, p, groups)
+    ranked, positives = _sorted(y, p)
+    curve = _curve(ranked, positives, bins)
     return Quality(
-        auc=_grouped_auc(y, p, np.zeros_like(groups)),
-        user_auc=_grouped_auc(y[by_user], p[by_user], groups[by_user]),
-        log_loss=float(log_losses(y, p).mean()),
-        rate=float(y.mean()),
+        auc=_auc(ranked, positives),
+        user_auc=user_auc,
+        log_loss=sum(float(log_losses(y[b], p[b]).sum()) for b in _blocks(y.size)) / y.size,
+        rate=positives.size / y.size,
         mean_p=float(p.mean()),
-        calibration_error=gaps / y.size,
+        calibration_error=sum(one.rows * abs(one.mean_p - one.rate) for one in curve) / y.size,
     )
 
 
@@ -73,38 +80,71 @@ def calibration_curve(
     Equal predictions always share a bin, so the curve does not depend on the order of the rows.
     """
     y, p = _checked(labels, probabilities)
-    by_p = np.argsort(p)
-    return _sorted_curve(y[by_p], p[by_p], bins) if y.size else []
+    return _curve(*_sorted(y, p), bins) if y.size else []
 
 
-def _checked(
-    labels: ArrayLike, probabilities: ArrayLike
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    y, p = np.asarray(labels, np.float64), np.asarray(probabilities, np.float64)
+def _checked(labels: ArrayLike, probabilities: ArrayLike) -> tuple[_Labels, _Numbers]:
+    y, p = np.asarray(labels), np.asarray(probabilities, np.float64)
     if y.ndim != 1 or y.shape != p.shape:
         raise ValueError(f"need one probability for each label, not shapes {p.shape}, {y.shape}")
     if not ((y == 0) | (y == 1)).all():
         raise ValueError("labels must be 0 or 1")
     if not ((p >= 0) & (p <= 1)).all():
         raise ValueError("probabilities must be between 0 and 1")
-    return y, p
+    return y.astype(bool, copy=False), p
 
 
-def _sorted_curve(
-    y: NDArray[np.float64], p: NDArray[np.float64], bins: int
-) -> list[CalibrationBin]:
+def _blocks(size: int) -> list[slice]:
+    return [slice(start, start + _BLOCK_ROWS) for start in range(0, size, _BLOCK_ROWS)]
+
+
+def _sorted(y: _Labels, p: _Numbers) -> tuple[_Numbers, _Numbers]:
+    """The predictions of all rows, and of the positive ones."""
+    positives = p[y]
+    positives.sort()
+    return np.sort(p), positives
+
+
+def _curve(ranked: _Numbers, positives: _Numbers, bins: int) -> list[CalibrationBin]:
     if bins < 1:
         raise ValueError("bins must be at least 1")
-    starts = np.unique(np.searchsorted(p, p[np.arange(bins) * p.size // bins]))
-    rows = np.diff(starts, append=p.size)
-    mean_p, rate = np.add.reduceat(p, starts) / rows, np.add.reduceat(y, starts) / rows
+    edges = np.unique(ranked[np.arange(bins) * ranked.size // bins])
+    starts = np.searchsorted(ranked, edges)
+    rows = np.diff(starts, append=ranked.size)
+    mean_p = np.add.reduceat(ranked, starts) / rows
+    rate = np.diff(np.searchsorted(positives, edges), append=positives.size) / rows
     return list(map(CalibrationBin, rows.tolist(), mean_p.tolist(), rate.tolist()))
 
 
-def _grouped_auc(
-    y: NDArray[np.float64], p: NDArray[np.float64], groups: NDArray[np.int64]
-) -> float | None:
-    """The row-weighted mean of each group's Mann-Whitney AUC, for rows sorted by group, then p."""
+def _auc(ranked: _Numbers, positives: _Numbers) -> float | None:
+    """Mann-Whitney: a positive beats the rows below it, and half of those that tie with it."""
+    count = positives.size
+    if count in (0, ranked.size):
+        return None
+    twice_beaten = sum(
+        int(np.searchsorted(ranked, positives[block], side).sum())
+        for block in _blocks(count)
+        for side in _SIDES
+    )
+    return (twice_beaten - count * count) / (2 * count * (ranked.size - count))
+
+
+def _user_auc(y: _Labels, p: _Numbers, users: NDArray[np.int64]) -> float | None:
+    by_user, start, total, weight = np.argsort(users), 0, 0.0, 0
+    while start < y.size:  # a block of whole users at a time
+        last = users[by_user[min(start + _BLOCK_ROWS, y.size) - 1]]
+        stop = bisect_right(by_user, last, lo=start, key=users.__getitem__)
+        rows = by_user[start:stop]
+        rows = rows[np.lexsort((p[rows], users[rows]))]
+        aucs, sizes = _grouped_aucs(y[rows].astype(np.float64), p[rows], users[rows])
+        start, total, weight = stop, total + float((aucs * sizes).sum()), weight + int(sizes.sum())
+    return total / weight if weight else None
+
+
+def _grouped_aucs(
+    y: _Numbers, p: _Numbers, groups: NDArray[np.int64]
+) -> tuple[_Numbers, NDArray[np.int64]]:
+    """The AUC and the size of each group that has both labels. Rows are sorted by group, then p."""
     new_group = np.concatenate([[True], groups[1:] != groups[:-1]])
     new_tie = new_group | np.concatenate([[True], p[1:] != p[:-1]])
     group_starts, tie_starts = np.flatnonzero(new_group), np.flatnonzero(new_tie)
@@ -115,6 +155,4 @@ def _grouped_auc(
     wins = np.add.reduceat(ranks * y, group_starts) - positives * (positives + 1) / 2
     pairs = positives * (rows - positives)
     both = pairs > 0
-    if not both.any():
-        return None
-    return float(np.average(wins[both] / pairs[both], weights=rows[both]))
+    return wins[both] / pairs[both], rows[both]

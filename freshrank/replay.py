@@ -1,40 +1,49 @@
-"""Replay a flat log through the embedded shell, predicting every row before learning it."""
+"""Replay a log through the embedded shell, predicting every shown item before learning it."""
 
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
-import msgspec
 import numpy as np
 import polars as pl
 
 from freshrank.columns import Array, Ragged, take
 from freshrank.config import Settings
-from freshrank.core import checkpoint
 from freshrank.core.progress import Learned
 from freshrank.embedded import Embedded
-from freshrank.errors import FreshrankError
 from freshrank.evaluation import Quality, measure
-from freshrank.events import EVENT, IMPRESSION, Events, key_of, keys_of, tokens_of
+from freshrank.events import (
+    CLICK,
+    DISLIKE,
+    EVENT,
+    IMPRESSION,
+    NEVER,
+    NO_EVENTS,
+    Events,
+    key_of,
+    keys_of,
+    tokens_of,
+)
 from freshrank.examples import Examples
-from freshrank.logs import FlatLog
-from freshrank.logs.timeline import Timeline, timeline
-from freshrank.messages import Attributes, ItemUpdate, UserUpdate
-from freshrank.models.base import Scores
-from freshrank.state.folder import claim
+from freshrank.logs import FlatLog, Log
+from freshrank.logs.spill import zeros
+from freshrank.logs.timeline import timeline
+from freshrank.messages import Attributes, UserUpdate
+from freshrank.models.base import HEADS, Scores
+from freshrank.replay_state import engine_for
 
 _BATCH_EVENTS = 16_384
 
 
 @dataclass(frozen=True)
 class Replayed:
-    """`scores` has a row for each row of the log; the counts include earlier replays' state."""
+    """`scores` and `labels` have a row for each shown item, in the input's order.
+
+    A resend is not predicted, and has NaN. The counts include earlier replays' state.
+    """
 
     scores: Scores
+    labels: Array  # [rows, HEADS]
     click: Quality
     dislike: Quality
     learned: Learned
@@ -53,7 +62,7 @@ class Observer(Protocol):
 
 def replay(
     settings: Settings,
-    log: FlatLog,
+    log: Log,
     items: Mapping[str, Attributes],
     users: Mapping[str, Attributes],
     on_rows: Callable[[int], None] = lambda count: None,
@@ -61,56 +70,119 @@ def replay(
 ) -> Replayed:
     if settings.state is None:  # only the ranker is measured, and nothing is kept to serve from
         settings = settings.model_copy(update={"learned_retrieval": False})
-    columns = _Columns(log)
-    predicted = np.zeros((len(Scores._fields), log.rows.height))
-    with _engine(settings, log) as engine:
-        engine.update_items(ItemUpdate(*pair) for pair in items.items())
+    with engine_for(settings, log, items) as engine:
         engine.update_users(UserUpdate(*pair) for pair in users.items())
         if observer:
             observer.begin(engine)
-        for part in _batches(timeline(log, settings.feedback_delay)):
-            events = columns.events(part, engine.partition.progress.clock)
-            first_serial = engine.partition.progress.next_serial
+        progress = engine.partition.progress
+        results = _Results(log, progress.next_serial)
+        for events, own_rows in _batches(log, timeline(log, settings.feedback_delay)):
+            events.rows["at"] = events.rows["ts"].clip(min=progress.clock)
+            first_serial = progress.next_serial
             examples = engine.join(events, int(events.rows["at"][-1]))
             predictions = engine.learn(examples)
-            rows = part.row[predictions.serial - first_serial]
-            predicted[:, rows] = predictions.scores
+            rows = own_rows[predictions.serial - first_serial]
+            results.predicted[:, rows] = predictions.scores
+            shown = results.note_events(events.rows, own_rows, first_serial)
+            results.note_labels(examples)
             if observer:
                 observer.observe(examples, rows)
-            on_rows(len(rows))
-        engine.drain()
+            on_rows(shown)
+        closing = engine.join(NO_EVENTS, progress.clock, quiet_ms=NEVER)
+        engine.learn(closing)
+        engine.trainer.flush()
+        results.note_labels(closing)
 
-    scores = Scores(*predicted)
     return Replayed(
-        scores,
-        measure(log.rows["click"].to_numpy(), scores.p_click, columns.user),
-        measure(log.rows["dislike"].to_numpy(), scores.p_dislike, columns.user),
+        Scores(*results.predicted),
+        results.labels,
+        results.quality(CLICK),
+        results.quality(DISLIKE),
         engine.trainer.tally.learned,
-        engine.partition.progress.skipped | engine.trainer.tally.skipped,
+        progress.skipped | engine.trainer.tally.skipped,
     )
 
 
+class _Results:
+    """All that is kept for each shown item. A flat log's labels are its own, whatever the window
+    and the horizon let through; an event log's are what the join makes of its feedback."""
+
+    def __init__(self, log: Log, first_serial: int) -> None:
+        size, figures = log.counts.shown, len(Scores._fields)
+        self.predicted = zeros(figures * size, np.float64).reshape(figures, size)
+        self.predicted[:] = np.nan
+        self.labels = zeros(HEADS * size, bool).reshape(size, HEADS)
+        self._users = zeros(size, np.int64)
+        self._first_serial = first_serial
+        self._rows = None if isinstance(log, FlatLog) else zeros(sum(log.counts), np.int64)
+
+    def note_events(self, events: Array, rows: Array, first_serial: int) -> int:
+        """Return how many of them are shown items."""
+        shown = events["kind"] == IMPRESSION
+        self._users[rows[shown]] = events["user"][shown]
+        if self._rows is None:
+            self.labels[rows[~shown], events["kind"][~shown]] = True
+        else:
+            start = first_serial - self._first_serial
+            self._rows[start : start + len(rows)] = rows
+        return int(np.count_nonzero(shown))
+
+    def note_labels(self, examples: Examples) -> None:
+        if self._rows is not None:
+            steps, heads = np.nonzero(examples.steps["labels"])
+            index = examples.steps["serial"][steps] - self._first_serial
+            own = index >= 0  # the others correct an earlier replay's impressions
+            self.labels[self._rows[index[own]], heads[own]] = True
+
+    def quality(self, head: int) -> Quality:
+        resent = np.isnan(self.predicted[head])
+        rows = ~resent if resent.any() else slice(None)
+        return measure(self.labels[rows, head], self.predicted[head, rows], self._users[rows])
+
+
+def _batches(log: Log, stretches: Iterable[pl.DataFrame]) -> Iterator[tuple[Events, Array]]:
+    """Events, and their rows. Those of one instant stay together, as the clock passes them all at
+    once. Where the stretches were cut makes no difference."""
+    contexts = Ragged.of([[], *(tokens_of("context", one) for one in log.contexts)])
+    rest: list[pl.DataFrame] = []
+    for stretch in stretches:
+        stretch = pl.concat([*rest, stretch])
+        columns, ts, start = _Columns(log, stretch, contexts), stretch["ts"].to_numpy(), 0
+        while start + _BATCH_EVENTS <= len(ts):
+            stop = int(np.searchsorted(ts, ts[start + _BATCH_EVENTS - 1], side="right"))
+            yield columns.batch(slice(start, stop))
+            start = stop
+        rest = [stretch[start:]]
+    if rest[0].height:
+        yield columns.batch(slice(start, None))
+
+
 class _Columns:
-    """A log with each distinct id and context hashed once."""
+    """A stretch of the timeline, with each distinct id hashed once."""
 
-    def __init__(self, log: FlatLog) -> None:
-        self.user, self._user_names, self._user_keys = _factorise(log.rows["user"])
-        self._item, self._item_names, self._item_keys = _factorise(log.rows["item"])
-        self._position = log.rows["position"].to_numpy()
-        self._context = log.rows["context"].to_numpy().astype(np.int64) + 1
-        self._contexts = Ragged.of([[], *(tokens_of("context", one) for one in log.contexts)])
-        self._first_id = key_of(log.digest) >> 1
+    def __init__(self, log: Log, stretch: pl.DataFrame, contexts: Ragged) -> None:
+        self._user, self._user_names, self._user_keys = _factorise(stretch["user"])
+        self._item, self._item_names, self._item_keys = _factorise(stretch["item"])
+        self._row, self._contexts = stretch["row"].to_numpy(), contexts
+        self._plain = {name: stretch[name].to_numpy() for name in ("kind", "ts", "position")}
+        shown = self._plain["kind"] == IMPRESSION
+        self._context = np.where(shown, stretch["context"].to_numpy().astype(np.int64) + 1, 0)
+        if isinstance(log, FlatLog):
+            ids = ~((key_of(log.digest) >> 1) + self._row)
+            slate = np.ones(len(ids), np.int16)
+            self._plain |= {"id": ids, "impression": np.where(shown, 0, ids), "slate": slate}
+        else:
+            self._plain |= {name: _keys(stretch[name]) for name in ("id", "impression")}
+            self._plain["slate"] = stretch["slate"].to_numpy()
 
-    def events(self, part: Timeline, clock: int) -> Events:
-        shown, user, item = part.kind == IMPRESSION, self.user[part.row], self._item[part.row]
-        rows = np.zeros(len(part.row), EVENT)
-        rows["kind"], rows["slate"], rows["position"] = part.kind, 1, self._position[part.row]
-        rows["ts"], rows["at"] = part.ts, part.ts.clip(min=clock)
+    def batch(self, part: slice) -> tuple[Events, Array]:
+        user, item = self._user[part], self._item[part]
+        rows = np.zeros(len(user), EVENT)
+        for name, column in self._plain.items():
+            rows[name] = column[part]
         rows["user"], rows["item"] = self._user_keys[user], self._item_keys[item]
-        rows["id"] = ~(self._first_id + part.row)
-        rows["impression"] = np.where(shown, 0, rows["id"])
-        tokens = take(self._contexts, np.where(shown, self._context[part.row], 0))
-        return Events(rows, tokens, self._user_names[user], self._item_names[item])
+        tokens = take(self._contexts, self._context[part])
+        return Events(rows, tokens, self._user_names[user], self._item_names[item]), self._row[part]
 
 
 def _factorise(column: pl.Series) -> tuple[Array, Array, Array]:
@@ -119,59 +191,8 @@ def _factorise(column: pl.Series) -> tuple[Array, Array, Array]:
     return codes, names.to_numpy(), keys_of(names)
 
 
-def _batches(events: Timeline) -> Iterator[Timeline]:
-    """Events at one instant stay together, as the clock passes them all at once."""
-    start = 0
-    while start < len(events.ts):
-        last = events.ts[min(start + _BATCH_EVENTS, len(events.ts)) - 1]
-        stop = int(np.searchsorted(events.ts, last, side="right"))
-        yield Timeline(*(column[start:stop] for column in events))
-        start = stop
-
-
-class _Saved(msgspec.Struct):
-    """Names the one whole generation in a state folder."""
-
-    generation: int
-    checksum: str
-    logs: list[str]
-
-
-@contextmanager
-def _engine(settings: Settings, log: FlatLog) -> Iterator[Embedded]:
-    """With `--state`, work on a copy, so that a replay that fails leaves the state as it was."""
-    with ExitStack() as stack:
-        if settings.state is None:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="freshrank-")))
-            yield stack.enter_context(Embedded(settings, scratch))
-            return
-
-        folder = stack.enter_context(claim(settings.state, "replays"))
-        pointer = folder / "replays.json"
-        saved = _Saved(0, "", [])
-        if pointer.exists():
-            saved = msgspec.json.decode(pointer.read_bytes(), type=_Saved)
-        old, new = (folder / f"replay-{saved.generation + step}" for step in (0, 1))
-        shutil.rmtree(new, ignore_errors=True)
-        if saved.generation:
-            shutil.copytree(old / "users", new / "users")
-        with Embedded(settings, new / "users") as engine:
-            if saved.generation:
-                checkpoint.restore(engine.trainer, str(old / "trainer.safetensors"), saved.checksum)
-                _check_continues(log, engine, saved)
-            yield engine
-        checksum = checkpoint.save(engine.trainer, str(new / "trainer.safetensors"))
-        updated = _Saved(saved.generation + 1, checksum, [*saved.logs, log.digest])
-        (new / pointer.name).write_bytes(msgspec.json.encode(updated))
-        (new / pointer.name).replace(pointer)
-        shutil.rmtree(old, ignore_errors=True)
-
-
-def _check_continues(log: FlatLog, engine: Embedded, saved: _Saved) -> None:
-    settings = engine.settings
-    latest_row = engine.partition.progress.clock - settings.feedback_delay
-    if log.digest in saved.logs or (log.rows["ts"] < latest_row).any():
-        raise FreshrankError(
-            f"{settings.state} has already learned this log or later events, which would leak "
-            "into the predictions; replay a later log, or choose another --state"
-        )
+def _keys(ids: pl.Series) -> Array:
+    """0 where there is no id."""
+    keys = np.zeros(len(ids), np.int64)
+    keys[ids.is_not_null().to_numpy()] = keys_of(ids.drop_nulls())
+    return keys

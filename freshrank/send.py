@@ -1,55 +1,89 @@
-"""Send a flat log to Kafka, as the events that it stands for."""
+"""Send a log to Kafka, as the events that it stands for."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple
+
+import polars as pl
 
 from freshrank.client import Client
 from freshrank.events import CLICK, IMPRESSION
-from freshrank.logs import FlatLog
+from freshrank.logs import FlatLog, Log
 from freshrank.logs.timeline import timeline
-from freshrank.messages import Attributes
+from freshrank.messages import Attributes, Impression
 from freshrank.models.base import NO_POSITION
 
 # Flushing this often keeps the three topics abreast, as live traffic would.
-_EVENTS_PER_FLUSH = 4000
+_MESSAGES_PER_FLUSH = 4000
+
+
+class _Event(NamedTuple):
+    ts: int
+    kind: int
+    user: str
+    item: str
+    id: str
+    impression: str | None
+    position: int
+    context: int
+    slate: int
 
 
 def send_log(
     client: Client,
-    log: FlatLog,
+    log: Log,
     items: Mapping[str, Attributes],
     users: Mapping[str, Attributes],
     speed: float | None = None,
     on_rows: Callable[[int], None] = lambda count: None,
 ) -> None:
-    """An event's id comes from the log's content and the row, so a second send adds nothing."""
+    """An event without an id gets one from the log's content and its row, so that a second send
+    adds nothing."""
     for item, attributes in items.items():
         client.item(item, attributes)
     for user, attributes in users.items():
         client.user(user, attributes)
     client.flush()
 
-    events, started = timeline(log, client.settings.feedback_delay), time.monotonic()
-    for start in range(0, len(events.ts), _EVENTS_PER_FLUSH):
-        times, kinds, rows = (column[start : start + _EVENTS_PER_FLUSH] for column in events)
-        cells = log.rows[rows].select("user", "item", "position", "context").iter_rows()
-        for ts, kind, row, (user, item, position, context) in zip(
-            times.tolist(), kinds.tolist(), rows.tolist(), cells, strict=True
-        ):
-            if speed:
-                time.sleep(max(started + (ts - events.ts[0]) / 1000 / speed - time.monotonic(), 0))
-            name = f"{log.digest}-{row}"
-            if kind == IMPRESSION:
-                client.impression(
-                    user,
-                    item,
-                    ts=ts,
-                    id=name,
-                    context=log.contexts[context] or None,
-                    position=None if position == NO_POSITION else position,
-                )
-                on_rows(1)
-            else:
-                react = client.click if kind == CLICK else client.dislike
-                react(user, item, ts=ts, id=f"{name}-{kind}", impression=name)
-        client.flush()
+    events, started = _events(log, client.settings.feedback_delay), None
+    for count, event in enumerate(events, 1):
+        if speed:
+            due = (event.ts - log.span[0]) / 1000 / speed
+            started = started or time.monotonic()  # once the sorting is done
+            time.sleep(max(started + due - time.monotonic(), 0))
+        if event.kind == IMPRESSION:
+            slate = [event.item, *(other.item for other in islice(events, event.slate - 1))]
+            client.show(_impression(event, slate, log.contexts[event.context]))
+            on_rows(len(slate))
+        else:
+            react = client.click if event.kind == CLICK else client.dislike
+            react(event.user, event.item, ts=event.ts, id=event.id, impression=event.impression)
+        if count % _MESSAGES_PER_FLUSH == 0:
+            client.flush()
+    client.flush()
+
+
+def _events(log: Log, feedback_delay_ms: int) -> Iterator[_Event]:
+    is_shown = pl.col("kind") == IMPRESSION
+    name = pl.format(f"{log.digest}-{{}}", "row")
+    derived = pl.when(is_shown).then(name).otherwise(pl.format("{}-{}", name, "kind"))
+    for stretch in timeline(log, feedback_delay_ms):
+        if isinstance(log, FlatLog):
+            stretch = stretch.with_columns(id=derived, impression=name, slate=1)
+        else:
+            stretch = stretch.with_columns(pl.col("id").fill_null(derived))
+        yield from map(_Event._make, stretch.select(_Event._fields).iter_rows())
+
+
+def _impression(first: _Event, slate: list[str], context: Attributes) -> Impression:
+    """A lone item goes as `item`, since in a list it would have a position that the log lacks."""
+    return Impression(
+        first.user,
+        items=[*slate] if len(slate) > 1 else None,
+        item=None if len(slate) > 1 else first.item,
+        position=None if first.position == NO_POSITION else first.position,
+        ts=first.ts,
+        id=first.id,
+        context=context or None,
+    )

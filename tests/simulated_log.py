@@ -24,3 +24,15 @@ def simulated_log(rows, seed=0, users=80, items=60):
 
 def totals(log):
     return log.height, log["click"].sum(), log["dislike"].sum()
+
+
+def as_event_log(log, delay_ms=10_000):
+    """The impressions in the log's order, then feedback that names them."""
+    shown = log.with_columns(type=pl.lit("impression"), id=pl.int_range(log.height))
+    feedback = [
+        shown.filter(pl.col(label) > 0).select(
+            "user", "item", pl.col("ts") + delay_ms, type=pl.lit(label), impression="id"
+        )
+        for label in ("click", "dislike")
+    ]
+    return pl.concat([shown.drop("click", "dislike"), *feedback], how="diagonal")

@@ -3,28 +3,43 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from freshrank.cli.options import split_commas
 from freshrank.cli.output import notes, printable
-from freshrank.logs import FlatLog, read_attributes, read_log
+from freshrank.log_options import LogOptions
+from freshrank.logs import EventLog, Log, read_attributes, read_log
 from freshrank.messages import Attributes
 
 
 class Files(NamedTuple):
-    log: FlatLog
+    log: Log
     items: dict[str, Attributes]
     users: dict[str, Attributes]
 
 
 def read_files(
-    log: Path, items: Path | None, users: Path | None, context: list[str] | None
+    path: Path,
+    items: Path | None,
+    users: Path | None,
+    context: list[str] | None,
+    options: LogOptions | None = None,
+    feedback_delay: str | None = None,
 ) -> Files:
-    flat = read_log(log, [name.strip() for names in context or [] for name in names.split(",")])
-    if flat.unused:
+    """`feedback_delay` is the flag, if it was given."""
+    log = read_log(path, split_commas(context), options)
+    if log.unused:
         notes.print(
-            f"Unused columns: {printable(', '.join(flat.unused))}. Name one with --context only "
+            f"Unused columns: {printable(', '.join(log.unused))}. Name one with --context only "
             "if it is known before the item is shown."
         )
+    if isinstance(log, EventLog) and feedback_delay:
+        notes.print("--feedback-delay has no effect: this is an event log, with its own times.")
+    if isinstance(log, EventLog) and not log.counts.clicks:
+        notes.print(
+            "This was read as an event log, and no row is a click. If a column holds the labels, "
+            "name it with --column click=NAME."
+        )
     return Files(
-        flat,
-        read_attributes(items, "item") if items else {},
-        read_attributes(users, "user") if users else {},
+        log,
+        read_attributes(items, "item", options) if items else {},
+        read_attributes(users, "user", options) if users else {},
     )

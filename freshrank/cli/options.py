@@ -5,6 +5,8 @@ from typing import Annotated, get_args
 
 from typer import Argument, Option
 
+from freshrank.errors import FreshrankError
+from freshrank.log_options import FormatName
 from freshrank.models.options import ModelName
 
 Kafka = Annotated[
@@ -26,7 +28,7 @@ FeedbackDelay = Annotated[
 Seed = Annotated[int | None, Option(help="Decides everything random. [default: 0]")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Log = Annotated[
-    Path, Argument(help="A flat log with the columns user, item, ts and click.", metavar="LOG")
+    Path, Argument(help="A flat log (user, item, ts, click) or an event log.", metavar="LOG")
 ]
 Items = Annotated[Path | None, Option(metavar="FILE", help="Item attributes.")]
 Users = Annotated[Path | None, Option(metavar="FILE", help="User attributes.")]
@@ -34,3 +36,42 @@ Context = Annotated[
     list[str] | None,
     Option(metavar="COLUMN", help="Use this column as context. Repeat it, or separate by commas."),
 ]
+Format = Annotated[
+    str | None,
+    Option("--format", metavar="|".join(get_args(FormatName)), help="A publisher's own files."),
+]
+Column = Annotated[
+    list[str] | None,
+    Option(metavar="FIELD=COLUMN", help="Where a field is, as in user=uid. Repeat it as needed."),
+]
+Type = Annotated[
+    list[str] | None,
+    Option("--type", metavar="WORD=TYPE", help="What an event log's type means, as in tap=click."),
+]
+
+
+def split_commas(given: list[str] | None) -> list[str]:
+    return [part.strip() for parts in given or [] for part in parts.split(",")]
+
+
+def log_flags(
+    file_format: str | None, columns: list[str] | None, types: list[str] | None
+) -> dict[str, object] | None:
+    """The `log` settings that these flags give; the rest of that section still holds."""
+    flags = {
+        "format": file_format,
+        "columns": _pairs(columns, "--column user=uid"),
+        "types": _pairs(types, "--type tap=click"),
+    }
+    return {name: value for name, value in flags.items() if value} or None
+
+
+def _pairs(given: list[str] | None, example: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for pair in split_commas(given):
+        name, equals, value = (part.strip().lower() for part in pair.partition("="))
+        if not equals:
+            raise FreshrankError(f"{pair!r} has no '='; write it like {example}")
+        if pairs.setdefault(name, value) != value:
+            raise FreshrankError(f"{name!r} is given as both {pairs[name]!r} and {value!r}")
+    return pairs

@@ -16,9 +16,10 @@ from freshrank.errors import FreshrankError
 
 if TYPE_CHECKING:
     from freshrank.comparison.results import Comparison
-    from freshrank.logs import FlatLog
+    from freshrank.logs import Log
     from freshrank.replay import Replayed
 
+_ROWS_PER_WRITE = 1 << 18
 _COLUMN_WIDTHS = (10, 14, 16, 14, 16)  # with the gaps between them, under 80
 
 
@@ -27,6 +28,9 @@ def replay(
     items: options.Items = None,
     users: options.Users = None,
     context: options.Context = None,
+    file_format: options.Format = None,
+    column: options.Column = None,
+    types: options.Type = None,
     model: options.Model = None,
     window: options.Window = None,
     feedback_delay: options.FeedbackDelay = None,
@@ -36,7 +40,8 @@ def replay(
         Path | None, Option(metavar="OUT.csv", help="Write each row's prediction, in order.")
     ] = None,
     state: Annotated[
-        Path | None, Option(metavar="DIR", help="Keep what is learned, for a later replay.")
+        Path | None,
+        Option(metavar="DIR", help="Keep what is learned, for a later replay or `run`."),
     ] = None,
     compare: Annotated[
         bool,
@@ -48,8 +53,6 @@ def replay(
     as_json: options.Json = False,
 ) -> None:
     """Learn from a log, with no broker, predicting each row before learning it."""
-    import polars as pl
-
     from freshrank.cli.files import read_files
     from freshrank.comparison.contest import run_contest
     from freshrank.comparison.results import judge
@@ -61,22 +64,27 @@ def replay(
             "a head start; leave out one of the two"
         )
     settings = load_settings(
-        model=model, window=window, feedback_delay=feedback_delay, device=device, seed=seed
+        model=model,
+        window=window,
+        feedback_delay=feedback_delay,
+        device=device,
+        seed=seed,
+        log=options.log_flags(file_format, column, types),
     )
     # The `state` setting is the live deployment's; only the flag makes a replay keep state.
     settings = settings.model_copy(update={"state": state})
     _check_outputs([predictions, report], [log, items, users, Path("freshrank.toml")], state)
-    files = read_files(log, items, users, context)
+    files = read_files(log, items, users, context, settings.log, feedback_delay)
     comparison = None
     with progress_bar() as bar:
-        advance = partial(bar.advance, bar.add_task("Replaying", total=files.log.rows.height))
+        advance = partial(bar.advance, bar.add_task("Replaying", total=files.log.counts.shown))
         if compare or report:
             result, outcome = run_contest(settings, *files, advance, with_rivals=compare)
             comparison = judge(outcome, settings.seed)
         else:
             result = run_replay(settings, *files, advance)
     if predictions:
-        pl.DataFrame(result.scores._asdict()).write_csv(predictions)
+        _write_predictions(result, predictions)
     if report and comparison:
         from freshrank.comparison.report import render
 
@@ -89,6 +97,16 @@ def replay(
         _print_table(settings, result)
         if compare and comparison:
             _print_comparison(comparison)
+
+
+def _write_predictions(result: "Replayed", path: Path) -> None:
+    import polars as pl
+
+    with path.open("wb") as file:
+        for start in range(0, len(result.labels), _ROWS_PER_WRITE):
+            part = slice(start, start + _ROWS_PER_WRITE)
+            columns = {name: column[part] for name, column in result.scores._asdict().items()}
+            pl.DataFrame(columns, nan_to_null=True).write_csv(file, include_header=not start)
 
 
 def _check_outputs(
@@ -119,14 +137,14 @@ def _same_file(one: Path, other: Path) -> bool:
 
 
 def _facts(
-    settings: Settings, log: "FlatLog", items: Path | None, users: Path | None
+    settings: Settings, log: "Log", items: Path | None, users: Path | None
 ) -> dict[str, str]:
     """Files go by name alone: a report gets passed around, and its author's folders need not."""
     facts = {
         "Model": settings.model,
-        "Rows": f"{log.rows.height:,}",
+        "Rows": f"{log.counts.shown:,}",
         "Window": str(settings.window),
-        "Feedback delay": str(settings.feedback_delay),
+        "Feedback delay": str(settings.feedback_delay) if "click" in log.columns else None,
         "Seed": str(settings.seed),
         "Item attributes": items and items.name,
         "User attributes": users and users.name,

@@ -16,6 +16,9 @@ def send(
     items: options.Items = None,
     users: options.Users = None,
     context: options.Context = None,
+    file_format: options.Format = None,
+    column: options.Column = None,
+    types: options.Type = None,
     feedback_delay: options.FeedbackDelay = None,
     speed: Annotated[
         float | None,
@@ -28,17 +31,17 @@ def send(
     from freshrank.client import Client
     from freshrank.send import send_log
 
-    settings = load_settings(kafka=kafka, feedback_delay=feedback_delay, prefix=prefix)
+    mapped = options.log_flags(file_format, column, types)
+    settings = load_settings(kafka=kafka, feedback_delay=feedback_delay, prefix=prefix, log=mapped)
     if speed is not None and not speed > 0:
         raise FreshrankError(f"--speed must be above 0, not {speed}")
-    files = read_files(log, items, users, context)
-    rows = files.log.rows
+    files = read_files(log, items, users, context, settings.log, feedback_delay)
+    shown, clicks, dislikes = files.log.counts
     with Client(settings) as client, progress_bar() as bar:
-        task = bar.add_task("Sending", total=rows.height)
+        task = bar.add_task("Sending", total=shown)
         send_log(client, *files, speed=speed, on_rows=lambda count: bar.advance(task, count))
     out.print(
-        f"Sent {rows.height:,} impressions, {rows['click'].sum():,} clicks and "
-        f"{rows['dislike'].sum():,} dislikes, after {len(files.items):,} items and "
-        f"{len(files.users):,} users.",
+        f"Sent {shown:,} impressions, {clicks:,} clicks and {dislikes:,} dislikes, after "
+        f"{len(files.items):,} items and {len(files.users):,} users.",
         soft_wrap=True,
     )

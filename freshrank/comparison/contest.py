@@ -11,7 +11,7 @@ from freshrank.comparison.contenders import Contender, by_head, rivals
 from freshrank.config import Settings
 from freshrank.embedded import Embedded
 from freshrank.examples import Examples
-from freshrank.logs import FlatLog
+from freshrank.logs import Log
 from freshrank.messages import Attributes
 from freshrank.replay import Replayed, replay
 
@@ -32,26 +32,25 @@ class Outcome:
 
 def run_contest(
     settings: Settings,
-    log: FlatLog,
+    log: Log,
     items: Mapping[str, Attributes],
     users: Mapping[str, Attributes],
     on_rows: Callable[[int], None] = lambda count: None,
     *,
     with_rivals: bool = True,
 ) -> tuple[Replayed, Outcome]:
-    labels = ["click", "dislike"] if log.rows["dislike"].sum() >= MIN_DISLIKES else ["click"]
-    first_half = log.rows.height // 2
+    labels = ["click", "dislike"] if log.counts.dislikes >= MIN_DISLIKES else ["click"]
+    first_half = log.counts.shown // 2
     recorder = _Recorder(len(labels), first_half, with_rivals)
     replayed = replay(settings, log, items, users, on_rows, recorder)
 
     rows = np.concatenate(recorder.rows)
-    shown = log.rows[rows]
     predicted: dict[str, Array] = {settings.model: by_head(replayed.scores)[rows]}
     predicted |= {name: np.concatenate(parts) for name, parts in recorder.predicted.items()}
     return replayed, Outcome(
         predicted={name: heads[:, : len(labels)] for name, heads in predicted.items()},
-        labels={label: shown[label].to_numpy() for label in labels},
-        user=shown["user"].rank("dense").to_numpy().astype(np.int64) - 1,
+        labels={label: replayed.labels[rows, head] for head, label in enumerate(labels)},
+        user=log.shown["user"].gather(rows).rank("dense").to_numpy().astype(np.int64) - 1,
         user_class=np.concatenate(recorder.user_class),
         frequent_item=np.concatenate(recorder.frequent_item),
         second_half=np.arange(len(rows)) >= first_half,

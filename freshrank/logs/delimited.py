@@ -1,66 +1,86 @@
 """CSV and its relatives.
 
-Polars reads a file that has one full row on each line. It pads short rows and names no line in
-its errors, so any other file goes to the slower `csv` module, which reads it or finds the fault.
+Polars reads a block that has one full row on each line. It pads short rows and names no line in
+its errors, so any other block goes to the slower `csv` module, which reads it or finds the fault.
 """
 
 import csv
-import io
 import re
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice
 
 import polars as pl
 
 from freshrank.errors import FreshrankError
-from freshrank.logs.table import Column, Table, by_name, quoted
+from freshrank.logs.table import Piece, Table, TableBuilder, Wanted, quoted
+from freshrank.logs.text import Text
 
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 50
+_HEADER_WITHIN = 1 << 16  # characters
 
 
-def read_delimited(path: Path, text: str, key: str) -> Table:
-    """Read the table whose header holds `key`."""
-    lines = pl.Series([text]).str.split("\n").explode()
-    start, separator = _find_header(lines.head(_MAX_TITLE_LINES).to_list(), key)
-    lines = lines[start:]
-    if _is_regular(lines, separator):
-        cells, places = _parse_regular(lines, separator, start)
-    else:
-        cells, places = _parse_irregular(path, lines, separator, start)
-    if cells.is_empty():
-        raise FreshrankError(f"{path} is empty; give a file with a header and rows")
+def read_delimited(text: Text, wanted: Wanted) -> Table:
+    """Read the table whose header holds one of the wanted keys."""
+    opening = text.peek(_HEADER_WITHIN).split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES]
+    start, separator = _find_header(opening, wanted.keys)
+    list(islice(text.lines(), start))
+    where = f"{text.path}, line {start + 1}"
+    rows = (row for _, row in _rows(text, text.line, text.lines(), separator))
+    header = next((row for row in rows if any(map(str.strip, row))), None)
+    if header is None:
+        raise FreshrankError(f"{text.path} is empty; give a file with a header and rows")
+    names = [name.strip() for name in header]
+    if not wanted.keys.intersection(map(str.lower, names)):
+        for number, line in enumerate(opening[start + 1 : start + 3], start + 2):
+            if keys := wanted.keys.intersection(_split(line, separator)):
+                raise FreshrankError(
+                    f"{where} has no {min(keys)!r} column, but line {number} has that word; if "
+                    "the header is there, remove the rows above it, and else see --column"
+                )
+    headers = [name or f"column {number}" for number, name in enumerate(names, 1)]
 
-    columns = [Column.of(series[0] or "", series) for series in cells]
-    filled = pl.select(pl.any_horizontal(column.cells.is_not_null() for column in columns))
-    # Files that were joined end to end repeat the header.
-    header = pl.select(
-        pl.all_horizontal(
-            column.cells.str.strip_prefix("\ufeff").eq_missing(column.cells[0])
-            for column in columns
-        )
-    )
-    rows = filled.to_series() & ~header.to_series()
-    kept = [
-        Column(column.header or f"column {number}", column.cells.filter(rows), column.kind)
-        for number, column in enumerate(columns, 1)
-        if column.cells.is_not_null().any()
-    ]
-    named = by_name(f"{path}, line {start + 1}", kept)
-    unnamed = frozenset(f"column {n}" for n, column in enumerate(columns, 1) if not column.header)
-    return Table(
-        path,
-        named,
-        places.filter(rows),
+    builder = TableBuilder(text.path, wanted)
+    nothing = Piece(pl.Series([], dtype=pl.String))
+    builder.add(((header, nothing) for header in headers), nothing.cells, where)
+    unnamed = {header for header, name in zip(headers, names, strict=True) if not name}
+    blank = unnamed.copy()
+    for first, lines in text.blocks():
+        if _is_regular(lines, separator, len(names)):
+            cells, places = _parse_regular(lines, separator, first)
+        else:
+            cells, places = _parse_irregular(text, lines, separator, first, names)
+        columns = [Piece.of(series).cells for series in cells]
+        keep = _holds_a_row(columns, names)
+        pieces = dict(zip(headers, (Piece(one.filter(keep)) for one in columns), strict=True))
+        builder.add(pieces.items(), places.filter(keep), where)
+        blank = {header for header in blank if pieces[header].cells.is_null().all()}
+
+    table = builder.build()
+    return replace(
+        table,
+        columns={name: column for name, column in table.columns.items() if name not in blank},
         decimal_comma=separator == ";",
-        unnamed=unnamed & named.keys(),
+        unnamed=frozenset(unnamed - blank),
     )
 
 
-def _find_header(lines: list[str], key: str) -> tuple[int, str]:
+def _holds_a_row(columns: list[pl.Series], names: list[str]) -> pl.Series:
+    filled = pl.any_horizontal(cells.is_not_null() for cells in columns)
+    # Files that were joined end to end repeat the header.
+    header = pl.all_horizontal(
+        cells.str.strip_prefix("\ufeff") == name if name else cells.is_null()
+        for cells, name in zip(columns, names, strict=True)
+    )
+    return pl.select(filled & ~header.fill_null(False)).to_series()
+
+
+def _find_header(lines: list[str], keys: frozenset[str]) -> tuple[int, str]:
     """The header's index and its separator. Only comments and one-cell titles may precede it."""
     for index, line in enumerate(lines):
         splits = {mark: _split(line, mark) for mark in _SEPARATORS}
-        fits = [mark for mark, cells in splits.items() if key in cells]
+        fits = [mark for mark, cells in splits.items() if keys.intersection(cells)]
         widest = max(fits or splits, key=lambda mark: len(splits[mark]))
         if line.startswith("#") and not re.match(rf"#{re.escape(widest)}", line):
             continue
@@ -75,7 +95,7 @@ def _split(line: str, separator: str) -> list[str]:
     return [cell.strip(' \t"').lower() for cell in cells]
 
 
-def _is_regular(lines: pl.Series, separator: str) -> bool:
+def _is_regular(lines: pl.Series, separator: str, width: int) -> bool:
     lines = lines.filter(lines != "")
     if lines.str.contains('"', literal=True).any():
         mark = re.escape(separator)
@@ -83,43 +103,62 @@ def _is_regular(lines: pl.Series, separator: str) -> bool:
         if not lines.str.contains(f"^{cell}(?:{mark}{cell})*$").all():
             return False
         lines = lines.str.replace_all('"[^"]*"', "")
-    return lines.str.count_matches(separator, literal=True).n_unique() == 1
+    return len(lines) > 0 and (lines.str.count_matches(separator, literal=True) == width - 1).all()
 
 
-def _parse_regular(lines: pl.Series, separator: str, start: int) -> tuple[pl.DataFrame, pl.Series]:
+def _parse_regular(lines: pl.Series, separator: str, first: int) -> tuple[pl.DataFrame, pl.Series]:
     filled = lines != ""
     data = lines.filter(filled).str.join("\n").item().encode() + b"\n"
     cells = pl.read_csv(data, separator=separator, has_header=False, infer_schema=False)
-    return cells, filled.arg_true() + start + 1
+    return cells, filled.arg_true().cast(pl.Int64) + first
 
 
 def _parse_irregular(
-    path: Path, lines: pl.Series, separator: str, start: int
+    text: Text, lines: pl.Series, separator: str, first: int, names: list[str]
 ) -> tuple[pl.DataFrame, pl.Series]:
-    text = io.StringIO(lines.str.join("\n").item())
-    reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
+    width = len(names)  # the header may end in stray separators
+    needed = max(number for number, name in enumerate(names, 1) if name)
     rows: list[list[str]] = []
     places: list[int] = []
-    line, width, needed = start + 1, 0, 0
-    try:
-        for row in reader:
-            if any(map(str.strip, row)):
-                if not rows:  # the header, which may end in stray separators
-                    width = len(row)
-                    needed = max(number for number, cell in enumerate(row, 1) if cell.strip())
-                if len(row) < needed or any(map(str.strip, row[width:])):
-                    raise FreshrankError(
-                        f"{path}, line {line}: {quoted(separator.join(row))} has {len(row)} cells "
-                        f"and the header has {needed}; give each row a cell for each column, "
-                        f"and put double quotes around a cell that holds {separator!r}"
-                    )
-                rows.append(row[:width] + [""] * (width - len(row)))
-                places.append(line)
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise FreshrankError(
-            f"{path}, line {line}: cannot read {quoted(lines[line - start - 1])} ({error}); "
-            'end each quoted cell with " just before the separator, and write a " inside it as ""'
-        ) from error
+    # A quoted cell with a line break in it may run on beyond the block.
+    source = chain(lines + "\n", text.lines())
+    for line, row in _rows(text, first, source, separator, len(lines)):
+        if any(map(str.strip, row)):
+            if len(row) < needed or any(map(str.strip, row[width:])):
+                raise FreshrankError(
+                    f"{text.path}, line {line}: {quoted(separator.join(row))} has {len(row)} cells "
+                    f"and the header has {needed}; give each row a cell for each column, "
+                    f"and put double quotes around a cell that holds {separator!r}"
+                )
+            rows.append(row[:width] + [""] * (width - len(row)))
+            places.append(line)
     schema = {str(number): pl.String for number in range(width)}
-    return pl.DataFrame(rows, schema=schema, orient="row"), pl.Series(places)
+    return pl.DataFrame(rows, schema=schema, orient="row"), pl.Series(places, dtype=pl.Int64)
+
+
+def _rows(
+    text: Text, first: int, lines: Iterator[str], separator: str, within: int | None = None
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows that begin `within` so many lines, each with the number of its first line."""
+    taken: list[str] = []
+
+    def remembered() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(remembered(), delimiter=separator, skipinitialspace=True, strict=True)
+    while within is None or reader.line_num < within:
+        line = first + reader.line_num
+        taken.clear()
+        try:
+            row = next(reader, None)
+        except csv.Error as error:
+            shown = quoted(taken[0].removesuffix("\n"))
+            raise FreshrankError(
+                f"{text.path}, line {line}: cannot read {shown} ({error}); end each quoted cell "
+                'with " just before the separator, and write a " inside it as ""'
+            ) from error
+        if row is None:
+            return
+        yield line, row

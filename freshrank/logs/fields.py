@@ -1,66 +1,116 @@
 """Ids, labels and positions, from a table's cells."""
 
+import re
+
 import polars as pl
 
-from freshrank.logs.table import SEVERAL, Kind, Table
+from freshrank.logs.spill import Cells
+from freshrank.logs.table import SEVERAL, Kind, Table, quoted
 from freshrank.messages import MAX_ID_LENGTH, MAX_POSITION
+from freshrank.models.base import NO_POSITION
 
 # What a spreadsheet leaves of a long number: 1.65081E+12.
 ROUNDED_BY_SPREADSHEET = r"^\d[.,]\d+E\+\d\d$"
+LABEL_FORMS = "write 1 or 0, or true or false"
 
 _WHOLE = r"^(-?\d+)[.,]0+$"
+_GROUPED_ID = r"^[1-9][0-9]{{0,2}}(?:[,'\u00a0\u202f{marks}][0-9]{{3}})+$"
+_TOTALS = r"(?:Grand [Tt]otal|Totals?|TOTALS?):?"
 _LABELS = {
     **dict.fromkeys(["1", "true", "t", "yes", "y"], True),
     **dict.fromkeys(["0", "false", "f", "no", "n"], False),
 }
 
 
-def read_ids(table: Table, name: str) -> pl.Series:
+def read_ids(table: Table, name: str, *, optional: bool = False) -> Cells:
     column = table.column(name)
     ids = column.cells
-    table.refuse(name, ids.is_null(), "give every row an id, or remove the row")
-    table.refuse(name, ids.str.len_chars() > MAX_ID_LENGTH, f"keep to {MAX_ID_LENGTH} characters")
+    if not optional:
+        table.refuse(name, ids.empty(), "give every row an id, or remove the row")
+    too_long = ids.map(lambda cells: cells.str.len_chars() > MAX_ID_LENGTH)
+    table.refuse(name, too_long, f"keep to {MAX_ID_LENGTH} characters")
     table.refuse(
         name,
-        ids.str.contains(ROUNDED_BY_SPREADSHEET),
+        ids.matches(ROUNDED_BY_SPREADSHEET),
         "a spreadsheet has rounded this id; export the column again, as text",
     )
+    grouped = _GROUPED_ID.format(marks="." if table.decimal_comma else "")
+    if column.kind is Kind.UNDECLARED and ids.matches(f"^[0-9]+$|{grouped}").all():
+        table.refuse(
+            name,
+            ids.matches(grouped),
+            "a spreadsheet has grouped this id's digits; export the column again, as text",
+        )
     if column.lists:
-        table.refuse(name, ids.str.contains(SEVERAL, literal=True), "give one id on each row")
+        table.refuse(name, ids.matches(f"[{SEVERAL}]"), "give one id on each row")
     if column.kind in (Kind.NUMBER, Kind.BOOLEAN):
         # A float holds 15 digits exactly; a longer one may have been another id.
-        exact = ids.str.contains(r"^-?(?:\d+|\d{1,15}\.0+)$")
-        table.refuse(name, ~exact, "write ids as text or as integers")
-        return _whole(ids)
+        exact = ids.matches(r"^-?(?:\d+|\d{1,15}\.0+)$")
+        table.refuse(name, exact.map(pl.Series.not_), "write ids as text or as integers")
+        return ids.map(_whole)
     # pandas writes a column of integers this way once it has had a gap in it.
-    return _whole(ids) if ids.str.contains(r"^(?:0|[1-9]\d{0,14})\.0$").all() else ids
+    return ids.map(_whole) if ids.matches(r"^(?:0|[1-9]\d{0,14})\.0$").all() else ids
 
 
-def read_labels(table: Table, name: str) -> pl.Series:
+def refuse_totals(table: Table, name: str) -> None:
+    """A spreadsheet's sums would otherwise become an item or a user, or a puzzling error."""
+    column, last = table.columns[name], table.height - 1
+    if last >= 0 and re.fullmatch(_TOTALS, cell := column.cells.gather(pl.Series([last]))[0] or ""):
+        table.fail(last, f"{column.header} is {quoted(cell)}; remove the row of totals")
+
+
+def read_labels(table: Table, name: str) -> Cells:
     """True or false, and null for an empty cell."""
     cells = table.column(name).cells
+    labels = cells.map(_labels).kept(table.spill)
+    table.refuse(name, labels.map(_is_unread, cells), LABEL_FORMS)
+    return labels
+
+
+def read_ratings(table: Table, name: str) -> Cells:
+    cells = table.column(name).cells
+    ratings = cells.map(lambda c: c.str.replace(",", ".").cast(pl.Float32, strict=False))
+    outside = ratings.map(lambda stars: ~stars.is_between(0.5, 5).fill_null(False))
+    table.refuse(name, outside, "write a rating from 0.5 to 5")
+    return ratings
+
+
+def read_positions(table: Table, name: str | None) -> Cells:
+    """Positions from 0, and -1 for an empty cell or where there is no such column."""
+    if name is None:
+        return constant(table, NO_POSITION, pl.Int32())
+    cells = table.column(name).cells
+    positions = cells.map(_positions).kept(table.spill)
+    table.refuse(
+        name,
+        positions.map(_is_unread, cells),
+        f"write a whole number from 0 to {MAX_POSITION}, or leave the cell empty",
+    )
+    return positions.map(lambda numbers: numbers.fill_null(NO_POSITION))
+
+
+def constant(table: Table, value: int | None, dtype: pl.DataType) -> Cells:
+    return table.places.map(lambda places: pl.repeat(value, len(places), dtype=dtype, eager=True))
+
+
+def _labels(cells: pl.Series) -> pl.Series:
     spellings = cells.drop_nulls().unique()
     meanings = (
         _whole(spellings)
         .str.to_lowercase()
         .replace_strict(_LABELS, default=None, return_dtype=pl.Boolean)
     )
-    labels = cells.replace_strict(spellings, meanings, default=None, return_dtype=pl.Boolean)
-    table.refuse(name, labels.is_null() & cells.is_not_null(), "write 1 or 0, or true or false")
-    return labels
+    return cells.replace_strict(spellings, meanings, default=None, return_dtype=pl.Boolean)
 
 
-def read_positions(table: Table, name: str) -> pl.Series:
-    """Positions from 0, and -1 for an empty cell."""
-    cells = table.column(name).cells
+def _positions(cells: pl.Series) -> pl.Series:
     # Not `_whole`, which would read a grouped 1,000 as 1.
-    positions = cells.str.replace(r"[.,]00?$", "").cast(pl.Int32, strict=False)
-    table.refuse(
-        name,
-        cells.is_not_null() & ~positions.is_between(0, MAX_POSITION).fill_null(False),
-        f"write a whole number from 0 to {MAX_POSITION}, or leave the cell empty",
-    )
-    return positions.fill_null(-1)
+    numbers = cells.str.replace(r"[.,]00?$", "").cast(pl.Int32, strict=False)
+    return numbers.set(~numbers.is_between(0, MAX_POSITION).fill_null(True), None)
+
+
+def _is_unread(values: pl.Series, cells: pl.Series) -> pl.Series:
+    return values.is_null() & cells.is_not_null()
 
 
 def _whole(cells: pl.Series) -> pl.Series:

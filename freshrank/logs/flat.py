@@ -1,116 +1,88 @@
 """Flat logs: a row for each impression, with its labels."""
 
-import hashlib
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
+from functools import cached_property
 
 import polars as pl
 
 from freshrank.errors import FreshrankError
-from freshrank.logs.fields import read_ids, read_labels, read_positions
-from freshrank.logs.files import read_table
+from freshrank.events import CLICK, DISLIKE, IMPRESSION
+from freshrank.log_options import FLAT_FIELDS
+from freshrank.logs.fields import (
+    LABEL_FORMS,
+    constant,
+    read_ids,
+    read_labels,
+    read_positions,
+    read_ratings,
+)
+from freshrank.logs.log import Counts, Log, kept, read_contexts, unused_columns
+from freshrank.logs.mapping import Mapping
+from freshrank.logs.publishers import DISLIKED_UP_TO, LIKED_FROM
+from freshrank.logs.spill import Cells
 from freshrank.logs.table import Table
 from freshrank.logs.times import read_times
-from freshrank.logs.values import read_values
-from freshrank.messages import Attributes
-
-_REQUIRED = ("user", "item", "ts", "click")
-_FIELDS = (*_REQUIRED, "dislike", "position")
-_PREFIX = "context."
 
 
-@dataclass(frozen=True)
-class FlatLog:
-    """A log in the input's order, which need not be the order of time.
+class FlatLog(Log):
+    """Its further columns are click and dislike (Boolean)."""
 
-    `rows` has user and item (String), ts (Int64, epoch milliseconds), click and dislike
-    (Boolean), position (Int32, -1 where absent) and context (UInt32, an index into `contexts`).
-    `contexts` are distinct; a log without any has the one empty context. `unused` lists the
-    file's other columns. `digest` identifies the rows, however the file was saved.
-    """
+    @cached_property
+    def counts(self) -> Counts:
+        clicks, dislikes = self.columns["click"], self.columns["dislike"]
+        return Counts(sum(map(len, clicks)), clicks.sum(), dislikes.sum())
 
-    rows: pl.DataFrame
-    contexts: list[Attributes]
-    unused: list[str]
-    digest: str
-
-
-def read_log(path: Path, context: Sequence[str] = ()) -> FlatLog:
-    """Read a flat log; `context` names columns to use beside those called `context.*`."""
-    table = read_table(path, "user")
-    for name in _REQUIRED:  # a missing column is better news than a bad cell in another
-        table.column(name)
-    if table.places.is_empty():
-        raise FreshrankError(f"{path} has no rows; give a log with a row for each impression")
-    names = _context_columns(table, context)
-    contexts, indices = _read_contexts(table, names)
-    clicks = read_labels(table, "click")
-    table.refuse("click", clicks.is_null(), "write 1 or 0, or true or false")
-    dislikes = read_labels(table, "dislike") if "dislike" in table.columns else None
-    positions = read_positions(table, "position") if "position" in table.columns else -1
-    rows = pl.select(
-        user=read_ids(table, "user"),
-        item=read_ids(table, "item"),
-        ts=read_times(table, "ts"),
-        click=clicks,
-        dislike=pl.lit(dislikes, pl.Boolean).fill_null(False),
-        position=pl.lit(positions, pl.Int32),
-        context=indices,
-    )
-    used = {*_FIELDS, *names.values()}
-    unused = [column.header for name, column in table.columns.items() if name not in used]
-    return FlatLog(rows, contexts, unused, _digest(rows, contexts))
-
-
-def _context_columns(table: Table, asked: Sequence[str]) -> dict[str, str]:
-    """The column that holds each context attribute."""
-    names = {n.removeprefix(_PREFIX): n for n in table.columns if n.startswith(_PREFIX)}
-    for name in (name.strip().lower() for name in asked):
-        if name in _FIELDS:
-            raise FreshrankError(
-                f"{name!r} is one of the log's own fields and cannot be context; name other columns"
+    def events(self, feedback_delay_ms: int) -> Iterator[pl.DataFrame]:
+        """Each row is an impression. Its click and its dislike follow, and have its number."""
+        start, later = 0, pl.col("ts") + int(feedback_delay_ms)
+        for chunk in self.chunks():
+            rows = chunk.with_columns(row=pl.int_range(start, start + chunk.height))
+            start += chunk.height
+            kinds = {
+                CLICK: rows.filter("click").with_columns(later),
+                DISLIKE: rows.filter("dislike").with_columns(later),
+                IMPRESSION: rows,
+            }
+            yield pl.concat(
+                own.drop("click", "dislike").with_columns(kind=pl.lit(kind, pl.Int8))
+                for kind, own in kinds.items()
             )
-        if name in names and name not in table.columns:
-            continue
-        table.column(name)
-        if names.setdefault(name.removeprefix(_PREFIX), name) != name:
-            raise FreshrankError(
-                f"{table.path}: {name!r} and {names[name]!r} are the same context; rename one"
-            )
-    return dict(sorted(names.items()))
 
 
-def _read_contexts(table: Table, names: dict[str, str]) -> tuple[list[Attributes], pl.Series]:
-    """The distinct contexts in order of first use, and each row's index into them."""
-    if not names:
-        return [{}], pl.zeros(len(table.places), pl.UInt32, eager=True)
-    cells = pl.DataFrame(
-        {str(n): table.column(name).cells for n, name in enumerate(names.values())}
-    )
-    first_row = pl.col("row").first().over(cells.columns)
-    firsts = cells.with_row_index("row").select(first_row).to_series()
-    rows = firsts.unique().sort()
-    # Cells that differ, such as 1 and 1.0, can still be one context.
-    seen: dict[str, tuple[int, Attributes]] = {}
-    indices = [
-        seen.setdefault(repr(values), (len(seen), values))[0]
-        for values in read_values(table, names, rows)
-    ]
-    contexts = [values for _, values in seen.values()]
-    return contexts, firsts.replace_strict(rows, pl.Series(indices), return_dtype=pl.UInt32)
+def read_flat(table: Table, mapping: Mapping) -> FlatLog:
+    # A missing column is better news than a bad cell in another.
+    required = ("user", "item", "ts") if mapping.rating else ("user", "item", "ts", "click")
+    fields = mapping.fields(table, FLAT_FIELDS, required)
+    if mapping.rating:
+        fields["click"] = fields["dislike"] = mapping.rating
+        table.column(mapping.rating, "give the file of ratings. This one has")
+    if not table.height:
+        raise FreshrankError(f"{table.path} has no rows; give a log with a row for each impression")
+    names = mapping.contexts(table, fields)
+    contexts, indices = read_contexts(table, names)
+    clicks, dislikes = _rated(table, mapping.rating) if mapping.rating else _labelled(table, fields)
+    positions = read_positions(table, fields.get("position"))
+    columns = {  # in the order that the digest has them
+        "user": read_ids(table, fields["user"]),
+        "item": read_ids(table, fields["item"]),
+        "ts": read_times(table, fields["ts"]),
+        "click": clicks,
+        "dislike": dislikes,
+        "position": positions,
+        "context": indices,
+    }
+    unused = unused_columns(table, [*fields.values(), *names.values()])
+    return FlatLog(kept(columns), contexts, unused)
 
 
-def _digest(rows: pl.DataFrame, contexts: list[Attributes]) -> str:
-    """Event ids derive from this, so the bytes hashed are ours and not a library's layout.
+def _labelled(table: Table, fields: dict[str, str]) -> tuple[Cells, Cells]:
+    clicks = read_labels(table, fields["click"])
+    table.refuse(fields["click"], clicks.empty(), LABEL_FORMS)
+    if "dislike" not in fields:
+        return clicks, constant(table, False, pl.Boolean())
+    return clicks, read_labels(table, fields["dislike"]).map(lambda own: own.fill_null(False))
 
-    Changing them would make a log that is sent again count twice.
-    """
-    digest = hashlib.sha256(json.dumps([rows.height, contexts], sort_keys=True).encode())
-    for name in ("user", "item"):
-        digest.update(rows[name].str.len_bytes().to_numpy().astype("<u4").tobytes())
-        digest.update(rows[name].str.join("").item().encode())
-    for name in ("ts", "click", "dislike", "position", "context"):
-        digest.update(rows[name].to_numpy().astype("<i8").tobytes())
-    return digest.hexdigest()[:16]
+
+def _rated(table: Table, name: str) -> tuple[Cells, Cells]:
+    stars = read_ratings(table, name)
+    return stars.map(lambda own: own >= LIKED_FROM), stars.map(lambda own: own <= DISLIKED_UP_TO)

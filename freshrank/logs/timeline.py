@@ -1,29 +1,42 @@
-"""The events that a flat log stands for, in the order in which they happen."""
+"""A log's events in the order in which they happen, sorted in bounded memory.
 
-from typing import NamedTuple
+One pass samples the times and cuts them into stretches of about equal counts. A second deals the
+events out to their stretches, on disk. Each stretch is then sorted on its own.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
+import polars as pl
 
-from freshrank.events import CLICK, DISLIKE, IMPRESSION
-from freshrank.logs.flat import FlatLog
+from freshrank.columns import Array
+from freshrank.logs.log import Log
+from freshrank.logs.spill import Spill
 
-
-class Timeline(NamedTuple):
-    ts: NDArray[np.int64]
-    kind: NDArray[np.int64]
-    row: NDArray[np.int64]  # of the log
+STRETCH_EVENTS = 1 << 19
+_SAMPLES_PER_STRETCH = 1 << 12
 
 
-def timeline(log: FlatLog, feedback_delay_ms: int) -> Timeline:
-    """Each row is an impression; its click and its dislike follow after the delay."""
-    rows = {
-        CLICK: np.flatnonzero(log.rows["click"].to_numpy()),
-        DISLIKE: np.flatnonzero(log.rows["dislike"].to_numpy()),
-        IMPRESSION: np.arange(log.rows.height),
-    }
-    row = np.concatenate(list(rows.values()))
-    kind = np.repeat(list(rows), [len(each) for each in rows.values()])
-    ts = log.rows["ts"].to_numpy()[row] + np.where(kind == IMPRESSION, 0, feedback_delay_ms)
-    order = np.argsort(ts, kind="stable")
-    return Timeline(ts[order], kind[order], row[order])
+def timeline(log: Log, feedback_delay_ms: int) -> Iterator[pl.DataFrame]:
+    """Stretches of `Log.events`, none empty. One instant's events are always in the same one."""
+    cuts, spill = _cuts(log, feedback_delay_ms), Spill()
+    stretches: dict[int, list[Callable[[], pl.DataFrame]]] = defaultdict(list)
+    for events in log.events(feedback_delay_ms):
+        numbers = pl.Series(np.searchsorted(cuts, events["ts"].to_numpy(), side="right"))
+        parts = events.with_columns(stretch=numbers).partition_by("stretch", as_dict=True)
+        for (number,), part in parts.items():
+            stretches[number].append(spill.put(part.drop("stretch")))
+    for number in sorted(stretches):
+        events = pl.concat([part() for part in stretches.pop(number)], rechunk=True)
+        # At equal times feedback comes first; the rest keep the input's order, and slates whole.
+        yield events[np.lexsort((events["kind"].to_numpy(), events["ts"].to_numpy()))]
+
+
+def _cuts(log: Log, feedback_delay_ms: int) -> Array:
+    if sum(log.counts) <= STRETCH_EVENTS:
+        return np.zeros(0, np.int64)
+    step = max(STRETCH_EVENTS // _SAMPLES_PER_STRETCH, 1)
+    times = (np.sort(events["ts"].to_numpy()) for events in log.events(feedback_delay_ms))
+    samples = np.sort(np.concatenate([chunk[::step].copy() for chunk in times]))
+    return np.unique(samples[:: STRETCH_EVENTS // step])

@@ -1,10 +1,12 @@
 """Epoch milliseconds from a column of numbers or ISO 8601 times."""
 
 import time
+from collections import Counter
 
 import polars as pl
 
 from freshrank.logs.fields import ROUNDED_BY_SPREADSHEET
+from freshrank.logs.spill import Cells
 from freshrank.logs.table import Table
 
 _DAY_MS = 86_400_000
@@ -21,56 +23,65 @@ _ISO = (
 _DATE_AS_DIGITS = r"^(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d(?:[0-2]\d[0-5]\d(?:[0-5]\d)?)?$"
 
 
-def read_times(table: Table, name: str) -> pl.Series:
+def read_times(table: Table, name: str) -> Cells:
     cells = table.column(name).cells
-    table.refuse(name, cells.is_null(), "give every row a time, or remove the row")
-    times = _from_numbers(table, name, cells)
-    if times.has_nulls():
-        times = times.fill_null(_from_iso(cells))
-    table.refuse(name, times.is_null(), _FORMS)
-    table.refuse(name, times < 0, f"that is before 1970; {_FORMS}")
+    table.refuse(name, cells.empty(), "give every row a time, or remove the row")
+    table.refuse(
+        name,
+        # With fewer digits than this, the times of a whole minute have become one.
+        cells.map(lambda c: c.str.contains(ROUNDED_BY_SPREADSHEET) & (c.str.len_bytes() < 15)),
+        "a spreadsheet has rounded this time; export the column again with all its digits",
+    )
+    if cells.matches(_DATE_AS_DIGITS).all():
+        table.refuse(name, cells.filled(), f"that looks like a date in digits; {_FORMS}")
+    numbers = cells.map(lambda text: _numbers(text, table.decimal_comma)).kept(table.spill)
+    per_second = _units_per_second(table, name, numbers)
+    times = cells.map(lambda text, own: _times(text, own, per_second), numbers).kept(table.spill)
+    table.refuse(name, times.empty(), _FORMS)
+    table.refuse(name, times.map(lambda ms: ms < 0), f"that is before 1970; {_FORMS}")
     tomorrow = time.time_ns() // 10**6 + _DAY_MS
-    table.refuse(name, times >= tomorrow, f"that is a day or more in the future; {_FORMS}")
+    ahead = times.map(lambda ms: ms >= tomorrow)
+    table.refuse(name, ahead, f"that is a day or more in the future; {_FORMS}")
     return times
 
 
-def _from_numbers(table: Table, name: str, cells: pl.Series) -> pl.Series:
+def _numbers(cells: pl.Series, decimal_comma: bool) -> pl.Series:
+    text = cells.str.replace(",", ".", literal=True) if decimal_comma else cells
+    return text.cast(pl.Float64, strict=False)
+
+
+def _times(cells: pl.Series, numbers: pl.Series, per_second: int) -> pl.Series:
     whole = cells.cast(pl.Int64, strict=False)
-    numbers = whole.cast(pl.Float64)
-    if whole.has_nulls():
-        table.refuse(
-            name,
-            # With fewer digits than this, the times of a whole minute have become one.
-            cells.str.contains(ROUNDED_BY_SPREADSHEET) & (cells.str.len_chars() < 15),
-            "a spreadsheet has rounded this time; export the column again with all its digits",
-        )
-        text = cells.str.replace(",", ".", literal=True) if table.decimal_comma else cells
-        numbers = text.cast(pl.Float64, strict=False)
-    if cells.str.contains(_DATE_AS_DIGITS).all():
-        table.refuse(name, cells.is_not_null(), f"that looks like a date in digits; {_FORMS}")
-
-    per_second = _units_per_second(table, name, numbers)
-    exact = whole * 1000 if per_second == 1 else whole // (per_second // 1000)
-    # Rounding to the microsecond first keeps 0.123 s from becoming 122 ms.
-    fractional = (numbers * (1000 / per_second)).round(3).floor().cast(pl.Int64, strict=False)
-    return exact.fill_null(fractional)
+    times = whole * 1000 if per_second == 1 else whole // (per_second // 1000)
+    if times.has_nulls():
+        # Rounding to the microsecond first keeps 0.123 s from becoming 122 ms.
+        fractional = (numbers * (1000 / per_second)).round(3).floor()
+        times = times.fill_null(fractional.cast(pl.Int64, strict=False))
+    return times.fill_null(_from_iso(cells)) if times.has_nulls() else times
 
 
-def _units_per_second(table: Table, name: str, numbers: pl.Series) -> int:
+def _units_per_second(table: Table, name: str, numbers: Cells) -> int:
     first, last = _MODERN_FROM_S, time.time() + 365 * _DAY_MS / 1000
-    fits = {unit: numbers.is_between(first * n, last * n) for unit, n in _UNITS.items()}
-    unit = max(fits, key=lambda unit: fits[unit].sum())
+
+    def fits(chunk: pl.Series, unit: str) -> pl.Series:
+        return chunk.is_between(first * _UNITS[unit], last * _UNITS[unit])
+
+    votes, count = Counter[str](), 0
+    for chunk in numbers:
+        votes.update({unit: int(fits(chunk, unit).sum()) for unit in _UNITS})
+        count += chunk.count()
+    unit = max(_UNITS, key=votes.__getitem__)
     # A made-up log that counts milliseconds from 0 passes through the range of seconds in its
     # second and third week, so seconds need nearly every row to agree.
-    if unit == "seconds" and fits[unit].sum() <= 0.9 * numbers.count():
-        unit = next((other for other in list(_UNITS)[1:] if fits[other].any()), "")
+    if unit == "seconds" and votes[unit] <= 0.9 * count:
+        unit = next((other for other in list(_UNITS)[1:] if votes[other]), "")
     if not unit:
         # Spreadsheets count days, with the time of day as a fraction.
-        table.refuse(name, numbers != numbers.floor(), _FORMS)
+        table.refuse(name, numbers.map(lambda chunk: chunk != chunk.floor()), _FORMS)
         return 1000
     table.refuse(
         name,
-        ~fits[unit],
+        numbers.map(lambda chunk: ~fits(chunk, unit)),
         f"other rows hold epoch {unit} of a modern date and this does not; "
         "correct it, and use one unit throughout",
     )

@@ -1,11 +1,12 @@
 """Parquet and JSON Lines, whose values have types.
 
 Values become text, as in CSV, so that one set of rules reads every format; `Kind` keeps the type.
-A nested object becomes columns named `object.key`.
+A value's text never depends on its neighbours, so it does not matter where the chunks are cut.
 """
 
-import io
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
@@ -14,63 +15,88 @@ import msgspec
 import polars as pl
 
 from freshrank.errors import FreshrankError
-from freshrank.logs.table import SEVERAL, Column, Kind, Table, by_name, quoted
+from freshrank.logs.table import OWN_BAR, SEVERAL, Kind, Piece, Table, TableBuilder, Wanted, quoted
+from freshrank.logs.text import Text
 
-_NESTED = ("context", "attributes")
+PARQUET_ROWS = 1 << 17  # in a chunk
+
 _KINDS = {str: Kind.TEXT, int: Kind.NUMBER, float: Kind.NUMBER, bool: Kind.BOOLEAN}
-_DTYPES = {str: pl.String, int: pl.Int64, float: pl.Float64, bool: pl.Boolean}
+_DTYPES = {str: pl.String, int: pl.Int64, bool: pl.Boolean}
+_UNUSED = Piece(pl.Series([], dtype=pl.String))
 
 
-def read_parquet(path: Path, data: bytes) -> Table:
+def read_parquet(path: Path, source: Path, wanted: Wanted) -> Table:
+    """`source` is `path`, or a plain copy of it."""
+    builder = TableBuilder(path, wanted)
     try:
-        frame = pl.read_parquet(io.BytesIO(data))
+        file = pl.scan_parquet(source.absolute(), glob=False, hive_partitioning=False)
+        for start in range(0, file.select(pl.len()).collect().item() or 1, PARQUET_ROWS):
+            frame = file.slice(start, PARQUET_ROWS).collect()
+            places = pl.int_range(start + 1, start + frame.height + 1, eager=True)
+            builder.add(_parquet_pieces(frame, wanted), places, str(path))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise FreshrankError(f"{path} is not valid Parquet ({error}); export it again") from error
-    columns = []
-    for series in frame:
-        if series.dtype == pl.Struct and series.name.lower() in _NESTED:
-            fields = series.struct.unnest()
-            columns += [_from_series(f"{series.name}.{field.name}", field) for field in fields]
-        else:
-            columns.append(_from_series(series.name, series))
-    places = pl.int_range(1, frame.height + 1, eager=True)
-    return Table(path, by_name(str(path), columns), places, unit="row")
+    return replace(builder.build(), unit="row")
 
 
-def read_json_lines(path: Path, text: str) -> Table:
+def read_json_lines(text: Text, wanted: Wanted) -> Table:
     # Polars' own reader would coerce or refuse a column whose values differ in type.
-    lines = pl.Series([text]).str.split("\n").explode().str.strip_chars()
-    filled = lines != ""
-    lines, places = lines.filter(filled), filled.arg_true() + 1
-    records: list[dict[str, Any]] = []
-    try:
-        records.extend(map(msgspec.json.Decoder(dict[str, Any]).decode, lines))
-    except (msgspec.DecodeError, RecursionError) as error:
-        row = len(records)
-        raise FreshrankError(
-            f"{path}, line {places[row]}: cannot read {quoted(lines[row])} ({error}); "
-            "write one whole JSON object on each line"
-        ) from error
-    return Table(path, by_name(str(path), _json_columns(records)), places)
+    builder, decoder = TableBuilder(text.path, wanted), msgspec.json.Decoder(dict[str, Any])
+    for first, lines in text.blocks():
+        lines = lines.str.strip_chars().str.strip_prefix("\ufeff")  # as in files that were joined
+        filled = lines != ""
+        lines, places = lines.filter(filled), filled.arg_true().cast(pl.Int64) + first
+        records: list[dict[str, Any]] = []
+        try:
+            records.extend(map(decoder.decode, lines))
+        except (msgspec.DecodeError, RecursionError) as error:
+            row, fix = len(records), "write one whole JSON object on each line"
+            if re.search(r"[:,\[] ?(?:NaN|-?Infinity)\b", lines[row]):  # as Python writes them
+                fix = "JSON has no NaN or Infinity, so write null"
+            raise FreshrankError(
+                f"{text.path}, line {places[row]}: cannot read {quoted(lines[row])} "
+                f"({error}); {fix}"
+            ) from error
+        builder.add(_json_pieces(records, wanted), places, str(text.path))
+    return builder.build()
 
 
-def _json_columns(records: list[dict[str, Any]], prefix: str = "") -> Iterator[Column]:
+def _parquet_pieces(
+    columns: Iterable[pl.Series], wanted: Wanted, prefix: str = ""
+) -> Iterator[tuple[str, Piece]]:
+    for series in columns:
+        header = prefix + series.name
+        name = header.strip().lower()
+        if series.dtype == pl.Struct and name in wanted.nested:
+            yield from _parquet_pieces(series.struct.unnest(), wanted, f"{header}.")
+        elif wanted.needs(name):
+            yield header, _from_series(series, name == wanted.slate)
+        else:
+            yield header, _UNUSED
+
+
+def _json_pieces(
+    records: list[dict[str, Any]], wanted: Wanted, prefix: str = ""
+) -> Iterator[tuple[str, Piece]]:
     for key in dict.fromkeys(chain.from_iterable(records)):
-        values = list(map(dict.get, records, repeat(key)))
-        if not prefix and key.lower() in _NESTED and dict in map(type, values):
-            yield from _json_columns([v if type(v) is dict else {} for v in values], f"{key}.")
+        header = prefix + key
+        name, values = header.strip().lower(), list(map(dict.get, records, repeat(key)))
+        if name in wanted.nested:
+            objects = [value if type(value) is dict else {} for value in values]
+            yield from _json_pieces(objects, wanted, f"{header}.")
             values = [None if type(value) is dict else value for value in values]
             if not any(values):
                 continue
-        yield _from_values(prefix + key, values)
+        yield header, _from_values(values, name == wanted.slate) if wanted.needs(name) else _UNUSED
 
 
-def _from_values(header: str, values: list[Any]) -> Column:
+def _from_values(values: list[Any], is_slate: bool) -> Piece:
     types = set(map(type, values)) - {type(None)}
     if len(types) == 1 and (dtype := _DTYPES.get(next(iter(types)))):
         series = pl.Series(values, dtype=dtype, strict=False)
         if series.null_count() == values.count(None):  # else an integer overflowed
-            return _from_series(header, series)
+            piece = _from_series(series, is_slate)
+            return Piece(piece.cells) if types == {str} and not any(values) else piece
     cells = [value if type(value) is list else [value] for value in values]
     kinds = {
         _KINDS.get(type(value), Kind.UNREADABLE)
@@ -79,10 +105,14 @@ def _from_values(header: str, values: list[Any]) -> Column:
     }
     if Kind.UNREADABLE in kinds:
         nested = [repr(c[0]) if {dict, list} & set(map(type, c)) else None for c in cells]
-        return Column.of(header, pl.Series(nested, dtype=pl.String), Kind.UNREADABLE)
-    texts = [SEVERAL.join(_text(value) for value in cell if value is not None) for cell in cells]
-    kind = kinds.pop() if len(kinds) == 1 else Kind.UNDECLARED
-    return Column.of(header, pl.Series(texts, dtype=pl.String), kind, list in types)
+        return Piece.of(pl.Series(nested, dtype=pl.String), [Kind.UNREADABLE])
+    texts = [
+        SEVERAL.join("" if one is None else _text(one).replace(SEVERAL, OWN_BAR) for one in value)
+        if is_slate and type(value) is list
+        else SEVERAL.join(_text(one) for one in cell if one is not None)
+        for value, cell in zip(values, cells, strict=True)
+    ]
+    return Piece.of(pl.Series(texts, dtype=pl.String), kinds, list in types)
 
 
 def _text(value: str | bool | int | float) -> str:
@@ -91,21 +121,24 @@ def _text(value: str | bool | int | float) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
-def _from_series(header: str, series: pl.Series) -> Column:
+def _from_series(series: pl.Series, is_slate: bool) -> Piece:
     if isinstance(series.dtype, pl.Array):
         series = series.arr.to_list()
     dtype = series.dtype.inner if isinstance(series.dtype, pl.List) else series.dtype
     if dtype.is_nested() or dtype in (pl.Binary, pl.Duration, pl.Object):
         shown = pl.select(pl.when(series.is_not_null()).then(pl.lit(str(series.dtype))))
-        return Column.of(header, shown.to_series(), Kind.UNREADABLE)
+        return Piece.of(shown.to_series(), [Kind.UNREADABLE])
 
     def as_text(values: pl.Expr) -> pl.Expr:
         # NaN is how pandas writes an empty cell.
         return (values.fill_nan(None) if dtype.is_float() else values).cast(pl.String)
 
     if isinstance(series.dtype, pl.List):
-        cells = series.list.eval(as_text(pl.element())).list.join(SEVERAL)
+        parts = as_text(pl.element())
+        if is_slate:
+            parts = parts.str.replace_all(SEVERAL, OWN_BAR, literal=True).fill_null("")
+        cells = series.list.eval(parts).list.join(SEVERAL)
     else:
         cells = pl.select(as_text(pl.lit(series))).to_series()
     kind = Kind.NUMBER if dtype.is_numeric() else Kind.BOOLEAN if dtype == pl.Boolean else Kind.TEXT
-    return Column.of(header, cells, kind, series.dtype == pl.List)
+    return Piece.of(cells, [kind], series.dtype == pl.List)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import msgspec
 import polars as pl
 
+from freshrank.logs.spill import Cells
 from freshrank.logs.table import SEVERAL, Kind, Table
 from freshrank.messages import MAX_MESSAGE_BYTES, MAX_VALUES, Attributes, Value
 
@@ -16,6 +17,8 @@ _DECIMAL_COMMA = r"^-?(?:0|[1-9][0-9]*),[0-9]+$"
 _GROUPED = r"^-?[1-9][0-9]{0,2}(?:[,.' \u00a0\u202f][0-9]{3})+(?:[.,][0-9]+)?$"
 _NO_NUMBER = r"(?i)^(?:n/?a|<na>|nan|null|none|-|#n/a|#name\?|#(?:div/0|value|ref|num|null)!)$"
 _INFINITE = r"(?i)^[+-]?inf(?:inity)?$"
+_ACCOUNTING = r"^(?:\([0-9][0-9.,]*\)|[0-9][0-9.,]*-)$"  # negative, as (3.5) or 3.5-
+_WITH_UNIT = r"^\p{Sc} ?-?[0-9][0-9.,]*$|^-?[0-9][0-9.,]*(?:\s\p{L}{1,4}|\s?[%\p{Sc}])$"
 
 
 def read_values(table: Table, names: Mapping[str, str], rows: pl.Series) -> list[Attributes]:
@@ -23,8 +26,8 @@ def read_values(table: Table, names: Mapping[str, str], rows: pl.Series) -> list
     records: list[Attributes] = [{} for _ in range(len(rows))]
     size = pl.zeros(len(rows), pl.Int64, eager=True)
     for attribute, name in names.items():
-        cells, convert = _interpret(table, name)
-        cells = cells.gather(rows)
+        column, convert = _interpret(table, name)
+        cells = column.gather(rows)
         size += cells.str.len_bytes().fill_null(0) + len(attribute) + 1
         parsed = {cell: _parse(cell, convert) for cell in cells.drop_nulls().unique()}
         for record, value in zip(records, map(parsed.get, cells.to_list()), strict=True):
@@ -36,48 +39,80 @@ def read_values(table: Table, names: Mapping[str, str], rows: pl.Series) -> list
     return records
 
 
-def _interpret(table: Table, name: str) -> tuple[pl.Series, Callable[[str], Value]]:
+def _interpret(table: Table, name: str) -> tuple[Cells, Callable[[str], Value]]:
     """A column's cells, and what turns one into a value: the whole column decides that."""
     column = table.column(name)
     cells = column.cells
     if column.kind is Kind.TEXT:
+        if cells.matches(_NUMBER).all():
+            table.warn(name, cells.filled(), "numbers in quotes are categories, and have no order")
         return cells, str
     if column.kind is Kind.BOOLEAN:
         return cells, lambda text: text == "true"
     if column.kind is Kind.NUMBER:
-        table.refuse(name, cells.str.contains("inf", literal=True), "write a finite number")
+        table.refuse(name, cells.matches("inf"), "write a finite number")
         return cells, _number
 
-    distinct = cells.drop_nulls().unique()
+    distinct = cells.distinct()
     if distinct.str.to_lowercase().is_in(["true", "false"]).all():
         return cells, lambda text: text.lower() == "true"
+    text, distinct = cells, _in_ascii(distinct)
+    cells = cells.map(_in_ascii)
     # NA is a gap among numbers, but among words it may be Namibia.
     gaps = distinct.str.contains(_NO_NUMBER)
     numbers = distinct.filter(~gaps & ~distinct.str.contains(_INFINITE))
     plain = numbers.str.contains(_NUMBER)
     comma, grouped = numbers.str.contains(_DECIMAL_COMMA), numbers.str.contains(_GROUPED)
+    spellings = distinct.filter(gaps).to_list()
+    cells = cells.map(lambda chunk: chunk.set(chunk.is_in(spellings).fill_null(False), None))
     if numbers.is_empty() or not (plain | comma | grouped).all():
-        return cells, str
-    cells = cells.set(cells.is_in(distinct.filter(gaps).to_list()).fill_null(False), None)
-    table.refuse(name, cells.str.contains(_INFINITE), "write a finite number")
+        _check_is_text(table, name, cells, numbers, plain | comma | grouped)
+        return text, str
+    table.refuse(name, cells.matches(_INFINITE), "write a finite number")
     if plain.all():
         if table.decimal_comma and (grouped == numbers.str.contains(".", literal=True)).all():
             table.refuse(
                 name,
-                cells.str.contains(_GROUPED),
+                cells.matches(_GROUPED),
                 "in a file with semicolons that point may group thousands; "
                 "write whole numbers without it, or save the file with commas",
             )
         return cells, _number
     # 1,234 alone could be either; beside 0,5 or 12,25 its comma is a decimal one.
     whole = numbers.str.contains(r"^-?[0-9]+$")
+    if table.decimal_comma and (comma & ~grouped).any():
+        bad = cells.map(lambda own: own.str.contains(_GROUPED) & ~own.str.contains(_DECIMAL_COMMA))
+        table.refuse(name, bad, "write a number without grouping its digits, as 1234,5")
     if not (table.decimal_comma and (whole | comma).all() and (comma & ~grouped).any()):
         table.refuse(
             name,
-            ~cells.str.contains(_NUMBER),
+            cells.matches(_NUMBER).map(pl.Series.not_),
             f"write a number as 1234.5, without grouping, and several values as 1{SEVERAL}2",
         )
-    return cells.str.replace(",", ".", literal=True), _number
+    return cells.map(lambda chunk: chunk.str.replace(",", ".", literal=True)), _number
+
+
+def _in_ascii(cells: pl.Series) -> pl.Series:
+    """Full-width digits and the typographic minus, as a number parser knows them."""
+    if (cells.str.len_bytes() == cells.str.len_chars()).all():
+        return cells
+    return cells.str.normalize("NFKC").str.replace("\u2212", "-", literal=True)
+
+
+def _check_is_text(
+    table: Table, name: str, cells: Cells, distinct: pl.Series, numeric: pl.Series
+) -> None:
+    """One odd cell makes a whole column text. That may be right, as with the sizes 38, 40 and XL,
+    but it must not happen in silence."""
+    if (numeric | distinct.str.contains(_ACCOUNTING)).all():
+        table.refuse(name, cells.matches(_ACCOUNTING), "write a negative number as -3.5")
+    odd = distinct.filter(~numeric & ~distinct.str.contains(r"^[0-9]+$|[|]"))  # not codes or lists
+    if 2 * (numeric | distinct.str.contains(_WITH_UNIT)).sum() > len(distinct):
+        table.warn(
+            name,
+            cells.map(lambda chunk: chunk.is_in(odd.implode())),
+            "so the whole column is read as text. If it holds numbers, write them bare",
+        )
 
 
 def _parse(cell: str, convert: Callable[[str], Value]) -> Value | list[Value]:

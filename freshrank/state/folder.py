@@ -8,6 +8,8 @@ from filelock import FileLock, Timeout
 
 from freshrank.errors import FreshrankError
 
+REPLAYS = "replays"  # the owner of a folder that `replay --state` wrote
+
 
 @contextmanager
 def claim(folder: Path, owner: str) -> Iterator[Path]:

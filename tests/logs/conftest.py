@@ -1,5 +1,7 @@
 import pytest
 
+from freshrank.logs import spill, text, timeline, typed
+
 
 @pytest.fixture
 def save(tmp_path):
@@ -11,3 +13,22 @@ def save(tmp_path):
         return path
 
     return save
+
+
+@pytest.fixture
+def shrink(monkeypatch):
+    """From this call on, every file is larger than memory."""
+
+    def shrink(rows=1, memory_bytes=0):
+        monkeypatch.setattr(text, "BLOCK_CHARACTERS", 1 + 40 * (rows - 1))
+        monkeypatch.setattr(typed, "PARQUET_ROWS", rows)
+        monkeypatch.setattr(timeline, "STRETCH_EVENTS", rows)
+        monkeypatch.setattr(spill, "MEMORY_BYTES", memory_bytes)
+
+    return shrink
+
+
+@pytest.fixture(params=["whole", "a row at a time"])
+def any_size(request, shrink):
+    if request.param != "whole":
+        shrink(memory_bytes=spill.MEMORY_BYTES)

@@ -1,5 +1,6 @@
 import gzip
 import io
+import lzma
 from datetime import UTC, datetime
 
 import polars as pl
@@ -7,6 +8,8 @@ import pytest
 
 from freshrank.errors import FreshrankError
 from freshrank.logs import read_log
+
+pytestmark = pytest.mark.usefixtures("any_size")
 
 CLEAN = """\
 user,item,ts,click,context.tab
@@ -64,9 +67,16 @@ SAME_LOG = {
 }
 
 
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    path = tmp_path_factory.mktemp("clean") / "log.csv"
+    path.write_text(CLEAN, encoding="utf-8")
+    return read_log(path)
+
+
 @pytest.mark.parametrize("variant", SAME_LOG)
-def test_a_log_reads_the_same_however_it_was_saved(save, variant):
-    clean, log = read_log(save(CLEAN)), read_log(save(SAME_LOG[variant]))
+def test_a_log_reads_the_same_however_it_was_saved(save, clean, variant):
+    log = read_log(save(SAME_LOG[variant]))
     assert log.rows.rows() == clean.rows.rows()
     assert (log.contexts, log.unused, log.digest) == (clean.contexts, [], clean.digest)
 
@@ -77,6 +87,7 @@ REFUSED = {
     "line 1: byte 0xff is not UTF-8": CLEAN.encode("utf-16"),
     "line 1: a NUL byte": "user,item".encode("utf-16-le"),
     "is a workbook": b"PK\x03\x04",
+    "is compressed with xz": lzma.compress(CLEAN.encode()),
     "damaged gzip": gzip.compress(CLEAN.encode())[:-9],
     "not valid Parquet": parquet()[:-20],
     "is a JSON array": '[\n{"user": "u"}]',

@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from freshrank.errors import FreshrankError
-from freshrank.logs import read_attributes, read_log
+from freshrank.logs import read_log
 
 LOG = """\
 user,item,ts,click,dislike,position,context.tab,Dwell
@@ -45,7 +45,7 @@ def test_other_columns_are_context_only_when_named(save):
     assert log.unused == []
 
 
-def test_two_spellings_of_a_number_are_one_context(save):
+def test_two_spellings_of_a_number_are_one_context(save, any_size):
     log = read_log(save("user,item,ts,click,context.n\nu,a,0,1,1\nu,a,0,1,2\nu,a,0,1,1.0\n"))
     assert log.contexts == [{"n": 1}, {"n": 2}]
     assert log.rows["context"].to_list() == [0, 1, 0]
@@ -64,7 +64,7 @@ def test_a_bad_context_name_is_refused(save, text, name, message):
         read_log(save(text), context=[name])
 
 
-def test_the_digest_is_fixed_because_event_ids_derive_from_it(save):
+def test_the_digest_is_fixed_because_event_ids_derive_from_it(save, any_size):
     assert read_log(save(LOG)).digest == "e1861f0b7f97a2a3"
     assert read_log(save(LOG.replace(",12", ",13"))).digest == "e1861f0b7f97a2a3"
 
@@ -99,6 +99,7 @@ def test_labels_have_many_spellings(save, yes, no):
     [
         (",a,0,1,0,0", "user is empty; give every row an id"),
         ("u, ,0,1,0,0", "item is empty"),
+        ("Total,,,1,0,0", "user is 'Total'; remove the row of totals"),
         ("u,a,,1,0,0", "ts is empty"),
         ("u,a,0,,0,0", "click is empty; write 1 or 0"),
         ("u,a,0,2,0,0", "click is '2'; write 1 or 0"),
@@ -124,10 +125,3 @@ def test_a_missing_column_is_named_beside_those_found(save):
 def test_a_log_without_rows_is_refused(save):
     with pytest.raises(FreshrankError, match="has no rows"):
         read_log(save("user,item,ts,click\n"))
-
-
-def test_kuairand_has_its_known_counts(real_logs):
-    log = read_log(real_logs / "kuairand" / "log.csv")
-    assert log.rows.height == 228_329
-    assert log.rows.select(pl.col("click", "dislike").sum()).row(0) == (100_900, 190)
-    assert read_attributes(real_logs / "kuairand" / "users.csv", "user")["0"]["fans"] == "[100,1k)"
