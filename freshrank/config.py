@@ -22,6 +22,7 @@ from freshrank.models.unirec.options import UniRecOptions
 from freshrank.presets import Preset, with_preset
 from freshrank.security import Security
 from freshrank.setting_sources import Variables, explain, read_file
+from freshrank.sources.options import Registry, Sources
 
 Role = Literal["all", "worker", "trainer"]
 
@@ -95,8 +96,8 @@ class Settings(BaseSettings):
     """Begins the name of every topic, group and transactional id, with a `-` after it unless it
     ends in `-`, `.` or `_`."""
     partitions: Annotated[int, Field(gt=0, le=4096)] = 8
-    """Of the topics that freshrank creates, and so the most workers that can share the load. If a
-    topic keyed by user exists already, its count is used."""
+    """Of the topics that freshrank creates, and so the most workers that can share the load. If the
+    topics keyed by user exist already and have one count, it is used."""
     role: Role = "all"
     """What `run` does: `all`, `worker` or `trainer`."""
     state: Path | None = None
@@ -104,6 +105,10 @@ class Settings(BaseSettings):
     checkpoints: str | None = None
     """A folder or fsspec URL for the trainer's checkpoints. Standby trainers must share it. Unset,
     they go under `state`."""
+    sources: Sources = Sources()
+    """Topics to read as they are, with their own names and fields; see docs/connecting.md."""
+    registry: Registry = Registry()
+    """The schema registry, for sources in Avro; see docs/connecting.md."""
 
     window: Span = Duration(60_000)
     """How long an impression waits for feedback before it is learned."""

@@ -1,7 +1,7 @@
 """From JSON messages to columns of events, or to the reason why a record is a dead letter."""
 
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -32,6 +32,7 @@ from freshrank.messages import (
 from freshrank.models.base import NO_POSITION
 
 UserEvent = Impression | Feedback | UserUpdate
+_Message = TypeVar("_Message", bound=UserEvent | ItemUpdate)
 
 _DAY_MS = 86_400_000
 _FEEDBACK = msgspec.json.Decoder(Feedback)
@@ -61,6 +62,23 @@ def decode_item(key: bytes | None, value: bytes | None) -> ItemUpdate:
     update: ItemUpdate = _decode(_ITEM_UPDATE, value)
     _check_size("attributes", update.attributes)
     return update
+
+
+def received_ms(stamp: int | None, now_ms: int) -> int:
+    """A record's Kafka timestamp, which its producer may have left out or set ahead."""
+    return min(stamp, now_ms) if stamp and stamp > 0 else now_ms
+
+
+def checked(message: _Message, received_ms: int) -> _Message:
+    """Refuse now what a worker would, and give an event the time that it would have there."""
+    if isinstance(message, ItemUpdate | UserUpdate):
+        _check_size("attributes", message.attributes)
+        return message
+    if isinstance(message, Impression):
+        _slate(message)
+        _check_size("context", message.context)
+    assert isinstance(message, Impression | Feedback)
+    return msgspec.structs.replace(message, ts=_event_time(message.ts, received_ms))
 
 
 class EventBuilder:

@@ -101,7 +101,10 @@ def _is_running_without_real_traffic(settings: Settings) -> bool:
         if topics.control not in admin.list_topics():
             return False
     mark = f'"{_ID_PREFIX}'.encode()
-    return read_status(settings).live_trainer and all(
+    status = read_status(settings)
+    if status.rekeyed:  # its traffic is in other topics
+        return False
+    return status.live_trainer and all(
         mark in (record.value or b"")
         for topic in (topics.impressions, topics.clicks)
         for record in read(settings, topic)

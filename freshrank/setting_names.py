@@ -32,11 +32,12 @@ def likeliest(root: type, wrong: Name) -> Name | None:
     key = wrong[-1].lower().replace("-", "_")
     siblings = {name[-1]: name for name in names if name[:-1] == wrong[:-1]}
     joined = {"_".join(name): name for name in names}
-    anywhere = {name[-1]: name for name in sorted(names, key=len, reverse=True)}
+    anywhere = {name[-1]: name for name in sorted(names, key=len)[::-1]}
     for text, choices, cutoff in (  # the surest first
         (key, siblings, 0.85),
         (key, joined, 1),
         (key, siblings, 0.65),
+        ("_".join((*wrong[:-1], key)), joined, 0.9),
         (key, anywhere, 1),
         (key, siblings, 0.6),
         ("_".join((*wrong[:-1], key)), joined, 0.85),

@@ -3,7 +3,7 @@
 from msgspec.structs import asdict
 
 from freshrank.cli import options
-from freshrank.cli.output import counts, figure, print_json
+from freshrank.cli.output import counts, figure, print_json, printable
 from freshrank.config import load_settings
 
 
@@ -32,6 +32,8 @@ def status(
     for name, value in lines.items():
         print(f"{name:16}{value}")
     notices = {
+        "The inputs are re-keyed before the workers read them.": now.rekeyed,
+        f"Re-keying waits: {printable(now.rekeying_waits)}.": now.rekeying_waits,
         "Learning is paused; `freshrank resume` goes on.": now.paused,
         "The newest model is clearly worse, and is held back; see `freshrank rollback`.": now.held,
         "Impressions flow but clicks have stopped, so labels are skipped.": now.click_outage,

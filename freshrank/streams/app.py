@@ -15,6 +15,7 @@ from freshrank.events import CLICK, IMPRESSION
 from freshrank.messages import Feedback, Impression
 from freshrank.state.folder import claim
 from freshrank.streams.faust_driver import Role, run_role
+from freshrank.streams.intake import require_mapped
 from freshrank.streams.observer import Observer
 from freshrank.streams.serving import Process
 from freshrank.streams.topics import Layout, ensure_topics
@@ -28,6 +29,7 @@ _log = logging.getLogger(__name__)
 
 
 def run(settings: Settings, state: Path) -> None:
+    require_mapped(settings)
     layout = ensure_topics(settings)
     owner = f"the Kafka topic {layout.topics.changelog} with id {layout.deployment}"
     with claim(state, owner) as folder, listen(settings) as listener:

@@ -13,7 +13,13 @@ from freshrank.formats import FORMAT
 from freshrank.streams import control
 from freshrank.streams.control import CheckpointName, Control, read_control
 from freshrank.streams.sending import Sender
-from freshrank.streams.topics import FORGET_HEADER, ensure_topics, offset_ranges, partition_of
+from freshrank.streams.topics import (
+    FORGET_HEADER,
+    ensure_topics,
+    offset_ranges,
+    partition_counts,
+    partition_of,
+)
 
 _PATIENCE_S = 120
 
@@ -67,13 +73,19 @@ def forget(settings: Settings, user: str) -> bool:
     topic, number = layout.topics.users, partition_of(user, layout.partitions)
     with closing(Sender(settings)) as sender:
         sender.send(topic, user, None, headers=[(FORGET_HEADER, b"")])
-    end, key = (
-        offset_ranges(settings, [(topic, number)])[topic, number].stop,
-        control.partition_key(number),
-    )
+    sent_to = topic, partition_of(user, partition_counts(settings, [topic])[topic])
+    copied_to, key = (layout.topics.rekeyed().users, number), control.partition_key(number)
+    ends: dict[tuple[str, int], int] = {}
+
+    def has_passed(now: Control, place: tuple[str, int]) -> bool:
+        if place not in ends:
+            ends[place] = offset_ranges(settings, [place])[place].stop
+        return now.progress().get(place, 0) >= ends[place]
 
     def erased(now: Control) -> bool:
-        return now.partitions[key].offsets[topic] >= end and not now.partitions[key].forgetting
+        report = now.partitions[key]
+        places = [sent_to, copied_to] if report.handover else [sent_to]
+        return all(has_passed(now, place) for place in places) and not report.forgetting
 
     is_running = key in before.partitions and before.partitions[key].is_recent(settings)
     return is_running and _wait(settings, erased)

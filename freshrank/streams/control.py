@@ -12,6 +12,7 @@ from freshrank.streams.reading import read
 from freshrank.streams.topics import Topics
 
 TRAINER_KEY, PAUSE_KEY, ROLLBACK_KEY = b"trainer", b"pause", b"rollback"
+ROUTER_KEY = b"router"
 _PARTITION_KEY = b"partition-"
 _ALIVE_SESSIONS = 2
 
@@ -32,6 +33,13 @@ class Report(msgspec.Struct):
         return now_ms() - self.written_ms < _ALIVE_SESSIONS * settings.session_timeout
 
 
+class Handover(msgspec.Struct):
+    """By topic, where a partition's worker left off for the router to go on."""
+
+    applied: dict[str, int]
+    checked: dict[str, int]  # bad records before this are dead letters already
+
+
 class PartitionReport(Report):
     offsets: dict[str, int]  # by topic, the first record that has not been applied
     users: int
@@ -39,6 +47,20 @@ class PartitionReport(Report):
     dead_letters: int
     forgetting: int  # users whose erasure has been asked for and is not yet done
     uniform_users: int = 0
+    handover: Handover | None = None  # from when it reads the router's topics
+
+
+class RouterReport(Report):
+    """Offsets are by topic and partition."""
+
+    topics: list[str] = []
+    offsets: dict[str, dict[int, int]] = {}  # the first record that has not been copied
+    checked: dict[str, dict[int, int]] = {}  # as handed over
+    clock: int = 0
+    dead_letters: int = 0
+    unmapped: int = 0  # records of a kind that no section takes
+    expired: int = 0
+    waiting_for: str = ""
 
 
 class CheckpointName(msgspec.Struct, frozen=True):
@@ -93,18 +115,39 @@ class Control:
 
     trainer: TrainerReport | None = None
     partitions: dict[bytes, PartitionReport] = field(default_factory=dict)
+    router: RouterReport | None = None
     paused: bool = False
     rollback: Rollback | None = None
 
     def note(self, topic: str, key: bytes | None, value: bytes | None) -> None:
         if key == TRAINER_KEY:
             self.trainer = decode(value, TrainerReport, topic)
+        elif key == ROUTER_KEY:
+            self.router = decode(value, RouterReport, topic)
         elif key == PAUSE_KEY:
             self.paused = decode(value, Pause, topic).paused
         elif key == ROLLBACK_KEY:
             self.rollback = decode(value, Rollback, topic)
         elif key and key.startswith(_PARTITION_KEY):
             self.partitions[key] = decode(value, PartitionReport, topic)
+
+    def handovers(self) -> dict[int, Handover]:
+        return {_number(key): one.handover for key, one in self.partitions.items() if one.handover}
+
+    def progress(self) -> dict[tuple[str, int], int]:
+        """For each (topic, partition) that is being read, the first record not yet dealt with."""
+        found: dict[tuple[str, int], int] = {}
+        for key, report in self.partitions.items():
+            left = report.handover.applied if report.handover and not self.router else {}
+            found |= {(topic, _number(key)): at for topic, at in (left | report.offsets).items()}
+        if router := self.router:
+            for topic in router.topics:
+                found |= {(topic, n): at for n, at in router.offsets.get(topic, {}).items()}
+        return found
+
+
+def _number(key: bytes) -> int:
+    return int(key.removeprefix(_PARTITION_KEY))
 
 
 def read_control(settings: Settings) -> Control:

@@ -42,7 +42,7 @@ class Role(Protocol):
     """A worker or the trainer. Its coroutines are never run at the same time."""
 
     group: str
-    topics: tuple[str, ...]
+    topics: tuple[str, ...]  # if these change, the role leaves its group and joins it anew
     exclusive: bool  # one member gets every partition, and the others stand by
 
     async def start(self) -> None: ...
@@ -68,6 +68,10 @@ async def run_role(role: Role, settings: Settings, folder: Path, stop: asyncio.E
     try:
         await role.start()
         await app.start_until(stop)
+        while app.retired and not stop.is_set():
+            await app.leave()
+            app = _App(role, settings, folder)
+            await app.start_until(stop)
     finally:
         async with app.turn:
             app.retired = True
@@ -195,7 +199,7 @@ class _App(faust.App):
         self._starting = asyncio.create_task(self.start())
         self._starting.add_done_callback(self._note_failure)
         stopping: asyncio.Future[Any] = asyncio.create_task(stop.wait())
-        while not stop.is_set() and not self.has_failed:
+        while not stop.is_set() and not self.has_failed and not self.retired:
             await asyncio.wait([stopping, self._failure], timeout=1, return_when="FIRST_COMPLETED")
             self._watch()
         stopping.cancel()
@@ -230,8 +234,10 @@ class _App(faust.App):
         """Faust would restart a failed agent and carry on. A role that fails ends the process."""
         async with self.turn:
             if not self.retired and not self.has_failed:
+                topics = self.role.topics
                 try:
                     await step(argument)
+                    self.retired = self.role.topics != topics
                 except Exception as error:
                     self._fail(error)
 

@@ -7,12 +7,12 @@ from freshrank.columns import concat
 from freshrank.config import Settings
 from freshrank.core.merge import Merge
 from freshrank.core.queue import ScoringQueue
-from freshrank.decoding import BadRecordError, EventBuilder, decode_event
+from freshrank.decoding import BadRecordError, EventBuilder, decode_event, received_ms
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, keys_of
-from freshrank.streams.control import now_ms
+from freshrank.streams.control import Handover, now_ms
 from freshrank.streams.dead_letters import dead_letter
 from freshrank.streams.fetching import Slice
-from freshrank.streams.topics import FORGET_HEADER, Layout, Topics, partition_of
+from freshrank.streams.topics import FORGET_HEADER, SENT_HEADER, Layout, Topics, partition_of
 from freshrank.streams.transactions import Outgoing
 
 _MERGED = (CLICK, DISLIKE, IMPRESSION)
@@ -38,6 +38,19 @@ class Bookmark(msgspec.Struct):
     expired: int = 0  # offsets that retention removed before they were read
     disliked: list[str] = []  # users whose published list may still hold a disliked item
     forgetting: dict[str, int] = {}  # users to erase, and when that was asked
+    forgetting_from: int = 0  # the offset of the first of those requests
+    dislike_ms: int = 0  # no list may go out before the dislike at this time has been read again
+    handover: Handover | None = None
+
+    def hand_over(self, public: Topics) -> None:
+        """Leave to the router all that the state does not reflect, and begin on its topics."""
+        if self.forgetting:
+            self.applied[PROFILE], self.forgetting = self.forgetting_from, {}
+        applied, checked = (
+            {topic: by_kind[kind] for topic, kind in kinds_by_topic(public).items() if by_kind}
+            for by_kind in (self.applied, self.checked)
+        )
+        self.handover, self.applied, self.checked = Handover(applied, checked), {}, {}
 
 
 class Inputs:
@@ -46,19 +59,24 @@ class Inputs:
     ) -> None:
         self.merge = Merge(_MERGED, clock, settings.horizon, settings.settle.seconds)
         self.queue = ScoringQueue(bookmark.disliked, settings.list_lifetime.seconds)
+        self.misplaced: str | None = None  # where the first record in a wrong partition stands
         self._layout = layout
         self._number = number
-        self._kinds = kinds_by_topic(layout.topics)
+        self._kinds = kinds_by_topic(layout.inputs)
         self._bookmark = bookmark
         self._next = dict(bookmark.applied)
         self._has_ended: set[int] = set()
         self._lagging: set[int] = set()
         self._profiles: list[Events] = []
         self._letters: list[Outgoing] = []
+        self._dislike_ms = 0
 
     @property
     def knows_dislikes(self) -> bool:
-        return DISLIKE in self._has_ended
+        """After a handover, the end of the router's topic is not yet the end of the dislikes."""
+        awaited = self._bookmark.dislike_ms if self._layout.routed else 0
+        has_come = not awaited or max(self._dislike_ms, self.merge.clock) >= awaited
+        return DISLIKE in self._has_ended and has_come
 
     @property
     def is_behind(self) -> bool:
@@ -76,14 +94,20 @@ class Inputs:
         kind = self._kinds[topic]
         if fetched.start != self._next[kind]:
             return  # fetched for an earlier life of this partition
+        sent_ms: dict[str, int] = {}
+        events, stop = self._decode(kind, fetched.records, sent_ms)
+        if stop is not None:
+            self.misplaced = f"{topic} partition {self._number} offset {stop}"
+            fetched = fetched._replace(end=stop, at_end=False)
+        if kind == DISLIKE and len(events.rows):
+            newest = self._dislike_ms if self._layout.routed else 0
+            self._dislike_ms = max(newest, int(events.rows["ts"][-1]))
         self._next[kind] = fetched.end
         if fetched.at_end:
             self._has_ended.add(kind)
             self._lagging.discard(kind)
         elif fetched.records:
             self._lagging.add(kind)
-        sent_ms: dict[str, int] = {}
-        events = self._decode(kind, fetched.records, sent_ms)
         if kind != PROFILE:
             self.merge.add(kind, events, at_end=fetched.at_end, now=now)
             self.queue.note(kind, events, now, sent_ms)
@@ -118,36 +142,42 @@ class Inputs:
             waiting = None if kind == PROFILE else self.merge.first_waiting_offset(kind)
             bookmark.applied[kind] = offset if waiting is None else waiting
             bookmark.checked[kind] = max(offset, bookmark.checked.get(kind, 0))
+        if not self._layout.routed:
+            is_waiting = self.merge.first_waiting_offset(DISLIKE) is not None
+            bookmark.dislike_ms = self._dislike_ms if is_waiting else 0
         bookmark.disliked = list(self.queue.disliked)[-_MAX_REMEMBERED_DISLIKES:]
         return bookmark
 
-    def _decode(self, kind: int, records: list[ConsumerRecord], sent_ms: dict[str, int]) -> Events:
+    def _decode(
+        self, kind: int, records: list[ConsumerRecord], sent_ms: dict[str, int]
+    ) -> tuple[Events, int | None]:
+        """Stops short of an event in the wrong partition, and returns its offset too. Here it
+        would never meet its impression or its feedback."""
         builder, now = EventBuilder(kind), now_ms()
         for record in records:
             try:
                 event = decode_event(kind, record.key, record.value)
-                self._check_partition(str(event.user))
-                stamp = record.timestamp
-                stamp = min(stamp, now) if stamp and stamp > 0 else now
+                user = str(event.user)
+                if not self._layout.routed and not self._belongs_here(user):
+                    return builder.build(), record.offset
+                stamp = received_ms(record.timestamp, now)
                 builder.add(event, record.offset, stamp)
-                if kind in (CLICK, DISLIKE):
-                    sent_ms.setdefault(str(event.user), stamp)
+                if kind in (CLICK, DISLIKE) and user not in sent_ms:
+                    first_sent = dict(record.headers).get(SENT_HEADER)
+                    sent_ms[user] = int.from_bytes(first_sent[:8]) if first_sent else stamp
                 if (
                     kind == PROFILE
                     and record.value is None
                     and FORGET_HEADER in dict(record.headers)
                 ):
-                    self._bookmark.forgetting[str(event.user)] = now
+                    if not self._bookmark.forgetting:
+                        self._bookmark.forgetting_from = record.offset
+                    self._bookmark.forgetting[user] = now
             except BadRecordError as reason:
                 if record.offset >= self._bookmark.checked.get(kind, 0):
                     self._bookmark.dead_letters += 1
                     self._letters.append(dead_letter(self._layout.topics, record, reason))
-        return builder.build()
+        return builder.build(), None
 
-    def _check_partition(self, user: str) -> None:
-        """An event in the wrong partition would never meet its impression or its feedback."""
-        if (home := partition_of(user, self._layout.partitions)) != self._number:
-            raise BadRecordError(
-                f"this user belongs in partition {home}; key each record by its user, and "
-                "partition with murmur2 (in librdkafka: partitioner=murmur2_random)"
-            )
+    def _belongs_here(self, user: str) -> bool:
+        return partition_of(user, self._layout.partitions) == self._number

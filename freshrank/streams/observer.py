@@ -37,11 +37,15 @@ class Observer:
                 await asyncio.sleep(RETRY_S)
 
     async def _follow(self, follower: Follower) -> None:
-        places = input_places(self._layout.topics, self._layout.partitions)
+        places: list[tuple[str, int]] = []
+        followed = None
         while True:
             async for records in follower.catch_up():
                 for record in records:
                     self.control.note(record.topic, record.key, record.value)
+            if followed != (reported := self.control.progress().keys()):  # as re-keying begins
+                followed, topics = reported, self._layout.topics
+                places = await asyncio.to_thread(input_places, self._settings, topics, self.control)
             self._meters.record(self._overview(await follower.offset_ranges(places)))
             await asyncio.sleep(_INTERVAL_S)
 

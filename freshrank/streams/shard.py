@@ -1,7 +1,6 @@
 """A partition that this worker owns, and the one place that decides the order of its commit."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,6 @@ from aiokafka import TopicPartition
 
 from freshrank.config import Settings
 from freshrank.core.partition import Partition
-from freshrank.errors import FreshrankError
 from freshrank.events import keys_of
 from freshrank.examples import Examples
 from freshrank.formats import FORMAT, decode
@@ -20,12 +18,16 @@ from freshrank.state.history import Present
 from freshrank.state.store import Store
 from freshrank.streams import changelog, control, wire
 from freshrank.streams.inputs import Bookmark, Inputs, kinds_by_topic
-from freshrank.streams.topics import Layout, offset_ranges
+from freshrank.streams.intake import count_expired
+from freshrank.streams.topics import Layout, Topics, offset_ranges
 from freshrank.streams.transactions import Outgoing, Writer
 
 _BOOKMARK_KEY = b"inputs"
 _TRANSACTION_TIMEOUT_S = 10
-_log = logging.getLogger(__name__)
+
+
+class HandedOverError(Exception):
+    """Another worker has already moved this partition to the router's topics."""
 
 
 class Shard:
@@ -34,13 +36,17 @@ class Shard:
     ) -> None:
         self.number = number
         self._settings = settings
-        self._topics = layout.topics
+        self._topics = layout.inputs
         self._writer = writer
         self._store = store
         self._committed_bookmark = store.get(_BOOKMARK_KEY)
         bookmark = Bookmark(FORMAT)
         if self._committed_bookmark:
             bookmark = decode(self._committed_bookmark, Bookmark, self._topics.changelog)
+        if bookmark.handover and not layout.routed:
+            raise HandedOverError
+        if layout.routed and not bookmark.handover:
+            bookmark.hand_over(Topics.under(settings.prefix))
         self._reconcile(bookmark)
         self._partition = Partition(store, settings, number, layout.partitions)
         self.inputs = Inputs(settings, layout, number, bookmark, self._partition.progress.clock)
@@ -138,6 +144,7 @@ class Shard:
             bookmark.dead_letters,
             len(bookmark.forgetting),
             uniform_users=progress.uniform_users,
+            handover=bookmark.handover,
         )
 
     def _reconcile(self, bookmark: Bookmark) -> None:
@@ -146,15 +153,5 @@ class Shard:
         ranges = offset_ranges(self._settings, [(topic, self.number) for topic in kinds])
         for (topic, number), held in ranges.items():
             offset = bookmark.applied.get(kinds[topic], held.start)
-            if offset > held.stop:
-                raise FreshrankError(
-                    f"partition {number} of {topic} ends at offset {held.stop}, but {offset} was "
-                    "already read: the topic was re-created. Start afresh with another --prefix."
-                )
-            if offset < held.start:
-                bookmark.expired += held.start - offset
-                _log.error(
-                    "Retention removed offsets %d to %d of %s partition %d before they were read.",
-                    *(offset, held.start - 1, topic, number),
-                )
+            bookmark.expired += count_expired(topic, number, offset, held)
             bookmark.applied[kinds[topic]] = max(offset, held.start)

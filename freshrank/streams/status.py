@@ -7,8 +7,8 @@ import msgspec
 from freshrank.config import Settings
 from freshrank.core.progress import Learned
 from freshrank.formats import FORMAT
-from freshrank.streams.control import Control, TrainerReport, partition_key, read_control
-from freshrank.streams.topics import Topics, admin_client, offset_ranges
+from freshrank.streams.control import Control, RouterReport, TrainerReport, read_control
+from freshrank.streams.topics import Topics, offset_ranges, partition_counts, survey
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -33,39 +33,47 @@ class Status(msgspec.Struct, frozen=True):
     dropped_updates: int
     drifts: int
     last_drift_ms: int | None
+    rekeyed: bool
+    rekeying_waits: str
 
 
 def read_status(settings: Settings) -> Status:
-    topics, reports = Topics.under(settings.prefix), read_control(settings)
-    with admin_client(settings) as admin:
-        partitions = len(admin.describe_topics([topics.impressions])[0]["partitions"])
-    ranges = offset_ranges(settings, input_places(topics, partitions))
-    return status_of(settings, reports, partitions, ranges)
+    reports, (topics, counts) = read_control(settings), survey(settings)
+    ranges = offset_ranges(settings, input_places(settings, topics, reports))
+    return status_of(settings, reports, counts[topics.changelog], ranges)
 
 
-def input_places(topics: Topics, partitions: int) -> list[tuple[str, int]]:
-    inputs = topics.impressions, topics.clicks, topics.dislikes
-    return [(topic, number) for topic in inputs for number in range(partitions)]
+def input_places(settings: Settings, topics: Topics, reports: Control) -> list[tuple[str, int]]:
+    """Wherever an event can be waiting: before the router, or before a worker."""
+    names = [*settings.sources.topics(), *(reports.router.topics if reports.router else ())]
+    for stage in (topics, topics.rekeyed()):
+        names += stage.impressions, stage.clicks, stage.dislikes
+    counts = partition_counts(settings, names)
+    return [(name, number) for name, count in counts.items() for number in range(count)]
 
 
 def status_of(
     settings: Settings, reports: Control, partitions: int, ranges: dict[tuple[str, int], range]
 ) -> Status:
     """`ranges` holds the offsets of the `input_places`."""
-    lag = 0
-    for (topic, number), held in ranges.items():
-        report = reports.partitions.get(partition_key(number))
-        lag += max(held.stop - max(report.offsets[topic] if report else 0, held.start), 0)
-
+    progress = reports.progress()
+    lag = sum(
+        max(held.stop - max(progress.get(place, 0), held.start), 0)
+        for place, held in ranges.items()
+    )
+    router = reports.router or RouterReport(FORMAT, written_ms=0)
     trainer = reports.trainer or TrainerReport(FORMAT, written_ms=0, shape={})
     tally = trainer.tally
     workers, skipped = reports.partitions.values(), Counter(tally.skipped)
     for worker in workers:
         skipped.update(worker.skipped)
+    skipped.update(+Counter(unmapped=router.unmapped, expired=router.expired))
     return Status(
         learned=tally.learned,
         skipped=dict(skipped),
-        dead_letters=trainer.dead_letters + sum(worker.dead_letters for worker in workers),
+        dead_letters=trainer.dead_letters
+        + router.dead_letters
+        + sum(worker.dead_letters for worker in workers),
         model_version=trainer.version,
         model=trainer.shape.get("model"),
         log_loss=tally.log_loss,
@@ -82,4 +90,6 @@ def status_of(
         dropped_updates=trainer.dropped_updates,
         drifts=trainer.drifts,
         last_drift_ms=trainer.last_drift_ms,
+        rekeyed=bool(reports.handovers()),
+        rekeying_waits=router.waiting_for,
     )

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Self
+from typing import Self
 
 from kafka import KafkaAdminClient, TopicPartition
 from kafka.admin import OffsetSpec
@@ -26,6 +26,11 @@ MAX_INTERNAL_BYTES = 8 * _MIB
 CONNECT_TIMEOUT_MS = 8000
 # On a tombstone in `users`, this header asks for the user's whole state to be erased.
 FORGET_HEADER = "freshrank-forget"
+# On re-keyed feedback, the original's Kafka timestamp, so that freshness counts the router's delay.
+SENT_HEADER = "freshrank-sent"
+
+_KEYED_INPUTS = "impressions", "clicks", "dislikes", "users"
+_INPUTS = *_KEYED_INPUTS, "items"
 
 
 class KafkaUnavailableError(FreshrankError):
@@ -86,19 +91,36 @@ class Topics:
         return self.name("freshrank-trainers")
 
     @property
-    def by_user(self) -> tuple[str, ...]:
-        """The topics in which one partition number must mean one set of users."""
-        inputs = self.impressions, self.clicks, self.dislikes, self.users
-        return *inputs, self.examples, self.changelog
+    def router(self) -> str:
+        """The group under which the router's progress shows."""
+        return self.name("freshrank-router")
+
+    @property
+    def keyed_inputs(self) -> tuple[str, ...]:
+        """The inputs in which one partition number must mean one set of users."""
+        return tuple(getattr(self, role) for role in _KEYED_INPUTS)
+
+    def rekeyed(self) -> Self:
+        """With the router's copies in place of the keyed inputs."""
+        return replace(self, **{role: self.name(f"rekeyed-{role}") for role in _KEYED_INPUTS})
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The topics as they exist. `deployment` changes if the changelog is ever re-created."""
+    """The topics as they exist. `deployment` changes if the changelog is ever re-created.
+
+    A deployment is `routed`, for good, from the moment that a `rekeyed-*` topic exists.
+    """
 
     topics: Topics
     partitions: int
     deployment: str
+    routed: bool = False
+
+    @property
+    def inputs(self) -> Topics:
+        """The names that the workers read."""
+        return self.topics.rekeyed() if self.routed else self.topics
 
 
 @lru_cache(maxsize=1 << 16)
@@ -133,32 +155,47 @@ def admin_client(settings: Settings) -> Iterator[KafkaAdminClient]:
             ) from error
 
 
-def ensure_topics(settings: Settings) -> Layout:
-    """Create the missing topics, and wait for their leaders. Existing ones are left as they are."""
-    topics = Topics.under(settings.prefix)
-    configs = _configs(topics)
+def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
+    """Create the missing topics, and wait for their leaders. Existing ones are left as they are.
+
+    `routed` makes the switch to re-keying even if the topics' shape does not call for it.
+    """
     with admin_client(settings) as admin:
-        found = _describe(admin, list(configs))
-        if topics.impressions not in found:
+        topics, counts = _survey(admin, settings)
+        configs = _configs(topics)
+        if topics.changelog not in counts:
             # One topic goes first, so that racing processes with different settings follow the
             # winner's partition count, and do not each create some of the topics.
-            count = _shared_count(topics, found) or settings.partitions
-            _create(admin, {topics.impressions: count}, configs)
-            found = _describe(admin, list(configs))
-        count = _shared_count(topics, found) or settings.partitions
-        single = topics.models, topics.control
-        if missing := {name: 1 if name in single else count for name in configs.keys() - found}:
+            theirs = {counts[name] for name in topics.keyed_inputs if name in counts}
+            count = theirs.pop() if len(theirs) == 1 else settings.partitions
+            _create(admin, {topics.changelog: counts.get(topics.examples, count)}, configs)
+            topics, counts = _survey(admin, settings)
+        _check_counts(topics, counts)
+        if routed := routed or _must_route(settings, topics, counts):
+            configs |= _configs(topics.rekeyed())
+        count, single = counts[topics.changelog], (topics.models, topics.control)
+        if missing := {name: 1 if name in single else count for name in configs.keys() - counts}:
             _create(admin, missing, configs)
         admin.wait_for_topics(list(configs), timeout_ms=_MINUTE_MS)
-        found = _describe(admin, list(configs))
-    for name in single:
-        if (actual := len(found[name]["partitions"])) != 1:
-            raise FreshrankError(
-                f"topic {name} has {actual} partitions and freshrank needs it to have 1; "
-                "if it belongs to something else, choose another --prefix"
-            )
-    count = _shared_count(topics, found) or count
-    return Layout(topics, count, str(found[topics.changelog]["topic_id"]))
+        deployment = str(admin.describe_topics([topics.changelog])[0]["topic_id"])
+    return Layout(topics, count, deployment, routed)
+
+
+def survey(settings: Settings) -> tuple[Topics, dict[str, int]]:
+    """The deployment's names, and the partitions of each topic that exists. Creates nothing."""
+    with admin_client(settings) as admin:
+        return _survey(admin, settings)
+
+
+def must_route(settings: Settings) -> bool:
+    """Whether the switch has been made, or the topics' shape calls for it."""
+    return _must_route(settings, *survey(settings))
+
+
+def partition_counts(settings: Settings, names: Iterable[str]) -> dict[str, int]:
+    """Of those topics that exist."""
+    with admin_client(settings) as admin:
+        return _counts(admin, names)
 
 
 def offset_ranges(
@@ -208,21 +245,47 @@ def _configs(topics: Topics) -> dict[str, dict[str, object]]:
     }
 
 
-def _describe(admin: KafkaAdminClient, names: list[str]) -> dict[str, dict[str, Any]]:
-    return {topic["name"]: topic for topic in admin.describe_topics(names) if topic["partitions"]}
+def _counts(admin: KafkaAdminClient, names: Iterable[str]) -> dict[str, int]:
+    found = admin.describe_topics(sorted(set(names)))
+    return {topic["name"]: len(topic["partitions"]) for topic in found if topic["partitions"]}
 
 
-def _shared_count(topics: Topics, found: dict[str, dict[str, Any]]) -> int | None:
-    """The partition count of those topics keyed by user that exist, if any do."""
-    counts = {name: len(found[name]["partitions"]) for name in topics.by_user if name in found}
-    if len(set(counts.values())) > 1:
-        listed = ", ".join(f"{name} has {count}" for name, count in counts.items())
+def _survey(admin: KafkaAdminClient, settings: Settings) -> tuple[Topics, dict[str, int]]:
+    """An input whose usual name is a mapped topic's takes another, and keeps it from then on, so
+    that not even a process without the mapping writes to the team's topic."""
+    usual, mapped = Topics.under(settings.prefix), set(settings.sources.topics())
+    spare = {role: usual.name(f"native-{role}") for role in _INPUTS}
+    counts = _counts(admin, [*_configs(usual), *_configs(usual.rekeyed()), *spare.values()])
+    taken = [role for role in _INPUTS if getattr(usual, role) in mapped or spare[role] in counts]
+    topics = replace(usual, **{role: spare[role] for role in taken})
+    if clashes := sorted(mapped & {*_configs(topics), *_configs(topics.rekeyed())}):
         raise FreshrankError(
-            f"the topics keyed by user must have the same number of partitions, but {listed}. "
-            "A user's state lives in one partition, so the count cannot change: re-create the "
-            "topics that differ, or start afresh under another --prefix"
+            f"[sources] names {clashes[0]}, which freshrank would write to; choose another --prefix"
         )
-    return next(iter(counts.values()), None)
+    return topics, counts
+
+
+def _must_route(settings: Settings, topics: Topics, counts: dict[str, int]) -> bool:
+    sizes = {counts[name] for name in (*topics.keyed_inputs, topics.changelog) if name in counts}
+    has_switched = any(name in counts for name in topics.rekeyed().keyed_inputs)
+    return has_switched or len(sizes) > 1 or bool(settings.sources.topics())
+
+
+def _check_counts(topics: Topics, counts: dict[str, int]) -> None:
+    for name in (topics.models, topics.control):
+        if counts.get(name, 1) != 1:
+            raise FreshrankError(
+                f"topic {name} has {counts[name]} partitions and freshrank needs it to have 1; "
+                "if it belongs to something else, choose another --prefix"
+            )
+    count = counts[topics.changelog]
+    for name in (topics.examples, *topics.rekeyed().keyed_inputs):
+        if counts.get(name, count) != count:
+            raise FreshrankError(
+                f"{name} has {counts[name]} partitions, but {topics.changelog} has {count}. A "
+                "user's state lives in one partition, so the count cannot change: start afresh "
+                "under another --prefix"
+            )
 
 
 def _create(

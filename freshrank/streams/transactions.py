@@ -22,6 +22,7 @@ class Outgoing(NamedTuple):
     key: bytes | None
     value: bytes | None
     partition: int | None = None  # by default, the key's
+    headers: list[tuple[str, bytes]] | None = None
 
 
 class Writer:
@@ -56,8 +57,8 @@ class Writer:
         async with asyncio.timeout(2 * self._timeout_s):
             await producer.begin_transaction()
             sends = [
-                await producer.send(record.topic, record.value, record.key, record.partition)
-                for record in records
+                await producer.send(topic, value, key, partition, headers=headers)
+                for topic, key, value, partition, headers in records
             ]
             if consumed:
                 await producer.send_offsets_to_transaction(dict(consumed), self._group)

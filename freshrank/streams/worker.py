@@ -22,8 +22,9 @@ from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.fetching import Follower
 from freshrank.streams.inputs import kinds_by_topic
 from freshrank.streams.replica import Replica, read_items
-from freshrank.streams.shard import Shard
-from freshrank.streams.topics import Layout
+from freshrank.streams.router import Router
+from freshrank.streams.shard import HandedOverError, Shard
+from freshrank.streams.topics import Layout, ensure_topics, must_route
 from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, abandon
 from freshrank.web.meters import Meters
 
@@ -38,7 +39,7 @@ class Worker:
 
     def __init__(self, settings: Settings, layout: Layout, folder: Path, meters: Meters) -> None:
         self.group = layout.topics.workers
-        self.topics = tuple(kinds_by_topic(layout.topics))
+        self.topics = tuple(kinds_by_topic(layout.inputs))
         self._settings = settings
         self._layout = layout
         self._folder = folder
@@ -54,6 +55,8 @@ class Worker:
         self._has_joined = False
         self._assigned: set[int] = set()
         self._shards: dict[int, Shard] = {}
+        self._router: Router | None = None
+        self._has_rebalanced = False
         self._scored_at: dict[int, float] = {}
         self._open_after = self._score_after = self._commit_after = 0.0
 
@@ -80,7 +83,7 @@ class Worker:
         return 0 if self._next_to_score() else 0.1
 
     async def assign(self, partitions: set[int]) -> None:
-        self._assigned, self._has_joined = partitions, True
+        self._assigned, self._has_joined, self._has_rebalanced = partitions, True, True
         await self._drop(self._shards.keys() - partitions)
         # A copy that nobody keeps up to date would outlive the erasure of its users.
         for folder in self._folder.glob("partition-*"):
@@ -91,9 +94,20 @@ class Worker:
         try:
             if bundle.error:
                 raise bundle.error
-            await self._open_assigned()
+            if await self._is_rerouted():
+                return await self._switch()
+            try:
+                await self._open_assigned()
+            except HandedOverError:
+                return await self._switch()
             items, models = await self._items.poll(), await self._models.poll()
             await asyncio.to_thread(self._read, bundle, items, models)
+            if misplaced := [
+                s.inputs.misplaced for s in self._shards.values() if s.inputs.misplaced
+            ]:
+                _log.info("The record at %s is not in its user's partition.", misplaced[0])
+                await self._commit()
+                return await self._switch()
             await self._score()
             if time.monotonic() >= self._commit_after:
                 await self._commit()
@@ -121,16 +135,40 @@ class Worker:
         if producer:
             await abandon(producer)
 
+    async def _is_rerouted(self) -> bool:
+        """A worker that switches leaves the group, and a topic that grows changes it too, so a
+        rebalance is the only time to ask."""
+        if self._layout.routed or not self._has_rebalanced:
+            return False
+        if await asyncio.to_thread(must_route, self._settings):
+            return True
+        self._has_rebalanced = False
+        return False
+
+    async def _switch(self) -> None:
+        """Each partition hands its offsets to the router when it is next opened."""
+        _log.info("Switching to re-keyed topics, for good.")
+        await self._let_go()
+        self._layout = await asyncio.to_thread(ensure_topics, self._settings, routed=True)
+        self._assigned, self.topics = set(), tuple(kinds_by_topic(self._layout.inputs))
+
     async def _open_assigned(self) -> None:
+        if self._router:
+            self._router.check()
         missing = sorted(self._assigned - self._shards.keys())
         if missing and time.monotonic() >= self._open_after:
             await _all([self._open(number) for number in missing])
             _log.info("Worker ready on partitions %s.", ", ".join(map(str, sorted(self._shards))))
+        if self._layout.routed and 0 in self._shards and not self._router:
+            self._router = await Router.start(self._settings, self._layout)
 
     async def _open(self, number: int) -> None:
         self._shards[number] = await Shard.open(self._settings, self._layout, number, self._folder)
 
     async def _drop(self, numbers: set[int]) -> None:
+        if 0 in numbers and self._router:
+            router, self._router = self._router, None
+            await router.stop()
         await _all([self._shards.pop(number).close() for number in numbers])
 
     def _read(

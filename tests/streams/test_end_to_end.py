@@ -96,12 +96,10 @@ def test_feedback_changes_the_list_before_any_window_closes(deployment):
 
 def test_bad_records_become_dead_letters_once_and_stop_nothing(deployment, broker):
     topics, home = deployment.topics, partition_of("ann", 3)
-    good = json.dumps({"user": "ann", "item": "a"}).encode()
     bad = [
         (topics.impressions, home, b"{not json", "JSON is malformed"),
         (topics.impressions, home, b'{"user":"ann"}', "either `item` or"),
         (topics.clicks, home, b'{"user":"ann","item":"a","ts":99999999999999}', "a day or more"),
-        (topics.clicks, (home + 1) % 3, good, f"belongs in partition {home}"),
         (topics.dislikes, home, b"\xff\xfe", "malformed"),
         (topics.users, home, b'{"user":"ann","attributes":[]}', "attributes"),
         (topics.items, 0, b'{"attributes":{}}', "item"),

@@ -79,9 +79,10 @@ def test_state_is_compacted_and_examples_never_expire(settings, admin):
         described = admin.describe_configs([ConfigResource("topic", name)], config_filter="all")
         return described["topic"][name][key]["value"]
 
-    tables = topics.items, topics.users, topics.scores, topics.item_stats
-    for name in (*tables, topics.changelog, topics.control):
+    for name in (topics.items, topics.users, topics.changelog, topics.control):
         assert config(name, "cleanup.policy") == "compact"
+    for name in (topics.scores, topics.item_stats):
+        assert config(name, "cleanup.policy") == "compact,delete"
     for name in (topics.examples, topics.models):
         assert config(name, "retention.ms") == "-1"
     for name in (topics.examples, topics.models, topics.changelog, topics.control):
@@ -101,19 +102,40 @@ def test_racing_callers_with_different_settings_agree(settings):
         assert len(set(pool.map(ensure_topics, rivals))) == 1
 
 
-def test_unequal_partition_counts_are_refused_before_anything_is_created(settings, admin, prefix):
+def test_unequal_partition_counts_are_rekeyed_from_the_start(settings, admin, prefix):
     create(admin, f"{prefix}-clicks", 3)
     create(admin, f"{prefix}-users", 1)
-    with pytest.raises(FreshrankError, match=r"clicks has 3, .*users has 1"):
-        ensure_topics(settings)
-    assert partition_counts(admin, prefix).keys() == {"clicks", "users"}
+    layout, counts = ensure_topics(settings), partition_counts(admin, prefix)
+    assert (layout.routed, layout.partitions) == (True, 2)
+    assert (counts["clicks"], counts["rekeyed-clicks"], counts["rekeyed-users"]) == (3, 2, 2)
 
 
-def test_a_partition_count_changed_later_is_refused(settings, admin, prefix):
+def test_an_input_that_grows_is_rekeyed_and_the_state_stays_as_it_is(settings, admin, prefix):
     admin.create_partitions({ensure_topics(settings).topics.impressions: 3})
     eventually(lambda: partition_counts(admin, prefix)["impressions"] == 3)
-    with pytest.raises(FreshrankError, match="impressions has 3"):
+    layout = ensure_topics(settings)
+    assert (layout.routed, layout.partitions) == (True, 2)
+
+
+def test_an_internal_topic_that_grows_is_refused(settings, admin, prefix):
+    admin.create_partitions({ensure_topics(settings).topics.examples: 3})
+    eventually(lambda: partition_counts(admin, prefix)["examples"] == 3)
+    with pytest.raises(FreshrankError, match="examples has 3"):
         ensure_topics(settings)
+
+
+def test_a_mapped_topic_is_neither_created_nor_written_even_without_the_mapping(
+    settings, admin, prefix
+):
+    theirs = f"{prefix}-clicks"
+    mapped = Settings(**dict(settings, sources={"clicks": {"topic": theirs}}))
+    for given in (mapped, settings):
+        assert ensure_topics(given).topics.clicks == f"{prefix}-native-clicks"
+    assert "clicks" not in partition_counts(admin, prefix)
+
+    clashing = Settings(**dict(settings, sources={"clicks": {"topic": f"{prefix}-scores"}}))
+    with pytest.raises(FreshrankError, match="scores, which freshrank would write to"):
+        ensure_topics(clashing)
 
 
 def test_a_models_topic_with_several_partitions_is_refused(settings, admin, prefix):

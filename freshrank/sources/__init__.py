@@ -1,0 +1,1 @@
+"""A team's own topics, read as they are. `docs/connecting.md` describes the mapping."""

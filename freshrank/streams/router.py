@@ -1,0 +1,223 @@
+"""Copies the sources to the `rekeyed-*` topics: native, keyed by user, and in event-time order.
+
+The worker that owns partition 0 runs it. Its offsets commit with its output, under one fixed
+transactional id, so a record is copied once however many routers there have been.
+"""
+
+import asyncio
+import logging
+import time
+from typing import Self
+
+import msgspec
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
+
+from freshrank.config import Settings
+from freshrank.decoding import BadRecordError, received_ms
+from freshrank.events import BEGINNING
+from freshrank.formats import FORMAT
+from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
+from freshrank.sources.ordering import Entry, Ordering
+from freshrank.sources.payloads import RegistryUnavailableError
+from freshrank.sources.translation import Translated, Translator
+from freshrank.streams.control import ROUTER_KEY, Control, RouterReport, now_ms
+from freshrank.streams.dead_letters import dead_letter
+from freshrank.streams.fetching import Follower, Slice, fetch
+from freshrank.streams.intake import consumer_at, count_expired, held_offsets, require_mapped
+from freshrank.streams.topics import FORGET_HEADER, SENT_HEADER, Layout, partition_of
+from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, Outgoing, Writer
+
+_TRANSACTION_TIMEOUT_S = 10
+_MAX_RECORDS = 5000  # in one transaction
+_MIN_SPACING_S = 0.1  # between transactions that are not full
+_RECOUNT_S = 10  # how soon a partition added to a source is noticed
+_log = logging.getLogger(__name__)
+
+_Load = list[Outgoing] | None  # None for a record that no section takes
+
+
+class Router:
+    def __init__(self, settings: Settings, layout: Layout, translator: Translator) -> None:
+        self._task = asyncio.create_task(_keep_routing(settings, layout, translator))
+
+    @classmethod
+    async def start(cls, settings: Settings, layout: Layout) -> Self:
+        return cls(settings, layout, await asyncio.to_thread(Translator, settings, layout.topics))
+
+    def check(self) -> None:
+        """Raise what has stopped it, if anything has."""
+        if self._task.done():
+            self._task.result()
+
+    async def stop(self) -> None:
+        while not self._task.done():  # aiokafka can swallow a cancellation
+            self._task.cancel()
+            await asyncio.wait([self._task], timeout=3)
+        if not self._task.cancelled():
+            self._task.exception()  # whoever routes next will meet it too
+
+
+async def _keep_routing(settings: Settings, layout: Layout, translator: Translator) -> None:
+    topics = layout.topics
+    while True:
+        writer = Writer(settings, topics.name("router"), topics.router, _TRANSACTION_TIMEOUT_S)
+        try:
+            await writer.fence()
+            report = await _last_report(settings, layout)
+            await asyncio.to_thread(require_mapped, settings)
+            held = await asyncio.to_thread(held_offsets, settings, translator.topics)
+            await _Stint(settings, layout, translator, writer, report, held).run()
+        except KAFKA_TROUBLE as trouble:
+            _log.warning("Re-keying goes on from its last commit after trouble: %r", trouble)
+            await asyncio.sleep(RETRY_S)
+        finally:
+            await writer.close()
+
+
+async def _last_report(settings: Settings, layout: Layout) -> RouterReport:
+    """The first router begins where every partition's worker has stopped reading."""
+    control = Control()
+
+    def note(records: list[ConsumerRecord]) -> None:
+        for record in records:
+            control.note(record.topic, record.key, record.value)
+
+    async with Follower(settings, layout.topics.control) as follower:
+        async for records in follower.catch_up(past_open_transactions=True):
+            note(records)
+        while not control.router and len(control.handovers()) < layout.partitions:
+            note(await follower.poll(0.2))
+    if control.router:
+        return control.router
+    report = RouterReport(FORMAT, now_ms())
+    for number, handover in control.handovers().items():
+        for topic, offset in handover.applied.items():
+            report.offsets.setdefault(topic, {})[number] = offset
+        for topic, offset in handover.checked.items():
+            report.checked.setdefault(topic, {})[number] = offset
+    return report
+
+
+class _Stint:
+    """From the last commit until Kafka fails, or a source gains partitions."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        layout: Layout,
+        translator: Translator,
+        writer: Writer,
+        report: RouterReport,
+        held: dict[TopicPartition, range],
+    ) -> None:
+        self._settings, self._layout = settings, layout
+        self._translator, self._writer, self._report = translator, writer, report
+        if dropped := sorted(set(report.topics) - set(translator.topics)):
+            _log.warning("No longer reading %s: [sources] has changed.", ", ".join(dropped))
+        report.topics = translator.topics
+        self._next = {tp: self._resume(tp, offsets) for tp, offsets in held.items()}
+        self._ordering: Ordering[TopicPartition, _Load] = Ordering(
+            held, report.clock, settings.horizon, settings.settle
+        )
+        self._committed: dict[TopicPartition, int] = {}
+        self._stuck_at: dict[TopicPartition, int] = {}
+        self._committed_at = self._shown_at = 0.0
+
+    async def run(self) -> None:
+        async with consumer_at(self._settings, self._next) as consumer:
+            _log.info("Re-keying %s.", ", ".join(self._report.topics))
+            while True:
+                recount_at = time.monotonic() + _RECOUNT_S
+                while time.monotonic() < recount_at:
+                    await self._step(consumer)
+                held = await asyncio.to_thread(held_offsets, self._settings, self._report.topics)
+                if held.keys() != self._next.keys():
+                    return
+
+    async def _step(self, consumer: AIOKafkaConsumer) -> None:
+        ordering, report = self._ordering, self._report
+        await asyncio.sleep(self._committed_at + _MIN_SPACING_S - time.monotonic())
+        wanted = {tp: offset for tp, offset in self._next.items() if not ordering.is_full(tp)}
+        slices = await fetch(consumer, wanted, 0.1)
+        try:
+            await asyncio.to_thread(self._read, slices)
+            if self._next != self._stuck_at:
+                report.waiting_for = ""
+        except RegistryUnavailableError as error:
+            if report.waiting_for != str(error):
+                _log.error("Re-keying waits, and loses nothing: %s.", error)
+            report.waiting_for, self._stuck_at = str(error), dict(self._next)
+        while len(loads := ordering.release(_MAX_RECORDS, now_ms())) == _MAX_RECORDS:
+            await self._commit(loads)
+        await self._commit(loads)
+        if report.waiting_for:
+            await asyncio.sleep(RETRY_S)
+
+    def _read(self, slices: dict[TopicPartition, Slice]) -> None:
+        now = now_ms()
+        for tp in slices:  # so that those left unread by a failure hold the others back
+            self._ordering.add(tp, (), at_end=False)
+        for tp, fetched in slices.items():
+            entries = [self._entry(record, now) for record in fetched.records]
+            self._ordering.add(tp, entries, at_end=fetched.at_end)
+            self._next[tp] = fetched.end
+
+    def _entry(self, record: ConsumerRecord, now: int) -> Entry[_Load]:
+        topics = self._layout.topics
+        try:
+            found = self._translator.translate(record, now)
+        except BadRecordError as reason:
+            checked = self._report.checked.get(record.topic, {}).get(record.partition, 0)
+            letters = [dead_letter(topics, record, reason)] if record.offset >= checked else []
+            return Entry(BEGINNING, record.offset, now, letters)
+        if not found:
+            return Entry(BEGINNING, record.offset, now, None)
+        sent_ms = received_ms(record.timestamp, now)
+        load = [self._outgoing(one, sent_ms) for one in found]
+        times = (one.ts for _, one in found if isinstance(one, Impression | Feedback))
+        ts = min((int(one or 0) for one in times), default=BEGINNING)
+        is_tombstone = record.topic == topics.users and record.value is None
+        if is_tombstone and FORGET_HEADER in dict(record.headers):
+            # It takes its turn, or the user's earlier events would bring them back.
+            ts = sent_ms
+            load = [load[0]._replace(headers=[(FORGET_HEADER, b"")])]
+        return Entry(ts, record.offset, now, load)
+
+    def _outgoing(self, translated: Translated, sent_ms: int) -> Outgoing:
+        section, message = translated
+        topic, value = getattr(self._layout.inputs, section), msgspec.json.encode(message)
+        if isinstance(message, ItemUpdate):
+            return Outgoing(topic, str(message.item).encode(), value)
+        user = str(message.user)
+        is_blank = isinstance(message, UserUpdate) and message.attributes is None
+        number = partition_of(user, self._layout.partitions)
+        headers = [(SENT_HEADER, sent_ms.to_bytes(8))] if isinstance(message, Feedback) else None
+        return Outgoing(topic, user.encode(), None if is_blank else value, number, headers)
+
+    async def _commit(self, loads: list[_Load]) -> None:
+        report, now = self._report, time.monotonic()
+        waiting = ((tp, self._ordering.first_waiting_offset(tp)) for tp in self._next)
+        offsets = {tp: self._next[tp] if first is None else first for tp, first in waiting}
+        # The group's offsets are only for tools that show lag, and cost two round trips.
+        show = now - self._shown_at > self._settings.commit_interval.seconds
+        has_moved = offsets != self._committed
+        is_overdue = now - self._committed_at > self._settings.session_timeout.seconds / 3
+        if not has_moved and not is_overdue:
+            return
+        records = [record for load in loads for record in load or ()]
+        letters = self._layout.topics.dead_letters
+        report.dead_letters += sum(record.topic == letters for record in records)
+        report.unmapped += loads.count(None)
+        report.clock, report.written_ms = self._ordering.clock, now_ms()
+        for tp, offset in offsets.items():
+            report.offsets.setdefault(tp.topic, {})[tp.partition] = offset
+        encoded = msgspec.msgpack.encode(report)
+        records.append(Outgoing(self._layout.topics.control, ROUTER_KEY, encoded, 0))
+        await self._writer.commit(records, offsets if show else {})
+        self._committed, self._committed_at = offsets, now
+        self._shown_at = now if show else self._shown_at
+
+    def _resume(self, tp: TopicPartition, held: range) -> int:
+        offset = self._report.offsets.get(tp.topic, {}).get(tp.partition, held.start)
+        self._report.expired += count_expired(tp.topic, tp.partition, offset, held)
+        return max(offset, held.start)

@@ -1,0 +1,178 @@
+"""Topics that were not made for freshrank, through the router, on the real broker."""
+
+import json
+import ssl
+from contextlib import closing
+from datetime import UTC, datetime
+
+import pytest
+from confluent_kafka.schema_registry import SchemaRegistryClient
+from confluent_kafka.schema_registry.avro import AvroSerializer
+from confluent_kafka.serialization import MessageField, SerializationContext
+
+from freshrank.streams.intake import held_offsets
+from tests.deployment import Deployment
+from tests.foreign import LocalRegistry, create, events_of, produce
+from tests.simulated_log import START_MS, simulated_log, totals
+
+MAPPING = """
+[sources]
+user = "viewer.id"
+ts = "at"
+[sources.impressions]
+topic = "{prefix}.views"
+item = "story"
+context = {{ tab = "screen" }}
+[sources.clicks]
+topic = "{prefix}.reactions"
+when = {{ action = "OPEN" }}
+item = "story"
+[sources.dislikes]
+topic = "{prefix}.reactions"
+when = {{ action = "HIDE" }}
+item = "story"
+[sources.items]
+topic = "{prefix}.stories"
+item = "story"
+"""
+
+
+def avro(name, **fields):
+    return {
+        "type": "record",
+        "name": name,
+        "fields": [{"name": n, "type": t} for n, t in fields.items()],
+    }
+
+
+SHARED = {
+    "viewer": avro("Viewer", id="string"),
+    "story": "string",
+    "at": {"type": "long", "logicalType": "timestamp-micros"},
+}
+ACTION = {"type": "enum", "name": "Action", "symbols": ["OPEN", "HIDE", "SHARE"]}
+SCHEMAS = {
+    "views": avro("View", **SHARED, screen=["null", "string"]),
+    "reactions": avro("Reaction", **SHARED, action=ACTION),
+    "stories": avro("Story", story="string"),
+}
+
+
+def in_avro(events, prefix):
+    """Confluent's own serializer writes them, and numbers the schemas in the order of SCHEMAS."""
+    client = SchemaRegistryClient.new_client({"url": "mock://"})
+    config = {"subject.name.strategy.type": "TOPIC"}
+    writers = {
+        name: AvroSerializer(client, json.dumps(SCHEMAS[name]), conf=config) for name in SCHEMAS
+    }
+    for section, event in events:
+        name = {"impressions": "views", "items": "stories"}.get(section, "reactions")
+        value = {
+            "viewer": {"id": event.get("user")},
+            "story": event["item"],
+            "at": datetime.fromtimestamp(event.get("ts", 0) / 1000, UTC),
+            "screen": event.get("context", {}).get("tab"),
+            "action": {"clicks": "OPEN", "dislikes": "HIDE"}.get(section, "SHARE"),
+        }
+        framed = writers[name](value, SerializationContext(name, MessageField.VALUE))
+        number = 1 + list(SCHEMAS).index(name)
+        yield f"{prefix}.{name}", None, b"\0" + number.to_bytes(4) + framed[5:]
+
+
+@pytest.fixture
+def registry(secure_broker):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    secure_broker.ca.issue_cert("127.0.0.1").configure_cert(tls)
+    with closing(LocalRegistry("ann:registry-secret", tls)) as running:
+        for schema in SCHEMAS.values():
+            running.register(schema)
+        yield running
+
+
+def test_unkeyed_avro_with_other_names_and_counts_is_learned_as_the_native_form_is(
+    deployment, secure_broker, registry, prefix, tmp_path, monkeypatch
+):
+    log = simulated_log(3000)
+    log = log.with_columns(ts=START_MS + 300 * (log["ts"] - START_MS))  # 50 horizons long
+    deployment.send(log)
+    deployment.start()
+    native = deployment.wait_until_learned(*totals(log))
+    deployment.kill()
+    assert not native.rekeyed
+
+    folder, prefix = tmp_path / "foreign", f"{prefix}f"
+    folder.mkdir()
+    (folder / "freshrank.toml").write_text(MAPPING.format(prefix=prefix))
+    monkeypatch.chdir(folder)
+    made = Deployment(secure_broker.address, prefix, folder, 3, secure_broker.security())
+    with closing(made) as foreign:
+        theirs = {f"{prefix}.views": 5, f"{prefix}.reactions": 2, f"{prefix}.stories": 1}
+        assert f"{prefix}.views, but Kafka" in foreign.failure()
+        create(foreign.settings, theirs)
+        others = [("items", {"item": "unseen"}), ("shares", {"user": "u1", "item": "i1"})]
+        records = [
+            *in_avro(others + events_of(log), prefix),
+            (f"{prefix}.stories", None, b"\0oops!"),
+        ]
+        produce(deployment.settings.kafka, records, **{"sticky.partitioning.linger.ms": 0})
+        assert foreign.status().lag == len(records)
+        written = held_offsets(foreign.settings, theirs)
+
+        registry.failure = 503
+        foreign.start(
+            registry__url=registry.url,
+            registry__ca_file=secure_broker.ca_file,
+            registry__username="ann",
+            registry__password="registry-secret",
+            top_k=100,
+        )
+        assert "HTTP 503" in foreign.wait_for(lambda: foreign.status().rekeying_waits)
+        assert (foreign.status().lag, foreign.status().dead_letters) == (len(records), 0)
+        registry.failure = None
+
+        status = foreign.wait_until_learned(*totals(log))
+        assert (status.learned, status.users) == (native.learned, native.users)
+        assert status.skipped == native.skipped | {"unmapped": 1}
+        assert status.log_loss == pytest.approx(native.log_loss, abs=0.01)
+        (letter,) = foreign.client.dead_letters(follow=False)
+        assert (letter.topic, letter.offset, status.dead_letters) == (f"{prefix}.stories", 1, 1)
+
+        foreign.client.impression("newcomer", ["i1"])
+        assert "unseen" in {scored.item for scored in foreign.wait_for_list("newcomer").items}
+        assert foreign.command("forget", "u1").stdout == "Forgot u1.\n"
+        assert foreign.status().users == native.users
+        assert held_offsets(foreign.settings, theirs) == written
+        assert foreign.stop() == 0
+        assert "registry-secret" not in foreign.log()
+        assert registry.authorization not in foreign.log()
+
+
+def began_routing(log):
+    return max((line for line in log.splitlines() if "Re-keying" in line), default="")
+
+
+def test_a_running_deployment_switches_for_librdkafkas_partitioner_and_survives_a_kill(deployment):
+    log, topics, address = simulated_log(4000), deployment.topics, deployment.settings.kafka
+    events = [(getattr(topics, to), event["user"], event) for to, event in events_of(log[1000:])]
+    deployment.start()
+    deployment.start("second", role="worker")
+    produce(address, [(topics.clicks, "ann", b"before")])
+    deployment.send(log[:1000])
+    deployment.wait_for(lambda: "Worker ready" in deployment.log("second"))
+    assert not deployment.wait_until_learned(*totals(log[:1000])).rekeyed
+
+    # These have no ids, so one that was copied twice would be learned twice.
+    produce(address, [*events[:1500], (topics.clicks, "ann", b"during")])
+    deployment.wait_for(lambda: deployment.status().learned.impressions > 1000)
+    produce(address, events[1500:3000])
+    router = max(deployment.processes, key=lambda name: began_routing(deployment.log(name)))
+    deployment.kill(router)
+    produce(address, events[3000:])
+    deployment.start(router, role="all" if router == "main" else "worker")
+
+    status = deployment.wait_until_learned(*totals(log))
+    assert status.rekeyed
+    assert not any(status.skipped.values())
+    letters = [(one.topic, one.excerpt) for one in deployment.client.dead_letters(follow=False)]
+    assert letters == [(topics.clicks, "before"), (topics.clicks, "during")]
+    assert (status.users, status.dead_letters) == (80, 2)
