@@ -8,7 +8,7 @@ import numpy as np
 
 from freshrank.columns import Array, Ragged, concat, take
 from freshrank.config import Settings
-from freshrank.events import BEGINNING, IMPRESSION, NEVER, NO_EVENTS, Events, keys_of
+from freshrank.events import BEGINNING, DISLIKE, IMPRESSION, NEVER, NO_EVENTS, Events, keys_of
 from freshrank.examples import NO_VIEW, SERIAL_BITS, STEP, Examples, Step
 from freshrank.state import record, uniformity
 from freshrank.state.history import Present, present
@@ -17,6 +17,7 @@ from freshrank.state.store import Store
 
 USER_PREFIX = b"user:"
 _PROGRESS_KEY = b"progress"
+_PREVIEWED_ROWS = 1000
 
 
 class Progress(msgspec.Struct):
@@ -84,7 +85,7 @@ class Partition:
         keys = keys_of(users)
         order = np.argsort(keys)
         _, records = self._load([users[i] for i in order])
-        theirs = take(unapplied, np.flatnonzero(np.isin(unapplied.rows["user"], keys)))
+        theirs = take(unapplied, _worth_previewing(unapplied.rows, keys))
         if len(theirs.rows):
             records = self._join(records, keys[order], theirs, self.progress.clock, 0).records
         return present(take(records, np.argsort(order)), keys, self._settings.history)
@@ -172,6 +173,16 @@ class Partition:
 
 def _count_uniform(heads: Array) -> int:
     return int(np.count_nonzero(heads["classes"] & 1))
+
+
+def _worth_previewing(rows: Array, users: Array) -> Array:
+    """Their latest events and all their dislikes, so that one user's flood delays nobody's list."""
+    chosen = np.isin(rows["user"], users)
+    if np.count_nonzero(chosen) > _PREVIEWED_ROWS:
+        for user in users:
+            own = (rows["user"] == user) & (rows["kind"] != DISLIKE)
+            chosen[np.flatnonzero(own)[:-_PREVIEWED_ROWS]] = False
+    return np.flatnonzero(chosen)
 
 
 def _distinct(names: Array, keys: Array) -> tuple[list[str], Array]:
