@@ -9,7 +9,6 @@ has reached the user's history, the counts or the weights. Settings come from `F
 import argparse
 import os
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -17,14 +16,14 @@ import numpy as np
 
 from freshrank.columns import Array, Ragged, take
 from freshrank.config import Settings, load_settings
-from freshrank.core.candidates import Candidates, Sources
+from freshrank.core.candidates import Candidates
 from freshrank.embedded import Embedded
 from freshrank.events import CLICK, Events
 from freshrank.logs import read_log
 
 LAG_MS = 10_000
 COUNT = 50
-COLUMNS = (*Sources._fields, "blend")
+COLUMNS = ("UniRec", "co-click", "trending", "blend")
 
 
 def read_clicks(name: str) -> Events:
@@ -36,19 +35,17 @@ def read_clicks(name: str) -> Events:
     return clicks
 
 
-def one_pass(settings: Settings, clicks: Events, sample: Array) -> tuple[Array, float]:
-    """Whether each of COLUMNS held each sampled click, and the CPU seconds spent on learning."""
+def one_pass(settings: Settings, clicks: Events, sample: Array) -> Array:
+    """Whether each of COLUMNS held each sampled click."""
     ts, users, items = (clicks.rows[field] for field in ("ts", "user", "item"))
     known = np.searchsorted(ts, ts[sample] - LAG_MS, side="right")
     clicked: defaultdict[int, list[int]] = defaultdict(list)
-    hits, applied, learning_s = [], 0, 0.0
+    hits, applied = [], 0
     with tempfile.TemporaryDirectory() as folder, Embedded(settings, Path(folder)) as engine:
         candidates = Candidates(engine.trainer.knowledge, engine.catalogue)
         for stop in np.unique(known).tolist():
             if stop > applied:
-                started = time.process_time()
                 engine.apply(take(clicks, np.arange(applied, stop)), int(ts[stop - 1]))
-                learning_s += time.process_time() - started
             for row in range(applied, stop):
                 clicked[users[row]].append(items[row])
             applied = stop
@@ -60,30 +57,27 @@ def one_pass(settings: Settings, clicks: Events, sample: Array) -> tuple[Array, 
             excluded = Ragged.of([clicked[user] for user in users[asked[first]]])
             sources = candidates.sources(present._replace(excluded=excluded), COUNT)
             for item, owner in zip(items[asked].tolist(), owners, strict=True):
-                hits.append(
-                    [item in keys for keys in (*sources[owner], sources[owner].blend(COUNT))]
-                )
-    return np.array(hits), learning_s
+                own = sources[owner]
+                lists = own.unirec, own.coclick, own.trending, own.blend(COUNT)
+                hits.append([item in keys[:COUNT] for keys in lists])
+    return np.array(hits)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("logs", nargs="+", help="folders of $FRESHRANK_DATA")
-    parser.add_argument("--sample", type=int, default=20_000, help="clicks drawn from each log")
+    parser.add_argument("--sample", type=int, default=10_000, help="clicks drawn from each log")
     parser.add_argument("--seed", type=int, default=0, help="of the sample")
     args = parser.parse_args()
 
-    print(
-        "| log | sampled |", " | ".join(COLUMNS), "| 95% interval | clicks learned a CPU second |"
-    )
+    print("| log | sampled |", " | ".join(COLUMNS), "| 95% interval |")
     for name in args.logs:
         clicks = read_clicks(name)
         sample = np.random.default_rng(args.seed).permutation(len(clicks.rows))[: args.sample]
-        hits, learning_s = one_pass(load_settings(model="ftrl"), clicks, np.sort(sample))
+        hits = one_pass(load_settings(model="ftrl"), clicks, np.sort(sample))
         recalls = " | ".join(f"{recall:.3f}" for recall in hits.mean(0))
         margin = 1.96 * hits[:, -1].std() / len(hits) ** 0.5
-        speed = len(clicks.rows) / learning_s
-        print(f"| {name} | {len(hits)} | {recalls} | ±{margin:.3f} | {speed:.0f} |", flush=True)
+        print(f"| {name} | {len(hits)} | {recalls} | ±{margin:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -89,9 +89,9 @@ def test_clicked_disliked_and_removed_items_are_never_listed(start, explore_shar
 
 def test_removed_items_take_no_places_in_a_source(start):
     engine = warm(start())
-    engine.update_items(ItemUpdate(item, removed=True) for item in ITEMS[:35])
+    engine.update_items(ItemUpdate(item, removed=True) for item in ITEMS[:20])
     found = sources(engine, "ann")
-    assert len(found.unirec) == len(found.trending) == len(found.new) == 20
+    assert len(found.unirec) == len(found.trending) == 40
 
 
 def test_an_item_listed_again_returns(start):

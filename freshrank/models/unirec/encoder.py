@@ -15,8 +15,8 @@ Noise = np.random.Generator | None
 
 RECENCY = 0.5  # at first, attention falls off as this power of a click's place
 RESIDUAL = 0.1  # a full residual would start as "the last click, and little else"
-NORM_EPSILON = 1e-3  # keeps a history of barely trained items from sounding sure of itself
-QUERY_NORM = 2.0
+NORM_EPSILON = 0.02  # keeps a history of barely trained items from sounding sure of itself
+QUERY_NORM = 3.0
 
 
 class MixtureAttention(nn.Module):

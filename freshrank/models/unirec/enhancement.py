@@ -95,18 +95,22 @@ def with_neighbours(own: Tensor, neighbours: Tensor, linked: Tensor) -> Tensor:
 class Alignment(nn.Module):
     """G_θ and G_φ, and their losses: one for each row, a mean over its elements."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, options: UniRecOptions) -> None:
         super().__init__()
-        self.sequence_map = nn.Parameter(torch.eye(size))
-        self.item_map = nn.Parameter(torch.eye(size).repeat(2, 1) / 2)
+        identity = torch.eye(options.size)
+        self._read = slice(0 if options.map_reads_item else options.size, None)
+        self.sequence_map = nn.Parameter(identity)
+        self.item_map = nn.Parameter(torch.cat([0 * identity, identity]))
 
     def sequence_losses(self, full: Tensor, thinned: Tensor) -> Tensor:
         """The full history teaches the thinned one, and is not dragged towards it."""
         return (full.detach() - thinned @ self.sequence_map).square().mean(1)
 
     def item_losses(self, own: Tensor, enhanced: Tensor, frequent: Tensor) -> Tensor:
-        """Frequent items train G_φ; for the others it is frozen."""
-        mapped = torch.where(
-            frequent[:, None], enhanced @ self.item_map, enhanced @ self.item_map.detach()
-        )
+        """Frequent items train G_φ; for the others it is frozen.
+
+        A map that reads the item's own half of m′ learns to copy it, and then transfers nothing.
+        """
+        read, item_map = enhanced[:, self._read], self.item_map[self._read]
+        mapped = torch.where(frequent[:, None], read @ item_map, read @ item_map.detach())
         return (own - mapped).square().mean(1)

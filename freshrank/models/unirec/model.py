@@ -38,7 +38,7 @@ class UniRec:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self._encoder = Encoder(options, history)
-        self._alignment = enhancement.Alignment(options.size)
+        self._alignment = enhancement.Alignment(options)
         network = nn.ModuleList([self._encoder, self._alignment]).to(device)
         self._adam = Adam(network, options.learning_rate)
         self.vectors = ItemVectors(items.capacity, options.size, options.embedding_rate, device)

@@ -16,13 +16,14 @@ class UniRecOptions(Options):
     dropout: float = 0.0
 
     minibatch: int = 128
-    negatives: int = 256
+    negatives: int = 512
     popular_share: float = 0.7
-    learning_rate: float = 0.001
-    embedding_rate: float = 0.1
+    learning_rate: float = 0.0005
+    embedding_rate: float = 0.15
 
     sequence_enhancement: bool = True
     item_enhancement: bool = True
+    map_reads_item: bool = False
     interval_view: bool = True
     calendar_view: bool = True
     train_both_views: bool = False
@@ -35,8 +36,8 @@ class UniRecOptions(Options):
     theta: float = 3.0
     gamma: float = 3.0
     sequence_weight: float = 0.2
-    frequent_weight: float = 0.3
-    transfer_weight: float = 0.1
+    frequent_weight: float = 3.0
+    transfer_weight: float = 30.0
     curriculum_clicks: int = 1_000_000
     transfer_after: float = 0.02
     weight_floor: float = 0.1

@@ -12,7 +12,7 @@ from freshrank.models.tables import CHANGED, Table
 from freshrank.models.unirec.inputs import NO_SLOT
 
 INITIAL_SPREAD = 0.02
-INITIAL_SUM = 0.01
+INITIAL_SUM = 0.03
 MAX_SUM = 100.0  # the accumulator's cap, which keeps a floor under every learning rate
 
 

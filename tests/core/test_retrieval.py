@@ -1,0 +1,228 @@
+"""UniRec as the trainer teaches it and a replica serves it."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from freshrank.columns import Ragged
+from freshrank.config import Settings
+from freshrank.core.candidates import Candidates
+from freshrank.core.knowledge import Knowledge
+from freshrank.core.partition import Partition
+from freshrank.core.trainer import Trainer
+from freshrank.events import CLICK, Events, key_of, keys_of
+from freshrank.logs import read_log
+from freshrank.models import tables
+from freshrank.models.options import DeepOptions, WideOptions
+from freshrank.models.unirec import index
+from freshrank.models.unirec.inputs import Histories
+from freshrank.models.unirec.options import PAPER_HISTORY, PAPER_OPTIONS, UniRecOptions
+from freshrank.replay import replay
+from freshrank.state.catalogue import Catalogue
+from freshrank.state.items import Items
+from freshrank.state.store import Store
+
+OPTIONS = UniRecOptions(size=16, minibatch=64, negatives=32, curriculum_clicks=1000)
+RING, USERS, WALK = 100, 400, 10
+
+
+def small(**chosen):
+    defaults = {"model": "ftrl", "wide": WideOptions(rows=4096), "max_items": 1024}
+    return Settings(**defaults | {"unirec": OPTIONS} | chosen)
+
+
+@pytest.fixture(scope="module")
+def walks(tmp_path_factory):
+    """Each user clicks along a ring of items, at their own pace. Also gives what comes next."""
+    random = np.random.default_rng(0)
+    items = (random.integers(RING, size=(USERS, 1)) + np.arange(WALK + 1)) % RING
+    gaps = random.exponential(10 ** random.uniform(3, 6, (USERS, 1)), (USERS, WALK))
+    ts = (1.7e12 + random.uniform(0, 1e8, (USERS, 1)) + gaps.cumsum(1)).astype(np.int64).ravel()
+    order = np.argsort(ts)
+    users = [f"user-{n}" for n in range(USERS)]
+    names = items[:, :WALK].ravel()[order].astype(str).tolist()
+    events = Events.of(CLICK, [users[n] for n in order // WALK], names, ts[order])
+    events.rows["at"] = events.rows["ts"]
+    store = Store(tmp_path_factory.mktemp("users"))
+    partition = Partition(store, small())
+    yield partition.apply(events, int(ts.max())), partition.present(users), items[:, WALK]
+    store.close()
+
+
+def trained(examples, **chosen):
+    trainer = Trainer(small(**chosen), Catalogue(1024))
+    trainer.learn(examples)
+    return trainer
+
+
+def retrieved(knowledge, present, count=5):
+    return [
+        one.unirec[:count] for one in Candidates(knowledge, Catalogue(1024)).sources(present, count)
+    ]
+
+
+def state(knowledge):
+    return {name: rows.tobytes() for name, rows in tables.snapshot(knowledge.tables()).items()}
+
+
+def test_it_learns_what_comes_next_from_clicks_alone(walks):
+    examples, present, following = walks
+    found = retrieved(trained(examples).knowledge, present)
+    hits = [key_of(str(item)) in keys for item, keys in zip(following, found, strict=True)]
+    assert np.mean(hits) > 0.9  # chance is 0.06
+
+
+def test_a_backlog_trains_the_same_model_as_a_trickle(walks):
+    examples = walks[0].between(0, 600)
+    trickled = Trainer(small(), Catalogue(1024))
+    for start in range(0, 600, 23):
+        trickled.learn(examples.between(start, start + 23))
+    assert state(trickled.knowledge) == state(trained(examples).knowledge)
+
+
+def test_a_flush_trains_on_a_minibatch_that_is_not_full(walks):
+    trainer = trained(walks[0].between(0, 10))
+    vectors = trainer.knowledge.tables()["unirec.vectors"]
+    assert not vectors.marks.any()
+    trainer.flush()
+    assert vectors.marks.any()
+
+
+def test_a_restored_trainer_carries_on_exactly(walks):
+    examples = walks[0]
+    first = trained(examples.between(0, 300))
+    second = trained(examples.between(0, 700))  # rolled back, with clicks waiting
+    second.restore(first.snapshot(), first.tally)
+    for trainer in (first, second):
+        trainer.learn(examples.between(300, 600))
+    assert state(first.knowledge) == state(second.knowledge)
+
+
+def test_a_replica_follows_by_deltas_of_the_served_tables_through_evictions(walks):
+    examples, present, _ = walks
+    trainer = Trainer(small(max_items=64), Catalogue(1024))
+    replica, served = (
+        Knowledge(small(max_items=64, seed=1), "cpu"),
+        trainer.knowledge.served_tables(),
+    )
+    candidates = Candidates(replica, Catalogue(1024))
+    for start in range(0, 900, 300):
+        trainer.learn(examples.between(start, start + 300))
+        delta = tables.snapshot(served, tables.CHANGED)
+        tables.mark_shipped(served, delta)
+        tables.load(replica.served_tables(), delta, whole=False)
+        replica.version += 1
+        found = [one.unirec[:5] for one in candidates.sources(present, 5)]
+        assert found == retrieved(trainer.knowledge, present)
+    assert "unirec.sums" not in served
+
+
+def test_an_evicted_item_leaves_nothing_to_its_successor(walks):
+    trainer = trained(walks[0].between(0, 640), max_items=64)
+    knowledge, newcomer = trainer.knowledge, walks[0].between(0, 1)
+    assert knowledge.unirec.vectors[np.arange(64)].any(1).all()
+    steps = newcomer.steps.copy()
+    steps["item"] = key_of("new")
+    trainer.learn(newcomer._replace(steps=steps, item_names={key_of("new"): "new"}))
+    slot = knowledge.items.slots(steps["item"])
+    assert not knowledge.unirec.vectors[slot].any()
+    assert not knowledge.tables()["unirec.sums"].read(slot).any()
+
+
+def test_retrieving_changes_no_state_and_nothing_draws_from_torch(walks):
+    generator = torch.get_rng_state()
+    knowledge = trained(walks[0].between(0, 200), unirec=replace(OPTIONS, dropout=0.2)).knowledge
+    before = state(knowledge)
+    assert retrieved(knowledge, walks[1]) == retrieved(knowledge, walks[1])
+    assert state(knowledge) == before
+    assert torch.equal(generator, torch.get_rng_state())
+
+
+def test_search_is_exact_across_chunks_of_users(walks, monkeypatch):
+    monkeypatch.setattr(index, "_MAX_SCORES", 7 * RING)
+    knowledge, present = trained(walks[0].between(0, 640)).knowledge, walks[1]
+    model, histories, removed = knowledge.unirec, Histories.of(present.views), keys_of(["3", "x"])
+    found = index.Index(model, knowledge.items, removed).search(histories, present.excluded, RING)
+    slots, chances = model.prior()
+    scores = (model.queries(histories) @ model.vectors[slots].T).numpy() + np.log(chances)
+    for row in range(USERS):
+        naive = dict(zip(knowledge.items.keys(slots), scores[row], strict=True))
+        for key in (*removed, *present.excluded.row(row)):
+            naive.pop(key, None)
+        best = sorted(naive.values(), reverse=True)
+        assert [naive[key] for key in found[row] if key] == pytest.approx(best, abs=1e-4)
+
+
+def test_the_prior_mixes_decayed_popularity_with_every_item():
+    knowledge, keys = Knowledge(small(trending_half_life=1), "cpu"), keys_of("abc")
+    names = dict(zip(keys.tolist(), "abc", strict=True))
+    knowledge.items.observe(keys, np.array([True, True, False]), names)
+    chances = dict(zip(*knowledge.unirec.prior(), strict=True))
+    share = OPTIONS.popular_share
+    expected = share * np.array([1 / 3, 2 / 3, 0]) + (1 - share) / 3
+    assert [chances[slot] for slot in knowledge.items.slots(keys)] == pytest.approx(expected)
+
+
+def test_a_link_keeps_the_weighted_mean_of_its_gaps():
+    items, keys = Items(small()), keys_of("ab")
+    items.observe(keys, np.ones(2, bool), dict(zip(keys.tolist(), "ab", strict=True)))
+    items.pair(keys[[1, 1]], np.array([[keys[0], 0], [0, keys[0]]]), np.array([[30, 0], [0, 90]]))
+    links = items.links(items.slots(keys))
+    assert links.slots[:, 0].tolist() == items.slots(keys)[::-1].tolist()
+    assert links.gap_s[:, 0] == pytest.approx([50, 50], rel=0.01)
+
+
+def test_the_class_chooses_the_view(walks):
+    model, users = trained(walks[0].between(0, 640)).knowledge.unirec, Histories.of(walks[1].views)
+    later = users._replace(times_s=users.times_s + 40 * 86_400)  # the same gaps on other dates
+    unmoved = torch.isclose(model.queries(users), model.queries(later), atol=1e-6).all(1)
+    assert 0 < users.uniform.mean() < 1
+    assert unmoved.tolist() == users.uniform.tolist()
+
+
+@pytest.mark.parametrize("switch", [k for k, v in vars(OPTIONS).items() if isinstance(v, bool)])
+def test_each_switch_changes_what_is_learned(walks, switch):
+    examples, slots = walks[0].between(0, 320), np.arange(1024)
+    flipped = replace(OPTIONS, **{switch: not getattr(OPTIONS, switch)})
+    usual, other = (
+        trained(examples, unirec=options).knowledge.unirec.vectors[slots]
+        for options in (OPTIONS, flipped)
+    )
+    assert other.isfinite().all()
+    assert not torch.equal(usual, other)
+
+
+def test_the_papers_sizes_train_and_serve(walks):
+    trainer = trained(walks[0].between(0, 100), unirec=PAPER_OPTIONS, history=PAPER_HISTORY)
+    trainer.flush()
+    present = walks[1]._replace(excluded=Ragged.blank(USERS))
+    assert {len(keys) for keys in retrieved(trainer.knowledge, present)} == {5}
+
+
+@pytest.fixture
+def log(tmp_path):
+    rows = [f"u{n % 7},i{n % 31},{1_700_000_000_000 + 9000 * n},{n % 3 % 2}" for n in range(600)]
+    (tmp_path / "log.csv").write_text("\n".join(["user,item,ts,click", *rows]))
+    return tmp_path / "log.csv"
+
+
+def test_the_rankers_predictions_do_not_depend_on_it(log, tmp_path):
+    deep = DeepOptions(embedding_rows=1024, counter_rows=4096)
+    without, kept = (
+        replay(small(model="wide-deep", deep=deep, state=folder), read_log(log), {}, {}).scores
+        for folder in (None, tmp_path / "state")
+    )
+    assert np.array_equal(without, kept)
+
+
+def test_a_plain_ftrl_replay_never_imports_torch(log):
+    script = (
+        "import sys, pathlib, freshrank.replay as r, freshrank.logs as logs\n"
+        "r.replay(r.Settings(model='ftrl'), logs.read_log(pathlib.Path(sys.argv[1])), {}, {})\n"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, log], check=True)
