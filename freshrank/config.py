@@ -121,7 +121,7 @@ class Settings(BaseSettings):
     feedback_delay: Span = Duration(10_000)
     """In `replay` and `send`, how long after a flat log's row its feedback happens."""
     log: LogOptions = LogOptions()
-    """How `replay` and `send` find each field in a file."""
+    """How `replay` and `send` find each field in a file; see docs/logs.md."""
 
     preset: Preset = "cpu"
     """The models' sizes: `cpu`, or `paper` for those in the DFN and UniRec papers. Explicit

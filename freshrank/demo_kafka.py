@@ -1,27 +1,31 @@
 """`freshrank demo --kafka`: the same simulated feed, through the client and a real broker."""
 
 import os
+import re
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import astuple
+from itertools import islice
 from tempfile import TemporaryDirectory
 from threading import Event, Thread
 
 from freshrank.client import Client
 from freshrank.config import Settings
-from freshrank.demo import WINDOW_MS
+from freshrank.demo import REACTION_MS, WINDOW_MS, Rates, play
 from freshrank.errors import FreshrankError
 from freshrank.messages import ItemUpdate, Ranking, UserUpdate
-from freshrank.simulation import Activity
+from freshrank.simulation import TOPICS, Activity, Feed
 from freshrank.streams.reading import read
 from freshrank.streams.status import read_status
 from freshrank.streams.topics import Topics, admin_client, ensure_topics
 
 _ID_PREFIX = "simulated-"
 _PATIENCE_S = 180
+_ROUNDS_PER_TOTAL = 100
+_SIMULATED_ITEM = re.compile(rf'"author":"({"|".join(TOPICS)})-author-\d"'.encode())
 
 
 class OverKafka:
@@ -86,7 +90,7 @@ class OverKafka:
 def over_kafka(settings: Settings, say: Callable[[str], None]) -> Iterator[OverKafka]:
     """Feed the running deployment only if it has no real traffic; else run one for the demo."""
     with ExitStack() as stack:
-        if _is_running_without_real_traffic(settings):
+        if _is_running(settings) and _is_all_simulated(settings):
             say("Feeding the running deployment, which learns only as its windows close.\n")
         else:
             settings = settings.model_copy(update={"prefix": f"demo-{time.time_ns():x}"})
@@ -95,16 +99,49 @@ def over_kafka(settings: Settings, say: Callable[[str], None]) -> Iterator[OverK
         yield OverKafka(stack.enter_context(Client(settings)))
 
 
-def _is_running_without_real_traffic(settings: Settings) -> bool:
-    topics = Topics.under(settings.prefix)
+def feed_endlessly(settings: Settings, visitors: int) -> Iterator[Rates]:
+    """Feed a deployment that has no real traffic, and give the totals of each minute."""
+    deadline = time.monotonic() + _PATIENCE_S
+    while not _is_running(settings):
+        if time.monotonic() > deadline:
+            raise FreshrankError(
+                f"no trainer has reported in {_PATIENCE_S} s; start `freshrank run` with the same "
+                "--kafka and --prefix"
+            )
+        time.sleep(1)
+    if not _is_all_simulated(settings):
+        raise FreshrankError(
+            "this deployment has real traffic, and simulated users would spoil its model; run "
+            "another under its own --prefix, and feed that"
+        )
+    with Client(settings) as client:
+        _withdraw_simulated_items(client)
+        feed = Feed(settings.seed, reaction_ms=REACTION_MS)
+        rounds = play(feed, OverKafka(client), sys.maxsize, visitors)
+        while group := list(islice(rounds, _ROUNDS_PER_TOTAL)):
+            yield Rates(*map(sum, zip(*group, strict=True)))
+
+
+def _withdraw_simulated_items(client: Client) -> None:
+    """An earlier feed's items would fill the lists, and this feed's users cannot see them."""
+    latest = {record.key: record.value for record in read(client.settings, client.topics.items)}
+    for key, value in latest.items():
+        if key and value and _SIMULATED_ITEM.search(value):
+            client.remove_item(key.decode())
+
+
+def _is_running(settings: Settings) -> bool:
     with admin_client(settings) as admin:
-        if topics.control not in admin.list_topics():
+        if Topics.under(settings.prefix).control not in admin.list_topics():
             return False
-    mark = f'"{_ID_PREFIX}'.encode()
-    status = read_status(settings)
-    if status.rekeyed:  # its traffic is in other topics
+    return read_status(settings).live_trainer
+
+
+def _is_all_simulated(settings: Settings) -> bool:
+    if read_status(settings).rekeyed:  # its traffic is in other topics
         return False
-    return status.live_trainer and all(
+    topics, mark = Topics.under(settings.prefix), f'"{_ID_PREFIX}'.encode()
+    return all(
         mark in (record.value or b"")
         for topic in (topics.impressions, topics.clicks)
         for record in read(settings, topic)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from freshrank.cli import broker, demo, init, operate, replay, run, scores, send, status
+from freshrank.cli import broker, demo, feed, init, operate, replay, run, scores, send, status
 from freshrank.cli.output import printable
 from freshrank.errors import FreshrankError
 
@@ -22,6 +22,7 @@ for command in (
     broker.broker,
     run.run,
     send.send,
+    feed.feed,
     scores.scores,
     status.status,
     operate.pause,

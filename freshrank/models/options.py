@@ -1,4 +1,4 @@
-"""The models' hyperparameters. `docs/configuration.md` explains each one."""
+"""The models' hyperparameters. `docs/ranking.md` explains each one."""
 
 import math
 from dataclasses import dataclass, fields

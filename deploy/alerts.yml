@@ -1,0 +1,111 @@
+# Prometheus alert rules. One scrape job, with "freshrank" in its name, is one deployment.
+# Every process reports the deployment's figures, so those are taken with max, never with sum.
+groups:
+  - name: freshrank-running
+    rules:
+      - alert: FreshrankAbsent
+        expr: absent(freshrank_status_age_seconds)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No freshrank process is being scraped, so no other alert can fire.
+      - alert: FreshrankProcessDown
+        expr: up{job=~".*freshrank.*"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer, or refuses the token."
+      - alert: FreshrankKafkaUnreachable
+        expr: freshrank_status_age_seconds > 60
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot read from Kafka."
+      - alert: FreshrankPartitionsUnserved
+        expr: max by (job) (freshrank_partitions - freshrank_live_partitions) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} partitions have no worker, and their users get no new lists."
+      - alert: FreshrankNoTrainer
+        expr: max by (job) (freshrank_live_trainer) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No trainer is running. Workers serve the last model, and examples pile up.
+      - alert: FreshrankFallingBehind
+        expr: >-
+          max by (job) (freshrank_lag_records) > 100000
+          and max by (job) (deriv(freshrank_lag_records[10m])) >= 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The backlog is large and is not shrinking. Add workers.
+      - alert: FreshrankListsStale
+        expr: >-
+          histogram_quantile(0.95,
+            sum by (job, le) (rate(freshrank_feedback_to_list_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Feedback takes over 5 s to reach a list, at the 95th percentile. Add workers.
+      - alert: FreshrankWeightsStale
+        expr: >-
+          histogram_quantile(0.95,
+            sum by (job, le) (rate(freshrank_window_to_weights_seconds_bucket[5m]))) > 60
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Labels take over a minute to reach the workers' weights. The trainer is behind.
+
+  - name: freshrank-learning
+    rules:
+      - alert: FreshrankClicksStopped
+        expr: max by (job) (freshrank_click_outage) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Impressions flow but clicks have stopped. Check their producer.
+      - alert: FreshrankModelHeld
+        expr: max by (job) (freshrank_held) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The newest model is clearly worse, and is held back. See `freshrank rollback`.
+      - alert: FreshrankPaused
+        expr: max by (job) (freshrank_paused) == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Learning has been paused for an hour. `freshrank resume` goes on.
+      - alert: FreshrankMiscalibrated
+        expr: abs(ln(max by (job) (freshrank_calibration{head="click"}))) > 0.223  # ln 1.25
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Predicted and observed click rates differ by more than a factor of 1.25.
+      - alert: FreshrankLossRose
+        expr: max by (job) (increase(freshrank_drifts_total[15m])) > 0
+        labels: {severity: info}
+        annotations:
+          summary: The click log-loss has risen markedly.
+      - alert: FreshrankUpdatesDropped
+        expr: max by (job) (increase(freshrank_dropped_updates_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Model updates were not finite, and were left out. Check the learning rates.
+      - alert: FreshrankDeadLetters
+        expr: max by (job) (rate(freshrank_dead_letters_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Records keep being refused. The dead-letters topic gives each one's reason.
+      - alert: FreshrankFeedbackUnjoined
+        expr: >-
+          sum by (job) (max by (job, reason)
+            (rate(freshrank_skipped_total{reason=~"no_impression|too_late"}[10m])))
+          > 0.1 * max by (job) (rate(freshrank_learned_total{kind="click"}[10m]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over one event for every ten clicks is too late, or finds no impression.
