@@ -72,6 +72,12 @@ def _token(text: object) -> object:
     return text.strip() or None
 
 
+def _origin(text: object) -> object:
+    if text and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?/?", str(text)):
+        raise ValueError("must be like http://HOST:PORT, with no login and no path")
+    return str(text).removesuffix("/") if text else None
+
+
 Span = Annotated[Duration, BeforeValidator(Duration.parse)]
 Count = Annotated[int, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
@@ -198,6 +204,9 @@ class Settings(BaseSettings):
     http_token: Annotated[SecretStr | None, BeforeValidator(_token)] = None
     """The secret that callers send as `Authorization: Bearer TOKEN`. Prefer
     `FRESHRANK_HTTP_TOKEN`."""
+    http_advertise: Annotated[str | None, BeforeValidator(_origin)] = None
+    """Where other processes reach this one, as `http://HOST:PORT`, if not at the address that it
+    logs."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,5 +1,7 @@
 """The closed loop of `freshrank demo`: simulated users react to the lists that they are served."""
 
+import copy
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +13,8 @@ from freshrank.embedded import Embedded, as_events
 from freshrank.events import CLICK, DISLIKE, IMPRESSION
 from freshrank.messages import Feedback, ItemUpdate, Ranking, UserUpdate
 from freshrank.simulation import Activity, Feed
+from freshrank.web.meters import Meters
+from freshrank.web.overview import Overview
 
 WINDOW_MS = 1000
 REACTION_MS = 400
@@ -71,38 +75,65 @@ def dislike_top_item(service: Service) -> DislikeStory:
 class InProcess:
     """The embedded shell on a simulated clock."""
 
-    def __init__(self, engine: Embedded) -> None:
+    def __init__(self, engine: Embedded, meters: Meters) -> None:
         self.lists: dict[str, Ranking] = {}
-        self._engine = engine
+        self.engine = engine
+        self.meters = meters
+        meters.served_version.set_function(lambda: engine.trainer.knowledge.version)
         self._now_ms = 1_767_225_600_000
 
     def now_ms(self) -> int:
         return self._now_ms
 
     def describe(self, items: Sequence[ItemUpdate], users: Sequence[UserUpdate]) -> None:
-        self._engine.update_items(items)
+        self.engine.update_items(items)
         if users:
-            self._engine.update_users(users)
+            self.engine.update_users(users)
 
     def deliver(self, activity: Activity, until_ms: int) -> None:
-        self._now_ms = until_ms
+        self._now_ms, started_ms = until_ms, 1000 * time.time()
         sources = [
             as_events(IMPRESSION, activity.impressions),
             as_events(CLICK, activity.clicks),
             as_events(DISLIKE, activity.dislikes),
         ]
-        self._engine.merge_and_apply(sources, until_ms - 1)
+        self.engine.merge_and_apply(sources, until_ms - 1)
+        self.meters.window_to_weights.stop([started_ms])
         # The same users as a worker would score.
         users = {str(feedback.user) for feedback in [*activity.clicks, *activity.dislikes]}
         users |= {str(shown.user) for shown in activity.impressions} - self.lists.keys()
-        self.lists |= {ranking.user: ranking for ranking in self._engine.rank(sorted(users))}
+        self.lists |= {ranking.user: ranking for ranking in self.engine.rank(sorted(users))}
+        self.meters.feedback_to_list.stop([started_ms])
+        self.meters.record(self._overview())
 
     def list_as_of(self, user: str, ts: int) -> Ranking:
         return self.lists[user]
+
+    def _overview(self) -> Overview:
+        trainer, progress = self.engine.trainer, self.engine.partition.progress
+        tally, knowledge = trainer.tally, trainer.knowledge
+        items, frequent_items = knowledge.count_items()
+        return Overview(
+            at_ms=self._now_ms,
+            model=self.engine.settings.model,
+            model_version=knowledge.version,
+            learned=copy.copy(tally.learned),
+            skipped=progress.skipped | tally.skipped,
+            open_impressions=len(trainer.open),
+            log_loss=tally.log_loss,
+            calibration=tally.calibration(),
+            users=progress.users,
+            uniform_users=progress.uniform_users,
+            items=items,
+            frequent_items=frequent_items,
+            dropped_updates=knowledge.dropped_updates(),
+            click_outage=trainer.guard.ongoing,
+            simulated=True,
+        )
 
 
 @contextmanager
 def in_process(settings: Settings) -> Iterator[InProcess]:
     quick = settings.model_copy(update={"window": Duration(WINDOW_MS)})
     with TemporaryDirectory(prefix="freshrank-") as folder, Embedded(quick, Path(folder)) as engine:
-        yield InProcess(engine)
+        yield InProcess(engine, Meters(Path(folder)))

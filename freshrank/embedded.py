@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from freshrank.config import Settings
+from freshrank.core.answers import Answers
 from freshrank.core.merge import in_order
 from freshrank.core.partition import Partition
 from freshrank.core.scorer import Scorer
@@ -13,6 +14,7 @@ from freshrank.decoding import EventBuilder, UserEvent
 from freshrank.events import NEVER, NO_EVENTS, PROFILE, Events
 from freshrank.examples import Examples
 from freshrank.messages import ItemUpdate, Ranking, UserUpdate
+from freshrank.questions import Answer, Question
 from freshrank.state.catalogue import Catalogue
 from freshrank.state.store import Store
 
@@ -25,6 +27,7 @@ class Embedded:
         self.catalogue = Catalogue(settings.max_catalogue)
         self.trainer = Trainer(settings, self.catalogue)
         self._scorer = Scorer(settings, self.trainer.knowledge, self.catalogue)
+        self._answers = Answers(settings, self.trainer.knowledge, self.catalogue, self._scorer)
         self._store = Store(folder)
         self.partition = Partition(self._store, settings)
 
@@ -68,6 +71,10 @@ class Embedded:
 
     def rank(self, users: Sequence[str]) -> list[Ranking]:
         return self._scorer.rank(users, self.partition.present(users))
+
+    def answer(self, question: Question, *, explain: bool = False) -> Answer:
+        record = self.partition.records([str(question.user)])
+        return self._answers.answer(question, record, explain=explain)
 
 
 def as_events(kind: int, messages: Iterable[UserEvent]) -> Events:

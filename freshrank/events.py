@@ -13,6 +13,7 @@ from freshrank.columns import Array, Ragged
 from freshrank.messages import MAX_VALUES, Attributes, Value
 from freshrank.models import tokens
 from freshrank.models.base import CLICKS, DISLIKES, NO_POSITION
+from freshrank.vocabulary import VOCABULARY
 
 # At equal times, events apply in this order. Feedback is numbered as its sequence and its head.
 CLICK, DISLIKE, IMPRESSION, PROFILE = CLICKS, DISLIKES, 2, 3
@@ -80,11 +81,18 @@ def _tokens_of_value(side: str, field: str, value: Value) -> tuple[int, ...]:
     """A whole number may be an author's id or a duration, so it is both a category and a number."""
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ()
-    field_hash = key_of(f"{side}.{field.lower()}")  # as in a file's header, case means nothing
+    name = f"{side}.{field.lower()}"  # as in a file's header, case means nothing
     if isinstance(value, str | bool):
         text = value if isinstance(value, str) else str(value).lower()
-        return (tokens.category(field_hash, key_of(text)),)
-    number = tokens.number(field_hash, value)
+        return (_category(name, text),)
+    number = tokens.number(key_of(name), value)
+    VOCABULARY.note(number, name)
     if value != int(value):
         return (number,)
-    return tokens.category(field_hash, key_of(str(int(value)))), number
+    return _category(name, str(int(value))), number
+
+
+def _category(field: str, text: str) -> int:
+    token = tokens.category(key_of(field), key_of(text))
+    VOCABULARY.note(token, field, text)
+    return token

@@ -1,5 +1,7 @@
 """`freshrank demo`."""
 
+import sys
+from contextlib import ExitStack
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +11,7 @@ from typer import Option
 from freshrank.cli import options
 from freshrank.cli.output import notes, out, printable
 from freshrank.config import load_settings
+from freshrank.errors import FreshrankError
 from freshrank.messages import ScoredItem
 
 if TYPE_CHECKING:
@@ -23,6 +26,10 @@ def demo(
         str | None, Option(metavar="HOST:PORT", help="Run the feed against this broker.")
     ] = None,
     rounds: Annotated[int, Option(min=1, help=f"Each has {_VISITORS} visitors.")] = 50,
+    serve: Annotated[
+        bool | None,
+        Option(help="Then serve a dashboard to play in, until Ctrl-C. [default: on a terminal]"),
+    ] = None,
     model: options.Model = None,
     device: options.Device = None,
     seed: options.Seed = None,
@@ -30,15 +37,30 @@ def demo(
 ) -> None:
     """Watch freshrank learn from a simulated feed. It needs no broker."""
     settings = load_settings(kafka=kafka, model=model, device=device, seed=seed, prefix=prefix)
+    if serve and kafka:
+        raise FreshrankError(
+            "--serve is for the demo without a broker; with --kafka, open the dashboard of a "
+            "`freshrank run` process, whose address is in its log"
+        )
+    if serve is None:
+        serve = not kafka and sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
     out.print("A simulated feed: made-up users react to the lists that freshrank serves them.")
     notes.print("(The first run after an install also compiles the kernels.)\n")
 
-    from freshrank.demo import REACTION_MS, dislike_top_item, in_process, play
+    from freshrank import demo_web
+    from freshrank.demo import REACTION_MS, InProcess, Service, dislike_top_item, in_process, play
     from freshrank.demo_kafka import over_kafka
     from freshrank.simulation import Feed
+    from freshrank.web.listening import listen, url_of
 
     feed = Feed(settings.seed, reaction_ms=REACTION_MS)
-    with over_kafka(settings, notes.print) if kafka else in_process(settings) as service:
+    with ExitStack() as stack:
+        listener = stack.enter_context(listen(settings)) if serve else None
+        service: Service
+        if kafka:
+            service = stack.enter_context(over_kafka(settings, notes.print))
+        else:
+            service = stack.enter_context(in_process(settings))
         played, done = play(feed, service, rounds, _VISITORS), 0
         out.print(f"{'rounds':>8}  {'click rate':<36}dislike rate")
         # The first round stands alone: nobody has a list yet, so it shows the rates of chance.
@@ -46,6 +68,9 @@ def demo(
             _print_rates(done, group)
             done += len(group)
         _print_story(dislike_top_item(service))
+        if listener and isinstance(service, InProcess):
+            out.print(f"\nThe feed goes on. Play a user at {url_of(listener)} (Ctrl-C stops).")
+            demo_web.serve(feed, service, listener)
 
 
 def _print_rates(done: int, group: "list[Rates]") -> None:

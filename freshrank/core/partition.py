@@ -82,13 +82,17 @@ class Partition:
 
     def present(self, users: Sequence[str], unapplied: Events = NO_EVENTS) -> Present:
         """These distinct users as they will stand after the unapplied events. Changes nothing."""
+        return present(self.records(users, unapplied), keys_of(users), self._settings.history)
+
+    def records(self, users: Sequence[str], unapplied: Events = NO_EVENTS) -> Ragged:
+        """The records from which `present` reads."""
         keys = keys_of(users)
         order = np.argsort(keys)
         _, records = self._load([users[i] for i in order])
         theirs = take(unapplied, _worth_previewing(unapplied.rows, keys))
         if len(theirs.rows):
             records = self._join(records, keys[order], theirs, self.progress.clock, 0).records
-        return present(take(records, np.argsort(order)), keys, self._settings.history)
+        return take(records, np.argsort(order))
 
     def forget(self, users: Sequence[str]) -> Examples:
         """Erase these distinct users, and tell the trainer to drop their open impressions."""

@@ -45,6 +45,16 @@ class SelfAttention(nn.Module):
         joined: Tensor = self.join(total.flatten(1) / _spread(1 + present.sum(1, True), owner))
         return joined
 
+    def of_target(
+        self, target: Tensor, history: Tensor, present: Tensor, owner: Tensor | None = None
+    ) -> Tensor:
+        """The target's own row of weights, over the history alone, averaged over the heads."""
+        (q, _, _), (_, k, _) = self._split(target[:, None]), self._split(history)
+        present = _spread(present, owner)[:, None, None]
+        padding = (1 - present) * _MASKED + self.recency[:, :, 1 : 1 + present.shape[-1]]
+        weights = (q @ _spread(k, owner).mT * self._scale + padding).softmax(-1) * present
+        return weights.mean(1)[:, 0]
+
     def _plain(self, target: Tensor, history: Tensor, present: Tensor) -> Tensor:
         q, k, v = self._split(torch.cat([target[:, None], history], 1))
         present = nn.functional.pad(present, (1, 0), value=1)[:, None, None]

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
 from freshrank.columns import Array, Ragged
 from freshrank.models.tables import Table
+
+if TYPE_CHECKING:
+    from freshrank.models.crosses import Features
 
 # A user's three sequences. The first two also number a model's heads and a row's labels.
 CLICKS, DISLIKES, UNCLICKS = range(3)
@@ -94,6 +97,15 @@ class Scores(NamedTuple):
         return Scores(p_click, p_dislike, liked / (liked + unliked))
 
 
+class Reasons(NamedTuple):
+    """What went into the scores of a batch of candidates."""
+
+    batch: Batch  # with its numbers bucketed
+    features: "Features"
+    logits: Array  # [features, HEADS]: what each adds through the wide part
+    attention: Array | None  # shaped like the history: each item's share of its sequence
+
+
 class Model(Protocol):
     """A ranker. `tests/models/test_conformance.py` holds every model to this contract."""
 
@@ -103,6 +115,9 @@ class Model(Protocol):
 
     def predict(self, batch: Batch) -> Scores:
         """Score candidates for the first position, without changing any state."""
+
+    def explain(self, batch: Batch) -> Reasons:
+        """The parts of `predict` that can be read, likewise without changing any state."""
 
     def rescore(self, batch: Batch, notes: Array) -> Scores:
         """Score rows as they stood when `learn` predicted them, with the weights of now."""

@@ -1,5 +1,6 @@
 """The Deep Feedback Network (Xie et al., IJCAI 2020). `docs/ranking.md` lists our departures."""
 
+from contextlib import ExitStack
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -126,6 +127,22 @@ class Dfn(Network):
     def step(self, inputs: _Inputs, count: int) -> None:
         super().step(inputs, count)
         self._traits.remember(inputs.item[:count], inputs.traits[:count])
+
+    def attention(self, batch: Batch) -> Array:
+        """`feedback` never forms these weights on their own, so listen in on what it is given."""
+        heard: list[Tensor] = []
+
+        def listen(module: SelfAttention, arguments: tuple[Tensor, ...]) -> None:
+            heard.append(module.of_target(*arguments))
+
+        with ExitStack() as hooks:
+            for module in self.internal:
+                hooks.enter_context(module.register_forward_pre_hook(listen))
+            self.feedback(self.inputs(batch, np.zeros(0)))
+        weights = np.zeros(batch.views.history.shape, np.float32)
+        for kind, own in enumerate(heard):
+            weights[:, kind, : own.shape[1]] = own.cpu().numpy()
+        return weights
 
     def tables(self) -> dict[str, Table]:
         return {**super().tables(), "traits": self._traits.table}

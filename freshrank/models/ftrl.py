@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from freshrank.columns import Array, length
 from freshrank.jit import kernel, routine
-from freshrank.models.base import HEADS, Action, Batch, Schedule, Scores
+from freshrank.models.base import HEADS, Action, Batch, Reasons, Schedule, Scores
 from freshrank.models.crosses import Features
 from freshrank.models.encoder import Encoder
 from freshrank.models.options import WideOptions
@@ -43,6 +43,10 @@ class Wide:
         predict_all = Schedule(np.zeros(rows, np.int8), np.arange(rows), nothing)
         return self.walk(features, predict_all, nothing)
 
+    def parts(self, features: Features) -> Array:
+        """What each feature adds to the logits: its logits as a row of its own."""
+        return self.logits(features._replace(starts=np.arange(len(features.keys) + 1)))
+
     def walk(self, features: Features, schedule: Schedule, offsets: Array) -> Array:
         """Take the steps in order, and return the wide logits as they stood before each.
 
@@ -71,6 +75,10 @@ class Ftrl:
     def predict(self, batch: Batch) -> Scores:
         _, features = self._encoder.candidates(batch)
         return Scores.from_logits(self._wide.logits(features), self._dislike_weight)
+
+    def explain(self, batch: Batch) -> Reasons:
+        batch, features = self._encoder.candidates(batch)
+        return Reasons(batch, features, self._wide.parts(features), None)
 
     def rescore(self, batch: Batch, notes: Array) -> Scores:
         logits = self._wide.logits(self._encoder.shown_before(batch))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from freshrank.columns import Array, concat, length, take
 from freshrank.models import dense
-from freshrank.models.base import HEADS, Action, Batch, Schedule, Scores
+from freshrank.models.base import HEADS, Action, Batch, Reasons, Schedule, Scores
 from freshrank.models.crosses import Features
 from freshrank.models.encoder import Encoder
 from freshrank.models.ftrl import Wide
@@ -54,6 +54,12 @@ class Joint:
         batch, features = self._encoder.candidates(batch)
         deep = self._infer(self._network.inputs(batch, self._dense.describe(batch, features)))
         return Scores.from_logits(_joint(self._wide.logits(features), deep), self._dislike_weight)
+
+    def explain(self, batch: Batch) -> Reasons:
+        batch, features = self._encoder.candidates(batch)
+        with torch.inference_mode():
+            attention = self._network.attention(batch)
+        return Reasons(batch, features, self._wide.parts(features), attention)
 
     def rescore(self, batch: Batch, notes: Array) -> Scores:
         wide = self._wide.logits(self._encoder.shown_before(batch))

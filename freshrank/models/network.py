@@ -37,6 +37,10 @@ class Network(nn.Module, ABC):
     def forward(self, inputs: Any) -> Tensor:
         """One logit for each row and output."""
 
+    def attention(self, batch: Batch) -> Array | None:
+        """How each row's item shares its attention within each sequence, if there is any."""
+        return None
+
     def step(self, inputs: Any, count: int) -> None:
         """Update what Adam does not own, after a backward pass through the first `count` rows."""
         self.embeddings.step()

@@ -13,10 +13,10 @@ from freshrank.core.merge import Merge
 from freshrank.embedded import Embedded, as_events
 from freshrank.events import CLICK, IMPRESSION
 from freshrank.messages import Feedback, Impression
+from freshrank.questions import Rank
 from freshrank.state.folder import claim
 from freshrank.streams.faust_driver import Role, run_role
 from freshrank.streams.intake import require_mapped
-from freshrank.streams.observer import Observer
 from freshrank.streams.serving import Process
 from freshrank.streams.topics import Layout, ensure_topics
 from freshrank.streams.trainer import TrainerRole
@@ -39,8 +39,10 @@ def run(settings: Settings, state: Path) -> None:
 
 
 async def _serve(settings: Settings, layout: Layout, folder: Path, listener: socket.socket) -> None:
+    if settings.http_advertise is None:
+        settings = settings.model_copy(update={"http_advertise": url_of(listener)})
     meters = Meters(folder)
-    process, observer = Process(meters), Observer(settings, layout, meters)
+    process = Process(settings, layout, meters)
     async with serving(process, settings, listener):
         _log.info("HTTP on %s", url_of(listener))
         await asyncio.to_thread(_compile_kernels, settings)
@@ -48,7 +50,7 @@ async def _serve(settings: Settings, layout: Layout, folder: Path, listener: soc
             process.roles.append(Worker(settings, layout, folder, meters))
         if settings.role != "worker":
             process.roles.append(TrainerRole(settings, layout, folder))
-        observing = asyncio.create_task(observer.run())
+        observing = asyncio.create_task(process.observer.run())
         try:
             await _run_roles(process.roles, settings, folder)
         finally:
@@ -78,3 +80,4 @@ def _compile_kernels(settings: Settings) -> None:
         engine.merge_and_apply([merge.release(), clicked], clock=2)
         engine.drain()
         engine.rank(["user"])
+        engine.answer(Rank("user", ["a", "c"], {}), explain=True)

@@ -48,6 +48,7 @@ class PartitionReport(Report):
     forgetting: int  # users whose erasure has been asked for and is not yet done
     uniform_users: int = 0
     handover: Handover | None = None  # from when it reads the router's topics
+    address: str | None = None  # where its worker answers HTTP
 
 
 class RouterReport(Report):

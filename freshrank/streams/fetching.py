@@ -114,6 +114,10 @@ class Follower:
         end = await self._consumer.end_offsets(partitions)
         return {(tp.topic, tp.partition): range(first[tp], end[tp]) for tp in partitions}
 
+    async def skip_to_last(self, offsets: int) -> None:
+        for place, held in (await self.offset_ranges(self._consumer.assignment())).items():
+            self._consumer.seek(TopicPartition(*place), max(held.start, held.stop - offsets))
+
     async def catch_up(
         self, *, past_open_transactions: bool = False
     ) -> AsyncIterator[list[ConsumerRecord]]:

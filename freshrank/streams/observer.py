@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import time
+from contextlib import suppress
 
 import msgspec
 
@@ -13,9 +15,10 @@ from freshrank.streams.status import input_places, status_of
 from freshrank.streams.topics import Layout
 from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S
 from freshrank.web.meters import Meters
-from freshrank.web.overview import Overview
+from freshrank.web.overview import Letter, Overview
 
 _INTERVAL_S = 1.0
+_LETTERS, _LETTERS_INTERVAL_S = 5, 10.0
 _log = logging.getLogger(__name__)
 
 
@@ -25,6 +28,7 @@ class Observer:
         self._settings = settings
         self._layout = layout
         self._meters = meters
+        self._letters: list[Letter] = []
 
     async def run(self) -> None:
         """Until cancelled. While Kafka is away the last figures stand, and their age says so."""
@@ -38,7 +42,7 @@ class Observer:
 
     async def _follow(self, follower: Follower) -> None:
         places: list[tuple[str, int]] = []
-        followed = None
+        followed, letters_seen, letters_after = None, 0, 0.0
         while True:
             async for records in follower.catch_up():
                 for record in records:
@@ -46,14 +50,30 @@ class Observer:
             if followed != (reported := self.control.progress().keys()):  # as re-keying begins
                 followed, topics = reported, self._layout.topics
                 places = await asyncio.to_thread(input_places, self._settings, topics, self.control)
-            self._meters.record(self._overview(await follower.offset_ranges(places)))
+            overview = self._overview(await follower.offset_ranges(places))
+            self._meters.record(overview)
+            if overview.dead_letters != letters_seen and time.monotonic() >= letters_after:
+                self._letters = await self._latest_letters()
+                letters_seen = overview.dead_letters
+                letters_after = time.monotonic() + _LETTERS_INTERVAL_S
             await asyncio.sleep(_INTERVAL_S)
+
+    async def _latest_letters(self) -> list[Letter]:
+        async with Follower(self._settings, self._layout.topics.dead_letters) as follower:
+            await follower.skip_to_last(2 * _LETTERS)  # every other offset may be a commit marker
+            records = [record async for records in follower.catch_up() for record in records]
+        letters = []
+        for record in sorted(records, key=lambda record: -record.timestamp)[:_LETTERS]:
+            with suppress(msgspec.DecodeError):  # the topic may be shared with other programs
+                letters.append(msgspec.json.decode(record.value or b"", type=Letter))
+        return letters
 
     def _overview(self, ranges: dict[tuple[str, int], range]) -> Overview:
         control, trainer = self.control, self.control.trainer
         status = status_of(self._settings, control, self._layout.partitions, ranges)
         further = {
             "at_ms": now_ms(),
+            "latest_dead_letters": msgspec.to_builtins(self._letters),
             "calibration": trainer.tally.calibration() if trainer else {},
             "uniform_users": sum(report.uniform_users for report in control.partitions.values()),
             "items": trainer.items if trainer else 0,

@@ -9,6 +9,7 @@ from typing import Self
 import msgspec
 from aiokafka import TopicPartition
 
+from freshrank.columns import Ragged
 from freshrank.config import Settings
 from freshrank.core.partition import Partition
 from freshrank.events import keys_of
@@ -21,6 +22,7 @@ from freshrank.streams.inputs import Bookmark, Inputs, kinds_by_topic
 from freshrank.streams.intake import count_expired
 from freshrank.streams.topics import Layout, Topics, offset_ranges
 from freshrank.streams.transactions import Outgoing, Writer
+from freshrank.web.turn import Turn
 
 _BOOKMARK_KEY = b"inputs"
 _TRANSACTION_TIMEOUT_S = 10
@@ -85,6 +87,9 @@ class Shard:
     def present(self, users: Sequence[str]) -> Present:
         return self._partition.present(users, self.inputs.merge.waiting_from(keys_of(users)))
 
+    def record(self, user: str) -> Ragged:
+        return self._partition.records([user], self.inputs.merge.waiting_from(keys_of([user])))
+
     def advance(self) -> list[Outgoing]:
         """Apply what the clock allows. The records returned, if any, must now be committed."""
         topics, merge, changes = self._topics, self.inputs.merge, self._store.uncommitted
@@ -112,7 +117,7 @@ class Shard:
             records.append(Outgoing(topics.control, control.partition_key(self.number), report, 0))
         return records
 
-    async def commit(self, records: list[Outgoing]) -> None:
+    async def commit(self, records: list[Outgoing], turn: Turn) -> None:
         """Kafka first, then the disk. If this raises, the shard must be closed and opened anew.
 
         1. One transaction holds the examples, the changed users, the offsets and dead letters.
@@ -126,7 +131,8 @@ class Shard:
         ends = await self._writer.commit(records, consumed if len(records) > 1 else {})
         self._owned_at = started
         if self._store.uncommitted:
-            changelog.commit_locally(self._store, ends[self._topics.changelog])
+            end = ends[self._topics.changelog]
+            await turn.take(lambda: changelog.commit_locally(self._store, end))
 
     def _offsets(self, bookmark: Bookmark) -> dict[str, int]:
         return {name: bookmark.applied[kind] for name, kind in kinds_by_topic(self._topics).items()}
@@ -145,6 +151,7 @@ class Shard:
             len(bookmark.forgetting),
             uniform_users=progress.uniform_users,
             handover=bookmark.handover,
+            address=self._settings.http_advertise,
         )
 
     def _reconcile(self, bookmark: Bookmark) -> None:

@@ -13,9 +13,11 @@ from aiokafka import AIOKafkaProducer, ConsumerRecord, TopicPartition
 
 from freshrank.columns import concat
 from freshrank.config import Settings
+from freshrank.core.answers import Answers
 from freshrank.core.knowledge import Knowledge
 from freshrank.core.scorer import Scorer
 from freshrank.messages import Ranking
+from freshrank.questions import Answer, Question
 from freshrank.state.catalogue import Catalogue
 from freshrank.streams.connection import connection_options
 from freshrank.streams.faust_driver import Bundle
@@ -27,6 +29,8 @@ from freshrank.streams.shard import HandedOverError, Shard
 from freshrank.streams.topics import Layout, ensure_topics, must_route
 from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, abandon
 from freshrank.web.meters import Meters
+from freshrank.web.replies import RefusalError
+from freshrank.web.turn import Turn
 
 _USERS_AT_ONCE = 32
 _SCORING_SHARE_WHEN_BEHIND = 0.1
@@ -35,6 +39,8 @@ _log = logging.getLogger(__name__)
 
 
 class Worker:
+    """Requests read the model and the shards too, so these change only in `_turn`."""
+
     exclusive = False
 
     def __init__(self, settings: Settings, layout: Layout, folder: Path, meters: Meters) -> None:
@@ -49,6 +55,9 @@ class Worker:
         meters.served_version.set_function(lambda: knowledge.version)
         self._replica = Replica(knowledge)
         self._scorer = Scorer(settings, knowledge, self._catalogue)
+        self._answers = Answers(settings, knowledge, self._catalogue, self._scorer)
+        self._turn = Turn()
+        self._knows_items = False
         self._items = Follower(settings, layout.topics.items)
         self._models = Follower(settings, layout.topics.models)
         self._producer: AIOKafkaProducer | None = None
@@ -74,6 +83,20 @@ class Worker:
         restored = {number for number, shard in self._shards.items() if shard.may_publish}
         waiting = ", ".join(map(str, sorted(self._assigned - restored)))
         return f"the worker is restoring partitions {waiting}" if waiting else None
+
+    def is_assigned(self, number: int) -> bool:
+        return number in self._assigned
+
+    async def answer(self, number: int, question: Question, *, explain: bool) -> Answer:
+        """On the same terms as publishing a list: as the owner, and knowing the dislikes."""
+
+        def work() -> Answer:
+            shard = self._shards.get(number)
+            if shard is None or not shard.may_publish:
+                raise RefusalError(503, f"this user's partition, {number}, is being restored")
+            return self._answers.answer(question, shard.record(str(question.user)), explain=explain)
+
+        return await self._turn.visit(work)
 
     def wanted(self) -> dict[TopicPartition, int]:
         shards = self._shards.values()
@@ -101,7 +124,7 @@ class Worker:
             except HandedOverError:
                 return await self._switch()
             items, models = await self._items.poll(), await self._models.poll()
-            await asyncio.to_thread(self._read, bundle, items, models)
+            await self._turn.take(lambda: self._read(bundle, items, models))
             if misplaced := [
                 s.inputs.misplaced for s in self._shards.values() if s.inputs.misplaced
             ]:
@@ -151,6 +174,7 @@ class Worker:
         await self._let_go()
         self._layout = await asyncio.to_thread(ensure_topics, self._settings, routed=True)
         self._assigned, self.topics = set(), tuple(kinds_by_topic(self._layout.inputs))
+        self._has_joined = False
 
     async def _open_assigned(self) -> None:
         if self._router:
@@ -169,20 +193,23 @@ class Worker:
         if 0 in numbers and self._router:
             router, self._router = self._router, None
             await router.stop()
-        await _all([self._shards.pop(number).close() for number in numbers])
+        shards = [self._shards.pop(number) for number in numbers]
+        await self._turn.wait()  # a request may still be reading one of them
+        await _all([shard.close() for shard in shards])
 
     def _read(
         self, bundle: Bundle, items: list[ConsumerRecord], models: list[ConsumerRecord]
     ) -> None:
         read_items(self._catalogue, items)  # the trainer writes their dead letters
         self._meters.window_to_weights.stop(self._replica.read(models))
+        self._knows_items = self._scorer.knows_items
         for (topic, number), fetched in bundle.slices.items():
             if number in self._shards:
                 self._shards[number].inputs.read(topic, fetched, bundle.fetched_at)
 
     def _next_to_score(self) -> list[Shard]:
         """Those with dislikes, else all that have anyone waiting, the longest unserved first."""
-        if time.monotonic() < self._score_after or not self._scorer.knows_items:
+        if time.monotonic() < self._score_after or not self._knows_items:
             return []
         ready = [s for s in self._shards.values() if s.inputs.queue and s.may_publish]
         urgent = [shard for shard in ready if shard.inputs.queue.disliked]
@@ -197,7 +224,7 @@ class Worker:
                 room -= len(chosen[shard])
         if not chosen:
             return
-        rankings = await asyncio.to_thread(self._rank, chosen)
+        rankings = await self._turn.take(lambda: self._rank(chosen))
         if not all(shard.may_publish for shard in chosen):
             return  # a process that was frozen while it ranked may have lost its partitions
         await self._publish(rankings)
@@ -230,8 +257,8 @@ class Worker:
 
     async def _commit(self) -> None:
         self._commit_after = time.monotonic() + self._settings.commit_interval.seconds
-        changed = await asyncio.to_thread(lambda: [(s, s.advance()) for s in self._shards.values()])
-        await _all([shard.commit(records) for shard, records in changed if records])
+        changed = await self._turn.take(lambda: [(s, s.advance()) for s in self._shards.values()])
+        await _all([shard.commit(records, self._turn) for shard, records in changed if records])
 
 
 async def _all(steps: list[Coroutine[Any, Any, None]]) -> None:

@@ -1,12 +1,23 @@
 """What the HTTP server needs from a shell."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from freshrank.questions import Answer, Question
 from freshrank.web.meters import Meters
+
+
+class Elsewhere(NamedTuple):
+    """The user belongs to the process at this address."""
+
+    url: str
 
 
 class Backend(Protocol):
     meters: Meters
+    deployment: str  # the same in all processes that may forward to each other
 
     def unready(self) -> str | None:
         """Why this process should not be sent requests yet, if it should not."""
+
+    async def answer(self, question: Question, *, explain: bool) -> Answer | Elsewhere:
+        """Raises `RefusalError` if no process can answer just now."""

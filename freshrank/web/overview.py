@@ -5,6 +5,15 @@ import msgspec
 from freshrank.core.progress import Learned
 
 
+class Letter(msgspec.Struct, frozen=True):
+    """A dead letter, without its excerpt, which may hold personal data."""
+
+    reason: str
+    topic: str
+    partition: int
+    offset: int
+
+
 class Overview(msgspec.Struct, frozen=True):
     at_ms: int
     model: str | None
@@ -24,9 +33,11 @@ class Overview(msgspec.Struct, frozen=True):
     # The defaults describe the embedded shell, which has no broker and no operator.
     lag: int = 0
     dead_letters: int = 0
+    latest_dead_letters: list[Letter] = []
     partitions: int = 1
     live_partitions: int = 1
     live_trainer: bool = True
     paused: bool = False
     held: bool = False
     drifts: int = 0
+    simulated: bool = False

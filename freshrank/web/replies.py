@@ -19,8 +19,12 @@ class RefusalError(Exception):
 
 
 def reply(content: object, status: int = 200) -> web.Response:
+    return reply_with(msgspec.json.encode(content), status)
+
+
+def reply_with(encoded: bytes, status: int) -> web.Response:
     return web.Response(
-        body=msgspec.json.encode(content),
+        body=encoded,
         status=status,
         content_type="application/json",
         headers=_HEADERS.get(status),

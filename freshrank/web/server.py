@@ -1,75 +1,91 @@
-"""The routes, and what every request passes through."""
+"""The server, its pages, and what every request passes through."""
 
-import asyncio
+import logging
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from importlib.resources import files
 
+import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from freshrank.config import Settings
-from freshrank.web import access
+from freshrank.messages import MAX_MESSAGE_BYTES
+from freshrank.web import access, ranking, watching
 from freshrank.web.backend import Backend
+from freshrank.web.forwarding import Forwarder
+from freshrank.web.operations import Operation, openapi
 from freshrank.web.replies import Refusal, RefusalError, reply
 
 _SHUTDOWN_S = 3
-_PROBES = "/health/live", "/health/ready"
+_PAGES = {"dashboard.html": "/", "api.html": "/docs"}
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",
+    # With Trusted Types and no policy, a browser refuses to turn any string into markup.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+_log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
 async def serving(
-    backend: Backend, settings: Settings, listener: socket.socket
+    backend: Backend, settings: Settings, listener: socket.socket, extra: Sequence[Operation] = ()
 ) -> AsyncIterator[None]:
-    app = web.Application(middlewares=[_gatekeeper(backend, settings)])
-    app.add_routes(_operations(backend))
+    forwarder = Forwarder(backend.deployment)
+    operations = [*ranking.operations(backend, forwarder), *extra, *watching.operations(backend)]
+    # The pages hold no data, so they need no token; they ask the person for it.
+    pages = _pages(operations)
+    public = {page.path for page in pages} | {one.path for one in operations if one.public}
+    app = web.Application(
+        middlewares=[_gatekeeper(backend, settings, public)], client_max_size=MAX_MESSAGE_BYTES
+    )
+    app.add_routes([*pages, *(operation.route() for operation in operations)])
     # No access log: the paths hold user ids.
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_SHUTDOWN_S)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_SHUTDOWN_S, logger=_log)
     await runner.setup()
     try:
         await web.SockSite(runner, listener).start()
         yield
     finally:
         await runner.cleanup()
+        await forwarder.close()
 
 
-def _operations(backend: Backend) -> list[web.RouteDef]:
-    async def live(_: web.Request) -> web.Response:
-        """A role that fails or stalls ends the process, so answering at all is the test."""
-        return reply({"status": "live"})
+def _pages(operations: Sequence[Operation]) -> list[web.RouteDef]:
+    def page(path: str, content: bytes, kind: str) -> web.RouteDef:
+        async def send(_: web.Request) -> web.Response:
+            return web.Response(body=content, content_type=kind, charset="utf-8")
 
-    async def ready(_: web.Request) -> web.Response:
-        if cause := backend.unready():
-            raise RefusalError(503, cause)
-        return reply({"status": "ready"})
+        return web.get(path, send)
 
-    async def metrics(_: web.Request) -> web.Response:
-        text = await asyncio.to_thread(generate_latest, backend.meters.registry)
-        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
-
-    return [
-        web.get("/health/live", live),
-        web.get("/health/ready", ready),
-        web.get("/metrics", metrics),
-    ]
+    pages = [page("/openapi.json", msgspec.json.encode(openapi(operations)), "application/json")]
+    for file in (files(__package__) / "static").iterdir():
+        if kind := _TYPES.get(file.name.rpartition(".")[2]):
+            pages.append(
+                page(_PAGES.get(file.name, f"/static/{file.name}"), file.read_bytes(), kind)
+            )
+    return pages
 
 
-def _gatekeeper(backend: Backend, settings: Settings) -> Middleware:
+def _gatekeeper(backend: Backend, settings: Settings, public: set[str]) -> Middleware:
     @web.middleware
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         started, resource = time.monotonic(), request.match_info.route.resource
         route = resource.canonical if resource else "unknown"
         try:
-            if route not in _PROBES:
+            if route not in watching.PROBES:  # an orchestrator calls them by any name
                 access.check_site(request, settings)
+            if route not in public:
                 access.check_token(request, settings)
             response = await handler(request)
         except RefusalError as refusal:
@@ -78,8 +94,21 @@ def _gatekeeper(backend: Backend, settings: Settings) -> Middleware:
             response = reply(Refusal(error.text or error.reason), error.status)
             if "Allow" in error.headers:
                 response.headers["Allow"] = error.headers["Allow"]
+        except (ConnectionError, web.RequestPayloadError):
+            response = reply(Refusal("the body was cut short, or wrongly encoded"), 400)
+        except Exception:
+            _log.exception("A request to %s failed.", route)
+            response = reply(Refusal("freshrank failed; its log has the cause"), 500)
         response.headers.update(_HEADERS)
         backend.meters.requests.labels(route, response.status).observe(time.monotonic() - started)
         return response
 
     return admit
+
+
+def _without_the_request(record: logging.LogRecord) -> bool:
+    """aiohttp quotes a header that it cannot parse, and that header may hold the token."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+_log.addFilter(_without_the_request)

@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
+MARKUP = '<img src=x onerror="document.title=1"></span><b>{a/b}%2F?#é'
+
 
 class Answer(NamedTuple):
     status: int

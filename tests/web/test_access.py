@@ -19,7 +19,9 @@ def ask(tmp_path):
     """One call to a real server with no roles behind it."""
 
     async def once(settings, path, **request):
-        backend = SimpleNamespace(meters=Meters(tmp_path), unready=lambda: "starting")
+        backend = SimpleNamespace(
+            meters=Meters(tmp_path), deployment="", unready=lambda: "starting"
+        )
         with listen(settings) as listener:
             async with serving(backend, settings, listener):
                 return await asyncio.to_thread(call, url_of(listener), path, **request)
@@ -82,6 +84,17 @@ def test_the_token_shows_in_no_message():
     with pytest.raises(FreshrankError, match="without spaces") as refusal:
         load_settings(http_token=f"{TOKEN} more")
     assert TOKEN not in str(refusal.value)
+
+
+def test_a_malformed_header_does_not_bring_the_token_into_the_log(ask, caplog):
+    assert ask("/metrics", TOKEN, token=f"{TOKEN}\x01").status == 400
+    assert TOKEN not in caplog.text
+
+
+@pytest.mark.parametrize("address", ["worker:8080", "http://me:secret@worker", "http://worker/api"])
+def test_an_advertised_address_is_only_a_scheme_a_host_and_a_port(address):
+    with pytest.raises(FreshrankError, match="http_advertise: must be like http://HOST:PORT"):
+        load_settings(http_advertise=address)
 
 
 def test_a_taken_port_gives_way_only_if_nobody_asked_for_it():

@@ -1,0 +1,108 @@
+"""An operation is declared once, and gives both its route and its part of the OpenAPI document."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from freshrank.web.replies import Refusal, RefusalError
+
+BODY_TIMEOUT_S = 10
+Body = TypeVar("Body")
+
+
+class Parameter(NamedTuple):
+    name: str
+    place: str  # "path" or "query"
+    kind: str  # a JSON Schema type
+    description: str
+
+
+class Operation(NamedTuple):
+    """The handler's docstring describes it. One with a `body` is a POST."""
+
+    path: str
+    handler: Handler
+    answer: type | None  # None for plain text
+    body: msgspec.Struct | None = None  # an example, whose type is the schema
+    parameters: Sequence[Parameter] = ()
+    refusals: Mapping[int, str] = {}
+    public: bool = False
+
+    @property
+    def method(self) -> str:
+        return "GET" if self.body is None else "POST"
+
+    def route(self) -> web.RouteDef:
+        pattern = self.path.replace("}", ":[^/]+}")  # by default, an id could hold no braces
+        return web.route(self.method, pattern, self.handler)
+
+
+async def read_body(request: web.Request, kind: type[Body]) -> Body:
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            return msgspec.json.decode(await request.read(), type=kind)
+    except TimeoutError as error:
+        raise RefusalError(408, f"the body took over {BODY_TIMEOUT_S} s to arrive") from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RefusalError(400, f"bad body: {error}") from error
+
+
+def openapi(operations: Sequence[Operation]) -> dict[str, Any]:
+    bodies = [type(one.body) for one in operations if one.body is not None]
+    kinds: list[type] = [Refusal, *bodies, *(one.answer for one in operations if one.answer)]
+    references, schemas = msgspec.json.schema_components(
+        kinds, ref_template="#/components/schemas/{name}"
+    )
+    content: dict[type, dict[str, Any]] = {
+        kind: {"application/json": {"schema": reference}}
+        for kind, reference in zip(kinds, references, strict=True)
+    }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "freshrank", "version": version("freshrank")},
+        "paths": {one.path: {one.method.lower(): _describe(one, content)} for one in operations},
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _describe(operation: Operation, content: dict[type, dict[str, Any]]) -> dict[str, Any]:
+    summary, _, details = (operation.handler.__doc__ or "").partition("\n")
+    refusals = dict(operation.refusals)
+    if not operation.public:
+        refusals[401] = "The token is missing or wrong."
+        refusals[403] = "No token is set, and the request came through another site's name or page."
+    text = {"text/plain": {"schema": {"type": "string"}}}
+    answer = content[operation.answer] if operation.answer else text
+    described: dict[str, Any] = {
+        "operationId": operation.handler.__name__,
+        "summary": summary,
+        "description": " ".join(details.split()),
+        "security": [] if operation.public else [{"token": []}, {}],
+        "parameters": [
+            {
+                "name": name,
+                "in": place,
+                "required": place == "path",
+                "description": description,
+                "schema": {"type": kind},
+            }
+            for name, place, kind, description in operation.parameters
+        ],
+        "responses": {"200": {"description": "The answer.", "content": answer}}
+        | {
+            str(status): {"description": cause, "content": content[Refusal]}
+            for status, cause in sorted(refusals.items())
+        },
+    }
+    if operation.body is not None:
+        media = content[type(operation.body)]["application/json"] | {"example": operation.body}
+        described["requestBody"] = {"required": True, "content": {"application/json": media}}
+    return described

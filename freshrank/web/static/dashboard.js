@@ -1,0 +1,123 @@
+// The deployment's figures, fetched once a second.
+
+import { chart } from "./chart.js";
+import { play } from "./inspector.js";
+import { count, duration, element, fill, json, meter, percent } from "./page.js";
+
+const MAX_POINTS = 600;
+const SMOOTHED_POINTS = 5; // the trainer reports in bursts
+const STALE_S = 10;
+
+function throughput(point, index, points) {
+  const before = points[Math.max(index - SMOOTHED_POINTS, 0)];
+  const seconds = (point.at_ms - before.at_ms) / 1000;
+  return seconds > 0.5 ? (point.events - before.events) / seconds : null;
+}
+
+const curve = (field, colour) => [{ colour, read: (point) => point[field] }];
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 }).format;
+const CHARTS = [
+  { title: "Throughput", note: "events learned a second", format: compact, series: [{ colour: "good", read: throughput }] },
+  { title: "Lag", note: "records in Kafka that are not yet applied", format: compact, series: curve("lag", "other") },
+  { title: "Feedback to list", note: "median delay, in this process", format: duration, series: curve("feedback_to_list_s", "other") },
+  { title: "Closed window to weights", note: "median delay, in this process", format: duration, series: curve("window_to_weights_s", "other") },
+  {
+    title: "Log-loss",
+    note: "of clicks, each predicted before its label",
+    format: (loss) => loss.toFixed(3),
+    fromZero: false,
+    series: curve("log_loss", "good"),
+  },
+  {
+    title: "Calibration",
+    note: "predicted over observed; 1 is right",
+    format: (ratio) => ratio.toFixed(2),
+    fromZero: false,
+    ideal: 1,
+    ceiling: 2, // a new model is far out, and would flatten all that follows
+    series: [
+      { name: "click", colour: "good", read: (point) => point.calibration.click },
+      { name: "dislike", colour: "bad", read: (point) => point.calibration.dislike },
+    ],
+  },
+];
+
+const pill = (colour, text) => element(`span.pill.${colour}`, {}, text);
+
+function state({ overview, age_s, unready }) {
+  if (!overview) return [pill("warn", unready ?? "starting")];
+  const { partitions, live_partitions: live } = overview;
+  const alarms = [
+    unready && pill("warn", unready),
+    age_s > STALE_S && pill("bad", `figures are ${duration(age_s)} old`),
+    live < partitions && pill("bad", `${partitions - live} of ${partitions} partitions have no worker`),
+    !overview.live_trainer && pill("bad", "no trainer"),
+    overview.paused && pill("warn", "learning is paused"),
+    overview.held && pill("bad", "a worse model is held back"),
+    overview.click_outage && pill("bad", "clicks have stopped"),
+  ].filter(Boolean);
+  return [
+    overview.simulated && pill("warn", "simulated feed: made-up users, no broker"),
+    overview.model && pill("faint", `${overview.model}, version ${count(overview.model_version)}`),
+    ...(alarms.length ? alarms : [pill("good", "learning")]),
+    overview.drifts > 0 && pill("warn", `loss drifts: ${count(overview.drifts)}`),
+    overview.dropped_updates > 0 && pill("warn", `dropped updates: ${count(overview.dropped_updates)}`),
+  ];
+}
+
+function share(part, whole, name, things, colour) {
+  const fraction = whole ? part / whole : 0;
+  return [
+    element("p", {}, `${percent(fraction)} ${name} `, element("span.faint", {}, `of ${count(whole)} ${things}`)),
+    meter(fraction, colour),
+  ];
+}
+
+function outcomes({ learned, open_impressions, skipped }) {
+  const reasons = Object.entries(skipped).filter(([, number]) => number);
+  return [
+    ["shown", learned.impressions],
+    ["clicked", learned.clicks],
+    ["disliked", learned.dislikes],
+    ["window open", open_impressions],
+    ...reasons.map(([reason, number]) => [`skipped: ${reason.replaceAll("_", " ")}`, number]),
+  ].flatMap(([name, number]) => [element("dt", {}, name), element("dd", {}, count(number))]);
+}
+
+function letters({ dead_letters: total, latest_dead_letters: latest }) {
+  return [
+    element(total ? "b.bad" : "b", {}, count(total)),
+    !total && element("p.faint", {}, "Records that cannot be used are listed here, with the reason."),
+    ...latest.map(({ reason, topic, partition, offset }) =>
+      element("p", {}, `${reason} `, element("span.faint", {}, `${topic}, partition ${partition}, offset ${offset}`)),
+    ),
+  ];
+}
+
+let points = [];
+
+async function refresh() {
+  const readings = await json(`overview?after=${points.at(-1)?.at_ms ?? 0}`);
+  const { overview } = readings;
+  points = [...points, ...readings.points].slice(-MAX_POINTS);
+  fill("state", state(readings));
+  fill("charts", CHARTS.map((one) => chart(one, points)));
+  if (!overview) return;
+  fill("classes", [
+    ...share(overview.uniform_users, overview.users, "uniform", "users", "good"),
+    ...share(overview.frequent_items, overview.items, "frequent", "items", "other"),
+  ]);
+  fill("outcomes", outcomes(overview));
+  fill("letters", letters(overview));
+  if (overview.simulated) play();
+}
+
+for (;;) {
+  try {
+    if (!document.hidden) await refresh();
+  } catch (error) {
+    points = []; // a process that comes back counts from its own start
+    fill("state", [pill("bad", `no answer: ${error.message}`)]);
+  }
+  await new Promise((done) => setTimeout(done, 1000));
+}

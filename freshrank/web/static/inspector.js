@@ -1,0 +1,134 @@
+// One user's sequences and list. In the demo, the visitor reacts as that user.
+
+import { count, duration, element, fill, json, meter, percent } from "./page.js";
+
+const SHOWN = 10;
+const REFRESH_MS = 3000;
+const SEQUENCES = { clicks: "good", dislikes: "bad", unclicks: "faint" };
+
+const list = document.getElementById("list");
+const field = document.getElementById("user");
+let user = null;
+let playable = false;
+let places = []; // the items as they were last drawn
+let opened = null; // the item whose explanation is showing
+let asked = 0;
+
+const id = (name) => element("span.id", { title: name ?? "" }, name ?? "(name not kept)");
+const signed = (number) => (number < 0 ? "−" : "+") + Math.abs(number).toFixed(2);
+
+function table(heads, rows) {
+  const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
+  return rows.length > 0 && element("table", {}, row("th", heads), ...rows.map((cells) => row("td", cells)));
+}
+
+function why({ p_click, p_dislike, explored, explanation }) {
+  const { wide, attention } = explanation ?? { wide: [], attention: [] };
+  return element(
+    "div.why",
+    {},
+    element("p", {}, `Click ${percent(p_click)}, dislike ${percent(p_dislike)}.`, explored && " Placed here by chance, to explore."),
+    table(["log-odds from", "click", "dislike"], wide.map((one) => [one.feature, signed(one.click), signed(one.dislike)])),
+    table(["attended to", "among", "weight"], attention.map((one) => [id(one.item), one.sequence, percent(one.weight)])),
+  );
+}
+
+function movement({ item, explored }, place) {
+  const was = places.indexOf(item);
+  if (explored) return element("span.move.warn", {}, "exploring");
+  if (!places.length || was === place) return null;
+  if (was < 0) return element("span.move.other", {}, "new");
+  return element(`span.move.${was > place ? "good" : "faint"}`, {}, `${was > place ? "▲" : "▼"}${Math.abs(was - place)}`);
+}
+
+function entry(scored, place) {
+  const { item, score } = scored;
+  const details = why(scored);
+  details.hidden = item !== opened;
+  const toggle = () => {
+    opened = details.hidden ? item : null;
+    for (const other of list.querySelectorAll(".why")) other.hidden = other !== details || opened === null;
+  };
+  const button = (name, colour, onclick) => element(`button.${colour}`, { onclick, ariaLabel: `${name} ${item}` }, name);
+  const name = id(item);
+  name.classList.add("item");
+  const row = element(
+    "div.row",
+    {},
+    element("span.place", {}, `${place + 1}`),
+    name,
+    movement(scored, place),
+    meter(score, "good"),
+    element("span.score", {}, score.toFixed(3)),
+    button("Why", "faint", toggle),
+    playable && button("Click", "good", () => react("click", place)),
+    playable && button("Dislike", "bad", () => react("dislike", place)),
+  );
+  return element("li", {}, row, details);
+}
+
+function sequence(name, moments) {
+  const rows = moments.map(({ item, age_s }) => element("li", {}, id(item), element("span.faint", {}, duration(age_s))));
+  return element("div", { id: name }, element(`h3.${SEQUENCES[name]}`, {}, name), element("ol", {}, ...rows));
+}
+
+function facts(state) {
+  if (state.as_of === null) return ["no events yet"];
+  const variance = state.interval_variance;
+  return [
+    state.class.replace("_", "-"),
+    variance === null ? "interval variance: needs 4 clicks" : `interval variance ${variance < 100 ? variance.toFixed(2) : count(variance)} s²`,
+    `${count(state.blocked_items)} blocked`,
+  ];
+}
+
+async function show(first) {
+  const own = ++asked;
+  const path = `users/${encodeURIComponent(user)}`;
+  try {
+    await first;
+    const [state, ranked] = await Promise.all([json(path), json(`${path}/scores?explain=true`)]);
+    if (own !== asked) return; // a later request has overtaken this one
+    const items = ranked.items.slice(0, SHOWN);
+    fill("trouble", []);
+    fill("facts", [element("span.pill.other", {}, id(state.user)), ...facts(state).map((text) => element("span.pill.faint", {}, text))]);
+    fill("list", items.map(entry));
+    fill("sequences", Object.keys(SEQUENCES).map((name) => sequence(name, state[name])));
+    places = items.map(({ item }) => item);
+    if (!places.includes(opened)) opened = null;
+  } catch (error) {
+    if (own === asked) fill("trouble", [error.message]);
+  }
+}
+
+async function react(kind, place) {
+  if (list.ariaBusy) return; // these buttons belong to a list that is being replaced
+  list.ariaBusy = "true";
+  await show(json(`demo/${kind}`, { user, item: places[place], passed: places.slice(0, place) }));
+  list.ariaBusy = null;
+}
+
+function inspect(name) {
+  [user, places, opened, field.value] = [name, [], null, name];
+  for (const part of ["facts", "list", "sequences"]) fill(part, []);
+  if (!playable) fill("hint", []);
+  show();
+}
+
+export function play() {
+  if (playable) return;
+  playable = true;
+  fill("hint", ["Play this user: click or dislike an item, and watch the list change. Or look at a made-up one, such as user-007."]);
+  inspect(user ?? "you");
+}
+
+document.getElementById("find").onsubmit = (event) => {
+  event.preventDefault();
+  inspect(field.value);
+};
+
+// Nothing moves while it is being pointed at, read or tabbed through.
+setInterval(() => {
+  const inUse = opened !== null || list.ariaBusy || document.querySelector(":is(#list, #sequences):hover, #list :focus-visible");
+  if (user !== null && !inUse && !document.hidden) show();
+}, REFRESH_MS);

@@ -1,0 +1,45 @@
+"""One thread for all that touches a shell's state, so that a request never races with learning."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from freshrank.web.replies import RefusalError
+
+MAX_WAITING = 64
+MAX_WAIT_S = 2.0
+
+Result = TypeVar("Result")
+
+
+class Turn:
+    """Jobs run one at a time, in the order asked. While the shell waits for Kafka it has no job
+    here, so a request waits for neither a fetch nor a commit."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "turn")
+        self._visitors = 0
+
+    async def take(self, job: Callable[[], Result]) -> Result:
+        """For the shell's own work, which is never refused."""
+        return await asyncio.wrap_future(self._thread.submit(job))
+
+    async def visit(self, job: Callable[[], Result]) -> Result:
+        """For a request, which is refused rather than left to queue."""
+        if self._visitors >= MAX_WAITING:
+            raise RefusalError(503, f"{MAX_WAITING} requests are already waiting for this worker")
+        self._visitors += 1
+        try:
+            queued = self._thread.submit(job)
+            outcome = asyncio.wrap_future(queued)
+            await asyncio.wait([outcome], timeout=MAX_WAIT_S)
+            if queued.cancel():  # a job that has begun cannot be cancelled
+                raise RefusalError(503, f"this worker has been busy for over {MAX_WAIT_S:g} s")
+            return await outcome
+        finally:
+            self._visitors -= 1
+
+    async def wait(self) -> None:
+        """Until every job asked for so far is over."""
+        await self.take(lambda: None)

@@ -1,0 +1,67 @@
+"""The operations for probes, Prometheus and the dashboard."""
+
+import asyncio
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from freshrank.web.backend import Backend
+from freshrank.web.meters import Point
+from freshrank.web.operations import Operation, Parameter
+from freshrank.web.overview import Overview
+from freshrank.web.replies import RefusalError, reply
+
+PROBES = "/health/live", "/health/ready"
+_AFTER = Parameter("after", "query", "integer", "Only the points later than this `at_ms`.")
+
+
+class Health(msgspec.Struct):
+    status: str
+
+
+class Readings(msgspec.Struct):
+    """`age_s` is the time since `overview` was read; it grows while Kafka is out of reach."""
+
+    overview: Overview | None
+    age_s: float
+    unready: str | None
+    points: list[Point]
+
+
+def operations(backend: Backend) -> list[Operation]:
+    meters = backend.meters
+
+    async def live(_: web.Request) -> web.Response:
+        """Whether the process runs.
+
+        A role that fails or stalls ends the process, so answering at all is the test.
+        """
+        return reply(Health("live"))
+
+    async def ready(_: web.Request) -> web.Response:
+        """Whether the state is restored. A standby is ready."""
+        if cause := backend.unready():
+            raise RefusalError(503, cause)
+        return reply(Health("ready"))
+
+    async def metrics(_: web.Request) -> web.Response:
+        """Metrics in Prometheus's text format."""
+        text = await asyncio.to_thread(generate_latest, meters.registry)
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def overview(request: web.Request) -> web.Response:
+        """The dashboard's figures and curves."""
+        try:
+            after = int(request.query.get("after", 0))
+        except ValueError as error:
+            raise RefusalError(400, "`after` must be a whole number") from error
+        points = [point for point in meters.points.copy() if point.at_ms > after]
+        return reply(Readings(meters.overview, meters.age_s, backend.unready(), points))
+
+    return [
+        Operation(PROBES[0], live, Health, public=True),
+        Operation(PROBES[1], ready, Health, refusals={503: "Not yet, and why."}, public=True),
+        Operation("/metrics", metrics, None),
+        Operation("/overview", overview, Readings, None, [_AFTER], {400: "`after` is malformed."}),
+    ]

@@ -1,0 +1,72 @@
+import asyncio
+from contextlib import contextmanager, suppress
+from threading import Thread
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from freshrank.config import load_settings
+from freshrank.demo import REACTION_MS, in_process, play
+from freshrank.demo_web import Playground
+from freshrank.messages import ItemUpdate
+from freshrank.models.options import DeepOptions, WideOptions
+from freshrank.simulation import Feed
+from freshrank.web.listening import listen, url_of
+from tests.web.calls import MARKUP
+
+SMALL = {
+    "learned_retrieval": False,
+    "max_items": 4096,
+    "wide": WideOptions(rows=1 << 20),
+    "deep": DeepOptions(counter_rows=1 << 16, embedding_rows=1 << 12),
+}
+
+
+@contextmanager
+def _site(rounds, **given):
+    settings = load_settings(**{"model": "ftrl", "http_port": 0, **SMALL, **given})
+    with in_process(settings) as service, listen(settings) as listener:
+        feed = Feed(0, users=30, items=200, reaction_ms=REACTION_MS, turnover=0)
+        list(play(feed, service, rounds, 30))
+        updates = [ItemUpdate("gone", removed=True), ItemUpdate(MARKUP, {MARKUP: MARKUP})]
+        service.describe(updates, [])
+        loop = asyncio.new_event_loop()
+        # No more rounds are played, so nothing changes but what a test changes.
+        task = loop.create_task(Playground(service).serve(listener, iter(())))
+        thread = Thread(target=loop.run_until_complete, args=[asyncio.wait([task])])
+        thread.start()
+        try:
+            yield url_of(listener), feed, service
+        finally:
+            loop.call_soon_threadsafe(task.cancel)
+            thread.join()
+            loop.close()
+            with suppress(asyncio.CancelledError):
+                task.result()
+
+
+@pytest.fixture(scope="session")
+def make_site():
+    """A real server over the embedded shell: its address, its feed and its service."""
+    return _site
+
+
+@pytest.fixture
+def browser(chromium):
+    program, *flags = chromium
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        own = [flag for flag in flags if not flag.startswith("--user-data-dir")]  # it makes one
+        yield playwright.chromium.launch(executable_path=program, args=own)
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test on a script error, a breach of the policy, or a call to another host."""
+    page, problems = browser.new_page(viewport={"width": 1360, "height": 800}), []
+    page.on("pageerror", problems.append)
+    page.on("console", lambda note: "Policy" in note.text and problems.append(note.text))
+    page.on("request", lambda sent: "//127.0.0.1:" in sent.url or problems.append(sent.url))
+    yield page
+    page.close()
+    assert not problems

@@ -1,0 +1,34 @@
+import msgspec
+import pytest
+from prometheus_client import generate_latest
+
+from freshrank.core.progress import Learned, Tally
+from freshrank.core.queue import ScoringQueue
+from freshrank.events import CLICK, DISLIKE, IMPRESSION, Events
+from tests.web.calls import samples
+
+
+def test_a_counter_does_not_fall_at_a_rollback(make_site):
+    with make_site(1) as (_, _, service):
+        meters = service.meters
+        for clicks in (100, 40, 45):
+            meters.record(msgspec.structs.replace(meters.overview, learned=Learned(0, clicks, 0)))
+        found = samples(generate_latest(meters.registry).decode())
+    assert found["freshrank_learned_total.click"] == 105
+
+
+def test_calibration_is_predicted_over_observed_and_forgets():
+    tally = Tally()
+    tally.calibrate(100, [20.0, 1.0], [10, 0])
+    assert tally.calibration() == {"click": 2}
+    tally.calibrate(100_000, [9000.0, 50.0], [9000, 100])
+    assert tally.calibration() == pytest.approx({"click": 1, "dislike": 0.5}, abs=1e-5)
+
+
+def test_freshness_counts_from_the_oldest_unanswered_feedback():
+    queue = ScoringQueue([], 60)
+    queue.note(IMPRESSION, Events.of(IMPRESSION, ["ann", "bob"], ["a", "a"], 0), 0)
+    for kind, sent_ms in ((CLICK, 5), (CLICK, 6), (DISLIKE, 7), (DISLIKE, 8)):
+        queue.note(kind, Events.of(kind, ["ann"], ["a"], 0), 0, {"ann": sent_ms})
+    assert queue.served(["ann", "bob"], 1) == [5]
+    assert queue.served(["ann"], 2) == []
