@@ -21,10 +21,12 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 
 # Pins whatever pyproject.toml has gained, for every platform, and keeps the other pins.
+# A package that resolves twice keeps its lower version, which the oldest Python can install.
 constraints: | $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file constraints.txt
-	sed -i.bak 's/ ;.*//' constraints.txt && rm constraints.txt.bak
+	awk '{ split($$1, pin, "==") } !seen[pin[1]]++ { print $$1 }' constraints.txt > constraints.new
+	mv constraints.new constraints.txt
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
