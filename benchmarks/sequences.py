@@ -1,6 +1,6 @@
 """DFN against Wide & Deep on a SIMULATED log, where feedback follows what a user just did.
 
-    python benchmarks/sequences.py [--rows 120000] [--seeds 1] [--only dfn]
+    python benchmarks/sequences.py [--rows 60000] [--seeds 1] [--only dfn]
 
 Users have no lasting taste, so their ids say nothing. They click the topics of their latest
 clicks and dislike those of their latest dislikes. They tire of a topic that they have skipped,
@@ -76,7 +76,7 @@ def compare(rows: int, seed: int, variants: list[str]) -> dict[str, list[float]]
         log = read_log(Path(folder, "log.csv"))
         items = read_attributes(Path(folder, "items.csv"), "item")
     for name in variants:
-        settings = load_settings(window="10s", seed=seed, **VARIANTS[name])
+        settings = load_settings(window="10s", seed=seed, learned_retrieval=False, **VARIANTS[name])
         predictions[name] = np.array(replay(settings, log, items, {}).scores[:2])
 
     half, results = slice(rows // 2, None), {}
@@ -92,7 +92,7 @@ def compare(rows: int, seed: int, variants: list[str]) -> dict[str, list[float]]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=120_000)
+    parser.add_argument("--rows", type=int, default=60_000)
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--only", action="append", choices=VARIANTS)
     args = parser.parse_args()
