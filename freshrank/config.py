@@ -132,7 +132,7 @@ class Settings(BaseSettings):
     preset: Preset = "cpu"
     """The models' sizes: `cpu`, or `paper` for those in the DFN and UniRec papers. Explicit
     settings win over it."""
-    model: ModelName = "wide-deep"
+    model: ModelName = "dfn"
     """The ranker: `ftrl`, `wide-deep` or `dfn`."""
     device: DeviceName = "auto"
     """Where the trainer runs torch: `auto`, `cpu` or `cuda`. Workers score on the CPU."""
