@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 
+from freshrank.columns import concat
 from freshrank.core.partition import Partition
 from freshrank.events import IMPRESSION, Events, key_of
 from freshrank.examples import NO_VIEW, Examples, Step
@@ -97,3 +98,11 @@ def test_merging_and_cutting_examples_keeps_each_step_with_its_view_and_name(new
     cut = merged.between(2, 4)
     assert (owners(cut), len(cut.views.facts)) == ([bob, ann], 2)
     assert sorted(cut.item_names.values()) == ["ann-2", "bob-1"]
+
+
+def test_users_of_several_partitions_ranked_together_each_keep_their_own_exclusions(feed):
+    feed.dislike("ann", "a", at=0)
+    feed.dislike("bob", "b", at=0)
+    feed.advance_to(1)
+    excluded = concat([feed.partition.present([user]) for user in ("ann", "bob")]).excluded
+    assert [excluded.row(row).tolist() for row in (0, 1)] == [[key_of("a")], [key_of("b")]]
