@@ -47,7 +47,10 @@ def save(trainer: Trainer, url: str) -> str:
     knowledge, snapshot = trainer.knowledge, trainer.snapshot()
     manifest = Manifest(FORMAT, knowledge.shape, knowledge.version, trainer.tally)
     described = {"manifest": np.frombuffer(msgspec.json.encode(manifest), np.uint8)}
-    content = safetensors.numpy.save(snapshot | described)
+    return write(safetensors.numpy.save(snapshot | described), url)
+
+
+def write(content: bytes, url: str) -> str:
     system, path = locate(url)
     try:
         system.makedirs(path.rpartition("/")[0], exist_ok=True)
@@ -68,6 +71,12 @@ def save(trainer: Trainer, url: str) -> str:
 
 def read(trainer: Trainer, url: str, checksum: str) -> Checkpoint:
     """A checkpoint that is whole, and that fits this trainer."""
+    found = load(url, checksum)
+    trainer.knowledge.check_shape(found.manifest.shape, f"the checkpoint {url}")
+    return found
+
+
+def load(url: str, checksum: str) -> Checkpoint:
     system, path = locate(url)
     try:
         content = system.cat_file(path)
@@ -79,7 +88,6 @@ def read(trainer: Trainer, url: str, checksum: str) -> Checkpoint:
     snapshot = safetensors.numpy.load(content)
     manifest = msgspec.json.decode(snapshot["manifest"].tobytes(), type=Manifest)
     check_format(manifest.format, f"the checkpoint {url}")
-    trainer.knowledge.check_shape(manifest.shape, f"the checkpoint {url}")
     return Checkpoint(manifest, snapshot)
 
 

@@ -16,8 +16,8 @@ from freshrank.state.join import SKIP_REASONS, Joined, Timing, join
 from freshrank.state.store import Store
 
 USER_PREFIX = b"user:"
-_PROGRESS_KEY = b"progress"
 _PREVIEWED_ROWS = 1000
+PROGRESS_KEY = b"progress"
 
 
 class Progress(msgspec.Struct):
@@ -31,6 +31,12 @@ class Progress(msgspec.Struct):
     variances: bytes = bytes(uniformity.HISTOGRAM.itemsize)
 
 
+def stored_progress(store: Store, number: int = 0) -> Progress:
+    if stored := store.get(PROGRESS_KEY):
+        return msgspec.msgpack.decode(stored, type=Progress)
+    return Progress(next_serial=number << SERIAL_BITS)
+
+
 class Partition:
     """Changes go to `store.uncommitted`; the shell decides when they are committed."""
 
@@ -38,12 +44,7 @@ class Partition:
         self._store = store
         self._settings = settings
         self._max_users = max(settings.max_users // of, 1)
-        stored = store.get(_PROGRESS_KEY)
-        self.progress = (
-            msgspec.msgpack.decode(stored, type=Progress)
-            if stored
-            else Progress(next_serial=number << SERIAL_BITS)
-        )
+        self.progress = stored_progress(store, number)
         names, heads = self._committed_heads()
         self._due: dict[str, int] = {}
         self._timers: list[tuple[int, str]] = []
@@ -73,7 +74,7 @@ class Partition:
         self._store.uncommitted.update(zip(store_keys, joined.records.to_words(), strict=True))
         if progress.users > self._max_users:
             self._evict_idlest()
-        self._store.uncommitted[_PROGRESS_KEY] = msgspec.msgpack.encode(progress)
+        self._store.uncommitted[PROGRESS_KEY] = msgspec.msgpack.encode(progress)
 
         item_names, items = _distinct(events.item_names, events.rows["item"])
         return Examples(
@@ -112,7 +113,7 @@ class Partition:
         for user in users:
             self._due.pop(user, None)
         self._store.uncommitted |= dict.fromkeys(keys)
-        self._store.uncommitted[_PROGRESS_KEY] = msgspec.msgpack.encode(progress)
+        self._store.uncommitted[PROGRESS_KEY] = msgspec.msgpack.encode(progress)
         return Examples.none(self._settings.history)._replace(steps=steps)
 
     def _load(self, names: Sequence[str]) -> tuple[list[bytes], Ragged]:

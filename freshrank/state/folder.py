@@ -13,7 +13,10 @@ REPLAYS = "replays"  # the owner of a folder that `replay --state` wrote
 
 @contextmanager
 def claim(folder: Path, owner: str) -> Iterator[Path]:
-    """Lock the folder, and refuse it if it holds the state of any other owner."""
+    """Lock the folder, and refuse it if it holds the state of any other owner.
+
+    A replay's folder is let through for anyone, who may then `adopt` it.
+    """
     folder = folder.absolute()
     lock, label = FileLock(folder / "lock", timeout=0), folder / "owner"
     try:
@@ -28,10 +31,19 @@ def claim(folder: Path, owner: str) -> Iterator[Path]:
     try:
         if not label.exists():
             label.write_text(owner, encoding="utf-8")
-        if (found := label.read_text(encoding="utf-8")) != owner:
+        if (found := label.read_text(encoding="utf-8")) not in (owner, REPLAYS):
             raise FreshrankError(
                 f"{folder} holds the state of {found}, not of {owner}; choose another --state"
             )
         yield folder
     finally:
         lock.release()
+
+
+def holds_replay(folder: Path) -> bool:
+    return (folder / "owner").read_text(encoding="utf-8") == REPLAYS
+
+
+def adopt(folder: Path, owner: str) -> None:
+    (folder / "owner.new").write_text(owner, encoding="utf-8")
+    (folder / "owner.new").replace(folder / "owner")

@@ -14,12 +14,13 @@ from freshrank.embedded import Embedded, as_events
 from freshrank.events import CLICK, IMPRESSION
 from freshrank.messages import Feedback, Impression
 from freshrank.questions import Rank
-from freshrank.state.folder import claim
+from freshrank.state.folder import adopt, claim, holds_replay
 from freshrank.streams.faust_driver import Role, run_role
 from freshrank.streams.intake import require_mapped
 from freshrank.streams.serving import Process
 from freshrank.streams.topics import Layout, ensure_topics
 from freshrank.streams.trainer import TrainerRole
+from freshrank.streams.warm_start import warm_start
 from freshrank.streams.worker import Worker
 from freshrank.web.listening import listen, url_of
 from freshrank.web.meters import Meters
@@ -31,11 +32,14 @@ _log = logging.getLogger(__name__)
 def run(settings: Settings, state: Path) -> None:
     require_mapped(settings)
     layout = ensure_topics(settings)
-    owner = f"the Kafka topic {layout.topics.changelog} with id {layout.deployment}"
-    with claim(state, owner) as folder, listen(settings) as listener:
+    with claim(state, _owner(layout)) as folder, listen(settings) as listener:
         _log.info("Starting (role %s) on %s.", settings.role, settings.kafka)
         asyncio.run(_serve(settings, layout, folder, listener))
     _log.info("Stopped.")
+
+
+def _owner(layout: Layout) -> str:
+    return f"the Kafka topic {layout.topics.changelog} with id {layout.deployment}"
 
 
 async def _serve(settings: Settings, layout: Layout, folder: Path, listener: socket.socket) -> None:
@@ -45,6 +49,9 @@ async def _serve(settings: Settings, layout: Layout, folder: Path, listener: soc
     process = Process(settings, layout, meters)
     async with serving(process, settings, listener):
         _log.info("HTTP on %s", url_of(listener))
+        if holds_replay(folder):  # first of all, to be ahead of processes started with this one
+            await warm_start(settings, layout, folder)
+            adopt(folder, _owner(layout))
         await asyncio.to_thread(_compile_kernels, settings)
         if settings.role != "trainer":
             process.roles.append(Worker(settings, layout, folder, meters))

@@ -9,10 +9,11 @@ from freshrank.config import Settings
 from freshrank.core.progress import Cursor, Tally
 from freshrank.formats import decode
 from freshrank.streams.reading import read
-from freshrank.streams.topics import Topics
+from freshrank.streams.topics import KafkaUnavailableError, Topics
 
 TRAINER_KEY, PAUSE_KEY, ROLLBACK_KEY = b"trainer", b"pause", b"rollback"
 ROUTER_KEY = b"router"
+SEED_KEY = b"warm-start"  # while one is under way, also in every partition of the changelog
 _PARTITION_KEY = b"partition-"
 _ALIVE_SESSIONS = 2
 
@@ -99,6 +100,26 @@ class TrainerReport(Report):
     rollback_error: str = ""
 
 
+class Seed(Report):
+    """A warm start."""
+
+    replay: str  # the same for every copy of its folder
+    by: str
+    done: bool = False
+
+    def may_follow(self, found: "Seed | None", settings: Settings) -> bool:
+        """One that was cut short is taken up by its own process at once, by a copy after a wait."""
+        if found is None:
+            return True
+        is_free = found.by == self.by or not found.is_recent(settings)
+        return is_free and found.replay == self.replay and not found.done
+
+
+class WarmStartPendingError(KafkaUnavailableError):
+    def __init__(self, by: str) -> None:
+        super().__init__(f"waiting for the warm start from {by}; if it has stopped, start it again")
+
+
 class Pause(msgspec.Struct):
     format: int
     paused: bool
@@ -119,12 +140,15 @@ class Control:
     router: RouterReport | None = None
     paused: bool = False
     rollback: Rollback | None = None
+    seed: Seed | None = None
 
     def note(self, topic: str, key: bytes | None, value: bytes | None) -> None:
         if key == TRAINER_KEY:
             self.trainer = decode(value, TrainerReport, topic)
         elif key == ROUTER_KEY:
             self.router = decode(value, RouterReport, topic)
+        elif key == SEED_KEY:
+            self.seed = decode(value, Seed, topic) if value else None
         elif key == PAUSE_KEY:
             self.paused = decode(value, Pause, topic).paused
         elif key == ROLLBACK_KEY:

@@ -38,7 +38,7 @@ class Publisher:
         self._shelf = shelf
         self._trainer = trainer
         self._gate = Gate(settings)
-        name = layout.topics.name("trainer")
+        name = layout.topics.trainer_id
         self._writer = Writer(settings, name, layout.topics.trainers, _TRANSACTION_TIMEOUT_S)
         self._bytes_until_snapshot = 0
 

@@ -58,15 +58,15 @@ class Shard:
     @classmethod
     async def open(cls, settings: Settings, layout: Layout, number: int, folder: Path) -> Self:
         topics = layout.topics
-        writer = Writer(
-            settings, topics.name(f"worker-{number}"), topics.workers, _TRANSACTION_TIMEOUT_S
-        )
+        writer = Writer(settings, topics.worker_id(number), topics.workers, _TRANSACTION_TIMEOUT_S)
         store = None
         try:
             await writer.fence()
             store = await changelog.restore(
                 settings, topics.changelog, number, folder / f"partition-{number}"
             )
+            if by := store.get(control.SEED_KEY):
+                raise control.WarmStartPendingError(by.decode())
             return await asyncio.to_thread(cls, settings, layout, number, writer, store)
         except BaseException:
             await writer.close()

@@ -72,6 +72,8 @@ class Term:
         await self._commands.start()
         async for records in self._commands.catch_up(past_open_transactions=True):
             self._read_control(records)
+        if (seed := self._control.seed) and not seed.done:
+            raise control.WarmStartPendingError(seed.by)
         last = self._control.trainer
         cursors = await self._publisher.resume(last)
         self._backlog = Backlog(cursors, self._settings.settle.seconds)

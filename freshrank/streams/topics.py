@@ -80,6 +80,14 @@ class Topics:
         """Any other name in this deployment, such as a group id or a transactional id."""
         return self.prefix + base
 
+    def worker_id(self, number: int) -> str:
+        """The transactional id of a partition's owner."""
+        return self.name(f"worker-{number}")
+
+    @property
+    def trainer_id(self) -> str:
+        return self.name("trainer")
+
     @property
     def workers(self) -> str:
         """The workers' consumer group."""
