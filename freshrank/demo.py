@@ -91,19 +91,21 @@ class InProcess:
             self.engine.update_users(users)
 
     def deliver(self, activity: Activity, until_ms: int) -> None:
-        self._now_ms, started_ms = until_ms, 1000 * time.time()
+        self._now_ms = until_ms
+        # Until the first labels are in, the time goes to loading kernels, so it is not measured.
+        started_ms = [1000 * time.time()] if self.engine.trainer.tally.learned.events else []
         sources = [
             as_events(IMPRESSION, activity.impressions),
             as_events(CLICK, activity.clicks),
             as_events(DISLIKE, activity.dislikes),
         ]
         self.engine.merge_and_apply(sources, until_ms - 1)
-        self.meters.window_to_weights.stop([started_ms])
+        self.meters.window_to_weights.stop(started_ms)
         # The same users as a worker would score.
         users = {str(feedback.user) for feedback in [*activity.clicks, *activity.dislikes]}
         users |= {str(shown.user) for shown in activity.impressions} - self.lists.keys()
         self.lists |= {ranking.user: ranking for ranking in self.engine.rank(sorted(users))}
-        self.meters.feedback_to_list.stop([started_ms])
+        self.meters.feedback_to_list.stop(started_ms)
         self.meters.record(self._overview())
 
     def list_as_of(self, user: str, ts: int) -> Ranking:

@@ -20,8 +20,6 @@ from freshrank.web.replies import reply
 from freshrank.web.server import serving
 from freshrank.web.turn import Turn
 
-_VISITORS = 30  # in a round, which a visitor's click may have to wait for
-
 
 class Reaction(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The user passed over the items in `passed`, and then reacted to `item`."""
@@ -91,11 +89,11 @@ class Playground:
         return reply(await self._turn.visit(deliver))
 
 
-def serve(feed: Feed, service: InProcess, listener: socket.socket) -> None:
+def serve(feed: Feed, service: InProcess, visitors: int, listener: socket.socket) -> None:
     """Until Ctrl-C or SIGTERM."""
 
     async def until_stopped() -> None:
-        rounds = play(feed, service, sys.maxsize, _VISITORS)
+        rounds = play(feed, service, sys.maxsize, visitors)
         running = asyncio.create_task(Playground(service).serve(listener, rounds))
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, running.cancel)

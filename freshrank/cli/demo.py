@@ -70,7 +70,7 @@ def demo(
         _print_story(dislike_top_item(service))
         if listener and isinstance(service, InProcess):
             out.print(f"\nThe feed goes on. Play a user at {url_of(listener)} (Ctrl-C stops).")
-            demo_web.serve(feed, service, listener)
+            demo_web.serve(feed, service, _VISITORS, listener)
 
 
 def _print_rates(done: int, group: "list[Rates]") -> None:

@@ -8,7 +8,6 @@ from contextlib import suppress
 import msgspec
 
 from freshrank.config import Settings
-from freshrank.errors import FreshrankError
 from freshrank.streams.control import Control, now_ms
 from freshrank.streams.fetching import Follower
 from freshrank.streams.status import input_places, status_of
@@ -18,7 +17,7 @@ from freshrank.web.meters import Meters
 from freshrank.web.overview import Letter, Overview
 
 _INTERVAL_S = 1.0
-_LETTERS, _LETTERS_INTERVAL_S = 5, 10.0
+_LETTERS, _LETTERS_INTERVAL_S, _LETTERS_WAIT_S = 5, 10.0, 5.0
 _log = logging.getLogger(__name__)
 
 
@@ -36,7 +35,7 @@ class Observer:
             try:
                 async with Follower(self._settings, self._layout.topics.control) as follower:
                     await self._follow(follower)
-            except (*KAFKA_TROUBLE, FreshrankError) as trouble:
+            except Exception as trouble:  # watching must neither stop the roles nor end unseen
                 _log.warning("Cannot read the deployment's status: %r", trouble)
                 await asyncio.sleep(RETRY_S)
 
@@ -53,7 +52,8 @@ class Observer:
             overview = self._overview(await follower.offset_ranges(places))
             self._meters.record(overview)
             if overview.dead_letters != letters_seen and time.monotonic() >= letters_after:
-                self._letters = await self._latest_letters()
+                with suppress(*KAFKA_TROUBLE):  # a login may be allowed only to write them
+                    self._letters = await asyncio.wait_for(self._latest_letters(), _LETTERS_WAIT_S)
                 letters_seen = overview.dead_letters
                 letters_after = time.monotonic() + _LETTERS_INTERVAL_S
             await asyncio.sleep(_INTERVAL_S)

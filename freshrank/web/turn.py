@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from freshrank.web.replies import RefusalError
 
 MAX_WAITING = 64
 MAX_WAIT_S = 2.0
+MAX_AHEAD = 8  # requests that a step of the shell may have to wait for, so that no flood starves it
 
 Result = TypeVar("Result")
 
@@ -19,6 +20,7 @@ class Turn:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "turn")
+        self._places = asyncio.Semaphore(MAX_AHEAD)
         self._visitors = 0
 
     async def take(self, job: Callable[[], Result]) -> Result:
@@ -30,13 +32,16 @@ class Turn:
         if self._visitors >= MAX_WAITING:
             raise RefusalError(503, f"{MAX_WAITING} requests are already waiting for this worker")
         self._visitors += 1
+        queued: Future[Result] | None = None
         try:
-            queued = self._thread.submit(job)
-            outcome = asyncio.wrap_future(queued)
-            await asyncio.wait([outcome], timeout=MAX_WAIT_S)
-            if queued.cancel():  # a job that has begun cannot be cancelled
-                raise RefusalError(503, f"this worker has been busy for over {MAX_WAIT_S:g} s")
-            return await outcome
+            async with asyncio.timeout(MAX_WAIT_S), self._places:
+                queued = self._thread.submit(job)
+                return await asyncio.wrap_future(queued)
+        except TimeoutError:
+            if queued is None or queued.cancel():
+                busy = f"this worker has been busy for over {MAX_WAIT_S:g} s"
+                raise RefusalError(503, busy) from None
+            return await asyncio.wrap_future(queued)  # it has begun, so it may as well be used
         finally:
             self._visitors -= 1
 

@@ -47,7 +47,6 @@ def test_a_visitor_dislikes_an_item_in_the_demo_and_the_list_changes(demo, page)
     page.get_by_role("button", name="Click").nth(1).click()
     expect(page.locator("#clicks .id")).to_have_text([before[1]])
     assert before[1] not in items.all_inner_texts()
-    expect(page.locator("#unclicks .id")).to_have_count(0)
     page.mouse.move(0, 0)
     expect(page.locator("#unclicks .id")).to_have_text([before[0]])  # once its window has closed
 

@@ -27,6 +27,26 @@ def test_requests_wait_for_the_shell_and_are_refused_past_the_limits(monkeypatch
     assert done == ["afterwards"]
 
 
+def test_a_flood_of_requests_cannot_starve_the_shell():
+    done, release = [], Event()
+
+    def request():
+        release.wait()
+        done.append("request")
+
+    async def flood():
+        one = turn.Turn()
+        jobs = asyncio.gather(
+            *(one.visit(request) for _ in range(40)), one.take(lambda: done.append("shell"))
+        )
+        await asyncio.sleep(0)
+        release.set()
+        await jobs
+
+    asyncio.run(flood())
+    assert (done.index("shell"), len(done)) == (turn.MAX_AHEAD, 41)
+
+
 def test_a_request_that_has_begun_is_finished_and_its_error_is_its_own(monkeypatch):
     monkeypatch.setattr(turn, "MAX_WAIT_S", 0.2)
 

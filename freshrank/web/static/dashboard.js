@@ -15,7 +15,7 @@ function throughput(point, index, points) {
 }
 
 const curve = (field, colour) => [{ colour, read: (point) => point[field] }];
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 }).format;
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
 const CHARTS = [
   { title: "Throughput", note: "events learned a second", format: compact, series: [{ colour: "good", read: throughput }] },
   { title: "Lag", note: "records in Kafka that are not yet applied", format: compact, series: curve("lag", "other") },
