@@ -13,7 +13,9 @@ demo: install
 	$(BIN)/freshrank demo
 
 test: .venv/.installed-dev .venv/.kernels
-	$(BIN)/python -m pytest
+	@$(BIN)/python -m compileall -q freshrank
+	@$(BIN)/freshrank demo --rounds 4 --no-serve >/dev/null  # compiles the kernels once for all
+	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -78,7 +78,8 @@ def concat(parts: Sequence[Columns]) -> Columns:
         return parts[0]
     if isinstance(first, Ragged):
         sizes = np.concatenate([part.sizes for part in others])
-        return cast(Columns, Ragged.sized(sizes, np.concatenate([part.values for part in others])))
+        values = [part.values[part.starts[0] : part.starts[-1]] for part in others]
+        return cast(Columns, Ragged.sized(sizes, np.concatenate(values)))
     if isinstance(first, tuple):
         return cast(Columns, type(first)(*map(concat, zip(*others, strict=True))))
     if first.dtype.names:  # numpy would copy records field by field

@@ -1,6 +1,8 @@
 """`freshrank run`."""
 
 import logging
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -46,6 +48,9 @@ def run(
     # These log every retry, and every record of an abandoned transaction. The roles say it once.
     for noisy in ("aiokafka", "asyncio"):
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
+
+    for number in (signal.SIGINT, signal.SIGTERM):  # until the roles start, nothing needs saving
+        signal.signal(number, lambda *_: sys.exit(0))
 
     from freshrank.streams.app import run as run_app
 

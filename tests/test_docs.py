@@ -1,0 +1,96 @@
+"""The manual's commands and examples, run as they are written."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+from typer.main import get_command
+
+from freshrank.broker import free_port
+from freshrank.cli import app
+from freshrank.decoding import EventBuilder, decode_event, decode_item
+from freshrank.events import CLICK, DISLIKE, IMPRESSION, PROFILE
+from freshrank.messages import DeadLetter, ItemStats, Ranking
+from freshrank.streams.status import Status
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def text(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", text(name), re.DOTALL)
+
+
+def test_the_quickstart_and_the_client_example_run(deployment):
+    port = free_port()
+    environment = deployment.environment()
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
+
+    def run(*command):
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    offline, live = blocks("quickstart.md", "sh")
+    assert "2,000 rows" in run("sh", "-ec", offline)
+    deployment.start(http_port=port)
+    printed = run("sh", "-ec", live.replace("8080", str(port)))
+    assert "u1 (model" in printed
+    assert '"items"' in printed
+
+    (example,) = blocks("events.md", "python")
+    assert "story-" in run(sys.executable, "-c", example)
+
+
+def test_the_example_messages_are_what_the_code_reads_and_writes():
+    examples = re.findall(r"^\| `([a-z-]+)` \| `(\{.*\})` \|$", text("events.md"), re.MULTILINE)
+    kinds = {"impressions": IMPRESSION, "clicks": CLICK, "dislikes": DISLIKE, "users": PROFILE}
+    written = {"scores": Ranking, "item-stats": ItemStats, "dead-letters": DeadLetter}
+    assert {topic for topic, _ in examples} == {*kinds, *written, "items"}
+    for topic, example in examples:
+        raw = example.encode()
+        if topic in kinds:
+            builder = EventBuilder(kinds[topic])
+            builder.add(decode_event(kinds[topic], None, raw), 0, 1767225609000)
+            assert len(builder.build().rows)
+        elif topic in written:
+            assert msgspec.json.encode(msgspec.json.decode(raw, type=written[topic])) == raw
+        else:
+            assert decode_item(None, raw).item == "a"
+
+
+@every_page
+def test_every_command_and_flag_that_a_page_shows_exists(page):
+    commands = get_command(app).commands
+    for name, rest in re.findall(
+        r"(?:^|`|\$ )freshrank ([a-z]+)([^`#|\n]*)", page.read_text(), re.M
+    ):
+        if name in commands or "--" in rest:
+            known = {
+                flag for one in commands[name].params for flag in one.opts + one.secondary_opts
+            }
+            assert set(re.findall(r"--[a-z-]+", rest)) <= known, f"freshrank {name}{rest}"
+
+
+@every_page
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings}
+
+
+def test_every_command_and_status_field_is_documented():
+    for name in [*get_command(app).commands, *Status.__struct_fields__]:
+        assert re.search(rf"`{name}[` ]", text("cli.md")), name
