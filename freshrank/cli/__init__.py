@@ -4,7 +4,19 @@ import sys
 
 import typer
 
-from freshrank.cli import broker, demo, feed, init, operate, replay, run, scores, send, status
+from freshrank.cli import (
+    broker,
+    demo,
+    feed,
+    init,
+    operate,
+    replay,
+    run,
+    scores,
+    send,
+    status,
+    validate,
+)
 from freshrank.cli.output import printable
 from freshrank.errors import FreshrankError
 
@@ -18,6 +30,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     init.init,
+    validate.validate,
     replay.replay,
     broker.broker,
     run.run,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import msgspec
 from aiokafka import ConsumerRecord
@@ -12,7 +12,7 @@ from aiokafka import ConsumerRecord
 from freshrank.config import Settings
 from freshrank.decoding import BadRecordError, checked, decode_event, decode_item, received_ms
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, PROFILE
-from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
+from freshrank.messages import MAX_MESSAGE_BYTES, Feedback, Impression, ItemUpdate, UserUpdate
 from freshrank.sources.options import Mapping, Section, several
 from freshrank.sources.paths import Path
 from freshrank.sources.payloads import Payloads
@@ -42,6 +42,16 @@ class Translated(NamedTuple):
 
     section: Section
     message: Message
+    encoded: bytes
+
+    @classmethod
+    def of(cls, section: Section, message: Message) -> Self:
+        encoded = msgspec.json.encode(message)
+        if len(encoded) > MAX_MESSAGE_BYTES:
+            raise BadRecordError(
+                f"the mapped message has {len(encoded)} bytes; the limit is {MAX_MESSAGE_BYTES}"
+            )
+        return cls(section, message, encoded)
 
 
 class Translator:
@@ -49,6 +59,7 @@ class Translator:
 
     def __init__(self, settings: Settings, own: Topics) -> None:
         self._native = {getattr(own, section): section for section in _KINDS}
+        self._own_items = own.items
         self._payloads = Payloads(settings.registry)
         self._readers = [_Reader(mapping) for mapping in settings.sources.mappings()]
         self._mapped = {
@@ -58,6 +69,7 @@ class Translator:
 
     @property
     def topics(self) -> list[str]:
+        """Those to route. Every process reads the native `items` for itself."""
         return [*self._native, *self._mapped]
 
     def translate(self, record: ConsumerRecord, now_ms: int) -> list[Translated]:
@@ -65,7 +77,9 @@ class Translator:
         received = received_ms(record.timestamp, now_ms)
         if section := self._native.get(record.topic):
             event = decode_event(_KINDS[section], record.key, record.value)
-            return [Translated(section, checked(event, received))]
+            return [Translated.of(section, checked(event, received))]
+        if record.topic == self._own_items:
+            return [Translated.of("items", decode_item(record.key, record.value))]
         readers = self._mapped[record.topic]
         if record.value is None and not any(reader.needs_value for reader in readers):
             return [self._tombstone(readers[0].mapping.section, record)]
@@ -103,7 +117,7 @@ class Translator:
         message = (
             decode_item(name, None) if section == "items" else decode_event(PROFILE, name, None)
         )
-        return Translated(section, message)
+        return Translated.of(section, message)
 
 
 class _Reader:
@@ -137,7 +151,7 @@ class _Reader:
             message = checked(msgspec.convert(fields, _TYPES[section]), received)
         except (msgspec.ValidationError, BadRecordError) as error:
             raise BadRecordError(self._explained(str(error), fields)) from error
-        return Translated(section, message)
+        return Translated.of(section, message)
 
     def _converted(self, name: str, value: object) -> object:
         if name == "ts":

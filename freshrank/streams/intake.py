@@ -12,6 +12,7 @@ from freshrank.errors import FreshrankError
 from freshrank.streams.fetching import consumer_options
 from freshrank.streams.topics import offset_ranges, partition_counts
 
+_METADATA_AGE_MS = 500  # a partition that is added must be seen before its events fall behind
 _log = logging.getLogger(__name__)
 
 
@@ -51,7 +52,9 @@ def count_expired(topic: str, number: int, offset: int, held: range) -> int:
 async def consumer_at(
     settings: Settings, offsets: Mapping[TopicPartition, int]
 ) -> AsyncIterator[AIOKafkaConsumer]:
-    consumer = AIOKafkaConsumer(**consumer_options(settings), auto_offset_reset="none")
+    consumer = AIOKafkaConsumer(
+        **consumer_options(settings), auto_offset_reset="none", metadata_max_age_ms=_METADATA_AGE_MS
+    )
     try:
         await consumer.start()
         consumer.assign(list(offsets))

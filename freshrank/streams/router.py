@@ -30,7 +30,6 @@ from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, Outgoing, Wri
 _TRANSACTION_TIMEOUT_S = 10
 _MAX_RECORDS = 5000  # in one transaction
 _MIN_SPACING_S = 0.1  # between transactions that are not full
-_RECOUNT_S = 10  # how soon a partition added to a source is noticed
 _log = logging.getLogger(__name__)
 
 _Load = list[Outgoing] | None  # None for a record that no section takes
@@ -111,6 +110,7 @@ class _Stint:
         held: dict[TopicPartition, range],
     ) -> None:
         self._settings, self._layout = settings, layout
+        self._outputs = layout.inputs
         self._translator, self._writer, self._report = translator, writer, report
         if dropped := sorted(set(report.topics) - set(translator.topics)):
             _log.warning("No longer reading %s: [sources] has changed.", ", ".join(dropped))
@@ -126,13 +126,15 @@ class _Stint:
     async def run(self) -> None:
         async with consumer_at(self._settings, self._next) as consumer:
             _log.info("Re-keying %s.", ", ".join(self._report.topics))
-            while True:
-                recount_at = time.monotonic() + _RECOUNT_S
-                while time.monotonic() < recount_at:
-                    await self._step(consumer)
-                held = await asyncio.to_thread(held_offsets, self._settings, self._report.topics)
-                if held.keys() != self._next.keys():
-                    return
+            while not self._has_grown(consumer):
+                await self._step(consumer)
+
+    def _has_grown(self, consumer: AIOKafkaConsumer) -> bool:
+        return any(
+            (topic, number) not in self._next
+            for topic in self._report.topics
+            for number in consumer.partitions_for_topic(topic) or ()
+        )
 
     async def _step(self, consumer: AIOKafkaConsumer) -> None:
         ordering, report = self._ordering, self._report
@@ -174,7 +176,7 @@ class _Stint:
             return Entry(BEGINNING, record.offset, now, None)
         sent_ms = received_ms(record.timestamp, now)
         load = [self._outgoing(one, sent_ms) for one in found]
-        times = (one.ts for _, one in found if isinstance(one, Impression | Feedback))
+        times = (one.ts for _, one, _ in found if isinstance(one, Impression | Feedback))
         ts = min((int(one or 0) for one in times), default=BEGINNING)
         is_tombstone = record.topic == topics.users and record.value is None
         if is_tombstone and FORGET_HEADER in dict(record.headers):
@@ -184,8 +186,8 @@ class _Stint:
         return Entry(ts, record.offset, now, load)
 
     def _outgoing(self, translated: Translated, sent_ms: int) -> Outgoing:
-        section, message = translated
-        topic, value = getattr(self._layout.inputs, section), msgspec.json.encode(message)
+        section, message, value = translated
+        topic = getattr(self._outputs, section)
         if isinstance(message, ItemUpdate):
             return Outgoing(topic, str(message.item).encode(), value)
         user = str(message.user)

@@ -1,4 +1,4 @@
-"""The topics of one deployment: their names, their configuration and their creation."""
+"""The topics of one deployment: their names and their creation."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,15 +14,9 @@ from kafka.partitioner import murmur2
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.connection import check_access, connection_options, protocol_hint
+from freshrank.streams.topic_configs import configs_of
 
-_MIB = 1024 * 1024
-_MINUTE_MS = 60_000
-_DAY_MS = 86_400_000
-
-# A local store that is older than this may have missed deletions, and must be rebuilt.
-TOMBSTONE_RETENTION_MS = 7 * _DAY_MS
-# The largest record batch on `examples`, `models`, the changelog and `control`.
-MAX_INTERNAL_BYTES = 8 * _MIB
+_LEADER_TIMEOUT_MS = 60_000
 CONNECT_TIMEOUT_MS = 8000
 # On a tombstone in `users`, this header asks for the user's whole state to be erased.
 FORGET_HEADER = "freshrank-forget"
@@ -170,7 +164,7 @@ def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
     """
     with admin_client(settings) as admin:
         topics, counts = _survey(admin, settings)
-        configs = _configs(topics)
+        configs = configs_of(topics)
         if topics.changelog not in counts:
             # One topic goes first, so that racing processes with different settings follow the
             # winner's partition count, and do not each create some of the topics.
@@ -180,11 +174,11 @@ def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
             topics, counts = _survey(admin, settings)
         _check_counts(topics, counts)
         if routed := routed or _must_route(settings, topics, counts):
-            configs |= _configs(topics.rekeyed())
+            configs |= configs_of(topics.rekeyed())
         count, single = counts[topics.changelog], (topics.models, topics.control)
         if missing := {name: 1 if name in single else count for name in configs.keys() - counts}:
             _create(admin, missing, configs)
-        admin.wait_for_topics(list(configs), timeout_ms=_MINUTE_MS)
+        admin.wait_for_topics(list(configs), timeout_ms=_LEADER_TIMEOUT_MS)
         deployment = str(admin.describe_topics([topics.changelog])[0]["topic_id"])
     return Layout(topics, count, deployment, routed)
 
@@ -226,33 +220,6 @@ def trim(settings: Settings, before: Mapping[tuple[str, int], int]) -> None:
             admin.delete_records({TopicPartition(*key): offset for key, offset in before.items()})
 
 
-def _configs(topics: Topics) -> dict[str, dict[str, object]]:
-    # Kafka never compacts or deletes the open segment, and by default that takes 1 GiB or a week.
-    segments: dict[str, object] = {"segment.bytes": 64 * _MIB, "segment.ms": 60 * _MINUTE_MS}
-    compacted = segments | {"cleanup.policy": "compact"}
-    # Compaction alone would keep a key for every user and item there has ever been.
-    fading = segments | {"cleanup.policy": "compact,delete", "retention.ms": 30 * _DAY_MS}
-    large = {"max.message.bytes": MAX_INTERNAL_BYTES}
-    # The trainer trims these two, since only it knows what a restart still needs.
-    kept = (
-        segments | large | {"cleanup.policy": "delete", "retention.ms": -1, "retention.bytes": -1}
-    )
-    return {
-        topics.impressions: {},
-        topics.clicks: {},
-        topics.dislikes: {},
-        topics.dead_letters: {},
-        topics.items: compacted,
-        topics.users: compacted,
-        topics.scores: fading,
-        topics.item_stats: fading,
-        topics.examples: kept,
-        topics.models: kept,
-        topics.changelog: compacted | large | {"delete.retention.ms": TOMBSTONE_RETENTION_MS},
-        topics.control: compacted | large | {"segment.ms": 10 * _MINUTE_MS},
-    }
-
-
 def _counts(admin: KafkaAdminClient, names: Iterable[str]) -> dict[str, int]:
     found = admin.describe_topics(sorted(set(names)))
     return {topic["name"]: len(topic["partitions"]) for topic in found if topic["partitions"]}
@@ -263,10 +230,10 @@ def _survey(admin: KafkaAdminClient, settings: Settings) -> tuple[Topics, dict[s
     that not even a process without the mapping writes to the team's topic."""
     usual, mapped = Topics.under(settings.prefix), set(settings.sources.topics())
     spare = {role: usual.name(f"native-{role}") for role in _INPUTS}
-    counts = _counts(admin, [*_configs(usual), *_configs(usual.rekeyed()), *spare.values()])
+    counts = _counts(admin, [*configs_of(usual), *configs_of(usual.rekeyed()), *spare.values()])
     taken = [role for role in _INPUTS if getattr(usual, role) in mapped or spare[role] in counts]
     topics = replace(usual, **{role: spare[role] for role in taken})
-    if clashes := sorted(mapped & {*_configs(topics), *_configs(topics.rekeyed())}):
+    if clashes := sorted(mapped & {*configs_of(topics), *configs_of(topics.rekeyed())}):
         raise FreshrankError(
             f"[sources] names {clashes[0]}, which freshrank would write to; choose another --prefix"
         )
@@ -313,4 +280,4 @@ def _create(
         if outcome not in (NoError, TopicAlreadyExistsError):  # losing a race is fine
             reason = topic["error_message"] or outcome.__name__
             raise FreshrankError(f"Kafka refused to create the topic {topic['name']}: {reason}")
-    admin.wait_for_topics(list(counts), timeout_ms=_MINUTE_MS)
+    admin.wait_for_topics(list(counts), timeout_ms=_LEADER_TIMEOUT_MS)

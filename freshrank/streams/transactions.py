@@ -10,7 +10,8 @@ from aiokafka.errors import KafkaError
 
 from freshrank.config import Settings
 from freshrank.streams.connection import connection_options
-from freshrank.streams.topics import MAX_INTERNAL_BYTES, KafkaUnavailableError
+from freshrank.streams.topic_configs import MAX_INTERNAL_BYTES
+from freshrank.streams.topics import KafkaUnavailableError
 
 # What can go wrong between a role and Kafka. The answer is always to reload the committed state.
 KAFKA_TROUBLE = (KafkaError, KafkaUnavailableError, TimeoutError)

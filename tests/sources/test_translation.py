@@ -1,17 +1,21 @@
 import io
 import json
+import re
 import uuid
-from contextlib import closing
+from contextlib import closing, suppress
 from decimal import Decimal
 from pathlib import Path
 
 import fastavro
+import hypothesis
 import pytest
+from hypothesis import strategies as st
 
 from freshrank.broker import free_port
 from freshrank.config import load_settings
-from freshrank.decoding import BadRecordError
+from freshrank.decoding import BadRecordError, EventBuilder, decode_event
 from freshrank.errors import FreshrankError
+from freshrank.events import IMPRESSION
 from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
 from freshrank.sources.payloads import RegistryUnavailableError
 from freshrank.sources.translation import Translator
@@ -27,7 +31,7 @@ def translator(registry=None, **sources):
 
 
 def messages(reader, value, **more):
-    return [tuple(one) for one in reader.translate(record(value, **more), NOW_MS)]
+    return [one[:2] for one in reader.translate(record(value, **more), NOW_MS)]
 
 
 def test_nested_paths_lists_headers_and_the_key_are_mapped():
@@ -125,12 +129,36 @@ GOOD = {"type": "view", "who": {"id": "ann"}, "story": "a", "at": AT}
         (GOOD | {"at": 1e300}, "`ts` is 1e"),
         (GOOD | {"at": "²"}, "neither epoch milliseconds nor ISO"),
         (GOOD | {"context": {"tags": list(range(300))}}, "300 values"),
+        (GOOD | {"context": {"page": "x" * 300_000}}, "the limit is 262144"),
     ],
 )
 def test_a_bad_record_is_refused_in_the_teams_own_names(value, reason):
     section = {"when": {"type": "view"}, "user": "who.id", "item": "story", "ts": "at"}
     with pytest.raises(BadRecordError, match=reason):
         messages(translator(impressions=section), value)
+
+
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text("0.9-:T"),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["name", "value"]), inner),
+    max_leaves=5,
+)
+
+
+def test_whatever_a_field_holds_the_worker_accepts_what_was_not_refused():
+    reader = translator(impressions={"ts_unit": "s", "first_position": 1})
+
+    @hypothesis.settings(max_examples=300)
+    @hypothesis.given(st.sampled_from(Impression.__struct_fields__), ANY_JSON)
+    def check(field, value):
+        with suppress(BadRecordError):
+            found.extend(reader.translate(record({"user": 1, "item": 2, field: value}), NOW_MS))
+
+    found, builder = [], EventBuilder(IMPRESSION)
+    check()
+    for one in found:
+        builder.add(decode_event(IMPRESSION, None, one.encoded), 0, NOW_MS)
+    assert len(builder.build().rows) == len(found) > 20
 
 
 @pytest.mark.parametrize(
@@ -238,3 +266,17 @@ def test_a_failing_registry_condemns_no_record_and_reveals_no_password(registry,
             messages(reader, tap)
     registry.failure = None
     assert messages(reader, tap) == [CLICK]
+
+
+def test_the_manuals_examples_load(monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "connecting.md").read_text(encoding="utf-8")
+    mapping, metarank, registry = re.findall(r"```toml\n(.*?)```", manual, re.S)
+    Path("freshrank.toml").write_text(metarank)
+    assert load_settings().sources.topics() == ["metarank-events"]
+
+    Path("freshrank.toml").write_text(mapping + registry)
+    monkeypatch.setenv("FRESHRANK_REGISTRY__PASSWORD", "hush")
+    monkeypatch.setenv("FRESHRANK_SOURCES__CLICKS__TOPIC", '["feed.actions", "app.actions"]')
+    reader = Translator(load_settings(), Topics.under(""))
+    value = {"viewer": {"id": 7}, "meta": {"time": AT // 1000}, "action": "play", "story_id": "a"}
+    assert messages(reader, value, topic="app.actions") == [("clicks", Feedback(7, "a", AT))]

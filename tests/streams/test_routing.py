@@ -10,7 +10,9 @@ from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
+from freshrank.streams.control import read_control
 from freshrank.streams.intake import held_offsets
+from freshrank.streams.topics import admin_client
 from tests.deployment import Deployment
 from tests.foreign import LocalRegistry, create, events_of, produce
 from tests.simulated_log import START_MS, simulated_log, totals
@@ -154,6 +156,7 @@ def began_routing(log):
 def test_a_running_deployment_switches_for_librdkafkas_partitioner_and_survives_a_kill(deployment):
     log, topics, address = simulated_log(4000), deployment.topics, deployment.settings.kafka
     events = [(getattr(topics, to), event["user"], event) for to, event in events_of(log[1000:])]
+    deployment.common["settle"] = "1s"  # the producer's lead in one partition must fit in it
     deployment.start()
     deployment.start("second", role="worker")
     produce(address, [(topics.clicks, "ann", b"before")])
@@ -167,8 +170,14 @@ def test_a_running_deployment_switches_for_librdkafkas_partitioner_and_survives_
     produce(address, events[1500:3000])
     router = max(deployment.processes, key=lambda name: began_routing(deployment.log(name)))
     deployment.kill(router)
-    produce(address, events[3000:])
+    produce(address, events[3000:4000])
     deployment.start(router, role="all" if router == "main" else "worker")
+    deployment.wait_for(lambda: not deployment.status().lag)
+    with admin_client(deployment.settings) as admin:
+        admin.create_partitions({topics.impressions: 5})
+    grown = topics.impressions, 4
+    deployment.wait_for(lambda: grown in read_control(deployment.settings).progress())
+    produce(address, events[4000:])
 
     status = deployment.wait_until_learned(*totals(log))
     assert status.rekeyed

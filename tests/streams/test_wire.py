@@ -16,7 +16,7 @@ from freshrank.examples import NO_VIEW, Examples
 from freshrank.messages import Impression
 from freshrank.state.store import Store
 from freshrank.streams import wire
-from freshrank.streams.topics import MAX_INTERNAL_BYTES
+from freshrank.streams.topic_configs import MAX_INTERNAL_BYTES
 
 
 def shown_at(folder, times, context=None):

@@ -1,0 +1,42 @@
+"""The retention, compaction and size limits that each topic is created with."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from freshrank.streams.topics import Topics
+
+_MIB = 1024 * 1024
+_MINUTE_MS = 60_000
+_DAY_MS = 86_400_000
+
+# A local store that is older than this may have missed deletions, and must be rebuilt.
+TOMBSTONE_RETENTION_MS = 7 * _DAY_MS
+# The largest record batch on `examples`, `models`, the changelog and `control`.
+MAX_INTERNAL_BYTES = 8 * _MIB
+
+
+def configs_of(topics: "Topics") -> dict[str, dict[str, object]]:
+    # Kafka never compacts or deletes the open segment, and by default that takes 1 GiB or a week.
+    segments: dict[str, object] = {"segment.bytes": 64 * _MIB, "segment.ms": 60 * _MINUTE_MS}
+    compacted = segments | {"cleanup.policy": "compact"}
+    # Compaction alone would keep a key for every user and item there has ever been.
+    fading = segments | {"cleanup.policy": "compact,delete", "retention.ms": 30 * _DAY_MS}
+    large = {"max.message.bytes": MAX_INTERNAL_BYTES}
+    # The trainer trims these two, since only it knows what a restart still needs.
+    kept = (
+        segments | large | {"cleanup.policy": "delete", "retention.ms": -1, "retention.bytes": -1}
+    )
+    return {
+        topics.impressions: {},
+        topics.clicks: {},
+        topics.dislikes: {},
+        topics.dead_letters: {},
+        topics.items: compacted,
+        topics.users: compacted,
+        topics.scores: fading,
+        topics.item_stats: fading,
+        topics.examples: kept,
+        topics.models: kept,
+        topics.changelog: compacted | large | {"delete.retention.ms": TOMBSTONE_RETENTION_MS},
+        topics.control: compacted | large | {"segment.ms": 10 * _MINUTE_MS},
+    }

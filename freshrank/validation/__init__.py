@@ -1,0 +1,1 @@
+"""`freshrank validate`: what a sample of the topics, or of a file, would teach the model."""
