@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from aiokafka import AIOKafkaProducer, TopicPartition
-from aiokafka.errors import KafkaError
+from aiokafka.errors import IllegalOperation, KafkaError
 
 from freshrank.config import Settings
 from freshrank.streams.connection import connection_options
@@ -54,6 +54,15 @@ class Writer:
 
         The group's offsets are only there for tools that show lag.
         """
+        try:
+            return await self._commit(records, consumed)
+        except (IllegalOperation, AssertionError) as error:
+            # This is how aiokafka refuses the next step once it has been fenced in the background.
+            raise KafkaUnavailableError(f"the transaction was lost: {error}") from error
+
+    async def _commit(
+        self, records: Iterable[Outgoing], consumed: Mapping[TopicPartition, int]
+    ) -> dict[str, int]:
         producer = self._producer
         async with asyncio.timeout(2 * self._timeout_s):
             await producer.begin_transaction()

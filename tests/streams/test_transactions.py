@@ -6,7 +6,7 @@ import pytest
 from aiokafka.errors import KafkaError, ProducerFenced
 
 from freshrank.streams.fetching import Follower
-from freshrank.streams.transactions import Outgoing, Writer
+from freshrank.streams.transactions import KAFKA_TROUBLE, Outgoing, Writer
 
 
 async def committed(settings, topic):
@@ -36,6 +36,24 @@ def test_a_new_holder_fences_the_old_one(deployment):
         return await committed(settings, topic)
 
     assert asyncio.run(scenario()) == [b"first", b"second"]
+
+
+def test_being_fenced_between_two_sends_is_trouble_and_not_a_crash(deployment):
+    settings, topics = deployment.settings, deployment.topics
+    # Each new topic waits for its metadata, and meanwhile the first send is refused.
+    names = topics.examples, topics.changelog, topics.control, topics.scores, topics.models
+
+    async def scenario():
+        old, new = await holder(settings), await holder(settings)
+        with pytest.raises(KAFKA_TROUBLE):
+            await old.commit([Outgoing(name, b"key", b"zombie", 0) for name in names], {})
+        with pytest.raises(KAFKA_TROUBLE):
+            await old.commit([Outgoing(topics.examples, None, b"again", 0)], {})
+        await old.close()
+        await new.close()
+        return await committed(settings, topics.examples)
+
+    assert asyncio.run(scenario()) == []
 
 
 def test_one_refused_record_hides_the_whole_transaction(deployment):
