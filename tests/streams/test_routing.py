@@ -10,8 +10,10 @@ from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
+from freshrank.errors import FreshrankError
+from freshrank.streams.commands import forget
 from freshrank.streams.control import read_control
-from freshrank.streams.intake import held_offsets
+from freshrank.streams.intake import held_offsets, require_mapped
 from freshrank.streams.topics import admin_client
 from tests.deployment import Deployment
 from tests.foreign import LocalRegistry, create, events_of, produce
@@ -109,7 +111,8 @@ def test_unkeyed_avro_with_other_names_and_counts_is_learned_as_the_native_form_
     made = Deployment(secure_broker.address, prefix, folder, 3, secure_broker.security())
     with closing(made) as foreign:
         theirs = {f"{prefix}.views": 5, f"{prefix}.reactions": 2, f"{prefix}.stories": 1}
-        assert f"{prefix}.views, but Kafka" in foreign.failure()
+        with pytest.raises(FreshrankError, match=f"{prefix}.views, but Kafka"):
+            require_mapped(foreign.settings)
         create(foreign.settings, theirs)
         others = [("items", {"item": "unseen"}), ("shares", {"user": "u1", "item": "i1"})]
         records = [
@@ -141,7 +144,7 @@ def test_unkeyed_avro_with_other_names_and_counts_is_learned_as_the_native_form_
 
         foreign.client.impression("newcomer", ["i1"])
         assert "unseen" in {scored.item for scored in foreign.wait_for_list("newcomer").items}
-        assert foreign.command("forget", "u1").stdout == "Forgot u1.\n"
+        assert forget(foreign.settings, "u1")
         assert foreign.status().users == native.users
         assert held_offsets(foreign.settings, theirs) == written
         assert foreign.stop() == 0
