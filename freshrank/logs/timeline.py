@@ -22,7 +22,7 @@ def timeline(log: Log, feedback_delay_ms: int) -> Iterator[pl.DataFrame]:
     """Stretches of `Log.events`, none empty. One instant's events are always in the same one."""
     cuts, spill = _cuts(log, feedback_delay_ms), Spill()
     stretches: dict[int, list[Callable[[], pl.DataFrame]]] = defaultdict(list)
-    for events in log.events(feedback_delay_ms):
+    for events in _gathered(log.events(feedback_delay_ms)):
         numbers = pl.Series(np.searchsorted(cuts, events["ts"].to_numpy(), side="right"))
         parts = events.with_columns(stretch=numbers).partition_by("stretch", as_dict=True)
         for (number,), part in parts.items():
@@ -31,6 +31,18 @@ def timeline(log: Log, feedback_delay_ms: int) -> Iterator[pl.DataFrame]:
         events = pl.concat([part() for part in stretches.pop(number)], rechunk=True)
         # At equal times feedback comes first; the rest keep the input's order, and slates whole.
         yield events[np.lexsort((events["kind"].to_numpy(), events["ts"].to_numpy()))]
+
+
+def _gathered(chunks: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """In a shuffled log every chunk has a part for every stretch, and each part costs a write."""
+    held: list[pl.DataFrame] = []
+    for chunk in chunks:
+        held.append(chunk)
+        if sum(map(len, held)) >= STRETCH_EVENTS:
+            yield pl.concat(held)
+            held = []
+    if held:
+        yield pl.concat(held)
 
 
 def _cuts(log: Log, feedback_delay_ms: int) -> Array:
