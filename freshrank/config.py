@@ -4,7 +4,6 @@ import ipaddress
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import (
@@ -222,10 +221,10 @@ class Settings(BaseSettings):
                 f"http_host ({self.http_host}) is not a loopback address, so it needs http_token; "
                 "set FRESHRANK_HTTP_TOKEN, for example to the output of `openssl rand -hex 32`"
             )
-        if self.checkpoints and urlsplit(self.checkpoints).password:
+        if re.search(r"://[^/]*:[^/]*@|\?", self.checkpoints or ""):
             raise ValueError(
-                "checkpoints must not hold a password, since the URL is written to Kafka and to "
-                "logs; give credentials through the environment"
+                "checkpoints must not hold a password or a query, since the URL is written to "
+                "Kafka and to logs; give credentials through the environment"
             )
         if not 2000 <= self.session_timeout <= 300_000:
             raise ValueError(f"session_timeout ({self.session_timeout}) must be from 2s to 5m")

@@ -50,7 +50,8 @@ class Backlog:
     def note_fetch(self, partition: int, *, at_end: bool, now: float) -> None:
         """A partition that is not idle holds the clock even at its end: its worker is behind."""
         lane = self._lanes[partition]
-        lane.ended_at = now if at_end and lane.idle else None
+        # A full lane is not fetched again, so its end would never be confirmed.
+        lane.ended_at = now if at_end and lane.idle and not self.is_full(partition) else None
 
     def release(self) -> Examples | None:
         clock = safe_clock([_frontier(lane) for lane in self._lanes], self._settle_s)

@@ -6,12 +6,13 @@ from freshrank.columns import Array, length
 from freshrank.config import Settings
 from freshrank.core.trainer import Labelled
 from freshrank.models import tables
-from freshrank.models.base import Model
+from freshrank.models.base import Model, Scores
 from freshrank.models.registry import build_model
 
 MIN_ROWS = 64
 WORSE_BY = 0.1  # of the served model's loss
 STANDARD_ERRORS = 3.0
+COLLAPSE = 2.0  # nats for each row
 
 
 class Gate:
@@ -33,17 +34,22 @@ class Gate:
         """With too few rows to tell, the last verdict stands."""
         if not length(recent):
             return
-        own, served = _losses(candidate, recent), _losses(self._served, recent)
+        batch, notes = recent.shown.batch, recent.shown.notes
+        models = candidate, self._served
+        own, served = (_losses(model.rescore(batch, notes), recent.labels) for model in models)
+        # Scoring afresh also tries the counters. They now hold these rows' own labels, which can
+        # mislead a healthy model, so only a collapse counts.
+        live, served_live = (_losses(model.predict(batch), recent.labels) for model in models)
         excess = own - served
-        if not np.isfinite(own).all():
+        if not np.isfinite([own, live]).all():
             self.holding = True
         elif len(excess) >= MIN_ROWS:
             noise = STANDARD_ERRORS * excess.std() / np.sqrt(len(excess))
-            self.holding = bool(excess.mean() > max(WORSE_BY * served.mean(), noise))
+            is_worse = excess.mean() > max(WORSE_BY * served.mean(), noise)
+            self.holding = bool(is_worse or live.mean() > served_live.mean() + COLLAPSE)
 
 
-def _losses(model: Model, recent: Labelled) -> Array:
-    scores = model.rescore(recent.shown.batch, recent.shown.notes)
+def _losses(scores: Scores, labels: Array) -> Array:
     p = np.column_stack([scores.p_click, scores.p_dislike])
-    losses: Array = -np.log(np.where(recent.labels, p, 1 - p)).sum(1)
+    losses: Array = -np.log(np.where(labels, p, 1 - p)).sum(1)
     return losses

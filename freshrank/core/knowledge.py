@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from freshrank.columns import from_bytes
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.models.options import DeviceName
 from freshrank.models.registry import build_model, resolve_device
-from freshrank.models.tables import Table, prefixed
+from freshrank.models.tables import Snapshot, Table, load, prefixed
 from freshrank.models.unirec.options import SHAPE_OPTIONS
 from freshrank.state.items import Items
 
@@ -37,6 +38,15 @@ class Knowledge:
     def weights(self) -> dict[str, Table]:
         """What gradients have shaped, as against what has only been counted."""
         return {name: table for name, table in self.tables().items() if table.trained}
+
+    def load_weights(self, snapshot: Snapshot) -> None:
+        load(self.weights(), snapshot, whole=True)
+        if self.unirec:  # its vectors are by slot, and some slots have since gone to other items
+            then = snapshot["items.items.rows"].astype(np.int64)
+            values = from_bytes(
+                snapshot["items.items.values"], self.tables()["items.items"].read(then[:0])
+            )
+            self.unirec.vectors.reset(then[values["key"] != self.items.keys(then)])
 
     def dropped_updates(self) -> int:
         """How many were left out because they were not finite."""
@@ -81,9 +91,11 @@ def shape_of(settings: Settings) -> dict[str, str]:
         "max_items": settings.max_items,
         "frequency_half_life": settings.frequency_half_life,
         "trending_half_life": settings.trending_half_life,
-        "wide.rows": settings.wide.rows,
         "learned_retrieval": settings.learned_retrieval,
     }
+    # FTRL stores sums, and every reader derives the weights from them with these.
+    for name in ("rows", "alpha", "beta", "l1", "l2", "crossed_clicks"):
+        shape[f"wide.{name}"] = getattr(settings.wide, name)
     if settings.learned_retrieval:
         shape |= {f"unirec.{name}": getattr(settings.unirec, name) for name in SHAPE_OPTIONS}
     if settings.model != "ftrl":

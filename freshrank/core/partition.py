@@ -17,6 +17,7 @@ from freshrank.state.store import Store
 
 USER_PREFIX = b"user:"
 _PREVIEWED_ROWS = 1000
+_EVICTIONS_AT_ONCE = 2000
 PROGRESS_KEY = b"progress"
 
 
@@ -49,6 +50,7 @@ class Partition:
         self._due: dict[str, int] = {}
         self._timers: list[tuple[int, str]] = []
         self._set_timers(names, heads)
+        self._idlest: list[tuple[str, int]] = []  # to evict from the end, unless active since
 
     def apply(self, events: Events, clock: int, quiet_ms: int = 0) -> Examples:
         """Apply the events up to `clock`, which are in order, and close the windows now due."""
@@ -72,8 +74,7 @@ class Partition:
         for reason, count in zip(SKIP_REASONS, joined.skipped.tolist(), strict=True):
             progress.skipped[reason] = progress.skipped.get(reason, 0) + count
         self._store.uncommitted.update(zip(store_keys, joined.records.to_words(), strict=True))
-        if progress.users > self._max_users:
-            self._evict_idlest()
+        self._evict_idlest(most=_EVICTIONS_AT_ONCE + len(names))
         self._store.uncommitted[PROGRESS_KEY] = msgspec.msgpack.encode(progress)
 
         item_names, items = _distinct(events.item_names, events.rows["item"])
@@ -117,8 +118,12 @@ class Partition:
         return Examples.none(self._settings.history)._replace(steps=steps)
 
     def _load(self, names: Sequence[str]) -> tuple[list[bytes], Ragged]:
+        keys, stored = self._stored(names)
+        return keys, Ragged.from_words(stored)
+
+    def _stored(self, names: Sequence[str]) -> tuple[list[bytes], list[bytes | None]]:
         keys = [USER_PREFIX + name.encode() for name in names]
-        return keys, Ragged.from_words(self._store.get_many(keys))
+        return keys, self._store.get_many(keys)
 
     def _join(
         self, records: Ragged, users: Array, events: Events, clock: int, quiet_ms: int
@@ -163,17 +168,24 @@ class Partition:
             heads += value[: record.HEAD.itemsize]
         return names, np.frombuffer(heads, record.HEAD)
 
-    def _evict_idlest(self) -> None:
-        """Forget the users who were last active longest ago, down to nine tenths of the cap."""
-        names, heads = self._committed_heads()
-        for index in np.argsort(heads["as_of"], kind="stable").tolist():
-            key = USER_PREFIX + names[index].encode()
-            if self.progress.users <= 0.9 * self._max_users:
-                return
-            if heads["due"][index] == NEVER and key not in self._store.uncommitted:
+    def _evict_idlest(self, most: int) -> None:
+        """Past the cap, forget the idlest tenth, a few at a time so that commits stay small."""
+        progress, floor = self.progress, int(0.9 * self._max_users)
+        if not self._idlest and progress.users > self._max_users:
+            names, heads = self._committed_heads()
+            busy = [USER_PREFIX + name.encode() in self._store.uncommitted for name in names]
+            idle = np.flatnonzero((heads["due"] == NEVER) & ~np.array(busy, bool))
+            order = idle[np.argsort(heads["as_of"][idle], kind="stable")][: progress.users - floor]
+            self._idlest = [(names[i], int(heads["as_of"][i])) for i in order[::-1].tolist()]
+        victims, self._idlest = self._idlest[-most:], self._idlest[:-most]
+        for (_, as_of), key, stored in zip(
+            victims, *self._stored([n for n, _ in victims]), strict=True
+        ):
+            head = np.frombuffer(stored, record.HEAD, 1) if stored else None
+            if head is not None and head["as_of"][0] == as_of and head["due"][0] == NEVER:
                 self._store.uncommitted[key] = None
-                self.progress.users -= 1
-                self.progress.uniform_users -= int(heads["classes"][index] & 1)
+                progress.users -= 1
+                progress.uniform_users -= _count_uniform(head)
 
 
 def _count_uniform(heads: Array) -> int:

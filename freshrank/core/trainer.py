@@ -99,7 +99,7 @@ class Trainer:
     def roll_back(self, snapshot: tables.Snapshot, then: Learned) -> None:
         """Take the weights and optimiser state of a snapshot, and keep the item counts of now."""
         self.flush()
-        tables.load(self.knowledge.weights(), snapshot, whole=True)
+        self.knowledge.load_weights(snapshot)
         self.tally.skip("rolled_back", self.tally.learned.events - then.events)
         self.tally.learned = then
         self.recent = self._no_labels  # they are what was undone, and must not judge the result

@@ -8,8 +8,10 @@ from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 
 from freshrank.config import Settings
 from freshrank.streams.connection import connection_options
+from freshrank.streams.topics import KafkaUnavailableError
 
 MAX_RECORDS = 20_000  # in one fetch
+_STALLED_S = 60  # longer than any transaction of ours stays open
 _FRESH_MS = 500  # the broker's word that a partition has ended is trusted for this long
 
 
@@ -20,6 +22,7 @@ class Slice(NamedTuple):
     end: int
     records: list[ConsumerRecord]
     at_end: bool
+    behind_open_transaction: bool = False  # all before it has been read, and more may come
 
 
 def consumer_options(settings: Settings) -> dict[str, Any]:
@@ -50,7 +53,8 @@ async def fetch(
         end = _position(consumer, tp) or 0
         heard_ms, highwater = consumer.last_poll_timestamp(tp), consumer.highwater(tp)
         fresh = heard_ms is not None and 1000 * time.time() - heard_ms < _FRESH_MS
-        slices[tp] = Slice(start, end, found.get(tp, []), fresh and end >= highwater)
+        blocked = fresh and consumer.last_stable_offset(tp) <= end < highwater
+        slices[tp] = Slice(start, end, found.get(tp, []), fresh and end >= highwater, blocked)
     return slices
 
 
@@ -125,8 +129,24 @@ class Follower:
         transaction; to be sure of seeing them all, wait for it to end."""
         consumer = self._consumer
         for tp, end in (await consumer.end_offsets(list(consumer.assignment()))).items():
-            while past_open_transactions and consumer.highwater(tp) is None:
-                yield await self.poll(0.05)
-            end = max(end, consumer.highwater(tp)) if past_open_transactions else end
-            while await consumer.position(tp) < end:
-                yield await self.poll(0.05)
+            if past_open_transactions:
+                async for records in self._poll_until(tp, None):
+                    yield records
+                end = max(end, consumer.highwater(tp))
+            async for records in self._poll_until(tp, end):
+                yield records
+
+    async def _poll_until(
+        self, tp: TopicPartition, end: int | None
+    ) -> AsyncIterator[list[ConsumerRecord]]:
+        """With no `end`, until the broker has said where the partition ends."""
+        last, moved_at = None, time.monotonic()
+        while True:
+            position = _position(self._consumer, tp) or 0
+            if self._consumer.highwater(tp) is not None if end is None else position >= end:
+                return
+            if position != last:
+                last, moved_at = position, time.monotonic()
+            if time.monotonic() - moved_at > _STALLED_S:
+                raise KafkaUnavailableError(f"Kafka has stopped delivering {self._topic}")
+            yield await self.poll(0.05)

@@ -98,12 +98,12 @@ class Inputs:
         events, stop = self._decode(kind, fetched.records, sent_ms)
         if stop is not None:
             self.misplaced = f"{topic} partition {self._number} offset {stop}"
-            fetched = fetched._replace(end=stop, at_end=False)
+            fetched = fetched._replace(end=stop, at_end=False, behind_open_transaction=False)
         if kind == DISLIKE and len(events.rows):
             newest = self._dislike_ms if self._layout.routed else 0
             self._dislike_ms = max(newest, int(events.rows["ts"][-1]))
         self._next[kind] = fetched.end
-        if fetched.at_end:
+        if fetched.at_end or fetched.behind_open_transaction:
             self._has_ended.add(kind)
             self._lagging.discard(kind)
         elif fetched.records:

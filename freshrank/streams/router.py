@@ -25,7 +25,7 @@ from freshrank.streams.dead_letters import dead_letter
 from freshrank.streams.fetching import Follower, Slice, fetch
 from freshrank.streams.intake import consumer_at, count_expired, held_offsets, require_mapped
 from freshrank.streams.topics import FORGET_HEADER, SENT_HEADER, Layout, partition_of
-from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, Outgoing, Writer
+from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, Outgoing, Writer, raise_if_final
 
 _TRANSACTION_TIMEOUT_S = 10
 _MAX_RECORDS = 5000  # in one transaction
@@ -67,6 +67,7 @@ async def _keep_routing(settings: Settings, layout: Layout, translator: Translat
             held = await asyncio.to_thread(held_offsets, settings, translator.topics)
             await _Stint(settings, layout, translator, writer, report, held).run()
         except KAFKA_TROUBLE as trouble:
+            raise_if_final(trouble)
             _log.warning("Re-keying goes on from its last commit after trouble: %r", trouble)
             await asyncio.sleep(RETRY_S)
         finally:

@@ -5,6 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from fsspec.implementations.local import LocalFileSystem
+
 from freshrank.config import Settings
 from freshrank.core import checkpoint
 from freshrank.core.trainer import Trainer
@@ -34,7 +36,8 @@ class Shelf:
         self._root = str(folder / "checkpoints")
         if settings.checkpoints:
             system, path = checkpoint.locate(settings.checkpoints)
-            self._root = f"{system.unstrip_protocol(path).rstrip('/')}/{deployment}"
+            root = path if isinstance(system, LocalFileSystem) else settings.checkpoints
+            self._root = f"{root.rstrip('/')}/{deployment}"
 
     def new_url(self, version: int, written_ms: int) -> str:
         return f"{self._root}/{version:010d}-{written_ms:013d}.safetensors"

@@ -21,6 +21,8 @@ def configs_of(topics: "Topics") -> dict[str, dict[str, object]]:
     compacted = segments | {"cleanup.policy": "compact"}
     # Compaction alone would keep a key for every user and item there has ever been.
     fading = segments | {"cleanup.policy": "compact,delete", "retention.ms": 30 * _DAY_MS}
+    # These mean a removed item or a user to forget, which a restarted process must still see.
+    lasting_tombstones = {"delete.retention.ms": 365 * _DAY_MS}
     large = {"max.message.bytes": MAX_INTERNAL_BYTES}
     # The trainer trims these two, since only it knows what a restart still needs.
     kept = (
@@ -31,8 +33,8 @@ def configs_of(topics: "Topics") -> dict[str, dict[str, object]]:
         topics.clicks: {},
         topics.dislikes: {},
         topics.dead_letters: {},
-        topics.items: compacted,
-        topics.users: compacted,
+        topics.items: compacted | lasting_tombstones,
+        topics.users: compacted | lasting_tombstones,
         topics.scores: fading,
         topics.item_stats: fading,
         topics.examples: kept,

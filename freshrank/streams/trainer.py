@@ -14,7 +14,7 @@ from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.shelf import Shelf
 from freshrank.streams.term import Term
 from freshrank.streams.topics import Layout
-from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S
+from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, raise_if_final
 
 _log = logging.getLogger(__name__)
 
@@ -67,8 +67,9 @@ class TrainerRole:
                 await self._term.begin()
                 self._is_ready = True
         except KAFKA_TROUBLE as trouble:
-            _log.warning("Reloading the last checkpoint after trouble with Kafka: %r", trouble)
             await self._end_term()
+            raise_if_final(trouble)
+            _log.warning("Reloading the last checkpoint after trouble with Kafka: %r", trouble)
             self._begin_after = time.monotonic() + RETRY_S
         except BaseException:
             await self._end_term()  # its state may be half updated, and must not be saved

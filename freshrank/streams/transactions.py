@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from aiokafka import AIOKafkaProducer, TopicPartition
+from aiokafka import AIOKafkaProducer, TopicPartition, errors
 from aiokafka.errors import IllegalOperation, KafkaError
 
 from freshrank.config import Settings
+from freshrank.errors import FreshrankError
 from freshrank.streams.connection import connection_options
 from freshrank.streams.topic_configs import MAX_INTERNAL_BYTES
 from freshrank.streams.topics import KafkaUnavailableError
@@ -16,6 +17,24 @@ from freshrank.streams.topics import KafkaUnavailableError
 # What can go wrong between a role and Kafka. The answer is always to reload the committed state.
 KAFKA_TROUBLE = (KafkaError, KafkaUnavailableError, TimeoutError)
 RETRY_S = 2.0
+_REFUSALS = (
+    errors.TopicAuthorizationFailedError,
+    errors.GroupAuthorizationFailedError,
+    errors.ClusterAuthorizationFailedError,
+    errors.TransactionalIdAuthorizationFailed,
+    errors.MessageSizeTooLargeError,
+    errors.RecordListTooLargeError,
+    errors.InvalidTransactionTimeout,
+)
+
+
+def raise_if_final(trouble: Exception) -> None:
+    """Trying again would only meet the same answer."""
+    if isinstance(trouble, _REFUSALS):
+        raise FreshrankError(
+            f"Kafka refuses what freshrank needs ({trouble}); check this login's rights, and "
+            "the topic settings in docs/operations.md"
+        ) from trouble
 
 
 class Outgoing(NamedTuple):

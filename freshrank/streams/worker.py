@@ -27,7 +27,7 @@ from freshrank.streams.replica import Replica, read_items
 from freshrank.streams.router import Router
 from freshrank.streams.shard import HandedOverError, Shard
 from freshrank.streams.topics import Layout, ensure_topics, must_route
-from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, abandon
+from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, abandon, raise_if_final
 from freshrank.web.meters import Meters
 from freshrank.web.replies import RefusalError
 from freshrank.web.turn import Turn
@@ -64,6 +64,7 @@ class Worker:
         self._has_joined = False
         self._assigned: set[int] = set()
         self._shards: dict[int, Shard] = {}
+        self._opening: dict[int, asyncio.Task[Shard]] = {}
         self._router: Router | None = None
         self._has_rebalanced = False
         self._scored_at: dict[int, float] = {}
@@ -107,7 +108,7 @@ class Worker:
 
     async def assign(self, partitions: set[int]) -> None:
         self._assigned, self._has_joined, self._has_rebalanced = partitions, True, True
-        await self._drop(self._shards.keys() - partitions)
+        await self._drop({*self._shards, *self._opening} - partitions)
         # A copy that nobody keeps up to date would outlive the erasure of its users.
         for folder in self._folder.glob("partition-*"):
             if int(folder.name.removeprefix("partition-")) not in partitions:
@@ -135,6 +136,7 @@ class Worker:
             if time.monotonic() >= self._commit_after:
                 await self._commit()
         except KAFKA_TROUBLE as trouble:
+            raise_if_final(trouble)
             _log.warning("Reloading the committed state after trouble with Kafka: %r", trouble)
             await self._let_go()
             self._open_after = time.monotonic() + RETRY_S
@@ -153,7 +155,7 @@ class Worker:
 
     async def _let_go(self) -> None:
         """The producer goes too, so that no list it still holds can land after a newer one."""
-        await self._drop(set(self._shards))
+        await self._drop({*self._shards, *self._opening})
         producer, self._producer = self._producer, None
         if producer:
             await abandon(producer)
@@ -179,21 +181,28 @@ class Worker:
     async def _open_assigned(self) -> None:
         if self._router:
             self._router.check()
-        missing = sorted(self._assigned - self._shards.keys())
-        if missing and time.monotonic() >= self._open_after:
-            await _all([self._open(number) for number in missing])
+        # A restore runs beside the other partitions' work, which it must not stop.
+        if time.monotonic() >= self._open_after:
+            for number in self._assigned - {*self._shards, *self._opening}:
+                opening = Shard.open(self._settings, self._layout, number, self._folder)
+                self._opening[number] = asyncio.create_task(opening)
+        opened = [number for number, task in self._opening.items() if task.done()]
+        for number in opened:
+            self._shards[number] = self._opening.pop(number).result()
+        if opened and not self._opening:
             _log.info("Worker ready on partitions %s.", ", ".join(map(str, sorted(self._shards))))
         if self._layout.routed and 0 in self._shards and not self._router:
             self._router = await Router.start(self._settings, self._layout)
-
-    async def _open(self, number: int) -> None:
-        self._shards[number] = await Shard.open(self._settings, self._layout, number, self._folder)
 
     async def _drop(self, numbers: set[int]) -> None:
         if 0 in numbers and self._router:
             router, self._router = self._router, None
             await router.stop()
-        shards = [self._shards.pop(number) for number in numbers]
+        shards = [self._shards.pop(number) for number in numbers & self._shards.keys()]
+        # Cancelling could leave a store open in a thread, so a restore is allowed to finish.
+        opening = [self._opening.pop(number) for number in numbers & self._opening.keys()]
+        opened = await asyncio.gather(*opening, return_exceptions=True)
+        shards += [shard for shard in opened if isinstance(shard, Shard)]
         await self._turn.wait()  # a request may still be reading one of them
         await _all([shard.close() for shard in shards])
 

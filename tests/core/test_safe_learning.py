@@ -184,3 +184,28 @@ def test_drift_is_reported_when_the_loss_rises_and_not_when_it_holds_or_falls():
     (before, after), *_ = drift.rises(rng.exponential(0.7, 5000))
     assert before == pytest.approx(0.5, abs=0.05)
     assert after > before
+
+
+def test_the_gate_holds_a_model_whose_counters_have_diverged(new_engine):
+    with new_engine(model="wide-deep") as engine:
+        trainer, gate = engine.trainer, Gate(engine.settings)
+        learn(engine, simulated_log(2000))
+        gate.serve(tables.snapshot(trainer.knowledge.served_tables()), whole=True)
+        trainer.knowledge.model.tables()["counters"].values["pull"] *= -20
+        gate.judge(trainer.knowledge.model, trainer.recent)
+    assert gate.holding
+
+
+def test_a_rollback_gives_no_item_the_vector_of_the_one_it_evicted(new_engine):
+    log = simulated_log(2000)
+    with new_engine(learned_retrieval=True, max_items=64) as engine:
+        knowledge, slots = engine.trainer.knowledge, np.arange(64)
+        learn(engine, log[:1000])
+        then, owners = engine.trainer.snapshot(), knowledge.items.keys(slots)
+        learn(engine, log[1000:].with_columns(item="new-" + pl.col("item")))
+        engine.trainer.roll_back(then, engine.trainer.tally.learned)
+    taken = knowledge.items.keys(slots) != owners
+    has_vector = knowledge.unirec.vectors[slots].any(1).numpy()
+    assert taken.sum() > 10
+    assert not has_vector[taken].any()
+    assert has_vector[~taken].any()

@@ -139,3 +139,21 @@ def test_the_status_and_scores_commands_print_json_and_text(deployment):
     text = deployment.command("scores", "--no-follow").stdout
     assert "story\\x1b[2J" in text
     assert "\x1b" not in text
+
+
+def test_a_producers_open_transaction_stops_no_list_and_its_abort_teaches_nothing(deployment):
+    client, topics = deployment.client, deployment.topics
+    producer = KafkaProducer(
+        bootstrap_servers=client.settings.kafka, transactional_id=topics.prefix
+    )
+    producer.init_transactions()
+    producer.begin_transaction()
+    for topic in (topics.dislikes, topics.users):
+        producer.send(topic, b'{"user":"ann","item":"a"}', b"ann").get()
+    client.item("a", {})
+    client.impression("ann", ["a"])
+    deployment.start()
+    assert [scored.item for scored in deployment.wait_for_list("ann").items] == ["a"]
+    producer.abort_transaction()
+    producer.close()
+    deployment.wait_until_learned(1, dislikes=0)

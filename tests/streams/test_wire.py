@@ -6,7 +6,7 @@ import pytest
 
 from freshrank.columns import flatten, take
 from freshrank.config import load_settings
-from freshrank.core.backlog import Backlog
+from freshrank.core.backlog import MAX_WAITING, Backlog
 from freshrank.core.partition import Partition
 from freshrank.core.progress import Cursor
 from freshrank.embedded import as_events
@@ -94,3 +94,14 @@ def test_cursors_resume_in_the_middle_of_a_batch(tmp_path):
     rest = resumed.release()
     assert times(rest) == [50]
     assert np.array_equal(rest.views.facts["ts"], [50])
+
+
+def test_a_partition_that_fills_just_as_it_ends_is_not_held_back_by_an_idle_one(tmp_path):
+    examples = shown_at(tmp_path, range(MAX_WAITING))
+    backlog = Backlog([Cursor(), Cursor()], settle_s=2)
+    backlog.add(0, 0, examples, clock=MAX_WAITING, idle=True, now=0)
+    backlog.add(1, 0, Examples.none(20), clock=-1, idle=True, now=0)
+    backlog.note_fetch(0, at_end=True, now=0)
+    assert backlog.is_full(0)  # so only the other is fetched from now on
+    backlog.note_fetch(1, at_end=True, now=3)
+    assert len(times(backlog.release())) == len(examples.steps)
