@@ -30,6 +30,7 @@ from freshrank.streams.term import Term
 from freshrank.streams.topics import ensure_topics, partition_of
 from freshrank.streams.transactions import KAFKA_TROUBLE
 from freshrank.streams.warm_start import warm_start
+from freshrank.web.turn import Turn
 from tests.simulated_log import START_MS, simulated_log, totals
 
 LOG = simulated_log(1500)
@@ -66,7 +67,7 @@ async def commit_events(settings, layout, user, kind, message):
     else:
         shard.inputs.merge.clock = events.rows["at"] = message.ts
         shard._partition.apply(events, message.ts)
-    await shard.commit(shard.advance())
+    await shard.commit(shard.advance(), Turn())
     return shard
 
 
@@ -121,7 +122,7 @@ def test_one_that_is_cut_short_holds_everyone_back_and_is_then_finished(settings
             patch.setattr(seeding.Seeding, "_lacking_items", die)  # after the users are written
             await warm_start(settings, layout, folder)
         with pytest.raises(KAFKA_TROUBLE):
-            await early.commit([early_record])
+            await early.commit([early_record], Turn())
         await early.close()
         with pytest.raises(control.WarmStartPendingError, match="warm on "):
             await Shard.open(settings, layout, 0, Path("other"))
