@@ -121,14 +121,18 @@ def test_a_replica_follows_by_deltas_of_the_served_tables_through_evictions(walk
     assert "unirec.sums" not in served
 
 
-def test_an_evicted_item_leaves_nothing_to_its_successor(walks):
+@pytest.mark.parametrize("rolled_back", [False, True])
+def test_an_evicted_item_leaves_nothing_to_its_successor(walks, rolled_back):
     trainer = trained(walks[0].between(0, 640), max_items=64)
     knowledge, newcomer = trainer.knowledge, walks[0].between(0, 1)
     assert knowledge.unirec.vectors[np.arange(64)].any(1).all()
-    steps = newcomer.steps.copy()
+    then, steps = trainer.snapshot(), newcomer.steps.copy()
     steps["item"] = key_of("new")
     trainer.learn(newcomer._replace(steps=steps, item_names={key_of("new"): "new"}))
+    if rolled_back:
+        trainer.roll_back(then, trainer.tally.learned)
     slot = knowledge.items.slots(steps["item"])
+    assert knowledge.unirec.vectors[np.arange(64)].any(1).sum() == 63
     assert not knowledge.unirec.vectors[slot].any()
     assert not knowledge.tables()["unirec.sums"].read(slot).any()
 
