@@ -46,12 +46,12 @@ VARIANTS: dict[str, dict[str, bool]] = {
     "whole": {},
     "no-sequence-enhancement": {"sequence_enhancement": False},
     "no-item-enhancement": {"item_enhancement": False},
-    "map-reads-item": {"map_reads_item": True},
-    "no-interval-view": {"interval_view": False},
-    "no-calendar-view": {"calendar_view": False},
     "no-time": {"interval_view": False, "calendar_view": False},
     "no-mixture-attention": {"mixture_attention": False},
     "no-curriculum": {"curriculum": False},
+    "no-interval-view": {"interval_view": False},
+    "no-calendar-view": {"calendar_view": False},
+    "map-reads-item": {"map_reads_item": True},
 }
 
 

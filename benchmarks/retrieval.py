@@ -9,6 +9,7 @@ has reached the user's history, the counts or the weights. Settings come from `F
 import argparse
 import os
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -63,18 +64,48 @@ def one_pass(settings: Settings, clicks: Events, sample: Array) -> Array:
     return np.array(hits)
 
 
+def speed(settings: Settings, clicks: Events) -> str:
+    """The CPU cost of joining and learning a backlog, and then of whole lists."""
+    with tempfile.TemporaryDirectory() as folder, Embedded(settings, Path(folder)) as engine:
+
+        def learn(rows: Array) -> None:
+            engine.apply(take(clicks, rows), int(clicks.rows["ts"][rows[-1]]))
+
+        users = np.unique(clicks.user_names)[:320]
+        first, *others = np.array_split(np.arange(len(clicks.rows)), 40)
+        learn(first)  # this and the first list load the compiled kernels
+        started = time.process_time()
+        for rows in others:
+            learn(rows)
+        report = f"{sum(map(len, others)) / (time.process_time() - started):.0f} clicks a second"
+        engine.rank(users.tolist())
+        for together in (1, 32):
+            started = time.process_time()
+            for start in range(0, len(users), together):
+                engine.rank(users[start : start + together].tolist())
+            each_ms = 1000 * (time.process_time() - started) / len(users)
+            report += f"; {each_ms:.2f} ms a list, {together} at a time"
+    return report
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("logs", nargs="+", help="folders of $FRESHRANK_DATA")
     parser.add_argument("--sample", type=int, default=10_000, help="clicks drawn from each log")
     parser.add_argument("--seed", type=int, default=0, help="of the sample")
+    parser.add_argument("--speed", action="store_true", help="measure CPU time instead")
     args = parser.parse_args()
+    settings = load_settings(model="ftrl")
+    if args.speed:
+        for name in args.logs:
+            print(f"{name}: {speed(settings, read_clicks(name))}")
+        return
 
     print("| log | sampled |", " | ".join(COLUMNS), "| 95% interval |")
     for name in args.logs:
         clicks = read_clicks(name)
         sample = np.random.default_rng(args.seed).permutation(len(clicks.rows))[: args.sample]
-        hits = one_pass(load_settings(model="ftrl"), clicks, np.sort(sample))
+        hits = one_pass(settings, clicks, np.sort(sample))
         recalls = " | ".join(f"{recall:.3f}" for recall in hits.mean(0))
         margin = 1.96 * hits[:, -1].std() / len(hits) ** 0.5
         print(f"| {name} | {len(hits)} | {recalls} | ±{margin:.3f} |", flush=True)
