@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from freshrank.config import Settings, load_settings
-from freshrank.demo import InProcess, in_process, play
-from freshrank.simulation import Activity, Feed
+from freshrank.demo.loop import InProcess, in_process, play
+from freshrank.demo.simulation import Activity, Feed
 
 
 def rates(settings: Settings, rounds: int, visitors: int, *, told: bool) -> np.ndarray:

@@ -15,7 +15,7 @@ from freshrank.errors import FreshrankError
 from freshrank.messages import ScoredItem
 
 if TYPE_CHECKING:
-    from freshrank.demo import DislikeStory, Rates
+    from freshrank.demo.loop import DislikeStory, Rates
 
 _VISITORS = 100
 _LINES = 10
@@ -47,10 +47,17 @@ def demo(
     out.print("A simulated feed: made-up users react to the lists that freshrank serves them.")
     notes.print("(The first run after an install also compiles the kernels.)\n")
 
-    from freshrank import demo_web
-    from freshrank.demo import REACTION_MS, InProcess, Service, dislike_top_item, in_process, play
-    from freshrank.demo_kafka import over_kafka
-    from freshrank.simulation import Feed
+    from freshrank.demo import web
+    from freshrank.demo.loop import (
+        REACTION_MS,
+        InProcess,
+        Service,
+        dislike_top_item,
+        in_process,
+        play,
+    )
+    from freshrank.demo.over_kafka import over_kafka
+    from freshrank.demo.simulation import Feed
     from freshrank.web.listening import listen, url_of
 
     feed = Feed(settings.seed, reaction_ms=REACTION_MS)
@@ -70,7 +77,7 @@ def demo(
         _print_story(dislike_top_item(service))
         if listener and isinstance(service, InProcess):
             out.print(f"\nThe feed goes on. Play a user at {url_of(listener)} (Ctrl-C stops).")
-            demo_web.serve(feed, service, _VISITORS, listener)
+            web.serve(feed, service, _VISITORS, listener)
 
 
 def _print_rates(done: int, group: "list[Rates]") -> None:

@@ -20,7 +20,7 @@ def feed(
     settings = load_settings(kafka=kafka, seed=seed, prefix=prefix)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        from freshrank.demo_kafka import feed_endlessly
+        from freshrank.demo.over_kafka import feed_endlessly
 
         for shown, clicks, dislikes in feed_endlessly(settings, visitors):
             print(f"{shown:,} items shown, {clicks:,} clicks, {dislikes:,} dislikes", flush=True)

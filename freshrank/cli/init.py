@@ -1,8 +1,8 @@
 """`freshrank init`."""
 
+from freshrank.config.reading import FILE
+from freshrank.config.template import template
 from freshrank.errors import FreshrankError
-from freshrank.setting_sources import FILE
-from freshrank.setting_template import template
 
 
 def init() -> None:

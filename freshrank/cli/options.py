@@ -5,8 +5,8 @@ from typing import Annotated, get_args
 
 from typer import Argument, Option
 
+from freshrank.config.logs import FormatName
 from freshrank.errors import FreshrankError
-from freshrank.log_options import FormatName
 from freshrank.models.options import ModelName
 
 Kafka = Annotated[

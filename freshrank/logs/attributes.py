@@ -7,8 +7,8 @@ from typing import Literal
 
 import polars as pl
 
+from freshrank.config.logs import LogOptions
 from freshrank.errors import FreshrankError
-from freshrank.log_options import LogOptions
 from freshrank.logs.fields import read_ids, refuse_totals
 from freshrank.logs.files import read_table
 from freshrank.logs.mapping import parents

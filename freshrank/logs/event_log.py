@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from freshrank.config.logs import EVENT_FIELDS, EventType
 from freshrank.errors import FreshrankError
 from freshrank.events import CLICK, DISLIKE, IMPRESSION
-from freshrank.log_options import EVENT_FIELDS, EventType
 from freshrank.logs.fields import constant, read_ids, read_positions
 from freshrank.logs.log import Counts, Log, kept, read_contexts, unused_columns
 from freshrank.logs.mapping import Mapping

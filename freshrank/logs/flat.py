@@ -5,9 +5,9 @@ from functools import cached_property
 
 import polars as pl
 
+from freshrank.config.logs import FLAT_FIELDS
 from freshrank.errors import FreshrankError
 from freshrank.events import CLICK, DISLIKE, IMPRESSION
-from freshrank.log_options import FLAT_FIELDS
 from freshrank.logs.fields import (
     LABEL_FORMS,
     constant,

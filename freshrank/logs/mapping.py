@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from freshrank.config.logs import CONTEXT, EVENT_FIELDS, FLAT_FIELDS, LogOptions
 from freshrank.errors import FreshrankError
-from freshrank.log_options import CONTEXT, EVENT_FIELDS, FLAT_FIELDS, LogOptions
 from freshrank.logs.publishers import PUBLISHERS
 from freshrank.logs.table import Table, Wanted
 

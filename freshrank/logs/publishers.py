@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from freshrank.log_options import FormatName
+from freshrank.config.logs import FormatName
 from freshrank.logs.table import SEVERAL
 
 LIKED_FROM, DISLIKED_UP_TO = 4, 2  # stars

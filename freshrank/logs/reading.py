@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from freshrank.log_options import LogOptions
+from freshrank.config.logs import LogOptions
 from freshrank.logs.event_log import read_events
 from freshrank.logs.fields import refuse_totals
 from freshrank.logs.files import read_table

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from freshrank.config import Settings
+from freshrank.config.security import Security
 from freshrank.errors import FreshrankError
-from freshrank.security import Security
 
 _PROBE_TIMEOUT_MS = 4000
 # At DEBUG these log each request, and a PLAIN login request is the password itself.

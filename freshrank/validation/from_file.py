@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from freshrank.config.logs import LogOptions
 from freshrank.errors import FreshrankError
 from freshrank.events import IMPRESSION
-from freshrank.log_options import LogOptions
 from freshrank.logs import FlatLog, read_log
 from freshrank.logs.files import read_table
 from freshrank.logs.mapping import Mapping

@@ -16,7 +16,7 @@ import yaml
 
 from freshrank.broker import free_port
 from freshrank.config import load_settings
-from freshrank.demo_kafka import feed_endlessly
+from freshrank.demo.over_kafka import feed_endlessly
 from freshrank.errors import FreshrankError
 from freshrank.streams.reading import read
 from tests.deploy import files
@@ -152,6 +152,6 @@ def test_the_services_learn_from_the_feed_and_every_panel_and_alert_finds_its_me
 
 
 def test_the_feed_says_when_nothing_is_running(broker, prefix, monkeypatch):
-    monkeypatch.setattr("freshrank.demo_kafka._PATIENCE_S", 0)
+    monkeypatch.setattr("freshrank.demo.over_kafka._PATIENCE_S", 0)
     with pytest.raises(FreshrankError, match="no trainer has reported"):
         next(feed_endlessly(load_settings(kafka=broker.address, prefix=prefix), 1))

@@ -3,9 +3,9 @@ import json
 import polars as pl
 import pytest
 
+from freshrank.config.logs import LogOptions
 from freshrank.errors import FreshrankError
 from freshrank.events import CLICK, DISLIKE, IMPRESSION
-from freshrank.log_options import LogOptions
 from freshrank.logs import EventLog, FlatLog, read_log
 
 CSV = """\

@@ -7,8 +7,8 @@ import pytest
 
 from freshrank.cli.options import log_flags
 from freshrank.config import load_settings
+from freshrank.config.logs import LogOptions
 from freshrank.errors import FreshrankError
-from freshrank.log_options import LogOptions
 from freshrank.logs import read_attributes, read_log
 
 CLEAN = "user,item,ts,click,context.tab\nann,a,1000,1,home\nbob,b,2000,0,news\n"

@@ -6,10 +6,10 @@ import torch
 
 from freshrank import vocabulary
 from freshrank.core import explanations
+from freshrank.demo.simulation import Activity
 from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
 from freshrank.models import tokens
 from freshrank.models.attention import SelfAttention
-from freshrank.simulation import Activity
 from tests.web.calls import call
 
 

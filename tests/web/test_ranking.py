@@ -9,8 +9,8 @@ import pytest
 from openapi_schema_validator import OAS31Validator
 from openapi_spec_validator import validate
 
+from freshrank.demo.simulation import Activity
 from freshrank.messages import Feedback, Impression
-from freshrank.simulation import Activity
 from tests.web.calls import MARKUP, call
 
 MANUAL = Path(__file__).parents[2] / "docs" / "http.md"

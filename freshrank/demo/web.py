@@ -11,10 +11,10 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
-from freshrank.demo import ROUND_MS, InProcess, play
+from freshrank.demo.loop import ROUND_MS, InProcess, play
+from freshrank.demo.simulation import Activity, Feed
 from freshrank.messages import MAX_SLATE, Feedback, Id, Impression
 from freshrank.questions import Answer, Question, Ranked, Recommend
-from freshrank.simulation import Activity, Feed
 from freshrank.web.operations import Operation, read_body
 from freshrank.web.replies import reply
 from freshrank.web.server import serving

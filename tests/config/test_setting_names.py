@@ -9,14 +9,14 @@ from typer.testing import CliRunner
 
 from freshrank.cli import app
 from freshrank.config import Settings, load_settings
+from freshrank.config.names import walk
+from freshrank.config.reading import FILE, variable_for
+from freshrank.config.template import as_toml, template
 from freshrank.errors import FreshrankError
 from freshrank.models.options import DFN_PAPER
 from freshrank.models.unirec.options import PAPER_HISTORY, PAPER_OPTIONS
-from freshrank.setting_names import walk
-from freshrank.setting_sources import FILE, variable_for
-from freshrank.setting_template import as_toml, template
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text(encoding="utf-8")
 
 
 def keys_of(table, above=()):

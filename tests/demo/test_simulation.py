@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from freshrank.simulation import Activity, Feed
+from freshrank.demo.simulation import Activity, Feed
 
 
 def play(feed, rounds, serve=lambda feed: {}, visitors=100):

@@ -9,10 +9,10 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple, Protocol
 
 from freshrank.config import Duration, Settings
+from freshrank.demo.simulation import Activity, Feed
 from freshrank.embedded import Embedded, as_events
 from freshrank.events import CLICK, DISLIKE, IMPRESSION
 from freshrank.messages import Feedback, ItemUpdate, Ranking, UserUpdate
-from freshrank.simulation import Activity, Feed
 from freshrank.web.meters import Meters
 from freshrank.web.overview import Overview
 

@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
+from freshrank.config.names import Name, likeliest, walk
 from freshrank.errors import FreshrankError
-from freshrank.setting_names import Name, likeliest, walk
 
 FILE = Path("freshrank.toml")
 PREFIX, DELIMITER = "FRESHRANK_", "__"

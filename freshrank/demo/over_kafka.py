@@ -14,10 +14,10 @@ from threading import Event, Thread
 
 from freshrank.client import Client
 from freshrank.config import Settings
-from freshrank.demo import REACTION_MS, WINDOW_MS, Rates, play
+from freshrank.demo.loop import REACTION_MS, WINDOW_MS, Rates, play
+from freshrank.demo.simulation import TOPICS, Activity, Feed
 from freshrank.errors import FreshrankError
 from freshrank.messages import ItemUpdate, Ranking, UserUpdate
-from freshrank.simulation import TOPICS, Activity, Feed
 from freshrank.streams.reading import read
 from freshrank.streams.status import read_status
 from freshrank.streams.topics import Topics, admin_client, ensure_topics

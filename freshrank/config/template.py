@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 from freshrank.config import Duration, Settings
-from freshrank.setting_names import Name, Setting, walk
+from freshrank.config.names import Name, Setting, walk
 
 _HEADING = """\
 # freshrank reads this file from the folder that it runs in. Flags and FRESHRANK_* variables

@@ -14,13 +14,13 @@ from pydantic_settings import (
     SettingsError,
 )
 
+from freshrank.config.logs import LogOptions
+from freshrank.config.presets import Preset, with_preset
+from freshrank.config.reading import Variables, explain, read_file
+from freshrank.config.security import Security
 from freshrank.errors import FreshrankError
-from freshrank.log_options import LogOptions
 from freshrank.models.options import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
 from freshrank.models.unirec.options import UniRecOptions
-from freshrank.presets import Preset, with_preset
-from freshrank.security import Security
-from freshrank.setting_sources import Variables, explain, read_file
 from freshrank.sources.options import Registry, Sources
 
 Role = Literal["all", "worker", "trainer"]
