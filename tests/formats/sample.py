@@ -43,7 +43,7 @@ def load(path):
 
 
 def record(deployment):
-    given = SETTINGS | {"checkpoint_interval": "1h", "publish_interval": "1s"}
+    given = SETTINGS | {"checkpoint_interval": "1h", "publish_interval": "5s"}
     deployment.common = {"kafka": deployment.settings.kafka} | {
         name: msgspec.json.encode(value).decode() if isinstance(value, dict) else value
         for name, value in given.items()
@@ -67,7 +67,9 @@ def record(deployment):
     }
     control = read_control(settings)
     checkpoint = Path(control.trainer.checkpoints[-1].url).read_bytes()
-    stored["control"] = list({one.key: one.value for one in read(settings, topics.control)}.items())
+    latest = {one.key: one.value for one in read(settings, topics.control)}
+    folder = str(deployment.folder).encode()  # blanked at the same length, to keep the encoding
+    stored["control"] = [(k, v.replace(folder, b"/" * len(folder))) for k, v in latest.items()]
     return Sample(SETTINGS, stored, checkpoint, msgspec.json.encode(ranking))
 
 
