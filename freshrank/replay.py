@@ -32,7 +32,7 @@ from freshrank.messages import Attributes, UserUpdate
 from freshrank.models.base import HEADS, Scores
 from freshrank.replay_state import engine_for
 
-_BATCH_EVENTS = 16_384
+_BATCH_EVENTS = 32_768
 
 
 @dataclass(frozen=True)

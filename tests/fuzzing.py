@@ -53,8 +53,13 @@ def fuzz(engine, records, seed):
         listed = [one.score for ranking in engine.rank(["u0", "u1"]) for one in ranking.items]
         assert np.isfinite([*np.ravel(scores), *listed]).all()
     engine.drain()
-    knowledge = engine.trainer.knowledge
-    for name, table in knowledge.weights().items():
-        assert np.isfinite(table.read(np.flatnonzero(table.marks))).all(), name
-    assert knowledge.dropped_updates() == 0
+    assert all_finite(engine.trainer)
+    assert engine.trainer.knowledge.dropped_updates() == 0
     return outcomes
+
+
+def all_finite(trainer):
+    weights = trainer.knowledge.weights().values()
+    written = [table.read(np.flatnonzero(table.marks)) for table in weights]
+    fields = (rows[name] for rows in written for name in rows.dtype.names or [...])
+    return all(np.isfinite(field).all() for field in fields)

@@ -25,7 +25,7 @@ def demo(
     kafka: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Run the feed against this broker.")
     ] = None,
-    rounds: Annotated[int, Option(min=1, help=f"Each has {_VISITORS} visitors.")] = 50,
+    rounds: Annotated[int, Option(min=1, help=f"Each has {_VISITORS} visitors.")] = 31,
     serve: Annotated[
         bool | None,
         Option(help="Then serve a dashboard to play in, until Ctrl-C. [default: on a terminal]"),

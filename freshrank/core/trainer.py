@@ -58,7 +58,9 @@ class Trainer:
         row = np.empty(len(steps), np.int64)
         row[~closed] = np.arange(length(fresh))
         new = row[shown]
-        older = self.open.pop(np.setdiff1d(steps["serial"][closed], fresh.serial[new]))
+        older = self.open.pop(
+            np.setdiff1d(steps["serial"][closed], fresh.serial[new], assume_unique=True)
+        )
         rows = concat([fresh, *older])
         closable = np.append(new, np.arange(length(fresh), length(rows)))
         closable = closable[np.argsort(rows.serial[closable])]
@@ -72,7 +74,7 @@ class Trainer:
         schedule = self._without(everything, unfit)
         scores = self.knowledge.model.learn(rows.batch, rows.notes, schedule)
         rows.predicted[new] = np.column_stack([scores.p_click, scores.p_dislike])
-        self.open.add(take(rows, np.setdiff1d(new, row[closed])))
+        self.open.add(take(rows, np.setdiff1d(new, row[closed], assume_unique=True)))
         self._tally(rows, schedule)
         return Predictions(rows.serial[new], scores)
 

@@ -34,10 +34,11 @@ class Store:
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
         recent = self.uncommitted
-        missing = [key for key in keys if key not in recent]
+        missing = sorted(key for key in keys if key not in recent)  # RocksDB is faster in key order
         with self._reporting():
-            stored = iter(cast(list[bytes | None], self._db.get(list(missing))))
-        return [recent[key] if key in recent else next(stored) for key in keys]
+            values = cast(list[bytes | None], self._db.get(list(missing)))
+        stored = dict(zip(missing, values, strict=True))
+        return [recent[key] if key in recent else stored[key] for key in keys]
 
     def get(self, key: bytes) -> bytes | None:
         return self.get_many([key])[0]
@@ -51,8 +52,9 @@ class Store:
     def commit(self, local: Mapping[bytes, bytes] | None = None) -> None:
         """Write everything uncommitted and the `local` keys, all or nothing."""
         batch = WriteBatch(raw_mode=True)
-        for key, value in {**self.uncommitted, **(local or {})}.items():
-            if value is None:
+        changes = {**self.uncommitted, **(local or {})}
+        for key in sorted(changes):
+            if (value := changes[key]) is None:
                 batch.delete(key)
             else:
                 batch.put(key, value)

@@ -19,6 +19,7 @@ from freshrank.models import recency, tables
 from freshrank.models.options import ModelName
 from freshrank.state.store import Store
 from tests.driver import small_settings
+from tests.fuzzing import all_finite
 from tests.simulated_log import simulated_log
 
 WINDOW_MS = 10_000
@@ -116,13 +117,6 @@ def test_the_guard_fires_on_no_real_log(real_logs, tmp_path, name):
     log = read_log(real_logs / name / "log.csv").rows.cast({"click": pl.Int8})
     assert doubted_steps(tmp_path / "short", log, WINDOW_MS) == 0
     assert doubted_steps(tmp_path / "long", log, WINDOW_MS, window="60s") == 0
-
-
-def all_finite(trainer):
-    weights = trainer.knowledge.weights().values()
-    written = [table.read(np.flatnonzero(table.marks)) for table in weights]
-    fields = (rows[name] for rows in written for name in rows.dtype.names or [...])
-    return all(np.isfinite(field).all() for field in fields)
 
 
 @pytest.mark.parametrize("model", ["wide-deep", "dfn"])
