@@ -98,4 +98,6 @@ def _print_story(story: "DislikeStory") -> None:
 
 
 def _cells(scored: ScoredItem | None) -> tuple[str, str]:
-    return (printable(scored.item), f"{scored.score:.3f}") if scored else ("", "")
+    if scored is None:
+        return "", ""
+    return printable(scored.item) + " (exploring)" * scored.explored, f"{scored.score:.3f}"

@@ -8,10 +8,11 @@ import numpy as np
 
 from freshrank.core.merge import Frontier, safe_clock
 from freshrank.core.progress import Cursor
-from freshrank.events import BEGINNING
+from freshrank.events import BEGINNING, NEVER
 from freshrank.examples import Examples
 
 MAX_WAITING = 20_000  # steps of one partition, beyond which the shell stops reading it
+MAX_RELEASED = 16_384  # steps at once, so that the trainer can publish and obey in between
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Backlog:
 
     def release(self) -> Examples | None:
         clock = safe_clock([_frontier(lane) for lane in self._lanes], self._settle_s)
-        parts = []
+        clock, parts = min(clock, self._time_of_step(MAX_RELEASED)), []
         for lane in self._lanes:
             while lane.batches:
                 batch = lane.batches[0]
@@ -75,6 +76,13 @@ class Backlog:
     def is_full(self, partition: int) -> bool:
         batches = self._lanes[partition].batches
         return sum(len(batch.examples.steps) - batch.done for batch in batches) >= MAX_WAITING
+
+    def _time_of_step(self, number: int) -> int:
+        batches = [batch for lane in self._lanes for batch in lane.batches]
+        times = [batch.examples.steps["at"][batch.done :] for batch in batches]
+        if sum(map(len, times)) <= number:
+            return NEVER
+        return int(np.partition(np.concatenate(times), number)[number])
 
 
 def _frontier(lane: _Lane) -> Frontier:

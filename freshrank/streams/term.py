@@ -59,6 +59,7 @@ class Term:
         self._trainer = Trainer(settings, self._catalogue)
         self._publisher = Publisher(settings, layout, shelf, self._trainer)
         self._drift = Drift()
+        self.is_busy = False
         self._backlog = Backlog([], 0)
         self._closings = Closings()
         self._next: list[int] = []
@@ -124,16 +125,16 @@ class Term:
                     self._backlog.add(number, record.offset, *announced, bundle.fetched_at)
                     self._closings.note(record, announced.examples)
                 self._backlog.note_fetch(number, at_end=fetched.at_end, now=bundle.fetched_at)
-        if self._control.paused:
-            return
-        if examples := self._backlog.release():
+        examples = None if self._control.paused else self._backlog.release()
+        self.is_busy = examples is not None
+        if examples:
             was_out = self._trainer.guard.ongoing
             self._trainer.learn(examples)
             self._flushing.owed = self._publishing.owed = self._saving.owed = True
             closed_ms = self._closings.pop_oldest_ms(self._backlog.cursors())
             self._publisher.closed_ms = self._publisher.closed_ms or closed_ms
             self._warn(was_out)
-        if self._flushing.is_due:
+        if self._flushing.is_due and not self._control.paused:
             with self._flushing.doing():
                 self._trainer.flush()
                 self._publishing.owed = True

@@ -47,7 +47,7 @@ class TrainerRole:
         return self._term.wanted() if self._term else {}
 
     def patience_s(self) -> float:
-        return 0.1
+        return 0 if self._term and self._term.is_busy else 0.1
 
     async def assign(self, partitions: set[int]) -> None:
         if not partitions:

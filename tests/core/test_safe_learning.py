@@ -13,35 +13,18 @@ from freshrank.core.merge import in_order
 from freshrank.core.outage import OutageGuard
 from freshrank.core.partition import Partition
 from freshrank.embedded import Embedded
-from freshrank.events import CLICK, IMPRESSION, NEVER, Events
+from freshrank.events import NEVER
 from freshrank.logs import read_log
 from freshrank.models import recency, tables
 from freshrank.models.options import ModelName
 from freshrank.state.store import Store
+from tests.delayed import learn, sources
 from tests.driver import small_settings
 from tests.fuzzing import all_finite
 from tests.simulated_log import simulated_log
 
 WINDOW_MS = 10_000
 every_model = pytest.mark.parametrize("model", get_args(ModelName))
-
-
-def sources(log, delay_ms=2000):
-    """`delay_ms` is a number or one for each row."""
-    shown = Events.of(IMPRESSION, log["user"], log["item"], log["ts"].to_numpy())
-    shown.rows["id"] = 1 + np.arange(log.height) + log["ts"][0]
-    clicked = log.with_columns(pl.col("ts") + pl.lit(delay_ms), id=shown.rows["id"]).filter(click=1)
-    clicks = Events.of(CLICK, clicked["user"], clicked["item"], clicked["ts"].to_numpy())
-    clicks.rows["impression"] = clicked["id"]
-    return shown, clicks
-
-
-def learn(engine, log, delay_ms=2000):
-    events = sources(log, delay_ms)
-    clock = max(source.rows["ts"].max(initial=0) for source in events)
-    p_click = engine.merge_and_apply(events, int(clock)).scores.p_click
-    engine.drain()
-    return p_click
 
 
 @pytest.fixture

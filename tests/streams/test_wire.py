@@ -6,7 +6,7 @@ import pytest
 
 from freshrank.columns import flatten, take
 from freshrank.config import load_settings
-from freshrank.core.backlog import MAX_WAITING, Backlog
+from freshrank.core.backlog import MAX_RELEASED, MAX_WAITING, Backlog
 from freshrank.core.partition import Partition
 from freshrank.core.progress import Cursor
 from freshrank.embedded import as_events
@@ -104,4 +104,6 @@ def test_a_partition_that_fills_just_as_it_ends_is_not_held_back_by_an_idle_one(
     backlog.note_fetch(0, at_end=True, now=0)
     assert backlog.is_full(0)  # so only the other is fetched from now on
     backlog.note_fetch(1, at_end=True, now=3)
-    assert len(times(backlog.release())) == len(examples.steps)
+    sizes = [len(times(backlog.release())) for _ in range(4)]
+    assert sum(sizes) == len(examples.steps)
+    assert max(sizes) <= MAX_RELEASED + 2  # and the steps that share the last one's time
