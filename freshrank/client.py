@@ -9,9 +9,11 @@ with Client("127.0.0.1:9092") as client:
 
 import logging
 import math
+import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Self, TypeVar
 
 import msgspec
@@ -29,6 +31,7 @@ from freshrank.messages import (
     Ranking,
     UserUpdate,
     Value,
+    looks_like_seconds,
 )
 from freshrank.streams.reading import Record, read
 from freshrank.streams.sending import Sender
@@ -203,18 +206,19 @@ class Client:
         from_start: bool,
         timeout: float | None,
     ) -> Generator[_Message, None, None]:
-        records = read(
-            self.settings,
-            topic,
-            key=None if key is None else str(key),
-            follow=follow,
-            from_start=from_start,
-            timeout=timeout,
-        )
-        return _decode(records, topic, kind)
+        reader = partial(read, self.settings, topic, key=None if key is None else str(key))
+        records = reader(follow=follow, from_start=from_start, timeout=timeout)
+        # Kafka keeps a forgotten user's lists until it next compacts.
+        stored = reader() if kind is Ranking and from_start else ()
+        erased = {record.key: record.offset for record in stored if record.value is None}
+        return _decode(records, topic, kind, erased)
 
 
 def _epoch_ms(ts: Time | None) -> int | None:
+    if isinstance(ts, int | float) and looks_like_seconds(ts, int(1000 * time.time())):
+        raise InvalidEventError(
+            f"ts {ts} looks like epoch seconds; give milliseconds or a datetime"
+        )
     if ts is None or type(ts) is int:
         return ts
     if isinstance(ts, datetime) and ts.utcoffset() is not None:
@@ -232,12 +236,15 @@ def _check_count(attributes: Attributes | None) -> None:
 
 
 def _decode(
-    records: Generator[Record, None, None], topic: str, kind: type[_Message]
+    records: Generator[Record, None, None],
+    topic: str,
+    kind: type[_Message],
+    erased: Mapping[bytes | None, int],
 ) -> Generator[_Message, None, None]:
     decoder = msgspec.json.Decoder(kind)
     with closing(records):
         for record in records:
-            if record.value is None:
+            if record.value is None or record.offset < erased.get(record.key, 0):
                 continue
             try:
                 message = decoder.decode(record.value)

@@ -28,6 +28,7 @@ from freshrank.messages import (
     ItemUpdate,
     Timestamp,
     UserUpdate,
+    looks_like_seconds,
 )
 from freshrank.models.base import NO_POSITION
 
@@ -174,7 +175,7 @@ def _event_time(ts: Timestamp | None, received_ms: int) -> int:
         raise BadRecordError("`ts` is before 1970")
     if ts >= received_ms + _DAY_MS:
         raise BadRecordError("`ts` is a day or more ahead of the record's Kafka timestamp")
-    if abs(ts * 1000 - received_ms) < received_ms / 1000:
+    if looks_like_seconds(ts, received_ms):
         raise BadRecordError("`ts` looks like epoch seconds; send epoch milliseconds")
     return min(int(ts), received_ms)
 

@@ -66,6 +66,7 @@ def test_ts_is_milliseconds_or_iso_and_never_after_the_kafka_timestamp(ts, expec
     [
         ({"ts": NOW + DAY}, "a day or more ahead"),
         ({"ts": NOW // 1000}, "looks like epoch seconds"),
+        ({"ts": (NOW - 400 * DAY) // 1000}, "looks like epoch seconds"),
         ({"ts": -1}, "before 1970"),
         ({"ts": "yesterday"}, "neither epoch milliseconds nor ISO 8601: 'yesterday'"),
         ({"user": ""}, r"\$\.user"),

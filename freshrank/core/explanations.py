@@ -71,10 +71,12 @@ def _largest(reasons: Reasons, row: int) -> list[tuple[int, int, list[float]]]:
     """The key, group and logits of the features that move either head the most."""
     features = reasons.features
     own = np.arange(features.starts[row], features.starts[row + 1])
-    sizes = np.abs(reasons.logits[own]).max(1) * ~np.isin(features.groups[own], _CONSTANT)
-    chosen = own[np.argsort(-sizes, kind="stable")[: min(LARGEST, np.count_nonzero(sizes))]]
-    columns = features.keys, features.groups, reasons.logits
-    return list(zip(*(column[chosen].tolist() for column in columns), strict=True))
+    # An item that was clicked twice makes the same cross twice.
+    keys, first, counts = np.unique(features.keys[own], return_index=True, return_counts=True)
+    groups, logits = features.groups[own[first]], reasons.logits[own[first]] * counts[:, None]
+    sizes = np.abs(logits).max(1) * ~np.isin(groups, _CONSTANT)
+    chosen = np.argsort(-sizes, kind="stable")[: min(LARGEST, np.count_nonzero(sizes))]
+    return list(zip(*(column[chosen].tolist() for column in (keys, groups, logits)), strict=True))
 
 
 def _name_feature(key: int, group: int, lefts: dict[int, str], rights: dict[int, str]) -> str:

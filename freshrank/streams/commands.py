@@ -22,6 +22,7 @@ from freshrank.streams.topics import (
 )
 
 _PATIENCE_S = 120
+_ROLLBACK_EXPIRY_S = 30
 
 
 def set_paused(settings: Settings, paused: bool) -> bool:
@@ -51,7 +52,9 @@ def roll_back(settings: Settings, version: int | None) -> CheckpointName:
         wanted = "no earlier version" if version is None else f"no version {version}"
         raise FreshrankError(f"{wanted} is kept; `freshrank rollback --list` shows those that are")
 
-    command = control.Rollback(FORMAT, uuid.uuid4().hex, fitting[-1].version)
+    command = control.Rollback(
+        FORMAT, uuid.uuid4().hex, fitting[-1].version, control.now_ms() + 1000 * _ROLLBACK_EXPIRY_S
+    )
     _order(settings, control.ROLLBACK_KEY, command)
 
     def answered(now: Control) -> bool:
@@ -61,8 +64,10 @@ def roll_back(settings: Settings, version: int | None) -> CheckpointName:
             raise FreshrankError(f"nothing was rolled back: {now.trainer.rollback_error}")
         return True
 
-    if not _wait(settings, answered):
-        raise FreshrankError("the trainer has not answered yet; it will roll back when it does")
+    if not _wait(settings, answered, 2 * _ROLLBACK_EXPIRY_S):
+        raise FreshrankError(
+            "no trainer answered, and the order has expired; check `freshrank status`"
+        )
     return fitting[-1]
 
 
@@ -97,8 +102,10 @@ def _order(settings: Settings, key: bytes, command: msgspec.Struct) -> None:
         sender.send(topic, key.decode(), msgspec.msgpack.encode(command))
 
 
-def _wait(settings: Settings, is_done: Callable[[Control], bool]) -> bool:
-    deadline = time.monotonic() + _PATIENCE_S
+def _wait(
+    settings: Settings, is_done: Callable[[Control], bool], patience_s: int = _PATIENCE_S
+) -> bool:
+    deadline = time.monotonic() + patience_s
     while not is_done(read_control(settings)):
         if time.monotonic() > deadline:
             return False

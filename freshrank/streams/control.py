@@ -129,6 +129,7 @@ class Rollback(msgspec.Struct):
     format: int
     id: str
     version: int
+    expires_ms: int  # nobody expects it after this, so a later trainer must not carry it out
 
 
 @dataclass

@@ -113,6 +113,7 @@ class Publisher:
         trainer = self._trainer
         manifest, snapshot = checkpoint.read(trainer, self._shelf.find(target), target.checksum)
         trainer.roll_back(snapshot, manifest.tally.learned)
+        trainer.tally.log_loss = manifest.tally.log_loss
         self.report.checkpoints = [name.for_rollback_only() for name in names]
         self._gate.holding, self._bytes_until_snapshot = False, 0
 

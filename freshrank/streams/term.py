@@ -153,7 +153,11 @@ class Term:
             report.paused = self._control.paused
             _log.info("Learning is paused." if report.paused else "Learning goes on.")
             await self._publish(save=self._saving.owed)
-        if rollback and rollback.id != report.last_rollback:
+        if (
+            rollback
+            and rollback.id != report.last_rollback
+            and control.now_ms() < rollback.expires_ms
+        ):
             report.last_rollback, report.rollback_error = rollback.id, ""
             try:
                 await asyncio.to_thread(self._publisher.roll_back, rollback.version)

@@ -140,6 +140,7 @@ def test_forget_erases_a_user_from_the_store_the_changelog_and_the_scores(deploy
         held = b" ".join(key + value for key, value in latest.items() if value is not None)
         assert b"bob" in held
         assert b"ann" not in held
+    assert {ranking.user for ranking in client.scores(follow=False)} == {"bob"}
     deployment.stop()
     store = Store(deployment.folder / "main" / f"partition-{partition_of('ann', 3)}")
     assert store.get(USER_PREFIX + b"ann") is None
