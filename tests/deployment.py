@@ -101,7 +101,7 @@ class Deployment:
 
     def check_alive(self):
         for name, process in self.processes.items():
-            assert process.poll() is None, f"{name} stopped:\n{self.log(name)}"
+            assert process.poll() is None, f"{name} exited {process.returncode}:\n{self.log(name)}"
 
     def wait_for(self, condition):
         """The first truthy result. A process that has died ends the wait at once."""

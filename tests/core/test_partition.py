@@ -106,3 +106,14 @@ def test_users_of_several_partitions_ranked_together_each_keep_their_own_exclusi
     feed.advance_to(1)
     excluded = concat([feed.partition.present([user]) for user in ("ann", "bob")]).excluded
     assert [excluded.row(row).tolist() for row in (0, 1)] == [[key_of("a")], [key_of("b")]]
+
+
+def test_a_flood_from_one_user_is_previewed_in_part_but_with_every_dislike(feed):
+    feed.dislike("bot", "spam", at=0)
+    for number in range(3000):
+        feed.show("bot", f"item-{number}", at=1)
+    feed.fetch()
+    assert feed.now("bot").facts["open"] == 1000
+    assert feed.excluded("bot") == {"spam"}
+    feed.drain()
+    assert len(feed.labels()) == 3000

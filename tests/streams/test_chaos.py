@@ -28,7 +28,8 @@ def test_every_event_counts_once_through_every_kind_of_fault(kafka_tools, tmp_pa
 
 def test_the_same_checks_fail_without_fencing(deployment, broker):
     deployment.common["window"] = "5s"
-    faults = [Fault("freeze", worker) for worker in ("w1", "w2", "w3")]
+    # A woken worker may hear of the rebalance before it commits, so give it several chances.
+    faults = [Fault("freeze", worker) for worker in ("w1", "w2", "w3", "w1", "w2")]
     with pytest.raises(AssertionError, match=r"closed twice|Learned\("):
         chaos.run(
             deployment, broker, 10_000, faults, calm_s=2, program=("-c", chaos.WITHOUT_FENCING)
