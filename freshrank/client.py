@@ -31,6 +31,7 @@ from freshrank.messages import (
     Ranking,
     UserUpdate,
     Value,
+    count_values,
     looks_like_seconds,
 )
 from freshrank.streams.reading import Record, read
@@ -193,7 +194,11 @@ class Client:
                 f"the event takes {len(value):,} bytes, and the limit is {MAX_MESSAGE_BYTES:,}"
             )
         if not isinstance(event, Feedback):
-            _check_count(event.context if isinstance(event, Impression) else event.attributes)
+            values = event.context if isinstance(event, Impression) else event.attributes
+            if (count := count_values(values)) > MAX_VALUES:
+                raise InvalidEventError(
+                    f"the event has {count} values, and the limit is {MAX_VALUES}"
+                )
         key = event.item if isinstance(event, ItemUpdate) else event.user
         self._sender.send(topic, str(key), value)
 
@@ -226,13 +231,6 @@ def _epoch_ms(ts: Time | None) -> int | None:
     if isinstance(ts, float) and math.isfinite(ts):
         return math.floor(ts)
     raise InvalidEventError(f"ts must be epoch milliseconds or a datetime with a zone, not {ts!r}")
-
-
-def _check_count(attributes: Attributes | None) -> None:
-    if attributes:
-        count = sum(len(value) if isinstance(value, list) else 1 for value in attributes.values())
-        if count > MAX_VALUES:
-            raise InvalidEventError(f"the event has {count} values, and the limit is {MAX_VALUES}")
 
 
 def _decode(

@@ -28,6 +28,7 @@ from freshrank.messages import (
     ItemUpdate,
     Timestamp,
     UserUpdate,
+    count_values,
     looks_like_seconds,
 )
 from freshrank.models.base import NO_POSITION
@@ -159,10 +160,8 @@ def _slate(impression: Impression) -> tuple[list[Id], int]:
 
 
 def _check_size(name: str, values: Attributes | None) -> Attributes | None:
-    if values:
-        count = sum(len(value) if isinstance(value, list) else 1 for value in values.values())
-        if count > MAX_VALUES:
-            raise BadRecordError(f"`{name}` has {count} values; the limit is {MAX_VALUES}")
+    if (count := count_values(values)) > MAX_VALUES:
+        raise BadRecordError(f"`{name}` has {count} values; the limit is {MAX_VALUES}")
     return values
 
 

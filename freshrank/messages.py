@@ -19,6 +19,11 @@ Value = str | bool | int | float | None
 Attributes = dict[str, Value | list[Value]]
 
 
+def count_values(values: Attributes | None) -> int:
+    """What `MAX_VALUES` limits."""
+    return sum(len(value) if isinstance(value, list) else 1 for value in (values or {}).values())
+
+
 def looks_like_seconds(ts: float, now_ms: int) -> bool:
     """As milliseconds it is a few days of January 1970; as seconds, the last ten years."""
     return -_DAY_MS < now_ms - 1000 * ts < 3653 * _DAY_MS and 1000 * ts > now_ms / 2
