@@ -20,6 +20,7 @@ from freshrank.streams.intake import require_mapped
 from freshrank.streams.serving import Process
 from freshrank.streams.topics import Layout, ensure_topics
 from freshrank.streams.trainer import TrainerRole
+from freshrank.streams.waiting import finish_all
 from freshrank.streams.warm_start import warm_start
 from freshrank.streams.worker import Worker
 from freshrank.web.listening import listen, url_of
@@ -72,9 +73,7 @@ async def _run_roles(roles: Sequence[Role], settings: Settings, folder: Path) ->
     running = [asyncio.create_task(run_role(role, settings, folder, stop)) for role in roles]
     await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
     stop.set()  # a role that fails takes the other with it, in good order
-    for outcome in await asyncio.gather(*running, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
+    await finish_all(running)
 
 
 def _compile_kernels(settings: Settings) -> None:

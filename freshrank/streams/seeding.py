@@ -35,6 +35,7 @@ from freshrank.streams.fetching import Follower
 from freshrank.streams.shelf import Shelf
 from freshrank.streams.topics import Layout, Topics, offset_ranges, partition_of
 from freshrank.streams.transactions import KAFKA_TROUBLE, Outgoing, Writer
+from freshrank.streams.waiting import finish_all
 
 _TRANSACTION_TIMEOUT_S = 30
 _RECORDS_AT_ONCE, _BYTES_AT_ONCE = 10_000, 8 << 20
@@ -127,9 +128,7 @@ class Seeding:
         names.append(self._topics.trainer_id)
         for start in range(0, len(names), _FENCED_AT_ONCE):
             some = map(fence, names[start : start + _FENCED_AT_ONCE])
-            for outcome in await asyncio.gather(*some, return_exceptions=True):
-                if isinstance(outcome, BaseException):
-                    raise outcome
+            await finish_all(some)
 
     async def _write(
         self, replay: Replay, report: control.TrainerReport, profiles: dict[bytes, bytes]

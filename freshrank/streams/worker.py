@@ -4,9 +4,7 @@ import asyncio
 import logging
 import shutil
 import time
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from aiokafka import AIOKafkaProducer, ConsumerRecord, TopicPartition
@@ -28,6 +26,7 @@ from freshrank.streams.router import Router
 from freshrank.streams.shard import HandedOverError, Shard
 from freshrank.streams.topics import Layout, ensure_topics, must_route
 from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, abandon, raise_if_final
+from freshrank.streams.waiting import finish_all
 from freshrank.web.meters import Meters
 from freshrank.web.replies import RefusalError
 from freshrank.web.turn import Turn
@@ -204,7 +203,7 @@ class Worker:
         opened = await asyncio.gather(*opening, return_exceptions=True)
         shards += [shard for shard in opened if isinstance(shard, Shard)]
         await self._turn.wait()  # a request may still be reading one of them
-        await _all([shard.close() for shard in shards])
+        await finish_all([shard.close() for shard in shards])
 
     def _read(
         self, bundle: Bundle, items: list[ConsumerRecord], models: list[ConsumerRecord]
@@ -267,11 +266,6 @@ class Worker:
     async def _commit(self) -> None:
         self._commit_after = time.monotonic() + self._settings.commit_interval.seconds
         changed = await self._turn.take(lambda: [(s, s.advance()) for s in self._shards.values()])
-        await _all([shard.commit(records, self._turn) for shard, records in changed if records])
-
-
-async def _all(steps: list[Coroutine[Any, Any, None]]) -> None:
-    """Let every step finish before raising, so that none outlives the shard that it works on."""
-    for outcome in await asyncio.gather(*steps, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
+        await finish_all(
+            [shard.commit(records, self._turn) for shard, records in changed if records]
+        )
