@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import ir  # type: ignore[import-untyped]
+from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,3 +24,22 @@ def routine(function: Function) -> Function:
         error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
     )  # type: ignore[call-overload]
     return cast(Function, compiler(function))
+
+
+@intrinsic
+def _prefetch(_: Any, array: Any, row: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        rows = context.make_array(array)(context, builder, arguments[0])
+        offset = builder.mul(arguments[1], builder.extract_value(rows.strides, 0))
+        address = builder.gep(builder.bitcast(rows.data, ir.IntType(8).as_pointer()), [offset])
+        flags = [ir.IntType(32)(flag) for flag in (0, 3, 1)]  # to read, into every level, as data
+        kind = ir.FunctionType(ir.VoidType(), [part.type for part in (address, *flags)])
+        builder.call(
+            builder.module.declare_intrinsic("llvm.prefetch.p0", (), kind), [address, *flags]
+        )
+
+    return numba.void(array, numba.intp), generate
+
+
+# In a kernel, starts to load the cache line where `array[row]` begins. Any row number is safe.
+prefetch = cast(Callable[[Any, int], None], _prefetch)
