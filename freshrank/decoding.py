@@ -1,12 +1,13 @@
 """From JSON messages to columns of events, or to the reason why a record is a dead letter."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
 
-from freshrank.columns import Ragged
+from freshrank.columns import Array, Ragged, take
 from freshrank.events import (
     CLICK,
     DISLIKE,
@@ -14,7 +15,7 @@ from freshrank.events import (
     NO_EVENTS,
     PROFILE,
     Events,
-    key_of,
+    keys_of,
     tokens_of,
 )
 from freshrank.messages import (
@@ -51,6 +52,22 @@ class BadRecordError(ValueError):
     """The message is the dead letter's reason."""
 
 
+class RawRecord(Protocol):
+    key: bytes | None
+    value: bytes | None
+    offset: int
+    timestamp: int
+
+
+_Record = TypeVar("_Record", bound=RawRecord)
+
+
+class Decoded(NamedTuple, Generic[_Record]):
+    events: Events
+    accepted: Sequence[_Record]
+    refused: list[tuple[_Record, BadRecordError]]
+
+
 def decode_event(kind: int, key: bytes | None, value: bytes | None) -> UserEvent:
     if kind == PROFILE and value is None:
         return UserUpdate(_tombstone_id(key))
@@ -83,47 +100,76 @@ def checked(message: _Message, received_ms: int) -> _Message:
     return msgspec.structs.replace(message, ts=_event_time(message.ts, received_ms))
 
 
-class EventBuilder:
-    """Collects messages of one kind. A message that is refused leaves no trace."""
+def decode_events(kind: int, records: Sequence[_Record], now_ms: int) -> Decoded[_Record]:
+    """Nearly every batch is clean, so its records are tried one by one only once it has failed."""
+    refused: list[tuple[_Record, BadRecordError]] = []
+    try:
+        return Decoded(_decode_clean(kind, records, now_ms), records, refused)
+    except BadRecordError:
+        accepted = []
+    for record in records:
+        try:
+            message = decode_event(kind, record.key, record.value)
+            checked(message, received_ms(record.timestamp, now_ms))
+            accepted.append(record)
+        except BadRecordError as reason:
+            refused.append((record, reason))
+    return Decoded(_decode_clean(kind, accepted, now_ms), accepted, refused)
 
-    def __init__(self, kind: int) -> None:
-        self._kind = kind
-        self._users: list[str] = []
-        self._items: list[str] = []
-        self._numbers: list[tuple[int, int, int, int, int, int]] = []
-        self._tokens: list[list[int]] = []
 
-    def add(self, event: UserEvent, offset: int, received_ms: int) -> None:
-        """`received_ms` is the record's Kafka timestamp."""
-        ts, own_id, named, position, tokens = received_ms, 0, 0, NO_POSITION, []
-        if isinstance(event, Feedback):
-            items, named = [event.item], _key(event.impression)
-        elif isinstance(event, Impression):
-            items, position = _slate(event)
-            tokens = tokens_of("context", _check_size("context", event.context))
-        else:
-            items, tokens = [""], tokens_of("user", _check_size("attributes", event.attributes))
-        if not isinstance(event, UserUpdate):
-            ts, own_id = _event_time(event.ts, received_ms), _key(event.id)
+def to_events(
+    kind: int, messages: Sequence[Any], offsets: Sequence[int], received: Sequence[int]
+) -> Events:
+    """Messages of one kind, a column at a time. `received` has their Kafka timestamps."""
+    if not messages:
+        return NO_EVENTS
+    users = [str(one.user) for one in messages]
+    if kind == PROFILE:
+        events = Events.of(kind, users, [""] * len(users), received)
+        events.rows["offset"] = offsets
+        attributes = [one.attributes for one in messages]
+        return events._replace(tokens=_tokens("user", attributes))
+    times = [_event_time(one.ts, stamp) for one, stamp in zip(messages, received, strict=True)]
+    slates = list(map(_slate, messages)) if kind == IMPRESSION else []
+    items = [shown[0] for shown, _ in slates] or [one.item for one in messages]
+    events = Events.of(kind, users, list(map(str, items)), times)
+    events.rows["offset"], events.rows["id"] = offsets, _keys([one.id for one in messages])
+    if kind != IMPRESSION:
+        events.rows["impression"] = _keys([one.impression for one in messages])
+        return events
+    contexts = _tokens("context", [one.context for one in messages])
+    return _spread(events._replace(tokens=contexts), slates)
 
-        user = str(event.user)
-        for row, item in enumerate(items):
-            self._users.append(user)
-            self._items.append(str(item))
-            self._tokens.append(tokens)
-            slate = 0 if row else len(items)
-            self._numbers.append((ts, offset, own_id, named, position + row, slate))
 
-    def build(self) -> Events:
-        if not self._numbers:
-            return NO_EVENTS
-        ts, *others = np.array(self._numbers, np.int64).T
-        events = Events.of(self._kind, self._users, self._items, ts)
-        for name, column in zip(
-            ("offset", "id", "impression", "position", "slate"), others, strict=True
-        ):
-            events.rows[name] = column
-        return events._replace(tokens=Ragged.of(self._tokens))
+def _decode_clean(kind: int, records: Sequence[RawRecord], now_ms: int) -> Events:
+    messages = [decode_event(kind, record.key, record.value) for record in records]
+    received = [received_ms(record.timestamp, now_ms) for record in records]
+    return to_events(kind, messages, [record.offset for record in records], received)
+
+
+def _spread(first_items: Events, slates: list[tuple[list[Id], int]]) -> Events:
+    """From a row for each impression to a row for each item that it shows."""
+    sizes = np.array([len(shown) for shown, _ in slates])
+    first_items.rows["position"] = [position for _, position in slates]
+    if sizes.max() == 1:
+        return first_items
+    owners = np.repeat(np.arange(len(slates)), sizes)
+    places = np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners]
+    events, items = take(first_items, owners), [str(item) for shown, _ in slates for item in shown]
+    events.rows["position"] += places
+    events.rows["slate"] = np.where(places == 0, sizes[owners], 0)
+    events.rows["item"], events.item_names[:] = keys_of(items), items
+    return events
+
+
+def _tokens(side: Literal["user", "context"], objects: list[Attributes | None]) -> Ragged:
+    """A feed has few distinct contexts, so each is made into tokens once."""
+    name = "attributes" if side == "user" else side
+    texts = list(map(msgspec.json.encode, objects))
+    distinct = dict(zip(texts, objects, strict=True))
+    tokens = Ragged.of([tokens_of(side, _check_size(name, one)) for one in distinct.values()])
+    rows = {text: row for row, text in enumerate(distinct)}
+    return take(tokens, np.array([rows[text] for text in texts]))
 
 
 def _decode(decoder: msgspec.json.Decoder[Any], value: bytes | None) -> Any:
@@ -146,8 +192,9 @@ def _tombstone_id(key: bytes | None) -> str:
     return name
 
 
-def _key(name: Id | None) -> int:
-    return 0 if name is None else key_of(str(name))
+def _keys(ids: list[Id | None]) -> Array:
+    """0 where there is no id."""
+    return np.where([one is None for one in ids], 0, keys_of(map(str, ids)))
 
 
 def _slate(impression: Impression) -> tuple[list[Id], int]:
@@ -166,6 +213,8 @@ def _check_size(name: str, values: Attributes | None) -> Attributes | None:
 
 
 def _event_time(ts: Timestamp | None, received_ms: int) -> int:
+    if type(ts) is int and ts <= received_ms <= 1000 * ts - _DAY_MS:  # no doubt below applies
+        return ts
     if ts is None:
         return received_ms
     if isinstance(ts, str):

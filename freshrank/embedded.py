@@ -10,7 +10,7 @@ from freshrank.core.merge import in_order
 from freshrank.core.partition import Partition
 from freshrank.core.scorer import Scorer
 from freshrank.core.trainer import Predictions, Trainer
-from freshrank.decoding import EventBuilder, UserEvent
+from freshrank.decoding import UserEvent, to_events
 from freshrank.events import NEVER, NO_EVENTS, PROFILE, Events
 from freshrank.examples import Examples
 from freshrank.messages import ItemUpdate, Ranking, UserUpdate
@@ -78,7 +78,5 @@ class Embedded:
 
 
 def as_events(kind: int, messages: Iterable[UserEvent]) -> Events:
-    builder = EventBuilder(kind)
-    for offset, message in enumerate(messages):
-        builder.add(message, offset, received_ms=NEVER >> 1)
-    return builder.build()
+    listed = list(messages)
+    return to_events(kind, listed, range(len(listed)), [NEVER >> 1] * len(listed))

@@ -14,9 +14,9 @@ from freshrank.columns import length
 from freshrank.config import Settings, load_settings
 from freshrank.core.merge import Merge
 from freshrank.core.partition import Partition
-from freshrank.decoding import EventBuilder, UserEvent
+from freshrank.decoding import UserEvent
 from freshrank.embedded import as_events
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, NEVER, NO_EVENTS, PROFILE, Events, key_of
+from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, key_of
 from freshrank.examples import NO_VIEW, Examples, Step
 from freshrank.messages import Feedback, Impression, UserUpdate
 from freshrank.models.base import Views
@@ -99,11 +99,10 @@ class Feed:
     def fetch(self) -> None:
         """Read every topic to its end."""
         for kind, messages in self._topics.items():
-            builder = EventBuilder(kind)
-            for offset in range(self._read[kind], len(messages)):
-                builder.add(messages[offset], offset, received_ms=NEVER >> 1)
+            events = as_events(kind, messages[self._read[kind] :])
+            events.rows["offset"] += self._read[kind]
             self._read[kind] = len(messages)
-            self.merge.add(kind, builder.build(), at_end=True, now=self._wall_s)
+            self.merge.add(kind, events, at_end=True, now=self._wall_s)
 
     def wait(self, seconds: float, *, commit: bool = True) -> None:
         """Let the topics settle, and then that much wall time pass with nothing new."""

@@ -2,13 +2,14 @@
 
 import json
 import random
-from collections import Counter
+from collections import Counter, namedtuple
 
 import numpy as np
 
-from freshrank.decoding import BadRecordError, EventBuilder, decode_event, decode_item
+from freshrank.decoding import BadRecordError, decode_events, decode_item
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, PROFILE
 
+Raw = namedtuple("Raw", "key value offset timestamp")
 NOW_MS = 1_800_000_000_000
 _BATCH = 2000
 _ODD = [
@@ -37,19 +38,22 @@ def fuzz(engine, records, seed):
     """Count what was accepted and refused; anything else that goes wrong is raised."""
     rng, outcomes = random.Random(seed), Counter()
     for start in range(0, records, _BATCH):
-        builders = {kind: EventBuilder(kind) for kind in (IMPRESSION, CLICK, DISLIKE, PROFILE)}
+        topics = {kind: [] for kind in (IMPRESSION, CLICK, DISLIKE, PROFILE)}
         for offset in range(start, start + _BATCH):
             now = NOW_MS + 100 * offset
-            kind, raw = rng.choice([*builders, IMPRESSION, None]), _record(rng, now)
+            kind, raw = rng.choice([*topics, IMPRESSION, None]), _record(rng, now)
+            if kind is not None:
+                topics[kind].append(Raw(b"key", raw, offset, now))
+                continue
             try:
-                if kind is None:
-                    engine.update_items([decode_item(b"key", raw)])
-                else:
-                    builders[kind].add(decode_event(kind, b"key", raw), offset, now)
+                engine.update_items([decode_item(b"key", raw)])
                 outcomes["accepted"] += 1
             except BadRecordError:
                 outcomes["refused"] += 1
-        scores = engine.merge_and_apply([one.build() for one in builders.values()], now).scores
+        decoded = [decode_events(kind, own, now) for kind, own in topics.items()]
+        for one in decoded:
+            outcomes.update(accepted=len(one.accepted), refused=len(one.refused))
+        scores = engine.merge_and_apply([one.events for one in decoded], now).scores
         listed = [one.score for ranking in engine.rank(["u0", "u1"]) for one in ranking.items]
         assert np.isfinite([*np.ravel(scores), *listed]).all()
     engine.drain()

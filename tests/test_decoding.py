@@ -4,20 +4,43 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from freshrank.decoding import BadRecordError, EventBuilder, decode_event, decode_item
+from freshrank.columns import concat, flatten
+from freshrank.decoding import BadRecordError, decode_event, decode_events, decode_item, to_events
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, MAX_TOKENS, PROFILE, key_of, tokens_of
 from freshrank.messages import MAX_MESSAGE_BYTES, MAX_SLATE, MAX_VALUES, ItemUpdate, UserUpdate
 from freshrank.models.base import NO_POSITION
 from freshrank.state.catalogue import Catalogue
+from tests.fuzzing import Raw
 
 NOW, DAY = 1_767_225_600_000, 86_400_000  # 2026-01-01
 
 
 def events_of(kind, *messages):
-    builder = EventBuilder(kind)
-    for offset, message in enumerate(messages):
-        builder.add(decode_event(kind, None, json.dumps(message).encode()), offset, NOW)
-    return builder.build()
+    decoded = [decode_event(kind, None, json.dumps(message).encode()) for message in messages]
+    return to_events(kind, decoded, range(len(decoded)), [NOW] * len(decoded))
+
+
+def test_a_batch_is_its_good_records_one_after_another():
+    messages = [
+        {"user": "ann", "items": ["a", 2, "c"], "position": 4, "context": {"n": 1}, "id": 7},
+        {"user": "bob", "item": "a", "ts": NOW + DAY},
+        {"user": 3, "item": "b", "context": {"n": True}, "ts": NOW - 1},
+        {"user": "cy"},
+        {"user": "cy", "items": ["d", "e"], "context": {"n": 1}, "ts": "2025-12-31T00:00"},
+        {"user": "cy", "item": "a", "context": {"n": list(range(MAX_VALUES + 1))}},
+    ]
+    records = [Raw(None, json.dumps(one).encode(), n, NOW) for n, one in enumerate(messages)]
+    events, accepted, refused = decode_events(IMPRESSION, records, NOW)
+
+    assert (accepted, [record for record, _ in refused]) == (records[::2], records[1::2])
+    assert events.rows["position"].tolist() == [4, 5, 6, NO_POSITION, 0, 1]
+    assert events.rows["slate"].tolist() == [3, 0, 0, 1, 2, 0]
+    assert events.rows["id"].tolist() == [key_of("7")] * 3 + [0] * 3
+    assert events.item_names.tolist() == list("a2cbde")
+    alone = concat([decode_events(IMPRESSION, [record], NOW).events for record in accepted])
+    assert events.rows.tolist() == alone.rows.tolist()
+    for name, raw in flatten(events.tokens, "tokens").items():
+        assert raw.tolist() == flatten(alone.tokens, "tokens")[name].tolist()
 
 
 def test_a_slate_becomes_a_row_for_each_item():
@@ -141,14 +164,9 @@ records = st.one_of(encoded, damaged, st.binary(max_size=20), st.none())
 @example(None, b'{"user":"u","item":"a","ts":1e999}')
 def test_any_record_is_an_event_or_a_dead_letter_that_leaves_no_trace(key, value):
     for kind in (IMPRESSION, CLICK, DISLIKE, PROFILE):
-        builder, accepted = EventBuilder(kind), True
-        try:
-            builder.add(decode_event(kind, key, value), 0, NOW)
-        except BadRecordError as error:
-            accepted = False
-            assert str(error).encode()
-        rows = builder.build().rows
-        assert bool(len(rows)) == accepted
+        (rows, *_), accepted, refused = decode_events(kind, [Raw(key, value, 0, NOW)], NOW)
+        assert bool(len(rows)) == bool(accepted) != bool(refused)
+        assert all(str(reason).encode() for _, reason in refused)
         assert ((rows["ts"] >= 0) & (rows["ts"] <= NOW)).all()
 
     catalogue = Catalogue(1000)

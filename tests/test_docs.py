@@ -12,7 +12,7 @@ from typer.main import get_command
 
 from freshrank.broker import free_port
 from freshrank.cli import app
-from freshrank.decoding import EventBuilder, decode_event, decode_item
+from freshrank.decoding import decode_event, decode_item, to_events
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, PROFILE
 from freshrank.messages import DeadLetter, ItemStats, Ranking
 from freshrank.streams.status import Status
@@ -59,9 +59,8 @@ def test_the_example_messages_are_what_the_code_reads_and_writes():
     for topic, example in examples:
         raw = example.encode()
         if topic in kinds:
-            builder = EventBuilder(kinds[topic])
-            builder.add(decode_event(kinds[topic], None, raw), 0, 1767225609000)
-            assert len(builder.build().rows)
+            message = decode_event(kinds[topic], None, raw)
+            assert len(to_events(kinds[topic], [message], [0], [1767225609000]).rows)
         elif topic in written:
             assert msgspec.json.encode(msgspec.json.decode(raw, type=written[topic])) == raw
         else:

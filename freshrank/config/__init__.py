@@ -155,6 +155,9 @@ class Settings(BaseSettings):
     list_lifetime: Span = Duration(300_000)
     """An impression asks for a new list only if the user's last is older than this. Feedback always
     asks for one."""
+    lists_when_behind: Count = 250
+    """The lists a second that a worker publishes while it drains a backlog, as long as they take
+    no more than half of its time."""
     learned_retrieval: bool = True
     """Whether UniRec is trained and adds its candidates to the co-clicked, trending and new
     items."""

@@ -40,7 +40,7 @@ def safe_clock(sources: Sequence[Frontier], settle_s: float) -> int:
 
 def in_order(parts: Iterable[Events]) -> Events:
     """Interleave by `at`; at equal times, feedback comes before impressions."""
-    events = concat([NO_EVENTS, *parts])
+    events = concat(list(parts) or [NO_EVENTS])
     return take(events, np.lexsort((events.rows["kind"], events.rows["at"])))
 
 
@@ -98,12 +98,13 @@ class Merge:
 
     def waiting_from(self, users: Array) -> Events:
         """The events of these users that have been read but not released, in order."""
+        parts = []
         for source in self._sources.values():
-            _stamp(source.events.rows, self.clock, self._horizon_ms)
-        return in_order(
-            take(source.events, np.flatnonzero(np.isin(source.events.rows["user"], users)))
-            for source in self._sources.values()
-        )
+            rows = source.events.rows
+            if len(rows) and len(theirs := _rows_of(rows, users)):
+                _stamp(rows, self.clock, self._horizon_ms)
+                parts.append(take(source.events, theirs))
+        return in_order(parts)
 
     def first_waiting_offset(self, source: int) -> int | None:
         rows = self._sources[source].events.rows
@@ -128,6 +129,22 @@ class Merge:
             return Frontier(trusted, None, rows["at"], read_at)
         # More events may share the last time read.
         return Frontier(trusted - 1, source.ended_at, rows["at"], read_at)
+
+
+@kernel
+def _rows_of(rows: Array, users: Array) -> Array:
+    maybe = np.zeros(1024, np.bool_)  # rules out nearly every other user at a glance
+    for user in users:
+        maybe[user & 1023] = True
+    found, count = np.empty(len(rows), np.int64), 0
+    for row in range(len(rows)):
+        if maybe[rows[row].user & 1023]:
+            found[count] = row
+            for user in users:
+                if user == rows[row].user:
+                    count += 1
+                    break
+    return found[:count]
 
 
 @kernel

@@ -1,50 +1,90 @@
-"""Who needs a new list. A user with many waiting events is scored once, and dislikes go first."""
+"""Who needs a new list, and how soon. A user with many waiting events is scored once."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, islice
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from itertools import islice
 
-from freshrank.events import DISLIKE, IMPRESSION, Events
+from freshrank.events import DISLIKE
 
-MAX_WAITING = 200_000  # past it, users are not queued for a click or an impression
+MAX_WAITING = 200_000  # past it, users are not queued for a click, nor for an impression
+MAX_LIVE_CLICKS = 256  # more than these in one fetch of one partition are a backlog
+
+
+class Cause(IntEnum):
+    """Why a user waits, the most urgent first."""
+
+    DISLIKED = 0
+    CLICKED = 1
+    OTHER = 2  # an impression, or a click from a backlog, which must not hold up new ones
 
 
 class ScoringQueue:
     def __init__(self, disliked: Iterable[str], list_lifetime_s: float) -> None:
         # For each user, when their oldest unanswered feedback was sent, if that is known.
-        self.disliked: OrderedDict[str, int | None] = OrderedDict.fromkeys(disliked)
-        self._others: OrderedDict[str, int | None] = OrderedDict()
+        self._waiting: list[OrderedDict[str, int | None]] = [OrderedDict() for _ in Cause]
+        self._waiting[Cause.DISLIKED].update(dict.fromkeys(disliked))
         self._listed_at: OrderedDict[str, float] = OrderedDict()
         self._lifetime_s = list_lifetime_s
 
-    def __len__(self) -> int:
-        return len(self.disliked) + len(self._others)
+    def note_feedback(self, kind: int, users: Sequence[str], sent_ms: Sequence[int]) -> None:
+        """Feedback always asks for a list."""
+        disliked, clicked, others = self._waiting
+        line = disliked if kind == DISLIKE else others if len(users) > MAX_LIVE_CLICKS else clicked
+        if line is not disliked and len(line) >= MAX_WAITING:
+            return
+        for user, sent in zip(users, sent_ms, strict=True):
+            if line.get(user) or user in disliked or (user in clicked and line is not disliked):
+                continue
+            earlier = None if line is others else clicked.pop(user, None) or others.pop(user, None)
+            line[user] = earlier or sent
 
-    def note(self, kind: int, events: Events, now: float, sent_ms: Mapping[str, int] = {}) -> None:
-        """Feedback always asks for a list; an impression only if the user has no recent one."""
-        listed = self._listed_at
+    def note_shown(self, users: Sequence[str], now: float) -> None:
+        """An impression asks for one only if the user has no recent one."""
+        (disliked, clicked, others), listed = self._waiting, self._listed_at
         while listed and now - next(iter(listed.values())) > self._lifetime_s:
             listed.popitem(last=False)
-        for user in dict.fromkeys(events.user_names.tolist()):
-            if kind == DISLIKE:
-                earlier = self._others.pop(user, None) or self.disliked.get(user)
-                self.disliked[user] = earlier or sent_ms.get(user)
-            elif user in self.disliked or (kind == IMPRESSION and user in listed):
-                continue
-            elif len(self._others) < MAX_WAITING:
-                self._others[user] = self._others.get(user) or sent_ms.get(user)
+        for user in users if len(others) < MAX_WAITING else ():
+            if not (user in clicked or user in others or user in listed or user in disliked):
+                others[user] = None
 
-    def first(self, count: int) -> list[str]:
-        return list(islice(chain(self.disliked, self._others), count))
+    def first(self, cause: Cause, count: int) -> list[str]:
+        return list(islice(self._waiting[cause], count))
 
     def served(self, users: Sequence[str], now: float) -> list[int]:
         """Return when the feedback was sent that these lists answer."""
-        sent_ms = [self.disliked.get(user) or self._others.get(user) for user in users]
+        sent_ms = [waiting.get(user) for user in users for waiting in self._waiting]
         self.drop(users)
         self._listed_at.update(dict.fromkeys(users, now))
         return list(filter(None, sent_ms))
 
     def drop(self, users: Iterable[str]) -> None:
         for user in users:
-            for entries in (self.disliked, self._others, self._listed_at):
-                entries.pop(user, None)
+            self._listed_at.pop(user, None)
+            for line in self._waiting:
+                line.pop(user, None)
+
+    @property
+    def disliked(self) -> list[str]:
+        return list(self._waiting[Cause.DISLIKED])
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._waiting)
+
+
+class Ration:
+    """The lists of a worker that is behind: so many a second, in at most half of its time."""
+
+    _MAX_SHARE, _MAX_SAVED_S = 0.5, 1.0
+
+    def __init__(self, per_s: float) -> None:
+        self._per_s = per_s
+        self._spent_until = 0.0
+
+    def available(self, now: float) -> int:
+        return int(self._per_s * min(max(now - self._spent_until, 0), self._MAX_SAVED_S))
+
+    def spend(self, lists: int, started: float, now: float) -> None:
+        earliest = max(self._spent_until, started - self._MAX_SAVED_S)
+        self._spent_until = earliest + max(lists / self._per_s, (now - started) / self._MAX_SHARE)

@@ -1,6 +1,7 @@
 """`freshrank run`: the roles of one process, from start to SIGTERM."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -17,6 +18,7 @@ from freshrank.questions import Rank
 from freshrank.state.folder import adopt, claim, holds_replay
 from freshrank.streams.faust_driver import Role, run_role
 from freshrank.streams.intake import require_mapped
+from freshrank.streams.partitioning import partitions_of
 from freshrank.streams.serving import Process
 from freshrank.streams.topics import Layout, ensure_topics
 from freshrank.streams.trainer import TrainerRole
@@ -58,6 +60,7 @@ async def _serve(settings: Settings, layout: Layout, folder: Path, listener: soc
             process.roles.append(Worker(settings, layout, folder, meters))
         if settings.role != "worker":
             process.roles.append(TrainerRole(settings, layout, folder))
+        _calm_collector()
         observing = asyncio.create_task(process.observer.run())
         try:
             await _run_roles(process.roles, settings, folder)
@@ -76,12 +79,22 @@ async def _run_roles(roles: Sequence[Role], settings: Settings, folder: Path) ->
     await finish_all(running)
 
 
+def _calm_collector() -> None:
+    """A full collection would walk all of torch and Numba, and stop every thread meanwhile. And a
+    fetch makes tens of thousands of objects, which die without its help."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
 def _compile_kernels(settings: Settings) -> None:
     """Numba takes a while on a new install. Spend it now, before any user waits for a list."""
     shown = as_events(IMPRESSION, [Impression("user", ["a", "b", "c"], ts=0)])
     clicked = as_events(CLICK, [Feedback("user", "a", ts=1), Feedback("user", "b", ts=2)])
     merge = Merge([IMPRESSION], 0, settings.horizon, 0)
     merge.add(IMPRESSION, shown, at_end=True, now=0)
+    merge.waiting_from(shown.rows["user"].copy())
+    partitions_of([b"user"], 1)
     with tempfile.TemporaryDirectory() as scratch, Embedded(settings, Path(scratch)) as engine:
         engine.merge_and_apply([merge.release(), clicked], clock=2)
         engine.drain()

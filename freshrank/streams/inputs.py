@@ -1,18 +1,22 @@
 """One partition of the user-keyed topics: decoded, checked, and held until it can be merged."""
 
+from collections.abc import Sequence
+
 import msgspec
+import numpy as np
 from aiokafka import ConsumerRecord, TopicPartition
 
 from freshrank.columns import concat
 from freshrank.config import Settings
 from freshrank.core.merge import Merge
 from freshrank.core.queue import ScoringQueue
-from freshrank.decoding import BadRecordError, EventBuilder, decode_event, received_ms
+from freshrank.decoding import Decoded, decode_events, received_ms
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, keys_of
 from freshrank.streams.control import Handover, now_ms
 from freshrank.streams.dead_letters import dead_letter
 from freshrank.streams.fetching import Slice
-from freshrank.streams.topics import FORGET_HEADER, SENT_HEADER, Layout, Topics, partition_of
+from freshrank.streams.partitioning import partitions_of
+from freshrank.streams.topics import FORGET_HEADER, SENT_HEADER, Layout, Topics
 from freshrank.streams.transactions import Outgoing
 
 _MERGED = (CLICK, DISLIKE, IMPRESSION)
@@ -82,6 +86,11 @@ class Inputs:
     def is_behind(self) -> bool:
         return bool(self._lagging) or any(map(self.merge.is_full, _MERGED))
 
+    @property
+    def can_read_on(self) -> bool:
+        """Whether a backlog is coming in that there is still room for."""
+        return any(kind == PROFILE or not self.merge.is_full(kind) for kind in self._lagging)
+
     def wanted(self) -> dict[TopicPartition, int]:
         """Attributes are read to their end before any event is."""
         return {
@@ -94,14 +103,14 @@ class Inputs:
         kind = self._kinds[topic]
         if fetched.start != self._next[kind]:
             return  # fetched for an earlier life of this partition
-        sent_ms: dict[str, int] = {}
-        events, stop = self._decode(kind, fetched.records, sent_ms)
-        if stop is not None:
-            self.misplaced = f"{topic} partition {self._number} offset {stop}"
-            fetched = fetched._replace(end=stop, at_end=False, behind_open_transaction=False)
-        if kind == DISLIKE and len(events.rows):
-            newest = self._dislike_ms if self._layout.routed else 0
-            self._dislike_ms = max(newest, int(events.rows["ts"][-1]))
+        events = NO_EVENTS
+        if fetched.records:
+            decoded, stop = self._decode(kind, fetched.records)
+            self._take_in(kind, decoded, now)
+            events = decoded.events
+            if stop is not None:
+                self.misplaced = f"{topic} partition {self._number} offset {stop}"
+                fetched = fetched._replace(end=stop, at_end=False, behind_open_transaction=False)
         self._next[kind] = fetched.end
         if fetched.at_end or fetched.behind_open_transaction:
             self._has_ended.add(kind)
@@ -110,9 +119,6 @@ class Inputs:
             self._lagging.add(kind)
         if kind != PROFILE:
             self.merge.add(kind, events, at_end=fetched.at_end, now=now)
-            self.queue.note(kind, events, now, sent_ms)
-        elif fetched.records:
-            self._profiles.append(events)
 
     def release(self) -> tuple[Events, list[Outgoing]]:
         """The events that can be applied now, and the dead letters found since the last call."""
@@ -145,39 +151,54 @@ class Inputs:
         if not self._layout.routed:
             is_waiting = self.merge.first_waiting_offset(DISLIKE) is not None
             bookmark.dislike_ms = self._dislike_ms if is_waiting else 0
-        bookmark.disliked = list(self.queue.disliked)[-_MAX_REMEMBERED_DISLIKES:]
+        bookmark.disliked = self.queue.disliked[-_MAX_REMEMBERED_DISLIKES:]
         return bookmark
 
     def _decode(
-        self, kind: int, records: list[ConsumerRecord], sent_ms: dict[str, int]
-    ) -> tuple[Events, int | None]:
+        self, kind: int, records: list[ConsumerRecord]
+    ) -> tuple[Decoded[ConsumerRecord], int | None]:
         """Stops short of an event in the wrong partition, and returns its offset too. Here it
         would never meet its impression or its feedback."""
-        builder, now = EventBuilder(kind), now_ms()
-        for record in records:
-            try:
-                event = decode_event(kind, record.key, record.value)
-                user = str(event.user)
-                if not self._layout.routed and not self._belongs_here(user):
-                    return builder.build(), record.offset
-                stamp = received_ms(record.timestamp, now)
-                builder.add(event, record.offset, stamp)
-                if kind in (CLICK, DISLIKE) and user not in sent_ms:
-                    first_sent = dict(record.headers).get(SENT_HEADER)
-                    sent_ms[user] = int.from_bytes(first_sent[:8]) if first_sent else stamp
-                if (
-                    kind == PROFILE
-                    and record.value is None
-                    and FORGET_HEADER in dict(record.headers)
-                ):
-                    if not self._bookmark.forgetting:
-                        self._bookmark.forgetting_from = record.offset
-                    self._bookmark.forgetting[user] = now
-            except BadRecordError as reason:
-                if record.offset >= self._bookmark.checked.get(kind, 0):
-                    self._bookmark.dead_letters += 1
-                    self._letters.append(dead_letter(self._layout.topics, record, reason))
-        return builder.build(), None
+        decoded = decode_events(kind, records, now_ms())
+        if self._layout.routed:
+            return decoded, None
+        users = list(map(str.encode, decoded.events.user_names))
+        strays = np.flatnonzero(partitions_of(users, self._layout.partitions) != self._number)
+        if not len(strays):
+            return decoded, None
+        stop = int(decoded.events.rows["offset"][strays[0]])
+        return decode_events(kind, [one for one in records if one.offset < stop], now_ms()), stop
 
-    def _belongs_here(self, user: str) -> bool:
-        return partition_of(user, self._layout.partitions) == self._number
+    def _take_in(self, kind: int, decoded: Decoded[ConsumerRecord], now: float) -> None:
+        """Everything but the merge."""
+        (events, accepted, refused), bookmark = decoded, self._bookmark
+        for record, reason in refused:
+            if record.offset >= bookmark.checked.get(kind, 0):
+                bookmark.dead_letters += 1
+                self._letters.append(dead_letter(self._layout.topics, record, reason))
+        users = events.user_names.tolist()
+        if kind == IMPRESSION:
+            self.queue.note_shown(users, now)
+        elif kind == PROFILE:
+            self._profiles.append(events)
+            for user, record in zip(users, accepted, strict=True):
+                if record.value is None and FORGET_HEADER in dict(record.headers):
+                    if not bookmark.forgetting:
+                        bookmark.forgetting_from = record.offset
+                    bookmark.forgetting[user] = now_ms()
+        else:
+            self.queue.note_feedback(kind, users, _sent_ms(accepted))
+        if kind == DISLIKE and users:
+            newest = self._dislike_ms if self._layout.routed else 0
+            self._dislike_ms = max(newest, int(events.rows["ts"][-1]))
+
+
+def _sent_ms(records: Sequence[ConsumerRecord]) -> list[int]:
+    """When each entered Kafka, which for the router's copies is in a header."""
+    now = now_ms()
+    return [
+        int.from_bytes(first[:8])
+        if record.headers and (first := dict(record.headers).get(SENT_HEADER))
+        else received_ms(record.timestamp, now)
+        for record in records
+    ]

@@ -40,6 +40,7 @@ class Publisher:
         self._gate = Gate(settings)
         name = layout.topics.trainer_id
         self._writer = Writer(settings, name, layout.topics.trainers, _TRANSACTION_TIMEOUT_S)
+        self._has_base = False  # whether the workers hold a version that a delta can build on
         self._bytes_until_snapshot = 0
 
     async def fence(self) -> None:
@@ -68,26 +69,26 @@ class Publisher:
 
         1. Write the checkpoint. 2. Commit it all. 3. Only then, remove what nothing needs.
         """
-        whole = self._bytes_until_snapshot <= 0
-        chunks = await asyncio.to_thread(self._next_version, whole)
+        delta, snapshot = await asyncio.to_thread(self._next_version)
         before = self.report.checkpoints
         if save:
             name = await asyncio.to_thread(self._save, cursors)
             self.report.checkpoints = worth_keeping([*before, name])
         self.report.dead_letters += len(letters)
-        versions = [Outgoing(self._topics.models, None, chunk, 0) for chunk in chunks]
+        versions = [Outgoing(self._topics.models, None, chunk, 0) for chunk in delta + snapshot]
         consumed = {
             TopicPartition(self._topics.examples, n): c.offset for n, c in enumerate(cursors)
         }
-        records = [*versions, *self._item_stats(), *letters, self._report_record()]
+        item_stats = await asyncio.to_thread(self._item_stats)
+        records = [*versions, *item_stats, *letters, self._report_record()]
         ends = await self._writer.commit(records, consumed)
 
-        size = sum(map(len, chunks))
-        self._bytes_until_snapshot -= size
+        self._bytes_until_snapshot -= sum(map(len, delta))
         unneeded = {}
-        if whole and chunks:
+        if snapshot:
+            size = sum(map(len, snapshot))
             self._bytes_until_snapshot = max(3 * size, _MIN_BYTES_BETWEEN_SNAPSHOTS)
-            unneeded[self._topics.models, 0] = ends[self._topics.models] - len(chunks)
+            unneeded[self._topics.models, 0] = ends[self._topics.models] - len(snapshot)
         if save:
             kept = self.report.checkpoints
             oldest = next(name.cursors for name in kept if name.cursors)
@@ -115,10 +116,14 @@ class Publisher:
         trainer.roll_back(snapshot, manifest.tally.learned)
         trainer.tally.log_loss = manifest.tally.log_loss
         self.report.checkpoints = [name.for_rollback_only() for name in names]
-        self._gate.holding, self._bytes_until_snapshot = False, 0
+        self._gate.holding, self._has_base = False, False
 
-    def _next_version(self, whole: bool) -> list[bytes]:
-        """A snapshot or a delta; nothing while the gate holds."""
+    def _next_version(self) -> tuple[list[bytes], list[bytes]]:
+        """The chunks of a delta and of a snapshot, either of which may be left out.
+
+        A snapshot that is only there to keep the topic short comes with its delta, so that no
+        running worker has to load it.
+        """
         knowledge, gate = self._trainer.knowledge, self._gate
         gate.judge(knowledge.model, self._trainer.recent)
         if gate.holding != self.report.held and gate.holding:
@@ -127,14 +132,22 @@ class Publisher:
             )
         self.report.held = gate.holding
         if gate.holding:
-            return []
-        served = knowledge.served_tables()
+            return [], []
+        served, whole = knowledge.served_tables(), not self._has_base
         rows = tables.snapshot(served, tables.SHIPPED if whole else tables.CHANGED)
         tables.mark_shipped(served, rows)
         gate.serve(rows, whole=whole)
-        base, knowledge.version = None if whole else knowledge.version, knowledge.version + 1
+        knowledge.version, self._has_base = knowledge.version + 1, True
         closed_ms, self.closed_ms = self.closed_ms, None
-        return wire.encode_model(rows, knowledge.version, base, knowledge.shape, closed_ms)
+
+        def chunks(rows: tables.Snapshot, base: int | None) -> list[bytes]:
+            return wire.encode_model(rows, knowledge.version, base, knowledge.shape, closed_ms)
+
+        if whole:
+            return [], chunks(rows, None)
+        delta = chunks(rows, knowledge.version - 1)
+        is_long = self._bytes_until_snapshot <= 0
+        return delta, chunks(tables.snapshot(served), None) if is_long else []
 
     def _save(self, cursors: list[Cursor]) -> control.CheckpointName:
         trainer, now = self._trainer, control.now_ms()

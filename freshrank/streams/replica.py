@@ -34,6 +34,8 @@ class Versions:
     def read(self, records: Iterable[ConsumerRecord]) -> Iterator[Version]:
         for record in records:
             chunk = decode(record.value, wire.ModelChunk, record.topic)
+            if chunk.version == self._last:
+                continue  # a snapshot for newcomers, of what the delta before it has just brought
             if chunk.index == 0:
                 self._chunks = []
             elif chunk.index != len(self._chunks) or chunk.version != self._chunks[0].version:

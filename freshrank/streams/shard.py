@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import msgspec
 from aiokafka import TopicPartition
@@ -32,6 +32,11 @@ class HandedOverError(Exception):
     """Another worker has already moved this partition to the router's topics."""
 
 
+class Commit(NamedTuple):
+    records: list[Outgoing]
+    consumed: dict[TopicPartition, int]
+
+
 class Shard:
     def __init__(
         self, settings: Settings, layout: Layout, number: int, writer: Writer, store: Store
@@ -54,6 +59,7 @@ class Shard:
         self.inputs = Inputs(settings, layout, number, bookmark, self._partition.progress.clock)
         self._announced: tuple[int, bool] | None = None
         self._owned_at = time.monotonic()
+        self.advanced_at = 0.0
 
     @classmethod
     async def open(cls, settings: Settings, layout: Layout, number: int, folder: Path) -> Self:
@@ -84,14 +90,28 @@ class Shard:
         is_owner = time.monotonic() - self._owned_at < self._settings.session_timeout.seconds
         return is_owner and self.inputs.knows_dislikes
 
+    @property
+    def is_commit_due(self) -> bool:
+        """A backlog goes in larger commits, in which each user is written once for many events."""
+        interval_s = self._settings.commit_interval.seconds
+        if self.inputs.can_read_on:
+            interval_s = max(interval_s, self._proof_interval_s)
+        return time.monotonic() - self.advanced_at >= interval_s
+
+    @property
+    def _proof_interval_s(self) -> float:
+        return self._settings.session_timeout.seconds / 3
+
     def present(self, users: Sequence[str]) -> Present:
         return self._partition.present(users, self.inputs.merge.waiting_from(keys_of(users)))
 
     def record(self, user: str) -> Ragged:
         return self._partition.records([user], self.inputs.merge.waiting_from(keys_of([user])))
 
-    def advance(self) -> list[Outgoing]:
-        """Apply what the clock allows. The records returned, if any, must now be committed."""
+    def advance(self) -> Commit:
+        """Apply what the clock allows. The result must be committed before the next call; reading
+        and scoring may go on meanwhile."""
+        self.advanced_at = time.monotonic()
         topics, merge, changes = self._topics, self.inputs.merge, self._store.uncommitted
         events, records = self.inputs.release()
         quiet_ms = merge.quiet_ms()
@@ -111,13 +131,14 @@ class Shard:
             changes[_BOOKMARK_KEY] = self._committed_bookmark = encoded
         records += (Outgoing(topics.changelog, *change, self.number) for change in changes.items())
 
-        proof_age_s = time.monotonic() - self._owned_at
-        if records or proof_age_s > self._settings.session_timeout.seconds / 3:
+        offsets = self._offsets(bookmark) if records else {}
+        if records or time.monotonic() - self._owned_at > self._proof_interval_s:
             report = msgspec.msgpack.encode(self._report(bookmark))
             records.append(Outgoing(topics.control, control.partition_key(self.number), report, 0))
-        return records
+        consumed = {TopicPartition(topic, self.number): at for topic, at in offsets.items()}
+        return Commit(records, consumed)
 
-    async def commit(self, records: list[Outgoing], turn: Turn) -> None:
+    async def commit(self, commit: Commit, turn: Turn) -> None:
         """Kafka first, then the disk. If this raises, the shard must be closed and opened anew.
 
         1. One transaction holds the examples, the changed users, the offsets and dead letters.
@@ -125,10 +146,10 @@ class Shard:
 
         After a crash between the two, `open` replays step 1 from the changelog.
         """
+        if not commit.records:
+            return
         started = time.monotonic()
-        offsets = self._offsets(self.inputs.bookmark())
-        consumed = {TopicPartition(topic, self.number): at for topic, at in offsets.items()}
-        ends = await self._writer.commit(records, consumed if len(records) > 1 else {})
+        ends = await self._writer.commit(*commit)
         self._owned_at = started
         if self._store.uncommitted:
             end = ends[self._topics.changelog]

@@ -1,16 +1,22 @@
 """Writing several records all or nothing, under an id that only one process can hold."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
-from aiokafka import AIOKafkaProducer, TopicPartition, errors
+from aiokafka import AIOKafkaProducer, TopicPartition, codec, errors
 from aiokafka.errors import IllegalOperation, KafkaError
+from aiokafka.producer.message_accumulator import BatchBuilder
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.connection import connection_options
+from freshrank.streams.partitioning import partitions_of
 from freshrank.streams.topic_configs import MAX_INTERNAL_BYTES
 from freshrank.streams.topics import KafkaUnavailableError
 
@@ -26,6 +32,10 @@ _REFUSALS = (
     errors.RecordListTooLargeError,
     errors.InvalidTransactionTimeout,
 )
+
+
+# aiokafka has no option for the level, and its own, 9, is over twenty times slower.
+codec.lz4_encode.__defaults__ = (1,)
 
 
 def raise_if_final(trouble: Exception) -> None:
@@ -86,15 +96,43 @@ class Writer:
         async with asyncio.timeout(2 * self._timeout_s):
             await producer.begin_transaction()
             sends = [
-                await producer.send(topic, value, key, partition, headers=headers)
-                for topic, key, value, partition, headers in records
+                (await producer.send_batch(batch, topic, partition=number), batch.record_count())
+                for (topic, number), own in (await self._by_partition(records)).items()
+                for batch in self._batches(own)
             ]
             if consumed:
                 await producer.send_offsets_to_transaction(dict(consumed), self._group)
             # aiokafka would commit a transaction even though one of its sends had failed.
-            written = await asyncio.gather(*sends)
+            written = await asyncio.gather(*(send for send, _ in sends))
             await producer.commit_transaction()
-        return {record.topic: record.offset + 1 for record in written}
+        return {
+            first.topic: first.offset + count
+            for first, (_, count) in zip(written, sends, strict=True)
+        }
+
+    async def _by_partition(
+        self, records: Iterable[Outgoing]
+    ) -> dict[tuple[str, int], list[Outgoing]]:
+        placed: defaultdict[tuple[str, int], list[Outgoing]] = defaultdict(list)
+        for (topic, number), run in groupby(records, attrgetter("topic", "partition")):
+            own = list(run)
+            if number is not None:
+                placed[topic, number] += own
+                continue
+            count = len(await self._producer.partitions_for(topic))
+            numbers = partitions_of([record.key or b"" for record in own], count)
+            for number, record in zip(numbers.tolist(), own, strict=True):
+                placed[topic, number].append(record)
+        return placed
+
+    def _batches(self, records: list[Outgoing]) -> Iterator[BatchBuilder]:
+        """`send` would cost a future and a look at the metadata for each record."""
+        batch, now = self._producer.create_batch(), time.time_ns() // 1_000_000
+        for _, key, value, _, headers in records:
+            while not batch.append(timestamp=now, key=key, value=value, headers=headers):
+                yield batch  # it is full; an empty one takes a record of any size
+                batch = self._producer.create_batch()
+        yield batch
 
     async def close(self) -> None:
         await abandon(self._producer)

@@ -1,7 +1,7 @@
 """The messages on `examples` and `models`: columns as raw bytes inside MessagePack."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -36,21 +36,23 @@ class _ExamplesMessage(Versioned):
 def encode_examples(announced: Announced) -> Iterator[bytes]:
     """One message or, for many examples, several."""
     examples, steps = announced.examples, len(announced.examples.steps)
-    if steps <= _MAX_STEPS:
-        arrays = flatten(examples.steps, "steps") | flatten(examples.views, "views")
-        if steps <= 1 or sum(array.nbytes for array in arrays.values()) <= _MAX_BYTES:
-            columns = {name: bytearray(array.data) for name, array in arrays.items()}
-            history = examples.views.history.shape[2]
-            yield msgspec.msgpack.encode(
-                _ExamplesMessage(
-                    FORMAT, announced.clock, announced.idle, history, columns, examples.item_names
-                )
+    arrays = flatten(examples.steps, "steps") | flatten(examples.views, "views")
+    size = sum(array.nbytes for array in arrays.values())
+    if steps <= 1 or (steps <= _MAX_STEPS and size <= _MAX_BYTES):
+        columns: dict[str, Any] = {name: array.data for name, array in arrays.items()}  # no copy
+        history = examples.views.history.shape[2]
+        yield msgspec.msgpack.encode(
+            _ExamplesMessage(
+                FORMAT, announced.clock, announced.idle, history, columns, examples.item_names
             )
-            return
-    half = steps // 2
-    clock = int(examples.steps["at"][half - 1])
-    yield from encode_examples(Announced(examples.between(0, half), clock, idle=False))
-    yield from encode_examples(announced._replace(examples=examples.between(half, steps)))
+        )
+        return
+    stride = min(_MAX_STEPS, (steps + 1) // 2)
+    for start in range(0, steps, stride):
+        part = announced._replace(examples=examples.between(start, start + stride))
+        if start + stride < steps:
+            part = part._replace(clock=int(part.examples.steps["at"][-1]), idle=False)
+        yield from encode_examples(part)
 
 
 def decode_examples(raw: bytes | None, history: int, topic: str) -> Announced:

@@ -4,36 +4,31 @@ import asyncio
 import logging
 import shutil
 import time
+from operator import attrgetter
 from pathlib import Path
 
-import msgspec
-from aiokafka import AIOKafkaProducer, ConsumerRecord, TopicPartition
+from aiokafka import ConsumerRecord, TopicPartition
 
-from freshrank.columns import concat
 from freshrank.config import Settings
 from freshrank.core.answers import Answers
 from freshrank.core.knowledge import Knowledge
 from freshrank.core.scorer import Scorer
-from freshrank.messages import Ranking
 from freshrank.questions import Answer, Question
 from freshrank.state.catalogue import Catalogue
-from freshrank.streams.connection import connection_options
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.fetching import Follower
 from freshrank.streams.inputs import kinds_by_topic
+from freshrank.streams.lists import Lists
 from freshrank.streams.replica import Replica, read_items
 from freshrank.streams.router import Router
 from freshrank.streams.shard import HandedOverError, Shard
 from freshrank.streams.topics import Layout, ensure_topics, must_route
-from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, abandon, raise_if_final
+from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, raise_if_final
 from freshrank.streams.waiting import finish_all
 from freshrank.web.meters import Meters
 from freshrank.web.replies import RefusalError
 from freshrank.web.turn import Turn
 
-_USERS_AT_ONCE = 32
-_SCORING_SHARE_WHEN_BEHIND = 0.1
-_PUBLISH_TIMEOUT_S = 10
 _log = logging.getLogger(__name__)
 
 
@@ -56,18 +51,20 @@ class Worker:
         self._scorer = Scorer(settings, knowledge, self._catalogue)
         self._answers = Answers(settings, knowledge, self._catalogue, self._scorer)
         self._turn = Turn()
+        self._lists = Lists(
+            settings, layout.topics.scores, self._scorer, self._turn, meters.feedback_to_list
+        )
         self._knows_items = False
         self._items = Follower(settings, layout.topics.items)
         self._models = Follower(settings, layout.topics.models)
-        self._producer: AIOKafkaProducer | None = None
         self._has_joined = False
         self._assigned: set[int] = set()
         self._shards: dict[int, Shard] = {}
         self._opening: dict[int, asyncio.Task[Shard]] = {}
+        self._committing: dict[int, asyncio.Task[None]] = {}
         self._router: Router | None = None
         self._has_rebalanced = False
-        self._scored_at: dict[int, float] = {}
-        self._open_after = self._score_after = self._commit_after = 0.0
+        self._open_after = 0.0
 
     async def start(self) -> None:
         await self._items.start()
@@ -103,7 +100,8 @@ class Worker:
         return {tp: offset for shard in shards for tp, offset in shard.inputs.wanted().items()}
 
     def patience_s(self) -> float:
-        return 0 if self._next_to_score() else 0.1
+        owes_lists = self._knows_items and self._lists.are_owed(self._shards.values())
+        return 0 if owes_lists or self._due_shards() else 0.1
 
     async def assign(self, partitions: set[int]) -> None:
         self._assigned, self._has_joined, self._has_rebalanced = partitions, True, True
@@ -117,6 +115,7 @@ class Worker:
         try:
             if bundle.error:
                 raise bundle.error
+            self._collect_commits()
             if await self._is_rerouted():
                 return await self._switch()
             try:
@@ -129,11 +128,11 @@ class Worker:
                 s.inputs.misplaced for s in self._shards.values() if s.inputs.misplaced
             ]:
                 _log.info("The record at %s is not in its user's partition.", misplaced[0])
-                await self._commit()
+                await self._commit_all()
                 return await self._switch()
-            await self._score()
-            if time.monotonic() >= self._commit_after:
-                await self._commit()
+            if self._knows_items:
+                await self._lists.publish_round(self._shards.values())
+            await self._begin_commit()
         except KAFKA_TROUBLE as trouble:
             raise_if_final(trouble)
             _log.warning("Reloading the committed state after trouble with Kafka: %r", trouble)
@@ -144,7 +143,7 @@ class Worker:
         """Events that the clock has not reached stay in Kafka, for the next owner."""
         try:
             if drain:
-                await self._commit()
+                await self._commit_all()
         except KAFKA_TROUBLE as trouble:
             _log.warning("The next owner will begin at the commit before: %r", trouble)
         finally:
@@ -153,11 +152,8 @@ class Worker:
             await self._models.stop()
 
     async def _let_go(self) -> None:
-        """The producer goes too, so that no list it still holds can land after a newer one."""
         await self._drop({*self._shards, *self._opening})
-        producer, self._producer = self._producer, None
-        if producer:
-            await abandon(producer)
+        await self._lists.disconnect()
 
     async def _is_rerouted(self) -> bool:
         """A worker that switches leaves the group, and a topic that grows changes it too, so a
@@ -198,6 +194,11 @@ class Worker:
             router, self._router = self._router, None
             await router.stop()
         shards = [self._shards.pop(number) for number in numbers & self._shards.keys()]
+        # To the next owner, a commit that is cut short looks like a crash.
+        committing = [self._committing.pop(number) for number in numbers & self._committing.keys()]
+        for task in committing:
+            task.cancel()
+        await asyncio.gather(*committing, return_exceptions=True)
         # Cancelling could leave a store open in a thread, so a restore is allowed to finish.
         opening = [self._opening.pop(number) for number in numbers & self._opening.keys()]
         opened = await asyncio.gather(*opening, return_exceptions=True)
@@ -215,57 +216,23 @@ class Worker:
             if number in self._shards:
                 self._shards[number].inputs.read(topic, fetched, bundle.fetched_at)
 
-    def _next_to_score(self) -> list[Shard]:
-        """Those with dislikes, else all that have anyone waiting, the longest unserved first."""
-        if time.monotonic() < self._score_after or not self._knows_items:
-            return []
-        ready = [s for s in self._shards.values() if s.inputs.queue and s.may_publish]
-        urgent = [shard for shard in ready if shard.inputs.queue.disliked]
-        return sorted(urgent or ready, key=lambda shard: self._scored_at.get(shard.number, 0))
+    async def _begin_commit(self) -> None:
+        """One shard at a time, so that no list waits for more than one shard's join."""
+        if shard := min(self._due_shards(), key=attrgetter("advanced_at"), default=None):
+            commit = await self._turn.take(shard.advance)
+            self._committing[shard.number] = asyncio.create_task(shard.commit(commit, self._turn))
 
-    async def _score(self) -> None:
-        started, room = time.monotonic(), _USERS_AT_ONCE
-        chosen: dict[Shard, list[str]] = {}
-        for shard in self._next_to_score():
-            if room:
-                chosen[shard] = shard.inputs.queue.first(room)
-                room -= len(chosen[shard])
-        if not chosen:
-            return
-        rankings = await self._turn.take(lambda: self._rank(chosen))
-        if not all(shard.may_publish for shard in chosen):
-            return  # a process that was frozen while it ranked may have lost its partitions
-        await self._publish(rankings)
-        now = time.monotonic()
-        for shard, users in chosen.items():
-            self._meters.feedback_to_list.stop(shard.inputs.queue.served(users, now))
-            self._scored_at[shard.number] = now
-        if any(shard.inputs.is_behind for shard in self._shards.values()):
-            self._score_after = started + (now - started) / _SCORING_SHARE_WHEN_BEHIND
+    def _due_shards(self) -> list[Shard]:
+        shards = self._shards.values()
+        return [s for s in shards if s.is_commit_due and s.number not in self._committing]
 
-    def _rank(self, chosen: dict[Shard, list[str]]) -> list[Ranking]:
-        present = concat([shard.present(users) for shard, users in chosen.items()])
-        return self._scorer.rank([user for users in chosen.values() for user in users], present)
+    def _collect_commits(self) -> None:
+        """Raise what went wrong in any that has ended."""
+        for number in [number for number, task in self._committing.items() if task.done()]:
+            self._committing.pop(number).result()
 
-    async def _publish(self, rankings: list[Ranking]) -> None:
-        topic = self._layout.topics.scores
-        async with asyncio.timeout(_PUBLISH_TIMEOUT_S):
-            if self._producer is None:
-                self._producer = AIOKafkaProducer(
-                    **connection_options(self._settings),
-                    enable_idempotence=True,
-                    max_batch_size=256 * 1024,
-                )
-                await self._producer.start()
-            sends = [
-                await self._producer.send(topic, msgspec.json.encode(one), one.user.encode())
-                for one in rankings
-            ]
-            await asyncio.gather(*sends)
-
-    async def _commit(self) -> None:
-        self._commit_after = time.monotonic() + self._settings.commit_interval.seconds
-        changed = await self._turn.take(lambda: [(s, s.advance()) for s in self._shards.values()])
-        await finish_all(
-            [shard.commit(records, self._turn) for shard, records in changed if records]
-        )
+    async def _commit_all(self) -> None:
+        running, self._committing = self._committing, {}
+        await finish_all(running.values())
+        commits = await self._turn.take(lambda: [(s, s.advance()) for s in self._shards.values()])
+        await finish_all([shard.commit(commit, self._turn) for shard, commit in commits])

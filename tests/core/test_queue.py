@@ -1,23 +1,52 @@
-from freshrank.core.queue import ScoringQueue
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, Events
+from freshrank.core.queue import MAX_LIVE_CLICKS, Cause, Ration, ScoringQueue
+from freshrank.events import CLICK, DISLIKE
 
 
-def note(queue, kind, users, now=0):
-    queue.note(kind, Events.of(kind, users, ["item"] * len(users), 0), now)
+def waiting(queue):
+    return [queue.first(cause, 10) for cause in Cause]
 
 
-def test_each_user_is_scored_once_and_dislikes_go_first():
+def test_each_user_waits_once_and_for_their_most_urgent_cause():
     queue = ScoringQueue([], list_lifetime_s=300)
-    note(queue, CLICK, ["ann", "bob", "ann", "cy"])
-    note(queue, DISLIKE, ["cy"])
-    note(queue, CLICK, ["cy"])
-    assert queue.first(10) == ["cy", "ann", "bob"]
+    queue.note_shown(["dee", "bob", "eve"], now=0)
+    queue.note_feedback(CLICK, ["ann", "bob", "ann", "cy"], [1, 2, 3, 4])
+    queue.note_feedback(DISLIKE, ["cy", "eve"], [5, 6])
+    queue.note_feedback(CLICK, ["cy"], [7])
+    queue.note_shown(["ann", "cy"], now=0)
+    assert waiting(queue) == [["cy", "eve"], ["ann", "bob"], ["dee"]]
+
+
+def test_a_backlog_of_clicks_does_not_hold_up_a_new_one():
+    queue = ScoringQueue([], list_lifetime_s=300)
+    queue.note_feedback(CLICK, ["cy"], [1])
+    backlog = ["ann", "bob", "cy"] * MAX_LIVE_CLICKS
+    queue.note_feedback(CLICK, backlog, range(2, 2 + len(backlog)))
+    queue.note_feedback(CLICK, ["dee", "bob"], [9000, 9001])
+    assert waiting(queue) == [[], ["cy", "dee", "bob"], ["ann"]]
+    assert queue.served(["ann", "bob", "cy", "dee"], now=0) == [2, 3, 1, 9000]
+    assert queue.is_empty
 
 
 def test_an_impression_asks_for_a_list_only_if_the_user_has_no_recent_one():
     queue = ScoringQueue([], list_lifetime_s=300)
     queue.served(["ann"], now=0)
-    note(queue, IMPRESSION, ["ann", "bob"], now=299)
-    assert queue.first(10) == ["bob"]
-    note(queue, IMPRESSION, ["ann"], now=301)
-    assert queue.first(10) == ["bob", "ann"]
+    queue.note_shown(["ann", "bob"], now=299)
+    assert waiting(queue) == [[], [], ["bob"]]
+    queue.note_shown(["ann"], now=301)
+    assert waiting(queue) == [[], [], ["bob", "ann"]]
+
+
+def test_a_ration_builds_up_for_a_second_at_most():
+    ration = Ration(per_s=200)
+    assert ration.available(now=100) == 200
+    ration.spend(200, started=100, now=100.125)
+    assert [ration.available(now) for now in (100, 100.25, 105)] == [0, 50, 200]
+
+
+def test_slow_lists_get_half_of_the_time():
+    ration, now, scoring_s = Ration(per_s=200), 100.0, 0.0
+    while now < 200:
+        lists = ration.available(now)
+        ration.spend(lists, now, now + lists * 0.01)
+        now, scoring_s = now + lists * 0.01 + 0.1, scoring_s + lists * 0.01
+    assert 48 < scoring_s < 53

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from freshrank.broker import free_port
 from freshrank.config import load_settings
-from freshrank.decoding import BadRecordError, EventBuilder, decode_event
+from freshrank.decoding import BadRecordError, decode_event, to_events
 from freshrank.errors import FreshrankError
 from freshrank.events import IMPRESSION
 from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
@@ -154,11 +154,11 @@ def test_whatever_a_field_holds_the_worker_accepts_what_was_not_refused():
         with suppress(BadRecordError):
             found.extend(reader.translate(record({"user": 1, "item": 2, field: value}), NOW_MS))
 
-    found, builder = [], EventBuilder(IMPRESSION)
+    found = []
     check()
-    for one in found:
-        builder.add(decode_event(IMPRESSION, None, one.encoded), 0, NOW_MS)
-    assert len(builder.build().rows) == len(found) > 20
+    messages = [decode_event(IMPRESSION, None, one.encoded) for one in found]
+    events = to_events(IMPRESSION, messages, range(len(found)), [NOW_MS] * len(found))
+    assert len(events.rows) == len(found) > 20
 
 
 @pytest.mark.parametrize(

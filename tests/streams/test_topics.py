@@ -3,13 +3,16 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import hypothesis
 import pytest
+from hypothesis import strategies as st
 from kafka import KafkaProducer, TopicPartition
 from kafka.admin import ConfigResource, OffsetSpec
 
 from freshrank.broker import free_port
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
+from freshrank.streams.partitioning import partitions_of
 from freshrank.streams.topics import Topics, admin_client, ensure_topics, partition_of, trim
 
 
@@ -58,6 +61,12 @@ def test_a_prefix_is_joined_with_one_separator(given, joined):
 )
 def test_keys_go_where_a_java_producer_puts_them(key, java_hash):
     assert partition_of(key, 997) == (java_hash & 0x7FFFFFFF) % 997
+
+
+@hypothesis.given(st.lists(st.text(max_size=20)))
+def test_a_batch_of_keys_goes_where_each_would_alone(keys):
+    found = partitions_of([key.encode() for key in keys], 997)
+    assert found.tolist() == [partition_of(key, 997) for key in keys]
 
 
 def test_every_topic_is_created_once(settings, admin, prefix):

@@ -4,7 +4,7 @@ from prometheus_client import generate_latest
 
 from freshrank.core.progress import Learned, Tally
 from freshrank.core.queue import ScoringQueue
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, Events
+from freshrank.events import CLICK, DISLIKE
 from tests.web.calls import samples
 
 
@@ -27,8 +27,8 @@ def test_calibration_is_predicted_over_observed_and_forgets():
 
 def test_freshness_counts_from_the_oldest_unanswered_feedback():
     queue = ScoringQueue([], 60)
-    queue.note(IMPRESSION, Events.of(IMPRESSION, ["ann", "bob"], ["a", "a"], 0), 0)
+    queue.note_shown(["ann", "bob"], 0)
     for kind, sent_ms in ((CLICK, 5), (CLICK, 6), (DISLIKE, 7), (DISLIKE, 8)):
-        queue.note(kind, Events.of(kind, ["ann"], ["a"], 0), 0, {"ann": sent_ms})
+        queue.note_feedback(kind, ["ann"], [sent_ms])
     assert queue.served(["ann", "bob"], 1) == [5]
     assert queue.served(["ann"], 2) == []
