@@ -108,14 +108,15 @@ def split(clicks: Events, settings: Settings) -> Split:
     )
 
 
-def ranks(model: UniRec, held_out: HeldOut) -> Array:
+def ranks(model: UniRec, items: Items, held_out: HeldOut) -> Array:
     """From 1. A tie counts against the clicked item."""
-    slots, chances = model.prior()
     found = []
     for rows in np.array_split(np.arange(length(held_out)), length(held_out) // 512 + 1):
         part = take(held_out, rows)
         scores = (model.vectors[part.slots] @ model.queries(part.before)[:, :, None])[:, :, 0]
-        totals = scores.cpu().numpy() + np.log(chances[np.searchsorted(slots, part.slots)])
+        totals = scores.cpu().numpy() + np.log(
+            model.prior().chances(items.trend_levels(part.slots))
+        )
         found.append((~(totals < totals[:, :1])).sum(1))
     return concat(found)
 
@@ -135,8 +136,8 @@ def train(
     for epoch in range(1, epochs + 1):
         model.learn(take(data.training, random.permutation(length(data.training))))
         model.flush()
-        if (score := ndcg(ranks(model, data.validation))) > best:
-            best, chosen = score, (epoch, ranks(model, data.test))
+        if (score := ndcg(ranks(model, data.items, data.validation))) > best:
+            best, chosen = score, (epoch, ranks(model, data.items, data.test))
     return chosen
 
 

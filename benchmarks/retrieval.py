@@ -57,11 +57,9 @@ def one_pass(settings: Settings, clicks: Events, sample: Array) -> Array:
             # A worker leaves out only a user's last 50 clicks; this protocol leaves out all.
             excluded = Ragged.of([clicked[user] for user in users[asked[first]]])
             sources = candidates.sources(present._replace(excluded=excluded), COUNT)
-            for item, owner in zip(items[asked].tolist(), owners, strict=True):
-                own = sources[owner]
-                lists = own.unirec, own.coclick, own.trending, own.blend(COUNT)
-                hits.append([item in keys[:COUNT] for keys in lists])
-    return np.array(hits)
+            lists = sources.unirec, sources.coclick, sources.trending, sources.blend(COUNT)
+            hits.append([(keys[owners, :COUNT] == items[asked, None]).any(1) for keys in lists])
+    return np.hstack(hits).T
 
 
 def speed(settings: Settings, clicks: Events) -> str:

@@ -88,6 +88,14 @@ def concat(parts: Sequence[Columns]) -> Columns:
     return cast(Columns, np.concatenate(others))
 
 
+def distinct(values: Array) -> Array:
+    """Sorted, as from `np.unique`, which takes several times as long over integers."""
+    ordered = np.sort(values, axis=None)
+    is_first = np.ones(len(ordered), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=is_first[1:])
+    return ordered[is_first]
+
+
 def as_bytes(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 

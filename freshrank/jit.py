@@ -9,6 +9,13 @@ from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_ROUTINE: dict[str, Any] = {
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
+
 
 def kernel(function: Function) -> Function:
     """Compile on first use, keep the result on disk, and release the GIL while running."""
@@ -20,9 +27,12 @@ def routine(function: Function) -> Function:
 
     In exchange it counts no references, which is most of the cost of passing arrays around.
     """
-    compiler = numba.njit(
-        error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
-    )  # type: ignore[call-overload]
+    return cast(Function, numba.njit(**_ROUTINE)(function))
+
+
+def summing_routine(function: Function) -> Function:
+    """A `routine` whose sums may be taken in any order, so that they use vector instructions."""
+    compiler = numba.njit(fastmath={"reassoc", "contract"}, **_ROUTINE)
     return cast(Function, compiler(function))
 
 

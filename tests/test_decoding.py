@@ -175,4 +175,4 @@ def test_any_record_is_an_event_or_a_dead_letter_that_leaves_no_trace(key, value
     except BadRecordError:
         return
     catalogue.update(update)
-    assert [*catalogue.removed, *catalogue.newest(1)] == [key_of(str(update.item))]
+    assert [*catalogue.removed.used, *catalogue.newest(1)] == [key_of(str(update.item))]

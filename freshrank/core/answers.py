@@ -3,7 +3,7 @@
 import msgspec
 import numpy as np
 
-from freshrank.columns import Array, Ragged, take
+from freshrank.columns import Ragged, take
 from freshrank.config import Settings
 from freshrank.core import explanations
 from freshrank.core.knowledge import Knowledge
@@ -83,7 +83,7 @@ class Answers:
 
     def _explained(self, user: str, views: Views, entries: list[Entry]) -> list[Entry]:
         names = [entry.item for entry in entries]
-        history = [self._names(keys[keys != 0]) for keys in views.history[0]]
+        history = [self._scorer.names(keys[keys != 0]) for keys in views.history[0]]
         batch = self._batch(views, names)
         found = explanations.explain(self._knowledge.model, batch, user, names, history)
         return [
@@ -96,8 +96,9 @@ class Answers:
         return Batch(take(views, zeros), items, zeros, self._catalogue.attributes(items))
 
     def _describe(self, user: str, views: Views, as_of: int | None, blocked: int) -> UserState:
+        names = self._scorer.names
         clicks, dislikes, unclicks = (
-            list(map(Moment, self._names(keys[keys != 0]), ages_s.astype(float).round(3).tolist()))
+            list(map(Moment, names(keys[keys != 0]), ages_s.astype(float).round(3).tolist()))
             for keys, ages_s in zip(views.history[0], views.ages_s[0], strict=True)
         )
         variance = float(views.facts["variance"][0])
@@ -111,10 +112,3 @@ class Answers:
             "uniform" if views.facts["uniform"][0] else "non_uniform",
             blocked,
         )
-
-    def _names(self, keys: Array) -> list[str | None]:
-        tracked = self._knowledge.items.names(keys)
-        return [
-            name or self._catalogue.name(key)
-            for key, name in zip(keys.tolist(), tracked, strict=True)
-        ]

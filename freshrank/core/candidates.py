@@ -1,147 +1,135 @@
 """Where a list's candidates come from, and how the sources are blended."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from functools import cached_property
-from itertools import chain, islice, zip_longest
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Array
+from freshrank.columns import Array, Ragged
 from freshrank.core.knowledge import Knowledge
+from freshrank.core.offer import Offer
+from freshrank.core.search import Effort, Search
+from freshrank.jit import kernel
 from freshrank.models.base import CLICKS
 from freshrank.models.unirec.inputs import Histories
+from freshrank.state import heaps
 from freshrank.state.catalogue import Catalogue
 from freshrank.state.history import Present
+from freshrank.state.keysets import place_of, places_for
 
-if TYPE_CHECKING:
-    from freshrank.models.unirec.index import Index
-
-_POOL = 2000  # trending and new items held ready, so that exclusions rarely shorten a list
-_MAX_UNSHOWN = 100_000  # the newest listings, which exploration reaches though never shown
 _RANK_OFFSET = 20  # of reciprocal-rank fusion
 _WEIGHTS = (1.0, 0.35, 0.1, 0.02)  # in the order of Sources
 _DEPTH = 2  # sources go this much deeper than the blend, where they may still agree
 _NEW_PLACES = 10  # one candidate in this many is held for a new item, which no click vouches for
+_USUAL_EFFORT = Effort()
 
 
 class Sources(NamedTuple):
-    """One user's item keys from each source, the best first."""
+    """For each user, a row of item keys from each source: the best first, padded with 0."""
 
-    unirec: list[int]
-    coclick: list[int]
-    trending: list[int]
-    new: list[int]  # the newest that nobody has clicked
+    unirec: Array
+    coclick: Array
+    trending: Array
+    new: Array  # the newest that nobody has clicked
 
-    def blend(self, count: int) -> list[int]:
-        """Fuse by reciprocal rank."""
-        fused: defaultdict[int, float] = defaultdict(float)
-        for weight, source in zip(_WEIGHTS, self, strict=True):
-            for rank, key in enumerate(source, _RANK_OFFSET):
-                fused[key] += weight / rank
-        reserved = self.new[: -(-count // _NEW_PLACES)] if count > 1 else []
-        ordered = sorted(fused, key=fused.__getitem__, reverse=True)
-        others = (key for key in ordered if key not in reserved)
-        return [*islice(others, count - len(reserved)), *reserved]
-
-
-class _Pools:
-    """What is the same for all users until the knowledge changes, each made when first needed."""
-
-    def __init__(self, knowledge: Knowledge, catalogue: Catalogue) -> None:
-        self.version = knowledge.version
-        self._knowledge = knowledge
-        self._catalogue = catalogue
-        self._items = knowledge.items
-
-    @cached_property
-    def trending(self) -> list[int]:
-        return self._offered(self._items.trending(_POOL + len(self.removed)))
-
-    @cached_property
-    def first_shown(self) -> list[int]:
-        return self._offered(self._items.newest(_POOL + len(self.removed)))
-
-    @cached_property
-    def everything(self) -> Array:
-        listed = np.array(self._catalogue.newest(_MAX_UNSHOWN), np.int64)
-        unshown = listed[self._items.slots(listed) < 0]
-        return np.sort(np.append(self._live[~np.isin(self._live, self.removed)], unshown))
-
-    @cached_property
-    def index(self) -> "Index | None":
-        if self._knowledge.unirec is None:
-            return None
-        from freshrank.models.unirec.index import Index
-
-        return Index(self._knowledge.unirec, self._items, self.removed)
-
-    @cached_property
-    def _live(self) -> Array:
-        return self._items.keys(self._items.occupied())
-
-    @cached_property
-    def removed(self) -> Array:
-        removed = self._catalogue.removed
-        keys = filter(removed.__contains__, self._live.tolist()) if removed else ()
-        return np.fromiter(keys, np.int64)
-
-    def _offered(self, keys: Array) -> list[int]:
-        offered: list[int] = keys[~np.isin(keys, self.removed)].tolist()
-        return offered
+    def blend(self, count: int) -> Array:
+        """Fuse by reciprocal rank, into rows of the same kind."""
+        reserved = -(-count // _NEW_PLACES) if count > 1 else 0
+        return _fuse(np.stack(self, axis=1), count, reserved)
 
 
 class Candidates:
-    def __init__(self, knowledge: Knowledge, catalogue: Catalogue) -> None:
-        self._knowledge = knowledge
+    def __init__(
+        self, knowledge: Knowledge, catalogue: Catalogue, effort: Effort = _USUAL_EFFORT
+    ) -> None:
+        self._items = items = knowledge.items
         self._catalogue = catalogue
-        self._cached = _Pools(knowledge, catalogue)
+        self._offer = Offer(items, catalogue)
+        self._search = knowledge.unirec and Search(knowledge.unirec, items, self._offer, effort)
 
     @property
-    def exist(self) -> bool:
-        return bool(self._catalogue.newest(1) or self._pools.first_shown)
+    def offer(self) -> Offer:
+        self._offer.catch_up()
+        return self._offer
 
-    @property
-    def everything(self) -> Array:
-        """The sorted keys of all items that could be offered."""
-        return self._pools.everything
-
-    def sources(self, present: Present, count: int) -> list[Sources]:
+    def sources(self, present: Present, count: int) -> Sources:
         """What to blend `count` candidates from, without what each user must not be offered."""
-        depth = _DEPTH * count
-        pools, items, users = self._pools, self._knowledge.items, len(present.views.facts)
-        spare = depth + int(present.excluded.sizes.max(initial=0))
-        retrieved = np.zeros((users, 0), np.int64)
-        if pools.index:
-            retrieved = pools.index.search(Histories.of(present.views), present.excluded, depth)
-        coclicked = items.neighbours(present.views.history[:, CLICKS], spare)
-        coclicked[items.slots(coclicked) < 0] = 0  # evicted, and nameless with it
-        new = self._new(spare)
+        items, offer, excluded, depth = self._items, self.offer, present.excluded, _DEPTH * count
+        reach = depth + excluded.sizes  # so far down a source, exclusions leave `depth` keys
+        deepest = int(reach.max(initial=0))
+        if self._search:
+            retrieved = self._search.best(Histories.of(present.views), excluded, depth)
+        else:
+            retrieved = np.zeros((len(reach), depth), np.int64)
+        coclicked = items.coclicked(present.views.history[:, CLICKS], deepest)
+        coclicked *= offer.live[items.slots(coclicked)]
+        trending = items.table.keys[offer.trends.top(deepest)]
+        return Sources(
+            retrieved,
+            _allowed(coclicked, reach, excluded, depth),
+            _allowed(trending[None], reach, excluded, depth),
+            _allowed(self._new(deepest)[None], 2 * reach, excluded, depth),
+        )
 
-        found = []
-        for row in range(users):
-            excluded = {0, *present.excluded.row(row).tolist()}
-            sources = retrieved[row].tolist(), coclicked[row].tolist(), pools.trending, new
-            found.append(Sources(*(self._allowed(keys, excluded, depth) for keys in sources)))
-        return found
+    def _new(self, count: int) -> Array:
+        """The last listed and the last first shown, in turns, with 0 for any that was clicked.
 
-    def _new(self, count: int) -> list[int]:
-        """The catalogue is read afresh, so that a listing counts before a model has heard of it."""
-        items = self._knowledge.items
-        pairs = zip_longest(self._catalogue.newest(count), self._pools.first_shown[:count])
-        keys = np.fromiter(dict.fromkeys(filter(None, chain.from_iterable(pairs))), np.int64)
-        unclicked = items.frequencies(items.slots(keys)) == 0
-        listed_again = np.isin(keys, self._pools.removed)  # the other sources still lack these
-        new: list[int] = keys[unclicked | listed_again].tolist()
-        return new
+        A listing thus counts before a model has heard of it.
+        """
+        table, keys = self._items.table, np.zeros((count, 2), np.int64)
+        listed, shown = self._catalogue.newest(count), self._offer.arrivals.top(count)
+        slots = self._items.slots(listed)
+        keys[: len(listed), 0] = listed * ((slots < 0) | ~table.clicked[slots])
+        keys[: len(shown), 1] = table.keys[shown] * ~table.clicked[shown]
+        return keys.ravel()
 
-    def _allowed(self, keys: Iterable[int], excluded: set[int], count: int) -> list[int]:
-        removed = self._catalogue.removed
-        return list(islice((k for k in keys if k not in excluded and k not in removed), count))
 
-    @property
-    def _pools(self) -> _Pools:
-        if self._cached.version != self._knowledge.version:
-            self._cached = _Pools(self._knowledge, self._catalogue)
-        return self._cached
+@kernel
+def _allowed(keys: Array, reach: Array, excluded: Ragged, count: int) -> Array:
+    """For each user, the first distinct keys within reach. All may share one row of `keys`."""
+    allowed = np.zeros((len(reach), count), np.int64)
+    for user in range(len(reach)):
+        barred = excluded.values[excluded.starts[user] : excluded.starts[user + 1]]
+        seen, size = np.zeros(places_for(len(barred) + count), np.int64), 0
+        for key in barred:
+            seen[place_of(seen, key)] = key
+        for key in keys[user % len(keys), : reach[user]]:
+            place = place_of(seen, key)
+            if key and not seen[place] and size < count:
+                seen[place] = allowed[user, size] = key
+                size += 1
+    return allowed
+
+
+@kernel
+def _fuse(sources: Array, count: int, reserved: int) -> Array:
+    """The first `reserved` of the last source end each row. Ties go to the key met first."""
+    users, kinds, depth = sources.shape
+    fused, most = np.zeros((users, count), np.int64), kinds * depth
+    seen, sums = np.zeros(places_for(most), np.int64), np.zeros(places_for(most))
+    places, scores, order = np.empty(most, np.int64), np.empty(most), np.empty(most, np.int64)
+    for user in range(users):
+        size = 0
+        for kind in range(kinds):
+            for rank, key in enumerate(sources[user, kind]):
+                if not key:
+                    break
+                place = place_of(seen, key)
+                if not seen[place]:
+                    seen[place], sums[place], places[size] = key, 0, place
+                    size += 1
+                sums[place] += _WEIGHTS[kind] / (_RANK_OFFSET + rank)
+
+        new, held = sources[user, kinds - 1, :reserved], 0
+        while held < len(new) and new[held]:
+            sums[place_of(seen, new[held])] = 0
+            held += 1
+        for i in range(size):
+            heaps.push(scores, order, i, sums[places[i]], i)
+        others = min(count, size) - held
+        for i in range(others):
+            fused[user, i] = seen[places[heaps.pop(scores, order, size - i)]]
+        for i in range(held):
+            fused[user, others + i] = new[i]
+        for i in range(size):
+            seen[places[i]] = 0
+    return fused

@@ -55,8 +55,7 @@ class Knowledge:
 
     def count_items(self) -> tuple[int, int]:
         """All of them, and the frequent ones."""
-        slots = self.items.occupied()
-        return len(slots), int(np.count_nonzero(self.items.are_frequent(slots)))
+        return self.items.count()
 
     def check_shape(self, stored: dict[str, str], source: str) -> None:
         check_shape(self.shape, stored, source)

@@ -1,51 +1,123 @@
 """The `items` topic as a table: each item's latest attributes, and which items were removed."""
 
-from collections import OrderedDict
-from itertools import islice
-from typing import NamedTuple
-
 import numpy as np
 
-from freshrank.columns import Array, Ragged, take
-from freshrank.events import key_of, tokens_of
+from freshrank.columns import Array, Ragged
+from freshrank.events import MAX_TOKENS, key_of, tokens_of
+from freshrank.jit import kernel
 from freshrank.messages import ItemUpdate
+from freshrank.models.tokens import mix
+from freshrank.state.changes import Changes
+from freshrank.state.keysets import KeyQueue
 
-
-class _Listing(NamedTuple):
-    name: str
-    tokens: bytes
+_NO_KEYS = np.zeros(0, np.int64)
 
 
 class Catalogue:
-    """At most `cap` items and as many removals; past that, the first that was added goes."""
+    """At most `cap` items and as many removals; past that, the first that was added goes.
+
+    Updates append to arrays, which are packed anew with as much room again when they are full.
+    """
 
     def __init__(self, cap: int) -> None:
         self._cap = cap
-        self._listed: OrderedDict[int, _Listing] = OrderedDict()
-        self.removed: OrderedDict[int, None] = OrderedDict()
+        self.removed = KeyQueue(_NO_KEYS)
+        self.changes = Changes(cap // 4 + 1)  # the keys that came or went, listed or removed
+        self._store(_NO_KEYS, np.zeros(0, object), Ragged.blank(0))
 
     def update(self, update: ItemUpdate) -> None:
         name = str(update.item)
         key = key_of(name)
         if update.removed:
-            self._listed.pop(key, None)
-            self.removed[key] = None
+            self._leave(self.listed, self.listed.row(key))
+            self._enter(self.removed, key)
         else:
-            tokens = np.array(tokens_of("item", update.attributes), np.int64)
-            self._listed[key] = _Listing(name, tokens.tobytes())
-            self.removed.pop(key, None)
-        for entries in (self._listed, self.removed):
-            if len(entries) > self._cap:
-                entries.popitem(last=False)
+            if self.removed:
+                self._leave(self.removed, self.removed.row(key))
+            row, tokens = self._enter(self.listed, key), tokens_of("item", update.attributes)
+            start, self._used = self._used, self._used + len(tokens)
+            self._tokens[start : self._used] = tokens
+            self._names[row], self._spans[row, 0], self._spans[row, 1] = name, start, self._used
+        self._tidy()
 
     def attributes(self, items: Array) -> Ragged:
-        distinct, inverse = np.unique(items, return_inverse=True)
-        listings = map(self._listed.get, distinct.tolist())
-        return take(Ragged.from_words([one and one.tokens for one in listings]), inverse)
+        rows = self.listed.rows(np.ascontiguousarray(items))
+        return Ragged(*_gather(self._spans, self._tokens, rows))
 
     def name(self, key: int) -> str | None:
-        listing = self._listed.get(key)
-        return listing and listing.name
+        row = self.listed.row(key)
+        return self._names[row] if row >= 0 else None
 
-    def newest(self, count: int) -> list[int]:
-        return list(islice(reversed(self._listed), count))
+    def newest(self, count: int) -> Array:
+        return _newest(self.listed.used, count)
+
+    def draw(self, seeds: Array) -> Array:
+        """A listed key for each seed, all equally likely. There must be one."""
+        return _draw(self.listed.used, seeds)
+
+    def _enter(self, queue: KeyQueue, key: int) -> int:
+        if (row := queue.row(key)) < 0:
+            if len(queue) == self._cap:
+                self._leave(queue, queue.oldest())
+            row = queue.add(key)
+            self.changes.append(key)
+        return row
+
+    def _leave(self, queue: KeyQueue, row: int) -> None:
+        if row >= 0:
+            self.changes.append(queue.keys[row])
+            queue.drop(row)
+
+    def _tidy(self) -> None:
+        """Leave room for any one update."""
+        if self.removed.untidy:
+            self.removed = KeyQueue(self.removed.used[self.removed.used != 0])
+        if self.listed.untidy or self._used + MAX_TOKENS > len(self._tokens):
+            rows = np.flatnonzero(self.listed.used)
+            tokens = Ragged(*_gather(self._spans, self._tokens, rows))
+            self._store(self.listed.keys[rows], self._names[rows], tokens)
+
+    def _store(self, keys: Array, names: Array, tokens: Ragged) -> None:
+        self.listed = KeyQueue(keys)
+        self._names: Array = np.empty(len(self.listed.keys), object)
+        self._names[: len(keys)] = names
+        self._spans: Array = np.zeros((len(self.listed.keys) + 1, 2), np.int64)  # row -1 is empty
+        self._spans[: len(keys)] = np.column_stack([tokens.starts[:-1], tokens.starts[1:]])
+        self._used: int = len(tokens.values)
+        self._tokens: Array = np.empty(2 * (self._used + len(keys) + MAX_TOKENS), np.int64)
+        self._tokens[: self._used] = tokens.values
+
+
+@kernel
+def _gather(spans: Array, tokens: Array, rows: Array) -> tuple[Array, Array]:
+    starts, sources = np.zeros(len(rows) + 1, np.int64), np.empty(len(rows), np.int64)
+    for i in range(len(rows)):
+        sources[i] = spans[rows[i], 0]
+        starts[i + 1] = starts[i] + spans[rows[i], 1] - sources[i]
+    values = np.empty(starts[-1], np.int64)
+    for i in range(len(rows)):
+        for j in range(starts[i + 1] - starts[i]):
+            values[starts[i] + j] = tokens[sources[i] + j]
+    return starts, values
+
+
+@kernel
+def _newest(keys: Array, count: int) -> Array:
+    newest, found = np.empty(count, np.int64), 0
+    for row in range(len(keys) - 1, -1, -1):
+        if found == count:
+            break
+        newest[found] = keys[row]
+        found += keys[row] != 0
+    return newest[:found]
+
+
+@kernel
+def _draw(keys: Array, seeds: Array) -> Array:
+    drawn = np.zeros(len(seeds), np.int64)
+    for i in range(len(seeds)):
+        attempt = 0
+        while not drawn[i]:  # half of the rows may be blank
+            drawn[i] = keys[mix(seeds[i], attempt) % len(keys)]
+            attempt += 1
+    return drawn

@@ -13,7 +13,7 @@ from freshrank.config import Settings
 from freshrank.core.merge import Merge
 from freshrank.embedded import Embedded, as_events
 from freshrank.events import CLICK, IMPRESSION
-from freshrank.messages import Feedback, Impression
+from freshrank.messages import Feedback, Impression, ItemUpdate
 from freshrank.questions import Rank
 from freshrank.state.folder import adopt, claim, holds_replay
 from freshrank.streams.faust_driver import Role, run_role
@@ -96,6 +96,7 @@ def _compile_kernels(settings: Settings) -> None:
     merge.waiting_from(shown.rows["user"].copy())
     partitions_of([b"user"], 1)
     with tempfile.TemporaryDirectory() as scratch, Embedded(settings, Path(scratch)) as engine:
+        engine.update_items([ItemUpdate("a")])
         engine.merge_and_apply([merge.release(), clicked], clock=2)
         engine.drain()
         engine.rank(["user"])

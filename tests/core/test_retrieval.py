@@ -13,12 +13,13 @@ from freshrank.config import Settings
 from freshrank.core.candidates import Candidates
 from freshrank.core.knowledge import Knowledge
 from freshrank.core.partition import Partition
+from freshrank.core.search import Effort
 from freshrank.core.trainer import Trainer
 from freshrank.events import CLICK, Events, key_of, keys_of
 from freshrank.logs import read_log
+from freshrank.messages import ItemUpdate
 from freshrank.models import tables
 from freshrank.models.options import DeepOptions, WideOptions
-from freshrank.models.unirec import index
 from freshrank.models.unirec.inputs import Histories
 from freshrank.models.unirec.options import PAPER_HISTORY, PAPER_OPTIONS, UniRecOptions
 from freshrank.replay import replay
@@ -60,9 +61,7 @@ def trained(examples, **chosen):
 
 
 def retrieved(knowledge, present, count=5):
-    return [
-        one.unirec[:count] for one in Candidates(knowledge, Catalogue(1024)).sources(present, count)
-    ]
+    return Candidates(knowledge, Catalogue(1024)).sources(present, count).unirec[:, :count].tolist()
 
 
 def state(knowledge):
@@ -116,7 +115,7 @@ def test_a_replica_follows_by_deltas_of_the_served_tables_through_evictions(walk
         tables.mark_shipped(served, delta)
         tables.load(replica.served_tables(), delta, whole=False)
         replica.version += 1
-        found = [one.unirec[:5] for one in candidates.sources(present, 5)]
+        found = candidates.sources(present, 5).unirec[:, :5].tolist()
         assert found == retrieved(trainer.knowledge, present)
     assert "unirec.sums" not in served
 
@@ -146,29 +145,48 @@ def test_retrieving_changes_no_state_and_nothing_draws_from_torch(walks):
     assert torch.equal(generator, torch.get_rng_state())
 
 
-def test_search_is_exact_across_chunks_of_users(walks, monkeypatch):
-    monkeypatch.setattr(index, "_MAX_SCORES", 7 * RING)
-    knowledge, present = trained(walks[0].between(0, 640)).knowledge, walks[1]
-    model, histories, removed = knowledge.unirec, Histories.of(present.views), keys_of(["3", "x"])
-    found = index.Index(model, knowledge.items, removed).search(histories, present.excluded, RING)
-    slots, chances = model.prior()
-    scores = (model.queries(histories) @ model.vectors[slots].T).numpy() + np.log(chances)
-    for row in range(USERS):
-        naive = dict(zip(knowledge.items.keys(slots), scores[row], strict=True))
-        for key in (*removed, *present.excluded.row(row)):
+@pytest.mark.parametrize("effort", [Effort(), Effort(exact_up_to=0, trending=10, steps=200)])
+def test_a_scan_and_a_walk_that_reaches_every_item_are_exact(walks, effort):
+    knowledge, present, catalogue = (
+        trained(walks[0].between(0, 2000)).knowledge,
+        walks[1],
+        Catalogue(9),
+    )
+    catalogue.update(ItemUpdate("3", removed=True))
+    found = Candidates(knowledge, catalogue, effort).sources(present, RING // 2).unirec
+    model, keys = knowledge.unirec, keys_of(map(str, range(RING)))
+    slots, queries = knowledge.items.slots(keys), model.queries(Histories.of(present.views))
+    chances = model.prior().chances(knowledge.items.trend_levels(slots))
+    scores = (queries @ model.vectors[slots].T).numpy() + np.log(chances)
+    for row in range(0, USERS, 7):
+        naive = dict(zip(keys, scores[row], strict=True))
+        for key in (key_of("3"), *present.excluded.row(row)):
             naive.pop(key, None)
         best = sorted(naive.values(), reverse=True)
         assert [naive[key] for key in found[row] if key] == pytest.approx(best, abs=1e-4)
+
+
+def test_a_short_walk_finds_what_comes_next_outside_the_trending_items(walks):
+    examples, present, following = walks
+    knowledge, wanted = trained(examples).knowledge, keys_of(map(str, following))[:, None]
+
+    def hit_rate(steps):
+        candidates = Candidates(knowledge, Catalogue(1), Effort(0, trending=10, steps=steps))
+        return (candidates.sources(present, 5).unirec[:, :5] == wanted).any(1).mean()
+
+    assert hit_rate(0) < 0.3 < 0.9 < hit_rate(WALK + 2)
 
 
 def test_the_prior_mixes_decayed_popularity_with_every_item():
     knowledge, keys = Knowledge(small(trending_half_life=1), "cpu"), keys_of("abc")
     names = dict(zip(keys.tolist(), "abc", strict=True))
     knowledge.items.observe(keys, np.array([True, True, False]), names)
-    chances = dict(zip(*knowledge.unirec.prior(), strict=True))
-    share = OPTIONS.popular_share
+    slots, share = knowledge.items.slots(keys), OPTIONS.popular_share
     expected = share * np.array([1 / 3, 2 / 3, 0]) + (1 - share) / 3
-    assert [chances[slot] for slot in knowledge.items.slots(keys)] == pytest.approx(expected)
+    chances = knowledge.unirec.prior().chances(knowledge.items.trend_levels(slots))
+    assert chances == pytest.approx(expected)
+    drawn = [knowledge.unirec._negatives(np.random.default_rng(seed)) for seed in range(20)]
+    assert [np.mean(drawn == slot) for slot in slots] == pytest.approx(expected, abs=0.02)
 
 
 def test_a_link_keeps_the_weighted_mean_of_its_gaps():
@@ -204,7 +222,7 @@ def test_the_papers_sizes_train_and_serve(walks):
     trainer = trained(walks[0].between(0, 100), unirec=PAPER_OPTIONS, history=PAPER_HISTORY)
     trainer.flush()
     present = walks[1]._replace(excluded=Ragged.blank(USERS))
-    assert {len(keys) for keys in retrieved(trainer.knowledge, present)} == {5}
+    assert np.all(retrieved(trainer.knowledge, present))
 
 
 @pytest.fixture

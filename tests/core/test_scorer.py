@@ -5,11 +5,12 @@ import msgspec
 import numpy as np
 import pytest
 
+from freshrank.columns import Ragged
 from freshrank.config import Settings
 from freshrank.core import exploration
 from freshrank.core.candidates import Candidates, Sources
 from freshrank.embedded import Embedded
-from freshrank.events import CLICK, DISLIKE, Events, key_of
+from freshrank.events import CLICK, DISLIKE, Events, keys_of
 from freshrank.messages import ItemUpdate, ScoredItem
 from freshrank.models.options import WideOptions
 
@@ -50,7 +51,7 @@ def listed(engine, user):
 
 def sources(engine, user, count=20):
     candidates = Candidates(engine.trainer.knowledge, engine.catalogue)
-    return candidates.sources(engine.partition.present([user]), count)[0]
+    return candidates.sources(engine.partition.present([user]), count)
 
 
 def test_with_no_items_a_list_is_empty(start):
@@ -91,7 +92,7 @@ def test_removed_items_take_no_places_in_a_source(start):
     engine = warm(start())
     engine.update_items(ItemUpdate(item, removed=True) for item in ITEMS[:20])
     found = sources(engine, "ann")
-    assert len(found.unirec) == len(found.trending) == 40
+    assert np.count_nonzero(found.unirec) == np.count_nonzero(found.trending) == 40
 
 
 def test_an_item_listed_again_returns(start):
@@ -110,8 +111,9 @@ def test_a_new_item_is_a_candidate_at_once(start):
 
 
 def test_the_blend_favours_agreement_and_keeps_a_place_for_the_new():
-    assert Sources([1, 2, 3], [4, 3], [5, 3], [9, 8]).blend(3) == [3, 1, 9]
-    assert Sources([], [], [], [9, 8]).blend(5) == [8, 9]
+    agreeing = Sources(*np.array([[[1, 2, 3]], [[4, 3, 0]], [[5, 3, 0]], [[9, 8, 0]]]))
+    assert agreeing.blend(3).tolist() == [[3, 1, 9]]
+    assert Sources(*np.array([[[0, 0]]] * 3 + [[[9, 8]]])).blend(4).tolist() == [[8, 9, 0, 0]]
 
 
 def test_a_list_is_the_same_alone_in_company_and_asked_twice(start):
@@ -163,9 +165,24 @@ def test_a_propensity_is_how_often_that_item_takes_that_place(start):
         assert abs(count - 4000 * propensity) < 4 * (4000 * propensity) ** 0.5
 
 
-def test_propensities_by_hand():
-    pools = [np.array([key_of("a")]), np.sort([key_of("a"), key_of("b")]), np.zeros(0, np.int64)]
-    chances = {key_of("a"): 0.5 * (1 + 1 / 2) / 2, key_of("b"): 0.5 * (1 / 2) / 2}
-    for seed in range(20):
-        for place, key, propensity in exploration.draw(pools, 4, 0.5, np.random.default_rng(seed)):
-            assert propensity == pytest.approx(chances[key] * (1 - chances[key]) ** place)
+@pytest.mark.parametrize(
+    ("new", "chances"),
+    [
+        ([], [(1 / 2 + 1 / 4) / 2, (1 / 2 + 1 / 4) / 2, 1 / 4 / 2]),
+        ([0], [(1 / 2 + 1 + 1 / 4) / 3, (1 / 2 + 1 / 4) / 3, 1 / 4 / 3]),
+    ],
+)
+def test_propensities_by_hand(start, new, chances):
+    """Of four items, the first two are candidates and the last is excluded."""
+    engine, keys, users = start(), keys_of(ITEMS[:4]), 200
+    engine.update_items(map(ItemUpdate, ITEMS[:4]))
+    offer = Candidates(engine.trainer.knowledge, engine.catalogue).offer
+    pools = np.tile(keys[:2], (users, 1)), np.tile(keys[new], (users, 1))
+    excluded, seeds = Ragged.of([keys[3:]] * users), np.arange(users)[:, None]
+    draws = exploration.draw(*pools, offer, excluded, seeds, 2, 0.5)
+    assert set(draws.keys.flat) == {0, *keys[:3]}
+    for key, chance in zip(keys, 0.5 * np.array(chances), strict=False):
+        places = np.nonzero(draws.keys == key)[1]
+        assert draws.propensities[draws.keys == key] == pytest.approx(
+            chance * (1 - chance) ** places
+        )

@@ -55,6 +55,19 @@ class Links(NamedTuple):
     gap_s: Array  # the mean time between the two clicks
 
 
+class Prior(NamedTuple):
+    """Each live item's chance to be drawn as a negative: a share by its trend, the rest evenly."""
+
+    by_trend: float
+    total_level: float  # of all trends; a level is a logarithm to base 2
+    floor: float
+
+    def chances(self, trend_levels: Array) -> Array:
+        shares = np.exp2(trend_levels - self.total_level) * (trend_levels > 0)
+        chances: Array = self.by_trend * shares + self.floor
+        return chances
+
+
 class ItemFacts(Protocol):
     """The live items, each in a numbered slot."""
 
@@ -63,13 +76,11 @@ class ItemFacts(Protocol):
 
     def slots(self, keys: Array) -> Array: ...
 
-    def keys(self, slots: Array) -> Array: ...
+    def census(self) -> tuple[int, float]: ...
 
-    def occupied(self) -> Array: ...
+    def draw(self, evenly: Array, by_trend: Array) -> Array: ...
 
     def frequencies(self, slots: Array) -> Array: ...
-
-    def trends(self, slots: Array) -> Array: ...
 
     def are_frequent(self, slots: Array) -> Array: ...
 

@@ -11,7 +11,7 @@ from freshrank.models.optimisers import Adam
 from freshrank.models.tables import CHANGED, ArrayTable, Table, prefixed
 from freshrank.models.unirec import enhancement
 from freshrank.models.unirec.encoder import Encoder
-from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories, ItemFacts, Sequences
+from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories, ItemFacts, Prior, Sequences
 from freshrank.models.unirec.options import UniRecOptions
 from freshrank.models.unirec.vectors import Borrowed, ItemVectors
 
@@ -76,12 +76,10 @@ class UniRec:
             queries: Tensor = self._encoder(self.vectors[sequences.slots], sequences)
         return queries
 
-    def prior(self) -> tuple[Array, Array]:
-        """The live slots, and the chance of each to be drawn as a negative."""
-        slots = self._items.occupied()
-        trends = self._items.trends(slots)
-        share = self._options.popular_share if trends.any() else 0
-        return slots, share * trends / (trends.sum() or 1) + (1 - share) / max(len(slots), 1)
+    def prior(self) -> Prior:
+        live, total_level = self._items.census()
+        share = float(self._options.popular_share) if total_level else 0.0
+        return Prior(share, total_level, (1 - share) / max(live, 1))
 
     def tables(self) -> Mapping[str, Table]:
         return {
@@ -132,11 +130,10 @@ class UniRec:
 
     def _negatives(self, random: np.random.Generator) -> Array:
         """Drawn at even steps along the prior, which covers it better than independent draws."""
-        slots, chances = self.prior()
-        count = self._options.negatives
+        share, count = self.prior().by_trend, self._options.negatives
         points = (np.arange(count) + random.random(count)) / count
-        drawn: Array = slots[np.searchsorted(chances.cumsum()[:-1], points)]
-        return drawn
+        by_trend, evenly = np.split(points, [np.searchsorted(points, share)])
+        return self._items.draw((evenly - share) / (1 - share), by_trend / share)
 
     def _thin(
         self, full: Sequences, uniform: Array, random: np.random.Generator

@@ -42,6 +42,10 @@ class ItemVectors:
     def __getitem__(self, slots: Array) -> Tensor:
         return _rows(self._vectors.values, slots % len(self._vectors.marks))
 
+    def on_host(self) -> Array:
+        """A row for each slot. Only from another device is it a copy."""
+        return self._vectors.values.cpu().numpy()
+
     def borrow(self, wanted: Sequence[Array], random: np.random.Generator) -> Borrowed:
         slots = np.unique(np.concatenate([[NO_SLOT], *(part.ravel() for part in wanted)]))
         fresh = slots[1:][self._sums.read(slots[1:]) == 0]
