@@ -13,6 +13,8 @@ Array = NDArray[Any]
 Record = Any  # one row of a structured array; a kernel reads its fields as attributes
 Columns = TypeVar("Columns")
 
+_FEW_ROWS = 512
+
 
 class Ragged(NamedTuple):
     """Rows of differing length: row i is `values[starts[i]:starts[i + 1]]`."""
@@ -94,6 +96,47 @@ def distinct(values: Array) -> Array:
     is_first = np.ones(len(ordered), bool)
     np.not_equal(ordered[1:], ordered[:-1], out=is_first[1:])
     return ordered[is_first]
+
+
+def gather(parts: Sequence[tuple[Columns, Array]]) -> Columns:
+    """`take` those rows of each batch and `concat` them, copying a wide column only once."""
+    first: Any = parts[0][0]
+    others: Sequence[tuple[Any, Array]] = parts
+    if len(parts) == 1 or isinstance(first, Ragged):
+        return concat([take(columns, rows) for columns, rows in parts])
+    if isinstance(first, tuple):
+        fields = ([(columns[i], rows) for columns, rows in others] for i in range(len(first)))
+        return cast(Columns, type(first)(*map(gather, fields)))
+    joined = np.empty((sum(len(rows) for _, rows in parts), *first.shape[1:]), first.dtype)
+    start = 0
+    for column, rows in others:
+        # The mode that checks the rows would first copy them to a buffer.
+        column.take(rows, axis=0, out=joined[start : start + len(rows)], mode="clip")
+        start += len(rows)
+    return cast(Columns, joined)
+
+
+def order_by(*columns: Array) -> Array:
+    """The rows in the order of these integer columns, the first deciding first. It is stable.
+
+    If a row's values and its number fit one word, sorting those words is several times faster.
+    """
+    size = len(columns[0])
+    if size < _FEW_ROWS:
+        return np.lexsort(columns[::-1])
+    packed, bits = np.arange(size), size.bit_length()
+    for column in reversed(columns):
+        column = column.astype(np.int64)
+        least = int(column.min())
+        shift, bits = bits, bits + (int(column.max()) - least).bit_length()
+        if bits > 63:
+            return np.lexsort(columns[::-1])
+        column -= least
+        column <<= shift
+        packed |= column
+    packed.sort()
+    packed &= (1 << size.bit_length()) - 1
+    return packed
 
 
 def as_bytes(array: Array) -> Array:

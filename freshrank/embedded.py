@@ -49,9 +49,16 @@ class Embedded:
         return self.learn(self.join(events, clock, quiet_ms))
 
     def join(self, events: Events, clock: int, quiet_ms: int = 0) -> Examples:
-        examples = self.partition.apply(events, clock, quiet_ms)
-        self._store.commit()
+        examples = self.partition.advance(events, clock, quiet_ms)
+        if self._store.uncommitted:  # the records for which the cache has no room
+            self._store.commit()
         return examples
+
+    def save_users(self) -> None:
+        """Until this is called, the folder is only scratch space."""
+        self.partition.save()
+        self._store.commit()
+        self._store.flush()
 
     def learn(self, examples: Examples) -> Predictions:
         self.trainer.knowledge.version += 1

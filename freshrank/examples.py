@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Array, concat, length, take
+from freshrank.columns import Array, concat, length, order_by, take
+from freshrank.key_index import distinct
 from freshrank.models.base import HEADS, Views
 
 NO_VIEW = -1
@@ -53,10 +54,11 @@ class Examples(NamedTuple):
         first_views = np.cumsum([0, *(length(part.views) for part in parts[:-1])])
         shift = np.repeat(first_views, [len(part.steps) for part in parts])
         steps["view_row"] += np.where(steps["view_row"] == NO_VIEW, 0, shift).astype(np.int32)
+        names: dict[int, str] = {}
+        for part in parts:
+            names |= part.item_names
         return Examples(
-            take(steps, np.argsort(steps["at"], kind="stable")),
-            concat([part.views for part in parts]),
-            {key: name for part in parts for key, name in part.item_names.items()},
+            take(steps, order_by(steps["at"])), concat([part.views for part in parts]), names
         )
 
     def between(self, start: int, stop: int) -> "Examples":
@@ -64,7 +66,10 @@ class Examples(NamedTuple):
         if start == 0 and stop >= len(self.steps):
             return self
         steps = self.steps[start:stop].copy()
-        viewed = steps["view_row"] != NO_VIEW
-        views, steps["view_row"][viewed] = np.unique(steps["view_row"][viewed], return_inverse=True)
-        items = set(steps["item"].tolist()) & self.item_names.keys()
-        return Examples(steps, take(self.views, views), {i: self.item_names[i] for i in items})
+        viewed = np.flatnonzero(steps["view_row"] != NO_VIEW)
+        views = steps["view_row"][viewed].astype(np.int64)
+        steps["view_row"][viewed], firsts = distinct(views)
+        # A label, which has no view, needs no name either: its impression brought that.
+        known, items = self.item_names, steps["item"][viewed].tolist()
+        names = {item: known[item] for item in items if item in known}
+        return Examples(steps, take(self.views, views[firsts]), names)

@@ -5,6 +5,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir  # type: ignore[import-untyped]
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -53,3 +54,21 @@ def _prefetch(_: Any, array: Any, row: Any) -> Any:
 
 # In a kernel, starts to load the cache line where `array[row]` begins. Any row number is safe.
 prefetch = cast(Callable[[Any, int], None], _prefetch)
+
+
+@intrinsic
+def _copy(_: Any, source: Any, start: Any, target: Any, at: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        origin = context.make_array(source)(context, builder, arguments[0])
+        goal = context.make_array(target)(context, builder, arguments[2])
+        ends = builder.gep(goal.data, [arguments[3]]), builder.gep(origin.data, [arguments[1]])
+        cgutils.raw_memmove(builder, *ends, arguments[4], goal.itemsize)  # type: ignore[no-untyped-call]
+        return arguments[4]
+
+    if source.dtype != target.dtype or source.layout + target.layout != "CC":
+        return None
+    return numba.intp(source, numba.intp, target, numba.intp, numba.intp), generate
+
+
+# In a kernel, `copy(source, start, target, at, size)` is C's memmove, and returns `size`.
+copy = cast(Callable[[Any, int, Any, int, int], int], _copy)

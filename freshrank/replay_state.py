@@ -92,6 +92,7 @@ def engine_for(
                 _check_continues(log, settings, saved)
             engine.update_items(ItemUpdate(*pair) for pair in items.items())
             yield engine
+            engine.save_users()
         new.write_items(items)
         checksum = checkpoint.save(engine.trainer, str(new.checkpoint))
         updated = Saved(saved.generation + 1, checksum, [*saved.logs, log.digest], log.span[1])

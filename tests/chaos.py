@@ -13,10 +13,11 @@ import numpy as np
 from freshrank.columns import Ragged
 from freshrank.config import Duration, load_settings
 from freshrank.core.merge import in_order
-from freshrank.core.partition import USER_PREFIX, Partition
+from freshrank.core.partition import Partition
 from freshrank.embedded import as_events
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, NEVER, keys_of
 from freshrank.messages import Feedback, Impression
+from freshrank.state.cache import USER_PREFIX
 from freshrank.state.history import present
 from freshrank.state.record import MAX_SEQUENCE
 from freshrank.state.store import Store

@@ -5,7 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freshrank.columns import Array, Ragged, concat, flatten, length, take, unflatten
+from freshrank.columns import (
+    Array,
+    Ragged,
+    concat,
+    flatten,
+    gather,
+    length,
+    order_by,
+    take,
+    unflatten,
+)
+from freshrank.models.base import Batch
 
 PAIR = np.dtype([("key", "<i8"), ("weight", "<f4")])
 lists_of_rows = st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), max_size=4), max_size=6)
@@ -66,3 +77,22 @@ def test_ragged_rows_survive_being_stored_as_words(rows):
     stored = [words or None for words in Ragged.of(rows).to_words()]
     restored = Ragged.from_words(stored)
     assert [restored.row(row).tolist() for row in range(length(restored))] == rows
+
+
+@pytest.mark.parametrize("size", [0, 7, 3000])
+@pytest.mark.parametrize("spread", [1, 50, 1 << 24, 1 << 62])
+def test_order_by_is_a_stable_sort_whether_or_not_a_row_fits_one_word(size, spread):
+    first, second = np.random.default_rng(0).integers(-spread, spread, (2, size))
+    expected = sorted(range(size), key=lambda row: (first[row], second[row]))
+    assert order_by(first, second).tolist() == expected
+
+
+def test_gather_joins_the_chosen_rows_of_several_batches():
+    def batch(numbers):
+        rows = Batch.blank(len(numbers), 2)
+        rows.views.history[:] = np.array(numbers)[:, None, None]
+        return rows._replace(attributes=Ragged.of([[number] * number for number in numbers]))
+
+    joined = gather([(batch([1, 2, 3]), np.array([2, 0, 2])), (batch([4, 5]), np.array([1]))])
+    assert joined.views.history[:, 2, 1].tolist() == [3, 1, 3, 5]
+    assert joined.attributes.values.tolist() == [3, 3, 3, 1, 3, 3, 3, 5, 5, 5, 5, 5]

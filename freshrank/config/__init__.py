@@ -179,6 +179,9 @@ class Settings(BaseSettings):
     """The same for an item's trend, which picks the trending candidates."""
     max_users: Count = 20_000_000
     """The users whose state is kept, over all partitions. Past it, the idlest are erased."""
+    user_cache_mb: Count = 1024
+    """The memory, over all partitions, for the records of recent users. The others are read from
+    RocksDB when they return."""
     max_items: Annotated[int, Field(ge=64)] = 1 << 18
     """The items that the trainer tracks and can retrieve. When it is full, a new item displaces a
     rarely clicked one."""

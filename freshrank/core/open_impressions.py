@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Array, concat, length, take
+from freshrank.columns import Array, gather, length, order_by
+from freshrank.key_index import MISSING, KeyIndex
 from freshrank.models.base import HEADS, Batch
 
 
@@ -20,6 +21,13 @@ class Shown(NamedTuple):
     def of(serial: Array, batch: Batch, notes_width: int) -> "Shown":
         notes = np.zeros((len(serial), notes_width), np.float32)
         return Shown(serial, batch, notes, np.zeros((len(serial), HEADS)))
+
+
+class Closed(NamedTuple):
+    """Impressions that are no longer open, still where they lay."""
+
+    parts: list[tuple[Shown, Array]]  # for `gather`
+    order: Array  # for each row of the parts, which of the serials asked for it is
 
 
 @dataclass
@@ -37,35 +45,36 @@ class OpenImpressions:
 
     def __init__(self) -> None:
         self._chunks: list[_Chunk] = []
-        self._numbers: dict[int, int] = {}
-        self._added = 0
+        self._numbers = KeyIndex()
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def add(self, rows: Shown) -> None:
-        first, self._added = self._added, self._added + length(rows)
         if length(rows):
-            self._chunks.append(_Chunk(first, rows, length(rows)))
-            self._numbers.update(zip(rows.serial.tolist(), range(first, self._added), strict=True))
+            numbers, firsts = self._numbers.add(rows.serial)
+            if len(firsts) < length(rows):
+                repeated = np.delete(rows.serial, firsts)
+                raise RuntimeError(f"impression {repeated.min()} was shown twice")
+            self._chunks.append(_Chunk(int(numbers[0]), rows, length(rows)))
 
-    def pop(self, serials: Array) -> list[Shown]:
-        """Remove those rows, and return them in some order, in parts."""
-        if unknown := set(serials.tolist()) - self._numbers.keys():
-            raise RuntimeError(f"impression {min(unknown)} was closed twice, or never shown")
-        parts = []
-        for chunk, rows in self._locate([self._numbers.pop(s) for s in serials.tolist()]):
-            parts.append(take(chunk.rows, rows))
+    def pop(self, serials: Array) -> Closed:
+        numbers = self._numbers.pop(serials)
+        if len(unknown := serials[numbers == MISSING]):
+            raise RuntimeError(f"impression {unknown.min()} was closed twice, or never shown")
+        order, parts = order_by(numbers), []
+        for chunk, rows in self._locate(numbers[order]):
+            parts.append((chunk.rows, rows))
             chunk.waiting -= len(rows)
         self._chunks = [chunk for chunk in self._chunks if chunk.waiting]
-        return parts
+        return Closed(parts, order)
 
     def all(self, none: Shown) -> Shown:
-        located = self._locate(list(self._numbers.values()))
-        return concat([none, *(take(chunk.rows, rows) for chunk, rows in located)])
+        located = self._locate(np.sort(self._numbers.numbers()))
+        return gather([(chunk.rows, rows) for chunk, rows in located]) if located else none
 
-    def _locate(self, numbers: list[int]) -> list[tuple[_Chunk, Array]]:
-        remaining, located = np.sort(numbers), []
+    def _locate(self, sorted_numbers: Array) -> list[tuple[_Chunk, Array]]:
+        remaining, located = sorted_numbers, []
         while len(remaining):
             chunk = self._chunks[bisect_right(self._chunks, remaining[0], key=_first) - 1]
             rows = remaining[: np.searchsorted(remaining, chunk.first + length(chunk.rows))]

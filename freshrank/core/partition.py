@@ -1,23 +1,24 @@
 """One partition of the users: their records, their timers, and the clock they share."""
 
-import heapq
 from collections.abc import Sequence
 
 import msgspec
 import numpy as np
 
-from freshrank.columns import Array, Ragged, concat, take
+from freshrank.columns import Array, Ragged, concat, order_by, take
 from freshrank.config import Settings
-from freshrank.events import BEGINNING, DISLIKE, IMPRESSION, NEVER, NO_EVENTS, Events, keys_of
+from freshrank.events import BEGINNING, DISLIKE, IMPRESSION, NO_EVENTS, Events, keys_of
 from freshrank.examples import NO_VIEW, SERIAL_BITS, STEP, Examples, Step
+from freshrank.key_index import distinct
 from freshrank.state import record, uniformity
-from freshrank.state.history import Present, present
-from freshrank.state.join import SKIP_REASONS, Joined, Timing, join
+from freshrank.state.cache import RecordCache
+from freshrank.state.history import Present, filled_views, present
+from freshrank.state.join import join
+from freshrank.state.outbox import SKIP_REASONS, Outbox, Timing
+from freshrank.state.retirement import Retirement
 from freshrank.state.store import Store
 
-USER_PREFIX = b"user:"
 _PREVIEWED_ROWS = 1000
-_EVICTIONS_AT_ONCE = 2000
 PROGRESS_KEY = b"progress"
 
 
@@ -44,61 +45,64 @@ class Partition:
     def __init__(self, store: Store, settings: Settings, number: int = 0, of: int = 1) -> None:
         self._store = store
         self._settings = settings
-        self._max_users = max(settings.max_users // of, 1)
         self.progress = stored_progress(store, number)
-        names, heads = self._committed_heads()
-        self._due: dict[str, int] = {}
-        self._timers: list[tuple[int, str]] = []
-        self._set_timers(names, heads)
-        self._idlest: list[tuple[str, int]] = []  # to evict from the end, unless active since
+        self._cache = RecordCache(store, (settings.user_cache_mb << 20) // of)
+        self._retirement = Retirement(store, self._cache, max(settings.max_users // of, 1))
+        self._is_saved = True
 
     def apply(self, events: Events, clock: int, quiet_ms: int = 0) -> Examples:
-        """Apply the events up to `clock`, which are in order, and close the windows now due."""
-        progress = self.progress
-        due = self._pop_due(clock + quiet_ms)
-        if not due and not len(events.rows) and clock == progress.clock:
+        """`advance`, then `save`."""
+        examples = self.advance(events, clock, quiet_ms)
+        self.save()
+        return examples
+
+    def advance(self, events: Events, clock: int, quiet_ms: int = 0) -> Examples:
+        """Apply the events up to `clock`, which are in order, and close the windows now due.
+
+        The store is then whole only after `save`.
+        """
+        progress, cache = self.progress, self._cache
+        due = cache.due(clock + quiet_ms)
+        if not len(due) and not len(events.rows) and clock == progress.clock:
             return Examples.none(self._settings.history)
 
-        names, keys = _distinct(
-            concat([events.user_names, np.array(due, object)]),
-            concat([events.rows["user"], keys_of(due)]),
-        )
-        store_keys, records = self._load(names)
-        joined = self._join(records, keys, events, clock, quiet_ms)
-        heads = self._classify(joined)
-        self._set_timers(names, heads)
+        touched = np.concatenate([cache.slots(events.rows["user"], events.user_names), due])
+        owners, firsts = distinct(touched)
+        slots = touched[firsts]
+        places = cache.read(slots)
+        progress.users += int(np.count_nonzero(places["size"] == 0))
+        joined = self._join(places, owners[: len(events.rows)], events, clock, quiet_ms)
+        examples = self._examples(joined, places, events)
+        cache.write(slots, places)
 
         progress.clock = clock
         progress.next_serial += len(events.rows)
-        progress.users += int(np.count_nonzero(records.sizes == 0))
-        for reason, count in zip(SKIP_REASONS, joined.skipped.tolist(), strict=True):
+        for reason, count in zip(SKIP_REASONS, joined.counts[0]["skipped"].tolist(), strict=True):
             progress.skipped[reason] = progress.skipped.get(reason, 0) + count
-        self._store.uncommitted.update(zip(store_keys, joined.records.to_words(), strict=True))
-        self._evict_idlest(most=_EVICTIONS_AT_ONCE + len(names))
-        self._store.uncommitted[PROGRESS_KEY] = msgspec.msgpack.encode(progress)
+        self._count_out(self._retirement.retire(progress.users, active=places["user"]))
+        cache.trim()
+        self._is_saved = False
+        return examples
 
-        item_names, items = _distinct(events.item_names, events.rows["item"])
-        return Examples(
-            joined.steps, joined.views, dict(zip(items.tolist(), item_names, strict=True))
-        )
+    def save(self) -> None:
+        """Put all that has changed in `store.uncommitted`."""
+        if not self._is_saved:
+            self._cache.save()
+            self._store.uncommitted[PROGRESS_KEY] = msgspec.msgpack.encode(self.progress)
+            self._is_saved = True
 
     def present(self, users: Sequence[str], unapplied: Events = NO_EVENTS) -> Present:
         """These distinct users as they will stand after the unapplied events. Changes nothing."""
-        return present(self.records(users, unapplied), keys_of(users), self._settings.history)
+        keys = keys_of(users)
+        return present(self._preview(users, keys, unapplied), keys, self._settings.history)
 
     def records(self, users: Sequence[str], unapplied: Events = NO_EVENTS) -> Ragged:
         """The records from which `present` reads."""
-        keys = keys_of(users)
-        order = np.argsort(keys)
-        _, records = self._load([users[i] for i in order])
-        theirs = take(unapplied, _worth_previewing(unapplied.rows, keys))
-        if len(theirs.rows):
-            records = self._join(records, keys[order], theirs, self.progress.clock, 0).records
-        return take(records, np.argsort(order))
+        return self._preview(users, keys_of(users), unapplied)
 
     def forget(self, users: Sequence[str]) -> Examples:
         """Erase these distinct users, and tell the trainer to drop their open impressions."""
-        progress, (keys, records) = self.progress, self._load(users)
+        progress, records = self.progress, self.records(users)
         entries = concat([record.journal_of(records.row(row)) for row in range(len(users))])
         pending = entries[entries["pending"] > 0]
         shown = pending[pending["kind"] == IMPRESSION]
@@ -108,101 +112,68 @@ class Partition:
 
         waiting_feedback = len(pending) - len(shown)
         progress.skipped["forgotten"] = progress.skipped.get("forgotten", 0) + waiting_feedback
-        progress.users -= int(np.count_nonzero(records.sizes))
-        known = take(records, np.flatnonzero(records.sizes))
-        progress.uniform_users -= _count_uniform(record.heads_of(known))
-        for user in users:
-            self._due.pop(user, None)
-        self._store.uncommitted |= dict.fromkeys(keys)
-        self._store.uncommitted[PROGRESS_KEY] = msgspec.msgpack.encode(progress)
+        self._count_out(record.heads_of(take(records, np.flatnonzero(records.sizes))))
+        self._cache.erase(self._cache.slots(keys_of(users), np.array(users, object)))
+        self._is_saved = False
+        self.save()
         return Examples.none(self._settings.history)._replace(steps=steps)
 
-    def _load(self, names: Sequence[str]) -> tuple[list[bytes], Ragged]:
-        keys, stored = self._stored(names)
-        return keys, Ragged.from_words(stored)
-
-    def _stored(self, names: Sequence[str]) -> tuple[list[bytes], list[bytes | None]]:
-        keys = [USER_PREFIX + name.encode() for name in names]
-        return keys, self._store.get_many(keys)
+    def _preview(self, users: Sequence[str], keys: Array, unapplied: Events) -> Ragged:
+        cache, arena = self._cache, self._cache.arena
+        cache.trim()
+        places = cache.read(cache.slots(keys, np.array(users, object)))
+        if not len(unapplied.rows):
+            return arena.read(places)
+        owners, theirs = _worth_previewing(unapplied, keys)
+        # With no room, every record moves to the end, and that is given back afterwards.
+        places["room"], end = 0, arena.end
+        self._join(places, owners, theirs, self.progress.clock, 0)
+        arena.end = end
+        return arena.read(places)
 
     def _join(
-        self, records: Ragged, users: Array, events: Events, clock: int, quiet_ms: int
-    ) -> Joined:
-        settings = self._settings
+        self, places: Array, owners: Array, events: Events, clock: int, quiet_ms: int
+    ) -> Outbox:
+        settings, serial = self._settings, self.progress.next_serial
         timing = Timing(int(settings.window), int(settings.horizon), clock, quiet_ms)
-        return join(records, users, events, self.progress.next_serial, timing, settings.history)
+        return join(self._cache.arena, places, owners, events, serial, timing, settings.history)
 
-    def _classify(self, joined: Joined) -> Array:
-        """Classes compare users with each other, so they are settled in time order, afterwards."""
-        histogram = np.frombuffer(bytearray(self.progress.variances), uniformity.HISTOGRAM)
-        heads = record.heads_of(joined.records)
-        share = self._settings.uniform_share
-        facts = joined.views.facts
-        uniform_before = _count_uniform(heads)
-        uniformity.classify(histogram, share, joined.steps, facts, joined.clicks_ago, heads)
-        self.progress.uniform_users += _count_uniform(heads) - uniform_before
-        record.write_heads(joined.records, heads)
-        self.progress.variances = histogram.tobytes()
-        return heads
+    def _examples(self, joined: Outbox, places: Array, events: Events) -> Examples:
+        """Classes compare users with each other, so they are settled here, in time order."""
+        counts, progress = joined.counts[0], self.progress
+        steps, views = joined.steps[: counts["steps"]], filled_views(joined.views, counts["views"])
+        steps = take(steps, order_by(steps["at"], steps["kind"], steps["serial"]))
+        histogram = np.frombuffer(bytearray(progress.variances), uniformity.HISTOGRAM)
+        progress.uniform_users += uniformity.classify(
+            histogram,
+            self._settings.uniform_share,
+            steps,
+            views.facts,
+            joined.clicks_ago,
+            self._cache.arena.heads,
+            places["start"][joined.owners[: counts["views"]]],
+        )
+        progress.variances = histogram.tobytes()
+        named = distinct(events.rows["item"]).firsts
+        items, names = events.rows["item"][named].tolist(), events.item_names[named].tolist()
+        return Examples(steps, views, dict(zip(items, names, strict=True)))
 
-    def _set_timers(self, names: Sequence[str], heads: Array) -> None:
-        waiting = np.flatnonzero(heads["due"] != NEVER)
-        for index, due in zip(waiting.tolist(), heads["due"][waiting].tolist(), strict=True):
-            if due < self._due.get(names[index], NEVER):
-                self._due[names[index]] = due
-                heapq.heappush(self._timers, (due, names[index]))
-
-    def _pop_due(self, through: int) -> list[str]:
-        names = []
-        while self._timers and self._timers[0][0] <= through:
-            due, name = heapq.heappop(self._timers)
-            if self._due.get(name) == due:
-                del self._due[name]
-                names.append(name)
-        return names
-
-    def _committed_heads(self) -> tuple[list[str], Array]:
-        names, heads = [], bytearray()
-        for key, value in self._store.committed_items(USER_PREFIX):
-            names.append(key.removeprefix(USER_PREFIX).decode())
-            heads += value[: record.HEAD.itemsize]
-        return names, np.frombuffer(heads, record.HEAD)
-
-    def _evict_idlest(self, most: int) -> None:
-        """Past the cap, forget the idlest tenth, a few at a time so that commits stay small."""
-        progress, floor = self.progress, int(0.9 * self._max_users)
-        if not self._idlest and progress.users > self._max_users:
-            names, heads = self._committed_heads()
-            busy = [USER_PREFIX + name.encode() in self._store.uncommitted for name in names]
-            idle = np.flatnonzero((heads["due"] == NEVER) & ~np.array(busy, bool))
-            order = idle[np.argsort(heads["as_of"][idle], kind="stable")][: progress.users - floor]
-            self._idlest = [(names[i], int(heads["as_of"][i])) for i in order[::-1].tolist()]
-        victims, self._idlest = self._idlest[-most:], self._idlest[:-most]
-        for (_, as_of), key, stored in zip(
-            victims, *self._stored([n for n, _ in victims]), strict=True
-        ):
-            head = np.frombuffer(stored, record.HEAD, 1) if stored else None
-            if head is not None and head["as_of"][0] == as_of and head["due"][0] == NEVER:
-                self._store.uncommitted[key] = None
-                progress.users -= 1
-                progress.uniform_users -= _count_uniform(head)
+    def _count_out(self, heads: Array) -> None:
+        self.progress.users -= len(heads)
+        self.progress.uniform_users -= int(np.count_nonzero(heads["classes"] & 1))
 
 
-def _count_uniform(heads: Array) -> int:
-    return int(np.count_nonzero(heads["classes"] & 1))
+def _worth_previewing(events: Events, users: Array) -> tuple[Array, Events]:
+    """Their latest events and all their dislikes, so that one user's flood delays nobody's list.
 
-
-def _worth_previewing(rows: Array, users: Array) -> Array:
-    """Their latest events and all their dislikes, so that one user's flood delays nobody's list."""
-    chosen = np.isin(rows["user"], users)
+    First comes the number of each one's user among `users`, who are distinct.
+    """
+    owners = distinct(np.concatenate([users, events.rows["user"]])).numbers[len(users) :]
+    chosen = owners < len(users)
     if np.count_nonzero(chosen) > _PREVIEWED_ROWS:
-        for user in users:
-            own = (rows["user"] == user) & (rows["kind"] != DISLIKE)
+        for owner in range(len(users)):
+            own = (owners == owner) & (events.rows["kind"] != DISLIKE)
             chosen[np.flatnonzero(own)[:-_PREVIEWED_ROWS]] = False
-    return np.flatnonzero(chosen)
-
-
-def _distinct(names: Array, keys: Array) -> tuple[list[str], Array]:
-    """Each name once, sorted by its key."""
-    distinct, first = np.unique(keys, return_index=True)
-    return names[first].tolist(), distinct
+    if chosen.all():
+        return owners, events
+    return owners[chosen], take(events, np.flatnonzero(chosen))

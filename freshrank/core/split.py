@@ -6,9 +6,10 @@ from itertools import islice
 import numpy as np
 
 from freshrank.columns import Array, Ragged
-from freshrank.core.partition import USER_PREFIX, Progress, stored_progress
+from freshrank.core.partition import Progress, stored_progress
 from freshrank.examples import SERIAL_BITS
 from freshrank.state import record, uniformity
+from freshrank.state.cache import USER_PREFIX
 from freshrank.state.store import Store
 
 USERS_AT_ONCE = 2000

@@ -1,10 +1,11 @@
 """The trainer walks the examples in order: it predicts each impression, then learns its label."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Array, concat, flatten, length, take, unflatten
+from freshrank.columns import Array, Columns, concat, flatten, gather, length, take, unflatten
 from freshrank.config import Settings
 from freshrank.core.item_learning import learn_items
 from freshrank.core.knowledge import Knowledge
@@ -12,8 +13,9 @@ from freshrank.core.open_impressions import OpenImpressions, Shown
 from freshrank.core.outage import OutageGuard
 from freshrank.core.progress import Learned, Tally
 from freshrank.examples import Examples, Step
+from freshrank.key_index import distinct
 from freshrank.models import tables
-from freshrank.models.base import CLICKS, HEADS, Action, Batch, Schedule, Scores
+from freshrank.models.base import CLICKS, HEADS, Action, Batch, Schedule, Scores, Views
 from freshrank.state.catalogue import Catalogue
 
 RECENT_ROWS = 256
@@ -41,40 +43,42 @@ class Trainer:
         self.open = OpenImpressions()
         self.guard = OutageGuard(settings.window)
         self._catalogue = catalogue
-        self._no_rows = self._rows(Examples.none(settings.history), np.zeros(0, np.int64))
+        nothing = Batch.blank(0, settings.history)
+        self._no_rows = Shown.of(np.zeros(0, np.int64), nothing, self.knowledge.model.notes_width)
         self.recent = self._no_labels = Labelled(self._no_rows, np.zeros((0, HEADS), np.float32))
         self.last_losses: Array = np.zeros(0)  # of the click labels in the last call to `learn`
 
     def learn(self, examples: Examples) -> Predictions:
         """Return the prediction for each impression, made from the steps before it alone."""
         learn_items(self.knowledge, examples)
-        kinds = examples.steps["kind"]
-        chosen = np.flatnonzero(kinds != Step.CLICKED)
-        steps, action = take(examples.steps, chosen), _ACTIONS[kinds[chosen]]
-        shown, closed = action == Action.PREDICT, action == Action.LEARN
+        chosen = np.flatnonzero(examples.steps["kind"] != Step.CLICKED)
+        steps = take(examples.steps, chosen)
+        action = _ACTIONS.take(steps["kind"])
+        shown, closed = (np.flatnonzero(action == one) for one in (Action.PREDICT, Action.LEARN))
 
         # The rows of this call: impressions and corrections in step order, then older impressions.
-        fresh = self._rows(examples, chosen[~closed])
-        row = np.empty(len(steps), np.int64)
-        row[~closed] = np.arange(length(fresh))
+        fresh, row = np.flatnonzero(action != Action.LEARN), np.empty(len(steps), np.int64)
+        row[fresh] = np.arange(len(fresh))
         new = row[shown]
-        older = self.open.pop(
-            np.setdiff1d(steps["serial"][closed], fresh.serial[new], assume_unique=True)
-        )
-        rows = concat([fresh, *older])
-        closable = np.append(new, np.arange(length(fresh), length(rows)))
-        closable = closable[np.argsort(rows.serial[closable])]
-        row[closed] = closable[np.searchsorted(rows.serial[closable], steps["serial"][closed])]
+        matches = distinct(steps["serial"][np.append(shown, closed)]).numbers[len(shown) :]
+        is_older = matches >= len(shown)
+        closed_older, closed_new = closed.compress(is_older), closed.compress(~is_older)
+        matches = matches.compress(~is_older)
+        older = self.open.pop(steps["serial"][closed_older])
+        row[closed_new] = new[matches]
+        row[closed_older[older.order]] = len(fresh) + np.arange(len(closed_older))
+        rows = self._rows(examples.views, take(steps, fresh), older.parts)
 
-        everything = Schedule(action, row, steps["labels"].astype(np.float32))
+        everything = Schedule(action, row, _labels_of(steps))
         unfit = {
             "click_outage": self.guard.doubted(examples)[chosen],
             "forgotten": steps["kind"] == Step.FORGOTTEN,
         }
         schedule = self._without(everything, unfit)
         scores = self.knowledge.model.learn(rows.batch, rows.notes, schedule)
-        rows.predicted[new] = np.column_stack([scores.p_click, scores.p_dislike])
-        self.open.add(take(rows, np.setdiff1d(new, row[closed], assume_unique=True)))
+        for head in range(HEADS):
+            rows.predicted[:, head][new] = scores[head]
+        self.open.add(take(rows, np.delete(new, matches)))
         self._tally(rows, schedule)
         return Predictions(rows.serial[new], scores)
 
@@ -109,33 +113,49 @@ class Trainer:
     def _tables(self) -> dict[str, tables.Table]:
         return self.knowledge.tables() | tables.prefixed("outage", self.guard.tables())
 
-    def _rows(self, examples: Examples, chosen: Array) -> Shown:
-        steps = take(examples.steps, chosen)
+    def _rows(self, views: Views, steps: Array, older: list[tuple[Shown, Array]]) -> Shown:
+        """A row for each step, then the older ones. Views are most of the bytes, and move once."""
+
+        def ending(fresh: Columns, column: Callable[[Shown], Columns]) -> Columns:
+            return concat([fresh, *(take(column(part), rows) for part, rows in older)])
+
+        item, position = steps["item"].copy(), steps["position"].astype(np.int64)
+        older_views = [(part.batch.views, rows) for part, rows in older]
         batch = Batch(
-            take(examples.views, steps["view_row"]),
-            steps["item"].copy(),
-            steps["position"].astype(np.int64),
-            self._catalogue.attributes(steps["item"]),
+            gather([(views, steps["view_row"].astype(np.int64)), *older_views]),
+            ending(item, lambda part: part.batch.item),
+            ending(position, lambda part: part.batch.position),
+            ending(self._catalogue.attributes(item), lambda part: part.batch.attributes),
         )
-        return Shown.of(steps["serial"].copy(), batch, self.knowledge.model.notes_width)
+        notes = np.zeros((len(steps), self.knowledge.model.notes_width), np.float32)
+        return Shown(
+            ending(steps["serial"].copy(), lambda part: part.serial),
+            batch,
+            ending(notes, lambda part: part.notes),
+            ending(np.zeros((len(steps), HEADS)), lambda part: part.predicted),
+        )
 
     def _without(self, schedule: Schedule, unfit: dict[str, Array]) -> Schedule:
         """Leave out those steps, and count their impressions and labels as skipped."""
-        for reason, steps in unfit.items():
+        for reason, marked in unfit.items():
+            steps = np.flatnonzero(marked)
             impressions = np.count_nonzero(schedule.action[steps] == Action.LEARN)
             self.tally.skip(reason, int(impressions + np.count_nonzero(schedule.labels[steps])))
-        return take(schedule, np.flatnonzero(~np.logical_or.reduce(list(unfit.values()))))
+        left_out = np.logical_or.reduce(list(unfit.values()))
+        return take(schedule, np.flatnonzero(~left_out)) if left_out.any() else schedule
 
     def _tally(self, rows: Shown, schedule: Schedule) -> None:
         tally, learned = self.tally, self.tally.learned
         _, row, labels = take(schedule, np.flatnonzero(schedule.action == Action.LEARN))
-        clicks, dislikes = np.count_nonzero(schedule.labels, axis=0).tolist()
+        clicks, dislikes = (int(np.count_nonzero(head)) for head in schedule.labels.T)
         learned.impressions += len(row)
         learned.clicks += clicks
         learned.dislikes += dislikes
-        tally.calibrate(len(row), np.nansum(rows.predicted[row], 0).tolist(), (clicks, dislikes))
+        predicted = take(rows.predicted, row).T
+        expected = [float(np.nansum(head)) for head in predicted]
+        tally.calibrate(len(row), expected, (clicks, dislikes))
 
-        p_click = rows.predicted[row, CLICKS]
+        p_click = predicted[CLICKS]
         self.last_losses = -np.log(np.where(labels[:, CLICKS], p_click, 1 - p_click))
         if len(finite := self.last_losses[np.isfinite(self.last_losses)]):
             tally.summed_log_loss += float(finite.sum())
@@ -146,3 +166,11 @@ class Trainer:
             latest = Labelled(take(rows, row[-RECENT_ROWS:]), labels[-RECENT_ROWS:])
             recent = concat([self.recent, latest])
             self.recent = take(recent, np.arange(length(recent))[-RECENT_ROWS:])
+
+
+def _labels_of(steps: Array) -> Array:
+    """Head by head: numpy is slow along a short last axis."""
+    labels = np.empty((len(steps), HEADS), np.float32)
+    for head in range(HEADS):
+        labels[:, head] = steps["labels"][:, head]
+    return labels

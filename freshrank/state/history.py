@@ -6,8 +6,8 @@ import numpy as np
 
 from freshrank.columns import Array, Ragged
 from freshrank.events import BEGINNING, MAX_TOKENS
-from freshrank.jit import kernel, routine
-from freshrank.models.base import CLICKS, HEADS, UNCLICKS, Views
+from freshrank.jit import copy, kernel, routine
+from freshrank.models.base import CLICKS, FACTS, HEADS, UNCLICKS, Views
 from freshrank.state.record import (
     ATTRIBUTES,
     BLOCKED,
@@ -15,7 +15,6 @@ from freshrank.state.record import (
     MAX_BLOCKED,
     MAX_SEQUENCE,
     User,
-    copy,
     unpack,
 )
 
@@ -45,11 +44,13 @@ def nothing_hidden() -> Array:
 
 def room_for_views(rows: int, history: int) -> Views:
     """The token columns are sized for the worst case; pages that are never written cost nothing."""
-    context, profile = (
-        Ragged(np.zeros(rows + 1, np.int64), np.empty(rows * MAX_TOKENS, np.int64))
-        for _ in range(2)
+    return Views(
+        np.empty(rows, FACTS),
+        np.empty((rows, 3, history), np.int64),
+        np.empty((rows, 3, history), np.float32),
+        Ragged(np.zeros(rows + 1, np.int64), np.empty(rows * MAX_TOKENS, np.int64)),
+        Ragged(np.zeros(rows + 1, np.int64), np.empty(rows * MAX_TOKENS, np.int64)),
     )
-    return Views.blank(rows, history)._replace(context=context, profile=profile)
 
 
 def filled_views(views: Views, rows: int) -> Views:
@@ -121,17 +122,9 @@ def write_view(user: User, ts: int, context: Array, hidden: Array, views: Views,
     for label in range(HEADS):
         facts.outcomes[label] = head.outcomes[label]
     for sequence in range(3):
-        size = 0
-        for at in range(head.sizes[sequence] - 1, -1, -1):
-            moment = user.sequences[sequence, at]
-            if size == views.history.shape[2]:
-                break
-            if moment.ts > ts:
-                hidden[sequence] |= 1 << at
-            elif not hidden[sequence] >> at & 1:
-                views.history[row, sequence, size] = moment.item
-                views.ages_s[row, sequence, size] = (ts - moment.ts) / 1000
-                size += 1
+        items, ages_s = views.history[row, sequence], views.ages_s[row, sequence]
+        moments = user.sequences[sequence, : head.sizes[sequence]]
+        hidden[sequence] = _write_moments(moments, ts, hidden[sequence], items, ages_s)
     _write_row(views.context, row, context)
     _write_row(views.profile, row, user.attributes[: head.sizes[ATTRIBUTES]])
 
@@ -144,6 +137,24 @@ def write_view(user: User, ts: int, context: Array, hidden: Array, views: Views,
     for sequence in range(3):
         hidden[sequence] = 0
     return clicks_ago
+
+
+@routine
+def _write_moments(moments: Array, ts: int, hidden: int, items: Array, ages_s: Array) -> int:
+    """The newest first. Returns `hidden`, with those that are later than `ts` added."""
+    for at in range(len(items)):
+        items[at], ages_s[at] = 0, 0
+    size = 0
+    for at in range(len(moments) - 1, -1, -1):
+        if size == len(items):
+            break
+        moment = moments[at]
+        if moment.ts > ts:
+            hidden |= 1 << at
+        elif not hidden >> at & 1:
+            items[size], ages_s[size] = moment.item, (ts - moment.ts) / 1000
+            size += 1
+    return hidden
 
 
 @routine

@@ -4,21 +4,19 @@ An impression waits for its window, then closes with its labels. Feedback finds 
 or waits for it. `docs/events.md` gives the rules in full.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
-from freshrank.columns import Array, Ragged, Record, take
+from freshrank.columns import Array, Ragged, Record
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, NEVER, PROFILE, Events
 from freshrank.examples import NO_VIEW, Step
-from freshrank.jit import kernel, routine
-from freshrank.models.base import HEADS, UNCLICKS, Views
+from freshrank.jit import copy, kernel, routine
+from freshrank.models.base import HEADS, UNCLICKS
 from freshrank.state import history, journal
+from freshrank.state.arena import Arena, expect, put
 from freshrank.state.outbox import (
     ALREADY_LABELLED,
     DUPLICATE,
     NO_IMPRESSION,
-    SKIP_REASONS,
     TOO_LATE,
     Outbox,
     Timing,
@@ -26,99 +24,98 @@ from freshrank.state.outbox import (
     add_view,
     skip,
 )
-from freshrank.state.record import (
-    ATTRIBUTES,
-    ENTRY_WORDS,
-    HEAD_WORDS,
-    JOURNAL,
-    User,
-    copy,
-    pack,
-    unpack,
-)
-
-__all__ = ["SKIP_REASONS", "Joined", "Timing", "join"]
+from freshrank.state.record import ATTRIBUTES, ENTRY_WORDS, HEAD_WORDS, JOURNAL, User, unpack
 
 _OUTCOME_BITS = 63
-
-
-class Joined(NamedTuple):
-    records: Ragged
-    steps: Array  # in time order
-    views: Views
-    skipped: Array  # a count for each of SKIP_REASONS
-    clicks_ago: Array  # for each view, how far back the first click that it leaves out lies
+_AHEAD = 2  # users, whose records are on their way from memory
 
 
 def join(
-    records: Ragged,
-    users: Array,
+    arena: Arena,
+    places: Array,
+    owners: Array,
     events: Events,
     first_serial: int,
     timing: Timing,
     history_length: int,
-) -> Joined:
-    """Apply time-ordered events to the records of `users`, who are sorted by key."""
-    size = len(events.rows)
-    order = np.argsort(events.rows["user"], kind="stable")
-    by_user = Ragged(np.append(np.searchsorted(events.rows["user"][order], users), size), order)
-    growth = (ENTRY_WORDS + 3) * size + len(events.tokens.values) + HEAD_WORDS * len(users)
-    updated = Ragged(
-        np.zeros(len(users) + 1, np.int64), np.empty(2 * len(records.values) + growth, np.int64)
-    )
+) -> Outbox:
+    """Apply time-ordered events to the records at `places`, which follow those that move.
+
+    `owners` has each event's row in `places`. The steps come out user by user.
+    """
+    size, words = len(owners), int(places["size"].sum())
+    growth = (ENTRY_WORDS + 3) * size + len(events.tokens.values) + HEAD_WORDS * len(places)
+    arena.reserve(words + growth)
     out = Outbox.with_room(
         timing,
-        steps=2 * size + len(records.values) // ENTRY_WORDS,
+        steps=2 * size + words // ENTRY_WORDS,
         views=size + int(np.count_nonzero(events.rows["kind"] == CLICK)),  # a late click has two
         history_length=history_length,
     )
-    scratch = User.scratch()
-    _join(records, users, by_user, events.rows, events.tokens, first_serial, scratch, out, updated)
-    counts = out.counts[0]
-    steps = out.steps[: counts["steps"]]
-    return Joined(
-        Ragged(updated.starts, updated.values[: updated.starts[-1]]),
-        take(steps, np.lexsort((steps["serial"], steps["kind"], steps["at"]))),
-        history.filled_views(out.views, counts["views"]),
-        counts["skipped"],
-        out.clicks_ago[: counts["views"]],
+    rows, tokens, scratch = events.rows, events.tokens, User.scratch()
+    arena.end = _join(
+        arena.words, arena.end, places, owners, rows, tokens, first_serial, scratch, out
     )
+    return out
 
 
 @kernel
 def _join(
-    records: Ragged,
-    users: Array,
-    by_user: Ragged,
+    words: Array,
+    end: int,
+    places: Array,
+    owners: Array,
     events: Array,
     tokens: Ragged,
     first_serial: int,
     user: User,
     out: Outbox,
-    updated: Ragged,
+) -> int:
+    first, following = _chained(owners, len(places))
+    for u, place in enumerate(places):
+        expect(words, places[min(u + _AHEAD, len(places) - 1)])
+        unpack(words[place.start : place.start + place.size], place.user, user)
+        first_view = out.counts[0].views
+        _walk(user, events, tokens, first[u], following, first_serial, out)
+        for view in range(first_view, out.counts[0].views):
+            out.owners[view] = u
+        end = put(user, place, words, end)
+    return end
+
+
+@kernel
+def _chained(owners: Array, users: int) -> tuple[Array, Array]:
+    """Each user's first event, and each event's next of that user; -1 where there is none."""
+    first, following = np.full(users, -1), np.empty(len(owners), np.int64)
+    for row in range(len(owners) - 1, -1, -1):
+        following[row], first[owners[row]] = first[owners[row]], row
+    return first, following
+
+
+@routine
+def _walk(
+    user: User, events: Array, tokens: Ragged, row: int, following: Array, serial: int, out: Outbox
 ) -> None:
-    for u, key in enumerate(users):
-        unpack(records.values[records.starts[u] : records.starts[u + 1]], key, user)
-        view, slate = NO_VIEW, events[:0]
-        for row in by_user.values[by_user.starts[u] : by_user.starts[u + 1]]:
-            event, own = events[row], tokens.values[tokens.starts[row] : tokens.starts[row + 1]]
-            if event.kind == PROFILE:
-                user.head[0].sizes[ATTRIBUTES] = copy(own, 0, user.attributes, 0, len(own))
-                continue
+    """Apply one user's events, from `row` on. `serial` is that of row 0."""
+    view, slate = NO_VIEW, events[:0]
+    while row >= 0:
+        event, own = events[row], tokens.values[tokens.starts[row] : tokens.starts[row + 1]]
+        if event.kind == PROFILE:
+            user.head[0].sizes[ATTRIBUTES] = copy(own, 0, user.attributes, 0, len(own))
+        else:
             # A window is inclusive: feedback at its last instant comes before it closes.
             _pass_time(user, event.at - (event.kind != IMPRESSION), out)
             if event.slate:
                 view, slate = NO_VIEW, events[row : row + event.slate]
-            if not _admit(user, event, len(own), out):
-                continue
-            if event.kind != IMPRESSION:
-                _react(user, event, first_serial + row, own, out)
-                continue
-            if view == NO_VIEW:
-                view = _view_for_slate(user, event, slate, own, out)
-            _show(user, event, first_serial + row, view, own, out)
-        _pass_time(user, out.timing.clock + out.timing.quiet_ms, out)
-        updated.starts[u + 1] = pack(user, updated.values, updated.starts[u])
+            is_new = _admit(user, event, len(own), out)
+            if is_new and event.kind == IMPRESSION:
+                if view == NO_VIEW:
+                    view = _view_for_slate(user, event, slate, own, out)
+                _show(user, event, serial + row, view, own, out)
+            elif is_new:
+                _react(user, event, serial + row, own, out)
+        row = following[row]
+    _pass_time(user, out.timing.clock + out.timing.quiet_ms, out)
 
 
 @routine
@@ -127,7 +124,7 @@ def _pass_time(user: User, through: int, out: Outbox) -> None:
     if head.due > through:
         return
     head.due = NEVER
-    for i in range(head.sizes[JOURNAL]):
+    for i in range(journal.first_pending(user), head.sizes[JOURNAL]):
         entry = user.journal[i]
         if entry.pending:
             due = entry.at + (timing.window_ms if entry.kind == IMPRESSION else timing.horizon_ms)
@@ -185,7 +182,7 @@ def _admit(user: User, event: Record, context_size: int, out: Outbox) -> bool:
 @routine
 def _view_for_slate(user: User, shown: Record, slate: Array, context: Array, out: Outbox) -> int:
     """The user as shown, without feedback on this very moment that has outrun its impression."""
-    for i in range(user.head[0].sizes[JOURNAL]):
+    for i in range(journal.first_pending(user), user.head[0].sizes[JOURNAL]):
         entry = user.journal[i]
         if entry.pending and entry.kind != IMPRESSION:
             own = entry.ts == shown.ts
@@ -208,7 +205,7 @@ def _show(user: User, event: Record, serial: int, view: int, context: Array, out
     head.due = min(head.due, event.at + timing.window_ms)
     head.last_shown = max(head.last_shown, event.ts)
     add_step(out, Step.SHOWN.value, event.at, serial, shown, view)
-    for i in range(index):
+    for i in range(journal.first_pending(user), index):
         early = user.journal[i]
         if (
             early.pending

@@ -2,9 +2,9 @@
 
 from freshrank.columns import Array, Record
 from freshrank.events import IMPRESSION
-from freshrank.jit import routine
+from freshrank.jit import copy, routine
 from freshrank.models.base import HEADS
-from freshrank.state.record import CONTEXTS, JOURNAL, MAX_CONTEXTS, MAX_JOURNAL, User, copy
+from freshrank.state.record import CONTEXTS, JOURNAL, MAX_CONTEXTS, MAX_JOURNAL, User
 
 # Kept whatever their age, so that feedback past the horizon is seen to be late, not an orphan.
 MIN_JOURNAL = 16
@@ -15,10 +15,21 @@ def is_resend(user: User, event: Record) -> bool:
     if event.id > 0:
         for i in range(user.head[0].sizes[JOURNAL]):
             entry = user.journal[i]
-            same_row = entry.item == event.item and entry.position == event.position
-            if entry.id == event.id and entry.kind == event.kind and same_row:
+            if entry.id != event.id or entry.kind != event.kind:
+                continue
+            if entry.item == event.item and entry.position == event.position:
                 return True
     return False
+
+
+@routine
+def first_pending(user: User) -> int:
+    """An entry that is settled stays so, and each search can begin where the last one ended."""
+    index: int = user.settled[0]
+    while index < user.head[0].sizes[JOURNAL] and not user.journal[index].pending:
+        index += 1
+    user.settled[0] = index
+    return index
 
 
 @routine
@@ -71,6 +82,7 @@ def forget(user: User, count: int) -> None:
         if entry.id > 0:
             head.forgotten = max(head.forgotten, min(entry.ts, entry.at))
     head.sizes[JOURNAL] = copy(user.journal, count, user.journal, 0, head.sizes[JOURNAL] - count)
+    user.settled[0] = max(user.settled[0] - count, 0)
     unused = head.sizes[CONTEXTS] - head.latest_context
     if head.sizes[JOURNAL]:
         unused = user.journal[0].context_start
@@ -96,9 +108,9 @@ def impression_for(user: User, feedback: Record, early_ms: int) -> int:
     best = -1
     for i in range(user.head[0].sizes[JOURNAL]):
         entry = user.journal[i]
-        if entry.kind != IMPRESSION or not answers(
-            feedback.ts, feedback.item, feedback.impression, entry, entry.item, early_ms
-        ):
+        if entry.item != feedback.item or entry.kind != IMPRESSION:
+            continue
+        if not answers(feedback.ts, entry.item, feedback.impression, entry, entry.item, early_ms):
             continue
         if best < 0 or _nearness(entry, feedback) >= _nearness(user.journal[best], feedback):
             best = i

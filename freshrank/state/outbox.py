@@ -30,6 +30,7 @@ class Outbox(NamedTuple):
     steps: Array
     views: Views
     clicks_ago: Array  # for each view, as `history.write_view` returned it
+    owners: Array  # for each view, its user's number in the batch
     hidden: Array  # from the next view
 
     @staticmethod
@@ -40,6 +41,7 @@ class Outbox(NamedTuple):
             np.zeros(1, _COUNTS),
             np.empty(steps, STEP),
             history.room_for_views(views, history_length),
+            np.empty(views, np.int64),
             np.empty(views, np.int64),
             history.nothing_hidden(),
         )

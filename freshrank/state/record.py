@@ -4,13 +4,14 @@ A record is a head followed by its sections. Kernels unpack one record at a time
 whose sections have room to grow up to their caps.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from freshrank.columns import Array, Ragged
 from freshrank.events import BEGINNING, MAX_TOKENS, NEVER
-from freshrank.jit import routine
+from freshrank.jit import copy, routine
 from freshrank.models.base import HEADS
 
 # A view shows up to 51 moments. The spare ones stand in for those that it must not show.
@@ -66,6 +67,7 @@ HEAD_WORDS, ENTRY_WORDS = HEAD.itemsize // 8, ENTRY.itemsize // 8
 _UNIT_WORDS = np.array([2, 2, 2, ENTRY_WORDS, 1, 1, 1])
 _CAPS = np.array([*[MAX_SEQUENCE] * 3, MAX_JOURNAL, MAX_CONTEXTS, MAX_BLOCKED, MAX_TOKENS])
 _STARTS = HEAD_WORDS + np.cumsum([0, *_CAPS * _UNIT_WORDS])
+_SPANS = [slice(*span) for span in pairwise(_STARTS[JOURNAL:].tolist())]
 
 
 class User(NamedTuple):
@@ -78,18 +80,22 @@ class User(NamedTuple):
     contexts: Array
     blocked: Array
     attributes: Array
+    settled: Array  # one number, not stored: so many entries lead the journal and are not pending
 
     @staticmethod
     def scratch() -> "User":
         words = np.empty(_STARTS[-1], np.int64)
-        head, sequences, journal, *plain = np.split(words, [HEAD_WORDS, *_STARTS[JOURNAL:-1]])
-        moments = sequences.view(MOMENT).reshape(3, MAX_SEQUENCE)
-        return User(words, head.view(HEAD), moments, journal.view(ENTRY), *plain)
+        moments = words[HEAD_WORDS : _STARTS[JOURNAL]].view(MOMENT).reshape(3, MAX_SEQUENCE)
+        journal, contexts, blocked, attributes = (words[span] for span in _SPANS)
+        head, entries = words[:HEAD_WORDS].view(HEAD), journal.view(ENTRY)
+        settled = np.zeros(1, np.int64)
+        return User(words, head, moments, entries, contexts, blocked, attributes, settled)
 
 
 @routine
 def unpack(record: Array, key: int, user: User) -> None:
     """An empty record is a user who has never been seen."""
+    user.settled[0] = 0
     if len(record) == 0:
         user.words[:HEAD_WORDS] = 0
         head = user.head[0]
@@ -103,20 +109,19 @@ def unpack(record: Array, key: int, user: User) -> None:
 
 
 @routine
-def pack(user: User, out: Array, at: int) -> int:
-    """Write the record at `at`, and return where it ends."""
+def packed_size(user: User) -> int:
+    size = HEAD_WORDS
+    for section in range(SECTIONS):
+        size += user.head[0].sizes[section] * _UNIT_WORDS[section]
+    return size
+
+
+@routine
+def pack(user: User, out: Array, at: int) -> None:
     at += copy(user.words, 0, out, at, HEAD_WORDS)
     for section in range(SECTIONS):
         size = user.head[0].sizes[section] * _UNIT_WORDS[section]
         at += copy(user.words, _STARTS[section], out, at, size)
-    return at
-
-
-@routine
-def copy(source: Array, start: int, target: Array, at: int, size: int) -> int:
-    for i in range(size):
-        target[at + i] = source[start + i]
-    return size
 
 
 def journal_of(record: Array) -> Array:

@@ -1,6 +1,6 @@
 """Keys and values in RocksDB, with writes held back until they are committed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import cast
@@ -11,13 +11,19 @@ from freshrank.errors import FreshrankError
 
 Changes = dict[bytes, bytes | None]  # None deletes the key
 
+# A busy user is in most commits, and RocksDB need only be given the last of them.
+MAX_HELD_COMMITS, MAX_HELD_BYTES = 32, 32 << 20
+
 
 class StoreError(FreshrankError):
     """RocksDB could not read or write."""
 
 
 class Store:
-    """Reads see `uncommitted` first. Raw mode throughout: the default mode would unpickle."""
+    """Reads see `uncommitted` first. Raw mode throughout: the default mode would unpickle.
+
+    Commits reach the disk several at a time, so a crash may leave the store as of an earlier one.
+    """
 
     def __init__(self, folder: Path) -> None:
         options = Options(raw_mode=True)
@@ -31,39 +37,56 @@ class Store:
         with self._reporting():
             self._db = Rdict(str(folder), options)
         self.uncommitted: Changes = {}
+        self._held: Changes = {}
+        self._held_commits = self._held_bytes = 0
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        recent = self.uncommitted
-        missing = sorted(key for key in keys if key not in recent)  # RocksDB is faster in key order
+        recent, held = self.uncommitted, self._held
+        # RocksDB is faster in key order.
+        missing = sorted(key for key in keys if key not in recent and key not in held)
         with self._reporting():
             values = cast(list[bytes | None], self._db.get(list(missing)))
         stored = dict(zip(missing, values, strict=True))
-        return [recent[key] if key in recent else stored[key] for key in keys]
+        return [recent.get(key, held.get(key, stored.get(key))) for key in keys]
 
     def get(self, key: bytes) -> bytes | None:
         return self.get_many([key])[0]
 
     def committed_items(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+        self.flush()
         for key, value in cast(Iterator[tuple[bytes, bytes]], self._db.items(from_key=prefix)):
             if not key.startswith(prefix):
                 return
             yield key, value
 
     def commit(self, local: Mapping[bytes, bytes] | None = None) -> None:
-        """Write everything uncommitted and the `local` keys, all or nothing."""
-        batch = WriteBatch(raw_mode=True)
-        changes = {**self.uncommitted, **(local or {})}
-        for key in sorted(changes):
-            if (value := changes[key]) is None:
-                batch.delete(key)
-            else:
-                batch.put(key, value)
-        with self._reporting():
-            self._db.write(batch)
-        self.uncommitted = {}
+        """Keep everything uncommitted and the `local` keys, all or nothing."""
+        changes, self.uncommitted = self.uncommitted, {}
+        changes.update(local or {})
+        self._held_bytes += _size(changes.values()) - _size(map(self._held.get, changes))
+        self._held.update(changes)
+        self._held_commits += 1
+        if self._held_commits >= MAX_HELD_COMMITS or self._held_bytes >= MAX_HELD_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write every commit so far, in one batch."""
+        if self._held:
+            batch = WriteBatch(raw_mode=True)
+            for key in sorted(self._held):
+                if (value := self._held[key]) is None:
+                    batch.delete(key)
+                else:
+                    batch.put(key, value)
+            with self._reporting():
+                self._db.write(batch)
+        self._held, self._held_commits, self._held_bytes = {}, 0, 0
 
     def close(self) -> None:
-        with suppress(Exception):  # it flushes, but the write-ahead log already holds every commit
+        """A failure here is as good as a crash. Who must know of it calls `flush` first."""
+        with suppress(StoreError):
+            self.flush()
+        with suppress(Exception):
             self._db.close()
 
     @contextmanager
@@ -75,3 +98,7 @@ class Store:
                 f"the store in {self._folder} failed: {error}. If the disk is full, make room; if "
                 "the store is damaged, delete that folder, and a worker rebuilds it from Kafka."
             ) from error
+
+
+def _size(values: Iterable[bytes | None]) -> int:
+    return sum(map(len, filter(None, values)))

@@ -6,29 +6,19 @@ import numpy as np
 
 from freshrank.columns import Array, Record
 from freshrank.examples import NO_VIEW, Step
-from freshrank.jit import kernel, routine
+from freshrank.jit import kernel, prefetch, routine
 
 BINS_PER_DOUBLING, BINS = 4, 256
 HYSTERESIS = 0.05  # a class changes only this far beyond the cut, as a share of users
 EPOCH_CLICKS, DECAY = 256, 0.99  # a user who stops clicking fades from the histogram
+_AHEAD = 16  # steps, whose rows are on their way from memory
 
 # Every user with a known variance is counted once, in the bin of their latest variance.
 HISTOGRAM = np.dtype([("clicks", "<i8"), ("weights", "<f8", (BINS,))])
 
 
-def classify(
-    histogram: Array, share: float, steps: Array, facts: Array, clicks_ago: Array, heads: Array
-) -> None:
-    """Reclassify each user as they click, and write the class of the moment into every view.
-
-    A view that leaves out some clicks gets the class from before them, `clicks_ago`.
-    """
-    owners = np.searchsorted(heads["user"], facts["user"])
-    _classify(histogram, share, steps, facts, clicks_ago, heads, owners)
-
-
 @kernel
-def _classify(
+def classify(
     histogram: Array,
     share: float,
     steps: Array,
@@ -36,8 +26,18 @@ def _classify(
     clicks_ago: Array,
     heads: Array,
     owners: Array,
-) -> None:
-    for step in steps:
+) -> int:
+    """Reclassify each user as they click, and write the class of the moment into every view.
+
+    `owners` has each view's row in `heads`. A view that leaves out some clicks gets the class from
+    before them, `clicks_ago`. Returns by how many the uniform users have grown.
+    """
+    gained = 0
+    for index, step in enumerate(steps):
+        coming = steps[min(index + _AHEAD, len(steps) - 1)].view_row
+        if coming != NO_VIEW:
+            prefetch(heads["classes"], owners[coming])
+            prefetch(facts["uniform"], coming)
         if step.view_row == NO_VIEW:
             continue
         view, head = facts[step.view_row], heads[owners[step.view_row]]
@@ -48,7 +48,9 @@ def _classify(
         view.uniform = 0
         if view.variance >= 0:
             view.uniform = _recount(histogram[0], head, view.variance) < share + margin
+        gained += view.uniform - (head.classes & 1)
         head.classes = head.classes << 1 | view.uniform
+    return gained
 
 
 @routine
@@ -65,8 +67,17 @@ def _recount(histogram: Record, head: Record, variance: float) -> float:
     head.cut_bin = min(int(BINS_PER_DOUBLING * math.log2(1 + variance)), BINS - 1)
     head.cut_epoch = epoch
     weights[head.cut_bin] += 1
-    below, total = weights[head.cut_bin] / 2, 0.0
-    for i in range(BINS):
-        below += weights[i] * (i < head.cut_bin)
-        total += weights[i]
-    return float(below / total)
+    lower, upper = _sum(weights[: head.cut_bin]), _sum(weights[head.cut_bin :])
+    return float((lower + weights[head.cut_bin] / 2) / (lower + upper))
+
+
+@routine
+def _sum(weights: Array) -> float:
+    """In four parts, so that no addition waits for the one before it."""
+    a = b = c = d = 0.0
+    for i in range(len(weights) // 4):
+        four = weights[4 * i : 4 * i + 4]
+        a, b, c, d = a + four[0], b + four[1], c + four[2], d + four[3]
+    for weight in weights[len(weights) // 4 * 4 :]:
+        a += weight
+    return a + b + c + d

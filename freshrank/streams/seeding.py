@@ -20,7 +20,7 @@ import msgspec
 from freshrank.config import Settings
 from freshrank.core import checkpoint
 from freshrank.core.knowledge import check_shape
-from freshrank.core.partition import PROGRESS_KEY, USER_PREFIX, Progress
+from freshrank.core.partition import PROGRESS_KEY, Progress
 from freshrank.core.progress import Cursor
 from freshrank.core.split import Split, profile_of
 from freshrank.decoding import BadRecordError, decode_item
@@ -29,6 +29,7 @@ from freshrank.events import BEGINNING
 from freshrank.formats import FORMAT
 from freshrank.messages import Attributes, ItemStats, ItemUpdate
 from freshrank.replay_state import Generation, Saved
+from freshrank.state.cache import USER_PREFIX
 from freshrank.state.store import Store
 from freshrank.streams import control
 from freshrank.streams.fetching import Follower

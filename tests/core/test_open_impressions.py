@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freshrank.columns import concat
+from freshrank.columns import gather
 from freshrank.core.open_impressions import OpenImpressions, Shown
 from freshrank.models.base import Batch
 
@@ -28,7 +28,9 @@ def test_each_row_comes_back_once_as_it_went_in(serials, sizes, random):
         closing = random.sample(expected, random.randint(0, len(expected)))
         expected = [serial for serial in expected if serial not in closing]
 
-        parts = waiting.pop(np.array(closing, np.int64))
-        assert serials_of(concat([shown([]), *parts])) == sorted(closing)
+        parts, order = waiting.pop(np.array(closing, np.int64))
+        popped = gather(parts) if parts else shown([])
+        assert serials_of(popped) == sorted(closing)
+        assert popped.serial.tolist() == [closing[index] for index in order]
         assert serials_of(waiting.all(shown([]))) == sorted(expected)
         assert len(waiting) == len(expected)

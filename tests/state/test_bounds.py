@@ -1,10 +1,10 @@
 """Every cap holds, and reaching one loses no count."""
 
-from freshrank.core.partition import USER_PREFIX
 from freshrank.events import MAX_TOKENS, tokens_of
 from freshrank.examples import Step
 from freshrank.messages import MAX_SLATE, MAX_VALUES
 from freshrank.state import record
+from freshrank.state.cache import USER_PREFIX
 from freshrank.state.journal import MIN_JOURNAL
 from tests.driver import CLICKED, UNCLICKED
 

@@ -1,5 +1,9 @@
+import shutil
 from contextlib import closing
 
+import pytest
+
+from freshrank.state import store as store_module
 from freshrank.state.store import Store
 
 
@@ -29,3 +33,17 @@ def test_a_scan_gives_the_committed_keys_of_one_prefix(tmp_path):
         store.commit()
         store.uncommitted[b"user:3"] = b"x"
         assert [key for key, _ in store.committed_items(b"user:")] == [b"user:1", b"user:2"]
+
+
+@pytest.mark.parametrize(("bound", "value"), [("MAX_HELD_COMMITS", 3), ("MAX_HELD_BYTES", 31)])
+def test_a_crash_leaves_the_store_as_of_one_recent_commit(tmp_path, monkeypatch, bound, value):
+    monkeypatch.setattr(store_module, bound, value)
+    keys = [b"%d" % number for number in range(5)]
+    with closing(Store(tmp_path / "live")) as store:
+        for key in keys:
+            store.uncommitted[key] = b"ten bytes."
+            store.commit(local={b"offset": key})
+        assert store.get_many(keys) == [b"ten bytes."] * 5
+        shutil.copytree(tmp_path / "live", tmp_path / "crashed")
+    with closing(Store(tmp_path / "crashed")) as store:
+        assert store.get_many([*keys, b"offset"]) == [b"ten bytes."] * 3 + [None, None, b"2"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from freshrank.core.partition import USER_PREFIX
+from freshrank.state.cache import USER_PREFIX
 from freshrank.state.store import Store
 from freshrank.streams.control import read_control
 from freshrank.streams.reading import read

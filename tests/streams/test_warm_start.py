@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 
 from freshrank.config import load_settings
-from freshrank.core.partition import PROGRESS_KEY, USER_PREFIX, Progress, stored_progress
+from freshrank.core.partition import PROGRESS_KEY, Progress, stored_progress
 from freshrank.core.split import profile_of
 from freshrank.embedded import as_events
 from freshrank.errors import FreshrankError
@@ -20,6 +20,7 @@ from freshrank.examples import SERIAL_BITS
 from freshrank.logs import read_log
 from freshrank.messages import Impression, UserUpdate
 from freshrank.replay import replay
+from freshrank.state.cache import USER_PREFIX
 from freshrank.state.store import Store
 from freshrank.state.uniformity import HISTOGRAM
 from freshrank.streams import control, seeding
