@@ -5,7 +5,7 @@ BIN := .venv/bin
 pip_install = $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python -c constraints.txt -e $(1) \
 	|| $(BIN)/python -m pip install -c constraints.txt -e $(1)
 
-.PHONY: install demo test lint constraints
+.PHONY: install demo test lint bench constraints
 
 install: .venv/.installed .venv/.kernels
 
@@ -16,6 +16,15 @@ test: .venv/.installed-dev .venv/.kernels
 	@$(BIN)/python -m compileall -q freshrank
 	@$(BIN)/freshrank demo --rounds 4 --no-serve >/dev/null  # compiles the kernels once for all
 	$(BIN)/python -m pytest -n 3 --dist worksteal
+
+# Each comparison, interleaved with its peers. Nothing else should run meanwhile.
+bench: .venv/.installed-benchmarks .venv/.kernels
+	$(BIN)/python -m benchmarks.ftrl_kernel
+	$(BIN)/python -m benchmarks.replay_speed
+	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks.lists
+	$(BIN)/python -m benchmarks.freshness
+	$(BIN)/python -m benchmarks.throughput
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -48,4 +57,8 @@ $(BIN)/uv:
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(call pip_install,'.[dev]')
+	@touch $@ .venv/.installed
+
+.venv/.installed-benchmarks: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call pip_install,'.[benchmarks]')
 	@touch $@ .venv/.installed

@@ -100,6 +100,11 @@ class Traffic:
         return _zipf(np.random.default_rng([self.seed, 3]), _TAGS, 1, self.item_count)
 
 
+def settings_for(traffic: Traffic) -> dict[str, int]:
+    """The default `max_items` has room for 100,000 items. This has room for a million."""
+    return {"max_items": 1 << 21} if traffic.item_count > 100_000 else {}
+
+
 def _zipf(random: np.random.Generator, ids: int, exponent: float, size: int) -> np.ndarray:
     weights = np.arange(1, ids + 1) ** -float(exponent)
     return random.permutation(ids)[random.choice(ids, size, p=weights / weights.sum())]
