@@ -1,35 +1,58 @@
 """A row's categorical fields, as bags of embedding rows."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import numpy as np
-from torch import Tensor
 
-from freshrank.columns import Array, Ragged, concat, length, take
+from freshrank.columns import Array, Ragged
+from freshrank.jit import kernel, routine
 from freshrank.models.base import Batch
-from freshrank.models.optimisers import Embeddings
+from freshrank.models.embeddings import row_of
 
 FIELDS = 5  # user, item, the item's attributes, context and profile
 
 
-class Bags(NamedTuple):
-    rows: Ragged  # each example's embedding rows, bag after bag
-    sizes: Array  # [examples, bags]
+def field_bags(batch: Batch, rows: Array, table_rows: int, sequences: int = 0) -> Ragged:
+    """Row after row: a bag for each of the FIELDS, then for each of the first `sequences`."""
+    views = batch.views
+    tokens = batch.attributes, views.context, views.profile
+    bags = _bags(views.facts, batch.item, tokens, views.history, sequences, rows, table_rows)
+    return Ragged(*bags)
 
-    @staticmethod
-    def of(batch: Batch, embeddings: Embeddings, more: Sequence[Ragged] = ()) -> "Bags":
-        """The FIELDS, followed by `more` bags of keys."""
-        views, examples, count = batch.views, length(batch), FIELDS + len(more)
-        one_each = np.arange(examples + 1)
-        user = Ragged(one_each, ~views.facts["user"])  # user "7" and item "7" must not share a row
-        fields = [user, Ragged(one_each, batch.item), batch.attributes, views.context]
-        by_field = concat([*fields, views.profile, *more])
-        bags = take(by_field, np.arange(count * examples).reshape(count, examples).T.ravel())
-        rows = Ragged(bags.starts[::count].copy(), embeddings.rows(bags.values))
-        return Bags(rows, bags.sizes.reshape(examples, count))
 
-    def means(self, embeddings: Embeddings) -> Tensor:
-        """[examples, bags, size]"""
-        means = embeddings.means(Ragged.sized(self.sizes.ravel(), self.rows.values))
-        return means.view(*self.sizes.shape, -1)
+@kernel
+def _bags(
+    facts: Array,
+    items: Array,
+    tokens: tuple[Ragged, ...],
+    history: Array,
+    sequences: int,
+    rows: Array,
+    table_rows: int,
+) -> tuple[Array, Array]:
+    most = len(rows) * (2 + sequences * history.shape[2])
+    for field in tokens:
+        for row in rows:
+            most += field.starts[row + 1] - field.starts[row]
+    starts = np.zeros(len(rows) * (FIELDS + sequences) + 1, np.int64)
+    values, bag = np.empty(most, np.int64), 0
+    for row in rows:
+        for key in (~facts[row].user, items[row]):  # user "7" and item "7" must not share a row
+            values[starts[bag]] = row_of(key, table_rows)
+            starts[bag + 1] = starts[bag] + 1
+            bag += 1
+        for field in tokens:
+            keys = field.values[field.starts[row] : field.starts[row + 1]]
+            bag = _add_bag(starts, values, bag, keys, table_rows)
+        for kind in range(sequences):
+            bag = _add_bag(starts, values, bag, history[row, kind], table_rows)
+    return starts, values[: starts[-1]]
+
+
+@routine
+def _add_bag(starts: Array, values: Array, bag: int, keys: Array, table_rows: int) -> int:
+    at = starts[bag]
+    for i in range(len(keys)):
+        if keys[i]:
+            values[at] = row_of(keys[i], table_rows)
+            at += 1
+    starts[bag + 1] = at
+    return bag + 1

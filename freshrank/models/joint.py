@@ -2,34 +2,40 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from freshrank.columns import Array, concat, length, take
+from freshrank.jit import kernel
 from freshrank.models import dense
 from freshrank.models.base import HEADS, Action, Batch, Reasons, Schedule, Scores
 from freshrank.models.crosses import Features
 from freshrank.models.encoder import Encoder
 from freshrank.models.ftrl import Wide
 from freshrank.models.losses import gradients
-from freshrank.models.network import Network
-from freshrank.models.optimisers import Adam
+from freshrank.models.network import Engine, Minibatch, Step
 from freshrank.models.options import DeepOptions, WideOptions
 from freshrank.models.tables import CHANGED, ArrayTable, Table, prefixed
 
 _LATENESS_MEMORY = 5000  # positive labels
-_RIDE_ALONG = 1.4  # rows for each label, up to which the training pass takes them all
+_ROWS_AT_ONCE = 512  # in a pass that only predicts, unless a minibatch has more; they fit the cache
 # The two linear models share the work: each errs in its own way, and their sum errs less.
 _BELIEF_SHARE, _WIDE_PACE = 0.7, 0.6
 
 
-class _Minibatch(NamedTuple):
+class _Rows(NamedTuple):
+    batch: Batch
+    dense: Array
+
+
+class _Waiting(NamedTuple):
+    """Labels that the wide part has learned, and the network has not."""
+
     labels: Array
     wide_logits: Array
-    inputs: Any
+    rows: _Rows
 
 
 class Joint:
@@ -38,21 +44,21 @@ class Joint:
     notes_width = dense.NOTES
 
     def __init__(
-        self, network: Network, wide: WideOptions, deep: DeepOptions, dislike_weight: float
+        self, engine: Engine, wide: WideOptions, deep: DeepOptions, dislike_weight: float
     ) -> None:
-        self._network = network
-        self._adam = Adam(network, deep.learning_rate)
+        self._engine = engine
+        self._network = engine.network
         self._encoder = Encoder(wide)
         self._wide = Wide(replace(wide, alpha=_WIDE_PACE * wide.alpha))
         self._dense = dense.Dense(deep.counter_rows)
         self._positives = ArrayTable((2, HEADS), np.float64, served=False)  # on time, and late
         self._minibatch_size = deep.minibatch
         self._dislike_weight = dislike_weight
-        self._waiting: list[_Minibatch] = []
+        self._waiting: list[_Waiting] = []
 
     def predict(self, batch: Batch) -> Scores:
         batch, features = self._encoder.candidates(batch)
-        deep = self._infer(self._network.inputs(batch, self._dense.describe(batch, features)))
+        deep = self._infer(_Rows(batch, self._dense.describe(batch, features)))
         return Scores.from_logits(_joint(self._wide.logits(features), deep), self._dislike_weight)
 
     def explain(self, batch: Batch) -> Reasons:
@@ -63,23 +69,25 @@ class Joint:
 
     def rescore(self, batch: Batch, notes: Array) -> Scores:
         wide = self._wide.logits(self._encoder.shown_before(batch))
-        deep = self._infer(self._network.inputs(batch, dense.as_noted(batch, notes)))
+        deep = self._infer(_Rows(batch, dense.as_noted(batch, notes)))
         return Scores.from_logits(_joint(wide, deep), self._dislike_weight)
 
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
         features = self._encoder.shown(batch)
-        inputs = self._network.inputs(batch, self._dense.walk(batch, features, schedule, notes))
+        rows = _Rows(batch, self._dense.walk(batch, features, schedule, notes))
         deep = np.zeros((length(batch), self._network.outputs), np.float32)
         predictions = [deep[:0]]
         for part in self._between_steps(schedule):
-            wide = self._learn_part(part, features, inputs, deep)
-            predictions.append(_joint(wide, deep[part.row])[part.action == Action.PREDICT])
+            predictions.append(self._learn_part(part, features, rows, deep))
         return Scores.from_logits(np.concatenate(predictions), self._dislike_weight)
 
     def flush(self) -> None:
         if self._waiting:
-            minibatch, self._waiting = concat(self._waiting), []
-            self._step(minibatch, self._forward(minibatch.inputs))
+            (labels, wide_logits, rows), self._waiting = concat(self._waiting), []
+            labelled = np.arange(len(labels))
+            deep, minibatch, step = self._forward(rows, labelled, labelled[:0])
+            self._train(step, minibatch, _joint(wide_logits, deep), labels)
+            self._network.remember(rows.batch, labelled)
 
     def tables(self) -> Mapping[str, Table]:
         return {
@@ -88,61 +96,63 @@ class Joint:
             "dropped": self._wide.dropped,
             **self._dense.tables(),
             "positives": self._positives,
-            **prefixed("network", self._adam.tables()),
+            **prefixed("network", self._engine.adam.tables()),
             **self._network.tables(),
         }
 
-    def _learn_part(self, part: Schedule, features: Features, inputs: Any, deep: Array) -> Array:
-        """Take steps that share the network's weights. Fill in `deep`; return the wide logits."""
-        learned = part.action == Action.LEARN
-        labelled, shown = part.row[learned], part.row[part.action == Action.PREDICT]
-        rows = np.concatenate([labelled, np.setdiff1d(shown, labelled, assume_unique=True)])
-        # For a whole minibatch, the pass that trains also predicts. A few rows without a label
-        # ride along, which is cheaper than a pass of their own.
-        tracked, outputs = 0, None
-        if len(labelled) == self._minibatch_size:
-            tracked = len(rows) if len(rows) <= _RIDE_ALONG * len(labelled) else len(labelled)
-        ready = take(inputs, rows[: tracked or len(labelled)])
-        if tracked:
-            outputs = self._forward(ready)
-            deep[rows[:tracked]] = outputs.detach().cpu().numpy()
-        if tracked < len(rows):
-            deep[rows[tracked:]] = self._infer(take(inputs, rows[tracked:]))
-        wide = self._wide.walk(features, part, deep)
+    def _learn_part(self, part: Schedule, features: Features, rows: _Rows, deep: Array) -> Array:
+        """Take steps that share the network's weights, and return the logits of those that predict.
 
-        self._count_positives(part)
-        minibatch = _Minibatch(part.labels[learned], wide[learned], ready)
-        if outputs is not None:
-            self._step(minibatch, outputs)
+        `deep` is where the wide part finds each row's logits.
+        """
+        learning = np.flatnonzero(part.action == Action.LEARN.value)
+        predicting = np.flatnonzero(part.action == Action.PREDICT.value)
+        labelled, shown = part.row[learning], part.row[predicting]
+        # A row that is both shown and learned here takes one pass for the two.
+        is_labelled = np.zeros(len(deep), np.bool_)
+        is_labelled[labelled] = True
+        others = shown[~is_labelled[shown]]
+        if len(needed := np.concatenate([labelled, others])):
+            deep[needed], minibatch, step = self._forward(rows, labelled, others)
+        wide = self._wide.walk(features, part, deep)
+        logits, labels = _joint(wide, deep.take(part.row, axis=0)), part.labels[learning]
+
+        _count_positives(self._positives.values, part.action, part.labels)
+        self._positives.marks[:] = CHANGED
+        if len(labelled) == self._minibatch_size:
+            self._train(step, minibatch, logits[learning], labels)
+            self._network.remember(rows.batch, labelled)
         elif len(labelled):
-            self._waiting.append(minibatch)
+            self._waiting.append(_Waiting(labels, wide[learning], take(rows, labelled)))
             if sum(map(length, self._waiting)) == self._minibatch_size:
                 self.flush()
-        return wide
+        predictions: Array = logits[predicting]
+        return predictions
 
-    def _step(self, minibatch: _Minibatch, outputs: Tensor) -> None:
-        """Train on the first rows of `outputs`, which are those with labels."""
-        count, slopes = length(minibatch), np.zeros(outputs.shape, np.float32)
-        logits = _joint(minibatch.wide_logits, outputs.detach().cpu().numpy()[:count])
-        slopes[:count] = gradients(
-            logits, minibatch.labels, self._share_on_time(), self._dislike_weight
-        )
-        torch.autograd.backward(outputs, self._network.tensor(slopes))
-        self._adam.step()
-        self._network.step(minibatch.inputs, count)
+    def _forward(self, rows: _Rows, first: Array, others: Array) -> tuple[Array, Minibatch, Step]:
+        """The network's logits, on top of a share of the Bayesian model's, and how to train on
+        the `first` rows."""
+        most = max(_ROWS_AT_ONCE, 2 * self._minibatch_size)
+        pieces = [first, *(others[at : at + most] for at in range(0, len(others), most))]
+        minibatches = [self._network.gather(*rows, piece) for piece in pieces if len(piece)]
+        logits, step = self._engine.forward(minibatches)
+        beliefs = [minibatch.dense[:, dense.BELIEF_LOGITS] for minibatch in minibatches]
+        logits[:, :HEADS] += _BELIEF_SHARE * np.concatenate(beliefs)
+        return logits, minibatches[0], step
 
-    def _forward(self, inputs: Any) -> Tensor:
-        """The network's logits, on top of a share of the Bayesian model's."""
-        head_start = np.zeros((length(inputs), self._network.outputs), np.float32)
-        head_start[:, :HEADS] = _BELIEF_SHARE * inputs.dense[:, dense.BELIEF_LOGITS]
-        logits: Tensor = self._network(inputs) + self._network.tensor(head_start)
-        return logits
-
-    def _infer(self, inputs: Any) -> Array:
-        if not length(inputs):
+    def _infer(self, rows: _Rows) -> Array:
+        everything = np.arange(length(rows))
+        if not len(everything):
             return np.zeros((0, self._network.outputs), np.float32)
-        with torch.inference_mode():
-            return self._forward(inputs).cpu().numpy()
+        return self._forward(rows, everything[:0], everything)[0]
+
+    def _train(self, step: Step, minibatch: Minibatch, logits: Array, labels: Array) -> None:
+        on_time = _share_on_time(self._positives.values)
+        step(gradients(logits, labels, on_time, float(self._dislike_weight)))
+        # A device is now at work on the step, and the host need not wait for it.
+        self._engine.adam.mark()
+        self._network.embeddings.mark(minibatch.bags)
+        self._network.whitening.step(torch.from_numpy(minibatch.dense))
 
     def _between_steps(self, schedule: Schedule) -> Iterator[Schedule]:
         """Cut the schedule after each label that fills a minibatch."""
@@ -154,19 +164,25 @@ class Joint:
                 yield Schedule(*(column[start:stop] for column in schedule))
             start = stop
 
-    def _count_positives(self, part: Schedule) -> None:
-        for counts, action in zip(
-            self._positives.values, (Action.LEARN, Action.CORRECT), strict=True
-        ):
-            counts += part.labels[part.action == action].sum(0)
-        self._positives.marks[:] = CHANGED
 
-    def _share_on_time(self) -> Array:
-        """For each head, the recent share of feedback that arrived within its window."""
-        positives = self._positives.values
-        positives *= _LATENESS_MEMORY / np.maximum(positives.sum(0), _LATENESS_MEMORY)
-        share: Array = (positives[0] + 1) / (positives.sum(0) + 1)
-        return share
+@kernel
+def _count_positives(positives: Array, action: Array, labels: Array) -> None:
+    for step in range(len(action)):
+        if action[step] != Action.PREDICT:
+            for head in range(HEADS):
+                positives[int(action[step] == Action.CORRECT), head] += labels[step, head]
+
+
+@kernel
+def _share_on_time(positives: Array) -> Array:
+    """For each head, the recent share of feedback that arrived within its window."""
+    shares = np.empty(HEADS)
+    for head in range(HEADS):
+        kept = _LATENESS_MEMORY / max(positives[0, head] + positives[1, head], _LATENESS_MEMORY)
+        on_time, late = kept * positives[0, head], kept * positives[1, head]
+        positives[0, head], positives[1, head] = on_time, late
+        shares[head] = (on_time + 1) / (on_time + late + 1)
+    return shares
 
 
 def _joint(wide: Array, deep: Array) -> Array:

@@ -1,26 +1,46 @@
 """The gradients of a network's losses with respect to its logits."""
 
+import math
+
 import numpy as np
 
 from freshrank.columns import Array
-from freshrank.models.base import HEADS, Scores
+from freshrank.jit import kernel, routine
+from freshrank.models.base import CLICKS, DISLIKES, HEADS
 
 
+@kernel
 def gradients(logits: Array, labels: Array, on_time: Array, dislike_weight: float) -> Array:
     """Log-loss for the click and dislike heads, and DFN's three-term loss for a third.
 
     `on_time` is, for each head, the share of feedback that arrives within its window.
     """
-    p_click, p_dislike, score = Scores.from_logits(logits, dislike_weight)
-    p = np.column_stack([p_click, p_dislike])
-    # The network gets no corrections. It reads a false label as the chance that the feedback is
-    # still to come, which is nil on a stream where nothing is ever late.
-    labels = np.maximum(labels, p * (1 - on_time) / (1 - p * on_time))
     result = np.empty(logits.shape, np.float32)
-    result[:, :HEADS] = p - labels
-    if logits.shape[1] > HEADS:
-        clicked, disliked = labels.T
-        weight = 1 + (dislike_weight - 1) * disliked
-        # Scaled so that no row weighs more here than in the other heads, whose layers it shares.
-        result[:, HEADS] = (weight * score - clicked * (1 - disliked)) / dislike_weight
+    for row in range(len(logits)):
+        p_click, clicked = _head(logits[row, CLICKS], labels[row, CLICKS], on_time[CLICKS])
+        p_dislike, disliked = _head(logits[row, DISLIKES], labels[row, DISLIKES], on_time[DISLIKES])
+        result[row, CLICKS], result[row, DISLIKES] = p_click - clicked, p_dislike - disliked
+        if logits.shape[1] > HEADS:
+            liked = p_click * (1 - p_dislike) * _odds(logits[row, HEADS])  # as in `Scores`
+            score = liked / (liked + (1 - p_click) * (1 - p_dislike) + dislike_weight * p_dislike)
+            weight = 1 + (dislike_weight - 1) * disliked
+            # Scaled so that no row weighs more than in the other heads, whose layers it shares.
+            result[row, HEADS] = (weight * score - clicked * (1 - disliked)) / dislike_weight
     return result
+
+
+@routine
+def _head(logit: float, label: float, on_time: float) -> tuple[float, float]:
+    """The prediction, and the label to train it on.
+
+    The network gets no corrections. It reads a false label as the chance that the feedback is
+    still to come, which is nil on a stream where nothing is ever late.
+    """
+    odds = _odds(logit)
+    p = odds / (1 + odds)
+    return p, max(label, p * (1 - on_time) / (1 - p * on_time))
+
+
+@routine
+def _odds(logit: float) -> float:
+    return math.exp(math.copysign(30, logit) if abs(logit) > 30 else logit)  # NaN stays NaN

@@ -1,23 +1,45 @@
-"""What `Joint` needs of a torch network."""
+"""What `Joint` needs of a torch network, and of the engine that runs it."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from freshrank.columns import Array
+from freshrank.columns import Array, Ragged
 from freshrank.models.base import HEADS, Batch
-from freshrank.models.optimisers import Embeddings
+from freshrank.models.behaviours import Sequences
+from freshrank.models.embeddings import Bags, Embeddings
+from freshrank.models.optimisers import Adam
 from freshrank.models.options import DeepOptions
 from freshrank.models.tables import Table, prefixed
 from freshrank.models.whitening import Whitening
+
+
+class Minibatch(NamedTuple):
+    """All that a network reads of some rows, gathered on the host."""
+
+    dense: Array
+    bags: Ragged  # of embedding rows: each row's fields, then any items of the sequences
+    sequences: Sequences[Array] | None = None
+
+
+class Inputs(NamedTuple):
+    """A minibatch as tensors. It may be padded with rows, bags and histories of no meaning."""
+
+    dense: Tensor
+    bags: Bags
+    sequences: Sequences[Tensor] | None
 
 
 class Network(nn.Module, ABC):
     """The deep part of a joint model."""
 
     outputs = HEADS  # one more if it has a head for `score`
+    bags_per_row: int
+    hidden: nn.ModuleList
+    output: nn.Linear
 
     def __init__(
         self, options: DeepOptions, dense_width: int, embedding_size: int, device: torch.device
@@ -30,25 +52,56 @@ class Network(nn.Module, ABC):
         )
 
     @abstractmethod
-    def inputs(self, batch: Batch, dense: Array) -> Any:
-        """The batch of columns that `forward` takes. `dense` is one of them, under that name."""
+    def gather(self, batch: Batch, dense: Array, rows: Array) -> Minibatch:
+        """`dense` has a row for each of the batch's."""
 
     @abstractmethod
-    def forward(self, inputs: Any) -> Tensor:
-        """One logit for each row and output."""
+    def forward(self, inputs: Inputs, means: Tensor) -> Tensor:
+        """One logit for each row and output, given the mean embedding of each bag.
+
+        No shape depends on a value, and nothing is read back to the host.
+        """
+
+    def logits(self, features: Tensor) -> Tensor:
+        """Never in bfloat16, whose 8 bits would show in a probability and tie a list's scores."""
+        with torch.autocast(self.device.type, enabled=False):
+            logits: Tensor = self.output(features.to(self.output.weight.dtype))
+        return logits
 
     def attention(self, batch: Batch) -> Array | None:
         """How each row's item shares its attention within each sequence, if there is any."""
         return None
 
-    def step(self, inputs: Any, count: int) -> None:
-        """Update what Adam does not own, after a backward pass through the first `count` rows."""
-        self.embeddings.step()
-        self.whitening.step(count)
+    def remember(self, batch: Batch, rows: Array) -> None:
+        """Keep what `gather` will need of rows that have been trained on."""
 
     def tables(self) -> dict[str, Table]:
         embeddings, whitening = self.embeddings.tables(), self.whitening.tables()
         return prefixed("embeddings", embeddings) | prefixed("whitening", whitening)
 
-    def tensor(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+    def tensors(self, minibatch: Minibatch) -> Inputs:
+        def tensor(array: Array) -> Tensor:
+            return torch.from_numpy(array).to(self.device)
+
+        dense, (starts, rows), sequences = minibatch
+        return Inputs(
+            tensor(dense),
+            Bags.of(tensor(starts), tensor(rows), self.embeddings.rows),
+            Sequences(*map(tensor, sequences)) if sequences else None,
+        )
+
+
+Step = Callable[[Array], None]
+
+
+class Engine(Protocol):
+    """Runs a network's passes and its optimisers on one kind of hardware."""
+
+    network: Network
+    adam: Adam
+
+    def forward(self, minibatches: Sequence[Minibatch]) -> tuple[Array, Step]:
+        """The logits of all their rows, and a step that takes the slopes of the first one's.
+
+        Take that step before the next `forward`, or not at all.
+        """

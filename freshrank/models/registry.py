@@ -30,19 +30,23 @@ def build_model(settings: ModelSettings, device: DeviceName) -> Model:
 
     import torch
 
+    from freshrank.models.cpu.engine import CpuEngine
     from freshrank.models.dfn import Dfn
+    from freshrank.models.gpu.engine import GpuEngine
     from freshrank.models.joint import Joint
     from freshrank.models.wide_deep import WideDeep
 
     torch.set_num_threads(settings.threads)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(settings.seed)
+        torch.default_generator.manual_seed(settings.seed)
         network = (
             Dfn(settings.deep, settings.dfn, settings.history, resolve_device(device))
             if settings.model == "dfn"
             else WideDeep(settings.deep, resolve_device(device))
         )
-    return Joint(network, settings.wide, settings.deep, settings.dislike_weight)
+    kind = CpuEngine if network.device.type == "cpu" else GpuEngine
+    engine = kind(network, settings.deep.learning_rate)
+    return Joint(engine, settings.wide, settings.deep, settings.dislike_weight)
 
 
 def resolve_device(name: DeviceName) -> "torch.device":

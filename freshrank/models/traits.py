@@ -3,21 +3,27 @@
 import numpy as np
 
 from freshrank.columns import Array, Ragged
-from freshrank.jit import kernel
+from freshrank.jit import kernel, prefetch
+from freshrank.models.embeddings import row_of
+from freshrank.models.lanes import count_equal
 from freshrank.models.tables import CHANGED, ArrayTable
 
 MAX_TRAITS = 14  # with the item's key, one cache line
-_SPANS = np.array([1, 2, 4, 8, 64])  # the newest behaviours
+_SPANS = (1, 2, 4, 8, 64)  # the newest behaviours
 OVERLAPS = 3 * len(_SPANS)
+_AHEAD = 12  # entries between a prefetch and its use
 
 _ENTRY = np.dtype([("item", "<i8"), ("traits", "<i4", (MAX_TRAITS,))])
 
 
-def padded(rows: Ragged) -> Array:
-    """The first MAX_TRAITS values of each row, padded with 0."""
-    filled = np.arange(MAX_TRAITS) < rows.sizes[:, None]
-    traits = np.zeros(filled.shape, np.int32)
-    traits[filled] = rows.values[(rows.starts[:-1, None] + np.arange(MAX_TRAITS))[filled]]
+@kernel
+def traits_of(attributes: Ragged, rows: Array, table_rows: int) -> Array:
+    """The embedding rows of the first MAX_TRAITS attributes of each row, padded with 0."""
+    traits = np.zeros((len(rows), MAX_TRAITS), np.int32)
+    for i, row in enumerate(rows):
+        first = attributes.starts[row]
+        for j in range(min(attributes.starts[row + 1] - first, MAX_TRAITS)):
+            traits[i, j] = row_of(attributes.values[first + j], table_rows)
     return traits
 
 
@@ -28,39 +34,64 @@ class Traits:
         self.table = ArrayTable(rows, _ENTRY)
 
     def remember(self, items: Array, traits: Array) -> None:
-        entries, slots = np.empty(len(items), _ENTRY), items % len(self.table.values)
-        entries["item"], entries["traits"] = items, traits
-        before = self.table.read(slots)
-        self.table.write(slots, entries)
-        self.table.marks[slots[self.table.read(slots) != before]] = CHANGED
+        _remember(self.table.values, self.table.marks, items, traits)
 
     def recall(self, items: Array) -> Array:
         """An item that is not remembered has no traits."""
-        entries = self.table.read(items % len(self.table.values))
-        traits: Array = entries["traits"] * (entries["item"] == items)[:, None]
-        return traits
+        return _recall(self.table.values, items)
 
 
-def overlaps(targets: Array, owner: Array, history: Array, traits: Array) -> Array:
+def overlaps(targets: Array, owner: Array, history: Array, lengths: Array, traits: Array) -> Array:
     """How many traits each target shares with the newest few behaviours of each sequence.
 
-    `history[owner[i]]` holds target i's sequences, as numbers of rows of `traits`.
+    `history[:, owner[i]]` holds target i's sequences, as numbers of rows of `traits`.
     """
-    shared = np.zeros((len(targets), *history.shape[1:]), np.float32)
-    _share(targets, owner, history, traits, shared)
-    within = np.arange(history.shape[2])[:, None] < _SPANS
-    return np.log1p(shared.reshape(-1, len(within)) @ within).reshape(-1, OVERLAPS)
+    scaled: Array = np.log(1 + _count_shared(targets, owner, history, lengths, traits))
+    return scaled.reshape(-1, OVERLAPS)
 
 
 @kernel
-def _share(targets: Array, owner: Array, history: Array, traits: Array, shared: Array) -> None:
-    for row in range(len(targets)):
-        for sequence in range(history.shape[1]):
-            for at in range(history.shape[2]):
-                item, count = history[owner[row], sequence, at], 0
-                for i in range(MAX_TRAITS):
-                    if not traits[item, i]:
-                        break
-                    for j in range(MAX_TRAITS):
-                        count += traits[item, i] == targets[row, j]
-                shared[row, sequence, at] = count
+def _remember(entries: Array, marks: Array, items: Array, traits: Array) -> None:
+    for i, item in enumerate(items):
+        slot = item % len(entries)
+        entry = entries[slot]
+        changed, entry.item = entry.item != item, item
+        for j in range(MAX_TRAITS):
+            changed |= entry.traits[j] != traits[i, j]
+            entry.traits[j] = traits[i, j]
+        if changed:
+            marks[slot] = CHANGED
+
+
+@kernel
+def _recall(entries: Array, items: Array) -> Array:
+    traits = np.zeros((len(items), MAX_TRAITS), np.int32)
+    for i, item in enumerate(items):
+        coming = items[min(i + _AHEAD, len(items) - 1)] % len(entries)
+        prefetch(entries, coming)
+        prefetch(entries, coming + 1)  # the table need not begin on a cache line
+        entry = entries[item % len(entries)]
+        if entry.item == item:
+            for j in range(MAX_TRAITS):
+                traits[i, j] = entry.traits[j]
+    return traits
+
+
+@kernel
+def _count_shared(
+    targets: Array, owner: Array, history: Array, lengths: Array, traits: Array
+) -> Array:
+    counts = np.empty((len(targets), len(history), len(_SPANS)), np.float32)
+    for row, user in enumerate(owner):
+        for kind in range(len(history)):
+            shared = at = 0
+            for span in range(len(_SPANS)):
+                while at < min(_SPANS[span], lengths[kind, user]):
+                    for i in range(MAX_TRAITS):
+                        if not targets[row, i]:
+                            break
+                        item = history[kind, user, at]
+                        shared += count_equal(traits, item, 0, MAX_TRAITS, targets[row, i])
+                    at += 1
+                counts[row, kind, span] = shared
+    return counts

@@ -18,25 +18,29 @@ _LEAST_SPREAD, _LEAST_VARIANCE = 0.05, 0.2  # limit how much a faint direction i
 
 
 class Whitening:
+    """The moments stay on the host, where the inputs come from, so a step waits for no device."""
+
     def __init__(self, width: int, device: torch.device) -> None:
+        self.width = width
         # The rows are a least and a greatest input, an offset, and a matrix.
         self._transform = TensorTable(torch.zeros(1, width + 3, width, device=device))
         # The mean, then the covariance.
-        self._moments = TensorTable(torch.zeros(1, width + 1, width, device=device), served=False)
+        self._moments = TensorTable(torch.zeros(1, width + 1, width), served=False)
         self._steps = TensorTable(torch.zeros(1, dtype=torch.int64), served=False)
-        self._read = torch.zeros(0, width)
         transform = self._transform.values[0]
         self._low, self._high, self._offset = transform[:3]
         self._matrix = transform[3:]
 
     def __call__(self, dense: Tensor) -> Tensor:
-        """Zeros until the first step, which learns from what was read with autograd on."""
-        if torch.is_grad_enabled():
-            self._read = dense
-        return torch.addmm(self._offset, dense.clamp(self._low, self._high), self._matrix)
+        """Zeros until the first step."""
+        # Never in bfloat16: what it amplifies are small differences between large inputs.
+        with torch.autocast(dense.device.type, enabled=False):
+            return self.into(None, dense)
 
-    def step(self, count: int) -> None:
-        dense = self._read[:count]
+    def into(self, out: Tensor | None, dense: Tensor) -> Tensor:
+        return torch.addmm(self._offset, dense.clamp(self._low, self._high), self._matrix, out=out)
+
+    def step(self, dense: Tensor) -> None:
         steps = int(self._steps.values.add_(1))
         self._steps.marks[:] = CHANGED
         if (steps > _REFRESH and steps % _SAMPLED) or not dense.square().sum().isfinite():
@@ -60,5 +64,6 @@ class Whitening:
         variances, axes = torch.linalg.eigh(covariance * scale * scale[:, None])
         matrix = scale[:, None] * axes * (variances.clamp(min=0) + _LEAST_VARIANCE).rsqrt() @ axes.T
         bounds = [mean - _REACH * spread, mean + _REACH * spread]
-        self._transform.values[0] = torch.vstack([*bounds, -mean @ matrix, matrix])
+        transform = torch.vstack([*bounds, -mean @ matrix, matrix]).float()
+        self._transform.values[0].copy_(transform, non_blocking=True)
         self._transform.marks[:] = CHANGED

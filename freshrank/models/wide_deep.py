@@ -5,50 +5,41 @@ category, live counters join the dense inputs, and the layers train under Adam.
 """
 
 from itertools import pairwise
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from freshrank.columns import Array, Ragged
+from freshrank.columns import Array
 from freshrank.models.base import HEADS, Batch
 from freshrank.models.dense import WIDTH as DENSE_WIDTH
-from freshrank.models.fields import FIELDS, Bags
-from freshrank.models.network import Network
+from freshrank.models.fields import FIELDS, field_bags
+from freshrank.models.network import Inputs, Minibatch, Network
 from freshrank.models.options import DeepOptions
 
-_BAGS = FIELDS + 3  # and the three sequences
-
-
-class _Inputs(NamedTuple):
-    dense: Array
-    bags: Bags
+_SEQUENCES = 3
 
 
 class WideDeep(Network):
-    """Mean embeddings of each field and the dense inputs, through ReLU layers."""
+    """Mean embeddings of each field and sequence, and the dense inputs, through ReLU layers."""
+
+    bags_per_row = FIELDS + _SEQUENCES
 
     def __init__(self, options: DeepOptions, device: torch.device) -> None:
         super().__init__(options, DENSE_WIDTH, options.embedding_size, device)
-        widths = [DENSE_WIDTH + _BAGS * options.embedding_size, *options.layers]
+        widths = [DENSE_WIDTH + self.bags_per_row * options.embedding_size, *options.layers]
         self.hidden = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths))
         self.output = nn.Linear(widths[-1], HEADS, bias=False)
         nn.init.normal_(self.output.weight, std=0.01)  # begin as the wide part alone
         self.to(device)
 
-    def inputs(self, batch: Batch, dense: Array) -> _Inputs:
-        sequences = [
-            Ragged.sized(np.count_nonzero(items, axis=1), items[items != 0])
-            for items in batch.views.history.swapaxes(0, 1)
-        ]
-        return _Inputs(dense, Bags.of(batch, self.embeddings, sequences))
+    def gather(self, batch: Batch, dense: Array, rows: Array) -> Minibatch:
+        bags = field_bags(batch, rows, self.embeddings.rows, _SEQUENCES)
+        return Minibatch(dense.take(rows, axis=0), bags)
 
-    def forward(self, inputs: _Inputs) -> Tensor:
-        means = inputs.bags.means(self.embeddings)
-        dense = self.whitening(self.tensor(inputs.dense))
-        activations = torch.cat([dense, means.flatten(1)], dim=1)
+    def forward(self, inputs: Inputs, means: Tensor) -> Tensor:
+        rows = len(inputs.dense)
+        embedded = means[: rows * self.bags_per_row].view(rows, -1)
+        activations = torch.cat([self.whitening(inputs.dense), embedded], dim=1)
         for layer in self.hidden:
-            activations = layer(activations).relu_()
-        logits: Tensor = self.output(activations)
-        return logits
+            activations = layer(activations).relu()
+        return self.logits(activations)

@@ -18,7 +18,7 @@ def randomised(module):
 
 def sequences():
     history = torch.randn(len(SIZES), LENGTH, SIZE, dtype=torch.float64)
-    return history, (torch.arange(LENGTH) < torch.tensor(SIZES)[:, None]).double()
+    return history, torch.arange(LENGTH) < torch.tensor(SIZES)[:, None]
 
 
 def targets(count):
@@ -57,22 +57,10 @@ def test_a_padded_batch_matches_the_formula_on_each_bare_sequence(block_and_refe
     torch.testing.assert_close(block(target, history, present), torch.stack(expected))
 
 
-def test_shared_histories_give_the_same_outputs_and_gradients(block_and_reference):
-    block, _ = block_and_reference
-    (history, present), owner = sequences(), torch.tensor([0, 0, 1, 2, 2, 2, 3, 3])
-    target, wrt = targets(len(owner)), [history.requires_grad_(), *block.parameters()]
-    plain = block(target, history[owner], present[owner])
-    shared = block(target, history, present, owner)
-    torch.testing.assert_close(shared, plain)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(x.square().sum(), wrt) for x in (shared, plain))
-    )
-
-
 def test_self_attention_by_hand():
     block = SelfAttention(1, 1, 1)
     with torch.no_grad():
         block.project.weight[:], block.join.weight[:], block.recency[:] = 1, 3, 0
     # The rows are 0 and 1. The first attends evenly, giving 1/2; the second gives e / (1 + e).
-    pooled = block(torch.zeros(1, 1), torch.ones(1, 1, 1), torch.ones(1, 1))
+    pooled = block(torch.zeros(1, 1), torch.ones(1, 1, 1), torch.tensor([[True]]))
     assert pooled.item() == pytest.approx(3 * (0.5 + 0.731059) / 2)

@@ -4,54 +4,23 @@ import numpy as np
 import pytest
 import torch
 
-from freshrank.columns import Ragged, take
+from freshrank.columns import Ragged, length, take
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
-from freshrank.models import dense, traits
+from freshrank.models import traits
 from freshrank.models.base import CLICKS, DISLIKES, HEADS, UNCLICKS, Batch, Schedule
-from freshrank.models.dfn import Dfn, pairs
-from freshrank.models.options import DFN_PAPER, DeepOptions, DfnOptions
+from freshrank.models.dfn import pairs
+from freshrank.models.fields import FIELDS
+from freshrank.models.options import DFN_PAPER, DeepOptions
 from freshrank.models.registry import build_model
+from tests.models.networks import HISTORY, TOPICS, gathered, random_batch, random_dfn, showing
 
-HISTORY, TOPICS = 4, 5
 SMALL = {"wide": {"rows": 1 << 16}, "deep": {"embedding_rows": 1 << 14, "counter_rows": 1 << 16}}
 
 
-def random_batch(count, seed=0):
-    """Item n has the topic n % TOPICS, and every row has a user of its own."""
-    random, batch = np.random.default_rng(seed), Batch.blank(count, HISTORY)
-    filled = np.arange(HISTORY) < random.integers(HISTORY + 1, size=(count, 3, 1))
-    batch.views.history[:] = random.integers(1, 100, filled.shape) * filled
-    batch.views.ages_s[:] = random.uniform(1, 100, filled.shape).cumsum(2) * filled
-    batch.views.facts["user"] = random.integers(1 << 60, size=count)
-    return showing(batch, random.integers(1, 100, count))
-
-
-def showing(batch, items):
-    topics = Ragged(np.arange(len(items) + 1), 1000 + items % TOPICS)
-    return batch._replace(item=items, attributes=topics)
-
-
-def inputs(network, batch):
-    return network.inputs(batch, np.zeros((len(batch.item), dense.WIDTH), np.float32))
-
-
-def random_network(**options):
-    """Every weight is large, so that no part's fault can hide."""
-    torch.manual_seed(0)
-    deep = DeepOptions(embedding_rows=1 << 12)
-    network = Dfn(deep, DfnOptions(**options), HISTORY, torch.device("cpu"))
-    seen = inputs(network, random_batch(500))
-    network(seen)
-    network.step(seen, 500)
-    for values in [*network.parameters(), network.tables()["embeddings.vectors"].values[1:]]:
-        torch.nn.init.normal_(values, std=0.2)
-    return network
-
-
-@torch.no_grad()
 def outputs(network, batch):
-    return network(inputs(network, batch))
+    inputs = network.tensors(gathered(network, batch))
+    return network(inputs, inputs.bags.means(network.embeddings.vectors.values))
 
 
 def test_the_fm_component_is_the_sum_over_pairs():
@@ -61,21 +30,30 @@ def test_the_fm_component_is_the_sum_over_pairs():
 
 
 def test_padding_changes_no_output():
-    network, batch = random_network(), random_batch(12, seed=1)
-    alone = [outputs(network, take(batch, np.array([row]))) for row in range(12)]  # cut to length
+    network, batch = random_dfn(), random_batch(12, seed=1)
+    alone = [outputs(network, take(batch, np.array([row]))) for row in range(12)]
     batch.views.ages_s[batch.views.history == 0] = 1e6
     torch.testing.assert_close(outputs(network, batch), torch.cat(alone))
 
 
 def test_candidates_of_one_user_share_the_history_and_score_the_same():
-    network, batch = random_network(), random_batch(40, seed=1)
+    network, batch = random_dfn(), random_batch(40, seed=1)
     batch = batch._replace(views=take(batch.views, np.arange(4).repeat(10)))
-    histories = []
-    network.internal[0].register_forward_pre_hook(lambda _, args: histories.append(len(args[1])))
     interleaved = np.arange(40).reshape(4, 10).T.ravel()
-    shared, plain = outputs(network, batch), outputs(network, take(batch, interleaved))
-    assert histories == [4, 40]
+    batches = batch, take(batch, interleaved)
+    assert [gathered(network, one).sequences.item.shape[1] for one in batches] == [4, 40]
+    shared, plain = (outputs(network, one) for one in batches)
     torch.testing.assert_close(shared[interleaved], plain)
+
+
+def test_each_distinct_item_of_the_sequences_has_one_bag():
+    network, batch = random_dfn(), random_batch(40)
+    minibatch, history = gathered(network, batch), batch.views.history.swapaxes(0, 1)
+    _, _, item, _, lengths = minibatch.sequences
+    np.testing.assert_array_equal(lengths, np.count_nonzero(history, axis=2))
+    id_rows = minibatch.bags.values[minibatch.bags.starts[item]]
+    np.testing.assert_array_equal(id_rows[history > 0], 1 + history[history > 0])
+    assert length(minibatch.bags) == 40 * (FIELDS + 1) + len(set(history[history > 0]))
 
 
 @pytest.mark.parametrize(
@@ -84,33 +62,38 @@ def test_candidates_of_one_user_share_the_history_and_score_the_same():
 def test_a_switch_hides_its_sequence(switch, sequence):
     batch, emptied = random_batch(20), random_batch(20)
     emptied.views.history[:, sequence] = 0
-    on, off = random_network(), random_network(**{switch: False})
+    on, off = random_dfn(), random_dfn(**{switch: False})
     assert not torch.allclose(outputs(on, batch), outputs(on, emptied))
     torch.testing.assert_close(outputs(off, batch), outputs(off, emptied))
 
 
 @pytest.mark.parametrize("external", [True, False])
 def test_the_loss_reaches_every_part_that_is_switched_on(external):
-    network = random_network(external_attention=external)
-    network(inputs(network, random_batch(20))).sum().backward()
+    network = random_dfn(external_attention=external)
+    outputs(network, random_batch(20)).sum().backward()
     for name, parameter in network.named_parameters():
         reached = parameter.grad is not None and bool(parameter.grad.any())
         assert reached == (external or not name.startswith("external")), name
 
 
+def padded(*embedding_rows):
+    keys = Ragged.of([[row - 1 for row in own] for own in embedding_rows])
+    return traits.traits_of(keys, np.arange(len(embedding_rows)), 1000)
+
+
 def test_traits_are_recalled_by_id_and_never_for_another_item():
     memory = traits.Traits(8)
-    memory.remember(np.array([3, 4]), traits.padded(Ragged.of([[7, 9], range(1, 99)])))
+    memory.remember(np.array([3, 4]), padded([7, 9], range(2, 99)))
     few, many, colliding = memory.recall(np.array([3, 4, 11]))
     assert few[:3].tolist() == [7, 9, 0]
-    assert many.tolist() == list(range(1, traits.MAX_TRAITS + 1))
+    assert many.tolist() == list(range(2, traits.MAX_TRAITS + 2))
     assert not colliding.any()
 
 
 def test_overlaps_count_shared_traits_among_the_newest_behaviours():
-    known = traits.padded(Ragged.of([[], [5, 6], [6, 7], [8]]))
-    history = np.array([[[2, 3, 1], [0, 0, 0], [3, 1, 0]]])
-    counts = np.expm1(traits.overlaps(known[[1]], np.array([0]), history, known))
+    known = padded([], [5, 6], [6, 7], [8])
+    history, lengths = np.array([[[2, 3, 1]], [[1, 1, 1]], [[3, 1, 1]]]), np.array([[3], [0], [2]])
+    counts = np.expm1(traits.overlaps(known[[1]], np.array([0]), history, lengths, known))
     np.testing.assert_allclose(
         counts.reshape(3, -1), [[1, 1, 3, 3, 3], [0] * 5, [0, 2, 2, 2, 2]], 1e-6
     )
