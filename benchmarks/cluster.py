@@ -55,6 +55,7 @@ def producer_for(address: str, **options: object) -> confluent_kafka.Producer:
     return confluent_kafka.Producer(
         {
             "bootstrap.servers": address,
+            "enable.idempotence": True,  # and with it Java's five requests in flight
             "partitioner": "murmur2_random",
             "queue.buffering.max.messages": 10_000_000,
             "log_level": 2,

@@ -107,9 +107,9 @@ def main() -> None:
         player.send_past(given.backlog)
         control, learned_by_version = Control(), {}
         for number, load in enumerate(loads):
-            own.wait_for(lambda: not (now := own.status()).lag and not now.open_impressions)
+            own.wait_for(lambda: own.status().learned.impressions == player.shown)
             cluster.wait_until_still(own, own.topics.scores)
-            learned_before = own.status().learned.impressions
+            learned_before = player.shown
             played = player.play(load, seconds, own.url(given.roles[0]))
             delays = feedback_delays(played)
             for report in cluster.trainer_reports(reports, control, wait_s=1):

@@ -49,7 +49,7 @@ class Player:
     """Plays on through one traffic, at any pace."""
 
     def __init__(self, address: str, topics: Topics, traffic: Traffic) -> None:
-        self.shown = 0
+        self.shown = 0  # impressions sent
         self._address, self._topics, self._traffic = address, topics, traffic
         self._producer = cluster.producer_for(address, **{"linger.ms": 0})
 
@@ -63,8 +63,8 @@ class Player:
     def play(self, events_per_s: int, seconds: int, url: str | None) -> Played:
         """With a `url`, also ask it to rank candidates."""
         pace, start_ms = events_per_s * SHOWN_SHARE, int(1000 * time.time()) + 1500
-        end_ms = start_ms + 1000 * seconds
-        messages = self._next(int(pace * seconds), pace, start_ms).filter(pl.col("ts") < end_ms)
+        messages = self._next(int(pace * seconds), pace, start_ms)
+        end_ms = messages["ts"][-1]
         with ThreadPoolExecutor() as threads:
             lists = threads.submit(self._read_lists, end_ms / 1000 + _GRACE_S)
             requests = threads.submit(list, self._ask(url, start_ms, end_ms) if url else ())
@@ -81,7 +81,8 @@ class Player:
         elapsed = (pl.col("ts") - pl.col("ts").first()) * self._traffic.impressions_per_s / per_s
         log = log.with_columns(ts=start_ms + elapsed.cast(pl.Int64))
         first, self.shown = self.shown, self.shown + impressions
-        return cluster.messages_of(log, FEEDBACK_DELAY_MS, first)
+        messages = cluster.messages_of(log, FEEDBACK_DELAY_MS, first)
+        return messages.filter(pl.col("ts") <= log["ts"][-1])
 
     def _read_lists(self, until: float) -> pl.DataFrame:
         consumer = cluster.consumer_for(self._address, self._topics.scores)
