@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numba.extending
 from llvmlite import ir  # type: ignore[import-untyped]
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,6 +23,12 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
 
 
+def loop(function: Function) -> Function:
+    """A kernel that may neither allocate nor return an array, and so slices them for free."""
+    options: dict[str, Any] = _ROUTINE | {"no_cpython_wrapper": False}
+    return cast(Function, numba.njit(cache=True, nogil=True, **options)(function))
+
+
 def routine(function: Function) -> Function:
     """Compile a helper that only kernels call. It may neither allocate nor return an array.
 
@@ -31,14 +37,26 @@ def routine(function: Function) -> Function:
     return cast(Function, numba.njit(**_ROUTINE)(function))
 
 
+def inlined(function: Function) -> Function:
+    """A `routine` that is copied into its callers: a call passes seven words for each array."""
+    return cast(Function, numba.njit(forceinline=True, **_ROUTINE)(function))
+
+
 def summing_routine(function: Function) -> Function:
     """A `routine` whose sums may be taken in any order, so that they use vector instructions."""
     compiler = numba.njit(fastmath={"reassoc", "contract"}, **_ROUTINE)
     return cast(Function, compiler(function))
 
 
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Instructions for kernels: given argument types, it returns a signature and a generator."""
+    return cast(Callable[..., Any], numba.extending.intrinsic(definition))
+
+
 @intrinsic
-def _prefetch(_: Any, array: Any, row: Any) -> Any:
+def prefetch(_: Any, array: Any, row: Any) -> Any:
+    """Start to load the cache line where `array[row]` begins. Any row number is safe."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         rows = context.make_array(array)(context, builder, arguments[0])
         offset = builder.mul(arguments[1], builder.extract_value(rows.strides, 0))
@@ -52,8 +70,15 @@ def _prefetch(_: Any, array: Any, row: Any) -> Any:
     return numba.void(array, numba.intp), generate
 
 
-# In a kernel, starts to load the cache line where `array[row]` begins. Any row number is safe.
-prefetch = cast(Callable[[Any, int], None], _prefetch)
+@intrinsic
+def high_product(_: Any, a: Any, b: Any) -> Any:
+    """`a * b >> 64`, for numbers that are not negative."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        product = builder.mul(*(builder.zext(factor, ir.IntType(128)) for factor in arguments))
+        return builder.trunc(builder.lshr(product, product.type(64)), ir.IntType(64))
+
+    return numba.int64(numba.int64, numba.uint64), generate
 
 
 @intrinsic

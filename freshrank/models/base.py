@@ -1,5 +1,6 @@
 """What every model is given, and what it promises."""
 
+import math
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import numpy as np
 
 from freshrank.columns import Array, Ragged
+from freshrank.jit import kernel, routine
 from freshrank.models.tables import Table
 
 if TYPE_CHECKING:
@@ -78,6 +80,11 @@ class Schedule(NamedTuple):
     row: Array
     labels: Array  # [steps, HEADS] float32
 
+    @staticmethod
+    def predicting(rows: int) -> "Schedule":
+        labels = np.zeros((rows, HEADS), np.float32)
+        return Schedule(np.zeros(rows, np.int8), np.arange(rows), labels)
+
 
 class Scores(NamedTuple):
     p_click: Array
@@ -90,11 +97,27 @@ class Scores(NamedTuple):
 
         It follows from the two heads if they are independent. A third logit corrects its odds.
         """
-        odds = np.exp(np.clip(logits.T, -30, 30, dtype=np.float64))
-        p_click, p_dislike = odds[:HEADS] / (1 + odds[:HEADS])
-        liked = p_click * (1 - p_dislike) * odds[HEADS:].prod(0)
+        columns = np.empty((len(Scores._fields), len(logits)))
+        _score(np.ascontiguousarray(logits, np.float64), float(dislike_weight), columns)
+        return Scores(*columns)
+
+
+@kernel
+def _score(logits: Array, dislike_weight: float, out: Array) -> None:
+    for row in range(len(logits)):
+        click, dislike = _odds(logits[row, CLICKS]), _odds(logits[row, DISLIKES])
+        p_click, p_dislike = click / (1 + click), dislike / (1 + dislike)
+        liked = p_click * (1 - p_dislike)
+        for extra in range(HEADS, logits.shape[1]):
+            liked *= _odds(logits[row, extra])
         unliked = (1 - p_click) * (1 - p_dislike) + dislike_weight * p_dislike
-        return Scores(p_click, p_dislike, liked / (liked + unliked))
+        out[0, row], out[1, row], out[2, row] = p_click, p_dislike, liked / (liked + unliked)
+
+
+@routine
+def _odds(logit: float) -> float:
+    """Never so extreme that a probability rounds to 0 or 1. NaN stays NaN."""
+    return math.exp(math.copysign(30.0, logit) if abs(logit) > 30 else logit)
 
 
 class Reasons(NamedTuple):

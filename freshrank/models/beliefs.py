@@ -10,10 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Array
-from freshrank.jit import routine
+from freshrank.columns import Array, Record
+from freshrank.jit import inlined
 from freshrank.models.base import HEADS
 from freshrank.models.crosses import GROUPS, LASTING
+from freshrank.models.pairs import (
+    Pair,
+    is_finite,
+    load,
+    load_columns,
+    pair,
+    sigmoid,
+    single,
+    store,
+    store_columns,
+)
 from freshrank.models.tables import CHANGED, ArrayTable
 
 # What the labels say about a weight, apart from its prior, so that a prior can change later.
@@ -31,7 +42,7 @@ _VARIANCES = np.array(
 )
 DRIFT_S = np.array([math.inf] * LASTING + [300, 86_400, 60 * 86_400, 86_400, 3600])
 
-PRECISION, _SQUARES = range(2)  # of a prior; its optimiser's accumulator
+PRECISION = 0  # a prior's first column; the second is its optimiser's sum of squared slopes
 _TUNING_RATE = 0.1
 _MAX_SQUARES = 1000.0  # keeps a floor under that rate
 _LEAST_PRECISION, _MOST_PRECISION = 0.25, 10_000.0
@@ -44,95 +55,89 @@ def new_priors() -> ArrayTable:
     return priors
 
 
-class Row(NamedTuple):
-    """The beliefs about one row's features, as they stand at its time."""
+class Belief(NamedTuple):
+    """About one feature's weight, as it stands at a row's time."""
 
-    slots: Array  # in the table, or -1
-    precision: Array  # [features, HEADS], as are the next three
-    pull: Array
-    mean: Array
-    variance: Array
-    logit: Array  # [HEADS]
-    doubt: Array  # the variance of the sum of the weights
-
-    @staticmethod
-    def scratch(features: int) -> "Row":
-        each = np.empty((4, features, HEADS))
-        return Row(np.empty(features, np.int64), *each, *np.empty((2, HEADS)))
+    precision: Pair
+    pull: Pair
+    variance: Pair
 
 
-@routine
-def read(table: Array, priors: Array, groups: Array, now_s: int, row: Row) -> None:
-    for head in range(HEADS):
-        row.logit[head] = row.doubt[head] = 0
-    for i in range(len(groups)):
-        slot, kept = row.slots[i], 1.0
-        if slot >= 0 and groups[i] >= LASTING:
-            kept = math.exp(min(float(table[slot].at_s) - now_s, 0.0) / DRIFT_S[groups[i]])
-        for head in range(HEADS):
-            prior, precision, pull = priors[groups[i], head, PRECISION], 0.0, 0.0
-            if slot >= 0:
-                precision, pull = table[slot].precision[head], table[slot].pull[head]
-            if kept < 1:  # the mean shrinks by `kept`, and the variance returns to the prior's
-                left = kept * prior / (prior + precision * (1 - kept * kept))
-                precision, pull = precision * left * kept, pull * left
-            variance = 1 / (prior + precision)
-            row.precision[i, head], row.pull[i, head] = precision, pull
-            row.mean[i, head], row.variance[i, head] = pull * variance, variance
-            row.logit[head] += pull * variance
-            row.doubt[head] += variance
-    for head in range(HEADS):
-        row.logit[head] /= math.sqrt(1 + math.pi / 8 * row.doubt[head])
+class Verdict(NamedTuple):
+    """What one label says to all the features of its row."""
+
+    error: Pair
+    sharpening: Pair
+    curvature: Pair
+    doubt: Pair  # the variance of the sum of the weights
 
 
-@routine
-def describe(priors: Array, groups: Array, row: Row, notes: Array) -> None:
-    for at in range(NOTES):
-        notes[at] = 0
-    for head in range(HEADS):
-        notes[LOGIT + head], notes[DOUBT + head] = row.logit[head], math.sqrt(row.doubt[head])
-        for i in range(len(groups)):
-            at, prior = groups[i] * HEADS + head, priors[groups[i], head, PRECISION]
-            notes[MEANS + at] += row.mean[i, head]
-            # How the mean would move with the log of the prior's variance.
-            notes[_SLOPES + at] += row.mean[i, head] * row.variance[i, head] * prior
+@inlined
+def recall(table: Array, slot: int, priors: Array, group: int, now_s: int) -> Belief:
+    """A feature that has no slot (-1) has its group's prior."""
+    prior = single(load_columns(priors, group)[PRECISION])
+    precision = pull = pair(np.float32(0), 0)
+    if slot >= 0:
+        entry = table[slot]
+        precision, pull = load(entry.precision, 0), load(entry.pull, 0)
+        if group >= LASTING and entry.at_s < now_s:
+            # The mean shrinks by `kept`, and the variance returns to the prior's.
+            kept = math.exp((float(entry.at_s) - now_s) / DRIFT_S[group])
+            left = kept * prior / (prior + precision * (1 - kept * kept))
+            precision, pull = precision * left * kept, pull * left
+    return Belief(precision, pull, 1 / (prior + precision))
 
 
-@routine
-def update(table: Array, groups: Array, now_s: int, row: Row, labels: Array, is_new: bool) -> None:
-    """One Newton step for each weight, discounted by the doubt about all the others."""
-    for head in range(HEADS):
-        p = 1 / (1 + math.exp(-row.logit[head]))
-        curvature = p * (1 - p)
-        # A correction adds the gradient of y = 1 and takes back that of y = 0: p cancels.
-        error, sharpening = labels[head] - p * is_new, curvature * is_new
-        for i in range(len(groups)):
-            if row.slots[i] >= 0:
-                belief = table[row.slots[i]]
-                share = 1 / (1 + curvature * (row.doubt[head] - row.variance[i, head]))
-                pull = sharpening * row.mean[i, head] + error
-                belief.precision[head] = row.precision[i, head] + share * sharpening
-                belief.pull[head] = row.pull[i, head] + share * pull
-                belief.at_s = max(belief.at_s, now_s)
+@inlined
+def logit(summed_means: Pair, doubt: Pair) -> Pair:
+    return summed_means / math.sqrt(1 + math.pi / 8 * doubt)
 
 
-@routine
-def tune(priors: Array, notes: Array, labels: Array) -> None:
+@inlined
+def note(belief: Belief, priors: Array, group: int, notes: Array) -> None:
+    """Add a feature to its group's notes."""
+    mean, at = belief.pull * belief.variance, group * HEADS
+    # How the mean would move with the log of the prior's variance.
+    slope = mean * belief.variance * load_columns(priors, group)[PRECISION]
+    store(notes, MEANS + at, load(notes, MEANS + at) + mean)
+    store(notes, _SLOPES + at, load(notes, _SLOPES + at) + slope)
+
+
+@inlined
+def judge(logit: Pair, doubt: Pair, labels: Pair, is_new: bool) -> Verdict:
+    p = sigmoid(logit)
+    curvature = p * (1 - p)
+    # A correction adds the gradient of y = 1 and takes back that of y = 0: p cancels.
+    return Verdict(labels - p * int(is_new), curvature * int(is_new), curvature, doubt)
+
+
+@inlined
+def update(entry: Record, belief: Belief, verdict: Verdict, now_s: int) -> None:
+    """One Newton step for a weight, discounted by the doubt about all the others."""
+    share = 1 / (1 + verdict.curvature * (verdict.doubt - belief.variance))
+    pull = verdict.sharpening * belief.pull * belief.variance + verdict.error
+    store(entry.precision, 0, belief.precision + share * verdict.sharpening)
+    store(entry.pull, 0, belief.pull + share * pull)
+    entry.at_s = max(entry.at_s, now_s)
+
+
+@inlined
+def tune(priors: Array, notes: Array, labels: Pair) -> bool:
     """Widen the priors of the groups that pointed the right way, and narrow the others.
 
     It judges the prediction made when the row was shown. One made now would reward a group for
-    labels that came in since, such as those of the same slate.
+    labels that came in since, such as those of the same slate. Return whether that was finite.
     """
-    for head in range(HEADS):
-        p = 1 / (1 + math.exp(-notes[LOGIT + head]))
-        error = (labels[head] - p) / (1 + p * (1 - p) * notes[DOUBT + head] ** 2)
-        for group in range(GROUPS):
-            slope = error * notes[_SLOPES + group * HEADS + head]
-            if slope:
-                squares = min(priors[group, head, _SQUARES] + slope * slope, _MAX_SQUARES)
-                step = _TUNING_RATE * slope / math.sqrt(squares + 1e-4)
-                precision = priors[group, head, PRECISION] * (1 - step)
-                priors[group, head, PRECISION] = min(
-                    max(precision, _LEAST_PRECISION), _MOST_PRECISION
-                )
-                priors[group, head, _SQUARES] = squares
+    logit, deviation = load(notes, LOGIT), load(notes, DOUBT)
+    p = sigmoid(logit)
+    error = (labels - p) / (1 + p * (1 - p) * deviation * deviation)
+    if not is_finite(error + logit):
+        return False
+    for group in range(GROUPS):
+        precision, squares = load_columns(priors, group)
+        slope = error * load(notes, _SLOPES + group * HEADS)
+        squares = min(squares + slope * slope, _MAX_SQUARES)
+        step = _TUNING_RATE * slope / math.sqrt(single(squares) + 1e-4)
+        precision = min(max(precision - precision * step, _LEAST_PRECISION), _MOST_PRECISION)
+        store_columns(priors, group, precision, squares)
+    return True

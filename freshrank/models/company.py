@@ -6,7 +6,7 @@ A feed does not choose at random, so these say something before any label has ar
 import numpy as np
 
 from freshrank.columns import Array
-from freshrank.jit import kernel
+from freshrank.jit import kernel, prefetch
 from freshrank.models import beliefs, counters
 from freshrank.models.base import CLICKS, HEADS, Batch
 from freshrank.models.crosses import ATTRIBUTE, ITEM, USER, USER_LATELY
@@ -16,6 +16,8 @@ _RATES = np.array([[0.5, 0.1], [0.05, 0.05]])  # of a user's two moving averages
 WIDTH = _RATES.size
 
 _ENTRY = np.dtype([("key", "<i8"), ("averages", "<f4", (2,))])
+_MEANS = counters.COUNTED + beliefs.MEANS + CLICKS  # where the notes have each group's weight
+_ROWS_AHEAD = 8
 
 
 class Company:
@@ -26,31 +28,29 @@ class Company:
 
     def walk(self, batch: Batch, rows: Array, counted: Array, *, shown: bool) -> Array:
         """Describe those rows in order. If they were `shown`, each then joins the averages."""
-
-        def belief(group: int) -> Array:
-            means: Array = counted[rows, counters.COUNTED + beliefs.MEANS + group * HEADS + CLICKS]
-            return means
-
-        appeal, eagerness = belief(ITEM) + belief(ATTRIBUTE), belief(USER) + belief(USER_LATELY)
-        activity = counted[rows, USER * counters.PER_GROUP]
-        values = np.column_stack([appeal, appeal, eagerness, activity])
+        averages, table = np.empty((len(rows), WIDTH), np.float32), self.table
         keys = np.column_stack([~batch.views.facts["user"][rows], batch.item[rows]])
-        _walk(self.table.values, self.table.marks, keys, values, shown)
-        return values
+        _walk(table.values, table.marks, keys, rows, counted, shown, averages)
+        return averages
 
 
 @kernel
-def _walk(table: Array, marks: Array, keys: Array, values: Array, shown: bool) -> None:
-    """Swap each value for the average that it is about to join."""
-    for row in range(len(keys)):
+def _walk(
+    table: Array, marks: Array, keys: Array, rows: Array, counted: Array, shown: bool, out: Array
+) -> None:
+    """Give each row the averages as they stand before it joins them."""
+    for at, row in enumerate(rows):
+        appeal = counted[row, _MEANS + ITEM * HEADS] + counted[row, _MEANS + ATTRIBUTE * HEADS]
+        eagerness = counted[row, _MEANS + USER * HEADS] + counted[row, _MEANS + USER_LATELY * HEADS]
+        values = appeal, appeal, eagerness, counted[row, USER * counters.PER_GROUP]
         for side in range(2):
-            slot = keys[row, side] % len(table)
-            entry, known = table[slot], table[slot].key == keys[row, side]
+            prefetch(table, keys[min(at + _ROWS_AHEAD, len(rows) - 1), side] % len(table))
+            slot = keys[at, side] % len(table)
+            entry, known = table[slot], table[slot].key == keys[at, side]
             for i in range(2):
-                value = values[row, 2 * side + i]
-                average = values[row, 2 * side + i] = entry.averages[i] if known else 0.0
+                average = out[at, 2 * side + i] = entry.averages[i] if known else 0.0
                 if shown:
                     rate = _RATES[side, i] if known else 1.0
-                    entry.averages[i] = average + rate * (value - average)
+                    entry.averages[i] = average + rate * (values[2 * side + i] - average)
             if shown:
-                entry.key, marks[slot] = keys[row, side], CHANGED
+                entry.key, marks[slot] = keys[at, side], CHANGED

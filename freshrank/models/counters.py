@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Array, Record
-from freshrank.jit import kernel, routine
+from freshrank.columns import Array, Ragged, Record, as_bytes
+from freshrank.jit import inlined, loop, prefetch
 from freshrank.models import beliefs
 from freshrank.models.base import HEADS, Action, Schedule
-from freshrank.models.crosses import LASTING, Features
+from freshrank.models.crosses import GROUPS, LASTING, Features
+from freshrank.models.pairs import Pair, is_finite, load, pair, store
+from freshrank.models.slots import AHEAD, locate
 from freshrank.models.tables import CHANGED, ArrayTable, Table
 
 # For each group of features: how often it was seen and, for each head, its pooled log-odds
@@ -21,93 +23,158 @@ NOTES = COUNTED + beliefs.NOTES
 
 _COUNTER = np.dtype([("check", "<i4"), ("seen", "<f4"), ("hits", "<f4", (HEADS,)), *beliefs.FIELDS])
 _WAYS = 4  # counters in a bucket; a new feature evicts the least seen of them
-_AGEING = 0.9  # what an eviction leaves of the others, so that no dead feature stays for ever
-_MEMORY = 20_000.0  # labels, beyond which a counter becomes a moving average
+_BUCKET_BYTES, _CACHE_LINE = _WAYS * _COUNTER.itemsize, 64
+_AGEING = 0.1  # what an eviction takes from the others, so that no dead feature stays for ever
+_MEMORY = np.float32(20_000)  # labels, beyond which a counter becomes a moving average
 _PRIOR = 4.0  # imagined labels at the overall rate
 
 
 class _Tables(NamedTuple):
     counters: Array
+    as_bytes: Array  # the same memory
     marks: Array
     priors: Array
+
+
+class _Row(NamedTuple):
+    keys: Array
+    groups: Array
+    buckets: Array  # and after them those of the next rows
+    now_s: int
 
 
 class Counters:
     """A feature's label counts and the belief about its weight share a row, and one look-up."""
 
     def __init__(self, rows: int) -> None:
-        self.table = ArrayTable(max(rows // _WAYS, 1) * _WAYS, _COUNTER, trained=True)
+        self._buckets = max(rows // _WAYS, 1)
+        self.table = ArrayTable(self._buckets * _WAYS, _COUNTER, trained=True)
         self._priors = beliefs.new_priors()
 
     def describe(self, features: Features, ts: Array) -> Array:
-        notes, labels = np.empty((len(ts), NOTES), np.float32), np.zeros((len(ts), HEADS), "f4")
-        predict_all = Schedule(np.zeros(len(ts), np.int8), np.arange(len(ts)), labels)
-        self.walk(features, ts, predict_all, notes)
+        notes = np.empty((len(ts), NOTES), np.float32)
+        self.walk(features, ts, Schedule.predicting(len(ts)), notes)
         return notes
 
-    def walk(self, features: Features, ts: Array, schedule: Schedule, notes: Array) -> None:
-        """Count the labels in order, and describe each row as it is shown, into `notes`."""
-        widest = features.widest(schedule.row)
-        tables = _Tables(self.table.values, self.table.marks, self._priors.values[0])
-        seconds = (ts // 1000).astype(np.uint32)
-        _walk(tables, features, seconds, schedule, notes, beliefs.Row.scratch(widest))
+    def walk(self, features: Features, ts: Array, schedule: Schedule, notes: Array) -> int:
+        """Count the labels in order, and describe each row as it is shown, into `notes`.
+
+        Return how many updates of the beliefs were dropped for not being finite.
+        """
+        values, priors = self.table.values, self._priors
+        tables = _Tables(values, as_bytes(values), self.table.marks, priors.values)
+        buckets = locate(features, schedule.row, self._buckets, GROUPS)
+        most = buckets.sizes.max(initial=0)
+        scratch = np.empty(most, np.int64), np.empty((most, 3, HEADS), np.float32)
         if schedule.action.any():
-            self._priors.marks[:] = CHANGED
+            priors.marks[:] = CHANGED
+        seconds = (ts // 1000).astype(np.uint32)
+        return _walk(tables, features, buckets, seconds, schedule, notes, scratch)
 
     def tables(self) -> dict[str, Table]:
         return {"counters": self.table, "priors": self._priors}
 
 
-@kernel
+@loop
 def _walk(
     tables: _Tables,
     features: Features,
+    buckets: Ragged,
     seconds: Array,
     schedule: Schedule,
     notes: Array,
-    scratch: beliefs.Row,
-) -> None:
-    table, marks, priors = tables
-    for step, row in enumerate(schedule.row):
-        action, labels, first = schedule.action[step], schedule.labels[step], features.starts[row]
-        groups, is_new = features.groups[first : features.starts[row + 1]], action == Action.LEARN
-        slots, noted = scratch.slots, notes[row]
-        for i in range(len(groups)):  # a loop that only loads, so that the cache misses overlap
-            slots[i] = _bucket(table, features.keys[first + i])
-            scratch.mean[i, 0] = table[slots[i]].seen + table[slots[i] + _WAYS - 1].seen
-        for i in range(len(groups)):
-            bucket, key = slots[i], features.keys[first + i]
-            slots[i] = _find(table, bucket, key)
-            if slots[i] < 0 and is_new:
-                slots[i] = _admit(table, marks, bucket, key)
-        beliefs.read(table, priors, groups, seconds[row], scratch)
-        if action == Action.PREDICT:
-            _describe(table, slots, groups, noted)
-            beliefs.describe(priors, groups, scratch, noted[COUNTED:])
+    scratch: tuple[Array, Array],
+) -> int:
+    dropped = 0
+    for step, at in enumerate(schedule.row):
+        first, last = features.starts[at], features.starts[at + 1]
+        own = buckets.values[buckets.starts[step] :]
+        row = _Row(features.keys[first:last], features.groups[first:last], own, seconds[at])
+        if schedule.action[step] == Action.PREDICT:
+            _describe(tables, row, notes[at])
             continue
-        beliefs.update(table, groups, seconds[row], scratch, labels, is_new)
+        labels, is_new = load(schedule.labels, step * HEADS), schedule.action[step] == Action.LEARN
+        dropped += not _learn(tables, row, labels, is_new, scratch)
         if is_new:
-            beliefs.tune(priors, noted[COUNTED:], labels)
-        for i in range(len(groups)):
-            if slots[i] >= 0:
-                _count(table[slots[i]], labels, is_new)
-                marks[slots[i]] = CHANGED
+            dropped += not beliefs.tune(tables.priors, notes[at, COUNTED:], labels)
+    return dropped
 
 
-@routine
-def _bucket(table: Array, key: int) -> int:
-    return key % (len(table) // _WAYS) * _WAYS
+@inlined
+def _describe(tables: _Tables, row: _Row, notes: Array) -> None:
+    for at in range(NOTES):
+        notes[at] = 0
+    believed = notes[COUNTED:]
+    means = doubt = pair(np.float32(0), 0)
+    for i in range(len(row.keys)):
+        slot, group = _find(tables, row, i), row.groups[i]
+        belief = beliefs.recall(tables.counters, slot, tables.priors, group, row.now_s)
+        beliefs.note(belief, tables.priors, group, believed)
+        means, doubt = means + belief.pull * belief.variance, doubt + belief.variance
+        if slot >= 0 and group < LASTING:
+            counter, at = tables.counters[slot], group * PER_GROUP
+            notes[at] += counter.seen
+            store(notes, at + 1, load(notes, at + 1) + load(counter.hits, 0))
+    store(believed, beliefs.LOGIT, beliefs.logit(means, doubt))
+    store(believed, beliefs.DOUBT, math.sqrt(doubt))
+    _to_log_odds(notes)
 
 
-@routine
-def _find(table: Array, first: int, key: int) -> int:
-    for slot in range(first, first + _WAYS):
-        if table[slot].check == key >> 32:
-            return slot
-    return -1
+@inlined
+def _to_log_odds(counts: Array) -> None:
+    rate = (load(counts, 1) + 1) / (counts[0] + 2)  # the bias is first, and has seen every label
+    for at in range(0, COUNTED, PER_GROUP):
+        seen, hits = counts[at], load(counts, at + 1)
+        if seen:
+            odds = (hits / rate + _PRIOR) / ((seen - hits) / (1 - rate) + _PRIOR)
+            store(counts, at + 1, pair(math.log(odds[0]), math.log(odds[1])))
+            counts[at] = math.log(np.float32(1 + seen)) / 4
 
 
-@routine
+@inlined
+def _learn(
+    tables: _Tables, row: _Row, labels: Pair, is_new: bool, scratch: tuple[Array, Array]
+) -> bool:
+    """Count the label, and move the beliefs. Return false if their step was not finite."""
+    table, (slots, held) = tables.counters, scratch
+    means = doubt = pair(np.float32(0), 0)
+    for i in range(len(row.keys)):
+        slot, group = _find(tables, row, i), row.groups[i]
+        if slot < 0 and is_new:
+            slot = _admit(table, tables.marks, row.buckets[i] * _WAYS, row.keys[i])
+        belief = beliefs.recall(table, slot, tables.priors, group, row.now_s)
+        means, doubt = means + belief.pull * belief.variance, doubt + belief.variance
+        slots[i] = slot
+        for part in range(len(belief)):
+            store(held[i], part * HEADS, belief[part])
+
+    verdict = beliefs.judge(beliefs.logit(means, doubt), doubt, labels, is_new)
+    sound = is_finite(means + doubt + labels)
+    for i in range(len(row.keys)):
+        prefetch(tables.marks, row.buckets[i + AHEAD] * _WAYS)
+        if slots[i] >= 0:
+            own = held[i]
+            belief = beliefs.Belief(load(own, 0), load(own, HEADS), load(own, 2 * HEADS))
+            if sound:
+                beliefs.update(table[slots[i]], belief, verdict, row.now_s)
+            _count(table[slots[i]], labels, is_new)
+            tables.marks[slots[i]] = CHANGED
+    return sound
+
+
+@inlined
+def _find(tables: _Tables, row: _Row, i: int) -> int:
+    """The slot of a row's feature, or -1."""
+    for offset in range(0, _BUCKET_BYTES, _CACHE_LINE):
+        prefetch(tables.as_bytes, row.buckets[i + AHEAD] * _BUCKET_BYTES + offset)
+    first, found = row.buckets[i] * _WAYS, -1
+    for way in range(_WAYS - 1, -1, -1):  # no early exit, which would be mispredicted
+        if tables.counters[first + way].check == row.keys[i] >> 32:
+            found = first + way
+    return found
+
+
+@inlined
 def _admit(table: Array, marks: Array, first: int, key: int) -> int:
     victim = first
     for slot in range(first, first + _WAYS):
@@ -115,46 +182,25 @@ def _admit(table: Array, marks: Array, first: int, key: int) -> int:
             victim = slot
     if table[victim].seen > 0:
         for slot in range(first, first + _WAYS):
-            _scale(table[slot], 0.0 if slot == victim else _AGEING)
+            _forget(table[slot], 1.0 if slot == victim else _AGEING)
             marks[slot] = CHANGED
     table[victim].check = key >> 32
     return victim
 
 
-@routine
-def _scale(counter: Record, factor: float) -> None:
-    counter.seen *= factor
-    for head in range(HEADS):
-        counter.hits[head] *= factor
-        counter.precision[head] *= factor
-        counter.pull[head] *= factor
+@inlined
+def _forget(counter: Record, share: float) -> None:
+    """It subtracts, because float32 would round a factor just below 1 too coarsely."""
+    hits, precision, pull = load(counter.hits, 0), load(counter.precision, 0), load(counter.pull, 0)
+    counter.seen -= counter.seen * np.float32(share)
+    store(counter.hits, 0, hits - hits * share)
+    store(counter.precision, 0, precision - precision * share)
+    store(counter.pull, 0, pull - pull * share)
 
 
-@routine
-def _count(counter: Record, labels: Array, is_new: bool) -> None:
-    counter.seen += is_new
-    for head in range(HEADS):
-        counter.hits[head] = min(counter.hits[head] + labels[head], counter.seen)
+@inlined
+def _count(counter: Record, labels: Pair, is_new: bool) -> None:
+    counter.seen += np.float32(is_new)
+    store(counter.hits, 0, min(load(counter.hits, 0) + labels, counter.seen))
     if counter.seen > _MEMORY:
-        _scale(counter, _MEMORY / counter.seen)
-
-
-@routine
-def _describe(table: Array, slots: Array, groups: Array, out: Array) -> None:
-    for at in range(COUNTED):
-        out[at] = 0
-    for i in range(len(groups)):
-        if slots[i] >= 0 and groups[i] < LASTING:
-            at = groups[i] * PER_GROUP
-            out[at] += table[slots[i]].seen
-            for head in range(HEADS):
-                out[at + 1 + head] += table[slots[i]].hits[head]
-
-    for at in range(COUNTED - PER_GROUP, -1, -PER_GROUP):  # the bias is first: all need its counts
-        seen = out[at]
-        if seen:
-            for head in range(HEADS):
-                hits, rate = out[at + 1 + head], (out[1 + head] + 1) / (out[0] + 2)
-                odds = (hits / rate + _PRIOR) / ((seen - hits) / (1 - rate) + _PRIOR)
-                out[at + 1 + head] = math.log(odds)
-            out[at] = math.log(1 + seen) / 4
+        _forget(counter, (counter.seen - _MEMORY) / counter.seen)

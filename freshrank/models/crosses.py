@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.columns import Array
-from freshrank.jit import kernel, routine
+from freshrank.jit import inlined, kernel, loop, prefetch
 from freshrank.models.base import CLICKS, Batch
 from freshrank.models.tokens import mix
 
@@ -34,11 +34,12 @@ GROUPS = 18
 ) = range(GROUPS)
 LASTING = USER_NOW  # the groups before the repeats
 
-# A feature's value sets how fast its group learns. The wide part stops at the first 0.
+# A feature's value sets how fast its group learns. The wide part leaves out the repeats.
 _VALUES = np.array([1.0, 1.0, 2.0, 1.5, 0.5, 1.0, 0.7, 0.7, 0.5, 0.5, 0.3, 0.3, 0.2] + [0] * 5)
 # A group with more features than this shares out their speed, or one step would overshoot.
 _CROWD = np.array([1, 1, 1, 1, 1, 3, 3, 3, 10, 10, 20, 10, 10] + [1] * 5)
 _CROSSED_CONTEXT, _CROSSED_ATTRIBUTES = 8, 32
+_ROWS_AHEAD = 8  # histories lie too far apart for the processor to guess the next one
 
 
 class Features(NamedTuple):
@@ -49,31 +50,40 @@ class Features(NamedTuple):
     groups: Array
     values: Array
 
-    def widest(self, rows: Array) -> int:
-        return int((self.starts[rows + 1] - self.starts[rows]).max(initial=0))
-
 
 def crosses(batch: Batch, crossed_clicks: int) -> Features:
     """Cross the shown item with the user, their context and their latest clicks."""
-    views = batch.views
-    clicked = np.ascontiguousarray(views.history[:, CLICKS, :crossed_clicks])
-    contexts, attributes = views.context.sizes, batch.attributes.sizes
-    sizes = CONTEXT + 3 * contexts + 2 * attributes + views.profile.sizes
-    sizes += contexts.clip(max=_CROSSED_CONTEXT) * attributes.clip(max=_CROSSED_ATTRIBUTES)
-    sizes += np.count_nonzero(clicked, axis=1) + GROUPS - LASTING
-    starts = np.concatenate([[0], sizes.cumsum()])
+    crossed_clicks = min(crossed_clicks, batch.views.history.shape[2])
+    starts = _starts(batch, crossed_clicks)
     total = starts[-1]
     features = Features(
         starts, np.empty(total, np.int64), np.empty(total, np.int8), np.empty(total, np.float32)
     )
-    _fill(features, batch, clicked)
+    _fill(features, batch, crossed_clicks)
     return features
 
 
 @kernel
-def _fill(out: Features, batch: Batch, clicked: Array) -> None:
+def _starts(batch: Batch, crossed_clicks: int) -> Array:
+    views, starts = batch.views, np.zeros(len(batch.item) + 1, np.int64)
+    for row in range(len(batch.item)):
+        prefetch(views.history, row + _ROWS_AHEAD)
+        contexts = views.context.starts[row + 1] - views.context.starts[row]
+        attributes = batch.attributes.starts[row + 1] - batch.attributes.starts[row]
+        size = CONTEXT + 3 * contexts + 2 * attributes + GROUPS - LASTING
+        size += min(contexts, _CROSSED_CONTEXT) * min(attributes, _CROSSED_ATTRIBUTES)
+        size += views.profile.starts[row + 1] - views.profile.starts[row]
+        for place in range(crossed_clicks):
+            size += views.history[row, CLICKS, place] != 0
+        starts[row + 1] = starts[row] + size
+    return starts
+
+
+@loop
+def _fill(out: Features, batch: Batch, crossed_clicks: int) -> None:
     views = batch.views
     for row, item in enumerate(batch.item):
+        prefetch(views.history, row + _ROWS_AHEAD)
         user = views.facts[row].user
         context = views.context.values[views.context.starts[row] : views.context.starts[row + 1]]
         profile = views.profile.values[views.profile.starts[row] : views.profile.starts[row + 1]]
@@ -98,20 +108,20 @@ def _fill(out: Features, batch: Batch, clicked: Array) -> None:
                 at = _add(out, at, CONTEXT_ATTRIBUTE, left, right, len(context) * len(attributes))
         for token in profile:
             at = _add(out, at, PROFILE, 0, token, len(profile))
-        for earlier in clicked[row]:
+        for earlier in views.history[row, CLICKS, :crossed_clicks]:
             if earlier:
-                at = _add(out, at, CLICKED_ITEM, earlier, item, clicked.shape[1])
+                at = _add(out, at, CLICKED_ITEM, earlier, item, crossed_clicks)
         for group in range(USER_NOW, USER_LATELY + 1):
             at = _add(out, at, group, 0, user, 1)
         at = _add(out, at, ITEM_TODAY, 0, item, 1)
         _add(out, at, BIAS_NOW, 0, 0, 1)
 
 
-@routine
+@inlined
 def _add(out: Features, at: int, group: int, left: int, right: int, peers: int) -> int:
-    out.keys[at] = mix(left + group, right)
-    out.groups[at] = group
-    out.values[at] = _VALUES[group]
+    value = _VALUES[group]
     if peers > _CROWD[group]:
-        out.values[at] *= math.sqrt(_CROWD[group] / peers)
+        value *= math.sqrt(_CROWD[group] / peers)
+    place = np.uint64(at)  # a signed index is checked for counting from the end
+    out.keys[place], out.groups[place], out.values[place] = mix(left + group, right), group, value
     return at + 1

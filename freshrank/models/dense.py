@@ -6,7 +6,7 @@ from freshrank.columns import Array, length
 from freshrank.models import beliefs, company, counters, recency
 from freshrank.models.base import Action, Batch, Schedule
 from freshrank.models.crosses import Features
-from freshrank.models.tables import Table
+from freshrank.models.tables import DroppedUpdates, Table
 
 WIDTH = counters.WIDTH + company.WIDTH + recency.WIDTH
 NOTES = counters.NOTES + company.WIDTH
@@ -15,7 +15,8 @@ _COUNTERS_PER_ID = 4  # a user or an item has at least this many features
 
 
 class Dense:
-    def __init__(self, counter_rows: int) -> None:
+    def __init__(self, counter_rows: int, dropped: DroppedUpdates) -> None:
+        self._dropped = dropped
         self._counters = counters.Counters(counter_rows)
         self._company = company.Company(max(counter_rows // _COUNTERS_PER_ID, 1))
 
@@ -26,7 +27,8 @@ class Dense:
 
     def walk(self, batch: Batch, features: Features, schedule: Schedule, notes: Array) -> Array:
         """Learn the schedule's labels, and return each row's inputs as of when it was shown."""
-        self._counters.walk(features, batch.views.facts["ts"], schedule, notes)
+        if dropped := self._counters.walk(features, batch.views.facts["ts"], schedule, notes):
+            self._dropped.add(dropped)
         shown, kept = schedule.row[schedule.action == Action.PREDICT], notes[:, counters.NOTES :]
         kept[shown] = self._company.walk(batch, shown, notes, shown=True)
         return as_noted(batch, notes)

@@ -10,12 +10,23 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from freshrank.columns import Array, length
-from freshrank.jit import kernel, routine
+from freshrank.columns import Array, Ragged, length
+from freshrank.jit import inlined, kernel, prefetch
 from freshrank.models.base import HEADS, Action, Batch, Reasons, Schedule, Scores
-from freshrank.models.crosses import Features
+from freshrank.models.crosses import LASTING, Features
 from freshrank.models.encoder import Encoder
 from freshrank.models.options import WideOptions
+from freshrank.models.pairs import (
+    Pair,
+    finite,
+    load,
+    load_columns,
+    pair,
+    sigmoid,
+    store,
+    store_columns,
+)
+from freshrank.models.slots import AHEAD, locate, widest
 from freshrank.models.tables import CHANGED, ArrayTable, DroppedUpdates, Table
 
 Z, N = range(2)
@@ -38,10 +49,8 @@ class Wide:
         self._rates = _Rates(*(float(getattr(options, name)) for name in _Rates._fields))
 
     def logits(self, features: Features) -> Array:
-        rows = len(features.starts) - 1
-        nothing = np.zeros((rows, HEADS), np.float32)
-        predict_all = Schedule(np.zeros(rows, np.int8), np.arange(rows), nothing)
-        return self.walk(features, predict_all, nothing)
+        schedule = Schedule.predicting(len(features.starts) - 1)
+        return self.walk(features, schedule, offsets=schedule.labels)
 
     def parts(self, features: Features) -> Array:
         """What each feature adds to the logits: its logits as a row of its own."""
@@ -52,11 +61,11 @@ class Wide:
 
         `offsets` holds, for each row, the rest of the joint logit; it is held fixed.
         """
-        logits = np.zeros((length(schedule), HEADS))
-        table, widest = self.table, features.widest(schedule.row)
-        scratch = np.empty(widest, np.int64), np.empty((widest, HEADS))
+        table, logits = self.table, np.empty((length(schedule), HEADS))
+        slots = locate(features, schedule.row, len(table.values), LASTING)
+        offsets = np.ascontiguousarray(offsets[:, :HEADS])
         if dropped := _walk(
-            table.values, table.marks, self._rates, features, schedule, offsets, logits, scratch
+            table.values, table.marks, self._rates, features, slots, schedule, offsets, logits
         ):
             self.dropped.add(dropped)
         return logits
@@ -102,49 +111,64 @@ def _walk(
     marks: Array,
     rates: _Rates,
     features: Features,
+    slots: Ragged,
     schedule: Schedule,
     offsets: Array,
     logits: Array,
-    scratch: tuple[Array, Array],
 ) -> int:
     """Return how many updates were dropped for not being finite."""
-    (slots, weights), dropped = scratch, 0
+    weights, dropped = np.empty((widest(slots), HEADS), table.dtype), 0
     for step, row in enumerate(schedule.row):
-        first, count = features.starts[row], 0
-        # A loop that only loads, so that the cache misses overlap.
-        while first + count < features.starts[row + 1] and features.values[first + count]:
-            slots[count] = features.keys[first + count] % len(table)
-            weights[count, 0] = table[slots[count], 0, Z]
-            count += 1
-        for head in range(HEADS):
-            logit = 0.0
-            for i in range(count):
-                z, n = table[slots[i], head, Z], table[slots[i], head, N]
-                weights[i, head] = _weight(z, n, rates)
-                logit += weights[i, head] * features.values[first + i]
-            logits[step, head] = logit
-        if schedule.action[step] == Action.PREDICT:
+        own = slots.values[slots.starts[step] :]
+        values = features.values[features.starts[row] :]
+        count, action = slots.starts[step + 1] - slots.starts[step], schedule.action[step]
+        logit = _weigh(table, rates, own, values, count, weights)
+        store(logits, step * HEADS, logit)
+        if action == Action.PREDICT:
             continue
-        for head in range(HEADS):
-            # A correction adds the gradient of y = 1 and takes back that of y = 0: p cancels.
-            error = -float(schedule.labels[step, head])
-            if schedule.action[step] == Action.LEARN:
-                error += 1 / (1 + math.exp(-logits[step, head] - offsets[row, head]))
-            if not math.isfinite(error):
-                dropped += 1
-                continue
-            for i in range(count):
-                slot, g = slots[i], error * features.values[first + i]
-                n = float(table[slot, head, N])
-                grown = min(n + g * g, rates.max_n)
-                sigma = (math.sqrt(grown) - math.sqrt(n)) / rates.alpha
-                table[slot, head, Z] += g - sigma * weights[i, head]
-                table[slot, head, N] = grown
-                marks[slot] = CHANGED
+        # A correction adds the gradient of y = 1 and takes back that of y = 0: p cancels.
+        error = pair(table.dtype.type(0), 0) - load(schedule.labels, step * HEADS)
+        if action == Action.LEARN:
+            error += sigmoid(logit + load(offsets, row * HEADS))
+        error, lost = finite(error)
+        dropped += lost
+        if lost < HEADS:
+            _update(table, marks, rates, own, values, count, weights, error)
     return dropped
 
 
-@routine
-def _weight(z: float, n: float, rates: _Rates) -> float:
-    shrunk = math.copysign(max(abs(z) - rates.l1, 0.0), -z)
-    return shrunk * rates.alpha / (rates.beta + math.sqrt(n) + rates.l2 * rates.alpha)
+@inlined
+def _weigh(
+    table: Array, rates: _Rates, slots: Array, values: Array, count: int, weights: Array
+) -> Pair:
+    """Fill in a row's weights, and return its logit."""
+    logit = pair(table.dtype.type(0), 0)
+    for i in range(count):
+        prefetch(table, slots[i + AHEAD])
+        z, n = load_columns(table, slots[i])
+        shrunk = min(max(z, -rates.l1), rates.l1) - z
+        weight = shrunk * rates.alpha / (math.sqrt(n) + (rates.beta + rates.l2 * rates.alpha))
+        store(weights, i * HEADS, weight)
+        logit += weight * values[i]
+    return logit
+
+
+@inlined
+def _update(
+    table: Array,
+    marks: Array,
+    rates: _Rates,
+    slots: Array,
+    values: Array,
+    count: int,
+    weights: Array,
+    error: Pair,
+) -> None:
+    for i in range(count):
+        prefetch(marks, slots[i + AHEAD])
+        slot, g = slots[i], error * values[i]
+        z, n = load_columns(table, slot)
+        grown = min(n + g * g, rates.max_n)
+        sigma = (math.sqrt(grown) - math.sqrt(n)) * (1 / rates.alpha)
+        store_columns(table, slot, z + (g - sigma * load(weights, i * HEADS)), grown)
+        marks[slot] = CHANGED

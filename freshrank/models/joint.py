@@ -50,7 +50,7 @@ class Joint:
         self._network = engine.network
         self._encoder = Encoder(wide)
         self._wide = Wide(replace(wide, alpha=_WIDE_PACE * wide.alpha))
-        self._dense = dense.Dense(deep.counter_rows)
+        self._dense = dense.Dense(deep.counter_rows, self._wide.dropped)
         self._positives = ArrayTable((2, HEADS), np.float64, served=False)  # on time, and late
         self._minibatch_size = deep.minibatch
         self._dislike_weight = dislike_weight

@@ -25,7 +25,7 @@ def teach(counters, rows, clicks, actions=(Action.LEARN,), together=1):
     row = np.arange(len(rows)).reshape(-1, 1, together).repeat(len(actions), 1).ravel()
     action = np.resize(np.repeat(np.int8(actions), together), len(row))
     ts, notes = np.zeros(len(rows), np.int64), np.zeros((len(rows), NOTES), np.float32)
-    counters.walk(features(rows), ts, Schedule(action, row, labels[row]), notes)
+    return counters.walk(features(rows), ts, Schedule(action, row, labels[row]), notes)
 
 
 def believed(counters, row, at_s=0):
@@ -94,3 +94,13 @@ def test_labels_that_arrive_together_do_not_vouch_for_each_other():
     rows = [{ITEM: row // 2} for row in range(len(clicks))]
     teach(counters, rows, clicks, [Action.PREDICT, Action.LEARN], together=2)
     assert prior_variance(counters, ITEM) == prior_variance(Counters(4), ITEM)
+
+
+def test_a_belief_that_is_not_finite_spreads_to_no_other():
+    counters, steps = Counters(1024), [Action.PREDICT, Action.LEARN]
+    assert teach(counters, [{ITEM: "a"}, {}], [1, 0], steps) == 0
+    rows = counters.table.values
+    rows["pull"][rows["seen"] == 1] = np.nan
+    before = believed(counters, {USER: "ann"})
+    assert teach(counters, [{USER: "ann", ITEM: "a"}], [1], steps) == 2  # beliefs, and priors
+    np.testing.assert_array_equal(believed(counters, {USER: "ann"}), before)

@@ -97,3 +97,17 @@ def test_capping_n_lets_an_old_feature_follow_a_change_of_taste():
     for wide in (capped, uncapped):
         teach(wide, [{0: 1}] * 20_200, [0, 1] * 10_000 + [1] * 200)
     assert weights(capped, 1)[0] > 5 * weights(uncapped, 1)[0] > 0
+
+
+def test_a_head_whose_error_is_not_finite_is_left_out_alone():
+    wide, labels = new_wide(), np.ones((1, HEADS), np.float32)
+    schedule = Schedule(np.int8([Action.LEARN]), np.arange(1), labels)
+    wide.walk(features([{0: 1}]), schedule, np.float32([[np.nan, 0]]))
+    assert wide.table.values[0].tolist() == [[0, 0], [-0.5, 0.25]]
+    assert wide.dropped.values[0] == 1
+
+
+def test_a_feature_that_a_row_has_twice_takes_both_gradients():
+    wide = new_wide()
+    teach(wide, [{0: 1, 64: 1}], [1])  # the table has 64 rows
+    assert wide.table.values[0, CLICKS].tolist() == [-1, 0.5]

@@ -1,0 +1,24 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from freshrank.models.crosses import BIAS, BIAS_NOW, LASTING, USER, USER_NOW, Features
+from freshrank.models.slots import locate
+
+
+def features(starts, keys, groups):
+    return Features(np.array(starts), np.array(keys), np.int8(groups), np.ones(len(keys), "f4"))
+
+
+@settings(deadline=None)
+@given(st.integers(0, 2**63 - 1), st.integers(1, 2**31))
+def test_a_slot_is_the_remainder_of_its_key(key, size):
+    keys = [key, key - key % size, max(key - key % size - 1, 0), 2**63 - 1]
+    slots = locate(features([0, 4], keys, [BIAS] * 4), np.arange(1), size, LASTING)
+    assert slots.row(0).tolist() == [one % size for one in keys]
+
+
+def test_slots_follow_the_walk_and_leave_out_the_later_groups():
+    rows = features([0, 3, 4, 5], [11, 12, 13, 14, 15], [BIAS, USER, USER_NOW, BIAS_NOW, BIAS])
+    slots = locate(rows, np.array([2, 0, 1, 0]), 10, LASTING)
+    assert [slots.row(step).tolist() for step in range(4)] == [[5], [1, 2], [], [1, 2]]
