@@ -1,16 +1,17 @@
-"""Rows per CPU second: a whole replay, beside Vowpal Wabbit's linear model driven from Python.
+"""Rows per CPU second: a whole replay, beside Vowpal Wabbit's linear model.
 
-    FRESHRANK_DATA=... python -m benchmarks.replay_speed
+    python -m benchmarks.replay_speed [--impressions 280000] [--log kuairand]
 
-freshrank is timed from the files on: reading, join, features, RocksDB, model and metrics. VW is
-given its lines ready-made, and only predicts and learns. Imports and compilation are not timed.
+freshrank is timed from the files on: reading, join, features, state, model and metrics. VW is given
+its lines ready-made, attributes joined in, and crosses nothing. From Python it predicts each row as
+it is shown and learns it 10 s later, as freshrank does. Natively it reads a text file, and predicts
+and learns each row in one go. Imports and compilation are not timed.
 """
 
 import argparse
 import math
 import os
-import statistics
-import time
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,16 +19,20 @@ from pathlib import Path
 import vowpalwabbit
 
 from benchmarks.real_logs import read_folder
+from benchmarks.rounds import interleave, per_cpu_second, print_table
+from benchmarks.traffic import FEEDBACK_DELAY_MS, Traffic
 from freshrank.config import load_settings
 from freshrank.messages import Attributes
 from freshrank.replay import replay
 
-DELAY_MS = 10_000
+VW_OPTIONS = "--quiet -b 22 --loss_function logistic --link logistic"
+FROM_PYTHON, NATIVE = "VW from Python", "native VW"
+WARM_UP = Traffic(impressions=5000, user_count=500, item_count=500, impressions_per_s=50)
 
 
 def freshrank_replay(folder: Path, model: str) -> None:
-    settings = load_settings(model=model, window="10s", feedback_delay="10s")
-    replay(settings, *read_folder(folder))
+    delay = f"{FEEDBACK_DELAY_MS}ms"
+    replay(load_settings(model=model, window=delay, feedback_delay=delay), *read_folder(folder))
 
 
 def vw_words(values: Attributes) -> str:
@@ -39,52 +44,61 @@ def vw_words(values: Attributes) -> str:
     return " ".join(word.replace(" ", "_").replace(":", "_") for word in words)
 
 
-def vw_replay(folder: Path) -> tuple[int, Callable[[], None]]:
-    log, items, users = read_folder(folder)
-    lines = [
-        f"|u {user} |i {item} |a {vw_words(items.get(item, {}))} "
-        f"|p {vw_words(users.get(user, {}))} |c {vw_words(log.contexts[context])}"
-        for user, item, context in log.rows.select("user", "item", "context").iter_rows()
-    ]
-    labelled = [f"{2 * y - 1} {line}" for y, line in zip(log.rows["click"], lines, strict=True)]
-    times = log.rows["ts"].to_list()
+class VowpalWabbit:
+    def __init__(self, folder: Path, scratch: Path) -> None:
+        log, *attributes = read_folder(folder)
+        items, users = ({name: vw_words(one) for name, one in own.items()} for own in attributes)
+        contexts = list(map(vw_words, log.contexts))
+        rows = log.rows.sort("ts", maintain_order=True)
+        self.lines = [
+            f"|u {user} |i {item} |a {items.get(item, '')} "
+            f"|p {users.get(user, '')} |c {contexts[context]}"
+            for user, item, context in rows.select("user", "item", "context").iter_rows()
+        ]
+        self._labelled = [
+            f"{2 * click - 1} {line}" for click, line in zip(rows["click"], self.lines, strict=True)
+        ]
+        self._times = rows["ts"].to_list()
+        self._file = scratch / "log.vw"
+        self._file.write_text("\n".join(self._labelled) + "\n")
 
-    def run() -> None:
-        model = vowpalwabbit.Workspace("--quiet -b 22 --loss_function logistic --link logistic")
-        known = 0
-        for ts, line in zip(times, lines, strict=True):
-            while times[known] + DELAY_MS <= ts:
-                model.learn(labelled[known])
+    def from_python(self) -> None:
+        model, known = vowpalwabbit.Workspace(VW_OPTIONS), 0
+        for ts, line in zip(self._times, self.lines, strict=True):
+            while self._times[known] + FEEDBACK_DELAY_MS <= ts:
+                model.learn(self._labelled[known])
                 known += 1
             model.predict(line)
         model.finish()
 
-    return len(lines), run
+    def native(self) -> None:
+        """Given a file, the constructor runs VW's own driver over it."""
+        model = vowpalwabbit.Workspace(arg_list=[*VW_OPTIONS.split(), "-d", str(self._file)])
+        assert model.get_weighted_examples() == len(self.lines)
+        model.finish()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--log", default="kuairand")
+    parser.add_argument("--log", help="a folder in $FRESHRANK_DATA, in place of simulated traffic")
+    parser.add_argument("--impressions", type=int, default=Traffic.impressions)
     parser.add_argument("--models", nargs="+", default=["ftrl", "wide-deep"])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
 
-    folder = Path(os.environ["FRESHRANK_DATA"]) / given.log
-    rows, vw = vw_replay(folder)
-    contenders = {"VW from Python": vw}
-    contenders |= {model: partial(freshrank_replay, folder, model) for model in given.models}
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(1 + given.repeats):  # interleaved; the first round only warms up
-        for name, run in contenders.items():
-            started = time.process_time()
-            run()
-            rates[name].append(rows / (time.process_time() - started))
-
-    peer = statistics.median(rates["VW from Python"][1:])
-    for name, (_, *timed) in rates.items():
-        median = statistics.median(timed)
-        spread = f"{min(timed):,.0f} to {max(timed):,.0f}"
-        print(f"{name:16}{median:9,.0f} rows per CPU second ({spread}), {median / peer:.2f} x VW")
+    with tempfile.TemporaryDirectory(prefix="freshrank-") as name:
+        scratch = Path(name)
+        if given.log:
+            folder = Path(os.environ["FRESHRANK_DATA"]) / given.log
+        else:
+            folder = Traffic(given.impressions).write(scratch / "traffic")
+        vw = VowpalWabbit(folder, scratch)
+        work: dict[str, Callable[[], None]] = {FROM_PYTHON: vw.from_python, NATIVE: vw.native}
+        for model in given.models:
+            freshrank_replay(WARM_UP.write(scratch / "warm-up"), model)
+            work[f"`{model}`"] = partial(freshrank_replay, folder, model)
+        timed = {name: partial(per_cpu_second, len(vw.lines), one) for name, one in work.items()}
+        print_table("Rows per CPU second", interleave(timed, given.rounds), FROM_PYTHON, NATIVE)
 
 
 if __name__ == "__main__":

@@ -22,9 +22,11 @@ from freshrank.state.store import Store
 class Embedded:
     """One partition and the trainer, in step. Time moves only when the caller says so."""
 
-    def __init__(self, settings: Settings, folder: Path) -> None:
+    def __init__(
+        self, settings: Settings, folder: Path, catalogue: Catalogue | None = None
+    ) -> None:
         self.settings = settings
-        self.catalogue = Catalogue(settings.max_catalogue)
+        self.catalogue = catalogue or Catalogue(settings.max_catalogue)
         self.trainer = Trainer(settings, self.catalogue)
         self._scorer = Scorer(settings, self.trainer.knowledge, self.catalogue)
         self._answers = Answers(settings, self.trainer.knowledge, self.catalogue, self._scorer)

@@ -1,15 +1,19 @@
 """How good a set of predicted probabilities was: ranking, loss and calibration."""
 
-from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from freshrank.columns import Array
+from freshrank.jit import kernel
+from freshrank.key_index import KeyIndex
+
 # One prediction of exactly 0 or 1 that turns out wrong must not make the mean loss infinite.
 _EPSILON = 1e-15
-_BLOCK_ROWS = 1 << 18
+_BLOCK_ROWS = 1 << 16
+_MOST_PAIRS = 100_000  # of one user's rows, beyond which sorting them is faster
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 
 _Labels = NDArray[np.bool_]
@@ -59,7 +63,7 @@ def measure(
     return Quality(
         auc=_auc(ranked, positives),
         user_auc=user_auc,
-        log_loss=sum(float(log_losses(y[b], p[b]).sum()) for b in _blocks(y.size)) / y.size,
+        log_loss=sum(float(_losses(y[b], p[b]).sum()) for b in _blocks(y.size)) / y.size,
         rate=positives.size / y.size,
         mean_p=float(p.mean()),
         calibration_error=sum(one.rows * abs(one.mean_p - one.rate) for one in curve) / y.size,
@@ -68,8 +72,7 @@ def measure(
 
 def log_losses(labels: ArrayLike, probabilities: ArrayLike) -> NDArray[np.float64]:
     """Each row's loss, in nats."""
-    y, p = _checked(labels, probabilities)
-    return -np.log(np.maximum(np.where(y, p, 1 - p), _EPSILON))
+    return _losses(*_checked(labels, probabilities))
 
 
 def calibration_curve(
@@ -87,11 +90,15 @@ def _checked(labels: ArrayLike, probabilities: ArrayLike) -> tuple[_Labels, _Num
     y, p = np.asarray(labels), np.asarray(probabilities, np.float64)
     if y.ndim != 1 or y.shape != p.shape:
         raise ValueError(f"need one probability for each label, not shapes {p.shape}, {y.shape}")
-    if not ((y == 0) | (y == 1)).all():
+    if y.dtype != bool and not ((y == 0) | (y == 1)).all():
         raise ValueError("labels must be 0 or 1")
     if not ((p >= 0) & (p <= 1)).all():
         raise ValueError("probabilities must be between 0 and 1")
-    return y.astype(bool, copy=False), p
+    return np.ascontiguousarray(y, bool), np.ascontiguousarray(p)
+
+
+def _losses(y: _Labels, p: _Numbers) -> _Numbers:
+    return -np.log(np.maximum(np.abs(~y - p), _EPSILON))
 
 
 def _blocks(size: int) -> list[slice]:
@@ -100,7 +107,7 @@ def _blocks(size: int) -> list[slice]:
 
 def _sorted(y: _Labels, p: _Numbers) -> tuple[_Numbers, _Numbers]:
     """The predictions of all rows, and of the positive ones."""
-    positives = p[y]
+    positives = p.compress(y)
     positives.sort()
     return np.sort(p), positives
 
@@ -130,29 +137,52 @@ def _auc(ranked: _Numbers, positives: _Numbers) -> float | None:
 
 
 def _user_auc(y: _Labels, p: _Numbers, users: NDArray[np.int64]) -> float | None:
-    by_user, start, total, weight = np.argsort(users), 0, 0.0, 0
-    while start < y.size:  # a block of whole users at a time
-        last = users[by_user[min(start + _BLOCK_ROWS, y.size) - 1]]
-        stop = bisect_right(by_user, last, lo=start, key=users.__getitem__)
-        rows = by_user[start:stop]
-        rows = rows[np.lexsort((p[rows], users[rows]))]
-        aucs, sizes = _grouped_aucs(y[rows].astype(np.float64), p[rows], users[rows])
-        start, total, weight = stop, total + float((aucs * sizes).sum()), weight + int(sizes.sum())
-    return total / weight if weight else None
+    index, owners = KeyIndex(), np.empty(y.size, np.int32)
+    for block in _blocks(y.size):
+        owners[block] = index.add(users[block].astype(np.int64)).numbers
+    grouped, starts = _grouped(y, p, owners, len(index))
+    negatives, positives = np.diff(starts).reshape(-1, 2).T
+    pairs, rows = negatives * positives, negatives + positives
+    aucs = _twice_beaten(grouped, starts, pairs <= _MOST_PAIRS) / np.maximum(2 * pairs, 1)
+    for user in np.flatnonzero(pairs > _MOST_PAIRS).tolist():
+        first, middle, last = starts[2 * user : 2 * user + 3]
+        aucs[user] = _auc(np.sort(grouped[first:last]), np.sort(grouped[middle:last]))
+    return float(np.average(aucs, weights=rows)) if rows.any() else None
 
 
-def _grouped_aucs(
-    y: _Numbers, p: _Numbers, groups: NDArray[np.int64]
-) -> tuple[_Numbers, NDArray[np.int64]]:
-    """The AUC and the size of each group that has both labels. Rows are sorted by group, then p."""
-    new_group = np.concatenate([[True], groups[1:] != groups[:-1]])
-    new_tie = new_group | np.concatenate([[True], p[1:] != p[:-1]])
-    group_starts, tie_starts = np.flatnonzero(new_group), np.flatnonzero(new_tie)
-    rows, tied = np.diff(group_starts, append=y.size), np.diff(tie_starts, append=y.size)
-    # Ranks count from 1 within each group, and tied rows share their mean rank.
-    ranks = np.repeat(tie_starts + (tied + 1) / 2, tied) - np.repeat(group_starts, rows)
-    positives = np.add.reduceat(y, group_starts)
-    wins = np.add.reduceat(ranks * y, group_starts) - positives * (positives + 1) / 2
-    pairs = positives * (rows - positives)
-    both = pairs > 0
-    return wins[both] / pairs[both], rows[both]
+@kernel
+def _grouped(y: _Labels, p: _Numbers, owners: Array, users: int) -> tuple[_Numbers, Array]:
+    """Each user's negatives, then their positives, and where each such run starts.
+
+    A user who lacks either has none.
+    """
+    counts = np.zeros(2 * users, np.int64)
+    for row in range(len(y)):
+        counts[2 * owners[row] + y[row]] += 1
+    starts, places = np.zeros(2 * users + 1, np.int64), np.empty(2 * users, np.int64)
+    for run in range(2 * users):
+        has_both = counts[run] > 0 and counts[run ^ 1] > 0
+        starts[run + 1] = starts[run] + counts[run] * has_both
+        places[run] = starts[run] if has_both else -1
+    grouped = np.empty(starts[-1])
+    for row in range(len(y)):
+        run = 2 * owners[row] + y[row]
+        if places[run] >= 0:
+            grouped[places[run]] = p[row]
+            places[run] += 1
+    return grouped, starts
+
+
+@kernel
+def _twice_beaten(grouped: _Numbers, starts: Array, chosen: Array) -> Array:
+    """For each chosen user, by trying every pair. A tie counts half."""
+    beaten = np.zeros(len(starts) // 2, np.int64)
+    for user in range(len(beaten)):
+        negatives = grouped[starts[2 * user] : starts[2 * user + 1]]
+        positives = grouped[starts[2 * user + 1] : starts[2 * user + 2]]
+        total = 0
+        for i in range(len(positives) if chosen[user] else 0):
+            for j in range(len(negatives)):
+                total += (positives[i] > negatives[j]) + (positives[i] >= negatives[j])
+        beaten[user] = total
+    return beaten

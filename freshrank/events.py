@@ -18,6 +18,8 @@ from freshrank.vocabulary import VOCABULARY
 # At equal times, events apply in this order. Feedback is numbered as its sequence and its head.
 CLICK, DISLIKE, IMPRESSION, PROFILE = CLICKS, DISLIKES, 2, 3
 
+Side = Literal["item", "user", "context"]
+
 MAX_TOKENS = 2 * MAX_VALUES
 BEGINNING, NEVER = -(1 << 61), 1 << 61  # times before and after every event
 
@@ -67,7 +69,7 @@ def keys_of(names: Iterable[str]) -> Array:
 NO_EVENTS = Events.of(IMPRESSION, [], [], [])
 
 
-def tokens_of(side: Literal["item", "user", "context"], values: Attributes | None) -> list[int]:
+def tokens_of(side: Side, values: Attributes | None) -> list[int]:
     """Sorted by field name, so that the order of a JSON object's keys means nothing."""
     found: list[int] = []
     for field, value in sorted((values or {}).items()):

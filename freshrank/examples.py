@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.columns import Array, concat, length, order_by, take
-from freshrank.key_index import distinct
+from freshrank.key_index import numbered
 from freshrank.models.base import HEADS, Views
 
 NO_VIEW = -1
@@ -68,7 +68,7 @@ class Examples(NamedTuple):
         steps = self.steps[start:stop].copy()
         viewed = np.flatnonzero(steps["view_row"] != NO_VIEW)
         views = steps["view_row"][viewed].astype(np.int64)
-        steps["view_row"][viewed], firsts = distinct(views)
+        steps["view_row"][viewed], firsts = numbered(views)
         # A label, which has no view, needs no name either: its impression brought that.
         known, items = self.item_names, steps["item"][viewed].tolist()
         names = {item: known[item] for item in items if item in known}

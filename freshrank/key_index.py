@@ -18,7 +18,7 @@ class Numbered(NamedTuple):
     firsts: Array  # where each new key first stood among them
 
 
-def distinct(keys: Array) -> Numbered:
+def numbered(keys: Array) -> Numbered:
     """Number the keys from 0 in the order in which they first appear."""
     return KeyIndex(len(keys)).add(keys)
 

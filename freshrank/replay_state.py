@@ -8,12 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 
+from freshrank.attribute_columns import tokens_of_each
+from freshrank.columns import take
 from freshrank.config import Settings
 from freshrank.core import checkpoint
 from freshrank.embedded import Embedded
 from freshrank.errors import FreshrankError
-from freshrank.messages import Attributes, ItemUpdate
+from freshrank.events import keys_of
+from freshrank.messages import Attributes
+from freshrank.state.catalogue import Catalogue
 from freshrank.state.folder import REPLAYS, claim
 
 if TYPE_CHECKING:
@@ -53,12 +58,22 @@ class Generation(NamedTuple):
         return _read_json(self.folder / "items.json", dict[str, Attributes])
 
     def write_items(self, items: Mapping[str, Attributes]) -> None:
-        (self.folder / "items.json").write_bytes(msgspec.json.encode(items))
+        (self.folder / "items.json").write_bytes(msgspec.json.encode(dict(items)))
 
     def check_users(self) -> None:
         """RocksDB would take a missing folder for a new, empty store."""
         if not (self.users / "CURRENT").exists():
             raise _damaged(self.users, "it is missing")
+
+
+class _Filled(Catalogue):
+    """As if each item had been updated in turn, but made a column at a time."""
+
+    def __init__(self, settings: Settings, items: Mapping[str, Attributes]) -> None:
+        super().__init__(settings.max_catalogue)
+        kept = np.arange(len(items))[-settings.max_catalogue :]
+        names = np.array(list(items), object)[kept]
+        self._store(keys_of(names), names, take(tokens_of_each("item", items), kept))
 
 
 def read_saved(state: Path) -> Saved:
@@ -73,9 +88,7 @@ def engine_for(
     with ExitStack() as stack:
         if settings.state is None:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="freshrank-")))
-            engine = stack.enter_context(Embedded(settings, scratch))
-            engine.update_items(ItemUpdate(*pair) for pair in items.items())
-            yield engine
+            yield stack.enter_context(Embedded(settings, scratch, _Filled(settings, items)))
             return
 
         folder = stack.enter_context(claim(settings.state, REPLAYS))
@@ -86,11 +99,10 @@ def engine_for(
             old.check_users()
             shutil.copytree(old.users, new.users)
             items = {**old.read_items(), **items}
-        with Embedded(settings, new.users) as engine:
+        with Embedded(settings, new.users, _Filled(settings, items)) as engine:
             if saved.generation:
                 checkpoint.restore(engine.trainer, str(old.checkpoint), saved.checksum)
                 _check_continues(log, settings, saved)
-            engine.update_items(ItemUpdate(*pair) for pair in items.items())
             yield engine
             engine.save_users()
         new.write_items(items)

@@ -10,6 +10,7 @@ import polars as pl
 from freshrank.client import Client
 from freshrank.events import CLICK, IMPRESSION
 from freshrank.logs import FlatLog, Log
+from freshrank.logs.log import with_text_ids
 from freshrank.logs.timeline import timeline
 from freshrank.messages import Attributes, Impression
 from freshrank.models.base import NO_POSITION
@@ -68,7 +69,7 @@ def _events(log: Log, feedback_delay_ms: int) -> Iterator[_Event]:
     is_shown = pl.col("kind") == IMPRESSION
     name = pl.format(f"{log.digest}-{{}}", "row")
     derived = pl.when(is_shown).then(name).otherwise(pl.format("{}-{}", name, "kind"))
-    for stretch in timeline(log, feedback_delay_ms):
+    for stretch in map(with_text_ids, timeline(log, feedback_delay_ms)):
         if isinstance(log, FlatLog):
             stretch = stretch.with_columns(id=derived, impression=name, slate=1)
         else:

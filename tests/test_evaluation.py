@@ -23,8 +23,10 @@ def test_user_auc_weighs_users_by_rows_and_skips_those_with_one_label():
     assert measure(labels, p, users).user_auc == pytest.approx((3 * 1 + 2 * 0) / 5)
 
 
+@pytest.mark.parametrize("most_pairs", [12, 100_000])
 @pytest.mark.parametrize("decimals", [1, 12])
-def test_figures_match_scikit_learn(decimals):
+def test_figures_match_scikit_learn(decimals, most_pairs, monkeypatch):
+    monkeypatch.setattr("freshrank.evaluation._MOST_PAIRS", most_pairs)
     rng = np.random.default_rng(decimals)
     p = rng.uniform(0.06, 0.94, 600).round(decimals)
     y, users = rng.random(600) < p, rng.integers(-40, 40, 600)

@@ -2,13 +2,13 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freshrank.key_index import MISSING, KeyIndex, distinct
+from freshrank.key_index import MISSING, KeyIndex, numbered
 
 KEYS = st.lists(st.integers(-3, 40) | st.sampled_from([2**63 - 1, -(2**63)]), max_size=30)
 
 
-def test_distinct_numbers_keys_as_they_first_appear():
-    numbers, firsts = distinct(np.array([7, 0, 7, -1, 0]))
+def test_keys_are_numbered_as_they_first_appear():
+    numbers, firsts = numbered(np.array([7, 0, 7, -1, 0]))
     assert (numbers.tolist(), firsts.tolist()) == ([0, 1, 0, 2, 1], [0, 1, 3])
 
 

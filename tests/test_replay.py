@@ -7,7 +7,6 @@ import numpy as np
 import polars as pl
 import pytest
 
-from freshrank import replay as module
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
 from freshrank.logs import read_attributes, read_log
@@ -98,7 +97,7 @@ def test_a_rows_own_labels_never_change_its_prediction(model, delay):
 @pytest.mark.parametrize("delay", ["0", "10s", "30s"])
 def test_predictions_do_not_depend_on_the_size_of_the_batches(model, delay, monkeypatch):
     whole = scores(random_rows(), model, feedback_delay=delay)
-    monkeypatch.setattr(module, "_BATCH_EVENTS", 23)
+    monkeypatch.setattr("freshrank.logs.batches.BATCH_EVENTS", 23)
     np.testing.assert_allclose(scores(random_rows(), model, feedback_delay=delay), whole, atol=1e-4)
 
 

@@ -1,5 +1,6 @@
 """The files that `replay` and `send` are given."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from freshrank.messages import Attributes
 
 class Files(NamedTuple):
     log: Log
-    items: dict[str, Attributes]
-    users: dict[str, Attributes]
+    items: Mapping[str, Attributes]
+    users: Mapping[str, Attributes]
 
 
 def read_files(

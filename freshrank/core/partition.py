@@ -9,7 +9,7 @@ from freshrank.columns import Array, Ragged, concat, order_by, take
 from freshrank.config import Settings
 from freshrank.events import BEGINNING, DISLIKE, IMPRESSION, NO_EVENTS, Events, keys_of
 from freshrank.examples import NO_VIEW, SERIAL_BITS, STEP, Examples, Step
-from freshrank.key_index import distinct
+from freshrank.key_index import numbered
 from freshrank.state import record, uniformity
 from freshrank.state.cache import RecordCache
 from freshrank.state.history import Present, filled_views, present
@@ -67,7 +67,7 @@ class Partition:
             return Examples.none(self._settings.history)
 
         touched = np.concatenate([cache.slots(events.rows["user"], events.user_names), due])
-        owners, firsts = distinct(touched)
+        owners, firsts = numbered(touched)
         slots = touched[firsts]
         places = cache.read(slots)
         progress.users += int(np.count_nonzero(places["size"] == 0))
@@ -154,7 +154,7 @@ class Partition:
             places["start"][joined.owners[: counts["views"]]],
         )
         progress.variances = histogram.tobytes()
-        named = distinct(events.rows["item"]).firsts
+        named = numbered(events.rows["item"]).firsts
         items, names = events.rows["item"][named].tolist(), events.item_names[named].tolist()
         return Examples(steps, views, dict(zip(items, names, strict=True)))
 
@@ -168,7 +168,7 @@ def _worth_previewing(events: Events, users: Array) -> tuple[Array, Events]:
 
     First comes the number of each one's user among `users`, who are distinct.
     """
-    owners = distinct(np.concatenate([users, events.rows["user"]])).numbers[len(users) :]
+    owners = numbered(np.concatenate([users, events.rows["user"]])).numbers[len(users) :]
     chosen = owners < len(users)
     if np.count_nonzero(chosen) > _PREVIEWED_ROWS:
         for owner in range(len(users)):

@@ -13,7 +13,7 @@ from freshrank.core.open_impressions import OpenImpressions, Shown
 from freshrank.core.outage import OutageGuard
 from freshrank.core.progress import Learned, Tally
 from freshrank.examples import Examples, Step
-from freshrank.key_index import distinct
+from freshrank.key_index import numbered
 from freshrank.models import tables
 from freshrank.models.base import CLICKS, HEADS, Action, Batch, Schedule, Scores, Views
 from freshrank.state.catalogue import Catalogue
@@ -60,7 +60,7 @@ class Trainer:
         fresh, row = np.flatnonzero(action != Action.LEARN), np.empty(len(steps), np.int64)
         row[fresh] = np.arange(len(fresh))
         new = row[shown]
-        matches = distinct(steps["serial"][np.append(shown, closed)]).numbers[len(shown) :]
+        matches = numbered(steps["serial"][np.append(shown, closed)]).numbers[len(shown) :]
         is_older = matches >= len(shown)
         closed_older, closed_new = closed.compress(is_older), closed.compress(~is_older)
         matches = matches.compress(~is_older)

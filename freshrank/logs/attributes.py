@@ -7,22 +7,22 @@ from typing import Literal
 
 import polars as pl
 
+from freshrank.attribute_columns import AttributeColumns
 from freshrank.config.logs import LogOptions
 from freshrank.errors import FreshrankError
-from freshrank.logs.fields import read_ids, refuse_totals
+from freshrank.logs.fields import read_compact_ids, refuse_totals
 from freshrank.logs.files import read_table
 from freshrank.logs.mapping import parents
 from freshrank.logs.publishers import PUBLISHERS, Attribute
 from freshrank.logs.table import Kind, Table, Wanted
-from freshrank.logs.values import read_values
-from freshrank.messages import Attributes
+from freshrank.logs.values import read_fields
 
 _log = logging.getLogger(__name__)
 
 
 def read_attributes(
     path: Path, key: Literal["item", "user"], options: LogOptions | None = None
-) -> dict[str, Attributes]:
+) -> AttributeColumns:
     """Each id's attributes, without its empty cells. The last row for an id wins."""
     options = options or LogOptions()
     publisher = PUBLISHERS[options.format]
@@ -34,7 +34,7 @@ def read_attributes(
     table = read_table(path, Wanted(frozenset(keys), nested=nested))
     id_column = next((name for name in keys if name in table.columns), keys[0])
     table.column(id_column, f"add it, or name one of these with --column {key}_key=NAME")
-    ids = read_ids(table, id_column).whole()
+    ids = read_compact_ids(table, id_column).whole()
     refuse_totals(table, id_column)
     if ids.is_empty():
         _log.warning("%s has no rows, so no %s has attributes.", path, key)
@@ -49,7 +49,8 @@ def read_attributes(
     else:
         names = _own(table, id_column)
     rows = ids.is_last_distinct().arg_true().cast(pl.Int64)
-    return dict(zip(ids.gather(rows).to_list(), read_values(table, names, rows), strict=True))
+    fields = read_fields(table, names, rows)
+    return AttributeColumns(ids.gather(rows).cast(pl.String).to_list(), fields)
 
 
 def _published(table: Table, attributes: Mapping[str, Attribute]) -> tuple[Table, dict[str, str]]:

@@ -1,7 +1,8 @@
 """CSV and its relatives.
 
-Polars reads a block that has one full row on each line. It pads short rows and names no line in
-its errors, so any other block goes to the slower `csv` module, which reads it or finds the fault.
+Most blocks are `plain`. Polars reads any other that has one full row on each line. It pads short
+rows and names no line in its errors, so the rest go to the slower `csv` module, which reads them
+or finds the fault.
 """
 
 import csv
@@ -13,8 +14,9 @@ from itertools import chain, islice
 import polars as pl
 
 from freshrank.errors import FreshrankError
+from freshrank.logs.plain import parse_plain
 from freshrank.logs.table import Piece, Table, TableBuilder, Wanted, quoted
-from freshrank.logs.text import Text
+from freshrank.logs.text import Text, lines_of
 
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 50
@@ -46,15 +48,10 @@ def read_delimited(text: Text, wanted: Wanted) -> Table:
     builder.add(((header, nothing) for header in headers), nothing.cells, where)
     unnamed = {header for header, name in zip(headers, names, strict=True) if not name}
     blank = unnamed.copy()
-    for first, lines in text.blocks():
-        if _is_regular(lines, separator, len(names)):
-            cells, places = _parse_regular(lines, separator, first)
-        else:
-            cells, places = _parse_irregular(text, lines, separator, first, names)
-        columns = [Piece.of(series).cells for series in cells]
-        keep = _holds_a_row(columns, names)
-        pieces = dict(zip(headers, (Piece(one.filter(keep)) for one in columns), strict=True))
-        builder.add(pieces.items(), places.filter(keep), where)
+    for first, block in text.blocks():
+        columns, places = _parse(text, block, separator, first, names)
+        pieces = dict(zip(headers, columns, strict=True))
+        builder.add(pieces.items(), places, where)
         blank = {header for header in blank if pieces[header].cells.is_null().all()}
 
     table = builder.build()
@@ -64,6 +61,23 @@ def read_delimited(text: Text, wanted: Wanted) -> Table:
         decimal_comma=separator == ";",
         unnamed=frozenset(unnamed - blank),
     )
+
+
+def _parse(
+    text: Text, block: str, separator: str, first: int, names: list[str]
+) -> tuple[list[Piece], pl.Series]:
+    """A block's columns, and the line that each row is on."""
+    # A line with a number on it is neither blank nor the header again, unless that has one too.
+    if not any(map(str.isdigit, names)) and (plain := parse_plain(block, separator, len(names))):
+        return plain, pl.int_range(first, first + len(plain[0].cells), eager=True)
+    lines = lines_of(block)
+    if _is_regular(lines, separator, len(names)):
+        cells, places = _parse_regular(lines, separator, first)
+    else:
+        cells, places = _parse_irregular(text, lines, separator, first, names)
+    columns = [Piece.of(series).cells for series in cells]
+    keep = _holds_a_row(columns, names)
+    return [Piece(one.filter(keep)) for one in columns], places.filter(keep)
 
 
 def _holds_a_row(columns: list[pl.Series], names: list[str]) -> pl.Series:

@@ -10,7 +10,7 @@ import polars as pl
 from freshrank.config.logs import EVENT_FIELDS, EventType
 from freshrank.errors import FreshrankError
 from freshrank.events import CLICK, DISLIKE, IMPRESSION
-from freshrank.logs.fields import constant, read_ids, read_positions
+from freshrank.logs.fields import constant, read_compact_ids, read_ids, read_positions
 from freshrank.logs.log import Counts, Log, kept, read_contexts, unused_columns
 from freshrank.logs.mapping import Mapping
 from freshrank.logs.spill import Cells
@@ -50,7 +50,7 @@ class EventLog(Log):
         """Feedback has its own time, and is numbered apart from the shown items."""
         shown = others = 0
         is_shown = pl.col("kind") == IMPRESSION
-        for chunk in self.chunks():
+        for chunk in self.compact_chunks():
             before = pl.int_range(pl.len()).over(is_shown)
             yield chunk.with_columns(row=before + pl.when(is_shown).then(shown).otherwise(others))
             count = int((chunk["kind"] == IMPRESSION).sum())
@@ -85,7 +85,7 @@ def read_events(table: Table, mapping: Mapping) -> EventLog:
 
     messages = {
         "kind": kinds,
-        "user": read_ids(table, fields["user"]),
+        "user": read_compact_ids(table, fields["user"]),
         "item": optional_ids("item"),
         "ts": read_times(table, fields["ts"]),
         "id": optional_ids("id"),

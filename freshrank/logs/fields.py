@@ -4,6 +4,7 @@ import re
 
 import polars as pl
 
+from freshrank.columns import Array
 from freshrank.logs.spill import Cells
 from freshrank.logs.table import SEVERAL, Kind, Table, quoted
 from freshrank.messages import MAX_ID_LENGTH, MAX_POSITION
@@ -25,6 +26,8 @@ _LABELS = {
 def read_ids(table: Table, name: str, *, optional: bool = False) -> Cells:
     column = table.column(name)
     ids = column.cells
+    if column.integers:
+        return ids
     if not optional:
         table.refuse(name, ids.empty(), "give every row an id, or remove the row")
     too_long = ids.map(lambda cells: cells.str.len_chars() > MAX_ID_LENGTH)
@@ -52,15 +55,25 @@ def read_ids(table: Table, name: str, *, optional: bool = False) -> Cells:
     return ids.map(_whole) if ids.matches(r"^(?:0|[1-9]\d{0,14})\.0$").all() else ids
 
 
+def read_compact_ids(table: Table, name: str) -> Cells:
+    """As Int64 if the digits say all that the text does."""
+    return table.column(name).integers or read_ids(table, name)
+
+
 def refuse_totals(table: Table, name: str) -> None:
     """A spreadsheet's sums would otherwise become an item or a user, or a puzzling error."""
     column, last = table.columns[name], table.height - 1
-    if last >= 0 and re.fullmatch(_TOTALS, cell := column.cells.gather(pl.Series([last]))[0] or ""):
+    if last < 0 or column.integers:
+        return
+    if re.fullmatch(_TOTALS, cell := column.cells.gather(pl.Series([last]))[0] or ""):
         table.fail(last, f"{column.header} is {quoted(cell)}; remove the row of totals")
 
 
 def read_labels(table: Table, name: str) -> Cells:
     """True or false, and null for an empty cell."""
+    if numbers := table.column(name).integers:
+        table.refuse(name, numbers.map(lambda own: own > 1), LABEL_FORMS)
+        return numbers.cast(pl.Boolean())
     cells = table.column(name).cells
     labels = cells.map(_labels).kept(table.spill)
     table.refuse(name, labels.map(_is_unread, cells), LABEL_FORMS)
@@ -79,7 +92,7 @@ def read_positions(table: Table, name: str | None) -> Cells:
     """Positions from 0, and -1 for an empty cell or where there is no such column."""
     if name is None:
         return constant(table, NO_POSITION, pl.Int32())
-    cells = table.column(name).cells
+    cells = table.column(name).compact
     positions = cells.map(_positions).kept(table.spill)
     table.refuse(
         name,
@@ -87,6 +100,11 @@ def read_positions(table: Table, name: str | None) -> Cells:
         f"write a whole number from 0 to {MAX_POSITION}, or leave the cell empty",
     )
     return positions.map(lambda numbers: numbers.fill_null(NO_POSITION))
+
+
+def keys_of_cells(cells: pl.Series) -> Array:
+    """A 64-bit number that tells each cell from the different ones, in this process alone."""
+    return cells.to_numpy() if cells.dtype == pl.Int64 else cells.hash().to_numpy().view("<i8")
 
 
 def constant(table: Table, value: int | None, dtype: pl.DataType) -> Cells:
@@ -104,8 +122,9 @@ def _labels(cells: pl.Series) -> pl.Series:
 
 
 def _positions(cells: pl.Series) -> pl.Series:
-    # Not `_whole`, which would read a grouped 1,000 as 1.
-    numbers = cells.str.replace(r"[.,]00?$", "").cast(pl.Int32, strict=False)
+    if cells.dtype == pl.String:  # not `_whole`, which would read a grouped 1,000 as 1
+        cells = cells.str.replace(r"[.,]00?$", "")
+    numbers = cells.cast(pl.Int32, strict=False)
     return numbers.set(~numbers.is_between(0, MAX_POSITION).fill_null(True), None)
 
 

@@ -11,7 +11,7 @@ from freshrank.events import CLICK, DISLIKE, IMPRESSION
 from freshrank.logs.fields import (
     LABEL_FORMS,
     constant,
-    read_ids,
+    read_compact_ids,
     read_labels,
     read_positions,
     read_ratings,
@@ -35,7 +35,7 @@ class FlatLog(Log):
     def events(self, feedback_delay_ms: int) -> Iterator[pl.DataFrame]:
         """Each row is an impression. Its click and its dislike follow, and have its number."""
         start, later = 0, pl.col("ts") + int(feedback_delay_ms)
-        for chunk in self.chunks():
+        for chunk in self.compact_chunks():
             rows = chunk.with_columns(row=pl.int_range(start, start + chunk.height))
             start += chunk.height
             kinds = {
@@ -63,8 +63,8 @@ def read_flat(table: Table, mapping: Mapping) -> FlatLog:
     clicks, dislikes = _rated(table, mapping.rating) if mapping.rating else _labelled(table, fields)
     positions = read_positions(table, fields.get("position"))
     columns = {  # in the order that the digest has them
-        "user": read_ids(table, fields["user"]),
-        "item": read_ids(table, fields["item"]),
+        "user": read_compact_ids(table, fields["user"]),
+        "item": read_compact_ids(table, fields["item"]),
         "ts": read_times(table, fields["ts"]),
         "click": clicks,
         "dislike": dislikes,

@@ -8,13 +8,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
+from freshrank.attribute_columns import as_dicts
 from freshrank.logs.fields import constant
 from freshrank.logs.spill import Cells, Spill
 from freshrank.logs.table import Table
-from freshrank.logs.values import read_values
+from freshrank.logs.values import read_fields
 from freshrank.messages import Attributes
+
+_IDS = ("user", "item")
 
 
 class Counts(NamedTuple):
@@ -30,6 +34,8 @@ class Log(ABC):
     Among `columns` are user and item (String), ts (Int64, epoch milliseconds), position (Int32,
     -1 where absent) and context (UInt32, an index into `contexts`). `contexts` are distinct; a log
     without any has the one empty context. `unused` lists the file's other columns.
+
+    Ids that are all whole numbers are Int64 in `columns` and `events`, and text everywhere else.
     """
 
     columns: dict[str, Cells]
@@ -55,6 +61,9 @@ class Log(ABC):
         return self.rows
 
     def chunks(self) -> Iterator[pl.DataFrame]:
+        return map(with_text_ids, self.compact_chunks())
+
+    def compact_chunks(self) -> Iterator[pl.DataFrame]:
         for chunk in zip(*self.columns.values(), strict=True):
             yield pl.DataFrame(dict(zip(self.columns, chunk, strict=True)))
 
@@ -73,7 +82,8 @@ class Log(ABC):
         """
         height = sum(map(len, self.columns["ts"]))
         digest = hashlib.sha256(json.dumps([height, self.contexts], sort_keys=True).encode())
-        for cells in self.columns.values():
+        for name, compact in self.columns.items():
+            cells = compact.cast(pl.String()) if name in _IDS else compact
             if next(iter(cells)).dtype != pl.String:
                 for chunk in cells:
                     digest.update(chunk.to_numpy().astype("<i8").tobytes())
@@ -83,6 +93,10 @@ class Log(ABC):
             for chunk in cells:
                 digest.update(chunk.str.join("").item().encode())
         return digest.hexdigest()[:16]
+
+
+def with_text_ids(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.with_columns(pl.col(_IDS).cast(pl.String))
 
 
 def kept(columns: dict[str, Cells]) -> dict[str, Cells]:
@@ -100,7 +114,7 @@ def read_contexts(table: Table, names: dict[str, str]) -> tuple[list[Attributes]
     """The distinct contexts in order of first use, and each row's index into them."""
     if not names:
         return [{}], constant(table, 0, pl.UInt32())
-    first, *others = (table.column(name).cells for name in names.values())
+    first, *others = (table.column(name).compact for name in names.values())
     keys = list(map(str, range(len(names))))
 
     def frame(*chunk: pl.Series) -> pl.DataFrame:
@@ -119,7 +133,7 @@ def read_contexts(table: Table, names: dict[str, str]) -> tuple[list[Attributes]
     seen: dict[str, tuple[int, Attributes]] = {}
     indices = [
         seen.setdefault(repr(values), (len(seen), values))[0]
-        for values in read_values(table, names, distinct["row"])
+        for values in as_dicts(read_fields(table, names, distinct["row"]), np.arange(len(distinct)))
     ]
     distinct = distinct.with_columns(row=pl.Series(indices, dtype=pl.UInt32))
 

@@ -17,7 +17,7 @@ from freshrank.columns import Array
 from freshrank.errors import FreshrankError
 
 MEMORY_BYTES = 48 << 20  # that one spill or one array may take before it goes to disk
-_BYTES_PER_CELL = 16  # polars' own estimate leaves out a string's header
+_STRING_HEADER_BYTES = 16  # which polars' own estimate leaves out
 
 
 @contextmanager
@@ -40,7 +40,8 @@ class Spill:
 
     def put(self, frame: pl.DataFrame) -> Callable[[], pl.DataFrame]:
         """Return what gets the frame back."""
-        self._room -= int(frame.estimated_size()) + _BYTES_PER_CELL * frame.height * frame.width
+        texts = sum(not (dtype.is_numeric() or dtype == pl.Boolean) for dtype in frame.dtypes)
+        self._room -= int(frame.estimated_size()) + _STRING_HEADER_BYTES * texts * frame.height
         if self._room >= 0:
             return lambda: frame
         buffer = io.BytesIO()
@@ -86,6 +87,9 @@ class Cells:
     @staticmethod
     def of(chunks: Iterable[pl.Series], spill: Spill) -> "Cells":
         return Cells([spill.put_series(chunk) for chunk in chunks])
+
+    def cast(self, dtype: pl.DataType) -> "Cells":
+        return self.map(lambda cells: cells.cast(dtype))
 
     def matches(self, pattern: str) -> "Cells":
         return self.map(lambda cells: cells.str.contains(pattern))

@@ -14,6 +14,7 @@ from freshrank.logs.spill import Cells, Spill
 
 SEVERAL = "|"  # separates the values in one cell
 OWN_BAR = "\0"  # stands for a `|` that is part of an id in a list
+MAX_DIGITS = 18  # of a whole number that is kept as one
 _log = logging.getLogger(__name__)
 
 
@@ -37,7 +38,10 @@ class Wanted(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """One chunk of one column: trimmed text, null where empty."""
+    """One chunk of one column: trimmed text, null where empty.
+
+    If every cell is digits alone, with no leading zero, they may be integers instead.
+    """
 
     cells: pl.Series
     kinds: frozenset[Kind] = frozenset()
@@ -57,6 +61,12 @@ class Column:
     cells: Cells
     kind: Kind
     lists: bool = False  # whether the file has lists here, and not only text with `|` in it
+    integers: Cells | None = None  # the same cells as Int64, if every piece had them so
+
+    @property
+    def compact(self) -> Cells:
+        """Cells that are equal where the text is, and faster to work on if that can be."""
+        return self.integers or self.cells
 
 
 @dataclass(frozen=True)
@@ -85,14 +95,17 @@ class Table:
         return column
 
     def with_cells(self, name: str, cells: Cells, kind: Kind | None = None) -> "Table":
-        column = replace(self.columns[name], cells=cells, kind=kind or self.columns[name].kind)
+        column = self.columns[name]
+        column = replace(column, cells=cells, kind=kind or column.kind, integers=None)
         return replace(self, columns=self.columns | {name: column})
 
     def filter(self, keep: Cells) -> "Table":
-        columns = {
-            name: replace(column, cells=column.cells.map(pl.Series.filter, keep))
-            for name, column in self.columns.items()
-        }
+        def kept(column: Column) -> Column:
+            integers = column.integers and column.integers.map(pl.Series.filter, keep)
+            cells = column.cells.map(pl.Series.filter, keep)
+            return replace(column, cells=cells, integers=integers)
+
+        columns = {name: kept(column) for name, column in self.columns.items()}
         return replace(self, columns=columns, places=self.places.map(pl.Series.filter, keep))
 
     def refuse(self, name: str, bad: Cells, fix: str) -> None:
@@ -131,6 +144,7 @@ class _Stored(NamedTuple):
     cells: Callable[[], pl.Series]
     kinds: frozenset[Kind]
     lists: bool
+    integers: bool
 
 
 class TableBuilder:
@@ -150,7 +164,8 @@ class TableBuilder:
             stored = self._stored.setdefault(header, {})
             if self._wanted.needs(header.lower()):
                 cells = self._spill.put_series(piece.cells)
-                stored[len(self._places)] = _Stored(cells, piece.kinds, piece.lists)
+                integers = piece.cells.dtype.is_integer()
+                stored[len(self._places)] = _Stored(cells, piece.kinds, piece.lists, integers)
         self._places.append(self._spill.put_series(places.cast(pl.Int64)))
         self._heights.append(len(places))
 
@@ -174,7 +189,10 @@ class TableBuilder:
             for index, height in enumerate(self._heights)
         ]
         kind = kinds.pop() if len(kinds) == 1 else Kind.UNDECLARED
-        return Column(header, Cells(chunks), kind, any(one.lists for one in stored.values()))
+        lists, cells = any(one.lists for one in stored.values()), Cells(chunks)
+        filled = [stored.get(index) for index, height in enumerate(self._heights) if height]
+        integers = cells.cast(pl.Int64()) if all(one and one.integers for one in filled) else None
+        return Column(header, cells.cast(pl.String()), kind, lists, integers)
 
 
 def _nulls(height: int) -> Callable[[], pl.Series]:

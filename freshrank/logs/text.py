@@ -14,6 +14,11 @@ BLOCK_CHARACTERS = 4 << 20
 _LONGEST_LINE = 16 << 20
 
 
+def lines_of(block: str) -> pl.Series:
+    """Without their ends."""
+    return pl.Series([block.removesuffix("\n")]).str.split("\n").explode()
+
+
 class Text:
     def __init__(self, path: Path, stream: IO[bytes]) -> None:
         self.path = path
@@ -28,13 +33,13 @@ class Text:
             self._ahead = self._checked(self._ahead + self._stream.read(size))
         return self._ahead
 
-    def blocks(self) -> Iterator[tuple[int, pl.Series]]:
-        """The number of each block's first line, and its lines without their ends."""
+    def blocks(self) -> Iterator[tuple[int, str]]:
+        """The number of each block's first line, and its text."""
         while True:
             first, block = self.line, self._take(BLOCK_CHARACTERS)
             if not block:
                 return
-            yield first, pl.Series([block.removesuffix("\n")]).str.split("\n").explode()
+            yield first, block
 
     def lines(self) -> Iterator[str]:
         return iter(lambda: self._take(1), "")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import polars as pl
 
-from freshrank.columns import Array
+from freshrank.columns import Array, order_by
 from freshrank.logs.log import Log
 from freshrank.logs.spill import Spill
 
@@ -30,7 +30,7 @@ def timeline(log: Log, feedback_delay_ms: int) -> Iterator[pl.DataFrame]:
     for number in sorted(stretches):
         events = pl.concat([part() for part in stretches.pop(number)], rechunk=True)
         # At equal times feedback comes first; the rest keep the input's order, and slates whole.
-        yield events[np.lexsort((events["kind"].to_numpy(), events["ts"].to_numpy()))]
+        yield events[order_by(events["ts"].to_numpy(), events["kind"].to_numpy())]
 
 
 def _gathered(chunks: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from functools import partial
 
 import polars as pl
 
@@ -24,6 +25,21 @@ _DATE_AS_DIGITS = r"^(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d(?:[0-2]\d[0-5]\d(?:[0
 
 
 def read_times(table: Table, name: str) -> Cells:
+    column = table.column(name)
+    numbers = column.integers or _read_numbers(table, name)
+    if column.cells.matches(_DATE_AS_DIGITS).all():
+        table.refuse(name, column.cells.filled(), f"that looks like a date in digits; {_FORMS}")
+    per_second = _units_per_second(table, name, numbers.cast(pl.Float64()))
+    times = column.compact.map(partial(_times, per_second=per_second), numbers).kept(table.spill)
+    table.refuse(name, times.empty(), _FORMS)
+    table.refuse(name, times.map(lambda ms: ms < 0), f"that is before 1970; {_FORMS}")
+    tomorrow = time.time_ns() // 10**6 + _DAY_MS
+    ahead = times.map(lambda ms: ms >= tomorrow)
+    table.refuse(name, ahead, f"that is a day or more in the future; {_FORMS}")
+    return times
+
+
+def _read_numbers(table: Table, name: str) -> Cells:
     cells = table.column(name).cells
     table.refuse(name, cells.empty(), "give every row a time, or remove the row")
     table.refuse(
@@ -32,17 +48,7 @@ def read_times(table: Table, name: str) -> Cells:
         cells.map(lambda c: c.str.contains(ROUNDED_BY_SPREADSHEET) & (c.str.len_bytes() < 15)),
         "a spreadsheet has rounded this time; export the column again with all its digits",
     )
-    if cells.matches(_DATE_AS_DIGITS).all():
-        table.refuse(name, cells.filled(), f"that looks like a date in digits; {_FORMS}")
-    numbers = cells.map(lambda text: _numbers(text, table.decimal_comma)).kept(table.spill)
-    per_second = _units_per_second(table, name, numbers)
-    times = cells.map(lambda text, own: _times(text, own, per_second), numbers).kept(table.spill)
-    table.refuse(name, times.empty(), _FORMS)
-    table.refuse(name, times.map(lambda ms: ms < 0), f"that is before 1970; {_FORMS}")
-    tomorrow = time.time_ns() // 10**6 + _DAY_MS
-    ahead = times.map(lambda ms: ms >= tomorrow)
-    table.refuse(name, ahead, f"that is a day or more in the future; {_FORMS}")
-    return times
+    return cells.map(lambda text: _numbers(text, table.decimal_comma)).kept(table.spill)
 
 
 def _numbers(cells: pl.Series, decimal_comma: bool) -> pl.Series:

@@ -15,8 +15,18 @@ import msgspec
 import polars as pl
 
 from freshrank.errors import FreshrankError
-from freshrank.logs.table import OWN_BAR, SEVERAL, Kind, Piece, Table, TableBuilder, Wanted, quoted
-from freshrank.logs.text import Text
+from freshrank.logs.table import (
+    MAX_DIGITS,
+    OWN_BAR,
+    SEVERAL,
+    Kind,
+    Piece,
+    Table,
+    TableBuilder,
+    Wanted,
+    quoted,
+)
+from freshrank.logs.text import Text, lines_of
 
 PARQUET_ROWS = 1 << 17  # in a chunk
 
@@ -42,7 +52,8 @@ def read_parquet(path: Path, source: Path, wanted: Wanted) -> Table:
 def read_json_lines(text: Text, wanted: Wanted) -> Table:
     # Polars' own reader would coerce or refuse a column whose values differ in type.
     builder, decoder = TableBuilder(text.path, wanted), msgspec.json.Decoder(dict[str, Any])
-    for first, lines in text.blocks():
+    for first, block in text.blocks():
+        lines = lines_of(block)
         lines = lines.str.strip_chars().str.strip_prefix("\ufeff")  # as in files that were joined
         filled = lines != ""
         lines, places = lines.filter(filled), filled.arg_true().cast(pl.Int64) + first
@@ -122,6 +133,8 @@ def _text(value: str | bool | int | float) -> str:
 
 
 def _from_series(series: pl.Series, is_slate: bool) -> Piece:
+    if series.dtype.is_integer() and _are_plain(series):
+        return Piece(series, frozenset([Kind.NUMBER]))
     if isinstance(series.dtype, pl.Array):
         series = series.arr.to_list()
     dtype = series.dtype.inner if isinstance(series.dtype, pl.List) else series.dtype
@@ -142,3 +155,8 @@ def _from_series(series: pl.Series, is_slate: bool) -> Piece:
         cells = pl.select(as_text(pl.lit(series))).to_series()
     kind = Kind.NUMBER if dtype.is_numeric() else Kind.BOOLEAN if dtype == pl.Boolean else Kind.TEXT
     return Piece.of(cells, [kind], series.dtype == pl.List)
+
+
+def _are_plain(numbers: pl.Series) -> bool:
+    within = numbers.cast(pl.Int64, strict=False).is_between(0, 10**MAX_DIGITS, closed="left")
+    return bool(within.fill_null(False).all())

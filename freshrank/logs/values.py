@@ -3,8 +3,12 @@
 from collections.abc import Callable, Mapping
 
 import msgspec
+import numpy as np
 import polars as pl
 
+from freshrank.attribute_columns import Field, as_dicts
+from freshrank.key_index import numbered
+from freshrank.logs.fields import keys_of_cells
 from freshrank.logs.spill import Cells
 from freshrank.logs.table import SEVERAL, Kind, Table
 from freshrank.messages import MAX_MESSAGE_BYTES, MAX_VALUES, Attributes, Value
@@ -21,22 +25,26 @@ _ACCOUNTING = r"^(?:\([0-9][0-9.,]*\)|[0-9][0-9.,]*-)$"  # negative, as (3.5) or
 _WITH_UNIT = r"^\p{Sc} ?-?[0-9][0-9.,]*$|^-?[0-9][0-9.,]*(?:\s\p{L}{1,4}|\s?[%\p{Sc}])$"
 
 
-def read_values(table: Table, names: Mapping[str, str], rows: pl.Series) -> list[Attributes]:
+def read_fields(table: Table, names: Mapping[str, str], rows: pl.Series) -> dict[str, Field]:
     """The attributes in each of `rows`; `names` gives the column that holds each attribute."""
-    records: list[Attributes] = [{} for _ in range(len(rows))]
-    size = pl.zeros(len(rows), pl.Int64, eager=True)
+    fields, size = {}, np.zeros(len(rows), np.int64)
     for attribute, name in names.items():
-        column, convert = _interpret(table, name)
+        integers = table.column(name).integers
+        column, convert = (integers, None) if integers else _interpret(table, name)
         cells = column.gather(rows)
-        size += cells.str.len_bytes().fill_null(0) + len(attribute) + 1
-        parsed = {cell: _parse(cell, convert) for cell in cells.drop_nulls().unique()}
-        for record, value in zip(records, map(parsed.get, cells.to_list()), strict=True):
-            if value is not None:
-                record[attribute] = value.copy() if isinstance(value, list) else value
+        codes, firsts = numbered(keys_of_cells(cells))
+        cells = cells.gather(firsts)
+        values = cells.to_list()
+        if convert:
+            values = [cell and _parse(cell, convert) for cell in values]
+        fields[attribute] = Field(values, codes)
+        size += cells.cast(pl.String).str.len_bytes().fill_null(0).to_numpy()[codes]
+        size += len(attribute) + 1
     # Each value takes two bytes or more, so short rows are within both limits.
-    for index in (size > MAX_VALUES).arg_true():
-        _check_limits(table, rows[index], records[index])
-    return records
+    long = np.flatnonzero(size > MAX_VALUES)
+    for row, record in zip(rows.gather(long), as_dicts(fields, long), strict=True):
+        _check_limits(table, row, record)
+    return fields
 
 
 def _interpret(table: Table, name: str) -> tuple[Cells, Callable[[str], Value]]:

@@ -34,7 +34,7 @@ TS, CLICK = LOG["ts"].to_numpy(), LOG["click"].to_numpy()
 @pytest.fixture(autouse=True)
 def _few_dislikes_suffice_and_batches_are_small(monkeypatch):
     monkeypatch.setattr(contest, "MIN_DISLIKES", 1)
-    monkeypatch.setattr(replay_module, "_BATCH_EVENTS", 150)
+    monkeypatch.setattr("freshrank.logs.batches.BATCH_EVENTS", 150)
 
 
 def arguments(rows, **flags):

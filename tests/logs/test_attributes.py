@@ -70,8 +70,8 @@ def test_parquet_and_json_keep_their_types(save, any_size, tmp_path):
         "1": {"code": "10", "ms": 8700, "ad": True, "tags": ["x", "y"], "sizes": [1.5, 2]},
         "2": {"code": ["a", "b"], "ad": False, "sizes": 3},
     }
-    assert repr(read_attributes(tmp_path / "items", "item")) == repr(expected)
-    assert repr(read_attributes(save(frame.write_ndjson()), "item")) == repr(expected)
+    assert repr(dict(read_attributes(tmp_path / "items", "item"))) == repr(expected)
+    assert repr(dict(read_attributes(save(frame.write_ndjson()), "item"))) == repr(expected)
 
 
 def test_json_may_nest_its_attributes_as_the_items_topic_does(save):

@@ -21,7 +21,7 @@ HEADER = "user,item,ts,click\n"
 @pytest.mark.parametrize("rows", [FLAT, as_event_log(FLAT)], ids=["flat", "events"])
 def test_a_shuffled_log_replays_the_same_from_disk(save, shrink, monkeypatch, rows):
     path = save(rows.sample(fraction=1, shuffle=True, seed=0).write_csv())
-    monkeypatch.setattr(replay_module, "_BATCH_EVENTS", 100)
+    monkeypatch.setattr("freshrank.logs.batches.BATCH_EVENTS", 100)
 
     def run():
         log = read_log(path)
