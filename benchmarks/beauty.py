@@ -113,10 +113,10 @@ def ranks(model: UniRec, items: Items, held_out: HeldOut) -> Array:
     found = []
     for rows in np.array_split(np.arange(length(held_out)), length(held_out) // 512 + 1):
         part = take(held_out, rows)
-        scores = (model.vectors[part.slots] @ model.queries(part.before)[:, :, None])[:, :, 0]
-        totals = scores.cpu().numpy() + np.log(
-            model.prior().chances(items.trend_levels(part.slots))
-        )
+        scores = (model.vectors.on_host()[part.slots] @ model.queries(part.before)[:, :, None])[
+            :, :, 0
+        ]
+        totals = scores + np.log(model.prior().chances(items.trend_levels(part.slots)))
         found.append((~(totals < totals[:, :1])).sum(1))
     return concat(found)
 

@@ -139,6 +139,12 @@ def order_by(*columns: Array) -> Array:
     return packed
 
 
+def numbered(values: Array) -> tuple[Array, Array]:
+    """The distinct values, and where among them each value is."""
+    each = distinct(values)
+    return each, each.searchsorted(values)
+
+
 def as_bytes(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 

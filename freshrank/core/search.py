@@ -13,7 +13,8 @@ import numpy as np
 
 from freshrank.columns import Array, Ragged
 from freshrank.core.offer import Offer
-from freshrank.jit import kernel, prefetch, routine, summing_routine
+from freshrank.jit import kernel, prefetch, routine
+from freshrank.models.unirec.arithmetic import dot
 from freshrank.models.unirec.inputs import Histories, Prior
 from freshrank.state import buckets, heaps
 from freshrank.state.coclicks import NEIGHBOURS, prefetch_list
@@ -28,7 +29,7 @@ _PER_CACHE_LINE = 16  # of a vector's elements
 
 
 class Effort(NamedTuple):
-    exact_up_to: int = 32_768  # live items
+    exact_up_to: int = 16_384  # live items
     trending: int = 4096  # items that are all scored
     steps: int = 128  # co-click lists that the walk reads
 
@@ -65,11 +66,13 @@ class Search:
             self._head, self._revision = self._choose_head(), self._offer.revision
         if not len(histories.keys):
             return np.zeros((0, count), np.int64)
-        queries = model.queries(histories).cpu().numpy()
+        queries = model.queries(histories)
         vectors, trend_levels = model.vectors.on_host(), self._offer.trends.leaves
         tables = _Tables(items.table.keys, vectors, trend_levels, items.neighbours.values)
         clicked = items.slots(histories.keys)
-        return _search(tables, self._head, model.prior(), queries, clicked, excluded, count)
+        barred = Ragged(excluded.starts, items.slots(excluded.values))
+        found = _search(tables, self._head, model.prior(), queries, clicked, barred, count)
+        return items.keys(found)
 
     def _choose_head(self) -> _Head:
         offer, effort = self._offer, self._effort
@@ -80,12 +83,16 @@ class Search:
         return _Head(slots, log_priors, levels.min(initial=np.inf), 0 if exact else effort.steps)
 
 
-class _Best(NamedTuple):
-    """A heap of the best so far with their scores negated, so that the worst of them leads."""
+class _Scratch(NamedTuple):
+    """One user's search."""
 
-    scores: Array
-    keys: Array
-    barred: Array  # a set
+    worst: Array  # with `best`, a heap of negated scores, so that the first to go leads
+    best: Array  # slots
+    tastes: Array  # with `frontier`, a heap of query·vector
+    frontier: Array  # slots that the walk may step to
+    barred: Array  # a set of slots, each plus 1
+    seen: Array  # a set of keys
+    reached: Array  # the slots that one step finds
 
 
 @kernel
@@ -98,51 +105,63 @@ def _search(
     excluded: Ragged,
     count: int,
 ) -> Array:
-    found = np.zeros((len(queries), count), np.int64)
-    reached = np.empty(NEIGHBOURS, np.int64)
+    """`clicked` and `excluded` hold slots, as does the result, which is padded with -1."""
+    found = np.empty((len(queries), count), np.int64)
     room = len(head.slots) + clicked.shape[1] + head.steps * NEIGHBOURS
-    tastes, frontier = np.empty(room), np.empty(room, np.int64)
     for user in range(len(queries)):
-        query, own = (
-            queries[user],
-            excluded.values[excluded.starts[user] : excluded.starts[user + 1]],
+        barred = excluded.values[excluded.starts[user] : excluded.starts[user + 1]]
+        scratch = _Scratch(
+            np.full(count, np.inf),
+            np.full(count, -1),
+            np.empty(room),
+            np.empty(room, np.int64),
+            np.zeros(places_for(len(barred)), np.int64),
+            np.zeros(places_for(head.steps * NEIGHBOURS), np.int64),
+            np.empty(NEIGHBOURS, np.int64),
         )
-        barred = np.zeros(places_for(len(own)), np.int64)
-        for key in own:
-            barred[place_of(barred, key)] = key
-        best = _Best(np.full(count, np.inf), np.zeros(count, np.int64), barred)
-
-        waiting = 0
-        for i, slot in enumerate(head.slots):
-            if i + _AHEAD < len(head.slots):
-                _prefetch_vector(tables.vectors, head.slots[i + _AHEAD])
-            taste = _dot(query, tables.vectors, slot)
-            if taste + head.log_priors[i] > -best.scores[0]:
-                _admit(best, tables.keys[slot], taste + head.log_priors[i])
-            if head.steps:
-                waiting = heaps.push(tastes, frontier, waiting, taste, slot)
+        for slot in barred:
+            scratch.barred[place_of(scratch.barred, slot + 1)] = slot + 1
+        waiting = _scan(tables.vectors, head, queries[user], scratch)
         for slot in clicked[user]:
             if slot >= 0:
-                waiting = heaps.push(tastes, frontier, waiting, np.inf, slot)
-
-        seen = np.zeros(places_for(head.steps * NEIGHBOURS), np.int64)
-        for _ in range(head.steps):
-            if not waiting:
-                break
-            start = heaps.pop(tastes, frontier, waiting)
-            waiting -= 1
-            prefetch_list(tables.neighbours, frontier[0])
-            for slot in reached[: _step(tables, start, head.below_level, seen, reached)]:
-                taste = _dot(query, tables.vectors, slot)
-                share = 2.0 ** (tables.trend_levels[slot] - prior.total_level)
-                score = taste + math.log(prior.by_trend * share + prior.floor)
-                if score > -best.scores[0]:
-                    _admit(best, tables.keys[slot], score)
-                waiting = heaps.push(tastes, frontier, waiting, taste, slot)
-
+                waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, np.inf, slot)
+        _walk(tables, head, prior, queries[user], scratch, waiting)
         for size in range(count, 0, -1):
-            found[user, size - 1] = heaps.pop(best.scores, best.keys, size)
+            found[user, size - 1] = heaps.pop(scratch.worst, scratch.best, size)
     return found
+
+
+@routine
+def _scan(vectors: Array, head: _Head, query: Array, scratch: _Scratch) -> int:
+    """Return the size of the frontier, which gains whatever was for a time among the best."""
+    slots, waiting = head.slots, 0
+    for i in range(len(slots)):
+        _prefetch_vector(vectors, slots[min(i + _AHEAD, len(slots) - 1)])
+        taste = np.float64(dot(query, vectors[slots[i]]))
+        if taste + head.log_priors[i] > -scratch.worst[0]:
+            _admit(scratch, slots[i], taste + head.log_priors[i])
+            waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, taste, slots[i])
+    return waiting
+
+
+@routine
+def _walk(
+    tables: _Tables, head: _Head, prior: Prior, query: Array, scratch: _Scratch, waiting: int
+) -> None:
+    for _ in range(head.steps):
+        if not waiting:
+            return
+        start = heaps.pop(scratch.tastes, scratch.frontier, waiting)
+        waiting -= 1
+        prefetch_list(tables.neighbours, scratch.frontier[0])
+        for i in range(_step(tables, start, head.below_level, scratch.seen, scratch.reached)):
+            slot = scratch.reached[i]
+            taste = np.float64(dot(query, tables.vectors[slot]))
+            share = 2.0 ** (tables.trend_levels[slot] - prior.total_level)
+            score = taste + math.log(prior.by_trend * share + prior.floor)
+            if score > -scratch.worst[0]:
+                _admit(scratch, slot, score)
+            waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, taste, slot)
 
 
 @routine
@@ -171,21 +190,13 @@ def _step(tables: _Tables, start: int, below_level: float, seen: Array, reached:
 
 
 @routine
-def _admit(best: _Best, key: int, score: float) -> None:
-    if not best.barred[place_of(best.barred, key)]:
-        heaps.pop(best.scores, best.keys, len(best.keys))
-        heaps.push(best.scores, best.keys, len(best.keys) - 1, -score, key)
+def _admit(scratch: _Scratch, slot: int, score: float) -> None:
+    if not scratch.barred[place_of(scratch.barred, slot + 1)]:
+        heaps.pop(scratch.worst, scratch.best, len(scratch.best))
+        heaps.push(scratch.worst, scratch.best, len(scratch.best) - 1, -score, slot)
 
 
 @routine
 def _prefetch_vector(vectors: Array, slot: int) -> None:
     for element in range(0, vectors.shape[1], _PER_CACHE_LINE):
         prefetch(vectors[slot], element)
-
-
-@summing_routine
-def _dot(query: Array, vectors: Array, slot: int) -> float:
-    total = np.float32(0)
-    for element in range(len(query)):
-        total += query[element] * vectors[slot, element]
-    return np.float64(total)

@@ -23,6 +23,7 @@ class Catalogue:
         self._cap = cap
         self.removed = KeyQueue(_NO_KEYS)
         self.changes = Changes(cap // 4 + 1)  # the keys that came or went, listed or removed
+        self._used = 0  # tokens
         self._store(_NO_KEYS, np.zeros(0, object), Ragged.blank(0))
 
     def update(self, update: ItemUpdate) -> None:
@@ -83,7 +84,7 @@ class Catalogue:
         self._names[: len(keys)] = names
         self._spans: Array = np.zeros((len(self.listed.keys) + 1, 2), np.int64)  # row -1 is empty
         self._spans[: len(keys)] = np.column_stack([tokens.starts[:-1], tokens.starts[1:]])
-        self._used: int = len(tokens.values)
+        self._used = len(tokens.values)
         self._tokens: Array = np.empty(2 * (self._used + len(keys) + MAX_TOKENS), np.int64)
         self._tokens[: self._used] = tokens.values
 

@@ -62,11 +62,15 @@ class MaxTree(_Tree):
         self._top_is_good_for = 0
 
     def set(self, slots: Array, values: Array) -> None:
+        before = self.leaves[slots]
+        is_full = 0 < len(self._top) == self._top_is_good_for
+        cut = self.leaves[self._top[-1]] if is_full else 0
+        if (np.maximum(before, values)[before != values] >= cut).any():
+            self._top_is_good_for = 0
         super().set(slots, values)
-        self._top_is_good_for = 0
 
     def top(self, count: int) -> Array:
-        """The slots of the greatest leaves, the greatest first."""
+        """The slots of the greatest leaves, the greatest first. They are kept while they hold."""
         if count > self._top_is_good_for:
             self._top_is_good_for = count + count // 4  # the next caller may want a few more
             self._top = _top(self._nodes, self._first_leaf, self._top_is_good_for)

@@ -157,7 +157,7 @@ def test_a_scan_and_a_walk_that_reaches_every_item_are_exact(walks, effort):
     model, keys = knowledge.unirec, keys_of(map(str, range(RING)))
     slots, queries = knowledge.items.slots(keys), model.queries(Histories.of(present.views))
     chances = model.prior().chances(knowledge.items.trend_levels(slots))
-    scores = (queries @ model.vectors[slots].T).numpy() + np.log(chances)
+    scores = queries @ model.vectors.on_host()[slots].T + np.log(chances)
     for row in range(0, USERS, 7):
         naive = dict(zip(keys, scores[row], strict=True))
         for key in (key_of("3"), *present.excluded.row(row)):
@@ -201,7 +201,7 @@ def test_a_link_keeps_the_weighted_mean_of_its_gaps():
 def test_the_class_chooses_the_view(walks):
     model, users = trained(walks[0].between(0, 640)).knowledge.unirec, Histories.of(walks[1].views)
     later = users._replace(times_s=users.times_s + 40 * 86_400)  # the same gaps on other dates
-    unmoved = torch.isclose(model.queries(users), model.queries(later), atol=1e-6).all(1)
+    unmoved = np.isclose(model.queries(users), model.queries(later), atol=1e-6).all(1)
     assert 0 < users.uniform.mean() < 1
     assert unmoved.tolist() == users.uniform.tolist()
 

@@ -43,3 +43,11 @@ def test_a_reader_gets_each_change_once_or_learns_that_it_missed_some():
     changes.append(1)
     changes.extend(np.array([2, 3]))
     assert (prompt.pop().tolist(), late.pop(), late.pop().tolist()) == ([1, 2, 3], None, [])
+
+
+def test_the_kept_top_notices_any_one_leaf_that_enters_or_leaves_it():
+    random, tree = np.random.default_rng(0), MaxTree(40)
+    for slot in random.integers(40, size=(300, 1)):
+        tree.set(slot, random.random(1))
+        best = np.argsort(-tree.leaves)[: min(3, np.count_nonzero(tree.leaves))]
+        assert tree.top(3).tolist() == best.tolist()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from freshrank.models.unirec.inputs import Sequences
 from freshrank.models.unirec.options import UniRecOptions
+from freshrank.models.unirec.pooling import DenseHistory, FusedHistory, History, Lookup
 from freshrank.models.unirec.times import TimeViews
 
 # Training passes a generator for its noise and dropout; torch's global one is never touched.
@@ -42,23 +43,21 @@ class MixtureAttention(nn.Module):
         is_item = (torch.arange(width) < options.size).float()
         self.register_buffer("halves", torch.stack([h.outer(h) for h in (is_item, 1 - is_item)]))
 
-    def forward(self, x: Tensor, queries: int, hidden: Tensor, noise: Noise) -> Tensor:
-        """Attend from the first `queries` places. `hidden` is [rows, queries, length]."""
-        rows, length, width = x.shape
+    def forward(self, asking: Tensor, history: History, noise: Noise) -> Tensor:
+        """`asking` holds the history's first places."""
+        rows, queries, width = asking.shape
         heads, _, head_width = self.query.shape
         form, shares = self.query @ self.key.mT, self.mixture.softmax(1)
         if self._mixes:
             form = form * (shares @ self.halves.flatten(1)).view_as(form)
-        probes = x[:, :queries] @ form.transpose(0, 1).flatten(1)
-        scores = (probes.view(rows, -1, width) @ x.mT).view(rows, queries, heads, length)
+        probes = asking @ form.transpose(0, 1).flatten(1) * head_width**-0.5
+        places = np.arange(history.length)
+        biases = self.recency[:, (places - places[:queries, None]).clip(min=0)].transpose(0, 1)
         if self._mixes and noise:  # a mixture of two Gaussians' draws is one Gaussian's
-            draws = torch.from_numpy(noise.standard_normal(scores.shape, np.float32)).to(x)
-            scores = scores + draws * (shares * self.noise).norm(dim=1, keepdim=True)
-        places = torch.arange(length, device=x.device)
-        recency = self.recency[:, (places - places[:queries, None]).clamp(min=0)].transpose(0, 1)
-        scores = torch.add(recency, scores, alpha=head_width**-0.5)
-        weights = scores.masked_fill(hidden[:, :, None], -torch.inf).softmax(3)
-        pooled = (weights.view(rows, -1, length) @ x).view(-1, heads, width)
+            draws = torch.from_numpy(noise.standard_normal((rows, *biases.shape), np.float32))
+            spreads = (shares * self.noise).norm(dim=1, keepdim=True)
+            biases = biases.addcmul(draws.to(asking), spreads, value=head_width**-0.5)
+        pooled = history.pool(probes.view(rows, queries, heads, width), biases).flatten(0, 1)
         return (pooled.transpose(0, 1) @ self.value).transpose(0, 1).reshape(rows, queries, width)
 
 
@@ -74,9 +73,10 @@ class Block(nn.Module):
         nn.init.zeros_(self.contract.weight)
         nn.init.zeros_(self.contract.bias)
 
-    def forward(self, x: Tensor, queries: int, hidden: Tensor, noise: Noise) -> Tensor:
-        attended = self.attention(x, queries, hidden[:, :queries], noise)
-        normed: Tensor = self.norm(attended + self.residual * x[:, :queries])
+    def forward(self, history: History, queries: int, noise: Noise) -> Tensor:
+        asking = history.first(queries)
+        attended = self.attention(asking, history, noise)
+        normed: Tensor = self.norm(attended.addcmul(self.residual, asking))
         change: Tensor = self.contract(drop(self.expand(normed).relu(), self._dropout, noise))
         return normed + change
 
@@ -91,23 +91,25 @@ class Encoder(nn.Module):
         self.blocks = nn.ModuleList(Block(options, history) for _ in range(options.blocks))
         self.output = nn.Parameter(torch.eye(width, options.size))
 
-    def forward(self, items: Tensor, sequences: Sequences, noise: Noise = None) -> Tensor:
-        """`items` holds each click's vector, and zeros on padding."""
-        options, (rows, length, _) = self._options, items.shape
+    def forward(self, items: Lookup, sequences: Sequences, noise: Noise = None) -> Tensor:
+        """`items` gives each click's vector, and zeros on padding."""
+        *earlier, last = self.blocks
+        history = self._history(items, sequences, noise)
+        for block in earlier:
+            history = DenseHistory(block(history, history.length, noise), sequences.present)
+        encoded: Tensor = last(history, 1, noise).squeeze(1)
+        return encoded @ self.output * (QUERY_NORM / math.sqrt(self._options.size))
+
+    def _history(self, items: Lookup, sequences: Sequences, noise: Noise) -> History:
+        options, present = self._options, sequences.present
         if options.interval_view or options.calendar_view:
             times = self.times(sequences)
         else:
-            times = items.new_zeros(rows, length, options.time_size)
-        x = drop(torch.cat([items, times], 2) + self.positions[:length], options.dropout, noise)
-
-        # A place sees itself and older clicks. An empty history is thus one blank click.
-        places = np.arange(length)
-        asking = places[: length if options.blocks > 1 else 1, None]
-        visible = (sequences.present[:, None] & (places > asking)) | (places == asking)
-        hidden = torch.as_tensor(~visible, device=x.device)
-        for number, block in enumerate(self.blocks, 1):
-            x = block(x, 1 if number == options.blocks else length, hidden, noise)
-        return x[:, 0] @ self.output * (QUERY_NORM / math.sqrt(options.size))
+            times = Lookup(items.table.new_zeros(1, options.time_size), np.zeros_like(items.rows))
+        if options.blocks == 1 and not options.dropout and items.table.is_cpu:
+            return FusedHistory(items, times, self.positions, present)
+        x = torch.cat([items.gather(), times.gather()], 2) + self.positions[: present.shape[1]]
+        return DenseHistory(drop(x, options.dropout, noise), present)
 
 
 def drop(x: Tensor, share: float, noise: Noise) -> Tensor:

@@ -6,14 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from freshrank.columns import Array, concat, length, take
+from freshrank.columns import Array, concat, distinct, length, take
 from freshrank.models.optimisers import Adam
 from freshrank.models.tables import CHANGED, ArrayTable, Table, prefixed
 from freshrank.models.unirec import enhancement
 from freshrank.models.unirec.encoder import Encoder
 from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories, ItemFacts, Prior, Sequences
 from freshrank.models.unirec.options import UniRecOptions
-from freshrank.models.unirec.vectors import Borrowed, ItemVectors
+from freshrank.models.unirec.serving import QuickEncoder
+from freshrank.models.unirec.vectors import ItemVectors
 
 
 class UniRec:
@@ -41,6 +42,8 @@ class UniRec:
         self._alignment = enhancement.Alignment(options)
         network = nn.ModuleList([self._encoder, self._alignment]).to(device)
         self._adam = Adam(network, options.learning_rate)
+        is_quick = options.blocks == 1 and device.type == "cpu"
+        self._quick = QuickEncoder(self._encoder, options) if is_quick else None
         self.vectors = ItemVectors(items.capacity, options.size, options.embedding_rate, device)
         self._variances = enhancement.Variances()
         self._learned = ArrayTable(1, np.int64, served=False)  # clicks
@@ -69,12 +72,14 @@ class UniRec:
         if len(known):
             self._step(take(clicks, known))
 
-    def queries(self, histories: Histories) -> Tensor:
+    def queries(self, histories: Histories) -> Array:
         """An item's score for each user is query·vector + log prior. Changes nothing."""
         sequences = self._sequences(histories).trimmed()
+        if self._quick:
+            return self._quick(self.vectors.on_host()[sequences.slots], sequences)
         with torch.inference_mode():
-            queries: Tensor = self._encoder(self.vectors[sequences.slots], sequences)
-        return queries
+            queries: Tensor = self._encoder(self.vectors.lookup(sequences.slots), sequences)
+        return queries.cpu().numpy()
 
     def prior(self) -> Prior:
         live, total_level = self._items.census()
@@ -106,21 +111,24 @@ class UniRec:
             views.append(full._replace(by_calendar=~full.by_calendar))
         uniform, thinned = self._thin(full, clicks.before.uniform, random)
         sequences = concat([*views, thinned]).trimmed()
-        negatives = self._negatives(random)
+        negatives, repeats = np.unique(self._negatives(random), return_counts=True)
         centres, neighbours = self._neighbours(targets, random)
 
         vectors = self.vectors.borrow([sequences.slots, targets, negatives, neighbours], random)
-        encoded = self._encoder(vectors[sequences.slots], sequences, random)
+        encoded = self._encoder(vectors.lookup(sequences.slots), sequences, random)
+        right, wrong, own, near = vectors.gather(targets, negatives, centres, neighbours)
         queries, from_thinned = encoded.split([len(views) * len(targets), len(uniform)])
         queries = queries.view(len(views), len(targets), -1)
-        loss = next_click_loss(queries, vectors, targets, negatives, full.slots)
+        loss = next_click_loss(
+            queries, right, wrong, negative_offsets(negatives, repeats, full.slots)
+        )
         if len(uniform):
             ease = self._variances.ease(clicks.before.variance[uniform])
             weights = enhancement.curriculum_weight(progress, ease, options)
             losses = self._alignment.sequence_losses(queries[0, uniform], from_thinned)
             loss = loss + losses @ self._tensor(options.sequence_weight * weights)
         if len(centres):
-            loss = loss + self._item_loss(vectors, centres, neighbours, progress)
+            loss = loss + self._item_loss(own, near, centres, neighbours, progress)
 
         torch.autograd.backward(loss)
         self._adam.step()
@@ -150,7 +158,7 @@ class UniRec:
         """The clicked items that have neighbours, and a sample of each one's."""
         if not self._options.item_enhancement:
             return targets[:0], targets[:0]
-        centres = np.unique(targets)
+        centres = distinct(targets)
         links = self._items.links(centres)
         frequencies = self._items.frequencies(links.slots)
         neighbours = enhancement.sample_neighbours(links, frequencies, self._options, random)
@@ -158,7 +166,7 @@ class UniRec:
         return centres[linked], neighbours[linked]
 
     def _item_loss(
-        self, vectors: Borrowed, centres: Array, neighbours: Array, progress: float
+        self, own: Tensor, near: Tensor, centres: Array, neighbours: Array, progress: float
     ) -> Tensor:
         options, frequent = self._options, self._items.are_frequent(centres)
         weights = np.full(
@@ -169,8 +177,7 @@ class UniRec:
             ease = (levels - levels.min()) / (np.ptp(levels) or 1)
             curriculum = enhancement.curriculum_weight(progress, ease, options)
             weights[frequent] = options.frequent_weight * curriculum
-        own, linked = vectors[centres], self._tensor(neighbours != NO_SLOT)
-        enhanced = enhancement.with_neighbours(own, vectors[neighbours], linked)
+        enhanced = enhancement.with_neighbours(own, near, self._tensor(neighbours != NO_SLOT))
         losses = self._alignment.item_losses(own, enhanced, self._tensor(frequent))
         return losses @ self._tensor(weights)
 
@@ -179,18 +186,20 @@ class UniRec:
         return torch.as_tensor(array, dtype=dtype, device=self._device)
 
 
-def next_click_loss(
-    queries: Tensor, vectors: Borrowed, targets: Array, negatives: Array, clicked: Array
-) -> Tensor:
-    """Sampled softmax, summed over clicks and averaged over the views that lead `queries`.
+def negative_offsets(negatives: Array, repeats: Array, clicked: Array) -> Array:
+    """What each click adds to the score of each of the sorted negatives, drawn `repeats` times.
 
     What a user has already `clicked` is never offered to them, so it is no negative of theirs.
     """
-    distinct, inverse = np.unique(negatives, return_inverse=True)
-    at = np.searchsorted(distinct, clicked).clip(max=len(distinct) - 1)
-    rows, places = np.nonzero(distinct[at] == clicked)
-    offsets = np.tile(np.log(np.bincount(inverse), dtype=np.float32), (len(targets), 1))
+    at = np.searchsorted(negatives, clicked).clip(max=len(negatives) - 1)
+    rows, places = np.nonzero(negatives[at] == clicked)
+    offsets = np.tile(np.log(repeats, dtype=np.float32), (len(clicked), 1))
     offsets[rows, at[rows, places]] = -1e4
-    wrong = queries @ vectors[distinct].T + torch.from_numpy(offsets).to(queries)
-    right = (queries * vectors[targets]).sum(2, keepdim=True)
+    return offsets
+
+
+def next_click_loss(queries: Tensor, targets: Tensor, negatives: Tensor, offsets: Array) -> Tensor:
+    """Sampled softmax, summed over clicks and averaged over the views that lead `queries`."""
+    wrong = queries @ negatives.T + torch.from_numpy(offsets).to(queries)
+    right = (queries * targets).sum(2, keepdim=True)
     return -torch.cat([right, wrong], 2).log_softmax(2)[:, :, 0].sum() / len(queries)

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from freshrank.columns import Array
+from freshrank.columns import Array, numbered
 from freshrank.models.unirec.inputs import Sequences
+from freshrank.models.unirec.pooling import Lookup
 
 GAP_BINS = 32
 FIELDS = ("year", "month", "day", "weekday", "day of year", "week", "hour")
@@ -39,6 +40,17 @@ def calendar_fields(hours: Array) -> Array:
     )
 
 
+def dated_hours(sequences: Sequences) -> tuple[Array, Array]:
+    """Which clicks are seen by the calendar, and their hours since the epoch."""
+    dated = sequences.present & sequences.by_calendar[:, None]
+    return dated, np.rint(sequences.times_s[dated]).astype(np.int64) // 3600
+
+
+def harmonics(values: Array) -> Array:
+    """kx, along a new last axis."""
+    return (values[..., None] * np.arange(1, _HARMONICS + 1)).astype(np.float32)
+
+
 class Calendar(nn.Module):
     """Each field gives b + Σ_k a_k·sin(kx/10^ρ) + a′_k·cos(kx/10^ρ); a linear layer joins them."""
 
@@ -53,9 +65,9 @@ class Calendar(nn.Module):
         device = self.rho.device
         # Many hours share each field's value, so the waves are computed once for each value.
         codes = calendar_fields(hours) + _FIELD_SPAN * np.arange(len(FIELDS))
-        distinct, inverse = np.unique(codes.ravel(), return_inverse=True)
+        distinct, inverse = numbered(codes.ravel())
         field = torch.as_tensor(distinct // _FIELD_SPAN, device=device)
-        kx = np.outer(distinct % _FIELD_SPAN, np.arange(1, _HARMONICS + 1)).astype(np.float32)
+        kx = harmonics(distinct % _FIELD_SPAN)
         rates = (10**-self.rho).index_select(0, field)
         angles = torch.as_tensor(kx, device=device)[:, :, None] * rates[:, None]
         waves = torch.cat([angles.sin(), angles.cos()], 1) * self.amplitudes.index_select(0, field)
@@ -70,15 +82,13 @@ class TimeViews(nn.Module):
         self.gaps = nn.Parameter(0.02 * torch.randn(GAP_BINS - 1, size))
         self.calendar = Calendar(size)
 
-    def forward(self, sequences: Sequences) -> Tensor:
+    def forward(self, sequences: Sequences) -> Lookup:
         """A vector for each click, in its row's view."""
         rows = gap_bins(sequences.times_s, sequences.present)
         table = nn.functional.pad(self.gaps, (0, 0, 1, 0))
-        dated = sequences.present & sequences.by_calendar[:, None]
-        if dated.any():
-            hours = np.rint(sequences.times_s[dated]).astype(np.int64) // 3600
-            distinct, inverse = np.unique(hours, return_inverse=True)
+        dated, hours = dated_hours(sequences)
+        if len(hours):
+            distinct, inverse = numbered(hours)
             rows[dated] = GAP_BINS + inverse
             table = torch.cat([table, self.calendar(distinct)])
-        chosen = table.index_select(0, torch.as_tensor(rows.ravel(), device=table.device))
-        return chosen.view(*rows.shape, -1)
+        return Lookup(table, rows)

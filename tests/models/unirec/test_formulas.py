@@ -9,11 +9,14 @@ import pytest
 import torch
 from pytest import approx
 
+from freshrank.models.tables import SHIPPED
 from freshrank.models.unirec import enhancement, times, vectors
 from freshrank.models.unirec.encoder import Encoder, MixtureAttention, drop
 from freshrank.models.unirec.inputs import NO_SLOT, Links, Sequences
-from freshrank.models.unirec.model import next_click_loss
+from freshrank.models.unirec.model import negative_offsets, next_click_loss
 from freshrank.models.unirec.options import UniRecOptions
+from freshrank.models.unirec.pooling import DenseHistory, Lookup
+from freshrank.models.unirec.serving import QuickEncoder
 
 OPTIONS = UniRecOptions(size=4, time_size=2)
 
@@ -38,7 +41,7 @@ def sequences(slots, times_s=None, by_calendar=False):
 def test_gaps_are_binned_by_doubling_and_the_first_is_a_zero_vector():
     clicks = sequences([[1, 2, 3, 4, 5, -1]], [[1e12, 108, 101, 100, 100, 0]])
     assert times.gap_bins(clicks.times_s, clicks.present).tolist() == [[31, 4, 2, 1, 0, 0]]
-    embedded = scrambled(times.TimeViews(3))(clicks)[0]
+    embedded = scrambled(times.TimeViews(3))(clicks).gather()[0]
     assert embedded.any(1).tolist() == [True] * 4 + [False] * 2
 
 
@@ -70,7 +73,7 @@ def test_calendar_embedding_is_a_learned_sum_of_waves():
 @pytest.mark.parametrize("mixes", [True, False])
 def test_attention_agrees_with_explicit_queries_keys_and_values(mixes):
     attention = scrambled(MixtureAttention(replace(OPTIONS, mixture_attention=mixes), 5))
-    x, hidden = torch.randn(5, 6), torch.ones(5, 5).tril(-1).bool()
+    x = torch.randn(5, 6)
     heads = []
     for h in range(2):
         item, time, whole = (
@@ -83,14 +86,15 @@ def test_attention_agrees_with_explicit_queries_keys_and_values(mixes):
             scores[i, :i] = -math.inf
             scores[i, i:] += attention.recency[h, : 5 - i]
         heads.append(scores.softmax(1) @ (x @ attention.value[h]))
-    assert attention(x[None], 5, hidden[None], None)[0] == approx(torch.cat(heads, 1), abs=1e-5)
+    history = DenseHistory(x[None], np.ones((1, 5), bool))
+    assert attention(x[None], history, None)[0] == approx(torch.cat(heads, 1), abs=1e-5)
 
 
 def test_attention_noise_has_the_spread_of_the_mixture():
     attention = MixtureAttention(replace(OPTIONS, heads=1), 2).requires_grad_(False)
     attention.query.zero_(), attention.recency.zero_(), attention.noise.copy_(torch.tensor([6, 8]))
     x = torch.eye(6)[:2].expand(4000, 2, 6)  # so that the output is the attention weights
-    weights = attention(x, 1, torch.zeros(4000, 1, 2, dtype=torch.bool), rng())[:, 0]
+    weights = attention(x[:, :1], DenseHistory(x, np.ones((4000, 2), bool)), rng())[:, 0]
     differences = (weights[:, 0] / weights[:, 1]).log() * math.sqrt(6)
     assert differences.std() == approx(math.sqrt(2) * math.hypot(3, 4), rel=0.05)
 
@@ -99,9 +103,40 @@ def test_attention_noise_has_the_spread_of_the_mixture():
 @pytest.mark.parametrize("by_calendar", [False, True])
 def test_padding_changes_no_output(blocks, by_calendar):
     encoder = scrambled(Encoder(replace(OPTIONS, blocks=blocks), 6))
-    items, short = torch.randn(2, 6, 4), sequences([[1, 2, 3]], by_calendar=by_calendar)
+    table, short = torch.randn(10, 4), sequences([[1, 2, 3]], by_calendar=by_calendar)
     padded = sequences([[1, 2, 3, -1, -1, -1], [4, 5, 6, 7, 8, 9]], by_calendar=by_calendar)
-    assert encoder(items, padded)[0] == approx(encoder(items[:1, :3], short)[0], abs=1e-5)
+    long, brief = (encoder(Lookup(table, one.slots % 10), one)[0] for one in (padded, short))
+    assert long == approx(brief, abs=1e-5)
+
+
+def ragged_histories(options):
+    """Of every length from none to six, in both views."""
+    slots = np.where(np.arange(6) < np.arange(7)[:, None], rng().integers(9, size=(7, 6)), NO_SLOT)
+    by_calendar = np.arange(7) % 2 < options.calendar_view
+    times_s = 1e9 - rng().exponential(1e5, (7, 6)).cumsum(1)
+    return sequences(slots, times_s)._replace(by_calendar=by_calendar)
+
+
+def test_fused_pooling_gives_torchs_outputs_and_gradients():
+    results = []
+    for dropout in (0, 1e-9):  # which drops nothing, but is not fused
+        encoder = scrambled(Encoder(replace(OPTIONS, dropout=dropout), 8)).requires_grad_()
+        clicks, table = ragged_histories(OPTIONS), torch.randn(10, 4, requires_grad=True)
+        queries = encoder(Lookup(table, clicks.slots % 10), clicks)
+        queries.sin().sum().backward()
+        learned = [one.grad for one in (table, *encoder.parameters()) if one.grad is not None]
+        results.append([queries, *learned])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("off", [[], ["mixture_attention"], ["interval_view", "calendar_view"]])
+def test_the_quick_encoder_agrees_with_torch_and_follows_its_weights(off):
+    options = replace(OPTIONS, **dict.fromkeys(off, False))
+    encoder, clicks = Encoder(options, 8), ragged_histories(options)
+    quick = QuickEncoder(encoder, options)
+    scrambled(encoder).times.calendar.rho.abs_()
+    items = Lookup(torch.randn(10, 4), clicks.slots % 10)
+    assert quick(items.gather().numpy(), clicks) == approx(encoder(items, clicks).numpy(), abs=1e-3)
 
 
 def test_dropout_keeps_the_mean_and_only_in_training():
@@ -204,18 +239,22 @@ def test_sampled_softmax_counts_repeats_and_spares_what_was_clicked():
     borrowed = vectors.Borrowed(np.arange(-1, 3), torch.tensor([[1.0], [2], [3], [5]]).log())
     clicked = np.array([[-1, -1], [1, -1]])
     queries = torch.tensor([[[1.0], [1]], [[2], [0]]])  # two views of two clicks
-    loss = next_click_loss(queries, borrowed, np.array([0, 0]), np.array([1, 2, 1]), clicked)
+    targets, negatives = np.array([0, 0]), np.array([1, 2])
+    offsets = negative_offsets(negatives, np.array([2, 1]), clicked)
+    loss = next_click_loss(queries, *borrowed.gather(targets, negatives), offsets)
     chances = [2 / (2 + 3 + 5 + 3), 2 / (2 + 5), 4 / (4 + 9 + 25 + 9), 1 / 2]
     assert loss.item() == approx(-np.log(chances).sum() / 2)
 
 
-def test_adagrad_by_hand_and_its_rate_has_a_floor():
+@pytest.mark.parametrize("update", ["_update_on_host", "_update_on_device"])
+def test_adagrad_by_hand_and_its_rate_has_a_floor(update):
     table, slot = vectors.ItemVectors(4, 2, 0.1, torch.device("cpu")), np.array([2])
+    table._update_on_host = getattr(table, update)
 
     def move(gradient):
         borrowed = table.borrow([slot], rng())
         before = table[slot]
-        (borrowed[np.array([2, NO_SLOT])] * torch.tensor(gradient)).sum().backward()
+        (borrowed.lookup(np.array([2, NO_SLOT])).gather() * torch.tensor(gradient)).sum().backward()
         table.step(borrowed)
         return (table[slot] - before)[0].tolist()
 
@@ -224,6 +263,10 @@ def test_adagrad_by_hand_and_its_rate_has_a_floor():
     move([1e3, 0])
     assert move([0, 1.0]) == approx([0, -0.1 / math.sqrt(vectors.MAX_SUM)], rel=1e-4)
     assert not table[np.array([0, 1, 3, NO_SLOT])].any()
+    marks = table.tables()["vectors"].marks
+    marks[slot] = SHIPPED
+    assert move([0.0, 0]) == move([math.nan, 1]) == [0, 0]
+    assert marks[slot] == SHIPPED
 
 
 @pytest.mark.parametrize(
