@@ -3,7 +3,7 @@
 import numpy as np
 
 from freshrank.columns import Array, Ragged, Record
-from freshrank.jit import copy, kernel, prefetch, routine
+from freshrank.jit import copy, inlined, kernel, prefetch
 from freshrank.state.record import HEAD, HEAD_WORDS, User, pack, packed_size
 
 # Where a record lies, and how many words it may grow to there.
@@ -52,7 +52,7 @@ class Arena:
         self.heads: Array = np.ndarray(len(words) - HEAD_WORDS + 1, HEAD, words, strides=8)
 
 
-@routine
+@inlined
 def put(user: User, place: Record, words: Array, end: int) -> int:
     """Write the record to its place, or move that to `end`. Return the new end."""
     size = packed_size(user)
@@ -65,7 +65,7 @@ def put(user: User, place: Record, words: Array, end: int) -> int:
     return end
 
 
-@routine
+@inlined
 def expect(words: Array, place: Record) -> None:
     """Start to load a record that will soon be read."""
     for offset in range(0, min(place.size, _PREFETCHED_WORDS), _LINE_WORDS):

@@ -6,7 +6,7 @@ import numpy as np
 
 from freshrank.columns import Array, Ragged
 from freshrank.events import BEGINNING, MAX_TOKENS
-from freshrank.jit import copy, kernel, routine
+from freshrank.jit import copy, inlined, kernel
 from freshrank.models.base import CLICKS, FACTS, HEADS, UNCLICKS, Views
 from freshrank.state.record import (
     ATTRIBUTES,
@@ -61,7 +61,7 @@ def filled_views(views: Views, rows: int) -> Views:
     return Views(views.facts[:rows], views.history[:rows], views.ages_s[:rows], context, profile)
 
 
-@routine
+@inlined
 def remember(user: User, sequence: int, item: int, ts: int) -> None:
     """Insert by time, not by arrival. A full sequence loses its oldest moment."""
     moments, sizes = user.sequences[sequence], user.head[0].sizes
@@ -79,7 +79,7 @@ def remember(user: User, sequence: int, item: int, ts: int) -> None:
         user.head[0].variance = _gap_variance(moments, sizes[sequence], 0)
 
 
-@routine
+@inlined
 def retract_unclick(user: User, item: int, ts: int) -> None:
     for at in range(user.head[0].sizes[UNCLICKS]):
         if user.sequences[UNCLICKS, at].item == item and user.sequences[UNCLICKS, at].ts == ts:
@@ -87,7 +87,7 @@ def retract_unclick(user: User, item: int, ts: int) -> None:
             return
 
 
-@routine
+@inlined
 def block(user: User, item: int) -> None:
     sizes = user.head[0].sizes
     for at in range(sizes[BLOCKED]):
@@ -99,7 +99,7 @@ def block(user: User, item: int) -> None:
     sizes[BLOCKED] += 1
 
 
-@routine
+@inlined
 def hide(user: User, sequence: int, item: int, ts: int, hidden: Array) -> None:
     """Hide one such moment: an identical one may be another impression's feedback."""
     for at in range(user.head[0].sizes[sequence] - 1, -1, -1):
@@ -109,7 +109,7 @@ def hide(user: User, sequence: int, item: int, ts: int, hidden: Array) -> None:
             return
 
 
-@routine
+@inlined
 def write_view(user: User, ts: int, context: Array, hidden: Array, views: Views, row: int) -> int:
     """Write the user as of `ts`, without the `hidden` moments, which are then reset.
 
@@ -139,7 +139,7 @@ def write_view(user: User, ts: int, context: Array, hidden: Array, views: Views,
     return clicks_ago
 
 
-@routine
+@inlined
 def _write_moments(moments: Array, ts: int, hidden: int, items: Array, ages_s: Array) -> int:
     """The newest first. Returns `hidden`, with those that are later than `ts` added."""
     for at in range(len(items)):
@@ -157,20 +157,20 @@ def _write_moments(moments: Array, ts: int, hidden: int, items: Array, ages_s: A
     return hidden
 
 
-@routine
+@inlined
 def _write_row(ragged: Ragged, row: int, values: Array) -> None:
     start = ragged.starts[row]
     ragged.starts[row + 1] = start + copy(values, 0, ragged.values, start, len(values))
 
 
-@routine
+@inlined
 def _drop(user: User, sequence: int, at: int) -> None:
     moments, sizes = user.sequences[sequence], user.head[0].sizes
     sizes[sequence] -= 1
     copy(moments, at + 1, moments, at, sizes[sequence] - at)
 
 
-@routine
+@inlined
 def _gap_variance(moments: Array, size: int, hidden: int) -> float:
     """Gaps are summed as differences from the newest, so that long regular ones stay exact."""
     gaps, later, newest_gap, total, squares = -1, 0, 0, 0.0, 0.0

@@ -9,7 +9,7 @@ import numpy as np
 from freshrank.columns import Array, Ragged, Record
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, NEVER, PROFILE, Events
 from freshrank.examples import NO_VIEW, Step
-from freshrank.jit import copy, kernel, routine
+from freshrank.jit import copy, inlined, kernel
 from freshrank.models.base import HEADS, UNCLICKS
 from freshrank.state import history, journal
 from freshrank.state.arena import Arena, expect, put
@@ -92,7 +92,7 @@ def _chained(owners: Array, users: int) -> tuple[Array, Array]:
     return first, following
 
 
-@routine
+@inlined
 def _walk(
     user: User, events: Array, tokens: Ragged, row: int, following: Array, serial: int, out: Outbox
 ) -> None:
@@ -118,7 +118,7 @@ def _walk(
     _pass_time(user, out.timing.clock + out.timing.quiet_ms, out)
 
 
-@routine
+@inlined
 def _pass_time(user: User, through: int, out: Outbox) -> None:
     head, timing = user.head[0], out.timing
     if head.due > through:
@@ -136,7 +136,7 @@ def _pass_time(user: User, through: int, out: Outbox) -> None:
                 head.due = min(head.due, due)
 
 
-@routine
+@inlined
 def _settle(user: User, entry: Record, kind: int, at: int, out: Outbox) -> None:
     """Close an impression's window, or stop waiting for the impression of some feedback."""
     head = user.head[0]
@@ -155,7 +155,7 @@ def _settle(user: User, entry: Record, kind: int, at: int, out: Outbox) -> None:
         history.remember(user, UNCLICKS, entry.item, entry.ts)
 
 
-@routine
+@inlined
 def _admit(user: User, event: Record, context_size: int, out: Outbox) -> bool:
     """Whether the event is new. If so, there is now room for it in the journal."""
     head = user.head[0]
@@ -179,7 +179,7 @@ def _admit(user: User, event: Record, context_size: int, out: Outbox) -> bool:
     return True
 
 
-@routine
+@inlined
 def _view_for_slate(user: User, shown: Record, slate: Array, context: Array, out: Outbox) -> int:
     """The user as shown, without feedback on this very moment that has outrun its impression."""
     for i in range(journal.first_pending(user), user.head[0].sizes[JOURNAL]):
@@ -195,7 +195,7 @@ def _view_for_slate(user: User, shown: Record, slate: Array, context: Array, out
     return add_view(user, shown.ts, context, out)
 
 
-@routine
+@inlined
 def _show(user: User, event: Record, serial: int, view: int, context: Array, out: Outbox) -> None:
     head, timing = user.head[0], out.timing
     index = journal.append(user, event, serial, context)
@@ -221,7 +221,7 @@ def _show(user: User, event: Record, serial: int, view: int, context: Array, out
                 _label(shown, early.kind, out)
 
 
-@routine
+@inlined
 def _react(user: User, event: Record, serial: int, nothing: Array, out: Outbox) -> None:
     head, timing = user.head[0], out.timing
     found = journal.impression_for(user, event, timing.window_ms)
@@ -242,7 +242,7 @@ def _react(user: User, event: Record, serial: int, nothing: Array, out: Outbox) 
         add_step(out, Step.CLICKED.value, event.at, serial, feedback, view)
 
 
-@routine
+@inlined
 def _label(impression: Record, label: int, out: Outbox) -> bool:
     if impression.labels[label]:
         skip(out, ALREADY_LABELLED)
@@ -251,7 +251,7 @@ def _label(impression: Record, label: int, out: Outbox) -> bool:
     return True
 
 
-@routine
+@inlined
 def _correct(user: User, impression: Record, feedback: Record, out: Outbox) -> None:
     head = user.head[0]
     if not (impression.labels[CLICK] and impression.labels[DISLIKE]):

@@ -2,7 +2,7 @@
 
 from freshrank.columns import Array, Record
 from freshrank.events import IMPRESSION
-from freshrank.jit import copy, routine
+from freshrank.jit import copy, inlined
 from freshrank.models.base import HEADS
 from freshrank.state.record import CONTEXTS, JOURNAL, MAX_CONTEXTS, MAX_JOURNAL, User
 
@@ -10,7 +10,7 @@ from freshrank.state.record import CONTEXTS, JOURNAL, MAX_CONTEXTS, MAX_JOURNAL,
 MIN_JOURNAL = 16
 
 
-@routine
+@inlined
 def is_resend(user: User, event: Record) -> bool:
     if event.id > 0:
         for i in range(user.head[0].sizes[JOURNAL]):
@@ -22,7 +22,7 @@ def is_resend(user: User, event: Record) -> bool:
     return False
 
 
-@routine
+@inlined
 def first_pending(user: User) -> int:
     """An entry that is settled stays so, and each search can begin where the last one ended."""
     index: int = user.settled[0]
@@ -32,7 +32,7 @@ def first_pending(user: User) -> int:
     return index
 
 
-@routine
+@inlined
 def append(user: User, event: Record, link: int, context: Array) -> int:
     """Add a settled entry and return its index. `overflow` says how to make room first."""
     head = user.head[0]
@@ -52,7 +52,7 @@ def append(user: User, event: Record, link: int, context: Array) -> int:
     return index
 
 
-@routine
+@inlined
 def expired(user: User, before: int) -> int:
     """How many entries at the front were applied before that clock time, and may go."""
     count = 0
@@ -61,7 +61,7 @@ def expired(user: User, before: int) -> int:
     return count
 
 
-@routine
+@inlined
 def overflow(user: User, context_size: int) -> int:
     """How many entries at the front must go, whatever their state, for one more to fit."""
     sizes = user.head[0].sizes
@@ -72,7 +72,7 @@ def overflow(user: User, context_size: int) -> int:
     return count
 
 
-@routine
+@inlined
 def forget(user: User, count: int) -> None:
     if count == 0:
         return
@@ -92,7 +92,7 @@ def forget(user: User, count: int) -> None:
         user.journal[i].context_start -= unused
 
 
-@routine
+@inlined
 def answers(
     ts: int, item: int, named: int, impression: Record, impression_item: int, early_ms: int
 ) -> bool:
@@ -102,7 +102,7 @@ def answers(
     return bool(named == impression.id if named else impression.ts <= ts + early_ms)
 
 
-@routine
+@inlined
 def impression_for(user: User, feedback: Record, early_ms: int) -> int:
     """The index of the named impression, else of the item's latest one before the feedback."""
     best = -1
@@ -117,12 +117,12 @@ def impression_for(user: User, feedback: Record, early_ms: int) -> int:
     return best
 
 
-@routine
+@inlined
 def _nearness(impression: Record, feedback: Record) -> tuple[bool, int]:
     return impression.ts <= feedback.ts, -abs(feedback.ts - impression.ts)
 
 
-@routine
+@inlined
 def _is_latest_context(user: User, context: Array) -> bool:
     head = user.head[0]
     same: bool = len(context) == head.latest_context

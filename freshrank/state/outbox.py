@@ -7,7 +7,7 @@ import numpy as np
 from freshrank.columns import Array, Record
 from freshrank.events import CLICK, DISLIKE
 from freshrank.examples import STEP
-from freshrank.jit import routine
+from freshrank.jit import inlined
 from freshrank.models.base import Views
 from freshrank.state import history
 from freshrank.state.record import User
@@ -47,7 +47,7 @@ class Outbox(NamedTuple):
         )
 
 
-@routine
+@inlined
 def add_view(user: User, ts: int, context: Array, out: Outbox) -> int:
     row: int = out.counts[0].views
     out.counts[0].views += 1
@@ -55,7 +55,7 @@ def add_view(user: User, ts: int, context: Array, out: Outbox) -> int:
     return row
 
 
-@routine
+@inlined
 def add_step(out: Outbox, kind: int, at: int, serial: int, entry: Record, view: int) -> int:
     index: int = out.counts[0].steps
     out.counts[0].steps += 1
@@ -66,6 +66,6 @@ def add_step(out: Outbox, kind: int, at: int, serial: int, entry: Record, view: 
     return index
 
 
-@routine
+@inlined
 def skip(out: Outbox, reason: int) -> None:
     out.counts[0].skipped[reason] += 1

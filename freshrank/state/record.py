@@ -11,7 +11,7 @@ import numpy as np
 
 from freshrank.columns import Array, Ragged
 from freshrank.events import BEGINNING, MAX_TOKENS, NEVER
-from freshrank.jit import copy, routine
+from freshrank.jit import copy, inlined
 from freshrank.models.base import HEADS
 
 # A view shows up to 51 moments. The spare ones stand in for those that it must not show.
@@ -92,7 +92,7 @@ class User(NamedTuple):
         return User(words, head, moments, entries, contexts, blocked, attributes, settled)
 
 
-@routine
+@inlined
 def unpack(record: Array, key: int, user: User) -> None:
     """An empty record is a user who has never been seen."""
     user.settled[0] = 0
@@ -108,7 +108,7 @@ def unpack(record: Array, key: int, user: User) -> None:
         at += copy(record, at, user.words, _STARTS[section], size)
 
 
-@routine
+@inlined
 def packed_size(user: User) -> int:
     size = HEAD_WORDS
     for section in range(SECTIONS):
@@ -116,7 +116,7 @@ def packed_size(user: User) -> int:
     return size
 
 
-@routine
+@inlined
 def pack(user: User, out: Array, at: int) -> None:
     at += copy(user.words, 0, out, at, HEAD_WORDS)
     for section in range(SECTIONS):

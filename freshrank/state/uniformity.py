@@ -6,7 +6,7 @@ import numpy as np
 
 from freshrank.columns import Array, Record
 from freshrank.examples import NO_VIEW, Step
-from freshrank.jit import kernel, prefetch, routine
+from freshrank.jit import kernel, prefetch, routine, summing_routine
 
 BINS_PER_DOUBLING, BINS = 4, 256
 HYSTERESIS = 0.05  # a class changes only this far beyond the cut, as a share of users
@@ -71,13 +71,9 @@ def _recount(histogram: Record, head: Record, variance: float) -> float:
     return float((lower + weights[head.cut_bin] / 2) / (lower + upper))
 
 
-@routine
+@summing_routine
 def _sum(weights: Array) -> float:
-    """In four parts, so that no addition waits for the one before it."""
-    a = b = c = d = 0.0
-    for i in range(len(weights) // 4):
-        four = weights[4 * i : 4 * i + 4]
-        a, b, c, d = a + four[0], b + four[1], c + four[2], d + four[3]
-    for weight in weights[len(weights) // 4 * 4 :]:
-        a += weight
-    return a + b + c + d
+    total = 0.0
+    for i in range(len(weights)):
+        total += weights[i]
+    return total
