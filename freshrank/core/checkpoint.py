@@ -9,13 +9,14 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 from fsspec.implementations.local import LocalFileSystem
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from freshrank.core.progress import Tally
 from freshrank.core.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.formats import FORMAT, check_format
 from freshrank.models.tables import Snapshot
+from freshrank.tensor_file import pieces
 
 
 class UnreadableError(FreshrankError):
@@ -47,15 +48,21 @@ def save(trainer: Trainer, url: str) -> str:
     knowledge, snapshot = trainer.knowledge, trainer.snapshot()
     manifest = Manifest(FORMAT, knowledge.shape, knowledge.version, trainer.tally)
     described = {"manifest": np.frombuffer(msgspec.json.encode(manifest), np.uint8)}
-    return write(safetensors.numpy.save(snapshot | described), url)
+    return _write(pieces(snapshot | described), url)
 
 
 def write(content: bytes, url: str) -> str:
-    system, path = locate(url)
+    return _write([memoryview(content)], url)
+
+
+def _write(parts: list[memoryview], url: str) -> str:
+    (system, path), checksum = locate(url), xxh3_64()
     try:
         system.makedirs(path.rpartition("/")[0], exist_ok=True)
         with system.open(path, "wb") as file:
-            file.write(content)
+            for part in parts:
+                file.write(part)
+                checksum.update(part)
             if isinstance(system, LocalFileSystem):
                 file.flush()
                 os.fsync(file.fileno())
@@ -66,7 +73,7 @@ def write(content: bytes, url: str) -> str:
             f"cannot write the checkpoint {url}: {error.strerror or error}. Nothing is lost: make "
             "room or fix the access, and start again."
         ) from error
-    return xxh3_64_hexdigest(content)
+    return checksum.hexdigest()
 
 
 def read(trainer: Trainer, url: str, checksum: str) -> Checkpoint:

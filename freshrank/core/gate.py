@@ -34,19 +34,28 @@ class Gate:
         """With too few rows to tell, the last verdict stands."""
         if not length(recent):
             return
-        batch, notes = recent.shown.batch, recent.shown.notes
-        models = candidate, self._served
-        own, served = (_losses(model.rescore(batch, notes), recent.labels) for model in models)
+        batch, notes, labels = recent.shown.batch, recent.shown.notes, recent.labels
+        own = _losses(candidate.rescore(batch, notes), labels)
         # Scoring afresh also tries the counters. They now hold these rows' own labels, which can
         # mislead a healthy model, so only a collapse counts.
-        live, served_live = (_losses(model.predict(batch), recent.labels) for model in models)
-        excess = own - served
+        live = _losses(candidate.predict(batch), labels)
         if not np.isfinite([own, live]).all():
             self.holding = True
-        elif len(excess) >= MIN_ROWS:
-            noise = STANDARD_ERRORS * excess.std() / np.sqrt(len(excess))
-            is_worse = excess.mean() > max(WORSE_BY * served.mean(), noise)
-            self.holding = bool(is_worse or live.mean() > served_live.mean() + COLLAPSE)
+        elif len(own) >= MIN_ROWS:
+            self.holding = self._is_worse(own, recent) or self._has_collapsed(live, recent)
+
+    def _is_worse(self, own: Array, recent: Labelled) -> bool:
+        shown = recent.shown
+        served = _losses(self._served.rescore(shown.batch, shown.notes), recent.labels)
+        excess = own - served
+        noise = STANDARD_ERRORS * excess.std() / np.sqrt(len(excess))
+        return bool(excess.mean() > max(WORSE_BY * served.mean(), noise))
+
+    def _has_collapsed(self, live: Array, recent: Labelled) -> bool:
+        if live.mean() <= COLLAPSE:  # no loss is negative, so the served model need not be asked
+            return False
+        served = _losses(self._served.predict(recent.shown.batch), recent.labels)
+        return bool(live.mean() > served.mean() + COLLAPSE)
 
 
 def _losses(scores: Scores, labels: Array) -> Array:

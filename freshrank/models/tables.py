@@ -1,5 +1,6 @@
 """State as tables of rows, so that one mechanism checkpoints it and ships it to the workers."""
 
+import math
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -45,10 +46,12 @@ class ArrayTable:
         return self.values.take(rows, axis=0)
 
     def write(self, rows: Array, values: Array) -> None:
-        self.values[rows] = values
+        given = _opaque(np.asarray(values, self.values.dtype)).reshape(len(rows))
+        _opaque(self.values).put(rows, given)
 
     def clear(self, rows: Array) -> None:
-        self.values[rows] = 0
+        whole_rows = _opaque(self.values)
+        whole_rows.put(rows, np.zeros(1, whole_rows.dtype))
 
 
 class DroppedUpdates(ArrayTable):
@@ -86,8 +89,16 @@ def load(tables: Mapping[str, Table], copied: Snapshot, *, whole: bool) -> None:
     for name, table in tables.items():
         rows = copied[f"{name}.rows"].astype(np.int64)
         if whole:
-            stale = np.flatnonzero(table.marks)
+            table.marks[rows] = BLANK  # these are about to be overwritten
+            stale = np.flatnonzero(table.marks != BLANK)
             table.clear(stale)
             table.marks[stale] = BLANK
-        table.write(rows, from_bytes(copied[f"{name}.values"], like=table.read(rows[:0])))
-        table.marks[rows] = SHIPPED
+        if len(rows):
+            table.write(rows, from_bytes(copied[f"{name}.values"], like=table.read(rows[:0])))
+            table.marks[rows] = SHIPPED
+
+
+def _opaque(array: Array) -> Array:
+    """Each row as one item of plain bytes. Numpy would copy records field by field."""
+    row_bytes = array.itemsize * math.prod(array.shape[1:])
+    return as_bytes(array).view(f"V{row_bytes}")

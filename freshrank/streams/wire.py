@@ -12,6 +12,7 @@ from freshrank.errors import FreshrankError
 from freshrank.examples import Examples
 from freshrank.formats import FORMAT, Versioned, decode
 from freshrank.models.tables import Snapshot
+from freshrank.tensor_file import pieces
 
 _MAX_STEPS = 4096
 _MAX_BYTES = 4 << 20
@@ -87,7 +88,7 @@ def encode_model(
     shape: dict[str, str],
     closed_ms: int | None = None,
 ) -> list[bytes]:
-    content = safetensors.numpy.save(rows)
+    content: Any = memoryview(b"".join(pieces(rows)))  # so that its parts are not copies
     parts = [content[at : at + _MAX_BYTES] for at in range(0, len(content), _MAX_BYTES)]
     return [
         msgspec.msgpack.encode(
