@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 # Added to the scores of padding. Its exponential is 0, but unlike -inf it never yields a NaN.
 MASKED = -1e9
+_ALIGNMENT = 8  # fused attention needs each row of its bias to be a multiple of this long
 
 
 class SelfAttention(nn.Module):
@@ -28,9 +29,10 @@ class SelfAttention(nn.Module):
 
     def forward(self, target: Tensor, history: Tensor, present: Tensor) -> Tensor:
         """`target` is [rows, size], and `history` [rows, length, size]."""
-        q, k, v = self._split(torch.cat([target[:, None], history], 1))
-        present = nn.functional.pad(present, (1, 0), value=True)[:, None]
-        bias = self.recency.where(present[:, :, None], MASKED).to(q.dtype)
+        pad, spare = nn.functional.pad, -self.recency.shape[2] % _ALIGNMENT
+        q, k, v = self._split(pad(torch.cat([target[:, None], history], 1), (0, 0, 0, spare)))
+        present = pad(pad(present, (1, 0), value=True), (0, spare))[:, None]
+        bias = pad(self.recency, (0, spare)).where(present[:, :, None], MASKED).to(q.dtype)
         rows = nn.functional.scaled_dot_product_attention(q, k, v, bias, scale=self._scale)
         mean = (rows * present[..., None]).sum(2).flatten(1) / present.sum(2)
         joined: Tensor = self.join(mean)

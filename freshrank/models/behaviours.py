@@ -82,7 +82,7 @@ def _same_history(history: Array, ages_s: Array, a: int, b: int) -> bool:
 @kernel
 def _number(history: Array, ages_s: Array, rows: Array, read: Array) -> tuple[Array, ...]:
     _, kinds, longest = history.shape
-    numbers = np.zeros((kinds, len(rows), longest), np.int64)
+    numbers = np.zeros((kinds, len(rows), longest), np.int32)
     ages = np.zeros((kinds, len(rows), longest), np.float32)
     lengths = np.zeros((kinds, len(rows)), np.int64)
     slots = 1

@@ -112,15 +112,17 @@ class Dfn(Network):
         start at zero, so each adds a fixed random signature: items that share an attribute are
         alike before anything has been learned about it.
         """
-        assert inputs.sequences
+        assert inputs.sequences is not None
         bags, (target, owner, item, age, lengths) = inputs.bags, inputs.sequences
         sums = (means[:, :-1] + bags.means(self.signatures)) * bags.sizes.sqrt()[:, None]
         # Widened again, as an item's slope is summed over all the places where it stands.
         vectors = self.behaviour(sums).to(sums.dtype)
         aged = age[:, owner, :, None] * self.ageing[:, None, None]
-        behaviours = _rows(vectors, item[:, owner]) + self.positions[:, None] + aged
         present = torch.arange(item.shape[2], device=item.device) < lengths[:, owner, None]
-        return _rows(vectors, target), behaviours, present
+        # Padding reads all over the table, or its slopes of 0 would queue up for one address.
+        anywhere = torch.arange(present.numel(), device=item.device).view_as(present) % len(vectors)
+        behaviours = _rows(vectors, item[:, owner].where(present, anywhere))
+        return _rows(vectors, target), behaviours + self.positions[:, None] + aged, present
 
     def _summaries(self, target: Tensor, behaviours: Tensor, present: Tensor) -> Tensor:
         sequences = list(zip(behaviours.unbind(), present.unbind(), strict=True))

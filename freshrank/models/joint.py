@@ -20,7 +20,6 @@ from freshrank.models.options import DeepOptions, WideOptions
 from freshrank.models.tables import CHANGED, ArrayTable, Table, prefixed
 
 _LATENESS_MEMORY = 5000  # positive labels
-_ROWS_AT_ONCE = 512  # in a pass that only predicts, unless a minibatch has more; they fit the cache
 # The two linear models share the work: each errs in its own way, and their sum errs less.
 _BELIEF_SHARE, _WIDE_PACE = 0.7, 0.6
 
@@ -132,7 +131,7 @@ class Joint:
     def _forward(self, rows: _Rows, first: Array, others: Array) -> tuple[Array, Minibatch, Step]:
         """The network's logits, on top of a share of the Bayesian model's, and how to train on
         the `first` rows."""
-        most = max(_ROWS_AT_ONCE, 2 * self._minibatch_size)
+        most = self._engine.rows_at_once
         pieces = [first, *(others[at : at + most] for at in range(0, len(others), most))]
         minibatches = [self._network.gather(*rows, piece) for piece in pieces if len(piece)]
         logits, step = self._engine.forward(minibatches)

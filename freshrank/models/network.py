@@ -14,7 +14,7 @@ from freshrank.models.embeddings import Bags, Embeddings
 from freshrank.models.optimisers import Adam
 from freshrank.models.options import DeepOptions
 from freshrank.models.tables import Table, prefixed
-from freshrank.models.whitening import Whitening
+from freshrank.models.whitening import Whitening, full_precision
 
 
 class Minibatch(NamedTuple):
@@ -64,8 +64,8 @@ class Network(nn.Module, ABC):
 
     def logits(self, features: Tensor) -> Tensor:
         """Never in bfloat16, whose 8 bits would show in a probability and tie a list's scores."""
-        with torch.autocast(self.device.type, enabled=False):
-            logits: Tensor = self.output(features.to(self.output.weight.dtype))
+        with full_precision(features):
+            logits: Tensor = self.output(features.float())
         return logits
 
     def attention(self, batch: Batch) -> Array | None:
@@ -80,15 +80,12 @@ class Network(nn.Module, ABC):
         return prefixed("embeddings", embeddings) | prefixed("whitening", whitening)
 
     def tensors(self, minibatch: Minibatch) -> Inputs:
-        def tensor(array: Array) -> Tensor:
-            return torch.from_numpy(array).to(self.device)
+        columns = minibatch.dense, *minibatch.bags, *(minibatch.sequences or ())
+        return self.inputs(*(torch.from_numpy(column).to(self.device) for column in columns))
 
-        dense, (starts, rows), sequences = minibatch
-        return Inputs(
-            tensor(dense),
-            Bags.of(tensor(starts), tensor(rows), self.embeddings.rows),
-            Sequences(*map(tensor, sequences)) if sequences else None,
-        )
+    def inputs(self, dense: Tensor, starts: Tensor, rows: Tensor, *sequences: Tensor) -> Inputs:
+        bags = Bags.of(starts, rows, self.embeddings.rows)
+        return Inputs(dense, bags, Sequences(*sequences) if sequences else None)
 
 
 Step = Callable[[Array], None]
@@ -99,6 +96,7 @@ class Engine(Protocol):
 
     network: Network
     adam: Adam
+    rows_at_once: int  # the most in a minibatch that is only predicted
 
     def forward(self, minibatches: Sequence[Minibatch]) -> tuple[Array, Step]:
         """The logits of all their rows, and a step that takes the slopes of the first one's.

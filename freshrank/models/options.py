@@ -48,6 +48,7 @@ class DeepOptions(Options):
     embedding_size: int = 8
     embedding_rate: float = 0.05
     counter_rows: int = 3 << 20
+    tuned_cuda: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from freshrank.models.options import DeepOptions, DeviceName, DfnOptions, ModelN
 if TYPE_CHECKING:
     import torch
 
+    from freshrank.models.network import Network
+
 
 class ModelSettings(Protocol):
     """The part of the settings that describes a model."""
@@ -28,25 +30,30 @@ def build_model(settings: ModelSettings, device: DeviceName) -> Model:
     if settings.model == "ftrl":
         return Ftrl(settings.wide, settings.dislike_weight)
 
+    from freshrank.models.cpu.engine import CpuEngine
+    from freshrank.models.gpu.engine import GpuEngine
+    from freshrank.models.gpu.tuned import TunedEngine
+    from freshrank.models.joint import Joint
+
+    network, deep = build_network(settings, resolve_device(device)), settings.deep
+    on_gpu = TunedEngine if deep.tuned_cuda else GpuEngine
+    engine = CpuEngine(network, deep) if network.device.type == "cpu" else on_gpu(network, deep)
+    return Joint(engine, settings.wide, deep, settings.dislike_weight)
+
+
+def build_network(settings: ModelSettings, device: "torch.device") -> "Network":
+    """Its first weights are the same on every device."""
     import torch
 
-    from freshrank.models.cpu.engine import CpuEngine
     from freshrank.models.dfn import Dfn
-    from freshrank.models.gpu.engine import GpuEngine
-    from freshrank.models.joint import Joint
     from freshrank.models.wide_deep import WideDeep
 
     torch.set_num_threads(settings.threads)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
-        network = (
-            Dfn(settings.deep, settings.dfn, settings.history, resolve_device(device))
-            if settings.model == "dfn"
-            else WideDeep(settings.deep, resolve_device(device))
-        )
-    kind = CpuEngine if network.device.type == "cpu" else GpuEngine
-    engine = kind(network, settings.deep.learning_rate)
-    return Joint(engine, settings.wide, settings.deep, settings.dislike_weight)
+        if settings.model == "dfn":
+            return Dfn(settings.deep, settings.dfn, settings.history, device)
+        return WideDeep(settings.deep, device)
 
 
 def resolve_device(name: DeviceName) -> "torch.device":

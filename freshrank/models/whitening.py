@@ -17,6 +17,10 @@ _REACH = 6.0  # standard deviations; an input unlike any in training must not sw
 _LEAST_SPREAD, _LEAST_VARIANCE = 0.05, 0.2  # limit how much a faint direction is amplified
 
 
+def full_precision(beside: Tensor) -> torch.autocast:
+    return torch.autocast("cuda" if beside.is_cuda else "cpu", enabled=False)
+
+
 class Whitening:
     """The moments stay on the host, where the inputs come from, so a step waits for no device."""
 
@@ -34,7 +38,7 @@ class Whitening:
     def __call__(self, dense: Tensor) -> Tensor:
         """Zeros until the first step."""
         # Never in bfloat16: what it amplifies are small differences between large inputs.
-        with torch.autocast(dense.device.type, enabled=False):
+        with full_precision(dense):
             return self.into(None, dense)
 
     def into(self, out: Tensor | None, dense: Tensor) -> Tensor:

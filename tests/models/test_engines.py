@@ -5,11 +5,19 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from freshrank.columns import take
+from freshrank.config import Settings
+from freshrank.models import tables
 from freshrank.models.cpu.engine import CpuEngine
 from freshrank.models.gpu.engine import GpuEngine
-from tests.models.networks import gathered, random_batch, random_dfn, random_wide_deep
+from freshrank.models.gpu.streams import InOrder
+from freshrank.models.gpu.tuned import TunedEngine
+from freshrank.models.options import DeepOptions
+from freshrank.models.registry import build_model, build_network
+from tests.models.networks import HISTORY, gathered, random_batch, random_dfn, random_wide_deep
 
 NETWORKS = {
     "wide-deep": random_wide_deep,
@@ -19,6 +27,10 @@ NETWORKS = {
     "dfn, odd sizes": partial(random_dfn, size=9, heads=3, attention_units=5),
     "dfn, in part": partial(random_dfn, clicks=False, external_attention=False),
 }
+both_models = pytest.mark.parametrize("name", ["wide-deep", "dfn"])
+# At a usual rate, Adam would blow the rounding error of a gradient of 0 up to a whole step.
+OPTIONS = DeepOptions(minibatch=70, learning_rate=1e-9, embedding_rows=1 << 12)
+assert_close = partial(torch.testing.assert_close, rtol=1e-3, atol=2e-5)
 
 
 def batches():
@@ -44,6 +56,97 @@ def run(engine):
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_handwritten_passes_match_autograd(name):
-    # Adam would blow a rounding error in a gradient of 0 up to a whole step.
-    by_hand, by_autograd = (run(kind(NETWORKS[name](), 1e-9)) for kind in (CpuEngine, GpuEngine))
-    torch.testing.assert_close(by_hand, by_autograd, rtol=1e-3, atol=2e-5)
+    assert_close(*(run(kind(NETWORKS[name](), OPTIONS)) for kind in (CpuEngine, GpuEngine)))
+
+
+class Operations(TorchDispatchMode):
+    """Notes each of torch's operations, with its arguments and its result."""
+
+    def __init__(self):
+        super().__init__()
+        self.noted = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+        result = operation(*arguments, **named or {})
+        self.noted.append((operation, arguments, named or {}, result))
+        return result
+
+    def replay(self):
+        """As a CUDA graph does: on the same memory, with every Python value as it was."""
+        with torch.no_grad():
+            for operation, arguments, named, result in self.noted:
+                if not operation.is_view and operation != torch.ops.aten._unsafe_view.default:
+                    again = operation(*arguments, **named)
+                    for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
+                        old.data.copy_(new)
+
+
+class SimulatedGraphs(InOrder):
+    def __init__(self, engine):
+        self.tables = engine.network.tables() | engine.adam.tables()
+        self.captures = 0
+
+    def capture(self, warm_up, *works):
+        warm_up()
+        before, graphs = tables.snapshot(self.tables, tables.BLANK), []
+        for work in works:
+            with Operations() as graph:
+                work()
+            graphs.append(graph.replay)
+        tables.load(self.tables, before, whole=False)  # a real capture runs nothing
+        self.captures += 1
+        return graphs
+
+
+@both_models
+def test_padded_graphs_match_the_eager_step_as_they_grow_and_after_a_load(name):
+    eager, tuned = (kind(NETWORKS[name](), OPTIONS) for kind in (GpuEngine, TunedEngine))
+    tuned.streams = SimulatedGraphs(tuned)
+    assert_close(run(tuned), run(eager))
+    assert tuned.streams.captures == 2
+
+    for engine in (eager, tuned):
+        weights = engine.adam.tables()["weights"]
+        weights.write(np.arange(1), -weights.read(np.arange(1)))
+        engine.network.whitening.step(torch.ones(2, engine.network.whitening.width).cumsum(0))
+    assert_close(run(tuned), run(eager), atol=1e-3)
+    assert tuned.streams.captures == 2
+
+
+@both_models
+def test_a_tuned_step_reads_nothing_back_and_uses_no_host_memory_in_its_graphs(name):
+    """A meta tensor has no values, so to wait for one or to size anything by one is an error."""
+    meta = torch.device("meta")
+    network = build_network(Settings(model=name, history=HISTORY, deep=OPTIONS), meta)
+    engine, minibatch = TunedEngine(network, OPTIONS), gathered(network, random_batch(9))
+    assert engine.launch([minibatch, minibatch]).shape == (18, network.outputs)
+    engine.step(np.ones((9, network.outputs), np.float32))
+    network.whitening.step(torch.from_numpy(minibatch.dense))
+
+    with Operations() as graphs:
+        engine._replay_forward()
+        engine._replay_update()
+    tensors = [leaf for leaf in tree_leaves(graphs.noted) if isinstance(leaf, torch.Tensor)]
+    assert {tensor.device for tensor in tensors} == {meta}
+
+
+@both_models
+def test_bfloat16_is_close_and_spares_the_logits(name):
+    exact, rounded = (TunedEngine(NETWORKS[name](), OPTIONS) for _ in range(2))
+    rounded.bfloat16 = True
+    expected, found = run(exact), run(rounded)
+    for result in ("logits 0", "gradient 0"):
+        assert 0 < (found[result] - expected[result]).norm() < 0.1 * expected[result].norm()
+    assert (found["logits 0"] != found["logits 0"].bfloat16()).any()
+
+
+def test_dfn_compiles_as_one_graph():
+    eager, tuned = (kind(random_dfn(), OPTIONS) for kind in (GpuEngine, TunedEngine))
+    tuned.compiled = torch.compile(tuned.network, fullgraph=True, backend="eager")
+    minibatches = [gathered(eager.network, random_batch(9))]
+    assert_close(tuned.forward(minibatches)[0], eager.forward(minibatches)[0])
+
+
+def test_the_tuned_path_is_only_for_a_gpu_so_that_workers_can_share_the_setting():
+    settings = Settings(model="wide-deep", deep=DeepOptions(tuned_cuda=True, counter_rows=64))
+    assert isinstance(build_model(settings, "cpu")._engine, CpuEngine)

@@ -13,6 +13,7 @@ from freshrank.models.dfn import Dfn
 from freshrank.models.embeddings import bag_means
 from freshrank.models.network import Minibatch, Network, Step
 from freshrank.models.optimisers import Adam
+from freshrank.models.options import DeepOptions
 
 
 class _Pass(Protocol):
@@ -31,9 +32,11 @@ class _WideDeepPass:
 
 
 class CpuEngine:
-    def __init__(self, network: Network, learning_rate: float) -> None:
+    rows_at_once = 512  # their intermediate values still fit the cache
+
+    def __init__(self, network: Network, options: DeepOptions) -> None:
         self.network = network
-        self.adam = Adam(network, learning_rate)
+        self.adam = Adam(network, options.learning_rate)
         parameters = list(network.parameters())
         sizes = [parameter.numel() for parameter in parameters]
         self._gradient = np.zeros(sum(sizes), np.float32)

@@ -1,39 +1,65 @@
-"""A network's step as tensor operations, which wait for the host only to hand over the logits."""
+"""A network's step as tensor operations, launched one by one in float32."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from freshrank.columns import Array
 from freshrank.models.network import Inputs, Minibatch, Network, Step
 from freshrank.models.optimisers import Adam
+from freshrank.models.options import DeepOptions
+
+_ROWS_AT_ONCE = 4096
+
+
+class Tape(NamedTuple):
+    """A forward pass that autograd has recorded."""
+
+    inputs: Inputs
+    means: Tensor
+    logits: Tensor
 
 
 class GpuEngine:
-    def __init__(self, network: Network, learning_rate: float) -> None:
+    def __init__(self, network: Network, options: DeepOptions) -> None:
         self.network = network
-        self.adam = Adam(network, learning_rate)
+        self.adam = Adam(network, options.learning_rate)
+        self.rows_at_once = max(_ROWS_AT_ONCE, options.minibatch)
 
     def forward(self, minibatches: Sequence[Minibatch]) -> tuple[Array, Step]:
         first, *others = map(self.network.tensors, minibatches)
         with torch.enable_grad():
-            means = self._means(first).requires_grad_()
-            logits = self.network(first, means)
+            tape = self._record(first)
         with torch.no_grad():
-            rest = [self.network(inputs, self._means(inputs)) for inputs in others]
+            logits = torch.cat([tape.logits, *(self._record(other).logits for other in others)])
 
         def step(slopes: Array) -> None:
-            *of_weights, of_means = torch.autograd.grad(
-                logits,
-                [*self.network.parameters(), means],
-                torch.from_numpy(slopes).to(logits),
-                materialize_grads=True,
-            )
-            self.adam.apply(torch.cat([gradient.flatten() for gradient in of_weights]))
-            self.network.embeddings.step(first.bags, of_means)
+            self._update(tape, torch.from_numpy(slopes).to(self.network.device))
 
-        return torch.cat([logits.detach(), *rest]).cpu().numpy(), step
+        return logits.cpu().numpy(), step
 
-    def _means(self, inputs: Inputs) -> Tensor:
-        return inputs.bags.means(self.network.embeddings.vectors.values)
+    def _logits(self, inputs: Inputs, means: Tensor) -> Tensor:
+        with sdpa_kernel(SDPBackend.MATH):
+            logits: Tensor = self.network(inputs, means)
+        return logits
+
+    def _record(self, inputs: Inputs) -> Tape:
+        """Autograd starts from the means, so that no gradient is as large as the table."""
+        means = inputs.bags.means(self.network.embeddings.vectors.values).requires_grad_()
+        return Tape(inputs, means, self._logits(inputs, means))
+
+    def _gradients(self, tape: Tape, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        """Of all the weights, and of the means."""
+        sources = [*self.network.parameters(), tape.means]
+        *of_weights, of_means = torch.autograd.grad(
+            tape.logits, sources, slopes, materialize_grads=True
+        )
+        return torch.cat([gradient.flatten() for gradient in of_weights]), of_means
+
+    def _update(self, tape: Tape, slopes: Tensor) -> None:
+        of_weights, of_means = self._gradients(tape, slopes)
+        self.adam.apply(of_weights)
+        self.network.embeddings.step(tape.inputs.bags, of_means)

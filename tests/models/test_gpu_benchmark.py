@@ -1,0 +1,54 @@
+import re
+import subprocess
+import sys
+from importlib.metadata import PackageNotFoundError, packages_distributions, requires
+from pathlib import Path
+
+import pytest
+
+from benchmarks import gpu
+from freshrank.models.gpu.tuned import TunedEngine
+
+ONLY = """
+import sys
+sys.modules.update(dict.fromkeys(sys.argv[1:]))  # which makes each of them look absent
+from benchmarks import gpu
+sys.exit(gpu.main(["--device", "cpu", "wide-deep", "dfn", "unirec"]))
+"""
+
+
+def plain(name):
+    return re.match(r"[\w.-]+", name)[0].lower().replace("_", "-")
+
+
+def with_requirements(*names):
+    found = set(names)
+    for name in names:
+        try:
+            needed = [plain(one) for one in requires(name) or [] if "extra ==" not in one]
+        except PackageNotFoundError:  # it is for another platform
+            continue
+        found |= with_requirements(*needed)
+    return found
+
+
+def test_it_passes_with_nothing_installed_but_torch_numpy_and_numba():
+    allowed = with_requirements("torch", "numpy", "numba") | {"freshrank"}
+    others = [
+        module
+        for module, owners in packages_distributions().items()
+        if not allowed & set(map(plain, owners)) and module != "benchmarks"
+    ]
+    assert {"polars", "pydantic", "msgspec", "scipy"} <= set(others)
+    command = [sys.executable, "-c", ONLY, *others]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("| ok |") == 8
+
+
+@pytest.mark.parametrize("fault", [lambda engine, slopes: None, None], ids=["idle", "raising"])
+def test_it_fails_a_path_that_does_not_train(monkeypatch, capsys, fault):
+    monkeypatch.setattr(TunedEngine, "step", fault)
+    assert gpu.main(["--device", "cpu", "wide-deep"]) == 1
+    checks = re.findall(r"(\w+) \|$", capsys.readouterr().out, re.M)
+    assert checks == ["Check", "ok", "ok", "FAILED"]
