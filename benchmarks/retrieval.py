@@ -9,7 +9,6 @@ has reached the user's history, the counts or the weights. Settings come from `F
 import argparse
 import os
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -18,13 +17,16 @@ import numpy as np
 from freshrank.columns import Array, Ragged, take
 from freshrank.config import Settings, load_settings
 from freshrank.core.candidates import Candidates
+from freshrank.core.search import Effort
 from freshrank.embedded import Embedded
 from freshrank.events import CLICK, Events
 from freshrank.logs import read_log
 
 LAG_MS = 10_000
 COUNT = 50
-COLUMNS = ("UniRec", "co-click", "trending", "blend")
+COLUMNS = ("UniRec", "UniRec by a walk", "co-click", "trending", "blend")
+# These logs have so few items that search is exact. A walk is forced, at a fraction of its effort.
+SHORT_WALK = Effort(exact_up_to=0, trending=512, steps=32)
 
 
 def read_clicks(name: str) -> Events:
@@ -36,14 +38,15 @@ def read_clicks(name: str) -> Events:
     return clicks
 
 
-def one_pass(settings: Settings, clicks: Events, sample: Array) -> Array:
-    """Whether each of COLUMNS held each sampled click."""
+def one_pass(settings: Settings, clicks: Events, sample: Array) -> tuple[Array, float]:
+    """Whether each of COLUMNS held each sampled click, and the walk's share of the exact items."""
     ts, users, items = (clicks.rows[field] for field in ("ts", "user", "item"))
     known = np.searchsorted(ts, ts[sample] - LAG_MS, side="right")
     clicked: defaultdict[int, list[int]] = defaultdict(list)
-    hits, applied = [], 0
+    hits, shared, applied = [], [], 0
     with tempfile.TemporaryDirectory() as folder, Embedded(settings, Path(folder)) as engine:
         candidates = Candidates(engine.trainer.knowledge, engine.catalogue)
+        walking = Candidates(engine.trainer.knowledge, engine.catalogue, SHORT_WALK)
         for stop in np.unique(known).tolist():
             if stop > applied:
                 engine.apply(take(clicks, np.arange(applied, stop)), int(ts[stop - 1]))
@@ -56,34 +59,15 @@ def one_pass(settings: Settings, clicks: Events, sample: Array) -> Array:
             present = engine.partition.present(clicks.user_names[asked[first]].tolist())
             # A worker leaves out only a user's last 50 clicks; this protocol leaves out all.
             excluded = Ragged.of([clicked[user] for user in users[asked[first]]])
-            sources = candidates.sources(present._replace(excluded=excluded), COUNT)
-            lists = sources.unirec, sources.coclick, sources.trending, sources.blend(COUNT)
+            present = present._replace(excluded=excluded)
+            sources, walked = (
+                candidates.sources(present, COUNT),
+                walking.sources(present, COUNT).unirec,
+            )
+            shared += map(np.isin, sources.unirec[:, :COUNT], walked[:, :COUNT])
+            lists = sources.unirec, walked, sources.coclick, sources.trending, sources.blend(COUNT)
             hits.append([(keys[owners, :COUNT] == items[asked, None]).any(1) for keys in lists])
-    return np.hstack(hits).T
-
-
-def speed(settings: Settings, clicks: Events) -> str:
-    """The CPU cost of joining and learning a backlog, and then of whole lists."""
-    with tempfile.TemporaryDirectory() as folder, Embedded(settings, Path(folder)) as engine:
-
-        def learn(rows: Array) -> None:
-            engine.apply(take(clicks, rows), int(clicks.rows["ts"][rows[-1]]))
-
-        users = np.unique(clicks.user_names)[:320]
-        first, *others = np.array_split(np.arange(len(clicks.rows)), 40)
-        learn(first)  # this and the first list load the compiled kernels
-        started = time.process_time()
-        for rows in others:
-            learn(rows)
-        report = f"{sum(map(len, others)) / (time.process_time() - started):.0f} clicks a second"
-        engine.rank(users.tolist())
-        for together in (1, 32):
-            started = time.process_time()
-            for start in range(0, len(users), together):
-                engine.rank(users[start : start + together].tolist())
-            each_ms = 1000 * (time.process_time() - started) / len(users)
-            report += f"; {each_ms:.2f} ms a list, {together} at a time"
-    return report
+    return np.hstack(hits).T, float(np.mean(shared))
 
 
 def main() -> None:
@@ -91,22 +75,16 @@ def main() -> None:
     parser.add_argument("logs", nargs="+", help="folders of $FRESHRANK_DATA")
     parser.add_argument("--sample", type=int, default=10_000, help="clicks drawn from each log")
     parser.add_argument("--seed", type=int, default=0, help="of the sample")
-    parser.add_argument("--speed", action="store_true", help="measure CPU time instead")
     args = parser.parse_args()
     settings = load_settings(model="ftrl")
-    if args.speed:
-        for name in args.logs:
-            print(f"{name}: {speed(settings, read_clicks(name))}")
-        return
-
-    print("| log | sampled |", " | ".join(COLUMNS), "| 95% interval |")
+    print("| log | sampled |", " | ".join(COLUMNS), "| 95% interval | walk against exact |")
     for name in args.logs:
         clicks = read_clicks(name)
         sample = np.random.default_rng(args.seed).permutation(len(clicks.rows))[: args.sample]
-        hits = one_pass(settings, clicks, np.sort(sample))
+        hits, shared = one_pass(settings, clicks, np.sort(sample))
         recalls = " | ".join(f"{recall:.3f}" for recall in hits.mean(0))
         margin = 1.96 * hits[:, -1].std() / len(hits) ** 0.5
-        print(f"| {name} | {len(hits)} | {recalls} | ±{margin:.3f} |", flush=True)
+        print(f"| {name} | {len(hits)} | {recalls} | ±{margin:.3f} | {shared:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

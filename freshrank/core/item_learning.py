@@ -5,6 +5,7 @@ import numpy as np
 from freshrank.columns import Array
 from freshrank.core.knowledge import Knowledge
 from freshrank.examples import Examples, Step
+from freshrank.jit import kernel
 from freshrank.models.base import CLICKS
 from freshrank.models.unirec.inputs import Clicks, Histories
 from freshrank.state.coclicks import PAIRED_CLICKS
@@ -33,10 +34,28 @@ def learn_items(knowledge: Knowledge, examples: Examples) -> None:
 
 def count_items(items: Items, examples: Examples, steps: Array) -> Array:
     """Count and pair the items of these steps, and return the slots that went to new ones."""
-    clicked = steps["kind"] == Step.CLICKED
-    seen = clicked | (steps["kind"] == Step.SHOWN)
-    taken = items.observe(steps["item"][seen], clicked[seen], examples.item_names)
-    just_before = steps["view_row"][clicked], CLICKS, slice(PAIRED_CLICKS)
-    earlier = np.ascontiguousarray(examples.views.history[just_before])
-    items.pair(steps["item"][clicked], earlier, examples.views.ages_s[just_before])
+    views = examples.views
+    seen, clicked, clicks, earlier, gaps_s = _sift(steps, views.history, views.ages_s)
+    taken = items.observe(seen, clicked, examples.item_names)
+    items.pair(clicks, earlier, gaps_s)
     return taken
+
+
+@kernel
+def _sift(steps: Array, history: Array, ages_s: Array) -> tuple[Array, Array, Array, Array, Array]:
+    """The items seen, and whether by a click. Then the clicks, with those just before each."""
+    seen, clicked = np.empty(len(steps), np.int64), np.empty(len(steps), np.bool_)
+    items, views = np.empty(len(steps), np.int64), np.empty(len(steps), np.int64)
+    sightings = clicks = 0
+    for step in steps:
+        seen[sightings] = items[clicks] = step.item
+        clicked[sightings], views[clicks] = step.kind == Step.CLICKED, step.view_row
+        sightings += (step.kind == Step.CLICKED) | (step.kind == Step.SHOWN)
+        clicks += step.kind == Step.CLICKED
+    paired = min(PAIRED_CLICKS, history.shape[2])
+    earlier, gaps_s = np.empty((clicks, paired), np.int64), np.empty((clicks, paired), np.float32)
+    for click in range(clicks):
+        for back in range(paired):
+            earlier[click, back] = history[views[click], CLICKS, back]
+            gaps_s[click, back] = ages_s[views[click], CLICKS, back]
+    return seen[:sightings], clicked[:sightings], items[:clicks], earlier, gaps_s

@@ -29,7 +29,7 @@ _PER_CACHE_LINE = 16  # of a vector's elements
 
 
 class Effort(NamedTuple):
-    exact_up_to: int = 16_384  # live items
+    exact_up_to: int = 16_384  # items on offer
     trending: int = 4096  # items that are all scored
     steps: int = 128  # co-click lists that the walk reads
 
@@ -76,7 +76,7 @@ class Search:
 
     def _choose_head(self) -> _Head:
         offer, effort = self._offer, self._effort
-        exact = self._items.census()[0] <= effort.exact_up_to
+        exact = np.count_nonzero(offer.live) <= effort.exact_up_to
         slots = np.flatnonzero(offer.live) if exact else offer.trends.top(effort.trending)
         levels = offer.trends.leaves[slots]
         log_priors = np.log(self._model.prior().chances(levels))

@@ -1,0 +1,191 @@
+"""What a worker pays for lists and for model versions, as the live items grow.
+
+    python benchmarks/lists.py [--items 100000 1000000] [--rounds 5]
+
+There are as many users as items. All items are listed and live. After a warm-up, each round has the
+trainer learn `--events` more; a replica then loads that delta and makes lists for their users. All
+times are CPU time, and those of lists leave out the ranker's own `predict`.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import polars as pl
+from rounds import print_rows
+from traffic import FEEDBACK_DELAY_MS, Traffic
+
+from freshrank.columns import take
+from freshrank.config import load_settings
+from freshrank.core import trainer
+from freshrank.core.candidates import Candidates
+from freshrank.core.knowledge import Knowledge
+from freshrank.core.merge import in_order
+from freshrank.core.scorer import Scorer
+from freshrank.core.search import Effort
+from freshrank.embedded import Embedded
+from freshrank.events import CLICK, IMPRESSION, Events, keys_of
+from freshrank.examples import Examples, Step
+from freshrank.messages import ItemUpdate
+from freshrank.models import tables
+from freshrank.state.history import Present
+
+USERS, TOGETHER = 128, 32
+
+Figures = dict[str, float]
+
+
+def cpu_ms(work: Callable[..., object], *arguments: object) -> float:
+    started = time.process_time()
+    work(*arguments)
+    return 1000 * (time.process_time() - started)
+
+
+@contextmanager
+def timing(owner: object, name: str) -> Iterator[list[float]]:
+    """The milliseconds of each call of that function."""
+    function, calls_ms = getattr(owner, name), []
+
+    def timed(*arguments: object) -> object:
+        started, result = time.process_time(), function(*arguments)
+        calls_ms.append(1000 * (time.process_time() - started))
+        return result
+
+    with patch.object(owner, name, timed):
+        yield calls_ms
+
+
+class Deployment:
+    """A trainer, and a worker's replica of it."""
+
+    def __init__(self, engine: Embedded, traffic: Traffic) -> None:
+        self.engine, self.knowledge = engine, engine.trainer.knowledge
+        self.replica = Knowledge(engine.settings, "cpu")
+        self.scorer = Scorer(engine.settings, self.replica, engine.catalogue)
+        with patch.object(self.replica, "unirec", None):
+            self.plain_scorer = Scorer(engine.settings, self.replica, engine.catalogue)
+        self.events = events_of(traffic.log)
+        self.done = 0
+
+        rows = traffic.items.with_columns(pl.col("tags").str.split("|")).iter_rows(named=True)
+        engine.update_items(ItemUpdate(row.pop("item"), row) for row in rows)
+        names = traffic.items["item"].cast(str).to_list()
+        keys = keys_of(names)
+        named = dict(zip(keys.tolist(), names, strict=True))
+        self.knowledge.items.observe(keys, np.zeros(len(keys), bool), named)
+
+    def join(self, count: int) -> Examples:
+        events = take(self.events, np.arange(self.done, self.done + count))
+        self.done += count
+        return self.engine.join(events, int(events.rows["at"][-1]))
+
+    def latest_users(self, count: int) -> list[str]:
+        return list(dict.fromkeys(self.events.user_names[: self.done][::-1]))[:count]
+
+    def delta(self) -> tables.Snapshot:
+        served = self.knowledge.served_tables()
+        rows = tables.snapshot(served, tables.CHANGED)
+        tables.mark_shipped(served, rows)
+        return rows
+
+    def load(self, delta: tables.Snapshot) -> None:
+        tables.load(self.replica.served_tables(), delta, whole=False)
+        self.replica.version += 1
+
+    def round(self, events: int) -> Figures:
+        examples = self.join(events)
+        with timing(trainer, "learn_items") as learning:
+            self.engine.learn(examples)
+        clicks = np.count_nonzero(examples.steps["kind"] == Step.CLICKED)
+        users = self.latest_users(USERS)
+        present, delta = self.engine.partition.present(users), self.delta()
+        loading = cpu_ms(self.load, delta)
+        first, again = (self.list_ms(self.scorer, users[:1], present, 1) for _ in range(2))
+        self.list_ms(self.plain_scorer, users[:1], present, 1)  # it too has to catch up
+        figures = {
+            "Training retrieval, µs a click": 1000 * sum(learning) / clicks,
+            "A delta, MB": sum(array.nbytes for array in delta.values()) / 1e6,
+            "Loading it, ms": loading,
+            "Added to the next list, ms": first - again,
+        }
+        for name, scorer in (("with", self.scorer), ("without", self.plain_scorer)):
+            for together in (1, TOGETHER):
+                each_ms = self.list_ms(scorer, users, present, together)
+                figures[f"A list {name} UniRec, {together} at a time, ms"] = each_ms
+        return figures
+
+    def list_ms(self, scorer: Scorer, users: list[str], present: Present, together: int) -> float:
+        total = 0.0
+        with timing(self.replica.model, "predict") as predicting:
+            for start in range(0, len(users), together):
+                some = users[start : start + together]
+                total += cpu_ms(scorer.rank, some, take(present, start + np.arange(len(some))))
+        return (total - sum(predicting)) / len(users)
+
+    def recall(self) -> float:
+        """The share of exact search's items that UniRec's source holds."""
+        settings, catalogue = self.engine.settings, self.engine.catalogue
+        users = self.latest_users(TOGETHER)
+        present = self.engine.partition.present(users)
+        usual, exact = (
+            Candidates(self.replica, catalogue, effort).sources(present, settings.candidates).unirec
+            for effort in (Effort(), Effort(exact_up_to=settings.max_items))
+        )
+        return float(np.mean(list(map(np.isin, exact, usual))))
+
+
+def events_of(log: pl.DataFrame) -> Events:
+    sources = []
+    for kind, rows, delay_ms in (
+        (IMPRESSION, log, 0),
+        (CLICK, log.filter(click=1), FEEDBACK_DELAY_MS),
+    ):
+        users, items = (rows[name].cast(str).to_list() for name in ("user", "item"))
+        sources.append(Events.of(kind, users, items, rows["ts"].to_numpy() + delay_ms))
+        sources[-1].rows["at"] = sources[-1].rows["ts"]
+    return in_order(sources)
+
+
+def measure(items: int, warm_up: int, events: int, rounds: int) -> dict[str, str]:
+    settings = load_settings(max_items=1 << (2 * items).bit_length(), device="cpu")
+    spare = (rounds + 1) * events
+    traffic = Traffic(warm_up + spare, user_count=items, item_count=items)
+    figures = defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder, Embedded(settings, Path(folder)) as engine:
+        deployment = Deployment(engine, traffic)
+        engine.learn(deployment.join(warm_up))
+        deployment.load(deployment.delta())
+        deployment.round(events)  # loads the compiled kernels
+        for _ in range(rounds):
+            for name, figure in deployment.round(events).items():
+                figures[name].append(figure)
+        recall = deployment.recall()
+    return {
+        name: f"{statistics.median(own):.2f} ({min(own):.2f} to {max(own):.2f})"
+        for name, own in figures.items()
+    } | {"Recall against exact search": f"{recall:.4f}"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--items", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--warm-up", type=int, default=150_000, help="events learned first")
+    parser.add_argument("--events", type=int, default=2000, help="in each delta")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    columns = [measure(items, args.warm_up, args.events, args.rounds) for items in args.items]
+    print_rows(
+        ["", *(f"{items:,} items" for items in args.items)],
+        [[name, *(column[name] for column in columns)] for name in columns[0]],
+    )
+
+
+if __name__ == "__main__":
+    main()
