@@ -14,6 +14,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -29,7 +30,6 @@ from freshrank.core.candidates import Candidates
 from freshrank.core.knowledge import Knowledge
 from freshrank.core.merge import in_order
 from freshrank.core.scorer import Scorer
-from freshrank.core.search import Effort
 from freshrank.embedded import Embedded
 from freshrank.events import CLICK, IMPRESSION, Events, keys_of
 from freshrank.examples import Examples, Step
@@ -135,8 +135,11 @@ class Deployment:
         users = self.latest_users(TOGETHER)
         present = self.engine.partition.present(users)
         usual, exact = (
-            Candidates(self.replica, catalogue, effort).sources(present, settings.candidates).unirec
-            for effort in (Effort(), Effort(exact_up_to=settings.max_items))
+            Candidates(self.replica, catalogue, search).sources(present, settings.candidates).unirec
+            for search in (
+                settings.unirec,
+                replace(settings.unirec, exact_up_to=settings.max_items),
+            )
         )
         return float(np.mean(list(map(np.isin, exact, usual))))
 

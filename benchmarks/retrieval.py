@@ -17,16 +17,16 @@ import numpy as np
 from freshrank.columns import Array, Ragged, take
 from freshrank.config import Settings, load_settings
 from freshrank.core.candidates import Candidates
-from freshrank.core.search import Effort
 from freshrank.embedded import Embedded
 from freshrank.events import CLICK, Events
 from freshrank.logs import read_log
+from freshrank.models.unirec.options import UniRecOptions
 
 LAG_MS = 10_000
 COUNT = 50
 COLUMNS = ("UniRec", "UniRec by a walk", "co-click", "trending", "blend")
 # These logs have so few items that search is exact. A walk is forced, at a fraction of its effort.
-SHORT_WALK = Effort(exact_up_to=0, trending=512, steps=32)
+SHORT_WALK = UniRecOptions(exact_up_to=0, scanned=512, walk_steps=32)
 
 
 def read_clicks(name: str) -> Events:

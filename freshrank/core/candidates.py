@@ -7,10 +7,11 @@ import numpy as np
 from freshrank.columns import Array, Ragged
 from freshrank.core.knowledge import Knowledge
 from freshrank.core.offer import Offer
-from freshrank.core.search import Effort, Search
+from freshrank.core.search import Search
 from freshrank.jit import kernel
 from freshrank.models.base import CLICKS
 from freshrank.models.unirec.inputs import Histories
+from freshrank.models.unirec.options import UniRecOptions
 from freshrank.state import heaps
 from freshrank.state.catalogue import Catalogue
 from freshrank.state.history import Present
@@ -20,7 +21,6 @@ _RANK_OFFSET = 20  # of reciprocal-rank fusion
 _WEIGHTS = (1.0, 0.35, 0.1, 0.02)  # in the order of Sources
 _DEPTH = 2  # sources go this much deeper than the blend, where they may still agree
 _NEW_PLACES = 10  # one candidate in this many is held for a new item, which no click vouches for
-_USUAL_EFFORT = Effort()
 
 
 class Sources(NamedTuple):
@@ -39,12 +39,14 @@ class Sources(NamedTuple):
 
 class Candidates:
     def __init__(
-        self, knowledge: Knowledge, catalogue: Catalogue, effort: Effort = _USUAL_EFFORT
+        self, knowledge: Knowledge, catalogue: Catalogue, search: UniRecOptions | None = None
     ) -> None:
-        self._items = items = knowledge.items
+        """`search` overrides the options by which UniRec searches."""
+        items, model = knowledge.items, knowledge.unirec
+        self._items = items
         self._catalogue = catalogue
         self._offer = Offer(items, catalogue)
-        self._search = knowledge.unirec and Search(knowledge.unirec, items, self._offer, effort)
+        self._search = model and Search(model, items, self._offer, search or model.options)
 
     @property
     def offer(self) -> Offer:

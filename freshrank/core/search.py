@@ -16,6 +16,7 @@ from freshrank.core.offer import Offer
 from freshrank.jit import kernel, prefetch, routine
 from freshrank.models.unirec.arithmetic import dot
 from freshrank.models.unirec.inputs import Histories, Prior
+from freshrank.models.unirec.options import UniRecOptions
 from freshrank.state import buckets, heaps
 from freshrank.state.coclicks import NEIGHBOURS, prefetch_list
 from freshrank.state.items import Items
@@ -26,12 +27,6 @@ if TYPE_CHECKING:
 
 _AHEAD = 8  # vectors on their way from memory
 _PER_CACHE_LINE = 16  # of a vector's elements
-
-
-class Effort(NamedTuple):
-    exact_up_to: int = 16_384  # items on offer
-    trending: int = 4096  # items that are all scored
-    steps: int = 128  # co-click lists that the walk reads
 
 
 class _Head(NamedTuple):
@@ -51,11 +46,11 @@ class _Tables(NamedTuple):
 
 
 class Search:
-    def __init__(self, model: "UniRec", items: Items, offer: Offer, effort: Effort) -> None:
+    def __init__(self, model: "UniRec", items: Items, offer: Offer, options: UniRecOptions) -> None:
         self._model = model
         self._items = items
         self._offer = offer
-        self._effort = effort
+        self._options = options
         self._head = self._choose_head()
         self._revision = offer.revision
 
@@ -75,12 +70,13 @@ class Search:
         return items.keys(found)
 
     def _choose_head(self) -> _Head:
-        offer, effort = self._offer, self._effort
-        exact = np.count_nonzero(offer.live) <= effort.exact_up_to
-        slots = np.flatnonzero(offer.live) if exact else offer.trends.top(effort.trending)
+        offer, options = self._offer, self._options
+        exact = np.count_nonzero(offer.live) <= options.exact_up_to
+        slots = np.flatnonzero(offer.live) if exact else offer.trends.top(options.scanned)
         levels = offer.trends.leaves[slots]
         log_priors = np.log(self._model.prior().chances(levels))
-        return _Head(slots, log_priors, levels.min(initial=np.inf), 0 if exact else effort.steps)
+        steps = 0 if exact else options.walk_steps
+        return _Head(slots, log_priors, levels.min(initial=np.inf), steps)
 
 
 class _Scratch(NamedTuple):

@@ -13,7 +13,6 @@ from freshrank.config import Settings
 from freshrank.core.candidates import Candidates
 from freshrank.core.knowledge import Knowledge
 from freshrank.core.partition import Partition
-from freshrank.core.search import Effort
 from freshrank.core.trainer import Trainer
 from freshrank.events import CLICK, Events, key_of, keys_of
 from freshrank.logs import read_log
@@ -28,6 +27,7 @@ from freshrank.state.items import Items
 from freshrank.state.store import Store
 
 OPTIONS = UniRecOptions(size=16, minibatch=64, negatives=32, curriculum_clicks=1000)
+WALKING = replace(OPTIONS, exact_up_to=0, scanned=10)
 RING, USERS, WALK = 100, 400, 10
 
 
@@ -145,15 +145,15 @@ def test_retrieving_changes_no_state_and_nothing_draws_from_torch(walks):
     assert torch.equal(generator, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("effort", [Effort(), Effort(exact_up_to=0, trending=10, steps=200)])
-def test_a_scan_and_a_walk_that_reaches_every_item_are_exact(walks, effort):
+@pytest.mark.parametrize("search", [OPTIONS, replace(WALKING, walk_steps=200)])
+def test_a_scan_and_a_walk_that_reaches_every_item_are_exact(walks, search):
     knowledge, present, catalogue = (
         trained(walks[0].between(0, 2000)).knowledge,
         walks[1],
         Catalogue(9),
     )
     catalogue.update(ItemUpdate("3", removed=True))
-    found = Candidates(knowledge, catalogue, effort).sources(present, RING // 2).unirec
+    found = Candidates(knowledge, catalogue, search).sources(present, RING // 2).unirec
     model, keys = knowledge.unirec, keys_of(map(str, range(RING)))
     slots, queries = knowledge.items.slots(keys), model.queries(Histories.of(present.views))
     chances = model.prior().chances(knowledge.items.trend_levels(slots))
@@ -171,7 +171,7 @@ def test_a_short_walk_finds_what_comes_next_outside_the_trending_items(walks):
     knowledge, wanted = trained(examples).knowledge, keys_of(map(str, following))[:, None]
 
     def hit_rate(steps):
-        candidates = Candidates(knowledge, Catalogue(1), Effort(0, trending=10, steps=steps))
+        candidates = Candidates(knowledge, Catalogue(1), replace(WALKING, walk_steps=steps))
         return (candidates.sources(present, 5).unirec[:, :5] == wanted).any(1).mean()
 
     assert hit_rate(0) < 0.3 < 0.9 < hit_rate(WALK + 2)

@@ -32,7 +32,7 @@ class UniRec:
         seed: int,
         device: torch.device,
     ) -> None:
-        self._options = options
+        self.options = options
         self._items = items
         self._seed = seed
         self._device = device
@@ -52,7 +52,7 @@ class UniRec:
     @property
     def room(self) -> int:
         """How many more clicks fill the minibatch."""
-        return self._options.minibatch - sum(map(length, self._waiting))
+        return self.options.minibatch - sum(map(length, self._waiting))
 
     def learn(self, clicks: Clicks) -> None:
         start = 0
@@ -83,7 +83,7 @@ class UniRec:
 
     def prior(self) -> Prior:
         live, total_level = self._items.census()
-        share = float(self._options.popular_share) if total_level else 0.0
+        share = float(self.options.popular_share) if total_level else 0.0
         return Prior(share, total_level, (1 - share) / max(live, 1))
 
     def tables(self) -> Mapping[str, Table]:
@@ -95,13 +95,13 @@ class UniRec:
         }
 
     def _sequences(self, histories: Histories) -> Sequences:
-        options = self._options
+        options = self.options
         by_calendar = ~(histories.uniform & options.interval_view) & options.calendar_view
         slots = self._items.slots(histories.keys)
         return Sequences(slots, histories.times_s, histories.keys != 0, by_calendar)
 
     def _step(self, clicks: Clicks) -> None:
-        options, learned = self._options, int(self._learned.values[0])
+        options, learned = self.options, int(self._learned.values[0])
         random = np.random.default_rng([self._seed, learned])  # a restart draws the same
         progress = min(learned / options.curriculum_clicks, 1)
         targets, full = self._items.slots(clicks.item), self._sequences(clicks.before)
@@ -138,7 +138,7 @@ class UniRec:
 
     def _negatives(self, random: np.random.Generator) -> Array:
         """Drawn at even steps along the prior, which covers it better than independent draws."""
-        share, count = self.prior().by_trend, self._options.negatives
+        share, count = self.prior().by_trend, self.options.negatives
         points = (np.arange(count) + random.random(count)) / count
         by_trend, evenly = np.split(points, [np.searchsorted(points, share)])
         return self._items.draw((evenly - share) / (1 - share), by_trend / share)
@@ -147,28 +147,28 @@ class UniRec:
         self, full: Sequences, uniform: Array, random: np.random.Generator
     ) -> tuple[Array, Sequences]:
         """The uniform rows that thinning changes, and what it leaves of them."""
-        rows = np.flatnonzero(uniform & self._options.sequence_enhancement)
+        rows = np.flatnonzero(uniform & self.options.sequence_enhancement)
         chosen = take(full, rows)
         frequent = self._items.are_frequent(chosen.slots)
-        thinned = enhancement.thin(chosen, frequent, self._options.min_kept, random)
+        thinned = enhancement.thin(chosen, frequent, self.options.min_kept, random)
         changed = np.flatnonzero((thinned.present != chosen.present).any(1))
         return rows[changed], take(thinned, changed)
 
     def _neighbours(self, targets: Array, random: np.random.Generator) -> tuple[Array, Array]:
         """The clicked items that have neighbours, and a sample of each one's."""
-        if not self._options.item_enhancement:
+        if not self.options.item_enhancement:
             return targets[:0], targets[:0]
         centres = distinct(targets)
         links = self._items.links(centres)
         frequencies = self._items.frequencies(links.slots)
-        neighbours = enhancement.sample_neighbours(links, frequencies, self._options, random)
+        neighbours = enhancement.sample_neighbours(links, frequencies, self.options, random)
         linked = neighbours[:, 0] != NO_SLOT
         return centres[linked], neighbours[linked]
 
     def _item_loss(
         self, own: Tensor, near: Tensor, centres: Array, neighbours: Array, progress: float
     ) -> Tensor:
-        options, frequent = self._options, self._items.are_frequent(centres)
+        options, frequent = self.options, self._items.are_frequent(centres)
         weights = np.full(
             len(centres), options.transfer_weight * enhancement.transfer_weight(progress, options)
         )

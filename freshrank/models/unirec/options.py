@@ -7,7 +7,14 @@ from freshrank.models.options import Options
 
 @dataclass(frozen=True)
 class UniRecOptions(Options):
-    may_be_zero = ("dropout", "popular_share", "weight_floor", "transfer_after")
+    may_be_zero = (
+        "dropout",
+        "popular_share",
+        "weight_floor",
+        "transfer_after",
+        "exact_up_to",
+        "walk_steps",
+    )
 
     size: int = 64
     time_size: int = 16
@@ -41,6 +48,10 @@ class UniRecOptions(Options):
     curriculum_clicks: int = 1_000_000
     transfer_after: float = 0.02
     weight_floor: float = 0.1
+
+    exact_up_to: int = 16_384
+    scanned: int = 4096
+    walk_steps: int = 128
 
     def __post_init__(self) -> None:
         super().__post_init__()
