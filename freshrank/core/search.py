@@ -51,32 +51,34 @@ class Search:
         self._items = items
         self._offer = offer
         self._options = options
-        self._head = self._choose_head()
-        self._revision = offer.revision
+        self._refresh()
 
     def best(self, histories: Histories, excluded: Ragged, count: int) -> Array:
         """Each user's best `count` keys, without those `excluded` for them, padded with 0."""
         items, model = self._items, self._model
         if self._revision != self._offer.revision:
-            self._head, self._revision = self._choose_head(), self._offer.revision
+            self._refresh()
         if not len(histories.keys):
             return np.zeros((0, count), np.int64)
         queries = model.queries(histories)
-        vectors, trend_levels = model.vectors.on_host(), self._offer.trends.leaves
-        tables = _Tables(items.table.keys, vectors, trend_levels, items.neighbours.values)
         clicked = items.slots(histories.keys)
         barred = Ragged(excluded.starts, items.slots(excluded.values))
-        found = _search(tables, self._head, model.prior(), queries, clicked, barred, count)
+        found = _search(self._tables, self._head, model.prior(), queries, clicked, barred, count)
         return items.keys(found)
 
-    def _choose_head(self) -> _Head:
-        offer, options = self._offer, self._options
+    def _refresh(self) -> None:
+        items, offer, options = self._items, self._offer, self._options
+        vectors = self._model.vectors.on_host()
+        self._tables = _Tables(
+            items.table.keys, vectors, offer.trends.leaves, items.neighbours.values
+        )
         exact = np.count_nonzero(offer.live) <= options.exact_up_to
         slots = np.flatnonzero(offer.live) if exact else offer.trends.top(options.scanned)
         levels = offer.trends.leaves[slots]
         log_priors = np.log(self._model.prior().chances(levels))
         steps = 0 if exact else options.walk_steps
-        return _Head(slots, log_priors, levels.min(initial=np.inf), steps)
+        self._head = _Head(slots, log_priors, levels.min(initial=np.inf), steps)
+        self._revision: int = offer.revision
 
 
 class _Scratch(NamedTuple):
