@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Array, Ragged, Record, as_bytes
+from freshrank.columns import Array, Record, as_bytes
 from freshrank.jit import inlined, loop, prefetch
 from freshrank.models import beliefs
 from freshrank.models.base import HEADS, Action, Schedule
 from freshrank.models.crosses import GROUPS, LASTING, Features
 from freshrank.models.pairs import Pair, is_finite, load, pair, store
-from freshrank.models.slots import AHEAD, locate
+from freshrank.models.slots import AHEAD, Slots, locate
 from freshrank.models.tables import CHANGED, ArrayTable, Table
 
 # For each group of features: how often it was seen and, for each head, its pooled log-odds
@@ -64,7 +64,7 @@ class Counters:
         values, priors = self.table.values, self._priors
         tables = _Tables(values, as_bytes(values), self.table.marks, priors.values)
         buckets = locate(features, schedule.row, self._buckets, GROUPS)
-        most = buckets.sizes.max(initial=0)
+        most = buckets.widest
         scratch = np.empty(most, np.int64), np.empty((most, 3, HEADS), np.float32)
         if schedule.action.any():
             priors.marks[:] = CHANGED
@@ -79,7 +79,7 @@ class Counters:
 def _walk(
     tables: _Tables,
     features: Features,
-    buckets: Ragged,
+    buckets: Slots,
     seconds: Array,
     schedule: Schedule,
     notes: Array,

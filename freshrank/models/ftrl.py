@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from freshrank.columns import Array, Ragged, length
-from freshrank.jit import inlined, kernel, prefetch
+from freshrank.columns import Array, length
+from freshrank.jit import inlined, loop, prefetch
 from freshrank.models.base import HEADS, Action, Batch, Reasons, Schedule, Scores
 from freshrank.models.crosses import LASTING, Features
 from freshrank.models.encoder import Encoder
@@ -26,10 +26,10 @@ from freshrank.models.pairs import (
     store,
     store_columns,
 )
-from freshrank.models.slots import AHEAD, locate, widest
+from freshrank.models.slots import AHEAD, Slots, locate
 from freshrank.models.tables import CHANGED, ArrayTable, DroppedUpdates, Table
 
-Z, N = range(2)
+Z, N = range(2)  # the columns of a row, which has a line for each head
 
 
 class _Rates(NamedTuple):
@@ -63,10 +63,9 @@ class Wide:
         """
         table, logits = self.table, np.empty((length(schedule), HEADS))
         slots = locate(features, schedule.row, len(table.values), LASTING)
-        offsets = np.ascontiguousarray(offsets[:, :HEADS])
-        if dropped := _walk(
-            table.values, table.marks, self._rates, features, slots, schedule, offsets, logits
-        ):
+        weights = np.empty((slots.widest, HEADS), table.values.dtype)  # of one row at a time
+        state = table.values, table.marks, self._rates
+        if dropped := _walk(*state, features, slots, schedule, offsets, logits, weights):
             self.dropped.add(dropped)
         return logits
 
@@ -105,19 +104,20 @@ class Ftrl:
         return {**self._encoder.tables(), "wide": self._wide.table, "dropped": self._wide.dropped}
 
 
-@kernel
+@loop
 def _walk(
     table: Array,
     marks: Array,
     rates: _Rates,
     features: Features,
-    slots: Ragged,
+    slots: Slots,
     schedule: Schedule,
     offsets: Array,
     logits: Array,
+    weights: Array,
 ) -> int:
     """Return how many updates were dropped for not being finite."""
-    weights, dropped = np.empty((widest(slots), HEADS), table.dtype), 0
+    dropped, zero = 0, pair(table.dtype.type(0), 0)
     for step, row in enumerate(schedule.row):
         own = slots.values[slots.starts[step] :]
         values = features.values[features.starts[row] :]
@@ -127,9 +127,9 @@ def _walk(
         if action == Action.PREDICT:
             continue
         # A correction adds the gradient of y = 1 and takes back that of y = 0: p cancels.
-        error = pair(table.dtype.type(0), 0) - load(schedule.labels, step * HEADS)
+        error = zero - load(schedule.labels, step * HEADS)
         if action == Action.LEARN:
-            error += sigmoid(logit + load(offsets, row * HEADS))
+            error += sigmoid(logit + pair(offsets[row, 0], offsets[row, 1]))
         error, lost = finite(error)
         dropped += lost
         if lost < HEADS:

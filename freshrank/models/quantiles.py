@@ -3,7 +3,7 @@
 import numpy as np
 
 from freshrank.columns import Array, Ragged, Record
-from freshrank.jit import kernel, routine
+from freshrank.jit import inlined, loop, routine
 from freshrank.models.tables import CHANGED, ArrayTable
 from freshrank.models.tokens import FIELD_MASK, NUMBER, VALUE_MASK, mix
 
@@ -32,7 +32,7 @@ class Quantiles:
         _bucket(self.table.values, self.table.marks, tokens.values, True)
 
 
-@kernel
+@loop
 def _bucket(fields: Array, marks: Array, tokens: Array, observe: bool) -> None:
     for i, token in enumerate(tokens):
         if not token & NUMBER:
@@ -50,7 +50,7 @@ def _bucket(fields: Array, marks: Array, tokens: Array, observe: bool) -> None:
         tokens[i] = token & FIELD_MASK | quantile
 
 
-@routine
+@inlined
 def _slot(fields: Array, key: int) -> int:
     for probe in range(MAX_FIELDS):
         slot = (mix(0, key) + probe) % MAX_FIELDS
@@ -59,16 +59,15 @@ def _slot(fields: Array, key: int) -> int:
     return -1
 
 
-@routine
+@inlined
 def _rank(sample: Array, size: int, value: int) -> int:
-    low, high = 0, size
-    while low < high:
-        middle = (low + high) // 2
-        if sample[middle] < value:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+    """How many are smaller. The search takes no branch that depends on them."""
+    low = 0
+    while size > 1:
+        half = size // 2
+        low += half * (sample[low + half - 1] < value)
+        size -= half
+    return low + (size > 0 and sample[low] < value)
 
 
 @routine

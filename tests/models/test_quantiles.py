@@ -1,5 +1,5 @@
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from freshrank.columns import Ragged
@@ -60,3 +60,12 @@ def test_fields_beyond_the_cap_fall_in_one_bucket_and_disturb_no_other():
         quantiles.observe(numbers([1, 2, 3], f"field-{n}"))
     assert buckets(quantiles, [0, 9], f"field-{MAX_FIELDS}").tolist() == [0, 0]
     assert buckets(quantiles, [0, 9], "field-0").tolist() == [0, QUANTILES * 3 // 4]
+
+
+@given(st.lists(st.integers(0, 9), max_size=40))
+@settings(deadline=None)
+def test_a_bucket_follows_from_the_count_of_smaller_values(seen):
+    quantiles = Quantiles()
+    quantiles.observe(numbers(seen))
+    smaller = np.searchsorted(sorted(seen), range(11))
+    assert buckets(quantiles, range(11)).tolist() == list(smaller * QUANTILES // (len(seen) + 1))
