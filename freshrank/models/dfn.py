@@ -1,6 +1,5 @@
 """The Deep Feedback Network (Xie et al., IJCAI 2020). `docs/ranking.md` lists our departures."""
 
-from itertools import pairwise
 from typing import cast
 
 import numpy as np
@@ -51,11 +50,8 @@ class Dfn(Network):
         self.external = nn.ModuleList(
             ExternalAttention(size, options.attention_units) for _ in (CLICKS, DISLIKES)
         )
-        widths = [dense_width + (FIELDS + SUMMARIES) * size + SUMMARIES, *deep.layers]
-        self.hidden = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths))
-        self.output = nn.Linear(FIELDS + size + SUMMARIES + widths[-1], self.outputs, bias=False)
-        nn.init.normal_(self.output.weight, std=0.01)  # begin as the FTRL part alone
-        self.to(device)
+        inputs = dense_width + (FIELDS + SUMMARIES) * size + SUMMARIES
+        self.add_layers([inputs, *deep.layers], direct=FIELDS + size + SUMMARIES)
 
     def gather(self, batch: Batch, dense: Array, rows: Array) -> Minibatch:
         views, table_rows = batch.views, self.embeddings.rows
@@ -80,12 +76,9 @@ class Dfn(Network):
         summaries = self._summaries(target, behaviours, present)
         features = torch.cat([embedded[:, :, :-1], summaries], 1)
         matches = (summaries * target[:, None]).mean(2) * MATCH_GAIN
-        dense = self.whitening(inputs.dense)
-        deep = torch.cat([dense, FEATURE_GAIN * features.flatten(1), matches], 1)
-        for layer in self.hidden:
-            deep = layer(deep).relu()
         wide, fm = embedded[:, :, -1], FM_GAIN * pairs(features)
-        return self.logits(torch.cat([wide, fm, matches, deep], 1))
+        learned = [FEATURE_GAIN * features.flatten(1), matches]
+        return self.logits(inputs.dense, learned, [wide, fm, matches])
 
     def attention(self, batch: Batch) -> Array:
         rows = np.arange(length(batch))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from freshrank.columns import Array, Ragged
-from freshrank.jit import kernel, prefetch, routine
+from freshrank.jit import inlined, kernel, loop, prefetch
 from freshrank.models.lanes import RUN, load, store
 from freshrank.models.optimisers import TensorTable, finite_rows
 from freshrank.models.tables import CHANGED, Table
@@ -22,7 +22,7 @@ MAX_SUM = 1000.0  # the accumulator's cap, which keeps a floor under every learn
 _AHEAD = 24  # rows between a prefetch and its use
 
 
-@routine
+@inlined
 def row_of(key: int, rows: int) -> int:
     """Key 0 means that there is nothing."""
     return 1 + key % rows if key else PADDING
@@ -58,8 +58,8 @@ class Embeddings:
     def __init__(self, rows: int, size: int, rate: float, device: torch.device) -> None:
         self.rows = rows
         self._rate = float(rate)
-        self.vectors = TensorTable(torch.zeros(rows + 1, size, device=device))
-        self._sums = TensorTable(torch.zeros(rows + 1, device=device), served=False)
+        self.vectors = TensorTable.zeros((rows + 1, size), device)
+        self._sums = TensorTable.zeros((rows + 1,), device, served=False)
 
     def step(self, bags: Bags, slopes: Tensor) -> None:
         """Train on the slopes of the bags' means. The host must `mark` the rows."""
@@ -71,7 +71,7 @@ class Embeddings:
 
     def step_on_host(self, bags: Ragged, slopes: Array) -> None:
         """The same update as a loop, which a CPU runs many times faster."""
-        _adagrad(self.vectors.values.numpy(), self._sums.values.numpy(), *bags, slopes, self._rate)
+        _adagrad(self.vectors.host, self._sums.host, *bags, slopes, self._rate)
 
     def mark(self, bags: Ragged) -> None:
         _mark(self.vectors.marks, self._sums.marks, bags.values)
@@ -118,20 +118,20 @@ def _adagrad(
                 _add_row(vectors, rows[at], slopes, bag, pace / spread)
 
 
-@kernel
+@loop
 def _mark(marks: Array, more_marks: Array, rows: Array) -> None:
     for row in rows:
         marks[row] = more_marks[row] = CHANGED
 
 
-@routine
+@inlined
 def _prefetch_row(table: Array, row: int) -> None:
     """Both of its ends: a row seldom fits one cache line."""
     prefetch(table, row)
     prefetch(table, row + 1)
 
 
-@routine
+@inlined
 def _add_row(target: Array, to: int, source: Array, row: int, scale: np.float32) -> None:
     size = source.shape[1]
     for j in range(0, size - RUN + 1, RUN):

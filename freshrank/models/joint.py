@@ -75,9 +75,9 @@ class Joint:
         features = self._encoder.shown(batch)
         rows = _Rows(batch, self._dense.walk(batch, features, schedule, notes))
         deep = np.zeros((length(batch), self._network.outputs), np.float32)
-        predictions = [deep[:0]]
+        offsets, predictions = np.zeros((len(deep), HEADS), np.float32), [deep[:0]]
         for part in self._between_steps(schedule):
-            predictions.append(self._learn_part(part, features, rows, deep))
+            predictions.append(self._learn_part(part, features, rows, deep, offsets))
         return Scores.from_logits(np.concatenate(predictions), self._dislike_weight)
 
     def flush(self) -> None:
@@ -99,10 +99,12 @@ class Joint:
             **self._network.tables(),
         }
 
-    def _learn_part(self, part: Schedule, features: Features, rows: _Rows, deep: Array) -> Array:
+    def _learn_part(
+        self, part: Schedule, features: Features, rows: _Rows, deep: Array, offsets: Array
+    ) -> Array:
         """Take steps that share the network's weights, and return the logits of those that predict.
 
-        `deep` is where the wide part finds each row's logits.
+        `deep` has room for each row's logits, and `offsets` for those that the wide part shares.
         """
         learning = np.flatnonzero(part.action == Action.LEARN.value)
         predicting = np.flatnonzero(part.action == Action.PREDICT.value)
@@ -112,8 +114,9 @@ class Joint:
         is_labelled[labelled] = True
         others = shown[~is_labelled[shown]]
         if len(needed := np.concatenate([labelled, others])):
-            deep[needed], minibatch, step = self._forward(rows, labelled, others)
-        wide = self._wide.walk(features, part, deep)
+            found, minibatch, step = self._forward(rows, labelled, others)
+            deep[needed], offsets[needed] = found, found[:, :HEADS]
+        wide = self._wide.walk(features, part, offsets)
         logits, labels = _joint(wide, deep.take(part.row, axis=0)), part.labels[learning]
 
         _count_positives(self._positives.values, part.action, part.labels)
@@ -151,7 +154,7 @@ class Joint:
         # A device is now at work on the step, and the host need not wait for it.
         self._engine.adam.mark()
         self._network.embeddings.mark(minibatch.bags)
-        self._network.whitening.step(torch.from_numpy(minibatch.dense))
+        self._network.whitening.step(minibatch.dense)
 
     def _between_steps(self, schedule: Schedule) -> Iterator[Schedule]:
         """Cut the schedule after each label that fills a minibatch."""

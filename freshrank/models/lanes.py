@@ -18,19 +18,14 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 from numba.np.arrayobj import populate_array
 
 from freshrank.columns import Array
-from freshrank.jit import Function, routine
+from freshrank.jit import Function, inlined, intrinsic
 
-Lanes = Any  # in a kernel: takes +, -, *, /, max and >, which gives ones and zeros
+Lanes = Any  # in a kernel: takes +, -, *, /, min, max and >, which gives ones and zeros
 
 WIDTH = 16  # of the lanes in an array of them
 RUN = 8  # of those that `load` takes from a row of floats
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
-
-
-def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """The definition gets the arguments' types, and returns a signature and a code generator."""
-    return cast(Callable[..., Any], numba.extending.intrinsic(prefer_literal=True)(definition))
 
 
 class _Type(types.Type):
@@ -78,6 +73,7 @@ _define([operator.sub, operator.isub], lambda build, a, b: build.fsub(a, b, flag
 _define([operator.mul, operator.imul], lambda build, a, b: build.fmul(a, b, flags=_FUSE))
 _define([operator.truediv], lambda build, a, b: build.fdiv(a, b))
 _define([operator.gt], lambda build, a, b: build.uitofp(build.fcmp_ordered(">", a, b), a.type))
+_define([min], lambda build, a, b: build.select(build.fcmp_ordered("<", b, a), b, a))
 _define([max], lambda build, a, b: build.select(build.fcmp_ordered(">", b, a), b, a))
 
 
@@ -121,7 +117,7 @@ _ROUNDER = 1.5 * 2**23  # a float32 this large has no bits left for a fraction
 _NEGLIGIBLE = -30.0
 
 
-@routine
+@inlined
 def exp(x: Lanes) -> Lanes:
     """For x ≤ 0. What is negligible beside 1 becomes 0, before it can breed slow denormals."""
     bounded = max(x, _NEGLIGIBLE)
@@ -199,7 +195,8 @@ def _view(source: Any, result: Any, axes: Callable[..., tuple[list[Any], list[An
 
 
 @intrinsic
-def _as_lanes(_: Any, array: Any) -> Any:
+def as_lanes(_: Any, array: Any) -> Any:
+    """An array whose last axis is WIDTH adjacent floats, as one of lanes."""
     # Of any layout, so that its slices and its transpose need no code of their own.
     result = types.Array(_Type(WIDTH), array.ndim - 1, "A", aligned=False)
     return _view(array, result, lambda shape, strides: (shape[:-1], strides[:-1]))
@@ -214,12 +211,12 @@ def floats(_: Any, array: Any) -> Any:
 
 
 def allocator(function: Function) -> Function:
-    """Compile a helper that returns arrays of lanes, and so can be called only by kernels."""
+    """Compile a helper that only kernels call, and that returns arrays."""
     compiler = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)  # type: ignore[call-overload]
     return cast(Function, compiler(function))
 
 
 @allocator
 def zeros(rows: int, columns: int) -> Array:
-    matrix: Array = _as_lanes(np.zeros((rows, columns, WIDTH), np.float32))
+    matrix: Array = as_lanes(np.zeros((rows, columns, WIDTH), np.float32))
     return matrix

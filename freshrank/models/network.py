@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import torch
@@ -38,8 +39,6 @@ class Network(nn.Module, ABC):
 
     outputs = HEADS  # one more if it has a head for `score`
     bags_per_row: int
-    hidden: nn.ModuleList
-    output: nn.Linear
 
     def __init__(
         self, options: DeepOptions, dense_width: int, embedding_size: int, device: torch.device
@@ -62,10 +61,20 @@ class Network(nn.Module, ABC):
         No shape depends on a value, and nothing is read back to the host.
         """
 
-    def logits(self, features: Tensor) -> Tensor:
-        """Never in bfloat16, whose 8 bits would show in a probability and tie a list's scores."""
-        with full_precision(features):
-            logits: Tensor = self.output(features.float())
+    def add_layers(self, widths: list[int], direct: int) -> None:
+        """The last parameters: ReLU layers, and an output that also reads `direct` other inputs."""
+        self.widths = widths
+        self.hidden = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths))
+        self.output = nn.Linear(direct + widths[-1], self.outputs, bias=False)
+        nn.init.normal_(self.output.weight, std=0.01)  # begin as the FTRL part alone
+        self.to(self.device)
+
+    def logits(self, dense: Tensor, learned: list[Tensor], direct: list[Tensor]) -> Tensor:
+        deep = torch.cat([self.whitening(dense), *learned], 1)
+        for layer in self.hidden:
+            deep = layer(deep).relu()
+        with full_precision(deep):  # the 8 bits of a bfloat16 would show in a probability
+            logits: Tensor = self.output(torch.cat([*direct, deep.float()], 1))
         return logits
 
     def attention(self, batch: Batch) -> Array | None:

@@ -1,6 +1,7 @@
 """Torch parameters with their optimiser, held as tables on the training device."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,6 +21,16 @@ class TensorTable:
         self.marks: Array = np.zeros(len(values), np.uint8)
         self.served = served
         self.trained = trained
+
+    @staticmethod
+    def zeros(shape: tuple[int, ...], device: torch.device, served: bool = True) -> "TensorTable":
+        """For a large table: numpy asks for huge pages, which spare a random read a page walk."""
+        return TensorTable(torch.from_numpy(np.zeros(shape, np.float32)).to(device), served)
+
+    @cached_property
+    def host(self) -> Array:
+        """The values themselves, of a table on the CPU."""
+        return self.values.numpy()
 
     def read(self, rows: Array) -> Array:
         return self.values[torch.from_numpy(rows)].cpu().numpy()
@@ -44,11 +55,11 @@ class Adam:
         flat = nn.utils.parameters_to_vector(self._parameters).detach()
         nn.utils.vector_to_parameters(flat, self._parameters)
         steps, dropped = (flat.new_zeros(1, dtype=torch.int64) for _ in range(2))
-        self._weights = TensorTable(flat[None])
+        self.weights = TensorTable(flat[None])
         self._moments = TensorTable(flat.new_zeros(1, 2, len(flat)), served=False)
         self._steps = TensorTable(steps, served=False)
         self._dropped = TensorTable(dropped, served=False, trained=False)
-        self._weights.marks[:] = CHANGED
+        self.weights.marks[:] = CHANGED
 
     def step(self) -> None:
         """Take and clear the gradients that autograd has left on the parameters."""
@@ -75,17 +86,16 @@ class Adam:
             (1 / (1 - beta ** steps.double())).to(mean.dtype) for beta in (_BETA1, _BETA2)
         )
         change = self._rate * unbias_mean * mean / ((square * unbias_square).sqrt() + _EPSILON)
-        self._weights.values.sub_(change.where(finite, 0))
+        self.weights.values.sub_(change.where(finite, 0))
 
     def apply_on_host(self, gradient: Array) -> None:
         """The same update in one pass over the memory."""
-        tables = self._weights, self._moments, self._steps, self._dropped
-        weights, moments, steps, dropped = (table.values.numpy() for table in tables)
-        if _is_finite(gradient):
-            steps += 1
+        weights, moments, steps = self.weights.host, self._moments.host, self._steps.host
+        if is_finite(gradient):
+            steps[0] += 1
             _adam(weights[0], moments[0, 0], moments[0, 1], gradient, self._rate, float(steps[0]))
         else:
-            dropped += 1
+            self._dropped.host[0] += 1
 
     def mark(self) -> None:
         """Call it after either `apply`."""
@@ -94,7 +104,7 @@ class Adam:
 
     def tables(self) -> dict[str, Table]:
         return {
-            "weights": self._weights,
+            "weights": self.weights,
             "moments": self._moments,
             "steps": self._steps,
             "dropped": self._dropped,
@@ -107,10 +117,11 @@ def finite_rows(gradient: Tensor) -> Tensor:
 
 
 @kernel
-def _is_finite(gradient: Array) -> bool:
+def is_finite(values: Array) -> bool:
+    """Whether each one's square is."""
     finite = True
-    for i in range(len(gradient)):
-        finite &= gradient[i] * gradient[i] < math.inf
+    for i in range(len(values)):
+        finite &= values[i] * values[i] < math.inf
     return finite
 
 

@@ -4,11 +4,13 @@ Most of them measure nearly the same thing. Left so, a network that sees each ex
 much of a log on finding their differences.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from freshrank.models.optimisers import TensorTable
-from freshrank.models.tables import CHANGED, Table
+from freshrank.columns import Array
+from freshrank.models.optimisers import TensorTable, is_finite
+from freshrank.models.tables import CHANGED, ArrayTable, Table
 
 _SAMPLED = 4  # after the first few minibatches, one in so many is enough
 _MEMORY = 500  # sampled minibatches
@@ -25,38 +27,34 @@ class Whitening:
     """The moments stay on the host, where the inputs come from, so a step waits for no device."""
 
     def __init__(self, width: int, device: torch.device) -> None:
-        self.width = width
         # The rows are a least and a greatest input, an offset, and a matrix.
         self._transform = TensorTable(torch.zeros(1, width + 3, width, device=device))
         # The mean, then the covariance.
-        self._moments = TensorTable(torch.zeros(1, width + 1, width), served=False)
-        self._steps = TensorTable(torch.zeros(1, dtype=torch.int64), served=False)
-        transform = self._transform.values[0]
-        self._low, self._high, self._offset = transform[:3]
-        self._matrix = transform[3:]
+        self._moments = ArrayTable((1, width + 1, width), np.float32, served=False, trained=True)
+        self._steps = ArrayTable(1, np.int64, served=False, trained=True)
+        self.transform = self._transform.values[0]
 
     def __call__(self, dense: Tensor) -> Tensor:
         """Zeros until the first step."""
-        # Never in bfloat16: what it amplifies are small differences between large inputs.
-        with full_precision(dense):
-            return self.into(None, dense)
+        (low, high, offset), matrix = self.transform[:3].unbind(), self.transform[3:]
+        with full_precision(dense):  # it amplifies small differences between large inputs
+            return torch.addmm(offset, dense.clamp(low, high), matrix)
 
-    def into(self, out: Tensor | None, dense: Tensor) -> Tensor:
-        return torch.addmm(self._offset, dense.clamp(self._low, self._high), self._matrix, out=out)
-
-    def step(self, dense: Tensor) -> None:
-        steps = int(self._steps.values.add_(1))
-        self._steps.marks[:] = CHANGED
-        if (steps > _REFRESH and steps % _SAMPLED) or not dense.square().sum().isfinite():
+    def step(self, dense: Array) -> None:
+        steps = int(self._steps.values[0]) + 1
+        self._steps.values[0], self._steps.marks[0] = steps, CHANGED
+        if (steps > _REFRESH and steps % _SAMPLED) or not is_finite(dense.ravel()):
             return
-        mean, covariance = self._moments.values[0, 0], self._moments.values[0, 1:]
+        mean, covariance = self._moments.values[0, 0], torch.from_numpy(self._moments.values[0, 1:])
         sampled = min(steps, _REFRESH) + max(steps - _REFRESH, 0) // _SAMPLED
         rate, before = 1 / min(sampled, _MEMORY), dense - mean
-        mean.add_(before.mean(0), alpha=rate)
-        covariance.addmm_(before.T, dense - mean, beta=1 - rate, alpha=rate / len(dense))
-        self._moments.marks[:] = CHANGED
+        mean += rate / len(dense) * before.sum(0)
+        # In torch, which keeps to the `threads` setting as numpy would not.
+        pairs = torch.from_numpy(before.T), torch.from_numpy(dense - mean)
+        covariance.addmm_(*pairs, beta=1 - rate, alpha=rate / len(dense))
+        self._moments.marks[0] = CHANGED
         if steps % _REFRESH == 0 or steps.bit_count() == 1:
-            self._refresh(mean.double(), covariance.double())
+            self._refresh(torch.from_numpy(mean).double(), covariance.double())
 
     def tables(self) -> dict[str, Table]:
         return {"transform": self._transform, "moments": self._moments, "steps": self._steps}
@@ -69,5 +67,5 @@ class Whitening:
         matrix = scale[:, None] * axes * (variances.clamp(min=0) + _LEAST_VARIANCE).rsqrt() @ axes.T
         bounds = [mean - _REACH * spread, mean + _REACH * spread]
         transform = torch.vstack([*bounds, -mean @ matrix, matrix]).float()
-        self._transform.values[0].copy_(transform, non_blocking=True)
+        self.transform.copy_(transform, non_blocking=True)
         self._transform.marks[:] = CHANGED

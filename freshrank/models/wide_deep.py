@@ -4,13 +4,11 @@ Departures: ids are hashed instead of admitted by count, a number's quantile is 
 category, live counters join the dense inputs, and the layers train under Adam.
 """
 
-from itertools import pairwise
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from freshrank.columns import Array
-from freshrank.models.base import HEADS, Batch
+from freshrank.models.base import Batch
 from freshrank.models.dense import WIDTH as DENSE_WIDTH
 from freshrank.models.fields import FIELDS, field_bags
 from freshrank.models.network import Inputs, Minibatch, Network
@@ -26,11 +24,8 @@ class WideDeep(Network):
 
     def __init__(self, options: DeepOptions, device: torch.device) -> None:
         super().__init__(options, DENSE_WIDTH, options.embedding_size, device)
-        widths = [DENSE_WIDTH + self.bags_per_row * options.embedding_size, *options.layers]
-        self.hidden = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths))
-        self.output = nn.Linear(widths[-1], HEADS, bias=False)
-        nn.init.normal_(self.output.weight, std=0.01)  # begin as the wide part alone
-        self.to(device)
+        inputs = DENSE_WIDTH + self.bags_per_row * options.embedding_size
+        self.add_layers([inputs, *options.layers], direct=0)
 
     def gather(self, batch: Batch, dense: Array, rows: Array) -> Minibatch:
         bags = field_bags(batch, rows, self.embeddings.rows, _SEQUENCES)
@@ -39,7 +34,4 @@ class WideDeep(Network):
     def forward(self, inputs: Inputs, means: Tensor) -> Tensor:
         rows = len(inputs.dense)
         embedded = means[: rows * self.bags_per_row].view(rows, -1)
-        activations = torch.cat([self.whitening(inputs.dense), embedded], dim=1)
-        for layer in self.hidden:
-            activations = layer(activations).relu()
-        return self.logits(activations)
+        return self.logits(inputs.dense, [embedded], [])

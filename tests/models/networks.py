@@ -50,7 +50,7 @@ def _randomised(network):
     torch.manual_seed(0)
     seen = random_batch(500)
     network.remember(seen, np.arange(500))
-    network.whitening.step(torch.from_numpy(gathered(network, seen).dense))
+    network.whitening.step(gathered(network, seen).dense)
     for values in [*network.parameters(), network.embeddings.vectors.values[1:]]:
         torch.nn.init.normal_(values, std=0.2)
     return network

@@ -37,7 +37,7 @@ def grow_old(model, max_n):
     if "counters" in tables:
         tables["embeddings.sums"].values.mul_(AGE)
         for name in ("network.steps", "whitening.steps"):
-            tables[name].values.mul_(int(AGE))
+            tables[name].values *= int(AGE)
         for field in ("seen", "hits", "precision", "pull"):
             tables["counters"].values[field] *= AGE
 

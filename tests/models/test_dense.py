@@ -21,7 +21,7 @@ def test_a_row_gets_the_average_appeal_of_its_users_earlier_items():
 def whitened(sample):
     whitening = Whitening(sample().shape[1], torch.device("cpu"))
     for _ in range(128):
-        whitening.step(sample())
+        whitening.step(sample().numpy())
     return whitening
 
 

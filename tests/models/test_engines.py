@@ -108,7 +108,7 @@ def test_padded_graphs_match_the_eager_step_as_they_grow_and_after_a_load(name):
     for engine in (eager, tuned):
         weights = engine.adam.tables()["weights"]
         weights.write(np.arange(1), -weights.read(np.arange(1)))
-        engine.network.whitening.step(torch.ones(2, engine.network.whitening.width).cumsum(0))
+        engine.network.whitening.step(gathered(engine.network, random_batch(9)).dense)
     assert_close(run(tuned), run(eager), atol=1e-3)
     assert tuned.streams.captures == 2
 
@@ -121,7 +121,7 @@ def test_a_tuned_step_reads_nothing_back_and_uses_no_host_memory_in_its_graphs(n
     engine, minibatch = TunedEngine(network, OPTIONS), gathered(network, random_batch(9))
     assert engine.launch([minibatch, minibatch]).shape == (18, network.outputs)
     engine.step(np.ones((9, network.outputs), np.float32))
-    network.whitening.step(torch.from_numpy(minibatch.dense))
+    network.whitening.step(minibatch.dense)
 
     with Operations() as graphs:
         engine._replay_forward()

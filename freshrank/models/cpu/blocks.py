@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.columns import Array
-from freshrank.jit import kernel, routine
+from freshrank.jit import inlined, kernel, routine
 from freshrank.models.attention import MASKED
 from freshrank.models.lanes import WIDTH, Lanes, allocator, every, exp, floats, total, zeros
 
@@ -65,7 +65,7 @@ def new_history(longest: int, size: int) -> History:
     return History(zeros(longest + 1, size), present, age, np.full(WIDTH, -1))
 
 
-@routine
+@inlined
 def places(sequence: Sequence, rows: Array) -> int:
     """How many a block needs, with the target's."""
     count: int = 1 + sequence.length[sequence.owner[rows[-1]]]
@@ -140,7 +140,7 @@ def add_totals(matrix: Array, values: Array) -> None:
             matrix[i, j] += total(values[i, j])
 
 
-@routine
+@inlined
 def exponentiate(scores: Array, present: Array) -> tuple[Lanes, Lanes]:
     """Most of a softmax over what is present. Return the top score, and the sum to divide by."""
     top, summed = every(MASKED), every(0)
@@ -153,7 +153,7 @@ def exponentiate(scores: Array, present: Array) -> tuple[Lanes, Lanes]:
     return top, summed
 
 
-@routine
+@inlined
 def add_up(values: Array) -> Lanes:
     summed = every(0)
     for k in range(len(values)):
@@ -161,7 +161,7 @@ def add_up(values: Array) -> Lanes:
     return summed
 
 
-@routine
+@inlined
 def dot(a: Array, b: Array) -> Lanes:
     summed = every(0)
     for k in range(len(a)):

@@ -13,13 +13,18 @@ from freshrank.models.base import UNCLICKS
 from freshrank.models.behaviours import Sequences
 from freshrank.models.cpu import external, internal
 from freshrank.models.cpu.blocks import Behaviours, Sequence, blocks_by_length
-from freshrank.models.cpu.layers import Layers, gradient_of
+from freshrank.models.cpu.layers import Layers
 from freshrank.models.dfn import FEATURE_GAIN, FM_GAIN, MATCH_GAIN, SIGNATURES, SUMMARIES, Dfn
 from freshrank.models.embeddings import bag_means
 from freshrank.models.fields import FIELDS
 from freshrank.models.network import Minibatch
 
 _FEATURES = FIELDS + SUMMARIES
+
+
+def _gradient_of(parameter: Tensor) -> Tensor:
+    assert parameter.grad is not None
+    return parameter.grad
 
 
 class _Weights(NamedTuple):
@@ -50,11 +55,11 @@ class _Weights(NamedTuple):
 
 
 class DfnPass:
-    def __init__(self, network: Dfn) -> None:
-        self._layers = Layers(network)
+    def __init__(self, network: Dfn, layers: Layers) -> None:
+        self._layers = layers
         self._signatures = network.signatures.numpy()
         self._weights = _Weights.of(network, Tensor.detach)
-        self._gradients = _Weights.of(network, gradient_of)
+        self._gradients = _Weights.of(network, _gradient_of)
 
     def forward(self, minibatch: Minibatch, means: Array) -> tuple[Array, Callable[[Array], Array]]:
         dense, (starts, rows), sequences = minibatch
@@ -70,7 +75,7 @@ class DfnPass:
         def backward(slopes: Array) -> Array:
             of_means, of_items = np.empty_like(means), np.zeros_like(items)
             of_fields = of_means[:first].reshape(fields.shape)
-            of_learned, of_direct = map(np.ascontiguousarray, through_layers(slopes))
+            of_learned, of_direct = through_layers(slopes)
             of_summaries, of_targets = _unmix(
                 fields, summaries, targets, of_learned, of_direct, of_fields
             )

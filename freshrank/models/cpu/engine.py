@@ -22,8 +22,8 @@ class _Pass(Protocol):
 
 
 class _WideDeepPass:
-    def __init__(self, network: Network) -> None:
-        self._layers = Layers(network)
+    def __init__(self, layers: Layers) -> None:
+        self._layers = layers
 
     def forward(self, minibatch: Minibatch, means: Array) -> tuple[Array, Callable[[Array], Array]]:
         embedded = means.reshape(len(minibatch.dense), -1)
@@ -43,8 +43,11 @@ class CpuEngine:
         parts = torch.split(torch.from_numpy(self._gradient), sizes)
         for parameter, part in zip(parameters, parts, strict=True):
             parameter.grad = part.view_as(parameter)
-        self._vectors = network.embeddings.vectors.values.numpy()
-        self._pass: _Pass = DfnPass(network) if isinstance(network, Dfn) else _WideDeepPass(network)
+        self._vectors = network.embeddings.vectors.host
+        layers = Layers(network, self.adam.weights.host[0], self._gradient)
+        self._pass: _Pass = (
+            DfnPass(network, layers) if isinstance(network, Dfn) else _WideDeepPass(layers)
+        )
 
     def forward(self, minibatches: Sequence[Minibatch]) -> tuple[Array, Step]:
         first, *others = minibatches
