@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from types import NoneType
 from typing import NamedTuple
 
 import numpy as np
@@ -60,14 +61,16 @@ def tokens_of_each(side: Side, records: Mapping[str, Attributes]) -> Ragged:
 
 def _tokens_of_values(side: Side, field: str, values: list[Value | list[Value]]) -> Ragged:
     """Columns of ids and of durations have a value of their own in almost every row."""
-    types = set(map(type, values)) - {type(None)}
-    if types not in ({str}, {int}):
+    types = set(map(type, values))
+    if types - {NoneType} not in ({str}, {int}):
         return Ragged.of([tokens_of(side, {field: value}) for value in values])
-    filled = [value for value in values if value is not None]
+    filled, is_filled = values, np.ones(len(values), bool)
+    if NoneType in types:
+        filled = [value for value in values if value is not None]
+        is_filled = np.array([value is not None for value in values])
     field_key = key_of(f"{side}.{field.lower()}")
     each = [field_key & tokens.FIELD_MASK | keys_of(map(str, filled)) & tokens.VALUE_MASK]
-    if types == {int}:
+    if int in types:
         bits = np.array(filled, np.float64).astype(np.float32).view(np.int32).astype(np.int64)
         each.append(tokens.number(field_key, 0) + np.where(bits < 0, -(bits & 0x7FFFFFFF), bits))
-    sizes = len(each) * np.array([value is not None for value in values])
-    return Ragged.sized(sizes, np.column_stack(each).ravel())
+    return Ragged.sized(len(each) * is_filled, np.column_stack(each).ravel())

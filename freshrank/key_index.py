@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.columns import Array
-from freshrank.jit import kernel, prefetch, routine
+from freshrank.jit import inlined, kernel, prefetch
 
 MISSING = -1
 
 _CELL = np.dtype([("key", "<i8"), ("number", "<i8")])
+_AT_ONCE = 1 << 17  # keys, so that many repeats of a few do not make a large table
 _AHEAD = 16  # keys, whose cells are on their way from memory
 
 
@@ -20,7 +21,7 @@ class Numbered(NamedTuple):
 
 def numbered(keys: Array) -> Numbered:
     """Number the keys from 0 in the order in which they first appear."""
-    return KeyIndex(len(keys)).add(keys)
+    return KeyIndex(min(len(keys), _AT_ONCE)).add(keys)
 
 
 class KeyIndex:
@@ -35,12 +36,15 @@ class KeyIndex:
 
     def add(self, keys: Array) -> Numbered:
         """Keys that are already here keep their numbers."""
-        if 2 * (self._size + len(keys)) > len(self._cells):
-            cells, self._cells = self._cells, _empty_cells(self._size + len(keys))
-            _refill(cells, self._cells)
+        keys, number = np.ascontiguousarray(keys), self._next_number
         numbers, firsts = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
-        added = _add(self._cells, np.ascontiguousarray(keys), self._next_number, numbers, firsts)
-        self._size += added
+        added = 0
+        for start in range(0, len(keys), _AT_ONCE):
+            stop = min(start + _AT_ONCE, len(keys))
+            self._reserve(stop - start)
+            new = _add(self._cells, keys, start, stop, number + added, numbers, firsts[added:])
+            self._size += new
+            added += new
         self._next_number += added
         return Numbered(numbers, firsts[:added])
 
@@ -55,6 +59,11 @@ class KeyIndex:
         numbers: Array = self._cells["number"]
         return numbers.compress(numbers != MISSING)
 
+    def _reserve(self, more: int) -> None:
+        if 2 * (self._size + more) > len(self._cells):
+            cells, self._cells = self._cells, _empty_cells(self._size + more)
+            _refill(cells, self._cells)
+
 
 def _empty_cells(keys: int) -> Array:
     """A power of two of them, so that at most half are taken."""
@@ -62,9 +71,17 @@ def _empty_cells(keys: int) -> Array:
 
 
 @kernel
-def _add(cells: Array, keys: Array, next_number: int, numbers: Array, firsts: Array) -> int:
+def _add(
+    cells: Array,
+    keys: Array,
+    start: int,
+    stop: int,
+    next_number: int,
+    numbers: Array,
+    firsts: Array,
+) -> int:
     added = 0
-    for row in range(len(keys)):
+    for row in range(start, stop):
         prefetch(cells, _home(cells, keys[min(row + _AHEAD, len(keys) - 1)]))
         cell = cells[_find(cells, keys[row])]
         if cell.number == MISSING:
@@ -93,14 +110,14 @@ def _refill(old: Array, cells: Array) -> None:
             cells[_find(cells, old[at].key)] = old[at]
 
 
-@routine
+@inlined
 def _home(cells: Array, key: int) -> int:
     """Keys may be consecutive numbers, so they are scattered first (Fibonacci hashing)."""
     scattered = np.uint64(key) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
     return np.int64(scattered * np.uint64(len(cells)) >> np.uint64(32))  # type: ignore[return-value]
 
 
-@routine
+@inlined
 def _find(cells: Array, key: int) -> int:
     """The key's cell, or the empty one where it belongs."""
     at = _home(cells, key)
@@ -109,7 +126,7 @@ def _find(cells: Array, key: int) -> int:
     return at
 
 
-@routine
+@inlined
 def _vacate(cells: Array, hole: int) -> None:
     """Move back each later key whose search would otherwise end at the hole."""
     mask = len(cells) - 1

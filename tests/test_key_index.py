@@ -12,6 +12,12 @@ def test_keys_are_numbered_as_they_first_appear():
     assert (numbers.tolist(), firsts.tolist()) == ([0, 1, 0, 2, 1], [0, 1, 3])
 
 
+def test_a_long_column_is_numbered_alike_piece_by_piece(monkeypatch):
+    monkeypatch.setattr("freshrank.key_index._AT_ONCE", 2)
+    numbers, firsts = numbered(np.array([7, 0, 7, -1, 0, 0, 5]))
+    assert (numbers.tolist(), firsts.tolist()) == ([0, 1, 0, 2, 1, 1, 3], [0, 1, 3, 6])
+
+
 @given(st.lists(st.tuples(KEYS, KEYS), max_size=12))
 def test_it_behaves_as_a_dict_through_growth_and_removals(rounds):
     index, expected, used = KeyIndex(), {}, 0

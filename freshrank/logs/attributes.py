@@ -10,7 +10,8 @@ import polars as pl
 from freshrank.attribute_columns import AttributeColumns
 from freshrank.config.logs import LogOptions
 from freshrank.errors import FreshrankError
-from freshrank.logs.fields import read_compact_ids, refuse_totals
+from freshrank.key_index import numbered
+from freshrank.logs.fields import keys_of_cells, read_compact_ids, refuse_totals
 from freshrank.logs.files import read_table
 from freshrank.logs.mapping import parents
 from freshrank.logs.publishers import PUBLISHERS, Attribute
@@ -48,7 +49,8 @@ def read_attributes(
         table, names = _published(table, publisher.attributes[key])
     else:
         names = _own(table, id_column)
-    rows = ids.is_last_distinct().arg_true().cast(pl.Int64)
+    from_end = numbered(keys_of_cells(ids)[::-1]).firsts
+    rows = pl.Series(len(ids) - 1 - from_end[::-1])
     fields = read_fields(table, names, rows)
     return AttributeColumns(ids.gather(rows).cast(pl.String).to_list(), fields)
 

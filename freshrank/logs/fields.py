@@ -1,6 +1,7 @@
 """Ids, labels and positions, from a table's cells."""
 
 import re
+from functools import partial
 
 import polars as pl
 
@@ -28,15 +29,16 @@ def read_ids(table: Table, name: str, *, optional: bool = False) -> Cells:
     ids = column.cells
     if column.integers:
         return ids
-    if not optional:
-        table.refuse(name, ids.empty(), "give every row an id, or remove the row")
-    too_long = ids.map(lambda cells: cells.str.len_chars() > MAX_ID_LENGTH)
-    table.refuse(name, too_long, f"keep to {MAX_ID_LENGTH} characters")
-    table.refuse(
-        name,
-        ids.matches(ROUNDED_BY_SPREADSHEET),
-        "a spreadsheet has rounded this id; export the column again, as text",
-    )
+    if not ids.map(partial(_are_usual, optional=optional)).all():  # one pass, in place of three
+        if not optional:
+            table.refuse(name, ids.empty(), "give every row an id, or remove the row")
+        too_long = ids.map(lambda cells: cells.str.len_chars() > MAX_ID_LENGTH)
+        table.refuse(name, too_long, f"keep to {MAX_ID_LENGTH} characters")
+        table.refuse(
+            name,
+            ids.matches(ROUNDED_BY_SPREADSHEET),
+            "a spreadsheet has rounded this id; export the column again, as text",
+        )
     grouped = _GROUPED_ID.format(marks="." if table.decimal_comma else "")
     if column.kind is Kind.UNDECLARED and ids.matches(f"^[0-9]+$|{grouped}").all():
         table.refuse(
@@ -109,6 +111,11 @@ def keys_of_cells(cells: pl.Series) -> Array:
 
 def constant(table: Table, value: int | None, dtype: pl.DataType) -> Cells:
     return table.places.map(lambda places: pl.repeat(value, len(places), dtype=dtype, eager=True))
+
+
+def _are_usual(ids: pl.Series, optional: bool) -> pl.Series:
+    usual = (ids.str.len_bytes() <= MAX_ID_LENGTH) & ~ids.str.contains("+", literal=True)
+    return usual.fill_null(optional)
 
 
 def _labels(cells: pl.Series) -> pl.Series:

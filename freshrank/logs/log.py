@@ -4,9 +4,9 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -66,6 +66,11 @@ class Log(ABC):
     def compact_chunks(self) -> Iterator[pl.DataFrame]:
         for chunk in zip(*self.columns.values(), strict=True):
             yield pl.DataFrame(dict(zip(self.columns, chunk, strict=True)))
+
+    def timing(self) -> Self:
+        """With only the columns that tell when its events happen."""
+        names = self.columns.keys() & {"ts", "kind", "click", "dislike"}
+        return replace(self, columns={name: self.columns[name] for name in names})
 
     @cached_property
     def span(self) -> tuple[int, int]:

@@ -115,10 +115,10 @@ class Cells:
 
     def gather(self, rows: pl.Series) -> pl.Series:
         """The cells in these rows, which are sorted."""
-        parts, start = [], 0
+        numbers, parts, start = rows.to_numpy(), [], 0
         for chunk in self:
-            own = rows.filter(rows.is_between(start, start + len(chunk), closed="left"))
-            parts.append(chunk.gather(own - start))
+            first, last = np.searchsorted(numbers, [start, start + len(chunk)])
+            parts.append(chunk.gather(numbers[first:last] - start))
             start += len(chunk)
         return pl.concat(parts)
 

@@ -49,6 +49,6 @@ def _cuts(log: Log, feedback_delay_ms: int) -> Array:
     if sum(log.counts) <= STRETCH_EVENTS:
         return np.zeros(0, np.int64)
     step = max(STRETCH_EVENTS // _SAMPLES_PER_STRETCH, 1)
-    times = (np.sort(events["ts"].to_numpy()) for events in log.events(feedback_delay_ms))
+    times = (np.sort(events["ts"].to_numpy()) for events in log.timing().events(feedback_delay_ms))
     samples = np.sort(np.concatenate([chunk[::step].copy() for chunk in times]))
     return np.unique(samples[:: STRETCH_EVENTS // step])
