@@ -36,7 +36,7 @@ class RecordCache:
         self._uses = np.zeros(0, _USE)
         self._store_keys = np.zeros(0, object)
         self._reads = 0
-        self._compact_at = min(_SMALL_WORDS, self._max_words)
+        self._compact_at = 0  # so that its kernel is compiled with the others, not under load
         self._holds_everyone = True  # so that a new user costs no search of the store
         for keys, records in _in_batches(store.committed_items(USER_PREFIX)):
             names = [key.removeprefix(USER_PREFIX).decode() for key in keys]

@@ -14,6 +14,7 @@ from freshrank.state.record import (
     CONTEXTS,
     MAX_BLOCKED,
     MAX_SEQUENCE,
+    SCRATCH,
     User,
     unpack,
 )
@@ -31,7 +32,7 @@ class Present(NamedTuple):
 def present(records: Ragged, keys: Array, history: int) -> Present:
     views = room_for_views(len(keys), history)
     excluded = Ragged(np.zeros(len(keys) + 1, np.int64), np.empty_like(records.values))
-    _present(records, keys, User.scratch(), nothing_hidden(), views, excluded)
+    _present(records, keys, SCRATCH.user, nothing_hidden(), views, excluded)
     # Spare room at the end would shift the rows of any batch that is joined on after this one.
     excluded = excluded._replace(values=excluded.values[: excluded.starts[-1]])
     return Present(filled_views(views, len(keys)), excluded)

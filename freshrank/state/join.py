@@ -24,7 +24,15 @@ from freshrank.state.outbox import (
     add_view,
     skip,
 )
-from freshrank.state.record import ATTRIBUTES, ENTRY_WORDS, HEAD_WORDS, JOURNAL, User, unpack
+from freshrank.state.record import (
+    ATTRIBUTES,
+    ENTRY_WORDS,
+    HEAD_WORDS,
+    JOURNAL,
+    SCRATCH,
+    User,
+    unpack,
+)
 
 _OUTCOME_BITS = 63
 _AHEAD = 2  # users, whose records are on their way from memory
@@ -52,7 +60,7 @@ def join(
         views=size + int(np.count_nonzero(events.rows["kind"] == CLICK)),  # a late click has two
         history_length=history_length,
     )
-    rows, tokens, scratch = events.rows, events.tokens, User.scratch()
+    rows, tokens, scratch = events.rows, events.tokens, SCRATCH.user
     arena.end = _join(
         arena.words, arena.end, places, owners, rows, tokens, first_serial, scratch, out
     )

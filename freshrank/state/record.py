@@ -4,6 +4,7 @@ A record is a head followed by its sections. Kernels unpack one record at a time
 whose sections have room to grow up to their caps.
 """
 
+import threading
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -83,13 +84,23 @@ class User(NamedTuple):
     settled: Array  # one number, not stored: so many entries lead the journal and are not pending
 
     @staticmethod
-    def scratch() -> "User":
+    def blank() -> "User":
         words = np.empty(_STARTS[-1], np.int64)
         moments = words[HEAD_WORDS : _STARTS[JOURNAL]].view(MOMENT).reshape(3, MAX_SEQUENCE)
         journal, contexts, blocked, attributes = (words[span] for span in _SPANS)
         head, entries = words[:HEAD_WORDS].view(HEAD), journal.view(ENTRY)
         settled = np.zeros(1, np.int64)
         return User(words, head, moments, entries, contexts, blocked, attributes, settled)
+
+
+class _Scratch(threading.local):
+    """Room for each thread's kernels to unpack into."""
+
+    def __init__(self) -> None:
+        self.user = User.blank()
+
+
+SCRATCH = _Scratch()
 
 
 @inlined
