@@ -11,10 +11,12 @@ from torch.utils._pytree import tree_leaves
 from freshrank.columns import take
 from freshrank.config import Settings
 from freshrank.models import tables
+from freshrank.models.cpu.blocks import blocks_by_length
 from freshrank.models.cpu.engine import CpuEngine
 from freshrank.models.gpu.engine import GpuEngine
 from freshrank.models.gpu.streams import InOrder
 from freshrank.models.gpu.tuned import TunedEngine
+from freshrank.models.lanes import WIDTH
 from freshrank.models.options import DeepOptions
 from freshrank.models.registry import build_model, build_network
 from tests.models.networks import HISTORY, gathered, random_batch, random_dfn, random_wide_deep
@@ -57,6 +59,17 @@ def run(engine):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_handwritten_passes_match_autograd(name):
     assert_close(*(run(kind(NETWORKS[name](), OPTIONS)) for kind in (CpuEngine, GpuEngine)))
+
+
+def test_blocks_are_sorted_by_length_and_a_much_read_history_has_its_own():
+    owner = np.repeat([0, 1, 2, 3], [2, WIDTH + 1, 1, 1])
+    blocks = blocks_by_length(owner, np.array([4, 3, 4, 0]), 4)
+    assert [sorted(set(block)) for block in blocks.tolist()] == [
+        [WIDTH + 4],
+        list(range(2, WIDTH + 2)),
+        [WIDTH + 2],
+        [0, 1, WIDTH + 3],
+    ]
 
 
 class Operations(TorchDispatchMode):

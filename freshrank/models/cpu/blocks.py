@@ -17,7 +17,7 @@ from freshrank.models.lanes import WIDTH, Lanes, allocator, every, exp, floats, 
 class Sequence(NamedTuple):
     """One of the three sequences, and the rows that read it."""
 
-    blocks: Array  # [blocks, WIDTH] rows. The last row is repeated to fill its block.
+    blocks: Array  # [blocks, WIDTH] rows. A block that is not full repeats its last one.
     owner: Array
     item: Array
     age: Array
@@ -43,19 +43,32 @@ class History(NamedTuple):
 
 @kernel
 def blocks_by_length(owner: Array, length: Array, longest: int) -> Array:
-    """A block costs as much as its longest sequence. Rows of equal length keep their order."""
-    starts = np.zeros(longest + 2, np.int64)
+    """Sorted, as a block costs as much as its longest sequence.
+
+    A history that fills a block has its blocks to itself, so that it is read only once.
+    """
+    starts, readers = np.zeros(longest + 2, np.int64), np.zeros(len(length), np.int64)
     for user in owner:
         starts[length[user] + 1] += 1
+        readers[user] += 1
     for i in range(longest):
         starts[i + 1] += starts[i]
-    order = np.empty(-(-len(owner) // WIDTH) * WIDTH, np.int64)
+    order = np.empty(len(owner), np.int64)
     for row, user in enumerate(owner):
         order[starts[length[user]]] = row
         starts[length[user]] += 1
-    for i in range(len(owner), len(order)):
-        order[i] = order[i - 1]
-    return order.reshape(-1, WIDTH)
+
+    blocks, at = np.empty(3 * len(owner) + WIDTH, np.int64), 0
+    for i, row in enumerate(order):
+        blocks[at] = row
+        at += 1
+        ends = i + 1 == len(order)
+        if not ends and owner[order[i + 1]] != owner[row]:
+            ends = max(readers[owner[row]], readers[owner[order[i + 1]]]) >= WIDTH
+        while ends and at % WIDTH:
+            blocks[at] = row
+            at += 1
+    return blocks[:at].reshape(-1, WIDTH)
 
 
 @allocator

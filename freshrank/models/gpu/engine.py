@@ -31,8 +31,7 @@ class GpuEngine:
 
     def forward(self, minibatches: Sequence[Minibatch]) -> tuple[Array, Step]:
         first, *others = map(self.network.tensors, minibatches)
-        with torch.enable_grad():
-            tape = self._record(first)
+        tape = self._record(first)
         with torch.no_grad():
             logits = torch.cat([tape.logits, *(self._record(other).logits for other in others)])
 
