@@ -23,8 +23,9 @@ class Catalogue:
         self._cap = cap
         self.removed = KeyQueue(_NO_KEYS)
         self.changes = Changes(cap // 4 + 1)  # the keys that came or went, listed or removed
-        self._used = 0  # tokens
-        self._store(_NO_KEYS, np.zeros(0, object), Ragged.blank(0))
+        self._tokens: Array = np.empty(MAX_TOKENS, np.int64)
+        self._used = 0  # of the tokens
+        self._store(_NO_KEYS, np.zeros(0, object), np.zeros((0, 2), np.int64))
 
     def update(self, update: ItemUpdate) -> None:
         name = str(update.item)
@@ -73,20 +74,25 @@ class Catalogue:
         """Leave room for any one update."""
         if self.removed.untidy:
             self.removed = KeyQueue(self.removed.used[self.removed.used != 0])
-        if self.listed.untidy or self._used + MAX_TOKENS > len(self._tokens):
+        if self.listed.untidy:
             rows = np.flatnonzero(self.listed.used)
-            tokens = Ragged(*_gather(self._spans, self._tokens, rows))
-            self._store(self.listed.keys[rows], self._names[rows], tokens)
+            self._store(self.listed.keys[rows], self._names[rows], self._spans[rows])
+        if self._used + MAX_TOKENS > len(self._tokens):
+            self._pack_tokens()
 
-    def _store(self, keys: Array, names: Array, tokens: Ragged) -> None:
+    def _store(self, keys: Array, names: Array, spans: Array) -> None:
         self.listed = KeyQueue(keys)
         self._names: Array = np.empty(len(self.listed.keys), object)
-        self._names[: len(keys)] = names
         self._spans: Array = np.zeros((len(self.listed.keys) + 1, 2), np.int64)  # row -1 is empty
-        self._spans[: len(keys)] = np.column_stack([tokens.starts[:-1], tokens.starts[1:]])
-        self._used = len(tokens.values)
-        self._tokens: Array = np.empty(2 * (self._used + len(keys) + MAX_TOKENS), np.int64)
-        self._tokens[: self._used] = tokens.values
+        self._names[: len(keys)], self._spans[: len(keys)] = names, spans
+
+    def _pack_tokens(self) -> None:
+        rows = np.flatnonzero(self.listed.used)
+        starts, tokens = _gather(self._spans, self._tokens, rows)
+        self._spans[rows, 0], self._spans[rows, 1] = starts[:-1], starts[1:]
+        self._used = len(tokens)
+        self._tokens = np.empty(2 * (len(tokens) + len(rows) + MAX_TOKENS), np.int64)
+        self._tokens[: self._used] = tokens
 
 
 @kernel
