@@ -136,7 +136,7 @@ class Settings(BaseSettings):
     device: DeviceName = "auto"
     """Where the trainer runs torch: `auto`, `cpu` or `cuda`. Workers score on the CPU."""
     threads: Count = 1
-    """The CPU threads that torch may use."""
+    """The CPU threads that torch may use. The rankers' kernels use one."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the sampling and the exploration."""
     history: Annotated[int, Field(gt=0, le=50)] = 20
