@@ -59,7 +59,8 @@ def blocks_by_length(owner: Array, length: Array, longest: int) -> Array:
         starts[length[user]] += 1
 
     blocks, at = np.empty(3 * len(owner) + WIDTH, np.int64), 0
-    for i, row in enumerate(order):
+    for i in range(len(order)):
+        row = order[i]
         blocks[at] = row
         at += 1
         ends = i + 1 == len(order)
