@@ -30,7 +30,9 @@ class Store:
         options.create_if_missing(True)
         options.optimize_for_point_lookup(16)  # a bloom filter, and megabytes of block cache
         options.set_write_buffer_size(16 << 20)
-        options.set_compression_type(DBCompressionType.lz4())
+        # The two upper levels are small and soon rewritten, so compressing them saves little.
+        plain, lz4 = DBCompressionType.none(), DBCompressionType.lz4()
+        options.set_compression_per_level([plain, plain, lz4])
         options.set_keep_log_file_num(2)
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
