@@ -11,7 +11,6 @@ import msgspec
 import numpy as np
 
 from freshrank.attribute_columns import tokens_of_each
-from freshrank.columns import take
 from freshrank.config import Settings
 from freshrank.core import checkpoint
 from freshrank.embedded import Embedded
@@ -73,7 +72,9 @@ class _Filled(Catalogue):
         super().__init__(settings.max_catalogue)
         kept = np.arange(len(items))[-settings.max_catalogue :]
         names = np.array(list(items), object)[kept]
-        self._store(keys_of(names), names, take(tokens_of_each("item", items), kept))
+        starts, self._tokens = tokens_of_each("item", items)
+        self._store(keys_of(names), names, np.column_stack([starts[kept], starts[kept + 1]]))
+        self._pack_tokens()
 
 
 def read_saved(state: Path) -> Saved:
