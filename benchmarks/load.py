@@ -20,7 +20,7 @@ CLICK_SHARE, DISLIKE_SHARE = 0.25, 0.01  # of all events
 SHOWN_SHARE = 1 - CLICK_SHARE - DISLIKE_SHARE
 FEEDBACK_DELAY_MS = 2000
 REQUESTS_PER_S, CANDIDATES = 20, 100
-_GRACE_S = 3  # for the last lists to arrive
+_GRACE_S = 5  # for the last lists to arrive
 
 
 class Played(NamedTuple):
@@ -30,7 +30,8 @@ class Played(NamedTuple):
 
     def freshness_ms(self, topic: str, since_ms: int) -> np.ndarray:
         """Until the first list that covers each event was read; infinite if none was."""
-        sent = self.messages.filter(pl.col("ts") >= since_ms, topic=topic)
+        until_ms = self.messages.filter(topic="impressions")["ts"].max()  # while the load is whole
+        sent = self.messages.filter(pl.col("ts").is_between(since_ms, until_ms), topic=topic)
         answered = sent.join_asof(
             self.lists.sort("as_of", "read"),
             left_on="ts",
@@ -64,7 +65,7 @@ class Player:
         """With a `url`, also ask it to rank candidates."""
         pace, start_ms = events_per_s * SHOWN_SHARE, int(1000 * time.time()) + 1500
         messages = self._next(int(pace * seconds), pace, start_ms)
-        end_ms = messages["ts"][-1]
+        end_ms = start_ms + 1000 * seconds  # feedback alone goes on beyond it
         with ThreadPoolExecutor() as threads:
             lists = threads.submit(self._read_lists, end_ms / 1000 + _GRACE_S)
             requests = threads.submit(list, self._ask(url, start_ms, end_ms) if url else ())
@@ -81,8 +82,7 @@ class Player:
         elapsed = (pl.col("ts") - pl.col("ts").first()) * self._traffic.impressions_per_s / per_s
         log = log.with_columns(ts=start_ms + elapsed.cast(pl.Int64))
         first, self.shown = self.shown, self.shown + impressions
-        messages = cluster.messages_of(log, FEEDBACK_DELAY_MS, first)
-        return messages.filter(pl.col("ts") <= log["ts"][-1])
+        return cluster.messages_of(log, FEEDBACK_DELAY_MS, first)
 
     def _read_lists(self, until: float) -> pl.DataFrame:
         consumer = cluster.consumer_for(self._address, self._topics.scores)
