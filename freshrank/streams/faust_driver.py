@@ -25,6 +25,7 @@ from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.fetching import Slice, consumer_options, fetch
 
+_ROUND_TRIP_S = 0.003  # even a role with work to do waits so long for a fetch
 _DROPPED_AFTER_S = 1.0
 _STALLED_AFTER_S = 300
 
@@ -112,10 +113,17 @@ class _Thread(driver.AIOKafkaConsumerThread):
         )
 
     async def fetch_bundle(self, wanted: Mapping[TopicPartition, int], wait_s: float) -> Bundle:
+        consumer = self._ensure_consumer()
+        consumer.resume(*consumer.paused())
         try:
-            slices = await fetch(self._ensure_consumer(), wanted, wait_s)
+            slices = await fetch(consumer, wanted, max(wait_s, _ROUND_TRIP_S))
         except KafkaError as error:
             return Bundle({}, time.monotonic(), error)
+        # A fetch made ahead would return with the first new record, and those that arrive while
+        # this bundle is handled would wait for the one after. Only a backlog gains from it.
+        is_live = all(one.at_end for one in slices.values())
+        if is_live and any(one.records for one in slices.values()):
+            consumer.pause(*consumer.assignment())
         if not slices:
             await asyncio.sleep(wait_s)
         return Bundle(slices, time.monotonic())
