@@ -11,8 +11,9 @@ from freshrank.errors import FreshrankError
 
 Changes = dict[bytes, bytes | None]  # None deletes the key
 
-# A busy user is in most commits, and RocksDB need only be given the last of them.
-MAX_HELD_COMMITS, MAX_HELD_BYTES = 32, 32 << 20
+# A busy user is in most large commits, and RocksDB need only be given the last of them. Small ones
+# are written at once: added up, they would stall the lists.
+MIN_HELD_CHANGES, MAX_HELD_COMMITS, MAX_HELD_BYTES = 1000, 32, 32 << 20
 
 
 class StoreError(FreshrankError):
@@ -22,7 +23,7 @@ class StoreError(FreshrankError):
 class Store:
     """Reads see `uncommitted` first. Raw mode throughout: the default mode would unpickle.
 
-    Commits reach the disk several at a time, so a crash may leave the store as of an earlier one.
+    Large commits reach the disk several at a time, so a crash may leave it as of an earlier one.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -68,7 +69,9 @@ class Store:
         self._held_bytes += _size(changes.values()) - _size(map(self._held.get, changes))
         self._held.update(changes)
         self._held_commits += 1
-        if self._held_commits >= MAX_HELD_COMMITS or self._held_bytes >= MAX_HELD_BYTES:
+        is_full = self._held_commits >= MAX_HELD_COMMITS or self._held_bytes >= MAX_HELD_BYTES
+        # An erased user must not linger on the disk.
+        if is_full or len(changes) < MIN_HELD_CHANGES or None in changes.values():
             self.flush()
 
     def flush(self) -> None:

@@ -142,9 +142,9 @@ class Shard:
         """Kafka first, then the disk. If this raises, the shard must be closed and opened anew.
 
         1. One transaction holds the examples, the changed users, the offsets and dead letters.
-        2. One WriteBatch applies the same changes locally.
+        2. The store takes the same changes, all or nothing.
 
-        After a crash between the two, `open` replays step 1 from the changelog.
+        After a crash before they are on its disk, `open` replays them from the changelog.
         """
         if not commit.records:
             return

@@ -38,6 +38,7 @@ def test_a_scan_gives_the_committed_keys_of_one_prefix(tmp_path):
 @pytest.mark.parametrize(("bound", "value"), [("MAX_HELD_COMMITS", 3), ("MAX_HELD_BYTES", 31)])
 def test_a_crash_leaves_the_store_as_of_one_recent_commit(tmp_path, monkeypatch, bound, value):
     monkeypatch.setattr(store_module, bound, value)
+    monkeypatch.setattr(store_module, "MIN_HELD_CHANGES", 2)
     keys = [b"%d" % number for number in range(5)]
     with closing(Store(tmp_path / "live")) as store:
         for key in keys:
@@ -47,3 +48,15 @@ def test_a_crash_leaves_the_store_as_of_one_recent_commit(tmp_path, monkeypatch,
         shutil.copytree(tmp_path / "live", tmp_path / "crashed")
     with closing(Store(tmp_path / "crashed")) as store:
         assert store.get_many([*keys, b"offset"]) == [b"ten bytes."] * 3 + [None, None, b"2"]
+
+
+@pytest.mark.parametrize("last", [{b"0": b"new"}, {b"0": None, b"1": b"new"}])
+def test_a_small_commit_or_an_erasure_is_on_the_disk_at_once(tmp_path, monkeypatch, last):
+    monkeypatch.setattr(store_module, "MIN_HELD_CHANGES", 2)
+    with closing(Store(tmp_path / "live")) as store:
+        for changes in ({b"0": b"old", b"2": b"old"}, last):
+            store.uncommitted.update(changes)
+            store.commit()
+        shutil.copytree(tmp_path / "live", tmp_path / "crashed")
+    with closing(Store(tmp_path / "crashed")) as store:
+        assert store.get_many([*last, b"2"]) == [*last.values(), b"old"]
