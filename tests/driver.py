@@ -16,7 +16,7 @@ from freshrank.core.merge import Merge
 from freshrank.core.partition import Partition
 from freshrank.decoding import UserEvent
 from freshrank.embedded import as_events
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, key_of
+from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, key_of, keys_of
 from freshrank.examples import NO_VIEW, Examples, Step
 from freshrank.messages import Feedback, Impression, UserUpdate
 from freshrank.models.base import Views
@@ -169,7 +169,7 @@ class Feed:
 
     def _present(self, user: str) -> Any:
         self._know(user)
-        return self.partition.present([user], self.merge.waiting_from([key_of(user)]))
+        return self.partition.present([user], self.merge.waiting_from(keys_of([user])))
 
     def _start(self) -> None:
         settings = self.settings

@@ -1,14 +1,18 @@
 """Who needs a new list, and how soon. A user with many waiting events is scored once."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from itertools import islice
+from typing import TypeVar
 
 from freshrank.events import DISLIKE
 
 MAX_WAITING = 200_000  # past it, users are not queued for a click, nor for an impression
 MAX_LIVE_CLICKS = 256  # more than these in one fetch of one partition are a backlog
+_KEPT_FOR_OTHERS = 2
+
+Owner = TypeVar("Owner")
 
 
 class Cause(IntEnum):
@@ -71,6 +75,22 @@ class ScoringQueue:
     @property
     def is_empty(self) -> bool:
         return not any(self._waiting)
+
+
+def choose(
+    queues: Mapping[Owner, ScoringQueue], most: int, filled_to: int
+) -> list[tuple[Owner, str]]:
+    """Up to `most` users with feedback, by cause and then in the order of `queues`.
+
+    Others fill the round to `filled_to`. They always get a few places, so that a new user's first
+    list comes however many are clicking.
+    """
+    chosen: list[tuple[Owner, str]] = []
+    for cause in Cause:
+        limit = max(filled_to, len(chosen) + _KEPT_FOR_OTHERS) if cause == Cause.OTHER else most
+        for owner, queue in queues.items():
+            chosen += [(owner, user) for user in queue.first(cause, limit - len(chosen))]
+    return chosen
 
 
 class Ration:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,12 @@ from freshrank.state.catalogue import Catalogue
 from freshrank.state.history import Present
 
 
+class Shortlist(NamedTuple):
+    views: Views
+    keys: Array  # for each user the candidates, then what exploration drew for each place
+    propensities: Array  # of those draws
+
+
 class Scorer:
     def __init__(self, settings: Settings, knowledge: Knowledge, catalogue: Catalogue) -> None:
         self._settings = settings
@@ -28,8 +35,11 @@ class Scorer:
         return len(self._candidates.offer) > 0
 
     def rank(self, users: Sequence[str], present: Present) -> list[Ranking]:
-        count, version = self._settings.candidates, self._knowledge.version
-        places = min(self._settings.top_k, count)
+        return self.order(users, self.shortlist(present))
+
+    def shortlist(self, present: Present) -> Shortlist:
+        """The first half of `rank`. Nothing may be learned or loaded before the second."""
+        count = self._settings.candidates
         sources = self._candidates.sources(present, count)
         candidates = sources.blend(count)
         draws = exploration.draw(
@@ -38,11 +48,15 @@ class Scorer:
             self._candidates.offer,
             present.excluded,
             self._seeds(present.views.facts),
-            places,
+            self._settings.top_k,
             self._settings.explore_share,
         )
-        keys = np.hstack([candidates, draws.keys])
-        figures = self._predict(present.views, keys)
+        return Shortlist(present.views, np.hstack([candidates, draws.keys]), draws.propensities)
+
+    def order(self, users: Sequence[str], shortlist: Shortlist) -> list[Ranking]:
+        (views, keys, chances), version = shortlist, self._knowledge.version
+        count, places = self._settings.candidates, self._settings.top_k
+        figures = self._predict(views, keys)
         best = np.argsort(-figures[0, :, :count], kind="stable")[:, :places].copy()
         columns = exploration.interleave(best, keys, count)
 
@@ -50,7 +64,7 @@ class Scorer:
         rows, columns = filled.nonzero()[0], columns[filled]
         explored = columns >= count
         propensities = np.full(len(columns), None)
-        propensities[explored] = draws.propensities[filled][explored]
+        propensities[explored] = chances[filled][explored]
         entries = map(
             ScoredItem,
             self.names(keys[rows, columns]),
@@ -61,7 +75,7 @@ class Scorer:
         return [
             Ranking(user, list(islice(entries, size)), version, as_of)
             for user, size, as_of in zip(
-                users, filled.sum(1).tolist(), present.views.facts["ts"].tolist(), strict=True
+                users, filled.sum(1).tolist(), views.facts["ts"].tolist(), strict=True
             )
         ]
 

@@ -25,7 +25,7 @@ from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.fetching import Slice, consumer_options, fetch
 
-_ROUND_TRIP_S = 0.003  # even a role with work to do waits so long for a fetch
+_ROUND_TRIP_S = 0.02  # even a role with work to do waits so long for a fetch that it held back
 _DROPPED_AFTER_S = 1.0
 _STALLED_AFTER_S = 300
 
@@ -114,9 +114,11 @@ class _Thread(driver.AIOKafkaConsumerThread):
 
     async def fetch_bundle(self, wanted: Mapping[TopicPartition, int], wait_s: float) -> Bundle:
         consumer = self._ensure_consumer()
-        consumer.resume(*consumer.paused())
+        if paused := consumer.paused():
+            consumer.resume(*paused)
+            wait_s = max(wait_s, _ROUND_TRIP_S)
         try:
-            slices = await fetch(consumer, wanted, max(wait_s, _ROUND_TRIP_S))
+            slices = await fetch(consumer, wanted, wait_s)
         except KafkaError as error:
             return Bundle({}, time.monotonic(), error)
         # A fetch made ahead would return with the first new record, and those that arrive while

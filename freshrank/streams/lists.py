@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Collection
-from functools import partial
 from itertools import groupby
 from operator import itemgetter
 
@@ -12,8 +11,8 @@ from aiokafka import AIOKafkaProducer
 
 from freshrank.columns import concat
 from freshrank.config import Settings
-from freshrank.core.queue import Cause, Ration
-from freshrank.core.scorer import Scorer
+from freshrank.core.queue import Ration, choose
+from freshrank.core.scorer import Scorer, Shortlist
 from freshrank.messages import Ranking
 from freshrank.streams.connection import connection_options
 from freshrank.streams.shard import Shard
@@ -22,7 +21,7 @@ from freshrank.web.meters import Clock
 from freshrank.web.turn import Turn
 
 # New feedback waits for the round in progress, and a request for the job in progress.
-_FEEDBACK_IN_A_ROUND, _OTHERS_IN_A_ROUND, _USERS_IN_A_JOB = 32, 4, 4
+_LISTS_IN_A_ROUND, _SMALL_ROUND, _USERS_IN_A_JOB = 32, 4, 8
 _USERS_IN_A_JOB_WHEN_BEHIND = 32
 _PUBLISH_TIMEOUT_S = 10
 
@@ -52,13 +51,14 @@ class Lists:
         started = time.monotonic()
         if is_behind := any(shard.inputs.is_behind for shard in shards):
             room, stride = self._ration.available(started), _USERS_IN_A_JOB_WHEN_BEHIND
-            chosen = self._choose(shards, room, room) if room >= min(stride, self._per_s) else []
+            is_worth_it = room >= min(stride, self._settings.lists_when_behind)
+            chosen = self._choose(shards, room, room) if is_worth_it else []
         else:
-            chosen = self._choose(shards, _FEEDBACK_IN_A_ROUND, _OTHERS_IN_A_ROUND)
+            chosen = self._choose(shards, _LISTS_IN_A_ROUND, _SMALL_ROUND)
             stride = _USERS_IN_A_JOB
         rankings: list[Ranking] = []
         for start in range(0, len(chosen), stride):
-            rankings += await self._turn.take(partial(self._rank, chosen[start : start + stride]))
+            rankings += await self._rank(chosen[start : start + stride])
         # A process that was frozen while it ranked may have lost its partitions.
         if not chosen or not all(shard.may_publish for shard, _ in chosen):
             return
@@ -75,24 +75,21 @@ class Lists:
         if producer:
             await abandon(producer)
 
-    @property
-    def _per_s(self) -> int:
-        return self._settings.lists_when_behind
-
-    def _choose(self, shards: Collection[Shard], room: int, room_for_others: int) -> _Chosen:
-        """By cause, and then from the shard that has gone unserved for longest."""
+    def _choose(self, shards: Collection[Shard], most: int, filled_to: int) -> _Chosen:
+        """From the shard that has gone unserved for longest."""
         ready = [s for s in shards if not s.inputs.queue.is_empty and s.may_publish]
         ready.sort(key=lambda shard: self._served_at.get(shard.number, 0))
-        chosen: _Chosen = []
-        for cause, limit in zip(Cause, (room, room, room_for_others), strict=True):
-            for shard in ready:
-                users = shard.inputs.queue.first(cause, max(limit - len(chosen), 0))
-                chosen += ((shard, user) for user in users)
-        return chosen
+        return choose({shard: shard.inputs.queue for shard in ready}, most, filled_to)
 
-    def _rank(self, chosen: _Chosen) -> list[Ranking]:
-        present = concat([shard.present(users) for shard, users in _by_shard(chosen)])
-        return self._scorer.rank([user for _, user in chosen], present)
+    async def _rank(self, chosen: _Chosen) -> list[Ranking]:
+        """In two jobs, so that a request waits for only one of them."""
+
+        def retrieve() -> Shortlist:
+            parts = [shard.present(users) for shard, users in _by_shard(chosen)]
+            return self._scorer.shortlist(concat(parts))
+
+        users, shortlist = [user for _, user in chosen], await self._turn.take(retrieve)
+        return await self._turn.take(lambda: self._scorer.order(users, shortlist))
 
     async def _publish(self, rankings: list[Ranking]) -> None:
         async with asyncio.timeout(_PUBLISH_TIMEOUT_S):

@@ -25,7 +25,10 @@ class Turn:
 
     async def take(self, job: Callable[[], Result]) -> Result:
         """For the shell's own work, which is never refused."""
-        return await asyncio.wrap_future(self._thread.submit(job))
+        result = await asyncio.wrap_future(self._thread.submit(job))
+        if self._visitors:  # they have waited once, and need not also share the GIL with the shell
+            await self.wait()
+        return result
 
     async def visit(self, job: Callable[[], Result]) -> Result:
         """For a request, which is refused rather than left to queue."""
@@ -47,4 +50,4 @@ class Turn:
 
     async def wait(self) -> None:
         """Until every job asked for so far is over."""
-        await self.take(lambda: None)
+        await asyncio.wrap_future(self._thread.submit(lambda: None))

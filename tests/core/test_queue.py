@@ -1,4 +1,4 @@
-from freshrank.core.queue import MAX_LIVE_CLICKS, Cause, Ration, ScoringQueue
+from freshrank.core.queue import MAX_LIVE_CLICKS, Cause, Ration, ScoringQueue, choose
 from freshrank.events import CLICK, DISLIKE
 
 
@@ -34,6 +34,17 @@ def test_an_impression_asks_for_a_list_only_if_the_user_has_no_recent_one():
     assert waiting(queue) == [[], [], ["bob"]]
     queue.note_shown(["ann"], now=301)
     assert waiting(queue) == [[], [], ["bob", "ann"]]
+
+
+def test_a_round_takes_feedback_first_and_starves_nobody():
+    queues = {name: ScoringQueue([], list_lifetime_s=300) for name in "ab"}
+    queues["a"].note_shown(["s1", "s2", "s3", "s4"], now=0)
+    queues["a"].note_feedback(CLICK, ["c1", "c2"], [1, 2])
+    queues["b"].note_feedback(DISLIKE, ["d1"], [3])
+    busy = choose(queues, most=2, filled_to=2)
+    assert busy == [("b", "d1"), ("a", "c1"), ("a", "s1"), ("a", "s2")]
+    roomy = [user for _, user in choose(queues, most=32, filled_to=6)]
+    assert roomy == ["d1", "c1", "c2", "s1", "s2", "s3"]
 
 
 def test_a_ration_builds_up_for_a_second_at_most():
