@@ -16,6 +16,7 @@ USER_PREFIX = b"user:"
 
 _SLOT_WORDS = 20  # what a slot takes beside its record, with its key and its cells in the index
 _SMALL_WORDS = 1 << 20  # an arena that is not worth compacting
+_MAX_RESERVED_WORDS = 1 << 27  # at first: a bound meant for many machines may not fit this one
 _USERS_AT_ONCE = 4096
 _USE = np.dtype([("last", "<i8"), ("held", "?"), ("unsaved", "?")])
 
@@ -29,7 +30,7 @@ class RecordCache:
 
     def __init__(self, store: Store, max_bytes: int) -> None:
         self._store, self._max_words = store, max_bytes // 8
-        self.arena = Arena(self._max_words)
+        self.arena = Arena(min(self._max_words, _MAX_RESERVED_WORDS))
         self._index = KeyIndex()
         self._places = np.zeros(0, PLACE)
         self._due = np.zeros(0, np.int64)

@@ -65,3 +65,10 @@ def test_the_cache_keeps_to_its_bound_though_strangers_are_asked_about(tmp_path)
             assert slots.max() < 120
             records.trim()
         assert store.uncommitted == {}
+
+
+def test_a_bound_beyond_the_machines_memory_is_not_reserved_at_once(tmp_path):
+    with closing(Store(tmp_path)) as store:
+        partition = Partition(store, small_settings(user_cache_mb=1 << 40))
+        partition.apply(*next(batches()))
+        assert partition.progress.users == len(set(next(batches())[0].user_names))
