@@ -19,6 +19,7 @@ from freshrank.events import (
     tokens_of,
 )
 from freshrank.messages import (
+    DAY_MS,
     MAX_ID_LENGTH,
     MAX_MESSAGE_BYTES,
     MAX_VALUES,
@@ -37,7 +38,6 @@ from freshrank.models.base import NO_POSITION
 UserEvent = Impression | Feedback | UserUpdate
 _Message = TypeVar("_Message", bound=UserEvent | ItemUpdate)
 
-_DAY_MS = 86_400_000
 _FEEDBACK = msgspec.json.Decoder(Feedback)
 _ITEM_UPDATE = msgspec.json.Decoder(ItemUpdate)
 _DECODERS: dict[int, msgspec.json.Decoder[Any]] = {
@@ -213,7 +213,7 @@ def _check_size(name: str, values: Attributes | None) -> Attributes | None:
 
 
 def _event_time(ts: Timestamp | None, received_ms: int) -> int:
-    if type(ts) is int and ts <= received_ms <= 1000 * ts - _DAY_MS:  # no doubt below applies
+    if type(ts) is int and ts <= received_ms <= 1000 * ts - DAY_MS:  # no doubt below applies
         return ts
     if ts is None:
         return received_ms
@@ -221,7 +221,7 @@ def _event_time(ts: Timestamp | None, received_ms: int) -> int:
         ts = _parse_time(ts)
     if ts < 0:
         raise BadRecordError("`ts` is before 1970")
-    if ts >= received_ms + _DAY_MS:
+    if ts >= received_ms + DAY_MS:
         raise BadRecordError("`ts` is a day or more ahead of the record's Kafka timestamp")
     if looks_like_seconds(ts, received_ms):
         raise BadRecordError("`ts` looks like epoch seconds; send epoch milliseconds")

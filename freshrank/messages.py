@@ -9,7 +9,7 @@ MAX_ID_LENGTH = 512
 MAX_SLATE = 1000
 MAX_VALUES = 256  # in one `attributes` or `context` object, each entry of a list counted
 MAX_POSITION = 1_000_000
-_DAY_MS = 86_400_000
+DAY_MS = 86_400_000
 
 # An integer id means its digits.
 Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)] | int
@@ -26,7 +26,7 @@ def count_values(values: Attributes | None) -> int:
 
 def looks_like_seconds(ts: float, now_ms: int) -> bool:
     """As milliseconds it is a few days of January 1970; as seconds, the last ten years."""
-    return -_DAY_MS < now_ms - 1000 * ts < 3653 * _DAY_MS and 1000 * ts > now_ms / 2
+    return -DAY_MS < now_ms - 1000 * ts < 3653 * DAY_MS and 1000 * ts > now_ms / 2
 
 
 class Impression(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -9,8 +9,8 @@ import polars as pl
 from freshrank.logs.fields import ROUNDED_BY_SPREADSHEET
 from freshrank.logs.spill import Cells
 from freshrank.logs.table import Table
+from freshrank.messages import DAY_MS
 
-_DAY_MS = 86_400_000
 # A modern date is from 1990 to a year from now. Each unit's range is a thousand times the one
 # before, so they never overlap and the size of a number tells its unit.
 _MODERN_FROM_S = 631_152_000
@@ -33,7 +33,7 @@ def read_times(table: Table, name: str) -> Cells:
     times = column.compact.map(partial(_times, per_second=per_second), numbers).kept(table.spill)
     table.refuse(name, times.empty(), _FORMS)
     table.refuse(name, times.map(lambda ms: ms < 0), f"that is before 1970; {_FORMS}")
-    tomorrow = time.time_ns() // 10**6 + _DAY_MS
+    tomorrow = time.time_ns() // 10**6 + DAY_MS
     ahead = times.map(lambda ms: ms >= tomorrow)
     table.refuse(name, ahead, f"that is a day or more in the future; {_FORMS}")
     return times
@@ -67,7 +67,7 @@ def _times(cells: pl.Series, numbers: pl.Series, per_second: int) -> pl.Series:
 
 
 def _units_per_second(table: Table, name: str, numbers: Cells) -> int:
-    first, last = _MODERN_FROM_S, time.time() + 365 * _DAY_MS / 1000
+    first, last = _MODERN_FROM_S, time.time() + 365 * DAY_MS / 1000
 
     def fits(chunk: pl.Series, unit: str) -> pl.Series:
         return chunk.is_between(first * _UNITS[unit], last * _UNITS[unit])

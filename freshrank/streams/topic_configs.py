@@ -2,15 +2,16 @@
 
 from typing import TYPE_CHECKING
 
+from freshrank.messages import DAY_MS
+
 if TYPE_CHECKING:
     from freshrank.streams.topics import Topics
 
 _MIB = 1024 * 1024
 _MINUTE_MS = 60_000
-_DAY_MS = 86_400_000
 
 # A local store that is older than this may have missed deletions, and must be rebuilt.
-TOMBSTONE_RETENTION_MS = 7 * _DAY_MS
+TOMBSTONE_RETENTION_MS = 7 * DAY_MS
 # The largest record batch on `examples`, `models`, the changelog and `control`.
 MAX_INTERNAL_BYTES = 8 * _MIB
 
@@ -20,9 +21,9 @@ def configs_of(topics: "Topics") -> dict[str, dict[str, object]]:
     segments: dict[str, object] = {"segment.bytes": 64 * _MIB, "segment.ms": 60 * _MINUTE_MS}
     compacted = segments | {"cleanup.policy": "compact"}
     # Compaction alone would keep a key for every user and item there has ever been.
-    fading = segments | {"cleanup.policy": "compact,delete", "retention.ms": 30 * _DAY_MS}
+    fading = segments | {"cleanup.policy": "compact,delete", "retention.ms": 30 * DAY_MS}
     # These mean a removed item or a user to forget, which a restarted process must still see.
-    lasting_tombstones = {"delete.retention.ms": 365 * _DAY_MS}
+    lasting_tombstones = {"delete.retention.ms": 365 * DAY_MS}
     large = {"max.message.bytes": MAX_INTERNAL_BYTES}
     # The trainer trims these two, since only it knows what a restart still needs.
     kept = (
