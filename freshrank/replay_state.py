@@ -8,14 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import msgspec
-import numpy as np
 
-from freshrank.attribute_columns import tokens_of_each
 from freshrank.config import Settings
 from freshrank.core import checkpoint
 from freshrank.embedded import Embedded
 from freshrank.errors import FreshrankError
-from freshrank.events import keys_of
 from freshrank.messages import Attributes
 from freshrank.state.catalogue import Catalogue
 from freshrank.state.folder import REPLAYS, claim
@@ -65,18 +62,6 @@ class Generation(NamedTuple):
             raise _damaged(self.users, "it is missing")
 
 
-class _Filled(Catalogue):
-    """As if each item had been updated in turn, but made a column at a time."""
-
-    def __init__(self, settings: Settings, items: Mapping[str, Attributes]) -> None:
-        super().__init__(settings.max_catalogue)
-        kept = np.arange(len(items))[-settings.max_catalogue :]
-        names = np.array(list(items), object)[kept]
-        starts, self._tokens = tokens_of_each("item", items)
-        self._store(keys_of(names), names, np.column_stack([starts[kept], starts[kept + 1]]))
-        self._pack_tokens()
-
-
 def read_saved(state: Path) -> Saved:
     return _read_json(state / _POINTER, Saved) if (state / _POINTER).exists() else Saved()
 
@@ -89,7 +74,8 @@ def engine_for(
     with ExitStack() as stack:
         if settings.state is None:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="freshrank-")))
-            yield stack.enter_context(Embedded(settings, scratch, _Filled(settings, items)))
+            catalogue = Catalogue.of(items, settings.max_catalogue)
+            yield stack.enter_context(Embedded(settings, scratch, catalogue))
             return
 
         folder = stack.enter_context(claim(settings.state, REPLAYS))
@@ -100,7 +86,7 @@ def engine_for(
             old.check_users()
             shutil.copytree(old.users, new.users)
             items = {**old.read_items(), **items}
-        with Embedded(settings, new.users, _Filled(settings, items)) as engine:
+        with Embedded(settings, new.users, Catalogue.of(items, settings.max_catalogue)) as engine:
             if saved.generation:
                 checkpoint.restore(engine.trainer, str(old.checkpoint), saved.checksum)
                 _check_continues(log, settings, saved)

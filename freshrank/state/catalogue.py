@@ -1,11 +1,15 @@
 """The `items` topic as a table: each item's latest attributes, and which items were removed."""
 
+from collections.abc import Mapping
+from typing import Self
+
 import numpy as np
 
+from freshrank.attribute_columns import tokens_of_each
 from freshrank.columns import Array, Ragged
-from freshrank.events import MAX_TOKENS, key_of, tokens_of
+from freshrank.events import MAX_TOKENS, key_of, keys_of, tokens_of
 from freshrank.jit import kernel
-from freshrank.messages import ItemUpdate
+from freshrank.messages import Attributes, ItemUpdate
 from freshrank.models.tokens import mix
 from freshrank.state.changes import Changes
 from freshrank.state.keysets import KeyQueue
@@ -26,6 +30,16 @@ class Catalogue:
         self._tokens: Array = np.empty(MAX_TOKENS, np.int64)
         self._used = 0  # of the tokens
         self._store(_NO_KEYS, np.zeros(0, object), np.zeros((0, 2), np.int64))
+
+    @classmethod
+    def of(cls, items: Mapping[str, Attributes], cap: int) -> Self:
+        """As if each item had been updated in turn, but made a column at a time."""
+        catalogue, kept = cls(cap), np.arange(len(items))[-cap:]
+        names = np.array(list(items), object)[kept]
+        starts, catalogue._tokens = tokens_of_each("item", items)
+        catalogue._store(keys_of(names), names, np.column_stack([starts[kept], starts[kept + 1]]))
+        catalogue._pack_tokens()
+        return catalogue
 
     def update(self, update: ItemUpdate) -> None:
         name = str(update.item)
