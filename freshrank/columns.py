@@ -139,7 +139,7 @@ def order_by(*columns: Array) -> Array:
     return packed
 
 
-def numbered(values: Array) -> tuple[Array, Array]:
+def distinct_and_places(values: Array) -> tuple[Array, Array]:
     """The distinct values, and where among them each value is."""
     each = distinct(values)
     return each, each.searchsorted(values)

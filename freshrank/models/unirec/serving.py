@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from freshrank.columns import Array, numbered
+from freshrank.columns import Array, distinct_and_places
 from freshrank.models.unirec import times
 from freshrank.models.unirec.encoder import NORM_EPSILON, QUERY_NORM, Encoder
 from freshrank.models.unirec.inputs import Sequences
@@ -60,7 +60,7 @@ class QuickEncoder:
         vectors: Array = self._weights["times.gaps"][bins - 1] * (bins > 0)[:, :, None]
         dated, hours = times.dated_hours(sequences)
         if len(hours):
-            distinct, inverse = numbered(hours)
+            distinct, inverse = distinct_and_places(hours)
             vectors[dated] = self._calendar(distinct)[inverse]
         return vectors
 

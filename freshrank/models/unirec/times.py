@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from freshrank.columns import Array, numbered
+from freshrank.columns import Array, distinct_and_places
 from freshrank.models.unirec.inputs import Sequences
 from freshrank.models.unirec.pooling import Lookup
 
@@ -65,7 +65,7 @@ class Calendar(nn.Module):
         device = self.rho.device
         # Many hours share each field's value, so the waves are computed once for each value.
         codes = calendar_fields(hours) + _FIELD_SPAN * np.arange(len(FIELDS))
-        distinct, inverse = numbered(codes.ravel())
+        distinct, inverse = distinct_and_places(codes.ravel())
         field = torch.as_tensor(distinct // _FIELD_SPAN, device=device)
         kx = harmonics(distinct % _FIELD_SPAN)
         rates = (10**-self.rho).index_select(0, field)
@@ -88,7 +88,7 @@ class TimeViews(nn.Module):
         table = nn.functional.pad(self.gaps, (0, 0, 1, 0))
         dated, hours = dated_hours(sequences)
         if len(hours):
-            distinct, inverse = numbered(hours)
+            distinct, inverse = distinct_and_places(hours)
             rows[dated] = GAP_BINS + inverse
             table = torch.cat([table, self.calendar(distinct)])
         return Lookup(table, rows)
