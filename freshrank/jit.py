@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numba.extending
-from llvmlite import ir  # type: ignore[import-untyped]
+from llvmlite import ir
 from numba.core import cgutils
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -40,6 +40,12 @@ def routine(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """A `routine` that is copied into its callers: a call passes seven words for each array."""
     return cast(Function, numba.njit(forceinline=True, **_ROUTINE)(function))
+
+
+def allocator(function: Function) -> Function:
+    """Compile a helper that only kernels call, and that returns arrays."""
+    compiler = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)  # type: ignore[call-overload]
+    return cast(Function, compiler(function))
 
 
 def summing_routine(function: Function) -> Function:

@@ -1,80 +1,30 @@
-"""SIMD for kernels: a number type that holds several floats, with one instruction for all.
+"""Wide vectors of float32 for the networks' kernels, and arrays of them.
 
 Numba vectorises a long, simple loop by itself. A network's loops are short, and their lengths are
-settings, so it leaves them scalar. LLVM fits these vectors to whatever the processor has.
+settings, so it leaves them scalar.
 """
 # mypy: allow-untyped-calls
 
 import math
-import operator
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import ir  # type: ignore[import-untyped]
+from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import lower_builtin, models, register_model, type_callable
 from numba.np.arrayobj import populate_array
 
 from freshrank.columns import Array
-from freshrank.jit import Function, inlined, intrinsic
+from freshrank.jit import allocator, inlined, intrinsic
+from freshrank.models.simd import INT32, Vector, convert, repeat
 
-Lanes = Any  # in a kernel: takes +, -, *, /, min, max and >, which gives ones and zeros
+Lanes = Any  # in a kernel, a `Vector`
 
 WIDTH = 16  # of the lanes in an array of them
 RUN = 8  # of those that `load` takes from a row of floats
 
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
-
-
-class _Type(types.Type):
-    def __init__(self, width: int) -> None:
-        self.width = width
-        super().__init__(f"{width} lanes")
-
-
-@register_model(_Type)
-class _Model(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: _Type) -> None:
-        super().__init__(manager, kind, ir.VectorType(_FLOAT, kind.width))
-
-
-def _repeat(builder: Any, value: Any, width: int) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, width)(None), value, _INT(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT, width)(None))
-
-
-def _define(functions: list[Any], instruction: Callable[[Any, Any, Any], Any]) -> None:
-    """For two lanes, or for lanes and a number on either side."""
-
-    def typer(a: Any, b: Any) -> Any:
-        return next((kind for kind in (a, b) if isinstance(kind, _Type)), None)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        width = signature.return_type.width
-        a, b = (
-            value
-            if isinstance(kind, _Type)
-            else _repeat(builder, context.cast(builder, value, kind, types.float32), width)
-            for value, kind in zip(arguments, signature.args, strict=True)
-        )
-        return instruction(builder, a, b)
-
-    for function in functions:
-        type_callable(function)(lambda _: typer)
-        for kinds in (_Type, _Type), (_Type, types.Number), (types.Number, _Type):
-            lower_builtin(function, *kinds)(generate)
-
-
-_FUSE = ["contract"]  # lets a product and a sum become one instruction
-_define([operator.add, operator.iadd], lambda build, a, b: build.fadd(a, b, flags=_FUSE))
-_define([operator.sub, operator.isub], lambda build, a, b: build.fsub(a, b, flags=_FUSE))
-_define([operator.mul, operator.imul], lambda build, a, b: build.fmul(a, b, flags=_FUSE))
-_define([operator.truediv], lambda build, a, b: build.fdiv(a, b))
-_define([operator.gt], lambda build, a, b: build.uitofp(build.fcmp_ordered(">", a, b), a.type))
-_define([min], lambda build, a, b: build.select(build.fcmp_ordered("<", b, a), b, a))
-_define([max], lambda build, a, b: build.select(build.fcmp_ordered(">", b, a), b, a))
+_FLOAT = ir.FloatType()
+_LANES, _RUN = (Vector(types.float32, width, fused=True) for width in (WIDTH, RUN))
 
 
 @intrinsic
@@ -82,9 +32,9 @@ def every(_: Any, number: Any) -> Any:
     """That number in each of WIDTH lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _repeat(builder, context.cast(builder, arguments[0], number, types.float32), WIDTH)
+        return convert(context, builder, arguments[0], number, _LANES)
 
-    return _Type(WIDTH)(number), generate
+    return _LANES(number), generate
 
 
 @intrinsic
@@ -105,7 +55,7 @@ def _power_of_two(_: Any, whole: Any) -> Any:
     """Zero for -127."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        integers = ir.VectorType(_INT, whole.width)
+        integers = ir.VectorType(INT32, whole.width)
         exponent = builder.add(builder.fptosi(arguments[0], integers), integers(127))
         return builder.bitcast(builder.shl(exponent, integers(23)), arguments[0].type)
 
@@ -147,7 +97,7 @@ def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
         return builder.load(address, align=4)
 
     if _is_matrix(matrix, types.float32):
-        return _Type(RUN)(matrix, types.intp, types.intp), generate
+        return _RUN(matrix, types.intp, types.intp), generate
     return None
 
 
@@ -168,8 +118,8 @@ def count_equal(_: Any, matrix: Any, row: Any, column: Any, width: Any, value: A
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         count = width.literal_value
-        address = _address(context, builder, signature, arguments, ir.VectorType(_INT, count))
-        run, wanted = builder.load(address, align=4), _repeat(builder, arguments[4], count)
+        address = _address(context, builder, signature, arguments, ir.VectorType(INT32, count))
+        run, wanted = builder.load(address, align=4), repeat(builder, arguments[4], count)
         equal = builder.bitcast(builder.icmp_signed("==", run, wanted), ir.IntType(count))
         return builder.ctpop(builder.zext(equal, ir.IntType(64)))
 
@@ -198,7 +148,7 @@ def _view(source: Any, result: Any, axes: Callable[..., tuple[list[Any], list[An
 def as_lanes(_: Any, array: Any) -> Any:
     """An array whose last axis is WIDTH adjacent floats, as one of lanes."""
     # Of any layout, so that its slices and its transpose need no code of their own.
-    result = types.Array(_Type(WIDTH), array.ndim - 1, "A", aligned=False)
+    result = types.Array(_LANES, array.ndim - 1, "A", aligned=False)
     return _view(array, result, lambda shape, strides: (shape[:-1], strides[:-1]))
 
 
@@ -208,12 +158,6 @@ def floats(_: Any, array: Any) -> Any:
     size = cgutils.intp_t
     result = types.Array(types.float32, array.ndim + 1, "A")
     return _view(array, result, lambda shape, strides: ([*shape, size(WIDTH)], [*strides, size(4)]))
-
-
-def allocator(function: Function) -> Function:
-    """Compile a helper that only kernels call, and that returns arrays."""
-    compiler = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)  # type: ignore[call-overload]
-    return cast(Function, compiler(function))
 
 
 @allocator

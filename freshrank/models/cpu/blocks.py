@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.columns import Array
-from freshrank.jit import inlined, kernel, routine
+from freshrank.jit import allocator, inlined, kernel, routine
 from freshrank.models.attention import MASKED
-from freshrank.models.lanes import WIDTH, Lanes, allocator, every, exp, floats, total, zeros
+from freshrank.models.lanes import WIDTH, Lanes, every, exp, floats, total, zeros
 
 
 class Sequence(NamedTuple):

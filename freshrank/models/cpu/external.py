@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from freshrank.columns import Array
-from freshrank.jit import kernel, routine
+from freshrank.jit import allocator, kernel, routine
 from freshrank.models.cpu.blocks import (
     Behaviours,
     History,
@@ -24,7 +24,7 @@ from freshrank.models.cpu.blocks import (
     read_history,
     read_rows,
 )
-from freshrank.models.lanes import allocator, every, total, zeros
+from freshrank.models.lanes import every, total, zeros
 
 _A, _B, _DIFFERENCE, _PRODUCT = range(4)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.columns import Array
-from freshrank.jit import kernel, routine
+from freshrank.jit import allocator, kernel, routine
 from freshrank.models.cpu.blocks import (
     Behaviours,
     History,
@@ -28,7 +28,7 @@ from freshrank.models.cpu.blocks import (
     read_history,
     read_rows,
 )
-from freshrank.models.lanes import Lanes, allocator, exp, total, zeros
+from freshrank.models.lanes import Lanes, exp, total, zeros
 
 
 class Weights(NamedTuple):

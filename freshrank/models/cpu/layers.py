@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from freshrank.columns import Array
-from freshrank.jit import kernel, routine
+from freshrank.jit import allocator, kernel, routine
 from freshrank.models.cpu.blocks import add_totals, add_up, multiply
-from freshrank.models.lanes import WIDTH, allocator, as_lanes, every, floats, total, zeros
+from freshrank.models.lanes import WIDTH, as_lanes, every, floats, total, zeros
 from freshrank.models.network import Network
 
 Backward = Callable[[Array], tuple[Array, Array]]
