@@ -105,17 +105,17 @@ class Scores(NamedTuple):
 @kernel
 def _score(logits: Array, dislike_weight: float, out: Array) -> None:
     for row in range(len(logits)):
-        click, dislike = _odds(logits[row, CLICKS]), _odds(logits[row, DISLIKES])
+        click, dislike = odds_of(logits[row, CLICKS]), odds_of(logits[row, DISLIKES])
         p_click, p_dislike = click / (1 + click), dislike / (1 + dislike)
         liked = p_click * (1 - p_dislike)
         for extra in range(HEADS, logits.shape[1]):
-            liked *= _odds(logits[row, extra])
+            liked *= odds_of(logits[row, extra])
         unliked = (1 - p_click) * (1 - p_dislike) + dislike_weight * p_dislike
         out[0, row], out[1, row], out[2, row] = p_click, p_dislike, liked / (liked + unliked)
 
 
 @routine
-def _odds(logit: float) -> float:
+def odds_of(logit: float) -> float:
     """Never so extreme that a probability rounds to 0 or 1. NaN stays NaN."""
     return math.exp(math.copysign(30.0, logit) if abs(logit) > 30 else logit)
 

@@ -1,12 +1,10 @@
 """The gradients of a network's losses with respect to its logits."""
 
-import math
-
 import numpy as np
 
 from freshrank.columns import Array
 from freshrank.jit import kernel, routine
-from freshrank.models.base import CLICKS, DISLIKES, HEADS
+from freshrank.models.base import CLICKS, DISLIKES, HEADS, odds_of
 
 
 @kernel
@@ -21,7 +19,7 @@ def gradients(logits: Array, labels: Array, on_time: Array, dislike_weight: floa
         p_dislike, disliked = _head(logits[row, DISLIKES], labels[row, DISLIKES], on_time[DISLIKES])
         result[row, CLICKS], result[row, DISLIKES] = p_click - clicked, p_dislike - disliked
         if logits.shape[1] > HEADS:
-            liked = p_click * (1 - p_dislike) * _odds(logits[row, HEADS])  # as in `Scores`
+            liked = p_click * (1 - p_dislike) * odds_of(logits[row, HEADS])  # as in `Scores`
             score = liked / (liked + (1 - p_click) * (1 - p_dislike) + dislike_weight * p_dislike)
             weight = 1 + (dislike_weight - 1) * disliked
             # Scaled so that no row weighs more than in the other heads, whose layers it shares.
@@ -36,11 +34,6 @@ def _head(logit: float, label: float, on_time: float) -> tuple[float, float]:
     The network gets no corrections. It reads a false label as the chance that the feedback is
     still to come, which is nil on a stream where nothing is ever late.
     """
-    odds = _odds(logit)
+    odds = odds_of(logit)
     p = odds / (1 + odds)
     return p, max(label, p * (1 - on_time) / (1 - p * on_time))
-
-
-@routine
-def _odds(logit: float) -> float:
-    return math.exp(math.copysign(30, logit) if abs(logit) > 30 else logit)  # NaN stays NaN
