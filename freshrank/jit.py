@@ -8,25 +8,19 @@ import numba.extending
 from llvmlite import ir
 from numba.core import cgutils
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from freshrank.compiler import for_kernels, for_python
 
-_ROUTINE: dict[str, Any] = {
-    "error_model": "numpy",
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-    "_nrt": False,
-}
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def kernel(function: Function) -> Function:
     """Compile on first use, keep the result on disk, and release the GIL while running."""
-    return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    return cast(Function, for_python(function))
 
 
 def loop(function: Function) -> Function:
     """A kernel that may neither allocate nor return an array, and so slices them for free."""
-    options: dict[str, Any] = _ROUTINE | {"no_cpython_wrapper": False}
-    return cast(Function, numba.njit(cache=True, nogil=True, **options)(function))
+    return cast(Function, for_python(function, _nrt=False))
 
 
 def routine(function: Function) -> Function:
@@ -34,24 +28,22 @@ def routine(function: Function) -> Function:
 
     In exchange it counts no references, which is most of the cost of passing arrays around.
     """
-    return cast(Function, numba.njit(**_ROUTINE)(function))
+    return cast(Function, for_kernels(function, _nrt=False))
 
 
 def inlined(function: Function) -> Function:
     """A `routine` that is copied into its callers: a call passes seven words for each array."""
-    return cast(Function, numba.njit(forceinline=True, **_ROUTINE)(function))
-
-
-def allocator(function: Function) -> Function:
-    """Compile a helper that only kernels call, and that returns arrays."""
-    compiler = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)  # type: ignore[call-overload]
-    return cast(Function, compiler(function))
+    return cast(Function, for_kernels(function, _nrt=False, forceinline=True))
 
 
 def summing_routine(function: Function) -> Function:
     """A `routine` whose sums may be taken in any order, so that they use vector instructions."""
-    compiler = numba.njit(fastmath={"reassoc", "contract"}, **_ROUTINE)
-    return cast(Function, compiler(function))
+    return cast(Function, for_kernels(function, _nrt=False, fastmath={"reassoc", "contract"}))
+
+
+def allocator(function: Function) -> Function:
+    """Compile a helper that only kernels call, and that returns arrays."""
+    return cast(Function, for_kernels(function))
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
