@@ -5,25 +5,19 @@ import gc
 import logging
 import signal
 import socket
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from freshrank.config import Settings
-from freshrank.core.merge import Merge
-from freshrank.embedded import Embedded, as_events
-from freshrank.events import CLICK, IMPRESSION
-from freshrank.messages import Feedback, Impression, ItemUpdate
-from freshrank.questions import Rank
 from freshrank.state.folder import adopt, claim, holds_replay
 from freshrank.streams.faust_driver import Role, run_role
 from freshrank.streams.intake import require_mapped
-from freshrank.streams.partitioning import partitions_of
 from freshrank.streams.serving import Process
 from freshrank.streams.topics import Layout, ensure_topics
 from freshrank.streams.trainer import TrainerRole
 from freshrank.streams.waiting import finish_all
 from freshrank.streams.warm_start import warm_start
+from freshrank.streams.warm_up import compile_kernels
 from freshrank.streams.worker import Worker
 from freshrank.web.listening import listen, url_of
 from freshrank.web.meters import Meters
@@ -55,7 +49,7 @@ async def _serve(settings: Settings, layout: Layout, folder: Path, listener: soc
         if holds_replay(folder):  # first of all, to be ahead of processes started with this one
             await warm_start(settings, layout, folder)
             adopt(folder, _owner(layout))
-        await asyncio.to_thread(_compile_kernels, settings)
+        await asyncio.to_thread(compile_kernels, settings)
         if settings.role != "trainer":
             process.roles.append(Worker(settings, layout, folder, meters))
         if settings.role != "worker":
@@ -85,19 +79,3 @@ def _calm_collector() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(100_000)
-
-
-def _compile_kernels(settings: Settings) -> None:
-    """Numba takes a while on a new install. Spend it now, before any user waits for a list."""
-    shown = as_events(IMPRESSION, [Impression("user", ["a", "b", "c"], ts=0)])
-    clicked = as_events(CLICK, [Feedback("user", "a", ts=1), Feedback("user", "b", ts=2)])
-    merge = Merge([IMPRESSION], 0, settings.horizon, 0)
-    merge.add(IMPRESSION, shown, at_end=True, now=0)
-    merge.waiting_from(shown.rows["user"].copy())
-    partitions_of([b"user"], 1)
-    with tempfile.TemporaryDirectory() as scratch, Embedded(settings, Path(scratch)) as engine:
-        engine.update_items([ItemUpdate("a")])
-        engine.merge_and_apply([merge.release(), clicked], clock=2)
-        engine.drain()
-        engine.rank(["user"])
-        engine.answer(Rank("user", ["a", "c"], {}), explain=True)

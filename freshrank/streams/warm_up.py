@@ -1,0 +1,31 @@
+"""Runs each kernel once. Numba takes a while on a new install, and no list may wait for that."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from freshrank.config import Settings
+from freshrank.core.merge import Merge
+from freshrank.embedded import Embedded, as_events
+from freshrank.events import CLICK, IMPRESSION
+from freshrank.key_index import KeyIndex
+from freshrank.messages import Feedback, Impression, ItemUpdate
+from freshrank.questions import Rank
+from freshrank.streams.partitioning import partitions_of
+
+
+def compile_kernels(settings: Settings) -> None:
+    shown = as_events(IMPRESSION, [Impression("user", ["a", "b", "c"], ts=0)])
+    clicked = as_events(CLICK, [Feedback("user", "a", ts=1), Feedback("user", "b", ts=2)])
+    merge = Merge([IMPRESSION], 0, settings.horizon, 0)
+    merge.add(IMPRESSION, shown, at_end=True, now=0)
+    merge.waiting_from(shown.rows["user"].copy())
+    partitions_of([b"user"], 1)
+    KeyIndex().add(np.arange(2))  # it grows, as an index does only under load
+    with tempfile.TemporaryDirectory() as scratch, Embedded(settings, Path(scratch)) as engine:
+        engine.update_items([ItemUpdate("a")])
+        engine.merge_and_apply([merge.release(), clicked], clock=2)
+        engine.drain()
+        engine.rank(["user"])
+        engine.answer(Rank("user", ["a", "c"], {}), explain=True)

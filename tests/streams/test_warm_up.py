@@ -1,0 +1,93 @@
+"""Each case runs in a new process, where no other test can have loaded a kernel first."""
+
+import gc
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from numba.core.dispatcher import Dispatcher
+
+from freshrank.core import checkpoint
+from freshrank.core.gate import Gate
+from freshrank.core.knowledge import Knowledge
+from freshrank.core.scorer import Scorer
+from freshrank.demo.loop import REACTION_MS, in_process, play
+from freshrank.demo.simulation import Feed
+from freshrank.embedded import as_events
+from freshrank.events import CLICK
+from freshrank.examples import Examples
+from freshrank.formats import decode
+from freshrank.messages import Feedback, ItemUpdate
+from freshrank.models import tables
+from freshrank.questions import Inspect, Rank
+from freshrank.streams import wire
+from freshrank.streams.warm_up import compile_kernels
+from tests.driver import small_settings
+
+
+def loaded_kernels():
+    kernels = [one for one in gc.get_objects() if issubclass(type(one), Dispatcher)]
+    return {f"{one.py_func}{signature}" for one in kernels for signature in one.signatures}
+
+
+def learn_over_the_wire(engine):
+    learn, history = engine.learn, engine.settings.history
+
+    def decoded_first(examples):
+        messages = wire.encode_examples(wire.Announced(examples, 0, False))
+        parts = [wire.decode_examples(raw, history, "examples").examples for raw in messages]
+        return learn(Examples.merged(parts))
+
+    engine.learn = decoded_first
+
+
+def publish(trainer, gate, replica, *, whole):
+    gate.judge(trainer.knowledge.model, trainer.recent)
+    served = trainer.knowledge.served_tables()
+    rows = tables.snapshot(served, tables.SHIPPED if whole else tables.CHANGED)
+    tables.mark_shipped(served, rows)
+    gate.serve(rows, whole=whole)
+    chunks = [decode(raw, wire.ModelChunk, "models") for raw in wire.encode_model(rows, 1, 0, {})]
+    tables.load(replica.served_tables(), wire.decode_model(chunks), whole=whole)
+
+
+def do_the_work_of_both_roles(settings, folder):
+    with in_process(settings) as service:
+        engine, gate, replica = service.engine, Gate(settings), Knowledge(settings, "cpu")
+        scorer, trainer = Scorer(settings, replica, engine.catalogue), engine.trainer
+        learn_over_the_wire(engine)
+        feed = Feed(0, reaction_ms=REACTION_MS)
+        for number, _ in enumerate(play(feed, service, rounds=6, visitors=60)):
+            publish(trainer, gate, replica, whole=not number)
+            users = list(service.lists)[: number + 1]
+            item = service.lists[users[0]].items[0].item
+            waiting = as_events(CLICK, [Feedback(users[0], item, ts=service.now_ms())])
+            scorer.rank(users, engine.partition.present(users, waiting))
+        engine.update_items([ItemUpdate(item, removed=True)])
+        for user in users[0], "a stranger":
+            engine.answer(Inspect(user))
+            engine.answer(Rank(user, [item, "new", "newer"], {"hour": 3}), explain=True)
+        engine.learn(engine.partition.forget(users))
+        engine.save_users()
+        url = str(folder / "checkpoint")
+        checksum = checkpoint.save(trainer, url)
+        checkpoint.restore(trainer, url, checksum)
+        trainer.roll_back(checkpoint.load(url, checksum).snapshot, trainer.tally.learned)
+        list(play(feed, service, rounds=2, visitors=10))
+
+
+@pytest.mark.parametrize("model", ["ftrl", "wide-deep", "dfn"])
+def test_no_kernel_is_compiled_after_the_warm_up(model, tmp_path):
+    command = [sys.executable, "-m", "tests.streams.test_warm_up", model, tmp_path]
+    late = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert (late.returncode, late.stdout) == (0, ""), late.stderr
+
+
+if __name__ == "__main__":
+    settings = small_settings(model=sys.argv[1], learned_retrieval=sys.argv[1] != "ftrl")
+    compile_kernels(settings)
+    ready = loaded_kernels()
+    do_the_work_of_both_roles(settings, Path(sys.argv[2]))
+    for kernel in loaded_kernels() - ready:
+        print(kernel)
