@@ -59,7 +59,7 @@ class Shard:
         self.inputs = Inputs(settings, layout, number, bookmark, self._partition.progress.clock)
         self._announced: tuple[int, bool] | None = None
         self._owned_at = time.monotonic()
-        self.advanced_at = 0.0
+        self._advanced_at = 0.0
 
     @classmethod
     async def open(cls, settings: Settings, layout: Layout, number: int, folder: Path) -> Self:
@@ -91,12 +91,13 @@ class Shard:
         return is_owner and self.inputs.knows_dislikes
 
     @property
-    def is_commit_due(self) -> bool:
-        """A backlog goes in larger commits, in which each user is written once for many events."""
+    def ripeness(self) -> float:
+        """The next commit is due at 1. A backlog goes in larger commits, in which each user is
+        written once for many events."""
         interval_s = self._settings.commit_interval.seconds
         if self.inputs.can_read_on:
             interval_s = max(interval_s, self._proof_interval_s)
-        return time.monotonic() - self.advanced_at >= interval_s
+        return (time.monotonic() - self._advanced_at) / max(interval_s, 0.001)
 
     @property
     def _proof_interval_s(self) -> float:
@@ -111,7 +112,7 @@ class Shard:
     def advance(self) -> Commit:
         """Apply what the clock allows. The result must be committed before the next call; reading
         and scoring may go on meanwhile."""
-        self.advanced_at = time.monotonic()
+        self._advanced_at = time.monotonic()
         topics, merge, changes = self._topics, self.inputs.merge, self._store.uncommitted
         events, records = self.inputs.release()
         quiet_ms = merge.quiet_ms()

@@ -29,6 +29,8 @@ from freshrank.web.meters import Meters
 from freshrank.web.replies import RefusalError
 from freshrank.web.turn import Turn
 
+_OVERDUE = 1.5  # intervals between commits, which is still within the session timeout
+
 _log = logging.getLogger(__name__)
 
 
@@ -132,7 +134,7 @@ class Worker:
                 return await self._switch()
             if self._knows_items:
                 await self._lists.publish_round(self._shards.values())
-            await self._begin_commit()
+            await self._begin_commits()
         except KAFKA_TROUBLE as trouble:
             raise_if_final(trouble)
             _log.warning("Reloading the committed state after trouble with Kafka: %r", trouble)
@@ -216,15 +218,17 @@ class Worker:
             if number in self._shards:
                 self._shards[number].inputs.read(topic, fetched, bundle.fetched_at)
 
-    async def _begin_commit(self) -> None:
-        """One shard at a time, so that no list waits for more than one shard's join."""
-        if shard := min(self._due_shards(), key=attrgetter("advanced_at"), default=None):
+    async def _begin_commits(self) -> None:
+        """One shard at a time, so that no list waits for many joins, unless more are overdue: a
+        commit is also the proof that a shard may publish."""
+        due = sorted(self._due_shards(), key=attrgetter("ripeness"), reverse=True)
+        for shard in due[:1] + [shard for shard in due[1:] if shard.ripeness >= _OVERDUE]:
             commit = await self._turn.take(shard.advance)
             self._committing[shard.number] = asyncio.create_task(shard.commit(commit, self._turn))
 
     def _due_shards(self) -> list[Shard]:
         shards = self._shards.values()
-        return [s for s in shards if s.is_commit_due and s.number not in self._committing]
+        return [s for s in shards if s.ripeness >= 1 and s.number not in self._committing]
 
     def _collect_commits(self) -> None:
         """Raise what went wrong in any that has ended."""

@@ -25,7 +25,7 @@ from freshrank.state.store import Store
 from freshrank.state.uniformity import HISTOGRAM
 from freshrank.streams import control, seeding
 from freshrank.streams.reading import read
-from freshrank.streams.shard import Shard
+from freshrank.streams.shard import Commit, Shard
 from freshrank.streams.shelf import Shelf
 from freshrank.streams.term import Term
 from freshrank.streams.topics import ensure_topics, partition_of
@@ -123,7 +123,7 @@ def test_one_that_is_cut_short_holds_everyone_back_and_is_then_finished(settings
             patch.setattr(seeding.Seeding, "_lacking_items", die)  # after the users are written
             await warm_start(settings, layout, folder)
         with pytest.raises(KAFKA_TROUBLE):
-            await early.commit([early_record], Turn())
+            await early.commit(Commit([early_record], {}), Turn())
         await early.close()
         with pytest.raises(control.WarmStartPendingError, match="warm on "):
             await Shard.open(settings, layout, 0, Path("other"))
