@@ -2,9 +2,9 @@
 
     python -m benchmarks.freshness
 
-One `freshrank run` has the default models, and first learns a backlog. Its window is 10 s, so that
-labels flow at each load's own pace by the time that measuring begins. A delay counts from when the
-event was due to be sent. The echo answers every event with an empty list, through librdkafka.
+A worker and a trainer run the default models, and first learn a backlog. The window is 10 s, so
+that labels flow at each load's own pace by the time that measuring begins. A delay counts from when
+the event was due to be sent. The echo answers every event with an empty list, through librdkafka.
 """
 
 import argparse
@@ -79,15 +79,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=30, help="measured, in each round")
     parser.add_argument("--loads", nargs="*", type=int, default=[100, 1000, 2000, 4000])
-    parser.add_argument("--ids", type=int, default=100_000, help="users, and as many items")
+    parser.add_argument("--users", type=int, default=100_000, help="fewer have longer histories")
+    parser.add_argument("--items", type=int, default=100_000)
     parser.add_argument("--backlog", type=int, default=100_000, help="impressions")
-    parser.add_argument("--roles", nargs="+", default=["all"], help="or: worker trainer")
+    parser.add_argument("--roles", nargs="+", default=["worker", "trainer"], help="or: all")
     given = parser.parse_args()
     seconds, loads = _LEAD_IN_S + given.seconds, [TARGET_LOAD] * given.rounds + given.loads
     traffic = Traffic(
         given.backlog + seconds * sum(loads),
-        given.ids,
-        given.ids,
+        given.users,
+        given.items,
         click_rate=CLICK_SHARE / SHOWN_SHARE,
         dislike_rate=DISLIKE_SHARE / SHOWN_SHARE,
     )

@@ -1,6 +1,6 @@
 """What a worker pays for lists and for model versions, as the live items grow.
 
-    python benchmarks/lists.py [--items 100000 1000000] [--rounds 5]
+    python -m benchmarks.lists [--items 100000 1000000] [--rounds 5]
 
 There are as many users as items. All items are listed and live. After a warm-up, each round has the
 trainer learn `--events` more; a replica then loads that delta and makes lists for their users. All

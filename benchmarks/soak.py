@@ -20,6 +20,7 @@ from freshrank.messages import ItemUpdate
 ROWS = 10_000  # impressions in a batch, a millisecond apart
 CAPS = {
     "max_users": 100_000,
+    "user_cache_mb": 16,
     "max_catalogue": 50_000,
     "max_items": 1 << 15,
     "wide": {"rows": 1 << 20},

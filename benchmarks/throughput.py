@@ -26,6 +26,7 @@ from benchmarks.rounds import interleave, print_rows, print_table
 from benchmarks.traffic import Traffic, settings_for
 from benchmarks.usual_pipeline import REPORT_EVERY
 from freshrank.streams.control import Control
+from freshrank.streams.topics import Topics
 
 PEER = "the usual pipeline"
 MODELS = {
@@ -63,13 +64,19 @@ def drain(
             before = {role: cluster.cpu_seconds(pid) for role, pid in pids.items()}
             started = time.monotonic()
             producer.commit_transaction()
-            learned = 0
+            learned, version, list_rate = 0, 0, None
             while learned < events:
                 for report in cluster.trainer_reports(reports, control, wait_s=0.1):
-                    learned = report.tally.learned.events
+                    if report.version > version:  # any other report comes without weights
+                        learned, version = report.tally.learned.events, report.version
                 deployment.check_alive()
-            elapsed = time.monotonic() - started
-        details["Lists a second"].append(cluster.records_in(deployment, topics.scores) / elapsed)
+                elapsed = time.monotonic() - started
+                if list_rate is None and _applied(control, topics) >= events:
+                    list_rate = cluster.records_in(deployment, topics.scores) / elapsed
+        details["Lists a second, while draining"].append(list_rate)
+        details["Lists a second, in all"].append(
+            cluster.records_in(deployment, topics.scores) / elapsed
+        )
         for role, pid in pids.items():
             spent_s = cluster.cpu_seconds(pid) - before[role]
             details[f"CPU µs an event, {role}"].append(1e6 * spent_s / learned)
@@ -80,6 +87,11 @@ def drain(
             roles[0]
         )
     return learned / elapsed
+
+
+def _applied(control: Control, topics: Topics) -> int:
+    """By the worker."""
+    return sum(at for (topic, _), at in control.progress().items() if topic != topics.users)
 
 
 @contextmanager
@@ -119,6 +131,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--scaled", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--roles", nargs="+", default=["worker", "trainer"], help="or: all")
+    parser.add_argument("--no-peer", action="store_true")
     given = parser.parse_args()
     usual, large = traffic_for(given.events), traffic_for(given.events, 1_000_000)
     runs = {model: (usual, model) for model in given.models}
@@ -132,7 +145,8 @@ def main() -> None:
             )
             for name, (traffic, model) in runs.items()
         }
-        print_table("Events a second", interleave({PEER: peer, **own}, given.rounds), PEER)
+        peers = {} if given.no_peer else {PEER: peer}
+        print_table("Events a second", interleave(peers | own, given.rounds), *peers)
     if details:
         print_details(details)
 
