@@ -4,7 +4,7 @@
 
 freshrank runs with its defaults, as a worker and a trainer. Once both are ready, the whole traffic
 appears at once, as one committed transaction. The clock stops when the trainer has published
-weights that have learned `--events` of them. The peer takes over ten minutes for as many, so it
+weights that have learned `--events` of them. The peer takes many minutes for as many, so it
 works through them once, a share in each round. The broker runs on the same cores throughout.
 The `--scaled` models also run with a million users and a million items.
 """
@@ -100,7 +100,7 @@ def usual_pipeline(address: str, traffic: Traffic, share: int) -> Iterator[Calla
     with cluster.deployment_on(address) as deployment:
         prefix, folder = deployment.topics.prefix, traffic.write(deployment.folder)
         command = [sys.executable, "-m", "benchmarks.usual_pipeline", address, prefix, folder]
-        shares: Iterator[pl.DataFrame] = cluster.messages_of(traffic.log).iter_slices(share)
+        shares: Iterator[pl.DataFrame] = cluster.messages_of(traffic.log).iter_slices(share or 1)
 
         def next_share() -> float:
             cluster.send(cluster.producer_for(address), prefix, next(shares))
@@ -131,12 +131,12 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--scaled", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--roles", nargs="+", default=["worker", "trainer"], help="or: all")
-    parser.add_argument("--no-peer", action="store_true")
+    parser.add_argument("--peer-events", type=int, default=2_000_000, help="0 leaves it out")
     given = parser.parse_args()
     usual, large = traffic_for(given.events), traffic_for(given.events, 1_000_000)
     runs = {model: (usual, model) for model in given.models}
     runs |= {f"{model}, 10 times the ids": (large, model) for model in given.scaled}
-    share = -(-given.events // (given.rounds * REPORT_EVERY)) * REPORT_EVERY
+    share = -(-given.peer_events // (given.rounds * REPORT_EVERY)) * REPORT_EVERY
     details: dict[str, Details] = {name: defaultdict(list) for name in runs}
     with cluster.local_broker() as address, usual_pipeline(address, usual, share) as peer:
         own = {
@@ -145,7 +145,7 @@ def main() -> None:
             )
             for name, (traffic, model) in runs.items()
         }
-        peers = {} if given.no_peer else {PEER: peer}
+        peers = {PEER: peer} if share else {}
         print_table("Events a second", interleave(peers | own, given.rounds), *peers)
     if details:
         print_details(details)

@@ -8,6 +8,7 @@ clicks alone, ranks nothing, and promises only at-least-once. FOLDER holds items
 Every REPORT_EVERY events it prints its count and the time.
 """
 
+import logging
 import math
 import sys
 import time
@@ -43,7 +44,8 @@ def main(address: str, prefix: str, folder: Path) -> None:
         datadir=folder / "faust",
         web_enabled=False,
         topic_partitions=8,
-        producer_linger=0.02,
+        producer_linger=0.1,
+        producer_max_batch_size=256 * 1024,
     )
     names = [prefix + name for name in ("impressions", "clicks", "dislikes")]
     waiting = app.Table("waiting")  # by impression id; feedback may come first
@@ -72,6 +74,7 @@ def main(address: str, prefix: str, folder: Path) -> None:
                 print(handled, time.time(), file=sys.__stdout__, flush=True)
             handled += 1
 
+    logging.disable(logging.WARNING)  # Faust's spinner would turn on every debug record
     faust.Worker(app, loglevel="error", quiet=True).execute_from_commandline()
 
 
