@@ -44,6 +44,7 @@ def main(address: str, prefix: str, folder: Path) -> None:
         datadir=folder / "faust",
         web_enabled=False,
         topic_partitions=8,
+        broker_commit_livelock_soft_timeout=86_400,  # it idles during the others' turns
         producer_linger=0.1,
         producer_max_batch_size=256 * 1024,
     )
