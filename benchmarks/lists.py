@@ -20,9 +20,9 @@ from unittest.mock import patch
 
 import numpy as np
 import polars as pl
-from rounds import print_rows
-from traffic import FEEDBACK_DELAY_MS, Traffic
 
+from benchmarks.rounds import print_rows
+from benchmarks.traffic import FEEDBACK_DELAY_MS, Traffic
 from freshrank.columns import take
 from freshrank.config import load_settings
 from freshrank.core import trainer
