@@ -35,9 +35,9 @@ class ScoringQueue:
         """Feedback always asks for a list."""
         disliked, clicked, others = self._waiting
         line = disliked if kind == DISLIKE else others if len(users) > MAX_LIVE_CLICKS else clicked
-        if line is not disliked and len(line) >= MAX_WAITING:
-            return
         for user, sent in zip(users, sent_ms, strict=True):
+            if line is not disliked and len(line) >= MAX_WAITING:
+                return
             if line.get(user) or user in disliked or (user in clicked and line is not disliked):
                 continue
             earlier = None if line is others else clicked.pop(user, None) or others.pop(user, None)
@@ -48,7 +48,9 @@ class ScoringQueue:
         (disliked, clicked, others), listed = self._waiting, self._listed_at
         while listed and now - next(iter(listed.values())) > self._lifetime_s:
             listed.popitem(last=False)
-        for user in users if len(others) < MAX_WAITING else ():
+        for user in users:
+            if len(others) >= MAX_WAITING:
+                return
             if not (user in clicked or user in others or user in listed or user in disliked):
                 others[user] = None
 

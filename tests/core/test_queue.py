@@ -61,3 +61,12 @@ def test_slow_lists_get_half_of_the_time():
         ration.spend(lists, now, now + lists * 0.01)
         now, scoring_s = now + lists * 0.01 + 0.1, scoring_s + lists * 0.01
     assert 48 < scoring_s < 53
+
+
+def test_one_fetch_cannot_pass_the_bound_but_a_dislike_can(monkeypatch):
+    monkeypatch.setattr("freshrank.core.queue.MAX_WAITING", 2)
+    queue = ScoringQueue([], list_lifetime_s=300)
+    queue.note_shown(["s1", "s2", "s3"], now=0)
+    queue.note_feedback(CLICK, ["c1", "c2", "c3"], [1, 2, 3])
+    queue.note_feedback(DISLIKE, ["d1", "d2", "d3"], [4, 5, 6])
+    assert waiting(queue) == [["d1", "d2", "d3"], ["c1", "c2"], ["s1", "s2"]]
