@@ -11,11 +11,25 @@ from freshrank.embedded import Embedded, as_events
 from freshrank.events import CLICK, IMPRESSION
 from freshrank.key_index import KeyIndex
 from freshrank.messages import Feedback, Impression, ItemUpdate
+from freshrank.models.registry import resolve_device
 from freshrank.questions import Rank
 from freshrank.streams.partitioning import partitions_of
 
 
 def compile_kernels(settings: Settings) -> None:
+    for device in devices_in_use(settings):
+        _exercise(settings.model_copy(update={"device": device}))
+
+
+def devices_in_use(settings: Settings) -> set[str]:
+    """Workers score on the CPU, and leave a GPU's memory to the trainer."""
+    if settings.role == "worker" or (settings.model == "ftrl" and not settings.learned_retrieval):
+        return {"cpu"}
+    training = resolve_device(settings.device).type
+    return {training} if settings.role == "trainer" else {"cpu", training}
+
+
+def _exercise(settings: Settings) -> None:
     shown = as_events(IMPRESSION, [Impression("user", ["a", "b", "c"], ts=0)])
     clicked = as_events(CLICK, [Feedback("user", "a", ts=1), Feedback("user", "b", ts=2)])
     merge = Merge([IMPRESSION], 0, settings.horizon, 0)

@@ -22,7 +22,7 @@ from freshrank.messages import Feedback, ItemUpdate
 from freshrank.models import tables
 from freshrank.questions import Inspect, Rank
 from freshrank.streams import wire
-from freshrank.streams.warm_up import compile_kernels
+from freshrank.streams.warm_up import compile_kernels, devices_in_use
 from tests.driver import small_settings
 
 
@@ -82,6 +82,14 @@ def test_no_kernel_is_compiled_after_the_warm_up(model, tmp_path):
     command = [sys.executable, "-m", "tests.streams.test_warm_up", model, tmp_path]
     late = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert (late.returncode, late.stdout) == (0, ""), late.stderr
+
+
+@pytest.mark.parametrize(
+    ("role", "devices"), [("worker", {"cpu"}), ("trainer", {"cuda"}), ("all", {"cpu", "cuda"})]
+)
+def test_beside_a_gpu_each_role_warms_up_the_devices_that_it_uses(monkeypatch, role, devices):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert devices_in_use(small_settings(model="dfn", role=role, device="auto")) == devices
 
 
 if __name__ == "__main__":
