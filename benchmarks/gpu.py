@@ -1,4 +1,4 @@
-"""Checks CUDA against the CPU, and prints examples per second for each model, eager and tuned.
+"""Checks CUDA against the CPU, and prints examples per second for each model and path.
 
     python -m benchmarks.gpu [--device cpu] [--batch N] [--seconds S] [CASE ...]
 
@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, cycle
 
@@ -24,18 +24,21 @@ from freshrank.columns import Array, length
 from freshrank.models import dense, tables
 from freshrank.models.cpu.engine import CpuEngine
 from freshrank.models.gpu.engine import GpuEngine
+from freshrank.models.gpu.graphed import GraphedEngine
 from freshrank.models.gpu.tuned import TunedEngine
 from freshrank.models.joint import Joint
 from freshrank.models.network import Engine, Minibatch
 from freshrank.models.options import DFN_PAPER, DeepOptions, DfnOptions, ModelName, WideOptions
 from freshrank.models.registry import build_network
+from freshrank.models.unirec import engines
 from freshrank.models.unirec.inputs import Clicks
+from freshrank.models.unirec.lessons import Planner
 from freshrank.models.unirec.model import UniRec
 from freshrank.models.unirec.options import PAPER_HISTORY, PAPER_OPTIONS, UniRecOptions
 
 CPU = torch.device("cpu")
 HISTORY = 20
-CHECKED_STEPS = 8
+CHECKED_STEPS = 4  # with empty sequences, and then with full ones, for which the graphs must grow
 # The mean difference from the CPU's logits that passes, as a share of their spread.
 FLOAT32_TOLERANCE, BFLOAT16_TOLERANCE = 0.01, 0.1
 HEADER = ["Model", "Minibatch", "Path", "Error", "Network step", "Whole `learn`", "Check"]
@@ -56,9 +59,10 @@ class Ranker:
         engine = kind(build_network(self, device), self.deep)
         return Joint(engine, self.wide, self.deep, self.dislike_weight), engine
 
-    def learn(self, model: Joint, steps: int, seed: int) -> Callable[[], object]:
+    def learn(self, model: Joint, steps: int, seed: int, full: bool = True) -> Callable[[], object]:
         """As in a live stream, the rows that a step predicts are not those that it learns."""
         batch, labels = gpu_rows.rows(steps * self.deep.minibatch, self.history, seed)
+        batch.views.history[:] *= full
         schedule = gpu_rows.schedule(labels, lag=self.deep.minibatch)
         notes = np.zeros((len(labels), model.notes_width), np.float32)
         return lambda: model.learn(batch, notes, schedule)
@@ -115,11 +119,13 @@ def measure_ranker(ranker: Ranker, device: torch.device, seconds: float) -> Iter
     for path, kind, where in (
         ("CPU", CpuEngine, CPU),
         ("eager", GpuEngine, device),
+        ("graphs", GraphedEngine, device),
         ("tuned", TunedEngine, device),
     ):
         torch.compiler.reset()
         model, engine = ranker.build(kind, where)
-        ranker.learn(model, CHECKED_STEPS, seed=0)()
+        for full in (False, True):
+            ranker.learn(model, CHECKED_STEPS, seed=0, full=full)()
         worker, loaded = ranker.build(CpuEngine, CPU)
         tables.load(worker.tables(), tables.snapshot(model.tables()), whole=True)
         own, restored = (one.forward([ranker.probe(one)])[0] for one in (engine, loaded))
@@ -148,22 +154,45 @@ def network_steps(ranker: Ranker, engine: Engine, steps: int) -> Callable[[], No
 def measure_unirec(
     options: UniRecOptions, history: int, device: torch.device, seconds: float
 ) -> Iterator[list[str]]:
-    """Its step's shapes follow the data, so it has no tuned path."""
-    size, expected = options.minibatch, None
+    """Each device makes its own draws. So the check has no dropout, and begins every vector."""
+    size, items, expected = options.minibatch, gpu_rows.Items(), None
+    steps = max(2, 2048 // size) if device != CPU else 2
 
-    def clicks(seed: int, steps: int = 2) -> Clicks:
+    def clicks(seed: int, steps: int = steps) -> Clicks:
         return gpu_rows.clicks(gpu_rows.rows(steps * size, history, seed)[0])
 
-    for path, where in ("CPU", CPU), ("eager", device):
-        model, worker = (UniRec(options, gpu_rows.Items(), history, 0, on) for on in (where, CPU))
+    for path, kind, where in (
+        ("CPU", engines.HostEngine, CPU),
+        ("eager", engines.DeviceEngine, device),
+        ("graphs", engines.GraphedEngine, device),
+    ):
+        model = UniRec(replace(options, dropout=0), items, history, 0, where, kind)
+        model.vectors.begin(np.arange(items.capacity), np.random.default_rng(0))
         model.learn(clicks(0, CHECKED_STEPS))
+        worker = UniRec(options, items, history, 0, CPU)
         tables.load(worker.tables(), tables.snapshot(model.tables()), whole=True)
-        queries = np.asarray(worker.queries(clicks(99).before))
-        expected = queries if expected is None else expected
-        worst = error(queries, expected)
-        whole = rate(2 * size, (partial(model.learn, clicks(n)) for n in count(1)), seconds)
+        own, restored = (one.queries(clicks(99, 1).before) for one in (model, worker))
+        expected = own if expected is None else expected
+        worst = np.max([error(own, expected), error(restored, expected)])
         passed = worst < FLOAT32_TOLERANCE
-        yield [f"{size:,}", path, f"{worst:.1e}", "", whole, "ok" if passed else "FAILED"]
+
+        model = UniRec(options, items, history, 0, where, kind)
+        whole = rate(steps * size, (partial(model.learn, clicks(n)) for n in count(1)), seconds)
+        minibatches = [clicks(seed, 1) for seed in range(steps)]
+        alone = rate(steps * size, cycle([unirec_steps(model, minibatches)]), seconds)
+        yield [f"{size:,}", path, f"{worst:.1e}", alone, whole, "ok" if passed else "FAILED"]
+
+
+def unirec_steps(model: UniRec, minibatches: list[Clicks]) -> Callable[[], None]:
+    """From planned lessons on the host to updated weights."""
+    planner, random = Planner(model.options, gpu_rows.Items()), np.random.default_rng(0)
+    lessons = [planner.plan(clicks, model.prior(), 0.5, random) for clicks in minibatches]
+
+    def work() -> None:
+        for lesson in lessons:
+            model.engine.learn(lesson, random)
+
+    return work
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -1,16 +1,14 @@
 """The sequences of a minibatch, with each distinct history and each distinct item held once."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from freshrank.columns import Array, Ragged
 from freshrank.jit import kernel, routine
 from freshrank.models.embeddings import row_of
+from freshrank.models.tensors import Column
 from freshrank.models.tokens import mix
-
-Column = TypeVar("Column", Array, Tensor)
 
 
 class Sequences(NamedTuple, Generic[Column]):

@@ -16,6 +16,7 @@ from freshrank.models.fields import FIELDS, field_bags
 from freshrank.models.network import Inputs, Minibatch, Network
 from freshrank.models.options import DeepOptions, DfnOptions
 from freshrank.models.tables import Table
+from freshrank.models.tensors import rows_of
 
 SUMMARIES = 5  # f_c, f_d, f_u, f_uc and f_ud
 SIGNATURES = 4093
@@ -114,8 +115,8 @@ class Dfn(Network):
         present = torch.arange(item.shape[2], device=item.device) < lengths[:, owner, None]
         # Padding reads all over the table, or its slopes of 0 would queue up for one address.
         anywhere = torch.arange(present.numel(), device=item.device).view_as(present) % len(vectors)
-        behaviours = _rows(vectors, item[:, owner].where(present, anywhere))
-        return _rows(vectors, target), behaviours + self.positions[:, None] + aged, present
+        behaviours = rows_of(vectors, item[:, owner].where(present, anywhere))
+        return rows_of(vectors, target), behaviours + self.positions[:, None] + aged, present
 
     def _summaries(self, target: Tensor, behaviours: Tensor, present: Tensor) -> Tensor:
         sequences = list(zip(behaviours.unbind(), present.unbind(), strict=True))
@@ -133,8 +134,3 @@ class Dfn(Network):
 def pairs(features: Tensor) -> Tensor:
     """The FM component: the sum over all pairs of features of their element-wise product."""
     return (features.sum(1).square() - features.square().sum(1)) / 2
-
-
-def _rows(table: Tensor, rows: Tensor) -> Tensor:
-    """`table[rows]`, whose backward pass would sort the rows on a GPU."""
-    return table.index_select(0, rows.flatten()).view(*rows.shape, -1)

@@ -37,12 +37,12 @@ class Bags(NamedTuple):
     sizes: Tensor  # of each bag
 
     @staticmethod
-    def of(starts: Tensor, rows: Tensor, table_rows: int) -> "Bags":
+    def of(sizes: Tensor, rows: Tensor, table_rows: int) -> "Bags":
         """Any `rows` after the last bag's end get no share."""
-        place, sizes = torch.arange(len(rows), device=rows.device), starts.diff()
-        real = place < starts[-1]
+        place, ends = torch.arange(len(rows), device=rows.device), sizes.cumsum(0)
+        real = place < ends[-1]
         # The rest are spread out, as atomic additions to one address would wait for each other.
-        bag = (torch.searchsorted(starts, place, right=True) - 1).where(real, place % len(sizes))
+        bag = torch.searchsorted(ends, place, right=True).where(real, place % len(sizes))
         rows = rows.where(real, place % table_rows)
         return Bags(rows, bag, (real & (rows != PADDING)) / sizes[bag].clamp(min=1), sizes)
 

@@ -15,6 +15,7 @@ from freshrank.models.embeddings import Bags, Embeddings
 from freshrank.models.optimisers import Adam
 from freshrank.models.options import DeepOptions
 from freshrank.models.tables import Table, prefixed
+from freshrank.models.tensors import to_device
 from freshrank.models.whitening import Whitening, full_precision
 
 
@@ -24,6 +25,10 @@ class Minibatch(NamedTuple):
     dense: Array
     bags: Ragged  # of embedding rows: each row's fields, then any items of the sequences
     sequences: Sequences[Array] | None = None
+
+    def columns(self) -> list[Array]:
+        """In the order that `Network.inputs` takes."""
+        return [self.dense, self.bags.sizes, self.bags.values, *(self.sequences or ())]
 
 
 class Inputs(NamedTuple):
@@ -89,11 +94,10 @@ class Network(nn.Module, ABC):
         return prefixed("embeddings", embeddings) | prefixed("whitening", whitening)
 
     def tensors(self, minibatch: Minibatch) -> Inputs:
-        columns = minibatch.dense, *minibatch.bags, *(minibatch.sequences or ())
-        return self.inputs(*(torch.from_numpy(column).to(self.device) for column in columns))
+        return self.inputs(*(to_device(column, self.device) for column in minibatch.columns()))
 
-    def inputs(self, dense: Tensor, starts: Tensor, rows: Tensor, *sequences: Tensor) -> Inputs:
-        bags = Bags.of(starts, rows, self.embeddings.rows)
+    def inputs(self, dense: Tensor, sizes: Tensor, rows: Tensor, *sequences: Tensor) -> Inputs:
+        bags = Bags.of(sizes, rows, self.embeddings.rows)
         return Inputs(dense, bags, Sequences(*sequences) if sequences else None)
 
 

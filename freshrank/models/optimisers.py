@@ -61,18 +61,14 @@ class Adam:
         self._dropped = TensorTable(dropped, served=False, trained=False)
         self.weights.marks[:] = CHANGED
 
-    def step(self) -> None:
-        """Take and clear the gradients that autograd has left on the parameters."""
-        gradient = torch.cat(
-            [(torch.zeros_like(p) if p.grad is None else p.grad).ravel() for p in self._parameters]
+    def gradients(
+        self, outputs: Tensor, slopes: Tensor | None, other: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """By autograd: of all the weights, as `apply` takes it, and of one other tensor."""
+        *of_weights, of_other = torch.autograd.grad(
+            outputs, [*self._parameters, other], slopes, materialize_grads=True
         )
-        for parameter in self._parameters:
-            parameter.grad = None
-        if gradient.is_cpu:
-            self.apply_on_host(gradient.numpy())
-        else:
-            self.apply(gradient)
-        self.mark()
+        return torch.cat([gradient.flatten() for gradient in of_weights]), of_other
 
     def apply(self, gradient: Tensor) -> None:
         """Never waits for the device, even to learn whether the gradient is finite."""

@@ -12,7 +12,7 @@ ROWS = 8
 
 def on_device(bags):
     """With stale rows after the end, as a padded minibatch has."""
-    return Bags.of(torch.from_numpy(bags.starts), torch.tensor([*bags.values, 3, 3]), ROWS)
+    return Bags.of(torch.from_numpy(bags.sizes), torch.tensor([*bags.values, 3, 3]), ROWS)
 
 
 @pytest.fixture(params=["host", "device"])

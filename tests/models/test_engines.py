@@ -5,20 +5,18 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from freshrank.columns import take
 from freshrank.config import Settings
-from freshrank.models import tables
 from freshrank.models.cpu.blocks import blocks_by_length
 from freshrank.models.cpu.engine import CpuEngine
 from freshrank.models.gpu.engine import GpuEngine
-from freshrank.models.gpu.streams import InOrder
+from freshrank.models.gpu.graphed import GraphedEngine
 from freshrank.models.gpu.tuned import TunedEngine
 from freshrank.models.lanes import WIDTH
 from freshrank.models.options import DeepOptions
 from freshrank.models.registry import build_model, build_network
+from tests.models.graphs import Operations, simulate_graphs
 from tests.models.networks import HISTORY, gathered, random_batch, random_dfn, random_wide_deep
 
 NETWORKS = {
@@ -72,58 +70,20 @@ def test_blocks_are_sorted_by_length_and_a_much_read_history_has_its_own():
     ]
 
 
-class Operations(TorchDispatchMode):
-    """Notes each of torch's operations, with its arguments and its result."""
-
-    def __init__(self):
-        super().__init__()
-        self.noted = []
-
-    def __torch_dispatch__(self, operation, types, arguments=(), named=None):
-        result = operation(*arguments, **named or {})
-        self.noted.append((operation, arguments, named or {}, result))
-        return result
-
-    def replay(self):
-        """As a CUDA graph does: on the same memory, with every Python value as it was."""
-        with torch.no_grad():
-            for operation, arguments, named, result in self.noted:
-                if not operation.is_view and operation != torch.ops.aten._unsafe_view.default:
-                    again = operation(*arguments, **named)
-                    for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
-                        old.data.copy_(new)
-
-
-class SimulatedGraphs(InOrder):
-    def __init__(self, engine):
-        self.tables = engine.network.tables() | engine.adam.tables()
-        self.captures = 0
-
-    def capture(self, warm_up, *works):
-        warm_up()
-        before, graphs = tables.snapshot(self.tables, tables.BLANK), []
-        for work in works:
-            with Operations() as graph:
-                work()
-            graphs.append(graph.replay)
-        tables.load(self.tables, before, whole=False)  # a real capture runs nothing
-        self.captures += 1
-        return graphs
-
-
 @both_models
-def test_padded_graphs_match_the_eager_step_as_they_grow_and_after_a_load(name):
-    eager, tuned = (kind(NETWORKS[name](), OPTIONS) for kind in (GpuEngine, TunedEngine))
-    tuned.streams = SimulatedGraphs(tuned)
+@pytest.mark.parametrize("kind", [GraphedEngine, TunedEngine])
+def test_padded_graphs_match_the_eager_step_as_they_grow_and_after_a_load(monkeypatch, name, kind):
+    eager, tuned = (engine(NETWORKS[name](), OPTIONS) for engine in (GpuEngine, kind))
+    captures = simulate_graphs(monkeypatch, tuned.network.tables() | tuned.adam.tables())
     assert_close(run(tuned), run(eager))
-    assert tuned.streams.captures == 2
+    assert len(captures) == 2
 
     for engine in (eager, tuned):
         weights = engine.adam.tables()["weights"]
         weights.write(np.arange(1), -weights.read(np.arange(1)))
         engine.network.whitening.step(gathered(engine.network, random_batch(9)).dense)
     assert_close(run(tuned), run(eager), atol=1e-3)
-    assert tuned.streams.captures == 2
+    assert len(captures) == 2
 
 
 @both_models
@@ -139,8 +99,7 @@ def test_a_tuned_step_reads_nothing_back_and_uses_no_host_memory_in_its_graphs(n
     with Operations() as graphs:
         engine._replay_forward()
         engine._replay_update()
-    tensors = [leaf for leaf in tree_leaves(graphs.noted) if isinstance(leaf, torch.Tensor)]
-    assert {tensor.device for tensor in tensors} == {meta}
+    assert graphs.devices() == {"meta"}
 
 
 @both_models

@@ -43,7 +43,7 @@ def test_it_passes_with_nothing_installed_but_torch_numpy_and_numba():
     command = [sys.executable, "-c", ONLY, *others]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("| ok |") == 8
+    assert done.stdout.count("| ok |") == 11
 
 
 @pytest.mark.parametrize("fault", [lambda engine, slopes: None, None], ids=["idle", "raising"])
@@ -51,4 +51,4 @@ def test_it_fails_a_path_that_does_not_train(monkeypatch, capsys, fault):
     monkeypatch.setattr(TunedEngine, "step", fault)
     assert gpu.main(["--device", "cpu", "wide-deep"]) == 1
     checks = re.findall(r"(\w+) \|$", capsys.readouterr().out, re.M)
-    assert checks == ["Check", "ok", "ok", "FAILED"]
+    assert checks == ["Check", "ok", "ok", "ok", "FAILED"]

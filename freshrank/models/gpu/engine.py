@@ -50,15 +50,7 @@ class GpuEngine:
         means = inputs.bags.means(self.network.embeddings.vectors.values).requires_grad_()
         return Tape(inputs, means, self._logits(inputs, means))
 
-    def _gradients(self, tape: Tape, slopes: Tensor) -> tuple[Tensor, Tensor]:
-        """Of all the weights, and of the means."""
-        sources = [*self.network.parameters(), tape.means]
-        *of_weights, of_means = torch.autograd.grad(
-            tape.logits, sources, slopes, materialize_grads=True
-        )
-        return torch.cat([gradient.flatten() for gradient in of_weights]), of_means
-
     def _update(self, tape: Tape, slopes: Tensor) -> None:
-        of_weights, of_means = self._gradients(tape, slopes)
+        of_weights, of_means = self.adam.gradients(tape.logits, slopes, tape.means)
         self.adam.apply(of_weights)
         self.network.embeddings.step(tape.inputs.bags, of_means)

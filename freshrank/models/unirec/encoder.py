@@ -1,23 +1,40 @@
 """The encoder f: mixture attention over a history, giving the vector that scores every item."""
 
 import math
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from freshrank.columns import Array
+from freshrank.models.tensors import Column, rows_of
 from freshrank.models.unirec.inputs import Sequences
+from freshrank.models.unirec.noise import Noise, drop
 from freshrank.models.unirec.options import UniRecOptions
 from freshrank.models.unirec.pooling import DenseHistory, FusedHistory, History, Lookup
-from freshrank.models.unirec.times import TimeViews
-
-# Training passes a generator for its noise and dropout; torch's global one is never touched.
-Noise = np.random.Generator | None
+from freshrank.models.unirec.times import TimeViews, calendar_codes, time_rows
 
 RECENCY = 0.5  # at first, attention falls off as this power of a click's place
 RESIDUAL = 0.1  # a full residual would start as "the last click, and little else"
 NORM_EPSILON = 0.02  # keeps a history of barely trained items from sounding sure of itself
 QUERY_NORM = 3.0
+
+
+class Places(NamedTuple, Generic[Column]):
+    """The clicks of some histories, as rows of tables. Padding reads a row of zeros in each."""
+
+    items: Column  # [histories, length]
+    times: Column
+    present: Column
+    codes: Column  # with `hours`, what `TimeViews` builds its table from
+    hours: Column
+
+
+def places_of(sequences: Sequences, items: Array, options: UniRecOptions) -> Places[Array]:
+    times, hours = time_rows(sequences)
+    times *= options.interval_view or options.calendar_view
+    return Places(np.ascontiguousarray(items), times, sequences.present, *calendar_codes(hours))
 
 
 class MixtureAttention(nn.Module):
@@ -43,7 +60,7 @@ class MixtureAttention(nn.Module):
         is_item = (torch.arange(width) < options.size).float()
         self.register_buffer("halves", torch.stack([h.outer(h) for h in (is_item, 1 - is_item)]))
 
-    def forward(self, asking: Tensor, history: History, noise: Noise) -> Tensor:
+    def forward(self, asking: Tensor, history: History, noise: Noise | None) -> Tensor:
         """`asking` holds the history's first places."""
         rows, queries, width = asking.shape
         heads, _, head_width = self.query.shape
@@ -51,12 +68,12 @@ class MixtureAttention(nn.Module):
         if self._mixes:
             form = form * (shares @ self.halves.flatten(1)).view_as(form)
         probes = asking @ form.transpose(0, 1).flatten(1) * head_width**-0.5
-        places = np.arange(history.length)
-        biases = self.recency[:, (places - places[:queries, None]).clip(min=0)].transpose(0, 1)
+        places = torch.arange(history.length, device=asking.device)
+        biases = rows_of(self.recency.T, (places - places[:queries, None]).clamp(min=0)).mT
         if self._mixes and noise:  # a mixture of two Gaussians' draws is one Gaussian's
-            draws = torch.from_numpy(noise.standard_normal((rows, *biases.shape), np.float32))
+            draws = noise.normal(rows, *biases.shape)
             spreads = (shares * self.noise).norm(dim=1, keepdim=True)
-            biases = biases.addcmul(draws.to(asking), spreads, value=head_width**-0.5)
+            biases = biases.addcmul(draws, spreads, value=head_width**-0.5)
         pooled = history.pool(probes.view(rows, queries, heads, width), biases).flatten(0, 1)
         return (pooled.transpose(0, 1) @ self.value).transpose(0, 1).reshape(rows, queries, width)
 
@@ -73,7 +90,7 @@ class Block(nn.Module):
         nn.init.zeros_(self.contract.weight)
         nn.init.zeros_(self.contract.bias)
 
-    def forward(self, history: History, queries: int, noise: Noise) -> Tensor:
+    def forward(self, history: History, queries: int, noise: Noise | None) -> Tensor:
         asking = history.first(queries)
         attended = self.attention(asking, history, noise)
         normed: Tensor = self.norm(attended.addcmul(self.residual, asking))
@@ -91,31 +108,22 @@ class Encoder(nn.Module):
         self.blocks = nn.ModuleList(Block(options, history) for _ in range(options.blocks))
         self.output = nn.Parameter(torch.eye(width, options.size))
 
-    def forward(self, items: Lookup, sequences: Sequences, noise: Noise = None) -> Tensor:
-        """`items` gives each click's vector, and zeros on padding."""
+    def forward(
+        self, vectors: Tensor, places: Places[Tensor], noise: Noise | None = None
+    ) -> Tensor:
+        """`noise` is for training."""
         *earlier, last = self.blocks
-        history = self._history(items, sequences, noise)
+        history = self._history(vectors, places, noise)
         for block in earlier:
-            history = DenseHistory(block(history, history.length, noise), sequences.present)
+            history = DenseHistory(block(history, history.length, noise), places.present)
         encoded: Tensor = last(history, 1, noise).squeeze(1)
         return encoded @ self.output * (QUERY_NORM / math.sqrt(self._options.size))
 
-    def _history(self, items: Lookup, sequences: Sequences, noise: Noise) -> History:
-        options, present = self._options, sequences.present
-        if options.interval_view or options.calendar_view:
-            times = self.times(sequences)
-        else:
-            times = Lookup(items.table.new_zeros(1, options.time_size), np.zeros_like(items.rows))
-        if options.blocks == 1 and not options.dropout and items.table.is_cpu:
+    def _history(self, vectors: Tensor, places: Places[Tensor], noise: Noise | None) -> History:
+        options, present = self._options, places.present
+        items = Lookup(vectors, places.items)
+        times = Lookup(self.times(places.codes, places.hours), places.times)
+        if options.blocks == 1 and not options.dropout and vectors.is_cpu:
             return FusedHistory(items, times, self.positions, present)
         x = torch.cat([items.gather(), times.gather()], 2) + self.positions[: present.shape[1]]
         return DenseHistory(drop(x, options.dropout, noise), present)
-
-
-def drop(x: Tensor, share: float, noise: Noise) -> Tensor:
-    """Dropout from random bytes, which on a CPU cost a tenth of torch's draws."""
-    if not (noise and share):
-        return x
-    cut = int(256 * share)
-    kept = np.frombuffer(noise.bytes(x.numel()), np.uint8).reshape(x.shape) >= cut
-    return x * torch.from_numpy(kept * np.float32(256 / (256 - cut))).to(x)

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from freshrank.columns import Array
+from freshrank.models.attention import MASKED
 from freshrank.models.tables import CHANGED, ArrayTable
 from freshrank.models.unirec.inputs import NO_SLOT, Links, Sequences
 from freshrank.models.unirec.options import UniRecOptions
@@ -87,8 +88,8 @@ def sample_neighbours(
 
 
 def with_neighbours(own: Tensor, neighbours: Tensor, linked: Tensor) -> Tensor:
-    """m′ = m ‖ Σ_k softmax_k(m·m_k)·m_k. Each item has at least one `linked` neighbour."""
-    weights = (neighbours * own[:, None]).sum(2).masked_fill(~linked, -torch.inf).softmax(1)
+    """m′ = m ‖ Σ_k softmax_k(m·m_k)·m_k. Only padding has no `linked` neighbour."""
+    weights = (neighbours * own[:, None]).sum(2).masked_fill(~linked, MASKED).softmax(1)
     return torch.cat([own, (weights[:, :, None] * neighbours).sum(1)], 1)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from freshrank.columns import Array
 from freshrank.models.base import CLICKS, Views
+from freshrank.models.unirec.options import UniRecOptions
 
 NO_SLOT = -1
 
@@ -38,6 +39,12 @@ class Sequences(NamedTuple):
     times_s: Array
     present: Array  # false on padding
     by_calendar: Array  # for each row, its view
+
+    @staticmethod
+    def of(histories: Histories, items: "ItemFacts", options: UniRecOptions) -> "Sequences":
+        by_calendar = ~(histories.uniform & options.interval_view) & options.calendar_view
+        slots = items.slots(histories.keys)
+        return Sequences(slots, histories.times_s, histories.keys != 0, by_calendar)
 
     def trimmed(self) -> "Sequences":
         width = max(int(self.present.sum(1).max(initial=0)), 1)

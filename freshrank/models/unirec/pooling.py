@@ -9,6 +9,7 @@ from torch import Tensor
 
 from freshrank.columns import Array
 from freshrank.jit import kernel, routine
+from freshrank.models.tensors import rows_of
 from freshrank.models.unirec.arithmetic import add, dot
 
 
@@ -16,11 +17,10 @@ class Lookup(NamedTuple):
     """Rows of a table that have not been copied out yet."""
 
     table: Tensor
-    rows: Array
+    rows: Tensor
 
     def gather(self) -> Tensor:
-        index = torch.as_tensor(self.rows.ravel(), device=self.table.device)
-        return self.table.index_select(0, index).view(*self.rows.shape, self.table.shape[1])
+        return rows_of(self.table, self.rows)
 
 
 class History(Protocol):
@@ -38,7 +38,7 @@ class History(Protocol):
 
 
 class DenseHistory:
-    def __init__(self, x: Tensor, present: Array) -> None:
+    def __init__(self, x: Tensor, present: Tensor) -> None:
         self.length = x.shape[1]
         self._x = x
         self._present = present
@@ -48,24 +48,24 @@ class DenseHistory:
 
     def pool(self, probes: Tensor, biases: Tensor) -> Tensor:
         rows, queries, heads, _ = probes.shape
-        places = np.arange(self.length)
+        places = torch.arange(self.length, device=probes.device)
         asking = places[:queries, None]
         visible = (self._present[:, None] & (places > asking)) | (places == asking)
-        hidden = torch.as_tensor(~visible[:, :, None], device=probes.device)
         scores = (probes.flatten(1, 2) @ self._x.mT).view(rows, queries, heads, -1) + biases
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(3)
+        weights = scores.masked_fill(~visible[:, :, None], -torch.inf).softmax(3)
         return (weights.flatten(1, 2) @ self._x).view_as(probes)
 
 
 class FusedHistory:
     """For one asking place, on a CPU. A click's vector and its gradient never leave the cache."""
 
-    def __init__(self, items: Lookup, times: Lookup, positions: Tensor, present: Array) -> None:
+    def __init__(self, items: Lookup, times: Lookup, positions: Tensor, present: Tensor) -> None:
         self.length = present.shape[1]
         self._items = items
         self._times = times
         self._positions = positions
-        self._places = _Places(items.rows, times.rows, present.sum(1).clip(min=1))
+        lengths = present.numpy().sum(1).clip(min=1)
+        self._places = _Places(items.rows.numpy(), times.rows.numpy(), lengths)
 
     def first(self, count: int) -> Tensor:
         halves = [Lookup(table, rows[:, :count]) for table, rows in (self._items, self._times)]

@@ -5,12 +5,13 @@ import torch
 from torch import Tensor, nn
 
 from freshrank.columns import Array, distinct_and_places
+from freshrank.models.tensors import rows_of
 from freshrank.models.unirec.inputs import Sequences
-from freshrank.models.unirec.pooling import Lookup
 
 GAP_BINS = 32
 FIELDS = ("year", "month", "day", "weekday", "day of year", "week", "hour")
 _FIELD_SPAN = 512  # above any field's value
+MOST_CODES = _FIELD_SPAN + 12 + 31 + 7 + 366 + 53 + 24  # the values of all the fields
 _UNITS, _HARMONICS = 16, 3
 
 
@@ -46,6 +47,22 @@ def dated_hours(sequences: Sequences) -> tuple[Array, Array]:
     return dated, np.rint(sequences.times_s[dated]).astype(np.int64) // 3600
 
 
+def calendar_codes(hours: Array) -> tuple[Array, Array]:
+    """The distinct pairs of a field and a value, and for each hour the places of its FIELDS."""
+    codes = calendar_fields(hours) + _FIELD_SPAN * np.arange(len(FIELDS))
+    distinct, places = distinct_and_places(codes.ravel())
+    return distinct, places.reshape(codes.shape)
+
+
+def time_rows(sequences: Sequences) -> tuple[Array, Array]:
+    """Each click's row in the table of `TimeViews`, and the distinct hours that it must hold."""
+    rows = gap_bins(sequences.times_s, sequences.present)
+    dated, hours = dated_hours(sequences)
+    distinct, places = distinct_and_places(hours)
+    rows[dated] = GAP_BINS + places
+    return rows, distinct
+
+
 def harmonics(values: Array) -> Array:
     """kx, along a new last axis."""
     return (values[..., None] * np.arange(1, _HARMONICS + 1)).astype(np.float32)
@@ -61,19 +78,14 @@ class Calendar(nn.Module):
         self.bias = nn.Parameter(torch.zeros(len(FIELDS), _UNITS))
         self.join = nn.Parameter(0.01 * torch.randn(len(FIELDS) * _UNITS, size))
 
-    def forward(self, hours: Array) -> Tensor:
-        device = self.rho.device
-        # Many hours share each field's value, so the waves are computed once for each value.
-        codes = calendar_fields(hours) + _FIELD_SPAN * np.arange(len(FIELDS))
-        distinct, inverse = distinct_and_places(codes.ravel())
-        field = torch.as_tensor(distinct // _FIELD_SPAN, device=device)
-        kx = harmonics(distinct % _FIELD_SPAN)
-        rates = (10**-self.rho).index_select(0, field)
-        angles = torch.as_tensor(kx, device=device)[:, :, None] * rates[:, None]
-        waves = torch.cat([angles.sin(), angles.cos()], 1) * self.amplitudes.index_select(0, field)
-        values = waves.sum(1) + self.bias.index_select(0, field)
-        values = values.index_select(0, torch.as_tensor(inverse, device=device))
-        return values.view(len(hours), -1) @ self.join
+    def forward(self, codes: Tensor, hours: Tensor) -> Tensor:
+        """From `calendar_codes`: many hours share each value, whose waves are computed once."""
+        field, multiples = codes // _FIELD_SPAN, torch.arange(_HARMONICS, device=codes.device) + 1
+        kx = (codes % _FIELD_SPAN)[:, None] * multiples
+        angles = kx[:, :, None] * rows_of(10**-self.rho, field)[:, None]
+        waves = torch.cat([angles.sin(), angles.cos()], 1) * rows_of(self.amplitudes, field)
+        values = waves.sum(1) + rows_of(self.bias, field)
+        return rows_of(values, hours).flatten(1) @ self.join
 
 
 class TimeViews(nn.Module):
@@ -82,13 +94,7 @@ class TimeViews(nn.Module):
         self.gaps = nn.Parameter(0.02 * torch.randn(GAP_BINS - 1, size))
         self.calendar = Calendar(size)
 
-    def forward(self, sequences: Sequences) -> Lookup:
-        """A vector for each click, in its row's view."""
-        rows = gap_bins(sequences.times_s, sequences.present)
-        table = nn.functional.pad(self.gaps, (0, 0, 1, 0))
-        dated, hours = dated_hours(sequences)
-        if len(hours):
-            distinct, inverse = distinct_and_places(hours)
-            rows[dated] = GAP_BINS + inverse
-            table = torch.cat([table, self.calendar(distinct)])
-        return Lookup(table, rows)
+    def forward(self, codes: Tensor, hours: Tensor) -> Tensor:
+        """A table of zeros, then a vector for each bin of gaps, then one for each hour."""
+        gaps = nn.functional.pad(self.gaps, (0, 0, 1, 0))
+        return torch.cat([gaps, self.calendar(codes, hours)]) if len(hours) else gaps

@@ -1,77 +1,106 @@
 """A vector for each item slot, under row-wise AdaGrad: a step costs only the rows that it read."""
 
 import math
-from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from freshrank.columns import Array, distinct
+from freshrank.columns import Array
 from freshrank.jit import kernel
 from freshrank.models.optimisers import TensorTable, finite_rows
 from freshrank.models.tables import CHANGED, Table
 from freshrank.models.unirec.arithmetic import add, dot
 from freshrank.models.unirec.inputs import NO_SLOT
-from freshrank.models.unirec.pooling import Lookup
+from freshrank.models.unirec.noise import Noise
 
 INITIAL_SPREAD = 0.02
 INITIAL_SUM = 0.03
 MAX_SUM = 100.0  # the accumulator's cap, which keeps a floor under every learning rate
 
 
-class Borrowed:
-    """The distinct rows that one training step reads, gathered once to collect their gradients."""
+class Borrowed(NamedTuple):
+    """The rows that one training step reads on a device. Only NO_SLOT may stand twice."""
 
-    def __init__(self, slots: Array, values: Tensor) -> None:
-        self.slots = slots  # sorted, so NO_SLOT is the first
-        self.values = values.requires_grad_()
+    slots: Tensor
+    vectors: Tensor
+    sums: Tensor
 
-    def lookup(self, slots: Array) -> Lookup:
-        return Lookup(self.values, self.slots.searchsorted(slots))
 
-    def gather(self, *parts: Array) -> list[Tensor]:
-        """All at once, since each gather's gradient is as large as `values`."""
-        rows = self.lookup(np.concatenate([part.ravel() for part in parts])).gather()
-        pieces = zip(parts, torch.split(rows, [part.size for part in parts]), strict=True)
-        return [piece.view(*part.shape, rows.shape[1]) for part, piece in pieces]
+class _MirroredTable(TensorTable):
+    """A table on any device, which a search can read on the host."""
+
+    def __init__(self, values: Tensor) -> None:
+        super().__init__(values)
+        self.stale = np.zeros(len(values), bool)
+
+    def write(self, rows: Array, values: Array) -> None:
+        super().write(rows, values)
+        self.stale[rows] = True
+
+    def clear(self, rows: Array) -> None:
+        super().clear(rows)
+        self.stale[rows] = True
+
+    def mirrored(self) -> Array:
+        rows = np.flatnonzero(self.stale)
+        self._mirror[rows], self.stale[rows] = self.read(rows), False
+        return self._mirror
+
+    @cached_property
+    def _mirror(self) -> Array:
+        return np.zeros(self.values.shape, np.float32)
 
 
 class ItemVectors:
     """An item that was never trained has zeros, as does NO_SLOT, which has a last row to itself."""
 
     def __init__(self, slots: int, size: int, rate: float, device: torch.device) -> None:
-        self._rate = rate
+        self.device = device
+        self._rate = float(rate)
         untouched = np.zeros((slots + 1, size), np.float32)  # takes no memory until it is written
-        self._vectors = TensorTable(torch.as_tensor(untouched, device=device))
+        self._vectors = _MirroredTable(torch.as_tensor(untouched, device=device))
         self._sums = TensorTable(torch.zeros(slots + 1, device=device), served=False)
 
     def __getitem__(self, slots: Array) -> Tensor:
-        return self.lookup(slots).gather()
-
-    def lookup(self, slots: Array) -> Lookup:
-        return Lookup(self._vectors.values, slots % len(self._vectors.marks))
+        return self._vectors.values[torch.from_numpy(slots)]
 
     def on_host(self) -> Array:
-        """A row for each slot. Only from another device is it a copy."""
-        return self._vectors.values.cpu().numpy()
+        """A row for each slot. From another device, only the rows that changed are fetched."""
+        return self._vectors.host if self.device.type == "cpu" else self._vectors.mirrored()
 
-    def borrow(self, wanted: Sequence[Array], random: np.random.Generator) -> Borrowed:
-        slots = distinct(np.concatenate([[NO_SLOT], *(part.ravel() for part in wanted)]))
-        fresh = slots[1:][self._sums.read(slots[1:]) == 0]
-        if len(fresh):
+    def begin(self, slots: Array, random: np.random.Generator) -> None:
+        """Give a random vector to each of these items that has none."""
+        if len(fresh := slots[self._sums.read(slots) == 0]):
             shape = len(fresh), self._vectors.values.shape[1]
             self._vectors.write(fresh, INITIAL_SPREAD * random.standard_normal(shape, np.float32))
             self._sums.write(fresh, np.full(len(fresh), INITIAL_SUM, np.float32))
-            self._vectors.marks[fresh] = self._sums.marks[fresh] = CHANGED
-        return Borrowed(slots, self[slots])
+            self.mark(fresh)
 
-    def step(self, borrowed: Borrowed) -> None:
-        assert borrowed.values.grad is not None
-        slots, gradient = borrowed.slots[1:], borrowed.values.grad[1:]
-        update = self._update_on_host if gradient.is_cpu else self._update_on_device
-        moved = slots[update(slots, gradient)]
-        self._vectors.marks[moved] = self._sums.marks[moved] = CHANGED
+    def step_on_host(self, slots: Array, gradient: Array) -> None:
+        self.mark(slots[_adagrad(self._vectors.host, self._sums.host, slots, gradient, self._rate)])
+
+    def borrow(self, slots: Tensor, noise: Noise) -> Borrowed:
+        """Those rows as `begin` would leave them. Changes nothing."""
+        vectors, sums = self._vectors.values[slots], self._sums.values[slots]
+        fresh = (sums == 0) & (slots != NO_SLOT)
+        vectors += INITIAL_SPREAD * noise.normal(*vectors.shape) * fresh[:, None]
+        return Borrowed(slots, vectors, sums + INITIAL_SUM * fresh)
+
+    def step(self, borrowed: Borrowed, gradient: Tensor) -> None:
+        """`step_on_host` as tensor operations. The host must `mark` the rows."""
+        slots, vectors, sums = borrowed
+        gradient = finite_rows(gradient) * (slots != NO_SLOT)[:, None]
+        sums = (sums + gradient.square().mean(1)).clamp(max=MAX_SUM)
+        rates = self._rate * sums.clamp(min=INITIAL_SUM).rsqrt()
+        self._vectors.values[slots] = vectors.detach() - rates[:, None] * gradient
+        self._sums.values[slots] = sums
+
+    def mark(self, slots: Array) -> None:
+        self._vectors.marks[slots] = self._sums.marks[slots] = CHANGED
+        self._vectors.stale[slots] = True
 
     def reset(self, slots: Array) -> None:
         for table in self.tables().values():
@@ -81,21 +110,6 @@ class ItemVectors:
 
     def tables(self) -> dict[str, Table]:
         return {"vectors": self._vectors, "sums": self._sums}
-
-    def _update_on_device(self, slots: Array, gradient: Tensor) -> Array:
-        """Return which rows had a gradient."""
-        rows, gradient = torch.as_tensor(slots, device=gradient.device), finite_rows(gradient)
-        squares = gradient.square().mean(1)
-        sums = self._sums.values[rows] = (self._sums.values[rows] + squares).clamp_(max=MAX_SUM)
-        self._vectors.values.index_add_(
-            0, rows, gradient * sums.rsqrt()[:, None], alpha=-self._rate
-        )
-        return (squares > 0).cpu().numpy()
-
-    def _update_on_host(self, slots: Array, gradient: Tensor) -> Array:
-        """The same update as a loop, which a CPU runs several times faster."""
-        vectors, sums = self._vectors.values.numpy(), self._sums.values.numpy()
-        return _adagrad(vectors, sums, slots, gradient.numpy(), float(self._rate))
 
 
 @kernel

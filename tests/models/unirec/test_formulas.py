@@ -10,15 +10,22 @@ import torch
 from pytest import approx
 
 from freshrank.models.tables import SHIPPED
+from freshrank.models.tensors import to_device
 from freshrank.models.unirec import enhancement, times, vectors
-from freshrank.models.unirec.encoder import Encoder, MixtureAttention, drop
+from freshrank.models.unirec.encoder import Encoder, MixtureAttention, places_of
 from freshrank.models.unirec.inputs import NO_SLOT, Links, Sequences
-from freshrank.models.unirec.model import negative_offsets, next_click_loss
+from freshrank.models.unirec.lessons import already_clicked
+from freshrank.models.unirec.noise import DeviceNoise, HostNoise, drop
+from freshrank.models.unirec.objective import next_click_losses
 from freshrank.models.unirec.options import UniRecOptions
-from freshrank.models.unirec.pooling import DenseHistory, Lookup
+from freshrank.models.unirec.pooling import DenseHistory
 from freshrank.models.unirec.serving import QuickEncoder
 
 OPTIONS = UniRecOptions(size=4, time_size=2)
+CPU = torch.device("cpu")
+either_noise = pytest.mark.parametrize(
+    "noise", [HostNoise(np.random.default_rng(0)), DeviceNoise(CPU)]
+)
 
 
 def rng(seed=0):
@@ -38,10 +45,15 @@ def sequences(slots, times_s=None, by_calendar=False):
     return Sequences(slots, times_s, slots != NO_SLOT, np.full(len(slots), by_calendar))
 
 
+def places(clicks, options=OPTIONS):
+    return to_device(places_of(clicks, clicks.slots % 10, options), CPU)
+
+
 def test_gaps_are_binned_by_doubling_and_the_first_is_a_zero_vector():
     clicks = sequences([[1, 2, 3, 4, 5, -1]], [[1e12, 108, 101, 100, 100, 0]])
     assert times.gap_bins(clicks.times_s, clicks.present).tolist() == [[31, 4, 2, 1, 0, 0]]
-    embedded = scrambled(times.TimeViews(3))(clicks).gather()[0]
+    _, rows, _, codes, hours = places(clicks)
+    embedded = scrambled(times.TimeViews(3))(codes, hours)[rows[0]]
     assert embedded.any(1).tolist() == [True] * 4 + [False] * 2
 
 
@@ -58,7 +70,8 @@ def test_calendar_fields_agree_with_datetime():
 def test_calendar_embedding_is_a_learned_sum_of_waves():
     calendar, hours = scrambled(times.Calendar(3)), np.array([490_000, 490_030, -5])
     calendar.rho.abs_()
-    for fields, embedded in zip(times.calendar_fields(hours), calendar(hours), strict=True):
+    found = calendar(*map(torch.from_numpy, times.calendar_codes(hours)))
+    for fields, embedded in zip(times.calendar_fields(hours), found, strict=True):
         values = []
         for f, x in enumerate(fields.tolist()):
             value = calendar.bias[f].clone()
@@ -86,15 +99,16 @@ def test_attention_agrees_with_explicit_queries_keys_and_values(mixes):
             scores[i, :i] = -math.inf
             scores[i, i:] += attention.recency[h, : 5 - i]
         heads.append(scores.softmax(1) @ (x @ attention.value[h]))
-    history = DenseHistory(x[None], np.ones((1, 5), bool))
+    history = DenseHistory(x[None], torch.ones(1, 5).bool())
     assert attention(x[None], history, None)[0] == approx(torch.cat(heads, 1), abs=1e-5)
 
 
-def test_attention_noise_has_the_spread_of_the_mixture():
+@either_noise
+def test_attention_noise_has_the_spread_of_the_mixture(noise):
     attention = MixtureAttention(replace(OPTIONS, heads=1), 2).requires_grad_(False)
     attention.query.zero_(), attention.recency.zero_(), attention.noise.copy_(torch.tensor([6, 8]))
     x = torch.eye(6)[:2].expand(4000, 2, 6)  # so that the output is the attention weights
-    weights = attention(x[:, :1], DenseHistory(x, np.ones((4000, 2), bool)), rng())[:, 0]
+    weights = attention(x[:, :1], DenseHistory(x, torch.ones(4000, 2).bool()), noise)[:, 0]
     differences = (weights[:, 0] / weights[:, 1]).log() * math.sqrt(6)
     assert differences.std() == approx(math.sqrt(2) * math.hypot(3, 4), rel=0.05)
 
@@ -105,7 +119,7 @@ def test_padding_changes_no_output(blocks, by_calendar):
     encoder = scrambled(Encoder(replace(OPTIONS, blocks=blocks), 6))
     table, short = torch.randn(10, 4), sequences([[1, 2, 3]], by_calendar=by_calendar)
     padded = sequences([[1, 2, 3, -1, -1, -1], [4, 5, 6, 7, 8, 9]], by_calendar=by_calendar)
-    long, brief = (encoder(Lookup(table, one.slots % 10), one)[0] for one in (padded, short))
+    long, brief = (encoder(table, places(one))[0] for one in (padded, short))
     assert long == approx(brief, abs=1e-5)
 
 
@@ -122,7 +136,7 @@ def test_fused_pooling_gives_torchs_outputs_and_gradients():
     for dropout in (0, 1e-9):  # which drops nothing, but is not fused
         encoder = scrambled(Encoder(replace(OPTIONS, dropout=dropout), 8)).requires_grad_()
         clicks, table = ragged_histories(OPTIONS), torch.randn(10, 4, requires_grad=True)
-        queries = encoder(Lookup(table, clicks.slots % 10), clicks)
+        queries = encoder(table, places(clicks))
         queries.sin().sum().backward()
         learned = [one.grad for one in (table, *encoder.parameters()) if one.grad is not None]
         results.append([queries, *learned])
@@ -135,13 +149,15 @@ def test_the_quick_encoder_agrees_with_torch_and_follows_its_weights(off):
     encoder, clicks = Encoder(options, 8), ragged_histories(options)
     quick = QuickEncoder(encoder, options)
     scrambled(encoder).times.calendar.rho.abs_()
-    items = Lookup(torch.randn(10, 4), clicks.slots % 10)
-    assert quick(items.gather().numpy(), clicks) == approx(encoder(items, clicks).numpy(), abs=1e-3)
+    table = torch.randn(10, 4)
+    expected = encoder(table, places(clicks, options)).numpy()
+    assert quick(table.numpy()[clicks.slots], clicks) == approx(expected, abs=1e-3)
 
 
-def test_dropout_keeps_the_mean_and_only_in_training():
+@either_noise
+def test_dropout_keeps_the_mean_and_only_in_training(noise):
     x = torch.ones(100_000)
-    dropped = drop(x, 0.25, rng())
+    dropped = drop(x, 0.25, noise)
     assert ((dropped == 0).float().mean(), dropped.mean()) == approx((0.25, 1), abs=0.01)
     assert drop(x, 0.25, None) is x
 
@@ -236,26 +252,27 @@ def test_item_loss_by_hand_trains_the_map_only_on_frequent_items(frequent, reads
 
 
 def test_sampled_softmax_counts_repeats_and_spares_what_was_clicked():
-    borrowed = vectors.Borrowed(np.arange(-1, 3), torch.tensor([[1.0], [2], [3], [5]]).log())
-    clicked = np.array([[-1, -1], [1, -1]])
+    targets, negatives = torch.tensor([[[2.0], [2]], [[3], [5]]]).log()
     queries = torch.tensor([[[1.0], [1]], [[2], [0]]])  # two views of two clicks
-    targets, negatives = np.array([0, 0]), np.array([1, 2])
-    offsets = negative_offsets(negatives, np.array([2, 1]), clicked)
-    loss = next_click_loss(queries, *borrowed.gather(targets, negatives), offsets)
-    chances = [2 / (2 + 3 + 5 + 3), 2 / (2 + 5), 4 / (4 + 9 + 25 + 9), 1 / 2]
-    assert loss.item() == approx(-np.log(chances).sum() / 2)
+    spared = already_clicked(np.array([1, 2]), np.array([[-1, -1], [1, -1]]))
+    offsets = torch.tensor([2.0, 1]).log() - 1e4 * torch.from_numpy(spared)
+    chances = [[2 / (2 + 3 + 5 + 3), 2 / (2 + 5)], [4 / (4 + 9 + 25 + 9), 1 / 2]]
+    losses = next_click_losses(queries, targets, negatives, offsets)
+    assert losses.numpy() == approx(-np.log(chances).mean(0))
 
 
-@pytest.mark.parametrize("update", ["_update_on_host", "_update_on_device"])
-def test_adagrad_by_hand_and_its_rate_has_a_floor(update):
-    table, slot = vectors.ItemVectors(4, 2, 0.1, torch.device("cpu")), np.array([2])
-    table._update_on_host = getattr(table, update)
+@pytest.mark.parametrize("on_host", [True, False])
+def test_adagrad_by_hand_and_its_rate_has_a_floor(on_host):
+    table, slot = vectors.ItemVectors(4, 2, 0.1, CPU), np.array([2])
+    table.begin(slot, rng())
 
     def move(gradient):
-        borrowed = table.borrow([slot], rng())
         before = table[slot]
-        (borrowed.lookup(np.array([2, NO_SLOT])).gather() * torch.tensor(gradient)).sum().backward()
-        table.step(borrowed)
+        if on_host:
+            table.step_on_host(slot, np.float32([gradient]))
+        else:
+            borrowed = table.borrow(torch.tensor([NO_SLOT, 2, NO_SLOT]), DeviceNoise(CPU))
+            table.step(borrowed, torch.tensor([gradient] * 3))
         return (table[slot] - before)[0].tolist()
 
     rate = 0.1 / math.sqrt(vectors.INITIAL_SUM + 5)

@@ -1,0 +1,34 @@
+"""CUDA graphs: hundreds of small kernels for the price of one launch."""
+# mypy: allow-untyped-calls
+
+from collections.abc import Callable
+
+import torch
+
+Work = Callable[[], object]
+
+
+def capture(
+    device: torch.device, warm_up: Work, *works: Work, random: torch.Generator | None = None
+) -> list[Work]:
+    """Return a fast way to repeat each work, which reads and writes the same tensors each time.
+
+    `warm_up` must do whatever they would do only once, such as compiling, and change nothing.
+    A work may draw from `random` alone. Other devices have no graphs, and run the works as given.
+    """
+    if device.type != "cuda":
+        return list(works)
+    computing, capturing = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+    capturing.wait_stream(computing)
+    with torch.cuda.stream(capturing):
+        for _ in range(3):  # as torch's own `make_graphed_callables` does
+            warm_up()
+    computing.wait_stream(capturing)
+    # One pool, so that a later graph may read what an earlier one leaves.
+    pool, graphs = torch.cuda.graph_pool_handle(), [torch.cuda.CUDAGraph() for _ in works]
+    for graph, work in zip(graphs, works, strict=True):
+        if random:
+            graph.register_generator_state(random)
+        with torch.cuda.graph(graph, pool, capturing, capture_error_mode="thread_local"):
+            work()
+    return [graph.replay for graph in graphs]

@@ -1,0 +1,114 @@
+"""Every way to learn a lesson must agree with the host's."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import gpu_rows
+from freshrank.models.tables import CHANGED, SHIPPED
+from freshrank.models.tensors import leaves
+from freshrank.models.unirec.engines import DeviceEngine, GraphedEngine, HostEngine
+from freshrank.models.unirec.inputs import NO_SLOT
+from freshrank.models.unirec.lessons import Planner, largest_shapes
+from freshrank.models.unirec.model import UniRec
+from freshrank.models.unirec.options import UniRecOptions
+from freshrank.models.unirec.vectors import INITIAL_SPREAD, ItemVectors
+from tests.models.graphs import Operations, simulate_graphs
+
+HISTORY, CPU = 6, torch.device("cpu")
+# At a usual rate, Adam would blow the rounding error of a gradient of 0 up to a whole step.
+SMALL = UniRecOptions(
+    size=8, time_size=4, minibatch=16, negatives=32, learning_rate=1e-9, curriculum_clicks=40
+)
+OPTIONS = {
+    "default": SMALL,
+    "two blocks, both views": replace(SMALL, blocks=2, train_both_views=True),
+    "no enhancement": replace(SMALL, item_enhancement=False, sequence_enhancement=False),
+    "no time": replace(SMALL, interval_view=False, calendar_view=False),
+}
+
+
+def clicks(count, longest=HISTORY, seed=0):
+    batch, _ = gpu_rows.rows(count, HISTORY, seed)
+    lengths = np.random.default_rng(seed).integers(longest + 1, size=(count, 1, 1))
+    batch.views.history[:] *= np.arange(HISTORY) < lengths
+    return gpu_rows.clicks(batch)
+
+
+def model_of(options, engine, device=CPU):
+    if engine is not HostEngine:  # this drops nothing, but keeps off the CPU's own kernels
+        options = replace(options, dropout=options.dropout or 1e-9)
+    return UniRec(options, gpu_rows.Items(), HISTORY, 0, device, engine)
+
+
+def trained(model):
+    """With nothing left to chance, as each engine has draws of its own."""
+    model.vectors.begin(np.arange(gpu_rows.ITEMS), np.random.default_rng(0))
+    for block in model._encoder.blocks:
+        block.attention.noise.data.zero_()
+    for seed, (count, longest) in enumerate([(3, 0), (32, HISTORY), (5, 2), (1, HISTORY)]):
+        model.learn(clicks(count, longest, seed))
+        model.flush()
+    return {name: torch.as_tensor(table.values) for name, table in model.tables().items()}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("engine", [DeviceEngine, GraphedEngine])
+def test_a_device_learns_what_the_host_does(monkeypatch, name, engine):
+    model = model_of(OPTIONS[name], engine)
+    captures = simulate_graphs(monkeypatch, model.tables())
+    expected = trained(model_of(OPTIONS[name], HostEngine))
+    torch.testing.assert_close(trained(model), expected, rtol=1e-3, atol=2e-5)
+    assert len(captures) == (engine is GraphedEngine)
+
+
+def test_a_graph_begins_and_marks_the_items_that_it_reads_and_no_others(monkeypatch):
+    model = model_of(replace(SMALL, embedding_rate=1e-9), GraphedEngine)
+    simulate_graphs(monkeypatch, model.tables())
+    model.learn(clicks(48))
+    vectors, sums = model.vectors.tables().values()
+    read = vectors.marks == CHANGED
+    assert (read == vectors.values.any(1).numpy()).all() and (read == sums.host.astype(bool)).all()
+    assert not read[NO_SLOT]
+    assert vectors.values[read].std() == pytest.approx(INITIAL_SPREAD, rel=0.1)
+    assert len(vectors.values[read].unique(dim=0)) == read.sum() > 100
+
+
+def test_a_graph_reads_nothing_back_and_uses_no_host_memory():
+    """A meta tensor has no values, so to wait for one or to size anything by one is an error."""
+    options = replace(OPTIONS["two blocks, both views"], dropout=0.3)
+    model = model_of(options, GraphedEngine, torch.device("meta"))
+    model.learn(clicks(16))
+    with Operations() as graph:
+        model.engine._replay()
+    assert graph.devices() == {"meta"}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_the_most_varied_lesson_fits_the_largest_shapes(name):
+    options, random = OPTIONS[name], np.random.default_rng(0)
+    varied = gpu_rows.clicks(gpu_rows.rows(options.minibatch, HISTORY, 0)[0])
+    for keys in (varied.item, varied.before.keys):
+        keys[:] = random.integers(1, gpu_rows.ITEMS, keys.shape)
+    varied.before.times_s[:] = -np.sort(-random.uniform(0, 1e10, varied.before.keys.shape))
+    prior = model_of(options, HostEngine).prior()
+    for uniform in (False, True):
+        varied.before.uniform[:] = uniform
+        lesson = Planner(options, gpu_rows.Items()).plan(varied, prior, 0.5, random)
+        for column, shape in zip(leaves(lesson), largest_shapes(options, HISTORY), strict=True):
+            assert np.less_equal(column.shape, shape).all()
+
+
+def test_the_hosts_copy_of_the_vectors_fetches_only_the_rows_that_changed():
+    vectors, slots = ItemVectors(6, 2, 0.1, CPU), np.array([1, 4])
+    table = vectors.tables()["vectors"]
+    vectors.begin(slots, np.random.default_rng(0))
+    table.write(np.array([2]), np.ones((1, 2), np.float32))
+    table.marks[:] = SHIPPED
+    assert np.array_equal(table.mirrored(), table.values)
+    table.values[[3, 4]] = 7
+    vectors.mark(np.array([4]))
+    vectors.reset(np.array([1]))
+    assert table.mirrored()[:5, 0].tolist() == [0, 0, 1, 0, 7]
