@@ -185,7 +185,8 @@ def test_the_prior_mixes_decayed_popularity_with_every_item():
     expected = share * np.array([1 / 3, 2 / 3, 0]) + (1 - share) / 3
     chances = knowledge.unirec.prior().chances(knowledge.items.trend_levels(slots))
     assert chances == pytest.approx(expected)
-    drawn = [knowledge.unirec._negatives(np.random.default_rng(seed)) for seed in range(20)]
+    planner, prior = knowledge.unirec._planner, knowledge.unirec.prior()
+    drawn = [planner._negatives(prior, np.random.default_rng(seed)) for seed in range(20)]
     assert [np.mean(drawn == slot) for slot in slots] == pytest.approx(expected, abs=0.02)
 
 
