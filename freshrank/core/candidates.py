@@ -53,6 +53,11 @@ class Candidates:
         self._offer.catch_up()
         return self._offer
 
+    def catch_up(self) -> None:
+        self._offer.catch_up()
+        if self._search:
+            self._search.catch_up()
+
     def sources(self, present: Present, count: int) -> Sources:
         """What to blend `count` candidates from, without what each user must not be offered."""
         items, offer, excluded, depth = self._items, self.offer, present.excluded, _DEPTH * count

@@ -34,6 +34,10 @@ class Scorer:
     def knows_items(self) -> bool:
         return len(self._candidates.offer) > 0
 
+    def catch_up(self) -> None:
+        """Do now what the first list after a change to the model would have to."""
+        self._candidates.catch_up()
+
     def rank(self, users: Sequence[str], present: Present) -> list[Ranking]:
         return self.order(users, self.shortlist(present))
 

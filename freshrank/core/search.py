@@ -56,8 +56,7 @@ class Search:
     def best(self, histories: Histories, excluded: Ragged, count: int) -> Array:
         """Each user's best `count` keys, without those `excluded` for them, padded with 0."""
         items, model = self._items, self._model
-        if self._revision != self._offer.revision:
-            self._refresh()
+        self.catch_up()
         if not len(histories.keys):
             return np.zeros((0, count), np.int64)
         queries = model.queries(histories)
@@ -65,6 +64,10 @@ class Search:
         barred = Ragged(excluded.starts, items.slots(excluded.values))
         found = _search(self._tables, self._head, model.prior(), queries, clicked, barred, count)
         return items.keys(found)
+
+    def catch_up(self) -> None:
+        if self._revision != self._offer.revision:
+            self._refresh()
 
     def _refresh(self) -> None:
         items, offer, options = self._items, self._offer, self._options

@@ -2,30 +2,44 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 from aiokafka import AIOKafkaProducer
 
-from freshrank.columns import concat
+from freshrank.columns import concat, take
 from freshrank.config import Settings
 from freshrank.core.queue import Ration, choose
-from freshrank.core.scorer import Scorer, Shortlist
+from freshrank.core.scorer import Scorer
 from freshrank.messages import Ranking
+from freshrank.state.history import Present
 from freshrank.streams.connection import connection_options
 from freshrank.streams.shard import Shard
 from freshrank.streams.transactions import abandon
 from freshrank.web.meters import Clock
 from freshrank.web.turn import Turn
 
+
+class _Jobs(NamedTuple):
+    """The most users in one job of each kind. Ordering costs more for each, and less to begin."""
+
+    retrieved: int
+    ordered: int
+
+
 # New feedback waits for the round in progress, and a request for the job in progress.
-_LISTS_IN_A_ROUND, _SMALL_ROUND, _USERS_IN_A_JOB = 32, 4, 8
-_USERS_IN_A_JOB_WHEN_BEHIND = 32
+_LISTS_IN_A_ROUND = 32
+_LIVE, _BEHIND = _Jobs(8, 4), _Jobs(32, 32)
 _PUBLISH_TIMEOUT_S = 10
 
 _Chosen = list[tuple[Shard, str]]
+_Run = Callable[[Callable[[], Any]], Awaitable[Any]]
+_Part = TypeVar("_Part")
 
 
 class Lists:
@@ -43,29 +57,20 @@ class Lists:
 
     def are_owed(self, shards: Collection[Shard]) -> bool:
         """Whether a round would have work to do, that need not wait for its ration."""
-        if any(shard.inputs.is_behind for shard in shards):
-            return False
-        return any(not shard.inputs.queue.is_empty and shard.may_publish for shard in shards)
+        return not _is_behind(shards) and any(map(_is_ready, shards))
 
     async def publish_round(self, shards: Collection[Shard]) -> None:
-        started = time.monotonic()
-        if is_behind := any(shard.inputs.is_behind for shard in shards):
-            room, stride = self._ration.available(started), _USERS_IN_A_JOB_WHEN_BEHIND
-            is_worth_it = room >= min(stride, self._settings.lists_when_behind)
-            chosen = self._choose(shards, room, room) if is_worth_it else []
+        if _is_behind(shards):
+            chosen, rankings = await self._rationed_round(shards)
         else:
-            chosen = self._choose(shards, _LISTS_IN_A_ROUND, _SMALL_ROUND)
-            stride = _USERS_IN_A_JOB
-        rankings: list[Ranking] = []
-        for start in range(0, len(chosen), stride):
-            rankings += await self._rank(chosen[start : start + stride])
+            chosen = self._choose(shards, _LISTS_IN_A_ROUND, _LIVE.retrieved)
+            rankings = await self._rank(chosen, _LIVE, self._turn.take_briefly)
+        by_shard = _by_shard(chosen)
         # A process that was frozen while it ranked may have lost its partitions.
-        if not chosen or not all(shard.may_publish for shard, _ in chosen):
+        if not chosen or not all(shard.may_publish for shard, _ in by_shard):
             return
-        if is_behind:
-            self._ration.spend(len(chosen), started, time.monotonic())
         await self._publish(rankings)
-        for shard, users in _by_shard(chosen):
+        for shard, users in by_shard:
             self._served_at[shard.number] = now = time.monotonic()
             self._freshness.stop(shard.inputs.queue.served(users, now))
 
@@ -75,21 +80,31 @@ class Lists:
         if producer:
             await abandon(producer)
 
+    async def _rationed_round(self, shards: Collection[Shard]) -> tuple[_Chosen, list[Ranking]]:
+        started = time.monotonic()
+        room = self._ration.available(started)
+        if room < min(_BEHIND.retrieved, self._settings.lists_when_behind):
+            return [], []
+        chosen = self._choose(shards, room, room)
+        rankings = await self._rank(chosen, _BEHIND, self._turn.take)
+        self._ration.spend(len(chosen), started, time.monotonic())
+        return chosen, rankings
+
     def _choose(self, shards: Collection[Shard], most: int, filled_to: int) -> _Chosen:
         """From the shard that has gone unserved for longest."""
-        ready = [s for s in shards if not s.inputs.queue.is_empty and s.may_publish]
-        ready.sort(key=lambda shard: self._served_at.get(shard.number, 0))
+        ready = sorted(filter(_is_ready, shards), key=lambda s: self._served_at.get(s.number, 0))
         return choose({shard: shard.inputs.queue for shard in ready}, most, filled_to)
 
-    async def _rank(self, chosen: _Chosen) -> list[Ranking]:
-        """In two jobs, so that a request waits for only one of them."""
-
-        def retrieve() -> Shortlist:
-            parts = [shard.present(users) for shard, users in _by_shard(chosen)]
-            return self._scorer.shortlist(concat(parts))
-
-        users, shortlist = [user for _, user in chosen], await self._turn.take(retrieve)
-        return await self._turn.take(lambda: self._scorer.order(users, shortlist))
+    async def _rank(self, chosen: _Chosen, jobs: _Jobs, run: _Run) -> list[Ranking]:
+        """In several jobs, so that a request waits for only one of them."""
+        rankings: list[Ranking] = []
+        for some in _evenly(chosen, jobs.retrieved):
+            present = await run(partial(_present, some))
+            shortlist = await run(partial(self._scorer.shortlist, present))
+            for rows in _evenly(list(range(len(some))), jobs.ordered):
+                users, own = [some[row][1] for row in rows], take(shortlist, np.array(rows))
+                rankings += await run(partial(self._scorer.order, users, own))
+        return rankings
 
     async def _publish(self, rankings: list[Ranking]) -> None:
         async with asyncio.timeout(_PUBLISH_TIMEOUT_S):
@@ -109,3 +124,21 @@ class Lists:
 
 def _by_shard(chosen: _Chosen) -> list[tuple[Shard, list[str]]]:
     return [(shard, [user for _, user in run]) for shard, run in groupby(chosen, itemgetter(0))]
+
+
+def _is_behind(shards: Collection[Shard]) -> bool:
+    return any(shard.inputs.is_behind for shard in shards)
+
+
+def _is_ready(shard: Shard) -> bool:
+    return not shard.inputs.queue.is_empty and shard.may_publish
+
+
+def _present(chosen: _Chosen) -> Present:
+    return concat([shard.present(users) for shard, users in _by_shard(chosen)])
+
+
+def _evenly(whole: list[_Part], most: int) -> list[list[_Part]]:
+    """As few runs as can be of at most that many, and all of about one length."""
+    runs = -(-len(whole) // most)
+    return [whole[len(whole) * i // runs : len(whole) * (i + 1) // runs] for i in range(runs)]

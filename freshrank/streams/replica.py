@@ -55,14 +55,17 @@ class Replica:
         self._knowledge = knowledge
         self._versions = Versions(knowledge)
 
-    def read(self, records: Iterable[ConsumerRecord]) -> list[int]:
-        """Return, for each version loaded, when its oldest new window closed."""
-        closed_ms = []
-        for version in self._versions.read(records):
-            tables.load(self._knowledge.served_tables(), version.rows, whole=version.whole)
-            self._knowledge.version = version.number
-            closed_ms.append(version.closed_ms)
-        return list(filter(None, closed_ms))
+    def read(self, records: Iterable[ConsumerRecord]) -> None:
+        for version in self.decode(records):
+            self.load(version)
+
+    def decode(self, records: Iterable[ConsumerRecord]) -> list[Version]:
+        """The versions that these records complete. The model may be in use meanwhile."""
+        return list(self._versions.read(records))
+
+    def load(self, version: Version) -> None:
+        tables.load(self._knowledge.served_tables(), version.rows, whole=version.whole)
+        self._knowledge.version = version.number
 
 
 def read_items(

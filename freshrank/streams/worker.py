@@ -4,6 +4,7 @@ import asyncio
 import logging
 import shutil
 import time
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
@@ -125,7 +126,8 @@ class Worker:
             except HandedOverError:
                 return await self._switch()
             items, models = await self._items.poll(), await self._models.poll()
-            await self._turn.take(lambda: self._read(bundle, items, models))
+            await self._read_shared(items, models)
+            await self._read_events(bundle)
             if misplaced := [
                 s.inputs.misplaced for s in self._shards.values() if s.inputs.misplaced
             ]:
@@ -208,15 +210,26 @@ class Worker:
         await self._turn.wait()  # a request may still be reading one of them
         await finish_all([shard.close() for shard in shards])
 
-    def _read(
-        self, bundle: Bundle, items: list[ConsumerRecord], models: list[ConsumerRecord]
-    ) -> None:
-        read_items(self._catalogue, items)  # the trainer writes their dead letters
-        self._meters.window_to_weights.stop(self._replica.read(models))
-        self._knows_items = self._scorer.knows_items
-        for (topic, number), fetched in bundle.slices.items():
-            if number in self._shards:
-                self._shards[number].inputs.read(topic, fetched, bundle.fetched_at)
+    async def _read_shared(self, items: list[ConsumerRecord], models: list[ConsumerRecord]) -> None:
+        turn = self._turn
+        if items:  # the trainer writes their dead letters
+            await turn.take_for(len(items), lambda: read_items(self._catalogue, items))
+        versions = await asyncio.to_thread(self._replica.decode, models) if models else []
+        for version in versions:
+            await turn.take(partial(self._replica.load, version))
+            self._meters.window_to_weights.stop([version.closed_ms] if version.closed_ms else [])
+        if items or versions or not self._knows_items:
+            self._knows_items = await turn.take(lambda: self._scorer.knows_items)
+        if versions:
+            await turn.take(self._scorer.catch_up)
+
+    async def _read_events(self, bundle: Bundle) -> None:
+        def read() -> None:
+            for (topic, number), fetched in bundle.slices.items():
+                if number in self._shards:
+                    self._shards[number].inputs.read(topic, fetched, bundle.fetched_at)
+
+        await self._turn.take_for(sum(len(one.records) for one in bundle.slices.values()), read)
 
     async def _begin_commits(self) -> None:
         """One shard at a time, so that no list waits for many joins, unless more are overdue: a

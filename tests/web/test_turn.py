@@ -1,5 +1,5 @@
 import asyncio
-from threading import Event
+from threading import Event, get_ident
 
 import pytest
 
@@ -36,12 +36,12 @@ def test_a_flood_of_requests_cannot_starve_the_shell():
 
     async def flood():
         one = turn.Turn()
-        jobs = asyncio.gather(
-            *(one.visit(request) for _ in range(40)), one.take(lambda: done.append("shell"))
-        )
+        requests = asyncio.gather(*(one.visit(request) for _ in range(40)))
+        await asyncio.sleep(0)
+        shell = asyncio.create_task(one.take(lambda: done.append("shell")))
         await asyncio.sleep(0)
         release.set()
-        await jobs
+        await asyncio.gather(requests, shell)
 
     asyncio.run(flood())
     assert (done.index("shell"), len(done)) == (turn.MAX_AHEAD, 41)
@@ -56,3 +56,56 @@ def test_a_request_that_has_begun_is_finished_and_its_error_is_its_own(monkeypat
 
     with pytest.raises(RefusalError, match="its own"):
         asyncio.run(turn.Turn().visit(slow))
+
+
+def test_brief_jobs_and_a_lone_request_need_no_thread():
+    async def threads():
+        one = turn.Turn()
+        many = turn.FEW_RECORDS + 1
+        asked = one.take_briefly(get_ident), one.visit(get_ident), one.take_for(many, get_ident)
+        return [await job == get_ident() for job in asked]
+
+    assert asyncio.run(threads()) == [True, True, False]
+
+
+def test_a_request_on_its_way_goes_before_the_next_brief_job():
+    done = []
+
+    async def both():
+        one = turn.Turn()
+
+        async def request():
+            for _ in range(5):  # as through the HTTP server
+                await asyncio.sleep(0)
+            await one.visit(lambda: done.append("request"))
+
+        await asyncio.gather(one.take_briefly(lambda: done.append("shell")), request())
+
+    asyncio.run(both())
+    assert done == ["request", "shell"]
+
+
+def test_nothing_runs_beside_a_job_whose_caller_was_cancelled():
+    done, begun, release = [], Event(), Event()
+
+    def long():
+        begun.set()
+        release.wait()
+        done.append("long")
+
+    async def cancel():
+        one = turn.Turn()
+        caller = asyncio.create_task(one.take(long))
+        await asyncio.to_thread(begun.wait)
+        caller.cancel()
+        later = asyncio.gather(
+            one.visit(lambda: done.append("request")),
+            one.take_briefly(lambda: done.append("shell")),
+        )
+        for _ in range(100):
+            await asyncio.sleep(0)
+        release.set()
+        await later
+
+    asyncio.run(cancel())
+    assert done == ["long", "request", "shell"]
