@@ -70,9 +70,8 @@ class ScoringQueue:
             for line in self._waiting:
                 line.pop(user, None)
 
-    @property
-    def disliked(self) -> list[str]:
-        return list(self._waiting[Cause.DISLIKED])
+    def last(self, cause: Cause, count: int) -> list[str]:
+        return list(islice(reversed(self._waiting[cause]), count))[::-1]
 
     @property
     def is_empty(self) -> bool:

@@ -9,7 +9,7 @@ from aiokafka import ConsumerRecord, TopicPartition
 from freshrank.columns import concat
 from freshrank.config import Settings
 from freshrank.core.merge import Merge
-from freshrank.core.queue import ScoringQueue
+from freshrank.core.queue import Cause, ScoringQueue
 from freshrank.decoding import Decoded, decode_events, received_ms
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, keys_of
 from freshrank.streams.control import Handover, now_ms
@@ -151,7 +151,7 @@ class Inputs:
         if not self._layout.routed:
             is_waiting = self.merge.first_waiting_offset(DISLIKE) is not None
             bookmark.dislike_ms = self._dislike_ms if is_waiting else 0
-        bookmark.disliked = self.queue.disliked[-_MAX_REMEMBERED_DISLIKES:]
+        bookmark.disliked = self.queue.last(Cause.DISLIKED, _MAX_REMEMBERED_DISLIKES)
         return bookmark
 
     def _decode(

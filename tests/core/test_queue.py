@@ -70,3 +70,10 @@ def test_one_fetch_cannot_pass_the_bound_but_a_dislike_can(monkeypatch):
     queue.note_feedback(CLICK, ["c1", "c2", "c3"], [1, 2, 3])
     queue.note_feedback(DISLIKE, ["d1", "d2", "d3"], [4, 5, 6])
     assert waiting(queue) == [["d1", "d2", "d3"], ["c1", "c2"], ["s1", "s2"]]
+
+
+def test_the_end_of_a_line_keeps_its_order():
+    queue = ScoringQueue(["ann", "bob"], list_lifetime_s=300)
+    queue.note_feedback(DISLIKE, ["cy"], [1])
+    assert queue.last(Cause.DISLIKED, 2) == ["bob", "cy"]
+    assert queue.last(Cause.DISLIKED, 9) == ["ann", "bob", "cy"]
