@@ -66,6 +66,7 @@ class Decoded(NamedTuple, Generic[_Record]):
     events: Events
     accepted: Sequence[_Record]
     refused: list[tuple[_Record, BadRecordError]]
+    received_ms: list[int]  # of the accepted
 
 
 def decode_event(kind: int, key: bytes | None, value: bytes | None) -> UserEvent:
@@ -102,11 +103,10 @@ def checked(message: _Message, received_ms: int) -> _Message:
 
 def decode_events(kind: int, records: Sequence[_Record], now_ms: int) -> Decoded[_Record]:
     """Nearly every batch is clean, so its records are tried one by one only once it has failed."""
-    refused: list[tuple[_Record, BadRecordError]] = []
     try:
-        return Decoded(_decode_clean(kind, records, now_ms), records, refused)
+        return _decode_clean(kind, records, now_ms)
     except BadRecordError:
-        accepted = []
+        accepted, refused = [], []
     for record in records:
         try:
             message = decode_event(kind, record.key, record.value)
@@ -114,7 +114,7 @@ def decode_events(kind: int, records: Sequence[_Record], now_ms: int) -> Decoded
             accepted.append(record)
         except BadRecordError as reason:
             refused.append((record, reason))
-    return Decoded(_decode_clean(kind, accepted, now_ms), accepted, refused)
+    return _decode_clean(kind, accepted, now_ms)._replace(refused=refused)
 
 
 def to_events(
@@ -141,10 +141,11 @@ def to_events(
     return _spread(events._replace(tokens=contexts), slates)
 
 
-def _decode_clean(kind: int, records: Sequence[RawRecord], now_ms: int) -> Events:
+def _decode_clean(kind: int, records: Sequence[_Record], now_ms: int) -> Decoded[_Record]:
     messages = [decode_event(kind, record.key, record.value) for record in records]
     received = [received_ms(record.timestamp, now_ms) for record in records]
-    return to_events(kind, messages, [record.offset for record in records], received)
+    events = to_events(kind, messages, [record.offset for record in records], received)
+    return Decoded(events, records, [], received)
 
 
 def _spread(first_items: Events, slates: list[tuple[list[Id], int]]) -> Events:

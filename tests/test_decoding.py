@@ -30,7 +30,7 @@ def test_a_batch_is_its_good_records_one_after_another():
         {"user": "cy", "item": "a", "context": {"n": list(range(MAX_VALUES + 1))}},
     ]
     records = [Raw(None, json.dumps(one).encode(), n, NOW) for n, one in enumerate(messages)]
-    events, accepted, refused = decode_events(IMPRESSION, records, NOW)
+    events, accepted, refused, _ = decode_events(IMPRESSION, records, NOW)
 
     assert (accepted, [record for record, _ in refused]) == (records[::2], records[1::2])
     assert events.rows["position"].tolist() == [4, 5, 6, NO_POSITION, 0, 1]
@@ -164,7 +164,7 @@ records = st.one_of(encoded, damaged, st.binary(max_size=20), st.none())
 @example(None, b'{"user":"u","item":"a","ts":1e999}')
 def test_any_record_is_an_event_or_a_dead_letter_that_leaves_no_trace(key, value):
     for kind in (IMPRESSION, CLICK, DISLIKE, PROFILE):
-        (rows, *_), accepted, refused = decode_events(kind, [Raw(key, value, 0, NOW)], NOW)
+        (rows, *_), accepted, refused, _ = decode_events(kind, [Raw(key, value, 0, NOW)], NOW)
         assert bool(len(rows)) == bool(accepted) != bool(refused)
         assert all(str(reason).encode() for _, reason in refused)
         assert ((rows["ts"] >= 0) & (rows["ts"] <= NOW)).all()

@@ -10,7 +10,7 @@ from freshrank.columns import concat
 from freshrank.config import Settings
 from freshrank.core.merge import Merge
 from freshrank.core.queue import Cause, ScoringQueue
-from freshrank.decoding import Decoded, decode_events, received_ms
+from freshrank.decoding import Decoded, decode_events
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, keys_of
 from freshrank.streams.control import Handover, now_ms
 from freshrank.streams.dead_letters import dead_letter
@@ -171,7 +171,7 @@ class Inputs:
 
     def _take_in(self, kind: int, decoded: Decoded[ConsumerRecord], now: float) -> None:
         """Everything but the merge."""
-        (events, accepted, refused), bookmark = decoded, self._bookmark
+        (events, accepted, refused, received_ms), bookmark = decoded, self._bookmark
         for record, reason in refused:
             if record.offset >= bookmark.checked.get(kind, 0):
                 bookmark.dead_letters += 1
@@ -187,18 +187,17 @@ class Inputs:
                         bookmark.forgetting_from = record.offset
                     bookmark.forgetting[user] = now_ms()
         else:
-            self.queue.note_feedback(kind, users, _sent_ms(accepted))
+            self.queue.note_feedback(kind, users, _sent_ms(accepted, received_ms))
         if kind == DISLIKE and users:
             newest = self._dislike_ms if self._layout.routed else 0
             self._dislike_ms = max(newest, int(events.rows["ts"][-1]))
 
 
-def _sent_ms(records: Sequence[ConsumerRecord]) -> list[int]:
+def _sent_ms(records: Sequence[ConsumerRecord], received_ms: list[int]) -> list[int]:
     """When each entered Kafka, which for the router's copies is in a header."""
-    now = now_ms()
     return [
         int.from_bytes(first[:8])
         if record.headers and (first := dict(record.headers).get(SENT_HEADER))
-        else received_ms(record.timestamp, now)
-        for record in records
+        else received
+        for record, received in zip(records, received_ms, strict=True)
     ]
