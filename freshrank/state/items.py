@@ -146,6 +146,10 @@ class Items:
         self._evicted, self._restated[slots] = set(), False
         return changes
 
+    def forget_evictions(self) -> None:
+        """For a shell that never calls `pop_changes`, where their names would pile up."""
+        self._evicted.clear()
+
     def tables(self) -> dict[str, Table]:
         return {
             "items": self.table,

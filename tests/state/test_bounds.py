@@ -1,12 +1,13 @@
 """Every cap holds, and reaching one loses no count."""
 
-from freshrank.events import MAX_TOKENS, tokens_of
+from freshrank.embedded import Embedded, as_events
+from freshrank.events import IMPRESSION, MAX_TOKENS, tokens_of
 from freshrank.examples import Step
-from freshrank.messages import MAX_SLATE, MAX_VALUES
+from freshrank.messages import MAX_SLATE, MAX_VALUES, Impression
 from freshrank.state import record
 from freshrank.state.cache import USER_PREFIX
 from freshrank.state.journal import MIN_JOURNAL
-from tests.driver import CLICKED, UNCLICKED
+from tests.driver import CLICKED, UNCLICKED, small_settings
 
 
 def sizes(feed, user):
@@ -99,3 +100,12 @@ def test_a_user_with_an_open_window_outlasts_max_users_until_it_closes(new_feed)
     feed.advance_to(101)
     assert len(feed.labels()) == 30
     assert feed.partition.progress.users == len(stored_users(feed)) <= 10
+
+
+def test_the_embedded_shell_keeps_no_names_of_evicted_items(tmp_path):
+    settings = small_settings(model="ftrl", learned_retrieval=False, max_items=64)
+    with Embedded(settings, tmp_path) as engine:
+        for n in range(20):
+            shown = Impression("ann", [f"item-{n}-{k}" for k in range(50)], ts=n)
+            engine.merge_and_apply([as_events(IMPRESSION, [shown])], clock=n)
+        assert len(engine.trainer.knowledge.items.pop_changes()) == 64
