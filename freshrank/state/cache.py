@@ -60,6 +60,10 @@ class RecordCache:
         """The slots of the users who have a window to close, or a wait to give up, by then."""
         return np.flatnonzero(self._due[: len(self._index)] <= min(through, NEVER - 1))
 
+    def waiting_users(self) -> Array:
+        """The keys of all who have something due, however late."""
+        return self._places["user"][self.due(NEVER)]
+
     def read(self, slots: Array) -> Array:
         """A copy of the places of these records, which are now all in the arena."""
         if not self._holds_everyone and len(absent := slots[~self._uses["held"][slots]]):

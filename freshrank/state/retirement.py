@@ -4,13 +4,14 @@ from itertools import chain
 
 import numpy as np
 
-from freshrank.columns import Array
+from freshrank.columns import Array, distinct
 from freshrank.events import NEVER, keys_of
 from freshrank.state.cache import USER_PREFIX, RecordCache
 from freshrank.state.record import HEAD
 from freshrank.state.store import Store
 
 _AT_ONCE = 2000
+_MIN_IDLE_SHARE = 0.02
 
 
 class Retirement:
@@ -24,7 +25,7 @@ class Retirement:
     def retire(self, users: int, active: Array) -> Array:
         """Erase some of so many `users`, but none of the `active` keys. Return their heads."""
         if not len(self._names):
-            if users <= self._max_users:
+            if users <= self._max_users or not self._is_worth_a_scan(users, active):
                 return np.zeros(0, HEAD)
             self._choose(users - int(0.9 * self._max_users), active)
         names, self._names = np.split(self._names, [_AT_ONCE + len(active)])
@@ -37,6 +38,11 @@ class Retirement:
         still_idle = (heads["as_of"] == as_of[known]) & (heads["due"] == NEVER)
         self._cache.erase(slots[known][still_idle])
         return np.compress(still_idle, heads)
+
+    def _is_worth_a_scan(self, users: int, active: Array) -> bool:
+        """It reads every record, so it waits while nearly all of them must stay."""
+        staying = len(distinct(np.append(self._cache.waiting_users(), active)))
+        return users - staying > _MIN_IDLE_SHARE * users
 
     def _choose(self, count: int, active: Array) -> None:
         self._cache.save()

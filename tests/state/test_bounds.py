@@ -109,3 +109,18 @@ def test_the_embedded_shell_keeps_no_names_of_evicted_items(tmp_path):
             shown = Impression("ann", [f"item-{n}-{k}" for k in range(50)], ts=n)
             engine.merge_and_apply([as_events(IMPRESSION, [shown])], clock=n)
         assert len(engine.trainer.knowledge.items.pop_changes()) == 64
+
+
+def test_the_store_is_not_scanned_while_nearly_nobody_could_be_forgotten(new_feed, monkeypatch):
+    feed, scans = new_feed(max_users=10, window="60s"), []
+    read = feed.store.committed_items
+    monkeypatch.setattr(feed.store, "committed_items", lambda key: scans.append(key) or read(key))
+    for n in range(200):
+        feed.show(f"user-{n}", "a", at=n / 4)
+        feed.advance_to(n / 4)
+    feed.advance_to(60)  # the first window closes
+    feed.advance_to(60.1)
+    assert not scans
+    feed.advance_to(200)
+    feed.advance_to(201)
+    assert feed.partition.progress.users <= 10
