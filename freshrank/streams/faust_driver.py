@@ -38,6 +38,12 @@ class Bundle(NamedTuple):
     fetched_at: float
     error: KafkaError | None = None
 
+    @property
+    def is_live(self) -> bool:
+        """Whether records have come, and no partition has more."""
+        slices = self.slices.values()
+        return all(one.at_end for one in slices) and any(one.records for one in slices)
+
 
 class Role(Protocol):
     """A worker or the trainer. Its coroutines are never run at the same time."""
@@ -121,14 +127,14 @@ class _Thread(driver.AIOKafkaConsumerThread):
             slices = await fetch(consumer, wanted, wait_s)
         except KafkaError as error:
             return Bundle({}, time.monotonic(), error)
-        # A fetch made ahead would return with the first new record, and those that arrive while
-        # this bundle is handled would wait for the one after. Only a backlog gains from it.
-        is_live = all(one.at_end for one in slices.values())
-        if is_live and any(one.records for one in slices.values()):
-            consumer.pause(*consumer.assignment())
         if not slices:
             await asyncio.sleep(wait_s)
-        return Bundle(slices, time.monotonic())
+        bundle = Bundle(slices, time.monotonic())
+        # A fetch made ahead would return with the first new record, and those that arrive while
+        # this bundle is handled would wait for the one after. Only a backlog gains from it.
+        if bundle.is_live:
+            consumer.pause(*consumer.assignment())
+        return bundle
 
     def verify_event_path(self, now: float, tp: Any) -> None:
         """Faust would report every partition as stuck, since nothing is ever acked."""

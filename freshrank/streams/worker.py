@@ -30,6 +30,7 @@ from freshrank.web.meters import Meters
 from freshrank.web.replies import RefusalError
 from freshrank.web.turn import Turn
 
+_PACE_S = 0.02  # the least time between two fetches, while nothing waits
 _OVERDUE = 1.5  # intervals between commits, which is still within the session timeout
 
 _log = logging.getLogger(__name__)
@@ -137,6 +138,7 @@ class Worker:
             if self._knows_items:
                 await self._lists.publish_round(self._shards.values())
             await self._begin_commits()
+            await self._rest(bundle)
         except KAFKA_TROUBLE as trouble:
             raise_if_final(trouble)
             _log.warning("Reloading the committed state after trouble with Kafka: %r", trouble)
@@ -238,6 +240,11 @@ class Worker:
         for shard in due[:1] + [shard for shard in due[1:] if shard.ripeness >= _OVERDUE]:
             commit = await self._turn.take(shard.advance)
             self._committing[shard.number] = asyncio.create_task(shard.commit(commit, self._turn))
+
+    async def _rest(self, bundle: Bundle) -> None:
+        """Fetching again at once would spend all spare time, the broker's too, on tiny rounds."""
+        if bundle.is_live and self.patience_s():
+            await asyncio.sleep(bundle.fetched_at + _PACE_S - time.monotonic())
 
     def _due_shards(self) -> list[Shard]:
         shards = self._shards.values()
