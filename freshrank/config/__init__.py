@@ -157,7 +157,7 @@ class Settings(BaseSettings):
     asks for one."""
     lists_when_behind: Count = 250
     """The lists a second that a worker publishes while it drains a backlog, as long as they take
-    no more than half of its time."""
+    no more than two thirds of its time."""
     learned_retrieval: bool = True
     """Whether UniRec is trained and adds its candidates to the co-clicked, trending and new
     items."""

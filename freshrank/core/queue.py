@@ -95,9 +95,9 @@ def choose(
 
 
 class Ration:
-    """The lists of a worker that is behind: so many a second, in at most half of its time."""
+    """The lists of a worker that is behind: so many a second, in at most 2/3 of its time."""
 
-    _MAX_SHARE, _MAX_SAVED_S = 0.5, 1.0
+    _MAX_SHARE, _MAX_SAVED_S = 2 / 3, 1.0
 
     def __init__(self, per_s: float) -> None:
         self._per_s = per_s

@@ -54,13 +54,13 @@ def test_a_ration_builds_up_for_a_second_at_most():
     assert [ration.available(now) for now in (100, 100.25, 105)] == [0, 50, 200]
 
 
-def test_slow_lists_get_half_of_the_time():
+def test_slow_lists_get_two_thirds_of_the_time():
     ration, now, scoring_s = Ration(per_s=200), 100.0, 0.0
     while now < 200:
         lists = ration.available(now)
         ration.spend(lists, now, now + lists * 0.01)
         now, scoring_s = now + lists * 0.01 + 0.1, scoring_s + lists * 0.01
-    assert 48 < scoring_s < 53
+    assert 64 < scoring_s < 70
 
 
 def test_one_fetch_cannot_pass_the_bound_but_a_dislike_can(monkeypatch):
