@@ -32,6 +32,8 @@ class Turn:
 
     async def take(self, job: Callable[[], Result]) -> Result:
         """For the shell's own work, which is never refused."""
+        if self._visitors:  # one that has just come in is about to begin
+            await asyncio.sleep(0)
         result = await asyncio.wrap_future(self._submit(job))
         if self._visitors:  # they have waited once, and need not also share the GIL with the shell
             await self.wait()
@@ -40,6 +42,9 @@ class Turn:
     async def take_briefly(self, job: Callable[[], Result]) -> Result:
         """For such work that takes milliseconds. Requests that have come in go first."""
         await _let_others_run()
+        if self._unfinished() and not self._visitors:  # queued now, it would pass the next request
+            await self.wait()
+            await _let_others_run()
         return await self.take(job) if self._unfinished() else job()
 
     async def take_for(self, records: int, job: Callable[[], Result]) -> Result:

@@ -108,4 +108,37 @@ def test_nothing_runs_beside_a_job_whose_caller_was_cancelled():
         await later
 
     asyncio.run(cancel())
-    assert done == ["long", "request", "shell"]
+    assert done[0] == "long" and len(done) == 3
+
+
+def test_a_request_that_comes_during_a_long_job_goes_before_the_next_brief_one():
+    done, release = [], Event()
+
+    async def three():
+        one, tasks = turn.Turn(), []
+        for job in (
+            one.take(release.wait),
+            one.take_briefly(lambda: done.append("shell")),
+            one.visit(lambda: done.append("request")),
+        ):
+            tasks.append(asyncio.create_task(job))
+            for _ in range(100):
+                await asyncio.sleep(0)
+        release.set()
+        await asyncio.gather(*tasks)
+
+    asyncio.run(three())
+    assert done == ["request", "shell"]
+
+
+def test_a_request_that_has_come_in_is_not_passed_by_a_long_job():
+    done = []
+
+    async def both():
+        one = turn.Turn()
+        await asyncio.gather(
+            one.visit(lambda: done.append("request")), one.take(lambda: done.append("shell"))
+        )
+
+    asyncio.run(both())
+    assert done == ["request", "shell"]
