@@ -88,7 +88,8 @@ class Publisher:
         if snapshot:
             size = sum(map(len, snapshot))
             self._bytes_until_snapshot = max(3 * size, _MIN_BYTES_BETWEEN_SNAPSHOTS)
-            unneeded[self._topics.models, 0] = ends[self._topics.models] - len(snapshot)
+            # Its delta stays too, since no worker has read that yet.
+            unneeded[self._topics.models, 0] = ends[self._topics.models] - len(versions)
         if save:
             kept = self.report.checkpoints
             oldest = next(name.cursors for name in kept if name.cursors)

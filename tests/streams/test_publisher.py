@@ -1,0 +1,40 @@
+import asyncio
+
+from freshrank.core.knowledge import Knowledge
+from freshrank.core.progress import Cursor
+from freshrank.core.trainer import Trainer
+from freshrank.state.catalogue import Catalogue
+from freshrank.streams.fetching import Follower
+from freshrank.streams.publisher import Publisher
+from freshrank.streams.replica import Replica
+from freshrank.streams.shelf import Shelf
+from freshrank.streams.topics import ensure_topics
+from tests.driver import small_settings
+
+
+def test_a_snapshot_that_shortens_the_topic_is_loaded_only_by_newcomers(broker, prefix, tmp_path):
+    settings = small_settings(
+        kafka=broker.address, prefix=prefix, partitions=1, model="ftrl", learned_retrieval=False
+    )
+    layout = ensure_topics(settings)
+    running, newcomer = (Replica(Knowledge(settings, "cpu")) for _ in range(2))
+
+    async def loads(replica, start=0):
+        async with Follower(settings, layout.topics.models) as models:
+            records = [one async for some in models.catch_up() for one in some]
+        versions = replica.decode(one for one in records if one.offset >= start)
+        return [(version.number, version.whole) for version in versions], records[-1].offset + 1
+
+    async def publish_twice():
+        shelf, trainer = Shelf(settings, tmp_path, "id"), Trainer(settings, Catalogue(10))
+        publisher = Publisher(settings, layout, shelf, trainer)
+        await publisher.fence()
+        await publisher.publish([Cursor()], [], save=False)
+        first, offset = await loads(running)
+        publisher._bytes_until_snapshot = 0
+        await publisher.publish([Cursor()], [], save=False)
+        await publisher.close()
+        return first + (await loads(running, offset))[0]
+
+    assert asyncio.run(publish_twice()) == [(1, True), (2, False)]
+    assert asyncio.run(loads(newcomer))[0] == [(2, True)]
