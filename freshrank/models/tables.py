@@ -12,6 +12,8 @@ from freshrank.columns import Array, as_bytes, from_bytes
 # A row's mark. A row that was never written is all zeros, and is left out of snapshots.
 BLANK, SHIPPED, CHANGED = range(3)
 
+_TOUCH_STRIDE = 32  # rows: no more than a page of memory holds
+
 Snapshot = dict[str, Array]
 
 
@@ -96,6 +98,15 @@ def load(tables: Mapping[str, Table], copied: Snapshot, *, whole: bool) -> None:
         if len(rows):
             table.write(rows, from_bytes(copied[f"{name}.values"], like=table.read(rows[:0])))
             table.marks[rows] = SHIPPED
+
+
+def touch(tables: Mapping[str, Table]) -> None:
+    """Make the system back the served tables with memory now. It can take seconds to find it, and
+    hashed rows would ask for all of it in the first load, while requests wait."""
+    for table in tables.values():
+        if table.served:
+            rows = np.arange(0, len(table.marks), _TOUCH_STRIDE)
+            table.clear(rows[table.marks[rows] == BLANK])
 
 
 def _opaque(array: Array) -> Array:

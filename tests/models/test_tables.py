@@ -62,3 +62,10 @@ def test_a_delta_grows_with_the_changed_rows_and_not_with_the_tables(name):
     assert three - two == pytest.approx(two - one, rel=0.05)
     assert two - one > 128 * 3 * 16  # a weight for each user, each item and their cross
     assert delta_bytes(name, 1 << 20, 4096, 128) == pytest.approx(one, rel=0.02)
+
+
+def test_touching_changes_no_row_and_no_mark():
+    table = tables.ArrayTable(200, np.float32)
+    table.values[64], table.marks[64] = 7, tables.SHIPPED
+    tables.touch({"table": table})
+    assert table.values.nonzero()[0].tolist() == table.marks.nonzero()[0].tolist() == [64]
