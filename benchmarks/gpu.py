@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, cycle
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ from freshrank.models.gpu.graphed import GraphedEngine
 from freshrank.models.gpu.tuned import TunedEngine
 from freshrank.models.joint import Joint
 from freshrank.models.network import Engine, Minibatch
+from freshrank.models.optimisers import TensorTable
 from freshrank.models.options import DFN_PAPER, DeepOptions, DfnOptions, ModelName, WideOptions
 from freshrank.models.registry import build_network
 from freshrank.models.unirec import engines
@@ -38,10 +40,17 @@ from freshrank.models.unirec.options import PAPER_HISTORY, PAPER_OPTIONS, UniRec
 
 CPU = torch.device("cpu")
 HISTORY = 20
-CHECKED_STEPS = 4  # with empty sequences, and then with full ones, for which the graphs must grow
-# The mean difference from the CPU's logits that passes, as a share of their spread.
-FLOAT32_TOLERANCE, BFLOAT16_TOLERANCE = 0.01, 0.1
-HEADER = ["Model", "Minibatch", "Path", "Error", "Network step", "Whole `learn`", "Check"]
+CHECKED_STEPS = 4
+HEADER = ["Model", "Minibatch", "Path", "Steps, examples/s", "`learn`, examples/s"]
+HEADER += ["Output error", "Weight error", "Check"]
+
+
+class Tolerance(NamedTuple):
+    outputs: float  # the mean difference from the CPU's, as a share of their spread
+    changes: float  # the distance from the CPU's change to a table, as a share of that change
+
+
+FLOAT32, BFLOAT16 = Tolerance(0.01, 0.1), Tolerance(0.1, 0.5)
 
 
 @dataclass
@@ -66,6 +75,11 @@ class Ranker:
         schedule = gpu_rows.schedule(labels, lag=self.deep.minibatch)
         notes = np.zeros((len(labels), model.notes_width), np.float32)
         return lambda: model.learn(batch, notes, schedule)
+
+    def learn_and_grow(self, model: Joint) -> None:
+        """Empty sequences and then full ones, for which the graphs must be captured anew."""
+        for full in (False, True):
+            self.learn(model, CHECKED_STEPS, seed=0, full=full)()
 
     def probe(self, engine: Engine, seed: int = 99) -> Minibatch:
         batch, _ = gpu_rows.rows(self.deep.minibatch, self.history, seed)
@@ -107,15 +121,32 @@ def rate(examples: int, works: Iterator[Callable[[], object]], seconds: float) -
     return f"{examples / np.median(times):,.0f}"
 
 
-def error(found: Array, expected: Array) -> float:
-    return float(np.abs(found - expected).mean() / expected.std())
+class Outcome(NamedTuple):
+    """Of the same training on one path."""
+
+    own: Array  # its outputs for some rows
+    restored: Array  # those of a CPU worker that loaded its checkpoint
+    changes: list[Array]  # to the dense weights, and to the embeddings
+
+    def check(self, cpu: "Outcome", tolerance: Tolerance) -> list[str]:
+        """The worst errors of its outputs and of its changes, and whether they pass."""
+        outputs = np.max([np.abs(one - cpu.own).mean() for one in self[:2]]) / cpu.own.std()
+        pairs = zip(self.changes, cpu.changes, strict=True)
+        changes = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
+        passed = outputs < tolerance.outputs and changes < tolerance.changes
+        return [f"{outputs:.1e}", f"{changes:.1e}", "ok" if passed else "FAILED"]
+
+
+def changes_from(train: Callable[[], object], *trained: TensorTable) -> list[Array]:
+    before = [table.values.clone() for table in trained]
+    train()
+    return [(new.values - old).cpu().numpy() for new, old in zip(trained, before, strict=True)]
 
 
 def measure_ranker(ranker: Ranker, device: torch.device, seconds: float) -> Iterator[list[str]]:
     """Each path trains on the same rows. Its logits must then be the CPU's, and so must those of
     a CPU worker that loads its checkpoint."""
     size, expected = ranker.deep.minibatch, None
-    steps = max(4, 4096 // size) if device != CPU else 2
     for path, kind, where in (
         ("CPU", CpuEngine, CPU),
         ("eager", GpuEngine, device),
@@ -124,19 +155,20 @@ def measure_ranker(ranker: Ranker, device: torch.device, seconds: float) -> Iter
     ):
         torch.compiler.reset()
         model, engine = ranker.build(kind, where)
-        for full in (False, True):
-            ranker.learn(model, CHECKED_STEPS, seed=0, full=full)()
+        trained = engine.adam.weights, engine.network.embeddings.vectors
+        changes = changes_from(partial(ranker.learn_and_grow, model), *trained)
         worker, loaded = ranker.build(CpuEngine, CPU)
         tables.load(worker.tables(), tables.snapshot(model.tables()), whole=True)
         own, restored = (one.forward([ranker.probe(one)])[0] for one in (engine, loaded))
-        expected = own if expected is None else expected
-        worst = np.max([error(own, expected), error(restored, expected)])
+        outcome = Outcome(own, restored, changes)
+        expected = expected or outcome
         rounded = isinstance(engine, TunedEngine) and engine.bfloat16
-        passed = worst < (BFLOAT16_TOLERANCE if rounded else FLOAT32_TOLERANCE)
+        checked = outcome.check(expected, BFLOAT16 if rounded else FLOAT32)
 
+        steps = max(4, 4096 // size) if where != CPU else max(2, int(1024 * seconds) // size)
         whole = rate(steps * size, (ranker.learn(model, steps, n) for n in count(1)), seconds)
         alone = rate(steps * size, cycle([network_steps(ranker, engine, steps)]), seconds)
-        yield [f"{size:,}", path, f"{worst:.1e}", alone, whole, "ok" if passed else "FAILED"]
+        yield [f"{size:,}", path, alone, whole, *checked]
 
 
 def network_steps(ranker: Ranker, engine: Engine, steps: int) -> Callable[[], None]:
@@ -168,19 +200,20 @@ def measure_unirec(
     ):
         model = UniRec(replace(options, dropout=0), items, history, 0, where, kind)
         model.vectors.begin(np.arange(items.capacity), np.random.default_rng(0))
-        model.learn(clicks(0, CHECKED_STEPS))
+        trained = model.engine.adam.weights, model.vectors.tables()["vectors"]
+        changes = changes_from(partial(model.learn, clicks(0, CHECKED_STEPS)), *trained)
         worker = UniRec(options, items, history, 0, CPU)
         tables.load(worker.tables(), tables.snapshot(model.tables()), whole=True)
         own, restored = (one.queries(clicks(99, 1).before) for one in (model, worker))
-        expected = own if expected is None else expected
-        worst = np.max([error(own, expected), error(restored, expected)])
-        passed = worst < FLOAT32_TOLERANCE
+        outcome = Outcome(own, restored, changes)
+        expected = expected or outcome
+        checked = outcome.check(expected, FLOAT32)
 
         model = UniRec(options, items, history, 0, where, kind)
         whole = rate(steps * size, (partial(model.learn, clicks(n)) for n in count(1)), seconds)
         minibatches = [clicks(seed, 1) for seed in range(steps)]
         alone = rate(steps * size, cycle([unirec_steps(model, minibatches)]), seconds)
-        yield [f"{size:,}", path, f"{worst:.1e}", alone, whole, "ok" if passed else "FAILED"]
+        yield [f"{size:,}", path, alone, whole, *checked]
 
 
 def unirec_steps(model: UniRec, minibatches: list[Clicks]) -> Callable[[], None]:

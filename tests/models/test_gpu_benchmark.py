@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import gpu
+from freshrank.models.embeddings import Embeddings
 from freshrank.models.gpu.tuned import TunedEngine
 
 ONLY = """
@@ -46,9 +47,16 @@ def test_it_passes_with_nothing_installed_but_torch_numpy_and_numba():
     assert done.stdout.count("| ok |") == 11
 
 
-@pytest.mark.parametrize("fault", [lambda engine, slopes: None, None], ids=["idle", "raising"])
-def test_it_fails_a_path_that_does_not_train(monkeypatch, capsys, fault):
-    monkeypatch.setattr(TunedEngine, "step", fault)
+@pytest.mark.parametrize(
+    ("owner", "fault", "expected"),
+    [
+        (TunedEngine, lambda *_: None, ["ok", "ok", "ok", "FAILED"]),
+        (TunedEngine, None, ["ok", "ok", "ok", "FAILED"]),
+        (Embeddings, lambda *_: None, ["ok", "FAILED", "FAILED", "FAILED"]),
+    ],
+    ids=["idle", "raising", "idle embeddings"],
+)
+def test_it_fails_a_path_that_does_not_train(monkeypatch, capsys, owner, fault, expected):
+    monkeypatch.setattr(owner, "step", fault)
     assert gpu.main(["--device", "cpu", "wide-deep"]) == 1
-    checks = re.findall(r"(\w+) \|$", capsys.readouterr().out, re.M)
-    assert checks == ["Check", "ok", "ok", "ok", "FAILED"]
+    assert re.findall(r"(\w+) \|$", capsys.readouterr().out, re.M) == ["Check", *expected]

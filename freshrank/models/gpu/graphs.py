@@ -2,6 +2,7 @@
 # mypy: allow-untyped-calls
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
@@ -18,7 +19,7 @@ def capture(
     """
     if device.type != "cuda":
         return list(works)
-    computing, capturing = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+    computing, capturing = torch.cuda.current_stream(device), _side_stream(device)
     capturing.wait_stream(computing)
     with torch.cuda.stream(capturing):
         for _ in range(3):  # as torch's own `make_graphed_callables` does
@@ -32,3 +33,9 @@ def capture(
         with torch.cuda.graph(graph, pool, capturing, capture_error_mode="thread_local"):
             work()
     return [graph.replay for graph in graphs]
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same: autograd ties each weight to the stream that first used it."""
+    return torch.cuda.Stream(device)
