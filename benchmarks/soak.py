@@ -73,7 +73,6 @@ def main() -> None:
                 engine.update_items(ItemUpdate(f"i{n}", {"topic": f"t{n % 4}"}) for n in new)
                 engine.merge_and_apply(sources, start + ROWS - 1)
                 engine.rank(sorted(set(sources[1].user_names[:8])))
-                engine.trainer.knowledge.items.pop_changes()  # as publishing would
                 spent += time.process_time() - started
                 start, events = start + ROWS, events + sum(len(one.rows) for one in sources)
                 resident.append(resident_mb())

@@ -64,9 +64,7 @@ class Embedded:
 
     def learn(self, examples: Examples) -> Predictions:
         self.trainer.knowledge.version += 1
-        predictions = self.trainer.learn(examples)
-        self.trainer.knowledge.items.forget_evictions()
-        return predictions
+        return self.trainer.learn(examples)
 
     def merge_and_apply(self, sources: Iterable[Events], clock: int) -> Predictions:
         """Apply events in any order, none of them later than `clock`."""

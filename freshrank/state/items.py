@@ -49,6 +49,7 @@ class Items:
         self._half_lives = (float(settings.frequency_half_life), float(settings.trending_half_life))
         self._frequent_share = settings.frequent_share
         self._evicted: set[str] = set()
+        self._tracks_evictions = False
         self._restated: Array = np.zeros(slots, bool)
         # Only UniRec's prior reads these, and they catch up when it does.
         self._live, self._trends = SumTree(slots), LevelSumTree(slots)
@@ -146,9 +147,9 @@ class Items:
         self._evicted, self._restated[slots] = set(), False
         return changes
 
-    def forget_evictions(self) -> None:
-        """For a shell that never calls `pop_changes`, where their names would pile up."""
-        self._evicted.clear()
+    def track_evictions(self) -> None:
+        """Only for a shell that calls `pop_changes`. In any other, their names would pile up."""
+        self._tracks_evictions = True
 
     def tables(self) -> dict[str, Table]:
         return {
@@ -171,7 +172,8 @@ class Items:
 
     def _name_arrivals(self, slots: Array, names: Mapping[int, str]) -> None:
         replaced = slots[self._names.marks[slots] > 0]
-        self._evicted.update(self._names.values[replaced])
+        if self._tracks_evictions:
+            self._evicted.update(self._names.values[replaced])
         linked = replaced[self.neighbours.values["key"][replaced, 0] != 0]
         self.neighbours.clear(linked)
         self.neighbours.marks[linked] = CHANGED

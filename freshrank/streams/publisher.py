@@ -37,6 +37,7 @@ class Publisher:
         self._topics = layout.topics
         self._shelf = shelf
         self._trainer = trainer
+        trainer.knowledge.items.track_evictions()
         self._gate = Gate(settings)
         name = layout.topics.trainer_id
         self._writer = Writer(settings, name, layout.topics.trainers, _TRANSACTION_TIMEOUT_S)

@@ -102,7 +102,7 @@ def test_a_user_with_an_open_window_outlasts_max_users_until_it_closes(new_feed)
     assert feed.partition.progress.users == len(stored_users(feed)) <= 10
 
 
-def test_the_embedded_shell_keeps_no_names_of_evicted_items(tmp_path):
+def test_a_shell_that_publishes_nothing_keeps_no_names_of_evicted_items(tmp_path):
     settings = small_settings(model="ftrl", learned_retrieval=False, max_items=64)
     with Embedded(settings, tmp_path) as engine:
         for n in range(20):

@@ -103,6 +103,7 @@ def test_hysteresis_keeps_items_at_the_cut_from_flapping():
 
 def test_past_max_items_the_rare_are_evicted_and_the_frequent_keep_their_counts():
     items, listed = Items(small_settings(max_items=64, frequency_half_life=10**12)), {}
+    items.track_evictions()
     for round_ in range(20):
         observe(items, [("hit", True)] * 2 + [(f"rare-{round_}-{n}", True) for n in range(50)])
         listed |= items.pop_changes()
