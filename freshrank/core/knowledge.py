@@ -76,10 +76,13 @@ def _build_unirec(settings: Settings, items: Items, device: DeviceName) -> "UniR
 
     import torch
 
+    from freshrank.models.unirec.engines import engine_for
     from freshrank.models.unirec.model import UniRec
 
     torch.set_num_threads(settings.threads)
-    return UniRec(settings.unirec, items, settings.history, settings.seed, resolve_device(device))
+    where = resolve_device(device)
+    engine = engine_for(where, tuned=settings.deep.tuned_cuda)
+    return UniRec(settings.unirec, items, settings.history, settings.seed, where, engine)
 
 
 def shape_of(settings: Settings) -> dict[str, str]:

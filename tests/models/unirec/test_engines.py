@@ -9,7 +9,7 @@ import torch
 from benchmarks import gpu_rows
 from freshrank.models.tables import CHANGED, SHIPPED
 from freshrank.models.tensors import leaves
-from freshrank.models.unirec.engines import DeviceEngine, GraphedEngine, HostEngine
+from freshrank.models.unirec.engines import DeviceEngine, GraphedEngine, HostEngine, engine_for
 from freshrank.models.unirec.inputs import NO_SLOT
 from freshrank.models.unirec.lessons import Planner, largest_shapes
 from freshrank.models.unirec.model import UniRec
@@ -99,6 +99,15 @@ def test_the_most_varied_lesson_fits_the_largest_shapes(name):
         lesson = Planner(options, gpu_rows.Items()).plan(varied, prior, 0.5, random)
         for column, shape in zip(leaves(lesson), largest_shapes(options, HISTORY), strict=True):
             assert np.less_equal(column.shape, shape).all()
+
+
+def test_the_graph_is_only_for_a_gpu_and_only_when_asked_for():
+    chosen = [
+        engine_for(torch.device(name), tuned=tuned)
+        for name in ("cpu", "cuda")
+        for tuned in (False, True)
+    ]
+    assert chosen == [HostEngine, HostEngine, DeviceEngine, GraphedEngine]
 
 
 def test_the_hosts_copy_of_the_vectors_fetches_only_the_rows_that_changed():
