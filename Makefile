@@ -21,10 +21,10 @@ test: .venv/.installed-dev .venv/.kernels
 bench: .venv/.installed-benchmarks .venv/.kernels
 	$(BIN)/python -m benchmarks.ftrl_kernel
 	$(BIN)/python -m benchmarks.replay_speed
-	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks.training_step --rounds 3
 	$(BIN)/python -m benchmarks.lists
-	$(BIN)/python -m benchmarks.freshness
-	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.freshness --seconds 20 --backlog 20000 --loads 100 1000 2000
+	$(BIN)/python -m benchmarks.throughput --rounds 2
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
