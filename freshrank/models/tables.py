@@ -102,7 +102,7 @@ def load(tables: Mapping[str, Table], copied: Snapshot, *, whole: bool) -> None:
 
 def touch(tables: Mapping[str, Table]) -> None:
     """Make the system back the served tables with memory now. It can take seconds to find it, and
-    hashed rows would ask for all of it in the first load, while requests wait."""
+    hashed rows would ask for all of it in the first loads, while requests wait."""
     for table in tables.values():
         if table.served:
             rows = np.arange(0, len(table.marks), _TOUCH_STRIDE)

@@ -54,7 +54,7 @@ class Replica:
     def __init__(self, knowledge: Knowledge) -> None:
         self._knowledge = knowledge
         self._versions = Versions(knowledge)
-        tables.touch(knowledge.model.tables())
+        tables.touch(knowledge.tables())
 
     def read(self, records: Iterable[ConsumerRecord]) -> None:
         for version in self.decode(records):
