@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 # Added to the scores of padding. Its exponential is 0, but unlike -inf it never yields a NaN.
 MASKED = -1e9
-_ALIGNMENT = 8  # fused attention needs each row of its bias to be a multiple of this long
+_ALIGNMENT = 8  # a GPU's fastest matrix products need sizes that are multiples of this
 
 
 class SelfAttention(nn.Module):
@@ -28,26 +28,38 @@ class SelfAttention(nn.Module):
         self.recency = nn.Parameter(-slopes * places - 2 * (places == 0))
 
     def forward(self, target: Tensor, history: Tensor, present: Tensor) -> Tensor:
-        """`target` is [rows, size], and `history` [rows, length, size]."""
+        """`target` is [rows, size], and `history` [rows, length, size].
+
+        No queries, keys or values are made. A head's scores are X·(QᵀK)·Xᵀ, and as only the mean
+        of its rows is wanted, the weights are averaged first, and V is applied last. At such short
+        lengths that is faster than torch's fused attention.
+        """
         pad, spare = nn.functional.pad, -self.recency.shape[2] % _ALIGNMENT
-        q, k, v = self._split(pad(torch.cat([target[:, None], history], 1), (0, 0, 0, spare)))
-        present = pad(pad(present, (1, 0), value=True), (0, spare))[:, None]
-        bias = pad(self.recency, (0, spare)).where(present[:, :, None], MASKED).to(q.dtype)
-        rows = nn.functional.scaled_dot_product_attention(q, k, v, bias, scale=self._scale)
-        mean = (rows * present[..., None]).sum(2).flatten(1) / present.sum(2)
-        joined: Tensor = self.join(mean)
+        places = pad(torch.cat([target[:, None], history], 1), (0, 0, 0, spare))
+        present = pad(pad(present, (1, 0), value=True), (0, spare))
+        scores = self._scores(places, places) + pad(self.recency, (0, spare))[:, 0]
+        weights = scores.where(present[:, None, None], MASKED).softmax(3)
+        shares = (weights * present[:, :, None, None]).sum(1) / present.sum(1)[:, None, None]
+        _, _, values = self._projections()
+        means = torch.einsum("rhs,hvs->rhv", shares @ places, values)
+        joined: Tensor = self.join(means.flatten(1))
         return joined
 
     def of_target(self, target: Tensor, history: Tensor, present: Tensor) -> Tensor:
         """The target's own row of weights, over the history alone, averaged over the heads."""
-        (q, _, _), (_, k, _) = self._split(target[:, None]), self._split(history)
-        scores = q @ k.mT * self._scale + self.recency[:, :, 1:]
-        return scores.where(present[:, None, None], MASKED).softmax(-1).mean(1)[:, 0] * present
+        scores = self._scores(target[:, None], history)[:, 0] + self.recency[:, 0, 1:]
+        return scores.where(present[:, None], MASKED).softmax(2).mean(1) * present
 
-    def _split(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """Queries, keys and values, each [sequences, heads, length, size / heads]."""
-        projected: Tensor = self.project(rows).unflatten(-1, (3, self.heads, -1))
-        return tuple(part.transpose(1, 2) for part in projected.unbind(2))
+    def _scores(self, asking: Tensor, asked: Tensor) -> Tensor:
+        """[rows, places asking, heads, places asked]"""
+        queries, keys, _ = self._projections()
+        probes = nn.functional.linear(asking, (keys.mT @ queries * self._scale).flatten(0, 1))
+        by_place_and_head = probes.unflatten(2, (self.heads, -1)).flatten(1, 2)
+        return (by_place_and_head @ asked.mT).unflatten(1, (-1, self.heads))
+
+    def _projections(self) -> tuple[Tensor, ...]:
+        """Q, K and V, each [heads, size / heads, size]."""
+        return torch.unflatten(self.project.weight, 0, (3, self.heads, -1)).unbind()
 
 
 class ExternalAttention(nn.Module):

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from freshrank.columns import Array
 from freshrank.models.network import Inputs, Minibatch, Network, Step
@@ -41,8 +40,7 @@ class GpuEngine:
         return logits.cpu().numpy(), step
 
     def _logits(self, inputs: Inputs, means: Tensor) -> Tensor:
-        with sdpa_kernel(SDPBackend.MATH):
-            logits: Tensor = self.network(inputs, means)
+        logits: Tensor = self.network(inputs, means)
         return logits
 
     def _record(self, inputs: Inputs) -> Tape:

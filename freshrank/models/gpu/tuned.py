@@ -1,15 +1,11 @@
-"""The graphs, around a compiled network in bfloat16 with fused attention."""
+"""The graphs, around a compiled network in bfloat16."""
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from freshrank.models.gpu.graphed import GraphedEngine
 from freshrank.models.network import Inputs, Network
 from freshrank.models.options import DeepOptions
-
-# Of the fused kernels, only this one has a gradient for the bias. The other takes any size.
-_ATTENTION = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TunedEngine(GraphedEngine):
@@ -26,6 +22,6 @@ class TunedEngine(GraphedEngine):
         precision = torch.autocast(
             "cuda" if means.is_cuda else "cpu", torch.bfloat16, self.bfloat16, cache_enabled=False
         )
-        with precision, sdpa_kernel(_ATTENTION):
+        with precision:
             logits: Tensor = self.compiled(inputs, means)
         return logits
