@@ -54,8 +54,8 @@ class SelfAttention(nn.Module):
         """[rows, places asking, heads, places asked]"""
         queries, keys, _ = self._projections()
         probes = nn.functional.linear(asking, (keys.mT @ queries * self._scale).flatten(0, 1))
-        by_place_and_head = probes.unflatten(2, (self.heads, -1)).flatten(1, 2)
-        return (by_place_and_head @ asked.mT).unflatten(1, (-1, self.heads))
+        by_place_and_head = probes.view(len(asked), asking.shape[1] * self.heads, asked.shape[2])
+        return torch.unflatten(by_place_and_head @ asked.mT, 1, (-1, self.heads))
 
     def _projections(self) -> tuple[Tensor, ...]:
         """Q, K and V, each [heads, size / heads, size]."""

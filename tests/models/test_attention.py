@@ -57,6 +57,12 @@ def test_a_padded_batch_matches_the_formula_on_each_bare_sequence(block_and_refe
     torch.testing.assert_close(block(target, history, present), torch.stack(expected))
 
 
+def test_no_candidates_have_no_weights():
+    history, present = sequences()
+    block = randomised(SelfAttention(SIZE, HEADS, LENGTH))
+    assert block.of_target(targets(0), history[:0], present[:0]).shape == (0, LENGTH)
+
+
 def test_self_attention_by_hand():
     block = SelfAttention(1, 1, 1)
     with torch.no_grad():
