@@ -46,11 +46,11 @@ HEADER += ["Output error", "Weight error", "Check"]
 
 
 class Tolerance(NamedTuple):
-    outputs: float  # the mean difference from the CPU's, as a share of their spread
+    outputs: float  # the mean difference from the CPU's at the same weights, over their spread
     changes: float  # the distance from the CPU's change to a table, as a share of that change
 
 
-FLOAT32, BFLOAT16 = Tolerance(0.01, 0.1), Tolerance(0.1, 0.5)
+FLOAT32, BFLOAT16 = Tolerance(1e-4, 0.1), Tolerance(0.05, 0.5)
 
 
 @dataclass
@@ -129,8 +129,12 @@ class Outcome(NamedTuple):
     changes: list[Array]  # to the dense weights, and to the embeddings
 
     def check(self, cpu: "Outcome", tolerance: Tolerance) -> list[str]:
-        """The worst errors of its outputs and of its changes, and whether they pass."""
-        outputs = np.max([np.abs(one - cpu.own).mean() for one in self[:2]]) / cpu.own.std()
+        """The errors of its outputs and of its changes, and whether they pass.
+
+        Outputs are compared at the same weights. Adam's first steps follow the gradients' signs
+        alone, so two trainings that differ by rounding can part ways by a whole step.
+        """
+        outputs = np.abs(self.own - self.restored).mean() / self.restored.std()
         pairs = zip(self.changes, cpu.changes, strict=True)
         changes = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
         passed = outputs < tolerance.outputs and changes < tolerance.changes
@@ -144,8 +148,8 @@ def changes_from(train: Callable[[], object], *trained: TensorTable) -> list[Arr
 
 
 def measure_ranker(ranker: Ranker, device: torch.device, seconds: float) -> Iterator[list[str]]:
-    """Each path trains on the same rows. Its logits must then be the CPU's, and so must those of
-    a CPU worker that loads its checkpoint."""
+    """Each path trains on the same rows. Its weights must change as the CPU's do, and a CPU worker
+    that loads its checkpoint must give its logits."""
     size, expected = ranker.deep.minibatch, None
     for path, kind, where in (
         ("CPU", CpuEngine, CPU),

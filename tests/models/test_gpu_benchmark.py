@@ -33,6 +33,12 @@ def with_requirements(*names):
     return found
 
 
+def failed_run(capsys):
+    """The verdict on each path."""
+    assert gpu.main(["--device", "cpu", "wide-deep"]) == 1
+    return re.findall(r"(\w+) \|$", capsys.readouterr().out, re.M)[1:]
+
+
 def test_it_passes_with_nothing_installed_but_torch_numpy_and_numba():
     allowed = with_requirements("torch", "numpy", "numba") | {"freshrank"}
     others = [
@@ -58,5 +64,15 @@ def test_it_passes_with_nothing_installed_but_torch_numpy_and_numba():
 )
 def test_it_fails_a_path_that_does_not_train(monkeypatch, capsys, owner, fault, expected):
     monkeypatch.setattr(owner, "step", fault)
-    assert gpu.main(["--device", "cpu", "wide-deep"]) == 1
-    assert re.findall(r"(\w+) \|$", capsys.readouterr().out, re.M) == ["Check", *expected]
+    assert failed_run(capsys) == expected
+
+
+def test_it_fails_a_path_whose_logits_a_worker_would_not_give(monkeypatch, capsys):
+    logits = TunedEngine._logits
+    monkeypatch.setattr(TunedEngine, "_logits", lambda *given: 1.03 * logits(*given))
+    assert failed_run(capsys) == ["ok", "ok", "ok", "FAILED"]
+
+
+def test_it_fails_every_path_whose_checkpoint_lacks_its_embeddings(monkeypatch, capsys):
+    monkeypatch.setattr(Embeddings, "mark", lambda *_: None)
+    assert failed_run(capsys) == ["FAILED"] * 4
