@@ -81,8 +81,7 @@ def _build_unirec(settings: Settings, items: Items, device: DeviceName) -> "UniR
 
     torch.set_num_threads(settings.threads)
     where = resolve_device(device)
-    engine = engine_for(where, tuned=settings.deep.tuned_cuda)
-    return UniRec(settings.unirec, items, settings.history, settings.seed, where, engine)
+    return UniRec(settings.unirec, items, settings.history, settings.seed, where, engine_for(where))
 
 
 def shape_of(settings: Settings) -> dict[str, str]:

@@ -31,12 +31,12 @@ def build_model(settings: ModelSettings, device: DeviceName) -> Model:
         return Ftrl(settings.wide, settings.dislike_weight)
 
     from freshrank.models.cpu.engine import CpuEngine
-    from freshrank.models.gpu.engine import GpuEngine
+    from freshrank.models.gpu.graphed import GraphedEngine
     from freshrank.models.gpu.tuned import TunedEngine
     from freshrank.models.joint import Joint
 
     network, deep = build_network(settings, resolve_device(device)), settings.deep
-    on_gpu = TunedEngine if deep.tuned_cuda else GpuEngine
+    on_gpu = TunedEngine if deep.tuned_cuda else GraphedEngine
     engine = CpuEngine(network, deep) if network.device.type == "cpu" else on_gpu(network, deep)
     return Joint(engine, settings.wide, deep, settings.dislike_weight)
 

@@ -1,6 +1,9 @@
 """Every way to run a network must agree with its torch modules under autograd."""
 
+import gc
+import weakref
 from functools import partial
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -8,8 +11,10 @@ import torch
 
 from freshrank.columns import take
 from freshrank.config import Settings
+from freshrank.models import registry
 from freshrank.models.cpu.blocks import blocks_by_length
 from freshrank.models.cpu.engine import CpuEngine
+from freshrank.models.gpu import graphs
 from freshrank.models.gpu.engine import GpuEngine
 from freshrank.models.gpu.graphed import GraphedEngine
 from freshrank.models.gpu.tuned import TunedEngine
@@ -96,10 +101,10 @@ def test_a_tuned_step_reads_nothing_back_and_uses_no_host_memory_in_its_graphs(n
     engine.step(np.ones((9, network.outputs), np.float32))
     network.whitening.step(minibatch.dense)
 
-    with Operations() as graphs:
+    with Operations() as replayed:
         engine._replay_forward()
         engine._replay_update()
-    assert graphs.devices() == {"meta"}
+    assert replayed.devices() == {"meta"}
 
 
 @both_models
@@ -119,6 +124,28 @@ def test_dfn_compiles_as_one_graph():
     assert_close(tuned.forward(minibatches)[0], eager.forward(minibatches)[0])
 
 
-def test_the_tuned_path_is_only_for_a_gpu_so_that_workers_can_share_the_setting():
-    settings = Settings(model="wide-deep", deep=DeepOptions(tuned_cuda=True, counter_rows=64))
-    assert isinstance(build_model(settings, "cpu")._engine, CpuEngine)
+@pytest.mark.parametrize(
+    ("device", "tuned", "expected"),
+    [("meta", False, GraphedEngine), ("meta", True, TunedEngine), ("cpu", True, CpuEngine)],
+)
+def test_only_a_gpu_takes_the_graphs_so_that_workers_can_share_the_setting(
+    monkeypatch, device, tuned, expected
+):
+    monkeypatch.setattr(registry, "resolve_device", torch.device)
+    settings = Settings(model="wide-deep", deep=DeepOptions(tuned_cuda=tuned, counter_rows=64))
+    assert type(build_model(settings, device)._engine) is expected
+
+
+def test_a_capture_shares_no_workspace_and_meets_no_dead_graph(monkeypatch):
+    happened, mocked = [], MagicMock()
+    mocked._C._cuda_clearCublasWorkspaces = partial(happened.append, "cleared")
+    monkeypatch.setattr(graphs, "torch", mocked)
+    monkeypatch.setattr(graphs, "_side_stream", MagicMock())
+    in_a_cycle = [MagicMock()]
+    in_a_cycle[0].itself = in_a_cycle[0]
+    weakref.finalize(in_a_cycle[0], happened.append, "destroyed")
+    gc.collect()  # it is now too old for a collection that begins by itself
+
+    first, second = (partial(happened.append, name) for name in ("first", "second"))
+    graphs.capture(torch.device("cuda"), in_a_cycle.clear, first, second)
+    assert happened == ["destroyed", "cleared", "first", "second", "cleared"]

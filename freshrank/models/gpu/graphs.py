@@ -1,7 +1,9 @@
 """CUDA graphs: hundreds of small kernels for the price of one launch."""
 # mypy: allow-untyped-calls
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -27,12 +29,25 @@ def capture(
     computing.wait_stream(capturing)
     # One pool, so that a later graph may read what an earlier one leaves.
     pool, graphs = torch.cuda.graph_pool_handle(), [torch.cuda.CUDAGraph() for _ in works]
-    for graph, work in zip(graphs, works, strict=True):
-        if random:
-            graph.register_generator_state(random)
-        with torch.cuda.graph(graph, pool, capturing, capture_error_mode="thread_local"):
-            work()
+    with _safe_from_other_graphs():
+        for graph, work in zip(graphs, works, strict=True):
+            if random:
+                graph.register_generator_state(random)
+            with torch.cuda.graph(graph, pool, capturing, capture_error_mode="thread_local"):
+                work()
     return [graph.replay for graph in graphs]
+
+
+@contextmanager
+def _safe_from_other_graphs() -> Iterator[None]:
+    """Destroying a graph spoils a capture that is under way. From torch 2.12 it also frees the
+    cached cuBLAS workspaces of its stream, so each capture must take its own from its pool."""
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @cache

@@ -93,7 +93,5 @@ class GraphedEngine(DeviceEngine):
         return staging
 
 
-def engine_for(device: torch.device, *, tuned: bool) -> type[HostEngine]:
-    if device.type == "cpu":
-        return HostEngine
-    return GraphedEngine if tuned else DeviceEngine
+def engine_for(device: torch.device) -> type[HostEngine]:
+    return HostEngine if device.type == "cpu" else GraphedEngine

@@ -101,13 +101,9 @@ def test_the_most_varied_lesson_fits_the_largest_shapes(name):
             assert np.less_equal(column.shape, shape).all()
 
 
-def test_the_graph_is_only_for_a_gpu_and_only_when_asked_for():
-    chosen = [
-        engine_for(torch.device(name), tuned=tuned)
-        for name in ("cpu", "cuda")
-        for tuned in (False, True)
-    ]
-    assert chosen == [HostEngine, HostEngine, DeviceEngine, GraphedEngine]
+def test_a_gpu_takes_the_graph():
+    chosen = [engine_for(torch.device(name)) for name in ("cpu", "cuda")]
+    assert chosen == [HostEngine, GraphedEngine]
 
 
 def test_the_hosts_copy_of_the_vectors_fetches_only_the_rows_that_changed():
