@@ -76,12 +76,10 @@ def _build_unirec(settings: Settings, items: Items, device: DeviceName) -> "UniR
 
     import torch
 
-    from freshrank.models.unirec.engines import engine_for
     from freshrank.models.unirec.model import UniRec
 
     torch.set_num_threads(settings.threads)
-    where = resolve_device(device)
-    return UniRec(settings.unirec, items, settings.history, settings.seed, where, engine_for(where))
+    return UniRec(settings.unirec, items, settings.history, settings.seed, resolve_device(device))
 
 
 def shape_of(settings: Settings) -> dict[str, str]:

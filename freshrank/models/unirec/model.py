@@ -10,7 +10,7 @@ from freshrank.columns import Array, concat, length, take
 from freshrank.models.tables import CHANGED, ArrayTable, Table, prefixed
 from freshrank.models.tensors import to_device
 from freshrank.models.unirec.encoder import places_of
-from freshrank.models.unirec.engines import HostEngine
+from freshrank.models.unirec.engines import HostEngine, engine_for
 from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories, ItemFacts, Prior, Sequences
 from freshrank.models.unirec.lessons import Planner
 from freshrank.models.unirec.objective import Objective
@@ -33,7 +33,7 @@ class UniRec:
         history: int,
         seed: int,
         device: torch.device,
-        engine: type[HostEngine] = HostEngine,
+        engine: type[HostEngine] | None = None,
     ) -> None:
         self.options = options
         self._items = items
@@ -43,7 +43,7 @@ class UniRec:
             objective = Objective(options, history).to(device)
         self.vectors = ItemVectors(items.capacity, options.size, options.embedding_rate, device)
         self._planner = Planner(options, items)
-        self.engine = engine(objective, self.vectors, options, history)
+        self.engine = (engine or engine_for(device))(objective, self.vectors, options, history)
         self._encoder = objective.encoder
         is_quick = options.blocks == 1 and device.type == "cpu"
         self._quick = QuickEncoder(self._encoder, options) if is_quick else None
