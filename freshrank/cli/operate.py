@@ -12,7 +12,7 @@ from freshrank.errors import FreshrankError
 from freshrank.messages import MAX_ID_LENGTH
 
 if TYPE_CHECKING:
-    from freshrank.streams.control import CheckpointName
+    from freshrank.streams.trainer_report import CheckpointName
 
 _UNCONFIRMED = "No {} has confirmed it yet. The order is in Kafka, and holds for the next one."
 

@@ -1,5 +1,7 @@
 """`freshrank status`."""
 
+from datetime import UTC, datetime
+
 from msgspec.structs import asdict
 
 from freshrank.cli import options
@@ -43,3 +45,8 @@ def status(
     for notice, applies in notices.items():
         if applies:
             print(notice)
+    for stall in now.stalls:
+        print(f"Stalled: {printable(stall)}")
+    for past in now.notices:
+        at = datetime.fromtimestamp(past.at_ms // 1000, UTC)
+        print(f"{at:%Y-%m-%d %H:%M:%S} UTC: {printable(past.text)}")

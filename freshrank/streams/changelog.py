@@ -9,8 +9,8 @@ import msgspec
 
 from freshrank.config import Settings
 from freshrank.state.store import Store, StoreError
-from freshrank.streams.control import now_ms
 from freshrank.streams.fetching import Follower
+from freshrank.streams.reports import now_ms
 from freshrank.streams.topic_configs import TOMBSTONE_RETENTION_MS
 
 _MARK_KEY = b"local"  # never in the changelog

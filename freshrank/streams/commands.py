@@ -11,7 +11,8 @@ from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.formats import FORMAT
 from freshrank.streams import control
-from freshrank.streams.control import CheckpointName, Control, read_control
+from freshrank.streams.control import Control, read_control
+from freshrank.streams.reports import now_ms
 from freshrank.streams.sending import Sender
 from freshrank.streams.topics import (
     FORGET_HEADER,
@@ -20,6 +21,7 @@ from freshrank.streams.topics import (
     partition_counts,
     partition_of,
 )
+from freshrank.streams.trainer_report import CheckpointName
 
 _PATIENCE_S = 120
 _ROLLBACK_EXPIRY_S = 30
@@ -53,7 +55,7 @@ def roll_back(settings: Settings, version: int | None) -> CheckpointName:
         raise FreshrankError(f"{wanted} is kept; `freshrank rollback --list` shows those that are")
 
     command = control.Rollback(
-        FORMAT, uuid.uuid4().hex, fitting[-1].version, control.now_ms() + 1000 * _ROLLBACK_EXPIRY_S
+        FORMAT, uuid.uuid4().hex, fitting[-1].version, now_ms() + 1000 * _ROLLBACK_EXPIRY_S
     )
     _order(settings, control.ROLLBACK_KEY, command)
 

@@ -12,10 +12,10 @@ from freshrank.core.merge import Merge
 from freshrank.core.queue import Cause, ScoringQueue
 from freshrank.decoding import Decoded, decode_events
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, keys_of
-from freshrank.streams.control import Handover, now_ms
 from freshrank.streams.dead_letters import dead_letter
 from freshrank.streams.fetching import Slice
 from freshrank.streams.partitioning import partitions_of
+from freshrank.streams.reports import Handover, now_ms
 from freshrank.streams.topics import FORGET_HEADER, SENT_HEADER, Layout, Topics
 from freshrank.streams.transactions import Outgoing
 

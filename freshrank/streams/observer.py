@@ -8,8 +8,9 @@ from contextlib import suppress
 import msgspec
 
 from freshrank.config import Settings
-from freshrank.streams.control import Control, now_ms
+from freshrank.streams.control import Control
 from freshrank.streams.fetching import Follower
+from freshrank.streams.reports import now_ms
 from freshrank.streams.status import input_places, status_of
 from freshrank.streams.topics import Layout
 from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S

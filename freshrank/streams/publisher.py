@@ -19,8 +19,10 @@ from freshrank.models import tables
 from freshrank.streams import control, wire
 from freshrank.streams.fetching import Follower
 from freshrank.streams.replica import Versions
+from freshrank.streams.reports import now_ms
 from freshrank.streams.shelf import Shelf, worth_keeping
 from freshrank.streams.topics import Layout, offset_ranges, trim
+from freshrank.streams.trainer_report import CheckpointName, TrainerReport
 from freshrank.streams.transactions import Outgoing, Writer
 
 _TRANSACTION_TIMEOUT_S = 30  # a whole snapshot goes in one
@@ -30,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 class Publisher:
     def __init__(self, settings: Settings, layout: Layout, shelf: Shelf, trainer: Trainer) -> None:
-        self.report = control.TrainerReport(FORMAT, 0, trainer.knowledge.shape)
+        self.report = TrainerReport(FORMAT, 0, trainer.knowledge.shape)
         self.closed_ms: int | None = None  # of the oldest window learned and not yet shipped
         self._settings = settings
         self._layout = layout
@@ -50,7 +52,7 @@ class Publisher:
     async def close(self) -> None:
         await self._writer.close()
 
-    async def resume(self, last: control.TrainerReport | None) -> list[Cursor]:
+    async def resume(self, last: TrainerReport | None) -> list[Cursor]:
         """Load the last trainer's newest checkpoint, and say where that left off."""
         if last is None:
             return [Cursor()] * self._layout.partitions
@@ -104,7 +106,7 @@ class Publisher:
 
     async def stay_alive(self) -> None:
         """Report now and then while idle, which also shows whether another has taken over."""
-        if control.now_ms() - self.report.written_ms > self._settings.session_timeout / 2:
+        if now_ms() - self.report.written_ms > self._settings.session_timeout / 2:
             await self._writer.commit([self._report_record()], {})
 
     def roll_back(self, version: int) -> None:
@@ -151,13 +153,13 @@ class Publisher:
         is_long = self._bytes_until_snapshot <= 0
         return delta, chunks(tables.snapshot(served), None) if is_long else []
 
-    def _save(self, cursors: list[Cursor]) -> control.CheckpointName:
-        trainer, now = self._trainer, control.now_ms()
+    def _save(self, cursors: list[Cursor]) -> CheckpointName:
+        trainer, now = self._trainer, now_ms()
         version, impressions = trainer.knowledge.version, trainer.tally.learned.impressions
         url = self._shelf.new_url(version, now)
         checksum = checkpoint.save(trainer, url)
         held = self._gate.holding
-        return control.CheckpointName(url, checksum, version, now, impressions, held, cursors)
+        return CheckpointName(url, checksum, version, now, impressions, held, cursors)
 
     def _item_stats(self) -> list[Outgoing]:
         topic = self._topics.item_stats
@@ -168,7 +170,7 @@ class Publisher:
 
     def _report_record(self) -> Outgoing:
         report, trainer = self.report, self._trainer
-        report.written_ms, report.version = control.now_ms(), trainer.knowledge.version
+        report.written_ms, report.version = now_ms(), trainer.knowledge.version
         report.tally, report.open_impressions = copy.deepcopy(trainer.tally), len(trainer.open)
         report.dropped_updates = trainer.knowledge.dropped_updates()
         report.items, report.frequent_items = trainer.knowledge.count_items()

@@ -20,10 +20,11 @@ from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
 from freshrank.sources.ordering import Entry, Ordering
 from freshrank.sources.payloads import RegistryUnavailableError
 from freshrank.sources.translation import Translated, Translator
-from freshrank.streams.control import ROUTER_KEY, Control, RouterReport, now_ms
+from freshrank.streams.control import ROUTER_KEY, Control
 from freshrank.streams.dead_letters import dead_letter
 from freshrank.streams.fetching import Follower, Slice, fetch
 from freshrank.streams.intake import consumer_at, count_expired, held_offsets, require_mapped
+from freshrank.streams.reports import RouterReport, now_ms
 from freshrank.streams.topics import FORGET_HEADER, SENT_HEADER, Layout, partition_of
 from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, Outgoing, Writer, raise_if_final
 

@@ -33,8 +33,10 @@ from freshrank.state.cache import USER_PREFIX
 from freshrank.state.store import Store
 from freshrank.streams import control
 from freshrank.streams.fetching import Follower
+from freshrank.streams.reports import now_ms
 from freshrank.streams.shelf import Shelf
 from freshrank.streams.topics import Layout, Topics, offset_ranges, partition_of
+from freshrank.streams.trainer_report import CheckpointName, TrainerReport
 from freshrank.streams.transactions import KAFKA_TROUBLE, Outgoing, Writer
 from freshrank.streams.waiting import finish_all
 
@@ -95,12 +97,12 @@ class Seeding:
         finally:
             await self._writer.close()
 
-    async def _survey(self, replay: Replay) -> tuple[control.TrainerReport, dict[bytes, bytes]]:
+    async def _survey(self, replay: Replay) -> tuple[TrainerReport, dict[bytes, bytes]]:
         """Refuse a deployment that has applied any event. Else return its trainer's report, and
         the attributes that its workers have read from the users topic."""
         shape, topic = replay.manifest.shape, self._topics.changelog
         report = (await read_settled(self._settings)).trainer
-        report = report or control.TrainerReport(FORMAT, 0, shape)
+        report = report or TrainerReport(FORMAT, 0, shape)
         if report.tally.learned.events or report.open_impressions:
             raise AlreadyLearnedError(self._layout)
         check_shape(shape, report.shape, f"the model on {self._topics.models}")
@@ -132,7 +134,7 @@ class Seeding:
             await finish_all(some)
 
     async def _write(
-        self, replay: Replay, report: control.TrainerReport, profiles: dict[bytes, bytes]
+        self, replay: Replay, report: TrainerReport, profiles: dict[bytes, bytes]
     ) -> None:
         topics, partitions = self._topics, self._layout.partitions
         home = partial(partition_of, partitions=partitions)
@@ -168,17 +170,17 @@ class Seeding:
             f"{report.tally.learned.impressions:,}",
         )
 
-    def _adopt_checkpoint(self, replay: Replay, report: control.TrainerReport) -> None:
+    def _adopt_checkpoint(self, replay: Replay, report: TrainerReport) -> None:
         """Copy it to the shelf, and make `report` the one that names it."""
         places = [(self._topics.examples, number) for number in range(self._layout.partitions)]
         ranges = offset_ranges(self._settings, places)
         cursors = [Cursor(ranges[place].stop) for place in places]  # nothing before holds a step
-        now, tally = control.now_ms(), replay.manifest.tally
+        now, tally = now_ms(), replay.manifest.tally
         report.version, report.tally = max(report.version + 1, replay.manifest.version), tally
         url, learned = self._shelf.new_url(report.version, now), tally.learned.impressions
         checksum = checkpoint.write(replay.generation.checkpoint.read_bytes(), url)
         report.checkpoints = [
-            control.CheckpointName(url, checksum, report.version, now, learned, False, cursors)
+            CheckpointName(url, checksum, report.version, now, learned, False, cursors)
         ]
 
     async def _lacking_items(self, items: dict[str, Attributes]) -> dict[str, Attributes]:
@@ -206,7 +208,7 @@ class Seeding:
         ]
 
     def _mark_record(self, mark: control.Seed | None) -> Outgoing:
-        renewed = mark and msgspec.structs.replace(mark, written_ms=control.now_ms())
+        renewed = mark and msgspec.structs.replace(mark, written_ms=now_ms())
         value = None if renewed is None else msgspec.msgpack.encode(renewed)
         return Outgoing(self._topics.control, control.SEED_KEY, value, 0)
 

@@ -20,6 +20,7 @@ from freshrank.state.store import Store
 from freshrank.streams import changelog, control, wire
 from freshrank.streams.inputs import Bookmark, Inputs, kinds_by_topic
 from freshrank.streams.intake import count_expired
+from freshrank.streams.reports import PartitionReport, now_ms
 from freshrank.streams.topics import Layout, Topics, offset_ranges
 from freshrank.streams.transactions import Outgoing, Writer
 from freshrank.web.turn import Turn
@@ -159,13 +160,13 @@ class Shard:
     def _offsets(self, bookmark: Bookmark) -> dict[str, int]:
         return {name: bookmark.applied[kind] for name, kind in kinds_by_topic(self._topics).items()}
 
-    def _report(self, bookmark: Bookmark) -> control.PartitionReport:
+    def _report(self, bookmark: Bookmark) -> PartitionReport:
         progress = self._partition.progress
         skipped = progress.skipped | ({"expired": bookmark.expired} if bookmark.expired else {})
         offsets = self._offsets(bookmark)
-        return control.PartitionReport(
+        return PartitionReport(
             FORMAT,
-            control.now_ms(),
+            now_ms(),
             offsets,
             progress.users,
             skipped,

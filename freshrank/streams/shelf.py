@@ -11,7 +11,7 @@ from freshrank.config import Settings
 from freshrank.core import checkpoint
 from freshrank.core.trainer import Trainer
 from freshrank.errors import FreshrankError
-from freshrank.streams.control import CheckpointName
+from freshrank.streams.trainer_report import CheckpointName
 
 RESUMABLE = 3  # the newest, from any of which a trainer can go on without losing an example
 # For rollbacks, the first checkpoint of the last two spans of each of these lengths also stays.

@@ -1,14 +1,17 @@
 """A deployment's state, from the reports that its processes commit."""
 
 from collections import Counter
+from operator import attrgetter
 
 import msgspec
 
 from freshrank.config import Settings
 from freshrank.core.progress import Learned
 from freshrank.formats import FORMAT
-from freshrank.streams.control import Control, RouterReport, TrainerReport, read_control
+from freshrank.streams.control import Control, read_control
+from freshrank.streams.reports import Notice, PartitionReport, RouterReport
 from freshrank.streams.topics import Topics, offset_ranges, partition_counts, survey
+from freshrank.streams.trainer_report import TrainerReport
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -35,6 +38,8 @@ class Status(msgspec.Struct, frozen=True):
     last_drift_ms: int | None
     rekeyed: bool
     rekeying_waits: str
+    stalls: list[str]
+    notices: list[Notice]
 
 
 def read_status(settings: Settings) -> Status:
@@ -68,6 +73,9 @@ def status_of(
     for worker in workers:
         skipped.update(worker.skipped)
     skipped.update(+Counter(unmapped=router.unmapped, expired=router.expired))
+    everyone: list[PartitionReport | RouterReport | TrainerReport] = [*workers, router, trainer]
+    stalls = [stall for one in everyone if one.is_recent(settings) for stall in one.stalls]
+    notices = [notice for one in everyone for notice in one.notices]
     return Status(
         learned=tally.learned,
         skipped=dict(skipped),
@@ -92,4 +100,6 @@ def status_of(
         last_drift_ms=trainer.last_drift_ms,
         rekeyed=bool(reports.handovers()),
         rekeying_waits=router.waiting_for,
+        stalls=list(dict.fromkeys(stalls)),
+        notices=sorted(notices, key=attrgetter("at_ms")),
     )

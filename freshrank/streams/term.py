@@ -22,6 +22,7 @@ from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.fetching import Follower
 from freshrank.streams.publisher import Publisher
 from freshrank.streams.replica import read_items
+from freshrank.streams.reports import now_ms
 from freshrank.streams.shelf import Shelf
 from freshrank.streams.topics import Layout
 
@@ -144,7 +145,7 @@ class Term:
         if self._trainer.guard.ongoing and not was_out:
             _log.error("Impressions flow but clicks have stopped. Learning waits for them.")
         for before, after in self._drift.rises(self._trainer.last_losses):
-            report.drifts, report.last_drift_ms = report.drifts + 1, control.now_ms()
+            report.drifts, report.last_drift_ms = report.drifts + 1, now_ms()
             _log.warning("The click log-loss has drifted from %.4f to %.4f.", before, after)
 
     async def _obey(self) -> None:
@@ -153,11 +154,7 @@ class Term:
             report.paused = self._control.paused
             _log.info("Learning is paused." if report.paused else "Learning goes on.")
             await self._publish(save=self._saving.owed)
-        if (
-            rollback
-            and rollback.id != report.last_rollback
-            and control.now_ms() < rollback.expires_ms
-        ):
+        if rollback and rollback.id != report.last_rollback and now_ms() < rollback.expires_ms:
             report.last_rollback, report.rollback_error = rollback.id, ""
             try:
                 await asyncio.to_thread(self._publisher.roll_back, rollback.version)

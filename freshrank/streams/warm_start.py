@@ -20,6 +20,7 @@ from freshrank.replay_state import Generation, Saved, read_saved
 from freshrank.state.items import Items
 from freshrank.state.store import Store
 from freshrank.streams import control
+from freshrank.streams.reports import now_ms
 from freshrank.streams.seeding import AlreadyLearnedError, Replay, Seeding, read_settled
 from freshrank.streams.shelf import Shelf
 from freshrank.streams.topics import Layout
@@ -82,7 +83,7 @@ def _checked(settings: Settings, saved: Saved, generation: Generation) -> Replay
             )
     generation.check_users()
     with closing(Store(generation.users)) as store:
-        ahead_ms = stored_progress(store).clock - control.now_ms()
+        ahead_ms = stored_progress(store).clock - now_ms()
     if ahead_ms > _MAX_AHEAD_MS + settings.feedback_delay:
         raise FreshrankError(
             f"the replay's log ends {ahead_ms // 60_000:,} minutes from now, and until then busy "

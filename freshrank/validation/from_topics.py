@@ -15,9 +15,9 @@ from freshrank.errors import FreshrankError
 from freshrank.events import CLICK, DISLIKE, IMPRESSION
 from freshrank.messages import Attributes, Feedback, Impression, ItemUpdate
 from freshrank.sources.translation import Translated, Translator
-from freshrank.streams.control import now_ms
 from freshrank.streams.fetching import fetch
 from freshrank.streams.intake import consumer_at, held_offsets, require_mapped
+from freshrank.streams.reports import now_ms
 from freshrank.streams.topics import Topics, partition_of, survey
 from freshrank.validation.sample import EVENTS, BadRecords, Sample, as_columns, as_text
 

@@ -6,9 +6,9 @@ import pytest
 
 from freshrank.config import load_settings
 from freshrank.formats import FORMAT
-from freshrank.streams.control import Handover
 from freshrank.streams.fetching import Slice
 from freshrank.streams.inputs import Bookmark, Inputs
+from freshrank.streams.reports import Handover
 from freshrank.streams.topics import FORGET_HEADER, Layout, Topics, partition_of
 from tests.foreign import record
 

@@ -3,8 +3,8 @@ import pytest
 from freshrank.config import load_settings
 from freshrank.core.progress import Cursor
 from freshrank.errors import FreshrankError
-from freshrank.streams.control import CheckpointName
 from freshrank.streams.shelf import Shelf, worth_keeping
+from freshrank.streams.trainer_report import CheckpointName
 
 
 def test_a_few_checkpoints_reach_back_minutes_hours_and_days():

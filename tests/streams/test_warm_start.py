@@ -25,6 +25,7 @@ from freshrank.state.store import Store
 from freshrank.state.uniformity import HISTOGRAM
 from freshrank.streams import control, seeding
 from freshrank.streams.reading import read
+from freshrank.streams.reports import now_ms
 from freshrank.streams.shard import Commit, Shard
 from freshrank.streams.shelf import Shelf
 from freshrank.streams.term import Term
@@ -195,7 +196,7 @@ def test_a_replay_that_does_not_fit_is_refused_before_anything_is_written(settin
             asyncio.run(warm_start(settings.model_copy(update=changes), layout, folder))
 
     refused("made with model = ftrl, but this process has dfn", model="dfn")
-    ahead = LOG[:1].with_columns(ts=control.now_ms() + 7_230_000)
+    ahead = LOG[:1].with_columns(ts=now_ms() + 7_230_000)
     refused("ends 120 minutes from now", replay_into("ahead", settings, ahead))
     refused("no replay into .* has finished", Path("nothing"))
     (folder / "replay-1" / "items.json").write_text("{")

@@ -1,0 +1,63 @@
+"""What the workers and the router say of themselves with each commit."""
+
+import time
+
+import msgspec
+
+from freshrank.config import Settings
+
+_ALIVE_SESSIONS = 2
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class Notice(msgspec.Struct, frozen=True):
+    """Something that happened once, and that an operator should know of."""
+
+    at_ms: int
+    text: str
+
+
+class Report(msgspec.Struct):
+    format: int
+    written_ms: int
+
+    def is_recent(self, settings: Settings) -> bool:
+        return now_ms() - self.written_ms < _ALIVE_SESSIONS * settings.session_timeout
+
+
+class Handover(msgspec.Struct):
+    """By topic, where a partition's worker left off for the router to go on."""
+
+    applied: dict[str, int]
+    checked: dict[str, int]  # bad records before this are dead letters already
+
+
+class PartitionReport(Report):
+    offsets: dict[str, int]  # by topic, the first record that has not been applied
+    users: int
+    skipped: dict[str, int]
+    dead_letters: int
+    forgetting: int  # users whose erasure has been asked for and is not yet done
+    uniform_users: int = 0
+    handover: Handover | None = None  # from when it reads the router's topics
+    address: str | None = None  # where its worker answers HTTP
+    stalls: list[str] = []  # what holds it up now, each as a sentence
+    notices: list[Notice] = []  # the latest few
+
+
+class RouterReport(Report):
+    """Offsets are by topic and partition."""
+
+    topics: list[str] = []
+    offsets: dict[str, dict[int, int]] = {}  # the first record that has not been copied
+    checked: dict[str, dict[int, int]] = {}  # as handed over
+    clock: int = 0
+    dead_letters: int = 0
+    unmapped: int = 0  # records of a kind that no section takes
+    expired: int = 0
+    waiting_for: str = ""
+    stalls: list[str] = []  # what holds it up now, each as a sentence
+    notices: list[Notice] = []  # the latest few
