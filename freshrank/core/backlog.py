@@ -30,6 +30,7 @@ class _Lane:
     batches: deque[_Batch] = field(default_factory=deque)
     clock: int = BEGINNING
     idle: bool = False
+    at_end: bool = False
     ended_at: float | None = None
 
 
@@ -39,6 +40,12 @@ class Backlog:
     def __init__(self, cursors: Sequence[Cursor], settle_s: float) -> None:
         self._lanes = [_Lane(cursor) for cursor in cursors]
         self._settle_s = settle_s
+        self._was_cut = False  # the last release left steps that were ready
+
+    @property
+    def is_drained(self) -> bool:
+        """Every partition has been read to its end, and all that the clock allows is released."""
+        return not self._was_cut and all(lane.at_end for lane in self._lanes)
 
     def add(
         self, partition: int, offset: int, examples: Examples, clock: int, idle: bool, now: float
@@ -51,12 +58,14 @@ class Backlog:
     def note_fetch(self, partition: int, *, at_end: bool, now: float) -> None:
         """A partition that is not idle holds the clock even at its end: its worker is behind."""
         lane = self._lanes[partition]
+        lane.at_end = at_end
         # A full lane is not fetched again, so its end would never be confirmed.
         lane.ended_at = now if at_end and lane.idle and not self.is_full(partition) else None
 
     def release(self) -> Examples | None:
         clock = safe_clock([_frontier(lane) for lane in self._lanes], self._settle_s)
-        clock, parts = min(clock, self._time_of_step(MAX_RELEASED)), []
+        limit = self._time_of_step(MAX_RELEASED)
+        self._was_cut, clock, parts = limit < clock, min(clock, limit), []
         for lane in self._lanes:
             while lane.batches:
                 batch = lane.batches[0]

@@ -18,6 +18,7 @@ from freshrank.formats import FORMAT
 from freshrank.models import tables
 from freshrank.streams import control, wire
 from freshrank.streams.fetching import Follower
+from freshrank.streams.outdating import Outdating
 from freshrank.streams.replica import Versions
 from freshrank.streams.reports import now_ms
 from freshrank.streams.shelf import Shelf, worth_keeping
@@ -41,6 +42,7 @@ class Publisher:
         self._trainer = trainer
         trainer.knowledge.items.track_evictions()
         self._gate = Gate(settings)
+        self.outdating = Outdating(self.report.outdated)
         name = layout.topics.trainer_id
         self._writer = Writer(settings, name, layout.topics.trainers, _TRANSACTION_TIMEOUT_S)
         self._has_base = False  # whether the workers hold a version that a delta can build on
@@ -57,6 +59,7 @@ class Publisher:
         if last is None:
             return [Cursor()] * self._layout.partitions
         self.report, knowledge = last, self._trainer.knowledge
+        self.outdating = Outdating(last.outdated)
         knowledge.check_shape(last.shape, f"the model on {self._topics.models}")
         name = await asyncio.to_thread(self._shelf.resume, self._trainer, last.checkpoints)
         await asyncio.to_thread(self._check_examples, name.cursors)
@@ -121,6 +124,7 @@ class Publisher:
         trainer.tally.log_loss = manifest.tally.log_loss
         self.report.checkpoints = [name.for_rollback_only() for name in names]
         self._gate.holding, self._has_base = False, False
+        self.outdating.force()
 
     def _next_version(self) -> tuple[list[bytes], list[bytes]]:
         """The chunks of a delta and of a snapshot, either of which may be left out.
@@ -143,9 +147,13 @@ class Publisher:
         gate.serve(rows, whole=whole)
         knowledge.version, self._has_base = knowledge.version + 1, True
         closed_ms, self.closed_ms = self.closed_ms, None
+        version, impressions = knowledge.version, self._trainer.tally.learned.impressions
+        outdated = self.report.outdated = self.outdating.note(version, impressions)
 
         def chunks(rows: tables.Snapshot, base: int | None) -> list[bytes]:
-            return wire.encode_model(rows, knowledge.version, base, knowledge.shape, closed_ms)
+            return wire.encode_model(
+                rows, version, base, knowledge.shape, closed_ms, outdated.below
+            )
 
         if whole:
             return [], chunks(rows, None)

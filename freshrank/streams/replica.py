@@ -21,6 +21,7 @@ class Version(NamedTuple):
     rows: tables.Snapshot
     whole: bool
     closed_ms: int | None
+    outdates: int = 0  # published lists from versions below this must be made anew
 
 
 class Versions:
@@ -47,13 +48,15 @@ class Versions:
                     self._fitting.check_shape(chunk.shape, f"the model on {record.topic}")
                     self._last = chunk.version
                     rows = wire.decode_model(chunks)
-                    yield Version(chunk.version, rows, chunk.base is None, chunk.closed_ms)
+                    whole = chunk.base is None
+                    yield Version(chunk.version, rows, whole, chunk.closed_ms, chunk.outdates)
 
 
 class Replica:
     def __init__(self, knowledge: Knowledge) -> None:
         self._knowledge = knowledge
         self._versions = Versions(knowledge)
+        self.outdates = 0  # of the version that is loaded
         tables.touch(knowledge.tables())
 
     def read(self, records: Iterable[ConsumerRecord]) -> None:
@@ -66,7 +69,7 @@ class Replica:
 
     def load(self, version: Version) -> None:
         tables.load(self._knowledge.served_tables(), version.rows, whole=version.whole)
-        self._knowledge.version = version.number
+        self._knowledge.version, self.outdates = version.number, version.outdates
 
 
 def read_items(

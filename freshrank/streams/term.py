@@ -135,6 +135,10 @@ class Term:
             closed_ms = self._closings.pop_oldest_ms(self._backlog.cursors())
             self._publisher.closed_ms = self._publisher.closed_ms or closed_ms
             self._warn(was_out)
+        outdating = self._publisher.outdating
+        outdating.caught_up = self._backlog.is_drained
+        if not self._publisher.report.held:
+            self._publishing.owed |= outdating.is_due(self._trainer.tally.learned.impressions)
         if self._flushing.is_due and not self._control.paused:
             with self._flushing.doing():
                 self._trainer.flush()

@@ -3,6 +3,7 @@
 import msgspec
 
 from freshrank.core.progress import Cursor, Tally
+from freshrank.streams.outdating import Outdated
 from freshrank.streams.reports import Notice, Report
 
 
@@ -39,5 +40,6 @@ class TrainerReport(Report):
     paused: bool = False
     last_rollback: str = ""  # the id of the last one answered
     rollback_error: str = ""
+    outdated: Outdated = Outdated()
     stalls: list[str] = []  # what holds it up now, each as a sentence
     notices: list[Notice] = []  # the latest few

@@ -79,6 +79,7 @@ class ModelChunk(Versioned):
     shape: dict[str, str]
     content: bytes
     closed_ms: int | None = None  # when the oldest window closed that is new in this version
+    outdates: int = 0  # published lists from versions below this must be made anew
 
 
 def encode_model(
@@ -87,12 +88,13 @@ def encode_model(
     base: int | None,
     shape: dict[str, str],
     closed_ms: int | None = None,
+    outdates: int = 0,
 ) -> list[bytes]:
     content: Any = memoryview(b"".join(pieces(rows)))  # so that its parts are not copies
     parts = [content[at : at + _MAX_BYTES] for at in range(0, len(content), _MAX_BYTES)]
     return [
         msgspec.msgpack.encode(
-            ModelChunk(FORMAT, version, base, index, len(parts), shape, part, closed_ms)
+            ModelChunk(FORMAT, version, base, index, len(parts), shape, part, closed_ms, outdates)
         )
         for index, part in enumerate(parts)
     ]
