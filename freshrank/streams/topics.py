@@ -1,5 +1,6 @@
 """The topics of one deployment: their names and their creation."""
 
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -179,7 +180,7 @@ def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
         if missing := {name: 1 if name in single else count for name in configs.keys() - counts}:
             _create(admin, missing, configs)
         admin.wait_for_topics(list(configs), timeout_ms=_LEADER_TIMEOUT_MS)
-        deployment = str(admin.describe_topics([topics.changelog])[0]["topic_id"])
+        deployment = _identity(admin, topics.changelog)
     return Layout(topics, count, deployment, routed)
 
 
@@ -198,6 +199,17 @@ def partition_counts(settings: Settings, names: Iterable[str]) -> dict[str, int]
     """Of those topics that exist."""
     with admin_client(settings) as admin:
         return _counts(admin, names)
+
+
+def topic_ids(settings: Settings, names: Iterable[str]) -> dict[str, str | None]:
+    """Of those topics that exist. A re-created topic has a new id; some brokers give none."""
+    with admin_client(settings) as admin:
+        found = admin.describe_topics(sorted(set(names)))
+    return {
+        topic["name"]: str(topic["topic_id"]) if topic.get("topic_id") else None
+        for topic in found
+        if topic["partitions"]
+    }
 
 
 def offset_ranges(
@@ -223,6 +235,15 @@ def trim(settings: Settings, before: Mapping[tuple[str, int], int]) -> None:
 def _counts(admin: KafkaAdminClient, names: Iterable[str]) -> dict[str, int]:
     found = admin.describe_topics(sorted(set(names)))
     return {topic["name"]: len(topic["partitions"]) for topic in found if topic["partitions"]}
+
+
+def _identity(admin: KafkaAdminClient, changelog: str) -> str:
+    """The changelog's id or, on a broker from before topic ids, one made of its place."""
+    (topic,) = admin.describe_topics([changelog])
+    if "topic_id" in topic:
+        return str(topic["topic_id"])
+    cluster = admin.describe_cluster().get("cluster_id")
+    return str(uuid.uuid5(uuid.NAMESPACE_URL, f"kafka://{cluster}/{changelog}"))
 
 
 def _survey(admin: KafkaAdminClient, settings: Settings) -> tuple[Topics, dict[str, int]]:

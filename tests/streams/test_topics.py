@@ -2,18 +2,26 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import hypothesis
 import pytest
 from hypothesis import strategies as st
-from kafka import KafkaProducer, TopicPartition
+from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 from kafka.admin import ConfigResource, OffsetSpec
 
 from freshrank.broker import free_port
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.partitioning import partitions_of
-from freshrank.streams.topics import Topics, admin_client, ensure_topics, partition_of, trim
+from freshrank.streams.topics import (
+    Topics,
+    admin_client,
+    ensure_topics,
+    partition_of,
+    topic_ids,
+    trim,
+)
 
 
 @pytest.fixture
@@ -157,7 +165,20 @@ def test_a_recreated_changelog_is_a_new_deployment(settings, admin, prefix):
     first = ensure_topics(settings)
     admin.delete_topics([first.topics.changelog])
     eventually(lambda: "user-changelog" not in partition_counts(admin, prefix))
-    assert ensure_topics(settings).deployment != first.deployment
+    assert topic_ids(settings, [first.topics.changelog]) == {}
+    second = ensure_topics(settings).deployment
+    assert second != first.deployment
+    assert topic_ids(settings, [first.topics.changelog]) == {first.topics.changelog: second}
+
+
+def test_a_broker_without_topic_ids_still_tells_deployments_apart(settings, monkeypatch):
+    old_protocol = partial(KafkaAdminClient, api_version=(2, 6))
+    monkeypatch.setattr("freshrank.streams.topics.KafkaAdminClient", old_protocol)
+    layout = ensure_topics(settings)
+    assert topic_ids(settings, [layout.topics.clicks]) == {layout.topics.clicks: None}
+    assert ensure_topics(settings) == layout
+    other = settings.model_copy(update={"prefix": f"{settings.prefix}b"})
+    assert ensure_topics(other).deployment != layout.deployment
 
 
 def test_trim_deletes_only_what_is_below_the_offset(settings, admin):
