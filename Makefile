@@ -7,18 +7,18 @@ pip_install = $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python -c
 
 .PHONY: install demo test lint bench constraints
 
-install: .venv/.installed .venv/.kernels
+install: .venv/.installed
 
 demo: install
 	$(BIN)/freshrank demo
 
-test: .venv/.installed-dev .venv/.kernels
+test: .venv/.installed-dev
 	@$(BIN)/python -m compileall -q freshrank
 	@$(BIN)/freshrank demo --rounds 4 --no-serve >/dev/null  # compiles the kernels once for all
 	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 # Each comparison, interleaved with its peers. Nothing else should run meanwhile.
-bench: .venv/.installed-benchmarks .venv/.kernels
+bench: .venv/.installed-benchmarks
 	$(BIN)/python -m benchmarks.ftrl_kernel
 	$(BIN)/python -m benchmarks.replay_speed
 	$(BIN)/python -m benchmarks.training_step --rounds 3
@@ -46,10 +46,6 @@ $(BIN)/uv:
 			"Install one and name it: make PYTHON=python3.12 $(MAKECMDGOALS)" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv==0.14.0
-
-# Numba recompiles a kernel when its own file changes, but not when one that it calls does.
-.venv/.kernels: $(shell find freshrank -name '*.py') | $(BIN)/uv
-	@find freshrank -name '*.nb[ci]' -delete && touch $@
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(call pip_install,.)

@@ -15,6 +15,7 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.registry import CPUDispatcher
 
+from freshrank.kernel_cache import KernelCache
 from freshrank.shortcuts import install
 
 install()
@@ -70,7 +71,7 @@ _OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 def for_python(function: Callable[..., Any], **options: Any) -> Any:
     dispatcher = _Dispatcher(function, targetoptions=_OPTIONS | {"nogil": True} | options)
-    dispatcher.enable_caching()
+    dispatcher._cache = KernelCache(function)
     return dispatcher
 
 
