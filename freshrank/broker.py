@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 import uuid
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,6 +43,7 @@ transaction.abort.timed.out.transaction.cleanup.interval.ms=1000
 group.initial.rebalance.delay.ms=0
 group.min.session.timeout.ms=1000
 broker.heartbeat.interval.ms=500
+log.cleaner.backoff.ms=1000
 log.cleaner.dedupe.buffer.size=33554432
 num.network.threads=2
 num.io.threads=4
@@ -78,7 +80,6 @@ rootLogger.appenderRef.file.ref=file
 
 _JVM_FLAGS = [
     "-Xms128m",
-    "-Xmx768m",
     "-XX:+UseSerialGC",
     "-XX:TieredStopAtLevel=1",
     "-XX:+ExitOnOutOfMemoryError",
@@ -110,15 +111,29 @@ class SecureListeners:
 
 
 class Broker:
-    """Apache Kafka in KRaft mode. Topics stay in `data`, beside the broker's log."""
+    """Apache Kafka in KRaft mode. Topics stay in `data`, beside the broker's log.
 
-    def __init__(self, data: Path, port: int = 9092, secure: SecureListeners | None = None) -> None:
+    `properties` are Kafka's own settings, and win over the ones here.
+    """
+
+    heap_mb = 768
+
+    def __init__(
+        self,
+        data: Path,
+        port: int = 9092,
+        secure: SecureListeners | None = None,
+        properties: Mapping[str, str] | None = None,
+    ) -> None:
         if not 0 < port < 65536:
             raise FreshrankError(f"{port} is not a port; choose one from 1 to 65535")
         self.data = data.resolve()
         self.port = port
         self.address = f"{_HOST}:{port}"
         self.secure = secure
+        self.properties = dict(properties or {})
+        # Used only for a new data folder.
+        self.cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         self.log = self.data / "broker.log"
         self._console = self.data / "console.log"
         self._jvm: subprocess.Popen[bytes] | None = None
@@ -133,7 +148,7 @@ class Broker:
 
     def start(self) -> None:
         """Return once the broker answers requests. The first call fetches Kafka's jars."""
-        java = [find_java(), *_JVM_FLAGS, "-cp", str(jar_folder() / "*")]
+        java = [find_java(), *_JVM_FLAGS, f"-Xmx{self.heap_mb}m", "-cp", str(jar_folder() / "*")]
         with ExitStack() as held:
             self._claim_data(held)
             self._check_port()
@@ -203,15 +218,15 @@ class Broker:
                 host=_HOST, listeners=listeners, controller_port=controller_port
             )
             + extra
+            + "".join(f"{name}={value}\n" for name, value in self.properties.items())
         )
         (self.data / "log4j2.properties").write_text(_LOG4J_PROPERTIES)
         self.log.unlink(missing_ok=True)  # or an earlier run's errors would be reported as ours
 
     def _format(self, java: list[str]) -> None:
-        cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         tool = ["kafka.tools.StorageTool", "format", "--config=broker.properties"]
         with ExitStack() as held:
-            if self._spawn(held, [*java, *tool, f"--cluster-id={cluster_id}"]).wait():
+            if self._spawn(held, [*java, *tool, f"--cluster-id={self.cluster_id}"]).wait():
                 raise self._failure("could not format its data folder")
 
     def _spawn(self, held: ExitStack, command: list[str]) -> subprocess.Popen[bytes]:
