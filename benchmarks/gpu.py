@@ -1,6 +1,6 @@
 """Checks CUDA against the CPU, and prints examples per second for each model and path.
 
-    python -m benchmarks.gpu [--device cpu] [--batch N] [--seconds S] [CASE ...]
+    python -m benchmarks.gpu [--device cpu] [--batch N] [--seconds S | --check-only] [CASE ...]
 
 It needs only torch, numpy and numba. With `--device cpu`, the GPU's code runs small on the CPU,
 without graphs, compilation or bfloat16. That tries the command, and says nothing of its speed.
@@ -11,96 +11,60 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, cycle
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from benchmarks import gpu_rows
+from benchmarks import gpu_recapture, gpu_rows
+from benchmarks.gpu_cases import (
+    BFLOAT16,
+    CHECKED_STEPS,
+    CPU,
+    FLOAT32,
+    Ranker,
+    Retriever,
+    changes_from,
+    ranker_weights,
+    unirec_weights,
+)
 from benchmarks.rounds import print_rows
-from freshrank.columns import Array, length
-from freshrank.models import dense, tables
 from freshrank.models.cpu.engine import CpuEngine
 from freshrank.models.gpu.engine import GpuEngine
 from freshrank.models.gpu.graphed import GraphedEngine
 from freshrank.models.gpu.tuned import TunedEngine
-from freshrank.models.joint import Joint
-from freshrank.models.network import Engine, Minibatch
-from freshrank.models.optimisers import TensorTable
-from freshrank.models.options import DFN_PAPER, DeepOptions, DfnOptions, ModelName, WideOptions
-from freshrank.models.registry import build_network
+from freshrank.models.network import Engine
+from freshrank.models.options import DFN_PAPER, DeepOptions, DfnOptions
 from freshrank.models.unirec import engines
 from freshrank.models.unirec.inputs import Clicks
 from freshrank.models.unirec.lessons import Planner
 from freshrank.models.unirec.model import UniRec
-from freshrank.models.unirec.options import PAPER_HISTORY, PAPER_OPTIONS, UniRecOptions
+from freshrank.models.unirec.options import PAPER_HISTORY, PAPER_OPTIONS
 
-CPU = torch.device("cpu")
-HISTORY = 20
-CHECKED_STEPS = 4
 HEADER = ["Model", "Minibatch", "Path", "Steps, examples/s", "`learn`, examples/s"]
 HEADER += ["Output error", "Weight error", "Check"]
 
-
-class Tolerance(NamedTuple):
-    outputs: float  # the mean difference from the CPU's at the same weights, over their spread
-    changes: float  # the distance from the CPU's change to a table, as a share of that change
+# Given a device and the seconds for each rate, or None for no rates, it gives a row for each path.
+Measurement = Callable[[torch.device, float | None], Iterator[list[str]]]
 
 
-FLOAT32, BFLOAT16 = Tolerance(1e-4, 0.1), Tolerance(0.05, 0.5)
-
-
-@dataclass
-class Ranker:
-    model: ModelName
-    history: int = HISTORY
-    deep: DeepOptions = field(default_factory=DeepOptions)
-    dfn: DfnOptions = field(default_factory=DfnOptions)
-    wide: WideOptions = field(default_factory=WideOptions)
-    threads: int = 1
-    seed: int = 0
-    dislike_weight: float = 10.0
-
-    def build(self, kind: type[Engine], device: torch.device) -> tuple[Joint, Engine]:
-        engine = kind(build_network(self, device), self.deep)
-        return Joint(engine, self.wide, self.deep, self.dislike_weight), engine
-
-    def learn(self, model: Joint, steps: int, seed: int, full: bool = True) -> Callable[[], object]:
-        """As in a live stream, the rows that a step predicts are not those that it learns."""
-        batch, labels = gpu_rows.rows(steps * self.deep.minibatch, self.history, seed)
-        batch.views.history[:] *= full
-        schedule = gpu_rows.schedule(labels, lag=self.deep.minibatch)
-        notes = np.zeros((len(labels), model.notes_width), np.float32)
-        return lambda: model.learn(batch, notes, schedule)
-
-    def learn_and_grow(self, model: Joint) -> None:
-        """Empty sequences and then full ones, for which the graphs must be captured anew."""
-        for full in (False, True):
-            self.learn(model, CHECKED_STEPS, seed=0, full=full)()
-
-    def probe(self, engine: Engine, seed: int = 99) -> Minibatch:
-        batch, _ = gpu_rows.rows(self.deep.minibatch, self.history, seed)
-        inputs = np.random.default_rng(seed).random((length(batch), dense.WIDTH), np.float32)
-        return engine.network.gather(batch, inputs, np.arange(length(batch)))
-
-
-def cases(batch: int) -> dict[str, Ranker | tuple[UniRecOptions, int]]:
+def cases(batch: int) -> dict[str, Measurement]:
     paper = Ranker(
         "dfn",
         DFN_PAPER["history"],
         DeepOptions(**DFN_PAPER["deep"] | {"minibatch": batch}),
         DfnOptions(**DFN_PAPER["dfn"]),
     )
+    large = Ranker("wide-deep", deep=DeepOptions(minibatch=batch))
     return {
-        "wide-deep": Ranker("wide-deep"),
-        "wide-deep-large": Ranker("wide-deep", deep=DeepOptions(minibatch=batch)),
-        "dfn": Ranker("dfn"),
-        "dfn-paper": paper,
-        "unirec": (UniRecOptions(), HISTORY),
-        "unirec-paper": (PAPER_OPTIONS, PAPER_HISTORY),
+        "wide-deep": partial(measure_ranker, Ranker("wide-deep")),
+        "wide-deep-large": partial(measure_ranker, large),
+        "dfn": partial(measure_ranker, Ranker("dfn")),
+        "dfn-paper": partial(measure_ranker, paper),
+        "unirec": partial(measure_unirec, Retriever()),
+        "unirec-paper": partial(measure_unirec, Retriever(PAPER_OPTIONS, PAPER_HISTORY)),
+        "recapture": lambda device, _: gpu_recapture.check(device),
     }
 
 
@@ -121,33 +85,9 @@ def rate(examples: int, works: Iterator[Callable[[], object]], seconds: float) -
     return f"{examples / np.median(times):,.0f}"
 
 
-class Outcome(NamedTuple):
-    """Of the same training on one path."""
-
-    own: Array  # its outputs for some rows
-    restored: Array  # those of a CPU worker that loaded its checkpoint
-    changes: list[Array]  # to the dense weights, and to the embeddings
-
-    def check(self, cpu: "Outcome", tolerance: Tolerance) -> list[str]:
-        """The errors of its outputs and of its changes, and whether they pass.
-
-        Outputs are compared at the same weights. Adam's first steps follow the gradients' signs
-        alone, so two trainings that differ by rounding can part ways by a whole step.
-        """
-        outputs = np.abs(self.own - self.restored).mean() / self.restored.std()
-        pairs = zip(self.changes, cpu.changes, strict=True)
-        changes = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
-        passed = outputs < tolerance.outputs and changes < tolerance.changes
-        return [f"{outputs:.1e}", f"{changes:.1e}", "ok" if passed else "FAILED"]
-
-
-def changes_from(train: Callable[[], object], *trained: TensorTable) -> list[Array]:
-    before = [table.values.clone() for table in trained]
-    train()
-    return [(new.values - old).cpu().numpy() for new, old in zip(trained, before, strict=True)]
-
-
-def measure_ranker(ranker: Ranker, device: torch.device, seconds: float) -> Iterator[list[str]]:
+def measure_ranker(
+    ranker: Ranker, device: torch.device, seconds: float | None
+) -> Iterator[list[str]]:
     """Each path trains on the same rows. Its weights must change as the CPU's do, and a CPU worker
     that loads its checkpoint must give its logits."""
     size, expected = ranker.deep.minibatch, None
@@ -159,15 +99,14 @@ def measure_ranker(ranker: Ranker, device: torch.device, seconds: float) -> Iter
     ):
         torch.compiler.reset()
         model, engine = ranker.build(kind, where)
-        trained = engine.adam.weights, engine.network.embeddings.vectors
-        changes = changes_from(partial(ranker.learn_and_grow, model), *trained)
-        worker, loaded = ranker.build(CpuEngine, CPU)
-        tables.load(worker.tables(), tables.snapshot(model.tables()), whole=True)
-        own, restored = (one.forward([ranker.probe(one)])[0] for one in (engine, loaded))
-        outcome = Outcome(own, restored, changes)
+        changes = changes_from(partial(ranker.learn_and_grow, model), *ranker_weights(engine))
+        outcome = ranker.outcome(model, engine, changes)
         expected = expected or outcome
         rounded = isinstance(engine, TunedEngine) and engine.bfloat16
         checked = outcome.check(expected, BFLOAT16 if rounded else FLOAT32)
+        if seconds is None:
+            yield [f"{size:,}", path, "", "", *checked]
+            continue
 
         steps = max(4, 4096 // size) if where != CPU else max(2, int(1024 * seconds) // size)
         whole = rate(steps * size, (ranker.learn(model, steps, n) for n in count(1)), seconds)
@@ -188,34 +127,29 @@ def network_steps(ranker: Ranker, engine: Engine, steps: int) -> Callable[[], No
 
 
 def measure_unirec(
-    options: UniRecOptions, history: int, device: torch.device, seconds: float
+    case: Retriever, device: torch.device, seconds: float | None
 ) -> Iterator[list[str]]:
-    """Each device makes its own draws. So the check has no dropout, and begins every vector."""
-    size, items, expected = options.minibatch, gpu_rows.Items(), None
+    """Checked as a ranker is, but for its random draws. It is timed with them."""
+    size, expected = case.options.minibatch, None
     steps = max(2, 2048 // size) if device != CPU else 2
-
-    def clicks(seed: int, steps: int = steps) -> Clicks:
-        return gpu_rows.clicks(gpu_rows.rows(steps * size, history, seed)[0])
-
     for path, kind, where in (
         ("CPU", engines.HostEngine, CPU),
         ("eager", engines.DeviceEngine, device),
         ("graphs", engines.GraphedEngine, device),
     ):
-        model = UniRec(replace(options, dropout=0), items, history, 0, where, kind)
-        model.vectors.begin(np.arange(items.capacity), np.random.default_rng(0))
-        trained = model.engine.adam.weights, model.vectors.tables()["vectors"]
-        changes = changes_from(partial(model.learn, clicks(0, CHECKED_STEPS)), *trained)
-        worker = UniRec(options, items, history, 0, CPU)
-        tables.load(worker.tables(), tables.snapshot(model.tables()), whole=True)
-        own, restored = (one.queries(clicks(99, 1).before) for one in (model, worker))
-        outcome = Outcome(own, restored, changes)
+        model = case.without_draws(kind, where)
+        learn = partial(model.learn, case.clicks(CHECKED_STEPS, seed=0))
+        outcome = case.outcome(model, changes_from(learn, *unirec_weights(model)))
         expected = expected or outcome
         checked = outcome.check(expected, FLOAT32)
+        if seconds is None:
+            yield [f"{size:,}", path, "", "", *checked]
+            continue
 
-        model = UniRec(options, items, history, 0, where, kind)
-        whole = rate(steps * size, (partial(model.learn, clicks(n)) for n in count(1)), seconds)
-        minibatches = [clicks(seed, 1) for seed in range(steps)]
+        model = case.build(kind, where)
+        works = (partial(model.learn, case.clicks(steps, seed)) for seed in count(1))
+        whole = rate(steps * size, works, seconds)
+        minibatches = [case.clicks(1, seed) for seed in range(steps)]
         alone = rate(steps * size, cycle([unirec_steps(model, minibatches)]), seconds)
         yield [f"{size:,}", path, alone, whole, *checked]
 
@@ -238,6 +172,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--batch", type=int, help="of the large cases: 16,384, or 256 on a CPU")
     parser.add_argument("--seconds", type=float, help="for each rate: 2, or 0 on a CPU")
+    parser.add_argument("--check-only", action="store_true", help="time nothing")
     given = parser.parse_args(arguments)
     cuda = given.device == "cuda"
     if cuda and not torch.cuda.is_available():
@@ -245,19 +180,17 @@ def main(arguments: list[str] | None = None) -> int:
     known = cases(given.batch or (16_384 if cuda else 256))
     if unknown := set(given.names) - set(known):
         parser.error(f"no such case: {', '.join(unknown)}")
-    device, seconds = torch.device(given.device), given.seconds or 2 * cuda
+    device, seconds = (
+        torch.device(given.device),
+        2 * cuda if given.seconds is None else given.seconds,
+    )
 
     torch.set_num_threads(1)
     print(torch.cuda.get_device_name() if cuda else "No GPU", "with torch", torch.__version__)
     rows = []
     for name in given.names or known:
-        case = known[name]
         try:
-            for row in (
-                measure_ranker(case, device, seconds)
-                if isinstance(case, Ranker)
-                else measure_unirec(*case, device, seconds)
-            ):
+            for row in known[name](device, None if given.check_only else seconds):
                 rows.append([name, *row])
                 print(*rows[-1], file=sys.stderr)
         except Exception:  # a GPU is scarce: one fault must not cost the other cases their turn
