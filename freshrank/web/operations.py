@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 from freshrank.web.replies import Refusal, RefusalError
 
 BODY_TIMEOUT_S = 10
+_MAX_QUOTED = 64
 Body = TypeVar("Body")
 
 
@@ -37,9 +38,24 @@ class Operation(NamedTuple):
     def method(self) -> str:
         return "GET" if self.body is None else "POST"
 
+    @property
+    def query_names(self) -> list[str]:
+        return [one.name for one in self.parameters if one.place == "query"]
+
     def route(self) -> web.RouteDef:
         pattern = self.path.replace("}", ":[^/]+}")  # by default, an id could hold no braces
         return web.route(self.method, pattern, self.handler)
+
+
+def check_query(request: web.Request, known: Sequence[str]) -> None:
+    """A parameter that was ignored would let `?limit=5` pass for a limit."""
+    for name in request.query:
+        if name not in known:
+            takes = "only " + ", ".join(f"`{one}`" for one in known) if known else "none"
+            cause = f"unknown query parameter `{name[:_MAX_QUOTED]}`; this path takes {takes}"
+            raise RefusalError(400, cause)
+        if len(request.query.getall(name)) > 1:
+            raise RefusalError(400, f"the query parameter `{name}` is given more than once")
 
 
 async def read_body(request: web.Request, kind: type[Body]) -> Body:
@@ -75,7 +91,7 @@ def openapi(operations: Sequence[Operation]) -> dict[str, Any]:
 
 def _describe(operation: Operation, content: dict[type, dict[str, Any]]) -> dict[str, Any]:
     summary, _, details = (operation.handler.__doc__ or "").partition("\n")
-    refusals = dict(operation.refusals)
+    refusals = {400: "A query parameter is unknown."} | dict(operation.refusals)
     if not operation.public:
         refusals[401] = "The token is missing or wrong."
         refusals[403] = "No token is set, and the request came through another site's name or page."

@@ -3,7 +3,7 @@
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from importlib.resources import files
 
@@ -17,7 +17,7 @@ from freshrank.messages import MAX_MESSAGE_BYTES
 from freshrank.web import access, ranking, watching
 from freshrank.web.backend import Backend
 from freshrank.web.forwarding import Forwarder
-from freshrank.web.operations import Operation, openapi
+from freshrank.web.operations import Operation, check_query, openapi
 from freshrank.web.replies import Refusal, RefusalError, reply
 
 _SHUTDOWN_S = 3
@@ -46,9 +46,10 @@ async def serving(
     # The pages hold no data, so they need no token; they ask the person for it.
     pages = _pages(operations)
     public = {page.path for page in pages} | {one.path for one in operations if one.public}
-    app = web.Application(
-        middlewares=[_gatekeeper(backend, settings, public)], client_max_size=MAX_MESSAGE_BYTES
-    )
+    queries = {page.path: list[str]() for page in pages}
+    queries |= {one.path: one.query_names for one in operations}
+    gatekeeper = _gatekeeper(backend, settings, public, queries)
+    app = web.Application(middlewares=[gatekeeper], client_max_size=MAX_MESSAGE_BYTES)
     app.add_routes([*pages, *(operation.route() for operation in operations)])
     # No access log: the paths hold user ids.
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=_SHUTDOWN_S, logger=_log)
@@ -77,7 +78,9 @@ def _pages(operations: Sequence[Operation]) -> list[web.RouteDef]:
     return pages
 
 
-def _gatekeeper(backend: Backend, settings: Settings, public: set[str]) -> Middleware:
+def _gatekeeper(
+    backend: Backend, settings: Settings, public: set[str], queries: Mapping[str, list[str]]
+) -> Middleware:
     @web.middleware
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         started, resource = time.monotonic(), request.match_info.route.resource
@@ -87,6 +90,8 @@ def _gatekeeper(backend: Backend, settings: Settings, public: set[str]) -> Middl
                 access.check_site(request, settings)
             if route not in public:
                 access.check_token(request, settings)
+            if resource:
+                check_query(request, queries[route])
             response = await handler(request)
         except RefusalError as refusal:
             response = reply(Refusal(str(refusal)), refusal.status)

@@ -1,15 +1,19 @@
 """All that touches a shell's state takes turns, so that a request never races with learning."""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import TypeVar
 
 from freshrank.web.replies import RefusalError
 
 MAX_WAITING = 64
 MAX_WAIT_S = 2.0
-MAX_AHEAD = 8  # requests that a step of the shell may have to wait for, so that no flood starves it
+REQUEST_SHARE = 1 / 3  # of the time during which the shell has work too
+MAX_CREDIT_S = 0.01  # how far requests may run ahead of that share
+MAX_DEBT_S = 0.05  # the most that one long request is charged
 FEW_RECORDS = 500
 _MAX_PASSES = 12  # of the event loop; a request needs about five from its socket to its reply
 
@@ -17,35 +21,34 @@ Result = TypeVar("Result")
 
 
 class Turn:
-    """Jobs run one at a time, in the order asked. While the shell waits for Kafka it has no job
-    here, so a request waits for neither a fetch nor a commit.
+    """Jobs run one at a time. Requests go first while they have credit, and the shell otherwise.
+    While the shell waits for Kafka it has no job here, and requests cost no credit.
 
-    Long jobs, and any that have to wait, run on a thread. The others run on the event loop: two
-    busy threads would pass the GIL back and forth at every system call and every kernel.
+    The shell's long jobs run on a thread. All others run on the event loop: two busy threads would
+    pass the GIL back and forth at every system call and every kernel.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
         self._thread = ThreadPoolExecutor(1, "turn")
-        self._submitted: list[Future[Any]] = []
-        self._places = asyncio.Semaphore(MAX_AHEAD)
-        self._visitors = 0
+        self._is_taken = False  # by a job on the thread
+        self._changed = asyncio.Event()
+        self._door = asyncio.Lock()  # requests go in the order of their arrival
+        self._visitors = self._steps = 0  # requests, and jobs of the shell, that are not over
+        self._credit_s, self._credited_at = MAX_CREDIT_S, clock()
 
     async def take(self, job: Callable[[], Result]) -> Result:
         """For the shell's own work, which is never refused."""
-        if self._visitors:  # one that has just come in is about to begin
-            await asyncio.sleep(0)
-        result = await asyncio.wrap_future(self._submit(job))
-        if self._visitors:  # they have waited once, and need not also share the GIL with the shell
-            await self.wait()
-        return result
+        async with self._step():
+            self._is_taken = True
+            running = asyncio.get_running_loop().run_in_executor(self._thread, job)
+            running.add_done_callback(self._release)
+            return await asyncio.shield(running)  # it runs on, even if its caller is cancelled
 
     async def take_briefly(self, job: Callable[[], Result]) -> Result:
-        """For such work that takes milliseconds. Requests that have come in go first."""
-        await _let_others_run()
-        if self._unfinished() and not self._visitors:  # queued now, it would pass the next request
-            await self.wait()
-            await _let_others_run()
-        return await self.take(job) if self._unfinished() else job()
+        """For such work that takes milliseconds."""
+        async with self._step():
+            return job()
 
     async def take_for(self, records: int, job: Callable[[], Result]) -> Result:
         """For such work that takes longer the more records it has."""
@@ -56,36 +59,64 @@ class Turn:
         if self._visitors >= MAX_WAITING:
             raise RefusalError(503, f"{MAX_WAITING} requests are already waiting for this worker")
         self._visitors += 1
-        queued: Future[Result] | None = None
         try:
-            await asyncio.sleep(0)  # so that all of a crowd are counted
-            if self._visitors == 1 and not self._unfinished():
-                return job()
-            async with asyncio.timeout(MAX_WAIT_S), self._places:
-                queued = self._submit(job)
-                return await asyncio.wrap_future(queued)
+            async with asyncio.timeout(MAX_WAIT_S), self._door:
+                await asyncio.sleep(0)  # so that all of a crowd are counted
+                if self._visitors > 1:  # a reply from Kafka must not wait for one in every pass
+                    await _let_others_run()
+                while self._is_taken or (self._steps and self._credit() <= 0):
+                    await self._changed.wait()
+                return self._charged(job)
         except TimeoutError:
-            if queued is None or queued.cancel():
-                busy = f"this worker has been busy for over {MAX_WAIT_S:g} s"
-                raise RefusalError(503, busy) from None
-            return await asyncio.wrap_future(queued)  # it has begun, so it may as well be used
+            busy = f"this worker has been busy for over {MAX_WAIT_S:g} s"
+            raise RefusalError(503, busy) from None
         finally:
             self._visitors -= 1
+            self._announce()
 
     async def wait(self) -> None:
-        """Until every job asked for so far is over."""
-        if self._unfinished():
-            await asyncio.wrap_future(self._submit(lambda: None))
+        """Until no job is running."""
+        while self._is_taken:
+            await self._changed.wait()
 
-    def _submit(self, job: Callable[[], Result]) -> Future[Result]:
-        future = self._thread.submit(job)
-        self._submitted = [*self._unfinished(), future]
-        return future
+    @asynccontextmanager
+    async def _step(self) -> AsyncIterator[None]:
+        self._steps += 1
+        try:
+            await _let_others_run()
+            while self._is_taken or (self._visitors and self._credit() > 0):
+                if not self._is_taken:
+                    self._announce()  # a request may have been waiting for that credit
+                await self._changed.wait()
+            yield
+        finally:
+            self._steps -= 1
+            self._announce()
 
-    def _unfinished(self) -> list[Future[Any]]:
-        """A job that has begun runs on, even if its caller was cancelled."""
-        self._submitted = [future for future in self._submitted if not future.done()]
-        return self._submitted
+    def _credit(self) -> float:
+        """It grows with all time that is not spent on requests."""
+        now = self._clock()
+        earned_s = (now - self._credited_at) * REQUEST_SHARE / (1 - REQUEST_SHARE)
+        self._credit_s, self._credited_at = min(self._credit_s + earned_s, MAX_CREDIT_S), now
+        return self._credit_s
+
+    def _charged(self, job: Callable[[], Result]) -> Result:
+        credit_s = self._credit()
+        try:
+            return job()
+        finally:
+            started, self._credited_at = self._credited_at, self._clock()
+            if self._steps:
+                self._credit_s = max(credit_s - (self._credited_at - started), -MAX_DEBT_S)
+
+    def _release(self, _: object) -> None:
+        self._is_taken = False
+        self._announce()
+
+    def _announce(self) -> None:
+        """Wake all who wait, to look again."""
+        self._changed.set()
+        self._changed.clear()
 
 
 async def _let_others_run() -> None:

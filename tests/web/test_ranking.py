@@ -130,6 +130,9 @@ def test_the_inspector_gives_sequences_variance_and_class(make_site):
         ("/users/u/scores?explain=maybe", None, 400, "true or false"),
         ("/users/" + "u" * 513, None, 400, "limit is 512"),
         ("/overview?after=noon", None, 400, "whole number"),
+        ("/users/u/scores?limit=5", None, 400, "`limit`; this path takes only `explain`"),
+        ("/users/u/scores?explain=1&explain=0", None, 400, "more than once"),
+        ("/users/u?explain=true", None, 400, "`explain`; this path takes none"),
         ("/static/../server.py", None, 404, "Not Found"),
     ],
     ids=lambda value: str(value)[:20],
@@ -151,13 +154,22 @@ def test_the_openapi_document_is_valid_and_true(url):
     for path, methods in document["paths"].items():
         (operation,) = methods.values()
         media = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
-        answer = call(url, path.replace("{id}", "user-001") + "?explain=1", media.get("example"))
+        query = "&".join(f"{p['name']}=1" for p in operation["parameters"] if p["in"] == "query")
+        answer = call(url, path.replace("{id}", "user-001") + f"?{query}", media.get("example"))
         assert answer.status == 200
         schema = operation["responses"]["200"]["content"][answer.headers.get_content_type()][
             "schema"
         ]
         content = answer.text if path == "/metrics" else answer.json
         OAS31Validator(schema | {"components": document["components"]}).validate(content)
+
+
+def test_every_route_refuses_a_query_parameter_that_it_does_not_know(url):
+    paths = call(url, "/openapi.json").json["paths"]
+    for path in [*paths, "/", "/docs", "/openapi.json", "/static/page.js"]:
+        body = {} if "post" in paths.get(path, {}) else None
+        answer = call(url, path.replace("{id}", "user-001") + "?offset=20", body)
+        assert (answer.status, "parameter `offset`" in answer.json["error"]) == (400, True), path
 
 
 def test_the_manuals_calls_are_answered(url):

@@ -9,11 +9,12 @@ from freshrank.web.replies import RefusalError
 
 def test_requests_wait_for_the_shell_and_are_refused_past_the_limits(monkeypatch):
     monkeypatch.setattr(turn, "MAX_WAIT_S", 0.05)
-    done, release = [], Event()
+    done, begun, release = [], Event(), Event()
 
     async def crowd():
         one = turn.Turn()
-        busy = asyncio.create_task(one.take(release.wait))
+        busy = asyncio.create_task(one.take(lambda: (begun.set(), release.wait())))
+        await asyncio.to_thread(begun.wait)
         visits = [one.visit(lambda: done.append("late")) for _ in range(turn.MAX_WAITING + 1)]
         refusals = await asyncio.gather(*visits, return_exceptions=True)
         release.set()
@@ -27,24 +28,82 @@ def test_requests_wait_for_the_shell_and_are_refused_past_the_limits(monkeypatch
     assert done == ["afterwards"]
 
 
-def test_a_flood_of_requests_cannot_starve_the_shell():
-    done, release = [], Event()
+class Bench:
+    """A turn on a clock that only its jobs move."""
 
-    def request():
-        release.wait()
-        done.append("request")
+    def __init__(self):
+        self.now, self.done = 0.0, []
+        self.turn = turn.Turn(lambda: self.now)
 
-    async def flood():
-        one = turn.Turn()
-        requests = asyncio.gather(*(one.visit(request) for _ in range(40)))
-        await asyncio.sleep(0)
-        shell = asyncio.create_task(one.take(lambda: done.append("shell")))
-        await asyncio.sleep(0)
-        release.set()
-        await asyncio.gather(requests, shell)
+    def job(self, name, ms):
+        def run():
+            self.now += ms / 1000
+            self.done.append(name)
 
-    asyncio.run(flood())
-    assert (done.index("shell"), len(done)) == (turn.MAX_AHEAD, 41)
+        return run
+
+    def under_a_flood(self, shell, request_ms):
+        async def caller():
+            while True:
+                await self.turn.visit(self.job("request", request_ms))
+
+        async def both():
+            callers = [asyncio.create_task(caller()) for _ in range(8)]
+            await shell()
+            for one in callers:
+                one.cancel()
+
+        asyncio.run(both())
+
+
+@pytest.mark.parametrize("request_ms", [1, 3, 30])
+@pytest.mark.parametrize("how", ["take", "take_briefly"])
+def test_a_flood_of_requests_gets_a_third_of_a_busy_shells_time(how, request_ms):
+    bench = Bench()
+
+    async def shell():
+        for _ in range(300):
+            await getattr(bench.turn, how)(bench.job("shell", 4))
+
+    bench.under_a_flood(shell, request_ms)
+    assert bench.done.count("request") * request_ms == pytest.approx(300 * 4 / 2, abs=45)
+
+
+def test_a_flood_gets_the_time_that_the_shell_leaves_and_owes_nothing_for_it():
+    bench = Bench()
+
+    async def shell():
+        while len(bench.done) < 100:  # as if it waited for Kafka
+            await asyncio.sleep(0)
+        bench.done.clear()
+        for _ in range(2):
+            await bench.turn.take_briefly(bench.job("shell", 1))
+
+    bench.under_a_flood(shell, request_ms=4)
+    assert bench.done == ["request"] * 3 + ["shell"] * 2  # 10 ms of credit, and no more
+
+
+def test_a_flood_does_not_come_between_the_passes_that_bring_a_reply_from_kafka():
+    bench = Bench()
+
+    async def shell():
+        for _ in range(10):
+            await asyncio.sleep(0)
+
+    bench.under_a_flood(shell, request_ms=4)
+    assert bench.done == []
+
+
+def test_requests_within_their_share_always_go_first():
+    bench = Bench()
+
+    async def alternate():
+        for _ in range(50):
+            shell = bench.turn.take_briefly(bench.job("shell", 8))
+            await asyncio.gather(shell, bench.turn.visit(bench.job("request", 3)))
+
+    asyncio.run(alternate())
+    assert bench.done == ["request", "shell"] * 50
 
 
 def test_a_request_that_has_begun_is_finished_and_its_error_is_its_own(monkeypatch):
