@@ -51,6 +51,16 @@ def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], numba.extending.intrinsic(definition))
 
 
+def check_span(context: Any, builder: Any, start: Any, length: Any, size: Any) -> None:
+    """For an intrinsic: with NUMBA_BOUNDSCHECK=1, raise unless the span lies in `range(size)`."""
+    if context.enable_boundscheck:
+        length = cgutils.intp_t(length) if isinstance(length, int) else length
+        with builder.if_then(builder.icmp_signed("!=", length, length.type(0))):
+            last = builder.sub(length, length.type(1))
+            for index in (start, last, builder.add(start, last)):
+                cgutils.do_boundscheck(context, builder, index, size)  # type: ignore[no-untyped-call]
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, row: Any) -> Any:
     """Start to load the cache line where `array[row]` begins. Any row number is safe."""
@@ -84,6 +94,8 @@ def _copy(_: Any, source: Any, start: Any, target: Any, at: Any, size: Any) -> A
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         origin = context.make_array(source)(context, builder, arguments[0])
         goal = context.make_array(target)(context, builder, arguments[2])
+        check_span(context, builder, arguments[1], arguments[4], origin.nitems)
+        check_span(context, builder, arguments[3], arguments[4], goal.nitems)
         ends = builder.gep(goal.data, [arguments[3]]), builder.gep(origin.data, [arguments[1]])
         cgutils.raw_memmove(builder, *ends, arguments[4], goal.itemsize)  # type: ignore[no-untyped-call]
         return arguments[4]
