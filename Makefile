@@ -5,7 +5,7 @@ BIN := .venv/bin
 pip_install = $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python -c constraints.txt -e $(1) \
 	|| $(BIN)/python -m pip install -c constraints.txt -e $(1)
 
-.PHONY: install demo test lint bench constraints
+.PHONY: install demo test test-bounds lint bench constraints
 
 install: .venv/.installed
 
@@ -16,6 +16,13 @@ test: .venv/.installed-dev
 	@$(BIN)/python -m compileall -q freshrank
 	@$(BIN)/freshrank demo --rounds 4 --no-serve >/dev/null  # compiles the kernels once for all
 	$(BIN)/python -m pytest -n 3 --dist worksteal
+
+# The core's tests again, on kernels that raise IndexError where they would stray from an array.
+test-bounds: .venv/.installed-dev
+	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest -n 2 --dist loadfile tests/core tests/state tests/models \
+		tests/test_bounds_checks.py tests/test_columns.py tests/test_evaluation.py \
+		tests/test_fuzzing.py tests/test_key_index.py tests/logs/test_plain.py \
+		--ignore tests/models/test_gpu_benchmark.py
 
 # Each comparison, interleaved with its peers. Nothing else should run meanwhile.
 bench: .venv/.installed-benchmarks
