@@ -3,12 +3,13 @@
 import base64
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from aiokafka import ConsumerRecord
 from confluent_kafka import Producer
 
-from freshrank.streams.topics import admin_client
+from freshrank.streams.topics import admin_client, partition_counts
 
 NOW_MS = 1_800_000_000_000
 
@@ -86,3 +87,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def delete(settings, topic):
+    with admin_client(settings) as admin:
+        admin.delete_topics([topic])
+    while partition_counts(settings, [topic]):
+        time.sleep(0.05)
+
+
+def recreate(settings, topic, partitions):
+    delete(settings, topic)
+    create(settings, {topic: partitions})

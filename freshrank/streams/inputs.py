@@ -1,8 +1,7 @@
 """One partition of the user-keyed topics: decoded, checked, and held until it can be merged."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-import msgspec
 import numpy as np
 from aiokafka import ConsumerRecord, TopicPartition
 
@@ -12,49 +11,17 @@ from freshrank.core.merge import Merge
 from freshrank.core.queue import Cause, ScoringQueue
 from freshrank.decoding import Decoded, decode_events
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, keys_of
+from freshrank.streams.bookmark import Bookmark, kinds_by_topic
 from freshrank.streams.dead_letters import dead_letter
 from freshrank.streams.fetching import Slice
 from freshrank.streams.partitioning import partitions_of
-from freshrank.streams.reports import Handover, now_ms
-from freshrank.streams.topics import FORGET_HEADER, SENT_HEADER, Layout, Topics
+from freshrank.streams.reports import now_ms
+from freshrank.streams.topics import FORGET_HEADER, SENT_HEADER, Layout
 from freshrank.streams.transactions import Outgoing
+from freshrank.streams.upstream import UpstreamStalls
 
 _MERGED = (CLICK, DISLIKE, IMPRESSION)
 _MAX_REMEMBERED_DISLIKES = 2000
-
-
-def kinds_by_topic(topics: Topics) -> dict[str, int]:
-    return {
-        topics.impressions: IMPRESSION,
-        topics.clicks: CLICK,
-        topics.dislikes: DISLIKE,
-        topics.users: PROFILE,
-    }
-
-
-class Bookmark(msgspec.Struct):
-    """Committed with the state. Offsets are by kind of event."""
-
-    format: int
-    applied: dict[int, int] = {}  # the first record whose events the state does not reflect
-    checked: dict[int, int] = {}  # the first that has not had its chance to be a dead letter
-    dead_letters: int = 0
-    expired: int = 0  # offsets that retention removed before they were read
-    disliked: list[str] = []  # users whose published list may still hold a disliked item
-    forgetting: dict[str, int] = {}  # users to erase, and when that was asked
-    forgetting_from: int = 0  # the offset of the first of those requests
-    dislike_ms: int = 0  # no list may go out before the dislike at this time has been read again
-    handover: Handover | None = None
-
-    def hand_over(self, public: Topics) -> None:
-        """Leave to the router all that the state does not reflect, and begin on its topics."""
-        if self.forgetting:
-            self.applied[PROFILE], self.forgetting = self.forgetting_from, {}
-        applied, checked = (
-            {topic: by_kind[kind] for topic, kind in kinds_by_topic(public).items() if by_kind}
-            for by_kind in (self.applied, self.checked)
-        )
-        self.handover, self.applied, self.checked = Handover(applied, checked), {}, {}
 
 
 class Inputs:
@@ -64,6 +31,8 @@ class Inputs:
         self.merge = Merge(_MERGED, clock, settings.horizon, settings.settle.seconds)
         self.queue = ScoringQueue(bookmark.disliked, settings.list_lifetime.seconds)
         self.misplaced: str | None = None  # where the first record in a wrong partition stands
+        self.stalls = UpstreamStalls(settings, "Lists go on, and learning waits.")
+        self.missing: set[str] = set()  # topics that have been deleted
         self._layout = layout
         self._number = number
         self._kinds = kinds_by_topic(layout.inputs)
@@ -96,13 +65,25 @@ class Inputs:
         return {
             TopicPartition(topic, self._number): self._next[kind]
             for topic, kind in self._kinds.items()
-            if kind == PROFILE or (PROFILE in self._has_ended and not self.merge.is_full(kind))
+            if topic not in self.missing
+            and (kind == PROFILE or (PROFILE in self._has_ended and not self.merge.is_full(kind)))
         }
+
+    def go_on_without(self, topics: Collection[str], now: float) -> None:
+        """These are missing as of `now`, which is as good as a fetch that finds their end."""
+        self.missing.update(topics)
+        self.stalls.note_missing(topics)
+        for kind in map(self._kinds.__getitem__, topics):
+            self._has_ended.add(kind)
+            self._lagging.discard(kind)
+            if kind != PROFILE:
+                self.merge.add(kind, NO_EVENTS, at_end=True, now=now)
 
     def read(self, topic: str, fetched: Slice, now: float) -> None:
         kind = self._kinds[topic]
-        if fetched.start != self._next[kind]:
+        if fetched.start != self._next[kind] or topic in self.missing:
             return  # fetched for an earlier life of this partition
+        self.stalls.note((topic, self._number), fetched, now)
         events = NO_EVENTS
         if fetched.records:
             decoded, stop = self._decode(kind, fetched.records)

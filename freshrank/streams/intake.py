@@ -1,9 +1,9 @@
 """The input topics: which offsets they hold, and reading them outside any group."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
@@ -13,7 +13,6 @@ from freshrank.streams.fetching import consumer_options
 from freshrank.streams.topics import offset_ranges, partition_counts
 
 _METADATA_AGE_MS = 500  # a partition that is added must be seen before its events fall behind
-_log = logging.getLogger(__name__)
 
 
 def require_mapped(settings: Settings) -> None:
@@ -33,19 +32,46 @@ def held_offsets(settings: Settings, topics: Iterable[str]) -> dict[TopicPartiti
     return {TopicPartition(*place): held for place, held in ranges.items()}
 
 
-def count_expired(topic: str, number: int, offset: int, held: range) -> int:
-    """How many records retention has removed from where reading was to go on."""
+class Resumption(NamedTuple):
+    offset: int
+    expired: int = 0  # offsets that retention removed before they were read
+    is_recreated: bool = False
+    notice: str = ""
+
+
+def resume(
+    place: tuple[str, int], offset: int | None, held: range, was: str | None, now: str | None
+) -> Resumption:
+    """Where to read on from a stored `offset`, given the topic's id as it `was` and is `now`.
+
+    Without both ids, a re-created topic shows only by being shorter than what has been read.
+    """
+    topic, number = place
+    if offset is None:
+        return Resumption(held.start)
+    if was != now if was and now else offset > held.stop:
+        return Resumption(held.start, held.start, True, recreation(place, offset))
     if offset > held.stop:
-        raise FreshrankError(
-            f"partition {number} of {topic} ends at offset {held.stop}, but {offset} was "
-            "already read: the topic was re-created. Start afresh with another --prefix."
+        notice = (
+            f"Kafka has truncated {topic} partition {number}: it ends at offset {held.stop}, "
+            f"though {offset} had been reached. Reading goes on from there, and misses what was "
+            "written since the truncation. Check for an unclean leader election."
         )
+        return Resumption(held.stop, notice=notice)
     if offset < held.start:
-        _log.error(
-            "Retention removed offsets %d to %d of %s partition %d before they were read.",
-            *(offset, held.start - 1, topic, number),
+        notice = (
+            f"Retention removed offsets {offset} to {held.start - 1} of {topic} partition "
+            f"{number} before they were read."
         )
-    return max(held.start - offset, 0)
+        return Resumption(held.start, held.start - offset, notice=notice)
+    return Resumption(offset)
+
+
+def recreation(place: tuple[str, int], offset: int) -> str:
+    return (
+        f"The topic {place[0]} was re-created, and is read from its start. Whatever the old one "
+        f"held in partition {place[1]} from offset {offset} on is lost."
+    )
 
 
 @asynccontextmanager

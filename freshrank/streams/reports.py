@@ -1,5 +1,6 @@
 """What the workers and the router say of themselves with each commit."""
 
+import logging
 import time
 
 import msgspec
@@ -7,6 +8,8 @@ import msgspec
 from freshrank.config import Settings
 
 _ALIVE_SESSIONS = 2
+_MAX_NOTICES = 8
+_log = logging.getLogger(__name__)
 
 
 def now_ms() -> int:
@@ -18,6 +21,12 @@ class Notice(msgspec.Struct, frozen=True):
 
     at_ms: int
     text: str
+
+
+def announce(notices: list[Notice], text: str) -> None:
+    """Log it, and keep it among the latest few."""
+    _log.error("%s", text)
+    notices[:] = [*notices, Notice(now_ms(), text)][-_MAX_NOTICES:]
 
 
 class Report(msgspec.Struct):
@@ -33,6 +42,7 @@ class Handover(msgspec.Struct):
 
     applied: dict[str, int]
     checked: dict[str, int]  # bad records before this are dead letters already
+    topic_ids: dict[str, str] = {}
 
 
 class PartitionReport(Report):
@@ -59,5 +69,6 @@ class RouterReport(Report):
     unmapped: int = 0  # records of a kind that no section takes
     expired: int = 0
     waiting_for: str = ""
+    topic_ids: dict[str, str] = {}  # of the topics in which the offsets count
     stalls: list[str] = []  # what holds it up now, each as a sentence
     notices: list[Notice] = []  # the latest few

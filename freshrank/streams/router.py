@@ -23,10 +23,19 @@ from freshrank.sources.translation import Translated, Translator
 from freshrank.streams.control import ROUTER_KEY, Control
 from freshrank.streams.dead_letters import dead_letter
 from freshrank.streams.fetching import Follower, Slice, fetch
-from freshrank.streams.intake import consumer_at, count_expired, held_offsets, require_mapped
-from freshrank.streams.reports import RouterReport, now_ms
-from freshrank.streams.topics import FORGET_HEADER, SENT_HEADER, Layout, partition_of
+from freshrank.streams.intake import consumer_at, recreation, resume
+from freshrank.streams.reports import RouterReport, announce, now_ms
+from freshrank.streams.topic_watch import Identity, TopicWatch
+from freshrank.streams.topics import (
+    FORGET_HEADER,
+    SENT_HEADER,
+    KafkaUnavailableError,
+    Layout,
+    offset_ranges,
+    partition_of,
+)
 from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, Outgoing, Writer, raise_if_final
+from freshrank.streams.upstream import UpstreamStalls
 
 _TRANSACTION_TIMEOUT_S = 10
 _MAX_RECORDS = 5000  # in one transaction
@@ -34,6 +43,10 @@ _MIN_SPACING_S = 0.1  # between transactions that are not full
 _log = logging.getLogger(__name__)
 
 _Load = list[Outgoing] | None  # None for a record that no section takes
+
+
+class _SourcesChangedError(Exception):
+    """What was fetched since the last commit may be of another topic than its offsets."""
 
 
 class Router:
@@ -61,21 +74,28 @@ async def _keep_routing(settings: Settings, layout: Layout, translator: Translat
     topics = layout.topics
     while True:
         writer = Writer(settings, topics.name("router"), topics.router, _TRANSACTION_TIMEOUT_S)
+        watch = TopicWatch(settings, translator.topics)
         try:
             await writer.fence()
-            report = await _last_report(settings, layout)
-            await asyncio.to_thread(require_mapped, settings)
-            held = await asyncio.to_thread(held_offsets, settings, translator.topics)
-            await _Stint(settings, layout, translator, writer, report, held).run()
+            report = await _last_report(settings, layout, watch)
+            if not (found := await watch.look()):
+                raise KafkaUnavailableError("none of the sources exists")
+            places = [(topic, n) for topic, one in found.items() for n in range(one.partitions)]
+            held = await asyncio.to_thread(offset_ranges, settings, places)
+            offsets = _reconcile(report, found, held)
+            await _Stint(settings, layout, translator, writer, report, offsets).run(watch, found)
+        except _SourcesChangedError:
+            _log.info("A source was deleted, created or grown. Re-keying goes on from its commit.")
         except KAFKA_TROUBLE as trouble:
             raise_if_final(trouble)
             _log.warning("Re-keying goes on from its last commit after trouble: %r", trouble)
             await asyncio.sleep(RETRY_S)
         finally:
             await writer.close()
+            await watch.close()
 
 
-async def _last_report(settings: Settings, layout: Layout) -> RouterReport:
+async def _last_report(settings: Settings, layout: Layout, watch: TopicWatch) -> RouterReport:
     """The first router begins where every partition's worker has stopped reading."""
     control = Control()
 
@@ -90,17 +110,43 @@ async def _last_report(settings: Settings, layout: Layout) -> RouterReport:
             note(await follower.poll(0.2))
     if control.router:
         return control.router
-    report = RouterReport(FORMAT, now_ms())
+    report, found = RouterReport(FORMAT, now_ms()), await watch.look()
+    report.topic_ids = {topic: one.id for topic, one in found.items() if one.id}
     for number, handover in control.handovers().items():
         for topic, offset in handover.applied.items():
+            # Some partitions' workers may have moved on to a re-created topic, and others not.
+            was = handover.topic_ids.get(topic)
+            if was and was != report.topic_ids.setdefault(topic, was):
+                announce(report.notices, recreation((topic, number), offset))
+                continue
             report.offsets.setdefault(topic, {})[number] = offset
-        for topic, offset in handover.checked.items():
-            report.checked.setdefault(topic, {})[number] = offset
+            report.checked.setdefault(topic, {})[number] = handover.checked.get(topic, 0)
     return report
 
 
+def _reconcile(
+    report: RouterReport, found: dict[str, Identity], held: dict[tuple[str, int], range]
+) -> dict[TopicPartition, int]:
+    """Fit the offsets to the sources as they are now, and own up to whatever has been lost."""
+    offsets = {}
+    for topic, identity in found.items():
+        stored, was = report.offsets.pop(topic, {}), report.topic_ids.get(topic)
+        for number in range(identity.partitions):
+            place = TopicPartition(topic, number)
+            fitted = resume(place, stored.get(number), held[place], was, identity.id)
+            offsets[place] = fitted.offset
+            report.expired += fitted.expired
+            if fitted.is_recreated:
+                report.checked.pop(topic, None)
+            if fitted.notice:
+                announce(report.notices, fitted.notice)
+        if identity.id:
+            report.topic_ids[topic] = identity.id
+    return offsets
+
+
 class _Stint:
-    """From the last commit until Kafka fails, or a source gains partitions."""
+    """From the last commit until Kafka fails, or a source is deleted, created or grown."""
 
     def __init__(
         self,
@@ -109,7 +155,7 @@ class _Stint:
         translator: Translator,
         writer: Writer,
         report: RouterReport,
-        held: dict[TopicPartition, range],
+        offsets: dict[TopicPartition, int],
     ) -> None:
         self._settings, self._layout = settings, layout
         self._outputs = layout.inputs
@@ -117,15 +163,18 @@ class _Stint:
         if dropped := sorted(set(report.topics) - set(translator.topics)):
             _log.warning("No longer reading %s: [sources] has changed.", ", ".join(dropped))
         report.topics = translator.topics
-        self._next = {tp: self._resume(tp, offsets) for tp, offsets in held.items()}
+        self._next = offsets
         self._ordering: Ordering[TopicPartition, _Load] = Ordering(
-            held, report.clock, settings.horizon, settings.settle
+            offsets, report.clock, settings.horizon, settings.settle
         )
+        self._stalls = UpstreamStalls(settings, "The other partitions go on, and it comes late.")
+        self._stalls.note_missing(set(report.topics) - {tp.topic for tp in offsets})
         self._committed: dict[TopicPartition, int] = {}
         self._stuck_at: dict[TopicPartition, int] = {}
         self._committed_at = self._shown_at = 0.0
 
-    async def run(self) -> None:
+    async def run(self, watch: TopicWatch, sources: dict[str, Identity]) -> None:
+        self._watch, self._sources = watch, sources
         async with consumer_at(self._settings, self._next) as consumer:
             _log.info("Re-keying %s.", ", ".join(self._report.topics))
             while not self._has_grown(consumer):
@@ -134,7 +183,7 @@ class _Stint:
     def _has_grown(self, consumer: AIOKafkaConsumer) -> bool:
         return any(
             (topic, number) not in self._next
-            for topic in self._report.topics
+            for topic in self._sources
             for number in consumer.partitions_for_topic(topic) or ()
         )
 
@@ -163,7 +212,10 @@ class _Stint:
             self._ordering.add(tp, (), at_end=False)
         for tp, fetched in slices.items():
             entries = [self._entry(record, now) for record in fetched.records]
-            self._ordering.add(tp, entries, at_end=fetched.at_end)
+            self._stalls.note(tp, fetched, time.monotonic())
+            # To wait any longer would keep every user's dislikes from their lists.
+            at_end = fetched.at_end or self._stalls.is_behind_transaction(tp)
+            self._ordering.add(tp, entries, at_end=at_end)
             self._next[tp] = fetched.end
 
     def _entry(self, record: ConsumerRecord, now: int) -> Entry[_Load]:
@@ -208,11 +260,14 @@ class _Stint:
         is_overdue = now - self._committed_at > self._settings.session_timeout.seconds / 3
         if not has_moved and not is_overdue:
             return
+        if await self._watch.look() != self._sources:
+            raise _SourcesChangedError
         records = [record for load in loads for record in load or ()]
         letters = self._layout.topics.dead_letters
         report.dead_letters += sum(record.topic == letters for record in records)
         report.unmapped += loads.count(None)
         report.clock, report.written_ms = self._ordering.clock, now_ms()
+        report.stalls = self._stalls.sentences()
         for tp, offset in offsets.items():
             report.offsets.setdefault(tp.topic, {})[tp.partition] = offset
         encoded = msgspec.msgpack.encode(report)
@@ -220,8 +275,3 @@ class _Stint:
         await self._writer.commit(records, offsets if show else {})
         self._committed, self._committed_at = offsets, now
         self._shown_at = now if show else self._shown_at
-
-    def _resume(self, tp: TopicPartition, held: range) -> int:
-        offset = self._report.offsets.get(tp.topic, {}).get(tp.partition, held.start)
-        self._report.expired += count_expired(tp.topic, tp.partition, offset, held)
-        return max(offset, held.start)

@@ -18,10 +18,11 @@ from freshrank.formats import FORMAT, decode
 from freshrank.state.history import Present
 from freshrank.state.store import Store
 from freshrank.streams import changelog, control, wire
-from freshrank.streams.inputs import Bookmark, Inputs, kinds_by_topic
-from freshrank.streams.intake import count_expired
+from freshrank.streams.bookmark import Bookmark, kinds_by_topic
+from freshrank.streams.inputs import Inputs
 from freshrank.streams.reports import PartitionReport, now_ms
-from freshrank.streams.topics import Layout, Topics, offset_ranges
+from freshrank.streams.topic_watch import Identity, TopicWatch
+from freshrank.streams.topics import KafkaUnavailableError, Layout, Topics, offset_ranges
 from freshrank.streams.transactions import Outgoing, Writer
 from freshrank.web.turn import Turn
 
@@ -30,7 +31,7 @@ _TRANSACTION_TIMEOUT_S = 10
 
 
 class HandedOverError(Exception):
-    """Another worker has already moved this partition to the router's topics."""
+    """This partition belongs on the router's topics: it has moved, or its inputs demand it."""
 
 
 class Commit(NamedTuple):
@@ -40,24 +41,34 @@ class Commit(NamedTuple):
 
 class Shard:
     def __init__(
-        self, settings: Settings, layout: Layout, number: int, writer: Writer, store: Store
+        self,
+        settings: Settings,
+        layout: Layout,
+        number: int,
+        writer: Writer,
+        store: Store,
+        watch: TopicWatch,
+        identities: dict[str, Identity],
     ) -> None:
         self.number = number
         self._settings = settings
         self._topics = layout.inputs
         self._writer = writer
         self._store = store
+        self._watch, self._identities = watch, identities
         self._committed_bookmark = store.get(_BOOKMARK_KEY)
         bookmark = Bookmark(FORMAT)
         if self._committed_bookmark:
             bookmark = decode(self._committed_bookmark, Bookmark, self._topics.changelog)
-        if bookmark.handover and not layout.routed:
+        is_reshaped = any(one.partitions != layout.partitions for one in identities.values())
+        if is_reshaped or (bookmark.handover and not layout.routed):
             raise HandedOverError
         if layout.routed and not bookmark.handover:
             bookmark.hand_over(Topics.under(settings.prefix))
         self._reconcile(bookmark)
         self._partition = Partition(store, settings, number, layout.partitions)
         self.inputs = Inputs(settings, layout, number, bookmark, self._partition.progress.clock)
+        self._note_missing(identities)
         self._announced: tuple[int, bool] | None = None
         self._owned_at = time.monotonic()
         self._advanced_at = 0.0
@@ -66,7 +77,7 @@ class Shard:
     async def open(cls, settings: Settings, layout: Layout, number: int, folder: Path) -> Self:
         topics = layout.topics
         writer = Writer(settings, topics.worker_id(number), topics.workers, _TRANSACTION_TIMEOUT_S)
-        store = None
+        watch, store = TopicWatch(settings, kinds_by_topic(layout.inputs)), None
         try:
             await writer.fence()
             store = await changelog.restore(
@@ -74,15 +85,18 @@ class Shard:
             )
             if by := store.get(control.SEED_KEY):
                 raise control.WarmStartPendingError(by.decode())
-            return await asyncio.to_thread(cls, settings, layout, number, writer, store)
+            parts = writer, store, watch, await watch.look()
+            return await asyncio.to_thread(cls, settings, layout, number, *parts)
         except BaseException:
             await writer.close()
+            await watch.close()
             if store:
                 store.close()
             raise
 
     async def close(self) -> None:
         await self._writer.close()
+        await self._watch.close()
         self._store.close()
 
     @property
@@ -143,15 +157,23 @@ class Shard:
     async def commit(self, commit: Commit, turn: Turn) -> None:
         """Kafka first, then the disk. If this raises, the shard must be closed and opened anew.
 
-        1. One transaction holds the examples, the changed users, the offsets and dead letters.
-        2. The store takes the same changes, all or nothing.
+        1. The inputs are checked to be the topics in which the offsets count.
+        2. One transaction holds the examples, the changed users, the offsets and dead letters.
+        3. The store takes the same changes, all or nothing.
 
         After a crash before they are on its disk, `open` replays them from the changelog.
         """
         if not commit.records:
             return
         started = time.monotonic()
-        ends = await self._writer.commit(*commit)
+        found = await self._watch.look()
+        for topic, identity in found.items():
+            if identity != self._identities.get(topic) or topic in self.inputs.missing:
+                raise KafkaUnavailableError(f"the topic {topic} has been re-created, or has grown")
+        if len(found) < len(kinds_by_topic(self._topics)):
+            await turn.take(lambda: self._note_missing(found))
+        consumed = {tp: offset for tp, offset in commit.consumed.items() if tp.topic in found}
+        ends = await self._writer.commit(commit.records, consumed)
         self._owned_at = started
         if self._store.uncommitted:
             end = ends[self._topics.changelog]
@@ -175,13 +197,17 @@ class Shard:
             uniform_users=progress.uniform_users,
             handover=bookmark.handover,
             address=self._settings.http_advertise,
+            stalls=self.inputs.stalls.sentences(),
+            notices=bookmark.notices,
         )
 
     def _reconcile(self, bookmark: Bookmark) -> None:
-        """Begin at the start of a topic never read, and own up to what retention has removed."""
         kinds = kinds_by_topic(self._topics)
-        ranges = offset_ranges(self._settings, [(topic, self.number) for topic in kinds])
-        for (topic, number), held in ranges.items():
-            offset = bookmark.applied.get(kinds[topic], held.start)
-            bookmark.expired += count_expired(topic, number, offset, held)
-            bookmark.applied[kinds[topic]] = max(offset, held.start)
+        places = [(topic, self.number) for topic in self._identities]
+        for place, held in (offset_ranges(self._settings, places) if places else {}).items():
+            bookmark.reconcile(kinds[place[0]], place, self._identities[place[0]].id, held)
+        for kind in kinds.values():  # of a topic that is missing, and has never been read
+            bookmark.applied.setdefault(kind, 0)
+
+    def _note_missing(self, found: dict[str, Identity]) -> None:
+        self.inputs.go_on_without(kinds_by_topic(self._topics).keys() - found, time.monotonic())

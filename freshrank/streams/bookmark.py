@@ -1,0 +1,64 @@
+"""Where a partition stands in its input topics, as it is committed with the state."""
+
+import msgspec
+
+from freshrank.events import CLICK, DISLIKE, IMPRESSION, PROFILE
+from freshrank.streams.intake import resume
+from freshrank.streams.reports import Handover, Notice, announce
+from freshrank.streams.topics import Topics
+
+
+def kinds_by_topic(topics: Topics) -> dict[str, int]:
+    return {
+        topics.impressions: IMPRESSION,
+        topics.clicks: CLICK,
+        topics.dislikes: DISLIKE,
+        topics.users: PROFILE,
+    }
+
+
+class Bookmark(msgspec.Struct):
+    """Offsets are by kind of event."""
+
+    format: int
+    applied: dict[int, int] = {}  # the first record whose events the state does not reflect
+    checked: dict[int, int] = {}  # the first that has not had its chance to be a dead letter
+    dead_letters: int = 0
+    expired: int = 0  # offsets that left Kafka before they were applied
+    disliked: list[str] = []  # users whose published list may still hold a disliked item
+    forgetting: dict[str, int] = {}  # users to erase, and when that was asked
+    forgetting_from: int = 0  # the offset of the first of those requests
+    dislike_ms: int = 0  # no list may go out before the dislike at this time has been read again
+    handover: Handover | None = None
+    topic_ids: dict[str, str] = {}  # of the topics in which those offsets count
+    notices: list[Notice] = []
+
+    def hand_over(self, public: Topics) -> None:
+        """Leave to the router all that the state does not reflect, and begin on its topics."""
+        if self.forgetting:
+            self.applied[PROFILE], self.forgetting = self.forgetting_from, {}
+        applied, checked = (
+            {topic: by_kind[kind] for topic, kind in kinds_by_topic(public).items() if by_kind}
+            for by_kind in (self.applied, self.checked)
+        )
+        self.handover = Handover(applied, checked, self.topic_ids)
+        self.applied, self.checked, self.topic_ids = {}, {}, {}
+
+    def reconcile(
+        self, kind: int, place: tuple[str, int], topic_id: str | None, held: range
+    ) -> None:
+        """Fit one offset to the topic as it is now, and own up to whatever has been lost."""
+        topic, stored = place[0], self.applied.get(kind)
+        found = resume(place, stored, held, self.topic_ids.get(topic), topic_id)
+        self.expired += found.expired
+        if found.is_recreated:
+            waited = self.checked.pop(kind, 0) - (stored or 0)  # read, and now gone for good
+            self.expired += max(waited, 0)
+            if kind == PROFILE:
+                self.forgetting_from = found.offset
+        self.applied[kind] = found.offset
+        self.checked[kind] = min(self.checked.get(kind, 0), held.stop)
+        if topic_id:
+            self.topic_ids[topic] = topic_id
+        if found.notice:
+            announce(self.notices, found.notice)
