@@ -82,8 +82,8 @@ class Embedded:
         return self._scorer.rank(users, self.partition.present(users))
 
     def answer(self, question: Question, *, explain: bool = False) -> Answer:
-        record = self.partition.records([str(question.user)])
-        return self._answers.answer(question, record, explain=explain)
+        standing = self.partition.present([str(question.user)])
+        return self._answers.answer(question, standing, explain=explain)
 
 
 def as_events(kind: int, messages: Iterable[UserEvent]) -> Events:

@@ -160,16 +160,17 @@ class Feed:
         """The user's side of the item's last impression."""
         return [step.view for step in self.steps(Step.SHOWN) if step.item == item][-1]
 
-    def now(self, user: str) -> View:
+    def now(self, user: str, at: float | None = None) -> View:
         """The user as the scorer sees them, events that wait in the merge included."""
-        return self._view(self._present(user).views, 0)
+        return self._view(self._present(user, at).views, 0)
 
     def excluded(self, user: str) -> set[str]:
         return {self._names[key] for key in self._present(user).excluded.row(0).tolist()}
 
-    def _present(self, user: str) -> Any:
+    def _present(self, user: str, at: float | None = None) -> Any:
         self._know(user)
-        return self.partition.present([user], self.merge.waiting_from(keys_of([user])))
+        waiting = self.merge.waiting_from(keys_of([user]))
+        return self.partition.present([user], waiting, None if at is None else ms(at))
 
     def _start(self) -> None:
         settings = self.settings

@@ -1,4 +1,4 @@
-"""Answers a question about one user from their record. It changes nothing."""
+"""Answers a question about one user from how they stand now. It changes nothing."""
 
 import msgspec
 import numpy as np
@@ -23,8 +23,7 @@ from freshrank.questions import (
     UserState,
 )
 from freshrank.state.catalogue import Catalogue
-from freshrank.state.history import present
-from freshrank.state.record import BLOCKED, heads_of
+from freshrank.state.history import Present, present
 
 
 class Answers:
@@ -36,15 +35,17 @@ class Answers:
         self._catalogue = catalogue
         self._scorer = scorer
 
-    def answer(self, question: Question, record: Ragged, *, explain: bool = False) -> Answer:
-        """`record` has one row, which is empty for a user who has never been seen."""
+    def answer(
+        self, question: Question, standing: Present | Ragged, *, explain: bool = False
+    ) -> Answer:
+        """`standing` has one row."""
         user = str(question.user)
-        standing = present(record, keys_of([user]), self._history)
-        views, ts = standing.views, int(standing.views.facts["ts"][0])
-        as_of = None if ts == BEGINNING else ts
-        # The blocked items lead the excluded ones. The rest are clicks, which may be ranked.
-        count = heads_of(record)["sizes"][0, BLOCKED] if len(record.values) else 0
-        blocked = set(standing.excluded.row(0)[:count].tolist())
+        if isinstance(standing, Ragged):
+            standing = present(standing, keys_of([user]), self._history)
+        views, newest = standing.views, int(standing.as_of[0])
+        as_of = None if newest == BEGINNING else newest
+        # The rest of the excluded items are clicks, which may be ranked.
+        blocked = set(standing.excluded.row(0)[: standing.blocked[0]].tolist())
         if isinstance(question, Inspect):
             return self._describe(user, views, as_of, len(blocked))
 
@@ -97,9 +98,12 @@ class Answers:
 
     def _describe(self, user: str, views: Views, as_of: int | None, blocked: int) -> UserState:
         names = self._scorer.names
+        # These ages count back from `as_of`, and the view's from now.
+        idle_s = 0 if as_of is None else (int(views.facts["ts"][0]) - as_of) / 1000
+        ages_s = (views.ages_s[0].astype(float) - idle_s).clip(0).round(3).tolist()
         clicks, dislikes, unclicks = (
-            list(map(Moment, names(keys[keys != 0]), ages_s.astype(float).round(3).tolist()))
-            for keys, ages_s in zip(views.history[0], views.ages_s[0], strict=True)
+            list(map(Moment, names(keys[keys != 0]), own))
+            for keys, own in zip(views.history[0], ages_s, strict=True)
         )
         variance = float(views.facts["variance"][0])
         return UserState(

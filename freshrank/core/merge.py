@@ -106,6 +106,13 @@ class Merge:
                 parts.append(take(source.events, theirs))
         return in_order(parts)
 
+    def newest(self) -> int:
+        """Where the clock will stand once all that has been read is released."""
+        waiting = [source.events.rows for source in self._sources.values() if len(source.read_at)]
+        for rows in waiting:
+            _stamp(rows, self.clock, self._horizon_ms)
+        return max((int(rows["at"][-1]) for rows in waiting), default=self.clock)
+
     def first_waiting_offset(self, source: int) -> int | None:
         rows = self._sources[source].events.rows
         return int(rows["offset"][0]) if len(rows) else None

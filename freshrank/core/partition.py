@@ -7,7 +7,7 @@ import numpy as np
 
 from freshrank.columns import Array, Ragged, concat, order_by, take
 from freshrank.config import Settings
-from freshrank.events import BEGINNING, DISLIKE, IMPRESSION, NO_EVENTS, Events, keys_of
+from freshrank.events import BEGINNING, CLICK, DISLIKE, IMPRESSION, NO_EVENTS, Events, keys_of
 from freshrank.examples import NO_VIEW, SERIAL_BITS, STEP, Examples, Step
 from freshrank.key_index import numbered
 from freshrank.state import record, uniformity
@@ -91,14 +91,18 @@ class Partition:
             self._store.uncommitted[PROGRESS_KEY] = msgspec.msgpack.encode(self.progress)
             self._is_saved = True
 
-    def present(self, users: Sequence[str], unapplied: Events = NO_EVENTS) -> Present:
-        """These distinct users as they will stand after the unapplied events. Changes nothing."""
-        keys = keys_of(users)
-        return present(self._preview(users, keys, unapplied), keys, self._settings.history)
+    def present(
+        self, users: Sequence[str], unapplied: Events = NO_EVENTS, now_ms: int | None = None
+    ) -> Present:
+        """These distinct users as an impression would see them that is shown after the unapplied
+        events, at `now_ms` or else at the clock. Changes nothing."""
+        keys, now_ms = keys_of(users), self.progress.clock if now_ms is None else now_ms
+        records = self._preview(users, keys, unapplied, now_ms)
+        return present(records, keys, self._settings.history, now_ms)
 
     def records(self, users: Sequence[str], unapplied: Events = NO_EVENTS) -> Ragged:
-        """The records from which `present` reads."""
-        return self._preview(users, keys_of(users), unapplied)
+        """Their records after the unapplied events. One who has never been seen has no words."""
+        return self._preview(users, keys_of(users), unapplied, self.progress.clock)
 
     def forget(self, users: Sequence[str]) -> Examples:
         """Erase these distinct users, and tell the trainer to drop their open impressions."""
@@ -118,16 +122,19 @@ class Partition:
         self.save()
         return Examples.none(self._settings.history)._replace(steps=steps)
 
-    def _preview(self, users: Sequence[str], keys: Array, unapplied: Events) -> Ragged:
+    def _preview(self, users: Sequence[str], keys: Array, unapplied: Events, now_ms: int) -> Ragged:
         cache, arena = self._cache, self._cache.arena
         cache.trim()
-        places = cache.read(cache.slots(keys, np.array(users, object)))
-        if not len(unapplied.rows):
+        slots = cache.slots(keys, np.array(users, object))
+        places = cache.read(slots)
+        if not len(unapplied.rows) and not cache.has_due(slots, now_ms):
             return arena.read(places)
         owners, theirs = _worth_previewing(unapplied, keys)
         # With no room, every record moves to the end, and that is given back afterwards.
         places["room"], end = 0, arena.end
-        self._join(places, owners, theirs, self.progress.clock, 0)
+        joined = self._join(places, owners, theirs, max(now_ms, self.progress.clock), 0)
+        if CLICK in theirs.rows["kind"]:
+            self._classify(joined, places)
         arena.end = end
         return arena.read(places)
 
@@ -139,24 +146,32 @@ class Partition:
         return join(self._cache.arena, places, owners, events, serial, timing, settings.history)
 
     def _examples(self, joined: Outbox, places: Array, events: Events) -> Examples:
-        """Classes compare users with each other, so they are settled here, in time order."""
-        counts, progress = joined.counts[0], self.progress
-        steps, views = joined.steps[: counts["steps"]], filled_views(joined.views, counts["views"])
+        steps, self.progress.variances, gained = self._classify(joined, places)
+        self.progress.uniform_users += gained
+        views = filled_views(joined.views, joined.counts[0]["views"])
+        named = numbered(events.rows["item"]).firsts
+        items, names = events.rows["item"][named].tolist(), events.item_names[named].tolist()
+        return Examples(steps, views, dict(zip(items, names, strict=True)))
+
+    def _classify(self, joined: Outbox, places: Array) -> tuple[Array, bytes, int]:
+        """Classes compare users with each other, so they are settled here, in time order.
+
+        Returns the steps in that order, the new histogram, and the gain in uniform users.
+        """
+        counts = joined.counts[0]
+        steps = joined.steps[: counts["steps"]]
         steps = take(steps, order_by(steps["at"], steps["kind"], steps["serial"]))
-        histogram = np.frombuffer(bytearray(progress.variances), uniformity.HISTOGRAM)
-        progress.uniform_users += uniformity.classify(
+        histogram = np.frombuffer(bytearray(self.progress.variances), uniformity.HISTOGRAM)
+        gained = uniformity.classify(
             histogram,
             self._settings.uniform_share,
             steps,
-            views.facts,
+            joined.views.facts,
             joined.clicks_ago,
             self._cache.arena.heads,
             places["start"][joined.owners[: counts["views"]]],
         )
-        progress.variances = histogram.tobytes()
-        named = numbered(events.rows["item"]).firsts
-        items, names = events.rows["item"][named].tolist(), events.item_names[named].tolist()
-        return Examples(steps, views, dict(zip(items, names, strict=True)))
+        return steps, histogram.tobytes(), gained
 
     def _count_out(self, heads: Array) -> None:
         self.progress.users -= len(heads)

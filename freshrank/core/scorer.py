@@ -21,6 +21,7 @@ class Shortlist(NamedTuple):
     views: Views
     keys: Array  # for each user the candidates, then what exploration drew for each place
     propensities: Array  # of those draws
+    as_of: Array  # each user's newest event
 
 
 class Scorer:
@@ -51,14 +52,15 @@ class Scorer:
             sources.new,
             self._candidates.offer,
             present.excluded,
-            self._seeds(present.views.facts),
+            self._seeds(present),
             self._settings.top_k,
             self._settings.explore_share,
         )
-        return Shortlist(present.views, np.hstack([candidates, draws.keys]), draws.propensities)
+        keys = np.hstack([candidates, draws.keys])
+        return Shortlist(present.views, keys, draws.propensities, present.as_of)
 
     def order(self, users: Sequence[str], shortlist: Shortlist) -> list[Ranking]:
-        (views, keys, chances), version = shortlist, self._knowledge.version
+        (views, keys, chances, newest), version = shortlist, self._knowledge.version
         count, places = self._settings.candidates, self._settings.top_k
         figures = self._predict(views, keys)
         best = np.argsort(-figures[0, :, :count], kind="stable")[:, :places].copy()
@@ -79,7 +81,7 @@ class Scorer:
         return [
             Ranking(user, list(islice(entries, size)), version, as_of)
             for user, size, as_of in zip(
-                users, filled.sum(1).tolist(), views.facts["ts"].tolist(), strict=True
+                users, filled.sum(1).tolist(), newest.tolist(), strict=True
             )
         ]
 
@@ -91,11 +93,11 @@ class Scorer:
         pairs = zip(keys.tolist(), names, strict=True)
         return [name or self._catalogue.name(key) for key, name in pairs]
 
-    def _seeds(self, facts: Array) -> Array:
-        """The state alone, so that asking again gives the same list."""
-        seeds = np.empty((len(facts), 4), np.int64)
+    def _seeds(self, present: Present) -> Array:
+        """The state and not the time, so that asking again rolls the same dice."""
+        seeds = np.empty((len(present.as_of), 4), np.int64)
         seeds[:, :2] = self._settings.seed, self._knowledge.version
-        seeds[:, 2], seeds[:, 3] = facts["user"], facts["ts"]
+        seeds[:, 2], seeds[:, 3] = present.views.facts["user"], present.as_of
         return seeds
 
     def _predict(self, views: Views, keys: Array) -> Array:

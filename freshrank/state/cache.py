@@ -60,6 +60,9 @@ class RecordCache:
         """The slots of the users who have a window to close, or a wait to give up, by then."""
         return np.flatnonzero(self._due[: len(self._index)] <= min(through, NEVER - 1))
 
+    def has_due(self, slots: Array, through: int) -> bool:
+        return bool(self._due[slots].min(initial=NEVER) <= through)
+
     def waiting_users(self) -> Array:
         """The keys of all who have something due, however late."""
         return self._places["user"][self.due(NEVER)]

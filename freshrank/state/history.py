@@ -20,22 +20,27 @@ from freshrank.state.record import (
 )
 
 MIN_GAPS, MAX_GAPS = 3, 50
+_NOBODY = np.zeros(0, np.int64)
 
 
 class Present(NamedTuple):
-    """Users as they stand now, for scoring."""
+    """Users as an impression shown now would see them, for scoring."""
 
     views: Views
-    excluded: Ragged  # the items that each has disliked or recently clicked
+    excluded: Ragged  # the items that each has disliked, and then those recently clicked
+    blocked: Array = _NOBODY  # how many of them are disliked
+    as_of: Array = _NOBODY  # each one's newest event
 
 
-def present(records: Ragged, keys: Array, history: int) -> Present:
-    views = room_for_views(len(keys), history)
+def present(records: Ragged, keys: Array, history: int, now_ms: int = BEGINNING) -> Present:
+    """At `now_ms`, or at a user's newest event if that is later. Windows stay as they are."""
     excluded = Ragged(np.zeros(len(keys) + 1, np.int64), np.empty_like(records.values))
-    _present(records, keys, SCRATCH.user, nothing_hidden(), views, excluded)
+    blocked, as_of = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
+    out = Present(room_for_views(len(keys), history), excluded, blocked, as_of)
+    _present(records, keys, now_ms, SCRATCH.user, nothing_hidden(), out)
     # Spare room at the end would shift the rows of any batch that is joined on after this one.
     excluded = excluded._replace(values=excluded.values[: excluded.starts[-1]])
-    return Present(filled_views(views, len(keys)), excluded)
+    return Present(filled_views(out.views, len(keys)), excluded, blocked, as_of)
 
 
 def nothing_hidden() -> Array:
@@ -193,13 +198,15 @@ def _gap_variance(moments: Array, size: int, hidden: int) -> float:
 
 @kernel
 def _present(
-    records: Ragged, keys: Array, user: User, hidden: Array, views: Views, excluded: Ragged
+    records: Ragged, keys: Array, now_ms: int, user: User, hidden: Array, out: Present
 ) -> None:
+    excluded = out.excluded
     for row, key in enumerate(keys):
         unpack(records.values[records.starts[row] : records.starts[row + 1]], key, user)
         head = user.head[0]
         context = user.contexts[head.sizes[CONTEXTS] - head.latest_context : head.sizes[CONTEXTS]]
-        write_view(user, head.as_of, context, hidden, views, row)
+        write_view(user, max(now_ms, head.as_of), context, hidden, out.views, row)
+        out.blocked[row], out.as_of[row] = head.sizes[BLOCKED], head.as_of
         _write_row(excluded, row, user.blocked[: head.sizes[BLOCKED]])
         for at in range(head.sizes[CLICKS]):
             excluded.values[excluded.starts[row + 1]] = user.sequences[CLICKS, at].item

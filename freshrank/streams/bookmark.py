@@ -2,6 +2,7 @@
 
 import msgspec
 
+from freshrank.core.serving_time import Anchor
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, PROFILE
 from freshrank.streams.intake import resume
 from freshrank.streams.reports import Handover, Notice, announce
@@ -32,6 +33,7 @@ class Bookmark(msgspec.Struct):
     handover: Handover | None = None
     topic_ids: dict[str, str] = {}  # of the topics in which those offsets count
     notices: list[Notice] = []
+    anchor: Anchor = msgspec.field(default_factory=Anchor)
 
     def hand_over(self, public: Topics) -> None:
         """Leave to the router all that the state does not reflect, and begin on its topics."""

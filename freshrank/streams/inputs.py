@@ -9,6 +9,7 @@ from freshrank.columns import concat
 from freshrank.config import Settings
 from freshrank.core.merge import Merge
 from freshrank.core.queue import Cause, ScoringQueue
+from freshrank.core.serving_time import ServingTime
 from freshrank.decoding import Decoded, decode_events
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, keys_of
 from freshrank.streams.bookmark import Bookmark, kinds_by_topic
@@ -43,6 +44,7 @@ class Inputs:
         self._profiles: list[Events] = []
         self._letters: list[Outgoing] = []
         self._dislike_ms = 0
+        self._time = ServingTime(bookmark.anchor, clock, now_ms())
 
     @property
     def knows_dislikes(self) -> bool:
@@ -59,6 +61,10 @@ class Inputs:
     def can_read_on(self) -> bool:
         """Whether a backlog is coming in that there is still room for."""
         return any(kind == PROFILE or not self.merge.is_full(kind) for kind in self._lagging)
+
+    def serving_ms(self) -> int:
+        """The time of an impression shown now. In a backlog, nothing later is known in full."""
+        return self.merge.clock if self.is_behind else self._time.now_ms(now_ms())
 
     def wanted(self) -> dict[TopicPartition, int]:
         """Attributes are read to their end before any event is."""
@@ -84,11 +90,11 @@ class Inputs:
         if fetched.start != self._next[kind] or topic in self.missing:
             return  # fetched for an earlier life of this partition
         self.stalls.note((topic, self._number), fetched, now)
-        events = NO_EVENTS
+        events, received_ms = NO_EVENTS, list[int]()
         if fetched.records:
             decoded, stop = self._decode(kind, fetched.records)
             self._take_in(kind, decoded, now)
-            events = decoded.events
+            events, received_ms = decoded.events, decoded.received_ms
             if stop is not None:
                 self.misplaced = f"{topic} partition {self._number} offset {stop}"
                 fetched = fetched._replace(end=stop, at_end=False, behind_open_transaction=False)
@@ -100,6 +106,8 @@ class Inputs:
             self._lagging.add(kind)
         if kind != PROFILE:
             self.merge.add(kind, events, at_end=fetched.at_end, now=now)
+            if received_ms:
+                self._time.note(self.merge.newest(), received_ms[-1])
 
     def release(self) -> tuple[Events, list[Outgoing]]:
         """The events that can be applied now, and the dead letters found since the last call."""

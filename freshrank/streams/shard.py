@@ -119,7 +119,8 @@ class Shard:
         return self._settings.session_timeout.seconds / 3
 
     def present(self, users: Sequence[str]) -> Present:
-        return self._partition.present(users, self.inputs.merge.waiting_from(keys_of(users)))
+        waiting = self.inputs.merge.waiting_from(keys_of(users))
+        return self._partition.present(users, waiting, self.inputs.serving_ms())
 
     def record(self, user: str) -> Ragged:
         return self._partition.records([user], self.inputs.merge.waiting_from(keys_of([user])))

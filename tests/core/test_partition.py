@@ -46,7 +46,7 @@ def test_an_absurd_timestamp_closes_no_window_and_leaves_no_mark_on_its_user(fee
     feed.click("ann", "a", at=10**9)
     feed.click("ann", "b", at=5)
     feed.advance_to(10)
-    assert (feed.labels(), feed.now("ann").facts["ts"]) == ([], 5000)
+    assert (feed.labels(), feed.partition.present(["ann"]).as_of[0]) == ([], 5000)
     feed.advance_to(60)
     assert feed.labels() == [("ann", "a", CLICKED), ("ann", "b", CLICKED)]
 

@@ -116,13 +116,13 @@ def test_the_latest_attributes_of_a_user_replace_the_earlier_ones(feed):
     assert feed.as_shown("a").profile == tokens_of("user", {"country": "FR"})
 
 
-def test_scoring_sees_the_latest_context_and_the_time_of_the_newest_event(feed):
+def test_scoring_sees_the_latest_context_and_the_time_of_the_clock(feed):
     feed.show("ann", "a", at=0, context={"tab": "home"})
     feed.show("ann", "b", at=1, context={"tab": "news"})
     feed.click("ann", "a", at=2)
     feed.advance_to(30)
     assert feed.now("ann").context == tokens_of("context", {"tab": "news"})
-    assert feed.now("ann").facts["ts"] == 2000
+    assert feed.now("ann").facts["ts"] == 30_000
 
 
 def test_a_dislike_blocks_its_item_as_soon_as_it_is_read_and_still_counts_once(feed):
@@ -140,4 +140,4 @@ def test_several_users_are_presented_in_the_order_asked(feed):
     for n, user in enumerate(users):
         feed.click(user, "a", at=n)
     feed.advance_to(10)
-    assert feed.partition.present(users).views.facts["ts"].tolist() == list(range(0, 8000, 1000))
+    assert feed.partition.present(users).as_of.tolist() == list(range(0, 8000, 1000))
