@@ -24,6 +24,7 @@ from freshrank.models.unirec.options import UniRecOptions
 from freshrank.sources.options import Registry, Sources
 
 Role = Literal["all", "worker", "trainer"]
+Compression = Literal["none", "gzip", "snappy", "lz4", "zstd"]
 
 _UNIT_MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 _LONGEST_MS = 3650 * _UNIT_MS["d"]
@@ -103,6 +104,9 @@ class Settings(BaseSettings):
     partitions: Annotated[int, Field(gt=0, le=4096)] = 8
     """Of the topics that freshrank creates, and so the most workers that can share the load. If the
     topics keyed by user exist already and have one count, it is used."""
+    compression: Compression | None = None
+    """The codec for all that freshrank writes: `none`, `gzip`, `snappy`, `lz4` or `zstd`. Unset,
+    lists and the client's events are not compressed, and the rest is `lz4`."""
     role: Role = "all"
     """What `run` does: `all`, `worker` or `trainer`."""
     state: Path | None = None

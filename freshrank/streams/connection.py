@@ -30,8 +30,18 @@ class _Unprintable(str):
 
 
 def connection_options(settings: Settings) -> dict[str, Any]:
-    """For any client of kafka-python or aiokafka, which name these options alike."""
+    """For any client of aiokafka."""
     return {"bootstrap_servers": settings.kafka, **_security_options(settings.security)}
+
+
+def blocking_options(settings: Settings) -> dict[str, Any]:
+    """For any client of kafka-python, which names its options as aiokafka does."""
+    return connection_options(settings)
+
+
+def codec_of(settings: Settings, *, unset: str | None = None) -> str | None:
+    """A producer's `compression_type`."""
+    return None if settings.compression == "none" else settings.compression or unset
 
 
 def check_access(settings: Settings, *, again: bool = False) -> None:
@@ -137,6 +147,8 @@ def _tls_context(security: Security) -> ssl.SSLContext:
             f"security.ca_file ({security.ca_file}) holds no PEM certificate; export one from a "
             "Java truststore with `keytool -exportcert -rfc`"
         ) from None
+    # Python 3.13 sets this, and then refuses CAs that Java accepts, such as Strimzi's.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if security.cert_file:
         # Given no password at all, OpenSSL would prompt on the terminal.
         password = security.key_password.get_secret_value() if security.key_password else ""

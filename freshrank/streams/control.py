@@ -1,13 +1,19 @@
 """The compacted `control` topic: reports of each commit, and an operator's commands."""
 
+import asyncio
+import logging
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import msgspec
 
 from freshrank.config import Settings
-from freshrank.formats import decode
-from freshrank.streams.reading import read
+from freshrank.errors import FreshrankError
+from freshrank.formats import FORMAT, decode
+from freshrank.streams.reading import read_backwards
 from freshrank.streams.reports import Handover, PartitionReport, Report, RouterReport
+from freshrank.streams.sending import Sender
+from freshrank.streams.summary import SUMMARY_KEY, Summary
 from freshrank.streams.topics import KafkaUnavailableError, Topics
 from freshrank.streams.trainer_report import TrainerReport
 
@@ -15,6 +21,11 @@ TRAINER_KEY, PAUSE_KEY, ROLLBACK_KEY = b"trainer", b"pause", b"rollback"
 ROUTER_KEY = b"router"
 SEED_KEY = b"warm-start"  # while one is under way, also in every partition of the changelog
 _PARTITION_KEY = b"partition-"
+_SUMMARY_INTERVAL_S = 30
+_SUMMARY_SPACING = 400  # offsets
+_SUMMARY_TIMEOUT_MS = 9000
+
+_log = logging.getLogger(__name__)
 
 
 def partition_key(number: int) -> bytes:
@@ -98,7 +109,49 @@ def _number(key: bytes) -> int:
 
 
 def read_control(settings: Settings) -> Control:
+    return _control_of(settings, _read_latest(settings)[0])
+
+
+def summarise(settings: Settings) -> None:
+    """Write a summary, if many records have come since the last."""
+    latest, unsummarised = _read_latest(settings)
+    seed = _control_of(settings, latest).seed
+    # A warm start may yet be withdrawn by a tombstone, which a summary could outlast.
+    if unsummarised > _SUMMARY_SPACING and (seed is None or seed.done):
+        with closing(Sender(settings, _SUMMARY_TIMEOUT_MS)) as sender:
+            topic = Topics.under(settings.prefix).control
+            sender.send(topic, SUMMARY_KEY.decode(), msgspec.msgpack.encode(latest))
+
+
+async def keep_summarised(settings: Settings) -> None:
+    """Until cancelled. Any process may do it, since every summary is true of its own offset."""
+    while True:
+        try:
+            await asyncio.to_thread(summarise, settings)
+        except FreshrankError as error:
+            _log.warning("The control topic stays without a new summary for now: %s", error)
+        await asyncio.sleep(_SUMMARY_INTERVAL_S)
+
+
+def _read_latest(settings: Settings) -> tuple[Summary, int]:
+    """The topic as it is now, and how many of its offsets no summary covers."""
+    topic = Topics.under(settings.prefix).control
+    latest: dict[bytes | None, bytes | None] = {}
+    last, end = Summary(FORMAT, 0, {}), 0
+    for window, records in read_backwards(settings, topic):
+        latest = {record.key: record.value for record in records} | latest
+        end = max(end, window.stop)
+        if SUMMARY_KEY in latest:
+            last = decode(latest[SUMMARY_KEY], Summary, topic)
+        if window.start <= last.offset:
+            break
+    merged = (last.values | latest).items()
+    values = {key: value for key, value in merged if key and value and key != SUMMARY_KEY}
+    return Summary(FORMAT, end, values), end - last.offset
+
+
+def _control_of(settings: Settings, summary: Summary) -> Control:
     topic, control = Topics.under(settings.prefix).control, Control()
-    for record in read(settings, topic):
-        control.note(topic, record.key, record.value)
+    for key, value in summary.values.items():
+        control.note(topic, key, value)
     return control

@@ -23,7 +23,9 @@ from faust.transport.drivers import aiokafka as driver
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.fetching import Slice, consumer_options, fetch
+from freshrank.streams.aiokafka_patches import group_trouble
+from freshrank.streams.fetching import METADATA_AGE_MS, Slice, consumer_options, fetch
+from freshrank.streams.refusals import explain_group_trouble
 
 _ROUND_TRIP_S = 0.02  # even a role with work to do waits so long for a fetch that it held back
 _DROPPED_AFTER_S = 1.0
@@ -101,6 +103,7 @@ class _OldestTakesAll(RangePartitionAssignor):  # type: ignore[misc]
 
 class _Thread(driver.AIOKafkaConsumerThread):
     app: Any
+    _watching: "asyncio.Task[None] | None" = None
 
     def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
         role, settings = self.app.role, self.app.settings
@@ -112,6 +115,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
                 _OldestTakesAll if role.exclusive else self.app.assignor
             ],
             auto_offset_reset="none",
+            metadata_max_age_ms=METADATA_AGE_MS,
             session_timeout_ms=int(settings.session_timeout),
             heartbeat_interval_ms=int(settings.session_timeout) // 10,
             rebalance_timeout_ms=30_000,
@@ -135,6 +139,22 @@ class _Thread(driver.AIOKafkaConsumerThread):
         if bundle.is_live:
             consumer.pause(*consumer.assignment())
         return bundle
+
+    async def on_start(self) -> None:
+        await super().on_start()
+        self._watching = asyncio.create_task(self._watch_group())
+
+    async def on_thread_stop(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+        await super().on_thread_stop()
+
+    async def _watch_group(self) -> None:
+        """A member that could not join is never asked to fetch, and would wait in silence."""
+        while True:
+            await asyncio.sleep(1)
+            if trouble := group_trouble(self._ensure_consumer()):
+                self.parent_loop.call_soon_threadsafe(self.app.note_group_trouble, trouble)
 
     def verify_event_path(self, now: float, tp: Any) -> None:
         """Faust would report every partition as stuck, since nothing is ever acked."""
@@ -232,6 +252,12 @@ class _App(faust.App):
 
     async def crash(self, reason: BaseException) -> None:
         self._fail(reason)
+
+    def note_group_trouble(self, trouble: KafkaError) -> None:
+        try:
+            explain_group_trouble(trouble, self.role.group, self.settings)
+        except FreshrankError as refusal:
+            self._fail(refusal)
 
     def _new_transport(self) -> Any:
         return _Transport(self.conf.broker_consumer, self)

@@ -1,18 +1,19 @@
 """Reading a topic's committed records, with no consumer group and so with no trace."""
 
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from kafka import KafkaConsumer, TopicPartition
+from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition
 from kafka.admin import OffsetSpec
 from kafka.errors import KafkaError
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.connection import connection_options
-from freshrank.streams.topics import CONNECT_TIMEOUT_MS, admin_client, partition_of
+from freshrank.streams.connection import blocking_options
+from freshrank.streams.summary import windows_backwards
+from freshrank.streams.topics import CONNECT_TIMEOUT_MS, admin_client, partition_of, require_topic
 
 _POLL_MS = 100
 _STALL_S = 30
@@ -47,21 +48,32 @@ def read(
     seconds without a record.
     """
     with admin_client(settings) as admin:
-        count = len(admin.describe_topics([topic])[0]["partitions"])
-        if not count:
-            raise FreshrankError(
-                f"there is no topic {topic} at {settings.kafka}; check --kafka and --prefix"
-            )
+        count = require_topic(settings, admin, topic)
         numbers = range(count) if key is None else [partition_of(key, count)]
-
-        def offsets(which: OffsetSpec) -> Offsets:
-            wanted = {TopicPartition(topic, number): which for number in numbers}
-            found = admin.list_partition_offsets(wanted, isolation_level="read_committed")
-            return {partition: place.offset for partition, place in found.items()}
-
-        start = offsets(OffsetSpec.EARLIEST if from_start else OffsetSpec.LATEST)
-        end = None if follow else offsets(OffsetSpec.LATEST)
+        partitions = [TopicPartition(topic, number) for number in numbers]
+        start = _offsets(
+            admin, partitions, OffsetSpec.EARLIEST if from_start else OffsetSpec.LATEST
+        )
+        end = None if follow else _offsets(admin, partitions, OffsetSpec.LATEST)
     return _consume(settings, start, end, None if key is None else key.encode(), timeout)
+
+
+def read_backwards(settings: Settings, topic: str) -> Iterator[tuple[range, Iterator[Record]]]:
+    """A topic of one partition, as growing runs of offsets with their records, the last first."""
+    only = TopicPartition(topic, 0)
+    with admin_client(settings) as admin:
+        require_topic(settings, admin, topic)
+        start, end = (
+            _offsets(admin, [only], at) for at in (OffsetSpec.EARLIEST, OffsetSpec.LATEST)
+        )
+    for window in windows_backwards(range(start[only], end[only])):
+        yield window, _consume(settings, {only: window.start}, {only: window.stop}, None, None)
+
+
+def _offsets(admin: KafkaAdminClient, partitions: list[TopicPartition], at: OffsetSpec) -> Offsets:
+    wanted = dict.fromkeys(partitions, at)
+    found = admin.list_partition_offsets(wanted, isolation_level="read_committed")
+    return {partition: place.offset for partition, place in found.items()}
 
 
 def _consume(
@@ -99,7 +111,7 @@ def _consume(
 
 def _consumer_at(settings: Settings, start: Offsets) -> KafkaConsumer:
     consumer = KafkaConsumer(
-        **connection_options(settings),
+        **blocking_options(settings),
         bootstrap_timeout_ms=CONNECT_TIMEOUT_MS,
         reconnect_backoff_max_ms=1000,
         isolation_level="read_committed",

@@ -9,7 +9,7 @@ from kafka.errors import KafkaError, KafkaTimeoutError, UnknownError
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.connection import connection_options
+from freshrank.streams.connection import blocking_options, codec_of
 from freshrank.streams.topics import CONNECT_TIMEOUT_MS, partition_of
 
 # kafka-python queues without limit, so we wait for the broker each time this much has been queued.
@@ -26,7 +26,8 @@ class Sender:
 
     def __init__(self, settings: Settings, delivery_timeout_ms: int = 60_000) -> None:
         self._address = settings.kafka
-        self._connection = connection_options(settings)
+        self._connection = blocking_options(settings)
+        self._codec = codec_of(settings)
         self._timeout_ms = delivery_timeout_ms
         self._lock = threading.RLock()
         self._producer: KafkaProducer | None = None
@@ -101,6 +102,7 @@ class Sender:
             reconnect_backoff_max_ms=1000,
             enable_idempotence=True,
             acks="all",
+            compression_type=self._codec,
             linger_ms=20,
             batch_size=256 * 1024,
             allow_auto_create_topics=False,

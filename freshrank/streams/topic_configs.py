@@ -1,5 +1,7 @@
 """The retention, compaction and size limits that each topic is created with."""
 
+import shlex
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from freshrank.messages import DAY_MS
@@ -43,3 +45,12 @@ def configs_of(topics: "Topics") -> dict[str, dict[str, object]]:
         topics.changelog: compacted | large | {"delete.retention.ms": TOMBSTONE_RETENTION_MS},
         topics.control: compacted | large | {"segment.ms": 10 * _MINUTE_MS},
     }
+
+
+def alter_command(topic: str, configs: Mapping[str, object]) -> str:
+    """What an operator would run to give a topic these settings."""
+    values = {key: f"[{value}]" if "," in str(value) else value for key, value in configs.items()}
+    return (
+        f"kafka-configs.sh --bootstrap-server HOST:PORT --alter --topic {topic} --add-config "
+        + shlex.quote(",".join(f"{key}={value}" for key, value in values.items()))
+    )

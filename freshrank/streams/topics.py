@@ -9,12 +9,19 @@ from typing import Self
 
 from kafka import KafkaAdminClient, TopicPartition
 from kafka.admin import OffsetSpec
-from kafka.errors import KafkaError, NoError, TopicAlreadyExistsError, for_code
+from kafka.errors import (
+    KafkaError,
+    NoError,
+    TopicAlreadyExistsError,
+    TopicAuthorizationFailedError,
+    for_code,
+)
 from kafka.partitioner import murmur2
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.connection import check_access, connection_options, protocol_hint
+from freshrank.streams import kafka_python_patches  # noqa: F401
+from freshrank.streams.connection import blocking_options, check_access, protocol_hint
 from freshrank.streams.topic_configs import configs_of
 
 _LEADER_TIMEOUT_MS = 60_000
@@ -138,7 +145,7 @@ def admin_client(settings: Settings) -> Iterator[KafkaAdminClient]:
     check_access(settings)
     try:
         admin = KafkaAdminClient(
-            **connection_options(settings),
+            **blocking_options(settings),
             bootstrap_timeout_ms=CONNECT_TIMEOUT_MS,
             reconnect_backoff_max_ms=1000,
         )
@@ -210,6 +217,20 @@ def topic_ids(settings: Settings, names: Iterable[str]) -> dict[str, str | None]
         for topic in found
         if topic["partitions"]
     }
+
+
+def require_topic(settings: Settings, admin: KafkaAdminClient, name: str) -> int:
+    """The number of its partitions."""
+    (topic,) = admin.describe_topics([name])
+    if topic["error_code"] == TopicAuthorizationFailedError.errno:
+        raise FreshrankError(
+            f"this login has no rights on the topic {name}; docs/security.md lists those it needs"
+        )
+    if not topic["partitions"]:
+        raise FreshrankError(
+            f"there is no topic {name} at {settings.kafka}; check --kafka and --prefix"
+        )
+    return len(topic["partitions"])
 
 
 def offset_ranges(

@@ -3,48 +3,29 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from aiokafka import AIOKafkaProducer, TopicPartition, codec, errors
+from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.errors import IllegalOperation, KafkaError
 from aiokafka.producer.message_accumulator import BatchBuilder
+from aiokafka.structs import RecordMetadata
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.connection import connection_options
+from freshrank.streams.aiokafka_patches import InvalidRecordError, stop_sending
+from freshrank.streams.connection import codec_of, connection_options
 from freshrank.streams.partitioning import partitions_of
-from freshrank.streams.topic_configs import MAX_INTERNAL_BYTES
+from freshrank.streams.refusals import raise_if_final as raise_if_final
+from freshrank.streams.topic_configs import MAX_INTERNAL_BYTES, alter_command
 from freshrank.streams.topics import KafkaUnavailableError
 
 # What can go wrong between a role and Kafka. The answer is always to reload the committed state.
 KAFKA_TROUBLE = (KafkaError, KafkaUnavailableError, TimeoutError)
 RETRY_S = 2.0
-_REFUSALS = (
-    errors.TopicAuthorizationFailedError,
-    errors.GroupAuthorizationFailedError,
-    errors.ClusterAuthorizationFailedError,
-    errors.TransactionalIdAuthorizationFailed,
-    errors.MessageSizeTooLargeError,
-    errors.RecordListTooLargeError,
-    errors.InvalidTransactionTimeout,
-)
-
-
-# aiokafka has no option for the level, and its own, 9, is over twenty times slower.
-codec.lz4_encode.__defaults__ = (1,)
-
-
-def raise_if_final(trouble: Exception) -> None:
-    """Trying again would only meet the same answer."""
-    if isinstance(trouble, _REFUSALS):
-        raise FreshrankError(
-            f"Kafka refuses what freshrank needs ({trouble}); check this login's rights, and "
-            "the topic settings in docs/operations.md"
-        ) from trouble
 
 
 class Outgoing(NamedTuple):
@@ -65,7 +46,7 @@ class Writer:
             **connection_options(settings),
             transactional_id=transactional_id,
             transaction_timeout_ms=1000 * timeout_s,
-            compression_type="lz4",
+            compression_type=codec_of(settings, unset="lz4"),
             max_batch_size=512 * 1024,
             max_request_size=MAX_INTERNAL_BYTES,
             retry_backoff_ms=20,
@@ -96,18 +77,18 @@ class Writer:
         async with asyncio.timeout(2 * self._timeout_s):
             await producer.begin_transaction()
             sends = [
-                (await producer.send_batch(batch, topic, partition=number), batch.record_count())
+                (topic, await producer.send_batch(one, topic, partition=number), one.record_count())
                 for (topic, number), own in (await self._by_partition(records)).items()
-                for batch in self._batches(own)
+                for one in batches(producer, own)
             ]
             if consumed:
                 await producer.send_offsets_to_transaction(dict(consumed), self._group)
             # aiokafka would commit a transaction even though one of its sends had failed.
-            written = await asyncio.gather(*(send for send, _ in sends))
+            written = await asyncio.gather(*(_sent(send, topic) for topic, send, _ in sends))
             await producer.commit_transaction()
         return {
             first.topic: first.offset + count
-            for first, (_, count) in zip(written, sends, strict=True)
+            for first, (*_, count) in zip(written, sends, strict=True)
         }
 
     async def _by_partition(
@@ -125,17 +106,29 @@ class Writer:
                 placed[topic, number].append(record)
         return placed
 
-    def _batches(self, records: list[Outgoing]) -> Iterator[BatchBuilder]:
-        """`send` would cost a future and a look at the metadata for each record."""
-        batch, now = self._producer.create_batch(), time.time_ns() // 1_000_000
-        for _, key, value, _, headers in records:
-            while not batch.append(timestamp=now, key=key, value=value, headers=headers):
-                yield batch  # it is full; an empty one takes a record of any size
-                batch = self._producer.create_batch()
-        yield batch
-
     async def close(self) -> None:
         await abandon(self._producer)
+
+
+def batches(producer: AIOKafkaProducer, records: Iterable[Outgoing]) -> Iterator[BatchBuilder]:
+    """`send` would cost a future and a look at the metadata for each record."""
+    batch, now = producer.create_batch(), time.time_ns() // 1_000_000
+    for _, key, value, _, headers in records:
+        while not batch.append(timestamp=now, key=key, value=value, headers=headers):
+            yield batch  # it is full; an empty one takes a record of any size
+            batch = producer.create_batch()
+    yield batch
+
+
+async def _sent(send: Awaitable[RecordMetadata], topic: str) -> RecordMetadata:
+    try:
+        return await send
+    except InvalidRecordError as error:
+        remedy = "check that the broker does not validate its schema"
+        if topic.endswith(("examples", "models")):
+            command = alter_command(topic, {"cleanup.policy": "delete"})
+            remedy = f"they have no key, so it must not be compacted: {command}"
+        raise FreshrankError(f"Kafka refuses the records for {topic}; {remedy}") from error
 
 
 async def abandon(producer: AIOKafkaProducer) -> None:
@@ -143,5 +136,5 @@ async def abandon(producer: AIOKafkaProducer) -> None:
     with suppress(*KAFKA_TROUBLE):
         await asyncio.wait_for(producer.stop(), 1)
     with suppress(*KAFKA_TROUBLE):
-        await asyncio.wait_for(producer._sender.close(), 1)
+        await asyncio.wait_for(stop_sending(producer), 1)
     await producer.client.close()

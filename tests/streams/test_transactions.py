@@ -3,8 +3,9 @@
 import asyncio
 
 import pytest
-from aiokafka.errors import KafkaError, ProducerFenced
+from aiokafka.errors import ProducerFenced
 
+from freshrank.errors import FreshrankError
 from freshrank.streams.fetching import Follower
 from freshrank.streams.transactions import KAFKA_TROUBLE, Outgoing, Writer
 
@@ -62,7 +63,7 @@ def test_one_refused_record_hides_the_whole_transaction(deployment):
 
     async def scenario():
         writer = await holder(settings)
-        with pytest.raises(KafkaError):
+        with pytest.raises(FreshrankError, match=f"refuses the records for {topics.changelog}"):
             await writer.commit([Outgoing(topics.examples, None, b"half", 0), keyless], {})
         await writer.close()
         await (await holder(settings)).close()

@@ -1,0 +1,169 @@
+"""All that freshrank changes in aiokafka, or reads of its internals. Importing this applies it.
+
+aiokafka's version is pinned, and tests/streams/test_patches.py tries each patch.
+"""
+
+import asyncio
+import copy
+from io import BytesIO
+from typing import Any
+
+from aiokafka import AIOKafkaClient, AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, codec
+from aiokafka.cluster import ClusterMetadata
+from aiokafka.consumer.fetcher import PartitionRecords
+from aiokafka.errors import BrokerResponseError, KafkaError, kafka_errors
+from aiokafka.protocol import types
+from aiokafka.protocol.api import Request, RequestStruct, Response
+from aiokafka.protocol.metadata import MetadataRequest
+from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
+
+_BACKOFF_S = 0.1
+
+
+class InvalidRecordError(BrokerResponseError):  # type: ignore[misc]
+    """aiokafka knows this refusal only as `UnknownError`."""
+
+    errno = 87
+    message = "INVALID_RECORD"
+
+
+def _contains_abort_marker(_: PartitionRecords, batch: Any) -> bool:
+    """The cleaner can leave a control batch with no record, at which aiokafka would stop."""
+    record = next(batch, None)
+    return record is not None and ControlRecord.parse(record.key) == ABORT_MARKER
+
+
+_ask_known_brokers = AIOKafkaClient._metadata_update
+
+
+async def _update_metadata(client: AIOKafkaClient, cluster: ClusterMetadata, topics: Any) -> bool:
+    """When no known broker answers, go back to the bootstrap addresses, as Java's client does."""
+    if await _ask_known_brokers(client, cluster, topics):
+        return True
+    await asyncio.sleep(_BACKOFF_S)
+    if client._sync_task is None:  # it has been closed
+        return False
+    # `bootstrap` forgets every topic, which would make a group's leader give up its partitions.
+    scout = copy.copy(client)
+    scout.cluster = ClusterMetadata()
+    try:
+        await scout.bootstrap()
+    except KafkaError:
+        return False
+    client.cluster._brokers = scout.cluster._brokers or client.cluster._brokers
+    return bool(await _ask_known_brokers(client, cluster, topics))
+
+
+kafka_errors[InvalidRecordError.errno] = InvalidRecordError
+PartitionRecords._contains_abort_marker = _contains_abort_marker
+AIOKafkaClient._metadata_update = _update_metadata
+# Asking about a deleted topic must not bring it back with the broker's default settings.
+MetadataRequest.__init__.__defaults__ = (None, False)
+# There is no option for the level, and aiokafka's own, 9, is many times slower.
+codec.lz4_encode.__defaults__ = codec.gzip_encode.__defaults__ = (1,)
+
+
+def assignment_of(consumer: AIOKafkaConsumer) -> Any:
+    """An object that each rebalance replaces."""
+    return consumer._subscription.subscription.assignment
+
+
+def position_of(consumer: AIOKafkaConsumer, tp: TopicPartition) -> int | None:
+    """`consumer.position` would wait for a committed offset, and those mean nothing here."""
+    state = assignment_of(consumer).state_value(tp)
+    return int(state.position) if state.has_valid_position else None
+
+
+async def wait_for_partitions(consumer: AIOKafkaConsumer, topic: str) -> set[int]:
+    return set(await consumer._client._wait_on_metadata(topic))
+
+
+async def refresh_metadata(consumer: AIOKafkaConsumer) -> None:
+    await consumer._client.force_metadata_update()
+
+
+def group_trouble(consumer: AIOKafkaConsumer) -> KafkaError | None:
+    """Take the error at which the member waits. aiokafka would show it only to the next fetch."""
+    try:
+        if consumer._coordinator:
+            consumer._coordinator.check_errors()
+    except KafkaError as error:
+        return error
+    return None
+
+
+async def stop_sending(producer: AIOKafkaProducer) -> None:
+    await producer._sender.close()
+
+
+async def topic_id(consumer: AIOKafkaConsumer, topic: str) -> bytes | None:
+    """None if the topic is missing, or the broker has no ids."""
+    client = consumer._client
+    try:
+        response = await client.send(client.get_random_node(), _TopicIdRequest(topic))
+    except NotImplementedError:
+        return None
+    error_code, _, found, *_ = response.topics[0]
+    return found if not error_code and any(found) else None
+
+
+class _Uuid:
+    @staticmethod
+    def encode(value: bytes) -> bytes:
+        return value
+
+    @staticmethod
+    def decode(data: BytesIO) -> bytes:
+        return data.read(16)
+
+    repr = staticmethod(bytes.hex)
+
+
+_TEXT, _NODES = types.CompactString("utf-8"), types.CompactArray(types.Int32)
+_TAGS = "tags", types.TaggedFields
+_BROKER = ("id", types.Int32), ("host", _TEXT), ("port", types.Int32), ("rack", _TEXT), _TAGS
+_PARTITION = (
+    *(("error_code", types.Int16), ("number", types.Int32)),
+    *(("leader", types.Int32), ("leader_epoch", types.Int32)),
+    *(("replicas", _NODES), ("in_sync", _NODES), ("offline", _NODES), _TAGS),
+)
+_TOPIC = (
+    *(("error_code", types.Int16), ("name", _TEXT), ("id", _Uuid), ("internal", types.Boolean)),
+    *(("partitions", types.CompactArray(*_PARTITION)), ("operations", types.Int32), _TAGS),
+)
+
+
+class _MetadataResponse(Response):  # type: ignore[misc]
+    API_KEY, API_VERSION = 3, 10
+    SCHEMA = types.Schema(
+        ("throttle_time_ms", types.Int32),
+        ("brokers", types.CompactArray(*_BROKER)),
+        ("cluster_id", _TEXT),
+        ("controller_id", types.Int32),
+        ("topics", types.CompactArray(*_TOPIC)),
+        ("operations", types.Int32),
+        _TAGS,
+    )
+
+
+class _MetadataRequest(RequestStruct):  # type: ignore[misc]
+    """Version 10 is the first with topic ids, and aiokafka stops at 5."""
+
+    API_KEY, API_VERSION, FLEXIBLE_VERSION, RESPONSE_TYPE = 3, 10, True, _MetadataResponse
+    SCHEMA = types.Schema(
+        ("topics", types.CompactArray(("id", _Uuid), ("name", _TEXT), _TAGS)),
+        ("allow_auto_topic_creation", types.Boolean),
+        ("include_cluster_operations", types.Boolean),
+        ("include_topic_operations", types.Boolean),
+        _TAGS,
+    )
+
+
+class _TopicIdRequest(Request[_MetadataRequest]):  # type: ignore[misc]
+    API_KEY = 3
+
+    def __init__(self, topic: str) -> None:
+        self._topic = topic
+
+    def build(self, struct: type[_MetadataRequest]) -> _MetadataRequest:
+        return struct([(bytes(16), self._topic, {})], False, False, False, {})
