@@ -23,6 +23,8 @@ class Step(IntEnum):
     FORGOTTEN = 5  # its user was erased while its window was open
 
 
+_NEEDS_VIEW = np.isin(list(Step), [Step.CLICKED, Step.CORRECTED, Step.SHOWN])
+
 STEP = np.dtype(
     [
         ("at", "<i8"),
@@ -60,6 +62,14 @@ class Examples(NamedTuple):
         return Examples(
             take(steps, order_by(steps["at"])), concat([part.views for part in parts]), names
         )
+
+    def malformed(self) -> Array:
+        """Which steps no worker can have meant: kernels would read out of bounds for them."""
+        kinds, rows = self.steps["kind"], self.steps["view_row"]
+        needs_view = _NEEDS_VIEW.take(kinds, mode="clip")
+        fits = np.where(needs_view, (rows >= 0) & (rows < length(self.views)), rows == NO_VIEW)
+        marked: Array = ~fits | (kinds < 0) | (kinds >= len(Step))
+        return marked
 
     def between(self, start: int, stop: int) -> "Examples":
         """Those steps, with only the views and names that they use."""

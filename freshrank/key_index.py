@@ -54,10 +54,19 @@ class KeyIndex:
         self._size -= _pop(self._cells, np.ascontiguousarray(keys), numbers)
         return numbers
 
+    def find(self, keys: Array) -> Array:
+        """The keys' numbers, or MISSING."""
+        return _numbers_of(self._cells, np.ascontiguousarray(keys))
+
     def numbers(self) -> Array:
         """Of the keys that are here, in no order."""
         numbers: Array = self._cells["number"]
         return numbers.compress(numbers != MISSING)
+
+    def keys(self) -> Array:
+        """In no order."""
+        keys: Array = self._cells["key"].compress(self._cells["number"] != MISSING)
+        return keys
 
     def _reserve(self, more: int) -> None:
         if 2 * (self._size + more) > len(self._cells):
@@ -89,6 +98,15 @@ def _add(
             added += 1
         numbers[row] = cell.number
     return added
+
+
+@kernel
+def _numbers_of(cells: Array, keys: Array) -> Array:
+    numbers = np.empty(len(keys), np.int64)
+    for row in range(len(keys)):
+        prefetch(cells, _home(cells, keys[min(row + _AHEAD, len(keys) - 1)]))
+        numbers[row] = cells[_find(cells, keys[row])].number
+    return numbers
 
 
 @kernel

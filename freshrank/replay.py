@@ -87,7 +87,7 @@ def replay(
             on_rows(shown)
         closing = engine.join(NO_EVENTS, progress.clock, quiet_ms=NEVER)
         engine.learn(closing)
-        engine.trainer.flush()
+        engine.drain()
         results.note_labels(closing)
 
     return Replayed(

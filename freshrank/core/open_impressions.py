@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Array, gather, length, order_by
+from freshrank.columns import Array, gather, length, order_by, take
+from freshrank.core.influence import PRIVATE, SHARED
 from freshrank.key_index import MISSING, KeyIndex
 from freshrank.models.base import HEADS, Batch
 
@@ -16,11 +17,13 @@ class Shown(NamedTuple):
     batch: Batch
     notes: Array  # the model's
     predicted: Array  # [rows, HEADS] probabilities
+    say: Array  # int8: how far its user may influence what is shared
 
     @staticmethod
     def of(serial: Array, batch: Batch, notes_width: int) -> "Shown":
         notes = np.zeros((len(serial), notes_width), np.float32)
-        return Shown(serial, batch, notes, np.zeros((len(serial), HEADS)))
+        says = np.full(len(serial), SHARED, np.int8)
+        return Shown(serial, batch, notes, np.zeros((len(serial), HEADS)), says)
 
 
 class Closed(NamedTuple):
@@ -40,7 +43,7 @@ class _Chunk:
 class OpenImpressions:
     """Rows stay in the chunk they came in, which goes when its last label arrives.
 
-    The workers bound it: every impression closes within a window of being shown.
+    Every impression closes within a window of being shown, and the label guard bounds the rest.
     """
 
     def __init__(self) -> None:
@@ -51,18 +54,26 @@ class OpenImpressions:
         return len(self._numbers)
 
     def add(self, rows: Shown) -> None:
-        if length(rows):
-            numbers, firsts = self._numbers.add(rows.serial)
-            if len(firsts) < length(rows):
-                repeated = np.delete(rows.serial, firsts)
-                raise RuntimeError(f"impression {repeated.min()} was shown twice")
-            self._chunks.append(_Chunk(int(numbers[0]), rows, length(rows)))
+        """A serial that is open already keeps its first row."""
+        numbers, firsts = self._numbers.add(rows.serial)
+        if len(firsts):
+            new = rows if len(firsts) == length(rows) else take(rows, firsts)
+            self._chunks.append(_Chunk(int(numbers[firsts[0]]), new, len(firsts)))
+
+    def says(self, serials: Array) -> Array:
+        says, numbers = np.full(len(serials), PRIVATE, np.int8), self._numbers.find(serials)
+        if len(order := _open_in_order(numbers)):
+            parts = self._locate(numbers[order])
+            says[order] = np.concatenate([chunk.rows.say[rows] for chunk, rows in parts])
+        return says
+
+    def serials(self) -> Array:
+        return self._numbers.keys()
 
     def pop(self, serials: Array) -> Closed:
+        """A serial that is not open is left out."""
         numbers = self._numbers.pop(serials)
-        if len(unknown := serials[numbers == MISSING]):
-            raise RuntimeError(f"impression {unknown.min()} was closed twice, or never shown")
-        order, parts = order_by(numbers), []
+        order, parts = _open_in_order(numbers), []
         for chunk, rows in self._locate(numbers[order]):
             parts.append((chunk.rows, rows))
             chunk.waiting -= len(rows)
@@ -81,6 +92,10 @@ class OpenImpressions:
             located.append((chunk, rows - chunk.first))
             remaining = remaining[len(rows) :]
         return located
+
+
+def _open_in_order(numbers: Array) -> Array:
+    return order_by(numbers)[np.count_nonzero(numbers == MISSING) :]
 
 
 def _first(chunk: _Chunk) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-_CALIBRATION_MEMORY = 10_000  # impressions
+_CALIBRATION_MEMORY = _LOSS_MEMORY = 10_000  # impressions
+_COST_MEMORY = 1000  # clicks
 
 
 class Learned(msgspec.Struct):
@@ -27,6 +28,37 @@ class Tally(msgspec.Struct):
     predictions: int = 0
     skipped: dict[str, int] = {}  # impressions and labels, by reason
     rates: dict[str, tuple[float, float]] = {}  # by head, decayed sums: predicted and observed
+    click_rate: float = 0.0  # over the same labels as `log_loss`
+    click_cost: float = 0.0  # what a click has lately added to its row's loss
+    click_fall: float | None = None  # after a sudden fall, the rate as a share of what it was
+    label_wait_ms: int = 0  # beyond the window, for late feedback
+
+    def score(self, rows: int, loss: float, clicks: int, cost: float, late_clicks: int) -> None:
+        """Add labels to the log-loss; `cost` is what their clicks added to it.
+
+        A late click was first scored as none, which flatters the loss. Its prediction is gone, so
+        it is charged what the other clicks have cost.
+        """
+        if clicks:
+            weight = min(clicks / _COST_MEMORY, 1) if self.click_cost else 1
+            self.click_cost += weight * (cost / clicks - self.click_cost)
+        loss += late_clicks * self.click_cost
+        self.summed_log_loss += loss
+        self.predictions += rows
+        if span := max(min(self.predictions, _LOSS_MEMORY), rows):
+            kept = 1 - rows / span
+            self.log_loss = max(kept * (self.log_loss or 0) + loss / span, 0)
+            self.click_rate = kept * self.click_rate + (clicks + late_clicks) / span
+
+    def live_log_loss(self) -> float | None:
+        """None after a fall in clicks: with fewer of them, any model's loss looks better."""
+        return self.log_loss if self.click_fall is None else None
+
+    def relative_log_loss(self) -> float | None:
+        """Over the loss of always predicting the click rate (normalised entropy)."""
+        if self.log_loss is None or not 0 < (rate := self.click_rate) < 1:
+            return None
+        return self.log_loss / -(rate * math.log(rate) + (1 - rate) * math.log(1 - rate))
 
     def calibrate(self, rows: int, predicted: Sequence[float], observed: Sequence[int]) -> None:
         kept = math.exp(-rows / _CALIBRATION_MEMORY)

@@ -5,25 +5,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Array, Columns, concat, flatten, gather, length, take, unflatten
+from freshrank.columns import Array, Columns, concat, flatten, gather, take, unflatten
 from freshrank.config import Settings
+from freshrank.core.gate_sample import Labelled, sampled
+from freshrank.core.influence import PRIVATE, SHARED, Influence
 from freshrank.core.item_learning import learn_items
 from freshrank.core.knowledge import Knowledge
+from freshrank.core.labels.guard import SKIP_REASONS, LabelGuard, Released
 from freshrank.core.open_impressions import OpenImpressions, Shown
-from freshrank.core.outage import OutageGuard
 from freshrank.core.progress import Learned, Tally
 from freshrank.examples import Examples, Step
-from freshrank.key_index import numbered
+from freshrank.key_index import KeyIndex
 from freshrank.models import tables
-from freshrank.models.base import CLICKS, HEADS, Action, Batch, Schedule, Scores, Views
+from freshrank.models.base import CLICKS, HEADS, OWN_ONLY, Action, Batch, Schedule, Scores, Views
 from freshrank.state.catalogue import Catalogue
 
-RECENT_ROWS = 256
-_LOSS_MEMORY = 10_000  # labels
 _ACTIONS = np.zeros(len(Step), np.int8)
 _ACTIONS[[Step.CLOSED, Step.CLOSED_EARLY, Step.FORGOTTEN]] = Action.LEARN
 _ACTIONS[Step.CORRECTED] = Action.CORRECT
 _ACTIONS[Step.SHOWN] = Action.PREDICT
+_NO_ROW = -1
 
 
 class Predictions(NamedTuple):
@@ -31,62 +32,85 @@ class Predictions(NamedTuple):
     scores: Scores
 
 
-class Labelled(NamedTuple):
-    shown: Shown
-    labels: Array
-
-
 class Trainer:
+    """Owns all that spans users, and the impressions that wait for their labels."""
+
     def __init__(self, settings: Settings, catalogue: Catalogue) -> None:
         self.knowledge = Knowledge(settings, settings.device)
         self.tally = Tally()
         self.open = OpenImpressions()
-        self.guard = OutageGuard(settings.window)
+        self.guard = LabelGuard(settings.window, settings.horizon)
+        self._influence = Influence(settings.max_items)
         self._catalogue = catalogue
+        self._no_examples = Examples.none(settings.history)
         nothing = Batch.blank(0, settings.history)
         self._no_rows = Shown.of(np.zeros(0, np.int64), nothing, self.knowledge.model.notes_width)
-        self.recent = self._no_labels = Labelled(self._no_rows, np.zeros((0, HEADS), np.float32))
-        self.last_losses: Array = np.zeros(0)  # of the click labels in the last call to `learn`
+        self._no_labels = Labelled(self._no_rows, np.zeros((0, HEADS), np.float32), np.zeros(0))
+        self.recent = self._no_labels
+        self.last_losses: Array = np.zeros(0)  # of the click labels that were learned last
 
     def learn(self, examples: Examples) -> Predictions:
         """Return the prediction for each impression, made from the steps before it alone."""
-        learn_items(self.knowledge, examples)
+        if (malformed := examples.malformed()).any():
+            self.tally.skip("inconsistent", int(np.count_nonzero(malformed)))
+            examples = examples._replace(steps=examples.steps[~malformed])
+        says = self._influence.judge(examples)
+        shared = take(examples.steps, np.flatnonzero(says != PRIVATE))
+        learn_items(self.knowledge, examples._replace(steps=shared))
+
         chosen = np.flatnonzero(examples.steps["kind"] != Step.CLICKED)
-        steps = take(examples.steps, chosen)
-        action = _ACTIONS.take(steps["kind"])
-        shown, closed = (np.flatnonzero(action == one) for one in (Action.PREDICT, Action.LEARN))
+        steps, says = take(examples.steps, chosen), says[chosen]
+        _, closed, matches = _paired(steps)
+        is_older = matches == _NO_ROW
+        says[closed] = says[matches]
+        says[closed[is_older]] = self.open.says(steps["serial"][closed[is_older]])
+        released = self.guard.release(steps, says, examples.views.facts["ts"].copy())
+        return self._take(examples.views, released)
 
-        # The rows of this call: impressions and corrections in step order, then older impressions.
-        fresh, row = np.flatnonzero(action != Action.LEARN), np.empty(len(steps), np.int64)
-        row[fresh] = np.arange(len(fresh))
-        new = row[shown]
-        matches = numbered(steps["serial"][np.append(shown, closed)]).numbers[len(shown) :]
-        is_older = matches >= len(shown)
-        closed_older, closed_new = closed.compress(is_older), closed.compress(~is_older)
-        matches = matches.compress(~is_older)
-        older = self.open.pop(steps["serial"][closed_older])
-        row[closed_new] = new[matches]
-        row[closed_older[older.order]] = len(fresh) + np.arange(len(closed_older))
-        rows = self._rows(examples.views, take(steps, fresh), older.parts)
+    def wait(self, quiet_ms: int) -> bool:
+        """No examples have come for so long. Return whether any window that waited for late
+        feedback has now been dealt with; if so, call again for the next ones."""
+        if not len(self.guard):
+            return False
+        steps, views, _ = self._no_examples
+        released = self.guard.release(steps, np.zeros(0, np.int8), np.zeros(0, np.int64), quiet_ms)
+        if len(released.steps):
+            self._take(views, released)
+        self._report_guard()
+        return len(released.steps) > 0
 
-        everything = Schedule(action, row, _labels_of(steps))
-        unfit = {
-            "click_outage": self.guard.doubted(examples)[chosen],
-            "forgotten": steps["kind"] == Step.FORGOTTEN,
+    def stalls(self) -> list[str]:
+        """Why labels are not being learned as their windows close."""
+        guard = self.guard
+        reasons = {
+            "Impressions flow but clicks have stopped, so their labels wait.": guard.ongoing,
+            "Impressions flow but no click has come yet, so labels wait.": guard.awaits_first_click,
         }
-        schedule = self._without(everything, unfit)
-        scores = self.knowledge.model.learn(rows.batch, rows.notes, schedule)
-        for head in range(HEADS):
-            rows.predicted[:, head][new] = scores[head]
-        self.open.add(take(rows, np.delete(new, matches)))
-        self._tally(rows, schedule)
-        return Predictions(rows.serial[new], scores)
+        return [reason for reason, applies in reasons.items() if applies]
 
     def flush(self) -> None:
         """Train on the minibatches that are not yet full."""
         self.knowledge.model.flush()
         if self.knowledge.unirec:
             self.knowledge.unirec.flush()
+
+    def ledger(self) -> dict[str, tables.Table]:
+        """The tables that exact counts depend on, beside the tally and the open impressions."""
+        return tables.prefixed("guard", self.guard.tables())
+
+    def reopen(self, examples: Examples) -> None:
+        """Rebuild the open impressions from steps that the loaded tables and ledger already
+        reflect. Their notes are taken now, as those of their time are lost."""
+        steps = examples.steps[~examples.malformed()]
+        shown, closed, _ = _paired(steps)
+        serials, held = steps["serial"], self.guard.serials()
+        done = serials[closed][~np.isin(serials[closed], held)]
+        self.open.pop(done)
+        if len(still_open := take(steps, shown[~np.isin(serials[shown], done)])):
+            rows = self._rows(examples.views, still_open, np.full(len(still_open), SHARED), [])
+            scores = self.knowledge.model.note(rows.batch, rows.notes)
+            rows.predicted[:] = np.column_stack(scores[:HEADS])
+            self.open.add(rows)
 
     def snapshot(self) -> tables.Snapshot:
         """The weights, optimiser state, counters and open impressions."""
@@ -96,6 +120,7 @@ class Trainer:
 
     def restore(self, snapshot: tables.Snapshot, tally: Tally) -> None:
         self.flush()
+        snapshot = _with_later_columns(snapshot)
         tables.load(self._tables(), snapshot, whole=True)
         self.open = OpenImpressions()
         self.open.add(unflatten(snapshot, "open", self._no_rows))
@@ -111,9 +136,42 @@ class Trainer:
         self.recent = self._no_labels  # they are what was undone, and must not judge the result
 
     def _tables(self) -> dict[str, tables.Table]:
-        return self.knowledge.tables() | tables.prefixed("outage", self.guard.tables())
+        influence = tables.prefixed("influence", self._influence.tables())
+        return self.knowledge.tables() | self.ledger() | influence
 
-    def _rows(self, views: Views, steps: Array, older: list[tuple[Shown, Array]]) -> Shown:
+    def _take(self, views: Views, released: Released) -> Predictions:
+        steps = released.steps
+        action = _ACTIONS.take(steps["kind"])
+        shown, closed, matches = _paired(steps)
+
+        # The rows of this call: impressions and corrections in step order, then older impressions.
+        fresh, row = np.flatnonzero(action != Action.LEARN), np.full(len(steps), _NO_ROW)
+        row[fresh] = np.arange(len(fresh))
+        is_older = matches == _NO_ROW
+        closed_older, matches = closed.compress(is_older), matches.compress(~is_older)
+        older = self.open.pop(steps["serial"][closed_older])
+        row[closed.compress(~is_older)] = row[matches]
+        row[closed_older[older.order]] = len(fresh) + np.arange(len(older.order))
+        rows = self._rows(views, take(steps, fresh), released.says[fresh], older.parts)
+
+        fates = {reason: released.fates == fate for fate, reason in SKIP_REASONS.items()}
+        unfit = {"forgotten": steps["kind"] == Step.FORGOTTEN, "inconsistent": row == _NO_ROW}
+        schedule = self._without(Schedule(action, row, _labels_of(steps)), fates | unfit)
+        schedule.action[rows.say[schedule.row] == PRIVATE] += OWN_ONLY
+        scores = self.knowledge.model.learn(rows.batch, rows.notes, schedule)
+        new = row[shown]
+        for head in range(HEADS):
+            rows.predicted[:, head][new] = scores[head]
+        is_open = np.ones(len(steps), bool)
+        is_open[matches] = False
+        self.open.add(take(rows, new[is_open[shown]]))
+        self._tally(rows, schedule)
+        self._report_guard()
+        return Predictions(rows.serial[new], scores)
+
+    def _rows(
+        self, views: Views, steps: Array, says: Array, older: list[tuple[Shown, Array]]
+    ) -> Shown:
         """A row for each step, then the older ones. Views are most of the bytes, and move once."""
 
         def ending(fresh: Columns, column: Callable[[Shown], Columns]) -> Columns:
@@ -133,20 +191,22 @@ class Trainer:
             batch,
             ending(notes, lambda part: part.notes),
             ending(np.zeros((len(steps), HEADS)), lambda part: part.predicted),
+            ending(says.astype(np.int8), lambda part: part.say),
         )
 
     def _without(self, schedule: Schedule, unfit: dict[str, Array]) -> Schedule:
         """Leave out those steps, and count their impressions and labels as skipped."""
+        left_out = np.zeros(len(schedule.row), bool)
         for reason, marked in unfit.items():
-            steps = np.flatnonzero(marked)
+            steps = np.flatnonzero(marked & ~left_out)
             impressions = np.count_nonzero(schedule.action[steps] == Action.LEARN)
             self.tally.skip(reason, int(impressions + np.count_nonzero(schedule.labels[steps])))
-        left_out = np.logical_or.reduce(list(unfit.values()))
+            left_out[steps] = True
         return take(schedule, np.flatnonzero(~left_out)) if left_out.any() else schedule
 
     def _tally(self, rows: Shown, schedule: Schedule) -> None:
         tally, learned = self.tally, self.tally.learned
-        _, row, labels = take(schedule, np.flatnonzero(schedule.action == Action.LEARN))
+        action, row, labels = take(schedule, schedule.taking(Action.LEARN))
         clicks, dislikes = (int(np.count_nonzero(head)) for head in schedule.labels.T)
         learned.impressions += len(row)
         learned.clicks += clicks
@@ -155,17 +215,28 @@ class Trainer:
         expected = [float(np.nansum(head)) for head in predicted]
         tally.calibrate(len(row), expected, (clicks, dislikes))
 
-        p_click = predicted[CLICKS]
-        self.last_losses = -np.log(np.where(labels[:, CLICKS], p_click, 1 - p_click))
-        if len(finite := self.last_losses[np.isfinite(self.last_losses)]):
-            tally.summed_log_loss += float(finite.sum())
-            tally.predictions += len(finite)
-            weight = min(len(finite) / min(tally.predictions, _LOSS_MEMORY), 1)
-            tally.log_loss = weight * float(finite.mean()) + (1 - weight) * (tally.log_loss or 0)
-        if len(row):
-            latest = Labelled(take(rows, row[-RECENT_ROWS:]), labels[-RECENT_ROWS:])
-            recent = concat([self.recent, latest])
-            self.recent = take(recent, np.arange(length(recent))[-RECENT_ROWS:])
+        p_click, clicked = predicted[CLICKS], labels[:, CLICKS] > 0
+        self.last_losses = -np.log(np.where(clicked, p_click, 1 - p_click))
+        finite = np.isfinite(self.last_losses)
+        hits, late = p_click[clicked & finite], clicks - int(np.count_nonzero(clicked))
+        loss, cost = float(self.last_losses[finite].sum()), float(np.log(1 / hits - 1).sum())
+        tally.score(int(np.count_nonzero(finite)), loss, len(hits), cost, late)
+        shared = np.flatnonzero(action == Action.LEARN)
+        self.recent = sampled(self.recent, rows, row[shared], labels[shared], tally.click_rate)
+
+    def _report_guard(self) -> None:
+        self.tally.click_fall, self.tally.label_wait_ms = self.guard.fall, self.guard.wait_ms
+
+
+def _paired(steps: Array) -> tuple[Array, Array, Array]:
+    """The steps that show, those that close, and for each of these the one that showed it."""
+    action = _ACTIONS.take(steps["kind"])
+    shown, closed = (np.flatnonzero(action == one) for one in (Action.PREDICT, Action.LEARN))
+    index = KeyIndex(len(shown))
+    firsts = index.add(steps["serial"][shown]).firsts
+    matches = np.append(shown[firsts], _NO_ROW)[index.pop(steps["serial"][closed])]
+    matches[matches > closed] = _NO_ROW
+    return shown, closed, matches
 
 
 def _labels_of(steps: Array) -> Array:
@@ -174,3 +245,13 @@ def _labels_of(steps: Array) -> Array:
     for head in range(HEADS):
         labels[:, head] = steps["labels"][:, head]
     return labels
+
+
+def _with_later_columns(snapshot: tables.Snapshot) -> tables.Snapshot:
+    """A checkpoint of release 0.1.0 has neither says nor weights: each of its rows counts once."""
+    opened, recent = (len(snapshot[f"{name}.serial"]) // 8 for name in ("open", "recent.shown"))
+    return {
+        "open.say": np.full(opened, SHARED, np.uint8),
+        "recent.shown.say": np.full(recent, SHARED, np.uint8),
+        "recent.weights": np.ones(recent).view(np.uint8),
+    } | snapshot

@@ -73,6 +73,10 @@ class Action(IntEnum):
     CORRECT = 2  # these labels, learned as false, have turned out true
 
 
+# Added to an action whose user has had their say: it changes only what is that user's own.
+OWN_ONLY = 4
+
+
 class Schedule(NamedTuple):
     """What happened to a batch's rows, in the order in which it happened."""
 
@@ -84,6 +88,10 @@ class Schedule(NamedTuple):
     def predicting(rows: int) -> "Schedule":
         labels = np.zeros((rows, HEADS), np.float32)
         return Schedule(np.zeros(rows, np.int8), np.arange(rows), labels)
+
+    def taking(self, action: Action) -> Array:
+        """The steps with this action, whether or not they are OWN_ONLY."""
+        return np.flatnonzero(self.action & ~OWN_ONLY == action.value)
 
 
 class Scores(NamedTuple):
@@ -141,6 +149,9 @@ class Model(Protocol):
 
     def explain(self, batch: Batch) -> Reasons:
         """The parts of `predict` that can be read, likewise without changing any state."""
+
+    def note(self, batch: Batch, notes: Array) -> Scores:
+        """Fill in rows and their notes as `learn` does when they are shown, and change nothing."""
 
     def rescore(self, batch: Batch, notes: Array) -> Scores:
         """Score rows as they stood when `learn` predicted them, with the weights of now."""

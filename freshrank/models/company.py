@@ -24,19 +24,20 @@ class Company:
     """Averages the appeal of a user's items, and the eagerness and activity of an item's users."""
 
     def __init__(self, rows: int) -> None:
-        self.table = ArrayTable(rows, _ENTRY)
+        self.table = ArrayTable(rows, _ENTRY, trained=True)
 
-    def walk(self, batch: Batch, rows: Array, counted: Array, *, shown: bool) -> Array:
-        """Describe those rows in order. If they were `shown`, each then joins the averages."""
+    def walk(self, batch: Batch, rows: Array, counted: Array, sides: Array) -> Array:
+        """Describe those rows in order. Each then joins the averages of as many `sides` as it has:
+        none, its user's, or its item's too."""
         averages, table = np.empty((len(rows), WIDTH), np.float32), self.table
         keys = np.column_stack([~batch.views.facts["user"][rows], batch.item[rows]])
-        _walk(table.values, table.marks, keys, rows, counted, shown, averages)
+        _walk(table.values, table.marks, keys, rows, counted, sides, averages)
         return averages
 
 
 @kernel
 def _walk(
-    table: Array, marks: Array, keys: Array, rows: Array, counted: Array, shown: bool, out: Array
+    table: Array, marks: Array, keys: Array, rows: Array, counted: Array, sides: Array, out: Array
 ) -> None:
     """Give each row the averages as they stand before it joins them."""
     for at, row in enumerate(rows):
@@ -47,6 +48,7 @@ def _walk(
             prefetch(table, keys[min(at + _ROWS_AHEAD, len(rows) - 1), side] % len(table))
             slot = keys[at, side] % len(table)
             entry, known = table[slot], table[slot].key == keys[at, side]
+            shown = side < sides[at]
             for i in range(2):
                 average = out[at, 2 * side + i] = entry.averages[i] if known else 0.0
                 if shown:

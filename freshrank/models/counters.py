@@ -8,8 +8,8 @@ import numpy as np
 from freshrank.columns import Array, Record, as_bytes
 from freshrank.jit import inlined, loop, prefetch
 from freshrank.models import beliefs
-from freshrank.models.base import HEADS, Action, Schedule
-from freshrank.models.crosses import GROUPS, LASTING, Features
+from freshrank.models.base import HEADS, OWN_ONLY, Action, Schedule
+from freshrank.models.crosses import GROUPS, IS_OWN, LASTING, Features
 from freshrank.models.pairs import Pair, is_finite, load, pair, store
 from freshrank.models.slots import AHEAD, Slots, locate
 from freshrank.models.tables import CHANGED, ArrayTable, Table
@@ -90,12 +90,13 @@ def _walk(
         first, last = features.starts[at], features.starts[at + 1]
         own = buckets.values[buckets.starts[step] :]
         row = _Row(features.keys[first:last], features.groups[first:last], own, seconds[at])
-        if schedule.action[step] == Action.PREDICT:
+        action, is_shared = schedule.action[step] & ~OWN_ONLY, schedule.action[step] < OWN_ONLY
+        if action == Action.PREDICT:
             _describe(tables, row, notes[at])
             continue
-        labels, is_new = load(schedule.labels, step * HEADS), schedule.action[step] == Action.LEARN
-        dropped += not _learn(tables, row, labels, is_new, scratch)
-        if is_new:
+        labels, is_new = load(schedule.labels, step * HEADS), action == Action.LEARN
+        dropped += not _learn(tables, row, labels, is_new, is_shared, scratch)
+        if is_new and is_shared:
             dropped += not beliefs.tune(tables.priors, notes[at, COUNTED:], labels)
     return dropped
 
@@ -133,18 +134,24 @@ def _to_log_odds(counts: Array) -> None:
 
 @inlined
 def _learn(
-    tables: _Tables, row: _Row, labels: Pair, is_new: bool, scratch: tuple[Array, Array]
+    tables: _Tables,
+    row: _Row,
+    labels: Pair,
+    is_new: bool,
+    is_shared: bool,
+    scratch: tuple[Array, Array],
 ) -> bool:
     """Count the label, and move the beliefs. Return false if their step was not finite."""
     table, (slots, held) = tables.counters, scratch
     means = doubt = pair(np.float32(0), 0)
     for i in range(len(row.keys)):
         slot, group = _find(tables, row, i), row.groups[i]
-        if slot < 0 and is_new:
+        is_taught = is_shared or IS_OWN[group]
+        if slot < 0 and is_new and is_taught:
             slot = _admit(table, tables.marks, row.buckets[i] * _WAYS, row.keys[i])
         belief = beliefs.recall(table, slot, tables.priors, group, row.now_s)
         means, doubt = means + belief.pull * belief.variance, doubt + belief.variance
-        slots[i] = slot
+        slots[i] = slot if is_taught else -1
         for part in range(len(belief)):
             store(held[i], part * HEADS, belief[part])
 

@@ -34,6 +34,12 @@ GROUPS = 18
 ) = range(GROUPS)
 LASTING = USER_NOW  # the groups before the repeats
 
+# The groups whose weights reach no list but their own user's.
+IS_OWN = np.isin(
+    np.arange(GROUPS),
+    [USER, USER_ITEM, USER_CONTEXT, USER_ATTRIBUTE, USER_NOW, USER_TODAY, USER_LATELY],
+)
+
 # A feature's value sets how fast its group learns. The wide part leaves out the repeats.
 _VALUES = np.array([1.0, 1.0, 2.0, 1.5, 0.5, 1.0, 0.7, 0.7, 0.5, 0.5, 0.3, 0.3, 0.2] + [0] * 5)
 # A group with more features than this shares out their speed, or one step would overshoot.

@@ -4,7 +4,7 @@ import numpy as np
 
 from freshrank.columns import Array, length
 from freshrank.models import beliefs, company, counters, recency
-from freshrank.models.base import Action, Batch, Schedule
+from freshrank.models.base import OWN_ONLY, Action, Batch, Schedule
 from freshrank.models.crosses import Features
 from freshrank.models.tables import DroppedUpdates, Table
 
@@ -20,17 +20,20 @@ class Dense:
         self._counters = counters.Counters(counter_rows)
         self._company = company.Company(max(counter_rows // _COUNTERS_PER_ID, 1))
 
-    def describe(self, batch: Batch, features: Features) -> Array:
-        counted = self._counters.describe(features, batch.views.facts["ts"])
-        kept = self._company.walk(batch, np.arange(length(batch)), counted, shown=False)
-        return _gather(batch, counted, kept)
+    def note(self, batch: Batch, features: Features, notes: Array) -> Array:
+        """Fill in the rows' notes without changing any state, and return their inputs."""
+        rows, sides = np.arange(length(batch)), np.zeros(length(batch), np.int64)
+        notes[:, : counters.NOTES] = self._counters.describe(features, batch.views.facts["ts"])
+        notes[:, counters.NOTES :] = self._company.walk(batch, rows, notes, sides)
+        return as_noted(batch, notes)
 
     def walk(self, batch: Batch, features: Features, schedule: Schedule, notes: Array) -> Array:
         """Learn the schedule's labels, and return each row's inputs as of when it was shown."""
         if dropped := self._counters.walk(features, batch.views.facts["ts"], schedule, notes):
             self._dropped.add(dropped)
-        shown, kept = schedule.row[schedule.action == Action.PREDICT], notes[:, counters.NOTES :]
-        kept[shown] = self._company.walk(batch, shown, notes, shown=True)
+        steps = schedule.taking(Action.PREDICT)
+        shown, sides = schedule.row[steps], np.where(schedule.action[steps] & OWN_ONLY, 1, 2)
+        notes[shown, counters.NOTES :] = self._company.walk(batch, shown, notes, sides)
         return as_noted(batch, notes)
 
     def tables(self) -> dict[str, Table]:
@@ -38,8 +41,5 @@ class Dense:
 
 
 def as_noted(batch: Batch, notes: Array) -> Array:
-    return _gather(batch, notes, notes[:, counters.NOTES :])
-
-
-def _gather(batch: Batch, counted: Array, kept: Array) -> Array:
-    return np.hstack([counted[:, : counters.WIDTH], kept, recency.describe(batch.views)])
+    counted, kept = notes[:, : counters.WIDTH], notes[:, counters.NOTES :]
+    return np.hstack([counted, kept, recency.describe(batch.views)])

@@ -32,6 +32,12 @@ class Encoder:
         """Encode again rows that have been through `shown`."""
         return crosses(batch, self._crossed_clicks)
 
+    def shown_unseen(self, batch: Batch) -> Features:
+        """As `shown`, but without learning from the numbers and positions."""
+        for tokens in (batch.attributes, batch.views.context, batch.views.profile):
+            tokens.values[:] = self._quantiles.bucket(tokens).values
+        return crosses(batch, self._crossed_clicks)
+
     def candidates(self, batch: Batch) -> tuple[Batch, Features]:
         """Encode rows as if each stood at the top, so that position bias cannot order them."""
         bucket, views = self._quantiles.bucket, batch.views

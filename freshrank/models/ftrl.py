@@ -12,8 +12,8 @@ from numpy.typing import DTypeLike
 
 from freshrank.columns import Array, length
 from freshrank.jit import inlined, loop, prefetch
-from freshrank.models.base import HEADS, Action, Batch, Reasons, Schedule, Scores
-from freshrank.models.crosses import LASTING, Features
+from freshrank.models.base import HEADS, OWN_ONLY, Action, Batch, Reasons, Schedule, Scores
+from freshrank.models.crosses import IS_OWN, LASTING, Features
 from freshrank.models.encoder import Encoder
 from freshrank.models.options import WideOptions
 from freshrank.models.pairs import (
@@ -65,7 +65,8 @@ class Wide:
         slots = locate(features, schedule.row, len(table.values), LASTING)
         weights = np.empty((slots.widest, HEADS), table.values.dtype)  # of one row at a time
         state = table.values, table.marks, self._rates
-        if dropped := _walk(*state, features, slots, schedule, offsets, logits, weights):
+        scratch = weights, np.empty(slots.widest, features.values.dtype)
+        if dropped := _walk(*state, features, slots, schedule, offsets, logits, scratch):
             self.dropped.add(dropped)
         return logits
 
@@ -88,6 +89,10 @@ class Ftrl:
         batch, features = self._encoder.candidates(batch)
         return Reasons(batch, features, self._wide.parts(features), None)
 
+    def note(self, batch: Batch, notes: Array) -> Scores:
+        logits = self._wide.logits(self._encoder.shown_unseen(batch))
+        return Scores.from_logits(logits, self._dislike_weight)
+
     def rescore(self, batch: Batch, notes: Array) -> Scores:
         logits = self._wide.logits(self._encoder.shown_before(batch))
         return Scores.from_logits(logits, self._dislike_weight)
@@ -95,7 +100,7 @@ class Ftrl:
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
         offsets = np.zeros((length(batch), HEADS), np.float32)
         logits = self._wide.walk(self._encoder.shown(batch), schedule, offsets)
-        return Scores.from_logits(logits[schedule.action == Action.PREDICT], self._dislike_weight)
+        return Scores.from_logits(logits[schedule.taking(Action.PREDICT)], self._dislike_weight)
 
     def flush(self) -> None:
         """Nothing waits here: each label is learned as it arrives."""
@@ -114,14 +119,16 @@ def _walk(
     schedule: Schedule,
     offsets: Array,
     logits: Array,
-    weights: Array,
+    scratch: tuple[Array, Array],
 ) -> int:
     """Return how many updates were dropped for not being finite."""
     dropped, zero = 0, pair(table.dtype.type(0), 0)
+    weights, own_values = scratch
     for step, row in enumerate(schedule.row):
         own = slots.values[slots.starts[step] :]
         values = features.values[features.starts[row] :]
-        count, action = slots.starts[step + 1] - slots.starts[step], schedule.action[step]
+        count = slots.starts[step + 1] - slots.starts[step]
+        action = schedule.action[step] & ~OWN_ONLY
         logit = _weigh(table, rates, own, values, count, weights)
         store(logits, step * HEADS, logit)
         if action == Action.PREDICT:
@@ -132,6 +139,10 @@ def _walk(
             error += sigmoid(logit + pair(offsets[row, 0], offsets[row, 1]))
         error, lost = finite(error)
         dropped += lost
+        if schedule.action[step] & OWN_ONLY:
+            for i in range(count):
+                own_values[i] = values[i] * IS_OWN[features.groups[features.starts[row] + i]]
+            values = own_values[:]
         if lost < HEADS:
             _update(table, marks, rates, own, values, count, weights, error)
     return dropped

@@ -10,7 +10,7 @@ import torch
 from freshrank.columns import Array, concat, length, take
 from freshrank.jit import kernel
 from freshrank.models import dense
-from freshrank.models.base import HEADS, Action, Batch, Reasons, Schedule, Scores
+from freshrank.models.base import HEADS, OWN_ONLY, Action, Batch, Reasons, Schedule, Scores
 from freshrank.models.crosses import Features
 from freshrank.models.encoder import Encoder
 from freshrank.models.ftrl import Wide
@@ -50,15 +50,18 @@ class Joint:
         self._encoder = Encoder(wide)
         self._wide = Wide(replace(wide, alpha=_WIDE_PACE * wide.alpha))
         self._dense = dense.Dense(deep.counter_rows, self._wide.dropped)
-        self._positives = ArrayTable((2, HEADS), np.float64, served=False)  # on time, and late
+        # On time, and late.
+        self._positives = ArrayTable((2, HEADS), np.float64, served=False, trained=True)
         self._minibatch_size = deep.minibatch
         self._dislike_weight = dislike_weight
         self._waiting: list[_Waiting] = []
 
     def predict(self, batch: Batch) -> Scores:
         batch, features = self._encoder.candidates(batch)
-        deep = self._infer(_Rows(batch, self._dense.describe(batch, features)))
-        return Scores.from_logits(_joint(self._wide.logits(features), deep), self._dislike_weight)
+        return self._score(batch, features, np.empty((length(batch), dense.NOTES), np.float32))
+
+    def note(self, batch: Batch, notes: Array) -> Scores:
+        return self._score(batch, self._encoder.shown_unseen(batch), notes)
 
     def explain(self, batch: Batch) -> Reasons:
         batch, features = self._encoder.candidates(batch)
@@ -99,6 +102,10 @@ class Joint:
             **self._network.tables(),
         }
 
+    def _score(self, batch: Batch, features: Features, notes: Array) -> Scores:
+        deep = self._infer(_Rows(batch, self._dense.note(batch, features, notes)))
+        return Scores.from_logits(_joint(self._wide.logits(features), deep), self._dislike_weight)
+
     def _learn_part(
         self, part: Schedule, features: Features, rows: _Rows, deep: Array, offsets: Array
     ) -> Array:
@@ -107,8 +114,11 @@ class Joint:
         `deep` has room for each row's logits, and `offsets` for those that the wide part shares.
         """
         learning = np.flatnonzero(part.action == Action.LEARN.value)
-        predicting = np.flatnonzero(part.action == Action.PREDICT.value)
+        predicting = part.taking(Action.PREDICT)
         labelled, shown = part.row[learning], part.row[predicting]
+        # The network is everyone's, so these train only the wide part, on top of its logits.
+        if len(own_only := part.row[part.action == Action.LEARN + OWN_ONLY]):
+            shown = np.union1d(shown, own_only)
         # A row that is both shown and learned here takes one pass for the two.
         is_labelled = np.zeros(len(deep), np.bool_)
         is_labelled[labelled] = True
@@ -170,7 +180,7 @@ class Joint:
 @kernel
 def _count_positives(positives: Array, action: Array, labels: Array) -> None:
     for step in range(len(action)):
-        if action[step] != Action.PREDICT:
+        if action[step] == Action.LEARN or action[step] == Action.CORRECT:
             for head in range(HEADS):
                 positives[int(action[step] == Action.CORRECT), head] += labels[step, head]
 

@@ -31,8 +31,8 @@ def gradients(logits: Array, labels: Array, on_time: Array, dislike_weight: floa
 def _head(logit: float, label: float, on_time: float) -> tuple[float, float]:
     """The prediction, and the label to train it on.
 
-    The network gets no corrections. It reads a false label as the chance that the feedback is
-    still to come, which is nil on a stream where nothing is ever late.
+    The network gets no corrections, which bring the last few late labels. It reads a false label
+    as the chance that the feedback is still to come, which is nil if nothing is ever late.
     """
     odds = odds_of(logit)
     p = odds / (1 + odds)

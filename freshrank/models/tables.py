@@ -87,9 +87,9 @@ def mark_shipped(tables: Mapping[str, Table], shipped: Snapshot) -> None:
 
 
 def load(tables: Mapping[str, Table], copied: Snapshot, *, whole: bool) -> None:
-    """Write the rows of a snapshot; if it is `whole`, blank all the others."""
+    """Write the rows of a snapshot; if it is `whole`, blank all the others. It may lack a table."""
     for name, table in tables.items():
-        rows = copied[f"{name}.rows"].astype(np.int64)
+        rows = copied.get(f"{name}.rows", np.zeros(0)).astype(np.int64)
         if whole:
             table.marks[rows] = BLANK  # these are about to be overwritten
             stale = np.flatnonzero(table.marks != BLANK)

@@ -11,6 +11,7 @@ from freshrank.core import checkpoint
 from freshrank.core.progress import Learned
 from freshrank.core.trainer import Trainer
 from freshrank.errors import FreshrankError
+from freshrank.events import NEVER
 from freshrank.examples import Examples
 from freshrank.models.options import ModelName
 from freshrank.state.catalogue import Catalogue
@@ -51,6 +52,7 @@ def test_predictions_and_counts_do_not_depend_on_how_the_examples_are_cut(exampl
     whole, pieces, size = new_trainer(model), new_trainer(model), len(examples.steps)
     expected = learn(whole, examples, [0, size])
     np.testing.assert_allclose(learn(pieces, examples, range(0, size + 7, 7)), expected, atol=1e-4)
+    assert whole.wait(NEVER) and pieces.wait(NEVER)  # the last windows wait for late clicks
     assert whole.tally.learned == pieces.tally.learned == Learned(200, 50, 10)
     assert len(whole.open) == len(pieces.open) == 0
 

@@ -14,7 +14,7 @@ def test_a_row_gets_the_average_appeal_of_its_users_earlier_items():
     batch.views.facts["user"], batch.item[:] = [1, 1, 2, 1], [11, 12, 13, 14]
     counted = np.zeros((4, counters.NOTES), np.float32)
     counted[:, counters.COUNTED + beliefs.MEANS + ITEM * HEADS] = [1, 3, 100, 100]
-    averages = company.walk(batch, np.arange(4), counted, shown=True)
+    averages = company.walk(batch, np.arange(4), counted, np.full(4, 2))
     np.testing.assert_allclose(averages[:, :2], [[0, 0], [1, 1], [0, 0], [2, 1.2]])
 
 

@@ -1,0 +1,1 @@
+"""Decides when a closed window's labels can be believed, however late or lossy the feedback."""

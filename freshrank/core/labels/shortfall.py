@@ -1,0 +1,143 @@
+"""Notices when the labels hold too few clicks, and finds out whether they are late, lost or fewer.
+
+A CUSUM (Page, 1954) weighs "the click rate has halved" against "it is as it was". While that
+evidence is strong, closed windows wait, and `review` looks ahead through them:
+
+- If late clicks have filled them, or the rate has come back, they are learned.
+- A stretch with no click at all is an outage. It waits for its clicks, and is skipped if later
+  windows have theirs first, or the horizon passes.
+- A lower rate that lasts for `PATIENCE` windows is accepted as the new one.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from freshrank.columns import Array, Record
+from freshrank.core.influence import WITNESS
+from freshrank.jit import routine
+from freshrank.models.base import CLICKS, HEADS
+
+PATIENCE = 10  # windows
+MIN_CLICKS = 100  # before that many, the rate is not known well enough to miss any
+MISSING_CLICKS = 30.0  # in a row, for an outage
+ALARM_MS = 3_600_000  # how long a fall that has been accepted is still reported
+_SUSPECT, _CERTAIN = 12.0, 30.0  # nats
+_RECOVERED = 0.85  # of the rate before a fall
+_RATE_MEMORY = 5000  # clicks
+_SHORTEST_OUTAGE = 0.1  # windows; a burst that nobody clicks on, amid clicks, is none
+
+HELD = np.dtype(  # a closed window; they are numbered in order, and lie in a ring
+    [("serial", "<i8"), ("at", "<i8"), ("labels", "i1", (HEADS,)), ("say", "i1")]
+)
+SHORTFALL = np.dtype(
+    [
+        ("clicks", "<f8"),  # of witnesses, decayed
+        ("shown", "<f8"),
+        ("known", "<i8"),  # the clicks so far
+        ("evidence", "<f8"),
+        ("cleared", "<i8"),  # windows below this number have had their verdict
+        ("outage_from", "<i8"),  # windows that closed after this time
+        ("outage_through", "<i8"),  # and through this one are skipped
+        ("silent", "<i8"),
+        ("rate_before", "<f8"),  # of the fall that is being reported, or 0
+        ("rate_since", "<f8"),
+        ("fell_at", "<i8"),
+    ]
+)
+
+
+class Waiting(NamedTuple):
+    """The windows that would be learned now, if their clicks were not too few."""
+
+    ring: Array
+    first: int
+    ripe: int  # the number after the last
+    overdue: int  # those below it can wait no longer
+    ripe_at: int  # the latest closing time that is ripe
+
+
+@routine
+def is_suspect(state: Record, number: int) -> bool:
+    return bool(state.evidence >= _SUSPECT and number >= state.cleared)
+
+
+@routine
+def is_outage(state: Record, held: Record) -> bool:
+    return bool(state.outage_from < held.at <= state.outage_through)
+
+
+@routine
+def count(state: Record, held: Record) -> None:
+    """Note a window that is being learned."""
+    if held.say != WITNESS:
+        return
+    clicked = held.labels[CLICKS]
+    if state.known >= MIN_CLICKS:
+        state.evidence = min(max(state.evidence + _weight(state, clicked), 0.0), _SUSPECT)
+    kept = 1 - clicked / _RATE_MEMORY
+    state.clicks, state.shown = kept * state.clicks + clicked, kept * state.shown + 1
+    state.known += clicked
+    if state.rate_before and not state.evidence:
+        state.rate_since = _rate(state)
+        if state.rate_since > _RECOVERED * state.rate_before or held.at > state.fell_at + ALARM_MS:
+            state.rate_before = 0
+
+
+@routine
+def review(state: Record, waiting: Waiting, window_ms: int) -> None:
+    """Move `cleared` past the waiting windows whose fate can be told."""
+    ring, rate, evidence = waiting.ring, _rate(state), state.evidence
+    shown = clicks = clickless = 0
+    clicked_at = ring[waiting.first % len(ring)].at
+    for number in range(waiting.first, waiting.ripe):
+        held = ring[number % len(ring)]
+        if held.labels[CLICKS]:
+            lasted = held.at - clicked_at >= _SHORTEST_OUTAGE * window_ms
+            if lasted and clickless * rate >= MISSING_CLICKS:
+                if held.at + window_ms <= waiting.ripe_at or waiting.overdue > waiting.first:
+                    _skip(state, clicked_at - window_ms, held.at + window_ms, number + 1)
+                    state.evidence = state.silent = 0
+                return
+            clickless, clicked_at = 0, held.at
+        if held.say == WITNESS:
+            shown, clicks = shown + 1, clicks + held.labels[CLICKS]
+            clickless += 1 - held.labels[CLICKS]
+            evidence = max(evidence + _weight(state, held.labels[CLICKS]), 0.0)
+            if evidence < _SUSPECT / 2:
+                state.cleared, shown, clicks = number + 1, 0, 0
+
+    last_at = ring[(waiting.ripe - 1) % len(ring)].at
+    state.silent = clickless * rate >= MISSING_CLICKS
+    if state.silent:
+        if waiting.overdue > max(waiting.first, state.cleared):
+            through = ring[(waiting.overdue - 1) % len(ring)].at
+            _skip(state, clicked_at - window_ms, through, waiting.overdue)
+        return
+    if evidence >= _CERTAIN:
+        state.rate_before = max(state.rate_before, rate)
+        state.rate_since, state.fell_at = clicks / shown, last_at
+    since = ring[min(max(waiting.first, state.cleared), waiting.ripe - 1) % len(ring)].at
+    if since + PATIENCE * window_ms <= waiting.ripe_at or waiting.overdue > waiting.first:
+        if evidence >= _CERTAIN:
+            state.clicks = min(clicks + 1, _RATE_MEMORY)
+            state.shown = state.clicks * shown / (clicks + 1)
+        state.cleared, state.evidence = waiting.ripe, 0
+
+
+@routine
+def _skip(state: Record, after: int, through: int, cleared: int) -> None:
+    """The windows on either side of an outage overlap it, and lack some of their clicks too."""
+    state.outage_from, state.outage_through, state.cleared = after, through, cleared
+
+
+@routine
+def _rate(state: Record) -> float:
+    return float(state.clicks / max(state.shown, 1.0))
+
+
+@routine
+def _weight(state: Record, clicked: int) -> float:
+    """One label's log-likelihood ratio, as a Poisson count."""
+    return _rate(state) / 2 - clicked * math.log(2)
