@@ -22,6 +22,9 @@ install()
 
 
 class _Dispatcher(CPUDispatcher):
+    def enable_caching(self) -> None:
+        self._cache = KernelCache(self.py_func)
+
     def compile(self, sig: Any) -> Any:
         """The compiler makes millions of objects, and each full collection walks all of torch."""
         was_collecting = gc.isenabled()
@@ -71,7 +74,7 @@ _OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 def for_python(function: Callable[..., Any], **options: Any) -> Any:
     dispatcher = _Dispatcher(function, targetoptions=_OPTIONS | {"nogil": True} | options)
-    dispatcher._cache = KernelCache(function)
+    dispatcher.enable_caching()
     return dispatcher
 
 

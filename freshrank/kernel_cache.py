@@ -73,10 +73,11 @@ def _describe(kind: Any) -> Any:
         return [_describe(part) for part in kind]
     if isinstance(kind, types.BaseTuple):
         named = getattr(kind, "instance_class", tuple)
-        return named.__module__, str(kind), getattr(kind, "fields", ()), _describe(tuple(kind))
+        fields, parts = getattr(kind, "fields", ()), getattr(kind, "types", ())
+        return named.__module__, str(kind), fields, _describe(tuple(parts))
     return str(kind)
 
 
 @cache  # once in a process
 def _announce_compiling() -> None:
-    _log.info("Compiling kernels for this machine. It takes a minute or two, once per version.")
+    _log.info("Compiling kernels for this machine. After an install, that takes a minute or two.")
