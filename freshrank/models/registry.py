@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Protocol
 
-from freshrank.errors import FreshrankError
 from freshrank.models.base import Model
+from freshrank.models.devices import resolve_device as resolve_device
 from freshrank.models.ftrl import Ftrl
 from freshrank.models.options import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
 
@@ -54,13 +54,3 @@ def build_network(settings: ModelSettings, device: "torch.device") -> "Network":
         if settings.model == "dfn":
             return Dfn(settings.deep, settings.dfn, settings.history, device)
         return WideDeep(settings.deep, device)
-
-
-def resolve_device(name: DeviceName) -> "torch.device":
-    import torch
-
-    if name == "cpu":
-        return torch.device("cpu")
-    if name == "cuda" and not torch.cuda.is_available():
-        raise FreshrankError("--device cuda was asked for, but torch finds no GPU; use auto or cpu")
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")

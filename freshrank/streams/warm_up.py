@@ -11,7 +11,7 @@ from freshrank.embedded import Embedded, as_events
 from freshrank.events import CLICK, IMPRESSION
 from freshrank.key_index import KeyIndex
 from freshrank.messages import Feedback, Impression, ItemUpdate
-from freshrank.models.registry import resolve_device
+from freshrank.models.devices import resolve_device
 from freshrank.questions import Rank
 from freshrank.streams.partitioning import partitions_of
 

@@ -89,6 +89,7 @@ def test_no_kernel_is_compiled_after_the_warm_up(model, tmp_path):
 )
 def test_beside_a_gpu_each_role_warms_up_the_devices_that_it_uses(monkeypatch, role, devices):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("freshrank.models.devices._try_gpu", lambda: None)
     assert devices_in_use(small_settings(model="dfn", role=role, device="auto")) == devices
 
 
