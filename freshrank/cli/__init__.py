@@ -1,11 +1,13 @@
 """The `freshrank` command. Each command imports what it needs, so the light ones start fast."""
 
+import os
 import sys
 
 import typer
 
 from freshrank.cli import (
     broker,
+    compile,
     demo,
     feed,
     init,
@@ -17,11 +19,13 @@ from freshrank.cli import (
     status,
     validate,
 )
+from freshrank.cli.common import before_any_command, with_config
 from freshrank.cli.output import printable
 from freshrank.errors import FreshrankError
 
 app = typer.Typer(
     help="Kafka events in, a model that never stops learning, fresh rankings out.",
+    callback=before_any_command,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -33,6 +37,7 @@ for command in (
     validate.validate,
     replay.replay,
     broker.broker,
+    compile.compile,
     run.run,
     send.send,
     feed.feed,
@@ -43,10 +48,12 @@ for command in (
     operate.rollback,
     operate.forget,
 ):
-    app.command()(command)
+    app.command()(with_config(command))
 
 
 def main() -> None:
+    if os.name != "posix":
+        sys.exit("freshrank: it runs on Linux and macOS; on Windows, use WSL or the image")
     try:
         app(prog_name="freshrank")
     except (FreshrankError, OSError) as error:

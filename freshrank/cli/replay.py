@@ -12,6 +12,7 @@ from typer import Option
 from freshrank.cli import options
 from freshrank.cli.output import counts, figure, out, print_json, printable, progress_bar
 from freshrank.config import Settings, load_settings
+from freshrank.config.reading import settings_file
 from freshrank.errors import FreshrankError
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def replay(
     as_json: options.Json = False,
 ) -> None:
     """Learn from a log, with no broker, predicting each row before learning it."""
+    from freshrank import stored_history
     from freshrank.cli.files import read_files
     from freshrank.comparison.contest import run_contest
     from freshrank.comparison.results import judge
@@ -73,7 +75,9 @@ def replay(
     )
     # The `state` setting is the live deployment's; only the flag makes a replay keep state.
     settings = settings.model_copy(update={"state": state})
-    _check_outputs([predictions, report], [log, items, users, Path("freshrank.toml")], state)
+    _check_outputs([predictions, report], [log, items, users, settings_file()], state)
+    if state and stored_history.is_from_preset(settings):
+        settings = stored_history.with_history_of(stored_history.shape_of_replay(state), settings)
     files = read_files(log, items, users, context, settings.log, feedback_delay)
     comparison = None
     with progress_bar() as bar:

@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, Literal
 
-from freshrank.models.options import DFN_PAPER
+from freshrank.models.options import DFN_PAPER, ModelName
 from freshrank.models.unirec.options import PAPER_HISTORY, PAPER_OPTIONS
 
 Preset = Literal["cpu", "paper"]
+DEFAULT_MODEL: ModelName = "dfn"
 
 
 def with_preset(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("preset") != "paper":
         return dict(given)
     defaults: dict[str, Any] = {**DFN_PAPER, "unirec": asdict(PAPER_OPTIONS)}
-    if given.get("model") != "dfn":
+    if given.get("model", DEFAULT_MODEL) != "dfn":
         defaults["history"] = PAPER_HISTORY  # the papers differ, and the models share one length
     merged = defaults | dict(given)
     for name, section in defaults.items():

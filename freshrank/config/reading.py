@@ -14,6 +14,7 @@ from freshrank.config.names import Name, likeliest, walk
 from freshrank.errors import FreshrankError
 
 FILE = Path("freshrank.toml")
+FILE_VARIABLE = "FRESHRANK_CONFIG"  # names another file, as --config does
 PREFIX, DELIMITER = "FRESHRANK_", "__"
 
 _REAL_LOGS = "FRESHRANK_DATA"  # read by the tests and the benchmarks
@@ -25,20 +26,30 @@ _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 _SEE_THE_LIST = "docs/configuration.md lists those that exist"
 
 
+def settings_file() -> Path:
+    return Path(os.environ.get(FILE_VARIABLE) or FILE)
+
+
 def read_file() -> dict[str, Any]:
+    file = settings_file()
     try:
-        raw = FILE.read_bytes()
-    except FileNotFoundError:
-        return {}
+        raw = file.read_bytes()
     except OSError as error:
-        raise FreshrankError(f"cannot read {FILE.absolute()}: {error.strerror}") from None
+        if isinstance(error, FileNotFoundError) and not os.environ.get(FILE_VARIABLE):
+            return {}
+        raise FreshrankError(f"cannot read {file.absolute()}: {error.strerror}") from None
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell saves text
     try:
         return tomllib.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
     except UnicodeDecodeError:
-        raise FreshrankError(f"{FILE} is not UTF-8 text; save it as UTF-8") from None
+        raise FreshrankError(f"{file} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise FreshrankError(f"{FILE} is not valid TOML: {error}") from None
+        raise FreshrankError(f"{file} is not valid TOML: {error}") from None
+
+
+def is_given(root: type[BaseSettings], name: str) -> bool:
+    """Whether the file or a variable sets it."""
+    return name in read_file() or name in Variables(root)()
 
 
 class Variables(EnvSettingsSource):
@@ -50,7 +61,7 @@ class Variables(EnvSettingsSource):
             name.lower(): value
             for name, value in os.environ.items()
             if name.upper().startswith(PREFIX)
-            and name != _REAL_LOGS
+            and name not in (_REAL_LOGS, FILE_VARIABLE)
             and not _SERVICE_LINK.fullmatch(f"{name}={value}")
         }
         known = {setting.name: setting for setting in walk(root)}

@@ -8,8 +8,10 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
+from freshrank import stored_history
 from freshrank.config import Settings
 from freshrank.state.folder import adopt, claim, holds_replay
+from freshrank.streams.control import read_control
 from freshrank.streams.faust_driver import Role, run_role
 from freshrank.streams.intake import require_mapped
 from freshrank.streams.serving import Process
@@ -31,12 +33,20 @@ def run(settings: Settings, state: Path) -> None:
     layout = ensure_topics(settings)
     with claim(state, _owner(layout)) as folder, listen(settings) as listener:
         _log.info("Starting (role %s) on %s.", settings.role, settings.kafka)
+        if stored_history.is_from_preset(settings):
+            settings = stored_history.with_history_of(_stored_shape(settings, folder), settings)
         asyncio.run(_serve(settings, layout, folder, listener))
     _log.info("Stopped.")
 
 
 def _owner(layout: Layout) -> str:
     return f"the Kafka topic {layout.topics.changelog} with id {layout.deployment}"
+
+
+def _stored_shape(settings: Settings, folder: Path) -> dict[str, str]:
+    if report := read_control(settings).trainer:
+        return report.shape
+    return stored_history.shape_of_replay(folder)
 
 
 async def _serve(settings: Settings, layout: Layout, folder: Path, listener: socket.socket) -> None:

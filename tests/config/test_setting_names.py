@@ -152,7 +152,8 @@ def test_the_paper_preset_gives_each_papers_sizes():
     assert paper == load_settings(**DFN_PAPER, model="dfn", unirec=PAPER_OPTIONS).model_copy(
         update={"preset": "paper"}
     )
-    assert load_settings(preset="paper").history == PAPER_HISTORY
+    assert load_settings(preset="paper") == paper
+    assert load_settings(preset="paper", model="wide-deep").history == PAPER_HISTORY
 
 
 def test_explicit_settings_win_over_the_preset_key_by_key(monkeypatch):
