@@ -1,9 +1,15 @@
-# Every target sets up what it needs in .venv, given only make and Python 3.11 or newer.
+# Every target sets up what it needs in .venv, given only make and Python 3.11 to 3.14.
 PYTHON ?= python3
 BIN := .venv/bin
 # uv installs torch many times faster than pip. pip is the fallback, for mirrors in its own config.
 pip_install = $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python -c constraints.txt -e $(1) \
 	|| $(BIN)/python -m pip install -c constraints.txt -e $(1)
+
+is_supported = import platform as p, sys; \
+	at_least = lambda found, *wanted: tuple(map(int, (found or "0").split(".")[:2])) >= wanted; \
+	linux = p.libc_ver()[0] == "glibc" and at_least(p.libc_ver()[1], 2, 28); \
+	mac = p.machine() == "arm64" and at_least(p.mac_ver()[0], 14); \
+	sys.exit(not (linux and p.machine() in ("x86_64", "aarch64") or mac))
 
 .PHONY: install demo test test-bounds lint bench constraints
 
@@ -14,7 +20,7 @@ demo: install
 
 test: .venv/.installed-dev
 	@$(BIN)/python -m compileall -q freshrank
-	@$(BIN)/freshrank demo --rounds 4 --no-serve >/dev/null  # compiles the kernels once for all
+	@$(BIN)/freshrank compile  # once, for all the processes that the tests start
 	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 # The core's tests again, on kernels that raise IndexError where they would stray from an array.
@@ -47,10 +53,14 @@ constraints: | $(BIN)/uv
 	mv constraints.new constraints.txt
 
 $(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
-		echo "freshrank needs Python 3.11 or newer, and $(PYTHON) is" \
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' 2>/dev/null || { \
+		echo "freshrank needs Python 3.11 to 3.14, and $(PYTHON) is" \
 			"$$($(PYTHON) --version 2>&1 | grep '^Python' || echo missing)." \
 			"Install one and name it: make PYTHON=python3.12 $(MAKECMDGOALS)" >&2; exit 1; }
+	@$(PYTHON) -c '$(is_supported)' || { \
+		echo "freshrank needs Linux with glibc 2.28 or newer, or macOS 14 or newer with a Python" \
+			"for Apple silicon. Elsewhere its dependencies cannot be installed; use the image" \
+			"(docs/deployment.md)." >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv==0.14.0
 

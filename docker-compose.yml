@@ -41,7 +41,7 @@ x-run: &run
     interval: 10s
     timeout: 5s
     retries: 6
-    start_period: 10m  # the first start compiles the kernels
+    start_period: 10m  # it may have to compile kernels, or to rebuild its state
 
 services:
   kafka:

@@ -12,10 +12,15 @@ RUN uv pip install ${TORCH_BACKEND:+--torch-backend=$TORCH_BACKEND} -c constrain
 COPY . .
 RUN uv pip install --no-deps .
 
+# Compiled for the CPU that builds the image. On another kind, each container compiles into its
+# own /tmp. They never go on the state volume: whoever can write them can run code.
+ENV NUMBA_CACHE_DIR=/opt/kernels
+RUN for model in ftrl wide-deep dfn; do freshrank compile --model $model || exit; done \
+    && chmod -R a+rX /opt/kernels
+
 RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/freshrank freshrank
 USER 10001:10001
-# The kernels are compiled for the machine that runs them, once for each volume.
-ENV NUMBA_CACHE_DIR=/var/lib/freshrank/kernels PYTHONUNBUFFERED=1
+ENV XDG_CACHE_HOME=/tmp/cache PYTHONUNBUFFERED=1
 # freshrank.toml is read from here.
 WORKDIR /etc/freshrank
 EXPOSE 8080

@@ -41,7 +41,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           resources:
-            requests: {cpu: "1", memory: 3Gi}
+            requests: {cpu: "1", memory: 6Gi}  # the peak with a million users and items
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

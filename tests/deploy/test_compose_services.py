@@ -1,10 +1,11 @@
-"""The compose file's services as plain processes. Only addresses and volume paths are changed."""
+"""The compose file's services as plain processes, each confined as its container is.
+
+Only addresses and paths are changed.
+"""
 
 import json
-import os
 import re
 import secrets
-import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -20,6 +21,7 @@ from freshrank.demo.over_kafka import feed_endlessly
 from freshrank.errors import FreshrankError
 from freshrank.streams.reading import read
 from tests.deploy import files
+from tests.deploy.container import Container
 from tests.deployment import Deployment
 from tests.web.calls import call
 
@@ -29,6 +31,9 @@ class Stack(Deployment):
         super().__init__(address, prefix, folder, partitions=8)
         self.token = secrets.token_hex()
         self.services = files.services(FRESHRANK_HTTP_TOKEN=self.token, FRESHRANK_PREFIX=prefix)
+        self.containers = {
+            name: Container(service, folder / name) for name, service in self.services.items()
+        }
         self.ports = {name: free_port() for name in self.services}
 
     def here(self, name, text):
@@ -49,10 +54,8 @@ class Stack(Deployment):
         service = self.services[name]
         environment = {key: self.here(name, text) for key, text in service["environment"].items()}
         command = [self.here(name, text) for text in service["command"]]
-        working_folder = re.findall(r"WORKDIR (\S+)", (files.DEPLOY / "Dockerfile").read_text())[-1]
-        self._spawn(
-            name, [sys.executable, "-m", "freshrank", *command], working_folder, environment
-        )
+        program = [sys.executable, "-m", "freshrank", *command]
+        self._spawn(name, **self.containers[name].confined(program, environment))
 
     def up_prometheus(self):
         """Compose's DNS and secret become a list of ports and a file, and it scrapes sooner."""
@@ -67,7 +70,6 @@ class Stack(Deployment):
         assert job["authorization"]["credentials_file"] == f"/run/secrets/{secret['source']}"
         job["authorization"] = {"credentials": self.token}
         changed = Path(self.here("prometheus", "/etc/prometheus/prometheus.yml")).with_stem("here")
-        changed.parent.mkdir(parents=True)
         changed.write_text(yaml.safe_dump(config))
         command = [
             files.tool("prometheus"),
@@ -75,7 +77,7 @@ class Stack(Deployment):
             "--storage.tsdb.path=data",
             f"--web.listen-address=127.0.0.1:{self.ports['prometheus']}",
         ]
-        self._spawn("prometheus", command, "", {})
+        self._spawn("prometheus", args=command, cwd=self.folder / "prometheus")
 
     def is_healthy(self, name):
         _, _, *arguments = (
@@ -90,20 +92,9 @@ class Stack(Deployment):
         assert answer.status == 200, answer.text
         return json.loads(answer.text)["data"]
 
-    def _spawn(self, name, command, working_folder, environment):
-        for volume in self.services[name]["volumes"]:
-            if volume["type"] == "bind":
-                target = Path(self.here(name, volume["target"]))
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(volume["source"], target)
+    def _spawn(self, name, **how):
         with (self.folder / f"{name}.log").open("a") as log:
-            self.processes[name] = subprocess.Popen(
-                command,
-                cwd=f"{self.folder / name}{working_folder}",
-                env=os.environ | environment,
-                stdout=log,
-                stderr=log,
-            )
+            self.processes[name] = subprocess.Popen(**how, stdout=log, stderr=log)
 
 
 @pytest.fixture
@@ -149,6 +140,8 @@ def test_the_services_learn_from_the_feed_and_every_panel_and_alert_finds_its_me
     with pytest.raises(FreshrankError, match="this deployment has real traffic"):
         next(feed_endlessly(stack.settings, 1))
     assert (stack.stop("worker"), stack.stop("trainer")) == (0, 0)
+    for name in ("trainer", "worker", "feed"):
+        assert "cannot be kept" not in stack.log(name)
 
 
 def test_the_feed_says_when_nothing_is_running(broker, prefix, monkeypatch):
