@@ -48,7 +48,10 @@ class Embedded:
 
     def apply(self, events: Events, clock: int, quiet_ms: int = 0) -> Predictions:
         """Join and learn events that are in order, and move the clock."""
-        return self.learn(self.join(events, clock, quiet_ms))
+        predictions = self.learn(self.join(events, clock, quiet_ms))
+        while quiet_ms and self.trainer.wait(quiet_ms):
+            pass
+        return predictions
 
     def join(self, events: Events, clock: int, quiet_ms: int = 0) -> Examples:
         examples = self.partition.advance(events, clock, quiet_ms)
