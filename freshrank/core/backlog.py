@@ -37,8 +37,9 @@ class _Lane:
 class Backlog:
     """A cursor stays on the last batch begun, so that a restart hears that partition's clock."""
 
-    def __init__(self, cursors: Sequence[Cursor], settle_s: float) -> None:
-        self._lanes = [_Lane(cursor) for cursor in cursors]
+    def __init__(self, cursors: Sequence[Cursor], settle_s: float, *, idle: bool = False) -> None:
+        """With `idle`, a partition that says nothing is taken to have nothing on its way."""
+        self._lanes = [_Lane(cursor, idle=idle) for cursor in cursors]
         self._settle_s = settle_s
         self._was_cut = False  # the last release left steps that were ready
 
@@ -46,6 +47,22 @@ class Backlog:
     def is_drained(self) -> bool:
         """Every partition has been read to its end, and all that the clock allows is released."""
         return not self._was_cut and all(lane.at_end for lane in self._lanes)
+
+    @property
+    def is_idle(self) -> bool:
+        """Nothing waits here or in Kafka, and no worker has anything on its way."""
+        return all(lane.ended_at is not None and not lane.batches for lane in self._lanes)
+
+    def laggards(self) -> list[int]:
+        """The partitions that have nothing more to read, and that keep the next step waiting."""
+        step = self._time_of_step(0)
+        if step == NEVER:
+            return []
+        return [
+            number
+            for number, lane in enumerate(self._lanes)
+            if lane.at_end and not lane.idle and lane.clock < step
+        ]
 
     def add(
         self, partition: int, offset: int, examples: Examples, clock: int, idle: bool, now: float

@@ -1,6 +1,7 @@
 """A trainer's whole state as one immutable safetensors file, at a path or an fsspec URL."""
 
 import os
+import re
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ from freshrank.errors import FreshrankError
 from freshrank.formats import FORMAT, check_format
 from freshrank.models.tables import Snapshot
 from freshrank.tensor_file import pieces
+
+# An object store has no folders. Asked to make one, its driver may try to create the bucket.
+_IN_BUCKET = re.compile(r"(^|::)(s3a?|gc?s|abfss?|az|oss|oci)://")
 
 
 class UnreadableError(FreshrankError):
@@ -58,7 +62,8 @@ def write(content: bytes, url: str) -> str:
 def _write(parts: list[memoryview], url: str) -> str:
     (system, path), checksum = locate(url), xxh3_64()
     try:
-        system.makedirs(path.rpartition("/")[0], exist_ok=True)
+        if not _IN_BUCKET.search(url):
+            system.makedirs(path.rpartition("/")[0], exist_ok=True)
         with system.open(path, "wb") as file:
             for part in parts:
                 file.write(part)
@@ -83,16 +88,20 @@ def read(trainer: Trainer, url: str, checksum: str) -> Checkpoint:
     return found
 
 
-def load(url: str, checksum: str) -> Checkpoint:
+def verified(url: str, checksum: str) -> bytes:
     system, path = locate(url)
     try:
-        content = system.cat_file(path)
+        content: bytes = system.cat_file(path)
     except OSError as error:
         reason = error.strerror or type(error).__name__
         raise UnreadableError(f"cannot read the checkpoint {url}: {reason}") from error
     if xxh3_64_hexdigest(content) != checksum:
         raise UnreadableError(f"the checkpoint {url} is damaged")
-    snapshot = safetensors.numpy.load(content)
+    return content
+
+
+def load(url: str, checksum: str) -> Checkpoint:
+    snapshot = safetensors.numpy.load(verified(url, checksum))
     manifest = msgspec.json.decode(snapshot["manifest"].tobytes(), type=Manifest)
     check_format(manifest.format, f"the checkpoint {url}")
     return Checkpoint(manifest, snapshot)

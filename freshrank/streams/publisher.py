@@ -11,29 +11,30 @@ from aiokafka import TopicPartition
 from freshrank.config import Settings
 from freshrank.core import checkpoint
 from freshrank.core.gate import Gate
-from freshrank.core.progress import Cursor
 from freshrank.core.trainer import Trainer
 from freshrank.errors import FreshrankError
-from freshrank.formats import FORMAT
-from freshrank.models import tables
-from freshrank.streams import control, wire
-from freshrank.streams.fetching import Follower
+from freshrank.formats import FORMAT, decode
+from freshrank.streams import control, versioning, wire
 from freshrank.streams.outdating import Outdating
-from freshrank.streams.replica import Versions
-from freshrank.streams.reports import now_ms
+from freshrank.streams.recovery import Recovery, watched_ids
+from freshrank.streams.reports import announce, now_ms
 from freshrank.streams.shelf import Shelf, worth_keeping
 from freshrank.streams.topics import Layout, offset_ranges, trim
-from freshrank.streams.trainer_report import CheckpointName, TrainerReport
+from freshrank.streams.trainer_report import CheckpointName, Place, TrainerReport
 from freshrank.streams.transactions import Outgoing, Writer
+from freshrank.streams.uploading import Pace, Uploader
 
-_TRANSACTION_TIMEOUT_S = 30  # a whole snapshot goes in one
+_TRANSACTION_TIMEOUT_S = 30
 _MIN_BYTES_BETWEEN_SNAPSHOTS = 64 << 20
 _log = logging.getLogger(__name__)
 
 
 class Publisher:
-    def __init__(self, settings: Settings, layout: Layout, shelf: Shelf, trainer: Trainer) -> None:
+    def __init__(
+        self, settings: Settings, layout: Layout, shelf: Shelf, trainer: Trainer, pace: Pace
+    ) -> None:
         self.report = TrainerReport(FORMAT, 0, trainer.knowledge.shape)
+        self.outdating = Outdating(self.report.outdated)
         self.closed_ms: int | None = None  # of the oldest window learned and not yet shipped
         self._settings = settings
         self._layout = layout
@@ -42,11 +43,13 @@ class Publisher:
         self._trainer = trainer
         trainer.knowledge.items.track_evictions()
         self._gate = Gate(settings)
-        self.outdating = Outdating(self.report.outdated)
         name = layout.topics.trainer_id
         self._writer = Writer(settings, name, layout.topics.trainers, _TRANSACTION_TIMEOUT_S)
-        self._has_base = False  # whether the workers hold a version that a delta can build on
+        self._uploader = Uploader(self._writer, _TRANSACTION_TIMEOUT_S, pace)
+        self._committed = msgspec.msgpack.encode(self.report)  # what `control` holds
+        self._snapshot_at: int | None = None  # the offset of one that a delta can build on
         self._bytes_until_snapshot = 0
+        self._told_of_slowness = False
 
     async def fence(self) -> None:
         await self._writer.fence()
@@ -54,63 +57,73 @@ class Publisher:
     async def close(self) -> None:
         await self._writer.close()
 
-    async def resume(self, last: TrainerReport | None) -> list[Cursor]:
-        """Load the last trainer's newest checkpoint, and say where that left off."""
-        if last is None:
-            return [Cursor()] * self._layout.partitions
-        self.report, knowledge = last, self._trainer.knowledge
-        self.outdating = Outdating(last.outdated)
-        knowledge.check_shape(last.shape, f"the model on {self._topics.models}")
-        name = await asyncio.to_thread(self._shelf.resume, self._trainer, last.checkpoints)
-        await asyncio.to_thread(self._check_examples, name.cursors)
-        knowledge.version = last.version  # versions only rise
-        if name.held:
-            await self._resume_holding()
-        return name.cursors
+    async def take_over(self, last: TrainerReport | None) -> Recovery:
+        """Adopt the last trainer's report. What is returned loads its state."""
+        recovery = Recovery(self._settings, self._layout, self._shelf, self._trainer, self._gate)
+        self._committed = msgspec.msgpack.encode(last or self.report)
+        self.report = await recovery.find_report(last)
+        self.outdating = Outdating(self.report.outdated)
+        return recovery
 
-    async def publish(
-        self, cursors: list[Cursor], letters: Sequence[Outgoing], *, save: bool
-    ) -> None:
+    async def publish(self, place: Place, letters: Sequence[Outgoing], *, save: bool) -> None:
         """Ship the rows that changed and, with `save`, name a checkpoint of that very version.
 
-        1. Write the checkpoint. 2. Commit it all. 3. Only then, remove what nothing needs.
+        1. Write the checkpoint. 2. Commit the version, its last chunk together with the report.
+        3. If `models` has grown long, add a snapshot. It follows a delta of the same version, so
+        that no running worker has to load it. 4. Only then, remove what nothing needs.
         """
-        delta, snapshot = await asyncio.to_thread(self._next_version)
-        before = self.report.checkpoints
+        report, before = self.report, self.report.checkpoints
+        rows = await asyncio.to_thread(self._next_version, place)
         if save:
-            name = await asyncio.to_thread(self._save, cursors)
-            self.report.checkpoints = worth_keeping([*before, name])
-        self.report.dead_letters += len(letters)
-        versions = [Outgoing(self._topics.models, None, chunk, 0) for chunk in delta + snapshot]
-        consumed = {
-            TopicPartition(self._topics.examples, n): c.offset for n, c in enumerate(cursors)
-        }
-        item_stats = await asyncio.to_thread(self._item_stats)
-        records = [*versions, *item_stats, *letters, self._report_record()]
-        ends = await self._writer.commit(records, consumed)
+            name = await asyncio.to_thread(self._save, place)
+            report.checkpoints = worth_keeping([*before, name])
+        report.dead_letters += len(letters)
+        first = await self._commit(rows, place, letters)
+        is_whole = rows is not None and rows.base is None
+        if rows and not is_whole and self._bytes_until_snapshot <= 0:
+            await self._commit(await asyncio.to_thread(versioning.all_rows, self._trainer), place)
+            is_whole = True
 
-        self._bytes_until_snapshot -= sum(map(len, delta))
         unneeded = {}
-        if snapshot:
-            size = sum(map(len, snapshot))
-            self._bytes_until_snapshot = max(3 * size, _MIN_BYTES_BETWEEN_SNAPSHOTS)
-            # Its delta stays too, since no worker has read that yet.
-            unneeded[self._topics.models, 0] = ends[self._topics.models] - len(versions)
+        if is_whole and first is not None:  # a delta stays, since no worker has read it yet
+            unneeded[self._topics.models, 0] = first
         if save:
-            kept = self.report.checkpoints
-            oldest = next(name.cursors for name in kept if name.cursors)
-            unneeded |= {(self._topics.examples, n): c.offset for n, c in enumerate(oldest)}
+            kept = report.checkpoints
+            unneeded |= {(self._topics.examples, n): at for n, at in enumerate(report.needed())}
             dropped = [name for name in before if name.url not in {one.url for one in kept}]
             await asyncio.to_thread(self._shelf.tidy, kept, dropped)
         try:
-            await asyncio.to_thread(trim, self._settings, unneeded)
+            if unneeded and not await asyncio.to_thread(self.recreated_topics):
+                await asyncio.to_thread(trim, self._settings, unneeded)
         except FreshrankError as error:
             _log.warning("Old records stay until the next try: %s", error)
 
     async def stay_alive(self) -> None:
         """Report now and then while idle, which also shows whether another has taken over."""
-        if now_ms() - self.report.written_ms > self._settings.session_timeout / 2:
-            await self._writer.commit([self._report_record()], {})
+        if self._is_stale(self.report):
+            report = self._encode_report()
+            await self._writer.commit([self._record_of(report)], {})
+            self._committed = report
+
+    def recreated_topics(self) -> list[str]:
+        """Those in which this trainer's offsets have lost their meaning."""
+        now = watched_ids(self._settings, self._layout)
+        return [name for name, then in self.report.topic_ids.items() if now.get(name) != then]
+
+    def has_lost_snapshot(self) -> bool:
+        """Whether `models` has just been found cut. If so, the next version is a snapshot."""
+        topic = self._topics.models
+        if self._snapshot_at is None:
+            return False
+        if self._snapshot_at in offset_ranges(self._settings, [(topic, 0)])[topic, 0]:
+            return False
+        self._snapshot_at = None
+        announce(
+            self.report.notices,
+            f"The topic {topic} was cut, though it must have retention.ms=-1 and "
+            "retention.bytes=-1. The next version is sent whole.",
+        )
+        return True
 
     def roll_back(self, version: int) -> None:
         """The next `publish` must `save`: no earlier checkpoint may be resumed from now on."""
@@ -123,51 +136,74 @@ class Publisher:
         trainer.roll_back(snapshot, manifest.tally.learned)
         trainer.tally.log_loss = manifest.tally.log_loss
         self.report.checkpoints = [name.for_rollback_only() for name in names]
-        self._gate.holding, self._has_base = False, False
+        self._gate.holding, self._snapshot_at = False, None
         self.outdating.force()
 
-    def _next_version(self) -> tuple[list[bytes], list[bytes]]:
-        """The chunks of a delta and of a snapshot, either of which may be left out.
+    def _next_version(self, place: Place) -> versioning.Rows | None:
+        report, trainer, whole = self.report, self._trainer, self._snapshot_at is None
+        rows = versioning.next_version(trainer, self._gate, whole=whole, was_held=report.held)
+        report.held = rows is None
+        if rows:
+            version, impressions = trainer.knowledge.version, trainer.tally.learned.impressions
+            report.published, report.outdated = place, self.outdating.note(version, impressions)
+        return rows
 
-        A snapshot that is only there to keep the topic short comes with its delta, so that no
-        running worker has to load it.
-        """
-        knowledge, gate = self._trainer.knowledge, self._gate
-        gate.judge(knowledge.model, self._trainer.recent)
-        if gate.holding != self.report.held and gate.holding:
-            _log.error(
-                "The model is clearly worse than version %d, which stays.", knowledge.version
-            )
-        self.report.held = gate.holding
-        if gate.holding:
-            return [], []
-        served, whole = knowledge.served_tables(), not self._has_base
-        rows = tables.snapshot(served, tables.SHIPPED if whole else tables.CHANGED)
-        tables.mark_shipped(served, rows)
-        gate.serve(rows, whole=whole)
-        knowledge.version, self._has_base = knowledge.version + 1, True
+    async def _commit(
+        self, rows: versioning.Rows | None, place: Place, letters: Sequence[Outgoing] = ()
+    ) -> int | None:
+        """Return the offset of the version's first chunk."""
+        topics, report = self._topics, self._encode_report()
+        chunks = await asyncio.to_thread(self._chunks, rows, report) if rows else []
+        size = sum(map(len, chunks))
+        bulk = await asyncio.to_thread(self._item_stats)
+        bulk += (Outgoing(topics.models, None, chunk, 0) for chunk in chunks)
+        consumed = {
+            TopicPartition(topics.examples, n): c.offset for n, c in enumerate(place.cursors)
+        }
+        closing, self._told_of_slowness = [*letters, self._record_of(report)], False
+        firsts = await self._uploader.send(bulk, closing, consumed, lambda: self._meanwhile(size))
+        self._committed = report
+        self._bytes_until_snapshot -= size
+        if rows and rows.base is None:
+            self._snapshot_at = firsts[topics.models]
+            self._bytes_until_snapshot = max(3 * size, _MIN_BYTES_BETWEEN_SNAPSHOTS)
+        return firsts.get(topics.models)
+
+    def _chunks(self, rows: versioning.Rows, report: bytes) -> list[bytes]:
+        knowledge, outdates = self._trainer.knowledge, self.report.outdated.below
         closed_ms, self.closed_ms = self.closed_ms, None
-        version, impressions = knowledge.version, self._trainer.tally.learned.impressions
-        outdated = self.report.outdated = self.outdating.note(version, impressions)
+        return wire.encode_model(
+            rows.tables, knowledge.version, rows.base, knowledge.shape, closed_ms, outdates, report
+        )
 
-        def chunks(rows: tables.Snapshot, base: int | None) -> list[bytes]:
-            return wire.encode_model(
-                rows, version, base, knowledge.shape, closed_ms, outdated.below
-            )
+    def _meanwhile(self, size: int) -> list[Outgoing]:
+        """Renew the last report while a version is on its way, to show that this trainer lives."""
+        last = decode(self._committed, TrainerReport, self._topics.control)
+        if not self._is_stale(self.report) or not self._is_stale(last):
+            return []
+        stall = (
+            f"Learning waits while Kafka takes {size / 1e6:,.0f} MB of the model; a quota or the "
+            "link makes that slow."
+        )
+        if not self._told_of_slowness:
+            self._told_of_slowness = True
+            _log.warning("%s", stall)
+        last.written_ms, last.stalls = now_ms(), [*self.report.stalls, stall]
+        self._committed = msgspec.msgpack.encode(last)
+        return [self._record_of(self._committed)]
 
-        if whole:
-            return [], chunks(rows, None)
-        delta = chunks(rows, knowledge.version - 1)
-        is_long = self._bytes_until_snapshot <= 0
-        return delta, chunks(tables.snapshot(served), None) if is_long else []
+    def _is_stale(self, report: TrainerReport) -> bool:
+        return now_ms() - report.written_ms > self._settings.session_timeout / 2
 
-    def _save(self, cursors: list[Cursor]) -> CheckpointName:
+    def _save(self, place: Place) -> CheckpointName:
         trainer, now = self._trainer, now_ms()
         version, impressions = trainer.knowledge.version, trainer.tally.learned.impressions
         url = self._shelf.new_url(version, now)
         checksum = checkpoint.save(trainer, url)
         held = self._gate.holding
-        return CheckpointName(url, checksum, version, now, impressions, held, cursors)
+        return CheckpointName(
+            url, checksum, version, now, impressions, held, place.cursors, place.opened
+        )
 
     def _item_stats(self) -> list[Outgoing]:
         topic = self._topics.item_stats
@@ -176,37 +212,14 @@ class Publisher:
             for name, stats in self._trainer.knowledge.items.pop_changes().items()
         ]
 
-    def _report_record(self) -> Outgoing:
+    def _encode_report(self) -> bytes:
         report, trainer = self.report, self._trainer
         report.written_ms, report.version = now_ms(), trainer.knowledge.version
         report.tally, report.open_impressions = copy.deepcopy(trainer.tally), len(trainer.open)
         report.dropped_updates = trainer.knowledge.dropped_updates()
         report.items, report.frequent_items = trainer.knowledge.count_items()
         report.click_outage = trainer.guard.ongoing
-        return Outgoing(
-            self._topics.control, control.TRAINER_KEY, msgspec.msgpack.encode(report), 0
-        )
+        return msgspec.msgpack.encode(report)
 
-    def _check_examples(self, cursors: list[Cursor]) -> None:
-        topic, partitions = self._topics.examples, self._layout.partitions
-        if len(cursors) != partitions:
-            raise FreshrankError(
-                f"the model was trained with {len(cursors)} partitions, and the topics now have "
-                f"{partitions}. Users cannot move between them; start afresh with another --prefix."
-            )
-        ranges = offset_ranges(self._settings, [(topic, n) for n in range(partitions)])
-        for (_, number), held in ranges.items():
-            if not held.start <= cursors[number].offset <= held.stop:
-                raise FreshrankError(
-                    f"the checkpoint goes on from offset {cursors[number].offset} of {topic} "
-                    f"partition {number}, which Kafka no longer holds. That topic must have "
-                    "retention.ms=-1; start afresh with another --prefix."
-                )
-
-    async def _resume_holding(self) -> None:
-        """Learn what is being served, since the checkpoint is not it."""
-        self._gate.holding, versions = True, Versions(self._trainer.knowledge)
-        async with Follower(self._settings, self._topics.models) as models:
-            async for records in models.catch_up():
-                for version in versions.read(records):
-                    self._gate.serve(version.rows, whole=version.whole)
+    def _record_of(self, report: bytes) -> Outgoing:
+        return Outgoing(self._topics.control, control.TRAINER_KEY, report, 0)

@@ -22,6 +22,7 @@ class Version(NamedTuple):
     whole: bool
     closed_ms: int | None
     outdates: int = 0  # published lists from versions below this must be made anew
+    report: bytes = b""  # the trainer's, for one that has to go on from this version
 
 
 class Versions:
@@ -49,7 +50,9 @@ class Versions:
                     self._last = chunk.version
                     rows = wire.decode_model(chunks)
                     whole = chunk.base is None
-                    yield Version(chunk.version, rows, whole, chunk.closed_ms, chunk.outdates)
+                    yield Version(
+                        chunk.version, rows, whole, chunk.closed_ms, chunk.outdates, chunk.report
+                    )
 
 
 class Replica:

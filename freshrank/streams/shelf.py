@@ -10,7 +10,6 @@ from fsspec.implementations.local import LocalFileSystem
 from freshrank.config import Settings
 from freshrank.core import checkpoint
 from freshrank.core.trainer import Trainer
-from freshrank.errors import FreshrankError
 from freshrank.streams.trainer_report import CheckpointName
 
 RESUMABLE = 3  # the newest, from any of which a trainer can go on without losing an example
@@ -24,11 +23,12 @@ _log = logging.getLogger(__name__)
 def worth_keeping(names: list[CheckpointName]) -> list[CheckpointName]:
     """`names` has the oldest first. Those kept only for rollbacks lose their cursors."""
     older, newest = names[:-RESUMABLE], names[-RESUMABLE:]
-    firsts = set()
+    good = [name for name in names if not name.held]  # no rollback returns to a held one
+    pinned = {name.url for name in good[-1:]}
     for span_ms in SPANS_MS:
-        first_of_span = {name.written_ms // span_ms: name.url for name in reversed(names)}
-        firsts |= set(list(first_of_span.values())[:2])
-    return [name.for_rollback_only() for name in older if name.url in firsts] + newest
+        first_of_span = {name.written_ms // span_ms: name.url for name in reversed(good)}
+        pinned |= set(list(first_of_span.values())[:2])
+    return [name.for_rollback_only() for name in older if name.url in pinned] + newest
 
 
 class Shelf:
@@ -45,35 +45,32 @@ class Shelf:
     def find(self, name: CheckpointName) -> str:
         """Where it was written or, if it has been moved here since, here."""
         here = f"{self._root}/{_file_name(name.url)}"
-        return here if _exists(here) else name.url
-
-    def check_readable(self, names: list[CheckpointName]) -> None:
-        """A standby that could not take over must say so now, not when it is needed."""
-        resumable = [name for name in names if name.cursors]
-        if resumable and not any(_exists(self.find(name)) for name in resumable):
-            raise FreshrankError(
-                f"cannot read the checkpoint {resumable[-1].url}, so this process could not be the "
-                "trainer. Put it back, give every trainer the same --checkpoints folder or URL, "
-                "or start this process with --role worker."
-            )
+        return here if here == name.url or _exists(here) else name.url
 
     def resume(self, trainer: Trainer, names: list[CheckpointName]) -> CheckpointName:
-        """Load the newest that is whole, and strike any newer ones from `names`."""
+        """Load the newest that is whole, or raise what is wrong with the newest of all."""
         problems = []
-        while names and names[-1].cursors:
+        for name in reversed(names):
             try:
-                checkpoint.restore(trainer, self.find(names[-1]), names[-1].checksum)
+                checkpoint.restore(trainer, self.find(name), name.checksum)
             except checkpoint.UnreadableError as error:
-                problems.append(str(error))
-                names.pop()
+                problems.append(error)
             else:
                 for problem in problems:
                     _log.error("Going on from an older checkpoint, and losing nothing: %s", problem)
-                return names[-1]
-        raise FreshrankError(
-            f"no checkpoint can be loaded: {'; '.join(problems)}. Restore one from a backup, or "
-            "start afresh with another --prefix and --state."
-        )
+                return name
+        if problems:
+            raise problems[0]
+        raise checkpoint.UnreadableError("Kafka no longer holds the examples that follow any")
+
+    def whole(self, names: list[CheckpointName]) -> list[CheckpointName]:
+        """Those that this process can read."""
+        found = []
+        for name in names:
+            with suppress(checkpoint.UnreadableError):
+                checkpoint.verified(self.find(name), name.checksum)
+                found.append(name)
+        return found
 
     def tidy(self, kept: list[CheckpointName], dropped: list[CheckpointName]) -> None:
         """Remove the dropped ones, and files that were written but never named in a commit."""

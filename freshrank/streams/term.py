@@ -20,13 +20,17 @@ from freshrank.streams.closings import Closings
 from freshrank.streams.dead_letters import dead_letter
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.fetching import Follower
+from freshrank.streams.openings import Openings
 from freshrank.streams.publisher import Publisher
 from freshrank.streams.replica import read_items
 from freshrank.streams.reports import now_ms
 from freshrank.streams.shelf import Shelf
-from freshrank.streams.topics import Layout
+from freshrank.streams.topics import KafkaUnavailableError, Layout
+from freshrank.streams.trainer_report import Place
+from freshrank.streams.uploading import Pace
 
 _MAX_SHARE = 0.2  # of the trainer's time, for publishing and again for checkpoints
+_PATIENCE_SESSIONS = 3  # by then, another worker has had time to take a partition over
 _log = logging.getLogger(__name__)
 
 
@@ -50,7 +54,9 @@ class _Chore:
 
 
 class Term:
-    def __init__(self, settings: Settings, layout: Layout, shelf: Shelf) -> None:
+    def __init__(
+        self, settings: Settings, layout: Layout, shelf: Shelf, pace: Pace | None = None
+    ) -> None:
         self._settings = settings
         self._topics = layout.topics
         self._catalogue = Catalogue(settings.max_catalogue)
@@ -58,16 +64,20 @@ class Term:
         self._commands = Follower(settings, layout.topics.control)
         self._control = control.Control()
         self._trainer = Trainer(settings, self._catalogue)
-        self._publisher = Publisher(settings, layout, shelf, self._trainer)
+        self._publisher = Publisher(settings, layout, shelf, self._trainer, pace or Pace())
         self._drift = Drift()
         self.is_busy = False
         self._backlog = Backlog([], 0)
         self._closings = Closings()
+        self._openings = Openings(Place([], []), self._trainer.open.serials())
+        self._heard_at = time.monotonic()  # when examples with steps last came
+        self._moved_at = time.monotonic()  # when no partition last held the others back
         self._next: list[int] = []
         self._refused: list[tuple[ConsumerRecord, BadRecordError]] = []
         self._flushing = _Chore(settings.flush_interval.seconds)
         self._publishing = _Chore(settings.publish_interval.seconds)
         self._saving = _Chore(settings.checkpoint_interval.seconds)
+        self._watching = _Chore(settings.session_timeout.seconds)
 
     async def begin(self) -> None:
         await self._publisher.fence()
@@ -76,14 +86,18 @@ class Term:
             self._read_control(records)
         if (seed := self._control.seed) and not seed.done:
             raise control.WarmStartPendingError(seed.by)
-        last = self._control.trainer
-        cursors = await self._publisher.resume(last)
-        self._backlog = Backlog(cursors, self._settings.settle.seconds)
-        self._next = [cursor.offset for cursor in cursors]
+        recovery = await self._publisher.take_over(self._control.trainer)
         await self._items.start()
         async for records in self._items.catch_up():
             self._read_items(records)
-        await self._publish(save=last is None)  # which proves at once that it can be saved
+        place, is_saved = await recovery.load()
+        report, settle_s = self._publisher.report, self._settings.settle.seconds
+        self._backlog = Backlog(place.cursors, settle_s, idle=report.examples_lost)
+        self._openings = Openings(place, self._trainer.open.serials())
+        self._next = [cursor.offset for cursor in place.cursors]
+        report.stalls = []
+        await self._publish(save=not is_saved)  # which proves at once that it can be saved
+        self._heard_at = self._moved_at = time.monotonic()
         learned = f"{self._trainer.tally.learned.impressions:,}"
         _log.info("Trainer ready: %s, %s impressions learned.", self._settings.model, learned)
 
@@ -97,6 +111,7 @@ class Term:
     async def handle(self, bundle: Bundle) -> None:
         self._read_items(await self._items.poll())
         self._read_control(await self._commands.poll())
+        await self._watch_topics()
         await self._obey()
         await asyncio.to_thread(self._learn, bundle)
         if self._saving.is_due:
@@ -118,23 +133,8 @@ class Term:
         await self._commands.stop()
 
     def _learn(self, bundle: Bundle) -> None:
-        for (topic, number), fetched in bundle.slices.items():
-            if fetched.start == self._next[number]:
-                self._next[number] = fetched.end
-                for record in fetched.records:
-                    announced = wire.decode_examples(record.value, self._settings.history, topic)
-                    self._backlog.add(number, record.offset, *announced, bundle.fetched_at)
-                    self._closings.note(record, announced.examples)
-                self._backlog.note_fetch(number, at_end=fetched.at_end, now=bundle.fetched_at)
-        examples = None if self._control.paused else self._backlog.release()
-        self.is_busy = examples is not None
-        if examples:
-            was_out = self._trainer.guard.ongoing
-            self._trainer.learn(examples)
-            self._flushing.owed = self._publishing.owed = self._saving.owed = True
-            closed_ms = self._closings.pop_oldest_ms(self._backlog.cursors())
-            self._publisher.closed_ms = self._publisher.closed_ms or closed_ms
-            self._warn(was_out)
+        self._queue(bundle)
+        self.is_busy = not self._control.paused and self._advance()
         outdating = self._publisher.outdating
         outdating.caught_up = self._backlog.is_drained
         if not self._publisher.report.held:
@@ -143,14 +143,68 @@ class Term:
             with self._flushing.doing():
                 self._trainer.flush()
                 self._publishing.owed = True
+        self._note_stalls()
 
-    def _warn(self, was_out: bool) -> None:
+    def _queue(self, bundle: Bundle) -> None:
+        for (topic, number), fetched in bundle.slices.items():
+            if fetched.start == self._next[number]:
+                self._next[number] = fetched.end
+                for record in fetched.records:
+                    announced = wire.decode_examples(record.value, self._settings.history, topic)
+                    self._backlog.add(number, record.offset, *announced, bundle.fetched_at)
+                    self._closings.note(record, announced.examples)
+                    self._openings.note(number, record.offset, announced.examples)
+                self._backlog.note_fetch(number, at_end=fetched.at_end, now=bundle.fetched_at)
+
+    def _advance(self) -> bool:
+        """Learn what the clock allows, or what silence has settled. Say if more may be ready."""
+        if examples := self._backlog.release():
+            self._trainer.learn(examples)
+            self._heard_at = time.monotonic()
+            closed_ms = self._closings.pop_oldest_ms(self._backlog.cursors())
+            self._publisher.closed_ms = self._publisher.closed_ms or closed_ms
+        else:
+            quiet_ms = int(1000 * (time.monotonic() - self._heard_at))
+            if not (self._backlog.is_idle and self._trainer.wait(quiet_ms)):
+                return False
+        self._flushing.owed = self._publishing.owed = self._saving.owed = True
         report = self._publisher.report
-        if self._trainer.guard.ongoing and not was_out:
-            _log.error("Impressions flow but clicks have stopped. Learning waits for them.")
         for before, after in self._drift.rises(self._trainer.last_losses):
             report.drifts, report.last_drift_ms = report.drifts + 1, now_ms()
             _log.warning("The click log-loss has drifted from %.4f to %.4f.", before, after)
+        return True
+
+    def _note_stalls(self) -> None:
+        report, stalls, now = self._publisher.report, self._trainer.stalls(), time.monotonic()
+        laggards = [] if self.is_busy or self._control.paused else self._backlog.laggards()
+        if not laggards:
+            self._moved_at = now
+        elif now - self._moved_at > _PATIENCE_SESSIONS * self._settings.session_timeout.seconds:
+            stalls = stalls + [
+                f"Learning waits for partition {number} of {self._topics.examples}, whose worker "
+                "is down or held up."
+                for number in laggards
+            ]
+        for stall in stalls:
+            if stall not in report.stalls:
+                _log.error("%s", stall)
+        report.stalls = stalls
+
+    async def _watch_topics(self) -> None:
+        self._watching.owed = True
+        if not self._watching.is_due:
+            return
+        recreated = []
+        with self._watching.doing():
+            try:
+                recreated = await asyncio.to_thread(self._publisher.recreated_topics)
+                if not recreated and await asyncio.to_thread(self._publisher.has_lost_snapshot):
+                    self._publishing.owed = True
+            except KafkaUnavailableError as error:
+                _log.warning("Cannot check the trainer's topics: %s", error)
+        if recreated:  # the next term finds its place in them
+            await self.save()
+            raise KafkaUnavailableError(f"the topic {recreated[0]} was re-created")
 
     async def _obey(self) -> None:
         report, rollback = self._publisher.report, self._control.rollback
@@ -187,4 +241,7 @@ class Term:
             await asyncio.to_thread(self._trainer.flush)  # the version and its checkpoint agree
             self._saving.owed = self._flushing.owed = False
         self._publishing.owed = False
-        await self._publisher.publish(self._backlog.cursors(), letters, save=save)
+        await self._publisher.publish(await asyncio.to_thread(self._place), letters, save=save)
+
+    def _place(self) -> Place:
+        return self._openings.place(self._backlog.cursors(), self._trainer.open.serials())

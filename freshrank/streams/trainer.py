@@ -15,6 +15,7 @@ from freshrank.streams.shelf import Shelf
 from freshrank.streams.term import Term
 from freshrank.streams.topics import Layout
 from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, raise_if_final
+from freshrank.streams.uploading import Pace
 
 _log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class TrainerRole:
         self._settings = settings
         self._layout = layout
         self._shelf = Shelf(settings, folder, layout.deployment)
+        self._pace = Pace()
         self._term: Term | None = None
         self._begin_after = 0.0
         self._is_ready = False
@@ -37,11 +39,10 @@ class TrainerRole:
         return None if self._is_ready else "the trainer is joining its group or loading its model"
 
     async def start(self) -> None:
-        """Nothing is loaded until this process is chosen to lead, but it must be able to."""
+        """Nothing is loaded until this process is chosen to lead, but its settings must fit."""
         if report := (await asyncio.to_thread(read_control, self._settings)).trainer:
             source = f"the model on {self._layout.topics.models}"
             check_shape(shape_of(self._settings), report.shape, source)
-            await asyncio.to_thread(self._shelf.check_readable, report.checkpoints)
 
     def wanted(self) -> dict[TopicPartition, int]:
         return self._term.wanted() if self._term else {}
@@ -63,7 +64,7 @@ class TrainerRole:
                 await self._term.handle(bundle)
             elif time.monotonic() >= self._begin_after:
                 self._is_ready = False
-                self._term = Term(self._settings, self._layout, self._shelf)
+                self._term = Term(self._settings, self._layout, self._shelf, self._pace)
                 await self._term.begin()
                 self._is_ready = True
         except KAFKA_TROUBLE as trouble:

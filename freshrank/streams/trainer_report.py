@@ -7,6 +7,18 @@ from freshrank.streams.outdating import Outdated
 from freshrank.streams.reports import Notice, Report
 
 
+class Place(msgspec.Struct, frozen=True):
+    """Where a state of the trainer stands in each partition of `examples`."""
+
+    cursors: list[Cursor]
+    opened: list[int]  # no impression that is open was shown before this offset
+
+    @staticmethod
+    def at(cursors: list[Cursor]) -> "Place":
+        """With nothing open."""
+        return Place(cursors, [cursor.offset for cursor in cursors])
+
+
 class CheckpointName(msgspec.Struct, frozen=True):
     url: str
     checksum: str
@@ -15,9 +27,10 @@ class CheckpointName(msgspec.Struct, frozen=True):
     impressions: int  # learned
     held: bool  # the gate kept this model from the workers
     cursors: list[Cursor]  # none once the examples that follow it may be gone
+    opened: list[int] = []  # as in `Place`
 
     def for_rollback_only(self) -> "CheckpointName":
-        return msgspec.structs.replace(self, cursors=[])
+        return msgspec.structs.replace(self, cursors=[], opened=[])
 
 
 class TrainerReport(Report):
@@ -40,6 +53,17 @@ class TrainerReport(Report):
     paused: bool = False
     last_rollback: str = ""  # the id of the last one answered
     rollback_error: str = ""
+    published: Place | None = None  # of the last version
+    topic_ids: dict[str, str | None] = {}  # of the topics in which the offsets count
+    examples_lost: bool = False  # so a partition may be empty though its worker is idle
     outdated: Outdated = Outdated()
     stalls: list[str] = []  # what holds it up now, each as a sentence
     notices: list[Notice] = []  # the latest few
+
+    def needed(self) -> list[int]:
+        """By partition, the first offset of `examples` that a later trainer may have to read."""
+        resumable = [name for name in self.checkpoints if name.cursors]
+        starts = [name.opened or Place.at(name.cursors).opened for name in resumable]
+        if self.published:
+            starts.append(self.published.opened)
+        return [min(offsets) for offsets in zip(*starts, strict=True)]

@@ -16,6 +16,7 @@ from freshrank.tensor_file import pieces
 
 _MAX_STEPS = 4096
 _MAX_BYTES = 4 << 20
+CHUNK_BYTES = 512 << 10  # of a model: the least that a transaction must carry in time
 
 
 class Announced(NamedTuple):
@@ -80,6 +81,7 @@ class ModelChunk(Versioned):
     content: bytes
     closed_ms: int | None = None  # when the oldest window closed that is new in this version
     outdates: int = 0  # published lists from versions below this must be made anew
+    report: bytes = b""  # the trainer's as of this version, in the last chunk
 
 
 def encode_model(
@@ -89,15 +91,16 @@ def encode_model(
     shape: dict[str, str],
     closed_ms: int | None = None,
     outdates: int = 0,
+    report: bytes = b"",
 ) -> list[bytes]:
     content: Any = memoryview(b"".join(pieces(rows)))  # so that its parts are not copies
-    parts = [content[at : at + _MAX_BYTES] for at in range(0, len(content), _MAX_BYTES)]
-    return [
-        msgspec.msgpack.encode(
-            ModelChunk(FORMAT, version, base, index, len(parts), shape, part, closed_ms, outdates)
-        )
+    parts = [content[at : at + CHUNK_BYTES] for at in range(0, len(content), CHUNK_BYTES)]
+    chunks = [
+        ModelChunk(FORMAT, version, base, index, len(parts), shape, part, closed_ms, outdates)
         for index, part in enumerate(parts)
     ]
+    chunks[-1].report = report
+    return [msgspec.msgpack.encode(chunk) for chunk in chunks]
 
 
 def decode_model(chunks: list[ModelChunk]) -> Snapshot:

@@ -164,7 +164,9 @@ def test_a_standby_takes_over_from_shared_checkpoints_while_the_worker_keeps_sco
     assert deployment.stop("second") == 0
     assert p_click_for(deployment, "visitor") > 0
     shutil.rmtree(deployment.folder / "shared")
-    assert "cannot read the checkpoint" in deployment.failure("third", role="trainer")
+    deployment.start("third", role="trainer")
+    deployment.send(log[600:])
+    assert "come back from version" in deployment.wait_until_learned(*totals(log)).notices[0].text
 
 
 def test_damage_is_repaired_or_named_and_never_resets_the_model(deployment):
@@ -190,7 +192,10 @@ def test_damage_is_repaired_or_named_and_never_resets_the_model(deployment):
 
     for name in checkpoints(deployment):
         Path(name.url).write_bytes(b"damaged")
-    assert "no checkpoint can be loaded" in deployment.failure()
+    deployment.start()
+    (notice,) = deployment.wait_for(lambda: deployment.status().notices)
+    assert "is damaged" in notice.text
+    deployment.wait_until_learned(*totals(log))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from freshrank.streams.publisher import Publisher
 from freshrank.streams.replica import Replica
 from freshrank.streams.shelf import Shelf
 from freshrank.streams.topics import ensure_topics
+from freshrank.streams.trainer_report import Place
+from freshrank.streams.uploading import Pace
 from tests.driver import small_settings
 
 
@@ -27,12 +29,12 @@ def test_a_snapshot_that_shortens_the_topic_is_loaded_only_by_newcomers(broker, 
 
     async def publish_twice():
         shelf, trainer = Shelf(settings, tmp_path, "id"), Trainer(settings, Catalogue(10))
-        publisher = Publisher(settings, layout, shelf, trainer)
+        publisher = Publisher(settings, layout, shelf, trainer, Pace())
         await publisher.fence()
-        await publisher.publish([Cursor()], [], save=False)
+        await publisher.publish(Place.at([Cursor()]), [], save=False)
         first, offset = await loads(running)
         publisher._bytes_until_snapshot = 0
-        await publisher.publish([Cursor()], [], save=False)
+        await publisher.publish(Place.at([Cursor()]), [], save=False)
         await publisher.close()
         return first + (await loads(running, offset))[0]
 

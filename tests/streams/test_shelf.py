@@ -1,6 +1,9 @@
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from freshrank.config import load_settings
+from freshrank.core import checkpoint
 from freshrank.core.progress import Cursor
 from freshrank.errors import FreshrankError
 from freshrank.streams.shelf import Shelf, worth_keeping
@@ -15,6 +18,27 @@ def test_a_few_checkpoints_reach_back_minutes_hours_and_days():
     minutes_ago = [(now - name.written_ms) // 60_000 for name in kept]
     assert minutes_ago == [2879, 1439, 119, 59, 19, 9, 1, 0, 0]
     assert [bool(name.cursors) for name in kept] == [False] * 6 + [True] * 3
+
+
+def test_the_last_good_checkpoint_stays_however_long_the_gate_holds():
+    kept, last_good_ms = [], 750_000
+    for now in range(0, 3 * 86_400_000, 30_000):
+        name = CheckpointName(str(now), "", 0, now, 0, now > last_good_ms, [Cursor()])
+        kept = worth_keeping([*kept, name])
+    assert [name.written_ms for name in kept if not name.held] == [0, 600_000, last_good_ms]
+    assert len(kept) == 6
+
+
+def test_writing_to_an_object_store_never_asks_for_a_bucket(monkeypatch):
+    class Bucket(MemoryFileSystem):
+        """Stands in for s3fs, under a login that may not create buckets."""
+
+        def makedirs(self, *_, **__):
+            raise PermissionError("CreateBucket")
+
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda url: (Bucket(), url.removeprefix("s3:/")))
+    url = "s3://bucket/freshrank/id/checkpoint"
+    assert checkpoint.verified(url, checkpoint.write(b"weights", url)) == b"weights"
 
 
 def test_a_checkpoint_url_is_kept_whole(tmp_path):
