@@ -10,7 +10,6 @@ from freshrank.events import DISLIKE
 
 MAX_WAITING = 200_000  # past it, users are not queued for a click, nor for an impression
 MAX_LIVE_CLICKS = 256  # more than these in one fetch of one partition are a backlog
-_KEPT_FOR_OTHERS = 2
 
 Owner = TypeVar("Owner")
 
@@ -21,6 +20,10 @@ class Cause(IntEnum):
     DISLIKED = 0
     CLICKED = 1
     OTHER = 2  # an impression, or a click from a backlog, which must not hold up new ones
+    STALE = 3  # nothing has happened, but their list is from an outdated model or has shrunk
+
+
+_KEPT = {Cause.OTHER: 2, Cause.STALE: 1}  # places in every round
 
 
 class ScoringQueue:
@@ -33,7 +36,7 @@ class ScoringQueue:
 
     def note_feedback(self, kind: int, users: Sequence[str], sent_ms: Sequence[int]) -> None:
         """Feedback always asks for a list."""
-        disliked, clicked, others = self._waiting
+        disliked, clicked, others, stale = self._waiting
         line = disliked if kind == DISLIKE else others if len(users) > MAX_LIVE_CLICKS else clicked
         for user, sent in zip(users, sent_ms, strict=True):
             if line is not disliked and len(line) >= MAX_WAITING:
@@ -42,17 +45,26 @@ class ScoringQueue:
                 continue
             earlier = None if line is others else clicked.pop(user, None) or others.pop(user, None)
             line[user] = earlier or sent
+            stale.pop(user, None)
 
     def note_shown(self, users: Sequence[str], now: float) -> None:
         """An impression asks for one only if the user has no recent one."""
-        (disliked, clicked, others), listed = self._waiting, self._listed_at
-        while listed and now - next(iter(listed.values())) > self._lifetime_s:
-            listed.popitem(last=False)
+        (disliked, clicked, others, stale), listed = self._waiting, self._listed_at
+        self._expire(now)
         for user in users:
             if len(others) >= MAX_WAITING:
                 return
             if not (user in clicked or user in others or user in listed or user in disliked):
                 others[user] = None
+                stale.pop(user, None)
+
+    def note_stale(self, user: str) -> None:
+        stale = self._waiting[Cause.STALE]
+        if len(stale) < MAX_WAITING and not any(user in line for line in self._waiting):
+            stale[user] = None
+
+    def count(self, cause: Cause) -> int:
+        return len(self._waiting[cause])
 
     def first(self, cause: Cause, count: int) -> list[str]:
         return list(islice(self._waiting[cause], count))
@@ -61,6 +73,7 @@ class ScoringQueue:
         """Return when the feedback was sent that these lists answer."""
         sent_ms = [waiting.get(user) for user in users for waiting in self._waiting]
         self.drop(users)
+        self._expire(now)
         self._listed_at.update(dict.fromkeys(users, now))
         return list(filter(None, sent_ms))
 
@@ -77,6 +90,11 @@ class ScoringQueue:
     def is_empty(self) -> bool:
         return not any(self._waiting)
 
+    def _expire(self, now: float) -> None:
+        listed = self._listed_at
+        while listed and now - next(iter(listed.values())) > self._lifetime_s:
+            listed.popitem(last=False)
+
 
 def choose(
     queues: Mapping[Owner, ScoringQueue], most: int, filled_to: int
@@ -84,11 +102,11 @@ def choose(
     """Up to `most` users with feedback, by cause and then in the order of `queues`.
 
     Others fill the round to `filled_to`. They always get a few places, so that a new user's first
-    list comes however many are clicking.
+    list comes however many are clicking. So do stale lists, after those.
     """
     chosen: list[tuple[Owner, str]] = []
     for cause in Cause:
-        limit = max(filled_to, len(chosen) + _KEPT_FOR_OTHERS) if cause == Cause.OTHER else most
+        limit = max(filled_to, len(chosen) + _KEPT[cause]) if cause in _KEPT else most
         for owner, queue in queues.items():
             chosen += [(owner, user) for user in queue.first(cause, limit - len(chosen))]
     return chosen

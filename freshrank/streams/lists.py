@@ -1,7 +1,7 @@
 """Chooses whose lists a worker makes next, and publishes them outside any transaction."""
 
-import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from itertools import groupby
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
-from aiokafka import AIOKafkaProducer
 
 from freshrank.columns import concat, take
 from freshrank.config import Settings
@@ -18,9 +17,11 @@ from freshrank.core.queue import Ration, choose
 from freshrank.core.scorer import Scorer
 from freshrank.messages import Ranking
 from freshrank.state.history import Present
-from freshrank.streams.connection import connection_options
+from freshrank.streams.partitioning import partitions_of
+from freshrank.streams.scores import ScoresWriter
 from freshrank.streams.shard import Shard
-from freshrank.streams.transactions import abandon
+from freshrank.streams.transactions import Outgoing
+from freshrank.streams.upkeep import Upkeep
 from freshrank.web.meters import Clock
 from freshrank.web.turn import Turn
 
@@ -35,7 +36,6 @@ class _Jobs(NamedTuple):
 # New feedback waits for the round in progress, and a request for the job in progress.
 _LISTS_IN_A_ROUND = 32
 _LIVE, _BEHIND = _Jobs(8, 4), _Jobs(32, 32)
-_PUBLISH_TIMEOUT_S = 10
 
 _Chosen = list[tuple[Shard, str]]
 _Run = Callable[[Callable[[], Any]], Awaitable[Any]]
@@ -44,16 +44,22 @@ _Part = TypeVar("_Part")
 
 class Lists:
     def __init__(
-        self, settings: Settings, topic: str, scorer: Scorer, turn: Turn, freshness: Clock
+        self,
+        settings: Settings,
+        writer: ScoresWriter,
+        upkeep: Upkeep,
+        scorer: Scorer,
+        turn: Turn,
+        freshness: Clock,
     ) -> None:
         self._settings = settings
-        self._topic = topic
+        self._writer = writer
+        self._upkeep = upkeep
         self._scorer = scorer
         self._turn = turn
         self._freshness = freshness
         self._ration = Ration(settings.lists_when_behind)
         self._served_at: dict[int, float] = {}
-        self._producer: AIOKafkaProducer | None = None
 
     def are_owed(self, shards: Collection[Shard]) -> bool:
         """Whether a round would have work to do, that need not wait for its ration."""
@@ -73,12 +79,6 @@ class Lists:
         for shard, users in by_shard:
             self._served_at[shard.number] = now = time.monotonic()
             self._freshness.stop(shard.inputs.queue.served(users, now))
-
-    async def disconnect(self) -> None:
-        """At once, so that no list still held here can land after a newer one."""
-        producer, self._producer = self._producer, None
-        if producer:
-            await abandon(producer)
 
     async def _rationed_round(self, shards: Collection[Shard]) -> tuple[_Chosen, list[Ranking]]:
         started = time.monotonic()
@@ -107,19 +107,15 @@ class Lists:
         return rankings
 
     async def _publish(self, rankings: list[Ranking]) -> None:
-        async with asyncio.timeout(_PUBLISH_TIMEOUT_S):
-            if self._producer is None:
-                self._producer = AIOKafkaProducer(
-                    **connection_options(self._settings),
-                    enable_idempotence=True,
-                    max_batch_size=256 * 1024,
-                )
-                await self._producer.start()
-            sends = [
-                await self._producer.send(self._topic, msgspec.json.encode(one), one.user.encode())
-                for one in rankings
-            ]
-            await asyncio.gather(*sends)
+        keys = [one.user.encode() for one in rankings]
+        numbers = partitions_of(keys, await self._writer.partitions()).tolist()
+        placed: defaultdict[int, list[Ranking]] = defaultdict(list)
+        records: defaultdict[int, list[Outgoing]] = defaultdict(list)
+        for number, key, ranking in zip(numbers, keys, rankings, strict=True):
+            placed[number].append(ranking)
+            records[number].append(Outgoing(self._writer.topic, key, msgspec.json.encode(ranking)))
+        for number, offsets in (await self._writer.send(records)).items():
+            self._upkeep.note_ranked(number, placed[number], offsets)
 
 
 def _by_shard(chosen: _Chosen) -> list[tuple[Shard, list[str]]]:

@@ -16,15 +16,17 @@ from freshrank.core.knowledge import Knowledge
 from freshrank.core.scorer import Scorer
 from freshrank.questions import Answer, Question
 from freshrank.state.catalogue import Catalogue
+from freshrank.streams.bookmark import kinds_by_topic
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.fetching import Follower
-from freshrank.streams.inputs import kinds_by_topic
 from freshrank.streams.lists import Lists
 from freshrank.streams.replica import Replica, read_items
 from freshrank.streams.router import Router
+from freshrank.streams.scores import ScoresWriter
 from freshrank.streams.shard import HandedOverError, Shard
 from freshrank.streams.topics import Layout, ensure_topics, must_route
 from freshrank.streams.transactions import KAFKA_TROUBLE, RETRY_S, raise_if_final
+from freshrank.streams.upkeep import Upkeep
 from freshrank.streams.waiting import finish_all
 from freshrank.web.meters import Meters
 from freshrank.web.replies import RefusalError
@@ -55,8 +57,10 @@ class Worker:
         self._scorer = Scorer(settings, knowledge, self._catalogue)
         self._answers = Answers(settings, knowledge, self._catalogue, self._scorer)
         self._turn = Turn()
+        self._scores = scores = ScoresWriter(settings, layout.topics.scores)
+        self._upkeep = Upkeep(settings, layout.partitions, self._catalogue, scores, self._turn)
         self._lists = Lists(
-            settings, layout.topics.scores, self._scorer, self._turn, meters.feedback_to_list
+            settings, scores, self._upkeep, self._scorer, self._turn, meters.feedback_to_list
         )
         self._knows_items = False
         self._items = Follower(settings, layout.topics.items)
@@ -105,7 +109,7 @@ class Worker:
 
     def patience_s(self) -> float:
         owes_lists = self._knows_items and self._lists.are_owed(self._shards.values())
-        return 0 if owes_lists or self._due_shards() else 0.1
+        return 0 if owes_lists or self._upkeep.has_work or self._due_shards() else 0.1
 
     async def assign(self, partitions: set[int]) -> None:
         self._assigned, self._has_joined, self._has_rebalanced = partitions, True, True
@@ -137,6 +141,7 @@ class Worker:
                 return await self._switch()
             if self._knows_items:
                 await self._lists.publish_round(self._shards.values())
+            await self._upkeep.step(self._shards, self._assigned, self._replica.outdates)
             await self._begin_commits()
             await self._rest(bundle)
         except KAFKA_TROUBLE as trouble:
@@ -159,7 +164,8 @@ class Worker:
 
     async def _let_go(self) -> None:
         await self._drop({*self._shards, *self._opening})
-        await self._lists.disconnect()
+        await self._scores.disconnect()
+        await self._upkeep.disconnect()
 
     async def _is_rerouted(self) -> bool:
         """A worker that switches leaves the group, and a topic that grows changes it too, so a
@@ -239,7 +245,9 @@ class Worker:
         due = sorted(self._due_shards(), key=attrgetter("ripeness"), reverse=True)
         for shard in due[:1] + [shard for shard in due[1:] if shard.ripeness >= _OVERDUE]:
             commit = await self._turn.take(shard.advance)
-            self._committing[shard.number] = asyncio.create_task(shard.commit(commit, self._turn))
+            task = asyncio.create_task(shard.commit(commit, self._turn))
+            self._committing[shard.number] = task
+            self._upkeep.note_commit(shard, commit.records, task)
 
     async def _rest(self, bundle: Bundle) -> None:
         """Fetching again at once would spend all spare time, the broker's too, on tiny rounds."""

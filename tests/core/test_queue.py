@@ -3,7 +3,7 @@ from freshrank.events import CLICK, DISLIKE
 
 
 def waiting(queue):
-    return [queue.first(cause, 10) for cause in Cause]
+    return [queue.first(cause, 10) for cause in Cause if cause != Cause.STALE]
 
 
 def test_each_user_waits_once_and_for_their_most_urgent_cause():
@@ -45,6 +45,18 @@ def test_a_round_takes_feedback_first_and_starves_nobody():
     assert busy == [("b", "d1"), ("a", "c1"), ("a", "s1"), ("a", "s2")]
     roomy = [user for _, user in choose(queues, most=32, filled_to=6)]
     assert roomy == ["d1", "c1", "c2", "s1", "s2", "s3"]
+
+
+def test_stale_lists_go_last_and_give_way_to_any_other_cause():
+    queue = ScoringQueue([], list_lifetime_s=300)
+    queue.note_feedback(CLICK, ["c1"], [1])
+    for user in ("c1", "o1", "d1", "o2", "s1", "o3"):
+        queue.note_stale(user)
+    queue.note_feedback(DISLIKE, ["d1"], [2])
+    queue.note_shown(["s1"], now=0)
+    busy, roomy = ([user for _, user in choose({0: queue}, 32, filled)] for filled in (2, 32))
+    assert busy == ["d1", "c1", "s1", "o1"]
+    assert roomy == ["d1", "c1", "s1", "o1", "o2", "o3"]
 
 
 def test_a_ration_builds_up_for_a_second_at_most():

@@ -1,0 +1,311 @@
+"""A real worker on the real broker, whose loop the test turns by hand. There is no trainer."""
+
+import asyncio
+import json
+import time
+from contextlib import asynccontextmanager
+
+import pytest
+from aiokafka import AIOKafkaConsumer, TopicPartition
+
+from freshrank.client import Client
+from freshrank.streams import upkeep, watch
+from freshrank.streams.faust_driver import Bundle
+from freshrank.streams.fetching import Follower, consumer_options, fetch
+from freshrank.streams.scores import ScoresReader
+from freshrank.streams.sending import Sender
+from freshrank.streams.topics import FORGET_HEADER, admin_client, ensure_topics, partition_of
+from freshrank.streams.worker import Worker
+from freshrank.web.meters import Meters
+from tests.deployment import PATIENCE_S
+from tests.driver import small_settings
+
+SHARDS, TOP_K = 3, 8
+ITEMS = [f"i{number}" for number in range(30)]
+USERS = [f"u{number}" for number in range(24)]
+
+
+class Rig:
+    def __init__(self, settings, folder):
+        self.settings, self.folder = settings, folder
+        self.client, self.sender = Client(settings), Sender(settings)
+        self.layout = ensure_topics(settings)
+        self.topics = self.layout.topics
+        self.records = []  # all of `scores`, as (partition, user, list or None)
+        for item in ITEMS:
+            self.client.item(item, {})
+
+    def close(self):
+        self.client.close()
+        self.sender.close()
+
+    def plant(self, user, items, version=0, as_of=None):
+        """A list as any earlier process may have left it."""
+        entries = [{"item": item, "score": 0.25, "p_click": 0.5, "p_dislike": 0} for item in items]
+        as_of = as_of or int(1000 * time.time())
+        planted = {"user": user, "items": entries, "model_version": version, "as_of": as_of}
+        self.sender.send(self.topics.scores, user, json.dumps(planted).encode())
+        return planted
+
+    @property
+    def lists(self):
+        return {user: value for _, user, value in self.records}
+
+    def items_of(self, user):
+        return [entry["item"] for entry in (self.lists.get(user) or {}).get("items", [])]
+
+    def holders(self, item):
+        return {user for user in self.lists if item in self.items_of(user)}
+
+    @asynccontextmanager
+    async def working(self, shards=range(SHARDS)):
+        """A new worker with an empty disk, which ends as if it were killed."""
+        self.flush()
+        folder = self.folder / str(time.time_ns())
+        self.worker = Worker(self.settings, self.layout, folder, Meters(folder))
+        self.records, self._scores = [], Follower(self.settings, self.topics.scores)
+        self._inputs = AIOKafkaConsumer(**consumer_options(self.settings))
+        async with self._inputs, self._scores:
+            places = [(topic, n) for topic in self.worker.topics for n in range(SHARDS)]
+            self._inputs.assign([TopicPartition(*place) for place in places])
+            try:
+                await self.worker.start()
+                await self.worker.assign(set(shards))
+                async for records in self._scores.catch_up():
+                    self._note(records)
+                yield
+            finally:
+                await self.worker.close(drain=False)
+
+    def flush(self):
+        self.client.flush()
+        self.sender.flush()
+
+    async def until(self, condition):
+        self.flush()
+        deadline = time.monotonic() + PATIENCE_S
+        while not condition():
+            assert time.monotonic() < deadline, self.lists
+            slices = await fetch(self._inputs, self.worker.wanted(), 0.01)
+            await self.worker.handle(Bundle(slices, time.monotonic()))
+            self._note(await self._scores.poll(0.01))
+
+    async def until_stored(self):
+        """Until all that was sent has been committed, and the scores topic has been read."""
+        self.flush()
+        places = [(topic, n) for topic in self.worker.topics for n in range(SHARDS)]
+        ends = await self._scores.offset_ranges(places)
+        shards = self.worker._shards
+
+        def is_stored():
+            reports = {n: shard._report(shard.inputs._bookmark) for n, shard in shards.items()}
+            return len(shards) == SHARDS and all(
+                reports[n].offsets[topic] >= held.stop for (topic, n), held in ends.items()
+            )
+
+        await self.until(is_stored)
+        await self.worker._commit_all()
+
+    def _note(self, records):
+        for record in records:
+            if record.value is None or record.value.startswith(b"{"):
+                value = record.value and json.loads(record.value)
+                self.records.append((record.partition, record.key.decode(), value))
+
+
+@pytest.fixture
+def make_rig(broker, prefix, tmp_path):
+    rigs = []
+
+    def make(scores_partitions=SHARDS, **given):
+        quick = {"settle": "100ms", "commit_interval": "200ms", "session_timeout": "60s"}
+        own = {"kafka": broker.address, "prefix": prefix, "partitions": SHARDS, "top_k": TOP_K}
+        settings = small_settings(model="ftrl", learned_retrieval=False, **quick | own | given)
+        with admin_client(settings) as admin:
+            shape = {"num_partitions": scores_partitions, "replication_factor": 1}
+            admin.create_topics({f"{prefix}-scores": shape})
+        rigs.append(Rig(settings, tmp_path))
+        return rigs[-1]
+
+    yield make
+    for rig in rigs:
+        rig.close()
+
+
+def without(planted, *items):
+    return planted | {"items": [one for one in planted["items"] if one["item"] not in items]}
+
+
+@pytest.mark.parametrize("scores_partitions", [SHARDS, 2, 6])
+def test_a_removed_item_leaves_every_list_and_nothing_else_changes(make_rig, scores_partitions):
+    rig = make_rig(scores_partitions)
+    for user in USERS:
+        rig.plant(user, ITEMS[10:18])  # replaced by the next, so never to be written again
+    planted = {user: rig.plant(user, ITEMS[:8], version=7) for user in USERS}
+    rig.plant("untouched", ITEMS[20:28])
+    rig.plant("forgotten", ITEMS[:8])
+    rig.sender.send(rig.topics.scores, "forgotten", None)
+    rig.sender.send(rig.topics.scores, "junk", b"not a list")
+    for item in "i0", "i10":
+        rig.client.remove_item(item)
+    others = {user for user in USERS if partition_of(user, SHARDS) == 2}
+
+    async def work():
+        async with rig.working(shards=[0, 1]):
+            before = len(rig.records)
+            await rig.until(lambda: rig.holders("i0") == others)
+            await rig.worker.assign({0, 1, 2})
+            await rig.until(lambda: not rig.holders("i0"))
+            rig.client.remove_item("i1")
+            await rig.until(lambda: not rig.holders("i1"))
+            assert sorted(user for _, user, _ in rig.records[before:]) == sorted(2 * USERS)
+
+    asyncio.run(work())
+    assert {user: rig.lists[user] for user in USERS} == {
+        user: without(one, "i0", "i1") for user, one in planted.items()
+    }
+
+
+def test_own_lists_lose_a_removed_item_and_are_refilled_once_they_have_shrunk(make_rig):
+    rig = make_rig(explore_share=0)
+    for user in USERS:
+        rig.client.impression(user, ["seen"])
+
+    async def work():
+        async with rig.working():
+            await rig.until(lambda: len(rig.lists) == len(USERS))
+            first, lists = rig.items_of("u0"), rig.lists
+            assert rig.holders(first[0]) == set(USERS)
+            rig.client.remove_item(first[0])
+            await rig.until(lambda: not rig.holders(first[0]))
+            assert rig.lists == {user: without(one, first[0]) for user, one in lists.items()}
+
+            for item in first[1:3]:
+                rig.client.remove_item(item)
+            await rig.until(lambda: all(len(rig.items_of(user)) == TOP_K for user in USERS))
+            assert not any(map(rig.holders, first[:3]))
+
+            for item in ITEMS:  # nothing is left to rank
+                rig.client.remove_item(item)
+            await rig.until(lambda: not any(map(rig.items_of, USERS)))
+
+    asyncio.run(work())
+
+
+def test_a_list_that_lands_after_the_removal_loses_the_item_too(make_rig):
+    rig = make_rig()
+    rig.plant("early", ITEMS[:8])
+    rig.client.remove_item("i0")
+
+    async def work():
+        async with rig.working():
+            await rig.until(lambda: not rig.holders("i0"))
+            late = rig.plant("late", ITEMS[:8])  # as from an owner that was frozen
+            await rig.until(lambda: rig.lists.get("late") == without(late, "i0"))
+
+    asyncio.run(work())
+
+
+def test_a_mended_list_replaces_neither_a_newer_one_nor_a_tombstone(make_rig, monkeypatch):
+    rig, read, asked = make_rig(), ScoresReader.read, set()
+    monkeypatch.setattr(upkeep, "_LOOK_EVERY_S", 1e9)  # which would find the tombstone by luck
+    for user in USERS:
+        rig.plant(user, ITEMS[:8], version=7)
+    rig.client.remove_item("i0")
+
+    async def slow(self, wanted):
+        asked.update(wanted)
+        return {}
+
+    async def work():
+        async with rig.working():
+            await rig.until(lambda: not rig.holders("i0"))
+            await rig.until(lambda: not rig.worker._upkeep.has_work)
+            monkeypatch.setattr(ScoresReader, "read", slow)
+            rig.client.remove_item("i1")
+            await rig.until(lambda: len(asked) == SHARDS)  # every old list is being fetched
+            rig.client.click("u1", "i5")
+            await rig.until(lambda: rig.lists["u1"]["model_version"] == 0)
+            rig.sender.send(rig.topics.users, "u0", None, [(FORGET_HEADER, b"")])
+            await rig.until(lambda: rig.lists["u0"] is None)
+            monkeypatch.setattr(ScoresReader, "read", read)
+            await rig.until(lambda: not rig.holders("i1"))
+
+    asyncio.run(work())
+    assert rig.lists["u0"] is None
+    assert rig.lists["u1"]["model_version"] == 0
+
+
+def test_a_dislike_that_a_crash_left_unanswered_leaves_its_list(make_rig):
+    rig = make_rig()
+    for user in USERS:
+        rig.client.dislike(user, "i3")
+
+    async def work():
+        async with rig.working():
+            await rig.until(lambda: len(rig.lists) == len(USERS))
+            await rig.until_stored()
+        # The state holds the dislikes, and nothing but these lists tells that they are unanswered.
+        for user in USERS:
+            rig.plant(user, ITEMS[:8], version=7)
+        async with rig.working():
+            await rig.until(lambda: all(one["model_version"] == 0 for one in rig.lists.values()))
+
+    asyncio.run(work())
+    assert not rig.holders("i3")
+
+
+def test_outdated_lists_are_made_anew_for_the_most_recently_active_first(make_rig, monkeypatch):
+    rig = make_rig()
+    monkeypatch.setattr(watch, "REFRESHED_AT_ONCE", 2)
+    for user in [*USERS, "current"]:
+        rig.client.user(user, {"age": 30})
+
+    async def work():
+        async with rig.working():
+            await rig.until_stored()
+        for as_of, user in enumerate([*USERS, "retired"], 1):
+            rig.plant(user, ITEMS[:8], version=4, as_of=as_of)
+        rig.plant("current", ITEMS[:8], version=5)
+        async with rig.working():
+            before, replica = len(rig.records), rig.worker._replica
+            replica._knowledge.version, replica.outdates = 6, 5
+            await rig.until(lambda: all(rig.lists[user]["model_version"] == 6 for user in USERS))
+            await rig.until(lambda: rig.lists["retired"] is None)
+            return rig.records[before:]
+
+    written = asyncio.run(work())
+    assert len(written) == len(USERS) + 1
+    for number in range(SHARDS):
+        order = [USERS.index(user) for at, user, value in written if at == number and value]
+        assert max(order) in order[:2] and min(order) in order[-2:]
+
+
+def test_a_list_left_behind_by_a_grown_topic_is_withdrawn_and_made_anew(make_rig):
+    rig = make_rig()
+    for user in USERS:
+        rig.client.user(user, {"age": 30})
+        rig.plant(user, ITEMS[:8], version=7)
+    rig.flush()
+    with admin_client(rig.settings) as admin:
+        admin.create_partitions({rig.topics.scores: 2 * SHARDS})
+        while len(admin.describe_topics([rig.topics.scores])[0]["partitions"]) == SHARDS:
+            time.sleep(0.1)
+
+    def standing():
+        latest = {(number, user): value for number, user, value in rig.records}
+        return {place: value for place, value in latest.items() if value}
+
+    async def work():
+        async with rig.working():
+            await rig.until_stored()
+            rig.client.remove_item("i0")
+            homes = {(partition_of(user, 2 * SHARDS), user) for user in USERS}
+            await rig.until(
+                lambda: (
+                    standing().keys() == homes
+                    and '"i0"' not in json.dumps(list(standing().values()))
+                )
+            )
+
+    asyncio.run(work())
