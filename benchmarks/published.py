@@ -96,6 +96,7 @@ def removal(address: str, users: int) -> None:
         while latest.read(1):
             pass
         lists = [msgspec.json.decode(value, type=Ranking) for value in latest.values.values()]
+        clickers = set(latest.values)
         model = max(lists, key=lambda one: one.model_version)
         random, producer, sent = np.random.default_rng(0), cluster.producer_for(address), {}
         for user in map(str, range(users)):
@@ -117,7 +118,8 @@ def removal(address: str, users: int) -> None:
             away_s = latest.wait_until_all(set(sent), lambda v, e=entry: e not in v, kill=kill)
             name = "kill -9 halfway" if kill else "undisturbed"
             rows.append([name, f"{time.monotonic() - started:.1f}", f"{away_s:.1f}"])
-        for user, names in sent.items():
+        for user in sent.keys() - clickers:  # whose copies may have held an item that they clicked
+            names = sent[user]
             kept = msgspec.json.decode(latest.values[user], type=Ranking).items
             assert [entry.item for entry in kept] == names[2:], f"the list of {user} is wrong"
     print_rows([f"An item out of {users:,} lists", "Seconds", "Of those, restarting"], rows)

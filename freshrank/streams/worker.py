@@ -99,7 +99,8 @@ class Worker:
             shard = self._shards.get(number)
             if shard is None or not shard.may_publish:
                 raise RefusalError(503, f"this user's partition, {number}, is being restored")
-            return self._answers.answer(question, shard.record(str(question.user)), explain=explain)
+            present = shard.present([str(question.user)])
+            return self._answers.answer(question, present, explain=explain)
 
         return await self._turn.visit(work)
 
