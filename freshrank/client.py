@@ -36,7 +36,7 @@ from freshrank.messages import (
 )
 from freshrank.streams.reading import Record, read
 from freshrank.streams.sending import Sender
-from freshrank.streams.topics import ensure_topics
+from freshrank.streams.topics import topics_for_client
 
 Id = str | int
 Time = int | float | datetime
@@ -53,11 +53,11 @@ class InvalidEventError(FreshrankError, ValueError):
 
 
 class Client:
-    """A connection to one deployment, whose missing topics it creates. Threads may share it.
+    """A connection to one deployment, whose missing topics it creates if it may.
 
     `kafka` is an address or a whole `Settings`; what is not given comes from `FRESHRANK_*` and
-    `freshrank.toml`. Events are sent in the background, so a failed delivery raises
-    `FreshrankError` from the next event, `flush` or `close`.
+    `freshrank.toml`. Threads may share a client. Events are sent in the background, so a failed
+    delivery raises `FreshrankError` from the next event, `flush` or `close`.
 
     `ts` is epoch milliseconds or an aware datetime, by default now. Give events an `id` if you may
     ever send one twice: that is how a resend is recognised.
@@ -70,7 +70,7 @@ class Client:
             self.settings = kafka
         else:
             self.settings = load_settings(**dict(kafka, prefix=prefix))
-        self.topics = ensure_topics(self.settings).topics
+        self.topics = topics_for_client(self.settings)
         self._sender = Sender(self.settings)
 
     def __enter__(self) -> Self:

@@ -1,5 +1,6 @@
 """Making, filling and waiting on topics of the real broker."""
 
+import struct
 import time
 
 from kafka import KafkaProducer
@@ -11,7 +12,7 @@ from freshrank.streams.topics import admin_client, partition_counts
 EAGER_CLEANER = {
     "cleanup.policy": "compact",
     "segment.ms": "100",
-    "min.cleanable.dirty.ratio": "0",
+    "min.cleanable.dirty.ratio": "0.0",
     "delete.retention.ms": "100",
 }
 
@@ -53,3 +54,42 @@ def produce(settings, name, values, partition=0):
     with KafkaProducer(bootstrap_servers=settings.kafka) as producer:
         for sent in [producer.send(name, one, one, partition=partition) for one in values]:
             sent.get(60)
+
+
+def batches_on_disk(broker, topic):
+    """Of each batch in the first partition's files: whether it is a marker, and its records."""
+    found = []
+    for segment in (broker.data / "topics" / f"{topic}-0").glob("*.log"):
+        try:
+            data, at = segment.read_bytes(), 0
+        except FileNotFoundError:  # the cleaner has just replaced it
+            return batches_on_disk(broker, topic)
+        while at + 61 <= len(data):
+            length, attributes, records = struct.unpack_from(">8xi9xh34xi", data, at)
+            found.append((bool(attributes & 0x20), records))
+            at += 12 + length
+    return found
+
+
+def create_as_first_released(settings, routed=False):
+    """A deployment's topics with the settings that freshrank 0.1.0 first gave them."""
+    segments = {"segment.bytes": "67108864", "segment.ms": "3600000"}
+    compacted, large = segments | {"cleanup.policy": "compact"}, {"max.message.bytes": "8388608"}
+    lasting = compacted | {"delete.retention.ms": "31536000000"}
+    fading = segments | {"cleanup.policy": "compact,delete", "retention.ms": "2592000000"}
+    kept = segments | large | {"retention.ms": "-1", "retention.bytes": "-1"}
+    inputs = {"impressions": {}, "clicks": {}, "dislikes": {}, "users": lasting}
+    configs = {
+        **inputs,
+        **{f"rekeyed-{base}": own for base, own in inputs.items() if routed},
+        **{"items": lasting, "dead-letters": {}, "scores": fading, "item-stats": fading},
+        **dict.fromkeys(["examples", "models"], kept | {"cleanup.policy": "delete"}),
+        "user-changelog": compacted | large | {"delete.retention.ms": "604800000"},
+        "control": compacted | large | {"segment.ms": "600000"},
+    }
+    wanted = {
+        f"{settings.prefix}-{base}": {"num_partitions": 1, "configs": own}
+        for base, own in configs.items()
+    }
+    with admin_client(settings) as admin:
+        admin.create_topics(wanted, wait_for_metadata=True)

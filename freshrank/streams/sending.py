@@ -10,7 +10,7 @@ from kafka.errors import KafkaError, KafkaTimeoutError, UnknownError
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.connection import blocking_options, codec_of
-from freshrank.streams.topics import CONNECT_TIMEOUT_MS, partition_of
+from freshrank.streams.topics import CONNECT_TIMEOUT_MS, admin_client, partition_of, require_topic
 
 # kafka-python queues without limit, so we wait for the broker each time this much has been queued.
 _MAX_QUEUED_BYTES = 32 * 1024 * 1024
@@ -25,6 +25,7 @@ class Sender:
     """
 
     def __init__(self, settings: Settings, delivery_timeout_ms: int = 60_000) -> None:
+        self._settings = settings
         self._address = settings.kafka
         self._connection = blocking_options(settings)
         self._codec = codec_of(settings)
@@ -50,9 +51,10 @@ class Sender:
             if self._failures or self._queued_bytes > _MAX_QUEUED_BYTES:
                 self.flush()
             try:
+                if topic not in self._partitions:  # the producer would wait, and not say why
+                    with admin_client(self._settings) as admin:
+                        self._partitions[topic] = require_topic(self._settings, admin, topic)
                 producer = self._producer or self._connect()
-                if topic not in self._partitions:
-                    self._partitions[topic] = len(producer.partitions_for(topic))
                 partition = partition_of(key, self._partitions[topic])
                 future = producer.send(topic, value, key.encode(), headers, partition=partition)
             except KafkaError as error:

@@ -11,10 +11,7 @@ from kafka import KafkaAdminClient, TopicPartition
 from kafka.admin import OffsetSpec
 from kafka.errors import (
     KafkaError,
-    NoError,
-    TopicAlreadyExistsError,
     TopicAuthorizationFailedError,
-    for_code,
 )
 from kafka.partitioner import murmur2
 
@@ -22,9 +19,9 @@ from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.streams import kafka_python_patches  # noqa: F401
 from freshrank.streams.connection import blocking_options, check_access, protocol_hint
-from freshrank.streams.topic_configs import configs_of
+from freshrank.streams.topic_configs import Configs, configs_of
+from freshrank.streams.topic_creation import LEADER_TIMEOUT_MS, MissingRightError, create
 
-_LEADER_TIMEOUT_MS = 60_000
 CONNECT_TIMEOUT_MS = 8000
 # On a tombstone in `users`, this header asks for the user's whole state to be erased.
 FORGET_HEADER = "freshrank-forget"
@@ -172,23 +169,44 @@ def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
     """
     with admin_client(settings) as admin:
         topics, counts = _survey(admin, settings)
-        configs = configs_of(topics)
+        configs = wanted_configs(settings, topics, routed=False)
+        _require_visible(admin, configs.keys() - counts)
         if topics.changelog not in counts:
             # One topic goes first, so that racing processes with different settings follow the
             # winner's partition count, and do not each create some of the topics.
             theirs = {counts[name] for name in topics.keyed_inputs if name in counts}
             count = theirs.pop() if len(theirs) == 1 else settings.partitions
-            _create(admin, {topics.changelog: counts.get(topics.examples, count)}, configs)
+            create(admin, {topics.changelog: counts.get(topics.examples, count)}, configs)
             topics, counts = _survey(admin, settings)
         _check_counts(topics, counts)
         if routed := routed or _must_route(settings, topics, counts):
-            configs |= configs_of(topics.rekeyed())
+            configs = wanted_configs(settings, topics, routed=True)
+            _require_visible(admin, configs.keys() - counts)
         count, single = counts[topics.changelog], (topics.models, topics.control)
         if missing := {name: 1 if name in single else count for name in configs.keys() - counts}:
-            _create(admin, missing, configs)
-        admin.wait_for_topics(list(configs), timeout_ms=_LEADER_TIMEOUT_MS)
+            create(admin, missing, configs)
+        admin.wait_for_topics(list(configs), timeout_ms=LEADER_TIMEOUT_MS)
         deployment = _identity(admin, topics.changelog)
     return Layout(topics, count, deployment, routed)
+
+
+def wanted_configs(settings: Settings, topics: Topics, *, routed: bool) -> dict[str, Configs]:
+    """Every topic that the deployment needs, with its settings."""
+    copies = configs_of(topics.rekeyed()) if routed else {}
+    return copies | configs_of(topics, maps_items=maps_items(settings))
+
+
+def maps_items(settings: Settings) -> bool:
+    return any(mapping.section == "items" for mapping in settings.sources.mappings())
+
+
+def topics_for_client(settings: Settings) -> Topics:
+    """The names. A login that may create the deployment does; any other needs rights only on the
+    topics that it goes on to use."""
+    try:
+        return ensure_topics(settings).topics
+    except MissingRightError:
+        return survey(settings)[0]
 
 
 def survey(settings: Settings) -> tuple[Topics, dict[str, int]]:
@@ -222,11 +240,8 @@ def topic_ids(settings: Settings, names: Iterable[str]) -> dict[str, str | None]
 def require_topic(settings: Settings, admin: KafkaAdminClient, name: str) -> int:
     """The number of its partitions."""
     (topic,) = admin.describe_topics([name])
-    if topic["error_code"] == TopicAuthorizationFailedError.errno:
-        raise FreshrankError(
-            f"this login has no rights on the topic {name}; docs/security.md lists those it needs"
-        )
     if not topic["partitions"]:
+        _require_visible(admin, [name])
         raise FreshrankError(
             f"there is no topic {name} at {settings.kafka}; check --kafka and --prefix"
         )
@@ -256,6 +271,14 @@ def trim(settings: Settings, before: Mapping[tuple[str, int], int]) -> None:
 def _counts(admin: KafkaAdminClient, names: Iterable[str]) -> dict[str, int]:
     found = admin.describe_topics(sorted(set(names)))
     return {topic["name"]: len(topic["partitions"]) for topic in found if topic["partitions"]}
+
+
+def _require_visible(admin: KafkaAdminClient, names: Iterable[str]) -> None:
+    for topic in admin.describe_topics(sorted(names)):
+        if topic["error_code"] == TopicAuthorizationFailedError.errno:
+            raise MissingRightError(
+                f"this login has no rights on the topic {topic['name']}; see docs/security.md"
+            )
 
 
 def _identity(admin: KafkaAdminClient, changelog: str) -> str:
@@ -303,23 +326,3 @@ def _check_counts(topics: Topics, counts: dict[str, int]) -> None:
                 "user's state lives in one partition, so the count cannot change: start afresh "
                 "under another --prefix"
             )
-
-
-def _create(
-    admin: KafkaAdminClient, counts: dict[str, int], configs: dict[str, dict[str, object]]
-) -> None:
-    brokers = [b for b in admin.describe_cluster()["brokers"] if not b.get("is_fenced")]
-    wanted = {
-        name: {
-            "num_partitions": count,
-            "replication_factor": min(3, len(brokers)),
-            "configs": {key: str(value) for key, value in configs[name].items()},
-        }
-        for name, count in counts.items()
-    }
-    for topic in admin.create_topics(wanted, raise_errors=False)["topics"]:
-        outcome = for_code(topic["error_code"])
-        if outcome not in (NoError, TopicAlreadyExistsError):  # losing a race is fine
-            reason = topic["error_message"] or outcome.__name__
-            raise FreshrankError(f"Kafka refused to create the topic {topic['name']}: {reason}")
-    admin.wait_for_topics(list(counts), timeout_ms=_LEADER_TIMEOUT_MS)

@@ -1,6 +1,5 @@
 import asyncio
 import gzip
-import struct
 from contextlib import closing
 
 import pytest
@@ -15,7 +14,15 @@ from freshrank.streams.reading import read
 from freshrank.streams.sending import Sender
 from freshrank.streams.topics import partition_counts
 from freshrank.streams.transactions import Outgoing, Writer
-from tests.topics import EAGER_CLEANER, configure, create, delete, eventually, produce
+from tests.topics import (
+    EAGER_CLEANER,
+    batches_on_disk,
+    configure,
+    create,
+    delete,
+    eventually,
+    produce,
+)
 
 
 @pytest.fixture
@@ -41,20 +48,6 @@ async def committed(settings, *records):
         await writer.close()
 
 
-def has_empty_control_batch(folder):
-    for segment in folder.glob("*.log"):
-        try:
-            data, at = segment.read_bytes(), 0
-        except FileNotFoundError:  # the cleaner has just replaced it
-            continue
-        while at + 61 <= len(data):
-            length, attributes, records = struct.unpack_from(">8xi9xh34xi", data, at)
-            if attributes & 0x20 and not records:
-                return True
-            at += 12 + length
-    return False
-
-
 def test_both_libraries_read_past_the_empty_control_batch_that_the_cleaner_leaves(
     broker, settings, prefix
 ):
@@ -68,7 +61,7 @@ def test_both_libraries_read_past_the_empty_control_batch_that_the_cleaner_leave
 
     def cleaned():
         produce(settings, prefix, [b"kept"])
-        return has_empty_control_batch(broker.data / "topics" / f"{prefix}-0")
+        return (True, 0) in batches_on_disk(broker, prefix)
 
     eventually(cleaned, 60)
     configure(settings, prefix, {"min.compaction.lag.ms": 3_600_000})
