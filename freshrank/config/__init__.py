@@ -15,7 +15,7 @@ from pydantic_settings import (
 )
 
 from freshrank.config.logs import LogOptions
-from freshrank.config.presets import Preset, with_preset
+from freshrank.config.presets import DEFAULT_MODEL, Preset, with_preset
 from freshrank.config.reading import Variables, explain, read_file
 from freshrank.config.security import Security
 from freshrank.errors import FreshrankError
@@ -135,7 +135,7 @@ class Settings(BaseSettings):
     preset: Preset = "cpu"
     """The models' sizes: `cpu`, or `paper` for those in the DFN and UniRec papers. Explicit
     settings win over it."""
-    model: ModelName = "dfn"
+    model: ModelName = DEFAULT_MODEL
     """The ranker: `ftrl`, `wide-deep` or `dfn`."""
     device: DeviceName = "auto"
     """Where the trainer runs torch: `auto`, `cpu` or `cuda`. Workers score on the CPU."""

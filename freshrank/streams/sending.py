@@ -43,8 +43,10 @@ class Sender:
         key: str,
         value: bytes | None,
         headers: list[tuple[str, bytes]] | None = None,
+        partition: int | None = None,
     ) -> None:
-        """Queue a record, stamped with the wall time. If this raises, it was not queued."""
+        """Queue a record, stamped with the wall time, by default for its key's partition. If this
+        raises, it was not queued."""
         with self._lock:
             if self._closed:
                 raise FreshrankError("this client is closed; make a new one")
@@ -55,7 +57,8 @@ class Sender:
                     with admin_client(self._settings) as admin:
                         self._partitions[topic] = require_topic(self._settings, admin, topic)
                 producer = self._producer or self._connect()
-                partition = partition_of(key, self._partitions[topic])
+                if partition is None:
+                    partition = partition_of(key, self._partitions[topic])
                 future = producer.send(topic, value, key.encode(), headers, partition=partition)
             except KafkaError as error:
                 raise FreshrankError(f"cannot send to Kafka at {self._address}: {error}") from error
