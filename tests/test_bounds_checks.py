@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from freshrank import jit
+from freshrank.models import lanes, pairs
 
 SIZE = 16
 
@@ -29,6 +30,9 @@ USES = {
     "allocator": jit.kernel(lambda values, _, at: ALLOCATOR(values, at)),
     "copy from": jit.loop(lambda values, _, at: jit.copy(values, at - 1, values, 0, 2)),
     "copy to": jit.loop(lambda values, _, at: jit.copy(values, 0, values, at - 1, 2)),
+    "pair": jit.loop(lambda values, _, at: pairs.load(values, at - 1)[0]),
+    "lanes": jit.loop(lambda _, rows, at: lanes.total(lanes.load(rows, 0, at + 1 - lanes.RUN))),
+    "row of lanes": jit.loop(lambda _, rows, at: lanes.total(lanes.load(rows, at - SIZE + 1, 0))),
 }
 
 

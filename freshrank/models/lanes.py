@@ -15,7 +15,7 @@ from numba.core import cgutils, types
 from numba.np.arrayobj import populate_array
 
 from freshrank.columns import Array
-from freshrank.jit import allocator, inlined, intrinsic
+from freshrank.jit import allocator, check_span, inlined, intrinsic
 from freshrank.models.simd import INT32, Vector, convert, repeat
 
 Lanes = Any  # in a kernel, a `Vector`
@@ -80,6 +80,9 @@ def exp(x: Lanes) -> Lanes:
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, vector: Any) -> Any:
     kind = signature.args[0]
     array = context.make_array(kind)(context, builder, arguments[0])
+    rows, columns = cgutils.unpack_tuple(builder, array.shape)
+    check_span(context, builder, arguments[1], 1, rows)
+    check_span(context, builder, arguments[2], vector.count, columns)
     pointer = cgutils.get_item_pointer(context, builder, kind, array, arguments[1:3])
     return builder.bitcast(pointer, vector.as_pointer())
 

@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from freshrank.jit import inlined, intrinsic
+from freshrank.jit import check_span, inlined, intrinsic
 from freshrank.models.simd import INT32, Vector, convert, repeat
 
 Pair = Any
@@ -45,7 +45,9 @@ def _vector_at(context: Any, builder: Any, array: Any, value: Any, at: Any, lane
     """The address of `array.flat[at : at + lanes]`."""
     if array.layout != "C":
         raise TypeError("pairs are read from and written to contiguous arrays only")
-    element = builder.gep(context.make_array(array)(context, builder, value).data, [at])
+    elements = context.make_array(array)(context, builder, value)
+    check_span(context, builder, at, lanes, elements.nitems)
+    element = builder.gep(elements.data, [at])
     vector = ir.VectorType(context.get_value_type(array.dtype), lanes)
     return builder.bitcast(element, vector.as_pointer())
 
