@@ -41,6 +41,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The backlog is large and is not shrinking. Add workers.
+      - alert: FreshrankStalled
+        expr: max by (job) (freshrank_stalls) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Something holds freshrank up. `freshrank status` names it.
+      - alert: FreshrankNotice
+        expr: time() - max by (job) (freshrank_last_notice_timestamp_seconds) < 3600
+        labels: {severity: warning}
+        annotations:
+          summary: A topic or a disk was lost or replaced. `freshrank status` says what followed.
       - alert: FreshrankListsStale
         expr: >-
           histogram_quantile(0.95,
@@ -66,6 +77,20 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Impressions flow but clicks have stopped. Check their producer.
+      - alert: FreshrankClicksFell
+        expr: min by (job) (freshrank_click_fall) < 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Clicks have suddenly fallen to {{ $value | humanizePercentage }} of their rate.
+            Check their producer, and whether impressions are being sent twice.
+      - alert: FreshrankFeedbackLate
+        expr: max by (job) (freshrank_label_wait_seconds) > 600
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: Feedback comes over 10 minutes late, and learning waits as long for it.
       - alert: FreshrankModelHeld
         expr: max by (job) (freshrank_held) == 1
         for: 10m

@@ -28,6 +28,7 @@ def status(
         "users": f"{now.users:,}",
         "model": f"{now.model}, version {now.model_version}" if now.model else "none yet",
         "recent log-loss": figure(now.log_loss),
+        "relative loss": figure(now.relative_log_loss),
         "trainer": "running" if now.live_trainer else "not running",
         "workers": f"running on {now.live_partitions} of {now.partitions} partitions",
     }
@@ -38,7 +39,10 @@ def status(
         f"Re-keying waits: {printable(now.rekeying_waits)}.": now.rekeying_waits,
         "Learning is paused; `freshrank resume` goes on.": now.paused,
         "The newest model is clearly worse, and is held back; see `freshrank rollback`.": now.held,
-        "Impressions flow but clicks have stopped, so labels are skipped.": now.click_outage,
+        f"Clicks have suddenly fallen to {now.click_fall or 0:.0%} of their rate; check their "
+        "producer, and whether impressions are being sent twice.": now.click_fall is not None,
+        f"Feedback comes late, so each impression waits {now.label_wait_ms / 1000:,.0f} s beyond "
+        "its window.": now.label_wait_ms,
         f"Updates dropped for not being finite: {now.dropped_updates:,}.": now.dropped_updates,
         f"Times that the click log-loss has drifted up: {now.drifts:,}.": now.drifts,
     }

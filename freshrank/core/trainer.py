@@ -1,6 +1,6 @@
 """The trainer walks the examples in order: it predicts each impression, then learns its label."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +14,13 @@ from freshrank.core.knowledge import Knowledge
 from freshrank.core.labels.guard import SKIP_REASONS, LabelGuard, Released
 from freshrank.core.open_impressions import OpenImpressions, Shown
 from freshrank.core.progress import Learned, Tally
-from freshrank.examples import Examples, Step
+from freshrank.examples import SERIAL_BITS, Examples, Step
 from freshrank.key_index import KeyIndex
 from freshrank.models import tables
 from freshrank.models.base import CLICKS, HEADS, OWN_ONLY, Action, Batch, Schedule, Scores, Views
 from freshrank.state.catalogue import Catalogue
 
-_ACTIONS = np.zeros(len(Step), np.int8)
+_ACTIONS = np.full(len(Step), -1, np.int8)
 _ACTIONS[[Step.CLOSED, Step.CLOSED_EARLY, Step.FORGOTTEN]] = Action.LEARN
 _ACTIONS[Step.CORRECTED] = Action.CORRECT
 _ACTIONS[Step.SHOWN] = Action.PREDICT
@@ -58,8 +58,7 @@ class Trainer:
         shared = take(examples.steps, np.flatnonzero(says != PRIVATE))
         learn_items(self.knowledge, examples._replace(steps=shared))
 
-        chosen = np.flatnonzero(examples.steps["kind"] != Step.CLICKED)
-        steps, says = take(examples.steps, chosen), says[chosen]
+        steps = examples.steps
         _, closed, matches = _paired(steps)
         is_older = matches == _NO_ROW
         says[closed] = says[matches]
@@ -95,8 +94,11 @@ class Trainer:
             self.knowledge.unirec.flush()
 
     def ledger(self) -> dict[str, tables.Table]:
-        """The tables that exact counts depend on, beside the tally and the open impressions."""
-        return tables.prefixed("guard", self.guard.tables())
+        """The small tables that a trainer needs, beside the served ones, to go on from a version:
+        those that exact counts depend on, and the moments that the served whitening came from."""
+        own = self.knowledge.tables().items()
+        moments = {name: table for name, table in own if ".whitening." in name and not table.served}
+        return tables.prefixed("guard", self.guard.tables()) | moments
 
     def reopen(self, examples: Examples) -> None:
         """Rebuild the open impressions from steps that the loaded tables and ledger already
@@ -111,6 +113,11 @@ class Trainer:
             scores = self.knowledge.model.note(rows.batch, rows.notes)
             rows.predicted[:] = np.column_stack(scores[:HEADS])
             self.open.add(rows)
+
+    def abandon(self, partitions: Sequence[int]) -> None:
+        """Drop, uncounted, those partitions' impressions whose windows have yet to close."""
+        serials = np.setdiff1d(self.open.serials(), self.guard.serials())
+        self.open.pop(serials[np.isin(serials >> SERIAL_BITS, partitions)])
 
     def snapshot(self) -> tables.Snapshot:
         """The weights, optimiser state, counters and open impressions."""

@@ -122,7 +122,8 @@ class InProcess:
             learned=copy.copy(tally.learned),
             skipped=progress.skipped | tally.skipped,
             open_impressions=len(trainer.open),
-            log_loss=tally.log_loss,
+            log_loss=tally.live_log_loss(),
+            relative_log_loss=tally.relative_log_loss(),
             calibration=tally.calibration(),
             users=progress.users,
             uniform_users=progress.uniform_users,
@@ -130,6 +131,8 @@ class InProcess:
             frequent_items=frequent_items,
             dropped_updates=knowledge.dropped_updates(),
             click_outage=trainer.guard.ongoing,
+            click_fall=tally.click_fall,
+            label_wait_ms=tally.label_wait_ms,
             simulated=True,
         )
 

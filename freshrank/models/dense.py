@@ -10,6 +10,7 @@ from freshrank.models.tables import DroppedUpdates, Table
 
 WIDTH = counters.WIDTH + company.WIDTH + recency.WIDTH
 NOTES = counters.NOTES + company.WIDTH
+LABELS_SEEN = 0  # by the bias, which every row has
 BELIEF_LOGITS = slice(counters.COUNTED + beliefs.LOGIT, counters.COUNTED + beliefs.DOUBT)
 _COUNTERS_PER_ID = 4  # a user or an item has at least this many features
 

@@ -19,7 +19,7 @@ from freshrank.models.network import Engine, Minibatch, Step
 from freshrank.models.options import DeepOptions, WideOptions
 from freshrank.models.tables import CHANGED, ArrayTable, Table, prefixed
 
-_LATENESS_MEMORY = 5000  # positive labels
+_LATENESS_MEMORY = 200  # positive labels
 # The two linear models share the work: each errs in its own way, and their sum errs less.
 _BELIEF_SHARE, _WIDE_PACE = 0.7, 0.6
 
@@ -52,6 +52,7 @@ class Joint:
         self._dense = dense.Dense(deep.counter_rows, self._wide.dropped)
         # On time, and late.
         self._positives = ArrayTable((2, HEADS), np.float64, served=False, trained=True)
+        self._label_counts = ArrayTable((1, 2, HEADS), np.float64, trained=True)  # true, and false
         self._minibatch_size = deep.minibatch
         self._dislike_weight = dislike_weight
         self._waiting: list[_Waiting] = []
@@ -97,6 +98,7 @@ class Joint:
             "wide": self._wide.table,
             "dropped": self._wide.dropped,
             **self._dense.tables(),
+            "label_counts": self._label_counts,
             "positives": self._positives,
             **prefixed("network", self._engine.adam.tables()),
             **self._network.tables(),
@@ -148,9 +150,18 @@ class Joint:
         pieces = [first, *(others[at : at + most] for at in range(0, len(others), most))]
         minibatches = [self._network.gather(*rows, piece) for piece in pieces if len(piece)]
         logits, step = self._engine.forward(minibatches)
-        beliefs = [minibatch.dense[:, dense.BELIEF_LOGITS] for minibatch in minibatches]
+        beliefs = [self._beliefs(minibatch.dense) for minibatch in minibatches]
         logits[:, :HEADS] += _BELIEF_SHARE * np.concatenate(beliefs)
         return logits, minibatches[0], step
+
+    def _beliefs(self, inputs: Array) -> Array:
+        """A row that was shown before any label gets the overall odds. The other parts would learn
+        those in its place, and they would count twice once the beliefs have them."""
+        logits, is_blank = inputs[:, dense.BELIEF_LOGITS], inputs[:, dense.LABELS_SEEN] == 0
+        if not is_blank.any():
+            return logits
+        true, false = self._label_counts.values[0] + 1
+        return np.where(is_blank[:, None], np.log(true / false), logits)
 
     def _infer(self, rows: _Rows) -> Array:
         everything = np.arange(length(rows))
@@ -163,6 +174,9 @@ class Joint:
         step(gradients(logits, labels, on_time, float(self._dislike_weight)))
         # A device is now at work on the step, and the host need not wait for it.
         self._engine.adam.mark()
+        if not minibatch.dense[:, dense.LABELS_SEEN].all():
+            self._label_counts.values[0] += labels.sum(0), (1 - labels).sum(0)
+            self._label_counts.marks[:] = CHANGED
         self._network.embeddings.mark(minibatch.bags)
         self._network.whitening.step(minibatch.dense)
 

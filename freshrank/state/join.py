@@ -4,10 +4,12 @@ An impression waits for its window, then closes with its labels. Feedback finds 
 or waits for it. `docs/events.md` gives the rules in full.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from freshrank.columns import Array, Ragged, Record
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, NEVER, PROFILE, Events
+from freshrank.events import BLOCK, CLICK, DISLIKE, IMPRESSION, NEVER, PROFILE, Events
 from freshrank.examples import NO_VIEW, Step
 from freshrank.jit import copy, inlined, kernel
 from freshrank.models.base import HEADS, UNCLICKS
@@ -29,6 +31,7 @@ from freshrank.state.record import (
     ENTRY_WORDS,
     HEAD_WORDS,
     JOURNAL,
+    MAX_JOURNAL,
     SCRATCH,
     User,
     unpack,
@@ -36,6 +39,14 @@ from freshrank.state.record import (
 
 _OUTCOME_BITS = 63
 _AHEAD = 2  # users, whose records are on their way from memory
+
+
+class _Rest(NamedTuple):
+    """The events of a user that come after `row`."""
+
+    events: Array
+    following: Array
+    row: int
 
 
 def join(
@@ -110,18 +121,21 @@ def _walk(
         event, own = events[row], tokens.values[tokens.starts[row] : tokens.starts[row + 1]]
         if event.kind == PROFILE:
             user.head[0].sizes[ATTRIBUTES] = copy(own, 0, user.attributes, 0, len(own))
+        elif event.kind == BLOCK:
+            history.block(user, event.item)
+            user.head[0].as_of = max(user.head[0].as_of, event.ts)
         else:
             # A window is inclusive: feedback at its last instant comes before it closes.
             _pass_time(user, event.at - (event.kind != IMPRESSION), out)
             if event.slate:
                 view, slate = NO_VIEW, events[row : row + event.slate]
-            is_new = _admit(user, event, len(own), out)
+            is_new, rest = _admit(user, event, len(own), out), _Rest(events, following, row)
             if is_new and event.kind == IMPRESSION:
                 if view == NO_VIEW:
                     view = _view_for_slate(user, event, slate, own, out)
-                _show(user, event, serial + row, view, own, out)
+                _show(user, event, serial + row, view, own, rest, out)
             elif is_new:
-                _react(user, event, serial + row, own, out)
+                _react(user, event, serial + row, own, rest, out)
         row = following[row]
     _pass_time(user, out.timing.clock + out.timing.quiet_ms, out)
 
@@ -173,7 +187,7 @@ def _admit(user: User, event: Record, context_size: int, out: Outbox) -> bool:
     if journal.is_resend(user, event):
         skip(out, DUPLICATE)
         return False
-    if event.id > 0 and event.ts <= head.forgotten:  # it may be a resend, and none can tell
+    if journal.may_be_resend(user, event):
         skip(out, TOO_LATE)
         return False
     leaving = max(
@@ -204,7 +218,9 @@ def _view_for_slate(user: User, shown: Record, slate: Array, context: Array, out
 
 
 @inlined
-def _show(user: User, event: Record, serial: int, view: int, context: Array, out: Outbox) -> None:
+def _show(
+    user: User, event: Record, serial: int, view: int, context: Array, rest: _Rest, out: Outbox
+) -> None:
     head, timing = user.head[0], out.timing
     index = journal.append(user, event, serial, context)
     shown = user.journal[index]
@@ -221,6 +237,7 @@ def _show(user: User, event: Record, serial: int, view: int, context: Array, out
             and journal.answers(
                 early.ts, early.item, early.link, shown, shown.item, timing.window_ms
             )
+            and (early.link or not _nearer_follows(user, early, shown, rest))
         ):
             if early.ts - shown.ts > timing.horizon_ms:
                 early.stale = True
@@ -230,10 +247,14 @@ def _show(user: User, event: Record, serial: int, view: int, context: Array, out
 
 
 @inlined
-def _react(user: User, event: Record, serial: int, nothing: Array, out: Outbox) -> None:
+def _react(
+    user: User, event: Record, serial: int, nothing: Array, rest: _Rest, out: Outbox
+) -> None:
     head, timing = user.head[0], out.timing
     found = journal.impression_for(user, event, timing.window_ms)
     feedback = user.journal[journal.append(user, event, event.impression, nothing)]
+    if found >= 0 and not event.impression:
+        found = -1 if _nearer_follows(user, feedback, user.journal[found], rest) else found
     feedback.stale = found >= 0 and event.ts - user.journal[found].ts > timing.horizon_ms
     if feedback.stale and event.impression:
         skip(out, TOO_LATE)
@@ -248,6 +269,22 @@ def _react(user: User, event: Record, serial: int, nothing: Array, out: Outbox) 
     if event.kind == CLICK:
         out.views.facts[view].variance = head.variance  # the class follows this click's gap too
         add_step(out, Step.CLICKED.value, event.at, serial, feedback, view)
+
+
+@inlined
+def _nearer_follows(user: User, feedback: Record, shown: Record, rest: _Rest) -> bool:
+    """Feedback goes first at an instant, so the showing that it answers may be still to come."""
+    row, at = rest.following[rest.row], rest.events[rest.row].at
+    for _ in range(MAX_JOURNAL):
+        if row < 0 or rest.events[row].at != at:
+            break
+        later, row = rest.events[row], rest.following[row]
+        if later.kind != IMPRESSION or later.item != feedback.item or later.ts > feedback.ts:
+            continue
+        is_nearer = not later.ts <= shown.ts <= feedback.ts
+        if is_nearer and not (journal.is_resend(user, later) or journal.may_be_resend(user, later)):
+            return True
+    return False
 
 
 @inlined

@@ -23,6 +23,12 @@ def is_resend(user: User, event: Record) -> bool:
 
 
 @inlined
+def may_be_resend(user: User, event: Record) -> bool:
+    """Whether it is no newer than an event that has left the journal, so that none can tell."""
+    return bool(event.id > 0 and event.ts <= user.head[0].forgotten)
+
+
+@inlined
 def first_pending(user: User) -> int:
     """An entry that is settled stays so, and each search can begin where the last one ended."""
     index: int = user.settled[0]

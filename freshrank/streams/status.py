@@ -23,6 +23,7 @@ class Status(msgspec.Struct, frozen=True):
     model_version: int
     model: str | None
     log_loss: float | None
+    relative_log_loss: float | None
     overall_log_loss: float | None
     open_impressions: int
     users: int
@@ -33,6 +34,8 @@ class Status(msgspec.Struct, frozen=True):
     paused: bool
     held: bool
     click_outage: bool
+    click_fall: float | None
+    label_wait_ms: int
     dropped_updates: int
     drifts: int
     last_drift_ms: int | None
@@ -84,7 +87,8 @@ def status_of(
         + sum(worker.dead_letters for worker in workers),
         model_version=trainer.version,
         model=trainer.shape.get("model"),
-        log_loss=tally.log_loss,
+        log_loss=tally.live_log_loss(),
+        relative_log_loss=tally.relative_log_loss(),
         overall_log_loss=tally.summed_log_loss / tally.predictions if tally.predictions else None,
         open_impressions=trainer.open_impressions,
         users=sum(worker.users for worker in workers),
@@ -95,6 +99,8 @@ def status_of(
         paused=reports.paused,
         held=trainer.held,
         click_outage=trainer.click_outage,
+        click_fall=tally.click_fall,
+        label_wait_ms=tally.label_wait_ms,
         dropped_updates=trainer.dropped_updates,
         drifts=trainer.drifts,
         last_drift_ms=trainer.last_drift_ms,

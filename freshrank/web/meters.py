@@ -22,6 +22,8 @@ _GAUGES = {  # metric: its field of the overview, and its help
     "lag_records": ("lag", "Impression, click and dislike records not yet applied."),
     "open_impressions": ("open_impressions", "Impressions whose window is still open."),
     "log_loss": ("log_loss", "Of recent click predictions, each made before its label."),
+    "relative_log_loss": ("relative_log_loss", "Over that of always predicting the click rate."),
+    "click_fall": ("click_fall", "After a sudden fall, the click rate over what it was."),
     "model_version": ("model_version", "The version that the trainer published last."),
     "partitions": ("partitions", "User partitions."),
     "live_partitions": ("live_partitions", "Partitions whose worker has reported lately."),
@@ -135,6 +137,16 @@ class Meters(Collector):
         for name, (field, meaning) in _GAUGES.items():
             if (value := getattr(overview, field)) is not None:
                 yield _gauge(name, meaning, value)
+        waited_s, noticed_ms = overview.label_wait_ms / 1000, [n.at_ms for n in overview.notices]
+        yield _gauge("label_wait_seconds", "For late feedback, beyond the window.", waited_s)
+        yield _gauge(
+            "stalls", "Things that hold a role up; `status` names them.", len(overview.stalls)
+        )
+        yield _gauge(
+            "last_notice_timestamp_seconds",
+            "Of the last recovery or loss that `status` tells of, or 0.",
+            max(noticed_ms, default=0) / 1000,
+        )
         for name, (label, meaning) in _COUNTERS.items():
             family = CounterMetricFamily(f"freshrank_{name}", meaning, labels=_some(label))
             for (metric, value), count in totals.items():

@@ -3,6 +3,7 @@
 import msgspec
 
 from freshrank.core.progress import Learned
+from freshrank.streams.reports import Notice
 
 
 class Letter(msgspec.Struct, frozen=True):
@@ -22,6 +23,7 @@ class Overview(msgspec.Struct, frozen=True):
     skipped: dict[str, int]
     open_impressions: int
     log_loss: float | None
+    relative_log_loss: float | None
     calibration: dict[str, float]  # by head, predicted over observed
     users: int
     uniform_users: int
@@ -29,6 +31,8 @@ class Overview(msgspec.Struct, frozen=True):
     frequent_items: int
     dropped_updates: int
     click_outage: bool
+    click_fall: float | None
+    label_wait_ms: int
 
     # The defaults describe the embedded shell, which has no broker and no operator.
     lag: int = 0
@@ -40,4 +44,6 @@ class Overview(msgspec.Struct, frozen=True):
     paused: bool = False
     held: bool = False
     drifts: int = 0
+    stalls: list[str] = []
+    notices: list[Notice] = []
     simulated: bool = False

@@ -51,6 +51,10 @@ class User:
     blocked: set[str] = field(default_factory=set)
 
 
+def identity(row: Row) -> tuple:
+    return row.message.kind, row.message.id, row.item, row.position
+
+
 def variance(clicks: list[Moment]) -> float:
     gaps = [(b.ts - a.ts) / 1000 for a, b in pairwise(clicks)][-50:]
     return pvariance(gaps) if len(gaps) >= 3 else -1
@@ -67,13 +71,20 @@ class Reference:
         self._waiting: list[Row] = []
         self._counted: dict[str, tuple[int, int]] = {}  # user: (bin, epoch)
         self._clicks = self._serial = 0
+        self._to_come: list[Row] = []  # of this user, at this instant
 
-    def take(self, message: Message) -> None:
+    def take(self, message: Message, rest: list[Message]) -> None:
+        """`rest` has the messages that follow it."""
+        instant = [one for one in rest if (one.at, one.user) == (message.at, message.user)]
+        rows = [
+            Row(one, item, n, 0) for one in (message, *instant) for n, item in enumerate(one.items)
+        ]
         self.pass_time(message.at if message.kind == IMPRESSION else message.at - 1)
         user, view = self.users[message.user], None
         for position, item in enumerate(message.items):
             row = Row(message, item, position, self._serial)
             self._serial += 1
+            self._to_come = rows[position + 1 :]
             if not self._is_new(user, row):
                 continue
             if message.kind == IMPRESSION:
@@ -94,9 +105,6 @@ class Reference:
             self.skipped[row.reason] += 1
 
     def _is_new(self, user: User, row: Row) -> bool:
-        def identity(one: Row) -> tuple:
-            return one.message.kind, one.message.id, one.item, one.position
-
         message = row.message
         if message.kind not in (CLICK, IMPRESSION):
             user.blocked.add(row.item)
@@ -118,6 +126,17 @@ class Reference:
             return False
         return own.names == shown.id if own.names else shown.ts - own.ts <= self.window
 
+    def _nearer_follows(self, feedback: Row, shown: Row) -> bool:
+        own, user = feedback.message, self.users[feedback.message.user]
+        after = shown.message.ts if shown.message.ts <= own.ts else -math.inf
+        return not own.names and any(
+            (one.message.kind, one.item) == (IMPRESSION, feedback.item)
+            and after < one.message.ts <= own.ts
+            and not (one.message.id and identity(one) in map(identity, [*user.journal, shown]))
+            and not (one.message.id and one.message.ts <= user.forgotten)
+            for one in self._to_come
+        )
+
     def _as_shown(self, user: User, shown: Message) -> tuple:
         visible = [[m for m in moments if m.ts <= shown.ts] for moments in user.sequences]
         for row in self._waiting:
@@ -136,6 +155,8 @@ class Reference:
         self._open.append(row)
         self._step(row.message.at, Step.SHOWN, row, set())
         for early in [one for one in self._waiting if self._may_label(one, row.message, row.item)]:
+            if self._nearer_follows(early, row):
+                continue
             if early.message.ts - row.message.ts > self.horizon:
                 early.reason = "too_late"
             else:
@@ -153,7 +174,7 @@ class Reference:
         found = min(
             reversed(before or shown), key=lambda s: abs(s.message.ts - message.ts), default=None
         )
-        if found is None:
+        if found is None or self._nearer_follows(row, found):
             self._waiting.append(row)
         elif message.ts - found.message.ts > self.horizon:
             row.reason = "too_late"

@@ -69,8 +69,8 @@ def run(feed: Feed, stream: list[Message], random: Random, cuts: float) -> None:
 
 def check(stream: list[Message], random: Random, cuts: float) -> Reference:
     reference = Reference(1000 * WINDOW_S, 1000 * HORIZON_S, SHARE, history=50)
-    for message in stream:
-        reference.take(message)
+    for number, message in enumerate(stream):
+        reference.take(message, stream[number + 1 :])
     reference.pass_time(float("inf"))
 
     timing = {"window": f"{WINDOW_S}s", "horizon": f"{HORIZON_S}s"}

@@ -19,6 +19,18 @@ def test_an_impression_has_no_label_until_its_window_closes(feed):
     assert feed.labels() == [("ann", "story-1", CLICKED)]
 
 
+@pytest.mark.parametrize("clock", [0, 2 * HOUR])  # the second is a backlog, applied in one instant
+def test_a_click_in_the_second_of_a_showing_belongs_to_that_showing(feed, clock):
+    feed.advance_to(clock)
+    for at in (0, 1800):
+        feed.show("ann", "a", at=at)
+        feed.click("ann", "a", at=at)
+    feed.drain()
+    assert feed.labels() == [("ann", "a", CLICKED)] * 2
+    assert not feed.skipped()
+    assert [step.view.clicks for step in feed.steps(Step.SHOWN)] == [[], ["a"]]
+
+
 def test_feedback_enters_the_sequences_before_the_window_closes(feed):
     feed.show("ann", "story-1", "story-2", at=0)
     feed.click("ann", "story-1", at=5)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.columns import Array, Record
-from freshrank.core.influence import PRIVATE
-from freshrank.core.labels import delays, shortfall
+from freshrank.core.influence import PRIVATE, WITNESS
+from freshrank.core.labels import arrivals, delays, shortfall
 from freshrank.core.labels.skipped import SkippedRanges
 from freshrank.examples import NO_VIEW, STEP, Step
 from freshrank.jit import inlined, kernel, routine
@@ -56,6 +56,7 @@ class _State(NamedTuple):
     marks: Array
     queue: Array
     delays: Array
+    arrivals: Array
     shortfall: Array
     window_ms: int
     horizon_ms: int
@@ -69,6 +70,7 @@ class LabelGuard:
         self._ring = ArrayTable(capacity, shortfall.HELD, served=False)
         self._queue = ArrayTable(1, _QUEUE, served=False)
         self._delays = ArrayTable(HEADS, delays.DELAYS, served=False)
+        self._arrivals = ArrayTable(1, arrivals.ARRIVALS, served=False)
         self._shortfall = ArrayTable(1, shortfall.SHORTFALL, served=False)
         self._skipped = SkippedRanges()
 
@@ -102,7 +104,7 @@ class LabelGuard:
         return serials
 
     def release(self, steps: Array, says: Array, view_ts: Array, quiet_ms: int = 0) -> Released:
-        """Take steps in, and return those whose time has come.
+        """Take steps in, and return those whose time has come. Clicks are only heard.
 
         `says` has each step's influence, and `view_ts` each view's time.
         """
@@ -111,13 +113,14 @@ class LabelGuard:
             self._ring.marks,
             self._queue.values,
             self._delays.values,
+            self._arrivals.values,
             self._shortfall.values,
             *self._timing,
         )
         room = len(steps) + len(self)
         out = Released(*(np.empty(room, kind) for kind in (STEP, np.int8, np.int8, np.int64)))
         size = _release(state, steps, says, view_ts, self._closings(steps), quiet_ms, out)
-        for table in (self._queue, self._delays, self._shortfall):
+        for table in (self._queue, self._delays, self._arrivals, self._shortfall):
             table.marks[:] = CHANGED
         out = Released(*(column[:size] for column in out))
         self._skipped.apply(out.steps, out.fates, out.episodes)
@@ -128,6 +131,7 @@ class LabelGuard:
             "held": self._ring,
             "queue": self._queue,
             "delays": self._delays,
+            "arrivals": self._arrivals,
             "shortfall": self._shortfall,
             "skipped": self._skipped.table,
         }
@@ -161,8 +165,12 @@ def _release(
         queue.clock = max(queue.clock, step.at)
         queue.drained = max(queue.drained - _FOR_EACH_STEP, 0)
         fate = _LEARNED
+        if step.kind == Step.CLICKED:
+            arrivals.hear(state.arrivals[0], 0, int(says[i] != PRIVATE), queue.clock)
+            continue
         if step.kind == Step.SHOWN:
             size = _drain(state, 0, out, size)
+            arrivals.hear(state.arrivals[0], int(says[i] == WITNESS), 0, queue.clock)
         elif step.kind == Step.CORRECTED:
             place = closings[i]
             number = first + place if 0 <= place < held_before else -1
@@ -252,9 +260,12 @@ def _is_believed(state: _State, now: int, ripe_at: int, quiet_ms: int) -> bool:
     if not state.delays[CLICKS].seen:  # nothing yet says how late clicks are
         patience_ms = shortfall.PATIENCE * state.window_ms * (queue.end - queue.first >= _FEW)
         return quiet_ms > patience_ms or _overdue(state, now) > queue.first
+    if state.arrivals[0].warning == arrivals.FRESH and not quiet_ms:
+        if now < state.arrivals[0].warned_at + state.window_ms and _has_room(state):
+            return False
+        state.arrivals[0].warning, watch.evidence = arrivals.HEEDED, shortfall.SUSPECT
     if shortfall.is_suspect(watch, queue.first):
-        is_full = queue.end - queue.first == len(state.ring)
-        if queue.clock >= queue.review_at or is_full:
+        if queue.clock >= queue.review_at or not _has_room(state):
             queue.review_at = queue.clock + state.window_ms // _REVIEWS_IN_A_WINDOW
             ripe = _closed_through(state, ripe_at)
             overdue = min(_overdue(state, now), ripe)
@@ -268,22 +279,18 @@ def _is_believed(state: _State, now: int, ripe_at: int, quiet_ms: int) -> bool:
 @routine
 def _overdue(state: _State, now: int) -> int:
     """The number below which windows can wait no longer, for lack of time or of room."""
-    queue, capacity = state.queue[0], len(state.ring)
-    crowded = capacity // _SLICES if queue.end - queue.first == capacity else 0
-    return max(_closed_through(state, now - state.horizon_ms), int(queue.first + crowded))
+    crowded = 0 if _has_room(state) else len(state.ring) // _SLICES
+    return max(_closed_through(state, now - state.horizon_ms), int(state.queue[0].first + crowded))
+
+
+@routine
+def _has_room(state: _State) -> bool:
+    return bool(state.queue[0].end - state.queue[0].first < len(state.ring))
 
 
 @routine
 def _closed_through(state: _State, at: int) -> int:
-    """The number after the last window that had closed by then."""
-    low, high = state.queue[0].first, state.queue[0].end
-    while low < high:
-        middle = (low + high) // 2
-        if state.ring[middle % len(state.ring)].at <= at:
-            low = middle + 1
-        else:
-            high = middle
-    return int(low)
+    return shortfall.closed_through(state.ring, state.queue[0].first, state.queue[0].end, at)
 
 
 @inlined

@@ -23,7 +23,7 @@ PATIENCE = 10  # windows
 MIN_CLICKS = 100  # before that many, the rate is not known well enough to miss any
 MISSING_CLICKS = 30.0  # in a row, for an outage
 ALARM_MS = 3_600_000  # how long a fall that has been accepted is still reported
-_SUSPECT, _CERTAIN = 12.0, 30.0  # nats
+SUSPECT, _CERTAIN = 12.0, 30.0  # nats
 _RECOVERED = 0.85  # of the rate before a fall
 _RATE_MEMORY = 5000  # clicks
 _SHORTEST_OUTAGE = 0.1  # windows; a burst that nobody clicks on, amid clicks, is none
@@ -60,7 +60,7 @@ class Waiting(NamedTuple):
 
 @routine
 def is_suspect(state: Record, number: int) -> bool:
-    return bool(state.evidence >= _SUSPECT and number >= state.cleared)
+    return bool(state.evidence >= SUSPECT and number >= state.cleared)
 
 
 @routine
@@ -75,10 +75,8 @@ def count(state: Record, held: Record) -> None:
         return
     clicked = held.labels[CLICKS]
     if state.known >= MIN_CLICKS:
-        state.evidence = min(max(state.evidence + _weight(state, clicked), 0.0), _SUSPECT)
-    kept = 1 - clicked / _RATE_MEMORY
-    state.clicks, state.shown = kept * state.clicks + clicked, kept * state.shown + 1
-    state.known += clicked
+        state.evidence = min(max(state.evidence + weight(state, 1, clicked), 0.0), SUSPECT)
+    count_rate(state, 1, clicked)
     if state.rate_before and not state.evidence:
         state.rate_since = _rate(state)
         if state.rate_since > _RECOVERED * state.rate_before or held.at > state.fell_at + ALARM_MS:
@@ -88,6 +86,7 @@ def count(state: Record, held: Record) -> None:
 @routine
 def review(state: Record, waiting: Waiting, window_ms: int) -> None:
     """Move `cleared` past the waiting windows whose fate can be told."""
+    cleared = max(waiting.first, state.cleared)
     ring, rate, evidence = waiting.ring, _rate(state), state.evidence
     shown = clicks = clickless = 0
     clicked_at = ring[waiting.first % len(ring)].at
@@ -99,15 +98,19 @@ def review(state: Record, waiting: Waiting, window_ms: int) -> None:
                 if held.at + window_ms <= waiting.ripe_at or waiting.overdue > waiting.first:
                     _skip(state, clicked_at - window_ms, held.at + window_ms, number + 1)
                     state.evidence = state.silent = 0
+                else:
+                    _keep_lead_in(state, waiting, cleared, window_ms)
                 return
             clickless, clicked_at = 0, held.at
         if held.say == WITNESS:
             shown, clicks = shown + 1, clicks + held.labels[CLICKS]
             clickless += 1 - held.labels[CLICKS]
-            evidence = max(evidence + _weight(state, held.labels[CLICKS]), 0.0)
-            if evidence < _SUSPECT / 2:
+            evidence = max(evidence + weight(state, 1, held.labels[CLICKS]), 0.0)
+            if evidence < SUSPECT / 2:
                 state.cleared, shown, clicks = number + 1, 0, 0
 
+    if evidence >= SUSPECT:
+        _keep_lead_in(state, waiting, cleared, window_ms)
     last_at = ring[(waiting.ripe - 1) % len(ring)].at
     state.silent = clickless * rate >= MISSING_CLICKS
     if state.silent:
@@ -127,6 +130,26 @@ def review(state: Record, waiting: Waiting, window_ms: int) -> None:
 
 
 @routine
+def closed_through(ring: Array, low: int, high: int, at: int) -> int:
+    """The number after the last of those windows that had closed by then."""
+    while low < high:
+        middle = (low + high) // 2
+        if ring[middle % len(ring)].at <= at:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@routine
+def _keep_lead_in(state: Record, waiting: Waiting, least: int, window_ms: int) -> None:
+    """A shortfall begins up to a window before it shows, so those windows wait with it."""
+    if state.cleared > least:
+        shows_at = waiting.ring[(state.cleared - 1) % len(waiting.ring)].at
+        state.cleared = closed_through(waiting.ring, least, state.cleared, shows_at - window_ms)
+
+
+@routine
 def _skip(state: Record, after: int, through: int, cleared: int) -> None:
     """The windows on either side of an outage overlap it, and lack some of their clicks too."""
     state.outage_from, state.outage_through, state.cleared = after, through, cleared
@@ -138,6 +161,13 @@ def _rate(state: Record) -> float:
 
 
 @routine
-def _weight(state: Record, clicked: int) -> float:
-    """One label's log-likelihood ratio, as a Poisson count."""
-    return _rate(state) / 2 - clicked * math.log(2)
+def weight(state: Record, shown: int, clicks: int) -> float:
+    """The log-likelihood ratio of these counts, if clicks come as a Poisson process."""
+    return shown * _rate(state) / 2 - clicks * math.log(2)
+
+
+@routine
+def count_rate(state: Record, shown: int, clicks: int) -> None:
+    kept = 1 - clicks / _RATE_MEMORY
+    state.clicks, state.shown = kept * state.clicks + clicks, kept * state.shown + shown
+    state.known += clicks

@@ -74,4 +74,7 @@ PAPER_OPTIONS = UniRecOptions(
     size=64, time_size=64, heads=2, blocks=2, dropout=0.3, minibatch=512, train_both_views=True
 )
 # The options that give the stored tables their layout and meaning.
-SHAPE_OPTIONS = ("size", "time_size", "heads", "blocks")
+SHAPE_OPTIONS = (
+    *("size", "time_size", "heads", "blocks"),
+    *("interval_view", "calendar_view", "mixture_attention", "map_reads_item"),
+)
