@@ -14,6 +14,7 @@ from freshrank.broker import Broker, free_port
 from freshrank.errors import FreshrankError
 from freshrank.kafka_jars import check_tools
 from tests.deployment import Deployment
+from tests.guarded import GuardedBroker
 from tests.secure import SecureBroker
 
 IN_CI = os.environ.get("CI", "").lower() in ("true", "1")
@@ -85,6 +86,13 @@ def broker(
 def secure_broker(broker: Broker, _secure_side: SecureBroker) -> SecureBroker:
     """The same Kafka, by its SASL_SSL listener."""
     return _secure_side
+
+
+@pytest.fixture(scope="module")
+def guarded(kafka_tools: None, tmp_path_factory: pytest.TempPathFactory) -> Iterator[GuardedBroker]:
+    """Another Kafka, with OAuth logins and its authorizer on."""
+    with GuardedBroker(tmp_path_factory.mktemp("guarded")) as running:
+        yield running
 
 
 @pytest.fixture

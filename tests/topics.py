@@ -2,6 +2,7 @@
 
 import struct
 import time
+from typing import NamedTuple
 
 from kafka import KafkaProducer
 from kafka.admin import ConfigResource
@@ -15,6 +16,13 @@ EAGER_CLEANER = {
     "min.cleanable.dirty.ratio": "0.0",
     "delete.retention.ms": "100",
 }
+CODECS = "none", "gzip", "snappy", "lz4", "zstd"
+
+
+class Batch(NamedTuple):
+    is_marker: bool
+    codec: str
+    records: int
 
 
 def eventually(condition, patience_s=120):
@@ -57,7 +65,7 @@ def produce(settings, name, values, partition=0):
 
 
 def batches_on_disk(broker, topic):
-    """Of each batch in the first partition's files: whether it is a marker, and its records."""
+    """The batches in the first partition's files."""
     found = []
     for segment in (broker.data / "topics" / f"{topic}-0").glob("*.log"):
         try:
@@ -66,9 +74,13 @@ def batches_on_disk(broker, topic):
             return batches_on_disk(broker, topic)
         while at + 61 <= len(data):
             length, attributes, records = struct.unpack_from(">8xi9xh34xi", data, at)
-            found.append((bool(attributes & 0x20), records))
+            found.append(Batch(bool(attributes & 0x20), CODECS[attributes & 7], records))
             at += 12 + length
     return found
+
+
+def codecs_on_disk(broker, topic):
+    return {batch.codec for batch in batches_on_disk(broker, topic) if not batch.is_marker}
 
 
 def create_as_first_released(settings, routed=False):

@@ -1,15 +1,19 @@
 """The `[security]` settings: how Kafka connections are encrypted and authenticated."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, SecretStr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 
 Protocol = Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"]
-Mechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]
+Mechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"]
 
 _FOR_TLS = ("ca_file", "cert_file", "key_file", "key_password")
-_FOR_SASL = ("mechanism", "username", "password", "password_file")
+_FOR_LOGIN = ("username", "password", "password_file")
+_FOR_OAUTH = ("token_url", "scope", "token_provider", "extensions")
+_FOR_SASL = ("mechanism", *_FOR_LOGIN, *_FOR_OAUTH)
+_PAIR = r"[A-Za-z]+=[ -+\--~]+"  # the value is printable, and holds no comma
 
 
 class Security(BaseModel):
@@ -31,13 +35,22 @@ class Security(BaseModel):
     key_password: SecretStr | None = None
     """The key's password, if it is encrypted."""
     mechanism: Mechanism | None = None
-    """The SASL mechanism: `PLAIN`, `SCRAM-SHA-256` or `SCRAM-SHA-512`."""
+    """The SASL mechanism: `PLAIN`, `SCRAM-SHA-256`, `SCRAM-SHA-512` or `OAUTHBEARER`."""
     username: str | None = None
-    """The SASL user."""
+    """The SASL user, or the OAuth client's id."""
     password: SecretStr | None = None
-    """The user's password. Prefer `FRESHRANK_SECURITY__PASSWORD` or `password_file`."""
+    """The user's password, or the OAuth client's secret. Prefer `FRESHRANK_SECURITY__PASSWORD` or
+    `password_file`."""
     password_file: Path | None = None
     """A file that holds the password, such as a mounted secret."""
+    token_url: str | None = None
+    """For `OAUTHBEARER`, the endpoint that gives tokens for the client's id and secret."""
+    scope: str | None = None
+    """The scope to ask `token_url` for."""
+    token_provider: Annotated[str, Field(pattern=r"^\w+(\.\w+)*:\w+(\.\w+)*$")] | None = None
+    """In place of `token_url`, a function that returns a token, as `module:function`."""
+    extensions: Annotated[str, Field(pattern=f"^{_PAIR}(,{_PAIR})*$")] | None = None
+    """SASL extensions to send with the token, as `name=value,name=value`."""
 
     @property
     def chosen_protocol(self) -> Protocol:
@@ -71,11 +84,32 @@ class Security(BaseModel):
             raise ValueError("a client key needs its certificate; set cert_file")
         if self.password and self.password_file:
             raise ValueError("set password or password_file, not both")
+        self._check_oauth()
         needed = {
-            "mechanism (PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512)": self.mechanism,
+            "mechanism (PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER)": self.mechanism,
             "username": self.username,
             "password or password_file": self.password or self.password_file,
         }
-        if self.uses_sasl and (missing := [name for name in needed if not needed[name]]):
+        missing = [name for name in needed if not needed[name]]
+        if self.uses_sasl and missing and not self.token_provider:
             raise ValueError(f"SASL also needs {' and '.join(missing)}")
         return self
+
+    def _check_oauth(self) -> None:
+        if self.mechanism != "OAUTHBEARER":
+            if unused := self._given(_FOR_OAUTH):
+                raise ValueError(f'{unused[0]} needs mechanism = "OAUTHBEARER"')
+        elif self.token_provider:
+            if unused := self._given((*_FOR_LOGIN, "token_url", "scope")):
+                raise ValueError(f"token_provider would ignore {', '.join(unused)}")
+        elif not self.token_url:
+            raise ValueError("OAUTHBEARER needs token_url or token_provider")
+        else:
+            url = urlsplit(self.token_url)
+            is_local = url.scheme == "http" and url.hostname in ("127.0.0.1", "::1", "localhost")
+            if (
+                not url.hostname
+                or url.username is not None
+                or not (url.scheme == "https" or is_local)
+            ):
+                raise ValueError("token_url must begin with https://, and hold no login")

@@ -4,18 +4,27 @@ import asyncio
 import logging
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from freshrank.config import Settings
 from freshrank.config.security import Security
 from freshrank.errors import FreshrankError
 
+if TYPE_CHECKING:
+    from freshrank.streams.tokens import AsyncTokens, Tokens
+
 _PROBE_TIMEOUT_MS = 4000
-# At DEBUG these log each request, and a PLAIN login request is the password itself.
+# At DEBUG these log each request, and a login request can be the password or token itself.
 _WIRE_LOGGERS = ("kafka.net.connection", "kafka.protocol.parser", "aiokafka.conn")
+_PROVIDER = "sasl_oauth_token_provider"
 _accepted: set[tuple[str, Security]] = set()
+
+
+class KafkaUnavailableError(FreshrankError):
+    """A request failed. A command gives up; a running process tries again."""
 
 
 class RefusedError(FreshrankError):
@@ -36,7 +45,10 @@ def connection_options(settings: Settings) -> dict[str, Any]:
 
 def blocking_options(settings: Settings) -> dict[str, Any]:
     """For any client of kafka-python, which names its options as aiokafka does."""
-    return connection_options(settings)
+    options = connection_options(settings)
+    if _PROVIDER in options:
+        options[_PROVIDER] = options[_PROVIDER].blocking
+    return options
 
 
 def codec_of(settings: Settings, *, unset: str | None = None) -> str | None:
@@ -73,6 +85,8 @@ async def _logs_in(settings: Settings) -> bool:
 
     security = settings.security
     options = _security_options(security)
+    if _PROVIDER in options:
+        _require_token(options[_PROVIDER].blocking)
     try:
         hosts = collect_hosts(settings.kafka)
     except ValueError:
@@ -80,17 +94,19 @@ async def _logs_in(settings: Settings) -> bool:
     for host, port, _ in hosts:
         kafka = f"Kafka at {host}:{port}"
         try:
-            (await create_conn(host, port, request_timeout_ms=_PROBE_TIMEOUT_MS, **options)).close()
+            link = await create_conn(host, port, request_timeout_ms=_PROBE_TIMEOUT_MS, **options)
+            try:
+                if _PROVIDER in options:
+                    await _require_welcome(link)
+            finally:
+                link.close()
         except ssl.SSLCertVerificationError as error:
             raise RefusedError(
                 f"the certificate of {kafka} is not trusted ({error.verify_message.rstrip('.')}); "
                 "security.ca_file must hold its CA, and --kafka a name that it was issued for"
             ) from None
         except errors.SaslAuthenticationFailed:
-            raise RefusedError(
-                f"{kafka} refused the {security.mechanism} login; check security.username, "
-                "security.password and security.mechanism"
-            ) from None
+            raise _refused_login(security, kafka) from None
         except errors.UnsupportedSaslMechanismError:
             raise RefusedError(
                 f"{kafka} does not offer {security.mechanism}; change security.mechanism"
@@ -105,6 +121,35 @@ async def _logs_in(settings: Settings) -> bool:
     return False
 
 
+def _require_token(tokens: "Tokens") -> None:
+    from freshrank.streams.tokens import NoTokenError, TokenRefusedError
+
+    try:
+        tokens.token()
+    except TokenRefusedError as error:
+        raise RefusedError(str(error)) from None
+    except NoTokenError as error:
+        raise KafkaUnavailableError(str(error)) from None
+
+
+async def _require_welcome(link: Any) -> None:
+    """aiokafka overlooks the broker's answer to a token. A refusal shows at the next request."""
+    from aiokafka.errors import KafkaConnectionError, SaslAuthenticationFailed
+    from aiokafka.protocol.metadata import MetadataRequest
+
+    with suppress(KafkaConnectionError):
+        if (await link.send(MetadataRequest([]))).brokers:
+            return
+    raise SaslAuthenticationFailed
+
+
+def _refused_login(security: Security, kafka: str) -> RefusedError:
+    advice = "security.username, security.password and security.mechanism"
+    if security.mechanism == "OAUTHBEARER":
+        advice = "the token's issuer, audience and scope, and security.extensions"
+    return RefusedError(f"{kafka} refused the {security.mechanism} login; check {advice}")
+
+
 @cache  # loading the system's CAs takes tens of milliseconds
 def _security_options(security: Security) -> dict[str, Any]:
     options: dict[str, Any] = {"security_protocol": security.chosen_protocol}
@@ -112,11 +157,25 @@ def _security_options(security: Security) -> dict[str, Any]:
         options["ssl_context"] = _tls_context(security)
     if security.uses_sasl:
         options["sasl_mechanism"] = security.mechanism
-        options["sasl_plain_username"] = security.username
-        options["sasl_plain_password"] = _Unprintable(_password(security))
+        if security.mechanism == "OAUTHBEARER":
+            options[_PROVIDER] = _token_provider(security)
+        else:
+            options["sasl_plain_username"] = security.username
+            options["sasl_plain_password"] = _Unprintable(_password(security))
         for name in _WIRE_LOGGERS:
             logging.getLogger(name).addFilter(_is_above_debug)
     return options
+
+
+def _token_provider(security: Security) -> "AsyncTokens":
+    from freshrank.streams import tokens  # few need its libraries, which are slow to load
+
+    if security.token_provider:
+        source = tokens.from_function(security.token_provider)
+    else:
+        source = tokens.from_endpoint(security, _password(security))
+    pairs = security.extensions.split(",") if security.extensions else []
+    return tokens.AsyncTokens(tokens.Tokens(source, dict(pair.split("=", 1) for pair in pairs)))
 
 
 def _is_above_debug(record: logging.LogRecord) -> bool:

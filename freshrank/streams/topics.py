@@ -18,6 +18,7 @@ from kafka.partitioner import murmur2
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.streams import kafka_python_patches  # noqa: F401
+from freshrank.streams.connection import KafkaUnavailableError as KafkaUnavailableError
 from freshrank.streams.connection import blocking_options, check_access, protocol_hint
 from freshrank.streams.topic_configs import Configs, configs_of
 from freshrank.streams.topic_creation import LEADER_TIMEOUT_MS, MissingRightError, create
@@ -30,10 +31,6 @@ SENT_HEADER = "freshrank-sent"
 
 _KEYED_INPUTS = "impressions", "clicks", "dislikes", "users"
 _INPUTS = *_KEYED_INPUTS, "items"
-
-
-class KafkaUnavailableError(FreshrankError):
-    """A request failed. A command gives up; a running process tries again."""
 
 
 @dataclass(frozen=True)

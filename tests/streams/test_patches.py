@@ -61,7 +61,7 @@ def test_both_libraries_read_past_the_empty_control_batch_that_the_cleaner_leave
 
     def cleaned():
         produce(settings, prefix, [b"kept"])
-        return (True, 0) in batches_on_disk(broker, prefix)
+        return any(one.is_marker and not one.records for one in batches_on_disk(broker, prefix))
 
     eventually(cleaned, 60)
     configure(settings, prefix, {"min.compaction.lag.ms": 3_600_000})

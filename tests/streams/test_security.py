@@ -1,6 +1,7 @@
 import asyncio
 import logging
 import re
+import ssl
 import time
 import traceback
 from contextlib import closing
@@ -155,10 +156,30 @@ def test_bad_security_settings_are_named_and_never_quoted(flags, message):
 
 def test_the_manuals_examples_give_the_protocols_it_names(monkeypatch):
     manual = (Path(__file__).parents[2] / "docs" / "security.md").read_text(encoding="utf-8")
-    login, certificate = re.findall(r"```toml\n(.*?)```", manual, re.S)
+    login, certificate, *oauth = re.findall(r"```toml\n(.*?)```", manual, re.S)
     Path("freshrank.toml").write_text(certificate)
     assert load_settings().security.chosen_protocol == "SSL"
     Path("freshrank.toml").write_text(login)
     monkeypatch.setenv("FRESHRANK_SECURITY__PASSWORD", "007")
     security = load_settings().security
     assert (security.chosen_protocol, security.password.get_secret_value()) == ("SASL_SSL", "007")
+    endpoint, function = oauth
+    Path("freshrank.toml").write_text(endpoint)
+    assert load_settings().security.token_url
+    monkeypatch.delenv("FRESHRANK_SECURITY__PASSWORD")
+    Path("freshrank.toml").write_text(function)
+    assert load_settings().security.chosen_protocol == "SASL_SSL"
+
+
+def test_the_strict_rules_of_newer_pythons_are_not_applied(secure_broker, monkeypatch):
+    def as_in_python_3_13(**options):
+        context = create(**options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    create = ssl.create_default_context
+    monkeypatch.setattr(ssl, "create_default_context", as_in_python_3_13)
+    settings = load_settings(security=secure_broker.security(username="strict"))
+    context = connection_options(settings)["ssl_context"]
+    assert not context.verify_flags & ssl.VERIFY_X509_STRICT
+    assert (context.verify_mode, context.check_hostname) == (ssl.CERT_REQUIRED, True)

@@ -104,8 +104,7 @@ def test_the_cleaner_removes_the_markers_and_nothing_that_is_needed(broker, sett
         await writer.close()
 
     def markers():
-        batches = batches_on_disk(broker, topic)
-        return sum(is_control for is_control, _ in batches)
+        return sum(batch.is_marker for batch in batches_on_disk(broker, topic))
 
     asyncio.run(commit_each([PAUSED, *rollbacks(range(220))]))
     eventually(lambda: offset_ranges(settings, [(topic, 0)])[topic, 0].stop == 442)
