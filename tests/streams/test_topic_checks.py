@@ -1,15 +1,17 @@
 """The settings of topics that exist already, and the replicas of new ones."""
 
 import logging
+import re
+from pathlib import Path
 
 import pytest
 from kafka import KafkaAdminClient
 
-from freshrank.config import Settings
+from freshrank.config import Duration, Settings
 from freshrank.errors import FreshrankError
 from freshrank.streams import topic_configs, topic_creation
 from freshrank.streams.topic_checks import check_topics
-from freshrank.streams.topics import admin_client, ensure_topics
+from freshrank.streams.topics import Topics, admin_client, ensure_topics, wanted_configs
 from tests.cluster import Cluster
 from tests.topics import configs_now, configure, create, create_as_first_released, eventually
 
@@ -133,3 +135,17 @@ def test_a_cluster_whose_other_brokers_have_yet_to_start_is_waited_for(settings,
     monkeypatch.setattr(topic_creation, "_TRANSACTION_REPLICAS", "num.io.threads")
     with pytest.raises(FreshrankError, match="need 3 replicas, and 1 of the brokers"):
         ensure_topics(settings)
+
+
+def test_the_manuals_table_is_what_topics_get():
+    manual = (Path(__file__).parents[2] / "docs" / "topics.md").read_text()
+    header, _, *rows = re.search(r"^\| Topic .*?\n\n", manual, re.M | re.S)[0].strip().splitlines()
+    keys, documented = re.findall(r"`(.*?)`", header), {}
+    for row in rows:
+        names, *cells = (cell.strip() for cell in row.strip("|").split("|"))
+        values = [int(Duration.parse(c)) if re.fullmatch(r"\d+[mhd]", c) else c for c in cells]
+        documented |= dict.fromkeys(re.findall(r"`(.*?)`", names), tuple(map(str, values)))
+    wanted = wanted_configs(Settings(), Topics.under(""), routed=True)
+    assert documented == {
+        name: tuple(str(own.get(k, "")) for k in keys) for name, own in wanted.items()
+    }
