@@ -15,6 +15,7 @@ from freshrank.cli import app
 from freshrank.decoding import decode_event, decode_item, to_events
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, PROFILE
 from freshrank.messages import DeadLetter, ItemStats, Ranking
+from freshrank.state.record import MAX_SEQUENCE
 from freshrank.streams.status import Status
 
 ROOT = Path(__file__).parents[1]
@@ -67,17 +68,45 @@ def test_the_example_messages_are_what_the_code_reads_and_writes():
             assert decode_item(None, raw).item == "a"
 
 
+def unknown_in(page):
+    """The commands and flags that a page's code shows, and that do not exist."""
+    group, unknown = get_command(app), []
+    shell = re.findall(r"```(?:sh|console)\n(.*?)```", page, re.DOTALL)
+    spans = re.findall(r"`([^`]+)`", re.sub(r"```.*?```", "", page, flags=re.DOTALL))
+    lines = "".join(shell).replace("\\\n", " ").splitlines()
+    for code in [*lines, *(" ".join(span.split()) for span in spans)]:
+        if re.match(rf"({'|'.join(group.commands)}) ", code):  # as in `replay --state`
+            code = f"freshrank {code}"
+        code = re.sub(r"(^|\s)#.*|(-t|generic) freshrank", "", code)  # a comment, image or Secret
+        for name, rest in re.findall(r"(?:^|\s|bin/)freshrank (?=[a-z-])([a-z]*)([^|;&]*)", code):
+            if command := group.commands.get(name) if name else group:
+                known = {flag for one in command.params for flag in one.opts + one.secondary_opts}
+                flags = re.findall(r"--[a-z-]+", rest)
+                unknown += [flag for flag in flags if flag not in {*known, "--help"}]
+            else:
+                unknown.append(name)
+    return unknown
+
+
 @every_page
 def test_every_command_and_flag_that_a_page_shows_exists(page):
-    commands = get_command(app).commands
-    for name, rest in re.findall(
-        r"(?:^|`|\$ )freshrank ([a-z]+)([^`#|\n]*)", page.read_text(), re.M
-    ):
-        if name in commands or "--" in rest:
-            known = {
-                flag for one in commands[name].params for flag in one.opts + one.secondary_opts
-            }
-            assert set(re.findall(r"--[a-z-]+", rest)) <= known, f"freshrank {name}{rest}"
+    assert unknown_in(page.read_text()) == []
+
+
+def test_a_command_or_flag_that_does_not_exist_is_noticed_in_any_kind_of_code():
+    page = """freshrank reads prose. `freshrank stats`, `freshrank --verison`, `replay
+--stat` and `freshrank run --state DIR`.
+```sh
+until freshrank statsu | grep --quiet a; do sleep 1; done  # freshrank waits
+docker compose exec trainer freshrank status \\
+  --jsno
+```"""
+    assert unknown_in(page) == ["statsu", "--jsno", "stats", "--verison", "--stat"]
+
+
+def test_the_number_of_clicks_left_out_of_a_list_is_the_codes():
+    for name in ("events.md", "retrieval.md"):
+        assert set(re.findall(r"last\s(\d+)\sclicks", text(name))) == {str(MAX_SEQUENCE)}
 
 
 @every_page

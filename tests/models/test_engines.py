@@ -2,7 +2,8 @@
 
 import gc
 import weakref
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -21,6 +22,7 @@ from freshrank.models.gpu.tuned import TunedEngine
 from freshrank.models.lanes import WIDTH
 from freshrank.models.options import DeepOptions
 from freshrank.models.registry import build_model, build_network
+from tests.models.cuda import Cuda
 from tests.models.graphs import Operations, simulate_graphs
 from tests.models.networks import HISTORY, gathered, random_batch, random_dfn, random_wide_deep
 
@@ -75,20 +77,52 @@ def test_blocks_are_sorted_by_length_and_a_much_read_history_has_its_own():
     ]
 
 
+def weights(engine):
+    return engine.adam.tables()["weights"].values.clone()
+
+
 @both_models
-@pytest.mark.parametrize("kind", [GraphedEngine, TunedEngine])
-def test_padded_graphs_match_the_eager_step_as_they_grow_and_after_a_load(monkeypatch, name, kind):
-    eager, tuned = (engine(NETWORKS[name](), OPTIONS) for engine in (GpuEngine, kind))
-    captures = simulate_graphs(monkeypatch, tuned.network.tables() | tuned.adam.tables())
-    assert_close(run(tuned), run(eager))
+def test_padded_graphs_match_the_eager_step_as_they_grow_and_after_a_load(monkeypatch, name):
+    eager, graphed = (kind(NETWORKS[name](), OPTIONS) for kind in (GpuEngine, GraphedEngine))
+    captures = simulate_graphs(monkeypatch, graphed.network.tables() | graphed.adam.tables())
+    assert_close(run(graphed), run(eager))
     assert len(captures) == 2
 
-    for engine in (eager, tuned):
-        weights = engine.adam.tables()["weights"]
-        weights.write(np.arange(1), -weights.read(np.arange(1)))
+    for engine in (eager, graphed):
+        engine.adam.tables()["weights"].write(np.arange(1), -weights(engine).numpy())
         engine.network.whitening.step(gathered(engine.network, random_batch(9)).dense)
-    assert_close(run(tuned), run(eager), atol=1e-3)
+    assert_close(run(graphed), run(eager), atol=1e-3)
     assert len(captures) == 2
+
+
+@both_models
+@pytest.mark.parametrize("kind", [CpuEngine, GraphedEngine, TunedEngine])
+def test_at_a_usual_rate_the_weights_move_as_the_eager_steps_move_them(monkeypatch, name, kind):
+    """The tuned engine is in bfloat16 here, as on a GPU."""
+    options = replace(OPTIONS, learning_rate=0.01)
+    eager, other = (engine(NETWORKS[name](), options) for engine in (GpuEngine, kind))
+    if kind is TunedEngine:
+        other.bfloat16 = True
+    simulate_graphs(monkeypatch, other.network.tables() | other.adam.tables())
+    minibatch, first = gathered(eager.network, random_batch(37)), weights(eager)
+    slopes = np.random.default_rng(0).standard_normal((37, eager.network.outputs), np.float32)
+
+    def changes(engine):
+        """Of the weights, and of the logits that they give."""
+        logits = []
+        for _ in range(4):
+            found, step = engine.forward([minibatch])
+            logits.append(torch.tensor(found))
+            step(slopes)
+        return weights(engine) - first, logits[-1] - logits[0]
+
+    found, expected = changes(other), changes(eager)
+    gradient = eager.adam.tables()["moments"].values[0, 0].reshape(first.shape)
+    clear = gradient.abs() > 1e-4  # the others move by rounding errors alone
+    assert expected[0][clear].abs().median() > options.learning_rate
+    tolerance = 0.25 if kind is TunedEngine else 0.01
+    assert (found[0] - expected[0])[clear].norm() < tolerance * expected[0][clear].norm()
+    assert (found[1] - expected[1]).norm() < tolerance * expected[1].norm()
 
 
 @both_models
@@ -136,16 +170,35 @@ def test_only_a_gpu_takes_the_graphs_so_that_workers_can_share_the_setting(
     assert type(build_model(settings, device)._engine) is expected
 
 
-def test_a_capture_shares_no_workspace_and_meets_no_dead_graph(monkeypatch):
-    happened, mocked = [], MagicMock()
-    mocked._C._cuda_clearCublasWorkspaces = partial(happened.append, "cleared")
-    monkeypatch.setattr(graphs, "torch", mocked)
-    monkeypatch.setattr(graphs, "_side_stream", MagicMock())
+def test_a_capture_keeps_cudas_rules_and_returns_replays(monkeypatch):
+    cuda, device, random = Cuda(), torch.device("cuda"), torch.Generator()
+    monkeypatch.setattr(graphs, "torch", cuda.as_torch())
+    monkeypatch.setattr(graphs, "_side_stream", cache(graphs._side_stream.__wrapped__))
     in_a_cycle = [MagicMock()]
     in_a_cycle[0].itself = in_a_cycle[0]
-    weakref.finalize(in_a_cycle[0], happened.append, "destroyed")
+    weakref.finalize(in_a_cycle[0], cuda.destroy_graph)
     gc.collect()  # it is now too old for a collection that begins by itself
 
-    first, second = (partial(happened.append, name) for name in ("first", "second"))
-    graphs.capture(torch.device("cuda"), in_a_cycle.clear, first, second)
-    assert happened == ["destroyed", "cleared", "first", "second", "cleared"]
+    def warm_up():
+        cuda.launch("warm-up")
+        in_a_cycle.clear()
+
+    def work(name):
+        gc.collect()  # as Python may at any moment
+        cuda.launch(name, random)
+
+    for _ in range(2):
+        cuda.launch("eager")
+        works = [partial(work, name) for name in ("forward", "update")]
+        replay_forward, replay_update = graphs.capture(device, warm_up, *works, random=random)
+    cuda.launch("eager")
+    assert set(cuda.done) == {"eager", "warm-up", "destroyed"}
+    assert len(cuda.streams) == 2
+    assert cuda.pools[0] is cuda.pools[1]
+    assert all(workspace.captured for workspace in cuda.workspaces)
+    assert cuda.workspaces[0] is not cuda.workspaces[2]
+
+    monkeypatch.setattr(cuda, "launch", None)  # a replay does not run the work's Python again
+    replay_forward()
+    replay_update()
+    assert cuda.done[-2:] == ["forward", "update"]

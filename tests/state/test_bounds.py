@@ -7,6 +7,7 @@ from freshrank.messages import MAX_SLATE, MAX_VALUES, Impression
 from freshrank.state import record
 from freshrank.state.cache import USER_PREFIX
 from freshrank.state.journal import MIN_JOURNAL
+from freshrank.state.outbox import Outbox
 from tests.driver import CLICKED, UNCLICKED, small_settings
 
 
@@ -60,7 +61,16 @@ def test_the_largest_contexts_push_out_old_entries_and_spoil_nothing_else(feed):
     assert feed.excluded("ann") == {"blocked", f"item-{count - 9}"}
 
 
-def test_a_batch_of_nothing_but_late_clicks_has_room_for_all_its_views(feed):
+def test_a_batch_of_nothing_but_late_clicks_has_room_for_all_its_views(feed, monkeypatch):
+    """The kernel checks no bounds, so it gets spare room here, which it must leave alone."""
+    with_room, outboxes = Outbox.with_room, []
+
+    def with_spare_room(timing, steps, views, **others):
+        out = with_room(timing, steps=steps + 1000, views=views + 1000, **others)
+        outboxes.append((out.counts, steps, views))
+        return out
+
+    monkeypatch.setattr(Outbox, "with_room", with_spare_room)
     items = [f"item-{n}" for n in range(200)]
     feed.show("ann", *items, at=0)
     feed.advance_to(60)
@@ -68,6 +78,9 @@ def test_a_batch_of_nothing_but_late_clicks_has_room_for_all_its_views(feed):
         feed.click("ann", item, at=61)
     feed.advance_to(61)
     assert feed.corrections() == [("ann", item, CLICKED) for item in items]
+    assert max(used["views"][0] for used, *_ in outboxes) == 2 * len(items)
+    for used, steps, views in outboxes:
+        assert used["steps"][0] <= steps and used["views"][0] <= views
 
 
 def test_a_steady_users_record_stops_growing(new_feed):
