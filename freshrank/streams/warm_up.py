@@ -13,6 +13,7 @@ from freshrank.key_index import KeyIndex
 from freshrank.messages import Feedback, Impression, ItemUpdate
 from freshrank.models.devices import resolve_device
 from freshrank.questions import Rank
+from freshrank.state.published import Published
 from freshrank.streams.partitioning import partitions_of
 
 
@@ -36,6 +37,7 @@ def _exercise(settings: Settings) -> None:
     merge.add(IMPRESSION, shown, at_end=True, now=0)
     merge.waiting_from(shown.rows["user"].copy())
     partitions_of([b"user"], 1)
+    Published(1).flag_holders(np.ones(1, np.int64))
     KeyIndex().add(np.arange(2))  # it grows, as an index does only under load
     with tempfile.TemporaryDirectory() as scratch, Embedded(settings, Path(scratch)) as engine:
         engine.update_items([ItemUpdate("a")])
