@@ -11,10 +11,11 @@ from pathlib import Path
 from freshrank import stored_history
 from freshrank.config import Settings
 from freshrank.state.folder import adopt, claim, holds_replay
-from freshrank.streams.control import read_control
+from freshrank.streams.control import keep_summarised, read_control
 from freshrank.streams.faust_driver import Role, run_role
 from freshrank.streams.intake import require_mapped
 from freshrank.streams.serving import Process
+from freshrank.streams.topic_checks import check_topics
 from freshrank.streams.topics import Layout, ensure_topics
 from freshrank.streams.trainer import TrainerRole
 from freshrank.streams.waiting import finish_all
@@ -31,6 +32,7 @@ _log = logging.getLogger(__name__)
 def run(settings: Settings, state: Path) -> None:
     require_mapped(settings)
     layout = ensure_topics(settings)
+    check_topics(settings, layout)
     with claim(state, _owner(layout)) as folder, listen(settings) as listener:
         _log.info("Starting (role %s) on %s.", settings.role, settings.kafka)
         if stored_history.is_from_preset(settings):
@@ -59,6 +61,7 @@ async def _serve(settings: Settings, layout: Layout, folder: Path, listener: soc
         if holds_replay(folder):  # first of all, to be ahead of processes started with this one
             await warm_start(settings, layout, folder)
             adopt(folder, _owner(layout))
+        summarising = asyncio.create_task(keep_summarised(settings))
         await asyncio.to_thread(compile_kernels, settings)
         if settings.role != "trainer":
             process.roles.append(Worker(settings, layout, folder, meters))
@@ -70,7 +73,8 @@ async def _serve(settings: Settings, layout: Layout, folder: Path, listener: soc
             await _run_roles(process.roles, settings, folder)
         finally:
             observing.cancel()
-            await asyncio.wait([observing], timeout=2)
+            summarising.cancel()
+            await asyncio.wait([observing, summarising], timeout=2)
 
 
 async def _run_roles(roles: Sequence[Role], settings: Settings, folder: Path) -> None:
