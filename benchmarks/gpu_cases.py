@@ -10,6 +10,7 @@ import torch
 from benchmarks import gpu_rows
 from freshrank.columns import Array, length
 from freshrank.models import dense, tables
+from freshrank.models.base import OWN_ONLY
 from freshrank.models.cpu.engine import CpuEngine
 from freshrank.models.joint import Joint
 from freshrank.models.network import Engine, Minibatch
@@ -75,12 +76,16 @@ class Ranker:
         engine = kind(build_network(self, device), self.deep)
         return Joint(engine, self.wide, self.deep, self.dislike_weight), engine
 
-    def learn(self, model: Joint, steps: int, seed: int, full: float = 1) -> Callable[[], object]:
-        """The sequences are that `full`. As in a live stream, the rows that a step predicts are
-        not those that it learns."""
+    def learn(
+        self, model: Joint, steps: int, seed: int, full: float = 1, capped: float = 0
+    ) -> Callable[[], object]:
+        """The sequences are that `full`, and the `capped` share of rows train only their user's
+        own weights. As in a live stream, the rows that a step predicts are not those it learns."""
         batch, labels = gpu_rows.rows(steps * self.deep.minibatch, self.history, seed)
         batch.views.history[..., round(full * self.history) :] = 0
         schedule = gpu_rows.schedule(labels, lag=self.deep.minibatch)
+        is_capped = np.random.default_rng(seed).random(len(labels)) < capped
+        schedule.action[is_capped[schedule.row]] += OWN_ONLY
         notes = np.zeros((len(labels), model.notes_width), np.float32)
         return lambda: model.learn(batch, notes, schedule)
 

@@ -51,7 +51,8 @@ def check(device: torch.device) -> Iterator[list[str]]:
             for seed, full in enumerate(_FULLNESS):
                 _leave_garbage(ranking, where)
                 for case, model, _ in rankers:
-                    case.learn(model, 1, seed, full)()
+                    case.learn(model, 2, seed, full, capped=0.3)()
+                    model.flush()  # a minibatch that is not full
                     _overwrite_free_memory(where)
                 unirec.learn(retriever.clicks(1, seed))
 
