@@ -7,8 +7,8 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
-from freshrank.broker import Broker, free_port
 from tests import chaos
+from tests.cluster import Cluster
 from tests.deployment import Deployment
 
 
@@ -24,12 +24,12 @@ def main() -> None:
     print(f"faults: {dict(Counter(fault.kind for fault in faults))}", flush=True)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        Broker((given.keep or Path(scratch)) / "kafka", free_port()) as broker,
-        closing(Deployment(broker.address, "", broker.data.parent, partitions=8)) as deployment,
+        Cluster((folder := given.keep or Path(scratch)) / "kafka") as cluster,
+        closing(Deployment(cluster.address, "", folder, partitions=8)) as deployment,
     ):
         deployment.common |= {"window": "10s", "settle": "2s", "commit_interval": "1s"}
         deployment.common |= {"publish_interval": "1s", "checkpoint_interval": "5s"}
-        outcome = chaos.run(deployment, broker, given.rows, faults, seed=given.seed, calm_s=5)
+        outcome = chaos.run(deployment, cluster, given.rows, faults, seed=given.seed, calm_s=5)
     print(f"{outcome.events:,} simulated events, {outcome.resent:,} of them sent twice")
     print(f"learned exactly {outcome.status.learned}")
     print(f"the sequences of all {outcome.users:,} users equal an undisturbed run's")

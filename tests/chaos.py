@@ -1,11 +1,13 @@
-"""A seeded chaos run: simulated events flow while processes are killed, frozen and wiped."""
+"""A seeded chaos run: simulated events flow while processes, brokers and topics are struck."""
 
 import random
 import re
 import shutil
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +23,23 @@ from freshrank.state.cache import USER_PREFIX
 from freshrank.state.history import present
 from freshrank.state.record import MAX_SEQUENCE
 from freshrank.state.store import Store
+from freshrank.streams.control import read_control
 from freshrank.streams.reading import read
+from freshrank.streams.topics import ensure_topics
+from tests.foreign import delete
 from tests.simulated_log import simulated_log, totals
 
 ROLES = {"w1": "worker", "w2": "worker", "w3": "worker", "t1": "trainer", "t2": "trainer"}
-FAULTS = ("kill", "freeze", "wipe", "broker")
+INPUTS = ("impressions", "clicks", "dislikes")
+# Each kind of fault: how often it comes, and what it can strike.
+FAULTS = {
+    "kill": (4, (*ROLES,)),
+    "freeze": (3, (*ROLES,)),
+    "wipe": (3, ("w1", "w2", "w3", "trainer")),  # "trainer" is whichever leads
+    "leader": (2, (*INPUTS, "examples", "models", "changelog", "control")),  # kill -9 of its broker
+    "recreate": (1, INPUTS),
+    "cluster": (0.5, ("",)),  # all brokers die at once
+}
 _FEEDBACK_DELAY_MS = 700
 _EVENTS_PER_BURST = 200
 _KILLED = "-- killed --\n"
@@ -56,11 +70,11 @@ class Outcome(NamedTuple):
 
 def random_faults(count, seed):
     rng = random.Random(seed)
-    kinds = rng.choices(FAULTS, weights=(4, 3, 2, 1), k=count)
-    return [Fault(kind, rng.choice(list(ROLES)[: 3 if kind == "wipe" else 5])) for kind in kinds]
+    kinds = rng.choices(list(FAULTS), [weight for weight, _ in FAULTS.values()], k=count)
+    return [Fault(kind, rng.choice(FAULTS[kind][1])) for kind in kinds]
 
 
-def run(deployment, broker, rows, faults, *, seed=0, calm_s=3.0, **options):
+def run(deployment, cluster, rows, faults, *, seed=0, calm_s=3.0, **options):
     """Raises AssertionError unless all was learned exactly once, and every history is right."""
     log = simulated_log(rows, seed, users=rows // 40, items=2000)
     events = _events(log)
@@ -69,13 +83,13 @@ def run(deployment, broker, rows, faults, *, seed=0, calm_s=3.0, **options):
         deployment.start(name, role=role, **options)
     _wait_until_all_have_joined(deployment)
 
-    struck = []
+    struck, sender = [], threading.Lock()
     with ThreadPoolExecutor(1) as pool:
-        sending = pool.submit(_send, deployment.client, sent, struck, len(faults), calm_s)
+        sending = pool.submit(_send, deployment.client, sender, sent, struck, len(faults), calm_s)
         try:
             for fault in faults:
                 time.sleep(calm_s)
-                _strike(deployment, broker, fault, options)
+                _strike(deployment, cluster, sender, fault, options)
                 deployment.check_alive()
                 struck.append(fault)
         finally:
@@ -109,40 +123,67 @@ def _with_resends(events, seed):
     return [one for _, one in sorted([*enumerate(events), *again], key=lambda pair: pair[0])]
 
 
-def _send(client, events, struck, faults, calm_s):
+def _send(client, sender, events, struck, faults, calm_s):
     """Spread the events over the faults, so that each of them strikes moving traffic."""
     share = len(events) / (faults + 1)
     for start in range(0, len(events), _EVENTS_PER_BURST):
-        for kind, one in events[start : start + _EVENTS_PER_BURST]:
-            if kind == IMPRESSION:
-                client.impression(one.user, one.items, ts=one.ts, id=one.id)
-            else:
-                react = client.click if kind == CLICK else client.dislike
-                react(one.user, one.item, ts=one.ts, id=one.id, impression=one.impression)
-        client.flush()
+        with sender:
+            for kind, one in events[start : start + _EVENTS_PER_BURST]:
+                if kind == IMPRESSION:
+                    client.impression(one.user, one.items, ts=one.ts, id=one.id)
+                else:
+                    react = client.click if kind == CLICK else client.dislike
+                    react(one.user, one.item, ts=one.ts, id=one.id, impression=one.impression)
+            client.flush()
         if len(struck) <= faults:
             ahead = start / share - len(struck)
             time.sleep(2 * calm_s * _EVENTS_PER_BURST / share * max(2 * ahead, 0) ** 2)
 
 
-def _strike(deployment, broker, fault, options):
-    if fault.kind == "broker":
-        # A process that finds no broker at its start exits, and nothing here would restart it.
-        _wait_until_all_have_joined(deployment)
-        broker.stop()
-        broker.start()
-    elif fault.kind == "freeze":
+def _strike(deployment, cluster, sender, fault, options):
+    session_s = Duration.parse(deployment.common["session_timeout"]).seconds
+    if fault.kind == "freeze":
         process = deployment.processes[fault.victim]
         process.send_signal(signal.SIGSTOP)
-        time.sleep(2 * Duration.parse(deployment.common["session_timeout"]).seconds)
+        time.sleep(2 * session_s)
         process.send_signal(signal.SIGCONT)
-    else:
-        deployment.kill(fault.victim)
+    elif fault.kind in ("kill", "wipe"):
+        name = _leading_trainer(deployment) if fault.victim == "trainer" else fault.victim
+        deployment.kill(name)
         if fault.kind == "wipe":
-            shutil.rmtree(deployment.folder / fault.victim)
-        with (deployment.folder / f"{fault.victim}.log").open("a") as log:
+            shutil.rmtree(deployment.folder / name)
+        with (deployment.folder / f"{name}.log").open("a") as log:
             log.write(_KILLED)
-        deployment.start(fault.victim, role=ROLES[fault.victim], **options)
+        deployment.start(name, role=ROLES[name], **options)
+    else:
+        # A process that meets such trouble at its start exits, and nothing here would restart it.
+        _wait_until_all_have_joined(deployment)
+        if fault.kind == "recreate":
+            with sender:
+                _recreate(deployment, getattr(deployment.topics, fault.victim))
+            return
+        if fault.kind == "cluster":
+            cluster.stop()
+        else:
+            topic = getattr(deployment.topics, fault.victim)
+            cluster.leader(topic).kill()
+            cluster.leader(topic)
+            time.sleep(session_s)  # of work on two brokers
+        cluster.start()
+        cluster.wait_until_in_sync()
+
+
+def _leading_trainer(deployment):
+    """The one that wrote the newest checkpoint."""
+    report = deployment.wait_for(lambda: read_control(deployment.settings).trainer)
+    return Path(report.checkpoints[-1].url).parents[1].name
+
+
+def _recreate(deployment, topic):
+    """Once it has been read, since nobody could count what is deleted unread."""
+    deployment.wait_for(lambda: not deployment.status().lag)
+    delete(deployment.settings, topic)
+    ensure_topics(deployment.settings)
 
 
 def _wait_until_all_have_joined(deployment):
