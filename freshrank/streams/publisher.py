@@ -4,6 +4,7 @@ import asyncio
 import copy
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 from aiokafka import TopicPartition
@@ -12,16 +13,16 @@ from freshrank.config import Settings
 from freshrank.core import checkpoint
 from freshrank.core.gate import Gate
 from freshrank.core.trainer import Trainer
-from freshrank.errors import FreshrankError
 from freshrank.formats import FORMAT, decode
 from freshrank.streams import control, versioning, wire
 from freshrank.streams.outdating import Outdating
 from freshrank.streams.recovery import Recovery, watched_ids
 from freshrank.streams.reports import announce, now_ms
 from freshrank.streams.shelf import Shelf, worth_keeping
-from freshrank.streams.topics import Layout, offset_ranges, trim
+from freshrank.streams.topics import KafkaUnavailableError, Layout, offset_ranges
 from freshrank.streams.trainer_report import CheckpointName, Place, TrainerReport
 from freshrank.streams.transactions import Outgoing, Writer
+from freshrank.streams.trimming import Trimmer
 from freshrank.streams.uploading import Pace, Uploader
 
 _TRANSACTION_TIMEOUT_S = 30
@@ -36,6 +37,7 @@ class Publisher:
         self.report = TrainerReport(FORMAT, 0, trainer.knowledge.shape)
         self.outdating = Outdating(self.report.outdated)
         self.closed_ms: int | None = None  # of the oldest window learned and not yet shipped
+        self.stalls: list[str] = []  # those of learning
         self._settings = settings
         self._layout = layout
         self._topics = layout.topics
@@ -46,6 +48,7 @@ class Publisher:
         name = layout.topics.trainer_id
         self._writer = Writer(settings, name, layout.topics.trainers, _TRANSACTION_TIMEOUT_S)
         self._uploader = Uploader(self._writer, _TRANSACTION_TIMEOUT_S, pace)
+        self._trimmer = Trimmer(settings)
         self._committed = msgspec.msgpack.encode(self.report)  # what `control` holds
         self._snapshot_at: int | None = None  # the offset of one that a delta can build on
         self._bytes_until_snapshot = 0
@@ -92,11 +95,8 @@ class Publisher:
             unneeded |= {(self._topics.examples, n): at for n, at in enumerate(report.needed())}
             dropped = [name for name in before if name.url not in {one.url for one in kept}]
             await asyncio.to_thread(self._shelf.tidy, kept, dropped)
-        try:
-            if unneeded and not await asyncio.to_thread(self.recreated_topics):
-                await asyncio.to_thread(trim, self._settings, unneeded)
-        except FreshrankError as error:
-            _log.warning("Old records stay until the next try: %s", error)
+        if unneeded:
+            await asyncio.to_thread(self._trim, unneeded)
 
     async def stay_alive(self) -> None:
         """Report now and then while idle, which also shows whether another has taken over."""
@@ -138,6 +138,11 @@ class Publisher:
         self.report.checkpoints = [name.for_rollback_only() for name in names]
         self._gate.holding, self._snapshot_at = False, None
         self.outdating.force()
+
+    def _trim(self, before: dict[tuple[str, int], int]) -> None:
+        with suppress(KafkaUnavailableError):  # the next checkpoint or snapshot tries again
+            if not self.recreated_topics():
+                self._trimmer.trim(before)
 
     def _next_version(self, place: Place) -> versioning.Rows | None:
         report, trainer, whole = self.report, self._trainer, self._snapshot_at is None
@@ -219,6 +224,7 @@ class Publisher:
         report.dropped_updates = trainer.knowledge.dropped_updates()
         report.items, report.frequent_items = trainer.knowledge.count_items()
         report.click_outage = trainer.guard.ongoing
+        report.stalls = self.stalls + self._trimmer.stalls
         return msgspec.msgpack.encode(report)
 
     def _record_of(self, report: bytes) -> Outgoing:

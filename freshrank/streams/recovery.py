@@ -5,15 +5,12 @@ import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from freshrank.config import Settings
 from freshrank.core.checkpoint import UnreadableError
 from freshrank.core.gate import Gate
 from freshrank.core.progress import Cursor
 from freshrank.core.trainer import Trainer
 from freshrank.errors import FreshrankError
-from freshrank.examples import SERIAL_BITS
 from freshrank.formats import FORMAT, decode
 from freshrank.models import tables
 from freshrank.streams import rereading
@@ -208,9 +205,8 @@ class Recovery:
 
     def _skip(self, place: Place, lost: list[int]) -> Place:
         """Go on at the start of those partitions. What was open in them may never be closed."""
-        report, topic, open_ones = self._report, self._topics.examples, self._trainer.open
-        serials = open_ones.serials()
-        open_ones.pop(serials[np.isin(serials >> SERIAL_BITS, lost)])
+        report, topic = self._report, self._topics.examples
+        self._trainer.abandon(lost)
         cursors, opened = list(place.cursors), list(place.opened)
         for number in lost:
             cursors[number] = Cursor(self._held[number].start)

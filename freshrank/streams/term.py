@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from aiokafka import ConsumerRecord, TopicPartition
 
@@ -72,6 +73,7 @@ class Term:
         self._openings = Openings(Place([], []), self._trainer.open.serials())
         self._heard_at = time.monotonic()  # when examples with steps last came
         self._moved_at = time.monotonic()  # when no partition last held the others back
+        self._topic_stalls: list[str] = []
         self._next: list[int] = []
         self._refused: list[tuple[ConsumerRecord, BadRecordError]] = []
         self._flushing = _Chore(settings.flush_interval.seconds)
@@ -95,7 +97,6 @@ class Term:
         self._backlog = Backlog(place.cursors, settle_s, idle=report.examples_lost)
         self._openings = Openings(place, self._trainer.open.serials())
         self._next = [cursor.offset for cursor in place.cursors]
-        report.stalls = []
         await self._publish(save=not is_saved)  # which proves at once that it can be saved
         self._heard_at = self._moved_at = time.monotonic()
         learned = f"{self._trainer.tally.learned.impressions:,}"
@@ -109,7 +110,10 @@ class Term:
         }
 
     async def handle(self, bundle: Bundle) -> None:
-        self._read_items(await self._items.poll())
+        items = await self._items.poll()
+        if self._items.restarts:
+            await self._end_for(self._topics.items)
+        self._read_items(items)
         self._read_control(await self._commands.poll())
         await self._watch_topics()
         await self._obey()
@@ -175,36 +179,40 @@ class Term:
         return True
 
     def _note_stalls(self) -> None:
-        report, stalls, now = self._publisher.report, self._trainer.stalls(), time.monotonic()
+        stalls, now = self._trainer.stalls() + self._topic_stalls, time.monotonic()
         laggards = [] if self.is_busy or self._control.paused else self._backlog.laggards()
         if not laggards:
             self._moved_at = now
         elif now - self._moved_at > _PATIENCE_SESSIONS * self._settings.session_timeout.seconds:
-            stalls = stalls + [
+            stalls += [
                 f"Learning waits for partition {number} of {self._topics.examples}, whose worker "
                 "is down or held up."
                 for number in laggards
             ]
         for stall in stalls:
-            if stall not in report.stalls:
+            if stall not in self._publisher.stalls:
                 _log.error("%s", stall)
-        report.stalls = stalls
+        self._publisher.stalls = stalls
 
     async def _watch_topics(self) -> None:
         self._watching.owed = True
         if not self._watching.is_due:
             return
-        recreated = []
+        recreated, self._topic_stalls = [], []
         with self._watching.doing():
             try:
                 recreated = await asyncio.to_thread(self._publisher.recreated_topics)
                 if not recreated and await asyncio.to_thread(self._publisher.has_lost_snapshot):
                     self._publishing.owed = True
             except KafkaUnavailableError as error:
-                _log.warning("Cannot check the trainer's topics: %s", error)
-        if recreated:  # the next term finds its place in them
-            await self.save()
-            raise KafkaUnavailableError(f"the topic {recreated[0]} was re-created")
+                self._topic_stalls = [f"The trainer cannot check its topics: {error}."]
+        if recreated:
+            await self._end_for(recreated[0])
+
+    async def _end_for(self, recreated: str) -> NoReturn:
+        """The next term finds its place in the new topic."""
+        await self.save()
+        raise KafkaUnavailableError(f"the topic {recreated} was re-created")
 
     async def _obey(self) -> None:
         report, rollback = self._publisher.report, self._control.rollback

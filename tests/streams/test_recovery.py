@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import shutil
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -12,6 +13,7 @@ from freshrank.core.gate import Gate
 from freshrank.errors import FreshrankError
 from freshrank.formats import FORMAT
 from freshrank.streams import control, wire
+from freshrank.streams.commands import set_paused
 from freshrank.streams.reading import read
 from freshrank.streams.topics import trim
 from freshrank.streams.transactions import Outgoing
@@ -20,12 +22,12 @@ from tests.terms import ALL, LOG, WINDOW_S, Terms
 from tests.web.calls import call
 
 
-def with_terms(scenario):
+def with_terms(scenario, **flags):
     """Run a coroutine as a test. It gets a started trainer, and `monkeypatch` if it asks."""
 
     def test(broker, prefix, tmp_path, monkeypatch):
         async def run():
-            async with Terms(broker.address, prefix, tmp_path) as terms:
+            async with Terms(broker.address, prefix, tmp_path, **flags) as terms:
                 await terms.start()
                 await scenario(*[terms, monkeypatch][: len(inspect.signature(scenario).parameters)])
 
@@ -53,53 +55,51 @@ def test_run_comes_back_from_kafka_with_its_whole_folder_gone(deployment):
     log = simulated_log(1500)
     deployment.common |= {"model": "dfn", "window": "2m", "explore_share": 0}
     user, disliked = log[:1000].filter(dislike=1).row(0)[:2]
-    question = {"user": user, "items": [f"i{number}" for number in range(60)]}
 
-    def answer():
-        version = deployment.status().model_version
-        found = call(deployment.url(), "/rank", question)
-        return found.status == 200 and found.json["model_version"] >= version and found.json
+    def rank(who):
+        def answer():
+            version = deployment.status().model_version
+            question = {"user": who, "items": [f"i{number}" for number in range(60)]}
+            found = call(deployment.url(), "/rank", question)
+            return found.status == 200 and found.json["model_version"] >= version and found.json
+
+        return deployment.wait_for(answer)
 
     def has_taken_all():
         status = deployment.status()
-        return status.learned.impressions + status.open_impressions == 1000 and status
+        return status.learned.impressions + status.open_impressions == 1000
 
     deployment.start()
     deployment.send(log[:1000])
     deployment.wait_for(has_taken_all)
-    assert deployment.stop() == 0
-    before = deployment.status()
-    assert before.open_impressions > 300 < before.learned.impressions
-    deployment.start(role="worker")
-    deployment.wait_for(lambda: deployment.log().count("HTTP on") == 2)
-    then = deployment.wait_for(answer)
+    set_paused(deployment.settings, True)  # as the quiet goes on, windows would close
+    before, then = deployment.status(), rank("stranger")
+    assert min(before.open_impressions, before.learned.impressions) > 100
     deployment.kill()
 
     shutil.rmtree(deployment.folder / "main")
     deployment.start()
     deployment.wait_for(lambda: deployment.log().count("Trainer ready") == 2)
-    now, status = deployment.wait_for(answer), deployment.status()
+    now, status = rank("stranger"), deployment.status()
     assert now["model_version"] > then["model_version"]
-    assert now["items"] == then["items"]
-    assert {"item": disliked, "reason": "disliked"} in now["dropped"]
+    p_now, p_then = ({one["item"]: one["p_click"] for one in at["items"]} for at in (now, then))
+    assert p_now == pytest.approx(p_then, abs=0.002)  # the time of the request is a feature
+    assert max(p_now.values()) - min(p_now.values()) > 0.2
+    assert {"item": disliked, "reason": "disliked"} in rank(user)["dropped"]
     assert (status.learned, status.open_impressions) == (before.learned, before.open_impressions)
     (notice,) = status.notices
     assert "optimiser's state" in notice.text
     assert "rollbacks are gone" in notice.text
     assert notice.text in deployment.log()
 
+    set_paused(deployment.settings, False)
     deployment.send(log[1000:])
-    deployment.client.impression("later", ["i0"], ts=log["ts"].max() + 600_000)
     for other in log["user"].unique():  # each partition's clock passes the last window
         deployment.client.dislike(other, "unseen", ts=log["ts"].max() + 600_000)
-    deployment.client.flush()
-    status = deployment.wait_for(
-        lambda: (found := deployment.status()).learned.impressions >= log.height and found
-    )
-    assert msgspec.structs.astuple(status.learned) == totals(log)
+    deployment.wait_until_learned(*totals(log))
 
 
-@with_terms
+@partial(with_terms, model="dfn", learned_retrieval=True)
 async def test_counts_go_on_exactly_from_a_stale_or_damaged_disk_and_while_paused(terms):
     await terms.learn(60)
     await terms.stop(drain=True)

@@ -65,7 +65,7 @@ def test_a_snapshot_gets_through_a_quota_that_one_transaction_would_not(
     stalls = []
     for record in read(terms.settings, terms.topics.control):
         if record.key == TRAINER_KEY:
-            (control := Control()).note(record.topic, record.key, record.value)
+            (control := Control()).note("control", record.key, record.value)
             stalls.append("".join(control.trainer.stalls))
     assert "a quota or the link" in stalls[0]
     assert not stalls[-1]
