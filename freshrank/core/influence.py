@@ -97,7 +97,7 @@ def _spend(tables: _Tables, limit: _Limit, scope: int, user: int, at_s: int) -> 
     bucket, events, spent = tables.buckets[slot], np.int64(tables.events[counter]), 0.0
     if bucket.check == key >> 32:
         others = (events - np.int64(bucket.events)) & 0xFFFFFFFF
-        days = max(at_s - np.int64(bucket.at_s), 0) * 1000 / DAY_MS
+        days = max(at_s - int(bucket.at_s), 0) * 1000 / DAY_MS
         spent = max(bucket.spent - limit.share * others - limit.burst * days, 0.0)
     has_token: bool = spent + 1 <= limit.burst
     tables.events[counter] = bucket.events = events + 1

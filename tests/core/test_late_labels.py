@@ -59,7 +59,7 @@ def assert_all_learned(engine, log):
 
 def run_until(engine, log, delay_ms, minute):
     """Apply what has happened by then, and leave the rest."""
-    events, clock = in_order(_stamped(log, delay_ms)), log["ts"][0] + minute * MINUTE
+    events, clock = in_order(_stamped(log, delay_ms)), log["ts"][0] + int(minute * MINUTE)
     done, at = engine.partition.progress.clock, events.rows["at"]
     due = take(events, np.flatnonzero((at > done) & (at <= clock)))
     return engine.apply(due, clock).scores.p_click
@@ -87,6 +87,7 @@ LAGS = {  # of the clicks, in minutes, by the minute of their impression
     "slowly": lambda at: np.interp(at, [6, 11, 14, 24], [0, 5, 5, 0]),
     "stops, then catches up": lambda at: np.where((at > 6) & (at < 12), 12 - at, 0),
     "in batches": lambda at: np.where(at > 6, 4 - at % 4, 0),
+    "for a few, in batches": lambda at: (at > 6) * (6 - at % 6) * (np.arange(len(at)) % 8 == 0),
     "for most clicks": lambda at: 5 * ((at > 6) & (np.arange(len(at)) % 10 < 7)),
 }
 
@@ -144,6 +145,7 @@ def test_an_uploader_that_sends_clicks_and_then_their_impressions_is_learned(new
         run_until(engine, log, -400, 19)
         assert engine.trainer.tally.learned.impressions > 0.8 * log.height
         run_until(engine, log, -400, 30)
+        engine.drain()
     assert_all_learned(engine, log)
 
 
@@ -190,19 +192,18 @@ def test_clicks_that_turn_up_after_an_outage_correct_nothing_that_was_skipped(ne
 
 def test_half_the_clicks_lost_is_reported_and_makes_no_loss_look_better(new_engine):
     log = live_feed(minutes=40, per_s=100)
-    log = log.with_columns(
-        click=pl.col("click") * ((minutes(log) < 12) | (np.arange(log.height) % 2 > 0))
-    )
-    with new_engine() as engine:
+    is_heard = (minutes(log) < 12) | (np.arange(log.height) % 2 > 0)
+    lossy = log.with_columns(click=pl.col("click") * is_heard)
+    with new_engine() as engine, new_engine() as healthy:
         tally = engine.trainer.tally
-        run_until(engine, log, 2000, 12)
-        relative = tally.relative_log_loss()
+        run_until(engine, lossy, 2000, 12)
         assert tally.click_fall is None and tally.live_log_loss()
         for minute in (16, 39):
-            run_until(engine, log, 2000, minute)
+            run_until(engine, lossy, 2000, minute)
             assert tally.click_fall == pytest.approx(0.5, abs=0.12)
             assert tally.live_log_loss() is None
-    assert tally.relative_log_loss() > relative
+        run_until(healthy, log, 2000, 39)
+    assert tally.relative_log_loss() > healthy.trainer.tally.relative_log_loss()
     assert not tally.skipped and not len(engine.trainer.guard)  # it is the new rate, and is learned
 
 

@@ -1,6 +1,7 @@
 """The trainer, on the examples of a real partition."""
 
 from itertools import pairwise
+from pathlib import Path
 from random import Random
 from typing import get_args
 
@@ -60,7 +61,7 @@ def test_predictions_and_counts_do_not_depend_on_how_the_examples_are_cut(exampl
 @every_model
 @pytest.mark.parametrize("done", [0, 200])
 def test_a_checkpoint_resumes_with_its_open_impressions(examples, model, done, tmp_path):
-    original, restored, path = new_trainer(model), new_trainer(model), tmp_path / "checkpoint"
+    original, restored, path = new_trainer(model), new_trainer(model), str(tmp_path / "checkpoint")
     learn(original, examples, [0, done])
     checkpoint.restore(restored, path, checkpoint.save(original, path))
 
@@ -70,10 +71,10 @@ def test_a_checkpoint_resumes_with_its_open_impressions(examples, model, done, t
 
 
 def test_a_checkpoint_is_refused_if_it_is_damaged_or_of_another_shape(tmp_path):
-    path = tmp_path / "checkpoint"
+    path = str(tmp_path / "checkpoint")
     checksum = checkpoint.save(new_trainer("ftrl", history=5), path)
     with pytest.raises(FreshrankError, match="history = 5, but this process has 6"):
         checkpoint.restore(new_trainer("ftrl", history=6), path, checksum)
-    path.write_bytes(path.read_bytes()[:-1])
+    Path(path).write_bytes(Path(path).read_bytes()[:-1])
     with pytest.raises(FreshrankError, match="damaged"):
         checkpoint.restore(new_trainer("ftrl", history=5), path, checksum)

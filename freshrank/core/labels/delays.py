@@ -12,12 +12,14 @@ from freshrank.models.base import HEADS
 # The rest is learned as corrections. Waiting for a dislike keeps the clicks waiting too.
 _AWAITED, _LEAST = np.array([0.8, 0.5]), np.array([1, 10])
 _MEMORY = 128
+_MOST_CORRECTED = 30.0
 _PER_OCTAVE, _SHORTEST, _BINS = 8, 1 / 64, 192  # bin 0 is on time; the others are in windows
 
 DELAYS = np.dtype(  # one for each head
     [
         ("seen", "<i8"),
         ("wait_ms", "<i8"),
+        ("corrected", "<f8"),  # lately, beyond the share that is not waited for
         ("latest", "u1", (_MEMORY,)),  # a ring of bins
         ("counts", "<i4", (_BINS,)),
     ]
@@ -38,6 +40,22 @@ def observe(delays: Array, head: int, late_ms: int, window_ms: int) -> None:
     own.seen += 1
     if own.seen >= _LEAST[head]:
         own.wait_ms = _quantile_ms(own, _AWAITED[head], window_ms)
+
+
+@routine
+def may_correct(delays: Array, head: int) -> bool:
+    """Whether a correction may train the shared weights. A model has long moved on from the rows
+    that a burst of them corrects, and would overshoot by all of it."""
+    fits: bool = delays[head].corrected < _MOST_CORRECTED
+    delays[head].corrected += fits
+    return fits
+
+
+@routine
+def note_learned(delays: Array, head: int) -> None:
+    """A true label has been learned in time, which leaves room for corrections."""
+    room = (1 - _AWAITED[head]) / _AWAITED[head]
+    delays[head].corrected = max(delays[head].corrected - room, 0.0)
 
 
 @routine

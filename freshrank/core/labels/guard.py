@@ -15,7 +15,7 @@ from freshrank.core.labels.skipped import SkippedRanges
 from freshrank.examples import NO_VIEW, STEP, Step
 from freshrank.jit import inlined, kernel, routine
 from freshrank.key_index import numbered
-from freshrank.models.base import CLICKS, HEADS
+from freshrank.models.base import CLICKS, DISLIKES, HEADS
 from freshrank.models.tables import BLANK, CHANGED, ArrayTable, Table
 
 MAX_HELD = 1 << 19
@@ -34,6 +34,7 @@ _QUEUE = np.dtype(
         ("end", "<i8"),
         ("clock", "<i8"),
         ("review_at", "<i8"),
+        ("filling", "<i8"),  # whether late feedback has reached a held window since the last review
         ("drained", "<i8"),  # lately, against _MOST_AT_ONCE
         ("shedding", "<i8"),
         ("episodes", "<i8", (3,)),  # by fate, how often it has begun
@@ -164,7 +165,7 @@ def _release(
     for i, step in enumerate(steps):
         queue.clock = max(queue.clock, step.at)
         queue.drained = max(queue.drained - _FOR_EACH_STEP, 0)
-        fate = _LEARNED
+        fate, say = _LEARNED, says[i]
         if step.kind == Step.CLICKED:
             arrivals.hear(state.arrivals[0], 0, int(says[i] != PRIVATE), queue.clock)
             continue
@@ -177,13 +178,15 @@ def _release(
             number = numbers[place - held_before] if place >= held_before else number
             if _correct(state, step, says[i], number, view_ts[step.view_row]):
                 continue
+            if say != PRIVATE and not delays.may_correct(state.delays, int(step.labels[DISLIKES])):
+                say = PRIVATE
         elif step.kind == Step.CLOSED or step.kind == Step.CLOSED_EARLY:
             numbers[i] = _hold(state, step, says[i])
             size = _drain(state, 0, out, size)
             if numbers[i] >= 0:
                 continue
             fate = _OVERFLOW
-        out.steps[size], out.says[size] = step, says[i]
+        out.steps[size], out.says[size] = step, say
         out.fates[size], out.episodes[size] = fate, queue.episodes[fate]
         size += 1
     if quiet_ms:
@@ -216,11 +219,15 @@ def _hold(state: _State, step: Record, say: int) -> int:
 @inlined
 def _correct(state: _State, step: Record, say: int, number: int, shown_at: int) -> bool:
     """Whether its window is still held, and has taken the label."""
-    is_held: bool = number >= state.queue[0].first
+    queue = state.queue[0]
+    is_held: bool = number >= queue.first
     slot = number % len(state.ring)
     closed_at = shown_at + state.window_ms
     if is_held:
         closed_at, say = state.ring[slot].at, state.ring[slot].say
+        if not queue.filling and shortfall.is_suspect(state.shortfall[0], queue.first):
+            # The rest of a batch is on its way, and a review would find the first half enough.
+            queue.filling, queue.review_at = True, queue.clock + state.window_ms
     for head in range(HEADS):
         if step.labels[head]:
             if say != PRIVATE:
@@ -247,6 +254,8 @@ def _drain(state: _State, quiet_ms: int, out: Released, size: int) -> int:
         step.kind, step.at, step.serial, step.view_row = Step.CLOSED, held.at, held.serial, NO_VIEW
         for head in range(HEADS):
             step.labels[head] = held.labels[head]
+            if held.labels[head]:
+                delays.note_learned(state.delays, head)
         out.fates[size], out.episodes[size] = fate, queue.episodes[fate]
         state.marks[queue.first % capacity] = BLANK
         queue.first, queue.drained, size = queue.first + 1, queue.drained + 1, size + 1
@@ -259,7 +268,7 @@ def _is_believed(state: _State, now: int, ripe_at: int, quiet_ms: int) -> bool:
     queue, watch = state.queue[0], state.shortfall[0]
     if not state.delays[CLICKS].seen:  # nothing yet says how late clicks are
         patience_ms = shortfall.PATIENCE * state.window_ms * (queue.end - queue.first >= _FEW)
-        return quiet_ms > patience_ms or _overdue(state, now) > queue.first
+        return bool(quiet_ms > patience_ms or _overdue(state, now) > queue.first)
     if state.arrivals[0].warning == arrivals.FRESH and not quiet_ms:
         if now < state.arrivals[0].warned_at + state.window_ms and _has_room(state):
             return False
@@ -267,6 +276,7 @@ def _is_believed(state: _State, now: int, ripe_at: int, quiet_ms: int) -> bool:
     if shortfall.is_suspect(watch, queue.first):
         if queue.clock >= queue.review_at or not _has_room(state):
             queue.review_at = queue.clock + state.window_ms // _REVIEWS_IN_A_WINDOW
+            queue.filling = False
             ripe = _closed_through(state, ripe_at)
             overdue = min(_overdue(state, now), ripe)
             waiting = shortfall.Waiting(state.ring, queue.first, ripe, overdue, ripe_at)

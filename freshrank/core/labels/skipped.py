@@ -22,14 +22,14 @@ class SkippedRanges:
             serials = steps["serial"][skipped]
             keys = np.column_stack([fates[skipped], episodes[skipped], serials >> SERIAL_BITS])
             for key in np.unique(keys, axis=0):
-                self._remember(*key, serials[(keys == key).all(1)])
+                self._remember(key, serials[(keys == key).all(1)])
         if len(late := np.flatnonzero(steps["kind"] == Step.CORRECTED)):
             serials = steps["serial"][late]
             for fate, _, first, last in self.table.values[self.table.marks > 0].tolist():
                 fates[late[(first <= serials) & (serials <= last)]] = fate
 
-    def _remember(self, fate: int, episode: int, partition: int, serials: Array) -> None:
-        ranges = self.table.values
+    def _remember(self, key: Array, serials: Array) -> None:
+        (fate, episode, partition), ranges = key, self.table.values
         own = (ranges["fate"] == fate) & (ranges["first"] >> SERIAL_BITS == partition)
         if (same := own & (ranges["episode"] == episode)).any():
             slot = same.argmax()
