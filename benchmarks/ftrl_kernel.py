@@ -56,7 +56,7 @@ class Recorder:
         batch = Batch(views, item, position, self._catalogue.attributes(item))
         learn = np.full(len(rows), Action.LEARN, np.int8)
         schedule = Schedule(learn, np.arange(len(rows)), self._labels[rows])
-        self.parts.append((self._encoder.shown(batch), schedule))
+        self.parts.append((self._encoder.shown(batch, schedule), schedule))
 
 
 def record(traffic: Traffic, folder: Path) -> list[Part]:

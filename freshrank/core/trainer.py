@@ -149,7 +149,8 @@ class Trainer:
     def _take(self, views: Views, released: Released) -> Predictions:
         steps = released.steps
         action = _ACTIONS.take(steps["kind"])
-        shown, closed, matches = _paired(steps)
+        shown = np.flatnonzero(action == Action.PREDICT)
+        firsts, closed, matches = _paired(steps)
 
         # The rows of this call: impressions and corrections in step order, then older impressions.
         fresh, row = np.flatnonzero(action != Action.LEARN), np.full(len(steps), _NO_ROW)
@@ -169,7 +170,8 @@ class Trainer:
         new = row[shown]
         for head in range(HEADS):
             rows.predicted[:, head][new] = scores[head]
-        is_open = np.ones(len(steps), bool)
+        is_open = np.zeros(len(steps), bool)
+        is_open[firsts] = True
         is_open[matches] = False
         self.open.add(take(rows, new[is_open[shown]]))
         self._tally(rows, schedule)
@@ -236,12 +238,12 @@ class Trainer:
 
 
 def _paired(steps: Array) -> tuple[Array, Array, Array]:
-    """The steps that show, those that close, and for each of these the one that showed it."""
+    """The steps that first show, those that close, and for each of these the one that showed it."""
     action = _ACTIONS.take(steps["kind"])
     shown, closed = (np.flatnonzero(action == one) for one in (Action.PREDICT, Action.LEARN))
     index = KeyIndex(len(shown))
-    firsts = index.add(steps["serial"][shown]).firsts
-    matches = np.append(shown[firsts], _NO_ROW)[index.pop(steps["serial"][closed])]
+    shown = shown[index.add(steps["serial"][shown]).firsts]
+    matches = np.append(shown, _NO_ROW)[index.pop(steps["serial"][closed])]
     matches[matches > closed] = _NO_ROW
     return shown, closed, matches
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from freshrank.columns import length
-from freshrank.models.base import NO_POSITION, Batch
+from freshrank.models.base import NO_POSITION, OWN_ONLY, Batch, Schedule
 from freshrank.models.crosses import Features, crosses
 from freshrank.models.options import WideOptions
 from freshrank.models.quantiles import Quantiles
@@ -19,23 +19,22 @@ class Encoder:
         # Feeds count from 0, from 1, or not at all. Held as an offset from NO_POSITION.
         self._top = ArrayTable(1, np.int64)
 
-    def shown(self, batch: Batch) -> Features:
-        """Encode rows that users saw. Their numbers are bucketed in place, for good."""
+    def shown(self, batch: Batch, schedule: Schedule) -> Features:
+        """Encode rows that users saw, and learn from those that the schedule shares.
+
+        Their numbers are bucketed in place, for good.
+        """
+        is_sampled = np.zeros(length(batch), np.bool_)
+        is_sampled[schedule.row[schedule.action < OWN_ONLY]] = True
         for tokens in (batch.attributes, batch.views.context, batch.views.profile):
-            self._quantiles.observe(tokens)
-        known = np.append(batch.position - NO_POSITION, self._top.values)
+            self._quantiles.observe(tokens, is_sampled)
+        known = np.append(batch.position[is_sampled] - NO_POSITION, self._top.values)
         if known.any():
             self._top.values[0], self._top.marks[0] = known[known > 0].min(), CHANGED
         return crosses(batch, self._crossed_clicks)
 
     def shown_before(self, batch: Batch) -> Features:
         """Encode again rows that have been through `shown`."""
-        return crosses(batch, self._crossed_clicks)
-
-    def shown_unseen(self, batch: Batch) -> Features:
-        """As `shown`, but without learning from the numbers and positions."""
-        for tokens in (batch.attributes, batch.views.context, batch.views.profile):
-            tokens.values[:] = self._quantiles.bucket(tokens).values
         return crosses(batch, self._crossed_clicks)
 
     def candidates(self, batch: Batch) -> tuple[Batch, Features]:

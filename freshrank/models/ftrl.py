@@ -90,7 +90,7 @@ class Ftrl:
         return Reasons(batch, features, self._wide.parts(features), None)
 
     def note(self, batch: Batch, notes: Array) -> Scores:
-        logits = self._wide.logits(self._encoder.shown_unseen(batch))
+        logits = self._wide.logits(self._encoder.shown(batch, Schedule.predicting(0)))
         return Scores.from_logits(logits, self._dislike_weight)
 
     def rescore(self, batch: Batch, notes: Array) -> Scores:
@@ -99,7 +99,7 @@ class Ftrl:
 
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
         offsets = np.zeros((length(batch), HEADS), np.float32)
-        logits = self._wide.walk(self._encoder.shown(batch), schedule, offsets)
+        logits = self._wide.walk(self._encoder.shown(batch, schedule), schedule, offsets)
         return Scores.from_logits(logits[schedule.taking(Action.PREDICT)], self._dislike_weight)
 
     def flush(self) -> None:

@@ -62,7 +62,7 @@ class Joint:
         return self._score(batch, features, np.empty((length(batch), dense.NOTES), np.float32))
 
     def note(self, batch: Batch, notes: Array) -> Scores:
-        return self._score(batch, self._encoder.shown_unseen(batch), notes)
+        return self._score(batch, self._encoder.shown(batch, Schedule.predicting(0)), notes)
 
     def explain(self, batch: Batch) -> Reasons:
         batch, features = self._encoder.candidates(batch)
@@ -76,7 +76,7 @@ class Joint:
         return Scores.from_logits(_joint(wide, deep), self._dislike_weight)
 
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
-        features = self._encoder.shown(batch)
+        features = self._encoder.shown(batch, schedule)
         rows = _Rows(batch, self._dense.walk(batch, features, schedule, notes))
         deep = np.zeros((length(batch), self._network.outputs), np.float32)
         offsets, predictions = np.zeros((len(deep), HEADS), np.float32), [deep[:0]]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from freshrank.columns import Array, Ragged, Record
+from freshrank.columns import Array, Ragged, Record, length
 from freshrank.jit import inlined, loop, routine
 from freshrank.models.tables import CHANGED, ArrayTable
 from freshrank.models.tokens import FIELD_MASK, NUMBER, VALUE_MASK, mix
@@ -23,25 +23,30 @@ class Quantiles:
 
     def bucket(self, tokens: Ragged) -> Ragged:
         """A copy of the tokens in which each number is replaced by its quantile."""
-        values = tokens.values.copy()
-        _bucket(self.table.values, self.table.marks, values, False)
-        return Ragged(tokens.starts, values)
+        copied = Ragged(tokens.starts, tokens.values.copy())
+        self.observe(copied, np.zeros(length(tokens), np.bool_))
+        return copied
 
-    def observe(self, tokens: Ragged) -> None:
-        """Sample the numbers one after another, and replace each by its quantile in place."""
-        _bucket(self.table.values, self.table.marks, tokens.values, True)
+    def observe(self, tokens: Ragged, is_sampled: Array | None = None) -> None:
+        """Sample those rows' numbers, or all, and replace every one by its quantile in place."""
+        if is_sampled is None:
+            is_sampled = np.ones(length(tokens), np.bool_)
+        _bucket(self.table.values, self.table.marks, *tokens, is_sampled)
 
 
 @loop
-def _bucket(fields: Array, marks: Array, tokens: Array, observe: bool) -> None:
-    for i, token in enumerate(tokens):
-        if not token & NUMBER:
+def _bucket(fields: Array, marks: Array, starts: Array, tokens: Array, is_sampled: Array) -> None:
+    row = 0
+    for i in range(starts[0], starts[-1]):
+        if not (token := tokens[i]) & NUMBER:
             continue
+        while starts[row + 1] <= i:
+            row += 1
         key, value = token & (NUMBER | FIELD_MASK), token & VALUE_MASK
         slot, quantile = _slot(fields, key), 0
         if slot >= 0:
             field = fields[slot]
-            if observe:
+            if is_sampled[row]:
                 field.field = key
                 _sample(field, value)
                 marks[slot] = CHANGED

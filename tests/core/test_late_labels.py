@@ -14,7 +14,7 @@ from freshrank.core.trainer import Trainer
 from freshrank.embedded import Embedded
 from freshrank.events import DISLIKE, NEVER
 from freshrank.logs import read_log
-from freshrank.models.options import ModelName
+from freshrank.models.options import DeepOptions, ModelName
 from freshrank.state.catalogue import Catalogue
 from tests.delayed import learn, live_feed, sources
 from tests.driver import small_settings
@@ -27,6 +27,7 @@ every_model = pytest.mark.parametrize("model", get_args(ModelName))
 def new_engine(tmp_path):
     def start(**settings):
         plain = {"learned_retrieval": False, "model": "ftrl"} | settings
+        plain["deep"] = DeepOptions(embedding_rows=1 << 12, counter_rows=1 << 17)
         return Embedded(small_settings(**plain), tmp_path / str(len(list(tmp_path.iterdir()))))
 
     return start
@@ -79,7 +80,8 @@ def test_clicks_five_windows_late_train_as_a_longer_window_would(new_engine, mod
         found, expected = learn(late, log, 5 * MINUTE), learn(waiting, log, 5 * MINUTE)
     assert_all_learned(late, log)
     assert log_loss(found, log) < log_loss(expected, log) + 0.02
-    assert calibration_by_half_minute(found, log, 8) == pytest.approx(1, abs=0.2)
+    ratios = calibration_by_half_minute(found, log, 6)  # from its very first labels
+    assert ratios == pytest.approx(1, abs=0.35) and ratios.mean() == pytest.approx(1, abs=0.05)
 
 
 LAGS = {  # of the clicks, in minutes, by the minute of their impression

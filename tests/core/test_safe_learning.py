@@ -12,7 +12,7 @@ from freshrank.core.gate import Gate
 from freshrank.embedded import Embedded
 from freshrank.models import recency, tables
 from freshrank.models.options import ModelName
-from tests.delayed import learn
+from tests.delayed import learn, live_feed
 from tests.driver import small_settings
 from tests.fuzzing import all_finite
 from tests.simulated_log import simulated_log
@@ -63,6 +63,50 @@ def test_the_gate_passes_a_model_that_learns_and_holds_one_that_has_diverged(new
         assert not gate.holding
 
 
+def published(gate, trainer):
+    gate.judge(trainer.knowledge.model, trainer.recent)
+    if not gate.holding:
+        gate.serve(tables.snapshot(trainer.knowledge.served_tables()), whole=True)
+    return not gate.holding
+
+
+def shift_bias(trainer, logits):
+    """Of the click head alone, through the weight that every row has."""
+    wide = trainer.knowledge.model.tables()["wide"].values
+    row = wide[wide[:, 0, 1].argmax(), 0]
+    row[0] -= logits * (1 + np.sqrt(row[1])) / 0.1
+
+
+@pytest.mark.parametrize("rate", [0.005, 0.1])
+@pytest.mark.parametrize("step", [-0.02, 0.02, -5])
+def test_the_gate_holds_a_slide_in_small_steps_or_one_and_then_lets_go(new_engine, rate, step):
+    log = live_feed(minutes=20, per_s=50, rate=rate)
+    with new_engine() as engine:
+        trainer, gate = engine.trainer, Gate(engine.settings)
+        learn(engine, log[:50_000])
+        assert published(gate, trainer)
+        slid = 0
+        while published(gate, trainer):
+            shift_bias(trainer, step)
+            slid += step
+        assert abs(slid - step) < 0.8  # of what is served
+        shift_bias(trainer, -slid)
+        learn(engine, log[50_000:])
+        assert published(gate, trainer)
+
+
+def test_the_gate_does_not_stay_with_a_version_that_predicts_half_the_rate(new_engine):
+    log = live_feed(minutes=30, per_s=30)
+    with new_engine(window="60s") as engine:
+        trainer, gate = engine.trainer, Gate(engine.settings)
+        learn(engine, log[:20_000])
+        shift_bias(trainer, -0.8)
+        gate.serve(tables.snapshot(trainer.knowledge.served_tables()), whole=True)
+        gate.holding = True
+        learn(engine, log[20_000:], 300_000)
+        assert published(gate, trainer)
+
+
 def test_a_rollback_returns_the_weights_and_keeps_the_item_counts(new_engine):
     log = simulated_log(2000)
     with new_engine(model="dfn", learned_retrieval=True) as engine:
@@ -74,7 +118,7 @@ def test_a_rollback_returns_the_weights_and_keeps_the_item_counts(new_engine):
         trainer.roll_back(then, learned)
         after = trainer.snapshot()
     ranker = ("model.wide", "model.counters", "model.network.moments", "model.embeddings.sums")
-    for table in (*ranker, "unirec.vectors"):
+    for table in (*ranker, "model.company", "model.positives", "unirec.vectors"):
         assert np.array_equal(after[f"{table}.values"], then[f"{table}.values"])
     for table in ("items.items", "items.neighbours"):
         assert np.array_equal(after[f"{table}.values"], now[f"{table}.values"])

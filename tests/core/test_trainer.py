@@ -13,7 +13,7 @@ from freshrank.core.progress import Learned
 from freshrank.core.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.events import NEVER
-from freshrank.examples import Examples
+from freshrank.examples import Examples, Step
 from freshrank.models.options import ModelName
 from freshrank.state.catalogue import Catalogue
 from tests.driver import small_settings
@@ -78,3 +78,36 @@ def test_a_checkpoint_is_refused_if_it_is_damaged_or_of_another_shape(tmp_path):
     Path(path).write_bytes(Path(path).read_bytes()[:-1])
     with pytest.raises(FreshrankError, match="damaged"):
         checkpoint.restore(new_trainer("ftrl", history=5), path, checksum)
+
+
+def test_a_changed_switch_of_unirec_is_refused(tmp_path):
+    path = str(tmp_path / "checkpoint")
+    checksum = checkpoint.save(new_trainer("ftrl"), path)
+    with pytest.raises(FreshrankError, match=r"unirec\.calendar_view = True"):
+        checkpoint.restore(new_trainer("ftrl", unirec={"calendar_view": False}), path, checksum)
+
+
+def _spoiled(steps, how):
+    shown, closed = (np.flatnonzero(steps["kind"] == k)[20] for k in (Step.SHOWN, Step.CLOSED))
+    twice = {"shown twice": shown, "closed twice": closed}.get(how, closed)
+    steps = np.insert(steps, twice, steps[twice])
+    if how == "never shown":
+        steps["serial"][closed], steps["labels"][closed] = 10**9, 0
+    elif how == "no such view":
+        steps["kind"][closed], steps["view_row"][closed] = Step.SHOWN, 10**6
+    elif how == "no such kind":
+        steps["kind"][closed] = 77
+    return steps
+
+
+@pytest.mark.parametrize("stride", [1, 10_000])
+@pytest.mark.parametrize(
+    "how", ["shown twice", "closed twice", "never shown", "no such view", "no such kind"]
+)
+def test_an_inconsistent_example_stops_nothing_and_the_others_count_once(examples, how, stride):
+    trainer, steps = new_trainer("ftrl", learned_retrieval=False), _spoiled(examples.steps, how)
+    for start in range(0, len(steps), stride):
+        trainer.learn(examples._replace(steps=steps[start : start + stride].copy()))
+    trainer.wait(NEVER)
+    assert (trainer.tally.learned, len(trainer.open)) == (Learned(200, 50, 10), 0)
+    assert set(trainer.tally.skipped) == (set() if how == "shown twice" else {"inconsistent"})

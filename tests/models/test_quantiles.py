@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from freshrank.columns import Ragged
+from freshrank.columns import Ragged, concat
 from freshrank.events import key_of
 from freshrank.models import tokens
 from freshrank.models.quantiles import MAX_FIELDS, QUANTILES, Quantiles
@@ -69,3 +69,10 @@ def test_a_bucket_follows_from_the_count_of_smaller_values(seen):
     quantiles.observe(numbers(seen))
     smaller = np.searchsorted(sorted(seen), range(11))
     assert buckets(quantiles, range(11)).tolist() == list(smaller * QUANTILES // (len(seen) + 1))
+
+
+def test_a_row_that_is_not_sampled_is_bucketed_and_moves_no_edge():
+    quantiles = Quantiles()
+    rows = concat([numbers(range(160)), numbers([1000] * 5000), numbers([80])])
+    quantiles.observe(rows, np.array([True, False, False]))
+    assert (rows.values[-2:] & tokens.VALUE_MASK).tolist() == [15, 7]
