@@ -38,7 +38,8 @@ class Quantiles:
 def _bucket(fields: Array, marks: Array, starts: Array, tokens: Array, is_sampled: Array) -> None:
     row = 0
     for i in range(starts[0], starts[-1]):
-        if not (token := tokens[i]) & NUMBER:
+        token = tokens[i]
+        if not token & NUMBER:
             continue
         while starts[row + 1] <= i:
             row += 1
