@@ -73,21 +73,16 @@ class _Parcel:
 
 
 class _PinnedParcel(_Parcel):
-    """It crosses the bus on a stream of its own, while the last step may still read the block."""
+    """It crosses the bus once the work before it is done, and the host does not wait for that."""
 
     def __init__(self, block: Tensor) -> None:
         super().__init__(block)
-        self._stream = torch.cuda.Stream(block.device)
-        self._arrived = torch.empty_like(block)
         self._delivered = torch.cuda.Event()
-        self._delivered.record()  # the memory of `_arrived` may be in use until then
 
     def wait(self) -> None:
         self._delivered.synchronize()
 
     def deliver(self) -> None:
-        with torch.cuda.stream(self._stream):
-            self._arrived.copy_(self.host, non_blocking=True)
-        torch.cuda.current_stream().wait_stream(self._stream)
-        self._block.copy_(self._arrived)
+        # On a second stream it would overlap the last step, but cost the host more than that saves.
+        self._block.copy_(self.host, non_blocking=True)
         self._delivered.record()
