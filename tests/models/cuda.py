@@ -44,9 +44,11 @@ class Cuda:
         declared = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
         assert "def _cuda_clearCublasWorkspaces()" in declared
         private = SimpleNamespace(_cuda_clearCublasWorkspaces=self._clear_workspace)
-        return SimpleNamespace(cuda=cuda, _C=private)
+        return SimpleNamespace(cuda=cuda, autograd=torch.autograd, _C=private)
 
     def launch(self, name, random=None):
+        if self.current is not self.computing:
+            assert not torch.autograd.is_multithreading_enabled(), "a thread with no CUDA context"
         self.workspace = self.workspace or SimpleNamespace(captured=bool(self.capturing))
         if self.capturing:
             assert not random or random in self.capturing.generators, "an unregistered generator"

@@ -21,20 +21,22 @@ def capture(
     """
     if device.type != "cuda":
         return list(works)
-    computing, capturing = torch.cuda.current_stream(device), _side_stream(device)
-    capturing.wait_stream(computing)
-    with torch.cuda.stream(capturing):
-        for _ in range(3):  # as torch's own `make_graphed_callables` does
-            warm_up()
-    computing.wait_stream(capturing)
-    # One pool, so that a later graph may read what an earlier one leaves.
-    pool, graphs = torch.cuda.graph_pool_handle(), [torch.cuda.CUDAGraph() for _ in works]
-    with _safe_from_other_graphs():
-        for graph, work in zip(graphs, works, strict=True):
-            if random:
-                graph.register_generator_state(random)
-            with torch.cuda.graph(graph, pool, capturing, capture_error_mode="thread_local"):
-                work()
+    # Autograd's own thread would begin with no CUDA context, which cuBLAS warns of.
+    with torch.autograd.set_multithreading_enabled(False):
+        computing, capturing = torch.cuda.current_stream(device), _side_stream(device)
+        capturing.wait_stream(computing)
+        with torch.cuda.stream(capturing):
+            for _ in range(3):  # as torch's own `make_graphed_callables` does
+                warm_up()
+        computing.wait_stream(capturing)
+        # One pool, so that a later graph may read what an earlier one leaves.
+        pool, graphs = torch.cuda.graph_pool_handle(), [torch.cuda.CUDAGraph() for _ in works]
+        with _safe_from_other_graphs():
+            for graph, work in zip(graphs, works, strict=True):
+                if random:
+                    graph.register_generator_state(random)
+                with torch.cuda.graph(graph, pool, capturing, capture_error_mode="thread_local"):
+                    work()
     return [graph.replay for graph in graphs]
 
 
