@@ -39,6 +39,8 @@ _ask_known_brokers = AIOKafkaClient._metadata_update
 async def _update_metadata(client: AIOKafkaClient, cluster: ClusterMetadata, topics: Any) -> bool:
     """When no known broker answers, go back to the bootstrap addresses, as Java's client does."""
     if await _ask_known_brokers(client, cluster, topics):
+        if any(cluster.partitions_for_topic(topic) is None for topic in topics or ()):
+            await asyncio.sleep(_BACKOFF_S)  # a fetcher would ask again at once, and for ever
         return True
     await asyncio.sleep(_BACKOFF_S)
     if client._sync_task is None:  # it has been closed
@@ -97,11 +99,13 @@ async def stop_sending(producer: AIOKafkaProducer) -> None:
 
 
 async def topic_id(consumer: AIOKafkaConsumer, topic: str) -> bytes | None:
-    """None if the topic is missing, or the broker has no ids."""
+    """None if the topic is missing, the broker has no ids, or it does not answer."""
     client = consumer._client
+    connected = (node for (node, _), link in client._conns.items() if link.connected())
     try:
-        response = await client.send(client.get_random_node(), _TopicIdRequest(topic))
-    except NotImplementedError:
+        node = next(connected, client.get_random_node())
+        response = await client.send(node, _TopicIdRequest(topic))
+    except (NotImplementedError, KafkaError):
         return None
     error_code, _, found, *_ = response.topics[0]
     return found if not error_code and any(found) else None

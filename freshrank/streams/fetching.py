@@ -4,12 +4,11 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
-from aiokafka.errors import KafkaError, OffsetOutOfRangeError
+from aiokafka.errors import OffsetOutOfRangeError
 
 from freshrank.config import Settings
 from freshrank.formats import decode
@@ -198,10 +197,14 @@ class Follower:
             self._consumer.seek(TopicPartition(self._topic, number), offset)
 
     async def _watch(self) -> None:
+        was_gone = False
         while True:
             await asyncio.sleep(METADATA_AGE_MS / 1000)
-            with suppress(KafkaError):
-                await self._look()
+            await self._look()
+            is_gone = not self._consumer.partitions_for_topic(self._topic)
+            if is_gone and not was_gone:
+                _log.error("The topic %s is gone. It will be read when it is back.", self._topic)
+            was_gone = is_gone
 
     async def _look(self) -> None:
         if (found := await topic_id(self._consumer, self._topic)) not in (None, self._id_seen):

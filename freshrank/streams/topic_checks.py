@@ -11,6 +11,7 @@ from kafka.admin import ConfigResource
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
+from freshrank.streams.control import Control, read_control
 from freshrank.streams.topic_configs import (
     SEGMENTS,
     Configs,
@@ -19,7 +20,7 @@ from freshrank.streams.topic_configs import (
     replication_configs,
 )
 from freshrank.streams.topic_creation import SAFE_REPLICAS
-from freshrank.streams.topics import Layout, admin_client, maps_items, wanted_configs
+from freshrank.streams.topics import Layout, admin_client, maps_items, offset_ranges, wanted_configs
 
 _POLICY, _UNCLEAN = "cleanup.policy", "unclean.leader.election.enable"
 _TOMBSTONES, _RETENTION = "delete.retention.ms", ("retention.ms", "retention.bytes")
@@ -79,10 +80,14 @@ def check_topics(settings: Settings, layout: Layout) -> None:
             wrong = _differences(topic, should, exact_tombstones=topic.name == topics.changelog)
             if topic.name == topics.items and not maps_items(settings):
                 wrong.pop(_TOMBSTONES, None)  # another process may be the one with the mapping
+            if topic.name in stateful:
+                _refuse_if_foreign(settings, topic, should, layout)
+            elif not (topic.name == topics.items and topic.expires):
+                wrong.pop(_POLICY, None)  # an operator's choice
             if topic.name in internal or topic.was_made_by_freshrank:
                 wrong = _put_right(admin, topic, wrong)
             else:
-                wrong = _worth_telling(topic, wrong, is_catalogue=topic.name == topics.items)
+                wrong = _worth_telling(topic, wrong)
             if topic.name in stateful:
                 _refuse_if_lossy(topic, should, wrong)
             if wrong:
@@ -145,9 +150,10 @@ def _differences(topic: _Topic, should: Configs, *, exact_tombstones: bool) -> C
 
 
 def _put_right(admin: KafkaAdminClient, topic: _Topic, wrong: Configs) -> Configs:
-    """Return what stays wrong. One at a time, since a service may allow only some."""
+    """Return what stays wrong. One at a time, since a service may allow only some, and the policy
+    last, so that a limit on retention never comes into force."""
     left = {}
-    for key, value in wrong.items():
+    for key, value in sorted(wrong.items(), key=lambda setting: setting[0] == _POLICY):
         change = ConfigResource("topic", topic.name, {key: str(value)})
         if admin.alter_configs([change], raise_on_unknown=False)["topic"][topic.name] == "OK":
             _log.info("Changed %s of %s from %s to %s.", key, topic.name, topic.values[key], value)
@@ -156,14 +162,26 @@ def _put_right(admin: KafkaAdminClient, topic: _Topic, wrong: Configs) -> Config
     return left
 
 
-def _worth_telling(topic: _Topic, wrong: Configs, *, is_catalogue: bool) -> Configs:
-    """How long a team's topic keeps its records is their choice, unless it is the catalogue."""
-    keys = ["min.insync.replicas"]
-    if is_catalogue and topic.expires:
-        keys.append(_POLICY)
+def _worth_telling(topic: _Topic, wrong: Configs) -> Configs:
+    """How long a team's topic keeps its records is their choice."""
+    keys = ["min.insync.replicas", _POLICY]
     if "compact" in topic.policy:
         keys += "max.compaction.lag.ms", _TOMBSTONES
     return {key: wrong[key] for key in keys if key in wrong}
+
+
+def _refuse_if_foreign(settings: Settings, topic: _Topic, should: Configs, layout: Layout) -> None:
+    """Compaction would destroy another program's records, in a topic of the same name."""
+    if should[_POLICY] != "compact" or "compact" in topic.policy:
+        return
+    partitions = layout.partitions if topic.name == layout.topics.changelog else 1
+    held = offset_ranges(settings, [(topic.name, number) for number in range(partitions)])
+    if any(held.values()) and read_control(settings) == Control():
+        raise FreshrankError(
+            f"the topic {topic.name} holds records and is not compacted. If it belongs to "
+            "something else, choose another --prefix; if it is freshrank's, run "
+            + alter_command(topic.name, {_POLICY: "compact"})
+        )
 
 
 def _refuse_if_lossy(topic: _Topic, should: Configs, wrong: Configs) -> None:

@@ -81,7 +81,7 @@ def test_a_compacted_examples_topic_is_named_and_not_retried(settings, prefix):
 
 
 @pytest.mark.usefixtures("kafka_tools")
-def test_clients_follow_the_brokers_to_new_addresses_and_never_create_a_topic(tmp_path):
+def test_clients_follow_the_brokers_to_new_addresses_and_never_create_a_topic(tmp_path, caplog):
     """The second bootstrap address stands for a name that has come to mean another host."""
     creating = {"auto.create.topics.enable": "true"}
     before, after = (Broker(tmp_path / "kafka", free_port(), properties=creating) for _ in "ab")
@@ -105,7 +105,9 @@ def test_clients_follow_the_brokers_to_new_addresses_and_never_create_a_topic(tm
 
             await asyncio.to_thread(sender.close)
             await asyncio.to_thread(delete, settings, "items")
-            await follower.poll(3)
+            async with asyncio.timeout(60):
+                while "The topic items is gone" not in caplog.text:
+                    await follower.poll(0.2)
             assert not partition_counts(settings, ["items"])
 
     try:

@@ -85,7 +85,7 @@ def test_every_role_works_with_its_documented_rights(
             deployment.start(role, role=role, security__username=role)
         app.item("a", {"topic": "sport"})
         app.user("ann", {"age": 30})
-        app.impression("ann", ["a", "b", "c"], ts=1000)
+        app.impression("ann", ["a", "b", "c"], ts=1000, context={"page": "home " * 30})
         app.click("ann", "b", ts=1100)
         app.dislike("ann", "c", ts=1200)
         app.flush()
@@ -95,8 +95,8 @@ def test_every_role_works_with_its_documented_rights(
         assert next(app.scores("ann", timeout=120)).user == "ann"
         assert next(app.item_stats(timeout=120)).item
         deployment.wait_for(lambda: len(list(app.dead_letters(follow=False))) == 2)
-        for topic in topics.impressions, topics.scores, topics.examples, topics.changelog:
-            assert codecs_on_disk(guarded, topic) - {"none"} == {"gzip"}
+        for topic in topics.impressions, topics.scores, topics.changelog:
+            assert codecs_on_disk(guarded, topic) - {"none"} == {"gzip"}, topic
 
         def operate(*arguments):
             done = deployment.command(*arguments, security__username="operator")

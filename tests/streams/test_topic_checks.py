@@ -13,7 +13,14 @@ from freshrank.streams import topic_configs, topic_creation
 from freshrank.streams.topic_checks import check_topics
 from freshrank.streams.topics import Topics, admin_client, ensure_topics, wanted_configs
 from tests.cluster import Cluster
-from tests.topics import configs_now, configure, create, create_as_first_released, eventually
+from tests.topics import (
+    configs_now,
+    configure,
+    create,
+    create_as_first_released,
+    eventually,
+    produce,
+)
 
 HOUR, DAY, WEEK = "3600000", "86400000", "604800000"
 
@@ -83,9 +90,18 @@ def test_a_teams_topic_is_never_changed_and_is_named_only_if_it_matters(settings
     assert has(settings, "items", {"cleanup.policy": "delete"})
 
 
-def test_stricter_settings_are_kept(settings, checked):
+def test_another_programs_topic_of_an_internal_name_is_not_compacted(settings, prefix, checked):
+    create(settings, f"{prefix}-control")
+    produce(settings, f"{prefix}-control", [b"theirs"])
+    with pytest.raises(FreshrankError, match=r"control holds records .* another --prefix"):
+        checked(settings)
+    assert has(settings, "control", {"cleanup.policy": "delete"})
+
+
+def test_stricter_settings_and_an_operators_choices_are_kept(settings, checked):
     topics = ensure_topics(settings).topics
     configure(settings, topics.scores, {"max.compaction.lag.ms": HOUR, "retention.ms": -1})
+    configure(settings, topics.item_stats, {"cleanup.policy": "compact"})
     configure(settings, topics.models, {"max.message.bytes": 1 << 24})
     assert checked(settings) == []
 
