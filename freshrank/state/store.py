@@ -2,10 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import cast
 
-from rocksdict import DBCompressionType, Options, Rdict, WriteBatch
+from rocksdict import (
+    BottommostLevelCompaction,
+    CompactOptions,
+    DBCompressionType,
+    Options,
+    Rdict,
+    WriteBatch,
+)
 
 from freshrank.errors import FreshrankError
 
@@ -34,7 +42,10 @@ class Store:
         # The two upper levels are small and soon rewritten, so compressing them saves little.
         plain, lz4 = DBCompressionType.none(), DBCompressionType.lz4()
         options.set_compression_per_level([plain, plain, lz4])
+        # The info log and the manifest name the keys at which files end, even once they are erased.
         options.set_keep_log_file_num(2)
+        options.set_log_file_time_to_roll(3600)
+        options.set_max_manifest_file_size(1)
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         with self._reporting():
@@ -42,6 +53,7 @@ class Store:
         self.uncommitted: Changes = {}
         self._held: Changes = {}
         self._held_commits = self._held_bytes = 0
+        self._is_interrupted = False
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
         recent, held = self.uncommitted, self._held
@@ -57,10 +69,11 @@ class Store:
 
     def committed_items(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
         self.flush()
-        for key, value in cast(Iterator[tuple[bytes, bytes]], self._db.items(from_key=prefix)):
-            if not key.startswith(prefix):
-                return
-            yield key, value
+        return self._written_items(prefix, prefix)
+
+    def page(self, prefix: bytes, start: bytes, count: int) -> list[tuple[bytes, bytes]]:
+        """So many items from the key `start` on, as of the last `flush`."""
+        return list(islice(self._written_items(prefix, start), count))
 
     def commit(self, local: Mapping[bytes, bytes] | None = None) -> None:
         """Keep everything uncommitted and the `local` keys, all or nothing."""
@@ -87,12 +100,39 @@ class Store:
                 self._db.write(batch)
         self._held, self._held_commits, self._held_bytes = {}, 0, 0
 
+    def rewrite_files(self, local: Mapping[bytes, bytes]) -> None:
+        """Leave no byte of what was deleted or replaced before the last `flush`, and then write
+        the `local` keys. This takes long, and may run on a thread beside all but `close`."""
+        options = CompactOptions()
+        options.set_exclusive_manual_compaction(False)
+        options.set_bottommost_level_compaction(BottommostLevelCompaction.force_optimized())
+        with self._reporting():
+            self._db.flush()  # which drops the write-ahead log
+            self._db.compact_range(None, None, options)
+            if not self._is_interrupted:
+                for key, value in local.items():
+                    self._db.put(key, value)
+                self._db.flush()  # for a manifest that has not heard of the old files
+
+    def interrupt(self) -> None:
+        """Cut `rewrite_files` short. Only `close` may follow."""
+        self._is_interrupted = True
+        with suppress(StoreError):
+            self.flush()
+        self._db.cancel_all_background(False)
+
     def close(self) -> None:
         """A failure here is as good as a crash. Who must know of it calls `flush` first."""
         with suppress(StoreError):
             self.flush()
         with suppress(Exception):
             self._db.close()
+
+    def _written_items(self, prefix: bytes, start: bytes) -> Iterator[tuple[bytes, bytes]]:
+        for key, value in cast(Iterator[tuple[bytes, bytes]], self._db.items(from_key=start)):
+            if not key.startswith(prefix):
+                return
+            yield key, value
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

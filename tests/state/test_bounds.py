@@ -126,8 +126,8 @@ def test_a_shell_that_publishes_nothing_keeps_no_names_of_evicted_items(tmp_path
 
 def test_the_store_is_not_scanned_while_nearly_nobody_could_be_forgotten(new_feed, monkeypatch):
     feed, scans = new_feed(max_users=10, window="60s"), []
-    read = feed.store.committed_items
-    monkeypatch.setattr(feed.store, "committed_items", lambda key: scans.append(key) or read(key))
+    read = feed.store.page
+    monkeypatch.setattr(feed.store, "page", lambda *place: scans.append(place) or read(*place))
     for n in range(200):
         feed.show(f"user-{n}", "a", at=n / 4)
         feed.advance_to(n / 4)
