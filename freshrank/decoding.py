@@ -1,6 +1,6 @@
 """From JSON messages to columns of events, or to the reason why a record is a dead letter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from freshrank.columns import Array, Ragged, take
 from freshrank.events import (
+    BLOCK,
     CLICK,
     DISLIKE,
     IMPRESSION,
@@ -52,6 +53,16 @@ class BadRecordError(ValueError):
     """The message is the dead letter's reason."""
 
 
+class Disliked(msgspec.Struct, frozen=True):
+    """As much of a dislike as it takes to block the item."""
+
+    user: Id
+    item: Id
+
+
+_DISLIKED = msgspec.json.Decoder(Disliked)
+
+
 class RawRecord(Protocol):
     key: bytes | None
     value: bytes | None
@@ -82,6 +93,24 @@ def decode_item(key: bytes | None, value: bytes | None) -> ItemUpdate:
     update: ItemUpdate = _decode(_ITEM_UPDATE, value)
     _check_size("attributes", update.attributes)
     return update
+
+
+def decode_disliked(value: bytes | None) -> Disliked | None:
+    """Of a dislike that is a dead letter for some other field, such as its time."""
+    try:
+        disliked: Disliked = _decode(_DISLIKED, value)
+    except BadRecordError:
+        return None
+    return disliked
+
+
+def blocks_of(refused: Iterable[RawRecord]) -> Events:
+    """A row for each of these refused dislikes that names its user and its item."""
+    found = {one.offset: named for one in refused if (named := decode_disliked(one.value))}
+    users, items = [str(x.user) for x in found.values()], [str(x.item) for x in found.values()]
+    events = Events.of(BLOCK, users, items, 0)
+    events.rows["offset"] = list(found)
+    return events
 
 
 def received_ms(stamp: int | None, now_ms: int) -> int:

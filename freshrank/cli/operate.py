@@ -56,7 +56,10 @@ def forget(
     kafka: options.Kafka = None,
     prefix: options.Prefix = None,
 ) -> None:
-    """Erase a user from the state, the changelog, and the users and scores topics."""
+    """Erase a user from the state, the changelog, and the users and scores topics.
+
+    The old bytes leave the workers' disks within hours, and those topics within ten days.
+    """
     from freshrank.streams.commands import forget as erase
 
     if not 0 < len(user) <= MAX_ID_LENGTH:

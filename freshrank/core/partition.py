@@ -7,7 +7,16 @@ import numpy as np
 
 from freshrank.columns import Array, Ragged, concat, order_by, take
 from freshrank.config import Settings
-from freshrank.events import BEGINNING, CLICK, DISLIKE, IMPRESSION, NO_EVENTS, Events, keys_of
+from freshrank.events import (
+    BEGINNING,
+    BLOCK,
+    CLICK,
+    DISLIKE,
+    IMPRESSION,
+    NO_EVENTS,
+    Events,
+    keys_of,
+)
 from freshrank.examples import NO_VIEW, SERIAL_BITS, STEP, Examples, Step
 from freshrank.key_index import numbered
 from freshrank.state import record, uniformity
@@ -187,7 +196,7 @@ def _worth_previewing(events: Events, users: Array) -> tuple[Array, Events]:
     chosen = owners < len(users)
     if np.count_nonzero(chosen) > _PREVIEWED_ROWS:
         for owner in range(len(users)):
-            own = (owners == owner) & (events.rows["kind"] != DISLIKE)
+            own = (owners == owner) & ~np.isin(events.rows["kind"], (DISLIKE, BLOCK))
             chosen[np.flatnonzero(own)[:-_PREVIEWED_ROWS]] = False
     if chosen.all():
         return owners, events

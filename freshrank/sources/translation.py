@@ -10,7 +10,15 @@ import msgspec
 from aiokafka import ConsumerRecord
 
 from freshrank.config import Settings
-from freshrank.decoding import BadRecordError, checked, decode_event, decode_item, received_ms
+from freshrank.decoding import (
+    BadRecordError,
+    Disliked,
+    checked,
+    decode_disliked,
+    decode_event,
+    decode_item,
+    received_ms,
+)
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, PROFILE
 from freshrank.messages import MAX_MESSAGE_BYTES, Feedback, Impression, ItemUpdate, UserUpdate
 from freshrank.sources.options import Mapping, Section, several
@@ -90,6 +98,19 @@ class Translator:
             raise BadRecordError(f"the record has no {paths} to tell its kind by")
         return taken
 
+    def disliked(self, record: ConsumerRecord) -> list[Disliked]:
+        """What a record that `translate` has refused must block all the same."""
+        if self._native.get(record.topic) == "dislikes":
+            return [named] if (named := decode_disliked(record.value)) else []
+        readers = self._mapped.get(record.topic, [])
+        if not (readers := [one for one in readers if one.mapping.section == "dislikes"]):
+            return []
+        try:
+            fields = self._fields(record, readers)
+            return [reader.disliked(fields) for reader in readers if reader.takes(fields)]
+        except (BadRecordError, msgspec.ValidationError):
+            return []
+
     def never_found(self) -> Iterator[str]:
         """The configured paths that no record so far had a value at, though some were read."""
         for reader in self._readers:
@@ -152,6 +173,10 @@ class _Reader:
         except (msgspec.ValidationError, BadRecordError) as error:
             raise BadRecordError(self._explained(str(error), fields)) from error
         return Translated.of(section, message)
+
+    def disliked(self, record: dict[str, object]) -> Disliked:
+        names = Disliked.__struct_fields__
+        return msgspec.convert({n: _plain(_find(self._paths[n], record)) for n in names}, Disliked)
 
     def _converted(self, name: str, value: object) -> object:
         if name == "ts":

@@ -1,12 +1,18 @@
 """Where a partition stands in its input topics, as it is committed with the state."""
 
+from typing import Self
+
 import msgspec
 
 from freshrank.core.serving_time import Anchor
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, PROFILE
+from freshrank.formats import FORMAT, decode
+from freshrank.state.store import Store
 from freshrank.streams.intake import resume
 from freshrank.streams.reports import Handover, Notice, announce
 from freshrank.streams.topics import Topics
+
+BOOKMARK_KEY = b"inputs"
 
 
 def kinds_by_topic(topics: Topics) -> dict[str, int]:
@@ -34,6 +40,17 @@ class Bookmark(msgspec.Struct):
     topic_ids: dict[str, str] = {}  # of the topics in which those offsets count
     notices: list[Notice] = []
     anchor: Anchor = msgspec.field(default_factory=Anchor)
+    erasures: int = 0  # commits in which users were erased
+    erased_ms: int = 0  # the last of them
+    nudged_ms: int = 0  # the last write that made the compacted topics close a segment
+    commits: int = 0  # to the changelog; the partition's report has the same count
+    rewound_ms: int = 0  # when the changelog was last found to have lost its end
+    whole_from: int = 0  # the changelog's records from this offset on hold the whole state
+
+    @classmethod
+    def of(cls, store: Store, changelog: str) -> Self:
+        stored = store.get(BOOKMARK_KEY)
+        return decode(stored, cls, changelog) if stored else cls(FORMAT)
 
     def hand_over(self, public: Topics) -> None:
         """Leave to the router all that the state does not reflect, and begin on its topics."""

@@ -78,9 +78,12 @@ def forget(settings: Settings, user: str) -> bool:
     before = read_control(settings)  # refuses a mistyped prefix, which must not look like success
     layout = ensure_topics(settings)
     topic, number = layout.topics.users, partition_of(user, layout.partitions)
+    # Once re-keying is needed, the user's attributes may lie in any partition.
+    numbers = range(partition_counts(settings, [topic])[topic]) if layout.routed else [number]
     with closing(Sender(settings)) as sender:
-        sender.send(topic, user, None, headers=[(FORGET_HEADER, b"")])
-    sent_to = topic, partition_of(user, partition_counts(settings, [topic])[topic])
+        for one in numbers:
+            sender.send(topic, user, None, headers=[(FORGET_HEADER, b"")], partition=one)
+    sent_to = [(topic, one) for one in numbers]
     copied_to, key = (layout.topics.rekeyed().users, number), control.partition_key(number)
     ends: dict[tuple[str, int], int] = {}
 
@@ -91,7 +94,7 @@ def forget(settings: Settings, user: str) -> bool:
 
     def erased(now: Control) -> bool:
         report = now.partitions[key]
-        places = [sent_to, copied_to] if report.handover else [sent_to]
+        places = [*sent_to, copied_to] if report.handover else sent_to
         return all(has_passed(now, place) for place in places) and not report.forgetting
 
     is_running = key in before.partitions and before.partitions[key].is_recent(settings)

@@ -5,16 +5,17 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from aiokafka import ConsumerRecord, TopicPartition
 
-from freshrank.columns import concat
+from freshrank.columns import concat, take
 from freshrank.config import Settings
 from freshrank.core.merge import Merge
 from freshrank.core.queue import Cause, ScoringQueue
 from freshrank.core.serving_time import ServingTime
-from freshrank.decoding import Decoded, decode_events
+from freshrank.decoding import Decoded, blocks_of, decode_events, received_ms
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, keys_of
 from freshrank.streams.bookmark import Bookmark, kinds_by_topic
 from freshrank.streams.dead_letters import dead_letter
 from freshrank.streams.fetching import Slice
+from freshrank.streams.headers import BLOCK_HEADER, NUDGE_HEADER, has_header
 from freshrank.streams.partitioning import partitions_of
 from freshrank.streams.reports import now_ms
 from freshrank.streams.topics import FORGET_HEADER, SENT_HEADER, Layout
@@ -90,11 +91,11 @@ class Inputs:
         if fetched.start != self._next[kind] or topic in self.missing:
             return  # fetched for an earlier life of this partition
         self.stalls.note((topic, self._number), fetched, now)
-        events, received_ms = NO_EVENTS, list[int]()
+        events, received = NO_EVENTS, list[int]()
         if fetched.records:
             decoded, stop = self._decode(kind, fetched.records)
             self._take_in(kind, decoded, now)
-            events, received_ms = decoded.events, decoded.received_ms
+            events, received = decoded.events, decoded.received_ms
             if stop is not None:
                 self.misplaced = f"{topic} partition {self._number} offset {stop}"
                 fetched = fetched._replace(end=stop, at_end=False, behind_open_transaction=False)
@@ -106,8 +107,8 @@ class Inputs:
             self._lagging.add(kind)
         if kind != PROFILE:
             self.merge.add(kind, events, at_end=fetched.at_end, now=now)
-            if received_ms:
-                self._time.note(self.merge.newest(), received_ms[-1])
+            if received:
+                self._time.note(self.merge.newest(), received[-1])
 
     def release(self) -> tuple[Events, list[Outgoing]]:
         """The events that can be applied now, and the dead letters found since the last call."""
@@ -148,7 +149,7 @@ class Inputs:
     ) -> tuple[Decoded[ConsumerRecord], int | None]:
         """Stops short of an event in the wrong partition, and returns its offset too. Here it
         would never meet its impression or its feedback."""
-        decoded = decode_events(kind, records, now_ms())
+        decoded = _decoded(kind, records)
         if self._layout.routed:
             return decoded, None
         users = list(map(str.encode, decoded.events.user_names))
@@ -156,13 +157,15 @@ class Inputs:
         if not len(strays):
             return decoded, None
         stop = int(decoded.events.rows["offset"][strays[0]])
-        return decode_events(kind, [one for one in records if one.offset < stop], now_ms()), stop
+        return _decoded(kind, [one for one in records if one.offset < stop]), stop
 
     def _take_in(self, kind: int, decoded: Decoded[ConsumerRecord], now: float) -> None:
         """Everything but the merge."""
-        (events, accepted, refused, received_ms), bookmark = decoded, self._bookmark
+        (events, accepted, refused, received), bookmark = decoded, self._bookmark
         for record, reason in refused:
-            if record.offset >= bookmark.checked.get(kind, 0):
+            if record.offset >= bookmark.checked.get(kind, 0) and not has_header(
+                record, BLOCK_HEADER
+            ):
                 bookmark.dead_letters += 1
                 self._letters.append(dead_letter(self._layout.topics, record, reason))
         users = events.user_names.tolist()
@@ -171,22 +174,38 @@ class Inputs:
         elif kind == PROFILE:
             self._profiles.append(events)
             for user, record in zip(users, accepted, strict=True):
-                if record.value is None and FORGET_HEADER in dict(record.headers):
+                if record.value is None and has_header(record, FORGET_HEADER):
                     if not bookmark.forgetting:
                         bookmark.forgetting_from = record.offset
                     bookmark.forgetting[user] = now_ms()
         else:
-            self.queue.note_feedback(kind, users, _sent_ms(accepted, received_ms))
-        if kind == DISLIKE and users:
+            self.queue.note_feedback(kind, users, _sent_ms(accepted, received))
+        if kind == DISLIKE and len(times := events.rows["ts"][events.rows["kind"] == DISLIKE]):
             newest = self._dislike_ms if self._layout.routed else 0
-            self._dislike_ms = max(newest, int(events.rows["ts"][-1]))
+            self._dislike_ms = max(newest, int(times[-1]))
 
 
-def _sent_ms(records: Sequence[ConsumerRecord], received_ms: list[int]) -> list[int]:
+def _decoded(kind: int, records: list[ConsumerRecord]) -> Decoded[ConsumerRecord]:
+    """A refused dislike that can block its item is among the accepted as well."""
+    if kind == PROFILE:
+        records = [one for one in records if one.value or not has_header(one, NUDGE_HEADER)]
+    now = now_ms()
+    decoded = decode_events(kind, records, now)
+    if kind != DISLIKE or not decoded.refused:
+        return decoded
+    events = concat([decoded.events, blocks_of(record for record, _ in decoded.refused)])
+    events = take(events, np.argsort(events.rows["offset"]))
+    offsets = set(events.rows["offset"].tolist())
+    accepted = [record for record in records if record.offset in offsets]
+    received = [received_ms(record.timestamp, now) for record in accepted]
+    return Decoded(events, accepted, decoded.refused, received)
+
+
+def _sent_ms(records: Sequence[ConsumerRecord], stamps: list[int]) -> list[int]:
     """When each entered Kafka, which for the router's copies is in a header."""
     return [
         int.from_bytes(first[:8])
         if record.headers and (first := dict(record.headers).get(SENT_HEADER))
         else received
-        for record, received in zip(records, received_ms, strict=True)
+        for record, received in zip(records, stamps, strict=True)
     ]

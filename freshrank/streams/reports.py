@@ -54,6 +54,7 @@ class PartitionReport(Report):
     uniform_users: int = 0
     handover: Handover | None = None  # from when it reads the router's topics
     address: str | None = None  # where its worker answers HTTP
+    commits: int = 0  # to the changelog
     stalls: list[str] = []  # what holds it up now, each as a sentence
     notices: list[Notice] = []  # the latest few
 

@@ -13,7 +13,7 @@ import msgspec
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 
 from freshrank.config import Settings
-from freshrank.decoding import BadRecordError, received_ms
+from freshrank.decoding import BadRecordError, Disliked, received_ms
 from freshrank.events import BEGINNING
 from freshrank.formats import FORMAT
 from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
@@ -23,6 +23,7 @@ from freshrank.sources.translation import Translated, Translator
 from freshrank.streams.control import ROUTER_KEY, Control
 from freshrank.streams.dead_letters import dead_letter
 from freshrank.streams.fetching import Follower, Slice, fetch
+from freshrank.streams.headers import BLOCK_HEADER, NUDGE_HEADER, has_header
 from freshrank.streams.intake import consumer_at, recreation, resume
 from freshrank.streams.reports import RouterReport, announce, now_ms
 from freshrank.streams.topic_watch import Identity, TopicWatch
@@ -220,12 +221,15 @@ class _Stint:
 
     def _entry(self, record: ConsumerRecord, now: int) -> Entry[_Load]:
         topics = self._layout.topics
+        if record.value is None and has_header(record, NUDGE_HEADER):
+            return Entry(BEGINNING, record.offset, now, [])
         try:
             found = self._translator.translate(record, now)
         except BadRecordError as reason:
             checked = self._report.checked.get(record.topic, {}).get(record.partition, 0)
             letters = [dead_letter(topics, record, reason)] if record.offset >= checked else []
-            return Entry(BEGINNING, record.offset, now, letters)
+            blocks = map(self._block, self._translator.disliked(record))
+            return Entry(BEGINNING, record.offset, now, [*letters, *blocks])
         if not found:
             return Entry(BEGINNING, record.offset, now, None)
         sent_ms = received_ms(record.timestamp, now)
@@ -233,7 +237,7 @@ class _Stint:
         times = (one.ts for _, one, _ in found if isinstance(one, Impression | Feedback))
         ts = min((int(one or 0) for one in times), default=BEGINNING)
         is_tombstone = record.topic == topics.users and record.value is None
-        if is_tombstone and FORGET_HEADER in dict(record.headers):
+        if is_tombstone and has_header(record, FORGET_HEADER):
             # It takes its turn, or the user's earlier events would bring them back.
             ts = sent_ms
             load = [load[0]._replace(headers=[(FORGET_HEADER, b"")])]
@@ -249,6 +253,13 @@ class _Stint:
         number = partition_of(user, self._layout.partitions)
         headers = [(SENT_HEADER, sent_ms.to_bytes(8))] if isinstance(message, Feedback) else None
         return Outgoing(topic, user.encode(), None if is_blank else value, number, headers)
+
+    def _block(self, disliked: Disliked) -> Outgoing:
+        """A worker refuses this time as the router did the original's."""
+        user = str(disliked.user)
+        value = msgspec.json.encode(Feedback(user, disliked.item, ts=-1))
+        number = partition_of(user, self._layout.partitions)
+        return Outgoing(self._outputs.dislikes, user.encode(), value, number, [(BLOCK_HEADER, b"")])
 
     async def _commit(self, loads: list[_Load]) -> None:
         report, now = self._report, time.monotonic()

@@ -14,19 +14,18 @@ from freshrank.config import Settings
 from freshrank.core.partition import Partition
 from freshrank.events import keys_of
 from freshrank.examples import Examples
-from freshrank.formats import FORMAT, decode
+from freshrank.formats import FORMAT
 from freshrank.state.history import Present
 from freshrank.state.store import Store
-from freshrank.streams import changelog, control, wire
-from freshrank.streams.bookmark import Bookmark, kinds_by_topic
+from freshrank.streams import changelog, control, erasure, repair, wire
+from freshrank.streams.bookmark import BOOKMARK_KEY, Bookmark, kinds_by_topic
 from freshrank.streams.inputs import Inputs
-from freshrank.streams.reports import PartitionReport, now_ms
+from freshrank.streams.reports import PartitionReport, announce, now_ms
 from freshrank.streams.topic_watch import Identity, TopicWatch
 from freshrank.streams.topics import KafkaUnavailableError, Layout, Topics, offset_ranges
 from freshrank.streams.transactions import Outgoing, Writer
 from freshrank.web.turn import Turn
 
-_BOOKMARK_KEY = b"inputs"
 _TRANSACTION_TIMEOUT_S = 10
 
 
@@ -37,29 +36,26 @@ class HandedOverError(Exception):
 class Commit(NamedTuple):
     records: list[Outgoing]
     consumed: dict[TopicPartition, int]
+    nudges: bool = False  # whether those of `erasure.nudges` go with it
+
+
+class _Opened(NamedTuple):
+    writer: Writer
+    watch: TopicWatch
+    identities: dict[str, Identity]  # of the inputs that exist
+    store: Store
+    bookmark: Bookmark
+    changelog_end: int
 
 
 class Shard:
-    def __init__(
-        self,
-        settings: Settings,
-        layout: Layout,
-        number: int,
-        writer: Writer,
-        store: Store,
-        watch: TopicWatch,
-        identities: dict[str, Identity],
-    ) -> None:
+    def __init__(self, settings: Settings, layout: Layout, number: int, opened: _Opened) -> None:
         self.number = number
-        self._settings = settings
-        self._topics = layout.inputs
-        self._writer = writer
-        self._store = store
-        self._watch, self._identities = watch, identities
-        self._committed_bookmark = store.get(_BOOKMARK_KEY)
-        bookmark = Bookmark(FORMAT)
-        if self._committed_bookmark:
-            bookmark = decode(self._committed_bookmark, Bookmark, self._topics.changelog)
+        self._settings, self._layout, self._topics = settings, layout, layout.inputs
+        self._writer, self._watch, identities, store, bookmark, self._changelog_end = opened
+        self._identities, self._store, self._bookmark = identities, store, bookmark
+        self._committed_bookmark = store.get(BOOKMARK_KEY)
+        self._scrubber = erasure.Scrubber(store)
         is_reshaped = any(one.partitions != layout.partitions for one in identities.values())
         if is_reshaped or (bookmark.handover and not layout.routed):
             raise HandedOverError
@@ -77,16 +73,25 @@ class Shard:
     async def open(cls, settings: Settings, layout: Layout, number: int, folder: Path) -> Self:
         topics = layout.topics
         writer = Writer(settings, topics.worker_id(number), topics.workers, _TRANSACTION_TIMEOUT_S)
-        watch, store = TopicWatch(settings, kinds_by_topic(layout.inputs)), None
+        watch, store = (
+            TopicWatch(settings, [*kinds_by_topic(layout.inputs), topics.changelog]),
+            None,
+        )
         try:
+            await _look_at_inputs(watch, layout)
             await writer.fence()
-            store = await changelog.restore(
+            restored = await changelog.restore(
                 settings, topics.changelog, number, folder / f"partition-{number}"
             )
+            store = restored.store
             if by := store.get(control.SEED_KEY):
                 raise control.WarmStartPendingError(by.decode())
-            parts = writer, store, watch, await watch.look()
-            return await asyncio.to_thread(cls, settings, layout, number, *parts)
+            reports = (await asyncio.to_thread(control.read_control, settings)).partitions
+            report = reports.get(control.partition_key(number))
+            bookmark = await repair.repair(restored, report, topics, number, writer)
+            identities = await _look_at_inputs(watch, layout)
+            opened = _Opened(writer, watch, identities, store, bookmark, restored.held.stop)
+            return await asyncio.to_thread(cls, settings, layout, number, opened)
         except BaseException:
             await writer.close()
             await watch.close()
@@ -97,6 +102,7 @@ class Shard:
     async def close(self) -> None:
         await self._writer.close()
         await self._watch.close()
+        await self._scrubber.stop()
         self._store.close()
 
     @property
@@ -136,6 +142,7 @@ class Shard:
         if users := self.inputs.pop_forgotten():
             examples = Examples.merged([examples, self._partition.forget(users)])
             records += (Outgoing(topics.scores, user.encode(), None) for user in users)
+            erasure.note_erasure(self._bookmark, now_ms())
 
         state = merge.clock, quiet_ms is not None
         if len(examples.steps) or state != self._announced:
@@ -144,8 +151,10 @@ class Shard:
                 records.append(Outgoing(topics.examples, None, message, self.number))
 
         bookmark = self.inputs.bookmark()
-        if (encoded := msgspec.msgpack.encode(bookmark)) != self._committed_bookmark:
-            changes[_BOOKMARK_KEY] = self._committed_bookmark = encoded
+        nudges = erasure.take_nudge(bookmark, now_ms())
+        if changes or msgspec.msgpack.encode(bookmark) != self._committed_bookmark:
+            bookmark.commits += 1
+            changes[BOOKMARK_KEY] = self._committed_bookmark = msgspec.msgpack.encode(bookmark)
         records += (Outgoing(topics.changelog, *change, self.number) for change in changes.items())
 
         offsets = self._offsets(bookmark) if records else {}
@@ -153,7 +162,7 @@ class Shard:
             report = msgspec.msgpack.encode(self._report(bookmark))
             records.append(Outgoing(topics.control, control.partition_key(self.number), report, 0))
         consumed = {TopicPartition(topic, self.number): at for topic, at in offsets.items()}
-        return Commit(records, consumed)
+        return Commit(records, consumed, nudges)
 
     async def commit(self, commit: Commit, turn: Turn) -> None:
         """Kafka first, then the disk. If this raises, the shard must be closed and opened anew.
@@ -167,18 +176,39 @@ class Shard:
         if not commit.records:
             return
         started = time.monotonic()
-        found = await self._watch.look()
+        found = await _look_at_inputs(self._watch, self._layout)
         for topic, identity in found.items():
             if identity != self._identities.get(topic) or topic in self.inputs.missing:
                 raise KafkaUnavailableError(f"the topic {topic} has been re-created, or has grown")
         if len(found) < len(kinds_by_topic(self._topics)):
             await turn.take(lambda: self._note_missing(found))
         consumed = {tp: offset for tp, offset in commit.consumed.items() if tp.topic in found}
-        ends = await self._writer.commit(commit.records, consumed)
+        records = commit.records
+        if commit.nudges:
+            records += await asyncio.to_thread(
+                erasure.nudges, self._settings, self._layout, self.number
+            )
+        ends = await self._writer.commit(records, consumed)
         self._owned_at = started
-        if self._store.uncommitted:
-            end = ends[self._topics.changelog]
+        if changed := len(self._store.uncommitted):
+            before, end = self._changelog_end, ends[self._topics.changelog]
+            self._changelog_end = end
             await turn.take(lambda: changelog.commit_locally(self._store, end))
+            if end - changed < before:
+                await self._mend_truncation(turn)
+        self._scrubber.keep_up(self._bookmark.erasures)
+
+    async def _mend_truncation(self, turn: Turn) -> None:
+        """Its owner has seen every commit succeed, and so has what the changelog has lost."""
+        topic = self._topics.changelog
+        announce(
+            self._bookmark.notices,
+            f"Kafka has truncated {topic} partition {self.number}, which is written again from "
+            "this worker's store. Repeat any recent `forget`, and check for an unclean leader "
+            "election.",
+        )
+        await turn.take(self._store.flush)
+        await repair.write_again(self._store, topic, self.number, self._writer)
 
     def _offsets(self, bookmark: Bookmark) -> dict[str, int]:
         return {name: bookmark.applied[kind] for name, kind in kinds_by_topic(self._topics).items()}
@@ -198,6 +228,7 @@ class Shard:
             uniform_users=progress.uniform_users,
             handover=bookmark.handover,
             address=self._settings.http_advertise,
+            commits=bookmark.commits,
             stalls=self.inputs.stalls.sentences(),
             notices=bookmark.notices,
         )
@@ -212,3 +243,9 @@ class Shard:
 
     def _note_missing(self, found: dict[str, Identity]) -> None:
         self.inputs.go_on_without(kinds_by_topic(self._topics).keys() - found, time.monotonic())
+
+
+async def _look_at_inputs(watch: TopicWatch, layout: Layout) -> dict[str, Identity]:
+    found = await watch.look()
+    repair.require_same_changelog(layout, found.pop(layout.topics.changelog, None))
+    return found

@@ -1,0 +1,153 @@
+"""A changelog that has lost its start or its end, on the real broker and real RocksDB."""
+
+import asyncio
+import shutil
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+
+import msgspec
+import pytest
+from aiokafka import TopicPartition
+
+from freshrank.errors import FreshrankError
+from freshrank.state.store import Store
+from freshrank.streams import changelog, control
+from freshrank.streams.bookmark import BOOKMARK_KEY, Bookmark
+from freshrank.streams.fetching import fetch
+from freshrank.streams.intake import consumer_at
+from freshrank.streams.sending import Sender
+from freshrank.streams.shard import Shard
+from freshrank.streams.topics import ensure_topics, offset_ranges, trim
+from freshrank.web.turn import Turn
+from tests.deployment import Deployment
+from tests.driver import small_settings
+from tests.foreign import recreate
+from tests.topics import configure
+
+
+class Owner:
+    """Takes the only partition of a deployment, with one folder or another."""
+
+    def __init__(self, deployment):
+        self.client, self.topics = deployment.client, deployment.topics
+        self.status = deployment.status
+        where = {"kafka": deployment.settings.kafka, "prefix": deployment.settings.prefix}
+        self.settings = small_settings(**where, partitions=1, settle="0s")
+        self.layout = ensure_topics(self.settings)
+
+    @asynccontextmanager
+    async def shard(self, folder):
+        shard = await Shard.open(self.settings, self.layout, 0, Path(folder))
+        try:
+            yield shard
+        finally:
+            await shard.close()
+
+    async def catch_up(self, shard):
+        self.client.flush()
+        async with consumer_at(self.settings, self.every_input()) as consumer:
+            while shard.inputs.merge.quiet_ms() is None or self.status().lag:
+                for tp, found in (await fetch(consumer, shard.inputs.wanted(), 0.1)).items():
+                    shard.inputs.read(tp.topic, found, asyncio.get_running_loop().time())
+                await shard.commit(shard.advance(), Turn())
+
+    def every_input(self):
+        return {TopicPartition(topic, 0): 0 for topic in self.topics.keyed_inputs}
+
+    def run(self, folder, *disliking):
+        """Each of these users dislikes an item. Returns how many items a, b and c have blocked."""
+
+        async def work():
+            async with self.shard(folder) as shard:
+                for user in disliking:
+                    self.client.dislike(user, "item")
+                await self.catch_up(shard)
+                return shard.present(["a", "b", "c"]).blocked.tolist()
+
+        return asyncio.run(work())
+
+    def end(self):
+        place = self.topics.changelog, 0
+        return offset_ranges(self.settings, [place])[place].stop
+
+    def cut(self, offset):
+        configure(self.settings, self.topics.changelog, {"cleanup.policy": "compact,delete"})
+        trim(self.settings, {(self.topics.changelog, 0): offset})
+
+    def notices(self):
+        return [notice.text for notice in self.status().notices]
+
+
+@pytest.fixture
+def owner(broker, prefix, tmp_path):
+    with closing(Deployment(broker.address, prefix, tmp_path, partitions=1)) as deployment:
+        yield Owner(deployment)
+
+
+def test_a_worker_that_has_its_store_writes_a_cut_changelog_again(owner):
+    owner.run("disk", "a", "b", "c")
+    owner.cut(owner.end())
+    assert owner.run("disk") == owner.run("empty") == [1, 1, 1]
+    (notice,) = owner.notices()
+    assert f"deleted from {owner.topics.changelog} partition 0. All 3 users were rec" in notice
+    assert "out of date" not in notice
+
+
+def test_users_who_went_with_the_start_of_the_changelog_are_counted_aloud(owner, caplog):
+    owner.run("disk", "a", "b")
+    first_end = owner.end()
+    owner.run("disk", "c")
+    owner.cut(first_end)
+    assert owner.run("empty") == owner.run("another") == [0, 0, 1]
+    (notice,) = owner.notices()
+    assert "2 of its 3 users are lost" in notice
+    assert notice in caplog.text
+    assert owner.status().users == 1
+
+    owner.cut(owner.end())  # the offsets go too, and still no event is read twice
+    assert owner.run("last", "b") == [0, 1, 0]
+    assert "1 of its 1 users are lost" in owner.notices()[-1]
+
+
+def write_unseen_commit(folder, topic, offset):
+    """Make a store look as it would if the changelog had lost its last commit."""
+    with closing(Store(Path(folder) / "partition-0")) as store:
+        bookmark = Bookmark.of(store, topic)
+        bookmark.applied = {kind: at + 1 for kind, at in bookmark.applied.items()}
+        store.uncommitted[BOOKMARK_KEY] = msgspec.msgpack.encode(bookmark)
+        store.uncommitted[b"user:a"] = None
+        changelog.commit_locally(store, offset)
+
+
+def test_a_store_that_is_ahead_of_its_changelog_is_rebuilt(owner):
+    owner.run("disk", "a")
+    ahead = owner.end() + 2
+    write_unseen_commit("disk", owner.topics.changelog, ahead)
+    shutil.copytree("disk", "stopped")
+    assert owner.run("disk", "b") == [1, 1, 0]
+    assert owner.end() > ahead  # so that offsets alone no longer give the other copy away
+    assert owner.run("stopped", "c") == [1, 1, 1]
+    (notice,) = owner.notices()
+    assert "has lost its last commits" in notice
+
+
+def test_an_empty_disk_learns_of_lost_commits_from_the_last_report(owner):
+    owner.run("disk", "a")
+    key = control.partition_key(0)
+    report = control.read_control(owner.settings).partitions[key]
+    report.commits += 1
+    with closing(Sender(owner.settings)) as sender:
+        sender.send(owner.topics.control, key.decode(), msgspec.msgpack.encode(report))
+    assert owner.run("empty") == owner.run("another") == [1, 0, 0]
+    (notice,) = owner.notices()
+    assert "has lost its last commits" in notice
+
+
+def test_a_recreated_changelog_ends_in_one_message_whose_remedy_works(owner):
+    owner.run("disk", "a")
+    recreate(owner.settings, owner.topics.changelog, 1)
+    with pytest.raises(FreshrankError, match=r"was re-created\. .* empty --state"):
+        owner.run("disk")
+    configure(owner.settings, owner.topics.changelog, {"cleanup.policy": "compact"})
+    owner.layout = ensure_topics(owner.settings)
+    assert owner.run("empty") == [1, 0, 0]

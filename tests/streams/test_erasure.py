@@ -1,0 +1,138 @@
+"""After `forget`, a search of the files' bytes no longer finds the user."""
+
+import asyncio
+import json
+import os
+from contextlib import closing, suppress
+
+import pytest
+
+from freshrank.broker import Broker, free_port
+from freshrank.formats import FORMAT
+from freshrank.messages import DAY_MS
+from freshrank.state.store import Store
+from freshrank.streams import erasure
+from freshrank.streams.bookmark import Bookmark
+from freshrank.streams.commands import forget
+from freshrank.streams.sending import Sender
+from freshrank.streams.topics import partition_of
+from tests.deployment import Deployment
+from tests.topics import configure
+
+USER, SECRET = "zQ7xK2pW9vJ4mB8", "hT5nR1cY6gL3dF0"  # nothing for LZ4 to shorten
+
+# Days become seconds, in Kafka and in the worker.
+HASTY_BROKER = {
+    "log.cleaner.backoff.ms": "200",
+    "log.retention.check.interval.ms": "200",
+    "log.initial.task.delay.ms": "200",
+    "log.segment.delete.delay.ms": "0",
+}
+HASTY_TOPIC = {"segment.ms": 300, "max.compaction.lag.ms": 1000, "delete.retention.ms": 1000}
+HASTY_WORKER = (
+    "import freshrank.streams.erasure as erasure, runpy; erasure._NUDGE_MS = 500;"
+    "runpy.run_module('freshrank', run_name='__main__')"
+)
+
+
+def holders(folder, *texts):
+    found = set()
+    for path in folder.rglob("*"):
+        # Kafka's indexes are large, sparse and hold only numbers.
+        with suppress(FileNotFoundError, IsADirectoryError):
+            if "index" not in path.suffix and any(t.encode() in path.read_bytes() for t in texts):
+                found.add(path)
+    return found
+
+
+def fill(store, key):
+    """Versions of the key end up in old files, in new ones, and in the write-ahead log."""
+    for version in range(3):
+        store.uncommitted.update({b"user:%d" % n: os.urandom(500) for n in range(2000)})
+        store.uncommitted[key] = SECRET.encode() + os.urandom(100)
+        store.commit()
+        store.flush()
+        if not version:
+            store.rewrite_files({})
+    store.uncommitted[key] = None
+    store.commit()
+
+
+@pytest.mark.parametrize("place", ["user:!", "user:5", "user:~"], ids=["first", "among", "last"])
+def test_rewritten_files_hold_no_byte_of_an_erased_key_and_all_the_others(tmp_path, place):
+    with closing(Store(tmp_path)) as store:
+        fill(store, (place + USER).encode())
+        assert {".sst", ".log"} <= {path.suffix for path in holders(tmp_path, USER)}
+        store.rewrite_files({b"done": b"1"})
+        assert not holders(tmp_path, USER, SECRET, USER.encode().hex().upper())
+    with closing(Store(tmp_path)) as store:
+        assert (len(list(store.committed_items(b"user:"))), store.get(b"done")) == (2000, b"1")
+
+
+def test_a_rewrite_that_is_cut_short_is_made_by_the_next_owner(tmp_path):
+    async def own(*, to_the_end):
+        with closing(Store(tmp_path)) as store:
+            scrubber = erasure.Scrubber(store)
+            if not to_the_end:
+                fill(store, USER.encode())
+            scrubber.keep_up(1)
+            while to_the_end and not store.get(erasure.SCRUBBED_KEY):
+                await asyncio.sleep(0.01)
+            await scrubber.stop()
+
+    asyncio.run(own(to_the_end=False))
+    assert holders(tmp_path, USER)
+    asyncio.run(asyncio.wait_for(own(to_the_end=True), 120))
+    assert not holders(tmp_path, USER, SECRET)
+
+
+def test_nudges_follow_an_erasure_for_eleven_days_and_further_erasures_do_not_put_them_off():
+    bookmark, hour_ms, nudged = Bookmark(FORMAT), DAY_MS // 24, []
+    for hour in range(24 * 30):
+        if 100 <= hour <= 124:
+            erasure.note_erasure(bookmark, hour * hour_ms)
+        nudged += [hour] * erasure.take_nudge(bookmark, hour * hour_ms)
+    assert nudged == list(range(106, 124 + 11 * 24 + 1, 6))
+
+
+def test_an_idle_deployment_loses_every_byte_of_a_forgotten_user(kafka_tools, tmp_path):
+    with (
+        Broker(tmp_path / "kafka", free_port(), properties=HASTY_BROKER) as broker,
+        closing(Deployment(broker.address, "", tmp_path, partitions=2)) as deployment,
+    ):
+        client, topics, copies = deployment.client, deployment.topics, deployment.topics.rekeyed()
+        # Another partitioner has put the attributes where the usual tombstone would miss them.
+        stray = {"user": USER, "attributes": {"mail": SECRET}}
+        with closing(Sender(deployment.settings)) as sender:
+            elsewhere = 1 - partition_of(USER, 2)
+            sender.send(topics.users, USER, json.dumps(stray).encode(), partition=elsewhere)
+        deployment.start(program=("-c", HASTY_WORKER))
+        for user in USER, "ann":
+            client.impression(user, ["a", "b"])
+            client.dislike(user, "a")
+        deployment.wait_for(lambda: deployment.status().rekeyed)
+        deployment.wait_until_learned(4, 0, 2)
+        deployment.wait_for_list(USER)
+
+        def topics_holding():
+            paths = holders(broker.data, USER, SECRET)
+            return {path.parent.name.rpartition("-")[0] for path in paths}
+
+        theirs = {topics.impressions, topics.dislikes}
+        compacted = {topics.changelog, topics.scores, topics.users, copies.users}
+        expiring = {copies.impressions, copies.dislikes}
+        assert topics_holding() == theirs | compacted | expiring
+        assert holders(tmp_path / "main", USER)
+
+        assert forget(deployment.settings, USER)
+        deployment.wait_for(lambda: not holders(tmp_path / "main", USER, SECRET))
+        for topic in compacted:
+            configure(deployment.settings, topic, HASTY_TOPIC)
+        for topic in expiring:
+            configure(deployment.settings, topic, {"retention.ms": 1000})
+        deployment.wait_for(lambda: topics_holding() == theirs)
+
+        status = deployment.status()
+        assert (status.users, status.dead_letters, any(status.skipped.values())) == (1, 0, False)
+        assert [ranking.user for ranking in client.scores(follow=False)][-1:] == ["ann"]
+        assert USER not in deployment.log()
