@@ -12,8 +12,9 @@ from tests.state.test_bounds import stored_users
 def test_the_idlest_are_found_a_page_at_a_time_and_one_who_returns_stays(new_feed, monkeypatch):
     monkeypatch.setattr(retirement, "_AT_ONCE", 50)
     feed, pages = new_feed(max_users=1000, window="1s", horizon="1s"), []
-    users = [f"user-{n}" for n in range(1000)]
+    users = [f"user-{n}" for n in range(1, 1000)]
     Random(0).shuffle(users)  # so that the store's order says nothing of who is idle
+    users.insert(0, "user-0")  # the idlest of all, and on the first page
 
     def visit(names, at_ms):
         events = as_events(CLICK, [Feedback(u, "a", at_ms + n) for n, u in enumerate(names)])
