@@ -3,13 +3,13 @@
 import base64
 import json
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from aiokafka import ConsumerRecord
 from confluent_kafka import Producer
 
-from freshrank.streams.topics import admin_client, partition_counts
+from freshrank.streams.topics import admin_client
+from tests.topics import delete
 
 NOW_MS = 1_800_000_000_000
 
@@ -87,13 +87,6 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-def delete(settings, topic):
-    with admin_client(settings) as admin:
-        admin.delete_topics([topic])
-    while partition_counts(settings, [topic]):
-        time.sleep(0.05)
 
 
 def recreate(settings, topic, partitions):

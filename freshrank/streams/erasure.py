@@ -34,11 +34,8 @@ class Scrubber:
         if self._running and self._running.done():
             running, self._running = self._running, None
             running.result()
-        if (
-            erasures != self._erasures
-            and not self._running
-            and time.monotonic() > self._rests_until
-        ):
+        is_free = not self._running and time.monotonic() > self._rests_until
+        if is_free and erasures != self._erasures:
             self._running = asyncio.create_task(asyncio.to_thread(self._scrub, erasures))
 
     async def stop(self) -> None:

@@ -163,9 +163,8 @@ class Inputs:
         """Everything but the merge."""
         (events, accepted, refused, received), bookmark = decoded, self._bookmark
         for record, reason in refused:
-            if record.offset >= bookmark.checked.get(kind, 0) and not has_header(
-                record, BLOCK_HEADER
-            ):
+            is_new = record.offset >= bookmark.checked.get(kind, 0)
+            if is_new and not has_header(record, BLOCK_HEADER):
                 bookmark.dead_letters += 1
                 self._letters.append(dead_letter(self._layout.topics, record, reason))
         users = events.user_names.tolist()

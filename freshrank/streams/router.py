@@ -7,7 +7,7 @@ transactional id, so a record is copied once however many routers there have bee
 import asyncio
 import logging
 import time
-from typing import Self
+from typing import NamedTuple, Self
 
 import msgspec
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
@@ -15,17 +15,17 @@ from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from freshrank.config import Settings
 from freshrank.decoding import BadRecordError, Disliked, received_ms
 from freshrank.events import BEGINNING
-from freshrank.formats import FORMAT
 from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
 from freshrank.sources.ordering import Entry, Ordering
 from freshrank.sources.payloads import RegistryUnavailableError
 from freshrank.sources.translation import Translated, Translator
-from freshrank.streams.control import ROUTER_KEY, Control
+from freshrank.streams.control import ROUTER_KEY
 from freshrank.streams.dead_letters import dead_letter
-from freshrank.streams.fetching import Follower, Slice, fetch
+from freshrank.streams.fetching import Slice, fetch
 from freshrank.streams.headers import BLOCK_HEADER, NUDGE_HEADER, has_header
-from freshrank.streams.intake import consumer_at, recreation, resume
-from freshrank.streams.reports import RouterReport, announce, now_ms
+from freshrank.streams.intake import consumer_at
+from freshrank.streams.reports import RouterReport, now_ms
+from freshrank.streams.router_offsets import last_report, reconcile
 from freshrank.streams.topic_watch import Identity, TopicWatch
 from freshrank.streams.topics import (
     FORGET_HEADER,
@@ -48,6 +48,13 @@ _Load = list[Outgoing] | None  # None for a record that no section takes
 
 class _SourcesChangedError(Exception):
     """What was fetched since the last commit may be of another topic than its offsets."""
+
+
+class _Sources(NamedTuple):
+    translator: Translator
+    watch: TopicWatch
+    identities: dict[str, Identity]  # of those that exist
+    offsets: dict[TopicPartition, int]
 
 
 class Router:
@@ -78,13 +85,14 @@ async def _keep_routing(settings: Settings, layout: Layout, translator: Translat
         watch = TopicWatch(settings, translator.topics)
         try:
             await writer.fence()
-            report = await _last_report(settings, layout, watch)
+            report = await last_report(settings, layout, watch)
             if not (found := await watch.look()):
                 raise KafkaUnavailableError("none of the sources exists")
             places = [(topic, n) for topic, one in found.items() for n in range(one.partitions)]
             held = await asyncio.to_thread(offset_ranges, settings, places)
-            offsets = _reconcile(report, found, held)
-            await _Stint(settings, layout, translator, writer, report, offsets).run(watch, found)
+            offsets = reconcile(report, found, held)
+            sources = _Sources(translator, watch, found, offsets)
+            await _Stint(settings, layout, sources, writer, report).run()
         except _SourcesChangedError:
             _log.info("A source was deleted, created or grown. Re-keying goes on from its commit.")
         except KAFKA_TROUBLE as trouble:
@@ -96,56 +104,6 @@ async def _keep_routing(settings: Settings, layout: Layout, translator: Translat
             await watch.close()
 
 
-async def _last_report(settings: Settings, layout: Layout, watch: TopicWatch) -> RouterReport:
-    """The first router begins where every partition's worker has stopped reading."""
-    control = Control()
-
-    def note(records: list[ConsumerRecord]) -> None:
-        for record in records:
-            control.note(record.topic, record.key, record.value)
-
-    async with Follower(settings, layout.topics.control) as follower:
-        async for records in follower.catch_up(past_open_transactions=True):
-            note(records)
-        while not control.router and len(control.handovers()) < layout.partitions:
-            note(await follower.poll(0.2))
-    if control.router:
-        return control.router
-    report, found = RouterReport(FORMAT, now_ms()), await watch.look()
-    report.topic_ids = {topic: one.id for topic, one in found.items() if one.id}
-    for number, handover in control.handovers().items():
-        for topic, offset in handover.applied.items():
-            # Some partitions' workers may have moved on to a re-created topic, and others not.
-            was = handover.topic_ids.get(topic)
-            if was and was != report.topic_ids.setdefault(topic, was):
-                announce(report.notices, recreation((topic, number), offset))
-                continue
-            report.offsets.setdefault(topic, {})[number] = offset
-            report.checked.setdefault(topic, {})[number] = handover.checked.get(topic, 0)
-    return report
-
-
-def _reconcile(
-    report: RouterReport, found: dict[str, Identity], held: dict[tuple[str, int], range]
-) -> dict[TopicPartition, int]:
-    """Fit the offsets to the sources as they are now, and own up to whatever has been lost."""
-    offsets = {}
-    for topic, identity in found.items():
-        stored, was = report.offsets.pop(topic, {}), report.topic_ids.get(topic)
-        for number in range(identity.partitions):
-            place = TopicPartition(topic, number)
-            fitted = resume(place, stored.get(number), held[place], was, identity.id)
-            offsets[place] = fitted.offset
-            report.expired += fitted.expired
-            if fitted.is_recreated:
-                report.checked.pop(topic, None)
-            if fitted.notice:
-                announce(report.notices, fitted.notice)
-        if identity.id:
-            report.topic_ids[topic] = identity.id
-    return offsets
-
-
 class _Stint:
     """From the last commit until Kafka fails, or a source is deleted, created or grown."""
 
@@ -153,11 +111,11 @@ class _Stint:
         self,
         settings: Settings,
         layout: Layout,
-        translator: Translator,
+        sources: _Sources,
         writer: Writer,
         report: RouterReport,
-        offsets: dict[TopicPartition, int],
     ) -> None:
+        translator, self._watch, self._identities, offsets = sources
         self._settings, self._layout = settings, layout
         self._outputs = layout.inputs
         self._translator, self._writer, self._report = translator, writer, report
@@ -174,8 +132,7 @@ class _Stint:
         self._stuck_at: dict[TopicPartition, int] = {}
         self._committed_at = self._shown_at = 0.0
 
-    async def run(self, watch: TopicWatch, sources: dict[str, Identity]) -> None:
-        self._watch, self._sources = watch, sources
+    async def run(self) -> None:
         async with consumer_at(self._settings, self._next) as consumer:
             _log.info("Re-keying %s.", ", ".join(self._report.topics))
             while not self._has_grown(consumer):
@@ -184,7 +141,7 @@ class _Stint:
     def _has_grown(self, consumer: AIOKafkaConsumer) -> bool:
         return any(
             (topic, number) not in self._next
-            for topic in self._sources
+            for topic in self._identities
             for number in consumer.partitions_for_topic(topic) or ()
         )
 
@@ -271,7 +228,7 @@ class _Stint:
         is_overdue = now - self._committed_at > self._settings.session_timeout.seconds / 3
         if not has_moved and not is_overdue:
             return
-        if await self._watch.look() != self._sources:
+        if await self._watch.look() != self._identities:
             raise _SourcesChangedError
         records = [record for load in loads for record in load or ()]
         letters = self._layout.topics.dead_letters

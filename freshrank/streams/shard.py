@@ -73,10 +73,8 @@ class Shard:
     async def open(cls, settings: Settings, layout: Layout, number: int, folder: Path) -> Self:
         topics = layout.topics
         writer = Writer(settings, topics.worker_id(number), topics.workers, _TRANSACTION_TIMEOUT_S)
-        watch, store = (
-            TopicWatch(settings, [*kinds_by_topic(layout.inputs), topics.changelog]),
-            None,
-        )
+        watch = TopicWatch(settings, [*kinds_by_topic(layout.inputs), topics.changelog])
+        store = None
         try:
             await _look_at_inputs(watch, layout)
             await writer.fence()

@@ -11,7 +11,8 @@ from freshrank.formats import FORMAT
 from freshrank.streams.bookmark import Bookmark
 from freshrank.streams.intake import resume
 from freshrank.streams.topics import partition_of
-from tests.foreign import create, delete, produce, recreate
+from tests.foreign import create, produce, recreate
+from tests.topics import delete
 
 JAVA = {"partitioner": "murmur2_random"}
 
