@@ -2,16 +2,17 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from freshrank.config import Settings
+from freshrank.errors import FreshrankError
 from freshrank.messages import DAY_MS
 from freshrank.state.store import Store, StoreError
 from freshrank.streams.bookmark import Bookmark
 from freshrank.streams.headers import NUDGE_HEADER
+from freshrank.streams.sending import Sender
 from freshrank.streams.topic_configs import COMPACTION_LAG_MS, TOMBSTONE_RETENTION_MS
 from freshrank.streams.topics import Layout, partition_counts
-from freshrank.streams.transactions import Outgoing
 
 SCRUBBED_KEY = b"scrubbed"  # never in the changelog
 _NUDGE_MS = DAY_MS // 4
@@ -59,7 +60,7 @@ def note_erasure(bookmark: Bookmark, now_ms: int) -> None:
 
 
 def take_nudge(bookmark: Bookmark, now_ms: int) -> bool:
-    """Whether `nudges` are due, which then count as sent.
+    """Whether a `nudge` is due, which then counts as sent.
 
     Kafka compacts only closed segments, and closes one only when a later record comes. So an idle
     partition would keep an erased user for ever.
@@ -69,20 +70,25 @@ def take_nudge(bookmark: Bookmark, now_ms: int) -> bool:
     return is_due
 
 
-def nudges(settings: Settings, layout: Layout, number: int) -> list[Outgoing]:
-    """A tombstone of nobody, for wherever this partition's users can be in a compacted topic.
+def nudge(settings: Settings, layout: Layout, number: int) -> str | None:
+    """Send a tombstone of nobody to wherever this partition's users can be in a compacted topic.
 
-    The changelog gets the bookmark instead.
+    The changelog gets the bookmark instead. Returns a notice if this fails, which stops nothing.
     """
-    topics, records = layout.topics, []
-    counts = partition_counts(settings, {topics.scores, topics.users, layout.inputs.users})
-    for topic, count in counts.items():
-        is_keyed = count == layout.partitions and not (layout.routed and topic == topics.users)
-        for place in [number] if is_keyed else range(count):
-            records.append(
-                Outgoing(topic, NUDGE_HEADER.encode(), None, place, [(NUDGE_HEADER, b"")])
-            )
-    return records
+    topics = layout.topics
+    names = sorted({topics.scores, topics.users, layout.inputs.users})
+    try:
+        with closing(Sender(settings)) as sender:
+            for topic, count in partition_counts(settings, names).items():
+                is_unkeyed = count != layout.partitions or (layout.routed and topic == topics.users)
+                for place in range(count) if is_unkeyed else [number]:
+                    sender.send(topic, NUDGE_HEADER, None, [(NUDGE_HEADER, b"")], partition=place)
+    except FreshrankError as error:
+        return (
+            f"A forgotten user's bytes may stay in {', '.join(names)} until other records come: "
+            f"{error}. Allow the workers to write to these topics."
+        )
+    return None
 
 
 def _owes_nudges(bookmark: Bookmark) -> bool:

@@ -36,7 +36,7 @@ class HandedOverError(Exception):
 class Commit(NamedTuple):
     records: list[Outgoing]
     consumed: dict[TopicPartition, int]
-    nudges: bool = False  # whether those of `erasure.nudges` go with it
+    nudges: bool = False  # whether an `erasure.nudge` follows it
 
 
 class _Opened(NamedTuple):
@@ -181,12 +181,7 @@ class Shard:
         if len(found) < len(kinds_by_topic(self._topics)):
             await turn.take(lambda: self._note_missing(found))
         consumed = {tp: offset for tp, offset in commit.consumed.items() if tp.topic in found}
-        records = commit.records
-        if commit.nudges:
-            records += await asyncio.to_thread(
-                erasure.nudges, self._settings, self._layout, self.number
-            )
-        ends = await self._writer.commit(records, consumed)
+        ends = await self._writer.commit(commit.records, consumed)
         self._owned_at = started
         if changed := len(self._store.uncommitted):
             before, end = self._changelog_end, ends[self._topics.changelog]
@@ -195,6 +190,10 @@ class Shard:
             if end - changed < before:
                 await self._mend_truncation(turn)
         self._scrubber.keep_up(self._bookmark.erasures)
+        if commit.nudges:
+            place = self._settings, self._layout, self.number
+            if failure := await asyncio.to_thread(erasure.nudge, *place):
+                announce(self._bookmark.notices, failure)
 
     async def _mend_truncation(self, turn: Turn) -> None:
         """Its owner has seen every commit succeed, and so has what the changelog has lost."""
