@@ -109,10 +109,12 @@ class Store:
         with self._reporting():
             self._db.flush()  # which drops the write-ahead log
             self._db.compact_range(None, None, options)
+            # Any further flush begins a manifest that has not heard of the old files.
+            self._db.delete(b"")
+            self._db.flush()
             if not self._is_interrupted:
                 for key, value in local.items():
                     self._db.put(key, value)
-                self._db.flush()  # for a manifest that has not heard of the old files
 
     def interrupt(self) -> None:
         """Cut `rewrite_files` short. Only `close` may follow."""
