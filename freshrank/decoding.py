@@ -104,9 +104,9 @@ def decode_disliked(value: bytes | None) -> Disliked | None:
     return disliked
 
 
-def blocks_of(refused: Iterable[RawRecord]) -> Events:
-    """A row for each of these refused dislikes that names its user and its item."""
-    found = {one.offset: named for one in refused if (named := decode_disliked(one.value))}
+def blocks_of(dislikes: Iterable[RawRecord]) -> Events:
+    """A row for each of these records that names a user and an item. It only blocks."""
+    found = {one.offset: named for one in dislikes if (named := decode_disliked(one.value))}
     users, items = [str(x.user) for x in found.values()], [str(x.item) for x in found.values()]
     events = Events.of(BLOCK, users, items, 0)
     events.rows["offset"] = list(found)

@@ -17,7 +17,7 @@ from freshrank.vocabulary import VOCABULARY
 
 # At equal times, events apply in this order. Feedback is numbered as its sequence and its head.
 CLICK, DISLIKE, IMPRESSION, PROFILE = CLICKS, DISLIKES, 2, 3
-BLOCK = 4  # all that a dislike does if it is a dead letter: it has no time, and is not learned
+BLOCK = 4  # a dislike that cannot be learned, such as a dead letter, and only blocks its item
 
 Side = Literal["item", "user", "context"]
 

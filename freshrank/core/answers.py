@@ -23,7 +23,7 @@ from freshrank.questions import (
     UserState,
 )
 from freshrank.state.catalogue import Catalogue
-from freshrank.state.history import Present, present
+from freshrank.state.history import Present
 
 
 class Answers:
@@ -35,13 +35,9 @@ class Answers:
         self._catalogue = catalogue
         self._scorer = scorer
 
-    def answer(
-        self, question: Question, standing: Present | Ragged, *, explain: bool = False
-    ) -> Answer:
+    def answer(self, question: Question, standing: Present, *, explain: bool = False) -> Answer:
         """`standing` has one row."""
         user = str(question.user)
-        if isinstance(standing, Ragged):
-            standing = present(standing, keys_of([user]), self._history)
         views, newest = standing.views, int(standing.as_of[0])
         as_of = None if newest == BEGINNING else newest
         # The rest of the excluded items are clicks, which may be ranked.

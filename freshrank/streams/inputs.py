@@ -16,9 +16,10 @@ from freshrank.streams.bookmark import Bookmark, kinds_by_topic
 from freshrank.streams.dead_letters import dead_letter
 from freshrank.streams.fetching import Slice
 from freshrank.streams.headers import BLOCK_HEADER, NUDGE_HEADER, has_header
+from freshrank.streams.hidden_dislikes import HiddenDislikes
 from freshrank.streams.partitioning import partitions_of
 from freshrank.streams.reports import now_ms
-from freshrank.streams.topics import FORGET_HEADER, SENT_HEADER, Layout
+from freshrank.streams.topics import FORGET_HEADER, SENT_HEADER, Layout, partition_of
 from freshrank.streams.transactions import Outgoing
 from freshrank.streams.upstream import UpstreamStalls
 
@@ -35,6 +36,7 @@ class Inputs:
         self.misplaced: str | None = None  # where the first record in a wrong partition stands
         self.stalls = UpstreamStalls(settings, "Lists go on, and learning waits.")
         self.missing: set[str] = set()  # topics that have been deleted
+        self.hidden = HiddenDislikes()
         self._layout = layout
         self._number = number
         self._kinds = kinds_by_topic(layout.inputs)
@@ -100,6 +102,8 @@ class Inputs:
                 self.misplaced = f"{topic} partition {self._number} offset {stop}"
                 fetched = fetched._replace(end=stop, at_end=False, behind_open_transaction=False)
         self._next[kind] = fetched.end
+        if kind == DISLIKE:
+            self.hidden.drop_before(fetched.end)
         if fetched.at_end or fetched.behind_open_transaction:
             self._has_ended.add(kind)
             self._lagging.discard(kind)
@@ -109,6 +113,18 @@ class Inputs:
             self.merge.add(kind, events, at_end=fetched.at_end, now=now)
             if received:
                 self._time.note(self.merge.newest(), received[-1])
+
+    def note_hidden(self, dislikes: Sequence[ConsumerRecord]) -> None:
+        users = self.hidden.add(dislikes)
+        if not self._layout.routed:  # the partition that it belongs in makes a stray's list
+            users = [u for u in users if partition_of(u, self._layout.partitions) == self._number]
+        self.queue.note_feedback(DISLIKE, users, [now_ms()] * len(users))
+
+    def unapplied(self, users: Sequence[str]) -> Events:
+        """What is known of these users that their records do not yet reflect."""
+        keys = keys_of(users)
+        waiting, hidden = self.merge.waiting_from(keys), self.hidden.of(keys)
+        return concat([waiting, hidden]) if len(hidden.rows) else waiting
 
     def release(self) -> tuple[Events, list[Outgoing]]:
         """The events that can be applied now, and the dead letters found since the last call."""

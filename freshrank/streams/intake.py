@@ -76,10 +76,12 @@ def recreation(place: tuple[str, int], offset: int) -> str:
 
 @asynccontextmanager
 async def consumer_at(
-    settings: Settings, offsets: Mapping[TopicPartition, int]
+    settings: Settings, offsets: Mapping[TopicPartition, int], isolation: str = "read_committed"
 ) -> AsyncIterator[AIOKafkaConsumer]:
     consumer = AIOKafkaConsumer(
-        **consumer_options(settings), auto_offset_reset="none", metadata_max_age_ms=_METADATA_AGE_MS
+        **consumer_options(settings) | {"isolation_level": isolation},
+        auto_offset_reset="none",
+        metadata_max_age_ms=_METADATA_AGE_MS,
     )
     try:
         await consumer.start()

@@ -12,7 +12,6 @@ from aiokafka import TopicPartition
 from freshrank.columns import Ragged
 from freshrank.config import Settings
 from freshrank.core.partition import Partition
-from freshrank.events import keys_of
 from freshrank.examples import Examples
 from freshrank.formats import FORMAT
 from freshrank.state.history import Present
@@ -123,11 +122,12 @@ class Shard:
         return self._settings.session_timeout.seconds / 3
 
     def present(self, users: Sequence[str]) -> Present:
-        waiting = self.inputs.merge.waiting_from(keys_of(users))
-        return self._partition.present(users, waiting, self.inputs.serving_ms())
+        return self._partition.present(
+            users, self.inputs.unapplied(users), self.inputs.serving_ms()
+        )
 
     def record(self, user: str) -> Ragged:
-        return self._partition.records([user], self.inputs.merge.waiting_from(keys_of([user])))
+        return self._partition.records([user], self.inputs.unapplied([user]))
 
     def advance(self) -> Commit:
         """Apply what the clock allows. The result must be committed before the next call; reading
@@ -189,7 +189,15 @@ class Shard:
             await turn.take(lambda: changelog.commit_locally(self._store, end))
             if end - changed < before:
                 await self._mend_truncation(turn)
+        await self._follow_up(commit, turn)
+
+    async def _follow_up(self, commit: Commit, turn: Turn) -> None:
+        """The slow chores, which only a proven owner may do."""
         self._scrubber.keep_up(self._bookmark.erasures)
+        dislikes = TopicPartition(self._topics.dislikes, self.number)
+        is_hidden = self.inputs.stalls.is_behind_transaction(dislikes)
+        if is_hidden and (found := await self.inputs.hidden.peek(self._settings, dislikes)):
+            await turn.take(lambda: self.inputs.note_hidden(found))
         if commit.nudges:
             place = self._settings, self._layout, self.number
             if failure := await asyncio.to_thread(erasure.nudge, *place):

@@ -66,7 +66,7 @@ class UpstreamStalls:
         where = f"{place[0]} partition {place[1]} at offset {wait.offset} for {wait.lasted_s:.0f} s"
         if wait.is_transaction:
             return (
-                f"A producer's open transaction has held up {where}, and hides all behind it. "
+                f"A producer's open transaction has held up {where}, and all that came after. "
                 f"{self._meanwhile} Have that producer commit or abort."
             )
         return f"Kafka has delivered nothing of {where}. Learning waits; check its leader."

@@ -129,6 +129,8 @@ def test_an_open_transaction_is_named_until_it_ends_and_loses_nothing(deployment
     topic, traffic, number = deployment.topics.dislikes, Traffic(deployment), partition_of("u0", 3)
     if rekeyed:
         recreate(deployment.settings, deployment.topics.clicks, 1)
+    for item in "aborted", "i9", "other":
+        deployment.client.item(item)
     deployment.start()
     traffic.send(1)
     assert traffic.settle().rekeyed == rekeyed
@@ -142,14 +144,22 @@ def test_an_open_transaction_is_named_until_it_ends_and_loses_nothing(deployment
     producer.flush(60)
     traffic.send(9)
 
+    def listed():
+        ranking = deployment.wait_for_list("u0")
+        return {scored.item for scored in ranking.items} & {"aborted", "i9", "other"}
+
     (stall,) = deployment.wait_for(lambda: traffic.stalls("open transaction"))
     held_up = f"open transaction has held up {topic} partition {number} at offset 1 for "
     assert int(re.search(re.escape(held_up) + r"(\d+) s", stall)[1]) >= 4
     assert deployment.log().count(held_up) == 1
     if rekeyed:
         deployment.wait_for(lambda: deployment.status().learned.impressions == traffic.count)
+    else:  # u0's dislike of i9 stands behind the transaction
+        deployment.wait_for(lambda: listed() == {"other"})
 
     producer.abort_transaction(60)
     traffic.settle()
     deployment.wait_for(lambda: not traffic.stalls("open transaction"))
     assert f"Partition {number} of {topic} flows again." in deployment.log()
+    deployment.client.click("u0", "other")
+    deployment.wait_for(lambda: listed() == {"aborted"})
