@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import fastavro
 import msgspec
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient, SchemaRegistryError
+from fastavro.read import LOGICAL_READERS
 
 from freshrank.decoding import BadRecordError
 from freshrank.errors import FreshrankError
@@ -21,6 +22,23 @@ _NO_SUCH_SCHEMA = 40403  # the registry's own code; a bare 404 is a wrong URL
 _ID_BYTES = {b"\0": 4, b"\1": 16}  # by the first byte, a number or a GUID
 _MAX_REMEMBERED = 10_000
 _REFUSAL_LASTS_S = 60
+
+
+def _or_the_number(read: Callable[..., object]) -> Callable[..., object]:
+    """A time beyond Python's years must not cost the rest of its record, which may be a dislike."""
+
+    def lenient(number: int, *schemas: object) -> object:
+        try:
+            return read(number, *schemas)
+        except (OverflowError, ValueError):
+            return number
+
+    return lenient
+
+
+LOGICAL_READERS.update(
+    {name: _or_the_number(read) for name, read in LOGICAL_READERS.items() if "timestamp" in name}
+)
 
 
 class _Reader(NamedTuple):

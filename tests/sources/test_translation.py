@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from freshrank.broker import free_port
 from freshrank.config import load_settings
-from freshrank.decoding import BadRecordError, decode_event, to_events
+from freshrank.decoding import BadRecordError, Disliked, decode_event, to_events
 from freshrank.errors import FreshrankError
 from freshrank.events import IMPRESSION
 from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
@@ -280,3 +280,19 @@ def test_the_manuals_examples_load(monkeypatch):
     reader = Translator(load_settings(), Topics.under(""))
     value = {"viewer": {"id": 7}, "meta": {"time": AT // 1000}, "action": "play", "story_id": "a"}
     assert messages(reader, value, topic="app.actions") == [("clicks", Feedback(7, "a", AT))]
+
+
+@pytest.mark.parametrize("at", [1000 * AT, -(2**63), AT // 1000])
+def test_an_avro_dislike_with_an_impossible_time_is_refused_and_still_blocks(registry, at):
+    time = {"type": "long", "logicalType": "timestamp-millis"}
+    fields = {"user": "string", "item": "string", "ts": time}
+    schema = {"type": "record", "name": "Hide"}
+    schema["fields"] = [{"name": name, "type": kind} for name, kind in fields.items()]
+    body = io.BytesIO()
+    fastavro.schemaless_writer(body, schema, {"user": "ann", "item": "a", "ts": at})
+    hide = record(registry.register(schema) + body.getvalue())
+    login = {"username": "ann", "password": "hush", "allow_plaintext_password": True}
+    reader = translator({"url": registry.url, **login}, dislikes={})
+    with pytest.raises(BadRecordError, match="`ts`"):
+        reader.translate(hide, NOW_MS)
+    assert reader.disliked(hide) == [Disliked("ann", "a")]
