@@ -20,7 +20,7 @@ from freshrank.events import (
 from freshrank.examples import NO_VIEW, SERIAL_BITS, STEP, Examples, Step
 from freshrank.key_index import numbered
 from freshrank.state import record, uniformity
-from freshrank.state.cache import RecordCache
+from freshrank.state.cache import USER_PREFIX, RecordCache
 from freshrank.state.history import Present, filled_views, present
 from freshrank.state.join import join
 from freshrank.state.outbox import SKIP_REASONS, Outbox, Timing
@@ -112,6 +112,15 @@ class Partition:
     def records(self, users: Sequence[str], unapplied: Events = NO_EVENTS) -> Ragged:
         """Their records after the unapplied events. One who has never been seen has no words."""
         return self._preview(users, keys_of(users), unapplied, self.progress.clock)
+
+    def stored_users(self, start: str, count: int) -> dict[str, int]:
+        """So many users in the order of their ids from `start` on, with each one's newest event."""
+        if not start:
+            self._store.flush()
+        page = self._store.page(USER_PREFIX, USER_PREFIX + start.encode(), count)
+        heads = np.frombuffer(b"".join(raw[: record.HEAD.itemsize] for _, raw in page), record.HEAD)
+        names = (key.removeprefix(USER_PREFIX).decode() for key, _ in page)
+        return dict(zip(names, heads["as_of"].tolist(), strict=True))
 
     def forget(self, users: Sequence[str]) -> Examples:
         """Erase these distinct users, and tell the trainer to drop their open impressions."""

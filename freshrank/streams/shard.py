@@ -129,6 +129,9 @@ class Shard:
     def record(self, user: str) -> Ragged:
         return self._partition.records([user], self.inputs.unapplied([user]))
 
+    def stored_users(self, start: str, count: int) -> dict[str, int]:
+        return self._partition.stored_users(start, count)
+
     def advance(self) -> Commit:
         """Apply what the clock allows. The result must be committed before the next call; reading
         and scoring may go on meanwhile."""

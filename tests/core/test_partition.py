@@ -117,3 +117,11 @@ def test_a_flood_from_one_user_is_previewed_in_part_but_with_every_dislike(feed)
     assert feed.excluded("bot") == {"spam"}
     feed.drain()
     assert len(feed.labels()) == 3000
+
+
+def test_stored_users_come_a_page_at_a_time_with_their_newest_events(feed):
+    for at, user in enumerate(["cy", "ann", "bob"]):
+        feed.click(user, "a", at=at)
+    feed.advance_to(10)
+    assert feed.partition.stored_users("", 2) == {"ann": 1000, "bob": 2000}
+    assert feed.partition.stored_users("bob\0", 2) == {"cy": 0}

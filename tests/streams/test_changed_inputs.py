@@ -130,7 +130,7 @@ def test_an_open_transaction_is_named_until_it_ends_and_loses_nothing(deployment
     if rekeyed:
         recreate(deployment.settings, deployment.topics.clicks, 1)
     for item in "aborted", "i9", "other":
-        deployment.client.item(item)
+        deployment.client.item(item, {})
     deployment.start()
     traffic.send(1)
     assert traffic.settle().rekeyed == rekeyed

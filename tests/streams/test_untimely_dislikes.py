@@ -38,7 +38,7 @@ def test_a_dislike_blocks_its_item_whatever_its_timestamp(deployment, prefix, tm
         return {scored.item for scored in deployment.wait_for_list("ann").items}
 
     for item in [*disliked, "kept"]:
-        client.item(item)
+        client.item(item, {})
     client.impression("ann", ["kept"])
     deployment.start(top_k=50, horizon="2s")
     deployment.wait_for(lambda: listed() == {*disliked, "kept"})
