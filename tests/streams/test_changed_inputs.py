@@ -145,7 +145,7 @@ def test_an_open_transaction_is_named_until_it_ends_and_loses_nothing(deployment
     traffic.send(9)
 
     def listed():
-        ranking = deployment.wait_for_list("u0")
+        *_, ranking = deployment.client.scores("u0", follow=False)
         return {scored.item for scored in ranking.items} & {"aborted", "i9", "other"}
 
     (stall,) = deployment.wait_for(lambda: traffic.stalls("open transaction"))
@@ -162,4 +162,5 @@ def test_an_open_transaction_is_named_until_it_ends_and_loses_nothing(deployment
     deployment.wait_for(lambda: not traffic.stalls("open transaction"))
     assert f"Partition {number} of {topic} flows again." in deployment.log()
     deployment.client.click("u0", "other")
+    deployment.client.flush()
     deployment.wait_for(lambda: listed() == {"aborted"})

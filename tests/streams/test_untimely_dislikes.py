@@ -35,11 +35,13 @@ def test_a_dislike_blocks_its_item_whatever_its_timestamp(deployment, prefix, tm
         create(deployment.settings, {theirs: 2})
 
     def listed():
-        return {scored.item for scored in deployment.wait_for_list("ann").items}
+        rankings = list(client.scores("ann", follow=False))
+        return rankings and {scored.item for scored in rankings[-1].items}
 
     for item in [*disliked, "kept"]:
         client.item(item, {})
     client.impression("ann", ["kept"])
+    client.flush()
     deployment.start(top_k=50, horizon="2s")
     deployment.wait_for(lambda: listed() == {*disliked, "kept"})
     produce(deployment.settings.kafka, records, partitioner="murmur2_random")
