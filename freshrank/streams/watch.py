@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from freshrank.columns import Array, Ragged, take
 from freshrank.config import Settings
 from freshrank.core.queue import Cause
-from freshrank.events import keys_of
+from freshrank.events import BEGINNING, keys_of
 from freshrank.messages import DAY_MS, Ranking
 from freshrank.state.catalogue import Catalogue
 from freshrank.state.changes import Reader
@@ -66,6 +67,7 @@ class Watch:
         self._unindexed: dict[str, tuple[Ranking, int]] = {}
         self._sweep: Array = _NO_OFFSETS  # of the lists to fetch again, in order
         self._outdates = 0
+        self._census = dict.fromkeys(shards, "")  # by shard, the next user who may lack a list
         self._may_have_unfit = self._may_have_stale = False
 
     def __len__(self) -> int:
@@ -86,14 +88,16 @@ class Watch:
     def must_plan(self) -> bool:
         if not self.is_current or len(self._sweep):
             return False
-        return self._may_have_unfit or (self._may_have_stale and self._has_room())
+        may_need_ranking = self._may_have_stale or bool(self._census)
+        return self._may_have_unfit or (may_need_ranking and self._has_room())
 
     def doubt(self) -> None:
         """Something may have been written that the index lacks."""
         self.end, self.doubted_at = None, time.monotonic()
 
     def outdate(self, version: int) -> None:
-        self._may_have_stale |= version > self._outdates
+        if version > self._outdates:
+            self._may_have_stale, self._census = True, dict.fromkeys(self.shards, "")
         self._outdates = version
 
     def note_ranked(self, rankings: Sequence[Ranking], offsets: Sequence[int]) -> None:
@@ -128,6 +132,8 @@ class Watch:
         if not len(self._sweep) and self._may_have_stale and self._has_room():
             self._sweep = self._index.stale(self._outdates, REFRESHED_AT_ONCE)
             self._may_have_stale = bool(len(self._sweep))
+        if not len(self._sweep) and self._census and self._has_room():
+            self._queue_the_listless()
 
     def wanted(self, reader_at: int | None) -> int | None:
         """The offset to read from next, if any."""
@@ -201,13 +207,26 @@ class Watch:
         self._flag_short(listed)
         return Mending([keys[at] for at in rows.tolist()], values, take(listed, rows))
 
+    def _queue_the_listless(self) -> None:
+        """Among the next few stored users. A queue that is lost or full leaves some without."""
+        number, start = self._census.popitem()
+        shard = self.shards[number]
+        newest = shard.stored_users(start, REFRESHED_AT_ONCE)
+        if len(newest) == REFRESHED_AT_ONCE:
+            self._census[number] = next(reversed(newest)) + "\0"
+        names = [name for name, as_of in newest.items() if as_of > self._idle_until()]
+        has_none = self._index.get(keys_of(names))["offset"] < 0
+        for name in compress(names, has_none & ~self._are_strays(list(map(str.encode, names)))):
+            if _is_known(shard, name):
+                shard.inputs.queue.note_stale(name)
+
     def _queue(self, names: list[str], listed: Listed, chosen: Array) -> Array:
         """Return which of the chosen are unknown: nothing is left to rank their lists from."""
         rows, is_unknown = np.flatnonzero(chosen), np.zeros(len(names), bool)
         rows = rows[np.argsort(-listed.lists["as_of"][rows], kind="stable")].tolist()
         numbers = self._shards_of([names[row].encode() for row in rows]).tolist()
         for row, shard in zip(rows, map(self.shards.get, numbers), strict=True):
-            if shard and len(shard.record(names[row]).values):
+            if shard and _is_known(shard, names[row]):
                 shard.inputs.queue.note_stale(names[row])
             else:
                 is_unknown[row] = True
@@ -225,10 +244,13 @@ class Watch:
         return np.isin(pairs, np.concatenate([_NO_OFFSETS, *excluded]))
 
     def _flag_short(self, listed: Listed) -> None:
-        clock = max(shard.inputs.merge.clock for shard in self.shards.values())
         is_short = listed.items.sizes < _SHORT_BELOW * self._top_k
-        is_active = listed.lists["as_of"] > clock - _IDLE_AFTER_MS
+        is_active = listed.lists["as_of"] > self._idle_until()
         listed.lists["flags"][is_short & is_active] |= Flag.STALE.value
+
+    def _idle_until(self) -> int:
+        clock = max(shard.inputs.merge.clock for shard in self.shards.values())
+        return max(clock - _IDLE_AFTER_MS, BEGINNING)
 
     def _index_ranked(self) -> None:
         if self._unindexed:
@@ -259,3 +281,7 @@ class Watch:
 
     def _are_strays(self, keys: list[bytes]) -> Array:
         return np.asarray(partitions_of(keys, self.place.partitions) != self.place.number)
+
+
+def _is_known(shard: Shard, user: str) -> bool:
+    return bool(len(shard.record(user).values))

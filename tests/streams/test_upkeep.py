@@ -9,6 +9,7 @@ import pytest
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from freshrank.client import Client
+from freshrank.core.scorer import Scorer
 from freshrank.streams import upkeep, watch
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.fetching import Follower, consumer_options, fetch
@@ -253,6 +254,27 @@ def test_a_dislike_that_a_crash_left_unanswered_leaves_its_list(make_rig):
 
     asyncio.run(work())
     assert not rig.holders("i3")
+
+
+def test_users_whom_a_crash_left_without_a_list_get_one(make_rig, monkeypatch):
+    rig = make_rig()
+    monkeypatch.setattr(watch, "REFRESHED_AT_ONCE", 3)
+    rig.client.user("never seen", {"age": 30})
+    for user in USERS:
+        rig.client.impression(user, ["seen"])
+    planted = rig.plant("u0", ITEMS[:8], version=7)
+
+    async def work():
+        with monkeypatch.context() as patch:
+            patch.setattr(Scorer, "knows_items", False)  # so that all are still waiting
+            async with rig.working():
+                await rig.until_stored()
+        async with rig.working():
+            assert rig.lists.keys() == {"u0"}
+            await rig.until(lambda: len(rig.lists) >= len(USERS))
+
+    asyncio.run(work())
+    assert rig.lists.keys() == set(USERS) and rig.lists["u0"] == planted
 
 
 def test_outdated_lists_are_made_anew_for_the_most_recently_active_first(make_rig, monkeypatch):
