@@ -90,6 +90,10 @@ class ScoringQueue:
     def is_empty(self) -> bool:
         return not any(self._waiting)
 
+    @property
+    def has_feedback(self) -> bool:
+        return bool(self._waiting[Cause.DISLIKED] or self._waiting[Cause.CLICKED])
+
     def _expire(self, now: float) -> None:
         listed = self._listed_at
         while listed and now - next(iter(listed.values())) > self._lifetime_s:

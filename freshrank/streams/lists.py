@@ -35,7 +35,8 @@ class _Jobs(NamedTuple):
 
 # New feedback waits for the round in progress, and a request for the job in progress.
 _LISTS_IN_A_ROUND = 32
-_LIVE, _BEHIND = _Jobs(8, 4), _Jobs(32, 32)
+_LIVE, _QUIET, _BEHIND = _Jobs(8, 4), _Jobs(16, 4), _Jobs(32, 32)
+_QUIET_AFTER_S = 2.0  # without live feedback, after which all rounds are full
 
 _Chosen = list[tuple[Shard, str]]
 _Run = Callable[[Callable[[], Any]], Awaitable[Any]]
@@ -60,6 +61,7 @@ class Lists:
         self._freshness = freshness
         self._ration = Ration(settings.lists_when_behind)
         self._served_at: dict[int, float] = {}
+        self._quiet_from = 0.0
 
     def are_owed(self, shards: Collection[Shard]) -> bool:
         """Whether a round would have work to do, that need not wait for its ration."""
@@ -69,8 +71,7 @@ class Lists:
         if _is_behind(shards):
             chosen, rankings = await self._rationed_round(shards)
         else:
-            chosen = self._choose(shards, _LISTS_IN_A_ROUND, _LIVE.retrieved)
-            rankings = await self._rank(chosen, _LIVE, self._turn.take_briefly)
+            chosen, rankings = await self._live_round(shards)
         by_shard = _by_shard(chosen)
         # A process that was frozen while it ranked may have lost its partitions.
         if not chosen or not all(shard.may_publish for shard, _ in by_shard):
@@ -79,6 +80,14 @@ class Lists:
         for shard, users in by_shard:
             self._served_at[shard.number] = now = time.monotonic()
             self._freshness.stop(shard.inputs.queue.served(users, now))
+
+    async def _live_round(self, shards: Collection[Shard]) -> tuple[_Chosen, list[Ranking]]:
+        if any(shard.inputs.queue.has_feedback for shard in shards):
+            self._quiet_from = time.monotonic() + _QUIET_AFTER_S
+        is_quiet = time.monotonic() >= self._quiet_from
+        jobs, filled_to = (_QUIET, _LISTS_IN_A_ROUND) if is_quiet else (_LIVE, _LIVE.retrieved)
+        chosen = self._choose(shards, _LISTS_IN_A_ROUND, filled_to)
+        return chosen, await self._rank(chosen, jobs, self._turn.take_briefly)
 
     async def _rationed_round(self, shards: Collection[Shard]) -> tuple[_Chosen, list[Ranking]]:
         started = time.monotonic()
