@@ -59,6 +59,7 @@ class Latest:
         away_s, half, deadline = 0.0, len(unfit) // 2, time.monotonic() + _PATIENCE_S
         while unfit:
             assert time.monotonic() < deadline, f"{len(unfit):,} lists are still unfit"
+            self._deployment.check_alive()
             for user in self.read():
                 (unfit.discard if is_fit(self.values[user]) else unfit.add)(user)
             if kill and not away_s and len(unfit) <= half:
