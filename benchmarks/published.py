@@ -6,7 +6,7 @@
 halfway. Those lists are copies of one that the worker made, with random items: ranking them all
 would take minutes. `training` lets a worker drain a day of history alone, and then starts the
 trainer; the second time, the worker is killed halfway through its new lists. `flood` times dislikes
-while callers ask /rank without pause.
+while callers ask /rank without pause, and other events flow.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from benchmarks.traffic import Traffic
 from freshrank.formats import decode
 from freshrank.messages import Ranking
 from freshrank.streams import wire
+from freshrank.streams.topics import Topics
 from tests.deployment import Deployment
 
 _PATIENCE_S = 150
@@ -75,25 +76,25 @@ def kill_and_restart(deployment: Deployment) -> float:
     return time.monotonic() - started
 
 
-def wait_until_idle(deployment: Deployment) -> None:
-    pid, last = deployment.processes["worker"].pid, -np.inf
+def wait_until_idle(deployment: Deployment, name: str = "worker") -> None:
+    pid, last = deployment.processes[name].pid, -np.inf
     while (used := cluster.cpu_seconds(pid)) - last > 0.3:
         last = used
         time.sleep(2)
 
 
-def start_trained(deployment: Deployment, traffic: Traffic) -> None:
+def start_trained(deployment: Deployment, traffic: Traffic, roles: list[str]) -> None:
     cluster.send_attributes(deployment, traffic)
-    cluster.start_roles(deployment, ["worker", "trainer"])
+    cluster.start_roles(deployment, roles)
     Player(deployment.settings.kafka, deployment.topics, traffic).send_past(traffic.impressions)
     deployment.wait_for(lambda: deployment.status().learned.impressions == traffic.impressions)
-    wait_until_idle(deployment)
+    wait_until_idle(deployment, roles[0])
 
 
 def removal(address: str, users: int) -> None:
     traffic, doomed, rows = Traffic(2000, users, 10_000), ["0", "1"], []
     with cluster.deployment_on(address, window="5s") as own, closing(Latest(own)) as latest:
-        start_trained(own, traffic)
+        start_trained(own, traffic, ["worker", "trainer"])
         while latest.read(1):
             pass
         lists = [msgspec.json.decode(value, type=Ranking) for value in latest.values.values()]
@@ -187,11 +188,20 @@ def crowd(url: str, users: int, seconds: float, callers: int) -> int:
     return sum(call.result() for call in calls)
 
 
-def time_dislikes(own: Deployment, latest: Latest, seconds: float) -> np.ndarray:
+def play(address: str, topics: Topics, users: int, per_s: int, seconds: int, part: int) -> None:
+    """Each `part` has its own events."""
+    player = Player(
+        address, topics, Traffic(5 * users + (part + 1) * per_s * seconds, users, 10_000)
+    )
+    player.shown = 5 * users + part * per_s * seconds
+    player.play(per_s, seconds, None)
+
+
+def time_dislikes(own: Deployment, latest: Latest, url: str, seconds: float) -> np.ndarray:
     """Each is of the first item in a list. A row has the milliseconds to /rank and to the list."""
     producer = cluster.producer_for(own.settings.kafka, **{"linger.ms": 0})
     random, users, delays = np.random.default_rng(0), sorted(latest.values), []
-    connection = http.client.HTTPConnection(own.url("worker").removeprefix("http://"))
+    connection = http.client.HTTPConnection(url.removeprefix("http://"))
 
     def dropped_at(user: str, item: str) -> float:
         while b'"disliked"' not in ask(connection, user, [item]):
@@ -217,22 +227,27 @@ def time_dislikes(own: Deployment, latest: Latest, seconds: float) -> np.ndarray
     return 1000 * np.array(delays)
 
 
-def flood(address: str, users: int, seconds: float) -> None:
+def flood(address: str, users: int, seconds: int, events_per_s: int, roles: list[str]) -> None:
     traffic, rows = Traffic(5 * users, users, 10_000), []
     with (
         cluster.deployment_on(address, window="5s") as own,
         closing(Latest(own)) as latest,
-        multiprocessing.get_context("spawn").Pool(1) as pool,
+        multiprocessing.get_context("spawn").Pool(2) as pool,
     ):
-        start_trained(own, traffic)
+        start_trained(own, traffic, roles)
+        url = own.url(roles[0])
         while latest.read(1):
             pass
         for callers in (0, 8):
-            answers = pool.apply_async(crowd, (own.url("worker"), users, seconds + 2, callers))
+            answers = pool.apply_async(crowd, (url, users, seconds + 2, callers))
+            flow = pool.apply_async(
+                play, (address, own.topics, users, events_per_s, seconds, callers)
+            )
             time.sleep(1)
-            delays = time_dislikes(own, latest, seconds)
+            delays = time_dislikes(own, latest, url, seconds)
             figures = np.quantile(delays, [0.5, 0.99], axis=0, method="higher").T
             rate = f"{answers.get() / (seconds + 2):,.0f}"
+            flow.get()
             rows.append([callers, rate, len(delays), *(f"{a:.0f} / {b:.0f}" for a, b in figures)])
     heading = [
         "Callers",
@@ -249,6 +264,8 @@ def main() -> None:
     parser.add_argument("what", choices=["removal", "training", "flood"])
     parser.add_argument("--users", type=int, help="by default 100,000, 10,000 and 2,000")
     parser.add_argument("--seconds", type=int, default=40, help="of each half of `flood`")
+    parser.add_argument("--events", type=int, default=200, help="a second, in `flood`")
+    parser.add_argument("--roles", nargs="+", default=["worker", "trainer"], help="in `flood`")
     given = parser.parse_args()
     with cluster.local_broker() as address:
         if given.what == "removal":
@@ -256,7 +273,7 @@ def main() -> None:
         elif given.what == "training":
             training(address, given.users or 10_000)
         else:
-            flood(address, given.users or 2000, given.seconds)
+            flood(address, given.users or 2000, given.seconds, given.events, given.roles)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What stands on `scores` for users who do nothing more, with real processes and simulated events."""
+"""What stands on `scores` for idle users, with real processes and simulated events."""
 
 import shutil
 

@@ -303,6 +303,30 @@ def test_outdated_lists_are_made_anew_for_the_most_recently_active_first(make_ri
         assert max(order) in order[:2] and min(order) in order[-2:]
 
 
+def test_lists_on_a_re_created_topic_are_watched(make_rig):
+    rig = make_rig()
+    for user in 3 * USERS:
+        rig.plant(user, ITEMS[:8], version=7)
+    rig.client.remove_item("i0")
+
+    async def work():
+        async with rig.working():
+            await rig.until(lambda: not rig.holders("i0"))
+            with admin_client(rig.settings) as admin:
+                admin.delete_topics([rig.topics.scores])
+                while admin.describe_topics([rig.topics.scores])[0]["partitions"]:
+                    await asyncio.sleep(0.1)
+            ensure_topics(rig.settings)
+            rig.records.clear()
+            for user in USERS:
+                rig.client.click(user, "i5")
+            await rig.until(lambda: len(rig.lists) == len(USERS))
+            rig.client.remove_item(item := rig.items_of("u0")[0])
+            await rig.until(lambda: not rig.holders(item))
+
+    asyncio.run(work())
+
+
 def test_a_list_left_behind_by_a_grown_topic_is_withdrawn_and_made_anew(make_rig):
     rig = make_rig()
     for user in USERS:
