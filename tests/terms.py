@@ -141,8 +141,15 @@ class Terms(AsyncExitStack):
             return await self.until(
                 lambda r: r.tally.learned.impressions and not r.open_impressions
             )
-        shown = (LOG["ts"] <= START_MS + 1000 * through_s).sum()
+        shown = self.shown()
         return await self.until(lambda r: r.tally.learned.impressions + r.open_impressions >= shown)
+
+    def shown(self):
+        """How many impressions have been fed."""
+        return sum(
+            ts <= START_MS + 1000 * self._fed_s[partition_of(user, PARTITIONS)]
+            for user, ts in LOG.select("user", "ts").iter_rows()
+        )
 
     async def report(self):
         return (await read_settled(self.settings)).trainer

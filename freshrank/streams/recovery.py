@@ -177,10 +177,9 @@ class Recovery:
         """For a version that does not state its place: count on from the newest checkpoint's."""
         report, starts = self._report, [held.start for held in self._held]
         cursors = names[-1].cursors if names else [Cursor(start) for start in starts]
-        closings = report.tally.learned.impressions - names[-1].impressions if names else 0
+        closings = max(report.tally.learned.impressions - names[-1].impressions, 0) if names else 0
         if not self._lost(cursors, report):
-            topic = self._topics.examples
-            cursors = await rereading.cursors_after(self._settings, topic, cursors, closings)
+            cursors = await rereading.cursors_after(self._settings, self._topics, cursors, closings)
         if not names or names[-1].version != report.version or closings:
             self._announce(
                 f"Version {report.version} does not say which examples it had learned. The "

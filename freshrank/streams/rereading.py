@@ -13,6 +13,18 @@ from freshrank.core.trainer import Trainer
 from freshrank.examples import Examples, Step
 from freshrank.streams import wire
 from freshrank.streams.fetching import Follower
+from freshrank.streams.topics import Topics, admin_client
+
+_OUTLINE = np.dtype(
+    [
+        ("at", "<i8"),
+        ("offset", "<i8"),
+        ("index", "<i4"),
+        ("partition", "<i4"),
+        ("stage", "i1"),  # its batch is before (-1), at (0) or after (1) the last one reached
+        ("closes", "?"),
+    ]
+)
 
 
 async def reopen(
@@ -32,45 +44,52 @@ async def reopen(
 
 
 async def cursors_after(
-    settings: Settings, topic: str, cursors: Sequence[Cursor], closings: int
+    settings: Settings, topics: Topics, cursors: Sequence[Cursor], closings: int
 ) -> list[Cursor]:
-    """Where a trainer stands that went on from `cursors`, in time order, for so many closings."""
-    if closings <= 0:
-        return list(cursors)
-    lanes = [await _outline(settings, topic, *one, closings) for one in enumerate(cursors)]
+    """Where a trainer stood that had gone on from `cursors` for so many closings.
+
+    Its group's offsets tell which batches it had reached. Within those it went by time.
+    """
+    reached = await asyncio.to_thread(_reached, settings, topics)
+    lanes = [
+        await _outline(settings, topics.examples, number, cursor, reached.get(number), closings)
+        for number, cursor in enumerate(cursors)
+    ]
     steps = np.concatenate(lanes)
-    steps = steps[np.argsort(steps["at"], kind="stable")]
-    ends = np.flatnonzero(steps["closes"])
-    if not len(ends):
-        return list(cursors)
-    # Steps at one time are taken together, so those beside the last closing were taken too.
-    stop = np.searchsorted(steps["at"], steps["at"][ends[:closings][-1]], side="right")
-    taken = steps[: min([stop, *ends[closings : closings + 1]])]
-    found = list(cursors)
+    steps = steps[np.lexsort((steps["at"], steps["stage"]))]
+    ends, stop = np.flatnonzero(steps["closes"]), int(np.count_nonzero(steps["stage"] < 0))
+    if len(ends[:closings]):  # steps at one time are taken together
+        last = steps[ends[:closings][-1]]
+        beside = np.flatnonzero((steps["stage"] == last["stage"]) & (steps["at"] == last["at"]))
+        stop = max(stop, min([beside[-1] + 1, *ends[closings : closings + 1]]))
+    found, taken = list(cursors), steps[:stop]
     for partition in np.unique(taken["partition"]).tolist():
         last = taken[taken["partition"] == partition][-1]
         found[partition] = Cursor(int(last["offset"]), int(last["index"]) + 1)
     return found
 
 
-_OUTLINE = np.dtype(
-    [("at", "<i8"), ("offset", "<i8"), ("index", "<i4"), ("partition", "<i4"), ("closes", "?")]
-)
+def _reached(settings: Settings, topics: Topics) -> dict[int, int]:
+    with admin_client(settings) as admin:
+        found = admin.list_group_offsets(topics.trainers)[topics.trainers]
+    return {tp.partition: at.offset for tp, at in found.items() if tp.topic == topics.examples}
 
 
 async def _outline(
-    settings: Settings, topic: str, partition: int, cursor: Cursor, closings: int
+    settings: Settings, topic: str, partition: int, cursor: Cursor, reached: int | None, most: int
 ) -> Array:
-    """The steps after the cursor, until they hold more than so many closings."""
+    """The steps after the cursor, until they have passed `reached` and hold `most` closings."""
     parts = [np.zeros(0, _OUTLINE)]
     async with aclosing(_batches(settings, topic, partition, cursor.offset)) as batches:
         async for offset, (steps, _, _) in batches:
             part = np.zeros(len(steps), _OUTLINE)
+            stage = 0 if reached is None else np.sign(offset - reached)
             part["at"], part["index"] = steps["at"], np.arange(len(steps))
-            part["offset"], part["partition"] = offset, partition
+            part["offset"], part["partition"], part["stage"] = offset, partition, stage
             part["closes"] = np.isin(steps["kind"], [Step.CLOSED, Step.CLOSED_EARLY])
             parts.append(part[cursor.steps if offset == cursor.offset else 0 :])
-            if (closings := closings - int(parts[-1]["closes"].sum())) < 0:
+            most -= int(parts[-1]["closes"].sum())
+            if most < 0 <= stage:
                 break
     return np.concatenate(parts)
 

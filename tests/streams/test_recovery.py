@@ -176,7 +176,13 @@ async def test_a_version_that_does_not_state_its_place_has_it_worked_out(terms, 
     encode = wire.encode_model
     with monkeypatch.context() as patch:
         patch.setattr(wire, "encode_model", lambda *given: encode(*given[:5]))
-        before = await terms.learn(205)
+        await terms.feed(205, [0])  # the other's examples come late, and so out of time order
+        await terms.until(lambda report: report.tally.learned.impressions > 600)
+        await terms.feed(150, [1])
+        shown = terms.shown()
+        before = await terms.until(
+            lambda report: report.tally.learned.impressions + report.open_impressions == shown
+        )
     await terms.feed(250)
     await terms.stop()
     before.published, before.topic_ids = None, {}
