@@ -34,7 +34,7 @@ class Inputs:
         self.merge = Merge(_MERGED, clock, settings.horizon, settings.settle.seconds)
         self.queue = ScoringQueue(bookmark.disliked, settings.list_lifetime.seconds)
         self.misplaced: str | None = None  # where the first record in a wrong partition stands
-        self.stalls = UpstreamStalls(settings, "Lists go on, and learning waits.")
+        self.stalls = UpstreamStalls(settings, "Lists go on; learning waits for any events.")
         self.missing: set[str] = set()  # topics that have been deleted
         self.hidden = HiddenDislikes()
         self._layout = layout

@@ -143,6 +143,25 @@ def test_an_empty_disk_learns_of_lost_commits_from_the_last_report(owner):
     assert "has lost its last commits" in notice
 
 
+def test_an_owner_who_sees_its_changelog_shrink_writes_it_again(owner):
+    """One broker cannot be made to truncate, so the owner is told that it had written further."""
+    owner.run("disk", "a", "b")
+    first_end = owner.end()
+
+    async def work():
+        async with owner.shard("disk") as shard:
+            shard._changelog_end += 5
+            owner.client.dislike("c", "item")
+            await owner.catch_up(shard)
+            await shard.commit(shard.advance(), Turn())
+
+    asyncio.run(work())
+    (notice,) = owner.notices()
+    assert "is written again from this worker's store" in notice
+    owner.cut(first_end)
+    assert owner.run("empty") == [1, 1, 1]
+
+
 def test_a_recreated_changelog_ends_in_one_message_whose_remedy_works(owner):
     owner.run("disk", "a")
     recreate(owner.settings, owner.topics.changelog, 1)
