@@ -25,7 +25,7 @@ from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.aiokafka_patches import group_trouble
 from freshrank.streams.fetching import METADATA_AGE_MS, Slice, consumer_options, fetch
-from freshrank.streams.refusals import explain_group_trouble
+from freshrank.streams.refusals import explain_group_trouble, raise_if_final
 
 _ROUND_TRIP_S = 0.02  # even a role with work to do waits so long for a fetch that it held back
 _DROPPED_AFTER_S = 1.0
@@ -81,6 +81,9 @@ async def run_role(role: Role, settings: Settings, folder: Path, stop: asyncio.E
             await app.leave()
             app = _App(role, settings, folder)
             await app.start_until(stop)
+    except KafkaError as trouble:
+        raise_if_final(trouble)
+        raise
     finally:
         async with app.turn:
             app.retired = True

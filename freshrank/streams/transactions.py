@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from aiokafka import AIOKafkaProducer, TopicPartition
-from aiokafka.errors import IllegalOperation, KafkaError
+from aiokafka.errors import IllegalOperation, KafkaError, TopicAuthorizationFailedError
 from aiokafka.producer.message_accumulator import BatchBuilder
 from aiokafka.structs import RecordMetadata
 
@@ -69,6 +69,12 @@ class Writer:
         except (IllegalOperation, AssertionError) as error:
             # This is how aiokafka refuses the next step once it has been fenced in the background.
             raise KafkaUnavailableError(f"the transaction was lost: {error}") from error
+        except KafkaError as error:
+            # And this is how it hides a refusal to commit the offsets of a topic.
+            if isinstance(error.__cause__, TopicAuthorizationFailedError):
+                read = ", ".join(sorted({tp.topic for tp in consumed}))
+                raise TopicAuthorizationFailedError(f"Read on {read}") from error
+            raise
 
     async def _commit(
         self, records: Iterable[Outgoing], consumed: Mapping[TopicPartition, int]

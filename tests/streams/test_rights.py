@@ -1,16 +1,19 @@
 """The manual's table of rights, on the real broker with its authorizer on."""
 
+import asyncio
 import re
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from aiokafka import TopicPartition
 
 from freshrank.client import Client
 from freshrank.config import Settings, load_settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.topic_checks import check_topics
 from freshrank.streams.topics import ensure_topics, offset_ranges
+from freshrank.streams.transactions import KAFKA_TROUBLE, Writer, raise_if_final
 from tests.deployment import Deployment
 from tests.topics import (
     codecs_on_disk,
@@ -124,7 +127,7 @@ def test_every_role_works_with_its_documented_rights(
         assert (deployment.stop("worker"), deployment.stop("trainer")) == (0, 0)
 
 
-def test_a_refused_group_join_is_named(guarded, prefix, tmp_path):
+def test_a_refused_group_join_or_read_is_named(guarded, prefix, tmp_path):
     with closing(
         Deployment(guarded.address, prefix, tmp_path, 1, guarded.security("root"))
     ) as made:
@@ -133,6 +136,27 @@ def test_a_refused_group_join_is_named(guarded, prefix, tmp_path):
         guarded.allow("ann", {one for one in documented("worker", prefix) if one[1] != "GROUP"})
         refusal = made.failure(role="worker", security__username="ann")
         assert re.search(f"group {prefix}-freshrank-workers .*docs/security.md", refusal)
+        guarded.allow("ann", documented("worker", prefix) - {("READ", "TOPIC", made.topics.items)})
+        refusal = made.failure(role="worker", security__username="ann")
+        assert re.search(f"{prefix}-items.*docs/security.md", refusal)
+
+
+def test_a_commit_of_offsets_that_may_not_be_read_is_final(prefix, as_user, unguarded):
+    topics = ensure_topics(unguarded).topics
+    settings = as_user("ann", documented("worker", prefix) - {("READ", "TOPIC", topics.clicks)})
+
+    async def commit():
+        writer = Writer(settings, topics.worker_id(0), topics.workers, 30)
+        try:
+            await writer.fence()
+            await writer.commit([], {TopicPartition(topics.clicks, 0): 0})
+        except KAFKA_TROUBLE as trouble:
+            raise_if_final(trouble)
+        finally:
+            await writer.close()
+
+    with pytest.raises(FreshrankError, match=f"Read on {topics.clicks}.*docs/security.md"):
+        asyncio.run(commit())
 
 
 def test_a_client_needs_only_the_topics_that_it_uses(prefix, as_user, unguarded):
