@@ -46,7 +46,7 @@ def run(
     logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("freshrank").setLevel(logging.INFO)
     # These log every retry, and every record of an abandoned transaction. The roles say it once.
-    for noisy in ("aiokafka", "asyncio"):
+    for noisy in ("aiokafka", "asyncio", "kafka"):
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
 
     for number in (signal.SIGINT, signal.SIGTERM):  # until the roles start, nothing needs saving
