@@ -216,20 +216,17 @@ class Watch:
             self._census[number] = next(reversed(newest)) + "\0"
         names = [name for name, as_of in newest.items() if as_of > self._idle_until()]
         has_none = self._index.get(keys_of(names))["offset"] < 0
-        for name in compress(names, has_none & ~self._are_strays(list(map(str.encode, names)))):
-            if _is_known(shard, name):
-                shard.inputs.queue.note_stale(name)
+        is_here = ~self._are_strays(list(map(str.encode, names)))
+        _queue_known(shard, list(compress(names, has_none & is_here)))
 
     def _queue(self, names: list[str], listed: Listed, chosen: Array) -> Array:
         """Return which of the chosen are unknown: nothing is left to rank their lists from."""
-        rows, is_unknown = np.flatnonzero(chosen), np.zeros(len(names), bool)
-        rows = rows[np.argsort(-listed.lists["as_of"][rows], kind="stable")].tolist()
-        numbers = self._shards_of([names[row].encode() for row in rows]).tolist()
-        for row, shard in zip(rows, map(self.shards.get, numbers), strict=True):
-            if shard and _is_known(shard, names[row]):
-                shard.inputs.queue.note_stale(names[row])
-            else:
-                is_unknown[row] = True
+        rows, is_unknown = np.flatnonzero(chosen), chosen.copy()
+        rows = rows[np.argsort(-listed.lists["as_of"][rows], kind="stable")]
+        numbers = self._shards_of([names[row].encode() for row in rows.tolist()])
+        for number, shard in self.shards.items():
+            own = rows[numbers == number]
+            is_unknown[own] = ~_queue_known(shard, [names[row] for row in own.tolist()])
         return is_unknown
 
     def _missed(self, names: list[str], listed: Listed) -> Array:
@@ -283,5 +280,9 @@ class Watch:
         return np.asarray(partitions_of(keys, self.place.partitions) != self.place.number)
 
 
-def _is_known(shard: Shard, user: str) -> bool:
-    return bool(len(shard.record(user).values))
+def _queue_known(shard: Shard, users: list[str]) -> Array:
+    """Return which of these distinct users were queued: those of whom the shard has an event."""
+    is_known = shard.present(users).as_of != BEGINNING if users else np.zeros(0, bool)
+    for user in compress(users, is_known):
+        shard.inputs.queue.note_stale(user)
+    return is_known

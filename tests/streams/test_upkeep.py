@@ -91,6 +91,14 @@ class Rig:
             await self.worker.handle(Bundle(slices, time.monotonic()))
             self._note(await self._scores.poll(0.01))
 
+    async def store_users(self, users):
+        """Each has an impression in the state, and waits for no list."""
+        for user in users:
+            self.client.impression(user, ["seen"])
+        async with self.working():
+            await self.until(lambda: len(self.lists) == len(users))
+            await self.until_stored()
+
     async def until_stored(self):
         """Until all that was sent has been committed, and the scores topic has been read."""
         self.flush()
@@ -280,12 +288,9 @@ def test_users_whom_a_crash_left_without_a_list_get_one(make_rig, monkeypatch):
 def test_outdated_lists_are_made_anew_for_the_most_recently_active_first(make_rig, monkeypatch):
     rig = make_rig()
     monkeypatch.setattr(watch, "REFRESHED_AT_ONCE", 2)
-    for user in [*USERS, "current"]:
-        rig.client.user(user, {"age": 30})
 
     async def work():
-        async with rig.working():
-            await rig.until_stored()
+        await rig.store_users([*USERS, "current"])
         for as_of, user in enumerate([*USERS, "retired"], 1):
             rig.plant(user, ITEMS[:8], version=4, as_of=as_of)
         rig.plant("current", ITEMS[:8], version=5)
@@ -329,8 +334,8 @@ def test_lists_on_a_re_created_topic_are_watched(make_rig):
 
 def test_a_list_left_behind_by_a_grown_topic_is_withdrawn_and_made_anew(make_rig):
     rig = make_rig()
+    asyncio.run(rig.store_users(USERS))
     for user in USERS:
-        rig.client.user(user, {"age": 30})
         rig.plant(user, ITEMS[:8], version=7)
     rig.flush()
     with admin_client(rig.settings) as admin:
