@@ -8,6 +8,7 @@ import asyncio
 import msgspec
 import numpy as np
 
+from freshrank.config import Settings
 from freshrank.core.partition import PROGRESS_KEY, stored_progress
 from freshrank.errors import FreshrankError
 from freshrank.state.cache import USER_PREFIX
@@ -15,7 +16,9 @@ from freshrank.state.record import HEAD
 from freshrank.state.store import Store
 from freshrank.streams.bookmark import BOOKMARK_KEY, Bookmark, kinds_by_topic
 from freshrank.streams.changelog import MARK_KEY, Restored
+from freshrank.streams.control import Control, partition_key
 from freshrank.streams.erasure import SCRUBBED_KEY
+from freshrank.streams.fetching import Follower
 from freshrank.streams.reports import PartitionReport, announce, now_ms
 from freshrank.streams.topic_watch import Identity
 from freshrank.streams.topics import KafkaUnavailableError, Layout, Topics
@@ -55,6 +58,16 @@ async def repair(
         )
         bookmark.rewound_ms, bookmark.commits = now_ms(), report.commits if report else 0
     return bookmark
+
+
+async def last_report(settings: Settings, topic: str, number: int) -> PartitionReport | None:
+    """Or an earlier one, if another worker's transaction is open. That can only hide a loss."""
+    found = Control()
+    async with Follower(settings, topic) as follower:
+        async for records in follower.catch_up():
+            for record in records:
+                found.note(topic, record.key, record.value)
+    return found.partitions.get(partition_key(number))
 
 
 def require_same_changelog(layout: Layout, found: Identity | None) -> None:

@@ -9,7 +9,6 @@ from typing import NamedTuple, Self
 import msgspec
 from aiokafka import TopicPartition
 
-from freshrank.columns import Ragged
 from freshrank.config import Settings
 from freshrank.core.partition import Partition
 from freshrank.examples import Examples
@@ -83,8 +82,7 @@ class Shard:
             store = restored.store
             if by := store.get(control.SEED_KEY):
                 raise control.WarmStartPendingError(by.decode())
-            reports = (await asyncio.to_thread(control.read_control, settings)).partitions
-            report = reports.get(control.partition_key(number))
+            report = await repair.last_report(settings, topics.control, number)
             bookmark = await repair.repair(restored, report, topics, number, writer)
             identities = await _look_at_inputs(watch, layout)
             opened = _Opened(writer, watch, identities, store, bookmark, restored.held.stop)
@@ -125,9 +123,6 @@ class Shard:
         return self._partition.present(
             users, self.inputs.unapplied(users), self.inputs.serving_ms()
         )
-
-    def record(self, user: str) -> Ragged:
-        return self._partition.records([user], self.inputs.unapplied([user]))
 
     def stored_users(self, start: str, count: int) -> dict[str, int]:
         return self._partition.stored_users(start, count)
