@@ -28,7 +28,7 @@ class _Limit(NamedTuple):
 _LABELS, _ITEM_LABELS = _Limit(1, 1000.0, 1 / 50), _Limit(2, 5.0, 1 / 20)
 _CLICKS, _ITEM_CLICKS = _Limit(3, 1000.0, 1 / 50), _Limit(4, 3.0, 1 / 20)
 _CORRECTIONS, _ITEM_CORRECTIONS = _LABELS._replace(name=5), _ITEM_LABELS._replace(name=6)
-_WITNESSES = _Limit(7, 10.0, 1 / 16)
+_WITNESSES, _CLICK_WITNESSES = _Limit(7, 5.0, 1 / 16), _Limit(8, 5.0, 1 / 16)
 
 # A bucket that loses its slot starts full again, once in about as many events as there are slots.
 _BUCKET = np.dtype([("check", "<i4"), ("spent", "<f4"), ("events", "<u4"), ("at_s", "<u4")])
@@ -76,8 +76,9 @@ def _judge(tables: _Tables, steps: Array, users: Array, says: Array) -> None:
         if _spend(tables, on_item, step.item, user, at_s) and _spend(
             tables, in_all, _WHOLE_FEED, user, at_s
         ):
-            is_shown = step.kind == Step.SHOWN
-            says[i] = SHARED + (is_shown and _spend(tables, _WITNESSES, _WHOLE_FEED, user, at_s))
+            limit = _CLICK_WITNESSES if step.kind == Step.CLICKED else _WITNESSES
+            may_witness = step.kind != Step.CORRECTED
+            says[i] = SHARED + (may_witness and _spend(tables, limit, _WHOLE_FEED, user, at_s))
 
 
 @inlined

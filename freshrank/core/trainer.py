@@ -11,7 +11,8 @@ from freshrank.core.gate_sample import Labelled, sampled
 from freshrank.core.influence import PRIVATE, SHARED, Influence
 from freshrank.core.item_learning import learn_items
 from freshrank.core.knowledge import Knowledge
-from freshrank.core.labels.guard import SKIP_REASONS, LabelGuard, Released
+from freshrank.core.labels.guard import SKIP_REASONS, LabelGuard
+from freshrank.core.labels.holding import Released
 from freshrank.core.open_impressions import OpenImpressions, Shown
 from freshrank.core.progress import Learned, Tally
 from freshrank.examples import SERIAL_BITS, Examples, Step

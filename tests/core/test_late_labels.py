@@ -164,6 +164,21 @@ def test_a_click_outage_is_not_learned(new_engine, model):
     assert tally.learned.events + tally.skipped["click_outage"] == log.height + heard["click"].sum()
 
 
+@pytest.mark.parametrize("every_s", [5, 300])
+def test_a_thin_feed_has_its_outages_and_falls_noticed_too(new_engine, every_s):
+    log = live_feed(minutes=100, per_s=1, rate=0.3, users=300)
+    row = np.arange(log.height)
+    log = log.with_columns(ts=log["ts"][0] + 1000 * every_s * pl.Series(row))
+    with new_engine(window="10s") as engine:
+        learn(engine, log.with_columns(click=pl.col("click") * ((row < 3000) | (row > 5000))))
+    assert 1850 < log.height - engine.trainer.tally.learned.impressions < 2100
+    if every_s == 5:
+        halved = log.with_columns(click=pl.col("click") * ((row < 3000) | (row % 2 > 0)))
+        with new_engine(window="10s") as engine:
+            run_until(engine, halved, 2000, 4200 * every_s / 60)
+        assert engine.trainer.tally.click_fall == pytest.approx(0.5, abs=0.15)
+
+
 def test_an_outage_is_named_while_it_lasts_and_is_held_for_no_longer_than_the_horizon(new_engine):
     log = live_feed(minutes=40, per_s=10)
     log = log.with_columns(click=pl.col("click") * ((minutes(log) < 8) | (minutes(log) > 35)))

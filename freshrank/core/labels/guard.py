@@ -4,63 +4,19 @@ On a punctual feed it is empty. Otherwise it acts as a longer window would: a la
 its impression's label, and every part of every ranker learns the row once, as it was shown.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
-from freshrank.columns import Array, Record
-from freshrank.core.influence import PRIVATE, WITNESS
-from freshrank.core.labels import arrivals, delays, shortfall
+from freshrank.columns import Array
+from freshrank.core.labels import arrivals, delays, holding, shortfall
+from freshrank.core.labels.holding import Released
 from freshrank.core.labels.skipped import SkippedRanges
-from freshrank.examples import NO_VIEW, STEP, Step
-from freshrank.jit import inlined, kernel, routine
+from freshrank.examples import STEP, Step
 from freshrank.key_index import numbered
-from freshrank.models.base import CLICKS, DISLIKES, HEADS
-from freshrank.models.tables import BLANK, CHANGED, ArrayTable, Table
+from freshrank.models.base import CLICKS, HEADS
+from freshrank.models.tables import CHANGED, ArrayTable, Table
 
 MAX_HELD = 1 << 19
-SKIP_REASONS = {1: "click_outage", 2: "late_overflow"}
-_LEARNED, _OUTAGE, _OVERFLOW = range(3)
-
-# A long queue drains over many calls, so that the trainer can publish and obey in between.
-_MOST_AT_ONCE, _FOR_EACH_STEP = 16_384, 8
-_SLICES = 16  # a full queue takes or gives up this part of itself at a time
-_REVIEWS_IN_A_WINDOW = 8
-_FEW = 300  # windows, which a quiet feed that has had no click yet learns without waiting for one
-
-_QUEUE = np.dtype(
-    [
-        ("first", "<i8"),  # the number of the oldest window held
-        ("end", "<i8"),
-        ("clock", "<i8"),
-        ("review_at", "<i8"),
-        ("filling", "<i8"),  # whether late feedback has reached a held window since the last review
-        ("drained", "<i8"),  # lately, against _MOST_AT_ONCE
-        ("shedding", "<i8"),
-        ("episodes", "<i8", (3,)),  # by fate, how often it has begun
-        ("last_fates", "<i8", (2,)),  # at the queue's front, and at its back
-    ]
-)
-
-
-class Released(NamedTuple):
-    """Steps in the order in which the trainer takes them."""
-
-    steps: Array  # STEP
-    says: Array  # of those that have a view
-    fates: Array  # 0, or a key of SKIP_REASONS
-    episodes: Array
-
-
-class _State(NamedTuple):
-    ring: Array
-    marks: Array
-    queue: Array
-    delays: Array
-    arrivals: Array
-    shortfall: Array
-    window_ms: int
-    horizon_ms: int
+SKIP_REASONS = {holding.OUTAGE: "click_outage", holding.OVERFLOW: "late_overflow"}
 
 
 class LabelGuard:
@@ -69,7 +25,7 @@ class LabelGuard:
     def __init__(self, window_ms: int, horizon_ms: int, capacity: int = MAX_HELD) -> None:
         self._timing = int(window_ms), int(horizon_ms)
         self._ring = ArrayTable(capacity, shortfall.HELD, served=False)
-        self._queue = ArrayTable(1, _QUEUE, served=False)
+        self._queue = ArrayTable(1, holding.QUEUE, served=False)
         self._delays = ArrayTable(HEADS, delays.DELAYS, served=False)
         self._arrivals = ArrayTable(1, arrivals.ARRIVALS, served=False)
         self._shortfall = ArrayTable(1, shortfall.SHORTFALL, served=False)
@@ -85,7 +41,7 @@ class LabelGuard:
 
     @property
     def awaits_first_click(self) -> bool:
-        return len(self) >= _FEW and not self._delays.values["seen"][CLICKS]
+        return len(self) >= holding.FEW and not self._delays.values["seen"][CLICKS]
 
     @property
     def fall(self) -> float | None:
@@ -109,7 +65,7 @@ class LabelGuard:
 
         `says` has each step's influence, and `view_ts` each view's time.
         """
-        state = _State(
+        state = holding.State(
             self._ring.values,
             self._ring.marks,
             self._queue.values,
@@ -120,7 +76,7 @@ class LabelGuard:
         )
         room = len(steps) + len(self)
         out = Released(*(np.empty(room, kind) for kind in (STEP, np.int8, np.int8, np.int64)))
-        size = _release(state, steps, says, view_ts, self._closings(steps), quiet_ms, out)
+        size = holding.release(state, steps, says, view_ts, self._closings(steps), quiet_ms, out)
         for table in (self._queue, self._delays, self._arrivals, self._shortfall):
             table.marks[:] = CHANGED
         out = Released(*(column[:size] for column in out))
@@ -147,163 +103,3 @@ class LabelGuard:
             where = np.concatenate([np.arange(len(self)), len(self) + closed, places[late]])
             places[late] = where[firsts[numbers[-len(late) :]]]
         return places
-
-
-@kernel
-def _release(
-    state: _State,
-    steps: Array,
-    says: Array,
-    view_ts: Array,
-    closings: Array,
-    quiet_ms: int,
-    out: Released,
-) -> int:
-    queue, size = state.queue[0], 0
-    first, held_before = queue.first, queue.end - queue.first
-    numbers = np.full(len(steps), -1)
-    for i, step in enumerate(steps):
-        queue.clock = max(queue.clock, step.at)
-        queue.drained = max(queue.drained - _FOR_EACH_STEP, 0)
-        fate, say = _LEARNED, says[i]
-        if step.kind == Step.CLICKED:
-            arrivals.hear(state.arrivals[0], 0, int(says[i] != PRIVATE), queue.clock)
-            continue
-        if step.kind == Step.SHOWN:
-            size = _drain(state, 0, out, size)
-            arrivals.hear(state.arrivals[0], int(says[i] == WITNESS), 0, queue.clock)
-        elif step.kind == Step.CORRECTED:
-            place = closings[i]
-            number = first + place if 0 <= place < held_before else -1
-            number = numbers[place - held_before] if place >= held_before else number
-            if _correct(state, step, says[i], number, view_ts[step.view_row]):
-                continue
-            if say != PRIVATE and not delays.may_correct(state.delays, int(step.labels[DISLIKES])):
-                say = PRIVATE
-        elif step.kind == Step.CLOSED or step.kind == Step.CLOSED_EARLY:
-            numbers[i] = _hold(state, step, says[i])
-            size = _drain(state, 0, out, size)
-            if numbers[i] >= 0:
-                continue
-            fate = _OVERFLOW
-        out.steps[size], out.says[size] = step, say
-        out.fates[size], out.episodes[size] = fate, queue.episodes[fate]
-        size += 1
-    if quiet_ms:
-        queue.drained = queue.review_at = 0
-        size = _drain(state, quiet_ms, out, size)
-    return size
-
-
-@inlined
-def _hold(state: _State, step: Record, say: int) -> int:
-    """The closed window's number in the queue, or -1 if there is no room."""
-    queue, capacity = state.queue[0], len(state.ring)
-    for head in range(HEADS):
-        if step.labels[head] and say != PRIVATE:
-            delays.observe(state.delays, head, 0, state.window_ms)
-    room = capacity - (queue.end - queue.first)
-    queue.shedding = room < (capacity // _SLICES if queue.shedding else 1)
-    _note_fate(queue, 1, _OVERFLOW if queue.shedding else _LEARNED)
-    if queue.shedding:
-        return -1
-    held = state.ring[queue.end % capacity]
-    held.serial, held.at, held.say = step.serial, queue.clock, say
-    for head in range(HEADS):
-        held.labels[head] = step.labels[head]
-    state.marks[queue.end % capacity] = CHANGED
-    queue.end += 1
-    return int(queue.end - 1)
-
-
-@inlined
-def _correct(state: _State, step: Record, say: int, number: int, shown_at: int) -> bool:
-    """Whether its window is still held, and has taken the label."""
-    queue = state.queue[0]
-    is_held: bool = number >= queue.first
-    slot = number % len(state.ring)
-    closed_at = shown_at + state.window_ms
-    if is_held:
-        closed_at, say = state.ring[slot].at, state.ring[slot].say
-        if not queue.filling and shortfall.is_suspect(state.shortfall[0], queue.first):
-            # The rest of a batch is on its way, and a review would find the first half enough.
-            queue.filling, queue.review_at = True, queue.clock + state.window_ms
-    for head in range(HEADS):
-        if step.labels[head]:
-            if say != PRIVATE:
-                delays.observe(state.delays, head, max(step.at - closed_at, 1), state.window_ms)
-            if is_held:
-                state.ring[slot].labels[head], state.marks[slot] = True, CHANGED
-    return is_held
-
-
-@inlined
-def _drain(state: _State, quiet_ms: int, out: Released, size: int) -> int:
-    """Pass on the oldest windows, as far as their labels can be believed."""
-    queue, watch, capacity = state.queue[0], state.shortfall[0], len(state.ring)
-    while queue.first < queue.end and queue.drained < _MOST_AT_ONCE:
-        held, now = state.ring[queue.first % capacity], queue.clock + quiet_ms
-        ripe_at = now - min(delays.wait_ms(state.delays), state.horizon_ms)
-        if held.at > ripe_at or not _is_believed(state, now, ripe_at, quiet_ms):
-            break
-        fate = _OUTAGE if shortfall.is_outage(watch, held) else _LEARNED
-        if fate == _LEARNED:
-            shortfall.count(watch, held)
-        _note_fate(queue, 0, fate)
-        step = out.steps[size]
-        step.kind, step.at, step.serial, step.view_row = Step.CLOSED, held.at, held.serial, NO_VIEW
-        for head in range(HEADS):
-            step.labels[head] = held.labels[head]
-            if held.labels[head]:
-                delays.note_learned(state.delays, head)
-        out.fates[size], out.episodes[size] = fate, queue.episodes[fate]
-        state.marks[queue.first % capacity] = BLANK
-        queue.first, queue.drained, size = queue.first + 1, queue.drained + 1, size + 1
-    return size
-
-
-@inlined
-def _is_believed(state: _State, now: int, ripe_at: int, quiet_ms: int) -> bool:
-    """Whether the oldest window, which is ripe, has its verdict."""
-    queue, watch = state.queue[0], state.shortfall[0]
-    if not state.delays[CLICKS].seen:  # nothing yet says how late clicks are
-        patience_ms = shortfall.PATIENCE * state.window_ms * (queue.end - queue.first >= _FEW)
-        return bool(quiet_ms > patience_ms or _overdue(state, now) > queue.first)
-    if state.arrivals[0].warning == arrivals.FRESH and not quiet_ms:
-        if now < state.arrivals[0].warned_at + state.window_ms and _has_room(state):
-            return False
-        state.arrivals[0].warning, watch.evidence = arrivals.HEEDED, shortfall.SUSPECT
-    if shortfall.is_suspect(watch, queue.first):
-        if queue.clock >= queue.review_at or not _has_room(state):
-            queue.review_at = queue.clock + state.window_ms // _REVIEWS_IN_A_WINDOW
-            queue.filling = False
-            ripe = _closed_through(state, ripe_at)
-            overdue = min(_overdue(state, now), ripe)
-            waiting = shortfall.Waiting(state.ring, queue.first, ripe, overdue, ripe_at)
-            shortfall.review(watch, waiting, state.window_ms)
-        return not shortfall.is_suspect(watch, queue.first)
-    watch.silent &= queue.first < watch.cleared
-    return True
-
-
-@routine
-def _overdue(state: _State, now: int) -> int:
-    """The number below which windows can wait no longer, for lack of time or of room."""
-    crowded = 0 if _has_room(state) else len(state.ring) // _SLICES
-    return max(_closed_through(state, now - state.horizon_ms), int(state.queue[0].first + crowded))
-
-
-@routine
-def _has_room(state: _State) -> bool:
-    return bool(state.queue[0].end - state.queue[0].first < len(state.ring))
-
-
-@routine
-def _closed_through(state: _State, at: int) -> int:
-    return shortfall.closed_through(state.ring, state.queue[0].first, state.queue[0].end, at)
-
-
-@inlined
-def _note_fate(queue: Record, end: int, fate: int) -> None:
-    queue.episodes[fate] += fate != queue.last_fates[end]
-    queue.last_fates[end] = fate

@@ -37,6 +37,9 @@ SHORTFALL = np.dtype(
         ("shown", "<f8"),
         ("known", "<i8"),  # the clicks so far
         ("evidence", "<f8"),
+        ("ahead", "<i8"),  # whether the last review left a shortfall among the waiting windows
+        ("clickless", "<i8"),  # witnesses learned since the last click
+        ("clicked_at", "<i8"),  # and when that click's window closed
         ("cleared", "<i8"),  # windows below this number have had their verdict
         ("outage_from", "<i8"),  # windows that closed after this time
         ("outage_through", "<i8"),  # and through this one are skipped
@@ -60,7 +63,7 @@ class Waiting(NamedTuple):
 
 @routine
 def is_suspect(state: Record, number: int) -> bool:
-    return bool(state.evidence >= SUSPECT and number >= state.cleared)
+    return bool((state.evidence >= SUSPECT or state.ahead) and number >= state.cleared)
 
 
 @routine
@@ -71,9 +74,12 @@ def is_outage(state: Record, held: Record) -> bool:
 @routine
 def count(state: Record, held: Record) -> None:
     """Note a window that is being learned."""
+    clicked = held.labels[CLICKS]
+    if clicked:
+        state.clickless, state.clicked_at = 0, held.at
     if held.say != WITNESS:
         return
-    clicked = held.labels[CLICKS]
+    state.clickless += 1 - clicked
     if state.known >= MIN_CLICKS:
         state.evidence = min(max(state.evidence + weight(state, 1, clicked), 0.0), SUSPECT)
     count_rate(state, 1, clicked)
@@ -86,10 +92,9 @@ def count(state: Record, held: Record) -> None:
 @routine
 def review(state: Record, waiting: Waiting, window_ms: int) -> None:
     """Move `cleared` past the waiting windows whose fate can be told."""
-    cleared = max(waiting.first, state.cleared)
+    cleared, state.ahead = max(waiting.first, state.cleared), False
     ring, rate, evidence = waiting.ring, _rate(state), state.evidence
-    shown = clicks = clickless = 0
-    clicked_at = ring[waiting.first % len(ring)].at
+    shown, clicks, clickless, clicked_at = 0, 0, state.clickless, state.clicked_at
     for number in range(waiting.first, waiting.ripe):
         held = ring[number % len(ring)]
         if held.labels[CLICKS]:
@@ -97,7 +102,7 @@ def review(state: Record, waiting: Waiting, window_ms: int) -> None:
             if lasted and clickless * rate >= MISSING_CLICKS:
                 if held.at + window_ms <= waiting.ripe_at or waiting.overdue > waiting.first:
                     _skip(state, clicked_at - window_ms, held.at + window_ms, number + 1)
-                    state.evidence = state.silent = 0
+                    state.evidence = state.silent = state.clickless = 0
                 else:
                     _keep_lead_in(state, waiting, cleared, window_ms)
                 return
@@ -118,15 +123,16 @@ def review(state: Record, waiting: Waiting, window_ms: int) -> None:
             through = ring[(waiting.overdue - 1) % len(ring)].at
             _skip(state, clicked_at - window_ms, through, waiting.overdue)
         return
-    if evidence >= _CERTAIN:
-        state.rate_before = max(state.rate_before, rate)
-        state.rate_since, state.fell_at = clicks / shown, last_at
-    since = ring[min(max(waiting.first, state.cleared), waiting.ripe - 1) % len(ring)].at
+    if evidence < _CERTAIN:
+        state.cleared = max(state.cleared, waiting.overdue)
+        return
+    state.rate_before = max(state.rate_before, rate)
+    state.rate_since, state.fell_at = clicks / shown, last_at
+    since = ring[max(waiting.first, state.cleared) % len(ring)].at
     if since + PATIENCE * window_ms <= waiting.ripe_at or waiting.overdue > waiting.first:
-        if evidence >= _CERTAIN:
-            state.clicks = min(clicks + 1, _RATE_MEMORY)
-            state.shown = state.clicks * shown / (clicks + 1)
-        state.cleared, state.evidence = waiting.ripe, 0
+        state.clicks = min(clicks + 1, _RATE_MEMORY)
+        state.shown = state.clicks * shown / (clicks + 1)
+        state.cleared, state.evidence, state.ahead = waiting.ripe, 0, False
 
 
 @routine
@@ -144,6 +150,7 @@ def closed_through(ring: Array, low: int, high: int, at: int) -> int:
 @routine
 def _keep_lead_in(state: Record, waiting: Waiting, least: int, window_ms: int) -> None:
     """A shortfall begins up to a window before it shows, so those windows wait with it."""
+    state.ahead = True
     if state.cleared > least:
         shows_at = waiting.ring[(state.cleared - 1) % len(waiting.ring)].at
         state.cleared = closed_through(waiting.ring, least, state.cleared, shows_at - window_ms)
