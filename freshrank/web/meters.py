@@ -23,7 +23,6 @@ _GAUGES = {  # metric: its field of the overview, and its help
     "open_impressions": ("open_impressions", "Impressions whose window is still open."),
     "log_loss": ("log_loss", "Of recent click predictions, each made before its label."),
     "relative_log_loss": ("relative_log_loss", "Over that of always predicting the click rate."),
-    "click_fall": ("click_fall", "After a sudden fall, the click rate over what it was."),
     "model_version": ("model_version", "The version that the trainer published last."),
     "partitions": ("partitions", "User partitions."),
     "live_partitions": ("live_partitions", "Partitions whose worker has reported lately."),
@@ -137,6 +136,8 @@ class Meters(Collector):
         for name, (field, meaning) in _GAUGES.items():
             if (value := getattr(overview, field)) is not None:
                 yield _gauge(name, meaning, value)
+        fall = 1 if overview.click_fall is None else overview.click_fall
+        yield _gauge("click_fall", "After a sudden fall, the click rate over what it was.", fall)
         waited_s, noticed_ms = overview.label_wait_ms / 1000, [n.at_ms for n in overview.notices]
         yield _gauge("label_wait_seconds", "For late feedback, beyond the window.", waited_s)
         yield _gauge(

@@ -5,6 +5,7 @@ from prometheus_client import generate_latest
 from freshrank.core.progress import Learned, Tally
 from freshrank.core.queue import ScoringQueue
 from freshrank.events import CLICK, DISLIKE
+from freshrank.streams.reports import Notice
 from tests.web.calls import samples
 
 
@@ -15,6 +16,18 @@ def test_a_counter_does_not_fall_at_a_rollback(make_site):
             meters.record(msgspec.structs.replace(meters.overview, learned=Learned(0, clicks, 0)))
         found = samples(generate_latest(meters.registry).decode())
     assert found["freshrank_learned_total.click"] == 105
+
+
+def test_a_fall_in_clicks_a_stall_and_a_notice_each_move_a_gauge(make_site):
+    trouble = {"click_fall": 0.4, "stalls": ["held up"], "notices": [Notice(9000, "lost")]}
+    names = "click_fall", "stalls", "last_notice_timestamp_seconds"
+    with make_site(1) as (_, _, service):
+        meters, found = service.meters, []
+        for changes in ({}, trouble):
+            meters.record(msgspec.structs.replace(meters.overview, **changes))
+            gauges = samples(generate_latest(meters.registry).decode())
+            found.append([gauges[f"freshrank_{name}"] for name in names])
+    assert found == [[1, 0, 0], [0.4, 1, 9]]
 
 
 def test_calibration_is_predicted_over_observed_and_forgets():
