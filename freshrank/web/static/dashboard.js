@@ -54,12 +54,16 @@ function state({ overview, age_s, unready }) {
     !overview.live_trainer && pill("bad", "no trainer"),
     overview.paused && pill("warn", "learning is paused"),
     overview.held && pill("bad", "a worse model is held back"),
-    overview.click_outage && pill("bad", "clicks have stopped"),
+    overview.click_fall !== null && pill("bad", `clicks fell to ${Math.round(100 * overview.click_fall)}%`),
+    ...overview.stalls.map((stall) => pill("bad", stall)),
+    // On Kafka an outage is one of the stalls.
+    overview.click_outage && !overview.stalls.length && pill("bad", "clicks have stopped"),
   ].filter(Boolean);
   return [
     overview.simulated && pill("warn", "simulated feed: made-up users, no broker"),
     overview.model && pill("faint", `${overview.model}, version ${count(overview.model_version)}`),
     ...(alarms.length ? alarms : [pill("good", "learning")]),
+    overview.label_wait_ms > 0 && pill("warn", `feedback is ${duration(overview.label_wait_ms / 1000)} late`),
     overview.drifts > 0 && pill("warn", `loss drifts: ${count(overview.drifts)}`),
     overview.dropped_updates > 0 && pill("warn", `dropped updates: ${count(overview.dropped_updates)}`),
   ];
