@@ -78,10 +78,12 @@ def test_an_unknown_user_is_answered_and_not_recorded(site):
 
 def test_the_context_decides_and_defaults_to_the_latest(make_site):
     with make_site(0) as (url, _, service):
-        for tab, liked in [("news", "a"), ("sport", "b")] * 20:
-            now = service.now_ms()
-            shown = [Impression("ann", ["c", "a", "b"], ts=now, context={"tab": tab})]
-            service.deliver(Activity([], shown, [Feedback("ann", liked, now + 1)], []), now + 2000)
+        for user in [*map(str, range(20)), "ann"]:  # no one user can teach what a tab means
+            for tab, liked in ("news", "a"), ("sport", "b"):
+                now = service.now_ms()
+                shown = [Impression(user, ["c", "a", "b"], ts=now, context={"tab": tab})]
+                clicked = [Feedback(user, liked, now + 1)]
+                service.deliver(Activity([], shown, clicked, []), now + 2000)
 
         def best(**context):
             return names(call(url, "/rank", {"user": "ann", "items": ["a", "b"], **context}).json)[
