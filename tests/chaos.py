@@ -16,6 +16,7 @@ from freshrank.columns import Ragged
 from freshrank.config import Duration, load_settings
 from freshrank.core.merge import in_order
 from freshrank.core.partition import Partition
+from freshrank.core.progress import Learned
 from freshrank.embedded import as_events
 from freshrank.events import CLICK, DISLIKE, IMPRESSION, NEVER, keys_of
 from freshrank.messages import Feedback, Impression
@@ -42,6 +43,7 @@ FAULTS = {
 }
 _FEEDBACK_DELAY_MS = 700
 _EVENTS_PER_BURST = 200
+_STILL_S = 45
 _KILLED = "-- killed --\n"
 
 # Every process writes under transactional ids of its own, so that none can fence another.
@@ -96,7 +98,10 @@ def run(deployment, cluster, rows, faults, *, seed=0, calm_s=3.0, **options):
             struck += faults  # let the sender finish
         sending.result()
 
-    status = deployment.wait_until_learned(*totals(log))
+    everything = Learned(*totals(log))
+    status = _final_status(deployment, everything)
+    counts = status.learned, status.open_impressions, status.skipped.get("inconsistent", 0)
+    assert counts == (everything, 0, 0), f"the counts are wrong: {status}"
     assert {reason: n for reason, n in status.skipped.items() if n} == {
         "duplicate": len(sent) - len(events)
     }
@@ -191,6 +196,25 @@ def _wait_until_all_have_joined(deployment):
         return re.search("ready|standing by", deployment.log(name).rpartition(_KILLED)[2])
 
     deployment.wait_for(lambda: all(map(has_joined, ROLES)))
+
+
+def _final_status(deployment, expected):
+    """Once all is learned, or something has gone wrong that no waiting would mend."""
+    last, since = None, time.monotonic()
+
+    def final():
+        nonlocal last, since
+        status = deployment.status()
+        is_busy = (
+            status.lag or not status.live_trainer or status.live_partitions < status.partitions
+        )
+        if is_busy or last != (status.learned, status.open_impressions):
+            last, since = (status.learned, status.open_impressions), time.monotonic()
+        is_done = not status.lag and last == (expected, 0)
+        is_wrong = status.learned.events > expected.events or status.skipped.get("inconsistent")
+        return (is_done or is_wrong or time.monotonic() - since > _STILL_S) and status
+
+    return deployment.wait_for(final)
 
 
 def _in_changelog(deployment, users):

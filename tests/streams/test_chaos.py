@@ -36,5 +36,5 @@ def test_the_same_checks_fail_without_fencing(deployment):
     deployment.common["window"] = "5s"
     # A woken worker may hear of the rebalance before it commits, so give it several chances.
     faults = [Fault("freeze", worker) for worker in ("w1", "w2", "w3", "w1", "w2")]
-    with pytest.raises(AssertionError, match=r"inconsistent|Learned\("):
+    with pytest.raises(AssertionError, match="the counts are wrong"):
         chaos.run(deployment, None, 10_000, faults, calm_s=2, program=("-c", chaos.WITHOUT_FENCING))
