@@ -14,7 +14,7 @@ ONLY = """
 import sys
 sys.modules.update(dict.fromkeys(sys.argv[1:]))  # which makes each of them look absent
 from benchmarks import gpu
-sys.exit(gpu.main(["--device", "cpu", "wide-deep", "dfn", "unirec"]))
+sys.exit(gpu.main(["--device", "cpu", "wide-deep", "dfn", "unirec", "recapture"]))
 """
 
 
@@ -50,7 +50,7 @@ def test_it_passes_with_nothing_installed_but_torch_numpy_and_numba():
     command = [sys.executable, "-c", ONLY, *others]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("| ok |") == 11
+    assert done.stdout.count("| ok |") == 14
 
 
 @pytest.mark.parametrize(
