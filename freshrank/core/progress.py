@@ -43,6 +43,8 @@ class Tally(msgspec.Struct):
             weight = min(clicks / _COST_MEMORY, 1) if self.click_cost else 1
             self.click_cost += weight * (cost / clicks - self.click_cost)
         loss += late_clicks * self.click_cost
+        if self.predictions and not self.click_rate:  # a tally of release 0.1.0 has none
+            self.click_rate = self.learned.clicks / max(self.learned.impressions, 1)
         self.summed_log_loss += loss
         self.predictions += rows
         if span := max(min(self.predictions, _LOSS_MEMORY), rows):

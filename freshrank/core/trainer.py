@@ -83,8 +83,8 @@ class Trainer:
         """Why labels are not being learned as their windows close."""
         guard = self.guard
         reasons = {
-            "Impressions flow but clicks have stopped, so their labels wait.": guard.ongoing,
-            "Impressions flow but no click has come yet, so labels wait.": guard.awaits_first_click,
+            "Impressions have come but clicks have stopped, so labels wait.": guard.ongoing,
+            "Impressions have come but no click has; check its producer.": guard.awaits_first_click,
         }
         return [reason for reason, applies in reasons.items() if applies]
 

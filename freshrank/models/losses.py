@@ -6,6 +6,10 @@ from freshrank.columns import Array
 from freshrank.jit import kernel, routine
 from freshrank.models.base import CLICKS, DISLIKES, HEADS, odds_of
 
+# Below it, the linear parts alone learn a head: Adam would magnify the faint gradients, which all
+# point down.
+_LEAST_ON_TIME = 0.25
+
 
 @kernel
 def gradients(logits: Array, labels: Array, on_time: Array, dislike_weight: float) -> Array:
@@ -36,4 +40,6 @@ def _head(logit: float, label: float, on_time: float) -> tuple[float, float]:
     """
     odds = odds_of(logit)
     p = odds / (1 + odds)
+    if on_time < _LEAST_ON_TIME:
+        return p, p
     return p, max(label, p * (1 - on_time) / (1 - p * on_time))

@@ -20,8 +20,7 @@ from freshrank.streams.control import Control, partition_key
 from freshrank.streams.erasure import SCRUBBED_KEY
 from freshrank.streams.fetching import Follower
 from freshrank.streams.reports import PartitionReport, announce, now_ms
-from freshrank.streams.topic_watch import Identity
-from freshrank.streams.topics import KafkaUnavailableError, Layout, Topics
+from freshrank.streams.topics import Identity, KafkaUnavailableError, Layout, Topics
 from freshrank.streams.transactions import Outgoing, Writer
 
 _KEYS_AT_ONCE = 1000

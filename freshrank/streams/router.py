@@ -26,10 +26,11 @@ from freshrank.streams.headers import BLOCK_HEADER, NUDGE_HEADER, has_header
 from freshrank.streams.intake import consumer_at
 from freshrank.streams.reports import RouterReport, now_ms
 from freshrank.streams.router_offsets import last_report, reconcile
-from freshrank.streams.topic_watch import Identity, TopicWatch
+from freshrank.streams.topic_watch import TopicWatch
 from freshrank.streams.topics import (
     FORGET_HEADER,
     SENT_HEADER,
+    Identity,
     KafkaUnavailableError,
     Layout,
     offset_ranges,

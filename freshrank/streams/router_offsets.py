@@ -8,8 +8,8 @@ from freshrank.streams.control import Control
 from freshrank.streams.fetching import Follower
 from freshrank.streams.intake import recreation, resume
 from freshrank.streams.reports import RouterReport, announce, now_ms
-from freshrank.streams.topic_watch import Identity, TopicWatch
-from freshrank.streams.topics import Layout
+from freshrank.streams.topic_watch import TopicWatch
+from freshrank.streams.topics import Identity, Layout
 
 
 async def last_report(settings: Settings, layout: Layout, watch: TopicWatch) -> RouterReport:

@@ -19,8 +19,8 @@ from freshrank.streams import changelog, control, erasure, repair, wire
 from freshrank.streams.bookmark import BOOKMARK_KEY, Bookmark, kinds_by_topic
 from freshrank.streams.inputs import Inputs
 from freshrank.streams.reports import PartitionReport, announce, now_ms
-from freshrank.streams.topic_watch import Identity, TopicWatch
-from freshrank.streams.topics import KafkaUnavailableError, Layout, Topics, offset_ranges
+from freshrank.streams.topic_watch import TopicWatch
+from freshrank.streams.topics import Identity, KafkaUnavailableError, Layout, Topics, offset_ranges
 from freshrank.streams.transactions import Outgoing, Writer
 from freshrank.web.turn import Turn
 

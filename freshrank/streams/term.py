@@ -74,6 +74,7 @@ class Term:
         self._heard_at = time.monotonic()  # when examples with steps last came
         self._moved_at = time.monotonic()  # when no partition last held the others back
         self._topic_stalls: list[str] = []
+        self._skipping: set[str] = set()
         self._next: list[int] = []
         self._refused: list[tuple[ConsumerRecord, BadRecordError]] = []
         self._flushing = _Chore(settings.flush_interval.seconds)
@@ -162,6 +163,8 @@ class Term:
 
     def _advance(self) -> bool:
         """Learn what the clock allows, or what silence has settled. Say if more may be ready."""
+        tally = self._trainer.tally
+        fall, skipped = tally.click_fall, dict(tally.skipped)
         if examples := self._backlog.release():
             self._trainer.learn(examples)
             self._heard_at = time.monotonic()
@@ -173,10 +176,23 @@ class Term:
                 return False
         self._flushing.owed = self._publishing.owed = self._saving.owed = True
         report = self._publisher.report
+        if fall is None and tally.click_fall is not None:
+            _log.error(
+                "Clicks have suddenly fallen to %.0f%% of their rate.", 100 * tally.click_fall
+            )
+        self._note_skipped(skipped)
         for before, after in self._drift.rises(self._trainer.last_losses):
             report.drifts, report.last_drift_ms = report.drifts + 1, now_ms()
             _log.warning("The click log-loss has drifted from %.4f to %.4f.", before, after)
         return True
+
+    def _note_skipped(self, before: dict[str, int]) -> None:
+        """Once for each stretch of them."""
+        counts = self._trainer.tally.skipped.items()
+        reasons = {reason for reason, count in counts if count > before.get(reason, 0)}
+        for reason in sorted(reasons - self._skipping - {"forgotten"}):
+            _log.warning("Events are being skipped as %s; `status` counts them.", reason)
+        self._skipping = reasons
 
     def _note_stalls(self) -> None:
         stalls, now = self._trainer.stalls() + self._topic_stalls, time.monotonic()
@@ -192,6 +208,9 @@ class Term:
         for stall in stalls:
             if stall not in self._publisher.stalls:
                 _log.error("%s", stall)
+        for stall in self._publisher.stalls:
+            if stall not in stalls:
+                _log.info("No longer so: %s", stall)
         self._publisher.stalls = stalls
 
     async def _watch_topics(self) -> None:

@@ -7,18 +7,12 @@ word. Whoever commits offsets therefore looks here first, after the fetches that
 import asyncio
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import NamedTuple
 
 from kafka import KafkaAdminClient
 from kafka.errors import KafkaError
 
 from freshrank.config import Settings
-from freshrank.streams.topics import KafkaUnavailableError, admin_client
-
-
-class Identity(NamedTuple):
-    id: str | None  # some brokers give none
-    partitions: int
+from freshrank.streams.topics import Identity, KafkaUnavailableError, admin_client, identities
 
 
 class TopicWatch:
@@ -40,13 +34,6 @@ class TopicWatch:
     def _look(self) -> dict[str, Identity]:
         self._admin = self._admin or self._connection.enter_context(admin_client(self._settings))
         try:
-            found = self._admin.describe_topics(self._names)
+            return identities(self._admin, self._names)
         except KafkaError as error:
             raise KafkaUnavailableError(f"Kafka did not describe the inputs: {error}") from error
-        return {
-            topic["name"]: Identity(
-                str(topic["topic_id"]) if topic.get("topic_id") else None, len(topic["partitions"])
-            )
-            for topic in found
-            if topic["partitions"]
-        }

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Self
+from typing import NamedTuple, Self
 
 from kafka import KafkaAdminClient, TopicPartition
 from kafka.admin import OffsetSpec
@@ -107,6 +107,11 @@ class Topics:
     def rekeyed(self) -> Self:
         """With the router's copies in place of the keyed inputs."""
         return replace(self, **{role: self.name(f"rekeyed-{role}") for role in _KEYED_INPUTS})
+
+
+class Identity(NamedTuple):
+    id: str | None  # some brokers give none
+    partitions: int
 
 
 @dataclass(frozen=True)
@@ -226,10 +231,16 @@ def partition_counts(settings: Settings, names: Iterable[str]) -> dict[str, int]
 def topic_ids(settings: Settings, names: Iterable[str]) -> dict[str, str | None]:
     """Of those topics that exist. A re-created topic has a new id; some brokers give none."""
     with admin_client(settings) as admin:
-        found = admin.describe_topics(sorted(set(names)))
+        return {name: one.id for name, one in identities(admin, names).items()}
+
+
+def identities(admin: KafkaAdminClient, names: Iterable[str]) -> dict[str, Identity]:
+    """Of those topics that exist."""
     return {
-        topic["name"]: str(topic["topic_id"]) if topic.get("topic_id") else None
-        for topic in found
+        topic["name"]: Identity(
+            str(topic["topic_id"]) if topic.get("topic_id") else None, len(topic["partitions"])
+        )
+        for topic in admin.describe_topics(sorted(set(names)))
         if topic["partitions"]
     }
 
@@ -266,8 +277,7 @@ def trim(settings: Settings, before: Mapping[tuple[str, int], int]) -> None:
 
 
 def _counts(admin: KafkaAdminClient, names: Iterable[str]) -> dict[str, int]:
-    found = admin.describe_topics(sorted(set(names)))
-    return {topic["name"]: len(topic["partitions"]) for topic in found if topic["partitions"]}
+    return {name: one.partitions for name, one in identities(admin, names).items()}
 
 
 def _require_visible(admin: KafkaAdminClient, names: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
-from aiokafka import ConsumerRecord, TopicPartition
+from aiokafka import TopicPartition
 
 from freshrank.config import Settings
 from freshrank.core.answers import Answers
@@ -131,8 +131,7 @@ class Worker:
                 await self._open_assigned()
             except HandedOverError:
                 return await self._switch()
-            items, models = await self._items.poll(), await self._models.poll()
-            await self._read_shared(items, models)
+            await self._read_shared()
             await self._read_events(bundle)
             if misplaced := [
                 s.inputs.misplaced for s in self._shards.values() if s.inputs.misplaced
@@ -219,10 +218,12 @@ class Worker:
         await self._turn.wait()  # a request may still be reading one of them
         await finish_all([shard.close() for shard in shards])
 
-    async def _read_shared(self, items: list[ConsumerRecord], models: list[ConsumerRecord]) -> None:
+    async def _read_shared(self) -> None:
+        """What a poll returns is applied before the next can fail, or it would be lost."""
         turn = self._turn
-        if items:  # the trainer writes their dead letters
+        if items := await self._items.poll():  # the trainer writes their dead letters
             await turn.take_for(len(items), lambda: read_items(self._catalogue, items))
+        models = await self._models.poll()
         versions = await asyncio.to_thread(self._replica.decode, models) if models else []
         for version in versions:
             await turn.take(partial(self._replica.load, version))

@@ -107,6 +107,39 @@ def test_a_clicks_topic_that_falls_behind_loses_nothing_and_misleads_no_model(
     assert calibration_by_half_minute(p_click, log, 4) == pytest.approx(1, abs=0.25)
 
 
+@pytest.mark.parametrize("share", [0.2, 0.5, 0.7])
+def test_an_uploader_for_some_of_the_clicks_is_waited_for_once_it_is_a_habit(new_engine, share):
+    log = live_feed(minutes=60, per_s=40)
+    is_batched = np.random.default_rng(2).random(log.height) < share
+    delay_ms = np.where(is_batched, (5 - minutes(log) % 5) * MINUTE, 2000).astype(int)
+    with new_engine() as engine:
+        p_click = run_until(engine, log, delay_ms, 60)
+    assert p_click[-60_000:].mean() == pytest.approx(log["click"].mean(), rel=0.1)
+    assert not engine.trainer.tally.skipped
+
+
+def test_one_long_delay_that_has_been_caught_up_is_no_habit(new_engine):
+    log = live_feed(minutes=60, per_s=20)
+    at = minutes(log)
+    with new_engine() as engine:
+        run_until(
+            engine, log, np.where((at > 10) & (at < 50), (50 - at) * MINUTE, 2000).astype(int), 57
+        )
+    assert (len(engine.trainer.guard), engine.trainer.tally.skipped) == (0, {})
+
+
+@pytest.mark.parametrize(("before", "kept"), [(0.2, 0.1), (0.3, 0.02)])
+def test_a_steep_and_lasting_fall_is_learned_and_is_no_outage(new_engine, before, kept):
+    log = live_feed(minutes=60, per_s=30, rate=before)
+    is_kept = (minutes(log) < 15) | (np.random.default_rng(2).random(log.height) < kept)
+    log = log.with_columns(click=pl.col("click") * is_kept)
+    with new_engine() as engine:
+        p_click = run_until(engine, log, 2000, 60)
+    assert p_click[-30_000:].mean() == pytest.approx(before * kept, rel=0.35)
+    assert (engine.trainer.tally.skipped, engine.trainer.stalls()) == ({}, [])
+    assert engine.trainer.tally.click_fall < 2 * kept
+
+
 @every_model
 def test_a_few_late_clicks_correct_the_model_and_keep_nothing_waiting(new_engine, model):
     log = live_feed(minutes=20, per_s=30)
@@ -119,25 +152,29 @@ def test_a_few_late_clicks_correct_the_model_and_keep_nothing_waiting(new_engine
 
 
 def test_the_wait_follows_the_clicks_and_ends_when_they_are_punctual_again(new_engine):
-    log = live_feed(minutes=30, per_s=30)
+    log = live_feed(minutes=50, per_s=30)
     delay_ms = np.where(minutes(log) < 12, 5 * MINUTE, 2000)
     with new_engine() as engine:
         run_until(engine, log, delay_ms, 10)
         assert 4 * MINUTE <= engine.trainer.tally.label_wait_ms < 4.4 * MINUTE
-        run_until(engine, log, delay_ms, 25)
+        run_until(engine, log, delay_ms, 49)
         assert (len(engine.trainer.guard), engine.trainer.tally.label_wait_ms) == (0, 0)
 
 
 @every_model
-def test_late_dislikes_are_waited_for_too(new_engine, model):
-    log = live_feed(minutes=20, per_s=30)
+@pytest.mark.parametrize(("late_minutes", "is_awaited"), [(5, True), (15, False)])
+def test_late_dislikes_are_learned_and_hold_the_clicks_up_only_briefly(
+    new_engine, model, late_minutes, is_awaited
+):
+    log = live_feed(minutes=4 * late_minutes, per_s=30)
     shown, clicks = sources(log, 2000)
-    _, dislikes = sources(log.with_columns(click="dislike"), 5 * MINUTE)
+    _, dislikes = sources(log.with_columns(click="dislike"), late_minutes * MINUTE)
     dislikes.rows["kind"] = DISLIKE
     with new_engine(model=model) as engine:
         clock = int(dislikes.rows["ts"].max())
         p_dislike = engine.merge_and_apply([shown, clicks, dislikes], clock).scores.p_dislike
-    assert p_dislike[minutes(log) > 15].mean() == pytest.approx(log["dislike"].mean(), rel=0.25)
+    assert p_dislike[-log.height // 4 :].mean() == pytest.approx(log["dislike"].mean(), rel=0.25)
+    assert bool(engine.trainer.tally.label_wait_ms) == is_awaited
 
 
 def test_an_uploader_that_sends_clicks_and_then_their_impressions_is_learned(new_engine):
@@ -308,6 +345,7 @@ def test_impressions_wait_for_a_first_click_but_not_for_ever(new_engine):
     with new_engine() as engine:
         trainer = engine.trainer
         run_until(engine, log, 0, 7)
-        assert "no click has come yet" in trainer.stalls()[0]
+        assert "no click has" in trainer.stalls()[0]
         assert not trainer.wait(9 * MINUTE) and trainer.wait(11 * MINUTE)
+        assert "no click has" in trainer.stalls()[0]
     assert_all_learned(engine, log)

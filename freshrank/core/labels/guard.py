@@ -41,7 +41,8 @@ class LabelGuard:
 
     @property
     def awaits_first_click(self) -> bool:
-        return len(self) >= holding.FEW and not self._delays.values["seen"][CLICKS]
+        closed = self._queue.values["end"][0]
+        return bool(closed >= holding.FEW and not self._delays.values["seen"][CLICKS])
 
     @property
     def fall(self) -> float | None:
@@ -52,7 +53,7 @@ class LabelGuard:
     @property
     def wait_ms(self) -> int:
         """How much longer than `window` each impression now waits for late feedback."""
-        return min(int(self._delays.values["wait_ms"].max()), self._timing[1])
+        return int(self._queue.values["wait_ms"][0])
 
     def serials(self) -> Array:
         """Of the windows held, the oldest first."""

@@ -25,6 +25,7 @@ QUEUE = np.dtype(
         ("first", "<i8"),  # the number of the oldest window held
         ("end", "<i8"),
         ("clock", "<i8"),
+        ("wait_ms", "<i8"),
         ("review_at", "<i8"),
         ("filling", "<i8"),  # whether late feedback has reached a held window since the last review
         ("drained", "<i8"),  # lately, against _MOST_AT_ONCE
@@ -84,7 +85,8 @@ def release(
             number = numbers[place - held_before] if place >= held_before else number
             if _correct(state, step, says[i], number, view_ts[step.view_row]):
                 continue
-            if say != PRIVATE and not delays.may_correct(state.delays, int(step.labels[DISLIKES])):
+            head = CLICKS if step.labels[CLICKS] else DISLIKES
+            if say != PRIVATE and not delays.may_correct(state.delays, head, state.window_ms):
                 say = PRIVATE
         elif step.kind == Step.CLOSED or step.kind == Step.CLOSED_EARLY:
             numbers[i] = _hold(state, step, says[i])
@@ -107,7 +109,7 @@ def _hold(state: State, step: Record, say: int) -> int:
     queue, capacity = state.queue[0], len(state.ring)
     for head in range(HEADS):
         if step.labels[head] and say != PRIVATE:
-            delays.observe(state.delays, head, 0, state.window_ms)
+            delays.observe(state.delays, head, 0, queue.clock, state.window_ms)
     room = capacity - (queue.end - queue.first)
     queue.shedding = room < (capacity // _SLICES if queue.shedding else 1)
     _note_fate(queue, 1, OVERFLOW if queue.shedding else LEARNED)
@@ -137,7 +139,8 @@ def _correct(state: State, step: Record, say: int, number: int, shown_at: int) -
     for head in range(HEADS):
         if step.labels[head]:
             if say != PRIVATE:
-                delays.observe(state.delays, head, max(step.at - closed_at, 1), state.window_ms)
+                late_ms = max(step.at - closed_at, 1)
+                delays.observe(state.delays, head, late_ms, queue.clock, state.window_ms)
             if is_held:
                 state.ring[slot].labels[head], state.marks[slot] = True, CHANGED
     return is_held
@@ -149,7 +152,7 @@ def _drain(state: State, quiet_ms: int, out: Released, size: int) -> int:
     queue, watch, capacity = state.queue[0], state.shortfall[0], len(state.ring)
     while queue.first < queue.end and queue.drained < _MOST_AT_ONCE:
         held, now = state.ring[queue.first % capacity], queue.clock + quiet_ms
-        ripe_at = now - min(delays.wait_ms(state.delays), state.horizon_ms)
+        ripe_at = now - _wait_ms(state)
         if held.at > ripe_at or not _is_believed(state, now, ripe_at, quiet_ms):
             break
         fate = OUTAGE if shortfall.is_outage(watch, held) else LEARNED
@@ -190,6 +193,15 @@ def _is_believed(state: State, now: int, ripe_at: int, quiet_ms: int) -> bool:
         waiting = shortfall.Waiting(state.ring, queue.first, ripe, overdue, ripe_at)
         shortfall.review(watch, waiting, state.window_ms)
     return not shortfall.is_suspect(watch, queue.first)
+
+
+@routine
+def _wait_ms(state: State) -> int:
+    """No click is given up for lack of room while the queue waits for dislikes."""
+    queue = state.queue[0]
+    queue.wait_ms = min(delays.wait_ms(state.delays, state.window_ms), state.horizon_ms)
+    is_crowded = queue.end - queue.first > len(state.ring) // 2
+    return int(min(state.delays[CLICKS].wait_ms, queue.wait_ms) if is_crowded else queue.wait_ms)
 
 
 @routine

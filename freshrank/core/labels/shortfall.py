@@ -5,7 +5,7 @@ evidence is strong, closed windows wait, and `review` looks ahead through them:
 
 - If late clicks have filled them, or the rate has come back, they are learned.
 - A stretch with no click at all is an outage. It waits for its clicks, and is skipped if later
-  windows have theirs first, or the horizon passes.
+  windows have theirs again first, or the horizon passes.
 - A lower rate that lasts for `PATIENCE` windows is accepted as the new one.
 """
 
@@ -25,6 +25,7 @@ MISSING_CLICKS = 30.0  # in a row, for an outage
 ALARM_MS = 3_600_000  # how long a fall that has been accepted is still reported
 SUSPECT, _CERTAIN = 12.0, 30.0  # nats
 _RECOVERED = 0.85  # of the rate before a fall
+_COMEBACK, _DUE_FOR_COMEBACK = 1 / 3, 20  # of the rate before an outage, over so many clicks due
 _RATE_MEMORY = 5000  # clicks
 _SHORTEST_OUTAGE = 0.1  # windows; a burst that nobody clicks on, amid clicks, is none
 
@@ -100,12 +101,15 @@ def review(state: Record, waiting: Waiting, window_ms: int) -> None:
         if held.labels[CLICKS]:
             lasted = held.at - clicked_at >= _SHORTEST_OUTAGE * window_ms
             if lasted and clickless * rate >= MISSING_CLICKS:
-                if held.at + window_ms <= waiting.ripe_at or waiting.overdue > waiting.first:
+                comeback = _comeback(waiting, number, _rate(state), window_ms)
+                if comeback < 0 and waiting.overdue <= waiting.first:
+                    _keep_lead_in(state, waiting, cleared, window_ms)
+                    return
+                if not 0 <= comeback < _COMEBACK:
                     _skip(state, clicked_at - window_ms, held.at + window_ms, number + 1)
                     state.evidence = state.silent = state.clickless = 0
-                else:
-                    _keep_lead_in(state, waiting, cleared, window_ms)
-                return
+                    return
+                rate = (clicks + 1) / (shown + 1)  # clicks flow, only far fewer: judge by these
             clickless, clicked_at = 0, held.at
         if held.say == WITNESS:
             shown, clicks = shown + 1, clicks + held.labels[CLICKS]
@@ -126,7 +130,7 @@ def review(state: Record, waiting: Waiting, window_ms: int) -> None:
     if evidence < _CERTAIN:
         state.cleared = max(state.cleared, waiting.overdue)
         return
-    state.rate_before = max(state.rate_before, rate)
+    state.rate_before = max(state.rate_before, _rate(state))
     state.rate_since, state.fell_at = clicks / shown, last_at
     since = ring[max(waiting.first, state.cleared) % len(ring)].at
     if since + PATIENCE * window_ms <= waiting.ripe_at or waiting.overdue > waiting.first:
@@ -145,6 +149,19 @@ def closed_through(ring: Array, low: int, high: int, at: int) -> int:
         else:
             high = middle
     return low
+
+
+@routine
+def _comeback(waiting: Waiting, start: int, rate: float, window_ms: int) -> float:
+    """The clicks after that window, as a share of those due; -1 if it is too early to say."""
+    ring, due, clicks = waiting.ring, 0.0, 0
+    for number in range(start + 1, waiting.ripe):
+        held = ring[number % len(ring)]
+        if due >= _DUE_FOR_COMEBACK and held.at > ring[start % len(ring)].at + window_ms:
+            return clicks / due
+        if held.say == WITNESS:
+            due, clicks = due + rate, clicks + held.labels[CLICKS]
+    return -1.0
 
 
 @routine
