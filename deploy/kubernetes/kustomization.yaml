@@ -5,7 +5,7 @@ resources: [trainer.yaml, worker.yaml, services.yaml]
 images:
   - name: freshrank
     newName: freshrank  # where you pushed the image
-    newTag: 0.1.0
+    newTag: 0.2.0
 configMapGenerator:
   - name: freshrank
     files: [freshrank.toml]
