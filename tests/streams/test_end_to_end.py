@@ -63,7 +63,11 @@ def test_a_backlog_is_learned_and_the_workers_serve_what_was_learned(deployment,
 
     stats = {one.item: one for one in deployment.client.item_stats(follow=False)}
     clicks = dict(log.select("item", "click").group_by("item").sum().rows())
-    assert {item: one.frequency for item, one in stats.items()} == pytest.approx(clicks, rel=0.02)
+    assert stats.keys() == clicks.keys()
+    for item, one in stats.items():
+        # A user's first 3 clicks on an item always count; more only as the others' clicks allow.
+        sure = log.filter(item=item, click=1).group_by("user").len()["len"].clip(0, 3).sum()
+        assert 0.98 * sure <= one.frequency <= clicks[item]
     assert stats[max(clicks, key=clicks.get)].frequency_class == "high"
     assert stats[min(clicks, key=clicks.get)].frequency_class == "low"
 
