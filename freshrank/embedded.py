@@ -29,7 +29,7 @@ class Embedded:
         self.catalogue = catalogue or Catalogue(settings.max_catalogue)
         self.trainer = Trainer(settings, self.catalogue)
         self._scorer = Scorer(settings, self.trainer.knowledge, self.catalogue)
-        self._answers = Answers(settings, self.trainer.knowledge, self.catalogue, self._scorer)
+        self._answers = Answers(self.trainer.knowledge, self.catalogue, self._scorer)
         self._store = Store(folder)
         self.partition = Partition(self._store, settings)
 

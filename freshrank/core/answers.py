@@ -4,7 +4,6 @@ import msgspec
 import numpy as np
 
 from freshrank.columns import Ragged, take
-from freshrank.config import Settings
 from freshrank.core import explanations
 from freshrank.core.knowledge import Knowledge
 from freshrank.core.scorer import Scorer
@@ -27,10 +26,7 @@ from freshrank.state.history import Present
 
 
 class Answers:
-    def __init__(
-        self, settings: Settings, knowledge: Knowledge, catalogue: Catalogue, scorer: Scorer
-    ) -> None:
-        self._history = settings.history
+    def __init__(self, knowledge: Knowledge, catalogue: Catalogue, scorer: Scorer) -> None:
         self._knowledge = knowledge
         self._catalogue = catalogue
         self._scorer = scorer

@@ -55,7 +55,7 @@ class Worker:
         meters.served_version.set_function(lambda: knowledge.version)
         self._replica = Replica(knowledge)
         self._scorer = Scorer(settings, knowledge, self._catalogue)
-        self._answers = Answers(settings, knowledge, self._catalogue, self._scorer)
+        self._answers = Answers(knowledge, self._catalogue, self._scorer)
         self._turn = Turn()
         self._scores = scores = ScoresWriter(settings, layout.topics.scores)
         self._upkeep = Upkeep(settings, layout.partitions, self._catalogue, scores, self._turn)
