@@ -12,10 +12,10 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.real_logs import read_folder
-from freshrank.broker import Broker, free_port
 from freshrank.config import load_settings
-from freshrank.replay import replay
-from freshrank.send import send_log
+from freshrank.inputs.send import send_log
+from freshrank.localkafka.broker import Broker, free_port
+from freshrank.replay.run import replay
 from tests.deployment import Deployment
 
 

@@ -18,15 +18,15 @@ import numpy as np
 import torch
 from retrieval import read_clicks
 
-from freshrank.columns import Array, concat, length, take
 from freshrank.config import Settings, load_settings
-from freshrank.core.item_learning import count_items
-from freshrank.core.partition import Partition
-from freshrank.events import Events
+from freshrank.config.unirec import UniRecOptions
+from freshrank.core.joining.partition import Partition
+from freshrank.core.training.item_learning import count_items
+from freshrank.kernels.columns import Array, concat, length, take
 from freshrank.models.unirec.inputs import Clicks, Histories
 from freshrank.models.unirec.model import UniRec
-from freshrank.models.unirec.options import UniRecOptions
-from freshrank.state.items import Items
+from freshrank.schema.events import Events
+from freshrank.state.items.stats import Items
 from freshrank.state.store import Store
 
 NEGATIVES, CUT = 100, 10

@@ -12,8 +12,8 @@ import numpy as np
 import polars as pl
 
 from freshrank.config import load_settings
-from freshrank.embedded import Embedded
-from freshrank.logs import read_log
+from freshrank.embedded.shell import Embedded
+from freshrank.inputs.files import read_log
 from tests.delayed import learn
 
 ROWS, OUTAGE, AFTER = 60_000, (30_000, 50_000), 5000

@@ -13,11 +13,11 @@ import msgspec
 import polars as pl
 
 from benchmarks.traffic import FEEDBACK_DELAY_MS, Traffic
-from freshrank.broker import Broker, free_port
-from freshrank.streams.control import TRAINER_KEY, Control
-from freshrank.streams.topic_configs import configs_of
-from freshrank.streams.topics import admin_client, ensure_topics, offset_ranges
-from freshrank.streams.trainer_report import TrainerReport
+from freshrank.localkafka.broker import Broker, free_port
+from freshrank.streams.topics.configs import configs_of
+from freshrank.streams.topics.control import TRAINER_KEY, Control
+from freshrank.streams.topics.layout import admin_client, ensure_topics, offset_ranges
+from freshrank.streams.topics.trainer_report import TrainerReport
 from tests.deployment import Deployment
 
 PARTITIONS = 8

@@ -23,16 +23,16 @@ import vowpalwabbit
 from benchmarks.real_logs import read_folder
 from benchmarks.rounds import interleave, per_cpu_second, print_rows, print_table
 from benchmarks.traffic import Traffic, settings_for
-from freshrank.columns import Array, take
 from freshrank.config import load_settings
-from freshrank.embedded import Embedded
-from freshrank.examples import Examples, Step
-from freshrank.models.base import CLICKS, Action, Batch, Schedule
-from freshrank.models.crosses import Features
-from freshrank.models.encoder import Encoder
-from freshrank.models.ftrl import Wide
-from freshrank.models.options import WideOptions
-from freshrank.replay import replay
+from freshrank.config.models import WideOptions
+from freshrank.embedded.shell import Embedded
+from freshrank.kernels.columns import Array, take
+from freshrank.models.features.crosses import Features
+from freshrank.models.features.encoder import Encoder
+from freshrank.models.linear.ftrl import Wide
+from freshrank.replay.run import replay
+from freshrank.schema.examples import Examples, Step
+from freshrank.schema.features import CLICKS, Action, Batch, Schedule
 
 OPTIONS = WideOptions()
 Part = tuple[Features, Schedule]

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from freshrank.config import load_settings
-from freshrank.embedded import Embedded
+from freshrank.embedded.shell import Embedded
 from tests.fuzzing import fuzz
 
 

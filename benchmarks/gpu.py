@@ -30,17 +30,17 @@ from benchmarks.gpu_cases import (
     unirec_weights,
 )
 from benchmarks.rounds import print_rows
+from freshrank.config.models import DFN_PAPER, DeepOptions, DfnOptions
+from freshrank.config.unirec import PAPER_HISTORY, PAPER_OPTIONS
 from freshrank.models.cpu.engine import CpuEngine
-from freshrank.models.gpu.engine import GpuEngine
-from freshrank.models.gpu.graphed import GraphedEngine
-from freshrank.models.gpu.tuned import TunedEngine
-from freshrank.models.network import Engine
-from freshrank.models.options import DFN_PAPER, DeepOptions, DfnOptions
+from freshrank.models.engines.eager import GpuEngine
+from freshrank.models.engines.graphed import GraphedEngine
+from freshrank.models.engines.tuned import TunedEngine
+from freshrank.models.rankers.network import Engine
 from freshrank.models.unirec import engines
 from freshrank.models.unirec.inputs import Clicks
-from freshrank.models.unirec.lessons import Planner
 from freshrank.models.unirec.model import UniRec
-from freshrank.models.unirec.options import PAPER_HISTORY, PAPER_OPTIONS
+from freshrank.models.unirec.sampling import Planner
 
 HEADER = ["Model", "Minibatch", "Path", "Steps, examples/s", "`learn`, examples/s"]
 HEADER += ["Output error", "Weight error", "Check"]

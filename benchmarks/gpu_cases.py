@@ -8,19 +8,20 @@ import numpy as np
 import torch
 
 from benchmarks import gpu_rows
-from freshrank.columns import Array, length
-from freshrank.models import dense, tables
-from freshrank.models.base import OWN_ONLY
+from freshrank.config.models import DeepOptions, DfnOptions, ModelName, WideOptions
+from freshrank.config.unirec import UniRecOptions
+from freshrank.kernels import tables
+from freshrank.kernels.columns import Array, length
 from freshrank.models.cpu.engine import CpuEngine
+from freshrank.models.features import dense
 from freshrank.models.joint import Joint
-from freshrank.models.network import Engine, Minibatch
-from freshrank.models.optimisers import TensorTable
-from freshrank.models.options import DeepOptions, DfnOptions, ModelName, WideOptions
+from freshrank.models.nn.optimisers import TensorTable
+from freshrank.models.rankers.network import Engine, Minibatch
 from freshrank.models.registry import build_network
 from freshrank.models.unirec import engines
 from freshrank.models.unirec.inputs import Clicks
 from freshrank.models.unirec.model import UniRec
-from freshrank.models.unirec.options import UniRecOptions
+from freshrank.schema.features import OWN_ONLY
 
 CPU = torch.device("cpu")
 HISTORY = 20

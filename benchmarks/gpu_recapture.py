@@ -21,8 +21,8 @@ from benchmarks.gpu_cases import (
     unirec_weights,
 )
 from freshrank.models.cpu.engine import CpuEngine
-from freshrank.models.gpu.graphed import GraphedEngine
-from freshrank.models.network import Engine
+from freshrank.models.engines.graphed import GraphedEngine
+from freshrank.models.rankers.network import Engine
 from freshrank.models.unirec import engines
 
 _FULLNESS = (0, 0.1, 0.2, 0.5, 1)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from freshrank.columns import Array, Ragged
-from freshrank.models.base import HEADS, Action, Batch, Schedule
+from freshrank.kernels.columns import Array, Ragged
 from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories, Links
+from freshrank.schema.features import HEADS, Action, Batch, Schedule
 
 USERS = ITEMS = 100_000
 _ITEM_EXPONENT = 0.75

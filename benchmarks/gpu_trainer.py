@@ -26,8 +26,8 @@ from sklearn.metrics import roc_auc_score
 from benchmarks import cluster, throughput
 from benchmarks.rounds import interleave, print_rows, print_table
 from benchmarks.traffic import Traffic
-from freshrank.columns import Array
-from freshrank.streams.control import read_control
+from freshrank.kernels.columns import Array
+from freshrank.streams.topics.control import read_control
 from tests.deployment import Deployment
 from tests.simulated_log import totals
 

@@ -14,9 +14,9 @@ import numpy as np
 import polars as pl
 
 from freshrank.config import load_settings
-from freshrank.logs import read_log
-from freshrank.logs.timeline import timeline
-from freshrank.replay import replay
+from freshrank.inputs.files import read_log
+from freshrank.inputs.files.timeline import timeline
+from freshrank.replay.run import replay
 
 ROWS_AT_ONCE, USERS, ITEMS = 250_000, 20_000, 5000
 START_MS = 1_700_000_000_000

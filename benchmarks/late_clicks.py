@@ -10,8 +10,8 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from freshrank.broker import Broker, free_port
 from freshrank.config import load_settings
+from freshrank.localkafka.broker import Broker, free_port
 from tests import lagging
 from tests.deployment import Deployment
 

@@ -10,8 +10,8 @@ from typing import get_args
 
 from benchmarks.real_logs import read_folder
 from freshrank.config import load_settings
-from freshrank.models.options import ModelName
-from freshrank.replay import replay
+from freshrank.config.models import ModelName
+from freshrank.replay.run import replay
 
 
 def main() -> None:

@@ -23,19 +23,19 @@ import polars as pl
 
 from benchmarks.rounds import print_rows
 from benchmarks.traffic import FEEDBACK_DELAY_MS, Traffic
-from freshrank.columns import take
 from freshrank.config import load_settings
-from freshrank.core import trainer
-from freshrank.core.candidates import Candidates
-from freshrank.core.knowledge import Knowledge
-from freshrank.core.merge import in_order
-from freshrank.core.scorer import Scorer
-from freshrank.embedded import Embedded
-from freshrank.events import CLICK, IMPRESSION, Events, keys_of
-from freshrank.examples import Examples, Step
+from freshrank.core.bundle import Knowledge
+from freshrank.core.joining.merge import in_order
+from freshrank.core.serving.candidates import Candidates
+from freshrank.core.serving.scorer import Scorer
+from freshrank.core.training import trainer
+from freshrank.embedded.shell import Embedded
+from freshrank.kernels import tables
+from freshrank.kernels.columns import take
 from freshrank.messages import ItemUpdate
-from freshrank.models import tables
-from freshrank.state.history import Present
+from freshrank.schema.events import CLICK, IMPRESSION, Events, keys_of
+from freshrank.schema.examples import Examples, Step
+from freshrank.state.users.sequences import Present
 
 USERS, TOGETHER = 128, 32
 

@@ -25,10 +25,10 @@ from benchmarks import cluster
 from benchmarks.load import CANDIDATES, Player
 from benchmarks.rounds import print_rows
 from benchmarks.traffic import Traffic
-from freshrank.formats import decode
 from freshrank.messages import Ranking
-from freshrank.streams import wire
-from freshrank.streams.topics import Topics
+from freshrank.schema.formats import decode
+from freshrank.streams.topics import wire
+from freshrank.streams.topics.layout import Topics
 from tests.deployment import Deployment
 
 _PATIENCE_S = 150

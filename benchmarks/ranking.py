@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import get_args
 
 from freshrank.config import load_settings
-from freshrank.logs import read_attributes, read_log
-from freshrank.models.options import ModelName
-from freshrank.replay import replay
+from freshrank.config.models import ModelName
+from freshrank.inputs.files import read_attributes, read_log
+from freshrank.replay.run import replay
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ from benchmarks.rounds import interleave, per_cpu_second, print_table
 from benchmarks.traffic import FEEDBACK_DELAY_MS, Traffic
 from freshrank.config import load_settings
 from freshrank.messages import Attributes
-from freshrank.replay import replay
+from freshrank.replay.run import replay
 
 VW_OPTIONS = "--quiet -b 22 --loss_function logistic --link logistic"
 FROM_PYTHON, NATIVE = "VW from Python", "native VW"

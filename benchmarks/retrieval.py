@@ -14,13 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
-from freshrank.columns import Array, Ragged, take
 from freshrank.config import Settings, load_settings
-from freshrank.core.candidates import Candidates
-from freshrank.embedded import Embedded
-from freshrank.events import CLICK, Events
-from freshrank.logs import read_log
-from freshrank.models.unirec.options import UniRecOptions
+from freshrank.config.unirec import UniRecOptions
+from freshrank.core.serving.candidates import Candidates
+from freshrank.embedded.shell import Embedded
+from freshrank.inputs.files import read_log
+from freshrank.kernels.columns import Array, Ragged, take
+from freshrank.schema.events import CLICK, Events
 
 LAG_MS = 10_000
 COUNT = 50

@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 
 from freshrank.config import load_settings
-from freshrank.evaluation import measure
-from freshrank.logs import read_attributes, read_log
-from freshrank.replay import replay
+from freshrank.inputs.files import read_attributes, read_log
+from freshrank.replay.metrics import measure
+from freshrank.replay.run import replay
 
 USERS, ITEMS, TOPICS = 500, 2000, 12
 VARIANTS: dict[str, dict[str, Any]] = {

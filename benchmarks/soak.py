@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from freshrank.config import load_settings
-from freshrank.embedded import Embedded
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, Events, keys_of
+from freshrank.embedded.shell import Embedded
 from freshrank.messages import ItemUpdate
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, Events, keys_of
 
 ROWS = 10_000  # impressions in a batch, a millisecond apart
 CAPS = {

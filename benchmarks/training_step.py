@@ -22,14 +22,14 @@ import torch
 
 from benchmarks.rounds import interleave, per_cpu_second, print_table
 from benchmarks.traffic import Traffic
-from freshrank.columns import Ragged, length, take
 from freshrank.config import Settings
-from freshrank.events import key_of, keys_of, tokens_of
-from freshrank.models import dense
-from freshrank.models.base import CLICKS, DISLIKES, UNCLICKS, Action, Batch, Schedule
-from freshrank.models.fields import field_bags
-from freshrank.models.options import DeepOptions
+from freshrank.config.models import DeepOptions
+from freshrank.kernels.columns import Ragged, length, take
+from freshrank.models.features import dense
+from freshrank.models.features.fields import field_bags
 from freshrank.models.registry import build_model
+from freshrank.schema.events import key_of, keys_of, tokens_of
+from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS, Action, Batch, Schedule
 
 DEEP, HISTORY = DeepOptions(), Settings().history
 OUR_STEPS, WDL_STEPS = 200, 20  # in a round

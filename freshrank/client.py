@@ -34,9 +34,9 @@ from freshrank.messages import (
     count_values,
     looks_like_seconds,
 )
-from freshrank.streams.reading import Record, read
-from freshrank.streams.sending import Sender
-from freshrank.streams.topics import topics_for_client
+from freshrank.streams.kafka.reading import Record, read
+from freshrank.streams.kafka.sending import Sender
+from freshrank.streams.topics.layout import topics_for_client
 
 Id = str | int
 Time = int | float | datetime

@@ -12,21 +12,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Ragged
 from freshrank.config import Duration, load_settings
-from freshrank.core.merge import in_order
-from freshrank.core.partition import Partition
-from freshrank.core.progress import Learned
-from freshrank.embedded import as_events
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, NEVER, keys_of
+from freshrank.core.joining.merge import in_order
+from freshrank.core.joining.partition import Partition
+from freshrank.core.training.progress import Learned
+from freshrank.embedded.shell import as_events
+from freshrank.kernels.columns import Ragged
 from freshrank.messages import Feedback, Impression
-from freshrank.state.cache import USER_PREFIX
-from freshrank.state.history import present
-from freshrank.state.record import MAX_SEQUENCE
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NEVER, keys_of
 from freshrank.state.store import Store
-from freshrank.streams.control import read_control
-from freshrank.streams.reading import read
-from freshrank.streams.topics import ensure_topics
+from freshrank.state.users.cache import USER_PREFIX
+from freshrank.state.users.record import MAX_SEQUENCE
+from freshrank.state.users.sequences import present
+from freshrank.streams.kafka.reading import read
+from freshrank.streams.topics.control import read_control
+from freshrank.streams.topics.layout import ensure_topics
 from tests.foreign import delete
 from tests.simulated_log import simulated_log, totals
 
@@ -50,7 +50,7 @@ _KILLED = "-- killed --\n"
 WITHOUT_FENCING = """
 import os
 from freshrank.cli import main
-from freshrank.streams.transactions import Writer
+from freshrank.streams.kafka.transactions import Writer
 create = Writer.__init__
 own = lambda id: f"{id}-{os.getpid()}"
 Writer.__init__ = lambda self, settings, id, *rest: create(self, settings, own(id), *rest)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from kafka import KafkaAdminClient
 from kafka.errors import KafkaError
 
-from freshrank.broker import Broker, free_port
+from freshrank.localkafka.broker import Broker, free_port
 
 NODES = (1, 2, 3)
 PATIENCE_S = 120

@@ -10,9 +10,9 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from freshrank.broker import Broker, free_port
 from freshrank.errors import FreshrankError
-from freshrank.kafka_jars import check_tools
+from freshrank.localkafka.broker import Broker, free_port
+from freshrank.localkafka.jars import check_tools
 from tests.deployment import Deployment
 from tests.guarded import GuardedBroker
 from tests.secure import SecureBroker

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from freshrank.events import CLICK, IMPRESSION, Events
+from freshrank.schema.events import CLICK, IMPRESSION, Events
 from tests.simulated_log import START_MS
 
 

@@ -10,10 +10,10 @@ from contextlib import closing
 
 from freshrank.client import Client
 from freshrank.config import Duration, load_settings
-from freshrank.core.progress import Learned
-from freshrank.logs import read_log
-from freshrank.send import send_log
-from freshrank.streams.status import read_status
+from freshrank.core.training.progress import Learned
+from freshrank.inputs.files import read_log
+from freshrank.inputs.send import send_log
+from freshrank.streams.admin.status import read_status
 
 PATIENCE_S = 180  # the first process on a new install compiles the kernels
 

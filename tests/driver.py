@@ -10,17 +10,26 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from freshrank.columns import length
 from freshrank.config import Settings, load_settings
-from freshrank.core.merge import Merge
-from freshrank.core.partition import Partition
-from freshrank.decoding import UserEvent
-from freshrank.embedded import as_events
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, key_of, keys_of
-from freshrank.examples import NO_VIEW, Examples, Step
+from freshrank.config.models import DeepOptions, WideOptions
+from freshrank.core.joining.merge import Merge
+from freshrank.core.joining.partition import Partition
+from freshrank.embedded.shell import as_events
+from freshrank.kernels.columns import length
 from freshrank.messages import Feedback, Impression, UserUpdate
-from freshrank.models.base import Views
-from freshrank.models.options import DeepOptions, WideOptions
+from freshrank.schema.decoding import UserEvent
+from freshrank.schema.events import (
+    CLICK,
+    DISLIKE,
+    IMPRESSION,
+    NO_EVENTS,
+    PROFILE,
+    Events,
+    key_of,
+    keys_of,
+)
+from freshrank.schema.examples import NO_VIEW, Examples, Step
+from freshrank.schema.features import Views
 from freshrank.state.store import Store
 
 UNCLICKED, CLICKED, DISLIKED, BOTH = (0, 0), (1, 0), (0, 1), (1, 1)

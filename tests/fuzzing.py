@@ -6,8 +6,8 @@ from collections import Counter, namedtuple
 
 import numpy as np
 
-from freshrank.decoding import BadRecordError, decode_events, decode_item
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, PROFILE
+from freshrank.schema.decoding import BadRecordError, decode_events, decode_item
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, PROFILE
 
 Raw = namedtuple("Raw", "key value offset timestamp")
 NOW_MS = 1_800_000_000_000

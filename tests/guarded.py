@@ -22,9 +22,9 @@ from kafka.admin import (
     ResourceType,
 )
 
-from freshrank.broker import Broker, free_port
 from freshrank.config import Settings
-from freshrank.streams.topics import admin_client
+from freshrank.localkafka.broker import Broker, free_port
+from freshrank.streams.topics.layout import admin_client
 from tests.secure import pkcs8
 from tests.topics import eventually
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Ragged, concat, take
-from freshrank.core.knowledge import Knowledge
-from freshrank.examples import Step
-from freshrank.models.base import Batch
-from freshrank.streams import wire
-from freshrank.streams.reading import read
-from freshrank.streams.replica import Replica
+from freshrank.core.bundle import Knowledge
+from freshrank.kernels.columns import Ragged, concat, take
+from freshrank.schema.examples import Step
+from freshrank.schema.features import Batch
+from freshrank.streams.kafka.reading import read
+from freshrank.streams.topics import wire
+from freshrank.streams.topics.replica import Replica
 from tests.delayed import live_feed
 
 # In windows: clicks stop, come five behind, and at last all that are owed come at once.

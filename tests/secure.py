@@ -5,7 +5,7 @@ import secrets
 import trustme
 from cryptography.hazmat.primitives import serialization
 
-from freshrank.broker import SecureListeners, free_port
+from freshrank.localkafka.broker import SecureListeners, free_port
 
 
 def pkcs8(certificate, password=None):

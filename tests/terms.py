@@ -9,23 +9,23 @@ import numpy as np
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
-from freshrank.core.knowledge import Knowledge
-from freshrank.core.merge import in_order
-from freshrank.core.partition import Partition
-from freshrank.core.progress import Learned
-from freshrank.embedded import as_events
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, NEVER
+from freshrank.core.bundle import Knowledge
+from freshrank.core.joining.merge import in_order
+from freshrank.core.joining.partition import Partition
+from freshrank.core.training.progress import Learned
+from freshrank.embedded.shell import as_events
+from freshrank.kernels import tables
 from freshrank.messages import Feedback, Impression
-from freshrank.models import tables
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NEVER
 from freshrank.state.store import Store
-from freshrank.streams import wire
+from freshrank.streams.admin.seeding import read_settled
 from freshrank.streams.faust_driver import Bundle
-from freshrank.streams.fetching import Follower, consumer_options, fetch
-from freshrank.streams.replica import Replica
-from freshrank.streams.seeding import read_settled
-from freshrank.streams.topics import ensure_topics, offset_ranges, partition_of
-from freshrank.streams.trainer import TrainerRole
-from freshrank.streams.transactions import Outgoing, Writer
+from freshrank.streams.kafka.fetching import Follower, consumer_options, fetch
+from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.topics import wire
+from freshrank.streams.topics.layout import ensure_topics, offset_ranges, partition_of
+from freshrank.streams.topics.replica import Replica
+from freshrank.streams.trainer.role import TrainerRole
 from tests.deployment import PATIENCE_S
 from tests.driver import small_settings
 from tests.foreign import delete

@@ -13,7 +13,7 @@ from freshrank.client import Client, InvalidEventError
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.messages import DeadLetter, ItemStats, Ranking, ScoredItem
-from freshrank.streams.reading import read
+from freshrank.streams.kafka.reading import read
 
 
 @pytest.fixture

@@ -10,13 +10,13 @@ import msgspec
 import pytest
 from typer.main import get_command
 
-from freshrank.broker import free_port
 from freshrank.cli import app
-from freshrank.decoding import decode_event, decode_item, to_events
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, PROFILE
+from freshrank.localkafka.broker import free_port
 from freshrank.messages import DeadLetter, ItemStats, Ranking
-from freshrank.state.record import MAX_SEQUENCE
-from freshrank.streams.status import Status
+from freshrank.schema.decoding import decode_event, decode_item, to_events
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, PROFILE
+from freshrank.state.users.record import MAX_SEQUENCE
+from freshrank.streams.admin.status import Status
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

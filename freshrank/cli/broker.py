@@ -18,8 +18,8 @@ def broker(
     ] = None,
 ) -> None:
     """Run a local Apache Kafka, in the foreground."""
-    from freshrank.broker import Broker
-    from freshrank.kafka_jars import check_tools, jar_folder
+    from freshrank.localkafka.broker import Broker
+    from freshrank.localkafka.jars import check_tools, jar_folder
 
     if not jar_folder().is_dir():
         check_tools()

@@ -8,7 +8,7 @@ def compile(model: options.Model = None, device: options.Device = None) -> None:
     """Compile the kernels ahead of the first `run`."""
     settings = load_settings(model=model, device=device)
 
-    from freshrank.streams.warm_up import compile_kernels
+    from freshrank.streams.precompile import compile_kernels
 
     compile_kernels(settings)
     print(f"The kernels for {settings.model} are ready.")

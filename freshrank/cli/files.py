@@ -7,7 +7,7 @@ from typing import NamedTuple
 from freshrank.cli.options import split_commas
 from freshrank.cli.output import notes, printable
 from freshrank.config.logs import LogOptions
-from freshrank.logs import EventLog, Log, read_attributes, read_log
+from freshrank.inputs.files import EventLog, Log, read_attributes, read_log
 from freshrank.messages import Attributes
 
 

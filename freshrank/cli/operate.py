@@ -12,14 +12,14 @@ from freshrank.errors import FreshrankError
 from freshrank.messages import MAX_ID_LENGTH
 
 if TYPE_CHECKING:
-    from freshrank.streams.trainer_report import CheckpointName
+    from freshrank.streams.topics.trainer_report import CheckpointName
 
 _UNCONFIRMED = "No {} has confirmed it yet. The order is in Kafka, and holds for the next one."
 
 
 def pause(kafka: options.Kafka = None, prefix: options.Prefix = None) -> None:
     """Stop learning. Examples wait, and the workers go on scoring."""
-    from freshrank.streams.commands import set_paused
+    from freshrank.streams.admin.commands import set_paused
 
     confirmed = set_paused(load_settings(kafka=kafka, prefix=prefix), True)
     print("Learning is paused." if confirmed else _UNCONFIRMED.format("trainer"))
@@ -27,7 +27,7 @@ def pause(kafka: options.Kafka = None, prefix: options.Prefix = None) -> None:
 
 def resume(kafka: options.Kafka = None, prefix: options.Prefix = None) -> None:
     """Learn again, beginning with the examples that waited."""
-    from freshrank.streams.commands import set_paused
+    from freshrank.streams.admin.commands import set_paused
 
     confirmed = set_paused(load_settings(kafka=kafka, prefix=prefix), False)
     print("Learning goes on." if confirmed else _UNCONFIRMED.format("trainer"))
@@ -42,7 +42,7 @@ def rollback(
     prefix: options.Prefix = None,
 ) -> None:
     """Return the weights to a kept version. What was learned since counts as skipped."""
-    from freshrank.streams.commands import kept_versions, roll_back
+    from freshrank.streams.admin.commands import kept_versions, roll_back
 
     settings = load_settings(kafka=kafka, prefix=prefix)
     if show:
@@ -60,7 +60,7 @@ def forget(
 
     The old bytes leave the workers' disks within hours, and those topics within ten days.
     """
-    from freshrank.streams.commands import forget as erase
+    from freshrank.streams.admin.commands import forget as erase
 
     if not 0 < len(user) <= MAX_ID_LENGTH:
         raise FreshrankError(f"a user's id has 1 to {MAX_ID_LENGTH} characters")

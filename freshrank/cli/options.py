@@ -6,8 +6,8 @@ from typing import Annotated, get_args
 from typer import Argument, Option
 
 from freshrank.config.logs import FormatName
+from freshrank.config.models import ModelName
 from freshrank.errors import FreshrankError
-from freshrank.models.options import ModelName
 
 Kafka = Annotated[
     str | None, Option(metavar="HOST:PORT", help="The broker. [default: 127.0.0.1:9092]")

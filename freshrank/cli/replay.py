@@ -16,9 +16,9 @@ from freshrank.config.reading import settings_file
 from freshrank.errors import FreshrankError
 
 if TYPE_CHECKING:
-    from freshrank.comparison.results import Comparison
-    from freshrank.logs import Log
-    from freshrank.replay import Replayed
+    from freshrank.inputs.files import Log
+    from freshrank.replay.comparison.results import Comparison
+    from freshrank.replay.run import Replayed
 
 _ROWS_PER_WRITE = 1 << 18
 _COLUMN_WIDTHS = (10, 14, 16, 14, 16)  # with the gaps between them, under 80
@@ -54,11 +54,11 @@ def replay(
     as_json: options.Json = False,
 ) -> None:
     """Learn from a log, with no broker, predicting each row before learning it."""
-    from freshrank import stored_history
     from freshrank.cli.files import read_files
-    from freshrank.comparison.contest import run_contest
-    from freshrank.comparison.results import judge
-    from freshrank.replay import replay as run_replay
+    from freshrank.embedded import stored_history
+    from freshrank.replay.comparison.contest import run_contest
+    from freshrank.replay.comparison.results import judge
+    from freshrank.replay.run import replay as run_replay
 
     if compare and state:
         raise FreshrankError(
@@ -90,7 +90,7 @@ def replay(
     if predictions:
         _write_predictions(result, predictions)
     if report and comparison:
-        from freshrank.comparison.report import render
+        from freshrank.replay.comparison.report import render
 
         facts = _facts(settings, files.log, items, users)
         report.write_text(render(comparison, printable(log.name), facts), encoding="utf-8")
@@ -184,7 +184,7 @@ def _print_table(settings: Settings, result: "Replayed") -> None:
 
 
 def _print_comparison(comparison: "Comparison") -> None:
-    from freshrank.comparison.tables import notes, tables
+    from freshrank.replay.comparison.tables import notes, tables
 
     for label, results in comparison.by_label().items():
         for table in tables(label, results):

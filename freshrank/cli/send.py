@@ -29,7 +29,7 @@ def send(
     """Send a log to Kafka as impressions, clicks and dislikes."""
     from freshrank.cli.files import read_files
     from freshrank.client import Client
-    from freshrank.send import send_log
+    from freshrank.inputs.send import send_log
 
     mapped = options.log_flags(file_format, column, types)
     settings = load_settings(kafka=kafka, feedback_delay=feedback_delay, prefix=prefix, log=mapped)

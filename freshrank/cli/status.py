@@ -13,7 +13,7 @@ def status(
     kafka: options.Kafka = None, as_json: options.Json = False, prefix: options.Prefix = None
 ) -> None:
     """Say what has been learned, skipped and refused, and what is running."""
-    from freshrank.streams.status import read_status
+    from freshrank.streams.admin.status import read_status
 
     now = read_status(load_settings(kafka=kafka, prefix=prefix))
     if as_json:

@@ -11,7 +11,7 @@ from freshrank.config import Settings, load_settings
 from freshrank.errors import FreshrankError
 
 if TYPE_CHECKING:
-    from freshrank.validation.report import Report
+    from freshrank.inputs.validation.report import Report
 
 
 def validate(
@@ -31,18 +31,18 @@ def validate(
     prefix: options.Prefix = None,
 ) -> None:
     """Check a sample of the topics, or of a file. Nothing is created or committed."""
-    from freshrank.validation.report import examine
+    from freshrank.inputs.validation.report import examine
 
     mapped = options.log_flags(file_format, column, types)
     settings = load_settings(kafka=kafka, window=window, prefix=prefix, log=mapped)
     if log:
-        from freshrank.validation.from_file import sample_file
+        from freshrank.inputs.validation.from_file import sample_file
 
         found = sample_file(log, options.split_commas(context), settings.log, sample)
     elif mapped or context:
         raise FreshrankError("those flags describe a file; topics are mapped under [sources]")
     else:
-        from freshrank.validation.from_topics import sample_topics
+        from freshrank.inputs.validation.from_topics import sample_topics
 
         found = sample_topics(settings, sample)
     report = examine(found, settings)

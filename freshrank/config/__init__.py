@@ -15,13 +15,13 @@ from pydantic_settings import (
 )
 
 from freshrank.config.logs import LogOptions
+from freshrank.config.models import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
 from freshrank.config.presets import DEFAULT_MODEL, Preset, with_preset
 from freshrank.config.reading import Variables, explain, read_file
 from freshrank.config.security import Security
+from freshrank.config.sources import Registry, Sources
+from freshrank.config.unirec import UniRecOptions
 from freshrank.errors import FreshrankError
-from freshrank.models.options import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
-from freshrank.models.unirec.options import UniRecOptions
-from freshrank.sources.options import Registry, Sources
 
 Role = Literal["all", "worker", "trainer"]
 Compression = Literal["none", "gzip", "snappy", "lz4", "zstd"]

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, Literal
 
-from freshrank.models.options import DFN_PAPER, ModelName
-from freshrank.models.unirec.options import PAPER_HISTORY, PAPER_OPTIONS
+from freshrank.config.models import DFN_PAPER, ModelName
+from freshrank.config.unirec import PAPER_HISTORY, PAPER_OPTIONS
 
 Preset = Literal["cpu", "paper"]
 DEFAULT_MODEL: ModelName = "dfn"

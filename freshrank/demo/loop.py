@@ -10,11 +10,11 @@ from typing import NamedTuple, Protocol
 
 from freshrank.config import Duration, Settings
 from freshrank.demo.simulation import Activity, Feed
-from freshrank.embedded import Embedded, as_events
-from freshrank.events import CLICK, DISLIKE, IMPRESSION
+from freshrank.embedded.shell import Embedded, as_events
 from freshrank.messages import Feedback, ItemUpdate, Ranking, UserUpdate
-from freshrank.web.meters import Meters
-from freshrank.web.overview import Overview
+from freshrank.runtime.metrics import Meters
+from freshrank.runtime.overview import Overview
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION
 
 WINDOW_MS = 1000
 REACTION_MS = 400

@@ -18,9 +18,9 @@ from freshrank.demo.loop import REACTION_MS, WINDOW_MS, Rates, play
 from freshrank.demo.simulation import TOPICS, Activity, Feed
 from freshrank.errors import FreshrankError
 from freshrank.messages import ItemUpdate, Ranking, UserUpdate
-from freshrank.streams.reading import read
-from freshrank.streams.status import read_status
-from freshrank.streams.topics import Topics, admin_client, ensure_topics
+from freshrank.streams.admin.status import read_status
+from freshrank.streams.kafka.reading import read
+from freshrank.streams.topics.layout import Topics, admin_client, ensure_topics
 
 _ID_PREFIX = "simulated-"
 _PATIENCE_S = 180

@@ -14,11 +14,11 @@ from aiohttp import web
 from freshrank.demo.loop import ROUND_MS, InProcess, play
 from freshrank.demo.simulation import Activity, Feed
 from freshrank.messages import MAX_SLATE, Feedback, Id, Impression
-from freshrank.questions import Answer, Question, Ranked, Recommend
+from freshrank.runtime.executor import Turn
+from freshrank.schema.queries import Answer, Question, Ranked, Recommend
 from freshrank.web.operations import Operation, read_body
 from freshrank.web.replies import reply
 from freshrank.web.server import serving
-from freshrank.web.turn import Turn
 
 
 class Reaction(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -7,17 +7,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from freshrank.columns import Array, concat, length, take
-from freshrank.jit import kernel
-from freshrank.models import dense
-from freshrank.models.base import HEADS, OWN_ONLY, Action, Batch, Reasons, Schedule, Scores
-from freshrank.models.crosses import Features
-from freshrank.models.encoder import Encoder
-from freshrank.models.ftrl import Wide
-from freshrank.models.losses import gradients
-from freshrank.models.network import Engine, Minibatch, Step
-from freshrank.models.options import DeepOptions, WideOptions
-from freshrank.models.tables import CHANGED, ArrayTable, Table, prefixed
+from freshrank.config.models import DeepOptions, WideOptions
+from freshrank.kernels.columns import Array, concat, length, take
+from freshrank.kernels.jit import kernel
+from freshrank.kernels.tables import CHANGED, ArrayTable, Table, prefixed
+from freshrank.models.features import dense
+from freshrank.models.features.crosses import Features
+from freshrank.models.features.encoder import Encoder
+from freshrank.models.linear.ftrl import Wide
+from freshrank.models.nn.losses import gradients
+from freshrank.models.rankers.network import Engine, Minibatch, Step
+from freshrank.schema.features import HEADS, OWN_ONLY, Action, Batch, Reasons, Schedule, Scores
 
 _LATENESS_MEMORY = 200  # positive labels
 # The two linear models share the work: each errs in its own way, and their sum errs less.

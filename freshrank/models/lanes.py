@@ -14,9 +14,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.np.arrayobj import populate_array
 
-from freshrank.columns import Array
-from freshrank.jit import allocator, check_span, inlined, intrinsic
-from freshrank.models.simd import INT32, Vector, convert, repeat
+from freshrank.kernels.columns import Array
+from freshrank.kernels.jit import allocator, check_span, inlined, intrinsic
+from freshrank.kernels.simd import INT32, Vector, convert, repeat
 
 Lanes = Any  # in a kernel, a `Vector`
 

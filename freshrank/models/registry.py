@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING, Protocol
 
-from freshrank.models.base import Model
-from freshrank.models.devices import resolve_device as resolve_device
-from freshrank.models.ftrl import Ftrl
-from freshrank.models.options import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
+from freshrank.config.models import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
+from freshrank.models.engines.devices import resolve_device as resolve_device
+from freshrank.models.linear.ftrl import Ftrl
+from freshrank.schema.features import Model
 
 if TYPE_CHECKING:
     import torch
 
-    from freshrank.models.network import Network
+    from freshrank.models.rankers.network import Network
 
 
 class ModelSettings(Protocol):
@@ -31,8 +31,8 @@ def build_model(settings: ModelSettings, device: DeviceName) -> Model:
         return Ftrl(settings.wide, settings.dislike_weight)
 
     from freshrank.models.cpu.engine import CpuEngine
-    from freshrank.models.gpu.graphed import GraphedEngine
-    from freshrank.models.gpu.tuned import TunedEngine
+    from freshrank.models.engines.graphed import GraphedEngine
+    from freshrank.models.engines.tuned import TunedEngine
     from freshrank.models.joint import Joint
 
     network, deep = build_network(settings, resolve_device(device)), settings.deep
@@ -45,8 +45,8 @@ def build_network(settings: ModelSettings, device: "torch.device") -> "Network":
     """Its first weights are the same on every device."""
     import torch
 
-    from freshrank.models.dfn import Dfn
-    from freshrank.models.wide_deep import WideDeep
+    from freshrank.models.rankers.dfn import Dfn
+    from freshrank.models.rankers.wide_deep import WideDeep
 
     torch.set_num_threads(settings.threads)
     with torch.random.fork_rng(devices=[]):

@@ -4,9 +4,9 @@ from enum import IntEnum
 
 import numpy as np
 
-from freshrank.columns import Array, Ragged
-from freshrank.jit import kernel
-from freshrank.state.keysets import KeyQueue, place_of, places_for
+from freshrank.kernels.columns import Array, Ragged
+from freshrank.kernels.jit import kernel
+from freshrank.kernels.keysets import KeyQueue, place_of, places_for
 
 LIST = np.dtype([("offset", "<i8"), ("version", "<i8"), ("as_of", "<i8"), ("flags", "u1")])
 

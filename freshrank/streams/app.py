@@ -8,22 +8,22 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
-from freshrank import stored_history
 from freshrank.config import Settings
+from freshrank.embedded import stored_history
+from freshrank.runtime.metrics import Meters
 from freshrank.state.folder import adopt, claim, holds_replay
-from freshrank.streams.control import keep_summarised, read_control
+from freshrank.streams.admin.warm_start import warm_start
 from freshrank.streams.faust_driver import Role, run_role
-from freshrank.streams.intake import require_mapped
-from freshrank.streams.serving import Process
-from freshrank.streams.topic_checks import check_topics
-from freshrank.streams.topics import Layout, ensure_topics
-from freshrank.streams.trainer import TrainerRole
-from freshrank.streams.waiting import finish_all
-from freshrank.streams.warm_start import warm_start
-from freshrank.streams.warm_up import compile_kernels
-from freshrank.streams.worker import Worker
+from freshrank.streams.kafka.waiting import finish_all
+from freshrank.streams.precompile import compile_kernels
+from freshrank.streams.process import Process
+from freshrank.streams.topics.checks import check_topics
+from freshrank.streams.topics.control import keep_summarised, read_control
+from freshrank.streams.topics.intake import require_mapped
+from freshrank.streams.topics.layout import Layout, ensure_topics
+from freshrank.streams.trainer.role import TrainerRole
+from freshrank.streams.worker.role import Worker
 from freshrank.web.listening import listen, url_of
-from freshrank.web.meters import Meters
 from freshrank.web.server import serving
 
 _log = logging.getLogger(__name__)

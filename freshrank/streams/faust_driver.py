@@ -23,9 +23,9 @@ from faust.transport.drivers import aiokafka as driver
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.aiokafka_patches import group_trouble
-from freshrank.streams.fetching import METADATA_AGE_MS, Slice, consumer_options, fetch
-from freshrank.streams.refusals import explain_group_trouble, raise_if_final
+from freshrank.streams.kafka.aiokafka_patches import group_trouble
+from freshrank.streams.kafka.fetching import METADATA_AGE_MS, Slice, consumer_options, fetch
+from freshrank.streams.kafka.refusals import explain_group_trouble, raise_if_final
 
 _ROUND_TRIP_S = 0.02  # even a role with work to do waits so long for a fetch that it held back
 _DROPPED_AFTER_S = 1.0

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
-from freshrank.questions import Answer, Question
-from freshrank.web.meters import Meters
+from freshrank.runtime.metrics import Meters
+from freshrank.schema.queries import Answer, Question
 
 
 class Elsewhere(NamedTuple):

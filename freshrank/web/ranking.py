@@ -3,7 +3,15 @@
 from aiohttp import web
 
 from freshrank.messages import MAX_ID_LENGTH, MAX_MESSAGE_BYTES, MAX_VALUES
-from freshrank.questions import MAX_EXPLAINED, Inspect, Question, Rank, Ranked, Recommend, UserState
+from freshrank.schema.queries import (
+    MAX_EXPLAINED,
+    Inspect,
+    Question,
+    Rank,
+    Ranked,
+    Recommend,
+    UserState,
+)
 from freshrank.web.backend import Backend, Elsewhere
 from freshrank.web.forwarding import Forwarder
 from freshrank.web.operations import Operation, Parameter, read_body

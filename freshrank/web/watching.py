@@ -6,10 +6,10 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from freshrank.runtime.metrics import Point
+from freshrank.runtime.overview import Overview
 from freshrank.web.backend import Backend
-from freshrank.web.meters import Point
 from freshrank.web.operations import Operation, Parameter
-from freshrank.web.overview import Overview
 from freshrank.web.replies import RefusalError, reply
 
 PROBES = "/health/live", "/health/ready"

@@ -6,8 +6,8 @@ import sys
 import polars as pl
 import pytest
 
-from freshrank.evaluation import measure
-from freshrank.streams.topics import admin_client
+from freshrank.replay.metrics import measure
+from freshrank.streams.topics.layout import admin_client
 from tests.simulated_log import simulated_log, totals
 
 

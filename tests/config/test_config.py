@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from freshrank.config import Duration, load_settings
+from freshrank.config.models import WideOptions
 from freshrank.errors import FreshrankError
-from freshrank.models.options import WideOptions
 
 
 def write_toml(text):

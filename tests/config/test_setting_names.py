@@ -9,12 +9,12 @@ from typer.testing import CliRunner
 
 from freshrank.cli import app
 from freshrank.config import Settings, load_settings
+from freshrank.config.models import DFN_PAPER
 from freshrank.config.names import walk
 from freshrank.config.reading import FILE, variable_for
 from freshrank.config.template import as_toml, template
+from freshrank.config.unirec import PAPER_HISTORY, PAPER_OPTIONS
 from freshrank.errors import FreshrankError
-from freshrank.models.options import DFN_PAPER
-from freshrank.models.unirec.options import PAPER_HISTORY, PAPER_OPTIONS
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text(encoding="utf-8")
 

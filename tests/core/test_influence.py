@@ -6,13 +6,13 @@ import numpy as np
 import polars as pl
 import pytest
 
-from freshrank.core.influence import PRIVATE, Influence
-from freshrank.embedded import Embedded
-from freshrank.events import keys_of
-from freshrank.examples import STEP, Examples, Step
-from freshrank.models.base import Views
-from freshrank.models.options import ModelName
-from freshrank.questions import Rank
+from freshrank.config.models import ModelName
+from freshrank.core.training.influence import PRIVATE, Influence
+from freshrank.embedded.shell import Embedded
+from freshrank.schema.events import keys_of
+from freshrank.schema.examples import STEP, Examples, Step
+from freshrank.schema.features import Views
+from freshrank.schema.queries import Rank
 from tests.delayed import learn, live_feed
 from tests.driver import small_settings
 

@@ -7,15 +7,15 @@ import numpy as np
 import polars as pl
 import pytest
 
-from freshrank.columns import take
-from freshrank.core.labels.guard import LabelGuard
-from freshrank.core.merge import in_order
-from freshrank.core.trainer import Trainer
-from freshrank.embedded import Embedded
-from freshrank.events import DISLIKE, NEVER
-from freshrank.logs import read_log
-from freshrank.models.options import DeepOptions, ModelName
-from freshrank.state.catalogue import Catalogue
+from freshrank.config.models import DeepOptions, ModelName
+from freshrank.core.joining.merge import in_order
+from freshrank.core.training.labels.guard import LabelGuard
+from freshrank.core.training.trainer import Trainer
+from freshrank.embedded.shell import Embedded
+from freshrank.inputs.files import read_log
+from freshrank.kernels.columns import take
+from freshrank.schema.events import DISLIKE, NEVER
+from freshrank.state.items.catalogue import Catalogue
 from tests.delayed import learn, live_feed, sources
 from tests.driver import small_settings
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freshrank.core.merge import MAX_WAITING, Merge
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, Events, keys_of
+from freshrank.core.joining.merge import MAX_WAITING, Merge
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, Events, keys_of
 
 HORIZON, SETTLE, ABSURD = 1000, 2.0, 10**12
 KINDS = (IMPRESSION, CLICK, DISLIKE)

@@ -6,16 +6,16 @@ from random import Random
 import numpy as np
 import pytest
 
-from freshrank.columns import Ragged
-from freshrank.core.candidates import Candidates, Sources
-from freshrank.core.knowledge import Knowledge
-from freshrank.events import key_of, keys_of
+from freshrank.core.bundle import Knowledge
+from freshrank.core.serving.candidates import Candidates, Sources
+from freshrank.kernels import tables
+from freshrank.kernels.columns import Ragged
 from freshrank.messages import ItemUpdate
-from freshrank.models import tables
-from freshrank.models.base import CLICKS, Views
-from freshrank.state.catalogue import Catalogue
-from freshrank.state.history import Present
-from freshrank.state.items import Items
+from freshrank.schema.events import key_of, keys_of
+from freshrank.schema.features import CLICKS, Views
+from freshrank.state.items.catalogue import Catalogue
+from freshrank.state.items.stats import Items
+from freshrank.state.users.sequences import Present
 from tests.driver import small_settings
 
 NAMES = {key_of(str(number)): str(number) for number in range(200)}

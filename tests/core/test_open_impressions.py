@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freshrank.columns import gather
-from freshrank.core.open_impressions import OpenImpressions, Shown
-from freshrank.models.base import Batch
+from freshrank.core.training.open_impressions import OpenImpressions, Shown
+from freshrank.kernels.columns import gather
+from freshrank.schema.features import Batch
 
 
 def shown(serials):

@@ -4,10 +4,10 @@ from contextlib import closing
 
 import numpy as np
 
-from freshrank.columns import concat
-from freshrank.core.partition import Partition
-from freshrank.events import IMPRESSION, Events, key_of
-from freshrank.examples import NO_VIEW, Examples, Step
+from freshrank.core.joining.partition import Partition
+from freshrank.kernels.columns import concat
+from freshrank.schema.events import IMPRESSION, Events, key_of
+from freshrank.schema.examples import NO_VIEW, Examples, Step
 from freshrank.state.store import Store
 from tests.driver import CLICKED, UNCLICKED, small_settings
 

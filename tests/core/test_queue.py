@@ -1,5 +1,5 @@
-from freshrank.core.queue import MAX_LIVE_CLICKS, Cause, Ration, ScoringQueue, choose
-from freshrank.events import CLICK, DISLIKE
+from freshrank.core.serving.queue import MAX_LIVE_CLICKS, Cause, Ration, ScoringQueue, choose
+from freshrank.schema.events import CLICK, DISLIKE
 
 
 def waiting(queue):
@@ -76,7 +76,7 @@ def test_slow_lists_get_two_thirds_of_the_time():
 
 
 def test_one_fetch_cannot_pass_the_bound_but_a_dislike_can(monkeypatch):
-    monkeypatch.setattr("freshrank.core.queue.MAX_WAITING", 2)
+    monkeypatch.setattr("freshrank.core.serving.queue.MAX_WAITING", 2)
     queue = ScoringQueue([], list_lifetime_s=300)
     queue.note_shown(["s1", "s2", "s3"], now=0)
     queue.note_feedback(CLICK, ["c1", "c2", "c3"], [1, 2, 3])

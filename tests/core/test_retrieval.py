@@ -8,22 +8,22 @@ import numpy as np
 import pytest
 import torch
 
-from freshrank.columns import Ragged
 from freshrank.config import Settings
-from freshrank.core.candidates import Candidates
-from freshrank.core.knowledge import Knowledge
-from freshrank.core.partition import Partition
-from freshrank.core.trainer import Trainer
-from freshrank.events import CLICK, Events, key_of, keys_of
-from freshrank.logs import read_log
+from freshrank.config.models import DeepOptions, WideOptions
+from freshrank.config.unirec import PAPER_HISTORY, PAPER_OPTIONS, UniRecOptions
+from freshrank.core.bundle import Knowledge
+from freshrank.core.joining.partition import Partition
+from freshrank.core.serving.candidates import Candidates
+from freshrank.core.training.trainer import Trainer
+from freshrank.inputs.files import read_log
+from freshrank.kernels import tables
+from freshrank.kernels.columns import Ragged
 from freshrank.messages import ItemUpdate
-from freshrank.models import tables
-from freshrank.models.options import DeepOptions, WideOptions
 from freshrank.models.unirec.inputs import Histories
-from freshrank.models.unirec.options import PAPER_HISTORY, PAPER_OPTIONS, UniRecOptions
-from freshrank.replay import replay
-from freshrank.state.catalogue import Catalogue
-from freshrank.state.items import Items
+from freshrank.replay.run import replay
+from freshrank.schema.events import CLICK, Events, key_of, keys_of
+from freshrank.state.items.catalogue import Catalogue
+from freshrank.state.items.stats import Items
 from freshrank.state.store import Store
 
 OPTIONS = UniRecOptions(size=16, minibatch=64, negatives=32, curriculum_clicks=1000)
@@ -244,7 +244,7 @@ def test_the_rankers_predictions_do_not_depend_on_it(log, tmp_path):
 
 def test_a_plain_ftrl_replay_never_imports_torch(log):
     script = (
-        "import sys, pathlib, freshrank.replay as r, freshrank.logs as logs\n"
+        "import sys, pathlib, freshrank.replay.run as r, freshrank.inputs.files as logs\n"
         "r.replay(r.Settings(model='ftrl'), logs.read_log(pathlib.Path(sys.argv[1])), {}, {})\n"
         "assert 'torch' not in sys.modules"
     )

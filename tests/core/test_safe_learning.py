@@ -7,11 +7,12 @@ import numpy as np
 import polars as pl
 import pytest
 
-from freshrank.core.drift import Drift
-from freshrank.core.gate import Gate
-from freshrank.embedded import Embedded
-from freshrank.models import recency, tables
-from freshrank.models.options import ModelName
+from freshrank.config.models import ModelName
+from freshrank.core.training.drift import Drift
+from freshrank.core.training.gate import Gate
+from freshrank.embedded.shell import Embedded
+from freshrank.kernels import tables
+from freshrank.models.features import recency
 from tests.delayed import learn, live_feed
 from tests.driver import small_settings
 from tests.fuzzing import all_finite

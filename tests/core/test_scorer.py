@@ -5,14 +5,14 @@ import msgspec
 import numpy as np
 import pytest
 
-from freshrank.columns import Ragged
 from freshrank.config import Settings
-from freshrank.core import exploration
-from freshrank.core.candidates import Candidates, Sources
-from freshrank.embedded import Embedded
-from freshrank.events import CLICK, DISLIKE, Events, keys_of
+from freshrank.config.models import WideOptions
+from freshrank.core.serving import exploration
+from freshrank.core.serving.candidates import Candidates, Sources
+from freshrank.embedded.shell import Embedded
+from freshrank.kernels.columns import Ragged
 from freshrank.messages import ItemUpdate, ScoredItem
-from freshrank.models.options import WideOptions
+from freshrank.schema.events import CLICK, DISLIKE, Events, keys_of
 
 ITEMS = [f"item-{number}" for number in range(60)]
 

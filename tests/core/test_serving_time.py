@@ -12,15 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from freshrank.config import load_settings
-from freshrank.embedded import Embedded, as_events
-from freshrank.events import BEGINNING, CLICK, IMPRESSION
-from freshrank.formats import FORMAT
+from freshrank.embedded.shell import Embedded, as_events
 from freshrank.messages import DAY_MS, Feedback, Impression, ItemUpdate
-from freshrank.questions import Inspect, Rank
-from freshrank.streams.bookmark import Bookmark
-from freshrank.streams.fetching import Slice
-from freshrank.streams.inputs import Inputs
-from freshrank.streams.topics import Layout, Topics
+from freshrank.schema.events import BEGINNING, CLICK, IMPRESSION
+from freshrank.schema.formats import FORMAT
+from freshrank.schema.queries import Inspect, Rank
+from freshrank.streams.kafka.fetching import Slice
+from freshrank.streams.topics.layout import Layout, Topics
+from freshrank.streams.worker.inputs import Inputs
+from freshrank.streams.worker.offsets import Bookmark
 from tests.driver import Feed, small_settings
 from tests.foreign import NOW_MS, record
 from tests.state.test_views import comparable
@@ -83,7 +83,7 @@ class Reader:
 
     def __init__(self, monkeypatch):
         self.wall_ms, self._offset, self._bookmark = NOW_MS, 0, Bookmark(FORMAT)
-        monkeypatch.setattr("freshrank.streams.inputs.now_ms", lambda: self.wall_ms)
+        monkeypatch.setattr("freshrank.streams.worker.inputs.now_ms", lambda: self.wall_ms)
         self.restart(BEGINNING)
 
     def restart(self, clock):

@@ -8,14 +8,14 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from freshrank.core import checkpoint
-from freshrank.core.progress import Learned
-from freshrank.core.trainer import Trainer
+from freshrank.config.models import ModelName
+from freshrank.core.training import checkpoint
+from freshrank.core.training.progress import Learned
+from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
-from freshrank.events import NEVER
-from freshrank.examples import Examples, Step
-from freshrank.models.options import ModelName
-from freshrank.state.catalogue import Catalogue
+from freshrank.schema.events import NEVER
+from freshrank.schema.examples import Examples, Step
+from freshrank.state.items.catalogue import Catalogue
 from tests.driver import small_settings
 
 every_model = pytest.mark.parametrize("model", get_args(ModelName))

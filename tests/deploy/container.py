@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from freshrank import cache_folders
+from freshrank.kernels import cache_folders
 from tests.deploy import files
 
 DOCKERFILE = (files.DEPLOY / "Dockerfile").read_text()

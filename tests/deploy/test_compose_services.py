@@ -15,11 +15,11 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from freshrank.broker import free_port
 from freshrank.config import load_settings
 from freshrank.demo.over_kafka import feed_endlessly
 from freshrank.errors import FreshrankError
-from freshrank.streams.reading import read
+from freshrank.localkafka.broker import free_port
+from freshrank.streams.kafka.reading import read
 from tests.deploy import files
 from tests.deploy.container import Container
 from tests.deployment import Deployment

@@ -11,7 +11,7 @@ from typer.main import get_command
 
 from freshrank.cli import app
 from freshrank.config import load_settings
-from freshrank.kafka_jars import KAFKA_VERSION
+from freshrank.localkafka.jars import KAFKA_VERSION
 from tests.deploy import files
 
 KUBERNETES = files.DEPLOY / "kubernetes"

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from freshrank.broker import Broker, free_port
-from freshrank.formats import FORMAT
-from freshrank.streams.control import read_control
-from freshrank.streams.reading import read
+from freshrank.localkafka.broker import Broker, free_port
+from freshrank.schema.formats import FORMAT
+from freshrank.streams.kafka.reading import read
+from freshrank.streams.topics.control import read_control
 from tests.deployment import Deployment
 from tests.simulated_log import simulated_log
 

@@ -7,20 +7,20 @@ import msgspec
 import pytest
 
 from freshrank.config import load_settings
-from freshrank.core import checkpoint
-from freshrank.core.knowledge import Knowledge
-from freshrank.core.progress import Learned
-from freshrank.core.scorer import Scorer
-from freshrank.core.trainer import Trainer
-from freshrank.embedded import Embedded
-from freshrank.formats import FORMAT, decode
+from freshrank.core.bundle import Knowledge
+from freshrank.core.serving.scorer import Scorer
+from freshrank.core.training import checkpoint
+from freshrank.core.training.progress import Learned
+from freshrank.core.training.trainer import Trainer
+from freshrank.embedded.shell import Embedded
 from freshrank.messages import Ranking
-from freshrank.state.catalogue import Catalogue
+from freshrank.schema.formats import FORMAT, decode
+from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.store import Store
-from freshrank.streams import wire
-from freshrank.streams.control import Control
-from freshrank.streams.inputs import Bookmark
-from freshrank.streams.replica import Replica
+from freshrank.streams.topics import wire
+from freshrank.streams.topics.control import Control
+from freshrank.streams.topics.replica import Replica
+from freshrank.streams.worker.inputs import Bookmark
 from tests.formats.sample import SAMPLES, load
 
 

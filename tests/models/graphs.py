@@ -4,8 +4,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from freshrank.models import tables
-from freshrank.models.gpu import graphs
+from freshrank.kernels import tables
+from freshrank.models.engines import graphs
 
 
 class Operations(TorchDispatchMode):

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from freshrank.columns import Ragged, length
-from freshrank.models import dense
-from freshrank.models.base import Batch
-from freshrank.models.dfn import Dfn
-from freshrank.models.options import DeepOptions, DfnOptions
-from freshrank.models.wide_deep import WideDeep
+from freshrank.config.models import DeepOptions, DfnOptions
+from freshrank.kernels.columns import Ragged, length
+from freshrank.models.features import dense
+from freshrank.models.rankers.dfn import Dfn
+from freshrank.models.rankers.wide_deep import WideDeep
+from freshrank.schema.features import Batch
 
 HISTORY, TOPICS = 4, 5
 CPU = torch.device("cpu")

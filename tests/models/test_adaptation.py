@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from freshrank.config import load_settings
-from freshrank.models.base import CLICKS, HEADS, Batch, Schedule
-from freshrank.models.ftrl import N, Z
-from freshrank.models.options import ModelName
+from freshrank.config.models import ModelName
+from freshrank.models.linear.ftrl import N, Z
 from freshrank.models.registry import build_model
+from freshrank.schema.features import CLICKS, HEADS, Batch, Schedule
 
 ITEMS = np.array([11, 12])
 AGE = 1e7

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from freshrank.models.attention import ExternalAttention, SelfAttention
+from freshrank.models.rankers.attention import ExternalAttention, SelfAttention
 
 SIZE, HEADS, LENGTH = 6, 2, 5
 SIZES = [0, 1, 3, LENGTH]

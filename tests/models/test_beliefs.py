@@ -3,11 +3,11 @@ import math
 import numpy as np
 import pytest
 
-from freshrank.events import key_of
-from freshrank.models import beliefs
-from freshrank.models.base import CLICKS, HEADS, Action, Schedule
-from freshrank.models.counters import COUNTED, NOTES, Counters
-from freshrank.models.crosses import BIAS, ITEM, USER, USER_NOW, Features
+from freshrank.models.features.counters import COUNTED, NOTES, Counters
+from freshrank.models.features.crosses import BIAS, ITEM, USER, USER_NOW, Features
+from freshrank.models.linear import bayesian_lr as beliefs
+from freshrank.schema.events import key_of
+from freshrank.schema.features import CLICKS, HEADS, Action, Schedule
 
 
 def features(rows):

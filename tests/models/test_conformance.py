@@ -8,13 +8,13 @@ from typing import NamedTuple, get_args
 import numpy as np
 import pytest
 
-from freshrank.columns import Array, Ragged, flatten, length, take
 from freshrank.config import Settings
-from freshrank.events import keys_of, tokens_of
-from freshrank.models import tables
-from freshrank.models.base import CLICKS, DISLIKES, HEADS, Action, Batch, Model, Schedule
-from freshrank.models.options import DeepOptions, ModelName, WideOptions
+from freshrank.config.models import DeepOptions, ModelName, WideOptions
+from freshrank.kernels import tables
+from freshrank.kernels.columns import Array, Ragged, flatten, length, take
 from freshrank.models.registry import build_model
+from freshrank.schema.events import keys_of, tokens_of
+from freshrank.schema.features import CLICKS, DISLIKES, HEADS, Action, Batch, Model, Schedule
 
 HISTORY = 6
 USERS = keys_of(f"user-{n}" for n in range(20))

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from freshrank.events import key_of
-from freshrank.models.base import HEADS, Action, Schedule
-from freshrank.models.counters import COUNTED, NOTES, Counters
-from freshrank.models.crosses import BIAS, ITEM, LASTING, Features
+from freshrank.models.features.counters import COUNTED, NOTES, Counters
+from freshrank.models.features.crosses import BIAS, ITEM, LASTING, Features
+from freshrank.schema.events import key_of
+from freshrank.schema.features import HEADS, Action, Schedule
 
 SEEN, CLICK_ODDS, DISLIKE_ODDS = range(3)  # of each group's inputs
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from freshrank.columns import Ragged
-from freshrank.models import crosses
-from freshrank.models.base import CLICKS, Batch
+from freshrank.kernels.columns import Ragged
+from freshrank.models.features import crosses
+from freshrank.schema.features import CLICKS, Batch
 
 
 def row_with(contexts, attributes, profile, clicked):

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from freshrank.models import beliefs, counters
-from freshrank.models.base import HEADS, Batch
-from freshrank.models.company import Company
-from freshrank.models.crosses import ITEM
-from freshrank.models.whitening import Whitening
+from freshrank.models.features import counters
+from freshrank.models.features.crosses import ITEM
+from freshrank.models.features.exposure import Company
+from freshrank.models.linear import bayesian_lr as beliefs
+from freshrank.models.nn.whitening import Whitening
+from freshrank.schema.features import HEADS, Batch
 
 
 def test_a_row_gets_the_average_appeal_of_its_users_earlier_items():

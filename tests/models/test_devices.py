@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from freshrank.errors import FreshrankError
-from freshrank.models import devices
-from freshrank.models.devices import resolve_device
+from freshrank.models.engines import devices
+from freshrank.models.engines.devices import resolve_device
 
 TOO_OLD = "CUDA error: no kernel image is available for execution on the device"
 

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from freshrank.columns import Ragged, length, take
 from freshrank.config import load_settings
+from freshrank.config.models import DFN_PAPER, DeepOptions
 from freshrank.errors import FreshrankError
-from freshrank.models import traits
-from freshrank.models.base import CLICKS, DISLIKES, HEADS, UNCLICKS, Batch, Schedule
-from freshrank.models.dfn import pairs
-from freshrank.models.fields import FIELDS
-from freshrank.models.options import DFN_PAPER, DeepOptions
+from freshrank.kernels.columns import Ragged, length, take
+from freshrank.models.features import item_attributes as traits
+from freshrank.models.features.fields import FIELDS
+from freshrank.models.rankers.dfn import pairs
 from freshrank.models.registry import build_model
+from freshrank.schema.features import CLICKS, DISLIKES, HEADS, UNCLICKS, Batch, Schedule
 from tests.models.networks import HISTORY, TOPICS, gathered, random_batch, random_dfn, showing
 
 SMALL = {"wide": {"rows": 1 << 16}, "deep": {"embedding_rows": 1 << 14, "counter_rows": 1 << 16}}

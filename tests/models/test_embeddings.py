@@ -2,10 +2,17 @@ import numpy as np
 import pytest
 import torch
 
-from freshrank.columns import Ragged
-from freshrank.models.base import Batch
-from freshrank.models.embeddings import INITIAL_SUM, MAX_SUM, PADDING, Bags, Embeddings, bag_means
-from freshrank.models.fields import field_bags
+from freshrank.kernels.columns import Ragged
+from freshrank.models.features.fields import field_bags
+from freshrank.models.nn.embeddings import (
+    INITIAL_SUM,
+    MAX_SUM,
+    PADDING,
+    Bags,
+    Embeddings,
+    bag_means,
+)
+from freshrank.schema.features import Batch
 
 ROWS = 8
 

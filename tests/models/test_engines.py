@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 import torch
 
-from freshrank.columns import take
 from freshrank.config import Settings
+from freshrank.config.models import DeepOptions
+from freshrank.kernels.columns import take
 from freshrank.models import registry
 from freshrank.models.cpu.blocks import blocks_by_length
 from freshrank.models.cpu.engine import CpuEngine
-from freshrank.models.gpu import graphs
-from freshrank.models.gpu.engine import GpuEngine
-from freshrank.models.gpu.graphed import GraphedEngine
-from freshrank.models.gpu.tuned import TunedEngine
+from freshrank.models.engines import graphs
+from freshrank.models.engines.eager import GpuEngine
+from freshrank.models.engines.graphed import GraphedEngine
+from freshrank.models.engines.tuned import TunedEngine
 from freshrank.models.lanes import WIDTH
-from freshrank.models.options import DeepOptions
 from freshrank.models.registry import build_model, build_network
 from tests.models.cuda import Cuda
 from tests.models.graphs import Operations, simulate_graphs

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from river import optim
 
-from freshrank.models.base import CLICKS, DISLIKES, HEADS, Action, Schedule
-from freshrank.models.crosses import Features
-from freshrank.models.ftrl import N, Wide, Z
-from freshrank.models.options import WideOptions
+from freshrank.config.models import WideOptions
+from freshrank.models.features.crosses import Features
+from freshrank.models.linear.ftrl import N, Wide, Z
+from freshrank.schema.features import CLICKS, DISLIKES, HEADS, Action, Schedule
 
 
 def new_wide(**options):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks import gpu
-from freshrank.models.embeddings import Embeddings
-from freshrank.models.gpu.tuned import TunedEngine
+from freshrank.models.engines.tuned import TunedEngine
+from freshrank.models.nn.embeddings import Embeddings
 
 ONLY = """
 import sys

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from freshrank.models.optimisers import Adam
+from freshrank.models.nn.optimisers import Adam
 
 
 @pytest.fixture(params=["host", "device"])

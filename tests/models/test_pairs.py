@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from freshrank.jit import kernel
-from freshrank.models.pairs import finite, load, load_columns, store, store_columns
+from freshrank.kernels.jit import kernel
+from freshrank.models.linear.pairs import finite, load, load_columns, store, store_columns
 
 
 @kernel

@@ -2,10 +2,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from freshrank.columns import Ragged, concat
-from freshrank.events import key_of
-from freshrank.models import tokens
-from freshrank.models.quantiles import MAX_FIELDS, QUANTILES, Quantiles
+from freshrank.kernels.columns import Ragged, concat
+from freshrank.models.features.quantiles import MAX_FIELDS, QUANTILES, Quantiles
+from freshrank.schema import tokens
+from freshrank.schema.events import key_of
 
 
 def numbers(values, field="price"):

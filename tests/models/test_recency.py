@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from freshrank.models import recency
-from freshrank.models.base import CLICKS, UNCLICKS, Views
+from freshrank.models.features import recency
+from freshrank.schema.features import CLICKS, UNCLICKS, Views
 
 
 def test_a_users_recent_past_gives_the_hand_worked_inputs():

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from freshrank.models.crosses import BIAS, BIAS_NOW, LASTING, USER, USER_NOW, Features
-from freshrank.models.slots import AHEAD, locate
+from freshrank.models.features.crosses import BIAS, BIAS_NOW, LASTING, USER, USER_NOW, Features
+from freshrank.models.features.slots import AHEAD, locate
 
 
 def features(starts, keys, groups):

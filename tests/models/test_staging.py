@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from freshrank.models.gpu.staging import Staging
+from freshrank.models.engines.staging import Staging
 
 
 def test_nothing_is_left_of_larger_arrays_that_were_sent_before():

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from freshrank.config import load_settings
-from freshrank.models import tables
-from freshrank.models.base import HEADS, Action, Batch, Schedule
+from freshrank.kernels import tables
 from freshrank.models.registry import build_model
+from freshrank.schema.features import HEADS, Action, Batch, Schedule
 
 RECORD = np.dtype([("key", "<i4"), ("sums", "<f4", (2,))])
 

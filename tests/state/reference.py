@@ -7,11 +7,11 @@ from itertools import pairwise
 from statistics import pvariance
 from typing import NamedTuple
 
-from freshrank.events import CLICK, IMPRESSION
-from freshrank.examples import Step
-from freshrank.state.journal import MIN_JOURNAL
-from freshrank.state.record import MAX_SEQUENCE
-from freshrank.state.uniformity import BINS_PER_DOUBLING, DECAY, EPOCH_CLICKS, HYSTERESIS
+from freshrank.schema.events import CLICK, IMPRESSION
+from freshrank.schema.examples import Step
+from freshrank.state.users.journal import MIN_JOURNAL
+from freshrank.state.users.record import MAX_SEQUENCE
+from freshrank.state.users.uniformity import BINS_PER_DOUBLING, DECAY, EPOCH_CLICKS, HYSTERESIS
 
 UNCLICK = 2
 

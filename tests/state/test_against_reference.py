@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from freshrank.columns import concat
-from freshrank.embedded import as_events
-from freshrank.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS
-from freshrank.examples import Step
+from freshrank.embedded.shell import as_events
+from freshrank.kernels.columns import concat
 from freshrank.messages import Feedback, Impression
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS
+from freshrank.schema.examples import Step
 from tests.driver import Feed
 from tests.state.reference import Message, Reference
 

@@ -1,13 +1,13 @@
 """Every cap holds, and reaching one loses no count."""
 
-from freshrank.embedded import Embedded, as_events
-from freshrank.events import IMPRESSION, MAX_TOKENS, tokens_of
-from freshrank.examples import Step
+from freshrank.embedded.shell import Embedded, as_events
 from freshrank.messages import MAX_SLATE, MAX_VALUES, Impression
-from freshrank.state import record
-from freshrank.state.cache import USER_PREFIX
-from freshrank.state.journal import MIN_JOURNAL
-from freshrank.state.outbox import Outbox
+from freshrank.schema.events import IMPRESSION, MAX_TOKENS, tokens_of
+from freshrank.schema.examples import Step
+from freshrank.state.users import record
+from freshrank.state.users.cache import USER_PREFIX
+from freshrank.state.users.journal import MIN_JOURNAL
+from freshrank.state.users.outbox import Outbox
 from tests.driver import CLICKED, UNCLICKED, small_settings
 
 

@@ -5,11 +5,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from freshrank.columns import flatten
-from freshrank.core.partition import Partition
-from freshrank.events import CLICK, IMPRESSION, NEVER, NO_EVENTS, Events
-from freshrank.state import cache
+from freshrank.core.joining.partition import Partition
+from freshrank.kernels.columns import flatten
+from freshrank.schema.events import CLICK, IMPRESSION, NEVER, NO_EVENTS, Events
 from freshrank.state.store import Store
+from freshrank.state.users import cache
 from tests.driver import small_settings
 
 USERS = [f"user-{number}" for number in range(400)]

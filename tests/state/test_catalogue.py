@@ -2,9 +2,9 @@ from random import Random
 
 import pytest
 
-from freshrank.events import key_of, keys_of, tokens_of
 from freshrank.messages import ItemUpdate
-from freshrank.state.catalogue import Catalogue
+from freshrank.schema.events import key_of, keys_of, tokens_of
+from freshrank.state.items.catalogue import Catalogue
 
 
 def catalogue_of(*updates, cap=1000):

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freshrank.events import key_of, keys_of
-from freshrank.models import tables
-from freshrank.state.items import HYSTERESIS, Items
+from freshrank.kernels import tables
+from freshrank.schema.events import key_of, keys_of
+from freshrank.state.items.stats import HYSTERESIS, Items
 from tests.driver import small_settings
 
 SHARE = 0.3137  # no count of items lands exactly on the cut

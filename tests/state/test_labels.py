@@ -2,9 +2,9 @@
 
 import pytest
 
-from freshrank.events import tokens_of
-from freshrank.examples import Step
-from freshrank.state.journal import MIN_JOURNAL
+from freshrank.schema.events import tokens_of
+from freshrank.schema.examples import Step
+from freshrank.state.users.journal import MIN_JOURNAL
 from tests.driver import BOTH, CLICKED, DISLIKED, UNCLICKED
 
 HOUR = 3600

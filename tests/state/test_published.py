@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freshrank.columns import Ragged
-from freshrank.events import keys_of
+from freshrank.kernels.columns import Ragged
+from freshrank.schema.events import keys_of
 from freshrank.state.published import LIST, Flag, Published
 
 

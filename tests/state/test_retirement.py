@@ -2,10 +2,10 @@
 
 from random import Random
 
-from freshrank.embedded import as_events
-from freshrank.events import CLICK, NO_EVENTS
+from freshrank.embedded.shell import as_events
 from freshrank.messages import Feedback
-from freshrank.state import retirement
+from freshrank.schema.events import CLICK, NO_EVENTS
+from freshrank.state.users import eviction as retirement
 from tests.state.test_bounds import stored_users
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from freshrank.state.changes import Changes, Reader
-from freshrank.state.trees import LevelSumTree, MaxTree, SumTree
+from freshrank.kernels.trees import LevelSumTree, MaxTree, SumTree
+from freshrank.state.items.changes import Changes, Reader
 
 
 @pytest.mark.parametrize("size", [5, 64, 700])

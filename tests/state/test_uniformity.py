@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from freshrank.examples import Step
+from freshrank.schema.examples import Step
 
 
 def click_with_gaps(feed, gaps_by_user):

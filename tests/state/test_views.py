@@ -2,9 +2,9 @@
 
 import pytest
 
-from freshrank.columns import as_bytes
-from freshrank.events import tokens_of
-from freshrank.examples import Step
+from freshrank.kernels.columns import as_bytes
+from freshrank.schema.events import tokens_of
+from freshrank.schema.examples import Step
 
 
 def comparable(view):

@@ -7,10 +7,10 @@ import signal
 import pytest
 from confluent_kafka import Producer
 
-from freshrank.formats import FORMAT
-from freshrank.streams.bookmark import Bookmark
-from freshrank.streams.intake import resume
-from freshrank.streams.topics import partition_of
+from freshrank.schema.formats import FORMAT
+from freshrank.streams.topics.intake import resume
+from freshrank.streams.topics.layout import partition_of
+from freshrank.streams.worker.offsets import Bookmark
 from tests.foreign import create, produce, recreate
 from tests.topics import delete
 

@@ -10,15 +10,16 @@ import pytest
 from aiokafka import TopicPartition
 
 from freshrank.errors import FreshrankError
+from freshrank.runtime.executor import Turn
 from freshrank.state.store import Store
-from freshrank.streams import changelog, control
-from freshrank.streams.bookmark import BOOKMARK_KEY, Bookmark
-from freshrank.streams.fetching import fetch
-from freshrank.streams.intake import consumer_at
-from freshrank.streams.sending import Sender
-from freshrank.streams.shard import Shard
-from freshrank.streams.topics import ensure_topics, offset_ranges, trim
-from freshrank.web.turn import Turn
+from freshrank.streams.kafka.fetching import fetch
+from freshrank.streams.kafka.sending import Sender
+from freshrank.streams.topics import control
+from freshrank.streams.topics.intake import consumer_at
+from freshrank.streams.topics.layout import ensure_topics, offset_ranges, trim
+from freshrank.streams.worker import changelog
+from freshrank.streams.worker.offsets import BOOKMARK_KEY, Bookmark
+from freshrank.streams.worker.partition_task import Shard
 from tests.deployment import Deployment
 from tests.driver import small_settings
 from tests.foreign import recreate

@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 
 from freshrank.config import Settings
-from freshrank.streams.fetching import Follower
-from freshrank.streams.reading import read
-from freshrank.streams.sending import Sender
-from freshrank.streams.transactions import Outgoing, Writer
+from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.reading import read
+from freshrank.streams.kafka.sending import Sender
+from freshrank.streams.kafka.transactions import Outgoing, Writer
 from tests.topics import codecs_on_disk, create
 
 VALUE = b"compressible " * 100

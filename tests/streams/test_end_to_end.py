@@ -8,8 +8,8 @@ from typing import get_args
 import pytest
 from kafka import KafkaProducer
 
-from freshrank.models.options import ModelName
-from freshrank.streams.topics import partition_of
+from freshrank.config.models import ModelName
+from freshrank.streams.topics.layout import partition_of
 from tests.simulated_log import simulated_log, totals
 
 

@@ -7,15 +7,15 @@ from contextlib import closing, suppress
 
 import pytest
 
-from freshrank.broker import Broker, free_port
-from freshrank.formats import FORMAT
+from freshrank.localkafka.broker import Broker, free_port
 from freshrank.messages import DAY_MS
+from freshrank.schema.formats import FORMAT
 from freshrank.state.store import Store
-from freshrank.streams import erasure
-from freshrank.streams.bookmark import Bookmark
-from freshrank.streams.commands import forget
-from freshrank.streams.sending import Sender
-from freshrank.streams.topics import partition_of
+from freshrank.streams.admin.commands import forget
+from freshrank.streams.kafka.sending import Sender
+from freshrank.streams.topics.layout import partition_of
+from freshrank.streams.worker import erasure
+from freshrank.streams.worker.offsets import Bookmark
 from tests.deployment import Deployment
 from tests.topics import configure
 
@@ -30,7 +30,7 @@ HASTY_BROKER = {
 }
 HASTY_TOPIC = {"segment.ms": 300, "max.compaction.lag.ms": 1000, "delete.retention.ms": 1000}
 HASTY_WORKER = (
-    "import freshrank.streams.erasure as erasure, runpy; erasure._NUDGE_MS = 500;"
+    "import freshrank.streams.worker.erasure as erasure, runpy; erasure._NUDGE_MS = 500;"
     "runpy.run_module('freshrank', run_name='__main__')"
 )
 

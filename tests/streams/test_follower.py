@@ -4,9 +4,9 @@ import pytest
 from aiokafka.protocol.api import Request
 
 from freshrank.config import Settings
-from freshrank.streams import aiokafka_patches
-from freshrank.streams.fetching import Follower
-from freshrank.streams.topics import admin_client, trim
+from freshrank.streams.kafka import aiokafka_patches
+from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.topics.layout import admin_client, trim
 from tests.topics import create, delete, produce
 
 

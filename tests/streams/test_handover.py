@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from freshrank.config import load_settings
-from freshrank.formats import FORMAT
-from freshrank.streams.fetching import Slice
-from freshrank.streams.inputs import Bookmark, Inputs
-from freshrank.streams.reports import Handover
-from freshrank.streams.topics import FORGET_HEADER, Layout, Topics, partition_of
+from freshrank.schema.formats import FORMAT
+from freshrank.streams.kafka.fetching import Slice
+from freshrank.streams.topics.layout import FORGET_HEADER, Layout, Topics, partition_of
+from freshrank.streams.topics.reports import Handover
+from freshrank.streams.worker.inputs import Bookmark, Inputs
 from tests.foreign import record
 
 NATIVE = Layout(Topics.under(""), 2, "id")

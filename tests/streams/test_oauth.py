@@ -12,12 +12,12 @@ import pytest
 from freshrank.client import Client
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
-from freshrank.streams import tokens
-from freshrank.streams.connection import RefusedError, connection_options
-from freshrank.streams.fetching import Follower
-from freshrank.streams.reading import read
-from freshrank.streams.topics import KafkaUnavailableError
-from freshrank.streams.transactions import Outgoing, Writer
+from freshrank.streams.kafka import tokens
+from freshrank.streams.kafka.connection import RefusedError, connection_options
+from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.reading import read
+from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.topics.layout import KafkaUnavailableError
 
 SECRET = "never-to-be-shown"
 OAUTH = {"mechanism": "OAUTHBEARER", "username": "ann", "password": SECRET}

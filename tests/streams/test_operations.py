@@ -11,11 +11,11 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from freshrank.state.cache import USER_PREFIX
 from freshrank.state.store import Store
-from freshrank.streams.control import read_control
-from freshrank.streams.reading import read
-from freshrank.streams.topics import offset_ranges, partition_of, trim
+from freshrank.state.users.cache import USER_PREFIX
+from freshrank.streams.kafka.reading import read
+from freshrank.streams.topics.control import read_control
+from freshrank.streams.topics.layout import offset_ranges, partition_of, trim
 from tests.simulated_log import simulated_log, totals
 
 
@@ -87,7 +87,7 @@ def test_rollback_undoes_poisoned_labels_on_the_trainer_and_the_workers(deployme
 
 DIVERGING = """
 from freshrank.cli import main
-from freshrank.core.trainer import Trainer
+from freshrank.core.training.trainer import Trainer
 learn = Trainer.learn
 def learn_and_diverge(self, examples):
     learn(self, examples)

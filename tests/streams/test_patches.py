@@ -6,14 +6,14 @@ import pytest
 from aiokafka import codec
 from kafka import KafkaProducer
 
-from freshrank.broker import Broker, free_port
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.fetching import Follower
-from freshrank.streams.reading import read
-from freshrank.streams.sending import Sender
-from freshrank.streams.topics import partition_counts
-from freshrank.streams.transactions import Outgoing, Writer
+from freshrank.localkafka.broker import Broker, free_port
+from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.reading import read
+from freshrank.streams.kafka.sending import Sender
+from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.topics.layout import partition_counts
 from tests.topics import (
     EAGER_CLEANER,
     batches_on_disk,

@@ -5,8 +5,8 @@ import shutil
 import msgspec
 
 from freshrank.messages import Ranking
-from freshrank.streams.control import read_control
-from freshrank.streams.reading import read
+from freshrank.streams.kafka.reading import read
+from freshrank.streams.topics.control import read_control
 from tests.simulated_log import simulated_log, totals
 
 

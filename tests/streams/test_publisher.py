@@ -1,16 +1,16 @@
 import asyncio
 
-from freshrank.core.knowledge import Knowledge
-from freshrank.core.progress import Cursor
-from freshrank.core.trainer import Trainer
-from freshrank.state.catalogue import Catalogue
-from freshrank.streams.fetching import Follower
-from freshrank.streams.publisher import Publisher
-from freshrank.streams.replica import Replica
-from freshrank.streams.shelf import Shelf
-from freshrank.streams.topics import ensure_topics
-from freshrank.streams.trainer_report import Place
-from freshrank.streams.uploading import Pace
+from freshrank.core.bundle import Knowledge
+from freshrank.core.training.progress import Cursor
+from freshrank.core.training.trainer import Trainer
+from freshrank.state.items.catalogue import Catalogue
+from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.topics.layout import ensure_topics
+from freshrank.streams.topics.replica import Replica
+from freshrank.streams.topics.trainer_report import Place
+from freshrank.streams.trainer.checkpoint_store import Shelf
+from freshrank.streams.trainer.publisher import Publisher
+from freshrank.streams.trainer.uploading import Pace
 from tests.driver import small_settings
 
 

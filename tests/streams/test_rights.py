@@ -11,9 +11,9 @@ from aiokafka import TopicPartition
 from freshrank.client import Client
 from freshrank.config import Settings, load_settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.topic_checks import check_topics
-from freshrank.streams.topics import ensure_topics, offset_ranges
-from freshrank.streams.transactions import KAFKA_TROUBLE, Writer, raise_if_final
+from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, Writer, raise_if_final
+from freshrank.streams.topics.checks import check_topics
+from freshrank.streams.topics.layout import ensure_topics, offset_ranges
 from tests.deployment import Deployment
 from tests.topics import (
     codecs_on_disk,

@@ -11,10 +11,10 @@ from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from freshrank.errors import FreshrankError
-from freshrank.streams.commands import forget
-from freshrank.streams.control import read_control
-from freshrank.streams.intake import held_offsets, require_mapped
-from freshrank.streams.topics import admin_client
+from freshrank.streams.admin.commands import forget
+from freshrank.streams.topics.control import read_control
+from freshrank.streams.topics.intake import held_offsets, require_mapped
+from freshrank.streams.topics.layout import admin_client
 from tests.deployment import Deployment
 from tests.foreign import LocalRegistry, create, events_of, produce
 from tests.simulated_log import START_MS, simulated_log, totals

@@ -13,10 +13,10 @@ import trustme
 from freshrank.client import Client
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
-from freshrank.streams import topics
-from freshrank.streams.connection import RefusedError, connection_options
-from freshrank.streams.fetching import Follower
-from freshrank.streams.reading import read
+from freshrank.streams.kafka.connection import RefusedError, connection_options
+from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.reading import read
+from freshrank.streams.topics import layout as topics
 from tests.deployment import Deployment
 from tests.secure import pkcs8
 

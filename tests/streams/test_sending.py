@@ -2,12 +2,12 @@ import time
 
 import pytest
 
-from freshrank.broker import Broker, free_port
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.reading import read
-from freshrank.streams.sending import Sender
-from freshrank.streams.topics import admin_client, ensure_topics
+from freshrank.localkafka.broker import Broker, free_port
+from freshrank.streams.kafka.reading import read
+from freshrank.streams.kafka.sending import Sender
+from freshrank.streams.topics.layout import admin_client, ensure_topics
 
 
 @pytest.fixture

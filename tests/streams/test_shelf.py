@@ -3,11 +3,11 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from freshrank.config import load_settings
-from freshrank.core import checkpoint
-from freshrank.core.progress import Cursor
+from freshrank.core.training import checkpoint
+from freshrank.core.training.progress import Cursor
 from freshrank.errors import FreshrankError
-from freshrank.streams.shelf import Shelf, worth_keeping
-from freshrank.streams.trainer_report import CheckpointName
+from freshrank.streams.topics.trainer_report import CheckpointName
+from freshrank.streams.trainer.checkpoint_store import Shelf, worth_keeping
 
 
 def test_a_few_checkpoints_reach_back_minutes_hours_and_days():

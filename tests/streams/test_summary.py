@@ -7,13 +7,14 @@ import pytest
 from kafka import KafkaProducer
 
 from freshrank.config import Settings
-from freshrank.formats import FORMAT
-from freshrank.streams import control, reading
-from freshrank.streams.control import Control, Pause, Rollback, Seed, read_control, summarise
-from freshrank.streams.fetching import Follower
-from freshrank.streams.summary import SUMMARY_KEY, windows_backwards
-from freshrank.streams.topics import ensure_topics, offset_ranges
-from freshrank.streams.transactions import Outgoing, Writer
+from freshrank.schema.formats import FORMAT
+from freshrank.streams.kafka import reading
+from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.topics import control
+from freshrank.streams.topics.control import Control, Pause, Rollback, Seed, read_control, summarise
+from freshrank.streams.topics.layout import ensure_topics, offset_ranges
+from freshrank.streams.topics.summary import SUMMARY_KEY, windows_backwards
 from tests.topics import EAGER_CLEANER, batches_on_disk, configure, eventually
 
 PAUSED = control.PAUSE_KEY, Pause(FORMAT, True)

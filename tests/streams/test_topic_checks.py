@@ -9,9 +9,10 @@ from kafka import KafkaAdminClient
 
 from freshrank.config import Duration, Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams import topic_configs, topic_creation
-from freshrank.streams.topic_checks import check_topics
-from freshrank.streams.topics import Topics, admin_client, ensure_topics, wanted_configs
+from freshrank.streams.topics import configs as topic_configs
+from freshrank.streams.topics import creation as topic_creation
+from freshrank.streams.topics.checks import check_topics
+from freshrank.streams.topics.layout import Topics, admin_client, ensure_topics, wanted_configs
 from tests.cluster import Cluster
 from tests.topics import (
     configs_now,

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 from kafka.admin import ConfigResource, OffsetSpec
 
-from freshrank.broker import free_port
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.partitioning import partitions_of
-from freshrank.streams.topics import (
+from freshrank.localkafka.broker import free_port
+from freshrank.streams.kafka.partitioning import partitions_of
+from freshrank.streams.topics.layout import (
     Topics,
     admin_client,
     ensure_topics,
@@ -173,7 +173,7 @@ def test_a_recreated_changelog_is_a_new_deployment(settings, admin, prefix):
 
 def test_a_broker_without_topic_ids_still_tells_deployments_apart(settings, monkeypatch):
     old_protocol = partial(KafkaAdminClient, api_version=(2, 6))
-    monkeypatch.setattr("freshrank.streams.topics.KafkaAdminClient", old_protocol)
+    monkeypatch.setattr("freshrank.streams.topics.layout.KafkaAdminClient", old_protocol)
     layout = ensure_topics(settings)
     assert topic_ids(settings, [layout.topics.clicks]) == {layout.topics.clicks: None}
     assert ensure_topics(settings) == layout
@@ -200,6 +200,6 @@ def test_an_absent_broker_is_named_with_the_remedy():
 
 
 def test_managing_topics_loads_no_heavy_library():
-    code = "import sys, freshrank.streams.topics; print(*sys.modules)"
+    code = "import sys, freshrank.streams.topics.layout; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"faust", "numba", "torch"} & set(loaded)

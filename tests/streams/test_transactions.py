@@ -6,8 +6,8 @@ import pytest
 from aiokafka.errors import ProducerFenced
 
 from freshrank.errors import FreshrankError
-from freshrank.streams.fetching import Follower
-from freshrank.streams.transactions import KAFKA_TROUBLE, Outgoing, Writer
+from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, Outgoing, Writer
 
 
 async def committed(settings, topic):

@@ -3,7 +3,7 @@
 import pytest
 
 from freshrank.messages import DAY_MS
-from freshrank.streams.reports import now_ms
+from freshrank.streams.topics.reports import now_ms
 from tests.foreign import create, produce
 
 MAPPING = """

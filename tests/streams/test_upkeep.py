@@ -9,15 +9,15 @@ import pytest
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from freshrank.client import Client
-from freshrank.core.scorer import Scorer
-from freshrank.streams import upkeep, watch
+from freshrank.core.serving.scorer import Scorer
+from freshrank.runtime.metrics import Meters
 from freshrank.streams.faust_driver import Bundle
-from freshrank.streams.fetching import Follower, consumer_options, fetch
-from freshrank.streams.scores import ScoresReader
-from freshrank.streams.sending import Sender
-from freshrank.streams.topics import FORGET_HEADER, admin_client, ensure_topics, partition_of
-from freshrank.streams.worker import Worker
-from freshrank.web.meters import Meters
+from freshrank.streams.kafka.fetching import Follower, consumer_options, fetch
+from freshrank.streams.kafka.sending import Sender
+from freshrank.streams.topics.layout import FORGET_HEADER, admin_client, ensure_topics, partition_of
+from freshrank.streams.topics.scores import ScoresReader
+from freshrank.streams.worker import upkeep, watch
+from freshrank.streams.worker.role import Worker
 from tests.deployment import PATIENCE_S
 from tests.driver import small_settings
 

@@ -8,15 +8,17 @@ import numpy as np
 import pytest
 from aiokafka import AIOKafkaProducer
 
-from freshrank.core.trainer import Trainer
+from freshrank.config.models import WideOptions
+from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
-from freshrank.kafka_jars import find_java, jar_folder
-from freshrank.models.options import WideOptions
-from freshrank.models.tables import CHANGED
-from freshrank.streams import publisher, trainer, transactions
-from freshrank.streams.control import TRAINER_KEY, Control
-from freshrank.streams.reading import read
-from freshrank.streams.transactions import Writer
+from freshrank.kernels.tables import CHANGED
+from freshrank.localkafka.jars import find_java, jar_folder
+from freshrank.streams.kafka import transactions
+from freshrank.streams.kafka.reading import read
+from freshrank.streams.kafka.transactions import Writer
+from freshrank.streams.topics.control import TRAINER_KEY, Control
+from freshrank.streams.trainer import publisher
+from freshrank.streams.trainer import role as trainer
 from tests.terms import Terms
 
 TIMEOUT_S = 6

@@ -11,28 +11,29 @@ import polars as pl
 import pytest
 
 from freshrank.config import load_settings
-from freshrank.core.partition import PROGRESS_KEY, Progress, stored_progress
-from freshrank.core.split import profile_of
-from freshrank.embedded import as_events
+from freshrank.core.joining.partition import PROGRESS_KEY, Progress, stored_progress
+from freshrank.core.joining.split import profile_of
+from freshrank.embedded.shell import as_events
 from freshrank.errors import FreshrankError
-from freshrank.events import IMPRESSION, PROFILE, tokens_of
-from freshrank.examples import SERIAL_BITS
-from freshrank.logs import read_log
+from freshrank.inputs.files import read_log
 from freshrank.messages import Impression, UserUpdate
-from freshrank.replay import replay
-from freshrank.state.cache import USER_PREFIX
+from freshrank.replay.run import replay
+from freshrank.runtime.executor import Turn
+from freshrank.schema.events import IMPRESSION, PROFILE, tokens_of
+from freshrank.schema.examples import SERIAL_BITS
 from freshrank.state.store import Store
-from freshrank.state.uniformity import HISTOGRAM
-from freshrank.streams import control, seeding
-from freshrank.streams.reading import read
-from freshrank.streams.reports import now_ms
-from freshrank.streams.shard import Commit, Shard
-from freshrank.streams.shelf import Shelf
-from freshrank.streams.term import Term
-from freshrank.streams.topics import ensure_topics, partition_of
-from freshrank.streams.transactions import KAFKA_TROUBLE
-from freshrank.streams.warm_start import warm_start
-from freshrank.web.turn import Turn
+from freshrank.state.users.cache import USER_PREFIX
+from freshrank.state.users.uniformity import HISTOGRAM
+from freshrank.streams.admin import seeding
+from freshrank.streams.admin.warm_start import warm_start
+from freshrank.streams.kafka.reading import read
+from freshrank.streams.kafka.transactions import KAFKA_TROUBLE
+from freshrank.streams.topics import control
+from freshrank.streams.topics.layout import ensure_topics, partition_of
+from freshrank.streams.topics.reports import now_ms
+from freshrank.streams.trainer.checkpoint_store import Shelf
+from freshrank.streams.trainer.session import Term
+from freshrank.streams.worker.partition_task import Commit, Shard
 from tests.simulated_log import START_MS, simulated_log, totals
 
 LOG = simulated_log(1500)

@@ -8,21 +8,21 @@ from pathlib import Path
 import pytest
 from numba.core.dispatcher import Dispatcher
 
-from freshrank.core import checkpoint
-from freshrank.core.gate import Gate
-from freshrank.core.knowledge import Knowledge
-from freshrank.core.scorer import Scorer
+from freshrank.core.bundle import Knowledge
+from freshrank.core.serving.scorer import Scorer
+from freshrank.core.training import checkpoint
+from freshrank.core.training.gate import Gate
 from freshrank.demo.loop import REACTION_MS, in_process, play
 from freshrank.demo.simulation import Feed
-from freshrank.embedded import as_events
-from freshrank.events import CLICK
-from freshrank.examples import Examples
-from freshrank.formats import decode
+from freshrank.embedded.shell import as_events
+from freshrank.kernels import tables
 from freshrank.messages import Feedback, ItemUpdate
-from freshrank.models import tables
-from freshrank.questions import Inspect, Rank
-from freshrank.streams import wire
-from freshrank.streams.warm_up import compile_kernels, devices_in_use
+from freshrank.schema.events import CLICK
+from freshrank.schema.examples import Examples
+from freshrank.schema.formats import decode
+from freshrank.schema.queries import Inspect, Rank
+from freshrank.streams.precompile import compile_kernels, devices_in_use
+from freshrank.streams.topics import wire
 from tests.driver import small_settings
 
 
@@ -89,7 +89,7 @@ def test_no_kernel_is_compiled_after_the_warm_up(model, tmp_path):
 )
 def test_beside_a_gpu_each_role_warms_up_the_devices_that_it_uses(monkeypatch, role, devices):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    monkeypatch.setattr("freshrank.models.devices._try_gpu", lambda: None)
+    monkeypatch.setattr("freshrank.models.engines.devices._try_gpu", lambda: None)
     assert devices_in_use(small_settings(model="dfn", role=role, device="auto")) == devices
 
 

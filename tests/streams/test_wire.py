@@ -4,19 +4,19 @@ import msgspec
 import numpy as np
 import pytest
 
-from freshrank.columns import flatten, take
 from freshrank.config import load_settings
-from freshrank.core.backlog import MAX_RELEASED, MAX_WAITING, Backlog
-from freshrank.core.partition import Partition
-from freshrank.core.progress import Cursor
-from freshrank.embedded import as_events
+from freshrank.core.joining.partition import Partition
+from freshrank.core.training.backlog import MAX_RELEASED, MAX_WAITING, Backlog
+from freshrank.core.training.progress import Cursor
+from freshrank.embedded.shell import as_events
 from freshrank.errors import FreshrankError
-from freshrank.events import IMPRESSION
-from freshrank.examples import NO_VIEW, Examples
+from freshrank.kernels.columns import flatten, take
 from freshrank.messages import Impression
+from freshrank.schema.events import IMPRESSION
+from freshrank.schema.examples import NO_VIEW, Examples
 from freshrank.state.store import Store
-from freshrank.streams import wire
-from freshrank.streams.topic_configs import MAX_INTERNAL_BYTES
+from freshrank.streams.topics import wire
+from freshrank.streams.topics.configs import MAX_INTERNAL_BYTES
 
 
 def shown_at(folder, times, context=None):

@@ -6,11 +6,11 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from freshrank.config import load_settings
+from freshrank.config.models import DeepOptions, WideOptions
 from freshrank.demo.loop import REACTION_MS, in_process, play
 from freshrank.demo.simulation import Feed
 from freshrank.demo.web import Playground
 from freshrank.messages import ItemUpdate
-from freshrank.models.options import DeepOptions, WideOptions
 from freshrank.web.listening import listen, url_of
 from tests.web.calls import MARKUP
 

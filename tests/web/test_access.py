@@ -6,8 +6,8 @@ import pytest
 
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
+from freshrank.runtime.metrics import Meters
 from freshrank.web.listening import listen, url_of
-from freshrank.web.meters import Meters
 from freshrank.web.server import serving
 from tests.web.calls import call
 

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from freshrank import vocabulary
-from freshrank.core import explanations
+from freshrank.core.serving import explanations
 from freshrank.demo.simulation import Activity
 from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
-from freshrank.models import tokens
-from freshrank.models.attention import SelfAttention
+from freshrank.models.rankers.attention import SelfAttention
+from freshrank.schema import tokens, vocabulary
 from tests.web.calls import call
 
 

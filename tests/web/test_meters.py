@@ -2,10 +2,10 @@ import msgspec
 import pytest
 from prometheus_client import generate_latest
 
-from freshrank.core.progress import Learned, Tally
-from freshrank.core.queue import ScoringQueue
-from freshrank.events import CLICK, DISLIKE
-from freshrank.streams.reports import Notice
+from freshrank.core.serving.queue import ScoringQueue
+from freshrank.core.training.progress import Learned, Tally
+from freshrank.schema.events import CLICK, DISLIKE
+from freshrank.streams.topics.reports import Notice
 from tests.web.calls import samples
 
 

@@ -5,8 +5,8 @@ from urllib.parse import quote
 
 from kafka import KafkaProducer
 
-from freshrank.streams.control import partition_key, read_control
-from freshrank.streams.topics import ensure_topics, partition_of
+from freshrank.streams.topics.control import partition_key, read_control
+from freshrank.streams.topics.layout import ensure_topics, partition_of
 from tests.simulated_log import simulated_log, totals
 from tests.web.calls import MARKUP, call, samples
 

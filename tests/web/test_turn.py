@@ -3,7 +3,7 @@ from threading import Event, get_ident
 
 import pytest
 
-from freshrank.web import turn
+from freshrank.runtime import executor as turn
 from freshrank.web.replies import RefusalError
 
 

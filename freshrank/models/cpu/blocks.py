@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Array
-from freshrank.jit import allocator, inlined, kernel, routine
-from freshrank.models.attention import MASKED
+from freshrank.kernels.columns import Array
+from freshrank.kernels.jit import allocator, inlined, kernel, routine
 from freshrank.models.lanes import WIDTH, Lanes, every, exp, floats, total, zeros
+from freshrank.models.rankers.attention import MASKED
 
 
 class Sequence(NamedTuple):

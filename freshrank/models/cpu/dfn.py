@@ -7,17 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from freshrank.columns import Array
-from freshrank.jit import kernel
-from freshrank.models.base import UNCLICKS
-from freshrank.models.behaviours import Sequences
+from freshrank.kernels.columns import Array
+from freshrank.kernels.jit import kernel
 from freshrank.models.cpu import external, internal
 from freshrank.models.cpu.blocks import Behaviours, Sequence, blocks_by_length
 from freshrank.models.cpu.layers import Layers
-from freshrank.models.dfn import FEATURE_GAIN, FM_GAIN, MATCH_GAIN, SIGNATURES, SUMMARIES, Dfn
-from freshrank.models.embeddings import bag_means
-from freshrank.models.fields import FIELDS
-from freshrank.models.network import Minibatch
+from freshrank.models.features.behaviours import Sequences
+from freshrank.models.features.fields import FIELDS
+from freshrank.models.nn.embeddings import bag_means
+from freshrank.models.rankers.dfn import (
+    FEATURE_GAIN,
+    FM_GAIN,
+    MATCH_GAIN,
+    SIGNATURES,
+    SUMMARIES,
+    Dfn,
+)
+from freshrank.models.rankers.network import Minibatch
+from freshrank.schema.features import UNCLICKS
 
 _FEATURES = FIELDS + SUMMARIES
 

@@ -6,14 +6,14 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from freshrank.columns import Array
+from freshrank.config.models import DeepOptions
+from freshrank.kernels.columns import Array
 from freshrank.models.cpu.dfn import DfnPass
 from freshrank.models.cpu.layers import Layers
-from freshrank.models.dfn import Dfn
-from freshrank.models.embeddings import bag_means
-from freshrank.models.network import Minibatch, Network, Step
-from freshrank.models.optimisers import Adam
-from freshrank.models.options import DeepOptions
+from freshrank.models.nn.embeddings import bag_means
+from freshrank.models.nn.optimisers import Adam
+from freshrank.models.rankers.dfn import Dfn
+from freshrank.models.rankers.network import Minibatch, Network, Step
 
 
 class _Pass(Protocol):

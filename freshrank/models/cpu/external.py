@@ -6,8 +6,8 @@ For one summary a, the first layer on a ‖ b ‖ a−b ‖ a⊙b is a linear ma
 import math
 from typing import NamedTuple
 
-from freshrank.columns import Array
-from freshrank.jit import allocator, kernel, routine
+from freshrank.kernels.columns import Array
+from freshrank.kernels.jit import allocator, kernel, routine
 from freshrank.models.cpu.blocks import (
     Behaviours,
     History,

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.columns import Array
-from freshrank.jit import allocator, kernel, routine
+from freshrank.kernels.columns import Array
+from freshrank.kernels.jit import allocator, kernel, routine
 from freshrank.models.cpu.blocks import (
     Behaviours,
     History,

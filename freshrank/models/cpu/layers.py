@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from freshrank.columns import Array
-from freshrank.jit import allocator, kernel, routine
+from freshrank.kernels.columns import Array
+from freshrank.kernels.jit import allocator, kernel, routine
 from freshrank.models.cpu.blocks import add_totals, add_up, multiply
 from freshrank.models.lanes import WIDTH, as_lanes, every, floats, total, zeros
-from freshrank.models.network import Network
+from freshrank.models.rankers.network import Network
 
 Backward = Callable[[Array], tuple[Array, Array]]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from freshrank.columns import Array
-from freshrank.jit import routine, summing_routine
+from freshrank.kernels.columns import Array
+from freshrank.kernels.jit import routine, summing_routine
 
 
 @routine

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from freshrank.columns import Array
-from freshrank.models.tensors import Column, rows_of
+from freshrank.config.unirec import UniRecOptions
+from freshrank.kernels.columns import Array
+from freshrank.models.nn.tensors import Column, rows_of
 from freshrank.models.unirec.inputs import Sequences
 from freshrank.models.unirec.noise import Noise, drop
-from freshrank.models.unirec.options import UniRecOptions
 from freshrank.models.unirec.pooling import DenseHistory, FusedHistory, History, Lookup
 from freshrank.models.unirec.times import TimeViews, calendar_codes, time_rows
 

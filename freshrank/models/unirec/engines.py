@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from freshrank.columns import Array
-from freshrank.models.gpu import graphs
-from freshrank.models.gpu.staging import Staging
-from freshrank.models.optimisers import Adam
-from freshrank.models.tensors import leaves, to_device, with_leaves
-from freshrank.models.unirec.lessons import Lesson, largest_shapes
+from freshrank.config.unirec import UniRecOptions
+from freshrank.kernels.columns import Array
+from freshrank.models.engines import graphs
+from freshrank.models.engines.staging import Staging
+from freshrank.models.nn.optimisers import Adam
+from freshrank.models.nn.tensors import leaves, to_device, with_leaves
 from freshrank.models.unirec.noise import DeviceNoise, HostNoise, Noise
 from freshrank.models.unirec.objective import Objective
-from freshrank.models.unirec.options import UniRecOptions
+from freshrank.models.unirec.sampling import Lesson, largest_shapes
 from freshrank.models.unirec.vectors import ItemVectors
 
 

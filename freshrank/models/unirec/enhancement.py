@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from freshrank.columns import Array
-from freshrank.models.attention import MASKED
-from freshrank.models.tables import CHANGED, ArrayTable
+from freshrank.config.unirec import UniRecOptions
+from freshrank.kernels.columns import Array
+from freshrank.kernels.tables import CHANGED, ArrayTable
+from freshrank.models.rankers.attention import MASKED
 from freshrank.models.unirec.inputs import NO_SLOT, Links, Sequences
-from freshrank.models.unirec.options import UniRecOptions
 
 _VARIANCE_BINS, _BINS_PER_DOUBLING = 256, 4
 _VARIANCE_MEMORY = 20_000  # clicks

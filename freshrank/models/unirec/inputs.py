@@ -4,9 +4,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from freshrank.columns import Array
-from freshrank.models.base import CLICKS, Views
-from freshrank.models.unirec.options import UniRecOptions
+from freshrank.config.unirec import UniRecOptions
+from freshrank.kernels.columns import Array
+from freshrank.schema.features import CLICKS, Views
 
 NO_SLOT = -1
 

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from freshrank.columns import Array, concat, length, take
-from freshrank.models.tables import CHANGED, ArrayTable, Table, prefixed
-from freshrank.models.tensors import to_device
+from freshrank.config.unirec import UniRecOptions
+from freshrank.kernels.columns import Array, concat, length, take
+from freshrank.kernels.tables import CHANGED, ArrayTable, Table, prefixed
+from freshrank.models.nn.tensors import to_device
 from freshrank.models.unirec.encoder import places_of
 from freshrank.models.unirec.engines import HostEngine, engine_for
 from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories, ItemFacts, Prior, Sequences
-from freshrank.models.unirec.lessons import Planner
 from freshrank.models.unirec.objective import Objective
-from freshrank.models.unirec.options import UniRecOptions
+from freshrank.models.unirec.sampling import Planner
 from freshrank.models.unirec.serving import QuickEncoder
 from freshrank.models.unirec.vectors import ItemVectors
 

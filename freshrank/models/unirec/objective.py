@@ -6,11 +6,11 @@ No shape depends on a value, and nothing is read back to the host.
 import torch
 from torch import Tensor, nn
 
+from freshrank.config.unirec import UniRecOptions
 from freshrank.models.unirec import enhancement
 from freshrank.models.unirec.encoder import Encoder
-from freshrank.models.unirec.lessons import Lesson
 from freshrank.models.unirec.noise import Noise
-from freshrank.models.unirec.options import UniRecOptions
+from freshrank.models.unirec.sampling import Lesson
 
 _SPARED = -1e4
 

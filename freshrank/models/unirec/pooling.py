@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from freshrank.columns import Array
-from freshrank.jit import kernel, routine
-from freshrank.models.tensors import rows_of
+from freshrank.kernels.columns import Array
+from freshrank.kernels.jit import kernel, routine
+from freshrank.models.nn.tensors import rows_of
 from freshrank.models.unirec.arithmetic import add, dot
 
 

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from freshrank.columns import Array, distinct_and_places
+from freshrank.config.unirec import UniRecOptions
+from freshrank.kernels.columns import Array, distinct_and_places
 from freshrank.models.unirec import times
 from freshrank.models.unirec.encoder import NORM_EPSILON, QUERY_NORM, Encoder
 from freshrank.models.unirec.inputs import Sequences
-from freshrank.models.unirec.options import UniRecOptions
 
 
 class QuickEncoder:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from freshrank.columns import Array, distinct_and_places
-from freshrank.models.tensors import rows_of
+from freshrank.kernels.columns import Array, distinct_and_places
+from freshrank.models.nn.tensors import rows_of
 from freshrank.models.unirec.inputs import Sequences
 
 GAP_BINS = 32

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from freshrank.columns import Array
-from freshrank.jit import kernel
-from freshrank.models.optimisers import TensorTable, finite_rows
-from freshrank.models.tables import CHANGED, Table
+from freshrank.kernels.columns import Array
+from freshrank.kernels.jit import kernel
+from freshrank.kernels.tables import CHANGED, Table
+from freshrank.models.nn.optimisers import TensorTable, finite_rows
 from freshrank.models.unirec.arithmetic import add, dot
 from freshrank.models.unirec.inputs import NO_SLOT
 from freshrank.models.unirec.noise import Noise

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from benchmarks import gpu_rows
-from freshrank.models.tables import CHANGED, SHIPPED
-from freshrank.models.tensors import leaves
+from freshrank.config.unirec import UniRecOptions
+from freshrank.kernels.tables import CHANGED, SHIPPED
+from freshrank.models.nn.tensors import leaves
 from freshrank.models.unirec.engines import DeviceEngine, GraphedEngine, HostEngine, engine_for
 from freshrank.models.unirec.inputs import NO_SLOT
-from freshrank.models.unirec.lessons import Planner, largest_shapes
 from freshrank.models.unirec.model import UniRec
-from freshrank.models.unirec.options import UniRecOptions
+from freshrank.models.unirec.sampling import Planner, largest_shapes
 from freshrank.models.unirec.vectors import INITIAL_SPREAD, ItemVectors
 from tests.models.graphs import Operations, simulate_graphs
 

@@ -9,16 +9,16 @@ import pytest
 import torch
 from pytest import approx
 
-from freshrank.models.tables import SHIPPED
-from freshrank.models.tensors import to_device
+from freshrank.config.unirec import UniRecOptions
+from freshrank.kernels.tables import SHIPPED
+from freshrank.models.nn.tensors import to_device
 from freshrank.models.unirec import enhancement, times, vectors
 from freshrank.models.unirec.encoder import Encoder, MixtureAttention, places_of
 from freshrank.models.unirec.inputs import NO_SLOT, Links, Sequences
-from freshrank.models.unirec.lessons import already_clicked
 from freshrank.models.unirec.noise import DeviceNoise, HostNoise, drop
 from freshrank.models.unirec.objective import next_click_losses
-from freshrank.models.unirec.options import UniRecOptions
 from freshrank.models.unirec.pooling import DenseHistory
+from freshrank.models.unirec.sampling import already_clicked
 from freshrank.models.unirec.serving import QuickEncoder
 
 OPTIONS = UniRecOptions(size=4, time_size=2)

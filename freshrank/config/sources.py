@@ -1,0 +1,242 @@
+"""The `[sources]` and `[registry]` settings: where a team's events are, and what they look like."""
+
+import re
+from pathlib import Path as File
+from typing import Annotated, Any, Literal, NamedTuple, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, model_validator
+
+from freshrank.inputs.topics.paths import Path
+
+Section = Literal["impressions", "clicks", "dislikes", "items", "users"]
+Unit = Literal["s", "ms", "us", "ns"]
+
+_FIELDS: dict[Section, tuple[str, ...]] = {
+    "impressions": ("user", "items", "item", "position", "ts", "id", "context"),
+    "clicks": ("user", "item", "ts", "id", "impression"),
+    "dislikes": ("user", "item", "ts", "id", "impression"),
+    "items": ("item", "attributes", "removed"),
+    "users": ("user", "attributes"),
+}
+
+_VISIT = {"user": ("user", "session"), "ts": "timestamp"}
+_METARANK: dict[Section, dict[str, Any]] = {
+    "impressions": {
+        **_VISIT,
+        "when": {"event": "ranking"},
+        "items": "items[].id",
+        "context": "fields",
+    },
+    "clicks": {
+        **_VISIT,
+        "when": {"event": "interaction", "type": "click"},
+        "impression": "ranking",
+    },
+    "dislikes": {
+        **_VISIT,
+        "when": {"event": "interaction", "type": "dislike"},
+        "impression": "ranking",
+    },
+    "items": {"when": {"event": "item"}, "attributes": "fields"},
+    "users": {"when": {"event": "user"}, "attributes": "fields"},
+}
+
+
+def several(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _check_paths(given: Any) -> Any:
+    for one in given.values() if isinstance(given, dict) else (given,):
+        if one == ():
+            raise ValueError("an empty list names no field")
+        for text in several(one):
+            Path(text)
+    return given
+
+
+def _check_topics(given: Any) -> Any:
+    for name in several(given):
+        if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", name):
+            raise ValueError(f"{name!r} is not a topic's name; for several, give a list")
+    return given
+
+
+_Scalar = str | bool | int
+_Paths = Annotated[str | tuple[str, ...], AfterValidator(_check_paths)]
+_Values = Annotated[str | dict[str, str | tuple[str, ...]], AfterValidator(_check_paths)]
+_Topics = Annotated[str | tuple[str, ...], AfterValidator(_check_topics)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, hide_input_in_errors=True, use_attribute_docstrings=True
+    )
+
+
+class _Source(_Strict):
+    topic: _Topics | None = None
+    """The topic to read, or a list of them."""
+    when: dict[str, _Scalar | tuple[_Scalar, ...]] | None = None
+    """Take only the records with these values, as in `{ type = "click" }`."""
+
+
+class _Event(_Strict):
+    user: _Paths | None = None
+    """The path to the user's id, such as `viewer.id`."""
+    ts: _Paths | None = None
+    """The path to the event's time."""
+    ts_unit: Unit | None = None
+    """The unit of a numeric time: `s`, `ms`, `us` or `ns`. Unset, it is `ms`."""
+    id: _Paths | None = None
+    """The path to the event's own id, which tells a resend."""
+
+
+class Impressions(_Event, _Source):
+    items: _Paths | None = None
+    """The path to the ids shown, in order, such as `cards[].id`."""
+    item: _Paths | None = None
+    """Instead, the path to the one id shown."""
+    position: _Paths | None = None
+    """The path to that item's position."""
+    first_position: Annotated[int, Field(ge=0, le=1)] | None = None
+    """The number of the top position: 0 or 1. Unset, it is 0."""
+    context: _Values | None = None
+    """The path to an object, or a table of names and paths."""
+
+
+class Feedback(_Event, _Source):
+    item: _Paths | None = None
+    """The path to the item's id."""
+    impression: _Paths | None = None
+    """The path to the id of the impression that it answers."""
+
+
+class Items(_Source):
+    item: _Paths | None = None
+    """The path to the item's id."""
+    attributes: _Values | None = None
+    """The path to an object, or a table of names and paths."""
+    removed: _Paths | None = None
+    """The path to a flag that withdraws the item."""
+
+
+class Users(_Source):
+    user: _Paths | None = None
+    """The path to the user's id."""
+    attributes: _Values | None = None
+    """The path to an object, or a table of names and paths."""
+
+
+class Mapping(NamedTuple):
+    """One section, with the preset, the shared keys and the defaults filled in."""
+
+    section: Section
+    topics: tuple[str, ...]
+    when: dict[str, Any]
+    fields: dict[str, Any]  # by freshrank's name, paths or a table of them
+    named: frozenset[str]  # the fields whose paths the user gave
+    ts_unit: Unit = "ms"
+    first_position: int = 0
+
+
+class Sources(_Event):
+    """A team's own topics. A key given here holds for every section that lacks it."""
+
+    topic: _Topics | None = None
+    """A topic that holds several kinds of event. Like the keys above, it holds for each section
+    below that does not set it."""
+    preset: Literal["metarank"] | None = None
+    """Fills in every section for a known format: `metarank`."""
+    impressions: Impressions | None = None
+    clicks: Feedback | None = None
+    dislikes: Feedback | None = None
+    items: Items | None = None
+    users: Users | None = None
+
+    def mappings(self) -> list[Mapping]:
+        return [self._mapping(name) for name in _FIELDS if self.preset or getattr(self, name)]
+
+    def topics(self) -> list[str]:
+        return sorted({topic for mapping in self.mappings() for topic in mapping.topics})
+
+    def _mapping(self, section: Section) -> Mapping:
+        preset, own = _METARANK[section] if self.preset else {}, getattr(self, section)
+        given = self.model_dump(include={"topic", *_Event.model_fields}, exclude_none=True)
+        given |= own.model_dump(exclude_none=True) if own else {}
+        keys = preset | given
+        fields = {name: keys[name] for name in _FIELDS[section] if name in keys}
+        # `item = "id"` must not leave `id` to be read as the event's own id as well.
+        taken = {path for paths in fields.values() for path in several(paths) if type(path) is str}
+        if "item" in given:
+            fields.pop("items", None)
+        if fields.keys() & {"item", "items"}:
+            taken |= {"item", "items"}
+        return Mapping(
+            section,
+            several(keys.get("topic", ())),
+            preset.get("when", {}) | given.get("when", {}),
+            {name: name for name in _FIELDS[section] if name not in taken} | fields,
+            frozenset(fields.keys() & given.keys()),
+            keys.get("ts_unit", "ms"),
+            keys.get("first_position", 0),
+        )
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        mappings = self.mappings()
+        if not mappings and self.model_dump(exclude_none=True):
+            raise ValueError("add a section such as [sources.impressions], or a preset")
+        if self.impressions and self.impressions.item and self.impressions.items:
+            raise ValueError("impressions has both item and items; keep one")
+        for mapping in mappings:
+            if not mapping.topics:
+                raise ValueError(f"{mapping.section} needs a topic")
+            for path in mapping.when:
+                Path(path)
+            for other in mappings:
+                shared = other is not mapping and set(other.topics) & set(mapping.topics)
+                if shared and mapping.when == other.when:
+                    raise ValueError(
+                        f"{mapping.section} and {other.section} would take the same records of "
+                        f'{min(shared)}; tell them apart, as in when = {{ type = "click" }}'
+                    )
+        return self
+
+
+class Registry(_Strict):
+    """A Confluent-style Schema Registry, for sources in Avro."""
+
+    url: str | None = None
+    """Its address, such as `https://registry:8081`."""
+    username: str | None = None
+    """The user, for HTTP basic authentication."""
+    password: SecretStr | None = None
+    """The user's password. Prefer `FRESHRANK_REGISTRY__PASSWORD`."""
+    ca_file: File | None = None
+    """The CAs to trust, as PEM. Unset, the public ones are trusted."""
+    cert_file: File | None = None
+    """A client certificate followed by its key, as PEM."""
+    allow_plaintext_password: bool = False
+    """Send the password even though `url` is not `https`."""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.url is None:
+            if self.model_dump(exclude_defaults=True):
+                raise ValueError("the other keys need a url")
+            return self
+        if "@" in self.url:
+            raise ValueError("url is logged, so it must hold no login; set username and password")
+        # The client takes a list of addresses, and sends the password to any of them.
+        schemes = {urlsplit(url.strip()).scheme for url in self.url.split(",")}
+        if not schemes <= {"http", "https"}:
+            raise ValueError("url must begin with https:// or http://")
+        if bool(self.username) != bool(self.password):
+            raise ValueError("set both username and password, or neither")
+        if self.password and "http" in schemes and not self.allow_plaintext_password:
+            raise ValueError(
+                "the password would travel in the clear; use https, or set allow_plaintext_password"
+            )
+        return self

@@ -1,0 +1,177 @@
+"""The event-time merge: how far the clock may go, given how far each source has been read."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from freshrank.kernels.columns import Array, concat, take
+from freshrank.kernels.jit import kernel
+from freshrank.schema.events import BEGINNING, NO_EVENTS, Events
+
+MAX_WAITING = 50_000  # rows of one source, beyond which the shell stops reading it
+
+
+class Frontier(NamedTuple):
+    """One source, as the clock sees it. Wall times are seconds on any steady scale."""
+
+    complete_through: int  # nothing still unread is at or before this event time
+    ended_at: float | None  # when a fetch last found nothing more; None if more is known to come
+    times: Array  # of what waits to be released
+    read_at: Array
+
+
+def safe_clock(sources: Sequence[Frontier], settle_s: float) -> int:
+    """The time through which every source has had its say.
+
+    A source at its end might still get something older. It stops holding back an event once a
+    fetch, `settle_s` after that event was read, has again found nothing.
+    """
+    settled = BEGINNING
+    if ends := [source.ended_at for source in sources if source.ended_at is not None]:
+        read_by = min(ends) - settle_s
+        settled = max(s.times[s.read_at <= read_by].max(initial=BEGINNING) for s in sources)
+    return min(
+        int(s.complete_through if s.ended_at is None else max(s.complete_through, settled))
+        for s in sources
+    )
+
+
+def in_order(parts: Iterable[Events]) -> Events:
+    """Interleave by `at`; at equal times, feedback comes before impressions."""
+    events = concat(list(parts) or [NO_EVENTS])
+    return take(events, np.lexsort((events.rows["kind"], events.rows["at"])))
+
+
+@dataclass
+class _Source:
+    events: Events = NO_EVENTS
+    read_at: Array = field(default_factory=lambda: np.zeros(0))
+    ended_at: float | None = None
+
+
+class Merge:
+    """Holds back a partition's events until they can be released in time order."""
+
+    def __init__(
+        self, sources: Iterable[int], clock: int, horizon_ms: int, settle_s: float
+    ) -> None:
+        self.clock = clock
+        self._sources = {source: _Source() for source in sources}
+        self._horizon_ms = int(horizon_ms)
+        self._settle_s = settle_s
+        self._last_read_at: float | None = None
+
+    def add(self, source: int, events: Events, *, at_end: bool, now: float) -> None:
+        """Note one fetch, even an empty one."""
+        waiting = self._sources[source]
+        waiting.ended_at = now if at_end else None
+        if len(events.rows) or self._last_read_at is None:
+            self._last_read_at = now
+        if len(events.rows):
+            waiting.events = concat([waiting.events, events])
+            waiting.read_at = np.append(waiting.read_at, np.full(len(events.rows), now))
+
+    def release(self) -> Events:
+        """Move the clock as far as is safe, and hand over the events up to it."""
+        if not self.waiting():
+            return NO_EVENTS
+        frontiers = [self._frontier(source) for source in self._sources.values()]
+        self.clock = max(self.clock, safe_clock(frontiers, self._settle_s))
+        released = []
+        for source in self._sources.values():
+            rows = source.events.rows
+            if count := np.count_nonzero(rows["at"] <= self.clock):
+                released.append(take(source.events, np.arange(count)))
+                source.events = take(source.events, np.arange(count, len(rows)))
+                source.read_at = source.read_at[count:]
+        if not released:
+            return NO_EVENTS
+        events = in_order(released)
+        # Left as it is, an absurd timestamp would stay its user's newest moment for good.
+        events.rows["ts"] = np.minimum(events.rows["ts"], events.rows["at"])
+        return events
+
+    def waiting(self) -> int:
+        return sum(len(source.read_at) for source in self._sources.values())
+
+    def waiting_from(self, users: Array) -> Events:
+        """The events of these users that have been read but not released, in order."""
+        parts = []
+        for source in self._sources.values():
+            rows = source.events.rows
+            if len(rows) and len(theirs := _rows_of(rows, users)):
+                _stamp(rows, self.clock, self._horizon_ms)
+                parts.append(take(source.events, theirs))
+        return in_order(parts)
+
+    def newest(self) -> int:
+        """Where the clock will stand once all that has been read is released."""
+        waiting = [source.events.rows for source in self._sources.values() if len(source.read_at)]
+        for rows in waiting:
+            _stamp(rows, self.clock, self._horizon_ms)
+        return max((int(rows["at"][-1]) for rows in waiting), default=self.clock)
+
+    def first_waiting_offset(self, source: int) -> int | None:
+        rows = self._sources[source].events.rows
+        return int(rows["offset"][0]) if len(rows) else None
+
+    def is_full(self, source: int) -> bool:
+        return len(self._sources[source].read_at) >= MAX_WAITING
+
+    def quiet_ms(self) -> int | None:
+        """For how long every source has surely had nothing; None while any event is outstanding."""
+        ends = [s.ended_at for s in self._sources.values() if s.ended_at is not None]
+        if self.waiting() or len(ends) < len(self._sources) or self._last_read_at is None:
+            return None
+        return max(int(1000 * (min(ends) - self._last_read_at - self._settle_s)), 0)
+
+    def _frontier(self, source: _Source) -> Frontier:
+        rows = source.events.rows
+        trusted = _stamp(rows, self.clock, self._horizon_ms)
+        # A leap that nothing bears out settles only once the whole partition has fallen silent.
+        read_at = np.where(rows["at"] > trusted, self._last_read_at or 0.0, source.read_at)
+        if len(rows) >= MAX_WAITING:  # it is not fetched, so it can wait for no further fetch
+            return Frontier(trusted, None, rows["at"], read_at)
+        # More events may share the last time read.
+        return Frontier(trusted - 1, source.ended_at, rows["at"], read_at)
+
+
+@kernel
+def _rows_of(rows: Array, users: Array) -> Array:
+    maybe = np.zeros(1024, np.bool_)  # rules out nearly every other user at a glance
+    for user in users:
+        maybe[user & 1023] = True
+    found, count = np.empty(len(rows), np.int64), 0
+    for row in range(len(rows)):
+        if maybe[rows[row].user & 1023]:
+            found[count] = row
+            for user in users:
+                if user == rows[row].user:
+                    count += 1
+                    break
+    return found[:count]
+
+
+@kernel
+def _stamp(rows: Array, clock: int, horizon_ms: int) -> int:
+    """Give each row the time at which it applies, and return the latest that can be trusted.
+
+    That time never goes back. A leap of more than the horizon counts only once the next message
+    bears it out, so that one absurd timestamp cannot drag the clock with it.
+    """
+    at = trusted = clock
+    start = 0
+    while start < len(rows):
+        stop = start + max(rows[start].slate, 1)
+        ts = rows[start].ts
+        if stop < len(rows) and at - horizon_ms <= rows[stop].ts < ts - horizon_ms:
+            ts = rows[stop].ts
+        if stop < len(rows) or ts <= at + horizon_ms:
+            trusted = max(at, ts)
+        at = max(at, ts)
+        for row in range(start, stop):
+            rows[row].at = at
+        start = stop
+    return trusted

@@ -1,0 +1,1 @@
+"""From a user's state to a list: retrieval, ranking and exploration."""

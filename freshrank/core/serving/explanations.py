@@ -1,0 +1,103 @@
+"""Puts a model's reasons into words: hashed features get their names back."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from freshrank.kernels.columns import Array
+from freshrank.kernels.jit import kernel
+from freshrank.models.features import crosses
+from freshrank.schema.features import CLICKS, Batch, Model, Reasons
+from freshrank.schema.queries import Attended, Contribution, Explanation, SequenceName
+from freshrank.schema.tokens import mix
+from freshrank.schema.vocabulary import VOCABULARY
+
+LARGEST = 6
+MOST_ATTENDED = 2  # of each sequence
+_SEQUENCES: tuple[SequenceName, ...] = ("clicks", "dislikes", "unclicks")
+_CONSTANT = [crosses.BIAS, crosses.POSITION]  # the same for every item and user
+
+Names = list[str | None]
+
+
+def explain(
+    model: Model, batch: Batch, user: str, items: Sequence[str], history: Sequence[Names]
+) -> list[Explanation]:
+    """The rows of `batch` are `items`, for one user, whose sequences `history` names."""
+    reasons = model.explain(batch)
+    raw, seen = batch.views, reasons.batch.views
+    keys = raw.history[0, CLICKS].tolist()
+    clicked = {
+        key: f"clicked={name or f'#{key:x}'}"
+        for key, name in zip(keys, history[CLICKS], strict=False)
+    }
+    context = _name_tokens("context", raw.context.row(0), seen.context.row(0))
+    profile = _name_tokens("user", raw.profile.row(0), seen.profile.row(0))
+    alone, person = {0: ""}, {int(raw.facts["user"][0]): f"user={user}"}
+
+    explanations = []
+    for row, name in enumerate(items):
+        item = {int(batch.item[row]): f"item={name}"}
+        traits = _name_tokens("item", batch.attributes.row(row), reasons.batch.attributes.row(row))
+        # What each group crosses. A user and an item may share an id, and so a key.
+        sides = {
+            crosses.USER: (alone, person),
+            crosses.ITEM: (alone, item),
+            crosses.USER_ITEM: (person, item),
+            crosses.CONTEXT: (alone, context),
+            crosses.USER_CONTEXT: (person, context),
+            crosses.ITEM_CONTEXT: (item, context),
+            crosses.ATTRIBUTE: (alone, traits),
+            crosses.USER_ATTRIBUTE: (person, traits),
+            crosses.CONTEXT_ATTRIBUTE: (context, traits),
+            crosses.PROFILE: (alone, profile),
+            crosses.CLICKED_ITEM: (clicked, item),
+        }
+        wide = [
+            Contribution(_name_feature(key, group, *sides[group]), *logits)
+            for key, group, logits in _largest(reasons, row)
+        ]
+        attention = [] if reasons.attention is None else _attended(reasons.attention[row], history)
+        explanations.append(Explanation(wide, attention))
+    return explanations
+
+
+def _name_tokens(side: str, raw: Array, bucketed: Array) -> dict[int, str]:
+    pairs = zip(raw.tolist(), bucketed.tolist(), strict=True)
+    return {seen: VOCABULARY.name(token, side) for token, seen in pairs}
+
+
+def _largest(reasons: Reasons, row: int) -> list[tuple[int, int, list[float]]]:
+    """The key, group and logits of the features that move either head the most."""
+    features = reasons.features
+    own = np.arange(features.starts[row], features.starts[row + 1])
+    # An item that was clicked twice makes the same cross twice.
+    keys, first, counts = np.unique(features.keys[own], return_index=True, return_counts=True)
+    groups, logits = features.groups[own[first]], reasons.logits[own[first]] * counts[:, None]
+    sizes = np.abs(logits).max(1) * ~np.isin(groups, _CONSTANT)
+    chosen = np.argsort(-sizes, kind="stable")[: min(LARGEST, np.count_nonzero(sizes))]
+    return list(zip(*(column[chosen].tolist() for column in (keys, groups, logits)), strict=True))
+
+
+def _name_feature(key: int, group: int, lefts: dict[int, str], rights: dict[int, str]) -> str:
+    left, right = _factors(key, group, np.fromiter(lefts, np.int64), np.fromiter(rights, np.int64))
+    return f"{lefts[left]} × {rights[right]}" if lefts[left] else rights[right]
+
+
+def _attended(weights: Array, history: Sequence[Names]) -> list[Attended]:
+    return [
+        Attended(names[place], sequence, float(own[place]))
+        for sequence, own, names in zip(_SEQUENCES, weights, history, strict=True)
+        for place in np.argsort(-own, kind="stable")[:MOST_ATTENDED].tolist()
+        if own[place]
+    ]
+
+
+@kernel
+def _factors(key: int, group: int, lefts: Array, rights: Array) -> tuple[int, int]:
+    """A hash cannot be undone, but a row has few enough parts to try every pair."""
+    for left in lefts:
+        for right in rights:
+            if mix(left + group, right) == key:
+                return left, right
+    raise ValueError("a feature is not the cross that its group names")

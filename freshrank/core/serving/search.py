@@ -1,0 +1,204 @@
+"""UniRec's best items for a query: exactly among few, and by a walk among many.
+
+Among many, the most trending are all scored, since the prior gives them a long lead. An item
+outside them can win only by its vector, which it earned by being clicked near items with like
+vectors. So the walk follows co-clicks, from the user's own clicks and then from whatever best suits
+the query. It reads the model's tables where they lie, and has no index that could go stale.
+"""
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from freshrank.config.unirec import UniRecOptions
+from freshrank.core.serving.eligibility import Offer
+from freshrank.kernels import heaps
+from freshrank.kernels.columns import Array, Ragged
+from freshrank.kernels.jit import kernel, prefetch, routine
+from freshrank.kernels.keysets import place_of, places_for
+from freshrank.models.unirec.arithmetic import dot
+from freshrank.models.unirec.inputs import Histories, Prior
+from freshrank.state.items import buckets
+from freshrank.state.items.coclicks import NEIGHBOURS, prefetch_list
+from freshrank.state.items.stats import Items
+
+if TYPE_CHECKING:
+    from freshrank.models.unirec.model import UniRec
+
+_AHEAD = 8  # vectors on their way from memory
+_PER_CACHE_LINE = 16  # of a vector's elements
+
+
+class _Head(NamedTuple):
+    """The items that are scored for every query."""
+
+    slots: Array
+    log_priors: Array
+    below_level: float  # any other item that the walk finds has a lower trend
+    steps: int
+
+
+class _Tables(NamedTuple):
+    keys: Array
+    vectors: Array
+    trend_levels: Array  # 0 if the item is not on offer
+    neighbours: Array
+
+
+class Search:
+    def __init__(self, model: "UniRec", items: Items, offer: Offer, options: UniRecOptions) -> None:
+        self._model = model
+        self._items = items
+        self._offer = offer
+        self._options = options
+        self._refresh()
+
+    def best(self, histories: Histories, excluded: Ragged, count: int) -> Array:
+        """Each user's best `count` keys, without those `excluded` for them, padded with 0."""
+        items, model = self._items, self._model
+        self.catch_up()
+        if not len(histories.keys):
+            return np.zeros((0, count), np.int64)
+        queries = model.queries(histories)
+        clicked = items.slots(histories.keys)
+        barred = Ragged(excluded.starts, items.slots(excluded.values))
+        found = _search(self._tables, self._head, model.prior(), queries, clicked, barred, count)
+        return items.keys(found)
+
+    def catch_up(self) -> None:
+        if self._revision != self._offer.revision:
+            self._refresh()
+
+    def _refresh(self) -> None:
+        items, offer, options = self._items, self._offer, self._options
+        vectors = self._model.vectors.on_host()
+        self._tables = _Tables(
+            items.table.keys, vectors, offer.trends.leaves, items.neighbours.values
+        )
+        exact = np.count_nonzero(offer.live) <= options.exact_up_to
+        slots = np.flatnonzero(offer.live) if exact else offer.trends.top(options.scanned)
+        levels = offer.trends.leaves[slots]
+        log_priors = np.log(self._model.prior().chances(levels))
+        steps = 0 if exact else options.walk_steps
+        self._head = _Head(slots, log_priors, levels.min(initial=np.inf), steps)
+        self._revision: int = offer.revision
+
+
+class _Scratch(NamedTuple):
+    """One user's search."""
+
+    worst: Array  # with `best`, a heap of negated scores, so that the first to go leads
+    best: Array  # slots
+    tastes: Array  # with `frontier`, a heap of query·vector
+    frontier: Array  # slots that the walk may step to
+    barred: Array  # a set of slots, each plus 1
+    seen: Array  # a set of keys
+    reached: Array  # the slots that one step finds
+
+
+@kernel
+def _search(
+    tables: _Tables,
+    head: _Head,
+    prior: Prior,
+    queries: Array,
+    clicked: Array,
+    excluded: Ragged,
+    count: int,
+) -> Array:
+    """`clicked` and `excluded` hold slots, as does the result, which is padded with -1."""
+    found = np.empty((len(queries), count), np.int64)
+    room = len(head.slots) + clicked.shape[1] + head.steps * NEIGHBOURS
+    for user in range(len(queries)):
+        barred = excluded.values[excluded.starts[user] : excluded.starts[user + 1]]
+        scratch = _Scratch(
+            np.full(count, np.inf),
+            np.full(count, -1),
+            np.empty(room),
+            np.empty(room, np.int64),
+            np.zeros(places_for(len(barred)), np.int64),
+            np.zeros(places_for(head.steps * NEIGHBOURS), np.int64),
+            np.empty(NEIGHBOURS, np.int64),
+        )
+        for slot in barred:
+            scratch.barred[place_of(scratch.barred, slot + 1)] = slot + 1
+        waiting = _scan(tables.vectors, head, queries[user], scratch)
+        for slot in clicked[user]:
+            if slot >= 0:
+                waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, np.inf, slot)
+        _walk(tables, head, prior, queries[user], scratch, waiting)
+        for size in range(count, 0, -1):
+            found[user, size - 1] = heaps.pop(scratch.worst, scratch.best, size)
+    return found
+
+
+@routine
+def _scan(vectors: Array, head: _Head, query: Array, scratch: _Scratch) -> int:
+    """Return the size of the frontier, which gains whatever was for a time among the best."""
+    slots, waiting = head.slots, 0
+    for i in range(len(slots)):
+        _prefetch_vector(vectors, slots[min(i + _AHEAD, len(slots) - 1)])
+        taste = np.float64(dot(query, vectors[slots[i]]))
+        if taste + head.log_priors[i] > -scratch.worst[0]:
+            _admit(scratch, slots[i], taste + head.log_priors[i])
+            waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, taste, slots[i])
+    return waiting
+
+
+@routine
+def _walk(
+    tables: _Tables, head: _Head, prior: Prior, query: Array, scratch: _Scratch, waiting: int
+) -> None:
+    for _ in range(head.steps):
+        if not waiting:
+            return
+        start = heaps.pop(scratch.tastes, scratch.frontier, waiting)
+        waiting -= 1
+        prefetch_list(tables.neighbours, scratch.frontier[0])
+        for i in range(_step(tables, start, head.below_level, scratch.seen, scratch.reached)):
+            slot = scratch.reached[i]
+            taste = np.float64(dot(query, tables.vectors[slot]))
+            share = 2.0 ** (tables.trend_levels[slot] - prior.total_level)
+            score = taste + math.log(prior.by_trend * share + prior.floor)
+            if score > -scratch.worst[0]:
+                _admit(scratch, slot, score)
+            waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, taste, slot)
+
+
+@routine
+def _step(tables: _Tables, start: int, below_level: float, seen: Array, reached: Array) -> int:
+    """Put the unscored neighbours' slots in `reached`, and return how many there are.
+
+    Each pass asks for the memory that the next one reads.
+    """
+    unseen = 0
+    for neighbour in tables.neighbours[start]:
+        place = place_of(seen, neighbour.key)
+        if neighbour.key and not seen[place]:
+            seen[place] = reached[unseen] = neighbour.key
+            buckets.prefetch_bucket(tables.keys, neighbour.key)
+            unseen += 1
+    for i in range(unseen):
+        reached[i] = buckets.find(tables.keys, reached[i])
+        prefetch(tables.trend_levels, reached[i])
+    count = 0
+    for slot in reached[:unseen]:
+        if slot >= 0 and 0 < tables.trend_levels[slot] < below_level:
+            _prefetch_vector(tables.vectors, slot)
+            reached[count] = slot
+            count += 1
+    return count
+
+
+@routine
+def _admit(scratch: _Scratch, slot: int, score: float) -> None:
+    if not scratch.barred[place_of(scratch.barred, slot + 1)]:
+        heaps.pop(scratch.worst, scratch.best, len(scratch.best))
+        heaps.push(scratch.worst, scratch.best, len(scratch.best) - 1, -score, slot)
+
+
+@routine
+def _prefetch_vector(vectors: Array, slot: int) -> None:
+    for element in range(0, vectors.shape[1], _PER_CACHE_LINE):
+        prefetch(vectors[slot], element)

@@ -1,0 +1,1 @@
+"""From examples to weights: the trainer and the guards on what it learns."""

@@ -1,0 +1,113 @@
+"""A trainer's whole state as one immutable safetensors file, at a path or an fsspec URL."""
+
+import os
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+import fsspec
+import msgspec
+import numpy as np
+import safetensors.numpy
+from fsspec.implementations.local import LocalFileSystem
+from xxhash import xxh3_64, xxh3_64_hexdigest
+
+from freshrank.core.training.progress import Tally
+from freshrank.core.training.trainer import Trainer
+from freshrank.errors import FreshrankError
+from freshrank.kernels.tables import Snapshot
+from freshrank.schema.formats import FORMAT, check_format
+from freshrank.schema.tensor_file import pieces
+
+# An object store has no folders. Asked to make one, its driver may try to create the bucket.
+_IN_BUCKET = re.compile(r"(^|::)(s3a?|gc?s|abfss?|az|oss|oci)://")
+
+
+class UnreadableError(FreshrankError):
+    """This checkpoint is missing or damaged; another may still serve."""
+
+
+class Manifest(msgspec.Struct):
+    format: int
+    shape: dict[str, str]
+    version: int
+    tally: Tally
+
+
+class Checkpoint(NamedTuple):
+    manifest: Manifest
+    snapshot: Snapshot
+
+
+def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    try:
+        system, path = fsspec.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise FreshrankError(f"cannot keep checkpoints at {url}: {error}") from error
+    return system, path
+
+
+def save(trainer: Trainer, url: str) -> str:
+    """Write the file durably, and return its checksum."""
+    knowledge, snapshot = trainer.knowledge, trainer.snapshot()
+    manifest = Manifest(FORMAT, knowledge.shape, knowledge.version, trainer.tally)
+    described = {"manifest": np.frombuffer(msgspec.json.encode(manifest), np.uint8)}
+    return _write(pieces(snapshot | described), url)
+
+
+def write(content: bytes, url: str) -> str:
+    return _write([memoryview(content)], url)
+
+
+def _write(parts: list[memoryview], url: str) -> str:
+    (system, path), checksum = locate(url), xxh3_64()
+    try:
+        if not _IN_BUCKET.search(url):
+            system.makedirs(path.rpartition("/")[0], exist_ok=True)
+        with system.open(path, "wb") as file:
+            for part in parts:
+                file.write(part)
+                checksum.update(part)
+            if isinstance(system, LocalFileSystem):
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError as error:
+        with suppress(OSError):
+            system.rm_file(path)
+        raise FreshrankError(
+            f"cannot write the checkpoint {url}: {error.strerror or error}. Nothing is lost: make "
+            "room or fix the access, and start again."
+        ) from error
+    return checksum.hexdigest()
+
+
+def read(trainer: Trainer, url: str, checksum: str) -> Checkpoint:
+    """A checkpoint that is whole, and that fits this trainer."""
+    found = load(url, checksum)
+    trainer.knowledge.check_shape(found.manifest.shape, f"the checkpoint {url}")
+    return found
+
+
+def verified(url: str, checksum: str) -> bytes:
+    system, path = locate(url)
+    try:
+        content: bytes = system.cat_file(path)
+    except OSError as error:
+        reason = error.strerror or type(error).__name__
+        raise UnreadableError(f"cannot read the checkpoint {url}: {reason}") from error
+    if xxh3_64_hexdigest(content) != checksum:
+        raise UnreadableError(f"the checkpoint {url} is damaged")
+    return content
+
+
+def load(url: str, checksum: str) -> Checkpoint:
+    snapshot = safetensors.numpy.load(verified(url, checksum))
+    manifest = msgspec.json.decode(snapshot["manifest"].tobytes(), type=Manifest)
+    check_format(manifest.format, f"the checkpoint {url}")
+    return Checkpoint(manifest, snapshot)
+
+
+def restore(trainer: Trainer, url: str, checksum: str) -> None:
+    manifest, snapshot = read(trainer, url, checksum)
+    trainer.restore(snapshot, manifest.tally)
+    trainer.knowledge.version = manifest.version

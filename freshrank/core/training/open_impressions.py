@@ -1,0 +1,102 @@
+"""Impressions that have been predicted and wait for their labels, as they stood when shown."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from freshrank.core.training.influence import PRIVATE, SHARED
+from freshrank.kernels.columns import Array, gather, length, order_by, take
+from freshrank.kernels.key_index import MISSING, KeyIndex
+from freshrank.schema.features import HEADS, Batch
+
+
+class Shown(NamedTuple):
+    serial: Array
+    batch: Batch
+    notes: Array  # the model's
+    predicted: Array  # [rows, HEADS] probabilities
+    say: Array  # int8: how far its user may influence what is shared
+
+    @staticmethod
+    def of(serial: Array, batch: Batch, notes_width: int) -> "Shown":
+        notes = np.zeros((len(serial), notes_width), np.float32)
+        says = np.full(len(serial), SHARED, np.int8)
+        return Shown(serial, batch, notes, np.zeros((len(serial), HEADS)), says)
+
+
+class Closed(NamedTuple):
+    """Impressions that are no longer open, still where they lay."""
+
+    parts: list[tuple[Shown, Array]]  # for `gather`
+    order: Array  # for each row of the parts, which of the serials asked for it is
+
+
+@dataclass
+class _Chunk:
+    first: int  # rows are numbered in the order in which they were added
+    rows: Shown
+    waiting: int
+
+
+class OpenImpressions:
+    """Rows stay in the chunk they came in, which goes when its last label arrives.
+
+    Every impression closes within a window of being shown, and the label guard bounds the rest.
+    """
+
+    def __init__(self) -> None:
+        self._chunks: list[_Chunk] = []
+        self._numbers = KeyIndex()
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def add(self, rows: Shown) -> None:
+        """A serial that is open already keeps its first row."""
+        numbers, firsts = self._numbers.add(rows.serial)
+        if len(firsts):
+            new = rows if len(firsts) == length(rows) else take(rows, firsts)
+            self._chunks.append(_Chunk(int(numbers[firsts[0]]), new, len(firsts)))
+
+    def says(self, serials: Array) -> Array:
+        says, numbers = np.full(len(serials), PRIVATE, np.int8), self._numbers.find(serials)
+        if len(order := _open_in_order(numbers)):
+            parts = self._locate(numbers[order])
+            says[order] = np.concatenate([chunk.rows.say[rows] for chunk, rows in parts])
+        return says
+
+    def serials(self) -> Array:
+        return self._numbers.keys()
+
+    def pop(self, serials: Array) -> Closed:
+        """A serial that is not open is left out."""
+        numbers = self._numbers.pop(serials)
+        order, parts = _open_in_order(numbers), []
+        for chunk, rows in self._locate(numbers[order]):
+            parts.append((chunk.rows, rows))
+            chunk.waiting -= len(rows)
+        self._chunks = [chunk for chunk in self._chunks if chunk.waiting]
+        return Closed(parts, order)
+
+    def all(self, none: Shown) -> Shown:
+        located = self._locate(np.sort(self._numbers.numbers()))
+        return gather([(chunk.rows, rows) for chunk, rows in located]) if located else none
+
+    def _locate(self, sorted_numbers: Array) -> list[tuple[_Chunk, Array]]:
+        remaining, located = sorted_numbers, []
+        while len(remaining):
+            chunk = self._chunks[bisect_right(self._chunks, remaining[0], key=_first) - 1]
+            rows = remaining[: np.searchsorted(remaining, chunk.first + length(chunk.rows))]
+            located.append((chunk, rows - chunk.first))
+            remaining = remaining[len(rows) :]
+        return located
+
+
+def _open_in_order(numbers: Array) -> Array:
+    return order_by(numbers)[np.count_nonzero(numbers == MISSING) :]
+
+
+def _first(chunk: _Chunk) -> int:
+    return chunk.first

@@ -1,0 +1,1 @@
+"""The embedded shell: the whole core in one process, with no broker."""

@@ -1,0 +1,101 @@
+"""A log and its users' attributes as batches of `Events`, for a replay."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import polars as pl
+
+from freshrank.inputs.files.fields import keys_of_cells
+from freshrank.inputs.files.flat import FlatLog
+from freshrank.inputs.files.log import Log
+from freshrank.inputs.files.timeline import timeline
+from freshrank.kernels.columns import Array, Ragged, take
+from freshrank.kernels.key_index import KeyIndex
+from freshrank.messages import Attributes
+from freshrank.schema.attribute_columns import tokens_of_each
+from freshrank.schema.events import EVENT, IMPRESSION, PROFILE, Events, keys_of, tokens_of
+from freshrank.schema.features import NO_POSITION
+
+BATCH_EVENTS = 32_768
+REMEMBERED_IDS = 1 << 20
+
+
+def profiles(users: Mapping[str, Attributes]) -> Iterator[Events]:
+    names, tokens = np.array(list(users), object), tokens_of_each("user", users)
+    for start in range(0, len(names), BATCH_EVENTS):
+        own = np.arange(start, min(start + BATCH_EVENTS, len(names)))
+        rows = np.zeros(len(own), EVENT)
+        rows["kind"], rows["slate"], rows["position"] = PROFILE, 1, NO_POSITION
+        rows["user"] = keys_of(names[own])
+        yield Events(rows, take(tokens, own), names[own], np.full(len(own), "", object))
+
+
+def batches(log: Log, feedback_delay_ms: int, first_id: int) -> Iterator[tuple[Events, Array]]:
+    """Events in time order, and their rows. A flat log's ids count from `first_id`.
+
+    Those of one instant stay together, as the clock passes them all at once. Where the timeline's
+    stretches were cut makes no difference.
+    """
+    converter = _Converter(log, first_id)
+    rest: list[pl.DataFrame] = []
+    for stretch in timeline(log, feedback_delay_ms):
+        stretch = pl.concat([*rest, stretch])
+        ts, start = stretch["ts"].to_numpy(), 0
+        while start + BATCH_EVENTS <= len(ts):
+            stop = int(np.searchsorted(ts, ts[start + BATCH_EVENTS - 1], side="right"))
+            yield converter.convert(stretch[start:stop])
+            start = stop
+        rest = [stretch[start:]]
+    if rest[0].height:
+        yield converter.convert(rest[0])
+
+
+class _Converter:
+    def __init__(self, log: Log, first_id: int) -> None:
+        self._contexts = Ragged.of([[], *(tokens_of("context", one) for one in log.contexts)])
+        self._is_flat, self._first_id = isinstance(log, FlatLog), first_id
+        self._users, self._items = _Ids(), _Ids()
+
+    def convert(self, events: pl.DataFrame) -> tuple[Events, Array]:
+        rows, numbers = np.zeros(events.height, EVENT), events["row"].to_numpy()
+        for name in ("kind", "ts", "position"):
+            rows[name] = events[name].to_numpy()
+        user_names, rows["user"] = self._users.look_up(events["user"])
+        item_names, rows["item"] = self._items.look_up(events["item"])
+        shown = events["kind"].to_numpy() == IMPRESSION
+        if self._is_flat:
+            ids = ~(self._first_id + numbers)
+            rows["id"], rows["impression"], rows["slate"] = ids, ids * ~shown, 1
+        else:
+            rows["id"], rows["impression"] = _keys(events["id"]), _keys(events["impression"])
+            rows["slate"] = events["slate"].to_numpy()
+        tokens = take(self._contexts, (events["context"].to_numpy().astype(np.int64) + 1) * shown)
+        return Events(rows, tokens, user_names, item_names), numbers
+
+
+class _Ids:
+    """Makes a string and a key of each distinct id once. When it is full, it starts afresh."""
+
+    def __init__(self) -> None:
+        self._clear(room=0)
+
+    def look_up(self, ids: pl.Series) -> tuple[Array, Array]:
+        if len(self._index) + len(ids) > len(self._keys):
+            self._clear(room=REMEMBERED_IDS + len(ids))
+        numbers, firsts = self._index.add(keys_of_cells(ids))
+        names = ids.gather(firsts).cast(pl.String).to_list()
+        new = slice(len(self._index) - len(firsts), len(self._index))
+        self._names[new], self._keys[new] = names, keys_of(names)
+        return self._names.take(numbers), self._keys.take(numbers)
+
+    def _clear(self, room: int) -> None:
+        self._index = KeyIndex()
+        self._names: Array = np.empty(room, object)
+        self._keys: Array = np.empty(room, np.int64)
+
+
+def _keys(ids: pl.Series) -> Array:
+    """0 where there is no id."""
+    keys = np.zeros(len(ids), np.int64)
+    keys[ids.is_not_null().to_numpy()] = keys_of(ids.drop_nulls().to_list())
+    return keys

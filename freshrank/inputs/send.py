@@ -1,0 +1,90 @@
+"""Send a log to Kafka, as the events that it stands for."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple
+
+import polars as pl
+
+from freshrank.client import Client
+from freshrank.inputs.files import FlatLog, Log
+from freshrank.inputs.files.log import with_text_ids
+from freshrank.inputs.files.timeline import timeline
+from freshrank.messages import Attributes, Impression
+from freshrank.schema.events import CLICK, IMPRESSION
+from freshrank.schema.features import NO_POSITION
+
+# Flushing this often keeps the three topics abreast, as live traffic would.
+_MESSAGES_PER_FLUSH = 4000
+
+
+class _Event(NamedTuple):
+    ts: int
+    kind: int
+    user: str
+    item: str
+    id: str
+    impression: str | None
+    position: int
+    context: int
+    slate: int
+
+
+def send_log(
+    client: Client,
+    log: Log,
+    items: Mapping[str, Attributes],
+    users: Mapping[str, Attributes],
+    speed: float | None = None,
+    on_rows: Callable[[int], None] = lambda count: None,
+) -> None:
+    """An event without an id gets one from the log's content and its row, so that a second send
+    adds nothing."""
+    for item, attributes in items.items():
+        client.item(item, attributes)
+    for user, attributes in users.items():
+        client.user(user, attributes)
+    client.flush()
+
+    events, started = _events(log, client.settings.feedback_delay), None
+    for count, event in enumerate(events, 1):
+        if speed:
+            due = (event.ts - log.span[0]) / 1000 / speed
+            started = started or time.monotonic()  # once the sorting is done
+            time.sleep(max(started + due - time.monotonic(), 0))
+        if event.kind == IMPRESSION:
+            slate = [event.item, *(other.item for other in islice(events, event.slate - 1))]
+            client.show(_impression(event, slate, log.contexts[event.context]))
+            on_rows(len(slate))
+        else:
+            react = client.click if event.kind == CLICK else client.dislike
+            react(event.user, event.item, ts=event.ts, id=event.id, impression=event.impression)
+        if count % _MESSAGES_PER_FLUSH == 0:
+            client.flush()
+    client.flush()
+
+
+def _events(log: Log, feedback_delay_ms: int) -> Iterator[_Event]:
+    is_shown = pl.col("kind") == IMPRESSION
+    name = pl.format(f"{log.digest}-{{}}", "row")
+    derived = pl.when(is_shown).then(name).otherwise(pl.format("{}-{}", name, "kind"))
+    for stretch in map(with_text_ids, timeline(log, feedback_delay_ms)):
+        if isinstance(log, FlatLog):
+            stretch = stretch.with_columns(id=derived, impression=name, slate=1)
+        else:
+            stretch = stretch.with_columns(pl.col("id").fill_null(derived))
+        yield from map(_Event._make, stretch.select(_Event._fields).iter_rows())
+
+
+def _impression(first: _Event, slate: list[str], context: Attributes) -> Impression:
+    """A lone item goes as `item`, since in a list it would have a position that the log lacks."""
+    return Impression(
+        first.user,
+        items=[*slate] if len(slate) > 1 else None,
+        item=None if len(slate) > 1 else first.item,
+        position=None if first.position == NO_POSITION else first.position,
+        ts=first.ts,
+        id=first.id,
+        context=context or None,
+    )

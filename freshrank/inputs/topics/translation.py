@@ -1,0 +1,268 @@
+"""From a record of any source to the native messages that it stands for."""
+
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any, NamedTuple, Self
+
+import msgspec
+from aiokafka import ConsumerRecord
+
+from freshrank.config import Settings
+from freshrank.config.sources import Mapping, Section, several
+from freshrank.inputs.topics.paths import Path
+from freshrank.inputs.topics.payloads import Payloads
+from freshrank.messages import MAX_MESSAGE_BYTES, Feedback, Impression, ItemUpdate, UserUpdate
+from freshrank.schema.decoding import (
+    BadRecordError,
+    Disliked,
+    checked,
+    decode_disliked,
+    decode_event,
+    decode_item,
+    received_ms,
+)
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, PROFILE
+from freshrank.streams.topics.layout import Topics
+
+Message = Impression | Feedback | ItemUpdate | UserUpdate
+
+_TYPES: dict[Section, type[Message]] = {
+    "impressions": Impression,
+    "clicks": Feedback,
+    "dislikes": Feedback,
+    "items": ItemUpdate,
+    "users": UserUpdate,
+}
+_KINDS: dict[Section, int] = {
+    "impressions": IMPRESSION,
+    "clicks": CLICK,
+    "dislikes": DISLIKE,
+    "users": PROFILE,
+}
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_MAX_DEPTH = 8
+
+
+class Translated(NamedTuple):
+    """An event's `ts` is final: epoch milliseconds, settled against its Kafka timestamp."""
+
+    section: Section
+    message: Message
+    encoded: bytes
+
+    @classmethod
+    def of(cls, section: Section, message: Message) -> Self:
+        encoded = msgspec.json.encode(message)
+        if len(encoded) > MAX_MESSAGE_BYTES:
+            raise BadRecordError(
+                f"the mapped message has {len(encoded)} bytes; the limit is {MAX_MESSAGE_BYTES}"
+            )
+        return cls(section, message, encoded)
+
+
+class Translator:
+    """Knows the mapped topics, and the deployment's own, which need no mapping."""
+
+    def __init__(self, settings: Settings, own: Topics) -> None:
+        self._native = {getattr(own, section): section for section in _KINDS}
+        self._own_items = own.items
+        self._payloads = Payloads(settings.registry)
+        self._readers = [_Reader(mapping) for mapping in settings.sources.mappings()]
+        self._mapped = {
+            topic: [reader for reader in self._readers if topic in reader.mapping.topics]
+            for topic in settings.sources.topics()
+        }
+
+    @property
+    def topics(self) -> list[str]:
+        """Those to route. Every process reads the native `items` for itself."""
+        return [*self._native, *self._mapped]
+
+    def translate(self, record: ConsumerRecord, now_ms: int) -> list[Translated]:
+        """Nothing, if no section takes it. Raises `BadRecordError` for a dead letter."""
+        received = received_ms(record.timestamp, now_ms)
+        if section := self._native.get(record.topic):
+            event = decode_event(_KINDS[section], record.key, record.value)
+            return [Translated.of(section, checked(event, received))]
+        if record.topic == self._own_items:
+            return [Translated.of("items", decode_item(record.key, record.value))]
+        readers = self._mapped[record.topic]
+        if record.value is None and not any(reader.needs_value for reader in readers):
+            return [self._tombstone(readers[0].mapping.section, record)]
+        fields = self._fields(record, readers)
+        taken = [reader.read(fields, received) for reader in readers if reader.takes(fields)]
+        if not taken and not any(reader.can_judge(fields) for reader in readers):
+            paths = ", ".join(f"`{path}`" for path in readers[0].mapping.when)
+            raise BadRecordError(f"the record has no {paths} to tell its kind by")
+        return taken
+
+    def disliked(self, record: ConsumerRecord) -> list[Disliked]:
+        """What a record that `translate` has refused must block all the same."""
+        if self._native.get(record.topic) == "dislikes":
+            return [named] if (named := decode_disliked(record.value)) else []
+        readers = self._mapped.get(record.topic, [])
+        if not (readers := [one for one in readers if one.mapping.section == "dislikes"]):
+            return []
+        try:
+            fields = self._fields(record, readers)
+            return [reader.disliked(fields) for reader in readers if reader.takes(fields)]
+        except (BadRecordError, msgspec.ValidationError):
+            return []
+
+    def never_found(self) -> Iterator[str]:
+        """The configured paths that no record so far had a value at, though some were read."""
+        for reader in self._readers:
+            for name in sorted(reader.mapping.named):
+                if reader.missed[name] == reader.count > 0:
+                    yield f"sources.{reader.mapping.section}.{name}"
+
+    def _fields(self, record: ConsumerRecord, readers: list["_Reader"]) -> dict[str, object]:
+        fields, schema = self._payloads.value(record)
+        fields["@schema"] = schema
+        if record.headers:
+            headers = ((name, value or b"") for name, value in record.headers)
+            fields["@headers"] = {name: value.decode(errors="replace") for name, value in headers}
+        if any(reader.needs_key for reader in readers):  # a key nobody asks for may be anything
+            fields["@key"] = self._payloads.key(record)
+        return fields
+
+    def _tombstone(self, section: Section, record: ConsumerRecord) -> Translated:
+        key = self._payloads.key(record)
+        if isinstance(key, dict) and len(key) == 1:  # as Kafka Connect wraps a primary key
+            (key,) = key.values()
+        if isinstance(key, dict | list):
+            raise BadRecordError("a tombstone's key must be one id")
+        name = None if key is None else str(_plain(key)).encode()
+        message = (
+            decode_item(name, None) if section == "items" else decode_event(PROFILE, name, None)
+        )
+        return Translated.of(section, message)
+
+
+class _Reader:
+    def __init__(self, mapping: Mapping) -> None:
+        self.mapping = mapping
+        self.count = 0
+        self.missed: Counter[str] = Counter()
+        self.needs_value = bool(mapping.when) or mapping.section not in ("items", "users")
+        self.needs_key = "'@key" in repr((mapping.when, mapping.fields))
+        self._when = [
+            (Path(path), set(map(_spelled, several(values))))
+            for path, values in mapping.when.items()
+        ]
+        self._paths = {name: _compiled(paths) for name, paths in mapping.fields.items()}
+
+    def takes(self, record: dict[str, object]) -> bool:
+        return all(_spelled(path.find(record)) in values for path, values in self._when)
+
+    def can_judge(self, record: dict[str, object]) -> bool:
+        return any(path.find(record) is not None for path, _ in self._when)
+
+    def read(self, record: dict[str, object], received: int) -> Translated:
+        section, fields = self.mapping.section, {}
+        self.count += 1
+        for name, paths in self._paths.items():
+            if (value := _find(paths, record)) is None:
+                self.missed[name] += 1
+            else:
+                fields[name] = self._converted(name, value)
+        try:
+            message = checked(msgspec.convert(fields, _TYPES[section]), received)
+        except (msgspec.ValidationError, BadRecordError) as error:
+            raise BadRecordError(self._explained(str(error), fields)) from error
+        return Translated.of(section, message)
+
+    def disliked(self, record: dict[str, object]) -> Disliked:
+        names = Disliked.__struct_fields__
+        return msgspec.convert({n: _plain(_find(self._paths[n], record)) for n in names}, Disliked)
+
+    def _converted(self, name: str, value: object) -> object:
+        if name == "ts":
+            return _milliseconds(value, _PER_SECOND[self.mapping.ts_unit])
+        if name in ("context", "attributes"):
+            return _attributes(value)
+        if name == "position":
+            value = int(value) if isinstance(value, str) and _is_number(value) else value
+            return value - self.mapping.first_position if type(value) is int else value
+        return _plain(value)
+
+    def _explained(self, problem: str, found: dict[str, object]) -> str:
+        """The problem is in freshrank's names, and the reader knows only their own."""
+        section, fields = self.mapping.section, self.mapping.fields
+        for name in ("user", "items", "item"):
+            is_missing = name in fields and not found.keys() & {name, name.removesuffix("s")}
+            if is_missing and (name == "user" or "items" not in found):
+                paths = " or ".join(f"`{path}`" for path in several(fields[name]))
+                return f"the record has no {paths} (sources.{section}.{name})"
+        if problem.startswith("`ts`"):
+            problem = problem.removesuffix("; send epoch milliseconds")
+            return f"{problem}; check sources.{section}.ts and ts_unit ({self.mapping.ts_unit})"
+        return f"{problem}, as mapped by [sources.{section}]"
+
+
+def _compiled(paths: Any) -> Any:
+    if isinstance(paths, dict):
+        return {name: _compiled(one) for name, one in paths.items()}
+    return [Path(text) for text in several(paths)]
+
+
+def _find(paths: Any, record: dict[str, object]) -> object:
+    """The value at the first path that has one."""
+    if isinstance(paths, dict):
+        found = {name: _find(one, record) for name, one in paths.items()}
+        return {name: value for name, value in found.items() if value is not None} or None
+    for path in paths:
+        # Avro fields often default to "" where JSON would leave them out.
+        if (value := path.find(record)) is not None and value != "":
+            return value
+    return None
+
+
+def _spelled(value: object) -> str | None:
+    """A variable can only say "1" or "true", so conditions compare as text."""
+    if value is None or isinstance(value, str):
+        return value
+    return str(value).lower() if isinstance(value, bool | int) else None
+
+
+def _plain(value: object) -> object:
+    """Avro's logical types, as JSON would have them."""
+    if value is None or isinstance(value, str | int | float | dict):
+        return value
+    if isinstance(value, list):
+        return [one if isinstance(one, list) else _plain(one) for one in value]
+    if isinstance(value, Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def _attributes(value: object) -> object:
+    if isinstance(value, list) and all(isinstance(one, dict) and "name" in one for one in value):
+        value = {str(one["name"]): one.get("value") for one in value}
+    return dict(_flattened(value, "", _MAX_DEPTH)) if isinstance(value, dict) else value
+
+
+def _flattened(values: dict[str, object], prefix: str, depth: int) -> Iterator[tuple[str, object]]:
+    for name, value in values.items():
+        if isinstance(value, dict) and depth:
+            yield from _flattened(value, f"{prefix}{name}.", depth - 1)
+        else:
+            yield prefix + name, _plain(value)
+
+
+def _is_number(text: str) -> bool:
+    return len(text) < 40 and text.isdecimal()
+
+
+def _milliseconds(value: object, per_second: int) -> object:
+    if isinstance(value, datetime):
+        return round(value.replace(tzinfo=value.tzinfo or UTC).timestamp() * 1000)
+    if isinstance(value, str) and _is_number(value.replace(".", "", 1)):
+        value = Decimal(value)
+    if isinstance(value, float | Decimal):
+        if not abs(float(value)) < 1e30:
+            raise BadRecordError(f"`ts` is {value}")
+        return round(value * 1000 / per_second)
+    return value * 1000 // per_second if type(value) is int else _plain(value)

@@ -1,0 +1,1 @@
+"""Compiled building blocks: Numba's set-up, columns, tables of rows, a hash index, heaps, trees."""

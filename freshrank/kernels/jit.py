@@ -1,0 +1,109 @@
+"""Numba, set up the same way for every loop that must run in order."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numba.extending
+from llvmlite import ir
+from numba.core import cgutils
+
+from freshrank.kernels.compiler import for_kernels, for_python
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first use, keep the result on disk, and release the GIL while running."""
+    return cast(Function, for_python(function))
+
+
+def loop(function: Function) -> Function:
+    """A kernel that may neither allocate nor return an array, and so slices them for free."""
+    return cast(Function, for_python(function, _nrt=False))
+
+
+def routine(function: Function) -> Function:
+    """Compile a helper that only kernels call. It may neither allocate nor return an array.
+
+    In exchange it counts no references, which is most of the cost of passing arrays around.
+    """
+    return cast(Function, for_kernels(function, _nrt=False))
+
+
+def inlined(function: Function) -> Function:
+    """A `routine` that is copied into its callers: a call passes seven words for each array."""
+    return cast(Function, for_kernels(function, _nrt=False, forceinline=True))
+
+
+def summing_routine(function: Function) -> Function:
+    """A `routine` whose sums may be taken in any order, so that they use vector instructions."""
+    return cast(Function, for_kernels(function, _nrt=False, fastmath={"reassoc", "contract"}))
+
+
+def allocator(function: Function) -> Function:
+    """Compile a helper that only kernels call, and that returns arrays."""
+    return cast(Function, for_kernels(function))
+
+
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Instructions for kernels: given argument types, it returns a signature and a generator."""
+    return cast(Callable[..., Any], numba.extending.intrinsic(definition))
+
+
+def check_span(context: Any, builder: Any, start: Any, length: Any, size: Any) -> None:
+    """For an intrinsic: with NUMBA_BOUNDSCHECK=1, raise unless the span lies in `range(size)`."""
+    if context.enable_boundscheck:
+        length = cgutils.intp_t(length) if isinstance(length, int) else length
+        with builder.if_then(builder.icmp_signed("!=", length, length.type(0))):
+            last = builder.sub(length, length.type(1))
+            for index in (start, last, builder.add(start, last)):
+                cgutils.do_boundscheck(context, builder, index, size)  # type: ignore[no-untyped-call]
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, row: Any) -> Any:
+    """Start to load the cache line where `array[row]` begins. Any row number is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        rows = context.make_array(array)(context, builder, arguments[0])
+        offset = builder.mul(arguments[1], builder.extract_value(rows.strides, 0))
+        address = builder.gep(builder.bitcast(rows.data, ir.IntType(8).as_pointer()), [offset])
+        flags = [ir.IntType(32)(flag) for flag in (0, 3, 1)]  # to read, into every level, as data
+        kind = ir.FunctionType(ir.VoidType(), [part.type for part in (address, *flags)])
+        builder.call(
+            builder.module.declare_intrinsic("llvm.prefetch.p0", (), kind), [address, *flags]
+        )
+
+    return numba.void(array, numba.intp), generate
+
+
+@intrinsic
+def high_product(_: Any, a: Any, b: Any) -> Any:
+    """`a * b >> 64`, for numbers that are not negative."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        product = builder.mul(*(builder.zext(factor, ir.IntType(128)) for factor in arguments))
+        return builder.trunc(builder.lshr(product, product.type(64)), ir.IntType(64))
+
+    return numba.int64(numba.int64, numba.uint64), generate
+
+
+@intrinsic
+def _copy(_: Any, source: Any, start: Any, target: Any, at: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        origin = context.make_array(source)(context, builder, arguments[0])
+        goal = context.make_array(target)(context, builder, arguments[2])
+        check_span(context, builder, arguments[1], arguments[4], origin.nitems)
+        check_span(context, builder, arguments[3], arguments[4], goal.nitems)
+        ends = builder.gep(goal.data, [arguments[3]]), builder.gep(origin.data, [arguments[1]])
+        cgutils.raw_memmove(builder, *ends, arguments[4], goal.itemsize)  # type: ignore[no-untyped-call]
+        return arguments[4]
+
+    if source.dtype != target.dtype or source.layout + target.layout != "CC":
+        return None
+    return numba.intp(source, numba.intp, target, numba.intp, numba.intp), generate
+
+
+# In a kernel, `copy(source, start, target, at, size)` is C's memmove, and returns `size`.
+copy = cast(Callable[[Any, int, Any, int, int], int], _copy)

@@ -1,0 +1,1 @@
+"""A real Kafka broker on this machine, for trials and tests."""

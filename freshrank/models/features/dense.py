@@ -1,0 +1,48 @@
+"""A network's dense inputs, gathered from the counters, the company and the user's recent past."""
+
+import numpy as np
+
+from freshrank.kernels.columns import Array, length
+from freshrank.kernels.tables import DroppedUpdates, Table
+from freshrank.models.features import counters, recency
+from freshrank.models.features import exposure as company
+from freshrank.models.features.crosses import Features
+from freshrank.models.linear import bayesian_lr as beliefs
+from freshrank.schema.features import OWN_ONLY, Action, Batch, Schedule
+
+WIDTH = counters.WIDTH + company.WIDTH + recency.WIDTH
+NOTES = counters.NOTES + company.WIDTH
+LABELS_SEEN = 0  # by the bias, which every row has
+BELIEF_LOGITS = slice(counters.COUNTED + beliefs.LOGIT, counters.COUNTED + beliefs.DOUBT)
+_COUNTERS_PER_ID = 4  # a user or an item has at least this many features
+
+
+class Dense:
+    def __init__(self, counter_rows: int, dropped: DroppedUpdates) -> None:
+        self._dropped = dropped
+        self._counters = counters.Counters(counter_rows)
+        self._company = company.Company(max(counter_rows // _COUNTERS_PER_ID, 1))
+
+    def note(self, batch: Batch, features: Features, notes: Array) -> Array:
+        """Fill in the rows' notes without changing any state, and return their inputs."""
+        rows, sides = np.arange(length(batch)), np.zeros(length(batch), np.int64)
+        notes[:, : counters.NOTES] = self._counters.describe(features, batch.views.facts["ts"])
+        notes[:, counters.NOTES :] = self._company.walk(batch, rows, notes, sides)
+        return as_noted(batch, notes)
+
+    def walk(self, batch: Batch, features: Features, schedule: Schedule, notes: Array) -> Array:
+        """Learn the schedule's labels, and return each row's inputs as of when it was shown."""
+        if dropped := self._counters.walk(features, batch.views.facts["ts"], schedule, notes):
+            self._dropped.add(dropped)
+        steps = schedule.taking(Action.PREDICT)
+        shown, sides = schedule.row[steps], np.where(schedule.action[steps] & OWN_ONLY, 1, 2)
+        notes[shown, counters.NOTES :] = self._company.walk(batch, shown, notes, sides)
+        return as_noted(batch, notes)
+
+    def tables(self) -> dict[str, Table]:
+        return {**self._counters.tables(), "company": self._company.table}
+
+
+def as_noted(batch: Batch, notes: Array) -> Array:
+    counted, kept = notes[:, : counters.WIDTH], notes[:, counters.NOTES :]
+    return np.hstack([counted, kept, recency.describe(batch.views)])

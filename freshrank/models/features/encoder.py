@@ -1,0 +1,52 @@
+"""From a batch to features, the same way in training and in serving."""
+
+import numpy as np
+
+from freshrank.config.models import WideOptions
+from freshrank.kernels.columns import length
+from freshrank.kernels.tables import CHANGED, ArrayTable, Table
+from freshrank.models.features.crosses import Features, crosses
+from freshrank.models.features.quantiles import Quantiles
+from freshrank.schema.features import NO_POSITION, OWN_ONLY, Batch, Schedule
+
+
+class Encoder:
+    """Buckets numbers, crosses tokens, and knows which position is the top of this feed."""
+
+    def __init__(self, options: WideOptions) -> None:
+        self._crossed_clicks = options.crossed_clicks
+        self._quantiles = Quantiles()
+        # Feeds count from 0, from 1, or not at all. Held as an offset from NO_POSITION.
+        self._top = ArrayTable(1, np.int64)
+
+    def shown(self, batch: Batch, schedule: Schedule) -> Features:
+        """Encode rows that users saw, and learn from those that the schedule shares.
+
+        Their numbers are bucketed in place, for good.
+        """
+        is_sampled = np.zeros(length(batch), np.bool_)
+        is_sampled[schedule.row[schedule.action < OWN_ONLY]] = True
+        for tokens in (batch.attributes, batch.views.context, batch.views.profile):
+            self._quantiles.observe(tokens, is_sampled)
+        known = np.append(batch.position[is_sampled] - NO_POSITION, self._top.values)
+        if known.any():
+            self._top.values[0], self._top.marks[0] = known[known > 0].min(), CHANGED
+        return crosses(batch, self._crossed_clicks)
+
+    def shown_before(self, batch: Batch) -> Features:
+        """Encode again rows that have been through `shown`."""
+        return crosses(batch, self._crossed_clicks)
+
+    def candidates(self, batch: Batch) -> tuple[Batch, Features]:
+        """Encode rows as if each stood at the top, so that position bias cannot order them."""
+        bucket, views = self._quantiles.bucket, batch.views
+        batch = Batch(
+            views._replace(context=bucket(views.context), profile=bucket(views.profile)),
+            batch.item,
+            np.full(length(batch), self._top.values[0] + NO_POSITION),
+            bucket(batch.attributes),
+        )
+        return batch, crosses(batch, self._crossed_clicks)
+
+    def tables(self) -> dict[str, Table]:
+        return {"quantiles": self._quantiles.table, "top_position": self._top}

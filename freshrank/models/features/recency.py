@@ -1,0 +1,59 @@
+"""Dense inputs that say what a user has been doing lately."""
+
+import math
+
+import numpy as np
+
+from freshrank.kernels.columns import Array
+from freshrank.kernels.jit import loop, routine
+from freshrank.schema.features import HEADS, Views
+
+_SPANS = np.array([1, 3, 8, 20, 60])  # closed impressions
+WIDTH = HEADS * len(_SPANS) + 8
+
+
+def describe(views: Views) -> Array:
+    """Recent label rates, and how long ago the last impression and each kind of event was."""
+    out = np.empty((len(views.facts), WIDTH), np.float32)
+    _describe(views.facts, views.history, views.ages_s, out)
+    return out
+
+
+@loop
+def _describe(facts: Array, history: Array, ages_s: Array, out: Array) -> None:
+    for row in range(len(facts)):
+        fact, rates, rest = facts[row], out[row], out[row, HEADS * len(_SPANS) :]
+        for i, longest in enumerate(_SPANS):
+            span = min(fact.closed, longest)
+            for head in range(HEADS):
+                hits = _count_bits(fact.outcomes[head] & ((1 << span) - 1))
+                rates[head * len(_SPANS) + i] = (2 * hits - span) / (span + 1)
+        since_shown_s = fact.since_shown_ms / 1000
+        rest[0] = _log_scale(since_shown_s)
+        rest[1] = math.exp(-since_shown_s / 10) if since_shown_s >= 0 else 0
+        rest[2] = since_shown_s == 0
+        for kind in range(3):
+            rest[3 + kind] = _log_scale(ages_s[row, kind, 0] if history[row, kind, 0] else -1)
+        rest[6], rest[7] = _log_of_next(fact.closed) / 3, _log_of_next(fact.open)
+
+
+@routine
+def _count_bits(bits: int) -> int:
+    """LLVM turns this loop into one instruction."""
+    count = 0
+    while bits:
+        bits &= bits - 1
+        count += 1
+    return count
+
+
+@routine
+def _log_scale(seconds: float) -> float:
+    """Seconds to years land between -1 and 2.5; a value that is unknown (negative) lands above."""
+    return 3.0 if seconds < 0 else _log_of_next(seconds) / 5 - 1
+
+
+@routine
+def _log_of_next(value: float) -> float:
+    """`log1p`, as precise as an input needs to be and several times faster."""
+    return math.log(np.float32(1 + value))

@@ -1,0 +1,1 @@
+"""Parts that the networks share: embeddings, optimisers, whitening and losses."""

@@ -1,0 +1,33 @@
+"""Named tuples of columns, which are arrays on the host and tensors in a network."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from freshrank.kernels.columns import Array
+
+Column = TypeVar("Column", Array, Tensor)
+
+
+def leaves(columns: Any) -> list[Any]:
+    """The columns of nested tuples, in order."""
+    if not isinstance(columns, tuple):
+        return [columns]
+    return [leaf for part in columns for leaf in leaves(part)]
+
+
+def with_leaves(like: Any, columns: Iterator[Any]) -> Any:
+    if not isinstance(like, tuple):
+        return next(columns)
+    return type(like)(*[with_leaves(part, columns) for part in like])
+
+
+def to_device(columns: Any, device: torch.device) -> Any:
+    return with_leaves(columns, (torch.from_numpy(one).to(device) for one in leaves(columns)))
+
+
+def rows_of(table: Tensor, rows: Tensor) -> Tensor:
+    """`table[rows]`, whose backward pass would sort the rows on a GPU."""
+    return table.index_select(0, rows.flatten()).view(*rows.shape, *table.shape[1:])

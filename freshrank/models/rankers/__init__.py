@@ -1,0 +1,1 @@
+"""The ranking networks, each one torch module."""

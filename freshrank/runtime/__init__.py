@@ -1,0 +1,1 @@
+"""What both shells run on: the serial executor and the metrics."""

@@ -1,0 +1,199 @@
+"""Everything that is measured, kept for Prometheus and for the dashboard's curves."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from prometheus_client import CollectorRegistry, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from freshrank.runtime.overview import Overview
+
+MAX_POINTS = 600
+_DELAYS_PER_POINT = 1000
+_DELAY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
+
+_GAUGES = {  # metric: its field of the overview, and its help
+    "lag_records": ("lag", "Impression, click and dislike records not yet applied."),
+    "open_impressions": ("open_impressions", "Impressions whose window is still open."),
+    "log_loss": ("log_loss", "Of recent click predictions, each made before its label."),
+    "relative_log_loss": ("relative_log_loss", "Over that of always predicting the click rate."),
+    "model_version": ("model_version", "The version that the trainer published last."),
+    "partitions": ("partitions", "User partitions."),
+    "live_partitions": ("live_partitions", "Partitions whose worker has reported lately."),
+    "live_trainer": ("live_trainer", "1 if a trainer has reported lately."),
+    "paused": ("paused", "1 while an operator has paused learning."),
+    "held": ("held", "1 while the gate keeps a worse model from the workers."),
+    "click_outage": ("click_outage", "1 while impressions flow but clicks have stopped."),
+}
+_COUNTERS = {  # metric: its label, and its help
+    "learned": ("kind", "Shown items and labels that were trained on."),
+    "skipped": ("reason", "Events that were not learned."),
+    "dead_letters": (None, "Records that could not be used."),
+    "dropped_updates": (None, "Model updates left out for not being finite."),
+    "drifts": (None, "Times that the click log-loss has risen markedly."),
+}
+
+
+class Point(msgspec.Struct, frozen=True):
+    """One moment of the curves. The delays are medians since the point before."""
+
+    at_ms: int
+    events: int
+    lag: int
+    log_loss: float | None
+    calibration: dict[str, float]
+    feedback_to_list_s: float | None
+    window_to_weights_s: float | None
+
+
+class Clock:
+    """One of the two freshness delays."""
+
+    def __init__(self, name: str, meaning: str, registry: CollectorRegistry) -> None:
+        self._histogram = Histogram(name, meaning, buckets=_DELAY_BUCKETS_S, registry=registry)
+        self._recent: deque[float] = deque(maxlen=_DELAYS_PER_POINT)
+
+    def stop(self, started_ms: Iterable[float]) -> None:
+        """Note delays that began at these wall times and end now."""
+        now = time.time()
+        for ms in started_ms:
+            delay = max(now - ms / 1000, 0)  # another machine's clock may be ahead
+            self._histogram.observe(delay)
+            self._recent.append(delay)
+
+    def pop_median(self) -> float | None:
+        delays = [self._recent.popleft() for _ in range(len(self._recent))]
+        return statistics.median(delays) if delays else None
+
+
+class Meters(Collector):
+    def __init__(self, folder: Path) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.overview: Overview | None = None
+        self.points: deque[Point] = deque(maxlen=MAX_POINTS)
+        self.feedback_to_list = Clock(
+            "freshrank_feedback_to_list_seconds",
+            "From a click or dislike entering Kafka to the list that reflects it.",
+            registry,
+        )
+        self.window_to_weights = Clock(
+            "freshrank_window_to_weights_seconds",
+            "From a closed window to weights that have learned it, on this worker.",
+            registry,
+        )
+        self.served_version = Gauge(
+            "freshrank_served_model_version", "The version this worker holds.", registry=registry
+        )
+        self.requests = Histogram(
+            "freshrank_http_request_seconds",
+            "Time to answer a request.",
+            ["route", "status"],
+            registry=registry,
+        )
+        self._folder = folder
+        self._recorded_at = time.monotonic()
+        self._totals: dict[tuple[str, str], int] = {}
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+    def record(self, overview: Overview) -> None:
+        """A rollback lowers the counts, which Prometheus would take for a restart from zero.
+        So the counters add up the rises alone."""
+        before = _counts(self.overview) if self.overview else {}
+        self._totals = self._totals | {
+            series: self._totals.get(series, 0) + max(count - before.get(series, 0), 0)
+            for series, count in _counts(overview).items()
+        }
+        self.overview, self._recorded_at = overview, time.monotonic()
+        self.points.append(
+            Point(
+                overview.at_ms,
+                sum(count for (name, _), count in self._totals.items() if name == "learned"),
+                overview.lag,
+                overview.log_loss,
+                overview.calibration,
+                self.feedback_to_list.pop_median(),
+                self.window_to_weights.pop_median(),
+            )
+        )
+
+    @property
+    def age_s(self) -> float:
+        return time.monotonic() - self._recorded_at
+
+    def collect(self) -> Iterator[Metric]:
+        yield _gauge("state_bytes", "The size of this process's state folder.", self._disk_bytes())
+        yield _gauge("status_age_seconds", "Since the deployment's figures were read.", self.age_s)
+        overview, totals = self.overview, self._totals
+        if overview is None:
+            return
+        for name, (field, meaning) in _GAUGES.items():
+            if (value := getattr(overview, field)) is not None:
+                yield _gauge(name, meaning, value)
+        fall = 1 if overview.click_fall is None else overview.click_fall
+        yield _gauge("click_fall", "After a sudden fall, the click rate over what it was.", fall)
+        waited_s, noticed_ms = overview.label_wait_ms / 1000, [n.at_ms for n in overview.notices]
+        yield _gauge("label_wait_seconds", "For late feedback, beyond the window.", waited_s)
+        yield _gauge(
+            "stalls", "Things that hold a role up; `status` names them.", len(overview.stalls)
+        )
+        yield _gauge(
+            "last_notice_timestamp_seconds",
+            "Of the last recovery or loss that `status` tells of, or 0.",
+            max(noticed_ms, default=0) / 1000,
+        )
+        for name, (label, meaning) in _COUNTERS.items():
+            family = CounterMetricFamily(f"freshrank_{name}", meaning, labels=_some(label))
+            for (metric, value), count in totals.items():
+                if metric == name:
+                    family.add_metric(_some(value), count)
+            yield family
+        uniform, frequent = overview.uniform_users, overview.frequent_items
+        users = {"uniform": uniform, "non_uniform": overview.users - uniform}
+        items = {"high": frequent, "low": overview.items - frequent}
+        yield _gauges("users", "Users with state.", "class", users)
+        yield _gauges("items", "Items that the trainer tracks.", "class", items)
+        yield _gauges("calibration", "Predicted over observed.", "head", overview.calibration)
+
+    def _disk_bytes(self) -> int:
+        total = 0
+        with suppress(FileNotFoundError):  # a partition that has just moved away
+            for path in self._folder.rglob("*"):
+                with suppress(FileNotFoundError):  # RocksDB replaces files as it compacts
+                    total += path.stat().st_size
+        return total
+
+
+def _counts(overview: Overview) -> dict[tuple[str, str], int]:
+    """By counter and label value."""
+    learned = overview.learned
+    return {
+        ("learned", "impression"): learned.impressions,
+        ("learned", "click"): learned.clicks,
+        ("learned", "dislike"): learned.dislikes,
+        **{("skipped", reason): count for reason, count in overview.skipped.items()},
+        ("dead_letters", ""): overview.dead_letters,
+        ("dropped_updates", ""): overview.dropped_updates,
+        ("drifts", ""): overview.drifts,
+    }
+
+
+def _some(label: str | None) -> list[str]:
+    return [label] if label else []
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"freshrank_{name}", meaning, float(value))
+
+
+def _gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"freshrank_{name}", meaning, labels=[label])
+    for value, number in values.items():
+        family.add_metric([value], number)
+    return family

@@ -1,0 +1,76 @@
+"""The attributes of many items or users, column by column: each distinct cell is read once."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from types import NoneType
+from typing import NamedTuple
+
+import numpy as np
+
+from freshrank.kernels.columns import Array, Ragged, concat, length, take
+from freshrank.messages import Attributes, Value
+from freshrank.schema import tokens
+from freshrank.schema.events import Side, key_of, keys_of, tokens_of
+
+
+class Field(NamedTuple):
+    values: list[Value | list[Value]]  # None is an empty cell
+    codes: Array  # each row's index into them
+
+
+class AttributeColumns(Mapping[str, Attributes]):
+    """Each id's attributes. Dicts are made only for a reader who asks for them."""
+
+    def __init__(self, ids: list[str], fields: dict[str, Field]) -> None:
+        self.ids, self.fields = ids, fields
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.ids)
+
+    def __getitem__(self, name: str) -> Attributes:
+        return self._by_id[name]
+
+    @cached_property
+    def _by_id(self) -> dict[str, Attributes]:
+        return dict(zip(self.ids, as_dicts(self.fields, np.arange(len(self))), strict=True))
+
+
+def as_dicts(fields: Mapping[str, Field], rows: Array) -> list[Attributes]:
+    records: list[Attributes] = [{} for _ in range(len(rows))]
+    for name, (values, codes) in fields.items():
+        for record, code in zip(records, codes[rows].tolist(), strict=True):
+            if (value := values[code]) is not None:
+                record[name] = value.copy() if isinstance(value, list) else value
+    return records
+
+
+def tokens_of_each(side: Side, records: Mapping[str, Attributes]) -> Ragged:
+    """A row of `tokens_of` for each id, though the vocabulary may not learn their text."""
+    if not isinstance(records, AttributeColumns) or not records.fields:
+        return Ragged.of([tokens_of(side, record) for record in records.values()])
+    fields = sorted(records.fields.items())
+    distinct = [_tokens_of_values(side, name, field.values) for name, field in fields]
+    offsets = np.cumsum([0, *map(length, distinct[:-1])])
+    codes = np.column_stack([field.codes for _, field in fields]) + offsets
+    cells = take(concat(distinct), codes.ravel())
+    return Ragged(cells.starts[:: len(fields)].copy(), cells.values)
+
+
+def _tokens_of_values(side: Side, field: str, values: list[Value | list[Value]]) -> Ragged:
+    """Columns of ids and of durations have a value of their own in almost every row."""
+    types = set(map(type, values))
+    if types - {NoneType} not in ({str}, {int}):
+        return Ragged.of([tokens_of(side, {field: value}) for value in values])
+    filled, is_filled = values, np.ones(len(values), bool)
+    if NoneType in types:
+        filled = [value for value in values if value is not None]
+        is_filled = np.array([value is not None for value in values])
+    field_key = key_of(f"{side}.{field.lower()}")
+    each = [field_key & tokens.FIELD_MASK | keys_of(map(str, filled)) & tokens.VALUE_MASK]
+    if int in types:
+        bits = np.array(filled, np.float64).astype(np.float32).view(np.int32).astype(np.int64)
+        each.append(tokens.number(field_key, 0) + np.where(bits < 0, -(bits & 0x7FFFFFFF), bits))
+    return Ragged.sized(len(each) * is_filled, np.column_stack(each).ravel())

@@ -1,0 +1,101 @@
+"""Events as columns. From here on, an id is its 64-bit key and an attribute is a token."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from xxhash import xxh3_64_intdigest
+
+from freshrank.kernels.columns import Array, Ragged
+from freshrank.messages import MAX_VALUES, Attributes, Value
+from freshrank.schema import tokens
+from freshrank.schema.features import CLICKS, DISLIKES, NO_POSITION
+from freshrank.schema.vocabulary import VOCABULARY
+
+# At equal times, events apply in this order. Feedback is numbered as its sequence and its head.
+CLICK, DISLIKE, IMPRESSION, PROFILE = CLICKS, DISLIKES, 2, 3
+BLOCK = 4  # a dislike that cannot be learned, such as a dead letter, and only blocks its item
+
+Side = Literal["item", "user", "context"]
+
+MAX_TOKENS = 2 * MAX_VALUES
+BEGINNING, NEVER = -(1 << 61), 1 << 61  # times before and after every event
+
+EVENT = np.dtype(
+    [
+        ("ts", "<i8"),  # when it happened
+        ("at", "<i8"),  # the partition's clock when it is applied
+        ("offset", "<i8"),  # where it stands in its source
+        ("user", "<i8"),
+        ("item", "<i8"),
+        ("id", "<i8"),  # 0 if it has none; negative if it is known to be no resend
+        ("impression", "<i8"),  # the id that feedback names, or 0
+        ("position", "<i4"),
+        ("slate", "<i2"),  # on a message's first row, how many rows it has; else 0
+        ("kind", "<i2"),
+    ]
+)
+
+
+class Events(NamedTuple):
+    """A row for each shown item, click, dislike or update of a user's attributes."""
+
+    rows: Array  # EVENT
+    tokens: Ragged  # an impression's context, or a user's attributes
+    user_names: Array
+    item_names: Array
+
+    @staticmethod
+    def of(kind: int, users: Sequence[str], items: Sequence[str], ts: ArrayLike) -> "Events":
+        """Single-row events with no id, position or tokens."""
+        rows = np.zeros(len(users), EVENT)
+        rows["kind"], rows["slate"], rows["position"], rows["ts"] = kind, 1, NO_POSITION, ts
+        rows["user"], rows["item"] = keys_of(users), keys_of(items)
+        names = np.array(users, object), np.array(items, object)
+        return Events(rows, Ragged.blank(len(rows)), *names)
+
+
+def key_of(name: str) -> int:
+    return xxh3_64_intdigest(name.encode()) >> 1
+
+
+def keys_of(names: Iterable[str]) -> Array:
+    hashes = np.fromiter(map(xxh3_64_intdigest, map(str.encode, names)), np.uint64)
+    return (hashes >> np.uint64(1)).astype(np.int64)
+
+
+NO_EVENTS = Events.of(IMPRESSION, [], [], [])
+
+
+def tokens_of(side: Side, values: Attributes | None) -> list[int]:
+    """Sorted by field name, so that the order of a JSON object's keys means nothing."""
+    found: list[int] = []
+    for field, value in sorted((values or {}).items()):
+        for one in value if isinstance(value, list) else (value,):
+            found += _tokens_of_value(side, field, one)
+    return found[:MAX_TOKENS]  # the kernels have room for no more
+
+
+@lru_cache(maxsize=1 << 14, typed=True)
+def _tokens_of_value(side: str, field: str, value: Value) -> tuple[int, ...]:
+    """A whole number may be an author's id or a duration, so it is both a category and a number."""
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return ()
+    name = f"{side}.{field.lower()}"  # as in a file's header, case means nothing
+    if isinstance(value, str | bool):
+        text = value if isinstance(value, str) else str(value).lower()
+        return (_category(name, text),)
+    number = tokens.number(key_of(name), value)
+    VOCABULARY.note(number, name)
+    if value != int(value):
+        return (number,)
+    return _category(name, str(int(value))), number
+
+
+def _category(field: str, text: str) -> int:
+    token = tokens.category(key_of(field), key_of(text))
+    VOCABULARY.note(token, field, text)
+    return token

@@ -1,0 +1,1 @@
+"""The catalogue, and each item's counts and co-clicks."""

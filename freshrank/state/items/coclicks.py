@@ -1,0 +1,108 @@
+"""For each item, a short decayed list of the items that users clicked just before or after it."""
+
+import numpy as np
+
+from freshrank.kernels import heaps
+from freshrank.kernels.columns import Array
+from freshrank.kernels.jit import kernel, prefetch, routine
+from freshrank.kernels.keysets import place_of, places_for
+from freshrank.kernels.tables import CHANGED
+
+NEIGHBOURS = 48
+PAIRED_CLICKS = 4  # a click is paired with this many before it, the nearer the stronger
+NEIGHBOUR = np.dtype([("key", "<i8"), ("weight", "<f4"), ("gap_s", "<f4")])
+
+_DECAY = np.float32(0.998)  # of a whole list, each time that it gains a pair
+_RECENCY = 0.8  # how much less each older click of a user counts towards their candidates
+_PER_CACHE_LINE = 64 // NEIGHBOUR.itemsize
+_AHEAD = 2  # clicks whose lists are on their way from memory
+
+
+@kernel
+def pair(
+    table: Array,
+    marks: Array,
+    items: Array,
+    slots: Array,
+    earlier: Array,
+    earlier_slots: Array,
+    gaps_s: Array,
+) -> None:
+    paired = min(PAIRED_CLICKS, earlier.shape[1])
+    for click, item in enumerate(items):
+        if click + _AHEAD < len(items):
+            prefetch_list(table, slots[click + _AHEAD])
+            for back in range(paired):
+                prefetch_list(table, earlier_slots[click + _AHEAD, back])
+        for back in range(paired):
+            other, other_slot = earlier[click, back], earlier_slots[click, back]
+            if other != item and other_slot >= 0 and slots[click] >= 0:
+                _strengthen(table[other_slot], item, 1 / (1 + back), gaps_s[click, back])
+                _strengthen(table[slots[click]], other, 0.5 / (1 + back), gaps_s[click, back])
+                marks[other_slot] = marks[slots[click]] = CHANGED
+
+
+@kernel
+def gather(table: Array, slots: Array, count: int) -> Array:
+    """Sum the neighbours of each row's clicks, and keep the strongest `count`, padded with 0."""
+    found, most = np.zeros((len(slots), count), np.int64), slots.shape[1] * NEIGHBOURS
+    seen, sums = np.zeros(places_for(most), np.int64), np.zeros(places_for(most))
+    places, strengths, keys = np.empty(most, np.int64), np.empty(most), np.empty(most, np.int64)
+    for row in range(len(slots)):
+        size = _sum_lists(table, slots[row], seen, sums, places)
+        for i in range(size):
+            heaps.push(strengths, keys, i, sums[places[i]], seen[places[i]])
+            seen[places[i]] = sums[places[i]] = 0
+        for i in range(min(count, size)):
+            found[row, i] = heaps.pop(strengths, keys, size - i)
+    return found
+
+
+@routine
+def prefetch_list(table: Array, slot: int) -> None:
+    if slot >= 0:
+        for i in range(0, NEIGHBOURS, _PER_CACHE_LINE):
+            prefetch(table[slot], i)
+
+
+@routine
+def _sum_lists(table: Array, clicks: Array, seen: Array, sums: Array, places: Array) -> int:
+    """Add up each key at its place in the set `seen`. Return how many `places` were taken."""
+    for slot in clicks:
+        prefetch_list(table, slot)
+    size = 0
+    for age, slot in enumerate(clicks):
+        if slot < 0:
+            continue
+        neighbours, total = table[slot], 1.0
+        for i in range(NEIGHBOURS):
+            total += neighbours[i].weight
+        scale = _RECENCY**age / total
+        for i in range(NEIGHBOURS):
+            if not neighbours[i].key:
+                break
+            place = place_of(seen, neighbours[i].key)
+            if not seen[place]:
+                seen[place], places[size] = neighbours[i].key, place
+                size += 1
+            sums[place] += scale * neighbours[i].weight
+    return size
+
+
+@routine
+def _strengthen(neighbours: Array, key: int, weight: float, gap_s: float) -> None:
+    """A newcomer takes the place of the weakest neighbour. The mean gap decays with the weight."""
+    found, weakest, least = -1, 0, np.float32(np.inf)
+    for i in range(NEIGHBOURS):
+        decayed = neighbours[i].weight = neighbours[i].weight * _DECAY
+        found = i if neighbours[i].key == key else found
+        weakest = i if decayed < least else weakest
+        least = decayed if decayed < least else least
+        if not neighbours[i].key:  # a list fills from its start
+            break
+    if found < 0:
+        found = weakest
+        neighbours[found].key, neighbours[found].weight, neighbours[found].gap_s = key, 0, 0
+    neighbour = neighbours[found]
+    neighbour.weight += weight
+    neighbour.gap_s += (gap_s - neighbour.gap_s) * weight / neighbour.weight

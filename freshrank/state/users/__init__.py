@@ -1,0 +1,1 @@
+"""Each user's record, and the join that runs over it."""

@@ -1,0 +1,313 @@
+"""The label join: a state machine over one user's record, run for each user of a batch.
+
+An impression waits for its window, then closes with its labels. Feedback finds its impression,
+or waits for it. `docs/events.md` gives the rules in full.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from freshrank.kernels.columns import Array, Ragged, Record
+from freshrank.kernels.jit import copy, inlined, kernel
+from freshrank.schema.events import BLOCK, CLICK, DISLIKE, IMPRESSION, NEVER, PROFILE, Events
+from freshrank.schema.examples import NO_VIEW, Step
+from freshrank.schema.features import HEADS, UNCLICKS
+from freshrank.state.users import journal
+from freshrank.state.users import sequences as history
+from freshrank.state.users.arena import Arena, expect, put
+from freshrank.state.users.outbox import (
+    ALREADY_LABELLED,
+    DUPLICATE,
+    NO_IMPRESSION,
+    TOO_LATE,
+    Outbox,
+    Timing,
+    add_step,
+    add_view,
+    skip,
+)
+from freshrank.state.users.record import (
+    ATTRIBUTES,
+    ENTRY_WORDS,
+    HEAD_WORDS,
+    JOURNAL,
+    MAX_JOURNAL,
+    SCRATCH,
+    User,
+    unpack,
+)
+
+_OUTCOME_BITS = 63
+_AHEAD = 2  # users, whose records are on their way from memory
+
+
+class _Rest(NamedTuple):
+    """The events of a user that come after `row`."""
+
+    events: Array
+    following: Array
+    row: int
+
+
+def join(
+    arena: Arena,
+    places: Array,
+    owners: Array,
+    events: Events,
+    first_serial: int,
+    timing: Timing,
+    history_length: int,
+) -> Outbox:
+    """Apply time-ordered events to the records at `places`, which follow those that move.
+
+    `owners` has each event's row in `places`. The steps come out user by user.
+    """
+    size, words = len(owners), int(places["size"].sum())
+    growth = (ENTRY_WORDS + 3) * size + len(events.tokens.values) + HEAD_WORDS * len(places)
+    arena.reserve(words + growth)
+    out = Outbox.with_room(
+        timing,
+        steps=2 * size + words // ENTRY_WORDS,
+        views=size + int(np.count_nonzero(events.rows["kind"] == CLICK)),  # a late click has two
+        history_length=history_length,
+    )
+    rows, tokens, scratch = events.rows, events.tokens, SCRATCH.user
+    arena.end = _join(
+        arena.words, arena.end, places, owners, rows, tokens, first_serial, scratch, out
+    )
+    return out
+
+
+@kernel
+def _join(
+    words: Array,
+    end: int,
+    places: Array,
+    owners: Array,
+    events: Array,
+    tokens: Ragged,
+    first_serial: int,
+    user: User,
+    out: Outbox,
+) -> int:
+    first, following = _chained(owners, len(places))
+    for u, place in enumerate(places):
+        expect(words, places[min(u + _AHEAD, len(places) - 1)])
+        unpack(words[place.start : place.start + place.size], place.user, user)
+        first_view = out.counts[0].views
+        _walk(user, events, tokens, first[u], following, first_serial, out)
+        for view in range(first_view, out.counts[0].views):
+            out.owners[view] = u
+        end = put(user, place, words, end)
+    return end
+
+
+@kernel
+def _chained(owners: Array, users: int) -> tuple[Array, Array]:
+    """Each user's first event, and each event's next of that user; -1 where there is none."""
+    first, following = np.full(users, -1), np.empty(len(owners), np.int64)
+    for row in range(len(owners) - 1, -1, -1):
+        following[row], first[owners[row]] = first[owners[row]], row
+    return first, following
+
+
+@inlined
+def _walk(
+    user: User, events: Array, tokens: Ragged, row: int, following: Array, serial: int, out: Outbox
+) -> None:
+    """Apply one user's events, from `row` on. `serial` is that of row 0."""
+    view, slate = NO_VIEW, events[:0]
+    while row >= 0:
+        event, own = events[row], tokens.values[tokens.starts[row] : tokens.starts[row + 1]]
+        if event.kind == PROFILE:
+            user.head[0].sizes[ATTRIBUTES] = copy(own, 0, user.attributes, 0, len(own))
+        elif event.kind == BLOCK:
+            history.block(user, event.item)
+            user.head[0].as_of = max(user.head[0].as_of, event.ts)
+        else:
+            # A window is inclusive: feedback at its last instant comes before it closes.
+            _pass_time(user, event.at - (event.kind != IMPRESSION), out)
+            if event.slate:
+                view, slate = NO_VIEW, events[row : row + event.slate]
+            is_new, rest = _admit(user, event, len(own), out), _Rest(events, following, row)
+            if is_new and event.kind == IMPRESSION:
+                if view == NO_VIEW:
+                    view = _view_for_slate(user, event, slate, own, out)
+                _show(user, event, serial + row, view, own, rest, out)
+            elif is_new:
+                _react(user, event, serial + row, own, rest, out)
+        row = following[row]
+    _pass_time(user, out.timing.clock + out.timing.quiet_ms, out)
+
+
+@inlined
+def _pass_time(user: User, through: int, out: Outbox) -> None:
+    head, timing = user.head[0], out.timing
+    if head.due > through:
+        return
+    head.due = NEVER
+    for i in range(journal.first_pending(user), head.sizes[JOURNAL]):
+        entry = user.journal[i]
+        if entry.pending:
+            due = entry.at + (timing.window_ms if entry.kind == IMPRESSION else timing.horizon_ms)
+            if due <= through:
+                # Ahead of the clock, it must still follow impressions shown at that very time.
+                kind = Step.CLOSED.value if due <= timing.clock else Step.CLOSED_EARLY.value
+                _settle(user, entry, kind, min(due, timing.clock), out)
+            else:
+                head.due = min(head.due, due)
+
+
+@inlined
+def _settle(user: User, entry: Record, kind: int, at: int, out: Outbox) -> None:
+    """Close an impression's window, or stop waiting for the impression of some feedback."""
+    head = user.head[0]
+    entry.pending = False
+    if entry.kind != IMPRESSION:
+        skip(out, TOO_LATE if entry.stale else NO_IMPRESSION)
+        return
+    step = out.steps[add_step(out, kind, at, entry.link, entry, NO_VIEW)]
+    for label in range(HEADS):
+        step.labels[label] = entry.labels[label]
+        head.outcomes[label] = head.outcomes[label] << 1 | entry.labels[label]
+    entry.ordinal = head.closed
+    head.closed += 1
+    head.open -= 1
+    if not (entry.labels[CLICK] or entry.labels[DISLIKE]):
+        history.remember(user, UNCLICKS, entry.item, entry.ts)
+
+
+@inlined
+def _admit(user: User, event: Record, context_size: int, out: Outbox) -> bool:
+    """Whether the event is new. If so, there is now room for it in the journal."""
+    head = user.head[0]
+    if event.kind == DISLIKE:
+        history.block(user, event.item)  # whatever becomes of its label
+    head.as_of = max(head.as_of, event.ts)
+    if journal.is_resend(user, event):
+        skip(out, DUPLICATE)
+        return False
+    if journal.may_be_resend(user, event):
+        skip(out, TOO_LATE)
+        return False
+    leaving = max(
+        journal.expired(user, event.at - out.timing.horizon_ms),
+        journal.overflow(user, context_size),
+    )
+    for i in range(leaving):
+        if user.journal[i].pending:
+            _settle(user, user.journal[i], Step.CLOSED_EARLY.value, event.at, out)
+    journal.forget(user, leaving)
+    return True
+
+
+@inlined
+def _view_for_slate(user: User, shown: Record, slate: Array, context: Array, out: Outbox) -> int:
+    """The user as shown, without feedback on this very moment that has outrun its impression."""
+    for i in range(journal.first_pending(user), user.head[0].sizes[JOURNAL]):
+        entry = user.journal[i]
+        if entry.pending and entry.kind != IMPRESSION:
+            own = entry.ts == shown.ts
+            for row in range(len(slate)):
+                own |= journal.answers(
+                    entry.ts, entry.item, entry.link, shown, slate[row].item, out.timing.window_ms
+                )
+            if own:
+                history.hide(user, entry.kind, entry.item, entry.ts, out.hidden)
+    return add_view(user, shown.ts, context, out)
+
+
+@inlined
+def _show(
+    user: User, event: Record, serial: int, view: int, context: Array, rest: _Rest, out: Outbox
+) -> None:
+    head, timing = user.head[0], out.timing
+    index = journal.append(user, event, serial, context)
+    shown = user.journal[index]
+    shown.pending = True
+    head.open += 1
+    head.due = min(head.due, event.at + timing.window_ms)
+    head.last_shown = max(head.last_shown, event.ts)
+    add_step(out, Step.SHOWN.value, event.at, serial, shown, view)
+    for i in range(journal.first_pending(user), index):
+        early = user.journal[i]
+        if (
+            early.pending
+            and early.kind != IMPRESSION
+            and journal.answers(
+                early.ts, early.item, early.link, shown, shown.item, timing.window_ms
+            )
+            and (early.link or not _nearer_follows(user, early, shown, rest))
+        ):
+            if early.ts - shown.ts > timing.horizon_ms:
+                early.stale = True
+            else:
+                early.pending = False
+                _label(shown, early.kind, out)
+
+
+@inlined
+def _react(
+    user: User, event: Record, serial: int, nothing: Array, rest: _Rest, out: Outbox
+) -> None:
+    head, timing = user.head[0], out.timing
+    found = journal.impression_for(user, event, timing.window_ms)
+    feedback = user.journal[journal.append(user, event, event.impression, nothing)]
+    if found >= 0 and not event.impression:
+        found = -1 if _nearer_follows(user, feedback, user.journal[found], rest) else found
+    feedback.stale = found >= 0 and event.ts - user.journal[found].ts > timing.horizon_ms
+    if feedback.stale and event.impression:
+        skip(out, TOO_LATE)
+    elif feedback.stale or found < 0:
+        feedback.pending = True
+        head.due = min(head.due, event.at + timing.horizon_ms)
+    elif _label(user.journal[found], event.kind, out) and not user.journal[found].pending:
+        _correct(user, user.journal[found], event, out)
+
+    view = add_view(user, event.ts, nothing, out) if event.kind == CLICK else NO_VIEW
+    history.remember(user, event.kind, event.item, event.ts)
+    if event.kind == CLICK:
+        out.views.facts[view].variance = head.variance  # the class follows this click's gap too
+        add_step(out, Step.CLICKED.value, event.at, serial, feedback, view)
+
+
+@inlined
+def _nearer_follows(user: User, feedback: Record, shown: Record, rest: _Rest) -> bool:
+    """Feedback goes first at an instant, so the showing that it answers may be still to come."""
+    row, at = rest.following[rest.row], rest.events[rest.row].at
+    for _ in range(MAX_JOURNAL):
+        if row < 0 or rest.events[row].at != at:
+            break
+        later, row = rest.events[row], rest.following[row]
+        if later.kind != IMPRESSION or later.item != feedback.item or later.ts > feedback.ts:
+            continue
+        is_nearer = not later.ts <= shown.ts <= feedback.ts
+        if is_nearer and not (journal.is_resend(user, later) or journal.may_be_resend(user, later)):
+            return True
+    return False
+
+
+@inlined
+def _label(impression: Record, label: int, out: Outbox) -> bool:
+    if impression.labels[label]:
+        skip(out, ALREADY_LABELLED)
+        return False
+    impression.labels[label] = True
+    return True
+
+
+@inlined
+def _correct(user: User, impression: Record, feedback: Record, out: Outbox) -> None:
+    head = user.head[0]
+    if not (impression.labels[CLICK] and impression.labels[DISLIKE]):
+        history.retract_unclick(user, impression.item, impression.ts)
+    start = impression.context_start
+    view = add_view(
+        user, impression.ts, user.contexts[start : start + impression.context_size], out
+    )
+    closed_since = head.closed - 1 - impression.ordinal
+    if closed_since < _OUTCOME_BITS:
+        head.outcomes[feedback.kind] |= 1 << closed_since
+    step = add_step(out, Step.CORRECTED.value, feedback.at, impression.link, impression, view)
+    out.steps[step].labels[feedback.kind] = True

@@ -1,0 +1,71 @@
+"""Where the join's kernel writes its steps, views and skip counts."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from freshrank.kernels.columns import Array, Record
+from freshrank.kernels.jit import inlined
+from freshrank.schema.events import CLICK, DISLIKE
+from freshrank.schema.examples import STEP
+from freshrank.schema.features import Views
+from freshrank.state.users import sequences as history
+from freshrank.state.users.record import User
+
+SKIP_REASONS = ("duplicate", "too_late", "no_impression", "already_labelled")
+DUPLICATE, TOO_LATE, NO_IMPRESSION, ALREADY_LABELLED = range(len(SKIP_REASONS))
+_COUNTS = np.dtype([("steps", "<i8"), ("views", "<i8"), ("skipped", "<i8", (len(SKIP_REASONS),))])
+
+
+class Timing(NamedTuple):
+    window_ms: int
+    horizon_ms: int
+    clock: int  # every event up to this time is in the batch or before it
+    quiet_ms: int  # wall time with no event, which closes windows but does not move the clock
+
+
+class Outbox(NamedTuple):
+    timing: Timing
+    counts: Array
+    steps: Array
+    views: Views
+    clicks_ago: Array  # for each view, as `history.write_view` returned it
+    owners: Array  # for each view, its user's number in the batch
+    hidden: Array  # from the next view
+
+    @staticmethod
+    def with_room(timing: Timing, steps: int, views: int, history_length: int) -> "Outbox":
+        """Nothing checks these bounds while the kernel writes."""
+        return Outbox(
+            timing,
+            np.zeros(1, _COUNTS),
+            np.empty(steps, STEP),
+            history.room_for_views(views, history_length),
+            np.empty(views, np.int64),
+            np.empty(views, np.int64),
+            history.nothing_hidden(),
+        )
+
+
+@inlined
+def add_view(user: User, ts: int, context: Array, out: Outbox) -> int:
+    row: int = out.counts[0].views
+    out.counts[0].views += 1
+    out.clicks_ago[row] = history.write_view(user, ts, context, out.hidden, out.views, row)
+    return row
+
+
+@inlined
+def add_step(out: Outbox, kind: int, at: int, serial: int, entry: Record, view: int) -> int:
+    index: int = out.counts[0].steps
+    out.counts[0].steps += 1
+    step = out.steps[index]
+    step.kind, step.at, step.serial, step.view_row = kind, at, serial, view
+    step.item, step.position = entry.item, entry.position
+    step.labels[CLICK] = step.labels[DISLIKE] = False
+    return index
+
+
+@inlined
+def skip(out: Outbox, reason: int) -> None:
+    out.counts[0].skipped[reason] += 1

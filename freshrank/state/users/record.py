@@ -1,0 +1,155 @@
+"""All that is known about one user, as one self-contained run of 64-bit words.
+
+A record is a head followed by its sections. Kernels unpack one record at a time into a `User`,
+whose sections have room to grow up to their caps.
+"""
+
+import threading
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from freshrank.kernels.columns import Array, Ragged
+from freshrank.kernels.jit import copy, inlined
+from freshrank.schema.events import BEGINNING, MAX_TOKENS, NEVER
+from freshrank.schema.features import HEADS
+
+# A view shows up to 51 moments. The spare ones stand in for those that it must not show.
+MAX_SEQUENCE = 63  # a bit for each fits one word
+MAX_JOURNAL = 8192
+MAX_CONTEXTS = 32_768  # tokens, over all the impressions in the journal
+MAX_BLOCKED = 10_000
+
+# Sections 0 to 2 are the click, dislike and unclick sequences.
+JOURNAL, CONTEXTS, BLOCKED, ATTRIBUTES, SECTIONS = range(3, 8)
+
+HEAD = np.dtype(
+    [
+        ("user", "<i8"),
+        ("as_of", "<i8"),  # the newest event
+        ("last_shown", "<i8"),
+        ("forgotten", "<i8"),  # the newest event with an id that has left the journal
+        ("due", "<i8"),  # the clock time at which a window closes or waiting feedback gives up
+        ("outcomes", "<i8", (HEADS,)),
+        ("closed", "<i8"),
+        ("open", "<i8"),
+        ("variance", "<f8"),
+        ("classes", "<i8"),  # a bit for each click, the newest lowest: uniform after it, or not
+        ("cut_bin", "<i8"),  # where the user was counted in the variance histogram, or -1
+        ("cut_epoch", "<i8"),  # and when
+        ("latest_context", "<i8"),  # how many tokens at the end of CONTEXTS
+        ("sizes", "<i8", (SECTIONS,)),  # in each section's own unit
+    ]
+)
+
+MOMENT = np.dtype([("item", "<i8"), ("ts", "<i8")])
+
+# The journal holds the user's recent events, to join feedback and to recognise resends.
+ENTRY = np.dtype(
+    [
+        ("ts", "<i8"),
+        ("at", "<i8"),
+        ("item", "<i8"),
+        ("id", "<i8"),
+        ("link", "<i8"),  # an impression's serial; the impression id that feedback names
+        ("ordinal", "<i8"),  # how many of the user's impressions closed before this one
+        ("position", "<i4"),
+        ("context_start", "<i4"),
+        ("context_size", "<i2"),
+        ("kind", "<i2"),
+        ("pending", "<i1"),  # an open window, or feedback that waits for its impression
+        ("stale", "<i1"),  # feedback whose only impression so far is beyond the horizon
+        ("labels", "<i1", (HEADS,)),
+    ]
+)
+
+HEAD_WORDS, ENTRY_WORDS = HEAD.itemsize // 8, ENTRY.itemsize // 8
+_UNIT_WORDS = np.array([2, 2, 2, ENTRY_WORDS, 1, 1, 1])
+_CAPS = np.array([*[MAX_SEQUENCE] * 3, MAX_JOURNAL, MAX_CONTEXTS, MAX_BLOCKED, MAX_TOKENS])
+_STARTS = HEAD_WORDS + np.cumsum([0, *_CAPS * _UNIT_WORDS])
+_SPANS = [slice(*span) for span in pairwise(_STARTS[JOURNAL:].tolist())]
+
+
+class User(NamedTuple):
+    """Typed views of the same `words`."""
+
+    words: Array
+    head: Array  # one HEAD
+    sequences: Array  # [3, MAX_SEQUENCE] MOMENT, the oldest first
+    journal: Array
+    contexts: Array
+    blocked: Array
+    attributes: Array
+    settled: Array  # one number, not stored: so many entries lead the journal and are not pending
+
+    @staticmethod
+    def blank() -> "User":
+        words = np.empty(_STARTS[-1], np.int64)
+        moments = words[HEAD_WORDS : _STARTS[JOURNAL]].view(MOMENT).reshape(3, MAX_SEQUENCE)
+        journal, contexts, blocked, attributes = (words[span] for span in _SPANS)
+        head, entries = words[:HEAD_WORDS].view(HEAD), journal.view(ENTRY)
+        settled = np.zeros(1, np.int64)
+        return User(words, head, moments, entries, contexts, blocked, attributes, settled)
+
+
+class _Scratch(threading.local):
+    """Room for each thread's kernels to unpack into."""
+
+    def __init__(self) -> None:
+        self.user = User.blank()
+
+
+SCRATCH = _Scratch()
+
+
+@inlined
+def unpack(record: Array, key: int, user: User) -> None:
+    """An empty record is a user who has never been seen."""
+    user.settled[0] = 0
+    if len(record) == 0:
+        user.words[:HEAD_WORDS] = 0
+        head = user.head[0]
+        head.user, head.due, head.variance, head.cut_bin = key, NEVER, -1.0, -1
+        head.as_of = head.last_shown = head.forgotten = BEGINNING
+        return
+    at = copy(record, 0, user.words, 0, HEAD_WORDS)
+    for section in range(SECTIONS):
+        size = user.head[0].sizes[section] * _UNIT_WORDS[section]
+        at += copy(record, at, user.words, _STARTS[section], size)
+
+
+@inlined
+def packed_size(user: User) -> int:
+    size = HEAD_WORDS
+    for section in range(SECTIONS):
+        size += user.head[0].sizes[section] * _UNIT_WORDS[section]
+    return size
+
+
+@inlined
+def pack(user: User, out: Array, at: int) -> None:
+    at += copy(user.words, 0, out, at, HEAD_WORDS)
+    for section in range(SECTIONS):
+        size = user.head[0].sizes[section] * _UNIT_WORDS[section]
+        at += copy(user.words, _STARTS[section], out, at, size)
+
+
+def journal_of(record: Array) -> Array:
+    if not len(record):
+        return np.zeros(0, ENTRY)
+    words = record[:HEAD_WORDS].view(HEAD)["sizes"][0] * _UNIT_WORDS
+    start = HEAD_WORDS + words[:JOURNAL].sum()
+    return record[start : start + words[JOURNAL]].view(ENTRY)
+
+
+def heads_of(records: Ragged) -> Array:
+    return records.values[_head_words(records)].view(HEAD)
+
+
+def write_heads(records: Ragged, heads: Array) -> None:
+    records.values[_head_words(records)] = heads.view(np.int64)
+
+
+def _head_words(records: Ragged) -> Array:
+    return (records.starts[:-1, None] + np.arange(HEAD_WORDS)).ravel()

@@ -1,0 +1,213 @@
+"""A user's rolling sequences, and views of them as they stood at some moment."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from freshrank.kernels.columns import Array, Ragged
+from freshrank.kernels.jit import copy, inlined, kernel
+from freshrank.schema.events import BEGINNING, MAX_TOKENS
+from freshrank.schema.features import CLICKS, FACTS, HEADS, UNCLICKS, Views
+from freshrank.state.users.record import (
+    ATTRIBUTES,
+    BLOCKED,
+    CONTEXTS,
+    MAX_BLOCKED,
+    MAX_SEQUENCE,
+    SCRATCH,
+    User,
+    unpack,
+)
+
+MIN_GAPS, MAX_GAPS = 3, 50
+_NOBODY = np.zeros(0, np.int64)
+
+
+class Present(NamedTuple):
+    """Users as an impression shown now would see them, for scoring."""
+
+    views: Views
+    excluded: Ragged  # the items that each has disliked, and then those recently clicked
+    blocked: Array = _NOBODY  # how many of them are disliked
+    as_of: Array = _NOBODY  # each one's newest event
+
+
+def present(records: Ragged, keys: Array, history: int, now_ms: int = BEGINNING) -> Present:
+    """At `now_ms`, or at a user's newest event if that is later. Windows stay as they are."""
+    excluded = Ragged(np.zeros(len(keys) + 1, np.int64), np.empty_like(records.values))
+    blocked, as_of = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
+    out = Present(room_for_views(len(keys), history), excluded, blocked, as_of)
+    _present(records, keys, now_ms, SCRATCH.user, nothing_hidden(), out)
+    # Spare room at the end would shift the rows of any batch that is joined on after this one.
+    excluded = excluded._replace(values=excluded.values[: excluded.starts[-1]])
+    return Present(filled_views(out.views, len(keys)), excluded, blocked, as_of)
+
+
+def nothing_hidden() -> Array:
+    """For each sequence, a bit for each moment that a view must not show."""
+    return np.zeros(3, np.int64)
+
+
+def room_for_views(rows: int, history: int) -> Views:
+    """The token columns are sized for the worst case; pages that are never written cost nothing."""
+    return Views(
+        np.empty(rows, FACTS),
+        np.empty((rows, 3, history), np.int64),
+        np.empty((rows, 3, history), np.float32),
+        Ragged(np.zeros(rows + 1, np.int64), np.empty(rows * MAX_TOKENS, np.int64)),
+        Ragged(np.zeros(rows + 1, np.int64), np.empty(rows * MAX_TOKENS, np.int64)),
+    )
+
+
+def filled_views(views: Views, rows: int) -> Views:
+    context, profile = (
+        Ragged(tokens.starts[: rows + 1], tokens.values[: tokens.starts[rows]].copy())
+        for tokens in (views.context, views.profile)
+    )
+    return Views(views.facts[:rows], views.history[:rows], views.ages_s[:rows], context, profile)
+
+
+@inlined
+def remember(user: User, sequence: int, item: int, ts: int) -> None:
+    """Insert by time, not by arrival. A full sequence loses its oldest moment."""
+    moments, sizes = user.sequences[sequence], user.head[0].sizes
+    if sizes[sequence] == MAX_SEQUENCE:
+        if ts < moments[0].ts:
+            return
+        _drop(user, sequence, 0)
+    at = sizes[sequence]
+    while at > 0 and moments[at - 1].ts > ts:
+        moments[at] = moments[at - 1]
+        at -= 1
+    moments[at].item, moments[at].ts = item, ts
+    sizes[sequence] += 1
+    if sequence == CLICKS:
+        user.head[0].variance = _gap_variance(moments, sizes[sequence], 0)
+
+
+@inlined
+def retract_unclick(user: User, item: int, ts: int) -> None:
+    for at in range(user.head[0].sizes[UNCLICKS]):
+        if user.sequences[UNCLICKS, at].item == item and user.sequences[UNCLICKS, at].ts == ts:
+            _drop(user, UNCLICKS, at)
+            return
+
+
+@inlined
+def block(user: User, item: int) -> None:
+    sizes = user.head[0].sizes
+    for at in range(sizes[BLOCKED]):
+        if user.blocked[at] == item:
+            return
+    if sizes[BLOCKED] == MAX_BLOCKED:
+        sizes[BLOCKED] = copy(user.blocked, 1, user.blocked, 0, MAX_BLOCKED - 1)
+    user.blocked[sizes[BLOCKED]] = item
+    sizes[BLOCKED] += 1
+
+
+@inlined
+def hide(user: User, sequence: int, item: int, ts: int, hidden: Array) -> None:
+    """Hide one such moment: an identical one may be another impression's feedback."""
+    for at in range(user.head[0].sizes[sequence] - 1, -1, -1):
+        moment = user.sequences[sequence, at]
+        if moment.item == item and moment.ts == ts and not hidden[sequence] >> at & 1:
+            hidden[sequence] |= 1 << at
+            return
+
+
+@inlined
+def write_view(user: User, ts: int, context: Array, hidden: Array, views: Views, row: int) -> int:
+    """Write the user as of `ts`, without the `hidden` moments, which are then reset.
+
+    Returns how many clicks ago the first click that it leaves out was, or 0.
+    """
+    head, facts = user.head[0], views.facts[row]
+    facts.user, facts.ts, facts.closed, facts.open = head.user, ts, head.closed, head.open
+    facts.variance, facts.uniform = head.variance, head.classes & 1
+    facts.since_shown_ms = -1 if head.last_shown == BEGINNING else max(ts - head.last_shown, 0)
+    for label in range(HEADS):
+        facts.outcomes[label] = head.outcomes[label]
+    for sequence in range(3):
+        items, ages_s = views.history[row, sequence], views.ages_s[row, sequence]
+        moments = user.sequences[sequence, : head.sizes[sequence]]
+        hidden[sequence] = _write_moments(moments, ts, hidden[sequence], items, ages_s)
+    _write_row(views.context, row, context)
+    _write_row(views.profile, row, user.attributes[: head.sizes[ATTRIBUTES]])
+
+    clicks_ago = 0
+    if hidden[CLICKS]:
+        clicks_ago = head.sizes[CLICKS]
+        facts.variance = _gap_variance(user.sequences[CLICKS], clicks_ago, hidden[CLICKS])
+        while not hidden[CLICKS] >> (head.sizes[CLICKS] - clicks_ago) & 1:
+            clicks_ago -= 1
+    for sequence in range(3):
+        hidden[sequence] = 0
+    return clicks_ago
+
+
+@inlined
+def _write_moments(moments: Array, ts: int, hidden: int, items: Array, ages_s: Array) -> int:
+    """The newest first. Returns `hidden`, with those that are later than `ts` added."""
+    for at in range(len(items)):
+        items[at], ages_s[at] = 0, 0
+    size = 0
+    for at in range(len(moments) - 1, -1, -1):
+        if size == len(items):
+            break
+        moment = moments[at]
+        if moment.ts > ts:
+            hidden |= 1 << at
+        elif not hidden >> at & 1:
+            items[size], ages_s[size] = moment.item, (ts - moment.ts) / 1000
+            size += 1
+    return hidden
+
+
+@inlined
+def _write_row(ragged: Ragged, row: int, values: Array) -> None:
+    start = ragged.starts[row]
+    ragged.starts[row + 1] = start + copy(values, 0, ragged.values, start, len(values))
+
+
+@inlined
+def _drop(user: User, sequence: int, at: int) -> None:
+    moments, sizes = user.sequences[sequence], user.head[0].sizes
+    sizes[sequence] -= 1
+    copy(moments, at + 1, moments, at, sizes[sequence] - at)
+
+
+@inlined
+def _gap_variance(moments: Array, size: int, hidden: int) -> float:
+    """Gaps are summed as differences from the newest, so that long regular ones stay exact."""
+    gaps, later, newest_gap, total, squares = -1, 0, 0, 0.0, 0.0
+    for at in range(size - 1, -1, -1):
+        if gaps == MAX_GAPS:
+            break
+        if hidden >> at & 1:
+            continue
+        gaps += 1
+        if gaps == 1:
+            newest_gap = later - moments[at].ts
+        if gaps:
+            difference = float(later - moments[at].ts - newest_gap)
+            total += difference
+            squares += difference * difference
+        later = moments[at].ts
+    return (squares - total * total / gaps) / gaps / 1e6 if gaps >= MIN_GAPS else -1.0
+
+
+@kernel
+def _present(
+    records: Ragged, keys: Array, now_ms: int, user: User, hidden: Array, out: Present
+) -> None:
+    excluded = out.excluded
+    for row, key in enumerate(keys):
+        unpack(records.values[records.starts[row] : records.starts[row + 1]], key, user)
+        head = user.head[0]
+        context = user.contexts[head.sizes[CONTEXTS] - head.latest_context : head.sizes[CONTEXTS]]
+        write_view(user, max(now_ms, head.as_of), context, hidden, out.views, row)
+        out.blocked[row], out.as_of[row] = head.sizes[BLOCKED], head.as_of
+        _write_row(excluded, row, user.blocked[: head.sizes[BLOCKED]])
+        for at in range(head.sizes[CLICKS]):
+            excluded.values[excluded.starts[row + 1]] = user.sequences[CLICKS, at].item
+            excluded.starts[row + 1] += 1

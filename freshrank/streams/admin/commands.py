@@ -1,0 +1,118 @@
+"""An operator's commands. Each goes through Kafka, and returns once it is reported done."""
+
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import closing
+
+import msgspec
+
+from freshrank.config import Settings
+from freshrank.errors import FreshrankError
+from freshrank.schema.formats import FORMAT
+from freshrank.streams.kafka.sending import Sender
+from freshrank.streams.topics import control
+from freshrank.streams.topics.control import Control, read_control
+from freshrank.streams.topics.layout import (
+    FORGET_HEADER,
+    ensure_topics,
+    offset_ranges,
+    partition_counts,
+    partition_of,
+)
+from freshrank.streams.topics.reports import now_ms
+from freshrank.streams.topics.trainer_report import CheckpointName
+
+_PATIENCE_S = 120
+_ROLLBACK_EXPIRY_S = 30
+
+
+def set_paused(settings: Settings, paused: bool) -> bool:
+    """Whether a trainer has confirmed it. One that is not running obeys when it starts."""
+    trainer = read_control(settings).trainer
+    _order(settings, control.PAUSE_KEY, control.Pause(FORMAT, paused))
+    if not trainer or not trainer.is_recent(settings):
+        return False
+    return _wait(settings, lambda now: now.trainer is not None and now.trainer.paused == paused)
+
+
+def kept_versions(settings: Settings) -> list[CheckpointName]:
+    """The versions that a rollback can return to, the oldest first."""
+    trainer = read_control(settings).trainer
+    return [name for name in trainer.checkpoints if not name.held] if trainer else []
+
+
+def roll_back(settings: Settings, version: int | None) -> CheckpointName:
+    """With no `version`, to the newest that had learned less than the model has now."""
+    trainer = read_control(settings).trainer
+    if not trainer or not trainer.is_recent(settings):
+        raise FreshrankError("no trainer is running, and a rollback needs one; start `run` first")
+    kept = kept_versions(settings)
+    earlier = [name for name in kept if name.impressions < trainer.tally.learned.impressions]
+    fitting = earlier if version is None else [name for name in kept if name.version == version]
+    if not fitting:
+        wanted = "no earlier version" if version is None else f"no version {version}"
+        raise FreshrankError(f"{wanted} is kept; `freshrank rollback --list` shows those that are")
+
+    command = control.Rollback(
+        FORMAT, uuid.uuid4().hex, fitting[-1].version, now_ms() + 1000 * _ROLLBACK_EXPIRY_S
+    )
+    _order(settings, control.ROLLBACK_KEY, command)
+
+    def answered(now: Control) -> bool:
+        if not now.trainer or now.trainer.last_rollback != command.id:
+            return False
+        if now.trainer.rollback_error:
+            raise FreshrankError(f"nothing was rolled back: {now.trainer.rollback_error}")
+        return True
+
+    if not _wait(settings, answered, 2 * _ROLLBACK_EXPIRY_S):
+        raise FreshrankError(
+            "no trainer answered, and the order has expired; check `freshrank status`"
+        )
+    return fitting[-1]
+
+
+def forget(settings: Settings, user: str) -> bool:
+    """Whether a worker has confirmed it. One that is not running erases the user when it starts."""
+    before = read_control(settings)  # refuses a mistyped prefix, which must not look like success
+    layout = ensure_topics(settings)
+    topic, number = layout.topics.users, partition_of(user, layout.partitions)
+    # Once re-keying is needed, the user's attributes may lie in any partition.
+    numbers = range(partition_counts(settings, [topic])[topic]) if layout.routed else [number]
+    with closing(Sender(settings)) as sender:
+        for one in numbers:
+            sender.send(topic, user, None, headers=[(FORGET_HEADER, b"")], partition=one)
+    sent_to = [(topic, one) for one in numbers]
+    copied_to, key = (layout.topics.rekeyed().users, number), control.partition_key(number)
+    ends: dict[tuple[str, int], int] = {}
+
+    def has_passed(now: Control, place: tuple[str, int]) -> bool:
+        if place not in ends:
+            ends[place] = offset_ranges(settings, [place])[place].stop
+        return now.progress().get(place, 0) >= ends[place]
+
+    def erased(now: Control) -> bool:
+        report = now.partitions[key]
+        places = [*sent_to, copied_to] if report.handover else sent_to
+        return all(has_passed(now, place) for place in places) and not report.forgetting
+
+    is_running = key in before.partitions and before.partitions[key].is_recent(settings)
+    return is_running and _wait(settings, erased)
+
+
+def _order(settings: Settings, key: bytes, command: msgspec.Struct) -> None:
+    topic = ensure_topics(settings).topics.control
+    with closing(Sender(settings)) as sender:
+        sender.send(topic, key.decode(), msgspec.msgpack.encode(command))
+
+
+def _wait(
+    settings: Settings, is_done: Callable[[Control], bool], patience_s: int = _PATIENCE_S
+) -> bool:
+    deadline = time.monotonic() + patience_s
+    while not is_done(read_control(settings)):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.3)
+    return True

@@ -1,0 +1,111 @@
+"""A deployment's state, from the reports that its processes commit."""
+
+from collections import Counter
+from operator import attrgetter
+
+import msgspec
+
+from freshrank.config import Settings
+from freshrank.core.training.progress import Learned
+from freshrank.schema.formats import FORMAT
+from freshrank.streams.topics.control import Control, read_control
+from freshrank.streams.topics.layout import Topics, offset_ranges, partition_counts, survey
+from freshrank.streams.topics.reports import Notice, PartitionReport, RouterReport
+from freshrank.streams.topics.trainer_report import TrainerReport
+
+
+class Status(msgspec.Struct, frozen=True):
+    """`docs/cli.md` explains each field."""
+
+    learned: Learned
+    skipped: dict[str, int]
+    dead_letters: int
+    model_version: int
+    model: str | None
+    log_loss: float | None
+    relative_log_loss: float | None
+    overall_log_loss: float | None
+    open_impressions: int
+    users: int
+    lag: int
+    partitions: int
+    live_partitions: int
+    live_trainer: bool
+    paused: bool
+    held: bool
+    click_outage: bool
+    click_fall: float | None
+    label_wait_ms: int
+    dropped_updates: int
+    drifts: int
+    last_drift_ms: int | None
+    rekeyed: bool
+    rekeying_waits: str
+    stalls: list[str]
+    notices: list[Notice]
+
+
+def read_status(settings: Settings) -> Status:
+    reports, (topics, counts) = read_control(settings), survey(settings)
+    ranges = offset_ranges(settings, input_places(settings, topics, reports))
+    return status_of(settings, reports, counts[topics.changelog], ranges)
+
+
+def input_places(settings: Settings, topics: Topics, reports: Control) -> list[tuple[str, int]]:
+    """Wherever an event can be waiting: before the router, or before a worker."""
+    names = [*settings.sources.topics(), *(reports.router.topics if reports.router else ())]
+    for stage in (topics, topics.rekeyed()):
+        names += stage.impressions, stage.clicks, stage.dislikes
+    counts = partition_counts(settings, names)
+    return [(name, number) for name, count in counts.items() for number in range(count)]
+
+
+def status_of(
+    settings: Settings, reports: Control, partitions: int, ranges: dict[tuple[str, int], range]
+) -> Status:
+    """`ranges` holds the offsets of the `input_places`."""
+    progress = reports.progress()
+    lag = sum(
+        max(held.stop - max(progress.get(place, 0), held.start), 0)
+        for place, held in ranges.items()
+    )
+    router = reports.router or RouterReport(FORMAT, written_ms=0)
+    trainer = reports.trainer or TrainerReport(FORMAT, written_ms=0, shape={})
+    tally = trainer.tally
+    workers, skipped = reports.partitions.values(), Counter(tally.skipped)
+    for worker in workers:
+        skipped.update(worker.skipped)
+    skipped.update(+Counter(unmapped=router.unmapped, expired=router.expired))
+    everyone: list[PartitionReport | RouterReport | TrainerReport] = [*workers, router, trainer]
+    stalls = [stall for one in everyone if one.is_recent(settings) for stall in one.stalls]
+    notices = [notice for one in everyone for notice in one.notices]
+    return Status(
+        learned=tally.learned,
+        skipped=dict(skipped),
+        dead_letters=trainer.dead_letters
+        + router.dead_letters
+        + sum(worker.dead_letters for worker in workers),
+        model_version=trainer.version,
+        model=trainer.shape.get("model"),
+        log_loss=tally.live_log_loss(),
+        relative_log_loss=tally.relative_log_loss(),
+        overall_log_loss=tally.summed_log_loss / tally.predictions if tally.predictions else None,
+        open_impressions=trainer.open_impressions,
+        users=sum(worker.users for worker in workers),
+        lag=lag,
+        partitions=partitions,
+        live_partitions=sum(worker.is_recent(settings) for worker in workers),
+        live_trainer=trainer.is_recent(settings),
+        paused=reports.paused,
+        held=trainer.held,
+        click_outage=trainer.click_outage,
+        click_fall=tally.click_fall,
+        label_wait_ms=tally.label_wait_ms,
+        dropped_updates=trainer.dropped_updates,
+        drifts=trainer.drifts,
+        last_drift_ms=trainer.last_drift_ms,
+        rekeyed=bool(reports.handovers()),
+        rekeying_waits=router.waiting_for,
+        stalls=list(dict.fromkeys(stalls)),
+        notices=sorted(notices, key=attrgetter("at_ms")),
+    )

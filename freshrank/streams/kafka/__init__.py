@@ -1,0 +1,1 @@
+"""Kafka's clients, wrapped: connections, readers, producers and transactions."""

@@ -1,0 +1,44 @@
+"""Notices that a topic has been deleted, re-created or grown while it is being read.
+
+Consumers fetch by name, so they read a re-created topic on from the old one's offset without a
+word. Whoever commits offsets therefore looks here first, after the fetches that it commits.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from kafka import KafkaAdminClient
+from kafka.errors import KafkaError
+
+from freshrank.config import Settings
+from freshrank.streams.topics.layout import (
+    Identity,
+    KafkaUnavailableError,
+    admin_client,
+    identities,
+)
+
+
+class TopicWatch:
+    """Keeps one connection, since it is asked before every commit."""
+
+    def __init__(self, settings: Settings, names: Iterable[str]) -> None:
+        self._settings = settings
+        self._names = sorted(set(names))
+        self._connection = ExitStack()
+        self._admin: KafkaAdminClient | None = None
+
+    async def look(self) -> dict[str, Identity]:
+        """Those of the topics that exist now."""
+        return await asyncio.to_thread(self._look)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._connection.close)
+
+    def _look(self) -> dict[str, Identity]:
+        self._admin = self._admin or self._connection.enter_context(admin_client(self._settings))
+        try:
+            return identities(self._admin, self._names)
+        except KafkaError as error:
+            raise KafkaUnavailableError(f"Kafka did not describe the inputs: {error}") from error

@@ -1,0 +1,47 @@
+"""Runs each kernel once. Numba takes a while on a new install, and no list may wait for that."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from freshrank.config import Settings
+from freshrank.core.joining.merge import Merge
+from freshrank.embedded.shell import Embedded, as_events
+from freshrank.kernels.key_index import KeyIndex
+from freshrank.messages import Feedback, Impression, ItemUpdate
+from freshrank.models.engines.devices import resolve_device
+from freshrank.schema.events import CLICK, IMPRESSION
+from freshrank.schema.queries import Rank
+from freshrank.state.published import Published
+from freshrank.streams.kafka.partitioning import partitions_of
+
+
+def compile_kernels(settings: Settings) -> None:
+    for device in devices_in_use(settings):
+        _exercise(settings.model_copy(update={"device": device}))
+
+
+def devices_in_use(settings: Settings) -> set[str]:
+    """Workers score on the CPU, and leave a GPU's memory to the trainer."""
+    if settings.role == "worker" or (settings.model == "ftrl" and not settings.learned_retrieval):
+        return {"cpu"}
+    training = resolve_device(settings.device).type
+    return {training} if settings.role == "trainer" else {"cpu", training}
+
+
+def _exercise(settings: Settings) -> None:
+    shown = as_events(IMPRESSION, [Impression("user", ["a", "b", "c"], ts=0)])
+    clicked = as_events(CLICK, [Feedback("user", "a", ts=1), Feedback("user", "b", ts=2)])
+    merge = Merge([IMPRESSION], 0, settings.horizon, 0)
+    merge.add(IMPRESSION, shown, at_end=True, now=0)
+    merge.waiting_from(shown.rows["user"].copy())
+    partitions_of([b"user"], 1)
+    Published(1).flag_holders(np.ones(1, np.int64))
+    KeyIndex().add(np.arange(2))  # it grows, as an index does only under load
+    with tempfile.TemporaryDirectory() as scratch, Embedded(settings, Path(scratch)) as engine:
+        engine.update_items([ItemUpdate("a")])
+        engine.merge_and_apply([merge.release(), clicked], clock=2)
+        engine.drain()
+        engine.rank(["user"])
+        engine.answer(Rank("user", ["a", "c"], {}), explain=True)

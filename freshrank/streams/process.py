@@ -1,0 +1,41 @@
+"""The Kafka shell, as the HTTP server sees it."""
+
+from freshrank.config import Settings
+from freshrank.runtime.metrics import Meters
+from freshrank.schema.queries import Answer, Question
+from freshrank.streams.admin.observer import Observer
+from freshrank.streams.topics.control import partition_key
+from freshrank.streams.topics.layout import Layout, partition_of
+from freshrank.streams.trainer.role import TrainerRole
+from freshrank.streams.worker.role import Worker
+from freshrank.web.backend import Elsewhere
+from freshrank.web.replies import RefusalError
+
+
+class Process:
+    """The server starts first, so that it can answer probes while the roles are still loading."""
+
+    def __init__(self, settings: Settings, layout: Layout, meters: Meters) -> None:
+        self.meters = meters
+        self.deployment = layout.deployment
+        self.observer = Observer(settings, layout, meters)
+        self.roles: list[Worker | TrainerRole] = []
+        self._settings = settings
+        self._partitions = layout.partitions
+
+    def unready(self) -> str | None:
+        if not self.roles:
+            return "starting"
+        if cause := next(filter(None, (role.unready() for role in self.roles)), None):
+            return cause
+        return None if self.meters.overview else "reading where the other workers are"
+
+    async def answer(self, question: Question, *, explain: bool) -> Answer | Elsewhere:
+        number = partition_of(str(question.user), self._partitions)
+        for role in self.roles:
+            if isinstance(role, Worker) and role.is_assigned(number):
+                return await role.answer(number, question, explain=explain)
+        report = self.observer.control.partitions.get(partition_key(number))
+        if report is None or not report.address or not report.is_recent(self._settings):
+            raise RefusalError(503, f"no worker is serving this user's partition, {number}")
+        return Elsewhere(report.address)

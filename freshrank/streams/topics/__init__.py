@@ -1,0 +1,1 @@
+"""A deployment's topics: their names, their settings and the messages on them."""

@@ -1,0 +1,157 @@
+"""The compacted `control` topic: reports of each commit, and an operator's commands."""
+
+import asyncio
+import logging
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import msgspec
+
+from freshrank.config import Settings
+from freshrank.errors import FreshrankError
+from freshrank.schema.formats import FORMAT, decode
+from freshrank.streams.kafka.reading import read_backwards
+from freshrank.streams.kafka.sending import Sender
+from freshrank.streams.topics.layout import KafkaUnavailableError, Topics
+from freshrank.streams.topics.reports import Handover, PartitionReport, Report, RouterReport
+from freshrank.streams.topics.summary import SUMMARY_KEY, Summary
+from freshrank.streams.topics.trainer_report import TrainerReport
+
+TRAINER_KEY, PAUSE_KEY, ROLLBACK_KEY = b"trainer", b"pause", b"rollback"
+ROUTER_KEY = b"router"
+SEED_KEY = b"warm-start"  # while one is under way, also in every partition of the changelog
+_PARTITION_KEY = b"partition-"
+_SUMMARY_INTERVAL_S = 30
+_SUMMARY_SPACING = 400  # offsets
+_SUMMARY_TIMEOUT_MS = 9000
+
+_log = logging.getLogger(__name__)
+
+
+def partition_key(number: int) -> bytes:
+    return _PARTITION_KEY + str(number).encode()
+
+
+class Seed(Report):
+    """A warm start."""
+
+    replay: str  # the same for every copy of its folder
+    by: str
+    done: bool = False
+
+    def may_follow(self, found: "Seed | None", settings: Settings) -> bool:
+        """One that was cut short is taken up by its own process at once, by a copy after a wait."""
+        if found is None:
+            return True
+        is_free = found.by == self.by or not found.is_recent(settings)
+        return is_free and found.replay == self.replay and not found.done
+
+
+class WarmStartPendingError(KafkaUnavailableError):
+    def __init__(self, by: str) -> None:
+        super().__init__(f"waiting for the warm start from {by}; if it has stopped, start it again")
+
+
+class Pause(msgspec.Struct):
+    format: int
+    paused: bool
+
+
+class Rollback(msgspec.Struct):
+    format: int
+    id: str
+    version: int
+    expires_ms: int  # nobody expects it after this, so a later trainer must not carry it out
+
+
+@dataclass
+class Control:
+    """The latest record of each key, as the topic is read."""
+
+    trainer: TrainerReport | None = None
+    partitions: dict[bytes, PartitionReport] = field(default_factory=dict)
+    router: RouterReport | None = None
+    paused: bool = False
+    rollback: Rollback | None = None
+    seed: Seed | None = None
+
+    def note(self, topic: str, key: bytes | None, value: bytes | None) -> None:
+        if key == TRAINER_KEY:
+            self.trainer = decode(value, TrainerReport, topic)
+        elif key == ROUTER_KEY:
+            self.router = decode(value, RouterReport, topic)
+        elif key == SEED_KEY:
+            self.seed = decode(value, Seed, topic) if value else None
+        elif key == PAUSE_KEY:
+            self.paused = decode(value, Pause, topic).paused
+        elif key == ROLLBACK_KEY:
+            self.rollback = decode(value, Rollback, topic)
+        elif key and key.startswith(_PARTITION_KEY):
+            self.partitions[key] = decode(value, PartitionReport, topic)
+
+    def handovers(self) -> dict[int, Handover]:
+        return {_number(key): one.handover for key, one in self.partitions.items() if one.handover}
+
+    def progress(self) -> dict[tuple[str, int], int]:
+        """For each (topic, partition) that is being read, the first record not yet dealt with."""
+        found: dict[tuple[str, int], int] = {}
+        for key, report in self.partitions.items():
+            left = report.handover.applied if report.handover and not self.router else {}
+            found |= {(topic, _number(key)): at for topic, at in (left | report.offsets).items()}
+        if router := self.router:
+            for topic in router.topics:
+                found |= {(topic, n): at for n, at in router.offsets.get(topic, {}).items()}
+        return found
+
+
+def _number(key: bytes) -> int:
+    return int(key.removeprefix(_PARTITION_KEY))
+
+
+def read_control(settings: Settings) -> Control:
+    return _control_of(settings, _read_latest(settings)[0])
+
+
+def summarise(settings: Settings) -> None:
+    """Write a summary, if many records have come since the last."""
+    latest, unsummarised = _read_latest(settings)
+    seed = _control_of(settings, latest).seed
+    # A warm start may yet be withdrawn by a tombstone, which a summary could outlast.
+    if unsummarised > _SUMMARY_SPACING and (seed is None or seed.done):
+        with closing(Sender(settings, _SUMMARY_TIMEOUT_MS)) as sender:
+            topic = Topics.under(settings.prefix).control
+            sender.send(topic, SUMMARY_KEY.decode(), msgspec.msgpack.encode(latest))
+
+
+async def keep_summarised(settings: Settings) -> None:
+    """Until cancelled. Any process may do it, since every summary is true of its own offset."""
+    while True:
+        try:
+            await asyncio.to_thread(summarise, settings)
+        except FreshrankError as error:
+            _log.warning("The control topic stays without a new summary for now: %s", error)
+        await asyncio.sleep(_SUMMARY_INTERVAL_S)
+
+
+def _read_latest(settings: Settings) -> tuple[Summary, int]:
+    """The topic as it is now, and how many of its offsets no summary covers."""
+    topic = Topics.under(settings.prefix).control
+    latest: dict[bytes | None, bytes | None] = {}
+    last, end = Summary(FORMAT, 0, {}), 0
+    for window, records in read_backwards(settings, topic):
+        latest = {record.key: record.value for record in records} | latest
+        end = max(end, window.stop)
+        if SUMMARY_KEY in latest:
+            last = decode(latest[SUMMARY_KEY], Summary, topic)
+        if window.start <= last.offset:
+            break
+    merged = (last.values | latest).items()
+    values = {key: value for key, value in merged if key and value and key != SUMMARY_KEY}
+    return Summary(FORMAT, end, values), end - last.offset
+
+
+def _control_of(settings: Settings, summary: Summary) -> Control:
+    topic, control = Topics.under(settings.prefix).control, Control()
+    for key, value in summary.values.items():
+        control.note(topic, key, value)
+    return control

@@ -1,0 +1,69 @@
+"""What the trainer says of itself with each commit, and the checkpoints that it names."""
+
+import msgspec
+
+from freshrank.core.training.progress import Cursor, Tally
+from freshrank.streams.topics.reports import Notice, Report
+from freshrank.streams.trainer.outdating import Outdated
+
+
+class Place(msgspec.Struct, frozen=True):
+    """Where a state of the trainer stands in each partition of `examples`."""
+
+    cursors: list[Cursor]
+    opened: list[int]  # no impression that is open was shown before this offset
+
+    @staticmethod
+    def at(cursors: list[Cursor]) -> "Place":
+        """With nothing open."""
+        return Place(cursors, [cursor.offset for cursor in cursors])
+
+
+class CheckpointName(msgspec.Struct, frozen=True):
+    url: str
+    checksum: str
+    version: int
+    written_ms: int
+    impressions: int  # learned
+    held: bool  # the gate kept this model from the workers
+    cursors: list[Cursor]  # none once the examples that follow it may be gone
+    opened: list[int] = []  # as in `Place`
+
+    def for_rollback_only(self) -> "CheckpointName":
+        return msgspec.structs.replace(self, cursors=[], opened=[])
+
+
+class TrainerReport(Report):
+    """A checkpoint counts once a committed report names it."""
+
+    shape: dict[str, str]
+    version: int = 0
+    tally: Tally = msgspec.field(default_factory=Tally)
+    open_impressions: int = 0
+    items: int = 0
+    frequent_items: int = 0
+    checkpoints: list[CheckpointName] = []  # the oldest first
+    items_checked: dict[int, int] = {}  # by partition, where bad `items` records are still news
+    dead_letters: int = 0
+    dropped_updates: int = 0
+    held: bool = False
+    click_outage: bool = False
+    drifts: int = 0
+    last_drift_ms: int | None = None
+    paused: bool = False
+    last_rollback: str = ""  # the id of the last one answered
+    rollback_error: str = ""
+    published: Place | None = None  # of the last version
+    topic_ids: dict[str, str | None] = {}  # of the topics in which the offsets count
+    examples_lost: bool = False  # so a partition may be empty though its worker is idle
+    outdated: Outdated = Outdated()
+    stalls: list[str] = []  # what holds it up now, each as a sentence
+    notices: list[Notice] = []  # the latest few
+
+    def needed(self) -> list[int]:
+        """By partition, the first offset of `examples` that a later trainer may have to read."""
+        resumable = [name for name in self.checkpoints if name.cursors]
+        starts = [name.opened or Place.at(name.cursors).opened for name in resumable]
+        if self.published:
+            starts.append(self.published.opened)
+        return [min(offsets) for offsets in zip(*starts, strict=True)]

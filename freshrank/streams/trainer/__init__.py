@@ -1,0 +1,1 @@
+"""The trainer's role: it learns from `examples`, and publishes model versions."""

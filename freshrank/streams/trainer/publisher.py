@@ -1,0 +1,232 @@
+"""The trainer's commits: model versions, checkpoints and its report, under one fenced id."""
+
+import asyncio
+import copy
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+
+import msgspec
+from aiokafka import TopicPartition
+
+from freshrank.config import Settings
+from freshrank.core.training import checkpoint
+from freshrank.core.training.gate import Gate
+from freshrank.core.training.trainer import Trainer
+from freshrank.schema.formats import FORMAT, decode
+from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.topics import control, wire
+from freshrank.streams.topics.layout import KafkaUnavailableError, Layout, offset_ranges
+from freshrank.streams.topics.reports import announce, now_ms
+from freshrank.streams.topics.trainer_report import CheckpointName, Place, TrainerReport
+from freshrank.streams.trainer import versioning
+from freshrank.streams.trainer.checkpoint_store import Shelf, worth_keeping
+from freshrank.streams.trainer.outdating import Outdating
+from freshrank.streams.trainer.recovery import Recovery, watched_ids
+from freshrank.streams.trainer.trimming import Trimmer
+from freshrank.streams.trainer.uploading import Pace, Uploader
+
+_TRANSACTION_TIMEOUT_S = 30
+_MIN_BYTES_BETWEEN_SNAPSHOTS = 64 << 20
+_log = logging.getLogger(__name__)
+
+
+class Publisher:
+    def __init__(
+        self, settings: Settings, layout: Layout, shelf: Shelf, trainer: Trainer, pace: Pace
+    ) -> None:
+        self.report = TrainerReport(FORMAT, 0, trainer.knowledge.shape)
+        self.outdating = Outdating(self.report.outdated)
+        self.closed_ms: int | None = None  # of the oldest window learned and not yet shipped
+        self.stalls: list[str] = []  # those of learning
+        self._settings = settings
+        self._layout = layout
+        self._topics = layout.topics
+        self._shelf = shelf
+        self._trainer = trainer
+        trainer.knowledge.items.track_evictions()
+        self._gate = Gate(settings)
+        name = layout.topics.trainer_id
+        self._writer = Writer(settings, name, layout.topics.trainers, _TRANSACTION_TIMEOUT_S)
+        self._uploader = Uploader(self._writer, _TRANSACTION_TIMEOUT_S, pace)
+        self._trimmer = Trimmer(settings)
+        self._committed = msgspec.msgpack.encode(self.report)  # what `control` holds
+        self._snapshot_at: int | None = None  # the offset of one that a delta can build on
+        self._bytes_until_snapshot = 0
+        self._told_of_slowness = False
+
+    async def fence(self) -> None:
+        await self._writer.fence()
+
+    async def close(self) -> None:
+        await self._writer.close()
+
+    async def take_over(self, last: TrainerReport | None) -> Recovery:
+        """Adopt the last trainer's report. What is returned loads its state."""
+        recovery = Recovery(self._settings, self._layout, self._shelf, self._trainer, self._gate)
+        self._committed = msgspec.msgpack.encode(last or self.report)
+        self.report = await recovery.find_report(last)
+        self.outdating = Outdating(self.report.outdated)
+        return recovery
+
+    async def publish(self, place: Place, letters: Sequence[Outgoing], *, save: bool) -> None:
+        """Ship the rows that changed and, with `save`, name a checkpoint of that very version.
+
+        1. Write the checkpoint. 2. Commit the version, its last chunk together with the report.
+        3. If `models` has grown long, add a snapshot. It follows a delta of the same version, so
+        that no running worker has to load it. 4. Only then, remove what nothing needs.
+        """
+        report, before = self.report, self.report.checkpoints
+        rows = await asyncio.to_thread(self._next_version, place)
+        if save:
+            name = await asyncio.to_thread(self._save, place)
+            report.checkpoints = worth_keeping([*before, name])
+        report.dead_letters += len(letters)
+        first = await self._commit(rows, place, letters)
+        is_whole = rows is not None and rows.base is None
+        if rows and not is_whole and self._bytes_until_snapshot <= 0:
+            await self._commit(await asyncio.to_thread(versioning.all_rows, self._trainer), place)
+            is_whole = True
+
+        unneeded = {}
+        if is_whole and first is not None:  # a delta stays, since no worker has read it yet
+            unneeded[self._topics.models, 0] = first
+        if save:
+            kept = report.checkpoints
+            unneeded |= {(self._topics.examples, n): at for n, at in enumerate(report.needed())}
+            dropped = [name for name in before if name.url not in {one.url for one in kept}]
+            await asyncio.to_thread(self._shelf.tidy, kept, dropped)
+        if unneeded:
+            await asyncio.to_thread(self._trim, unneeded)
+
+    async def stay_alive(self) -> None:
+        """Report now and then while idle, which also shows whether another has taken over."""
+        if self._is_stale(self.report):
+            report = self._encode_report()
+            await self._writer.commit([self._record_of(report)], {})
+            self._committed = report
+
+    def recreated_topics(self) -> list[str]:
+        """Those in which this trainer's offsets have lost their meaning."""
+        now = watched_ids(self._settings, self._layout)
+        return [name for name, then in self.report.topic_ids.items() if now.get(name) != then]
+
+    def has_lost_snapshot(self) -> bool:
+        """Whether `models` has just been found cut. If so, the next version is a snapshot."""
+        topic = self._topics.models
+        if self._snapshot_at is None:
+            return False
+        if self._snapshot_at in offset_ranges(self._settings, [(topic, 0)])[topic, 0]:
+            return False
+        self._snapshot_at = None
+        announce(
+            self.report.notices,
+            f"The topic {topic} was cut, though it must have retention.ms=-1 and "
+            "retention.bytes=-1. The next version is sent whole.",
+        )
+        return True
+
+    def roll_back(self, version: int) -> None:
+        """The next `publish` must `save`: no earlier checkpoint may be resumed from now on."""
+        names = self.report.checkpoints
+        target = next((n for n in reversed(names) if n.version == version and not n.held), None)
+        if target is None:
+            raise checkpoint.UnreadableError(f"version {version} is no longer kept")
+        trainer = self._trainer
+        manifest, snapshot = checkpoint.read(trainer, self._shelf.find(target), target.checksum)
+        trainer.roll_back(snapshot, manifest.tally.learned)
+        trainer.tally.log_loss = manifest.tally.log_loss
+        self.report.checkpoints = [name.for_rollback_only() for name in names]
+        self._gate.holding, self._snapshot_at = False, None
+        self.outdating.force()
+
+    def _trim(self, before: dict[tuple[str, int], int]) -> None:
+        with suppress(KafkaUnavailableError):  # the next checkpoint or snapshot tries again
+            if not self.recreated_topics():
+                self._trimmer.trim(before)
+
+    def _next_version(self, place: Place) -> versioning.Rows | None:
+        report, trainer, whole = self.report, self._trainer, self._snapshot_at is None
+        rows = versioning.next_version(trainer, self._gate, whole=whole, was_held=report.held)
+        report.held = rows is None
+        if rows:
+            version, impressions = trainer.knowledge.version, trainer.tally.learned.impressions
+            report.published, report.outdated = place, self.outdating.note(version, impressions)
+        return rows
+
+    async def _commit(
+        self, rows: versioning.Rows | None, place: Place, letters: Sequence[Outgoing] = ()
+    ) -> int | None:
+        """Return the offset of the version's first chunk."""
+        topics, report = self._topics, self._encode_report()
+        chunks = await asyncio.to_thread(self._chunks, rows, report) if rows else []
+        size = sum(map(len, chunks))
+        bulk = await asyncio.to_thread(self._item_stats)
+        bulk += (Outgoing(topics.models, None, chunk, 0) for chunk in chunks)
+        consumed = {
+            TopicPartition(topics.examples, n): c.offset for n, c in enumerate(place.cursors)
+        }
+        closing, self._told_of_slowness = [*letters, self._record_of(report)], False
+        firsts = await self._uploader.send(bulk, closing, consumed, lambda: self._meanwhile(size))
+        self._committed = report
+        self._bytes_until_snapshot -= size
+        if rows and rows.base is None:
+            self._snapshot_at = firsts[topics.models]
+            self._bytes_until_snapshot = max(3 * size, _MIN_BYTES_BETWEEN_SNAPSHOTS)
+        return firsts.get(topics.models)
+
+    def _chunks(self, rows: versioning.Rows, report: bytes) -> list[bytes]:
+        knowledge, outdates = self._trainer.knowledge, self.report.outdated.below
+        closed_ms, self.closed_ms = self.closed_ms, None
+        return wire.encode_model(
+            rows.tables, knowledge.version, rows.base, knowledge.shape, closed_ms, outdates, report
+        )
+
+    def _meanwhile(self, size: int) -> list[Outgoing]:
+        """Renew the last report while a version is on its way, to show that this trainer lives."""
+        last = decode(self._committed, TrainerReport, self._topics.control)
+        if not self._is_stale(self.report) or not self._is_stale(last):
+            return []
+        stall = (
+            f"Learning waits while Kafka takes {size / 1e6:,.0f} MB of the model; a quota or the "
+            "link makes that slow."
+        )
+        if not self._told_of_slowness:
+            self._told_of_slowness = True
+            _log.warning("%s", stall)
+        last.written_ms, last.stalls = now_ms(), [*self.report.stalls, stall]
+        self._committed = msgspec.msgpack.encode(last)
+        return [self._record_of(self._committed)]
+
+    def _is_stale(self, report: TrainerReport) -> bool:
+        return now_ms() - report.written_ms > self._settings.session_timeout / 2
+
+    def _save(self, place: Place) -> CheckpointName:
+        trainer, now = self._trainer, now_ms()
+        version, impressions = trainer.knowledge.version, trainer.tally.learned.impressions
+        url = self._shelf.new_url(version, now)
+        checksum = checkpoint.save(trainer, url)
+        held = self._gate.holding
+        return CheckpointName(
+            url, checksum, version, now, impressions, held, place.cursors, place.opened
+        )
+
+    def _item_stats(self) -> list[Outgoing]:
+        topic = self._topics.item_stats
+        return [
+            Outgoing(topic, name.encode(), msgspec.json.encode(stats) if stats else None)
+            for name, stats in self._trainer.knowledge.items.pop_changes().items()
+        ]
+
+    def _encode_report(self) -> bytes:
+        report, trainer = self.report, self._trainer
+        report.written_ms, report.version = now_ms(), trainer.knowledge.version
+        report.tally, report.open_impressions = copy.deepcopy(trainer.tally), len(trainer.open)
+        report.dropped_updates = trainer.knowledge.dropped_updates()
+        report.items, report.frequent_items = trainer.knowledge.count_items()
+        report.click_outage = trainer.guard.ongoing
+        report.stalls = self.stalls + self._trimmer.stalls
+        return msgspec.msgpack.encode(report)
+
+    def _record_of(self, report: bytes) -> Outgoing:
+        return Outgoing(self._topics.control, control.TRAINER_KEY, report, 0)

@@ -1,0 +1,83 @@
+"""Where a partition stands in its input topics, as it is committed with the state."""
+
+from typing import Self
+
+import msgspec
+
+from freshrank.core.serving.serving_time import Anchor
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, PROFILE
+from freshrank.schema.formats import FORMAT, decode
+from freshrank.state.store import Store
+from freshrank.streams.topics.intake import resume
+from freshrank.streams.topics.layout import Topics
+from freshrank.streams.topics.reports import Handover, Notice, announce
+
+BOOKMARK_KEY = b"inputs"
+
+
+def kinds_by_topic(topics: Topics) -> dict[str, int]:
+    return {
+        topics.impressions: IMPRESSION,
+        topics.clicks: CLICK,
+        topics.dislikes: DISLIKE,
+        topics.users: PROFILE,
+    }
+
+
+class Bookmark(msgspec.Struct):
+    """Offsets are by kind of event."""
+
+    format: int
+    applied: dict[int, int] = {}  # the first record whose events the state does not reflect
+    checked: dict[int, int] = {}  # the first that has not had its chance to be a dead letter
+    dead_letters: int = 0
+    expired: int = 0  # offsets that left Kafka before they were applied
+    disliked: list[str] = []  # users whose published list may still hold a disliked item
+    forgetting: dict[str, int] = {}  # users to erase, and when that was asked
+    forgetting_from: int = 0  # the offset of the first of those requests
+    dislike_ms: int = 0  # no list may go out before the dislike at this time has been read again
+    handover: Handover | None = None
+    topic_ids: dict[str, str] = {}  # of the topics in which those offsets count
+    notices: list[Notice] = []
+    anchor: Anchor = msgspec.field(default_factory=Anchor)
+    erasures: int = 0  # commits in which users were erased
+    erased_ms: int = 0  # the last of them
+    nudged_ms: int = 0  # the last write that made the compacted topics close a segment
+    commits: int = 0  # to the changelog; the partition's report has the same count
+    rewound_ms: int = 0  # when the changelog was last found to have lost its end
+    whole_from: int = 0  # the changelog's records from this offset on hold the whole state
+
+    @classmethod
+    def of(cls, store: Store, changelog: str) -> Self:
+        stored = store.get(BOOKMARK_KEY)
+        return decode(stored, cls, changelog) if stored else cls(FORMAT)
+
+    def hand_over(self, public: Topics) -> None:
+        """Leave to the router all that the state does not reflect, and begin on its topics."""
+        if self.forgetting:
+            self.applied[PROFILE], self.forgetting = self.forgetting_from, {}
+        applied, checked = (
+            {topic: by_kind[kind] for topic, kind in kinds_by_topic(public).items() if by_kind}
+            for by_kind in (self.applied, self.checked)
+        )
+        self.handover = Handover(applied, checked, self.topic_ids)
+        self.applied, self.checked, self.topic_ids = {}, {}, {}
+
+    def reconcile(
+        self, kind: int, place: tuple[str, int], topic_id: str | None, held: range
+    ) -> None:
+        """Fit one offset to the topic as it is now, and own up to whatever has been lost."""
+        topic, stored = place[0], self.applied.get(kind)
+        found = resume(place, stored, held, self.topic_ids.get(topic), topic_id)
+        self.expired += found.expired
+        if found.is_recreated:
+            waited = self.checked.pop(kind, 0) - (stored or 0)  # read, and now gone for good
+            self.expired += max(waited, 0)
+            if kind == PROFILE:
+                self.forgetting_from = found.offset
+        self.applied[kind] = found.offset
+        self.checked[kind] = min(self.checked.get(kind, 0), held.stop)
+        if topic_id:
+            self.topic_ids[topic] = topic_id
+        if found.notice:
+            announce(self.notices, found.notice)

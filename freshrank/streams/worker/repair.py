@@ -1,0 +1,120 @@
+"""Finds what a partition's changelog has lost at either end, mends what it can, and says so.
+
+The witness is the partition's last report on `control`, which was committed with the changelog.
+"""
+
+import asyncio
+
+import msgspec
+import numpy as np
+
+from freshrank.config import Settings
+from freshrank.core.joining.partition import PROGRESS_KEY, stored_progress
+from freshrank.errors import FreshrankError
+from freshrank.state.store import Store
+from freshrank.state.users.cache import USER_PREFIX
+from freshrank.state.users.record import HEAD
+from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.topics.control import Control, partition_key
+from freshrank.streams.topics.layout import Identity, KafkaUnavailableError, Layout, Topics
+from freshrank.streams.topics.reports import PartitionReport, announce, now_ms
+from freshrank.streams.worker.changelog import MARK_KEY, Restored
+from freshrank.streams.worker.erasure import SCRUBBED_KEY
+from freshrank.streams.worker.offsets import BOOKMARK_KEY, Bookmark, kinds_by_topic
+
+_KEYS_AT_ONCE = 1000
+
+
+async def repair(
+    restored: Restored, report: PartitionReport | None, topics: Topics, number: int, writer: Writer
+) -> Bookmark:
+    """The bookmark to go on from. It, and `store.uncommitted`, go out with the next commit."""
+    store, held, read_from, was_ahead = restored
+    bookmark, where = Bookmark.of(store, topics.changelog), f"{topics.changelog} partition {number}"
+    if held.start > bookmark.whole_from:
+        if report and not store.get(BOOKMARK_KEY):
+            bookmark = _bookmark_from(report, topics)
+        had, has = await asyncio.to_thread(_recount, store, report, number)
+        outcome = f"All {has:,} users were recovered."
+        if has < had:
+            outcome = f"{had - has:,} of its {had:,} users are lost, with their dislikes."
+        if 0 < read_from < held.start - 1:  # a commit's marker follows its last record
+            outcome += " Some may be out of date: repeat any recent `forget`."
+        announce(
+            bookmark.notices,
+            f"Records before offset {held.start} were deleted from {where}. {outcome} Give the "
+            "topic cleanup.policy=compact, and never delete from it.",
+        )
+        await write_again(store, topics.changelog, number, writer)
+        bookmark.whole_from = held.stop
+    if was_ahead or (report and report.commits > bookmark.commits):
+        announce(
+            bookmark.notices,
+            f"{where} has lost its last commits, and ends at offset {held.stop}. The users' state "
+            "is rebuilt from what it holds and from the inputs, whose events since then may be "
+            "learned twice. Check for an unclean leader election or a restored broker.",
+        )
+        bookmark.rewound_ms, bookmark.commits = now_ms(), report.commits if report else 0
+    return bookmark
+
+
+async def last_report(settings: Settings, topic: str, number: int) -> PartitionReport | None:
+    """Or an earlier one, if another worker's transaction is open. That can only hide a loss."""
+    found = Control()
+    async with Follower(settings, topic) as follower:
+        async for records in follower.catch_up():
+            for record in records:
+                found.note(topic, record.key, record.value)
+    return found.partitions.get(partition_key(number))
+
+
+def require_same_changelog(layout: Layout, found: Identity | None) -> None:
+    """A local store may then be the only copy, so it is left as it is."""
+    if found is None:  # or else this broker has only just started
+        raise KafkaUnavailableError(f"the topic {layout.topics.changelog} does not exist")
+    if found.id not in (None, layout.deployment):
+        raise FreshrankError(
+            f"the topic {layout.topics.changelog}, which held the users' state, was re-created. "
+            "Restore Kafka from a backup, or start with an empty --state to rebuild the state "
+            "from what the inputs still hold"
+        )
+
+
+def _bookmark_from(report: PartitionReport, topics: Topics) -> Bookmark:
+    """Or else the inputs would be read, and counted, from their start again."""
+    kinds = kinds_by_topic(topics.rekeyed() if report.handover else topics)
+    offsets = {kind: report.offsets[name] for name, kind in kinds.items() if name in report.offsets}
+    return Bookmark(
+        report.format,
+        offsets,
+        dict(offsets),
+        report.dead_letters,
+        report.skipped.get("expired", 0),
+        handover=report.handover,
+        notices=report.notices,
+        commits=report.commits,
+    )
+
+
+def _recount(store: Store, report: PartitionReport | None, number: int) -> tuple[int, int]:
+    """How many users there should be, and how many there are. The counts become the latter."""
+    progress = stored_progress(store, number)
+    if report and not store.get(PROGRESS_KEY):
+        progress.users = report.users
+        progress.skipped = {why: n for why, n in report.skipped.items() if why != "expired"}
+    raw = b"".join(record[: HEAD.itemsize] for _, record in store.committed_items(USER_PREFIX))
+    had, heads = progress.users, np.frombuffer(raw, HEAD)
+    progress.users, progress.uniform_users = len(heads), int(np.count_nonzero(heads["classes"] & 1))
+    store.uncommitted[PROGRESS_KEY] = msgspec.msgpack.encode(progress)
+    return had, len(heads)
+
+
+async def write_again(store: Store, changelog: str, number: int, writer: Writer) -> None:
+    """So that an empty disk finds all that this one has. Writing it twice does no harm."""
+    start = b""
+    while page := store.page(b"", start, _KEYS_AT_ONCE):
+        shared = [item for item in page if item[0] not in (MARK_KEY, SCRUBBED_KEY)]
+        if shared:
+            await writer.commit([Outgoing(changelog, *item, number) for item in shared], {})
+        start = page[-1][0] + b"\0"

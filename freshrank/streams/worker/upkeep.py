@@ -1,0 +1,207 @@
+"""Keeps the published lists fit to show, those of idle users too.
+
+A list that holds a removed item is written again without it, which is far cheaper than ranking. One
+from an outdated model, or one that has lost much, goes to the back of its shard's queue.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
+
+from freshrank.config import Settings
+from freshrank.messages import Ranking
+from freshrank.runtime.executor import Turn
+from freshrank.state.items.catalogue import Catalogue
+from freshrank.streams.kafka.fetching import Slice
+from freshrank.streams.kafka.transactions import Outgoing
+from freshrank.streams.topics.scores import ScoresReader, ScoresWriter
+from freshrank.streams.worker.partition_task import Shard
+from freshrank.streams.worker.watch import Mending, Place, Watch
+
+_LOOK_EVERY_S = 1.0  # for records that others wrote
+_CHECK_EVERY_S = 1.0  # for removed items
+_MAX_SCAN_SHARE = 0.1  # of the worker's time
+_SCAN_AT_ONCE_S = 0.01
+_BRIEF_BELOW = 200_000  # lists in an index
+
+
+class _Ends(NamedTuple):
+    """By partition: how far each watch had come when Kafka was asked, and the answer."""
+
+    asked_at: float
+    positions: dict[int, int]
+    ends: dict[int, int]
+
+
+class Upkeep:
+    """Its steps run between the rounds of new lists, never beside one, so that a mended list cannot
+    land after a newer one."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        shard_count: int,
+        catalogue: Catalogue,
+        writer: ScoresWriter,
+        turn: Turn,
+    ) -> None:
+        self._settings = settings
+        self._shard_count = shard_count
+        self._catalogue = catalogue
+        self._writer = writer
+        self._reader = ScoresReader(settings, writer.topic)
+        self._turn = turn
+        self._watches: dict[int, Watch] = {}
+        self._arranged_for: object = None
+        self._erasing: dict[int, asyncio.Task[None]] = {}  # commits, by shard
+        self._looking: asyncio.Task[_Ends] | None = None
+        self._look_after = self._scan_after = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return any(watch.has_work for watch in self._ready())
+
+    def note_ranked(self, number: int, rankings: Sequence[Ranking], offsets: list[int]) -> None:
+        if (watch := self._watches.get(number)) is not None:
+            watch.note_ranked(rankings, offsets)
+
+    def note_commit(self, shard: Shard, records: list[Outgoing], task: asyncio.Task[None]) -> None:
+        """If it forgets a user, nothing is mended until its tombstone has been read."""
+        if any(record.topic == self._writer.topic for record in records):
+            self._erasing[shard.number] = task
+
+    async def step(
+        self, shards: Mapping[int, Shard], assigned: Collection[int], outdates: int
+    ) -> None:
+        await self._arrange(shards, assigned)
+        self._doubt_erasers()
+        self._look()
+        for number, watch in self._watches.items():
+            if watch.is_void:
+                self._watches[number] = self._watch(watch.place, watch.shards)
+            self._watches[number].outdate(outdates)
+        await self._check_removals()
+        wanted = {}
+        for watch in self._ready():
+            if watch.must_plan:
+                await self._take_for_index(watch, watch.plan)
+            number = watch.place.number
+            if (offset := watch.wanted(self._reader.position(number))) is not None:
+                wanted[number] = offset
+        await self._deal_with(wanted)
+
+    async def disconnect(self) -> None:
+        """After trouble with Kafka, nobody knows which lists landed, so all are read anew."""
+        await self._stop_looking()
+        self._watches, self._erasing, self._arranged_for = {}, {}, None
+        await self._reader.disconnect()
+
+    async def _arrange(self, shards: Mapping[int, Shard], assigned: Collection[int]) -> None:
+        """Watch each partition that can hold these shards' lists, once all of those are open."""
+        count = await self._writer.partitions() if shards else 0
+        if (present := (count, dict(shards), set(assigned))) == self._arranged_for:
+            return
+        await self._stop_looking()
+        watches, period = {}, math.gcd(count, self._shard_count)
+        for number in range(count):
+            numbers = {one for one in assigned if one % period == number % period}
+            if numbers and numbers <= shards.keys():
+                place = Place(number, count, self._shard_count)
+                own, watch = {one: shards[one] for one in numbers}, self._watches.get(number)
+                if watch is None or (watch.place, watch.shards) != (place, own):
+                    watch = self._watch(place, own)
+                watches[number] = watch
+        self._watches, self._arranged_for, self._look_after = watches, present, 0
+        await (self._reader.assign(watches) if watches else self._reader.disconnect())
+
+    def _watch(self, place: Place, shards: Mapping[int, Shard]) -> Watch:
+        return Watch(self._settings, self._catalogue, place, shards)
+
+    def _ready(self) -> list[Watch]:
+        return [watch for watch in self._watches.values() if _may_publish(watch)]
+
+    def _doubt_erasers(self) -> None:
+        for watch in self._watches.values():
+            if self._erasing.keys() & watch.shards.keys():
+                watch.doubt()
+        if ended := [number for number, task in self._erasing.items() if task.done()]:
+            self._erasing = {n: task for n, task in self._erasing.items() if n not in ended}
+            self._look_after = 0
+
+    def _look(self) -> None:
+        """Ask where the partitions end, beside the worker's loop. Raise what went wrong before."""
+        if self._looking and self._looking.done():
+            looking, self._looking = self._looking, None
+            self._note_ends(*looking.result())
+        if self._watches and not self._looking and time.monotonic() >= self._look_after:
+            self._look_after = time.monotonic() + _LOOK_EVERY_S
+            self._looking = asyncio.create_task(self._ask_for_ends())
+
+    async def _ask_for_ends(self) -> _Ends:
+        positions = {number: watch.position for number, watch in self._watches.items()}
+        return _Ends(time.monotonic(), positions, await self._reader.ends(positions))
+
+    def _note_ends(self, asked_at: float, positions: dict[int, int], ends: dict[int, int]) -> None:
+        for number, watch in self._watches.items():
+            if asked_at >= watch.doubted_at:
+                watch.end = ends[number]
+                watch.is_void |= ends[number] < positions[number]
+
+    async def _stop_looking(self) -> None:
+        looking, self._looking = self._looking, None
+        if looking:
+            looking.cancel()
+            await asyncio.gather(looking, return_exceptions=True)
+
+    async def _check_removals(self) -> None:
+        """The removals of a second or more share one pass over each index."""
+        started, spent_s = time.monotonic(), 0.0
+        if started < self._scan_after:
+            return
+        for watch in sorted(self._watches.values(), key=attrgetter("checked_at")):
+            if started - watch.checked_at < _CHECK_EVERY_S or spent_s > _SCAN_AT_ONCE_S:
+                break
+            spent_s += await self._take_for_index(watch, watch.check_removals)
+        self._scan_after = started + spent_s / _MAX_SCAN_SHARE
+
+    async def _take_for_index(self, watch: Watch, job: Callable[[], None]) -> float:
+        """Return how long the job itself took."""
+
+        def timed() -> float:
+            started = time.monotonic()
+            job()
+            return time.monotonic() - started
+
+        is_brief = len(watch) < _BRIEF_BELOW
+        return await (self._turn.take_briefly if is_brief else self._turn.take)(timed)
+
+    async def _deal_with(self, wanted: Mapping[int, int]) -> None:
+        mendings: dict[int, Mending] = {}
+        for number, fetched in (await self._reader.read(wanted)).items():
+            job = partial(_take_in, self._watches[number], fetched)
+            if mending := await self._turn.take_for(len(fetched.records), job):
+                mendings[number] = mending
+        # A process that was frozen meanwhile may have lost its partitions.
+        mendings = {n: own for n, own in mendings.items() if _may_publish(self._watches[n])}
+        records = {
+            number: list(map(partial(Outgoing, self._writer.topic), own.keys, own.values))
+            for number, own in mendings.items()
+        }
+        for number, offsets in (await self._writer.send(records) if records else {}).items():
+            noting = partial(self._watches[number].note_mended, mendings[number], offsets)
+            await self._turn.take_briefly(noting)
+
+
+def _may_publish(watch: Watch) -> bool:
+    return all(shard.may_publish for shard in watch.shards.values())
+
+
+def _take_in(watch: Watch, fetched: Slice) -> Mending | None:
+    if watch.is_current:
+        return watch.mend(fetched)
+    watch.learn(fetched)
+    return None

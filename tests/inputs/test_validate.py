@@ -1,0 +1,133 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from typer.testing import CliRunner
+
+from freshrank.cli import app
+from freshrank.client import Client
+from freshrank.config import load_settings
+from freshrank.streams.topics.layout import admin_client
+from tests.foreign import create, events_of, produce
+from tests.simulated_log import START_MS, simulated_log, totals
+
+
+def validate(*arguments):
+    return CliRunner().invoke(app, ["validate", *map(str, arguments)], catch_exceptions=False)
+
+
+def report_of(*arguments):
+    done = validate("--json", *arguments)
+    report = json.loads(done.stdout)
+    assert done.exit_code == bool(report["problems"])
+    return report
+
+
+def test_outcomes_in_a_flat_log_are_found_by_their_values_or_their_names():
+    log, random = simulated_log(4000), np.random.default_rng(1)
+    clicked, chance = log["click"].to_numpy(), random.random(4000)
+    log = log.with_columns(
+        seconds=clicked * 30 * chance + 5 * random.random(4000),
+        saved=clicked * (chance < 0.2),
+        dwellMs=chance,
+        request=np.arange(4000).astype(str),
+        load=chance,
+    )
+    pl.concat([log, log[:3]]).write_csv("log.csv")
+
+    report = report_of("log.csv")
+    assert (report["impressions"], report["duplicates_without_id"]) == (4003, 3)
+    found = {leak["name"]: leak["evidence"] for leak in report["leaks"]}
+    assert found.keys() == {"seconds", "saved", "dwellMs"}
+    assert "AUC" in found["seconds"]
+    assert "with a click 100% of the time" in found["saved"]
+    assert (report["problems"], report["join_rate"], report["rekeying"]) == ([], None, None)
+
+    used = validate("log.csv", "--context", "seconds", "--sample", 2000)
+    assert used.exit_code == 1
+    assert "problem      The context field seconds gives the label away" in used.stdout
+    assert "sampled      2,0" in used.stdout
+
+
+def test_an_event_log_is_joined_by_name_or_else_by_time():
+    events = [
+        {"type": "impression", "item": "a", "ts": 0, "id": "first"},
+        {"type": "impression", "item": "a", "ts": 50_000, "id": "second"},
+        {"type": "impression", "item": "b", "ts": 51_000},
+        {"type": "click", "item": "a", "ts": 90_000, "id": "c", "impression": "first"},
+        {"type": "click", "item": "a", "ts": 90_000, "id": "c", "impression": "first"},
+        {"type": "click", "item": "a", "ts": 52_000},
+        {"type": "click", "item": "b", "ts": 50_900},
+        {"type": "dislike", "item": "a", "ts": 60_000, "impression": "lost"},
+    ]
+    lines = (json.dumps(one | {"user": "ann", "ts": START_MS + one["ts"]}) for one in events)
+    Path("log.jsonl").write_text("\n".join(lines))
+    report = report_of("log.jsonl")
+    assert (report["join_rate"], report["resends"]) == (0.75, 1)
+    assert (report["click_delay_ms"]["p50"], report["click_delay_ms"]["p99"]) == (2000, 90_000)
+    assert (report["within_window"], report["suggested_window"]) == (pytest.approx(2 / 3), None)
+
+
+def test_a_file_that_cannot_be_read_is_a_problem_with_its_line():
+    Path("log.csv").write_text(f"user,item,ts,click\nann,a,{START_MS},1\nann,b,{START_MS},maybe\n")
+    report = report_of("log.csv")
+    assert "line 3" in report["bad_reasons"][0]["reason"]
+    assert report["problems"]
+
+
+@pytest.fixture
+def settings(broker, prefix, monkeypatch):
+    monkeypatch.setenv("FRESHRANK_KAFKA", broker.address)
+    monkeypatch.setenv("FRESHRANK_PREFIX", prefix)
+    return load_settings(partitions=3)
+
+
+def test_a_mixed_topic_is_sampled_without_a_trace(settings, prefix):
+    log, topic = simulated_log(3000), f"{prefix}.events"
+    Path("freshrank.toml").write_text(
+        f'[sources]\npreset = "metarank"\ntopic = "{topic}"\n[sources.clicks]\nid = "uuid"'
+    )
+    create(settings, {topic: 2})
+    records = []
+    for section, event in events_of(log, feedback_delay_ms=0):
+        value = {"user": event["user"], "timestamp": str(event["ts"])}
+        if section == "impressions":
+            value |= {"event": "ranking", "items": [{"id": event["item"]}], "id": event["ts"]}
+        else:
+            value |= {"event": "interaction", "type": section[:-1], "item": event["item"]}
+            value |= {"timestamp": event["ts"] + 20_000, "ranking": event["ts"]}
+        records.append((topic, value["user"], value))
+    extras = [b"{", b"{", {"event": "interaction", "type": "cart"}, {"event": "user"}]
+    produce(settings.kafka, records + [(topic, "ann", value) for value in extras])
+
+    report = report_of()
+    assert (report["impressions"], report["clicks"], report["dislikes"]) == totals(log)
+    assert (report["join_rate"], report["unmapped"], report["problems"]) == (1, 1, [])
+    assert (report["click_delay_ms"]["p95"], report["suggested_window"]) == (20_000, "30s")
+    assert [bad["count"] for bad in report["bad_reasons"]] == [2, 1]
+    assert report["advice"] == ["No record has a value at sources.clicks.id; check the path."]
+
+    text = validate("--sample", 1000).stdout
+    assert "sampled      1,00" in text
+    assert "100.0% of the feedback" in text
+    assert 'suggested: window = "30s"' in text
+    assert "1 x the record has no `user` (sources.users.user)" in text
+    with admin_client(settings) as admin:
+        assert [name for name in admin.list_topics() if name.startswith(prefix)] == [topic]
+        assert prefix not in str(admin.list_groups())
+
+
+def test_native_topics_show_misplaced_records_and_feedback_that_joins_nothing(settings):
+    with Client(settings) as client:
+        client.impression("ann", ["a", "b"])
+        client.click("ann", "a")
+    assert "re-keying    not needed" in validate().stdout
+
+    strays = [(client.topics.clicks, None, {"user": f"u{n}", "item": "a"}) for n in range(49)]
+    produce(settings.kafka, [*strays, (client.topics.items, "a", {})])
+    report = report_of()
+    assert "records are not in their user's partition" in report["rekeying"][0]
+    assert report["bad_reasons"][0]["first"].startswith(client.topics.items)
+    assert report["problems"][-1].startswith("Only 2.0% of the feedback meets an impression.")

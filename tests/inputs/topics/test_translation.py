@@ -1,0 +1,298 @@
+import io
+import json
+import re
+import uuid
+from contextlib import closing, suppress
+from decimal import Decimal
+from pathlib import Path
+
+import fastavro
+import hypothesis
+import pytest
+from hypothesis import strategies as st
+
+from freshrank.config import load_settings
+from freshrank.errors import FreshrankError
+from freshrank.inputs.topics.payloads import RegistryUnavailableError
+from freshrank.inputs.topics.translation import Translator
+from freshrank.localkafka.broker import free_port
+from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
+from freshrank.schema.decoding import BadRecordError, Disliked, decode_event, to_events
+from freshrank.schema.events import IMPRESSION
+from freshrank.streams.topics.layout import Topics
+from tests.foreign import NOW_MS, LocalRegistry, record
+
+AT = NOW_MS - 86_400_000 * 40
+
+
+def translator(registry=None, **sources):
+    settings = load_settings(sources={"topic": "events", **sources}, registry=registry)
+    return Translator(settings, Topics.under(""))
+
+
+def messages(reader, value, **more):
+    return [one[:2] for one in reader.translate(record(value, **more), NOW_MS)]
+
+
+def test_nested_paths_lists_headers_and_the_key_are_mapped():
+    section = {
+        "when": {"@headers.type": ["view", "page"], "version": 2},
+        "user": "@key",
+        "items": "page.cards[].id",
+        "id": "trace.id",
+        "context": {"tab": "page.tabs[0]", "on": "device", "absent": "page.tabs[3]"},
+    }
+    value = {
+        "version": 2,
+        "page": {"cards": [{"id": 7}, {"id": "007"}], "tabs": ["home"]},
+        "trace.id": "t1",
+        "device": {"os": {"name": "ios"}},
+    }
+    reader, context = translator(impressions=section), {"tab": "home", "on.os.name": "ios"}
+    assert messages(reader, value, key=b"ann", headers=[("type", b"page")], stamp=AT) == [
+        ("impressions", Impression("ann", [7, "007"], ts=AT, id="t1", context=context))
+    ]
+    assert messages(reader, value, key=b"ann", headers=[("type", b"share")]) == []
+
+
+@pytest.mark.parametrize(
+    ("unit", "at"),
+    [
+        ("s", AT / 1000),
+        ("s", f"{AT // 1000}.000"),
+        ("ms", str(AT)),
+        ("us", AT * 1000 + 999),
+        ("ns", AT * 10**6),
+        ("s", "2026-12-06T09:00:00+01:00"),
+    ],
+)
+def test_every_unit_gives_milliseconds(unit, at):
+    reader = translator(clicks={"ts": "at", "ts_unit": unit})
+    assert messages(reader, {"user": "ann", "item": "a", "at": at})[0][1].ts == AT
+
+
+def test_a_row_with_its_label_is_an_impression_and_a_click_and_its_item_is_no_event_id():
+    reader = translator(
+        impressions={"item": "id", "position": "rank", "first_position": 1},
+        clicks={"item": "id", "when": {"opened": True}},
+    )
+    assert messages(reader, {"user": "ann", "id": "a", "rank": "1", "opened": True}) == [
+        ("impressions", Impression("ann", item="a", position=0, ts=NOW_MS)),
+        ("clicks", Feedback("ann", "a", NOW_MS)),
+    ]
+
+
+def test_the_metarank_preset_reads_each_of_its_events_and_can_be_amended():
+    Path("freshrank.toml").write_text('[sources.clicks]\nwhen = { type = ["click", "cart"] }')
+    reader = translator(preset="metarank")
+    fields = [{"name": "colour", "value": ["red", "blue"]}, {"name": "new", "value": True}]
+    named = {"colour": ["red", "blue"], "new": True}
+
+    def read(event, **own):
+        base = {"event": event, "id": "e1", "timestamp": str(AT), "fields": fields}
+        return messages(reader, base | own)
+
+    assert read("item", item="a") == [("items", ItemUpdate("a", named))]
+    assert read("user", user="ann") == [("users", UserUpdate("ann", named))]
+    assert read("ranking", session="s1", items=[{"id": "a", "relevancy": 1.0}, {"id": "b"}]) == [
+        ("impressions", Impression("s1", ["a", "b"], ts=AT, id="e1", context=named))
+    ]
+    reaction = {"user": "ann", "session": "s1", "item": "a", "ranking": "r1"}
+    for kind, section in (("cart", "clicks"), ("dislike", "dislikes")):
+        expected = section, Feedback("ann", "a", AT, "e1", "r1")
+        assert read("interaction", type=kind, **reaction) == [expected]
+    assert read("interaction", type="purchase", **reaction) == []
+
+
+def test_a_tombstone_removes_an_item():
+    assert messages(translator(items={}), None, key=b"a") == [
+        ("items", ItemUpdate("a", removed=True))
+    ]
+
+
+GOOD = {"type": "view", "who": {"id": "ann"}, "story": "a", "at": AT}
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        (b"{oops", "malformed"),
+        (None, "no value"),
+        ([1], "a list, not an object"),
+        (b"\0\0\0\0\1x", "set registry.url"),
+        ({"kind": "view"}, "no `type` to tell its kind by"),
+        (GOOD | {"who": "ann"}, r"no `who.id` \(sources.impressions.user\)"),
+        (GOOD | {"story": ""}, r"no `story` \(sources.impressions.item\)"),
+        (GOOD | {"story": 1.5}, r"got `float` - at `\$.item`, as mapped by \[sources.impr"),
+        (GOOD | {"at": NOW_MS // 1000}, r"epoch seconds; check .*ts_unit \(ms\)"),
+        (GOOD | {"at": AT * 1000}, r"a day or more ahead.*ts_unit \(ms\)"),
+        (GOOD | {"at": 1e300}, "`ts` is 1e"),
+        (GOOD | {"at": "²"}, "neither epoch milliseconds nor ISO"),
+        (GOOD | {"context": {"tags": list(range(300))}}, "300 values"),
+        (GOOD | {"context": {"page": "x" * 300_000}}, "the limit is 262144"),
+    ],
+)
+def test_a_bad_record_is_refused_in_the_teams_own_names(value, reason):
+    section = {"when": {"type": "view"}, "user": "who.id", "item": "story", "ts": "at"}
+    with pytest.raises(BadRecordError, match=reason):
+        messages(translator(impressions=section), value)
+
+
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text("0.9-:T"),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["name", "value"]), inner),
+    max_leaves=5,
+)
+
+
+def test_whatever_a_field_holds_the_worker_accepts_what_was_not_refused():
+    reader = translator(impressions={"ts_unit": "s", "first_position": 1})
+
+    @hypothesis.settings(max_examples=300)
+    @hypothesis.given(st.sampled_from(Impression.__struct_fields__), ANY_JSON)
+    def check(field, value):
+        with suppress(BadRecordError):
+            found.extend(reader.translate(record({"user": 1, "item": 2, field: value}), NOW_MS))
+
+    found = []
+    check()
+    messages = [decode_event(IMPRESSION, None, one.encoded) for one in found]
+    events = to_events(IMPRESSION, messages, range(len(found)), [NOW_MS] * len(found))
+    assert len(events.rows) == len(found) > 20
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"sources": {"topic": "a"}}, "add a section"),
+        ({"sources": {"preset": "metarank"}}, "impressions needs a topic"),
+        ({"sources": {"clicks": {"topic": "a,b"}}}, "not a topic's name"),
+        ({"sources": {"clicks": {"topic": "a", "user": "a..b"}}}, "not a path"),
+        ({"sources": {"topic": "a", "clicks": {}, "dislikes": {}}}, "tell them apart"),
+        ({"sources": {"impressions": {"topic": "a", "item": "a", "items": "b"}}}, "keep one"),
+        ({"registry": {"url": "registry:8081"}}, "must begin with https"),
+        ({"registry": {"url": "https://ann:hush@registry"}}, "must hold no login"),
+        ({"registry": {"url": "http://r", "username": "a", "password": "hush"}}, "in the clear"),
+        ({"registry": {"url": "https://r,http://s", "username": "a", "password": "hush"}}, "clear"),
+    ],
+)
+def test_a_mapping_that_cannot_work_is_refused(settings, message):
+    with pytest.raises(FreshrankError, match=message) as refusal:
+        load_settings(**settings)
+    assert "hush" not in str(refusal.value)
+
+
+VIEWER = {"type": "record", "name": "shop.Viewer", "fields": [{"name": "id", "type": "string"}]}
+TAP = {
+    "type": "record",
+    "name": "shop.Tap",
+    "fields": [
+        {"name": "viewer", "type": "shop.Viewer"},
+        {"name": "item", "type": {"type": "bytes", "logicalType": "decimal", "precision": 9}},
+        {"name": "id", "type": ["null", {"type": "string", "logicalType": "uuid"}]},
+    ],
+}
+TAP_ID = uuid.UUID(int=7)
+CLICK = "clicks", Feedback("ann", 12, NOW_MS, str(TAP_ID))
+
+
+@pytest.fixture
+def registry():
+    with closing(LocalRegistry("ann:hush")) as running:
+        yield running
+
+
+@pytest.fixture
+def tap(registry):
+    """A value whose schema refers to another."""
+    version = {"subject": "viewer", "version": 1}
+    registry.answers["/subjects/viewer/versions/1"] = {
+        "id": 9,
+        "schema": json.dumps(VIEWER),
+    } | version
+    frame = registry.register(TAP, references=[{"name": "shop.Viewer", **version}])
+    body, value = io.BytesIO(), {"viewer": {"id": "ann"}, "item": Decimal(12), "id": TAP_ID}
+    fastavro.schemaless_writer(body, fastavro.parse_schema([VIEWER, TAP]), value)
+    return frame + body.getvalue()[1:]  # without the union's branch
+
+
+def avro_reader(url, password="hush"):
+    login = {"username": "ann", "password": password, "allow_plaintext_password": True}
+    when = {"@schema": "shop.Tap"}
+    return translator(
+        {"url": url, **login},
+        clicks={"when": when, "user": "viewer.id"},
+        items={"when": {"is": "item"}},
+    )
+
+
+def test_avro_is_read_by_either_framing_and_each_schema_is_fetched_once(registry, tap):
+    reader = avro_reader(registry.url)
+    assert messages(reader, tap) == [CLICK]
+    assert messages(reader, tap[5:], headers=[("__value_schema_id", tap[:5])]) == [CLICK]
+    assert registry.requests == 2
+
+    registry.answers[f"/schemas/guids/{TAP_ID}"] = registry.answers["/schemas/ids/2"]
+    assert messages(reader, tap[5:], headers=[("__value_schema_id", b"\1" + TAP_ID.bytes)]) == [
+        CLICK
+    ]
+    framed_json = registry.register({}, schemaType="JSON") + b'{"is":"item","item":"a"}'
+    assert messages(reader, framed_json) == [("items", ItemUpdate("a"))]
+
+
+def test_what_no_schema_explains_is_a_bad_record(registry, tap):
+    reader = avro_reader(registry.url)
+    reasons = {
+        tap[:3]: "too short",
+        tap[:-4]: "does not fit its schema",
+        tap + b"xy": "2 bytes are left over",
+        b"\0\0\0\1\0body": "no schema 256",
+        registry.register("message", schemaType="PROTOBUF"): "is PROTOBUF",
+        registry.register({"type": "nonsense"}): "not valid Avro",
+    }
+    for value, reason in reasons.items():
+        with pytest.raises(BadRecordError, match=reason):
+            messages(reader, value)
+
+
+def test_a_failing_registry_condemns_no_record_and_reveals_no_password(registry, tap):
+    with pytest.raises(RegistryUnavailableError, match="ConnectError"):
+        messages(avro_reader(f"http://127.0.0.1:{free_port()}"), tap)
+    with pytest.raises(RegistryUnavailableError, match=r"\(HTTP 401; check registry.username"):
+        messages(avro_reader(registry.url, "wrong"), tap)
+    reader = avro_reader(registry.url)
+    for registry.failure in (404, 503):
+        with pytest.raises(RegistryUnavailableError, match=rf"\(HTTP {registry.failure}\)$"):
+            messages(reader, tap)
+    registry.failure = None
+    assert messages(reader, tap) == [CLICK]
+
+
+def test_the_manuals_examples_load(monkeypatch):
+    manual = (Path(__file__).parents[3] / "docs" / "connecting.md").read_text(encoding="utf-8")
+    mapping, metarank, registry = re.findall(r"```toml\n(.*?)```", manual, re.S)
+    Path("freshrank.toml").write_text(metarank)
+    assert load_settings().sources.topics() == ["metarank-events"]
+
+    Path("freshrank.toml").write_text(mapping + registry)
+    monkeypatch.setenv("FRESHRANK_REGISTRY__PASSWORD", "hush")
+    monkeypatch.setenv("FRESHRANK_SOURCES__CLICKS__TOPIC", '["feed.actions", "app.actions"]')
+    reader = Translator(load_settings(), Topics.under(""))
+    value = {"viewer": {"id": 7}, "meta": {"time": AT // 1000}, "action": "play", "story_id": "a"}
+    assert messages(reader, value, topic="app.actions") == [("clicks", Feedback(7, "a", AT))]
+
+
+@pytest.mark.parametrize("at", [1000 * AT, -(2**63), AT // 1000])
+def test_an_avro_dislike_with_an_impossible_time_is_refused_and_still_blocks(registry, at):
+    time = {"type": "long", "logicalType": "timestamp-millis"}
+    fields = {"user": "string", "item": "string", "ts": time}
+    schema = {"type": "record", "name": "Hide"}
+    schema["fields"] = [{"name": name, "type": kind} for name, kind in fields.items()]
+    body = io.BytesIO()
+    fastavro.schemaless_writer(body, schema, {"user": "ann", "item": "a", "ts": at})
+    hide = record(registry.register(schema) + body.getvalue())
+    login = {"username": "ann", "password": "hush", "allow_plaintext_password": True}
+    reader = translator({"url": registry.url, **login}, dislikes={})
+    with pytest.raises(BadRecordError, match="`ts`"):
+        reader.translate(hide, NOW_MS)
+    assert reader.disliked(hide) == [Disliked("ann", "a")]
