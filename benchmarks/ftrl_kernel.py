@@ -32,7 +32,7 @@ from freshrank.models.features.encoder import Encoder
 from freshrank.models.linear.ftrl import Wide
 from freshrank.replay.run import replay
 from freshrank.schema.examples import Examples, Step
-from freshrank.schema.features import CLICKS, Action, Batch, Schedule
+from freshrank.schema.features import CLICKS, Batch, Operation, Schedule
 
 OPTIONS = WideOptions()
 Part = tuple[Features, Schedule]
@@ -54,7 +54,7 @@ class Recorder:
         item, position = shown["item"].copy(), shown["position"].astype(np.int64)
         views = take(examples.views, shown["view_row"])
         batch = Batch(views, item, position, self._catalogue.attributes(item))
-        learn = np.full(len(rows), Action.LEARN, np.int8)
+        learn = np.full(len(rows), Operation.LEARN, np.int8)
         schedule = Schedule(learn, np.arange(len(rows)), self._labels[rows])
         self.parts.append((self._encoder.shown(batch, schedule), schedule))
 

@@ -40,7 +40,7 @@ from freshrank.models.rankers.network import Engine
 from freshrank.models.unirec import engines
 from freshrank.models.unirec.inputs import Clicks
 from freshrank.models.unirec.model import UniRec
-from freshrank.models.unirec.sampling import Planner
+from freshrank.models.unirec.sampling import BatchSampler
 
 HEADER = ["Model", "Minibatch", "Path", "Steps, examples/s", "`learn`, examples/s"]
 HEADER += ["Output error", "Weight error", "Check"]
@@ -156,7 +156,7 @@ def measure_unirec(
 
 def unirec_steps(model: UniRec, minibatches: list[Clicks]) -> Callable[[], None]:
     """From planned lessons on the host to updated weights."""
-    planner, random = Planner(model.options, gpu_rows.Items()), np.random.default_rng(0)
+    planner, random = BatchSampler(model.options, gpu_rows.Items()), np.random.default_rng(0)
     lessons = [planner.plan(clicks, model.prior(), 0.5, random) for clicks in minibatches]
 
     def work() -> None:

@@ -86,7 +86,7 @@ class Ranker:
         batch.views.history[..., round(full * self.history) :] = 0
         schedule = gpu_rows.schedule(labels, lag=self.deep.minibatch)
         is_capped = np.random.default_rng(seed).random(len(labels)) < capped
-        schedule.action[is_capped[schedule.row]] += OWN_ONLY
+        schedule.operation[is_capped[schedule.row]] += OWN_ONLY
         notes = np.zeros((len(labels), model.notes_width), np.float32)
         return lambda: model.learn(batch, notes, schedule)
 

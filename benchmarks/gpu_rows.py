@@ -4,7 +4,7 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories, Links
-from freshrank.schema.features import HEADS, Action, Batch, Schedule
+from freshrank.schema.features import HEADS, Batch, Operation, Schedule
 
 USERS = ITEMS = 100_000
 _ITEM_EXPONENT = 0.75
@@ -34,9 +34,9 @@ def rows(count: int, history: int, seed: int) -> tuple[Batch, Array]:
 def schedule(labels: Array, lag: int) -> Schedule:
     """Each row is learned `lag` rows after it is shown."""
     row = np.tile(np.arange(len(labels)), 2)
-    action = np.int8([Action.PREDICT, Action.LEARN]).repeat(len(labels))
-    order = np.argsort(row + lag * action.astype(int), kind="stable")
-    return Schedule(action[order], row[order], np.vstack([0 * labels, labels])[order])
+    operation = np.int8([Operation.PREDICT, Operation.LEARN]).repeat(len(labels))
+    order = np.argsort(row + lag * operation.astype(int), kind="stable")
+    return Schedule(operation[order], row[order], np.vstack([0 * labels, labels])[order])
 
 
 def clicks(batch: Batch) -> Clicks:

@@ -24,7 +24,7 @@ import polars as pl
 from benchmarks.rounds import print_rows
 from benchmarks.traffic import FEEDBACK_DELAY_MS, Traffic
 from freshrank.config import load_settings
-from freshrank.core.bundle import Knowledge
+from freshrank.core.bundle import ModelBundle
 from freshrank.core.joining.merge import in_order
 from freshrank.core.serving.candidates import Candidates
 from freshrank.core.serving.scorer import Scorer
@@ -35,7 +35,7 @@ from freshrank.kernels.columns import take
 from freshrank.messages import ItemUpdate
 from freshrank.schema.events import CLICK, IMPRESSION, Events, keys_of
 from freshrank.schema.examples import Examples, Step
-from freshrank.state.users.sequences import Present
+from freshrank.state.users.sequences import ServingFeatures
 
 USERS, TOGETHER = 128, 32
 
@@ -66,8 +66,8 @@ class Deployment:
     """A trainer, and a worker's replica of it."""
 
     def __init__(self, engine: Embedded, traffic: Traffic) -> None:
-        self.engine, self.knowledge = engine, engine.trainer.knowledge
-        self.replica = Knowledge(engine.settings, "cpu")
+        self.engine, self.bundle = engine, engine.trainer.bundle
+        self.replica = ModelBundle(engine.settings, "cpu")
         self.scorer = Scorer(engine.settings, self.replica, engine.catalogue)
         with patch.object(self.replica, "unirec", None):
             self.plain_scorer = Scorer(engine.settings, self.replica, engine.catalogue)
@@ -79,7 +79,7 @@ class Deployment:
         names = traffic.items["item"].cast(str).to_list()
         keys = keys_of(names)
         named = dict(zip(keys.tolist(), names, strict=True))
-        self.knowledge.items.observe(keys, np.zeros(len(keys), bool), named)
+        self.bundle.items.observe(keys, np.zeros(len(keys), bool), named)
 
     def join(self, count: int) -> Examples:
         events = take(self.events, np.arange(self.done, self.done + count))
@@ -90,7 +90,7 @@ class Deployment:
         return list(dict.fromkeys(self.events.user_names[: self.done][::-1]))[:count]
 
     def delta(self) -> tables.Snapshot:
-        served = self.knowledge.served_tables()
+        served = self.bundle.served_tables()
         rows = tables.snapshot(served, tables.CHANGED)
         tables.mark_shipped(served, rows)
         return rows
@@ -121,7 +121,9 @@ class Deployment:
                 figures[f"A list {name} UniRec, {together} at a time, ms"] = each_ms
         return figures
 
-    def list_ms(self, scorer: Scorer, users: list[str], present: Present, together: int) -> float:
+    def list_ms(
+        self, scorer: Scorer, users: list[str], present: ServingFeatures, together: int
+    ) -> float:
         total = 0.0
         with timing(self.replica.model, "predict") as predicting:
             for start in range(0, len(users), together):

@@ -45,8 +45,8 @@ def one_pass(settings: Settings, clicks: Events, sample: Array) -> tuple[Array, 
     clicked: defaultdict[int, list[int]] = defaultdict(list)
     hits, shared, applied = [], [], 0
     with tempfile.TemporaryDirectory() as folder, Embedded(settings, Path(folder)) as engine:
-        candidates = Candidates(engine.trainer.knowledge, engine.catalogue)
-        walking = Candidates(engine.trainer.knowledge, engine.catalogue, SHORT_WALK)
+        candidates = Candidates(engine.trainer.bundle, engine.catalogue)
+        walking = Candidates(engine.trainer.bundle, engine.catalogue, SHORT_WALK)
         for stop in np.unique(known).tolist():
             if stop > applied:
                 engine.apply(take(clicks, np.arange(applied, stop)), int(ts[stop - 1]))

@@ -29,7 +29,7 @@ from freshrank.models.features import dense
 from freshrank.models.features.fields import field_bags
 from freshrank.models.registry import build_model
 from freshrank.schema.events import key_of, keys_of, tokens_of
-from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS, Action, Batch, Schedule
+from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS, Batch, Operation, Schedule
 
 DEEP, HISTORY = DeepOptions(), Settings().history
 OUR_STEPS, WDL_STEPS = 200, 20  # in a round
@@ -69,7 +69,7 @@ def ours(batch: Batch, labels: np.ndarray, table_rows: int) -> Callable[[], floa
     deep = DeepOptions(embedding_rows=table_rows)
     model = build_model(Settings(model="wide-deep", deep=deep), "cpu")
     count = OUR_STEPS * DEEP.minibatch
-    actions = np.tile(np.int8([Action.PREDICT, Action.LEARN]), count)
+    actions = np.tile(np.int8([Operation.PREDICT, Operation.LEARN]), count)
     pieces = cycle(np.arange(length(batch)).reshape(-1, count))
 
     def run() -> float:

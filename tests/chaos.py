@@ -50,10 +50,10 @@ _KILLED = "-- killed --\n"
 WITHOUT_FENCING = """
 import os
 from freshrank.cli import main
-from freshrank.streams.kafka.transactions import Writer
-create = Writer.__init__
+from freshrank.streams.kafka.transactions import TransactionalProducer
+create = TransactionalProducer.__init__
 own = lambda id: f"{id}-{os.getpid()}"
-Writer.__init__ = lambda self, settings, id, *rest: create(self, settings, own(id), *rest)
+TransactionalProducer.__init__ = lambda self, s, id, *rest: create(self, s, own(id), *rest)
 main()
 """
 

@@ -29,7 +29,7 @@ from freshrank.schema.events import (
     keys_of,
 )
 from freshrank.schema.examples import NO_VIEW, Examples, Step
-from freshrank.schema.features import Views
+from freshrank.schema.features import UserFeatures
 from freshrank.state.store import Store
 
 UNCLICKED, CLICKED, DISLIKED, BOTH = (0, 0), (1, 0), (0, 1), (1, 1)
@@ -52,7 +52,7 @@ def ms(seconds: float) -> int:
 
 
 class View(NamedTuple):
-    """One row of `Views`, with names for keys. Sequences have the newest first."""
+    """One row of `UserFeatures`, with names for keys. Sequences have the newest first."""
 
     user: str
     clicks: list[str]
@@ -202,7 +202,7 @@ class Feed:
                 named, labels = self._names[item], tuple(labels.tolist())
                 yield Told(Step(kind), at, serial, user, named, position, labels, view)
 
-    def _view(self, views: Views, row: int) -> View:
+    def _view(self, views: UserFeatures, row: int) -> View:
         sequences = [[self._names[k] for k in keys if k] for keys in views.history[row].tolist()]
         ages = [a[: len(s)] for a, s in zip(views.ages_s[row].tolist(), sequences, strict=True)]
         facts = views.facts[row]

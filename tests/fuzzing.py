@@ -58,12 +58,12 @@ def fuzz(engine, records, seed):
         assert np.isfinite([*np.ravel(scores), *listed]).all()
     engine.drain()
     assert all_finite(engine.trainer)
-    assert engine.trainer.knowledge.dropped_updates() == 0
+    assert engine.trainer.bundle.dropped_updates() == 0
     return outcomes
 
 
 def all_finite(trainer):
-    weights = trainer.knowledge.weights().values()
-    written = [table.read(np.flatnonzero(table.marks)) for table in weights]
+    weights = trainer.bundle.weights().values()
+    written = [table.read(np.flatnonzero(table.dirty)) for table in weights]
     fields = (rows[name] for rows in written for name in rows.dtype.names or [...])
     return all(np.isfinite(field).all() for field in fields)

@@ -9,7 +9,7 @@ import numpy as np
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
-from freshrank.core.bundle import Knowledge
+from freshrank.core.bundle import ModelBundle
 from freshrank.core.joining.merge import in_order
 from freshrank.core.joining.partition import Partition
 from freshrank.core.training.progress import Learned
@@ -20,8 +20,8 @@ from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NEVER
 from freshrank.state.store import Store
 from freshrank.streams.admin.seeding import read_settled
 from freshrank.streams.faust_driver import Bundle
-from freshrank.streams.kafka.fetching import Follower, consumer_options, fetch
-from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.kafka.fetching import TopicReader, consumer_options, fetch
+from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics import wire
 from freshrank.streams.topics.layout import ensure_topics, offset_ranges, partition_of
 from freshrank.streams.topics.replica import Replica
@@ -87,7 +87,9 @@ class Terms(AsyncExitStack):
         await self.write(records)
 
     async def write(self, records):
-        writer = Writer(self.settings, self.topics.name("test"), self.topics.workers, 30)
+        writer = TransactionalProducer(
+            self.settings, self.topics.name("test"), self.topics.workers, 30
+        )
         try:
             await writer.fence()
             await writer.commit(records, {})
@@ -156,12 +158,12 @@ class Terms(AsyncExitStack):
 
     async def served(self):
         """The bytes of the model that a new worker would load."""
-        knowledge = Knowledge(self.settings, "cpu")
-        replica = Replica(knowledge)
-        async with Follower(self.settings, self.topics.models) as models:
+        bundle = ModelBundle(self.settings, "cpu")
+        replica = Replica(bundle)
+        async with TopicReader(self.settings, self.topics.models) as models:
             async for records in models.catch_up():
                 replica.read(records)
-        rows = tables.snapshot(knowledge.served_tables())
+        rows = tables.snapshot(bundle.served_tables())
         return {name: column.tobytes() for name, column in rows.items()}
 
     def held(self, topic=None, partitions=PARTITIONS):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from freshrank.models.unirec.model import UniRec
 
 
-class Knowledge:
+class ModelBundle:
     def __init__(self, settings: Settings, device: DeviceName) -> None:
         self.model = build_model(settings, device)
         self.items = Items(settings)

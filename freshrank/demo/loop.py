@@ -12,7 +12,7 @@ from freshrank.config import Duration, Settings
 from freshrank.demo.simulation import Activity, Feed
 from freshrank.embedded.shell import Embedded, as_events
 from freshrank.messages import Feedback, ItemUpdate, Ranking, UserUpdate
-from freshrank.runtime.metrics import Meters
+from freshrank.runtime.metrics import Metrics
 from freshrank.runtime.overview import Overview
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION
 
@@ -75,11 +75,11 @@ def dislike_top_item(service: Service) -> DislikeStory:
 class InProcess:
     """The embedded shell on a simulated clock."""
 
-    def __init__(self, engine: Embedded, meters: Meters) -> None:
+    def __init__(self, engine: Embedded, metrics: Metrics) -> None:
         self.lists: dict[str, Ranking] = {}
         self.engine = engine
-        self.meters = meters
-        meters.served_version.set_function(lambda: engine.trainer.knowledge.version)
+        self.metrics = metrics
+        metrics.served_version.set_function(lambda: engine.trainer.bundle.version)
         self._now_ms = 1_767_225_600_000
 
     def now_ms(self) -> int:
@@ -100,25 +100,25 @@ class InProcess:
             as_events(DISLIKE, activity.dislikes),
         ]
         self.engine.merge_and_apply(sources, until_ms - 1)
-        self.meters.window_to_weights.stop(started_ms)
+        self.metrics.window_to_weights.stop(started_ms)
         # The same users as a worker would score.
         users = {str(feedback.user) for feedback in [*activity.clicks, *activity.dislikes]}
         users |= {str(shown.user) for shown in activity.impressions} - self.lists.keys()
         self.lists |= {ranking.user: ranking for ranking in self.engine.rank(sorted(users))}
-        self.meters.feedback_to_list.stop(started_ms)
-        self.meters.record(self._overview())
+        self.metrics.feedback_to_list.stop(started_ms)
+        self.metrics.record(self._overview())
 
     def list_as_of(self, user: str, ts: int) -> Ranking:
         return self.lists[user]
 
     def _overview(self) -> Overview:
         trainer, progress = self.engine.trainer, self.engine.partition.progress
-        tally, knowledge = trainer.tally, trainer.knowledge
-        items, frequent_items = knowledge.count_items()
+        tally, bundle = trainer.tally, trainer.bundle
+        items, frequent_items = bundle.count_items()
         return Overview(
             at_ms=self._now_ms,
             model=self.engine.settings.model,
-            model_version=knowledge.version,
+            model_version=bundle.version,
             learned=copy.copy(tally.learned),
             skipped=progress.skipped | tally.skipped,
             open_impressions=len(trainer.open),
@@ -129,7 +129,7 @@ class InProcess:
             uniform_users=progress.uniform_users,
             items=items,
             frequent_items=frequent_items,
-            dropped_updates=knowledge.dropped_updates(),
+            dropped_updates=bundle.dropped_updates(),
             click_outage=trainer.guard.ongoing,
             click_fall=tally.click_fall,
             label_wait_ms=tally.label_wait_ms,
@@ -141,4 +141,4 @@ class InProcess:
 def in_process(settings: Settings) -> Iterator[InProcess]:
     quick = settings.model_copy(update={"window": Duration(WINDOW_MS)})
     with TemporaryDirectory(prefix="freshrank-") as folder, Embedded(quick, Path(folder)) as engine:
-        yield InProcess(engine, Meters(Path(folder)))
+        yield InProcess(engine, Metrics(Path(folder)))

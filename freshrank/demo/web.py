@@ -14,7 +14,7 @@ from aiohttp import web
 from freshrank.demo.loop import ROUND_MS, InProcess, play
 from freshrank.demo.simulation import Activity, Feed
 from freshrank.messages import MAX_SLATE, Feedback, Id, Impression
-from freshrank.runtime.executor import Turn
+from freshrank.runtime.executor import SerialExecutor
 from freshrank.schema.queries import Answer, Question, Ranked, Recommend
 from freshrank.web.operations import Operation, read_body
 from freshrank.web.replies import reply
@@ -35,9 +35,9 @@ class Playground:
     deployment = "demo"
 
     def __init__(self, service: InProcess) -> None:
-        self.meters = service.meters
+        self.metrics = service.metrics
         self._service = service
-        self._turn = Turn()
+        self._turn = SerialExecutor()
 
     def unready(self) -> None:
         return None

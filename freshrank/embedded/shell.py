@@ -7,7 +7,7 @@ from typing import Self
 from freshrank.config import Settings
 from freshrank.core.joining.merge import in_order
 from freshrank.core.joining.partition import Partition
-from freshrank.core.serving.request_handler import Answers
+from freshrank.core.serving.request_handler import RequestHandler
 from freshrank.core.serving.scorer import Scorer
 from freshrank.core.training.trainer import Predictions, Trainer
 from freshrank.messages import ItemUpdate, Ranking, UserUpdate
@@ -28,8 +28,8 @@ class Embedded:
         self.settings = settings
         self.catalogue = catalogue or Catalogue(settings.max_catalogue)
         self.trainer = Trainer(settings, self.catalogue)
-        self._scorer = Scorer(settings, self.trainer.knowledge, self.catalogue)
-        self._answers = Answers(self.trainer.knowledge, self.catalogue, self._scorer)
+        self._scorer = Scorer(settings, self.trainer.bundle, self.catalogue)
+        self._answers = RequestHandler(self.trainer.bundle, self.catalogue, self._scorer)
         self._store = Store(folder)
         self.partition = Partition(self._store, settings)
 
@@ -66,7 +66,7 @@ class Embedded:
         self._store.flush()
 
     def learn(self, examples: Examples) -> Predictions:
-        self.trainer.knowledge.version += 1
+        self.trainer.bundle.version += 1
         return self.trainer.learn(examples)
 
     def merge_and_apply(self, sources: Iterable[Events], clock: int) -> Predictions:

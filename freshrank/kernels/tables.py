@@ -18,7 +18,7 @@ Snapshot = dict[str, Array]
 
 
 class Table(Protocol):
-    marks: Array
+    dirty: Array
     served: bool  # whether scoring needs it; optimiser state stays with the trainer
     trained: bool  # whether it holds weights or optimiser state, which a rollback returns
 
@@ -40,7 +40,7 @@ class ArrayTable:
         trained: bool = False,
     ) -> None:
         self.values: Array = np.zeros(shape, dtype)
-        self.marks: Array = np.zeros(len(self.values), np.uint8)
+        self.dirty: Array = np.zeros(len(self.values), np.uint8)
         self.served = served
         self.trained = trained
 
@@ -64,7 +64,7 @@ class DroppedUpdates(ArrayTable):
 
     def add(self, count: int) -> None:
         self.values[0] += count
-        self.marks[0] = CHANGED
+        self.dirty[0] = CHANGED
 
 
 def prefixed(prefix: str, tables: Mapping[str, Table]) -> dict[str, Table]:
@@ -75,7 +75,7 @@ def snapshot(tables: Mapping[str, Table], at_least: int = SHIPPED) -> Snapshot:
     """Copy every written row or, with `at_least=CHANGED`, those not yet shipped."""
     copied: Snapshot = {}
     for name, table in tables.items():
-        rows = np.flatnonzero(table.marks >= at_least)
+        rows = np.flatnonzero(table.dirty >= at_least)
         copied[f"{name}.rows"] = rows.astype(np.int32)
         copied[f"{name}.values"] = as_bytes(table.read(rows))
     return copied
@@ -83,7 +83,7 @@ def snapshot(tables: Mapping[str, Table], at_least: int = SHIPPED) -> Snapshot:
 
 def mark_shipped(tables: Mapping[str, Table], shipped: Snapshot) -> None:
     for name, table in tables.items():
-        table.marks[shipped[f"{name}.rows"]] = SHIPPED
+        table.dirty[shipped[f"{name}.rows"]] = SHIPPED
 
 
 def load(tables: Mapping[str, Table], copied: Snapshot, *, whole: bool) -> None:
@@ -91,13 +91,13 @@ def load(tables: Mapping[str, Table], copied: Snapshot, *, whole: bool) -> None:
     for name, table in tables.items():
         rows = copied.get(f"{name}.rows", np.zeros(0)).astype(np.int64)
         if whole:
-            table.marks[rows] = BLANK  # these are about to be overwritten
-            stale = np.flatnonzero(table.marks != BLANK)
+            table.dirty[rows] = BLANK  # these are about to be overwritten
+            stale = np.flatnonzero(table.dirty != BLANK)
             table.clear(stale)
-            table.marks[stale] = BLANK
+            table.dirty[stale] = BLANK
         if len(rows):
             table.write(rows, from_bytes(copied[f"{name}.values"], like=table.read(rows[:0])))
-            table.marks[rows] = SHIPPED
+            table.dirty[rows] = SHIPPED
 
 
 def touch(tables: Mapping[str, Table]) -> None:
@@ -105,8 +105,8 @@ def touch(tables: Mapping[str, Table]) -> None:
     hashed rows would ask for all of it in the first loads, while requests wait."""
     for table in tables.values():
         if table.served:
-            rows = np.arange(0, len(table.marks), _TOUCH_STRIDE)
-            table.clear(rows[table.marks[rows] == BLANK])
+            rows = np.arange(0, len(table.dirty), _TOUCH_STRIDE)
+            table.clear(rows[table.dirty[rows] == BLANK])
 
 
 def _opaque(array: Array) -> Array:

@@ -17,7 +17,7 @@ from freshrank.models.features.encoder import Encoder
 from freshrank.models.linear.ftrl import Wide
 from freshrank.models.nn.losses import gradients
 from freshrank.models.rankers.network import Engine, Minibatch, Step
-from freshrank.schema.features import HEADS, OWN_ONLY, Action, Batch, Reasons, Schedule, Scores
+from freshrank.schema.features import HEADS, OWN_ONLY, Batch, Operation, Reasons, Schedule, Scores
 
 _LATENESS_MEMORY = 200  # positive labels
 # The two linear models share the work: each errs in its own way, and their sum errs less.
@@ -115,11 +115,11 @@ class Joint:
 
         `deep` has room for each row's logits, and `offsets` for those that the wide part shares.
         """
-        learning = np.flatnonzero(part.action == Action.LEARN.value)
-        predicting = part.taking(Action.PREDICT)
+        learning = np.flatnonzero(part.operation == Operation.LEARN.value)
+        predicting = part.taking(Operation.PREDICT)
         labelled, shown = part.row[learning], part.row[predicting]
         # The network is everyone's, so these train only the wide part, on top of its logits.
-        if len(own_only := part.row[part.action == Action.LEARN + OWN_ONLY]):
+        if len(own_only := part.row[part.operation == Operation.LEARN + OWN_ONLY]):
             shown = np.union1d(shown, own_only)
         # A row that is both shown and learned here takes one pass for the two.
         is_labelled = np.zeros(len(deep), np.bool_)
@@ -131,8 +131,8 @@ class Joint:
         wide = self._wide.walk(features, part, offsets)
         logits, labels = _joint(wide, deep.take(part.row, axis=0)), part.labels[learning]
 
-        _count_positives(self._positives.values, part.action, part.labels)
-        self._positives.marks[:] = CHANGED
+        _count_positives(self._positives.values, part.operation, part.labels)
+        self._positives.dirty[:] = CHANGED
         if len(labelled) == self._minibatch_size:
             self._train(step, minibatch, logits[learning], labels)
             self._network.remember(rows.batch, labelled)
@@ -176,14 +176,14 @@ class Joint:
         self._engine.adam.mark()
         if not minibatch.dense[:, dense.LABELS_SEEN].all():
             self._label_counts.values[0] += labels.sum(0), (1 - labels).sum(0)
-            self._label_counts.marks[:] = CHANGED
+            self._label_counts.dirty[:] = CHANGED
         self._network.embeddings.mark(minibatch.bags)
         self._network.whitening.step(minibatch.dense)
 
     def _between_steps(self, schedule: Schedule) -> Iterator[Schedule]:
         """Cut the schedule after each label that fills a minibatch."""
         room = self._minibatch_size - sum(map(length, self._waiting))
-        labelled = np.flatnonzero(schedule.action == Action.LEARN)
+        labelled = np.flatnonzero(schedule.operation == Operation.LEARN)
         start = 0
         for stop in [*labelled[room - 1 :: self._minibatch_size] + 1, length(schedule)]:
             if stop > start:
@@ -192,11 +192,11 @@ class Joint:
 
 
 @kernel
-def _count_positives(positives: Array, action: Array, labels: Array) -> None:
-    for step in range(len(action)):
-        if action[step] == Action.LEARN or action[step] == Action.CORRECT:
+def _count_positives(positives: Array, operation: Array, labels: Array) -> None:
+    for step in range(len(operation)):
+        if operation[step] == Operation.LEARN or operation[step] == Operation.CORRECT:
             for head in range(HEADS):
-                positives[int(action[step] == Action.CORRECT), head] += labels[step, head]
+                positives[int(operation[step] == Operation.CORRECT), head] += labels[step, head]
 
 
 @kernel

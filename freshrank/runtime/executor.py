@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
-from freshrank.web.replies import RefusalError
+from freshrank.web.replies import HttpError
 
 MAX_WAITING = 64
 MAX_WAIT_S = 2.0
@@ -20,7 +20,7 @@ _MAX_PASSES = 12  # of the event loop; a request needs about five from its socke
 Result = TypeVar("Result")
 
 
-class Turn:
+class SerialExecutor:
     """Jobs run one at a time. Requests go first while they have credit, and the shell otherwise.
     While the shell waits for Kafka it has no job here, and requests cost no credit.
 
@@ -57,7 +57,7 @@ class Turn:
     async def visit(self, job: Callable[[], Result]) -> Result:
         """For a request, which is refused rather than left to queue."""
         if self._visitors >= MAX_WAITING:
-            raise RefusalError(503, f"{MAX_WAITING} requests are already waiting for this worker")
+            raise HttpError(503, f"{MAX_WAITING} requests are already waiting for this worker")
         self._visitors += 1
         try:
             async with asyncio.timeout(MAX_WAIT_S), self._door:
@@ -69,7 +69,7 @@ class Turn:
                 return self._charged(job)
         except TimeoutError:
             busy = f"this worker has been busy for over {MAX_WAIT_S:g} s"
-            raise RefusalError(503, busy) from None
+            raise HttpError(503, busy) from None
         finally:
             self._visitors -= 1
             self._announce()

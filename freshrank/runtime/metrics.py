@@ -72,7 +72,7 @@ class Clock:
         return statistics.median(delays) if delays else None
 
 
-class Meters(Collector):
+class Metrics(Collector):
     def __init__(self, folder: Path) -> None:
         self.registry = registry = CollectorRegistry()
         self.overview: Overview | None = None

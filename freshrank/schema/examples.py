@@ -8,7 +8,7 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, concat, length, order_by, take
 from freshrank.kernels.key_index import numbered
-from freshrank.schema.features import HEADS, Views
+from freshrank.schema.features import HEADS, UserFeatures
 
 NO_VIEW = -1
 SERIAL_BITS = 50  # below the partition's number, so that serials are unique across partitions
@@ -40,12 +40,12 @@ STEP = np.dtype(
 
 class Examples(NamedTuple):
     steps: Array  # STEP
-    views: Views
+    views: UserFeatures
     item_names: dict[int, str]
 
     @staticmethod
     def none(history: int) -> "Examples":
-        return Examples(np.zeros(0, STEP), Views.blank(0, history), {})
+        return Examples(np.zeros(0, STEP), UserFeatures.blank(0, history), {})
 
     @staticmethod
     def merged(parts: Sequence["Examples"]) -> "Examples":

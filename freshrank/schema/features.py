@@ -19,7 +19,7 @@ CLICKS, DISLIKES, UNCLICKS = range(3)
 HEADS = 2
 NO_POSITION = -1
 
-FACTS = np.dtype(
+USER_STATS = np.dtype(
     [
         ("user", "<i8"),
         ("ts", "<i8"),
@@ -33,7 +33,7 @@ FACTS = np.dtype(
 )
 
 
-class Views(NamedTuple):
+class UserFeatures(NamedTuple):
     """Users as they stood at one moment each."""
 
     facts: Array  # FACTS
@@ -43,9 +43,9 @@ class Views(NamedTuple):
     profile: Ragged  # tokens of the user's attributes
 
     @staticmethod
-    def blank(rows: int, history: int) -> "Views":
-        return Views(
-            np.zeros(rows, FACTS),
+    def blank(rows: int, history: int) -> "UserFeatures":
+        return UserFeatures(
+            np.zeros(rows, USER_STATS),
             np.zeros((rows, 3, history), np.int64),
             np.zeros((rows, 3, history), np.float32),
             Ragged.blank(rows),
@@ -56,7 +56,7 @@ class Views(NamedTuple):
 class Batch(NamedTuple):
     """Each row is one item shown, or about to be shown, to one user."""
 
-    views: Views
+    views: UserFeatures
     item: Array
     position: Array
     attributes: Ragged  # tokens of the item's attributes
@@ -64,10 +64,10 @@ class Batch(NamedTuple):
     @staticmethod
     def blank(rows: int, history: int) -> "Batch":
         zeros = np.zeros(rows, np.int64)
-        return Batch(Views.blank(rows, history), zeros, zeros.copy(), Ragged.blank(rows))
+        return Batch(UserFeatures.blank(rows, history), zeros, zeros.copy(), Ragged.blank(rows))
 
 
-class Action(IntEnum):
+class Operation(IntEnum):
     PREDICT = 0  # the row is shown
     LEARN = 1  # its window has closed with these labels
     CORRECT = 2  # these labels, learned as false, have turned out true
@@ -80,7 +80,7 @@ OWN_ONLY = 4
 class Schedule(NamedTuple):
     """What happened to a batch's rows, in the order in which it happened."""
 
-    action: Array  # int8
+    operation: Array  # int8
     row: Array
     labels: Array  # [steps, HEADS] float32
 
@@ -89,9 +89,9 @@ class Schedule(NamedTuple):
         labels = np.zeros((rows, HEADS), np.float32)
         return Schedule(np.zeros(rows, np.int8), np.arange(rows), labels)
 
-    def taking(self, action: Action) -> Array:
+    def taking(self, operation: Operation) -> Array:
         """The steps with this action, whether or not they are OWN_ONLY."""
-        return np.flatnonzero(self.action & ~OWN_ONLY == action.value)
+        return np.flatnonzero(self.operation & ~OWN_ONLY == operation.value)
 
 
 class Scores(NamedTuple):

@@ -51,7 +51,7 @@ class Published:
         if (wider := int(items.sizes.max(initial=0)) - self._items.shape[1]) > 0:
             self._items = np.pad(self._items, ((0, 0), (0, wider)))
         padded = np.zeros((len(users), self._items.shape[1]), np.uint32)
-        padded[np.arange(padded.shape[1]) < items.sizes[:, None]] = _marks(items.values)
+        padded[np.arange(padded.shape[1]) < items.sizes[:, None]] = _dirty(items.values)
         rows = self._users.rows(users)
         later = lists["offset"] >= self._lists["offset"][rows]
         self._lists[rows[later]], self._items[rows[later]] = lists[later], padded[later]
@@ -71,7 +71,7 @@ class Published:
 
     def flag_holders(self, items: Array) -> None:
         """Every list that holds one of these keys is unfit."""
-        holds = _holders(self._items[: len(self._used)], _marks(items))
+        holds = _holders(self._items[: len(self._used)], _dirty(items))
         self._used["flags"][holds] |= Flag.UNFIT.value
 
     def unfit(self) -> Array:
@@ -123,7 +123,7 @@ def _least(rows: Array, values: Array, count: int) -> Array:
     return rows if len(rows) <= count else rows[np.argpartition(values, count)[:count]]
 
 
-def _marks(keys: Array) -> Array:
+def _dirty(keys: Array) -> Array:
     return np.asarray(np.maximum(keys.astype(np.uint32), 1))
 
 

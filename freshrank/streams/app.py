@@ -10,7 +10,7 @@ from pathlib import Path
 
 from freshrank.config import Settings
 from freshrank.embedded import stored_history
-from freshrank.runtime.metrics import Meters
+from freshrank.runtime.metrics import Metrics
 from freshrank.state.folder import adopt, claim, holds_replay
 from freshrank.streams.admin.warm_start import warm_start
 from freshrank.streams.faust_driver import Role, run_role
@@ -54,8 +54,8 @@ def _stored_shape(settings: Settings, folder: Path) -> dict[str, str]:
 async def _serve(settings: Settings, layout: Layout, folder: Path, listener: socket.socket) -> None:
     if settings.http_advertise is None:
         settings = settings.model_copy(update={"http_advertise": url_of(listener)})
-    meters = Meters(folder)
-    process = Process(settings, layout, meters)
+    metrics = Metrics(folder)
+    process = Process(settings, layout, metrics)
     async with serving(process, settings, listener):
         _log.info("HTTP on %s", url_of(listener))
         if holds_replay(folder):  # first of all, to be ahead of processes started with this one
@@ -64,7 +64,7 @@ async def _serve(settings: Settings, layout: Layout, folder: Path, listener: soc
         summarising = asyncio.create_task(keep_summarised(settings))
         await asyncio.to_thread(compile_kernels, settings)
         if settings.role != "trainer":
-            process.roles.append(Worker(settings, layout, folder, meters))
+            process.roles.append(Worker(settings, layout, folder, metrics))
         if settings.role != "worker":
             process.roles.append(TrainerRole(settings, layout, folder))
         _calm_collector()

@@ -1,7 +1,7 @@
 """The Kafka shell, as the HTTP server sees it."""
 
 from freshrank.config import Settings
-from freshrank.runtime.metrics import Meters
+from freshrank.runtime.metrics import Metrics
 from freshrank.schema.queries import Answer, Question
 from freshrank.streams.admin.observer import Observer
 from freshrank.streams.topics.control import partition_key
@@ -9,16 +9,16 @@ from freshrank.streams.topics.layout import Layout, partition_of
 from freshrank.streams.trainer.role import TrainerRole
 from freshrank.streams.worker.role import Worker
 from freshrank.web.backend import Elsewhere
-from freshrank.web.replies import RefusalError
+from freshrank.web.replies import HttpError
 
 
 class Process:
     """The server starts first, so that it can answer probes while the roles are still loading."""
 
-    def __init__(self, settings: Settings, layout: Layout, meters: Meters) -> None:
-        self.meters = meters
+    def __init__(self, settings: Settings, layout: Layout, metrics: Metrics) -> None:
+        self.metrics = metrics
         self.deployment = layout.deployment
-        self.observer = Observer(settings, layout, meters)
+        self.observer = Observer(settings, layout, metrics)
         self.roles: list[Worker | TrainerRole] = []
         self._settings = settings
         self._partitions = layout.partitions
@@ -28,7 +28,7 @@ class Process:
             return "starting"
         if cause := next(filter(None, (role.unready() for role in self.roles)), None):
             return cause
-        return None if self.meters.overview else "reading where the other workers are"
+        return None if self.metrics.overview else "reading where the other workers are"
 
     async def answer(self, question: Question, *, explain: bool) -> Answer | Elsewhere:
         number = partition_of(str(question.user), self._partitions)
@@ -37,5 +37,5 @@ class Process:
                 return await role.answer(number, question, explain=explain)
         report = self.observer.control.partitions.get(partition_key(number))
         if report is None or not report.address or not report.is_recent(self._settings):
-            raise RefusalError(503, f"no worker is serving this user's partition, {number}")
+            raise HttpError(503, f"no worker is serving this user's partition, {number}")
         return Elsewhere(report.address)

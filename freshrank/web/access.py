@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from freshrank.config import Settings, is_loopback
-from freshrank.web.replies import RefusalError
+from freshrank.web.replies import HttpError
 
 
 def check_token(request: web.Request, settings: Settings) -> None:
@@ -18,7 +18,7 @@ def check_token(request: web.Request, settings: Settings) -> None:
     # Digests are compared, so that not even the token's length shows in the timing.
     matches = hmac.compare_digest(_digest(offered.strip()), _digest(expected))
     if scheme.lower() != "bearer" or not matches:
-        raise RefusalError(401, "send this deployment's http_token as `Authorization: Bearer ...`")
+        raise HttpError(401, "send this deployment's http_token as `Authorization: Bearer ...`")
 
 
 def check_site(request: web.Request, settings: Settings) -> None:
@@ -27,13 +27,13 @@ def check_site(request: web.Request, settings: Settings) -> None:
     if settings.http_token is not None:
         return
     if not is_loopback(_hostname(request.host)):
-        raise RefusalError(
+        raise HttpError(
             403, "the Host header is not a loopback address; set http_token to serve other names"
         )
     if request.method not in ("GET", "HEAD"):
         origin, site = request.headers.get("Origin"), request.headers.get("Sec-Fetch-Site")
         if origin not in (None, f"http://{request.host}") or site not in (None, "same-origin"):
-            raise RefusalError(403, "a page on another site may not post here")
+            raise HttpError(403, "a page on another site may not post here")
 
 
 def _hostname(host: str) -> str:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from freshrank.runtime.metrics import Meters
+from freshrank.runtime.metrics import Metrics
 from freshrank.schema.queries import Answer, Question
 
 
@@ -13,11 +13,11 @@ class Elsewhere(NamedTuple):
 
 
 class Backend(Protocol):
-    meters: Meters
+    metrics: Metrics
     deployment: str  # the same in all processes that may forward to each other
 
     def unready(self) -> str | None:
         """Why this process should not be sent requests yet, if it should not."""
 
     async def answer(self, question: Question, *, explain: bool) -> Answer | Elsewhere:
-        """Raises `RefusalError` if no process can answer just now."""
+        """Raises `HttpError` if no process can answer just now."""

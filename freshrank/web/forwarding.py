@@ -3,7 +3,7 @@
 from aiohttp import ClientError, ClientSession, ClientTimeout, TCPConnector, web
 from yarl import URL
 
-from freshrank.web.replies import RefusalError, reply_with
+from freshrank.web.replies import HttpError, reply_with
 
 MAX_FORWARDED = 256
 TIMEOUT_S = 3.0
@@ -24,13 +24,13 @@ class Forwarder:
     def check_sender(self, request: web.Request) -> None:
         """A dead worker's port may since have gone to a process with other users."""
         if request.headers.get(_HEADER, self._deployment) != self._deployment:
-            raise RefusalError(503, "the address of this user's worker leads to another deployment")
+            raise HttpError(503, "the address of this user's worker leads to another deployment")
 
     async def forward(self, request: web.Request, owner: str) -> web.Response:
         if _HEADER in request.headers:  # one hop at most, so that stale reports make no loop
-            raise RefusalError(503, "this user's partition is moving between workers")
+            raise HttpError(503, "this user's partition is moving between workers")
         if self._in_flight >= MAX_FORWARDED:
-            raise RefusalError(503, f"{MAX_FORWARDED} requests are already with other workers")
+            raise HttpError(503, f"{MAX_FORWARDED} requests are already with other workers")
         headers = {_HEADER: self._deployment}
         if "Authorization" in request.headers:
             headers["Authorization"] = request.headers["Authorization"]
@@ -43,7 +43,7 @@ class Forwarder:
                 status, content = response.status, await response.read()
                 is_json = response.content_type == "application/json"
         except (ClientError, TimeoutError) as error:
-            raise RefusalError(
+            raise HttpError(
                 503,
                 f"this user's worker does not answer at {owner} ({type(error).__name__}). If it "
                 "has stopped, another will take over; if it runs, check its http_advertise",
@@ -51,7 +51,7 @@ class Forwarder:
         finally:
             self._in_flight -= 1
         if not is_json or status not in (200, 503):
-            raise RefusalError(
+            raise HttpError(
                 503,
                 f"this user's worker at {owner} answered {status}; check its log, its "
                 "http_advertise, and that all processes have the same http_token",

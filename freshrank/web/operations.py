@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from freshrank.web.replies import Refusal, RefusalError
+from freshrank.web.replies import HttpError, Refusal
 
 BODY_TIMEOUT_S = 10
 _MAX_QUOTED = 64
@@ -53,9 +53,9 @@ def check_query(request: web.Request, known: Sequence[str]) -> None:
         if name not in known:
             takes = "only " + ", ".join(f"`{one}`" for one in known) if known else "none"
             cause = f"unknown query parameter `{name[:_MAX_QUOTED]}`; this path takes {takes}"
-            raise RefusalError(400, cause)
+            raise HttpError(400, cause)
         if len(request.query.getall(name)) > 1:
-            raise RefusalError(400, f"the query parameter `{name}` is given more than once")
+            raise HttpError(400, f"the query parameter `{name}` is given more than once")
 
 
 async def read_body(request: web.Request, kind: type[Body]) -> Body:
@@ -63,9 +63,9 @@ async def read_body(request: web.Request, kind: type[Body]) -> Body:
         async with asyncio.timeout(BODY_TIMEOUT_S):
             return msgspec.json.decode(await request.read(), type=kind)
     except TimeoutError as error:
-        raise RefusalError(408, f"the body took over {BODY_TIMEOUT_S} s to arrive") from error
+        raise HttpError(408, f"the body took over {BODY_TIMEOUT_S} s to arrive") from error
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RefusalError(400, f"bad body: {error}") from error
+        raise HttpError(400, f"bad body: {error}") from error
 
 
 def openapi(operations: Sequence[Operation]) -> dict[str, Any]:

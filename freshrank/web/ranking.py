@@ -15,7 +15,7 @@ from freshrank.schema.queries import (
 from freshrank.web.backend import Backend, Elsewhere
 from freshrank.web.forwarding import Forwarder
 from freshrank.web.operations import Operation, Parameter, read_body
-from freshrank.web.replies import RefusalError, reply
+from freshrank.web.replies import HttpError, reply
 
 _USER = Parameter("id", "path", "string", "The user's id, percent-encoded.")
 _EXPLAIN = Parameter("explain", "query", "boolean", f"Explain the first {MAX_EXPLAINED} entries.")
@@ -37,7 +37,7 @@ def operations(backend: Backend, forwarder: Forwarder) -> list[Operation]:
         question = await read_body(request, Rank)
         values = (question.context or {}).values()
         if (count := sum(len(one) if isinstance(one, list) else 1 for one in values)) > MAX_VALUES:
-            raise RefusalError(400, f"`context` has {count} values; the limit is {MAX_VALUES}")
+            raise HttpError(400, f"`context` has {count} values; the limit is {MAX_VALUES}")
         return await ask(request, question)
 
     async def scores(request: web.Request) -> web.Response:
@@ -65,14 +65,14 @@ def operations(backend: Backend, forwarder: Forwarder) -> list[Operation]:
 def _user(request: web.Request) -> str:
     name = request.match_info["id"]
     if len(name) > MAX_ID_LENGTH:
-        raise RefusalError(400, f"the id has {len(name)} characters; the limit is {MAX_ID_LENGTH}")
+        raise HttpError(400, f"the id has {len(name)} characters; the limit is {MAX_ID_LENGTH}")
     if not request.raw_path.isascii():
-        raise RefusalError(400, "the id must be percent-encoded UTF-8")
+        raise HttpError(400, "the id must be percent-encoded UTF-8")
     return name
 
 
 def _wants_explanation(request: web.Request) -> bool:
     text = request.query.get("explain", "false").lower()
     if text not in ("true", "false", "1", "0"):
-        raise RefusalError(400, "`explain` must be true or false")
+        raise HttpError(400, "`explain` must be true or false")
     return text in ("true", "1")

@@ -12,7 +12,7 @@ class Refusal(msgspec.Struct):
     error: str
 
 
-class RefusalError(Exception):
+class HttpError(Exception):
     def __init__(self, status: int, cause: str) -> None:
         super().__init__(cause)
         self.status = status

@@ -18,7 +18,7 @@ from freshrank.web import access, ranking, watching
 from freshrank.web.backend import Backend
 from freshrank.web.forwarding import Forwarder
 from freshrank.web.operations import Operation, check_query, openapi
-from freshrank.web.replies import Refusal, RefusalError, reply
+from freshrank.web.replies import HttpError, Refusal, reply
 
 _SHUTDOWN_S = 3
 _PAGES = {"dashboard.html": "/", "api.html": "/docs"}
@@ -93,7 +93,7 @@ def _gatekeeper(
             if resource:
                 check_query(request, queries[route])
             response = await handler(request)
-        except RefusalError as refusal:
+        except HttpError as refusal:
             response = reply(Refusal(str(refusal)), refusal.status)
         except web.HTTPClientError as error:
             response = reply(Refusal(error.text or error.reason), error.status)
@@ -105,7 +105,7 @@ def _gatekeeper(
             _log.exception("A request to %s failed.", route)
             response = reply(Refusal("freshrank failed; its log has the cause"), 500)
         response.headers.update(_HEADERS)
-        backend.meters.requests.labels(route, response.status).observe(time.monotonic() - started)
+        backend.metrics.requests.labels(route, response.status).observe(time.monotonic() - started)
         return response
 
     return admit

@@ -10,7 +10,7 @@ from freshrank.runtime.metrics import Point
 from freshrank.runtime.overview import Overview
 from freshrank.web.backend import Backend
 from freshrank.web.operations import Operation, Parameter
-from freshrank.web.replies import RefusalError, reply
+from freshrank.web.replies import HttpError, reply
 
 PROBES = "/health/live", "/health/ready"
 _AFTER = Parameter("after", "query", "integer", "Only the points later than this `at_ms`.")
@@ -30,7 +30,7 @@ class Readings(msgspec.Struct):
 
 
 def operations(backend: Backend) -> list[Operation]:
-    meters = backend.meters
+    measured = backend.metrics
 
     async def live(_: web.Request) -> web.Response:
         """Whether the process runs.
@@ -42,12 +42,12 @@ def operations(backend: Backend) -> list[Operation]:
     async def ready(_: web.Request) -> web.Response:
         """Whether the state is restored. A standby is ready."""
         if cause := backend.unready():
-            raise RefusalError(503, cause)
+            raise HttpError(503, cause)
         return reply(Health("ready"))
 
     async def metrics(_: web.Request) -> web.Response:
         """Metrics in Prometheus's text format."""
-        text = await asyncio.to_thread(generate_latest, meters.registry)
+        text = await asyncio.to_thread(generate_latest, measured.registry)
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def overview(request: web.Request) -> web.Response:
@@ -55,9 +55,9 @@ def operations(backend: Backend) -> list[Operation]:
         try:
             after = int(request.query.get("after", 0))
         except ValueError as error:
-            raise RefusalError(400, "`after` must be a whole number") from error
-        points = [point for point in meters.points.copy() if point.at_ms > after]
-        return reply(Readings(meters.overview, meters.age_s, backend.unready(), points))
+            raise HttpError(400, "`after` must be a whole number") from error
+        points = [point for point in measured.points.copy() if point.at_ms > after]
+        return reply(Readings(measured.overview, measured.age_s, backend.unready(), points))
 
     return [
         Operation(PROBES[0], live, Health, public=True),

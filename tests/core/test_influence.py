@@ -11,7 +11,7 @@ from freshrank.core.training.influence import PRIVATE, Influence
 from freshrank.embedded.shell import Embedded
 from freshrank.schema.events import keys_of
 from freshrank.schema.examples import STEP, Examples, Step
-from freshrank.schema.features import Views
+from freshrank.schema.features import UserFeatures
 from freshrank.schema.queries import Rank
 from tests.delayed import learn, live_feed
 from tests.driver import small_settings
@@ -32,7 +32,7 @@ def p_click(engine, users, item):
 
 
 def frequency(engine, item):
-    items = engine.trainer.knowledge.items
+    items = engine.trainer.bundle.items
     return items.frequencies(items.slots(keys_of([item])))[0]
 
 
@@ -61,11 +61,11 @@ def test_a_flood_of_made_up_items_does_not_fill_the_catalogue(tmp_path):
     settings = small_settings(model="ftrl", learned_retrieval=False, max_items=1 << 16)
     with Embedded(settings, tmp_path) as engine:
         learn(engine, log)
-        assert engine.trainer.knowledge.count_items()[0] < 200 + 1000 + 9000 / 50 + 10
+        assert engine.trainer.bundle.count_items()[0] < 200 + 1000 + 9000 / 50 + 10
 
 
 def shared(users, items, kind=Step.SHOWN, at=0, influence=None):
-    steps, views = np.zeros(len(users), STEP), Views.blank(len(users), 1)
+    steps, views = np.zeros(len(users), STEP), UserFeatures.blank(len(users), 1)
     steps["kind"], steps["at"], steps["view_row"] = kind, at, np.arange(len(users))
     steps["item"], views.facts["user"] = items, users
     return (influence or Influence(1 << 18)).judge(Examples(steps, views, {})) != PRIVATE

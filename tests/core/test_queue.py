@@ -1,4 +1,4 @@
-from freshrank.core.serving.queue import MAX_LIVE_CLICKS, Cause, Ration, ScoringQueue, choose
+from freshrank.core.serving.queue import MAX_LIVE_CLICKS, Cause, RateLimiter, ScoringQueue, choose
 from freshrank.schema.events import CLICK, DISLIKE
 
 
@@ -60,14 +60,14 @@ def test_stale_lists_go_last_and_give_way_to_any_other_cause():
 
 
 def test_a_ration_builds_up_for_a_second_at_most():
-    ration = Ration(per_s=200)
+    ration = RateLimiter(per_s=200)
     assert ration.available(now=100) == 200
     ration.spend(200, started=100, now=100.125)
     assert [ration.available(now) for now in (100, 100.25, 105)] == [0, 50, 200]
 
 
 def test_slow_lists_get_two_thirds_of_the_time():
-    ration, now, scoring_s = Ration(per_s=200), 100.0, 0.0
+    ration, now, scoring_s = RateLimiter(per_s=200), 100.0, 0.0
     while now < 200:
         lists = ration.available(now)
         ration.spend(lists, now, now + lists * 0.01)

@@ -11,7 +11,7 @@ import torch
 from freshrank.config import Settings
 from freshrank.config.models import DeepOptions, WideOptions
 from freshrank.config.unirec import PAPER_HISTORY, PAPER_OPTIONS, UniRecOptions
-from freshrank.core.bundle import Knowledge
+from freshrank.core.bundle import ModelBundle
 from freshrank.core.joining.partition import Partition
 from freshrank.core.serving.candidates import Candidates
 from freshrank.core.training.trainer import Trainer
@@ -60,17 +60,17 @@ def trained(examples, **chosen):
     return trainer
 
 
-def retrieved(knowledge, present, count=5):
-    return Candidates(knowledge, Catalogue(1024)).sources(present, count).unirec[:, :count].tolist()
+def retrieved(bundle, present, count=5):
+    return Candidates(bundle, Catalogue(1024)).sources(present, count).unirec[:, :count].tolist()
 
 
-def state(knowledge):
-    return {name: rows.tobytes() for name, rows in tables.snapshot(knowledge.tables()).items()}
+def state(bundle):
+    return {name: rows.tobytes() for name, rows in tables.snapshot(bundle.tables()).items()}
 
 
 def test_it_learns_what_comes_next_from_clicks_alone(walks):
     examples, present, following = walks
-    found = retrieved(trained(examples).knowledge, present)
+    found = retrieved(trained(examples).bundle, present)
     hits = [key_of(str(item)) in keys for item, keys in zip(following, found, strict=True)]
     assert np.mean(hits) > 0.9  # chance is 0.06
 
@@ -80,15 +80,15 @@ def test_a_backlog_trains_the_same_model_as_a_trickle(walks):
     trickled = Trainer(small(), Catalogue(1024))
     for start in range(0, 600, 23):
         trickled.learn(examples.between(start, start + 23))
-    assert state(trickled.knowledge) == state(trained(examples).knowledge)
+    assert state(trickled.bundle) == state(trained(examples).bundle)
 
 
 def test_a_flush_trains_on_a_minibatch_that_is_not_full(walks):
     trainer = trained(walks[0].between(0, 10))
-    vectors = trainer.knowledge.tables()["unirec.vectors"]
-    assert not vectors.marks.any()
+    vectors = trainer.bundle.tables()["unirec.vectors"]
+    assert not vectors.dirty.any()
     trainer.flush()
-    assert vectors.marks.any()
+    assert vectors.dirty.any()
 
 
 def test_a_restored_trainer_carries_on_exactly(walks):
@@ -98,15 +98,15 @@ def test_a_restored_trainer_carries_on_exactly(walks):
     second.restore(first.snapshot(), first.tally)
     for trainer in (first, second):
         trainer.learn(examples.between(300, 600))
-    assert state(first.knowledge) == state(second.knowledge)
+    assert state(first.bundle) == state(second.bundle)
 
 
 def test_a_replica_follows_by_deltas_of_the_served_tables_through_evictions(walks):
     examples, present, _ = walks
     trainer = Trainer(small(max_items=64), Catalogue(1024))
     replica, served = (
-        Knowledge(small(max_items=64, seed=1), "cpu"),
-        trainer.knowledge.served_tables(),
+        ModelBundle(small(max_items=64, seed=1), "cpu"),
+        trainer.bundle.served_tables(),
     )
     candidates = Candidates(replica, Catalogue(1024))
     for start in range(0, 900, 300):
@@ -116,47 +116,47 @@ def test_a_replica_follows_by_deltas_of_the_served_tables_through_evictions(walk
         tables.load(replica.served_tables(), delta, whole=False)
         replica.version += 1
         found = candidates.sources(present, 5).unirec[:, :5].tolist()
-        assert found == retrieved(trainer.knowledge, present)
+        assert found == retrieved(trainer.bundle, present)
     assert "unirec.sums" not in served
 
 
 @pytest.mark.parametrize("rolled_back", [False, True])
 def test_an_evicted_item_leaves_nothing_to_its_successor(walks, rolled_back):
     trainer = trained(walks[0].between(0, 640), max_items=64)
-    knowledge, newcomer = trainer.knowledge, walks[0].between(0, 1)
-    assert knowledge.unirec.vectors[np.arange(64)].any(1).all()
+    bundle, newcomer = trainer.bundle, walks[0].between(0, 1)
+    assert bundle.unirec.vectors[np.arange(64)].any(1).all()
     then, steps = trainer.snapshot(), newcomer.steps.copy()
     steps["item"] = key_of("new")
     trainer.learn(newcomer._replace(steps=steps, item_names={key_of("new"): "new"}))
     if rolled_back:
         trainer.roll_back(then, trainer.tally.learned)
-    slot = knowledge.items.slots(steps["item"])
-    assert knowledge.unirec.vectors[np.arange(64)].any(1).sum() == 63
-    assert not knowledge.unirec.vectors[slot].any()
-    assert not knowledge.tables()["unirec.sums"].read(slot).any()
+    slot = bundle.items.slots(steps["item"])
+    assert bundle.unirec.vectors[np.arange(64)].any(1).sum() == 63
+    assert not bundle.unirec.vectors[slot].any()
+    assert not bundle.tables()["unirec.sums"].read(slot).any()
 
 
 def test_retrieving_changes_no_state_and_nothing_draws_from_torch(walks):
     generator = torch.get_rng_state()
-    knowledge = trained(walks[0].between(0, 200), unirec=replace(OPTIONS, dropout=0.2)).knowledge
-    before = state(knowledge)
-    assert retrieved(knowledge, walks[1]) == retrieved(knowledge, walks[1])
-    assert state(knowledge) == before
+    bundle = trained(walks[0].between(0, 200), unirec=replace(OPTIONS, dropout=0.2)).bundle
+    before = state(bundle)
+    assert retrieved(bundle, walks[1]) == retrieved(bundle, walks[1])
+    assert state(bundle) == before
     assert torch.equal(generator, torch.get_rng_state())
 
 
 @pytest.mark.parametrize("search", [OPTIONS, replace(WALKING, walk_steps=200)])
 def test_a_scan_and_a_walk_that_reaches_every_item_are_exact(walks, search):
-    knowledge, present, catalogue = (
-        trained(walks[0].between(0, 2000)).knowledge,
+    bundle, present, catalogue = (
+        trained(walks[0].between(0, 2000)).bundle,
         walks[1],
         Catalogue(9),
     )
     catalogue.update(ItemUpdate("3", removed=True))
-    found = Candidates(knowledge, catalogue, search).sources(present, RING // 2).unirec
-    model, keys = knowledge.unirec, keys_of(map(str, range(RING)))
-    slots, queries = knowledge.items.slots(keys), model.queries(Histories.of(present.views))
-    chances = model.prior().chances(knowledge.items.trend_levels(slots))
+    found = Candidates(bundle, catalogue, search).sources(present, RING // 2).unirec
+    model, keys = bundle.unirec, keys_of(map(str, range(RING)))
+    slots, queries = bundle.items.slots(keys), model.queries(Histories.of(present.views))
+    chances = model.prior().chances(bundle.items.trend_levels(slots))
     scores = queries @ model.vectors.on_host()[slots].T + np.log(chances)
     for row in range(0, USERS, 7):
         naive = dict(zip(keys, scores[row], strict=True))
@@ -168,24 +168,24 @@ def test_a_scan_and_a_walk_that_reaches_every_item_are_exact(walks, search):
 
 def test_a_short_walk_finds_what_comes_next_outside_the_trending_items(walks):
     examples, present, following = walks
-    knowledge, wanted = trained(examples).knowledge, keys_of(map(str, following))[:, None]
+    bundle, wanted = trained(examples).bundle, keys_of(map(str, following))[:, None]
 
     def hit_rate(steps):
-        candidates = Candidates(knowledge, Catalogue(1), replace(WALKING, walk_steps=steps))
+        candidates = Candidates(bundle, Catalogue(1), replace(WALKING, walk_steps=steps))
         return (candidates.sources(present, 5).unirec[:, :5] == wanted).any(1).mean()
 
     assert hit_rate(0) < 0.3 < 0.9 < hit_rate(WALK + 2)
 
 
 def test_the_prior_mixes_decayed_popularity_with_every_item():
-    knowledge, keys = Knowledge(small(trending_half_life=1), "cpu"), keys_of("abc")
+    bundle, keys = ModelBundle(small(trending_half_life=1), "cpu"), keys_of("abc")
     names = dict(zip(keys.tolist(), "abc", strict=True))
-    knowledge.items.observe(keys, np.array([True, True, False]), names)
-    slots, share = knowledge.items.slots(keys), OPTIONS.popular_share
+    bundle.items.observe(keys, np.array([True, True, False]), names)
+    slots, share = bundle.items.slots(keys), OPTIONS.popular_share
     expected = share * np.array([1 / 3, 2 / 3, 0]) + (1 - share) / 3
-    chances = knowledge.unirec.prior().chances(knowledge.items.trend_levels(slots))
+    chances = bundle.unirec.prior().chances(bundle.items.trend_levels(slots))
     assert chances == pytest.approx(expected)
-    planner, prior = knowledge.unirec._planner, knowledge.unirec.prior()
+    planner, prior = bundle.unirec._planner, bundle.unirec.prior()
     drawn = [planner._negatives(prior, np.random.default_rng(seed)) for seed in range(20)]
     assert [np.mean(drawn == slot) for slot in slots] == pytest.approx(expected, abs=0.02)
 
@@ -200,7 +200,7 @@ def test_a_link_keeps_the_weighted_mean_of_its_gaps():
 
 
 def test_the_class_chooses_the_view(walks):
-    model, users = trained(walks[0].between(0, 640)).knowledge.unirec, Histories.of(walks[1].views)
+    model, users = trained(walks[0].between(0, 640)).bundle.unirec, Histories.of(walks[1].views)
     later = users._replace(times_s=users.times_s + 40 * 86_400)  # the same gaps on other dates
     unmoved = np.isclose(model.queries(users), model.queries(later), atol=1e-6).all(1)
     assert 0 < users.uniform.mean() < 1
@@ -212,7 +212,7 @@ def test_each_switch_changes_what_is_learned(walks, switch):
     examples, slots = walks[0].between(0, 320), np.arange(1024)
     flipped = replace(OPTIONS, **{switch: not getattr(OPTIONS, switch)})
     usual, other = (
-        trained(examples, unirec=options).knowledge.unirec.vectors[slots]
+        trained(examples, unirec=options).bundle.unirec.vectors[slots]
         for options in (OPTIONS, flipped)
     )
     assert other.isfinite().all()
@@ -223,7 +223,7 @@ def test_the_papers_sizes_train_and_serve(walks):
     trainer = trained(walks[0].between(0, 100), unirec=PAPER_OPTIONS, history=PAPER_HISTORY)
     trainer.flush()
     present = walks[1]._replace(excluded=Ragged.blank(USERS))
-    assert np.all(retrieved(trainer.knowledge, present))
+    assert np.all(retrieved(trainer.bundle, present))
 
 
 @pytest.fixture

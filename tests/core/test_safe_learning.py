@@ -35,11 +35,11 @@ def test_updates_that_are_not_finite_are_dropped_and_counted(new_engine, model, 
     log, describe = simulated_log(1500), recency.describe
     with new_engine(model=model) as engine:
         learn(engine, log[:500])
-        assert engine.trainer.knowledge.dropped_updates() == 0
+        assert engine.trainer.bundle.dropped_updates() == 0
         with monkeypatch.context() as patch:
             patch.setattr(recency, "describe", lambda *views: describe(*views) * np.nan)
             learn(engine, log[500:1000])
-        assert engine.trainer.knowledge.dropped_updates() > 500
+        assert engine.trainer.bundle.dropped_updates() > 500
         assert all_finite(engine.trainer)
         assert np.isfinite(learn(engine, log[1000:])).all()
 
@@ -51,29 +51,29 @@ def test_the_gate_passes_a_model_that_learns_and_holds_one_that_has_diverged(new
         trainer, gate = engine.trainer, Gate(engine.settings)
         for start in range(0, 4000, 250):
             learn(engine, log[start : start + 250])
-            gate.judge(trainer.knowledge.model, trainer.recent)
+            gate.judge(trainer.bundle.model, trainer.recent)
             assert not gate.holding
-            gate.serve(tables.snapshot(trainer.knowledge.served_tables()), whole=True)
+            gate.serve(tables.snapshot(trainer.bundle.served_tables()), whole=True)
 
         healthy = trainer.snapshot()
-        trainer.knowledge.model.tables()["wide"].values[:, :, 0] += 20
-        gate.judge(trainer.knowledge.model, trainer.recent)
+        trainer.bundle.model.tables()["wide"].values[:, :, 0] += 20
+        gate.judge(trainer.bundle.model, trainer.recent)
         assert gate.holding
         trainer.restore(healthy, trainer.tally)
-        gate.judge(trainer.knowledge.model, trainer.recent)
+        gate.judge(trainer.bundle.model, trainer.recent)
         assert not gate.holding
 
 
 def published(gate, trainer):
-    gate.judge(trainer.knowledge.model, trainer.recent)
+    gate.judge(trainer.bundle.model, trainer.recent)
     if not gate.holding:
-        gate.serve(tables.snapshot(trainer.knowledge.served_tables()), whole=True)
+        gate.serve(tables.snapshot(trainer.bundle.served_tables()), whole=True)
     return not gate.holding
 
 
 def shift_bias(trainer, logits):
     """Of the click head alone, through the weight that every row has."""
-    wide = trainer.knowledge.model.tables()["wide"].values
+    wide = trainer.bundle.model.tables()["wide"].values
     row = wide[wide[:, 0, 1].argmax(), 0]
     row[0] -= logits * (1 + np.sqrt(row[1])) / 0.1
 
@@ -102,7 +102,7 @@ def test_the_gate_does_not_stay_with_a_version_that_predicts_half_the_rate(new_e
         trainer, gate = engine.trainer, Gate(engine.settings)
         learn(engine, log[:20_000])
         shift_bias(trainer, -0.8)
-        gate.serve(tables.snapshot(trainer.knowledge.served_tables()), whole=True)
+        gate.serve(tables.snapshot(trainer.bundle.served_tables()), whole=True)
         gate.holding = True
         learn(engine, log[20_000:], 300_000)
         assert published(gate, trainer)
@@ -139,22 +139,22 @@ def test_the_gate_holds_a_model_whose_counters_have_diverged(new_engine):
     with new_engine(model="wide-deep") as engine:
         trainer, gate = engine.trainer, Gate(engine.settings)
         learn(engine, simulated_log(2000))
-        gate.serve(tables.snapshot(trainer.knowledge.served_tables()), whole=True)
-        trainer.knowledge.model.tables()["counters"].values["pull"] *= -20
-        gate.judge(trainer.knowledge.model, trainer.recent)
+        gate.serve(tables.snapshot(trainer.bundle.served_tables()), whole=True)
+        trainer.bundle.model.tables()["counters"].values["pull"] *= -20
+        gate.judge(trainer.bundle.model, trainer.recent)
     assert gate.holding
 
 
 def test_a_rollback_gives_no_item_the_vector_of_the_one_it_evicted(new_engine):
     log = simulated_log(2000)
     with new_engine(learned_retrieval=True, max_items=64) as engine:
-        knowledge, slots = engine.trainer.knowledge, np.arange(64)
+        bundle, slots = engine.trainer.bundle, np.arange(64)
         learn(engine, log[:1000])
-        then, owners = engine.trainer.snapshot(), knowledge.items.keys(slots)
+        then, owners = engine.trainer.snapshot(), bundle.items.keys(slots)
         learn(engine, log[1000:].with_columns(item="new-" + pl.col("item")))
         engine.trainer.roll_back(then, engine.trainer.tally.learned)
-    taken = knowledge.items.keys(slots) != owners
-    has_vector = knowledge.unirec.vectors[slots].any(1).numpy()
+    taken = bundle.items.keys(slots) != owners
+    has_vector = bundle.unirec.vectors[slots].any(1).numpy()
     assert taken.sum() > 10
     assert not has_vector[taken].any()
     assert has_vector[~taken].any()

@@ -50,7 +50,7 @@ def listed(engine, user):
 
 
 def sources(engine, user, count=20):
-    candidates = Candidates(engine.trainer.knowledge, engine.catalogue)
+    candidates = Candidates(engine.trainer.bundle, engine.catalogue)
     return candidates.sources(engine.partition.present([user]), count)
 
 
@@ -85,7 +85,7 @@ def test_clicked_disliked_and_removed_items_are_never_listed(start, explore_shar
         items = listed(engine, "ann")
         assert len(set(items)) == 8
         assert set(items) <= set(ITEMS[30:])
-        engine.trainer.knowledge.version += 1
+        engine.trainer.bundle.version += 1
 
 
 def test_removed_items_take_no_places_in_a_source(start):
@@ -176,7 +176,7 @@ def test_propensities_by_hand(start, new, chances):
     """Of four items, the first two are candidates and the last is excluded."""
     engine, keys, users = start(), keys_of(ITEMS[:4]), 200
     engine.update_items(map(ItemUpdate, ITEMS[:4]))
-    offer = Candidates(engine.trainer.knowledge, engine.catalogue).offer
+    offer = Candidates(engine.trainer.bundle, engine.catalogue).offer
     pools = np.tile(keys[:2], (users, 1)), np.tile(keys[new], (users, 1))
     excluded, seeds = Ragged.of([keys[3:]] * users), np.arange(users)[:, None]
     draws = exploration.draw(*pools, offer, excluded, seeds, 2, 0.5)

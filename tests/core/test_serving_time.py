@@ -20,7 +20,7 @@ from freshrank.schema.queries import Inspect, Rank
 from freshrank.streams.kafka.fetching import Slice
 from freshrank.streams.topics.layout import Layout, Topics
 from freshrank.streams.worker.inputs import Inputs
-from freshrank.streams.worker.offsets import Bookmark
+from freshrank.streams.worker.offsets import CommittedOffsets
 from tests.driver import Feed, small_settings
 from tests.foreign import NOW_MS, record
 from tests.state.test_views import comparable
@@ -82,13 +82,13 @@ class Reader:
     """A partition's inputs, under a wall clock that the test moves."""
 
     def __init__(self, monkeypatch):
-        self.wall_ms, self._offset, self._bookmark = NOW_MS, 0, Bookmark(FORMAT)
+        self.wall_ms, self._offset, self._bookmark = NOW_MS, 0, CommittedOffsets(FORMAT)
         monkeypatch.setattr("freshrank.streams.worker.inputs.now_ms", lambda: self.wall_ms)
         self.restart(BEGINNING)
 
     def restart(self, clock):
         stored = msgspec.msgpack.encode(self._bookmark)
-        self._bookmark = msgspec.msgpack.decode(stored, type=Bookmark)
+        self._bookmark = msgspec.msgpack.decode(stored, type=CommittedOffsets)
         self._bookmark.applied = dict.fromkeys(range(4), self._offset)
         layout = Layout(Topics.under(""), 1, "id")
         self.inputs = Inputs(load_settings(), layout, 0, self._bookmark, clock)

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from freshrank.config import load_settings
-from freshrank.core.bundle import Knowledge
+from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.scorer import Scorer
 from freshrank.core.training import checkpoint
 from freshrank.core.training.progress import Learned
@@ -20,7 +20,7 @@ from freshrank.state.store import Store
 from freshrank.streams.topics import wire
 from freshrank.streams.topics.control import Control
 from freshrank.streams.topics.replica import Replica
-from freshrank.streams.worker.inputs import Bookmark
+from freshrank.streams.worker.inputs import CommittedOffsets
 from tests.formats.sample import SAMPLES, load
 
 
@@ -63,10 +63,10 @@ def test_the_users_and_the_checkpoint_give_the_list_that_was_published(sample, e
 
 
 def test_the_users_and_the_models_topic_give_the_list_that_was_published(sample, engine):
-    knowledge = Knowledge(engine.settings, "cpu")
+    bundle = ModelBundle(engine.settings, "cpu")
     records = [SimpleNamespace(topic="models", value=value) for _, value in sample.topics["models"]]
-    Replica(knowledge).read(records)
-    scorer = Scorer(engine.settings, knowledge, Catalogue(1))
+    Replica(bundle).read(records)
+    scorer = Scorer(engine.settings, bundle, Catalogue(1))
     assert_same_list(scorer.rank(["u0"], engine.partition.present(["u0"]))[0], sample)
 
 
@@ -75,6 +75,8 @@ def test_the_examples_and_the_offsets_account_for_every_event(sample):
     trainer = Trainer(settings, Catalogue(1))
     for _, value in sample.topics["examples"]:
         trainer.learn(wire.decode_examples(value, settings.history, "examples").examples)
-    applied = decode(dict(sample.topics["changelog"])[b"inputs"], Bookmark, "changelog").applied
+    applied = decode(
+        dict(sample.topics["changelog"])[b"inputs"], CommittedOffsets, "changelog"
+    ).applied
     assert trainer.tally.learned == control_of(sample).trainer.tally.learned
     assert trainer.tally.learned == Learned(applied[2], applied[0], applied[1] - 1)

@@ -14,7 +14,7 @@ from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, Ragged, flatten, length, take
 from freshrank.models.registry import build_model
 from freshrank.schema.events import keys_of, tokens_of
-from freshrank.schema.features import CLICKS, DISLIKES, HEADS, Action, Batch, Model, Schedule
+from freshrank.schema.features import CLICKS, DISLIKES, HEADS, Batch, Model, Operation, Schedule
 
 HISTORY = 6
 USERS = keys_of(f"user-{n}" for n in range(20))
@@ -79,13 +79,13 @@ def schedule_of(labels: Array, lag: int = 5, late: Array | None = None) -> Sched
     """Each row closes `lag` rows after it is shown; its `late` labels come as a correction."""
     late = np.zeros_like(labels) if late is None else labels * late
     rows, corrected = np.arange(len(labels)), np.flatnonzero(late.any(1))
-    action = np.repeat(list(Action), [len(rows), len(rows), len(corrected)]).astype(np.int8)
+    operation = np.repeat(list(Operation), [len(rows), len(rows), len(corrected)]).astype(np.int8)
     steps = Schedule(
-        action,
+        operation,
         np.concatenate([rows, rows, corrected]),
         np.concatenate([np.zeros_like(labels), labels - late, late[corrected]]),
     )
-    return take(steps, np.argsort(steps.row + lag * action.astype(int), kind="stable"))
+    return take(steps, np.argsort(steps.row + lag * operation.astype(int), kind="stable"))
 
 
 def train(model: Model, batch: Batch, schedule: Schedule, cuts: Sequence[int] = ()) -> Array:

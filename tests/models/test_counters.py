@@ -4,7 +4,7 @@ import pytest
 from freshrank.models.features.counters import COUNTED, NOTES, Counters
 from freshrank.models.features.crosses import BIAS, ITEM, LASTING, Features
 from freshrank.schema.events import key_of
-from freshrank.schema.features import HEADS, Action, Schedule
+from freshrank.schema.features import HEADS, Operation, Schedule
 
 SEEN, CLICK_ODDS, DISLIKE_ODDS = range(3)  # of each group's inputs
 
@@ -15,10 +15,10 @@ def features(items):
     return Features(np.arange(0, len(keys) + 1, 2), keys, groups, np.ones(len(keys), np.float32))
 
 
-def count(counters, items, clicks, action=Action.LEARN):
+def count(counters, items, clicks, operation=Operation.LEARN):
     labels = np.zeros((len(items), HEADS), np.float32)
     labels[:, 0] = clicks
-    schedule = Schedule(np.full(len(items), action, np.int8), np.arange(len(items)), labels)
+    schedule = Schedule(np.full(len(items), operation, np.int8), np.arange(len(items)), labels)
     ts, notes = np.zeros(len(items), np.int64), np.zeros((len(items), NOTES), np.float32)
     counters.walk(features(items), ts, schedule, notes)
 
@@ -42,14 +42,14 @@ def test_a_correction_counts_as_if_the_click_had_come_on_time():
     on_time, late = Counters(1024), Counters(1024)
     count(on_time, ["a", "a", "b"], [1, 0, 0])
     count(late, ["a", "a", "b"], [0, 0, 0])
-    count(late, ["a"], [1], Action.CORRECT)
+    count(late, ["a"], [1], Operation.CORRECT)
     np.testing.assert_array_equal(described(late, "a"), described(on_time, "a"))
 
 
 def test_corrections_with_nothing_left_to_correct_keep_the_inputs_finite():
     counters = Counters(1024)
     count(counters, ["a"], [0])
-    count(counters, ["a", "forgotten"] * 50, [1] * 100, Action.CORRECT)
+    count(counters, ["a", "forgotten"] * 50, [1] * 100, Operation.CORRECT)
     assert np.isfinite(counters.describe(features(["a"]), np.zeros(1, np.int64))).all()
     assert not described(counters, "forgotten").any()
 

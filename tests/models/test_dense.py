@@ -4,17 +4,17 @@ import torch
 
 from freshrank.models.features import counters
 from freshrank.models.features.crosses import ITEM
-from freshrank.models.features.exposure import Company
-from freshrank.models.linear import bayesian_lr as beliefs
+from freshrank.models.features.exposure import ExposureStats
+from freshrank.models.linear import bayesian_lr
 from freshrank.models.nn.whitening import Whitening
 from freshrank.schema.features import HEADS, Batch
 
 
 def test_a_row_gets_the_average_appeal_of_its_users_earlier_items():
-    company, batch = Company(64), Batch.blank(4, 1)
+    company, batch = ExposureStats(64), Batch.blank(4, 1)
     batch.views.facts["user"], batch.item[:] = [1, 1, 2, 1], [11, 12, 13, 14]
     counted = np.zeros((4, counters.NOTES), np.float32)
-    counted[:, counters.COUNTED + beliefs.MEANS + ITEM * HEADS] = [1, 3, 100, 100]
+    counted[:, counters.COUNTED + bayesian_lr.MEANS + ITEM * HEADS] = [1, 3, 100, 100]
     averages = company.walk(batch, np.arange(4), counted, np.full(4, 2))
     np.testing.assert_allclose(averages[:, :2], [[0, 0], [1, 1], [0, 0], [2, 1.2]])
 

@@ -8,7 +8,7 @@ from freshrank.config import load_settings
 from freshrank.config.models import DFN_PAPER, DeepOptions
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import Ragged, length, take
-from freshrank.models.features import item_attributes as traits
+from freshrank.models.features import item_attributes
 from freshrank.models.features.fields import FIELDS
 from freshrank.models.rankers.dfn import pairs
 from freshrank.models.registry import build_model
@@ -78,22 +78,22 @@ def test_the_loss_reaches_every_part_that_is_switched_on(external):
 
 def padded(*embedding_rows):
     keys = Ragged.of([[row - 1 for row in own] for own in embedding_rows])
-    return traits.traits_of(keys, np.arange(len(embedding_rows)), 1000)
+    return item_attributes.traits_of(keys, np.arange(len(embedding_rows)), 1000)
 
 
 def test_traits_are_recalled_by_id_and_never_for_another_item():
-    memory = traits.Traits(8)
+    memory = item_attributes.ItemAttributeCache(8)
     memory.remember(np.array([3, 4]), padded([7, 9], range(2, 99)))
     few, many, colliding = memory.recall(np.array([3, 4, 11]))
     assert few[:3].tolist() == [7, 9, 0]
-    assert many.tolist() == list(range(2, traits.MAX_TRAITS + 2))
+    assert many.tolist() == list(range(2, item_attributes.MAX_TRAITS + 2))
     assert not colliding.any()
 
 
 def test_overlaps_count_shared_traits_among_the_newest_behaviours():
     known = padded([], [5, 6], [6, 7], [8])
     history, lengths = np.array([[[2, 3, 1]], [[1, 1, 1]], [[3, 1, 1]]]), np.array([[3], [0], [2]])
-    counts = np.expm1(traits.overlaps(known[[1]], np.array([0]), history, lengths, known))
+    counts = np.expm1(item_attributes.overlaps(known[[1]], np.array([0]), history, lengths, known))
     np.testing.assert_allclose(
         counts.reshape(3, -1), [[1, 1, 3, 3, 3], [0] * 5, [0, 2, 2, 2, 2]], 1e-6
     )

@@ -5,7 +5,7 @@ from river import optim
 from freshrank.config.models import WideOptions
 from freshrank.models.features.crosses import Features
 from freshrank.models.linear.ftrl import N, Wide, Z
-from freshrank.schema.features import CLICKS, DISLIKES, HEADS, Action, Schedule
+from freshrank.schema.features import CLICKS, DISLIKES, HEADS, Operation, Schedule
 
 
 def new_wide(**options):
@@ -20,11 +20,11 @@ def features(rows):
     return Features(np.cumsum([0, *map(len, rows)]), keys, np.zeros(len(keys), np.int8), values)
 
 
-def teach(wide, rows, clicks, action=Action.LEARN, offset=0.0):
+def teach(wide, rows, clicks, operation=Operation.LEARN, offset=0.0):
     """Return the click logit before each row."""
     labels = np.zeros((len(rows), HEADS), np.float32)
     labels[:, CLICKS] = clicks
-    schedule = Schedule(np.full(len(rows), action, np.int8), np.arange(len(rows)), labels)
+    schedule = Schedule(np.full(len(rows), operation, np.int8), np.arange(len(rows)), labels)
     return wide.walk(features(rows), schedule, np.full_like(labels, offset))[:, CLICKS]
 
 
@@ -88,7 +88,7 @@ def test_the_gradient_is_that_of_the_joint_logit():
 def test_a_correction_turns_the_gradient_of_a_miss_into_that_of_a_click():
     wide = new_wide(l1=10.0)  # with w at 0, z is the plain sum of the gradients
     teach(wide, [{0: 1}], [0])
-    teach(wide, [{0: 1}], [1], Action.CORRECT)
+    teach(wide, [{0: 1}], [1], Operation.CORRECT)
     assert wide.table.values[0, :, Z].tolist() == [-0.5, 0.5]
 
 
@@ -101,7 +101,7 @@ def test_capping_n_lets_an_old_feature_follow_a_change_of_taste():
 
 def test_a_head_whose_error_is_not_finite_is_left_out_alone():
     wide, labels = new_wide(), np.ones((1, HEADS), np.float32)
-    schedule = Schedule(np.int8([Action.LEARN]), np.arange(1), labels)
+    schedule = Schedule(np.int8([Operation.LEARN]), np.arange(1), labels)
     wide.walk(features([{0: 1}]), schedule, np.float32([[np.nan, 0]]))
     assert wide.table.values[0].tolist() == [[0, 0], [-0.5, 0.25]]
     assert wide.dropped.values[0] == 1

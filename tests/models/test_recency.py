@@ -3,11 +3,11 @@ import math
 import pytest
 
 from freshrank.models.features import recency
-from freshrank.schema.features import CLICKS, UNCLICKS, Views
+from freshrank.schema.features import CLICKS, UNCLICKS, UserFeatures
 
 
 def test_a_users_recent_past_gives_the_hand_worked_inputs():
-    views = Views.blank(1, 2)
+    views = UserFeatures.blank(1, 2)
     views.facts["closed"], views.facts["open"], views.facts["since_shown_ms"] = 5, 2, 10_000
     views.facts["outcomes"] = [0b01101, 0b10000]
     views.history[0, [CLICKS, UNCLICKS], 0], views.ages_s[0, :, 0] = 7, [99, 3, 0]
@@ -19,6 +19,6 @@ def test_a_users_recent_past_gives_the_hand_worked_inputs():
 
 
 def test_a_user_never_seen_has_no_rates_and_unknown_times():
-    views = Views.blank(1, 2)
+    views = UserFeatures.blank(1, 2)
     views.facts["since_shown_ms"] = -1
     assert recency.describe(views)[0].tolist() == [0] * 10 + [3, 0, 0, 3, 3, 3, 0, 0]

@@ -4,19 +4,19 @@ import pytest
 from freshrank.config import load_settings
 from freshrank.kernels import tables
 from freshrank.models.registry import build_model
-from freshrank.schema.features import HEADS, Action, Batch, Schedule
+from freshrank.schema.features import HEADS, Batch, Operation, Schedule
 
 RECORD = np.dtype([("key", "<i4"), ("sums", "<f4", (2,))])
 
 
 def table_with(rows, keys):
     table = tables.ArrayTable((8, 2), RECORD)
-    table.values["key"][rows], table.marks[rows] = np.array(keys)[:, None], tables.CHANGED
+    table.values["key"][rows], table.dirty[rows] = np.array(keys)[:, None], tables.CHANGED
     return {"table": table}
 
 
 def keys_and_marks(named):
-    return named["table"].values["key"][:, 1].tolist(), named["table"].marks.tolist()
+    return named["table"].values["key"][:, 1].tolist(), named["table"].dirty.tolist()
 
 
 def test_a_delta_keeps_the_other_rows_and_a_whole_snapshot_blanks_them():
@@ -42,13 +42,13 @@ def delta_bytes(name, table_rows, earlier, changed):
     model = build_model(settings, "cpu")
     # A network's dense layers are one row, whose size no table affects.
     served = {
-        name: one for name, one in model.tables().items() if one.served and len(one.marks) > 1
+        name: one for name, one in model.tables().items() if one.served and len(one.dirty) > 1
     }
     for first, count in ((1, earlier), (1_000_000, changed)):
         batch, rows = Batch.blank(count, settings.history), np.arange(count).repeat(2)
         batch.item[:] = batch.views.facts["user"] = first + np.arange(count)
-        action = np.tile(np.int8([Action.PREDICT, Action.LEARN]), count)
-        schedule = Schedule(action, rows, np.ones((len(rows), HEADS), np.float32))
+        operation = np.tile(np.int8([Operation.PREDICT, Operation.LEARN]), count)
+        schedule = Schedule(operation, rows, np.ones((len(rows), HEADS), np.float32))
         model.learn(batch, np.zeros((count, model.notes_width), np.float32), schedule)
         model.flush()
         delta = tables.snapshot(served, tables.CHANGED)
@@ -66,6 +66,6 @@ def test_a_delta_grows_with_the_changed_rows_and_not_with_the_tables(name):
 
 def test_touching_changes_no_row_and_no_mark():
     table = tables.ArrayTable(200, np.float32)
-    table.values[64], table.marks[64] = 7, tables.SHIPPED
+    table.values[64], table.dirty[64] = 7, tables.SHIPPED
     tables.touch({"table": table})
-    assert table.values.nonzero()[0].tolist() == table.marks.nonzero()[0].tolist() == [64]
+    assert table.values.nonzero()[0].tolist() == table.dirty.nonzero()[0].tolist() == [64]

@@ -121,7 +121,7 @@ def test_a_shell_that_publishes_nothing_keeps_no_names_of_evicted_items(tmp_path
         for n in range(20):
             shown = Impression("ann", [f"item-{n}-{k}" for k in range(50)], ts=n)
             engine.merge_and_apply([as_events(IMPRESSION, [shown])], clock=n)
-        assert len(engine.trainer.knowledge.items.pop_changes()) == 64
+        assert len(engine.trainer.bundle.items.pop_changes()) == 64
 
 
 def test_the_store_is_not_scanned_while_nearly_nobody_could_be_forgotten(new_feed, monkeypatch):

@@ -10,7 +10,7 @@ from confluent_kafka import Producer
 from freshrank.schema.formats import FORMAT
 from freshrank.streams.topics.intake import resume
 from freshrank.streams.topics.layout import partition_of
-from freshrank.streams.worker.offsets import Bookmark
+from freshrank.streams.worker.offsets import CommittedOffsets
 from tests.foreign import create, produce, recreate
 from tests.topics import delete
 
@@ -40,7 +40,7 @@ def test_where_reading_goes_on(stored, held, was, now, offset, expired, said):
 
 
 def test_events_that_waited_when_their_topic_went_count_as_expired_once():
-    bookmark = Bookmark(FORMAT, {0: 5}, {0: 8}, topic_ids={"clicks": "a"})
+    bookmark = CommittedOffsets(FORMAT, {0: 5}, {0: 8}, topic_ids={"clicks": "a"})
     for _ in range(2):
         bookmark.reconcile(0, ("clicks", 0), "b", range(20))
         assert (bookmark.applied, bookmark.checked, bookmark.expired) == ({0: 0}, {0: 0}, 3)

@@ -10,7 +10,7 @@ import pytest
 from aiokafka import TopicPartition
 
 from freshrank.errors import FreshrankError
-from freshrank.runtime.executor import Turn
+from freshrank.runtime.executor import SerialExecutor
 from freshrank.state.store import Store
 from freshrank.streams.kafka.fetching import fetch
 from freshrank.streams.kafka.sending import Sender
@@ -18,8 +18,8 @@ from freshrank.streams.topics import control
 from freshrank.streams.topics.intake import consumer_at
 from freshrank.streams.topics.layout import ensure_topics, offset_ranges, trim
 from freshrank.streams.worker import changelog
-from freshrank.streams.worker.offsets import BOOKMARK_KEY, Bookmark
-from freshrank.streams.worker.partition_task import Shard
+from freshrank.streams.worker.offsets import BOOKMARK_KEY, CommittedOffsets
+from freshrank.streams.worker.partition_task import PartitionTask
 from tests.deployment import Deployment
 from tests.driver import small_settings
 from tests.foreign import recreate
@@ -37,20 +37,20 @@ class Owner:
         self.layout = ensure_topics(self.settings)
 
     @asynccontextmanager
-    async def shard(self, folder):
-        shard = await Shard.open(self.settings, self.layout, 0, Path(folder))
+    async def task(self, folder):
+        task = await PartitionTask.open(self.settings, self.layout, 0, Path(folder))
         try:
-            yield shard
+            yield task
         finally:
-            await shard.close()
+            await task.close()
 
-    async def catch_up(self, shard):
+    async def catch_up(self, task):
         self.client.flush()
         async with consumer_at(self.settings, self.every_input()) as consumer:
-            while shard.inputs.merge.quiet_ms() is None or self.status().lag:
-                for tp, found in (await fetch(consumer, shard.inputs.wanted(), 0.1)).items():
-                    shard.inputs.read(tp.topic, found, asyncio.get_running_loop().time())
-                await shard.commit(shard.advance(), Turn())
+            while task.inputs.merge.quiet_ms() is None or self.status().lag:
+                for tp, found in (await fetch(consumer, task.inputs.wanted(), 0.1)).items():
+                    task.inputs.read(tp.topic, found, asyncio.get_running_loop().time())
+                await task.commit(task.advance(), SerialExecutor())
 
     def every_input(self):
         return {TopicPartition(topic, 0): 0 for topic in self.topics.keyed_inputs}
@@ -59,11 +59,11 @@ class Owner:
         """Each of these users dislikes an item. Returns how many items a, b and c have blocked."""
 
         async def work():
-            async with self.shard(folder) as shard:
+            async with self.task(folder) as task:
                 for user in disliking:
                     self.client.dislike(user, "item")
-                await self.catch_up(shard)
-                return shard.present(["a", "b", "c"]).blocked.tolist()
+                await self.catch_up(task)
+                return task.present(["a", "b", "c"]).blocked.tolist()
 
         return asyncio.run(work())
 
@@ -113,7 +113,7 @@ def test_users_who_went_with_the_start_of_the_changelog_are_counted_aloud(owner,
 def write_unseen_commit(folder, topic, offset):
     """Make a store look as it would if the changelog had lost its last commit."""
     with closing(Store(Path(folder) / "partition-0")) as store:
-        bookmark = Bookmark.of(store, topic)
+        bookmark = CommittedOffsets.of(store, topic)
         bookmark.applied = {kind: at + 1 for kind, at in bookmark.applied.items()}
         store.uncommitted[BOOKMARK_KEY] = msgspec.msgpack.encode(bookmark)
         store.uncommitted[b"user:a"] = None
@@ -150,11 +150,11 @@ def test_an_owner_who_sees_its_changelog_shrink_writes_it_again(owner):
     first_end = owner.end()
 
     async def work():
-        async with owner.shard("disk") as shard:
-            shard._changelog_end += 5
+        async with owner.task("disk") as task:
+            task._changelog_end += 5
             owner.client.dislike("c", "item")
-            await owner.catch_up(shard)
-            await shard.commit(shard.advance(), Turn())
+            await owner.catch_up(task)
+            await task.commit(task.advance(), SerialExecutor())
 
     asyncio.run(work())
     (notice,) = owner.notices()

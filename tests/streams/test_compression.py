@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 
 from freshrank.config import Settings
-from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.sending import Sender
-from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from tests.topics import codecs_on_disk, create
 
 VALUE = b"compressible " * 100
@@ -21,11 +21,11 @@ def round_trip(settings, topic):
         sender.send(topic, "key", VALUE)
 
     async def commit_and_follow():
-        writer = Writer(settings, topic, topic, 30)
+        writer = TransactionalProducer(settings, topic, topic, 30)
         await writer.fence()
         await writer.commit([Outgoing(topic, b"key", VALUE, 0)], {})
         await writer.close()
-        async with Follower(settings, topic) as follower:
+        async with TopicReader(settings, topic) as follower:
             caught_up = follower.catch_up(past_open_transactions=True)
             return [record.value async for records in caught_up for record in records]
 

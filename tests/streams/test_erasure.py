@@ -15,7 +15,7 @@ from freshrank.streams.admin.commands import forget
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.topics.layout import partition_of
 from freshrank.streams.worker import erasure
-from freshrank.streams.worker.offsets import Bookmark
+from freshrank.streams.worker.offsets import CommittedOffsets
 from tests.deployment import Deployment
 from tests.topics import configure
 
@@ -87,7 +87,7 @@ def test_a_rewrite_that_is_cut_short_is_made_by_the_next_owner(tmp_path):
 
 
 def test_nudges_follow_an_erasure_for_eleven_days_and_further_erasures_do_not_put_them_off():
-    bookmark, hour_ms, nudged = Bookmark(FORMAT), DAY_MS // 24, []
+    bookmark, hour_ms, nudged = CommittedOffsets(FORMAT), DAY_MS // 24, []
     for hour in range(24 * 30):
         if 100 <= hour <= 124:
             erasure.note_erasure(bookmark, hour * hour_ms)

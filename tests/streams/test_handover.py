@@ -9,7 +9,7 @@ from freshrank.schema.formats import FORMAT
 from freshrank.streams.kafka.fetching import Slice
 from freshrank.streams.topics.layout import FORGET_HEADER, Layout, Topics, partition_of
 from freshrank.streams.topics.reports import Handover
-from freshrank.streams.worker.inputs import Bookmark, Inputs
+from freshrank.streams.worker.inputs import CommittedOffsets, Inputs
 from tests.foreign import record
 
 NATIVE = Layout(Topics.under(""), 2, "id")
@@ -33,7 +33,7 @@ def event(user, ts):
 
 @pytest.fixture
 def bookmark():
-    inputs = inputs_at(NATIVE, Bookmark(FORMAT))
+    inputs = inputs_at(NATIVE, CommittedOffsets(FORMAT))
     read(inputs, "users", {"user": OURS})
     read(inputs, "users", None, start=1, key=OURS.encode(), headers=[(FORGET_HEADER, b"")])
     read(inputs, "dislikes", event(OURS, 500))

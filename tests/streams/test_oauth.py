@@ -14,9 +14,9 @@ from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.kafka import tokens
 from freshrank.streams.kafka.connection import RefusedError, connection_options
-from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.reading import read
-from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics.layout import KafkaUnavailableError
 
 SECRET = "never-to-be-shown"
@@ -49,9 +49,9 @@ def test_both_libraries_outlive_their_tokens_and_log_no_secret(
     settings = settings_for(guarded, prefix, guarded.security("root", extensions=f"test={prefix}"))
 
     async def use(client, reader):
-        topic, writer = client.topics.clicks, Writer(settings, prefix, prefix, 30)
+        topic, writer = client.topics.clicks, TransactionalProducer(settings, prefix, prefix, 30)
         await writer.fence()
-        async with Follower(settings, topic) as follower:
+        async with TopicReader(settings, topic) as follower:
             for _ in range(3):
                 client.click("sent", "story")
                 await asyncio.to_thread(client.flush)

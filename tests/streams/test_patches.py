@@ -9,10 +9,10 @@ from kafka import KafkaProducer
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.localkafka.broker import Broker, free_port
-from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.sending import Sender
-from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics.layout import partition_counts
 from tests.topics import (
     EAGER_CLEANER,
@@ -35,12 +35,12 @@ async def all_values(follower):
 
 
 async def followed(settings, topic):
-    async with Follower(settings, topic) as follower:
+    async with TopicReader(settings, topic) as follower:
         return await all_values(follower)
 
 
 async def committed(settings, *records):
-    writer = Writer(settings, settings.prefix, settings.prefix, 30)
+    writer = TransactionalProducer(settings, settings.prefix, settings.prefix, 30)
     try:
         await writer.fence()
         await writer.commit(records, {})
@@ -92,7 +92,7 @@ def test_clients_follow_the_brokers_to_new_addresses_and_never_create_a_topic(tm
         sender.flush()
 
     async def follow(sender, reader):
-        async with Follower(settings, "items") as follower:
+        async with TopicReader(settings, "items") as follower:
             assert await all_values(follower) == [next(reader).value] == [b"before"]
             await asyncio.to_thread(before.stop)
             await asyncio.to_thread(after.start)

@@ -11,7 +11,11 @@ from aiokafka import TopicPartition
 from freshrank.client import Client
 from freshrank.config import Settings, load_settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, Writer, raise_if_final
+from freshrank.streams.kafka.transactions import (
+    KAFKA_TROUBLE,
+    TransactionalProducer,
+    raise_if_final,
+)
 from freshrank.streams.topics.checks import check_topics
 from freshrank.streams.topics.layout import ensure_topics, offset_ranges
 from tests.deployment import Deployment
@@ -146,7 +150,7 @@ def test_a_commit_of_offsets_that_may_not_be_read_is_final(prefix, as_user, ungu
     settings = as_user("ann", documented("worker", prefix) - {("READ", "TOPIC", topics.clicks)})
 
     async def commit():
-        writer = Writer(settings, topics.worker_id(0), topics.workers, 30)
+        writer = TransactionalProducer(settings, topics.worker_id(0), topics.workers, 30)
         try:
             await writer.fence()
             await writer.commit([], {TopicPartition(topics.clicks, 0): 0})

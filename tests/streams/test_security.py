@@ -14,7 +14,7 @@ from freshrank.client import Client
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.kafka.connection import RefusedError, connection_options
-from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.topics import layout as topics
 from tests.deployment import Deployment
@@ -30,7 +30,7 @@ def round_trip(settings):
         client.click("ann", "story")
 
     async def follow():
-        async with Follower(settings, client.topics.clicks) as clicks:
+        async with TopicReader(settings, client.topics.clicks) as clicks:
             return [record.key async for records in clicks.catch_up() for record in records]
 
     return [record.key for record in read(settings, client.topics.clicks)] + asyncio.run(follow())

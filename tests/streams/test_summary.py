@@ -9,8 +9,8 @@ from kafka import KafkaProducer
 from freshrank.config import Settings
 from freshrank.schema.formats import FORMAT
 from freshrank.streams.kafka import reading
-from freshrank.streams.kafka.fetching import Follower
-from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.kafka.fetching import TopicReader
+from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics import control
 from freshrank.streams.topics.control import Control, Pause, Rollback, Seed, read_control, summarise
 from freshrank.streams.topics.layout import ensure_topics, offset_ranges
@@ -44,7 +44,7 @@ def followed(settings, topic):
     """The topic as a process's start reads it, and how many records that gave."""
 
     async def follow():
-        async with Follower(settings, topic) as follower:
+        async with TopicReader(settings, topic) as follower:
             caught_up = follower.catch_up(past_open_transactions=True)
             return [record async for records in caught_up for record in records]
 
@@ -98,7 +98,7 @@ def test_a_warm_start_that_is_withdrawn_is_in_no_summary(settings, topic):
 
 def test_the_cleaner_removes_the_markers_and_nothing_that_is_needed(broker, settings, topic):
     async def commit_each(messages):
-        writer = Writer(settings, topic, topic, 30)
+        writer = TransactionalProducer(settings, topic, topic, 30)
         await writer.fence()
         for key, message in messages:
             await writer.commit([Outgoing(topic, key, msgspec.msgpack.encode(message), 0)], {})

@@ -6,18 +6,18 @@ import pytest
 from aiokafka.errors import ProducerFenced
 
 from freshrank.errors import FreshrankError
-from freshrank.streams.kafka.fetching import Follower
-from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, Outgoing, Writer
+from freshrank.streams.kafka.fetching import TopicReader
+from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, Outgoing, TransactionalProducer
 
 
 async def committed(settings, topic):
-    async with Follower(settings, topic) as follower:
+    async with TopicReader(settings, topic) as follower:
         whole = follower.catch_up(past_open_transactions=True)
         return [record.value async for records in whole for record in records]
 
 
 async def holder(settings):
-    writer = Writer(settings, f"{settings.prefix}-id", "group", timeout_s=10)
+    writer = TransactionalProducer(settings, f"{settings.prefix}-id", "group", timeout_s=10)
     await writer.fence()
     return writer
 

@@ -10,9 +10,9 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from freshrank.client import Client
 from freshrank.core.serving.scorer import Scorer
-from freshrank.runtime.metrics import Meters
+from freshrank.runtime.metrics import Metrics
 from freshrank.streams.faust_driver import Bundle
-from freshrank.streams.kafka.fetching import Follower, consumer_options, fetch
+from freshrank.streams.kafka.fetching import TopicReader, consumer_options, fetch
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.topics.layout import FORGET_HEADER, admin_client, ensure_topics, partition_of
 from freshrank.streams.topics.scores import ScoresReader
@@ -59,19 +59,19 @@ class Rig:
         return {user for user in self.lists if item in self.items_of(user)}
 
     @asynccontextmanager
-    async def working(self, shards=range(SHARDS)):
+    async def working(self, tasks=range(SHARDS)):
         """A new worker with an empty disk, which ends as if it were killed."""
         self.flush()
         folder = self.folder / str(time.time_ns())
-        self.worker = Worker(self.settings, self.layout, folder, Meters(folder))
-        self.records, self._scores = [], Follower(self.settings, self.topics.scores)
+        self.worker = Worker(self.settings, self.layout, folder, Metrics(folder))
+        self.records, self._scores = [], TopicReader(self.settings, self.topics.scores)
         self._inputs = AIOKafkaConsumer(**consumer_options(self.settings))
         async with self._inputs, self._scores:
             places = [(topic, n) for topic in self.worker.topics for n in range(SHARDS)]
             self._inputs.assign([TopicPartition(*place) for place in places])
             try:
                 await self.worker.start()
-                await self.worker.assign(set(shards))
+                await self.worker.assign(set(tasks))
                 async for records in self._scores.catch_up():
                     self._note(records)
                 yield
@@ -104,11 +104,11 @@ class Rig:
         self.flush()
         places = [(topic, n) for topic in self.worker.topics for n in range(SHARDS)]
         ends = await self._scores.offset_ranges(places)
-        shards = self.worker._shards
+        tasks = self.worker._tasks
 
         def is_stored():
-            reports = {n: shard._report(shard.inputs._bookmark) for n, shard in shards.items()}
-            return len(shards) == SHARDS and all(
+            reports = {n: task._report(task.inputs._bookmark) for n, task in tasks.items()}
+            return len(tasks) == SHARDS and all(
                 reports[n].offsets[topic] >= held.stop for (topic, n), held in ends.items()
             )
 
@@ -160,7 +160,7 @@ def test_a_removed_item_leaves_every_list_and_nothing_else_changes(make_rig, sco
     others = {user for user in USERS if partition_of(user, SHARDS) == 2}
 
     async def work():
-        async with rig.working(shards=[0, 1]):
+        async with rig.working(tasks=[0, 1]):
             before = len(rig.records)
             await rig.until(lambda: rig.holders("i0") == others)
             await rig.worker.assign({0, 1, 2})
@@ -296,7 +296,7 @@ def test_outdated_lists_are_made_anew_for_the_most_recently_active_first(make_ri
         rig.plant("current", ITEMS[:8], version=5)
         async with rig.working():
             before, replica = len(rig.records), rig.worker._replica
-            replica._knowledge.version, replica.outdates = 6, 5
+            replica._bundle.version, replica.outdates = 6, 5
             await rig.until(lambda: all(rig.lists[user]["model_version"] == 6 for user in USERS))
             await rig.until(lambda: rig.lists["retired"] is None)
             return rig.records[before:]

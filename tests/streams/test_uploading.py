@@ -15,7 +15,7 @@ from freshrank.kernels.tables import CHANGED
 from freshrank.localkafka.jars import find_java, jar_folder
 from freshrank.streams.kafka import transactions
 from freshrank.streams.kafka.reading import read
-from freshrank.streams.kafka.transactions import Writer
+from freshrank.streams.kafka.transactions import TransactionalProducer
 from freshrank.streams.topics.control import TRAINER_KEY, Control
 from freshrank.streams.trainer import publisher
 from freshrank.streams.trainer import role as trainer
@@ -31,9 +31,9 @@ def terms(broker, prefix, tmp_path, monkeypatch):
 
     def with_large_model(self, *given):
         create(self, *given)
-        wide = self.knowledge.model.tables()["wide"]
+        wide = self.bundle.model.tables()["wide"]
         wide.values[:] = np.random.default_rng(0).random(wide.values.shape)
-        wide.marks[:] = CHANGED
+        wide.dirty[:] = CHANGED
 
     monkeypatch.setattr(Trainer, "__init__", with_large_model)
     return Terms(broker.address, prefix, tmp_path, wide=WideOptions(rows=1 << 20))
@@ -74,7 +74,7 @@ def test_a_snapshot_gets_through_a_quota_that_one_transaction_would_not(
 
 
 def test_half_a_snapshot_is_never_loaded_and_a_hopeless_link_ends_in_a_message(terms, monkeypatch):
-    commit, sent = Writer.commit, []
+    commit, sent = TransactionalProducer.commit, []
 
     async def time_out_after_two(writer, records, consumed):
         sent.append(records)
@@ -92,7 +92,7 @@ def test_half_a_snapshot_is_never_loaded_and_a_hopeless_link_ends_in_a_message(t
             learned, (held,) = await terms.served(), terms.held(terms.topics.models, 1)
             assert learned != before
             with monkeypatch.context() as patch:
-                patch.setattr(Writer, "commit", time_out_after_two)
+                patch.setattr(TransactionalProducer, "commit", time_out_after_two)
                 patch.setattr(publisher, "_TRANSACTION_TIMEOUT_S", 1)
                 patch.setattr(trainer, "RETRY_S", 0)
                 with pytest.raises(FreshrankError, match="raise this login's produce quota"):

@@ -18,7 +18,7 @@ from freshrank.errors import FreshrankError
 from freshrank.inputs.files import read_log
 from freshrank.messages import Impression, UserUpdate
 from freshrank.replay.run import replay
-from freshrank.runtime.executor import Turn
+from freshrank.runtime.executor import SerialExecutor
 from freshrank.schema.events import IMPRESSION, PROFILE, tokens_of
 from freshrank.schema.examples import SERIAL_BITS
 from freshrank.state.store import Store
@@ -31,9 +31,9 @@ from freshrank.streams.kafka.transactions import KAFKA_TROUBLE
 from freshrank.streams.topics import control
 from freshrank.streams.topics.layout import ensure_topics, partition_of
 from freshrank.streams.topics.reports import now_ms
-from freshrank.streams.trainer.checkpoint_store import Shelf
-from freshrank.streams.trainer.session import Term
-from freshrank.streams.worker.partition_task import Commit, Shard
+from freshrank.streams.trainer.checkpoint_store import CheckpointStore
+from freshrank.streams.trainer.session import TrainerSession
+from freshrank.streams.worker.partition_task import Commit, PartitionTask
 from tests.simulated_log import START_MS, simulated_log, totals
 
 LOG = simulated_log(1500)
@@ -63,15 +63,15 @@ def latest(settings, topic):
 async def commit_events(settings, layout, user, kind, message):
     """As a worker does, up to its commit. The shard stays open."""
     number = partition_of(user, layout.partitions)
-    shard = await Shard.open(settings, layout, number, Path("other"))
+    task = await PartitionTask.open(settings, layout, number, Path("other"))
     events = as_events(kind, [message])
     if kind == PROFILE:
-        shard._partition.apply(events, shard.inputs.merge.clock)
+        task._partition.apply(events, task.inputs.merge.clock)
     else:
-        shard.inputs.merge.clock = events.rows["at"] = message.ts
-        shard._partition.apply(events, message.ts)
-    await shard.commit(shard.advance(), Turn())
-    return shard
+        task.inputs.merge.clock = events.rows["at"] = message.ts
+        task._partition.apply(events, message.ts)
+    await task.commit(task.advance(), SerialExecutor())
+    return task
 
 
 def test_two_workers_started_together_go_on_from_the_replay(deployment, settings):
@@ -125,11 +125,13 @@ def test_one_that_is_cut_short_holds_everyone_back_and_is_then_finished(settings
             patch.setattr(seeding.Seeding, "_lacking_items", die)  # after the users are written
             await warm_start(settings, layout, folder)
         with pytest.raises(KAFKA_TROUBLE):
-            await early.commit(Commit([early_record], {}), Turn())
+            await early.commit(Commit([early_record], {}), SerialExecutor())
         await early.close()
         with pytest.raises(control.WarmStartPendingError, match="warm on "):
-            await Shard.open(settings, layout, 0, Path("other"))
-        term = Term(settings, layout, Shelf(settings, Path("other"), layout.deployment))
+            await PartitionTask.open(settings, layout, 0, Path("other"))
+        term = TrainerSession(
+            settings, layout, CheckpointStore(settings, Path("other"), layout.deployment)
+        )
         with pytest.raises(control.WarmStartPendingError):
             await term.begin()
         await term.close()
@@ -161,11 +163,11 @@ def test_one_that_is_cut_short_holds_everyone_back_and_is_then_finished(settings
 @pytest.mark.parametrize("when", ["before", "in the last moment"])
 def test_a_deployment_that_has_applied_an_event_is_left_as_it_is(settings, monkeypatch, when):
     layout, folder = ensure_topics(settings), replay_into("warm", settings, LOG[:50])
-    survey, shards = seeding.Seeding._survey, []
+    survey, tasks = seeding.Seeding._survey, []
 
     async def learn():
         shown = Impression("ann", ["a"], ts=START_MS)
-        shards.append(await commit_events(settings, layout, "ann", IMPRESSION, shown))
+        tasks.append(await commit_events(settings, layout, "ann", IMPRESSION, shown))
 
     async def survey_then_learn(*arguments):
         found = await survey(*arguments)
@@ -179,8 +181,10 @@ def test_a_deployment_that_has_applied_an_event_is_left_as_it_is(settings, monke
             monkeypatch.setattr(seeding.Seeding, "_survey", survey_then_learn)
         with pytest.raises(FreshrankError, match=r"already learned.*left as it is"):
             await warm_start(settings, layout, folder)
-        await shards[0].close()
-        await (await Shard.open(settings, layout, 0, Path("next"))).close()  # no mark is left
+        await tasks[0].close()
+        await (
+            await PartitionTask.open(settings, layout, 0, Path("next"))
+        ).close()  # no mark is left
 
     asyncio.run(scenario())
     keys = {key for _, key in latest(settings, layout.topics.changelog)}

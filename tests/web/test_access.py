@@ -6,7 +6,7 @@ import pytest
 
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
-from freshrank.runtime.metrics import Meters
+from freshrank.runtime.metrics import Metrics
 from freshrank.web.listening import listen, url_of
 from freshrank.web.server import serving
 from tests.web.calls import call
@@ -20,7 +20,7 @@ def ask(tmp_path):
 
     async def once(settings, path, **request):
         backend = SimpleNamespace(
-            meters=Meters(tmp_path), deployment="", unready=lambda: "starting"
+            metrics=Metrics(tmp_path), deployment="", unready=lambda: "starting"
         )
         with listen(settings) as listener:
             async with serving(backend, settings, listener):

@@ -13,7 +13,7 @@ from freshrank.schema.events import BEGINNING, NO_EVENTS, Events
 MAX_WAITING = 50_000  # rows of one source, beyond which the shell stops reading it
 
 
-class Frontier(NamedTuple):
+class Watermark(NamedTuple):
     """One source, as the clock sees it. Wall times are seconds on any steady scale."""
 
     complete_through: int  # nothing still unread is at or before this event time
@@ -22,7 +22,7 @@ class Frontier(NamedTuple):
     read_at: Array
 
 
-def safe_clock(sources: Sequence[Frontier], settle_s: float) -> int:
+def safe_clock(sources: Sequence[Watermark], settle_s: float) -> int:
     """The time through which every source has had its say.
 
     A source at its end might still get something older. It stops holding back an event once a
@@ -77,8 +77,8 @@ class Merge:
         """Move the clock as far as is safe, and hand over the events up to it."""
         if not self.waiting():
             return NO_EVENTS
-        frontiers = [self._frontier(source) for source in self._sources.values()]
-        self.clock = max(self.clock, safe_clock(frontiers, self._settle_s))
+        watermarks = [self._frontier(source) for source in self._sources.values()]
+        self.clock = max(self.clock, safe_clock(watermarks, self._settle_s))
         released = []
         for source in self._sources.values():
             rows = source.events.rows
@@ -127,15 +127,15 @@ class Merge:
             return None
         return max(int(1000 * (min(ends) - self._last_read_at - self._settle_s)), 0)
 
-    def _frontier(self, source: _Source) -> Frontier:
+    def _frontier(self, source: _Source) -> Watermark:
         rows = source.events.rows
         trusted = _stamp(rows, self.clock, self._horizon_ms)
         # A leap that nothing bears out settles only once the whole partition has fallen silent.
         read_at = np.where(rows["at"] > trusted, self._last_read_at or 0.0, source.read_at)
         if len(rows) >= MAX_WAITING:  # it is not fetched, so it can wait for no further fetch
-            return Frontier(trusted, None, rows["at"], read_at)
+            return Watermark(trusted, None, rows["at"], read_at)
         # More events may share the last time read.
-        return Frontier(trusted - 1, source.ended_at, rows["at"], read_at)
+        return Watermark(trusted - 1, source.ended_at, rows["at"], read_at)
 
 
 @kernel

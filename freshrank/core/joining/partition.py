@@ -22,10 +22,10 @@ from freshrank.schema.examples import NO_VIEW, SERIAL_BITS, STEP, Examples, Step
 from freshrank.state.store import Store
 from freshrank.state.users import record, uniformity
 from freshrank.state.users.cache import USER_PREFIX, RecordCache
-from freshrank.state.users.eviction import Retirement
+from freshrank.state.users.eviction import UserEviction
 from freshrank.state.users.join import join
 from freshrank.state.users.outbox import SKIP_REASONS, Outbox, Timing
-from freshrank.state.users.sequences import Present, filled_views, present
+from freshrank.state.users.sequences import ServingFeatures, filled_views, present
 
 _PREVIEWED_ROWS = 1000
 PROGRESS_KEY = b"progress"
@@ -56,7 +56,7 @@ class Partition:
         self._settings = settings
         self.progress = stored_progress(store, number)
         self._cache = RecordCache(store, (settings.user_cache_mb << 20) // of)
-        self._retirement = Retirement(store, self._cache, max(settings.max_users // of, 1))
+        self._retirement = UserEviction(store, self._cache, max(settings.max_users // of, 1))
         self._is_saved = True
 
     def apply(self, events: Events, clock: int, quiet_ms: int = 0) -> Examples:
@@ -102,7 +102,7 @@ class Partition:
 
     def present(
         self, users: Sequence[str], unapplied: Events = NO_EVENTS, now_ms: int | None = None
-    ) -> Present:
+    ) -> ServingFeatures:
         """These distinct users as an impression would see them that is shown after the unapplied
         events, at `now_ms` or else at the clock. Changes nothing."""
         keys, now_ms = keys_of(users), self.progress.clock if now_ms is None else now_ms

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.config.unirec import UniRecOptions
-from freshrank.core.bundle import Knowledge
-from freshrank.core.serving.eligibility import Offer
+from freshrank.core.bundle import ModelBundle
+from freshrank.core.serving.eligibility import EligibleItems
 from freshrank.core.serving.search import Search
 from freshrank.kernels import heaps
 from freshrank.kernels.columns import Array, Ragged
@@ -15,7 +15,7 @@ from freshrank.kernels.keysets import place_of, places_for
 from freshrank.models.unirec.inputs import Histories
 from freshrank.schema.features import CLICKS
 from freshrank.state.items.catalogue import Catalogue
-from freshrank.state.users.sequences import Present
+from freshrank.state.users.sequences import ServingFeatures
 
 _RANK_OFFSET = 20  # of reciprocal-rank fusion
 _WEIGHTS = (1.0, 0.35, 0.1, 0.02)  # in the order of Sources
@@ -39,17 +39,17 @@ class Sources(NamedTuple):
 
 class Candidates:
     def __init__(
-        self, knowledge: Knowledge, catalogue: Catalogue, search: UniRecOptions | None = None
+        self, bundle: ModelBundle, catalogue: Catalogue, search: UniRecOptions | None = None
     ) -> None:
         """`search` overrides the options by which UniRec searches."""
-        items, model = knowledge.items, knowledge.unirec
+        items, model = bundle.items, bundle.unirec
         self._items = items
         self._catalogue = catalogue
-        self._offer = Offer(items, catalogue)
+        self._offer = EligibleItems(items, catalogue)
         self._search = model and Search(model, items, self._offer, search or model.options)
 
     @property
-    def offer(self) -> Offer:
+    def offer(self) -> EligibleItems:
         self._offer.catch_up()
         return self._offer
 
@@ -58,7 +58,7 @@ class Candidates:
         if self._search:
             self._search.catch_up()
 
-    def sources(self, present: Present, count: int) -> Sources:
+    def sources(self, present: ServingFeatures, count: int) -> Sources:
         """What to blend `count` candidates from, without what each user must not be offered."""
         items, offer, excluded, depth = self._items, self.offer, present.excluded, _DEPTH * count
         reach = depth + excluded.sizes  # so far down a source, exclusions leave `depth` keys

@@ -9,7 +9,7 @@ from freshrank.state.items.changes import Reader
 from freshrank.state.items.stats import Items
 
 
-class Offer:
+class EligibleItems:
     """Follows the items and the catalogue by their changes, never by reading either whole."""
 
     def __init__(self, items: Items, catalogue: Catalogue) -> None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.core.serving.eligibility import Offer
+from freshrank.core.serving.eligibility import EligibleItems
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import kernel, routine
 from freshrank.schema.tokens import mix
@@ -23,7 +23,7 @@ class Draws(NamedTuple):
 def draw(
     candidates: Array,
     new: Array,
-    offer: Offer,
+    offer: EligibleItems,
     excluded: Ragged,
     seeds: Array,
     places: int,

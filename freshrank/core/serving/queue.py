@@ -116,7 +116,7 @@ def choose(
     return chosen
 
 
-class Ration:
+class RateLimiter:
     """The lists of a worker that is behind: so many a second, in at most 2/3 of its time."""
 
     _MAX_SHARE, _MAX_SAVED_S = 2 / 3, 1.0

@@ -3,12 +3,12 @@
 import msgspec
 import numpy as np
 
-from freshrank.core.bundle import Knowledge
+from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving import explanations
 from freshrank.core.serving.scorer import Scorer
 from freshrank.kernels.columns import Ragged, take
 from freshrank.schema.events import BEGINNING, key_of, keys_of, tokens_of
-from freshrank.schema.features import Batch, Views
+from freshrank.schema.features import Batch, UserFeatures
 from freshrank.schema.queries import (
     MAX_EXPLAINED,
     Answer,
@@ -22,16 +22,18 @@ from freshrank.schema.queries import (
     UserState,
 )
 from freshrank.state.items.catalogue import Catalogue
-from freshrank.state.users.sequences import Present
+from freshrank.state.users.sequences import ServingFeatures
 
 
-class Answers:
-    def __init__(self, knowledge: Knowledge, catalogue: Catalogue, scorer: Scorer) -> None:
-        self._knowledge = knowledge
+class RequestHandler:
+    def __init__(self, bundle: ModelBundle, catalogue: Catalogue, scorer: Scorer) -> None:
+        self._bundle = bundle
         self._catalogue = catalogue
         self._scorer = scorer
 
-    def answer(self, question: Question, standing: Present, *, explain: bool = False) -> Answer:
+    def answer(
+        self, question: Question, standing: ServingFeatures, *, explain: bool = False
+    ) -> Answer:
         """`standing` has one row."""
         user = str(question.user)
         views, newest = standing.views, int(standing.as_of[0])
@@ -52,7 +54,7 @@ class Answers:
             entries = msgspec.convert(ranking.items, list[Entry], from_attributes=True)
         if explain and entries:
             entries[:MAX_EXPLAINED] = self._explained(user, views, entries[:MAX_EXPLAINED])
-        return Ranked(user, entries, self._knowledge.version, as_of, dropped)
+        return Ranked(user, entries, self._bundle.version, as_of, dropped)
 
     def _screen(self, question: Rank, blocked: set[int]) -> tuple[list[str], list[Dropped]]:
         names, dropped = [], []
@@ -65,30 +67,32 @@ class Answers:
                 names.append(name)
         return names, dropped
 
-    def _order(self, views: Views, names: list[str]) -> list[Entry]:
+    def _order(self, views: UserFeatures, names: list[str]) -> list[Entry]:
         """Ties keep the caller's order, so an untrained model changes nothing."""
         if not names:
             return []
-        scores = self._knowledge.model.predict(self._batch(views, names))
+        scores = self._bundle.model.predict(self._batch(views, names))
         figures = np.column_stack([scores.score, scores.p_click, scores.p_dislike]).tolist()
         entries = (Entry(name, *own) for name, own in zip(names, figures, strict=True))
         return sorted(entries, key=lambda entry: -entry.score)
 
-    def _explained(self, user: str, views: Views, entries: list[Entry]) -> list[Entry]:
+    def _explained(self, user: str, views: UserFeatures, entries: list[Entry]) -> list[Entry]:
         names = [entry.item for entry in entries]
         history = [self._scorer.names(keys[keys != 0]) for keys in views.history[0]]
         batch = self._batch(views, names)
-        found = explanations.explain(self._knowledge.model, batch, user, names, history)
+        found = explanations.explain(self._bundle.model, batch, user, names, history)
         return [
             msgspec.structs.replace(entry, explanation=explanation)
             for entry, explanation in zip(entries, found, strict=True)
         ]
 
-    def _batch(self, views: Views, names: list[str]) -> Batch:
+    def _batch(self, views: UserFeatures, names: list[str]) -> Batch:
         items, zeros = keys_of(names), np.zeros(len(names), np.int64)
         return Batch(take(views, zeros), items, zeros, self._catalogue.attributes(items))
 
-    def _describe(self, user: str, views: Views, as_of: int | None, blocked: int) -> UserState:
+    def _describe(
+        self, user: str, views: UserFeatures, as_of: int | None, blocked: int
+    ) -> UserState:
         names = self._scorer.names
         # These ages count back from `as_of`, and the view's from now.
         idle_s = 0 if as_of is None else (int(views.facts["ts"][0]) - as_of) / 1000

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from freshrank.config.unirec import UniRecOptions
-from freshrank.core.serving.eligibility import Offer
+from freshrank.core.serving.eligibility import EligibleItems
 from freshrank.kernels import heaps
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import kernel, prefetch, routine
@@ -47,7 +47,9 @@ class _Tables(NamedTuple):
 
 
 class Search:
-    def __init__(self, model: "UniRec", items: Items, offer: Offer, options: UniRecOptions) -> None:
+    def __init__(
+        self, model: "UniRec", items: Items, offer: EligibleItems, options: UniRecOptions
+    ) -> None:
         self._model = model
         self._items = items
         self._offer = offer

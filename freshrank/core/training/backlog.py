@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from freshrank.core.joining.merge import Frontier, safe_clock
+from freshrank.core.joining.merge import Watermark, safe_clock
 from freshrank.core.training.progress import Cursor
 from freshrank.schema.events import BEGINNING, NEVER
 from freshrank.schema.examples import Examples
@@ -111,7 +111,7 @@ class Backlog:
         return int(np.partition(np.concatenate(times), number)[number])
 
 
-def _frontier(lane: _Lane) -> Frontier:
+def _frontier(lane: _Lane) -> Watermark:
     clocks = np.array([batch.clock for batch in lane.batches], np.int64)
     read_at = np.array([batch.read_at for batch in lane.batches])
-    return Frontier(lane.clock, lane.ended_at, clocks, read_at)
+    return Watermark(lane.clock, lane.ended_at, clocks, read_at)

@@ -49,8 +49,8 @@ def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
 
 def save(trainer: Trainer, url: str) -> str:
     """Write the file durably, and return its checksum."""
-    knowledge, snapshot = trainer.knowledge, trainer.snapshot()
-    manifest = Manifest(FORMAT, knowledge.shape, knowledge.version, trainer.tally)
+    bundle, snapshot = trainer.bundle, trainer.snapshot()
+    manifest = Manifest(FORMAT, bundle.shape, bundle.version, trainer.tally)
     described = {"manifest": np.frombuffer(msgspec.json.encode(manifest), np.uint8)}
     return _write(pieces(snapshot | described), url)
 
@@ -84,7 +84,7 @@ def _write(parts: list[memoryview], url: str) -> str:
 def read(trainer: Trainer, url: str, checksum: str) -> Checkpoint:
     """A checkpoint that is whole, and that fits this trainer."""
     found = load(url, checksum)
-    trainer.knowledge.check_shape(found.manifest.shape, f"the checkpoint {url}")
+    trainer.bundle.check_shape(found.manifest.shape, f"the checkpoint {url}")
     return found
 
 
@@ -110,4 +110,4 @@ def load(url: str, checksum: str) -> Checkpoint:
 def restore(trainer: Trainer, url: str, checksum: str) -> None:
     manifest, snapshot = read(trainer, url, checksum)
     trainer.restore(snapshot, manifest.tally)
-    trainer.knowledge.version = manifest.version
+    trainer.bundle.version = manifest.version

@@ -54,7 +54,7 @@ class Influence:
     def judge(self, examples: Examples) -> Array:
         """PRIVATE, SHARED or WITNESS for each impression, click and correction, in order."""
         says, buckets, events = np.zeros(len(examples.steps), np.int8), self._buckets, self._events
-        tables = _Tables(buckets.values, buckets.marks, events.values, events.marks)
+        tables = _Tables(buckets.values, buckets.dirty, events.values, events.dirty)
         _judge(tables, examples.steps, examples.views.facts["user"].copy(), says)
         return says
 

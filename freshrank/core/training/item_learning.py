@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from freshrank.core.bundle import Knowledge
+from freshrank.core.bundle import ModelBundle
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel
 from freshrank.models.unirec.inputs import Clicks, Histories
@@ -12,20 +12,20 @@ from freshrank.state.items.coclicks import PAIRED_CLICKS
 from freshrank.state.items.stats import Items
 
 
-def learn_items(knowledge: Knowledge, examples: Examples) -> None:
+def learn_items(bundle: ModelBundle, examples: Examples) -> None:
     """Cut at each click that fills a minibatch, so that UniRec steps on the counts of that moment.
 
     A backlog thus trains the very model that live traffic would have.
     """
-    steps, unirec = examples.steps, knowledge.unirec
+    steps, unirec = examples.steps, bundle.unirec
     if unirec is None:
-        count_items(knowledge.items, examples, steps)
+        count_items(bundle.items, examples, steps)
         return
     clicks, start = np.flatnonzero(steps["kind"] == Step.CLICKED), 0
     while start < len(steps):
         now, clicks = np.split(clicks, [unirec.room])
         stop = now[-1] + 1 if len(now) == unirec.room else len(steps)
-        unirec.vectors.reset(count_items(knowledge.items, examples, steps[start:stop]))
+        unirec.vectors.reset(count_items(bundle.items, examples, steps[start:stop]))
         if len(now):
             before = Histories.of(examples.views, steps["view_row"][now])
             unirec.learn(Clicks(steps["item"][now], before))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.config import Settings
-from freshrank.core.bundle import Knowledge
+from freshrank.core.bundle import ModelBundle
 from freshrank.core.training.gate_sample import Labelled, sampled
 from freshrank.core.training.influence import PRIVATE, SHARED, Influence
 from freshrank.core.training.item_learning import learn_items
@@ -22,18 +22,18 @@ from freshrank.schema.features import (
     CLICKS,
     HEADS,
     OWN_ONLY,
-    Action,
     Batch,
+    Operation,
     Schedule,
     Scores,
-    Views,
+    UserFeatures,
 )
 from freshrank.state.items.catalogue import Catalogue
 
-_ACTIONS = np.full(len(Step), -1, np.int8)
-_ACTIONS[[Step.CLOSED, Step.CLOSED_EARLY, Step.FORGOTTEN]] = Action.LEARN
-_ACTIONS[Step.CORRECTED] = Action.CORRECT
-_ACTIONS[Step.SHOWN] = Action.PREDICT
+_OPERATIONS = np.full(len(Step), -1, np.int8)
+_OPERATIONS[[Step.CLOSED, Step.CLOSED_EARLY, Step.FORGOTTEN]] = Operation.LEARN
+_OPERATIONS[Step.CORRECTED] = Operation.CORRECT
+_OPERATIONS[Step.SHOWN] = Operation.PREDICT
 _NO_ROW = -1
 
 
@@ -46,7 +46,7 @@ class Trainer:
     """Owns all that spans users, and the impressions that wait for their labels."""
 
     def __init__(self, settings: Settings, catalogue: Catalogue) -> None:
-        self.knowledge = Knowledge(settings, settings.device)
+        self.bundle = ModelBundle(settings, settings.device)
         self.tally = Tally()
         self.open = OpenImpressions()
         self.guard = LabelGuard(settings.window, settings.horizon)
@@ -54,7 +54,7 @@ class Trainer:
         self._catalogue = catalogue
         self._no_examples = Examples.none(settings.history)
         nothing = Batch.blank(0, settings.history)
-        self._no_rows = Shown.of(np.zeros(0, np.int64), nothing, self.knowledge.model.notes_width)
+        self._no_rows = Shown.of(np.zeros(0, np.int64), nothing, self.bundle.model.notes_width)
         self._no_labels = Labelled(self._no_rows, np.zeros((0, HEADS), np.float32), np.zeros(0))
         self.recent = self._no_labels
         self.last_losses: Array = np.zeros(0)  # of the click labels that were learned last
@@ -66,7 +66,7 @@ class Trainer:
             examples = examples._replace(steps=examples.steps[~malformed])
         says = self._influence.judge(examples)
         shared = take(examples.steps, np.flatnonzero(says != PRIVATE))
-        learn_items(self.knowledge, examples._replace(steps=shared))
+        learn_items(self.bundle, examples._replace(steps=shared))
 
         steps = examples.steps
         _, closed, matches = _paired(steps)
@@ -99,14 +99,14 @@ class Trainer:
 
     def flush(self) -> None:
         """Train on the minibatches that are not yet full."""
-        self.knowledge.model.flush()
-        if self.knowledge.unirec:
-            self.knowledge.unirec.flush()
+        self.bundle.model.flush()
+        if self.bundle.unirec:
+            self.bundle.unirec.flush()
 
     def ledger(self) -> dict[str, tables.Table]:
         """The small tables that a trainer needs, beside the served ones, to go on from a version:
         those that exact counts depend on, and the moments that the served whitening came from."""
-        own = self.knowledge.tables().items()
+        own = self.bundle.tables().items()
         moments = {name: table for name, table in own if ".whitening." in name and not table.served}
         return tables.prefixed("guard", self.guard.tables()) | moments
 
@@ -120,7 +120,7 @@ class Trainer:
         self.open.pop(done)
         if len(still_open := take(steps, shown[~np.isin(serials[shown], done)])):
             rows = self._rows(examples.views, still_open, np.full(len(still_open), SHARED), [])
-            scores = self.knowledge.model.note(rows.batch, rows.notes)
+            scores = self.bundle.model.note(rows.batch, rows.notes)
             rows.predicted[:] = np.column_stack(scores[:HEADS])
             self.open.add(rows)
 
@@ -147,23 +147,23 @@ class Trainer:
     def roll_back(self, snapshot: tables.Snapshot, then: Learned) -> None:
         """Take the weights and optimiser state of a snapshot, and keep the item counts of now."""
         self.flush()
-        self.knowledge.load_weights(snapshot)
+        self.bundle.load_weights(snapshot)
         self.tally.skip("rolled_back", self.tally.learned.events - then.events)
         self.tally.learned = then
         self.recent = self._no_labels  # they are what was undone, and must not judge the result
 
     def _tables(self) -> dict[str, tables.Table]:
         influence = tables.prefixed("influence", self._influence.tables())
-        return self.knowledge.tables() | self.ledger() | influence
+        return self.bundle.tables() | self.ledger() | influence
 
-    def _take(self, views: Views, released: Released) -> Predictions:
+    def _take(self, views: UserFeatures, released: Released) -> Predictions:
         steps = released.steps
-        action = _ACTIONS.take(steps["kind"])
-        shown = np.flatnonzero(action == Action.PREDICT)
+        operation = _OPERATIONS.take(steps["kind"])
+        shown = np.flatnonzero(operation == Operation.PREDICT)
         firsts, closed, matches = _paired(steps)
 
         # The rows of this call: impressions and corrections in step order, then older impressions.
-        fresh, row = np.flatnonzero(action != Action.LEARN), np.full(len(steps), _NO_ROW)
+        fresh, row = np.flatnonzero(operation != Operation.LEARN), np.full(len(steps), _NO_ROW)
         row[fresh] = np.arange(len(fresh))
         is_older = matches == _NO_ROW
         closed_older, matches = closed.compress(is_older), matches.compress(~is_older)
@@ -174,9 +174,9 @@ class Trainer:
 
         fates = {reason: released.fates == fate for fate, reason in SKIP_REASONS.items()}
         unfit = {"forgotten": steps["kind"] == Step.FORGOTTEN, "inconsistent": row == _NO_ROW}
-        schedule = self._without(Schedule(action, row, _labels_of(steps)), fates | unfit)
-        schedule.action[rows.say[schedule.row] == PRIVATE] += OWN_ONLY
-        scores = self.knowledge.model.learn(rows.batch, rows.notes, schedule)
+        schedule = self._without(Schedule(operation, row, _labels_of(steps)), fates | unfit)
+        schedule.operation[rows.say[schedule.row] == PRIVATE] += OWN_ONLY
+        scores = self.bundle.model.learn(rows.batch, rows.notes, schedule)
         new = row[shown]
         for head in range(HEADS):
             rows.predicted[:, head][new] = scores[head]
@@ -189,7 +189,7 @@ class Trainer:
         return Predictions(rows.serial[new], scores)
 
     def _rows(
-        self, views: Views, steps: Array, says: Array, older: list[tuple[Shown, Array]]
+        self, views: UserFeatures, steps: Array, says: Array, older: list[tuple[Shown, Array]]
     ) -> Shown:
         """A row for each step, then the older ones. Views are most of the bytes, and move once."""
 
@@ -204,7 +204,7 @@ class Trainer:
             ending(position, lambda part: part.batch.position),
             ending(self._catalogue.attributes(item), lambda part: part.batch.attributes),
         )
-        notes = np.zeros((len(steps), self.knowledge.model.notes_width), np.float32)
+        notes = np.zeros((len(steps), self.bundle.model.notes_width), np.float32)
         return Shown(
             ending(steps["serial"].copy(), lambda part: part.serial),
             batch,
@@ -218,14 +218,14 @@ class Trainer:
         left_out = np.zeros(len(schedule.row), bool)
         for reason, marked in unfit.items():
             steps = np.flatnonzero(marked & ~left_out)
-            impressions = np.count_nonzero(schedule.action[steps] == Action.LEARN)
+            impressions = np.count_nonzero(schedule.operation[steps] == Operation.LEARN)
             self.tally.skip(reason, int(impressions + np.count_nonzero(schedule.labels[steps])))
             left_out[steps] = True
         return take(schedule, np.flatnonzero(~left_out)) if left_out.any() else schedule
 
     def _tally(self, rows: Shown, schedule: Schedule) -> None:
         tally, learned = self.tally, self.tally.learned
-        action, row, labels = take(schedule, schedule.taking(Action.LEARN))
+        operation, row, labels = take(schedule, schedule.taking(Operation.LEARN))
         clicks, dislikes = (int(np.count_nonzero(head)) for head in schedule.labels.T)
         learned.impressions += len(row)
         learned.clicks += clicks
@@ -240,7 +240,7 @@ class Trainer:
         hits, late = p_click[clicked & finite], clicks - int(np.count_nonzero(clicked))
         loss, cost = float(self.last_losses[finite].sum()), float(np.log(1 / hits - 1).sum())
         tally.score(int(np.count_nonzero(finite)), loss, len(hits), cost, late)
-        shared = np.flatnonzero(action == Action.LEARN)
+        shared = np.flatnonzero(operation == Operation.LEARN)
         self.recent = sampled(self.recent, rows, row[shared], labels[shared], tally.click_rate)
 
     def _report_guard(self) -> None:
@@ -249,8 +249,10 @@ class Trainer:
 
 def _paired(steps: Array) -> tuple[Array, Array, Array]:
     """The steps that first show, those that close, and for each of these the one that showed it."""
-    action = _ACTIONS.take(steps["kind"])
-    shown, closed = (np.flatnonzero(action == one) for one in (Action.PREDICT, Action.LEARN))
+    operation = _OPERATIONS.take(steps["kind"])
+    shown, closed = (
+        np.flatnonzero(operation == one) for one in (Operation.PREDICT, Operation.LEARN)
+    )
     index = KeyIndex(len(shown))
     shown = shown[index.add(steps["serial"][shown]).firsts]
     matches = np.append(shown, _NO_ROW)[index.pop(steps["serial"][closed])]

@@ -10,18 +10,20 @@ from freshrank.kernels.jit import inlined, loop, prefetch
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table
 from freshrank.models.features.crosses import GROUPS, IS_OWN, LASTING, Features
 from freshrank.models.features.slots import AHEAD, Slots, locate
-from freshrank.models.linear import bayesian_lr as beliefs
+from freshrank.models.linear import bayesian_lr
 from freshrank.models.linear.pairs import Pair, is_finite, load, pair, store
-from freshrank.schema.features import HEADS, OWN_ONLY, Action, Schedule
+from freshrank.schema.features import HEADS, OWN_ONLY, Operation, Schedule
 
 # For each group of features: how often it was seen and, for each head, its pooled log-odds
 # relative to the stream's overall rate.
 PER_GROUP = 1 + HEADS
 COUNTED = LASTING * PER_GROUP
-WIDTH = COUNTED + beliefs.WIDTH
-NOTES = COUNTED + beliefs.NOTES
+WIDTH = COUNTED + bayesian_lr.WIDTH
+NOTES = COUNTED + bayesian_lr.NOTES
 
-_COUNTER = np.dtype([("check", "<i4"), ("seen", "<f4"), ("hits", "<f4", (HEADS,)), *beliefs.FIELDS])
+_COUNTER = np.dtype(
+    [("check", "<i4"), ("seen", "<f4"), ("hits", "<f4", (HEADS,)), *bayesian_lr.FIELDS]
+)
 _WAYS = 4  # counters in a bucket; a new feature evicts the least seen of them
 _BUCKET_BYTES, _CACHE_LINE = _WAYS * _COUNTER.itemsize, 64
 _AGEING = 0.1  # what an eviction takes from the others, so that no dead feature stays for ever
@@ -32,7 +34,7 @@ _PRIOR = 4.0  # imagined labels at the overall rate
 class _Tables(NamedTuple):
     counters: Array
     as_bytes: Array  # the same memory
-    marks: Array
+    dirty: Array
     priors: Array
 
 
@@ -49,7 +51,7 @@ class Counters:
     def __init__(self, rows: int) -> None:
         self._buckets = max(rows // _WAYS, 1)
         self.table = ArrayTable(self._buckets * _WAYS, _COUNTER, trained=True)
-        self._priors = beliefs.new_priors()
+        self._priors = bayesian_lr.new_priors()
 
     def describe(self, features: Features, ts: Array) -> Array:
         notes = np.empty((len(ts), NOTES), np.float32)
@@ -62,12 +64,12 @@ class Counters:
         Return how many updates of the beliefs were dropped for not being finite.
         """
         values, priors = self.table.values, self._priors
-        tables = _Tables(values, as_bytes(values), self.table.marks, priors.values)
+        tables = _Tables(values, as_bytes(values), self.table.dirty, priors.values)
         buckets = locate(features, schedule.row, self._buckets, GROUPS)
         most = buckets.widest
         scratch = np.empty(most, np.int64), np.empty((most, 3, HEADS), np.float32)
-        if schedule.action.any():
-            priors.marks[:] = CHANGED
+        if schedule.operation.any():
+            priors.dirty[:] = CHANGED
         seconds = (ts // 1000).astype(np.uint32)
         return _walk(tables, features, buckets, seconds, schedule, notes, scratch)
 
@@ -90,14 +92,17 @@ def _walk(
         first, last = features.starts[at], features.starts[at + 1]
         own = buckets.values[buckets.starts[step] :]
         row = _Row(features.keys[first:last], features.groups[first:last], own, seconds[at])
-        action, is_shared = schedule.action[step] & ~OWN_ONLY, schedule.action[step] < OWN_ONLY
-        if action == Action.PREDICT:
+        operation, is_shared = (
+            schedule.operation[step] & ~OWN_ONLY,
+            schedule.operation[step] < OWN_ONLY,
+        )
+        if operation == Operation.PREDICT:
             _describe(tables, row, notes[at])
             continue
-        labels, is_new = load(schedule.labels, step * HEADS), action == Action.LEARN
+        labels, is_new = load(schedule.labels, step * HEADS), operation == Operation.LEARN
         dropped += not _learn(tables, row, labels, is_new, is_shared, scratch)
         if is_new and is_shared:
-            dropped += not beliefs.tune(tables.priors, notes[at, COUNTED:], labels)
+            dropped += not bayesian_lr.tune(tables.priors, notes[at, COUNTED:], labels)
     return dropped
 
 
@@ -109,15 +114,15 @@ def _describe(tables: _Tables, row: _Row, notes: Array) -> None:
     means = doubt = pair(np.float32(0), 0)
     for i in range(len(row.keys)):
         slot, group = _find(tables, row, i), row.groups[i]
-        belief = beliefs.recall(tables.counters, slot, tables.priors, group, row.now_s)
-        beliefs.note(belief, tables.priors, group, believed)
+        belief = bayesian_lr.recall(tables.counters, slot, tables.priors, group, row.now_s)
+        bayesian_lr.note(belief, tables.priors, group, believed)
         means, doubt = means + belief.pull * belief.variance, doubt + belief.variance
         if slot >= 0 and group < LASTING:
             counter, at = tables.counters[slot], group * PER_GROUP
             notes[at] += counter.seen
             store(notes, at + 1, load(notes, at + 1) + load(counter.hits, 0))
-    store(believed, beliefs.LOGIT, beliefs.logit(means, doubt))
-    store(believed, beliefs.DOUBT, math.sqrt(doubt))
+    store(believed, bayesian_lr.LOGIT, bayesian_lr.logit(means, doubt))
+    store(believed, bayesian_lr.DOUBT, math.sqrt(doubt))
     _to_log_odds(notes)
 
 
@@ -148,24 +153,24 @@ def _learn(
         slot, group = _find(tables, row, i), row.groups[i]
         is_taught = is_shared or IS_OWN[group]
         if slot < 0 and is_new and is_taught:
-            slot = _admit(table, tables.marks, row.buckets[i] * _WAYS, row.keys[i])
-        belief = beliefs.recall(table, slot, tables.priors, group, row.now_s)
+            slot = _admit(table, tables.dirty, row.buckets[i] * _WAYS, row.keys[i])
+        belief = bayesian_lr.recall(table, slot, tables.priors, group, row.now_s)
         means, doubt = means + belief.pull * belief.variance, doubt + belief.variance
         slots[i] = slot if is_taught else -1
         for part in range(len(belief)):
             store(held[i], part * HEADS, belief[part])
 
-    verdict = beliefs.judge(beliefs.logit(means, doubt), doubt, labels, is_new)
+    verdict = bayesian_lr.judge(bayesian_lr.logit(means, doubt), doubt, labels, is_new)
     sound = is_finite(means + doubt + labels)
     for i in range(len(row.keys)):
-        prefetch(tables.marks, row.buckets[i + AHEAD] * _WAYS)
+        prefetch(tables.dirty, row.buckets[i + AHEAD] * _WAYS)
         if slots[i] >= 0:
             own = held[i]
-            belief = beliefs.Belief(load(own, 0), load(own, HEADS), load(own, 2 * HEADS))
+            belief = bayesian_lr.Belief(load(own, 0), load(own, HEADS), load(own, 2 * HEADS))
             if sound:
-                beliefs.update(table[slots[i]], belief, verdict, row.now_s)
+                bayesian_lr.update(table[slots[i]], belief, verdict, row.now_s)
             _count(table[slots[i]], labels, is_new)
-            tables.marks[slots[i]] = CHANGED
+            tables.dirty[slots[i]] = CHANGED
     return sound
 
 
@@ -182,7 +187,7 @@ def _find(tables: _Tables, row: _Row, i: int) -> int:
 
 
 @inlined
-def _admit(table: Array, marks: Array, first: int, key: int) -> int:
+def _admit(table: Array, dirty: Array, first: int, key: int) -> int:
     victim = first
     for slot in range(first, first + _WAYS):
         if table[slot].seen < table[victim].seen:
@@ -190,7 +195,7 @@ def _admit(table: Array, marks: Array, first: int, key: int) -> int:
     if table[victim].seen > 0:
         for slot in range(first, first + _WAYS):
             _forget(table[slot], 1.0 if slot == victim else _AGEING)
-            marks[slot] = CHANGED
+            dirty[slot] = CHANGED
     table[victim].check = key >> 32
     return victim
 

@@ -4,16 +4,15 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, length
 from freshrank.kernels.tables import DroppedUpdates, Table
-from freshrank.models.features import counters, recency
-from freshrank.models.features import exposure as company
+from freshrank.models.features import counters, exposure, recency
 from freshrank.models.features.crosses import Features
-from freshrank.models.linear import bayesian_lr as beliefs
-from freshrank.schema.features import OWN_ONLY, Action, Batch, Schedule
+from freshrank.models.linear import bayesian_lr
+from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
 
-WIDTH = counters.WIDTH + company.WIDTH + recency.WIDTH
-NOTES = counters.NOTES + company.WIDTH
+WIDTH = counters.WIDTH + exposure.WIDTH + recency.WIDTH
+NOTES = counters.NOTES + exposure.WIDTH
 LABELS_SEEN = 0  # by the bias, which every row has
-BELIEF_LOGITS = slice(counters.COUNTED + beliefs.LOGIT, counters.COUNTED + beliefs.DOUBT)
+BELIEF_LOGITS = slice(counters.COUNTED + bayesian_lr.LOGIT, counters.COUNTED + bayesian_lr.DOUBT)
 _COUNTERS_PER_ID = 4  # a user or an item has at least this many features
 
 
@@ -21,7 +20,7 @@ class Dense:
     def __init__(self, counter_rows: int, dropped: DroppedUpdates) -> None:
         self._dropped = dropped
         self._counters = counters.Counters(counter_rows)
-        self._company = company.Company(max(counter_rows // _COUNTERS_PER_ID, 1))
+        self._company = exposure.ExposureStats(max(counter_rows // _COUNTERS_PER_ID, 1))
 
     def note(self, batch: Batch, features: Features, notes: Array) -> Array:
         """Fill in the rows' notes without changing any state, and return their inputs."""
@@ -34,8 +33,8 @@ class Dense:
         """Learn the schedule's labels, and return each row's inputs as of when it was shown."""
         if dropped := self._counters.walk(features, batch.views.facts["ts"], schedule, notes):
             self._dropped.add(dropped)
-        steps = schedule.taking(Action.PREDICT)
-        shown, sides = schedule.row[steps], np.where(schedule.action[steps] & OWN_ONLY, 1, 2)
+        steps = schedule.taking(Operation.PREDICT)
+        shown, sides = schedule.row[steps], np.where(schedule.operation[steps] & OWN_ONLY, 1, 2)
         notes[shown, counters.NOTES :] = self._company.walk(batch, shown, notes, sides)
         return as_noted(batch, notes)
 

@@ -25,12 +25,12 @@ class Encoder:
         Their numbers are bucketed in place, for good.
         """
         is_sampled = np.zeros(length(batch), np.bool_)
-        is_sampled[schedule.row[schedule.action < OWN_ONLY]] = True
+        is_sampled[schedule.row[schedule.operation < OWN_ONLY]] = True
         for tokens in (batch.attributes, batch.views.context, batch.views.profile):
             self._quantiles.observe(tokens, is_sampled)
         known = np.append(batch.position[is_sampled] - NO_POSITION, self._top.values)
         if known.any():
-            self._top.values[0], self._top.marks[0] = known[known > 0].min(), CHANGED
+            self._top.values[0], self._top.dirty[0] = known[known > 0].min(), CHANGED
         return crosses(batch, self._crossed_clicks)
 
     def shown_before(self, batch: Batch) -> Features:

@@ -10,18 +10,18 @@ from freshrank.kernels.jit import kernel, prefetch
 from freshrank.kernels.tables import CHANGED, ArrayTable
 from freshrank.models.features import counters
 from freshrank.models.features.crosses import ATTRIBUTE, ITEM, USER, USER_LATELY
-from freshrank.models.linear import bayesian_lr as beliefs
+from freshrank.models.linear import bayesian_lr
 from freshrank.schema.features import CLICKS, HEADS, Batch
 
 _RATES = np.array([[0.5, 0.1], [0.05, 0.05]])  # of a user's two moving averages, and an item's
 WIDTH = _RATES.size
 
 _ENTRY = np.dtype([("key", "<i8"), ("averages", "<f4", (2,))])
-_MEANS = counters.COUNTED + beliefs.MEANS + CLICKS  # where the notes have each group's weight
+_MEANS = counters.COUNTED + bayesian_lr.MEANS + CLICKS  # where the notes have each group's weight
 _ROWS_AHEAD = 8
 
 
-class Company:
+class ExposureStats:
     """Averages the appeal of a user's items, and the eagerness and activity of an item's users."""
 
     def __init__(self, rows: int) -> None:
@@ -32,13 +32,13 @@ class Company:
         none, its user's, or its item's too."""
         averages, table = np.empty((len(rows), WIDTH), np.float32), self.table
         keys = np.column_stack([~batch.views.facts["user"][rows], batch.item[rows]])
-        _walk(table.values, table.marks, keys, rows, counted, sides, averages)
+        _walk(table.values, table.dirty, keys, rows, counted, sides, averages)
         return averages
 
 
 @kernel
 def _walk(
-    table: Array, marks: Array, keys: Array, rows: Array, counted: Array, sides: Array, out: Array
+    table: Array, dirty: Array, keys: Array, rows: Array, counted: Array, sides: Array, out: Array
 ) -> None:
     """Give each row the averages as they stand before it joins them."""
     for at, row in enumerate(rows):
@@ -56,4 +56,4 @@ def _walk(
                     rate = _RATES[side, i] if known else 1.0
                     entry.averages[i] = average + rate * (values[2 * side + i] - average)
             if shown:
-                entry.key, marks[slot] = keys[at, side], CHANGED
+                entry.key, dirty[slot] = keys[at, side], CHANGED

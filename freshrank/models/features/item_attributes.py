@@ -27,14 +27,14 @@ def traits_of(attributes: Ragged, rows: Array, table_rows: int) -> Array:
     return traits
 
 
-class Traits:
+class ItemAttributeCache:
     """The embedding rows of items' attributes. Of two items that collide, the later one stays."""
 
     def __init__(self, rows: int) -> None:
         self.table = ArrayTable(rows, _ENTRY)
 
     def remember(self, items: Array, traits: Array) -> None:
-        _remember(self.table.values, self.table.marks, items, traits)
+        _remember(self.table.values, self.table.dirty, items, traits)
 
     def recall(self, items: Array) -> Array:
         """An item that is not remembered has no traits."""
@@ -51,7 +51,7 @@ def overlaps(targets: Array, owner: Array, history: Array, lengths: Array, trait
 
 
 @kernel
-def _remember(entries: Array, marks: Array, items: Array, traits: Array) -> None:
+def _remember(entries: Array, dirty: Array, items: Array, traits: Array) -> None:
     for i, item in enumerate(items):
         slot = item % len(entries)
         entry = entries[slot]
@@ -60,7 +60,7 @@ def _remember(entries: Array, marks: Array, items: Array, traits: Array) -> None
             changed |= entry.traits[j] != traits[i, j]
             entry.traits[j] = traits[i, j]
         if changed:
-            marks[slot] = CHANGED
+            dirty[slot] = CHANGED
 
 
 @kernel

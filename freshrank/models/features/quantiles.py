@@ -31,11 +31,11 @@ class Quantiles:
         """Sample those rows' numbers, or all, and replace every one by its quantile in place."""
         if is_sampled is None:
             is_sampled = np.ones(length(tokens), np.bool_)
-        _bucket(self.table.values, self.table.marks, *tokens, is_sampled)
+        _bucket(self.table.values, self.table.dirty, *tokens, is_sampled)
 
 
 @loop
-def _bucket(fields: Array, marks: Array, starts: Array, tokens: Array, is_sampled: Array) -> None:
+def _bucket(fields: Array, dirty: Array, starts: Array, tokens: Array, is_sampled: Array) -> None:
     row = 0
     for i in range(starts[0], starts[-1]):
         token = tokens[i]
@@ -50,7 +50,7 @@ def _bucket(fields: Array, marks: Array, starts: Array, tokens: Array, is_sample
             if is_sampled[row]:
                 field.field = key
                 _sample(field, value)
-                marks[slot] = CHANGED
+                dirty[slot] = CHANGED
             size = min(field.seen, SAMPLE)
             quantile = _rank(field.sample, size, value) * QUANTILES // (size + 1)
         tokens[i] = token & FIELD_MASK | quantile

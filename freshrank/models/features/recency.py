@@ -6,13 +6,13 @@ import numpy as np
 
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import loop, routine
-from freshrank.schema.features import HEADS, Views
+from freshrank.schema.features import HEADS, UserFeatures
 
 _SPANS = np.array([1, 3, 8, 20, 60])  # closed impressions
 WIDTH = HEADS * len(_SPANS) + 8
 
 
-def describe(views: Views) -> Array:
+def describe(views: UserFeatures) -> Array:
     """Recent label rates, and how long ago the last impression and each kind of event was."""
     out = np.empty((len(views.facts), WIDTH), np.float32)
     _describe(views.facts, views.history, views.ages_s, out)

@@ -51,7 +51,7 @@ _LEAST_PRECISION, _MOST_PRECISION = 0.25, 10_000.0
 def new_priors() -> ArrayTable:
     priors = ArrayTable((1, GROUPS, HEADS, 2), np.float64, trained=True)
     priors.values[0, :, :, PRECISION] = 1 / _VARIANCES[:, None]
-    priors.marks[:] = CHANGED
+    priors.dirty[:] = CHANGED
     return priors
 
 

@@ -27,7 +27,7 @@ from freshrank.models.linear.pairs import (
     store,
     store_columns,
 )
-from freshrank.schema.features import HEADS, OWN_ONLY, Action, Batch, Reasons, Schedule, Scores
+from freshrank.schema.features import HEADS, OWN_ONLY, Batch, Operation, Reasons, Schedule, Scores
 
 Z, N = range(2)  # the columns of a row, which has a line for each head
 
@@ -64,7 +64,7 @@ class Wide:
         table, logits = self.table, np.empty((length(schedule), HEADS))
         slots = locate(features, schedule.row, len(table.values), LASTING)
         weights = np.empty((slots.widest, HEADS), table.values.dtype)  # of one row at a time
-        state = table.values, table.marks, self._rates
+        state = table.values, table.dirty, self._rates
         scratch = weights, np.empty(slots.widest, features.values.dtype)
         if dropped := _walk(*state, features, slots, schedule, offsets, logits, scratch):
             self.dropped.add(dropped)
@@ -100,7 +100,7 @@ class Ftrl:
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
         offsets = np.zeros((length(batch), HEADS), np.float32)
         logits = self._wide.walk(self._encoder.shown(batch, schedule), schedule, offsets)
-        return Scores.from_logits(logits[schedule.taking(Action.PREDICT)], self._dislike_weight)
+        return Scores.from_logits(logits[schedule.taking(Operation.PREDICT)], self._dislike_weight)
 
     def flush(self) -> None:
         """Nothing waits here: each label is learned as it arrives."""
@@ -112,7 +112,7 @@ class Ftrl:
 @loop
 def _walk(
     table: Array,
-    marks: Array,
+    dirty: Array,
     rates: _Rates,
     features: Features,
     slots: Slots,
@@ -128,23 +128,23 @@ def _walk(
         own = slots.values[slots.starts[step] :]
         values = features.values[features.starts[row] :]
         count = slots.starts[step + 1] - slots.starts[step]
-        action = schedule.action[step] & ~OWN_ONLY
+        operation = schedule.operation[step] & ~OWN_ONLY
         logit = _weigh(table, rates, own, values, count, weights)
         store(logits, step * HEADS, logit)
-        if action == Action.PREDICT:
+        if operation == Operation.PREDICT:
             continue
         # A correction adds the gradient of y = 1 and takes back that of y = 0: p cancels.
         error = zero - load(schedule.labels, step * HEADS)
-        if action == Action.LEARN:
+        if operation == Operation.LEARN:
             error += sigmoid(logit + pair(offsets[row, 0], offsets[row, 1]))
         error, lost = finite(error)
         dropped += lost
-        if schedule.action[step] & OWN_ONLY:
+        if schedule.operation[step] & OWN_ONLY:
             for i in range(count):
                 own_values[i] = values[i] * IS_OWN[features.groups[features.starts[row] + i]]
             values = own_values[:]
         if lost < HEADS:
-            _update(table, marks, rates, own, values, count, weights, error)
+            _update(table, dirty, rates, own, values, count, weights, error)
     return dropped
 
 
@@ -167,7 +167,7 @@ def _weigh(
 @inlined
 def _update(
     table: Array,
-    marks: Array,
+    dirty: Array,
     rates: _Rates,
     slots: Array,
     values: Array,
@@ -176,10 +176,10 @@ def _update(
     error: Pair,
 ) -> None:
     for i in range(count):
-        prefetch(marks, slots[i + AHEAD])
+        prefetch(dirty, slots[i + AHEAD])
         slot, g = slots[i], error * values[i]
         z, n = load_columns(table, slot)
         grown = min(n + g * g, rates.max_n)
         sigma = (math.sqrt(grown) - math.sqrt(n)) * (1 / rates.alpha)
         store_columns(table, slot, z + (g - sigma * load(weights, i * HEADS)), grown)
-        marks[slot] = CHANGED
+        dirty[slot] = CHANGED

@@ -74,7 +74,7 @@ class Embeddings:
         _adagrad(self.vectors.host, self._sums.host, *bags, slopes, self._rate)
 
     def mark(self, bags: Ragged) -> None:
-        _mark(self.vectors.marks, self._sums.marks, bags.values)
+        _mark(self.vectors.dirty, self._sums.dirty, bags.values)
 
     def tables(self) -> dict[str, Table]:
         return {"vectors": self.vectors, "sums": self._sums}
@@ -119,9 +119,9 @@ def _adagrad(
 
 
 @loop
-def _mark(marks: Array, more_marks: Array, rows: Array) -> None:
+def _mark(dirty: Array, more_marks: Array, rows: Array) -> None:
     for row in rows:
-        marks[row] = more_marks[row] = CHANGED
+        dirty[row] = more_marks[row] = CHANGED
 
 
 @inlined

@@ -18,7 +18,7 @@ _VANISHED = 1e-30  # a moment that has decayed this far is on its way to being a
 class TensorTable:
     def __init__(self, values: Tensor, served: bool = True, trained: bool = True) -> None:
         self.values = values
-        self.marks: Array = np.zeros(len(values), np.uint8)
+        self.dirty: Array = np.zeros(len(values), np.uint8)
         self.served = served
         self.trained = trained
 
@@ -59,7 +59,7 @@ class Adam:
         self._moments = TensorTable(flat.new_zeros(1, 2, len(flat)), served=False)
         self._steps = TensorTable(steps, served=False)
         self._dropped = TensorTable(dropped, served=False, trained=False)
-        self.weights.marks[:] = CHANGED
+        self.weights.dirty[:] = CHANGED
 
     def gradients(
         self, outputs: Tensor, slopes: Tensor | None, other: Tensor
@@ -96,7 +96,7 @@ class Adam:
     def mark(self) -> None:
         """Call it after either `apply`."""
         for table in self.tables().values():
-            table.marks[0] = CHANGED
+            table.dirty[0] = CHANGED
 
     def tables(self) -> dict[str, Table]:
         return {

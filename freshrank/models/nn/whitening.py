@@ -42,7 +42,7 @@ class Whitening:
 
     def step(self, dense: Array) -> None:
         steps = int(self._steps.values[0]) + 1
-        self._steps.values[0], self._steps.marks[0] = steps, CHANGED
+        self._steps.values[0], self._steps.dirty[0] = steps, CHANGED
         if (steps > _REFRESH and steps % _SAMPLED) or not is_finite(dense.ravel()):
             return
         mean, covariance = self._moments.values[0, 0], torch.from_numpy(self._moments.values[0, 1:])
@@ -52,7 +52,7 @@ class Whitening:
         # In torch, which keeps to the `threads` setting as numpy would not.
         pairs = torch.from_numpy(before.T), torch.from_numpy(dense - mean)
         covariance.addmm_(*pairs, beta=1 - rate, alpha=rate / len(dense))
-        self._moments.marks[0] = CHANGED
+        self._moments.dirty[0] = CHANGED
         if steps % _REFRESH == 0 or steps.bit_count() == 1:
             self._refresh(torch.from_numpy(mean).double(), covariance.double())
 
@@ -68,4 +68,4 @@ class Whitening:
         bounds = [mean - _REACH * spread, mean + _REACH * spread]
         transform = torch.vstack([*bounds, -mean @ matrix, matrix]).float()
         self.transform.copy_(transform, non_blocking=True)
-        self._transform.marks[:] = CHANGED
+        self._transform.dirty[:] = CHANGED

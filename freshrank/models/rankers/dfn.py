@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from freshrank.config.models import DeepOptions, DfnOptions
 from freshrank.kernels.columns import Array, Ragged, length
 from freshrank.kernels.tables import Table
-from freshrank.models.features import item_attributes as traits
+from freshrank.models.features import item_attributes
 from freshrank.models.features.behaviours import number_items, with_item_bags
 from freshrank.models.features.dense import WIDTH as DENSE_WIDTH
 from freshrank.models.features.fields import FIELDS, field_bags
@@ -33,12 +33,12 @@ class Dfn(Network):
     def __init__(
         self, deep: DeepOptions, options: DfnOptions, history: int, device: torch.device
     ) -> None:
-        size, dense_width = options.size, DENSE_WIDTH + traits.OVERLAPS
+        size, dense_width = options.size, DENSE_WIDTH + item_attributes.OVERLAPS
         # An embedding's last number is its weight in the wide component.
         super().__init__(deep, dense_width, size + 1, device)
         self.options = options
         self._read = np.array([options.clicks, options.dislikes, options.unclicks])
-        self._traits = traits.Traits(deep.embedding_rows)
+        self._traits = item_attributes.ItemAttributeCache(deep.embedding_rows)
         # Not a parameter, and the same in every process: RandomState's stream is frozen.
         signs = np.random.RandomState(0).choice([-0.5, 0.5], (SIGNATURES, size))
         self.signatures = torch.tensor(signs, dtype=torch.float32, device=device)
@@ -59,8 +59,8 @@ class Dfn(Network):
         items, sequences = number_items(views.history, views.ages_s, rows, self._read)
         target, owner, item, _, lengths = sequences
         recalled = self._traits.recall(items)
-        own = traits.traits_of(batch.attributes, rows, table_rows)
-        overlaps = traits.overlaps(own, owner, item, lengths, recalled)
+        own = item_attributes.traits_of(batch.attributes, rows, table_rows)
+        overlaps = item_attributes.overlaps(own, owner, item, lengths, recalled)
 
         fields = field_bags(batch, rows, table_rows)
         items, made_of = np.concatenate([items, batch.item[rows]]), np.concatenate([recalled, own])
@@ -93,7 +93,7 @@ class Dfn(Network):
         return torch.stack(weights, 1).cpu().numpy()
 
     def remember(self, batch: Batch, rows: Array) -> None:
-        own = traits.traits_of(batch.attributes, rows, self.embeddings.rows)
+        own = item_attributes.traits_of(batch.attributes, rows, self.embeddings.rows)
         self._traits.remember(batch.item[rows], own)
 
     def tables(self) -> dict[str, Table]:

@@ -14,7 +14,7 @@ from freshrank.models.nn.optimisers import Adam
 from freshrank.models.nn.tensors import leaves, to_device, with_leaves
 from freshrank.models.unirec.noise import DeviceNoise, HostNoise, Noise
 from freshrank.models.unirec.objective import Objective
-from freshrank.models.unirec.sampling import Lesson, largest_shapes
+from freshrank.models.unirec.sampling import TrainingBatch, largest_shapes
 from freshrank.models.unirec.vectors import ItemVectors
 
 
@@ -28,7 +28,7 @@ class HostEngine:
         self._device = vectors.device
         self._shapes = largest_shapes(options, history)
 
-    def learn(self, lesson: Lesson[Array], random: np.random.Generator) -> None:
+    def learn(self, lesson: TrainingBatch[Array], random: np.random.Generator) -> None:
         slots = lesson.items - 1
         self._vectors.begin(slots[1:], random)
         tensors = to_device(lesson, self._device)
@@ -37,7 +37,7 @@ class HostEngine:
         self._vectors.step_on_host(slots[1:], of_vectors[1:].numpy())
 
     def _gradients(
-        self, lesson: Lesson[Tensor], vectors: Tensor, noise: Noise
+        self, lesson: TrainingBatch[Tensor], vectors: Tensor, noise: Noise
     ) -> tuple[Tensor, Tensor]:
         loss = self._objective(lesson, vectors.requires_grad_(), noise)
         return self.adam.gradients(loss, None, vectors)
@@ -52,7 +52,7 @@ class DeviceEngine(HostEngine):
         super().__init__(objective, vectors, options, history)
         self._noise = DeviceNoise(self._device)
 
-    def learn(self, lesson: Lesson[Array], random: np.random.Generator) -> None:
+    def learn(self, lesson: TrainingBatch[Array], random: np.random.Generator) -> None:
         self._reseed(random)
         self._update(to_device(lesson, self._device))
         self._vectors.mark(lesson.items[1:] - 1)
@@ -60,7 +60,7 @@ class DeviceEngine(HostEngine):
     def _reseed(self, random: np.random.Generator) -> None:
         self._noise.generator.manual_seed(int(random.integers(1 << 62)))
 
-    def _update(self, lesson: Lesson[Tensor]) -> None:
+    def _update(self, lesson: TrainingBatch[Tensor]) -> None:
         borrowed = self._vectors.borrow(lesson.items - 1, self._noise)
         of_weights, of_vectors = self._gradients(lesson, borrowed.vectors, self._noise)
         self.adam.apply(of_weights)
@@ -72,16 +72,16 @@ class GraphedEngine(DeviceEngine):
 
     _staging: Staging | None = None
 
-    def learn(self, lesson: Lesson[Array], random: np.random.Generator) -> None:
+    def learn(self, lesson: TrainingBatch[Array], random: np.random.Generator) -> None:
         staging = self._staging = self._staging or self._capture(lesson)
         staging.send(leaves(lesson))
         self._reseed(random)
         self._replay()
         self._vectors.mark(lesson.items[1:] - 1)
 
-    def _capture(self, example: Lesson[Array]) -> Staging:
+    def _capture(self, example: TrainingBatch[Array]) -> Staging:
         staging = Staging(self._shapes, leaves(example), self._device)
-        lesson = cast(Lesson[Tensor], with_leaves(example, iter(staging.tensors)))
+        lesson = cast(TrainingBatch[Tensor], with_leaves(example, iter(staging.tensors)))
 
         def warm_up() -> None:
             borrowed = self._vectors.borrow(lesson.items - 1, self._noise)

@@ -42,7 +42,7 @@ class Variances:
         bins = np.minimum(bins, _VARIANCE_BINS - 1).astype(np.int64)
         counts *= np.exp(-len(bins) / _VARIANCE_MEMORY)
         counts += np.bincount(bins, minlength=_VARIANCE_BINS)
-        self.table.marks[:] = CHANGED
+        self.table.dirty[:] = CHANGED
         ease: Array = 1 - (counts.cumsum() - counts / 2)[bins] / counts.sum()
         return ease
 

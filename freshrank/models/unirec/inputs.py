@@ -6,7 +6,7 @@ import numpy as np
 
 from freshrank.config.unirec import UniRecOptions
 from freshrank.kernels.columns import Array
-from freshrank.schema.features import CLICKS, Views
+from freshrank.schema.features import CLICKS, UserFeatures
 
 NO_SLOT = -1
 
@@ -18,7 +18,7 @@ class Histories(NamedTuple):
     uniform: Array
 
     @staticmethod
-    def of(views: Views, rows: Array | slice = slice(None)) -> "Histories":
+    def of(views: UserFeatures, rows: Array | slice = slice(None)) -> "Histories":
         """Only the clicks' own times are kept: a list is made before the next click's is known."""
         facts = views.facts[rows]
         times_s = facts["ts"][:, None] / 1000 - views.ages_s[rows, CLICKS]

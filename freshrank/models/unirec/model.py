@@ -14,7 +14,7 @@ from freshrank.models.unirec.encoder import places_of
 from freshrank.models.unirec.engines import HostEngine, engine_for
 from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories, ItemFacts, Prior, Sequences
 from freshrank.models.unirec.objective import Objective
-from freshrank.models.unirec.sampling import Planner
+from freshrank.models.unirec.sampling import BatchSampler
 from freshrank.models.unirec.serving import QuickEncoder
 from freshrank.models.unirec.vectors import ItemVectors
 
@@ -42,7 +42,7 @@ class UniRec:
             torch.default_generator.manual_seed(seed)
             objective = Objective(options, history).to(device)
         self.vectors = ItemVectors(items.capacity, options.size, options.embedding_rate, device)
-        self._planner = Planner(options, items)
+        self._planner = BatchSampler(options, items)
         self.engine = (engine or engine_for(device))(objective, self.vectors, options, history)
         self._encoder = objective.encoder
         is_quick = options.blocks == 1 and device.type == "cpu"
@@ -105,4 +105,4 @@ class UniRec:
         self.engine.learn(self._planner.plan(clicks, self.prior(), progress, random), random)
         self.engine.adam.mark()
         self._learned.values += length(clicks)
-        self._learned.marks[:] = CHANGED
+        self._learned.dirty[:] = CHANGED

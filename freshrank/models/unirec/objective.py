@@ -10,7 +10,7 @@ from freshrank.config.unirec import UniRecOptions
 from freshrank.models.unirec import enhancement
 from freshrank.models.unirec.encoder import Encoder
 from freshrank.models.unirec.noise import Noise
-from freshrank.models.unirec.sampling import Lesson
+from freshrank.models.unirec.sampling import TrainingBatch
 
 _SPARED = -1e4
 
@@ -21,7 +21,7 @@ class Objective(nn.Module):
         self.encoder = Encoder(options, history)
         self.alignment = enhancement.Alignment(options)
 
-    def forward(self, lesson: Lesson[Tensor], vectors: Tensor, noise: Noise) -> Tensor:
+    def forward(self, lesson: TrainingBatch[Tensor], vectors: Tensor, noise: Noise) -> Tensor:
         """`vectors` has a row for each of the lesson's items."""
         encoded = self.encoder(vectors, lesson.places, noise)
         queries, full, thinned = _gather(encoded, lesson.asking, lesson.full, lesson.thinned)

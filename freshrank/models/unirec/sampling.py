@@ -13,7 +13,7 @@ from freshrank.models.unirec.inputs import NO_SLOT, Clicks, ItemFacts, Prior, Se
 from freshrank.models.unirec.times import FIELDS, MOST_CODES
 
 
-class Lesson(NamedTuple, Generic[Column]):
+class TrainingBatch(NamedTuple, Generic[Column]):
     """A minibatch as numbers alone. Zeros may be added along any axis, and change nothing.
 
     An item is named by its place in `items`, and a history by its row in `places`.
@@ -52,7 +52,7 @@ def largest_shapes(options: UniRecOptions, history: int) -> list[tuple[int, ...]
     ]
 
 
-class Planner:
+class BatchSampler:
     def __init__(self, options: UniRecOptions, items: ItemFacts) -> None:
         self._options = options
         self._items = items
@@ -60,7 +60,7 @@ class Planner:
 
     def plan(
         self, clicks: Clicks, prior: Prior, progress: float, random: np.random.Generator
-    ) -> Lesson[Array]:
+    ) -> TrainingBatch[Array]:
         """`progress` goes from 0 to 1 over the curriculum."""
         options, targets = self._options, self._items.slots(clicks.item)
         full = Sequences.of(clicks.before, self._items, options)
@@ -74,7 +74,7 @@ class Planner:
         named = [NO_SLOT], sequences.slots.ravel(), targets, negatives, neighbours.ravel()
         slots = distinct(np.concatenate(named))
         asking = np.arange(len(views) * len(targets)).reshape(len(views), -1)
-        return Lesson(
+        return TrainingBatch(
             slots + 1,
             places_of(sequences, slots.searchsorted(sequences.slots), options),
             asking,

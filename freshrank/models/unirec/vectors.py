@@ -99,14 +99,14 @@ class ItemVectors:
         self._sums.values[slots] = sums
 
     def mark(self, slots: Array) -> None:
-        self._vectors.marks[slots] = self._sums.marks[slots] = CHANGED
+        self._vectors.dirty[slots] = self._sums.dirty[slots] = CHANGED
         self._vectors.stale[slots] = True
 
     def reset(self, slots: Array) -> None:
         for table in self.tables().values():
-            if len(written := slots[table.marks[slots] > 0]):
+            if len(written := slots[table.dirty[slots] > 0]):
                 table.clear(written)
-                table.marks[written] = CHANGED
+                table.dirty[written] = CHANGED
 
     def tables(self) -> dict[str, Table]:
         return {"vectors": self._vectors, "sums": self._sums}

@@ -69,7 +69,7 @@ class _Recorder:
         self.frequent_item: list[Array] = []
 
     def begin(self, engine: Embedded) -> None:
-        self._item_classes = ItemClasses(engine.settings, engine.trainer.knowledge.items)
+        self._item_classes = ItemClasses(engine.settings, engine.trainer.bundle.items)
         if self._with_rivals:
             self._rivals = rivals(engine.settings, engine.catalogue, self._heads, self._first_half)
 

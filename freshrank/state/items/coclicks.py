@@ -21,7 +21,7 @@ _AHEAD = 2  # clicks whose lists are on their way from memory
 @kernel
 def pair(
     table: Array,
-    marks: Array,
+    dirty: Array,
     items: Array,
     slots: Array,
     earlier: Array,
@@ -39,7 +39,7 @@ def pair(
             if other != item and other_slot >= 0 and slots[click] >= 0:
                 _strengthen(table[other_slot], item, 1 / (1 + back), gaps_s[click, back])
                 _strengthen(table[slots[click]], other, 0.5 / (1 + back), gaps_s[click, back])
-                marks[other_slot] = marks[slots[click]] = CHANGED
+                dirty[other_slot] = dirty[slots[click]] = CHANGED
 
 
 @kernel

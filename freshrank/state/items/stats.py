@@ -25,7 +25,7 @@ class _Names:
 
     def __init__(self, rows: int) -> None:
         self.values: Array = np.full(rows, None, object)
-        self.marks: Array = np.zeros(rows, np.uint8)
+        self.dirty: Array = np.zeros(rows, np.uint8)
 
     def read(self, rows: Array) -> Array:
         return np.frombuffer(msgspec.msgpack.encode(self.values[rows].tolist()), np.uint8)
@@ -62,7 +62,7 @@ class Items:
         """
         table, totals = self.table, self._totals.values
         all_taken = [np.zeros(0, np.int64)]
-        self._totals.marks[:] = CHANGED
+        self._totals.dirty[:] = CHANGED
         while len(items):
             done, taken, counted = buckets.observe(
                 table.values, table.keys, totals, self._half_lives, items, clicked
@@ -81,15 +81,15 @@ class Items:
         table, gaps_s = self.neighbours, np.zeros(earlier.shape, np.float32)
         gaps_s[:] = 0 if ages_s is None else ages_s
         slots, earlier_slots = self.slots(items), self.slots(earlier)
-        coclicks.pair(table.values, table.marks, items, slots, earlier, earlier_slots, gaps_s)
+        coclicks.pair(table.values, table.dirty, items, slots, earlier, earlier_slots, gaps_s)
 
     @property
     def capacity(self) -> int:
-        return len(self.table.marks)
+        return len(self.table.dirty)
 
     def count(self) -> tuple[int, int]:
         """All of them, and the frequent ones."""
-        return int(np.count_nonzero(self.table.marks)), int(np.count_nonzero(self.table.high))
+        return int(np.count_nonzero(self.table.dirty)), int(np.count_nonzero(self.table.high))
 
     def keys(self, slots: Array) -> Array:
         return _at(self.table.keys, slots)
@@ -160,7 +160,7 @@ class Items:
         }
 
     def _mark(self, slots: Array) -> None:
-        self.table.marks[slots], self._restated[slots] = CHANGED, True
+        self.table.dirty[slots], self._restated[slots] = CHANGED, True
         self.table.note(slots)
 
     def _sum_up(self) -> None:
@@ -171,14 +171,14 @@ class Items:
             self._trends.set(slots, self.table.values["trend"][slots])
 
     def _name_arrivals(self, slots: Array, names: Mapping[int, str]) -> None:
-        replaced = slots[self._names.marks[slots] > 0]
+        replaced = slots[self._names.dirty[slots] > 0]
         if self._tracks_evictions:
             self._evicted.update(self._names.values[replaced])
         linked = replaced[self.neighbours.values["key"][replaced, 0] != 0]
         self.neighbours.clear(linked)
-        self.neighbours.marks[linked] = CHANGED
+        self.neighbours.dirty[linked] = CHANGED
         self._names.values[slots] = [names[key] for key in self.table.keys[slots].tolist()]
-        self._names.marks[slots] = CHANGED
+        self._names.dirty[slots] = CHANGED
 
     def _reclassify(self) -> None:
         """Cut the clicked items anew, as often as costs little beside the clicks themselves."""

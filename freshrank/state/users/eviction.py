@@ -58,7 +58,7 @@ class _Scan:
         self._as_of.append(heads["as_of"][idle])
 
 
-class Retirement:
+class UserEviction:
     """Past the cap, the idlest tenth are found and then erased, a few with each batch of events."""
 
     def __init__(self, store: Store, cache: RecordCache, max_users: int) -> None:

@@ -13,8 +13,7 @@ from freshrank.kernels.jit import copy, inlined, kernel
 from freshrank.schema.events import BLOCK, CLICK, DISLIKE, IMPRESSION, NEVER, PROFILE, Events
 from freshrank.schema.examples import NO_VIEW, Step
 from freshrank.schema.features import HEADS, UNCLICKS
-from freshrank.state.users import journal
-from freshrank.state.users import sequences as history
+from freshrank.state.users import journal, sequences
 from freshrank.state.users.arena import Arena, expect, put
 from freshrank.state.users.outbox import (
     ALREADY_LABELLED,
@@ -123,7 +122,7 @@ def _walk(
         if event.kind == PROFILE:
             user.head[0].sizes[ATTRIBUTES] = copy(own, 0, user.attributes, 0, len(own))
         elif event.kind == BLOCK:
-            history.block(user, event.item)
+            sequences.block(user, event.item)
             user.head[0].as_of = max(user.head[0].as_of, event.ts)
         else:
             # A window is inclusive: feedback at its last instant comes before it closes.
@@ -175,7 +174,7 @@ def _settle(user: User, entry: Record, kind: int, at: int, out: Outbox) -> None:
     head.closed += 1
     head.open -= 1
     if not (entry.labels[CLICK] or entry.labels[DISLIKE]):
-        history.remember(user, UNCLICKS, entry.item, entry.ts)
+        sequences.remember(user, UNCLICKS, entry.item, entry.ts)
 
 
 @inlined
@@ -183,7 +182,7 @@ def _admit(user: User, event: Record, context_size: int, out: Outbox) -> bool:
     """Whether the event is new. If so, there is now room for it in the journal."""
     head = user.head[0]
     if event.kind == DISLIKE:
-        history.block(user, event.item)  # whatever becomes of its label
+        sequences.block(user, event.item)  # whatever becomes of its label
     head.as_of = max(head.as_of, event.ts)
     if journal.is_resend(user, event):
         skip(out, DUPLICATE)
@@ -214,7 +213,7 @@ def _view_for_slate(user: User, shown: Record, slate: Array, context: Array, out
                     entry.ts, entry.item, entry.link, shown, slate[row].item, out.timing.window_ms
                 )
             if own:
-                history.hide(user, entry.kind, entry.item, entry.ts, out.hidden)
+                sequences.hide(user, entry.kind, entry.item, entry.ts, out.hidden)
     return add_view(user, shown.ts, context, out)
 
 
@@ -266,7 +265,7 @@ def _react(
         _correct(user, user.journal[found], event, out)
 
     view = add_view(user, event.ts, nothing, out) if event.kind == CLICK else NO_VIEW
-    history.remember(user, event.kind, event.item, event.ts)
+    sequences.remember(user, event.kind, event.item, event.ts)
     if event.kind == CLICK:
         out.views.facts[view].variance = head.variance  # the class follows this click's gap too
         add_step(out, Step.CLICKED.value, event.at, serial, feedback, view)
@@ -301,7 +300,7 @@ def _label(impression: Record, label: int, out: Outbox) -> bool:
 def _correct(user: User, impression: Record, feedback: Record, out: Outbox) -> None:
     head = user.head[0]
     if not (impression.labels[CLICK] and impression.labels[DISLIKE]):
-        history.retract_unclick(user, impression.item, impression.ts)
+        sequences.retract_unclick(user, impression.item, impression.ts)
     start = impression.context_start
     view = add_view(
         user, impression.ts, user.contexts[start : start + impression.context_size], out

@@ -8,8 +8,8 @@ from freshrank.kernels.columns import Array, Record
 from freshrank.kernels.jit import inlined
 from freshrank.schema.events import CLICK, DISLIKE
 from freshrank.schema.examples import STEP
-from freshrank.schema.features import Views
-from freshrank.state.users import sequences as history
+from freshrank.schema.features import UserFeatures
+from freshrank.state.users import sequences
 from freshrank.state.users.record import User
 
 SKIP_REASONS = ("duplicate", "too_late", "no_impression", "already_labelled")
@@ -28,7 +28,7 @@ class Outbox(NamedTuple):
     timing: Timing
     counts: Array
     steps: Array
-    views: Views
+    views: UserFeatures
     clicks_ago: Array  # for each view, as `history.write_view` returned it
     owners: Array  # for each view, its user's number in the batch
     hidden: Array  # from the next view
@@ -40,10 +40,10 @@ class Outbox(NamedTuple):
             timing,
             np.zeros(1, _COUNTS),
             np.empty(steps, STEP),
-            history.room_for_views(views, history_length),
+            sequences.room_for_views(views, history_length),
             np.empty(views, np.int64),
             np.empty(views, np.int64),
-            history.nothing_hidden(),
+            sequences.nothing_hidden(),
         )
 
 
@@ -51,7 +51,7 @@ class Outbox(NamedTuple):
 def add_view(user: User, ts: int, context: Array, out: Outbox) -> int:
     row: int = out.counts[0].views
     out.counts[0].views += 1
-    out.clicks_ago[row] = history.write_view(user, ts, context, out.hidden, out.views, row)
+    out.clicks_ago[row] = sequences.write_view(user, ts, context, out.hidden, out.views, row)
     return row
 
 

@@ -43,7 +43,7 @@ HEAD = np.dtype(
     ]
 )
 
-MOMENT = np.dtype([("item", "<i8"), ("ts", "<i8")])
+SEQUENCE_ENTRY = np.dtype([("item", "<i8"), ("ts", "<i8")])
 
 # The journal holds the user's recent events, to join feedback and to recognise resends.
 ENTRY = np.dtype(
@@ -86,7 +86,7 @@ class User(NamedTuple):
     @staticmethod
     def blank() -> "User":
         words = np.empty(_STARTS[-1], np.int64)
-        moments = words[HEAD_WORDS : _STARTS[JOURNAL]].view(MOMENT).reshape(3, MAX_SEQUENCE)
+        moments = words[HEAD_WORDS : _STARTS[JOURNAL]].view(SEQUENCE_ENTRY).reshape(3, MAX_SEQUENCE)
         journal, contexts, blocked, attributes = (words[span] for span in _SPANS)
         head, entries = words[:HEAD_WORDS].view(HEAD), journal.view(ENTRY)
         settled = np.zeros(1, np.int64)

@@ -7,7 +7,7 @@ import numpy as np
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import copy, inlined, kernel
 from freshrank.schema.events import BEGINNING, MAX_TOKENS
-from freshrank.schema.features import CLICKS, FACTS, HEADS, UNCLICKS, Views
+from freshrank.schema.features import CLICKS, HEADS, UNCLICKS, USER_STATS, UserFeatures
 from freshrank.state.users.record import (
     ATTRIBUTES,
     BLOCKED,
@@ -23,24 +23,24 @@ MIN_GAPS, MAX_GAPS = 3, 50
 _NOBODY = np.zeros(0, np.int64)
 
 
-class Present(NamedTuple):
+class ServingFeatures(NamedTuple):
     """Users as an impression shown now would see them, for scoring."""
 
-    views: Views
+    views: UserFeatures
     excluded: Ragged  # the items that each has disliked, and then those recently clicked
     blocked: Array = _NOBODY  # how many of them are disliked
     as_of: Array = _NOBODY  # each one's newest event
 
 
-def present(records: Ragged, keys: Array, history: int, now_ms: int = BEGINNING) -> Present:
+def present(records: Ragged, keys: Array, history: int, now_ms: int = BEGINNING) -> ServingFeatures:
     """At `now_ms`, or at a user's newest event if that is later. Windows stay as they are."""
     excluded = Ragged(np.zeros(len(keys) + 1, np.int64), np.empty_like(records.values))
     blocked, as_of = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
-    out = Present(room_for_views(len(keys), history), excluded, blocked, as_of)
+    out = ServingFeatures(room_for_views(len(keys), history), excluded, blocked, as_of)
     _present(records, keys, now_ms, SCRATCH.user, nothing_hidden(), out)
     # Spare room at the end would shift the rows of any batch that is joined on after this one.
     excluded = excluded._replace(values=excluded.values[: excluded.starts[-1]])
-    return Present(filled_views(out.views, len(keys)), excluded, blocked, as_of)
+    return ServingFeatures(filled_views(out.views, len(keys)), excluded, blocked, as_of)
 
 
 def nothing_hidden() -> Array:
@@ -48,10 +48,10 @@ def nothing_hidden() -> Array:
     return np.zeros(3, np.int64)
 
 
-def room_for_views(rows: int, history: int) -> Views:
+def room_for_views(rows: int, history: int) -> UserFeatures:
     """The token columns are sized for the worst case; pages that are never written cost nothing."""
-    return Views(
-        np.empty(rows, FACTS),
+    return UserFeatures(
+        np.empty(rows, USER_STATS),
         np.empty((rows, 3, history), np.int64),
         np.empty((rows, 3, history), np.float32),
         Ragged(np.zeros(rows + 1, np.int64), np.empty(rows * MAX_TOKENS, np.int64)),
@@ -59,12 +59,14 @@ def room_for_views(rows: int, history: int) -> Views:
     )
 
 
-def filled_views(views: Views, rows: int) -> Views:
+def filled_views(views: UserFeatures, rows: int) -> UserFeatures:
     context, profile = (
         Ragged(tokens.starts[: rows + 1], tokens.values[: tokens.starts[rows]].copy())
         for tokens in (views.context, views.profile)
     )
-    return Views(views.facts[:rows], views.history[:rows], views.ages_s[:rows], context, profile)
+    return UserFeatures(
+        views.facts[:rows], views.history[:rows], views.ages_s[:rows], context, profile
+    )
 
 
 @inlined
@@ -116,7 +118,9 @@ def hide(user: User, sequence: int, item: int, ts: int, hidden: Array) -> None:
 
 
 @inlined
-def write_view(user: User, ts: int, context: Array, hidden: Array, views: Views, row: int) -> int:
+def write_view(
+    user: User, ts: int, context: Array, hidden: Array, views: UserFeatures, row: int
+) -> int:
     """Write the user as of `ts`, without the `hidden` moments, which are then reset.
 
     Returns how many clicks ago the first click that it leaves out was, or 0.
@@ -198,7 +202,7 @@ def _gap_variance(moments: Array, size: int, hidden: int) -> float:
 
 @kernel
 def _present(
-    records: Ragged, keys: Array, now_ms: int, user: User, hidden: Array, out: Present
+    records: Ragged, keys: Array, now_ms: int, user: User, hidden: Array, out: ServingFeatures
 ) -> None:
     excluded = out.excluded
     for row, key in enumerate(keys):

@@ -8,10 +8,10 @@ from contextlib import suppress
 import msgspec
 
 from freshrank.config import Settings
-from freshrank.runtime.metrics import Meters
+from freshrank.runtime.metrics import Metrics
 from freshrank.runtime.overview import Letter, Overview
 from freshrank.streams.admin.status import input_places, status_of
-from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S
 from freshrank.streams.topics.control import Control
 from freshrank.streams.topics.layout import Layout
@@ -23,24 +23,24 @@ _log = logging.getLogger(__name__)
 
 
 class Observer:
-    def __init__(self, settings: Settings, layout: Layout, meters: Meters) -> None:
+    def __init__(self, settings: Settings, layout: Layout, metrics: Metrics) -> None:
         self.control = Control()
         self._settings = settings
         self._layout = layout
-        self._meters = meters
+        self._metrics = metrics
         self._letters: list[Letter] = []
 
     async def run(self) -> None:
         """Until cancelled. While Kafka is away the last figures stand, and their age says so."""
         while True:
             try:
-                async with Follower(self._settings, self._layout.topics.control) as follower:
+                async with TopicReader(self._settings, self._layout.topics.control) as follower:
                     await self._follow(follower)
             except Exception as trouble:  # watching must neither stop the roles nor end unseen
                 _log.warning("Cannot read the deployment's status: %r", trouble)
                 await asyncio.sleep(RETRY_S)
 
-    async def _follow(self, follower: Follower) -> None:
+    async def _follow(self, follower: TopicReader) -> None:
         places: list[tuple[str, int]] = []
         followed, letters_seen, letters_after = None, 0, 0.0
         while True:
@@ -51,7 +51,7 @@ class Observer:
                 followed, topics = reported, self._layout.topics
                 places = await asyncio.to_thread(input_places, self._settings, topics, self.control)
             overview = self._overview(await follower.offset_ranges(places))
-            self._meters.record(overview)
+            self._metrics.record(overview)
             if overview.dead_letters != letters_seen and time.monotonic() >= letters_after:
                 with suppress(*KAFKA_TROUBLE):  # a login may be allowed only to write them
                     self._letters = await asyncio.wait_for(self._latest_letters(), _LETTERS_WAIT_S)
@@ -60,7 +60,7 @@ class Observer:
             await asyncio.sleep(_INTERVAL_S)
 
     async def _latest_letters(self) -> list[Letter]:
-        async with Follower(self._settings, self._layout.topics.dead_letters) as follower:
+        async with TopicReader(self._settings, self._layout.topics.dead_letters) as follower:
             await follower.skip_to_last(2 * _LETTERS)  # every other offset may be a commit marker
             records = [record async for records in follower.catch_up() for record in records]
         letters = []

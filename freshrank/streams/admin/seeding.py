@@ -31,14 +31,14 @@ from freshrank.schema.events import BEGINNING
 from freshrank.schema.formats import FORMAT
 from freshrank.state.store import Store
 from freshrank.state.users.cache import USER_PREFIX
-from freshrank.streams.kafka.fetching import Follower
-from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, Outgoing, Writer
+from freshrank.streams.kafka.fetching import TopicReader
+from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, Outgoing, TransactionalProducer
 from freshrank.streams.kafka.waiting import finish_all
 from freshrank.streams.topics import control
 from freshrank.streams.topics.layout import Layout, Topics, offset_ranges, partition_of
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.topics.trainer_report import CheckpointName, TrainerReport
-from freshrank.streams.trainer.checkpoint_store import Shelf
+from freshrank.streams.trainer.checkpoint_store import CheckpointStore
 
 _TRANSACTION_TIMEOUT_S = 30
 _RECORDS_AT_ONCE, _BYTES_AT_ONCE = 10_000, 8 << 20
@@ -69,12 +69,14 @@ class Seeding:
     """One attempt. After trouble with Kafka, make another."""
 
     def __init__(
-        self, settings: Settings, layout: Layout, shelf: Shelf, mark: control.Seed
+        self, settings: Settings, layout: Layout, shelf: CheckpointStore, mark: control.Seed
     ) -> None:
         self._settings, self._layout, self._topics = settings, layout, layout.topics
         self._shelf, self._mark = shelf, mark
         name = layout.topics.name("warm-start")
-        self._writer = Writer(settings, name, layout.topics.workers, _TRANSACTION_TIMEOUT_S)
+        self._writer = TransactionalProducer(
+            settings, name, layout.topics.workers, _TRANSACTION_TIMEOUT_S
+        )
 
     async def run(self, replay: Replay) -> None:
         """Does nothing if another process turns out to have begun, or finished."""
@@ -84,14 +86,14 @@ class Seeding:
             await self._writer.fence()
             if not self._mark.may_follow((await read_settled(self._settings)).seed, self._settings):
                 return
-            await self._writer.commit(self._marks(self._mark), {})
+            await self._writer.commit(self._dirty(self._mark), {})
             await self._fence_others()
             try:
                 report, profiles = await self._survey(replay)
             except KAFKA_TROUBLE:
                 raise
             except FreshrankError:
-                await self._writer.commit(self._marks(None), {})
+                await self._writer.commit(self._dirty(None), {})
                 raise
             await self._write(replay, report, profiles)
         finally:
@@ -107,7 +109,7 @@ class Seeding:
             raise AlreadyLearnedError(self._layout)
         check_shape(shape, report.shape, f"the model on {self._topics.models}")
         profiles: dict[bytes, bytes] = {}
-        async with Follower(self._settings, topic) as changelog:
+        async with TopicReader(self._settings, topic) as changelog:
             async for records in changelog.catch_up(past_open_transactions=True):
                 for record in records:
                     if record.key == PROGRESS_KEY:
@@ -121,7 +123,9 @@ class Seeding:
 
     async def _fence_others(self) -> None:
         async def fence(name: str) -> None:
-            writer = Writer(self._settings, name, self._topics.workers, _TRANSACTION_TIMEOUT_S)
+            writer = TransactionalProducer(
+                self._settings, name, self._topics.workers, _TRANSACTION_TIMEOUT_S
+            )
             try:
                 await writer.fence()
             finally:
@@ -162,7 +166,7 @@ class Seeding:
             Outgoing(topics.control, control.TRAINER_KEY, msgspec.msgpack.encode(report), 0)
         )
         done = msgspec.structs.replace(self._mark, done=True)
-        await self._writer.commit([*records, *self._marks(done)], {})
+        await self._writer.commit([*records, *self._dirty(done)], {})
         _log.info(
             "Warm start done: %s users, %s items that Kafka lacked, %s impressions learned.",
             f"{sum(own.users for own in progress):,}",
@@ -186,7 +190,7 @@ class Seeding:
     async def _lacking_items(self, items: dict[str, Attributes]) -> dict[str, Attributes]:
         """What the topic says of an item stands, be it only that the item was removed."""
         lacking = dict(items)
-        async with Follower(self._settings, self._topics.items) as topic:
+        async with TopicReader(self._settings, self._topics.items) as topic:
             async for records in topic.catch_up():
                 for record in records:
                     with suppress(BadRecordError):
@@ -197,7 +201,7 @@ class Seeding:
         for batch in _batches(records):  # each renews the mark, to show that this process lives
             await self._writer.commit([*batch, self._mark_record(self._mark)], {})
 
-    def _marks(self, mark: control.Seed | None) -> list[Outgoing]:
+    def _dirty(self, mark: control.Seed | None) -> list[Outgoing]:
         holder = mark.by.encode() if mark and not mark.done else None
         return [
             self._mark_record(mark),
@@ -216,7 +220,7 @@ class Seeding:
 async def read_settled(settings: Settings) -> control.Control:
     """The control topic, once the transactions that are now open have ended."""
     found = control.Control()
-    async with Follower(settings, Topics.under(settings.prefix).control) as topic:
+    async with TopicReader(settings, Topics.under(settings.prefix).control) as topic:
         async for records in topic.catch_up(past_open_transactions=True):
             for record in records:
                 found.note(record.topic, record.key, record.value)

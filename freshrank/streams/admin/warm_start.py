@@ -24,7 +24,7 @@ from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S
 from freshrank.streams.topics import control
 from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import now_ms
-from freshrank.streams.trainer.checkpoint_store import Shelf
+from freshrank.streams.trainer.checkpoint_store import CheckpointStore
 
 _MAX_AHEAD_MS = 60_000
 _log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ async def warm_start(settings: Settings, layout: Layout, folder: Path) -> None:
     generation = Generation.numbered(folder, saved.generation)
     identity = "-".join([saved.checksum, *saved.logs[-1:]])
     mark = control.Seed(FORMAT, 0, identity, by=f"{folder} on {socket.gethostname()}")
-    shelf = Shelf(settings, folder, layout.deployment)
+    shelf = CheckpointStore(settings, folder, layout.deployment)
     replay: Replay | None = None
     refusal: AlreadyLearnedError | None = None
     while True:
@@ -92,7 +92,7 @@ def _checked(settings: Settings, saved: Saved, generation: Generation) -> Replay
         )
     items = Items(settings)
     tables.load(tables.prefixed("items", items.tables()), snapshot, whole=True)
-    stats = list(items.stats(np.flatnonzero(items.tables()["items"].marks)))
+    stats = list(items.stats(np.flatnonzero(items.tables()["items"].dirty)))
     return Replay(saved, generation, manifest, generation.read_items(), stats)
 
 

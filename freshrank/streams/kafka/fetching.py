@@ -74,7 +74,7 @@ async def fetch(
     return slices
 
 
-class Follower:
+class TopicReader:
     """Reads a topic outside any group: all of it, or some partitions from given offsets.
 
     Without `offsets` it also reads partitions that are added later, and gives `control` as its

@@ -36,7 +36,7 @@ class Outgoing(NamedTuple):
     headers: list[tuple[str, bytes]] | None = None
 
 
-class Writer:
+class TransactionalProducer:
     def __init__(
         self, settings: Settings, transactional_id: str, group: str, timeout_s: int
     ) -> None:

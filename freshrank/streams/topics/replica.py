@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from aiokafka import ConsumerRecord
 
-from freshrank.core.bundle import Knowledge
+from freshrank.core.bundle import ModelBundle
 from freshrank.kernels import tables
 from freshrank.schema.decoding import BadRecordError, decode_item
 from freshrank.schema.formats import decode
@@ -28,7 +28,7 @@ class Version(NamedTuple):
 class Versions:
     """Puts chunks together into each snapshot, and each delta that builds on the last version."""
 
-    def __init__(self, fitting: Knowledge) -> None:
+    def __init__(self, fitting: ModelBundle) -> None:
         self._fitting = fitting
         self._chunks: list[wire.ModelChunk] = []
         self._last: int | None = None
@@ -56,11 +56,11 @@ class Versions:
 
 
 class Replica:
-    def __init__(self, knowledge: Knowledge) -> None:
-        self._knowledge = knowledge
-        self._versions = Versions(knowledge)
+    def __init__(self, bundle: ModelBundle) -> None:
+        self._bundle = bundle
+        self._versions = Versions(bundle)
         self.outdates = 0  # of the version that is loaded
-        tables.touch(knowledge.tables())
+        tables.touch(bundle.tables())
 
     def read(self, records: Iterable[ConsumerRecord]) -> None:
         for version in self.decode(records):
@@ -71,8 +71,8 @@ class Replica:
         return list(self._versions.read(records))
 
     def load(self, version: Version) -> None:
-        tables.load(self._knowledge.served_tables(), version.rows, whole=version.whole)
-        self._knowledge.version, self.outdates = version.number, version.outdates
+        tables.load(self._bundle.served_tables(), version.rows, whole=version.whole)
+        self._bundle.version, self.outdates = version.number, version.outdates
 
 
 def read_items(

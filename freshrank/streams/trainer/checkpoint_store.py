@@ -31,7 +31,7 @@ def worth_keeping(names: list[CheckpointName]) -> list[CheckpointName]:
     return [name.for_rollback_only() for name in older if name.url in pinned] + newest
 
 
-class Shelf:
+class CheckpointStore:
     def __init__(self, settings: Settings, folder: Path, deployment: str) -> None:
         self._root = str(folder / "checkpoints")
         if settings.checkpoints:

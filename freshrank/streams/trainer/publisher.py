@@ -14,13 +14,13 @@ from freshrank.core.training import checkpoint
 from freshrank.core.training.gate import Gate
 from freshrank.core.training.trainer import Trainer
 from freshrank.schema.formats import FORMAT, decode
-from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics import control, wire
 from freshrank.streams.topics.layout import KafkaUnavailableError, Layout, offset_ranges
 from freshrank.streams.topics.reports import announce, now_ms
 from freshrank.streams.topics.trainer_report import CheckpointName, Place, TrainerReport
 from freshrank.streams.trainer import versioning
-from freshrank.streams.trainer.checkpoint_store import Shelf, worth_keeping
+from freshrank.streams.trainer.checkpoint_store import CheckpointStore, worth_keeping
 from freshrank.streams.trainer.outdating import Outdating
 from freshrank.streams.trainer.recovery import Recovery, watched_ids
 from freshrank.streams.trainer.trimming import Trimmer
@@ -33,9 +33,14 @@ _log = logging.getLogger(__name__)
 
 class Publisher:
     def __init__(
-        self, settings: Settings, layout: Layout, shelf: Shelf, trainer: Trainer, pace: Pace
+        self,
+        settings: Settings,
+        layout: Layout,
+        shelf: CheckpointStore,
+        trainer: Trainer,
+        pace: Pace,
     ) -> None:
-        self.report = TrainerReport(FORMAT, 0, trainer.knowledge.shape)
+        self.report = TrainerReport(FORMAT, 0, trainer.bundle.shape)
         self.outdating = Outdating(self.report.outdated)
         self.closed_ms: int | None = None  # of the oldest window learned and not yet shipped
         self.stalls: list[str] = []  # those of learning
@@ -44,10 +49,12 @@ class Publisher:
         self._topics = layout.topics
         self._shelf = shelf
         self._trainer = trainer
-        trainer.knowledge.items.track_evictions()
+        trainer.bundle.items.track_evictions()
         self._gate = Gate(settings)
         name = layout.topics.trainer_id
-        self._writer = Writer(settings, name, layout.topics.trainers, _TRANSACTION_TIMEOUT_S)
+        self._writer = TransactionalProducer(
+            settings, name, layout.topics.trainers, _TRANSACTION_TIMEOUT_S
+        )
         self._uploader = Uploader(self._writer, _TRANSACTION_TIMEOUT_S, pace)
         self._trimmer = Trimmer(settings)
         self._committed = msgspec.msgpack.encode(self.report)  # what `control` holds
@@ -150,7 +157,7 @@ class Publisher:
         rows = versioning.next_version(trainer, self._gate, whole=whole, was_held=report.held)
         report.held = rows is None
         if rows:
-            version, impressions = trainer.knowledge.version, trainer.tally.learned.impressions
+            version, impressions = trainer.bundle.version, trainer.tally.learned.impressions
             report.published, report.outdated = place, self.outdating.note(version, impressions)
         return rows
 
@@ -176,10 +183,10 @@ class Publisher:
         return firsts.get(topics.models)
 
     def _chunks(self, rows: versioning.Rows, report: bytes) -> list[bytes]:
-        knowledge, outdates = self._trainer.knowledge, self.report.outdated.below
+        bundle, outdates = self._trainer.bundle, self.report.outdated.below
         closed_ms, self.closed_ms = self.closed_ms, None
         return wire.encode_model(
-            rows.tables, knowledge.version, rows.base, knowledge.shape, closed_ms, outdates, report
+            rows.tables, bundle.version, rows.base, bundle.shape, closed_ms, outdates, report
         )
 
     def _meanwhile(self, size: int) -> list[Outgoing]:
@@ -203,7 +210,7 @@ class Publisher:
 
     def _save(self, place: Place) -> CheckpointName:
         trainer, now = self._trainer, now_ms()
-        version, impressions = trainer.knowledge.version, trainer.tally.learned.impressions
+        version, impressions = trainer.bundle.version, trainer.tally.learned.impressions
         url = self._shelf.new_url(version, now)
         checksum = checkpoint.save(trainer, url)
         held = self._gate.holding
@@ -215,15 +222,15 @@ class Publisher:
         topic = self._topics.item_stats
         return [
             Outgoing(topic, name.encode(), msgspec.json.encode(stats) if stats else None)
-            for name, stats in self._trainer.knowledge.items.pop_changes().items()
+            for name, stats in self._trainer.bundle.items.pop_changes().items()
         ]
 
     def _encode_report(self) -> bytes:
         report, trainer = self.report, self._trainer
-        report.written_ms, report.version = now_ms(), trainer.knowledge.version
+        report.written_ms, report.version = now_ms(), trainer.bundle.version
         report.tally, report.open_impressions = copy.deepcopy(trainer.tally), len(trainer.open)
-        report.dropped_updates = trainer.knowledge.dropped_updates()
-        report.items, report.frequent_items = trainer.knowledge.count_items()
+        report.dropped_updates = trainer.bundle.dropped_updates()
+        report.items, report.frequent_items = trainer.bundle.count_items()
         report.click_outage = trainer.guard.ongoing
         report.stalls = self.stalls + self._trimmer.stalls
         return msgspec.msgpack.encode(report)

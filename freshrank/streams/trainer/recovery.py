@@ -13,13 +13,13 @@ from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
 from freshrank.schema.formats import FORMAT, decode
-from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.topics.layout import KafkaUnavailableError, Layout, offset_ranges, topic_ids
 from freshrank.streams.topics.replica import Version, Versions
 from freshrank.streams.topics.reports import announce
 from freshrank.streams.topics.trainer_report import CheckpointName, Place, TrainerReport
 from freshrank.streams.trainer import rereading
-from freshrank.streams.trainer.checkpoint_store import Shelf
+from freshrank.streams.trainer.checkpoint_store import CheckpointStore
 from freshrank.streams.trainer.versioning import shipped_tables
 
 
@@ -44,7 +44,12 @@ class Recovery:
     """One attempt, on a trainer that has learned nothing yet."""
 
     def __init__(
-        self, settings: Settings, layout: Layout, shelf: Shelf, trainer: Trainer, gate: Gate
+        self,
+        settings: Settings,
+        layout: Layout,
+        shelf: CheckpointStore,
+        trainer: Trainer,
+        gate: Gate,
     ) -> None:
         self._settings = settings
         self._layout = layout
@@ -52,7 +57,7 @@ class Recovery:
         self._shelf = shelf
         self._trainer = trainer
         self._gate = gate
-        self._report = TrainerReport(FORMAT, 0, trainer.knowledge.shape)
+        self._report = TrainerReport(FORMAT, 0, trainer.bundle.shape)
         self._ids: dict[str, str | None] = {}
         self._held: list[range] = []  # the offsets of each partition of `examples`
         self._version: Version | None = None  # the last on `models`, once that has been read
@@ -65,7 +70,7 @@ class Recovery:
         else:
             await self._look_on_models()
         report = self._report
-        self._trainer.knowledge.check_shape(report.shape, f"the model on {self._topics.models}")
+        self._trainer.bundle.check_shape(report.shape, f"the model on {self._topics.models}")
         if self._is_new(self._topics.items, report):
             report.items_checked = {}
         if self._is_new(self._topics.models, report):
@@ -74,7 +79,7 @@ class Recovery:
 
     async def load(self) -> Recovered:
         """Bring the trainer and the report into line. The catalogue must be up to date."""
-        report, knowledge = self._report, self._trainer.knowledge
+        report, bundle = self._report, self._trainer.bundle
         if report.version:
             place, lost, is_saved = await self._load_newest()
         else:
@@ -84,7 +89,7 @@ class Recovery:
             place = self._skip(place, lost)
         if lost or not is_saved:
             report.checkpoints = [name.for_rollback_only() for name in report.checkpoints]
-        report.topic_ids, knowledge.version = self._ids, report.version  # versions only rise
+        report.topic_ids, bundle.version = self._ids, report.version  # versions only rise
         return Recovered(place, is_saved and not lost)
 
     def _survey(self) -> None:
@@ -237,8 +242,8 @@ class Recovery:
         return self._version
 
     async def _each_version(self, take: Callable[[Version], None]) -> None:
-        versions = Versions(self._trainer.knowledge)
-        async with Follower(self._settings, self._topics.models) as models:
+        versions = Versions(self._trainer.bundle)
+        async with TopicReader(self._settings, self._topics.models) as models:
             async for records in models.catch_up():
                 for version in await asyncio.to_thread(list, versions.read(records)):
                     await asyncio.to_thread(take, version)

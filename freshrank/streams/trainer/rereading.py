@@ -11,7 +11,7 @@ from freshrank.core.training.progress import Cursor
 from freshrank.core.training.trainer import Trainer
 from freshrank.kernels.columns import Array
 from freshrank.schema.examples import Examples, Step
-from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.topics import wire
 from freshrank.streams.topics.layout import Topics, admin_client
 
@@ -97,7 +97,7 @@ async def _outline(
 async def _batches(
     settings: Settings, topic: str, partition: int, start: int
 ) -> AsyncGenerator[tuple[int, Examples], None]:
-    async with Follower(settings, topic, {partition: start}) as follower:
+    async with TopicReader(settings, topic, {partition: start}) as follower:
         async for records in follower.catch_up():
             for record in records:
                 announced = wire.decode_examples(record.value, settings.history, topic)

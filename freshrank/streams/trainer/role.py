@@ -13,8 +13,8 @@ from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S, raise_if_final
 from freshrank.streams.topics.control import read_control
 from freshrank.streams.topics.layout import Layout
-from freshrank.streams.trainer.checkpoint_store import Shelf
-from freshrank.streams.trainer.session import Term
+from freshrank.streams.trainer.checkpoint_store import CheckpointStore
+from freshrank.streams.trainer.session import TrainerSession
 from freshrank.streams.trainer.uploading import Pace
 
 _log = logging.getLogger(__name__)
@@ -28,9 +28,9 @@ class TrainerRole:
         self.topics: tuple[str, ...] = (layout.topics.examples,)
         self._settings = settings
         self._layout = layout
-        self._shelf = Shelf(settings, folder, layout.deployment)
+        self._shelf = CheckpointStore(settings, folder, layout.deployment)
         self._pace = Pace()
-        self._term: Term | None = None
+        self._term: TrainerSession | None = None
         self._begin_after = 0.0
         self._is_ready = False
 
@@ -64,7 +64,7 @@ class TrainerRole:
                 await self._term.handle(bundle)
             elif time.monotonic() >= self._begin_after:
                 self._is_ready = False
-                self._term = Term(self._settings, self._layout, self._shelf, self._pace)
+                self._term = TrainerSession(self._settings, self._layout, self._shelf, self._pace)
                 await self._term.begin()
                 self._is_ready = True
         except KAFKA_TROUBLE as trouble:

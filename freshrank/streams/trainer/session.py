@@ -17,14 +17,14 @@ from freshrank.core.training.trainer import Trainer
 from freshrank.schema.decoding import BadRecordError
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.faust_driver import Bundle
-from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.topics import control, wire
 from freshrank.streams.topics.dead_letters import dead_letter
 from freshrank.streams.topics.layout import KafkaUnavailableError, Layout
 from freshrank.streams.topics.replica import read_items
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.topics.trainer_report import Place
-from freshrank.streams.trainer.checkpoint_store import Shelf
+from freshrank.streams.trainer.checkpoint_store import CheckpointStore
 from freshrank.streams.trainer.closings import Closings
 from freshrank.streams.trainer.openings import Openings
 from freshrank.streams.trainer.publisher import Publisher
@@ -35,7 +35,7 @@ _PATIENCE_SESSIONS = 3  # by then, another worker has had time to take a partiti
 _log = logging.getLogger(__name__)
 
 
-class _Chore:
+class _PeriodicTask:
     """Work that is owed, done at an interval that stretches if the work is slow."""
 
     def __init__(self, interval_s: float) -> None:
@@ -54,15 +54,15 @@ class _Chore:
         self._after = started + max(self._interval_s, (time.monotonic() - started) / _MAX_SHARE)
 
 
-class Term:
+class TrainerSession:
     def __init__(
-        self, settings: Settings, layout: Layout, shelf: Shelf, pace: Pace | None = None
+        self, settings: Settings, layout: Layout, shelf: CheckpointStore, pace: Pace | None = None
     ) -> None:
         self._settings = settings
         self._topics = layout.topics
         self._catalogue = Catalogue(settings.max_catalogue)
-        self._items = Follower(settings, layout.topics.items)
-        self._commands = Follower(settings, layout.topics.control)
+        self._items = TopicReader(settings, layout.topics.items)
+        self._commands = TopicReader(settings, layout.topics.control)
         self._control = control.Control()
         self._trainer = Trainer(settings, self._catalogue)
         self._publisher = Publisher(settings, layout, shelf, self._trainer, pace or Pace())
@@ -77,10 +77,10 @@ class Term:
         self._skipping: set[str] = set()
         self._next: list[int] = []
         self._refused: list[tuple[ConsumerRecord, BadRecordError]] = []
-        self._flushing = _Chore(settings.flush_interval.seconds)
-        self._publishing = _Chore(settings.publish_interval.seconds)
-        self._saving = _Chore(settings.checkpoint_interval.seconds)
-        self._watching = _Chore(settings.session_timeout.seconds)
+        self._flushing = _PeriodicTask(settings.flush_interval.seconds)
+        self._publishing = _PeriodicTask(settings.publish_interval.seconds)
+        self._saving = _PeriodicTask(settings.checkpoint_interval.seconds)
+        self._watching = _PeriodicTask(settings.session_timeout.seconds)
 
     async def begin(self) -> None:
         await self._publisher.fence()

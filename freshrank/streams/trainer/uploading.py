@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from aiokafka import TopicPartition
 
 from freshrank.errors import FreshrankError
-from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, Outgoing, Writer
+from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, Outgoing, TransactionalProducer
 from freshrank.streams.topics.wire import CHUNK_BYTES
 
 _MOST_BYTES = 32 * CHUNK_BYTES
@@ -50,7 +50,7 @@ class Pace:
 class Uploader:
     """Cuts a long run of records into transactions."""
 
-    def __init__(self, writer: Writer, timeout_s: float, pace: Pace) -> None:
+    def __init__(self, writer: TransactionalProducer, timeout_s: float, pace: Pace) -> None:
         self._writer = writer
         self._timeout_s = timeout_s
         self._pace = pace

@@ -17,25 +17,23 @@ class Rows(NamedTuple):
 
 def shipped_tables(trainer: Trainer) -> dict[str, tables.Table]:
     """What the workers serve, and what else a trainer needs to go on with exact counts."""
-    return trainer.knowledge.served_tables() | tables.prefixed("ledger", trainer.ledger())
+    return trainer.bundle.served_tables() | tables.prefixed("ledger", trainer.ledger())
 
 
 def next_version(trainer: Trainer, gate: Gate, *, whole: bool, was_held: bool) -> Rows | None:
     """Give the model the next number and copy its rows, unless the gate holds it back."""
-    knowledge = trainer.knowledge
-    gate.judge(knowledge.model, trainer.recent)
+    bundle = trainer.bundle
+    gate.judge(bundle.model, trainer.recent)
     if gate.holding:
         if not was_held:
-            _log.error(
-                "The model is clearly worse than version %d, which stays.", knowledge.version
-            )
+            _log.error("The model is clearly worse than version %d, which stays.", bundle.version)
         return None
     shipped = shipped_tables(trainer)
     rows = tables.snapshot(shipped, tables.SHIPPED if whole else tables.CHANGED)
     tables.mark_shipped(shipped, rows)
     gate.serve(rows, whole=whole)
-    knowledge.version += 1
-    return Rows(rows, None if whole else knowledge.version - 1)
+    bundle.version += 1
+    return Rows(rows, None if whole else bundle.version - 1)
 
 
 def all_rows(trainer: Trainer) -> Rows:

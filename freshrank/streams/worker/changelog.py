@@ -10,11 +10,11 @@ import msgspec
 
 from freshrank.config import Settings
 from freshrank.state.store import Store, StoreError
-from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.topics.configs import TOMBSTONE_RETENTION_MS
 from freshrank.streams.topics.layout import offset_ranges
 from freshrank.streams.topics.reports import now_ms
-from freshrank.streams.worker.offsets import Bookmark
+from freshrank.streams.worker.offsets import CommittedOffsets
 
 MARK_KEY = b"local"  # never in the changelog
 _log = logging.getLogger(__name__)
@@ -39,10 +39,10 @@ async def restore(settings: Settings, topic: str, number: int, folder: Path) -> 
     try:
         was_ahead = is_stale = offset > held.stop
         if not was_ahead:
-            rewound_ms = Bookmark.of(store, topic).rewound_ms
+            rewound_ms = CommittedOffsets.of(store, topic).rewound_ms
             await _replay(settings, topic, {number: max(offset, held.start)}, store)
             # Another owner has found it truncated, and has since written past this store's offset.
-            is_stale = offset > 0 and Bookmark.of(store, topic).rewound_ms != rewound_ms
+            is_stale = offset > 0 and CommittedOffsets.of(store, topic).rewound_ms != rewound_ms
         if is_stale:
             _log.error("Rebuilding %s, which holds commits that %s has lost.", folder, topic)
             store.close()
@@ -60,7 +60,7 @@ def commit_locally(store: Store, changelog_offset: int) -> None:
 
 
 async def _replay(settings: Settings, topic: str, start: dict[int, int], store: Store) -> None:
-    async with Follower(settings, topic, start) as changelog:
+    async with TopicReader(settings, topic, start) as changelog:
         async for records in changelog.catch_up(past_open_transactions=True):
             if records:
                 store.uncommitted.update((record.key, record.value) for record in records)

@@ -12,7 +12,7 @@ from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.topics.configs import COMPACTION_LAG_MS, TOMBSTONE_RETENTION_MS
 from freshrank.streams.topics.headers import NUDGE_HEADER
 from freshrank.streams.topics.layout import Layout, partition_counts
-from freshrank.streams.worker.offsets import Bookmark
+from freshrank.streams.worker.offsets import CommittedOffsets
 
 SCRUBBED_KEY = b"scrubbed"  # never in the changelog
 _NUDGE_MS = DAY_MS // 4
@@ -53,13 +53,13 @@ class Scrubber:
         self._rests_until = ended + min(_REST_FACTOR * (ended - began), _MAX_REST_S)
 
 
-def note_erasure(bookmark: Bookmark, now_ms: int) -> None:
+def note_erasure(bookmark: CommittedOffsets, now_ms: int) -> None:
     if not _owes_nudges(bookmark):
         bookmark.nudged_ms = now_ms
     bookmark.erasures, bookmark.erased_ms = bookmark.erasures + 1, now_ms
 
 
-def take_nudge(bookmark: Bookmark, now_ms: int) -> bool:
+def take_nudge(bookmark: CommittedOffsets, now_ms: int) -> bool:
     """Whether a `nudge` is due, which then counts as sent.
 
     Kafka compacts only closed segments, and closes one only when a later record comes. So an idle
@@ -91,5 +91,5 @@ def nudge(settings: Settings, layout: Layout, number: int) -> str | None:
     return None
 
 
-def _owes_nudges(bookmark: Bookmark) -> bool:
+def _owes_nudges(bookmark: CommittedOffsets) -> bool:
     return bookmark.erasures > 0 and bookmark.nudged_ms < bookmark.erased_ms + _NUDGING_MS

@@ -21,7 +21,7 @@ from freshrank.streams.topics.headers import BLOCK_HEADER, NUDGE_HEADER, has_hea
 from freshrank.streams.topics.layout import FORGET_HEADER, SENT_HEADER, Layout, partition_of
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker.hidden_dislikes import HiddenDislikes
-from freshrank.streams.worker.offsets import Bookmark, kinds_by_topic
+from freshrank.streams.worker.offsets import CommittedOffsets, kinds_by_topic
 
 _MERGED = (CLICK, DISLIKE, IMPRESSION)
 _MAX_REMEMBERED_DISLIKES = 2000
@@ -29,7 +29,12 @@ _MAX_REMEMBERED_DISLIKES = 2000
 
 class Inputs:
     def __init__(
-        self, settings: Settings, layout: Layout, number: int, bookmark: Bookmark, clock: int
+        self,
+        settings: Settings,
+        layout: Layout,
+        number: int,
+        bookmark: CommittedOffsets,
+        clock: int,
     ) -> None:
         self.merge = Merge(_MERGED, clock, settings.horizon, settings.settle.seconds)
         self.queue = ScoringQueue(bookmark.disliked, settings.list_lifetime.seconds)
@@ -147,7 +152,7 @@ class Inputs:
         self.queue.drop(due)
         return due
 
-    def bookmark(self) -> Bookmark:
+    def bookmark(self) -> CommittedOffsets:
         """Where the inputs stand once all that was released has been applied."""
         bookmark = self._bookmark
         for kind, offset in self._next.items():

@@ -24,7 +24,7 @@ def kinds_by_topic(topics: Topics) -> dict[str, int]:
     }
 
 
-class Bookmark(msgspec.Struct):
+class CommittedOffsets(msgspec.Struct):
     """Offsets are by kind of event."""
 
     format: int

@@ -11,13 +11,13 @@ from aiokafka import TopicPartition
 
 from freshrank.config import Settings
 from freshrank.core.joining.partition import Partition
-from freshrank.runtime.executor import Turn
+from freshrank.runtime.executor import SerialExecutor
 from freshrank.schema.examples import Examples
 from freshrank.schema.formats import FORMAT
 from freshrank.state.store import Store
-from freshrank.state.users.sequences import Present
+from freshrank.state.users.sequences import ServingFeatures
 from freshrank.streams.kafka.topic_watch import TopicWatch
-from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics import control, wire
 from freshrank.streams.topics.layout import (
     Identity,
@@ -29,7 +29,7 @@ from freshrank.streams.topics.layout import (
 from freshrank.streams.topics.reports import PartitionReport, announce, now_ms
 from freshrank.streams.worker import changelog, erasure, repair
 from freshrank.streams.worker.inputs import Inputs
-from freshrank.streams.worker.offsets import BOOKMARK_KEY, Bookmark, kinds_by_topic
+from freshrank.streams.worker.offsets import BOOKMARK_KEY, CommittedOffsets, kinds_by_topic
 
 _TRANSACTION_TIMEOUT_S = 10
 
@@ -45,15 +45,15 @@ class Commit(NamedTuple):
 
 
 class _Opened(NamedTuple):
-    writer: Writer
+    writer: TransactionalProducer
     watch: TopicWatch
     identities: dict[str, Identity]  # of the inputs that exist
     store: Store
-    bookmark: Bookmark
+    bookmark: CommittedOffsets
     changelog_end: int
 
 
-class Shard:
+class PartitionTask:
     def __init__(self, settings: Settings, layout: Layout, number: int, opened: _Opened) -> None:
         self.number = number
         self._settings, self._layout, self._topics = settings, layout, layout.inputs
@@ -77,7 +77,9 @@ class Shard:
     @classmethod
     async def open(cls, settings: Settings, layout: Layout, number: int, folder: Path) -> Self:
         topics = layout.topics
-        writer = Writer(settings, topics.worker_id(number), topics.workers, _TRANSACTION_TIMEOUT_S)
+        writer = TransactionalProducer(
+            settings, topics.worker_id(number), topics.workers, _TRANSACTION_TIMEOUT_S
+        )
         watch = TopicWatch(settings, [*kinds_by_topic(layout.inputs), topics.changelog])
         store = None
         try:
@@ -114,7 +116,7 @@ class Shard:
         return is_owner and self.inputs.knows_dislikes
 
     @property
-    def ripeness(self) -> float:
+    def commit_due_ratio(self) -> float:
         """The next commit is due at 1. A backlog goes in larger commits, in which each user is
         written once for many events."""
         interval_s = self._settings.commit_interval.seconds
@@ -126,7 +128,7 @@ class Shard:
     def _proof_interval_s(self) -> float:
         return self._settings.session_timeout.seconds / 3
 
-    def present(self, users: Sequence[str]) -> Present:
+    def present(self, users: Sequence[str]) -> ServingFeatures:
         return self._partition.present(
             users, self.inputs.unapplied(users), self.inputs.serving_ms()
         )
@@ -167,7 +169,7 @@ class Shard:
         consumed = {TopicPartition(topic, self.number): at for topic, at in offsets.items()}
         return Commit(records, consumed, nudges)
 
-    async def commit(self, commit: Commit, turn: Turn) -> None:
+    async def commit(self, commit: Commit, turn: SerialExecutor) -> None:
         """Kafka first, then the disk. If this raises, the shard must be closed and opened anew.
 
         1. The inputs are checked to be the topics in which the offsets count.
@@ -196,7 +198,7 @@ class Shard:
                 await self._mend_truncation(turn)
         await self._follow_up(commit, turn)
 
-    async def _follow_up(self, commit: Commit, turn: Turn) -> None:
+    async def _follow_up(self, commit: Commit, turn: SerialExecutor) -> None:
         """The slow chores, which only a proven owner may do."""
         self._scrubber.keep_up(self._bookmark.erasures)
         dislikes = TopicPartition(self._topics.dislikes, self.number)
@@ -208,7 +210,7 @@ class Shard:
             if failure := await asyncio.to_thread(erasure.nudge, *place):
                 announce(self._bookmark.notices, failure)
 
-    async def _mend_truncation(self, turn: Turn) -> None:
+    async def _mend_truncation(self, turn: SerialExecutor) -> None:
         """Its owner has seen every commit succeed, and so has what the changelog has lost."""
         topic = self._topics.changelog
         announce(
@@ -220,10 +222,10 @@ class Shard:
         await turn.take(self._store.flush)
         await repair.write_again(self._store, topic, self.number, self._writer)
 
-    def _offsets(self, bookmark: Bookmark) -> dict[str, int]:
+    def _offsets(self, bookmark: CommittedOffsets) -> dict[str, int]:
         return {name: bookmark.applied[kind] for name, kind in kinds_by_topic(self._topics).items()}
 
-    def _report(self, bookmark: Bookmark) -> PartitionReport:
+    def _report(self, bookmark: CommittedOffsets) -> PartitionReport:
         progress = self._partition.progress
         skipped = progress.skipped | ({"expired": bookmark.expired} if bookmark.expired else {})
         offsets = self._offsets(bookmark)
@@ -243,7 +245,7 @@ class Shard:
             notices=bookmark.notices,
         )
 
-    def _reconcile(self, bookmark: Bookmark) -> None:
+    def _reconcile(self, bookmark: CommittedOffsets) -> None:
         kinds = kinds_by_topic(self._topics)
         places = [(topic, self.number) for topic in self._identities]
         for place, held in (offset_ranges(self._settings, places) if places else {}).items():

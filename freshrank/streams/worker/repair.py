@@ -14,24 +14,31 @@ from freshrank.errors import FreshrankError
 from freshrank.state.store import Store
 from freshrank.state.users.cache import USER_PREFIX
 from freshrank.state.users.record import HEAD
-from freshrank.streams.kafka.fetching import Follower
-from freshrank.streams.kafka.transactions import Outgoing, Writer
+from freshrank.streams.kafka.fetching import TopicReader
+from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics.control import Control, partition_key
 from freshrank.streams.topics.layout import Identity, KafkaUnavailableError, Layout, Topics
 from freshrank.streams.topics.reports import PartitionReport, announce, now_ms
 from freshrank.streams.worker.changelog import MARK_KEY, Restored
 from freshrank.streams.worker.erasure import SCRUBBED_KEY
-from freshrank.streams.worker.offsets import BOOKMARK_KEY, Bookmark, kinds_by_topic
+from freshrank.streams.worker.offsets import BOOKMARK_KEY, CommittedOffsets, kinds_by_topic
 
 _KEYS_AT_ONCE = 1000
 
 
 async def repair(
-    restored: Restored, report: PartitionReport | None, topics: Topics, number: int, writer: Writer
-) -> Bookmark:
+    restored: Restored,
+    report: PartitionReport | None,
+    topics: Topics,
+    number: int,
+    writer: TransactionalProducer,
+) -> CommittedOffsets:
     """The bookmark to go on from. It, and `store.uncommitted`, go out with the next commit."""
     store, held, read_from, was_ahead = restored
-    bookmark, where = Bookmark.of(store, topics.changelog), f"{topics.changelog} partition {number}"
+    bookmark, where = (
+        CommittedOffsets.of(store, topics.changelog),
+        f"{topics.changelog} partition {number}",
+    )
     if held.start > bookmark.whole_from:
         if report and not store.get(BOOKMARK_KEY):
             bookmark = _bookmark_from(report, topics)
@@ -62,7 +69,7 @@ async def repair(
 async def last_report(settings: Settings, topic: str, number: int) -> PartitionReport | None:
     """Or an earlier one, if another worker's transaction is open. That can only hide a loss."""
     found = Control()
-    async with Follower(settings, topic) as follower:
+    async with TopicReader(settings, topic) as follower:
         async for records in follower.catch_up():
             for record in records:
                 found.note(topic, record.key, record.value)
@@ -81,11 +88,11 @@ def require_same_changelog(layout: Layout, found: Identity | None) -> None:
         )
 
 
-def _bookmark_from(report: PartitionReport, topics: Topics) -> Bookmark:
+def _bookmark_from(report: PartitionReport, topics: Topics) -> CommittedOffsets:
     """Or else the inputs would be read, and counted, from their start again."""
     kinds = kinds_by_topic(topics.rekeyed() if report.handover else topics)
     offsets = {kind: report.offsets[name] for name, kind in kinds.items() if name in report.offsets}
-    return Bookmark(
+    return CommittedOffsets(
         report.format,
         offsets,
         dict(offsets),
@@ -110,7 +117,9 @@ def _recount(store: Store, report: PartitionReport | None, number: int) -> tuple
     return had, len(heads)
 
 
-async def write_again(store: Store, changelog: str, number: int, writer: Writer) -> None:
+async def write_again(
+    store: Store, changelog: str, number: int, writer: TransactionalProducer
+) -> None:
     """So that an empty disk finds all that this one has. Writing it twice does no harm."""
     start = b""
     while page := store.page(b"", start, _KEYS_AT_ONCE):

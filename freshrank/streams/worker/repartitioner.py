@@ -25,7 +25,7 @@ from freshrank.streams.kafka.transactions import (
     KAFKA_TROUBLE,
     RETRY_S,
     Outgoing,
-    Writer,
+    TransactionalProducer,
     raise_if_final,
 )
 from freshrank.streams.kafka.upstream import UpstreamStalls
@@ -64,7 +64,7 @@ class _Sources(NamedTuple):
     offsets: dict[TopicPartition, int]
 
 
-class Router:
+class Repartitioner:
     def __init__(self, settings: Settings, layout: Layout, translator: Translator) -> None:
         self._task = asyncio.create_task(_keep_routing(settings, layout, translator))
 
@@ -88,7 +88,9 @@ class Router:
 async def _keep_routing(settings: Settings, layout: Layout, translator: Translator) -> None:
     topics = layout.topics
     while True:
-        writer = Writer(settings, topics.name("router"), topics.router, _TRANSACTION_TIMEOUT_S)
+        writer = TransactionalProducer(
+            settings, topics.name("router"), topics.router, _TRANSACTION_TIMEOUT_S
+        )
         watch = TopicWatch(settings, translator.topics)
         try:
             await writer.fence()
@@ -99,7 +101,7 @@ async def _keep_routing(settings: Settings, layout: Layout, translator: Translat
             held = await asyncio.to_thread(offset_ranges, settings, places)
             offsets = reconcile(report, found, held)
             sources = _Sources(translator, watch, found, offsets)
-            await _Stint(settings, layout, sources, writer, report).run()
+            await _RepartitionerSession(settings, layout, sources, writer, report).run()
         except _SourcesChangedError:
             _log.info("A source was deleted, created or grown. Re-keying goes on from its commit.")
         except KAFKA_TROUBLE as trouble:
@@ -111,7 +113,7 @@ async def _keep_routing(settings: Settings, layout: Layout, translator: Translat
             await watch.close()
 
 
-class _Stint:
+class _RepartitionerSession:
     """From the last commit until Kafka fails, or a source is deleted, created or grown."""
 
     def __init__(
@@ -119,7 +121,7 @@ class _Stint:
         settings: Settings,
         layout: Layout,
         sources: _Sources,
-        writer: Writer,
+        writer: TransactionalProducer,
         report: RouterReport,
     ) -> None:
         translator, self._watch, self._identities, offsets = sources

@@ -4,7 +4,7 @@ from aiokafka import ConsumerRecord, TopicPartition
 
 from freshrank.config import Settings
 from freshrank.schema.formats import FORMAT
-from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.topic_watch import TopicWatch
 from freshrank.streams.topics.control import Control
 from freshrank.streams.topics.intake import recreation, resume
@@ -20,7 +20,7 @@ async def last_report(settings: Settings, layout: Layout, watch: TopicWatch) -> 
         for record in records:
             control.note(record.topic, record.key, record.value)
 
-    async with Follower(settings, layout.topics.control) as follower:
+    async with TopicReader(settings, layout.topics.control) as follower:
         async for records in follower.catch_up(past_open_transactions=True):
             note(records)
         while not control.router and len(control.handovers()) < layout.partitions:

@@ -11,26 +11,26 @@ from pathlib import Path
 from aiokafka import TopicPartition
 
 from freshrank.config import Settings
-from freshrank.core.bundle import Knowledge
-from freshrank.core.serving.request_handler import Answers
+from freshrank.core.bundle import ModelBundle
+from freshrank.core.serving.request_handler import RequestHandler
 from freshrank.core.serving.scorer import Scorer
-from freshrank.runtime.executor import Turn
-from freshrank.runtime.metrics import Meters
+from freshrank.runtime.executor import SerialExecutor
+from freshrank.runtime.metrics import Metrics
 from freshrank.schema.queries import Answer, Question
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.faust_driver import Bundle
-from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S, raise_if_final
 from freshrank.streams.kafka.waiting import finish_all
 from freshrank.streams.topics.layout import Layout, ensure_topics, must_route
 from freshrank.streams.topics.replica import Replica, read_items
 from freshrank.streams.topics.scores import ScoresWriter
 from freshrank.streams.worker.offsets import kinds_by_topic
-from freshrank.streams.worker.partition_task import HandedOverError, Shard
-from freshrank.streams.worker.repartitioner import Router
-from freshrank.streams.worker.score_publisher import Lists
+from freshrank.streams.worker.partition_task import HandedOverError, PartitionTask
+from freshrank.streams.worker.repartitioner import Repartitioner
+from freshrank.streams.worker.score_publisher import ScorePublisher
 from freshrank.streams.worker.upkeep import Upkeep
-from freshrank.web.replies import RefusalError
+from freshrank.web.replies import HttpError
 
 _PACE_S = 0.02  # the least time between two fetches, while nothing waits
 _OVERDUE = 1.5  # intervals between commits, which is still within the session timeout
@@ -43,34 +43,34 @@ class Worker:
 
     exclusive = False
 
-    def __init__(self, settings: Settings, layout: Layout, folder: Path, meters: Meters) -> None:
+    def __init__(self, settings: Settings, layout: Layout, folder: Path, metrics: Metrics) -> None:
         self.group = layout.topics.workers
         self.topics = tuple(kinds_by_topic(layout.inputs))
         self._settings = settings
         self._layout = layout
         self._folder = folder
-        self._meters = meters
+        self._metrics = metrics
         self._catalogue = Catalogue(settings.max_catalogue)
-        knowledge = Knowledge(settings, "cpu")
-        meters.served_version.set_function(lambda: knowledge.version)
-        self._replica = Replica(knowledge)
-        self._scorer = Scorer(settings, knowledge, self._catalogue)
-        self._answers = Answers(knowledge, self._catalogue, self._scorer)
-        self._turn = Turn()
+        bundle = ModelBundle(settings, "cpu")
+        metrics.served_version.set_function(lambda: bundle.version)
+        self._replica = Replica(bundle)
+        self._scorer = Scorer(settings, bundle, self._catalogue)
+        self._answers = RequestHandler(bundle, self._catalogue, self._scorer)
+        self._turn = SerialExecutor()
         self._scores = scores = ScoresWriter(settings, layout.topics.scores)
         self._upkeep = Upkeep(settings, layout.partitions, self._catalogue, scores, self._turn)
-        self._lists = Lists(
-            settings, scores, self._upkeep, self._scorer, self._turn, meters.feedback_to_list
+        self._lists = ScorePublisher(
+            settings, scores, self._upkeep, self._scorer, self._turn, metrics.feedback_to_list
         )
         self._knows_items = False
-        self._items = Follower(settings, layout.topics.items)
-        self._models = Follower(settings, layout.topics.models)
+        self._items = TopicReader(settings, layout.topics.items)
+        self._models = TopicReader(settings, layout.topics.models)
         self._has_joined = False
         self._assigned: set[int] = set()
-        self._shards: dict[int, Shard] = {}
-        self._opening: dict[int, asyncio.Task[Shard]] = {}
+        self._tasks: dict[int, PartitionTask] = {}
+        self._opening: dict[int, asyncio.Task[PartitionTask]] = {}
         self._committing: dict[int, asyncio.Task[None]] = {}
-        self._router: Router | None = None
+        self._router: Repartitioner | None = None
         self._has_rebalanced = False
         self._open_after = 0.0
 
@@ -85,7 +85,7 @@ class Worker:
     def unready(self) -> str | None:
         if not self._has_joined:
             return "the worker is loading the model or joining its group"
-        restored = {number for number, shard in self._shards.items() if shard.may_publish}
+        restored = {number for number, task in self._tasks.items() if task.may_publish}
         waiting = ", ".join(map(str, sorted(self._assigned - restored)))
         return f"the worker is restoring partitions {waiting}" if waiting else None
 
@@ -96,25 +96,25 @@ class Worker:
         """On the same terms as publishing a list: as the owner, and knowing the dislikes."""
 
         def work() -> Answer:
-            shard = self._shards.get(number)
-            if shard is None or not shard.may_publish:
-                raise RefusalError(503, f"this user's partition, {number}, is being restored")
-            present = shard.present([str(question.user)])
+            task = self._tasks.get(number)
+            if task is None or not task.may_publish:
+                raise HttpError(503, f"this user's partition, {number}, is being restored")
+            present = task.present([str(question.user)])
             return self._answers.answer(question, present, explain=explain)
 
         return await self._turn.visit(work)
 
     def wanted(self) -> dict[TopicPartition, int]:
-        shards = self._shards.values()
-        return {tp: offset for shard in shards for tp, offset in shard.inputs.wanted().items()}
+        tasks = self._tasks.values()
+        return {tp: offset for task in tasks for tp, offset in task.inputs.wanted().items()}
 
     def patience_s(self) -> float:
-        owes_lists = self._knows_items and self._lists.are_owed(self._shards.values())
-        return 0 if owes_lists or self._upkeep.has_work or self._due_shards() else 0.1
+        owes_lists = self._knows_items and self._lists.are_owed(self._tasks.values())
+        return 0 if owes_lists or self._upkeep.has_work or self._due_tasks() else 0.1
 
     async def assign(self, partitions: set[int]) -> None:
         self._assigned, self._has_joined, self._has_rebalanced = partitions, True, True
-        await self._drop({*self._shards, *self._opening} - partitions)
+        await self._drop({*self._tasks, *self._opening} - partitions)
         # A copy that nobody keeps up to date would outlive the erasure of its users.
         for folder in self._folder.glob("partition-*"):
             if int(folder.name.removeprefix("partition-")) not in partitions:
@@ -134,14 +134,14 @@ class Worker:
             await self._read_shared()
             await self._read_events(bundle)
             if misplaced := [
-                s.inputs.misplaced for s in self._shards.values() if s.inputs.misplaced
+                s.inputs.misplaced for s in self._tasks.values() if s.inputs.misplaced
             ]:
                 _log.info("The record at %s is not in its user's partition.", misplaced[0])
                 await self._commit_all()
                 return await self._switch()
             if self._knows_items:
-                await self._lists.publish_round(self._shards.values())
-            await self._upkeep.step(self._shards, self._assigned, self._replica.outdates)
+                await self._lists.publish_round(self._tasks.values())
+            await self._upkeep.step(self._tasks, self._assigned, self._replica.outdates)
             await self._begin_commits()
             await self._rest(bundle)
         except KAFKA_TROUBLE as trouble:
@@ -163,7 +163,7 @@ class Worker:
             await self._models.stop()
 
     async def _let_go(self) -> None:
-        await self._drop({*self._shards, *self._opening})
+        await self._drop({*self._tasks, *self._opening})
         await self._scores.disconnect()
         await self._upkeep.disconnect()
 
@@ -190,22 +190,22 @@ class Worker:
             self._router.check()
         # A restore runs beside the other partitions' work, which it must not stop.
         if time.monotonic() >= self._open_after:
-            for number in self._assigned - {*self._shards, *self._opening}:
-                opening = Shard.open(self._settings, self._layout, number, self._folder)
+            for number in self._assigned - {*self._tasks, *self._opening}:
+                opening = PartitionTask.open(self._settings, self._layout, number, self._folder)
                 self._opening[number] = asyncio.create_task(opening)
         opened = [number for number, task in self._opening.items() if task.done()]
         for number in opened:
-            self._shards[number] = self._opening.pop(number).result()
+            self._tasks[number] = self._opening.pop(number).result()
         if opened and not self._opening:
-            _log.info("Worker ready on partitions %s.", ", ".join(map(str, sorted(self._shards))))
-        if self._layout.routed and 0 in self._shards and not self._router:
-            self._router = await Router.start(self._settings, self._layout)
+            _log.info("Worker ready on partitions %s.", ", ".join(map(str, sorted(self._tasks))))
+        if self._layout.routed and 0 in self._tasks and not self._router:
+            self._router = await Repartitioner.start(self._settings, self._layout)
 
     async def _drop(self, numbers: set[int]) -> None:
         if 0 in numbers and self._router:
             router, self._router = self._router, None
             await router.stop()
-        shards = [self._shards.pop(number) for number in numbers & self._shards.keys()]
+        tasks = [self._tasks.pop(number) for number in numbers & self._tasks.keys()]
         # To the next owner, a commit that is cut short looks like a crash.
         committing = [self._committing.pop(number) for number in numbers & self._committing.keys()]
         for task in committing:
@@ -214,9 +214,9 @@ class Worker:
         # Cancelling could leave a store open in a thread, so a restore is allowed to finish.
         opening = [self._opening.pop(number) for number in numbers & self._opening.keys()]
         opened = await asyncio.gather(*opening, return_exceptions=True)
-        shards += [shard for shard in opened if isinstance(shard, Shard)]
+        tasks += [task for task in opened if isinstance(task, PartitionTask)]
         await self._turn.wait()  # a request may still be reading one of them
-        await finish_all([shard.close() for shard in shards])
+        await finish_all([task.close() for task in tasks])
 
     async def _read_shared(self) -> None:
         """What a poll returns is applied before the next can fail, or it would be lost."""
@@ -227,7 +227,7 @@ class Worker:
         versions = await asyncio.to_thread(self._replica.decode, models) if models else []
         for version in versions:
             await turn.take(partial(self._replica.load, version))
-            self._meters.window_to_weights.stop([version.closed_ms] if version.closed_ms else [])
+            self._metrics.window_to_weights.stop([version.closed_ms] if version.closed_ms else [])
         if items or versions or not self._knows_items:
             self._knows_items = await turn.take(lambda: self._scorer.knows_items)
         if versions:
@@ -236,29 +236,29 @@ class Worker:
     async def _read_events(self, bundle: Bundle) -> None:
         def read() -> None:
             for (topic, number), fetched in bundle.slices.items():
-                if number in self._shards:
-                    self._shards[number].inputs.read(topic, fetched, bundle.fetched_at)
+                if number in self._tasks:
+                    self._tasks[number].inputs.read(topic, fetched, bundle.fetched_at)
 
         await self._turn.take_for(sum(len(one.records) for one in bundle.slices.values()), read)
 
     async def _begin_commits(self) -> None:
         """One shard at a time, so that no list waits for many joins, unless more are overdue: a
         commit is also the proof that a shard may publish."""
-        due = sorted(self._due_shards(), key=attrgetter("ripeness"), reverse=True)
-        for shard in due[:1] + [shard for shard in due[1:] if shard.ripeness >= _OVERDUE]:
-            commit = await self._turn.take(shard.advance)
-            task = asyncio.create_task(shard.commit(commit, self._turn))
-            self._committing[shard.number] = task
-            self._upkeep.note_commit(shard, commit.records, task)
+        due = sorted(self._due_tasks(), key=attrgetter("commit_due_ratio"), reverse=True)
+        for task in due[:1] + [task for task in due[1:] if task.commit_due_ratio >= _OVERDUE]:
+            commit = await self._turn.take(task.advance)
+            committing = asyncio.create_task(task.commit(commit, self._turn))
+            self._committing[task.number] = committing
+            self._upkeep.note_commit(task, commit.records, committing)
 
     async def _rest(self, bundle: Bundle) -> None:
         """Fetching again at once would spend all spare time, the broker's too, on tiny rounds."""
         if bundle.is_live and self.patience_s():
             await asyncio.sleep(bundle.fetched_at + _PACE_S - time.monotonic())
 
-    def _due_shards(self) -> list[Shard]:
-        shards = self._shards.values()
-        return [s for s in shards if s.ripeness >= 1 and s.number not in self._committing]
+    def _due_tasks(self) -> list[PartitionTask]:
+        tasks = self._tasks.values()
+        return [s for s in tasks if s.commit_due_ratio >= 1 and s.number not in self._committing]
 
     def _collect_commits(self) -> None:
         """Raise what went wrong in any that has ended."""
@@ -268,5 +268,5 @@ class Worker:
     async def _commit_all(self) -> None:
         running, self._committing = self._committing, {}
         await finish_all(running.values())
-        commits = await self._turn.take(lambda: [(s, s.advance()) for s in self._shards.values()])
-        await finish_all([shard.commit(commit, self._turn) for shard, commit in commits])
+        commits = await self._turn.take(lambda: [(s, s.advance()) for s in self._tasks.values()])
+        await finish_all([task.commit(commit, self._turn) for task, commit in commits])

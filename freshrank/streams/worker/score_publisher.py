@@ -12,17 +12,17 @@ import msgspec
 import numpy as np
 
 from freshrank.config import Settings
-from freshrank.core.serving.queue import Ration, choose
+from freshrank.core.serving.queue import RateLimiter, choose
 from freshrank.core.serving.scorer import Scorer
 from freshrank.kernels.columns import concat, take
 from freshrank.messages import Ranking
-from freshrank.runtime.executor import Turn
+from freshrank.runtime.executor import SerialExecutor
 from freshrank.runtime.metrics import Clock
-from freshrank.state.users.sequences import Present
+from freshrank.state.users.sequences import ServingFeatures
 from freshrank.streams.kafka.partitioning import partitions_of
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics.scores import ScoresWriter
-from freshrank.streams.worker.partition_task import Shard
+from freshrank.streams.worker.partition_task import PartitionTask
 from freshrank.streams.worker.upkeep import Upkeep
 
 
@@ -38,19 +38,19 @@ _LISTS_IN_A_ROUND = 32
 _LIVE, _QUIET, _BEHIND = _Jobs(8, 4), _Jobs(16, 4), _Jobs(32, 32)
 _QUIET_AFTER_S = 2.0  # without live feedback, after which all rounds are full
 
-_Chosen = list[tuple[Shard, str]]
+_Chosen = list[tuple[PartitionTask, str]]
 _Run = Callable[[Callable[[], Any]], Awaitable[Any]]
 _Part = TypeVar("_Part")
 
 
-class Lists:
+class ScorePublisher:
     def __init__(
         self,
         settings: Settings,
         writer: ScoresWriter,
         upkeep: Upkeep,
         scorer: Scorer,
-        turn: Turn,
+        turn: SerialExecutor,
         freshness: Clock,
     ) -> None:
         self._settings = settings
@@ -59,50 +59,52 @@ class Lists:
         self._scorer = scorer
         self._turn = turn
         self._freshness = freshness
-        self._ration = Ration(settings.lists_when_behind)
+        self._ration = RateLimiter(settings.lists_when_behind)
         self._served_at: dict[int, float] = {}
         self._quiet_from = 0.0
 
-    def are_owed(self, shards: Collection[Shard]) -> bool:
+    def are_owed(self, tasks: Collection[PartitionTask]) -> bool:
         """Whether a round would have work to do, that need not wait for its ration."""
-        return not _is_behind(shards) and any(map(_is_ready, shards))
+        return not _is_behind(tasks) and any(map(_is_ready, tasks))
 
-    async def publish_round(self, shards: Collection[Shard]) -> None:
-        if _is_behind(shards):
-            chosen, rankings = await self._rationed_round(shards)
+    async def publish_round(self, tasks: Collection[PartitionTask]) -> None:
+        if _is_behind(tasks):
+            chosen, rankings = await self._rationed_round(tasks)
         else:
-            chosen, rankings = await self._live_round(shards)
+            chosen, rankings = await self._live_round(tasks)
         by_shard = _by_shard(chosen)
         # A process that was frozen while it ranked may have lost its partitions.
-        if not chosen or not all(shard.may_publish for shard, _ in by_shard):
+        if not chosen or not all(task.may_publish for task, _ in by_shard):
             return
         await self._publish(rankings)
-        for shard, users in by_shard:
-            self._served_at[shard.number] = now = time.monotonic()
-            self._freshness.stop(shard.inputs.queue.served(users, now))
+        for task, users in by_shard:
+            self._served_at[task.number] = now = time.monotonic()
+            self._freshness.stop(task.inputs.queue.served(users, now))
 
-    async def _live_round(self, shards: Collection[Shard]) -> tuple[_Chosen, list[Ranking]]:
-        if any(shard.inputs.queue.has_feedback for shard in shards):
+    async def _live_round(self, tasks: Collection[PartitionTask]) -> tuple[_Chosen, list[Ranking]]:
+        if any(task.inputs.queue.has_feedback for task in tasks):
             self._quiet_from = time.monotonic() + _QUIET_AFTER_S
         is_quiet = time.monotonic() >= self._quiet_from
         jobs, filled_to = (_QUIET, _LISTS_IN_A_ROUND) if is_quiet else (_LIVE, _LIVE.retrieved)
-        chosen = self._choose(shards, _LISTS_IN_A_ROUND, filled_to)
+        chosen = self._choose(tasks, _LISTS_IN_A_ROUND, filled_to)
         return chosen, await self._rank(chosen, jobs, self._turn.take_briefly)
 
-    async def _rationed_round(self, shards: Collection[Shard]) -> tuple[_Chosen, list[Ranking]]:
+    async def _rationed_round(
+        self, tasks: Collection[PartitionTask]
+    ) -> tuple[_Chosen, list[Ranking]]:
         started = time.monotonic()
         room = self._ration.available(started)
         if room < min(_BEHIND.retrieved, self._settings.lists_when_behind):
             return [], []
-        chosen = self._choose(shards, room, room)
+        chosen = self._choose(tasks, room, room)
         rankings = await self._rank(chosen, _BEHIND, self._turn.take)
         self._ration.spend(len(chosen), started, time.monotonic())
         return chosen, rankings
 
-    def _choose(self, shards: Collection[Shard], most: int, filled_to: int) -> _Chosen:
+    def _choose(self, tasks: Collection[PartitionTask], most: int, filled_to: int) -> _Chosen:
         """From the shard that has gone unserved for longest."""
-        ready = sorted(filter(_is_ready, shards), key=lambda s: self._served_at.get(s.number, 0))
-        return choose({shard: shard.inputs.queue for shard in ready}, most, filled_to)
+        ready = sorted(filter(_is_ready, tasks), key=lambda s: self._served_at.get(s.number, 0))
+        return choose({task: task.inputs.queue for task in ready}, most, filled_to)
 
     async def _rank(self, chosen: _Chosen, jobs: _Jobs, run: _Run) -> list[Ranking]:
         """In several jobs, so that a request waits for only one of them."""
@@ -127,20 +129,20 @@ class Lists:
             self._upkeep.note_ranked(number, placed[number], offsets)
 
 
-def _by_shard(chosen: _Chosen) -> list[tuple[Shard, list[str]]]:
-    return [(shard, [user for _, user in run]) for shard, run in groupby(chosen, itemgetter(0))]
+def _by_shard(chosen: _Chosen) -> list[tuple[PartitionTask, list[str]]]:
+    return [(task, [user for _, user in run]) for task, run in groupby(chosen, itemgetter(0))]
 
 
-def _is_behind(shards: Collection[Shard]) -> bool:
-    return any(shard.inputs.is_behind for shard in shards)
+def _is_behind(tasks: Collection[PartitionTask]) -> bool:
+    return any(task.inputs.is_behind for task in tasks)
 
 
-def _is_ready(shard: Shard) -> bool:
-    return not shard.inputs.queue.is_empty and shard.may_publish
+def _is_ready(task: PartitionTask) -> bool:
+    return not task.inputs.queue.is_empty and task.may_publish
 
 
-def _present(chosen: _Chosen) -> Present:
-    return concat([shard.present(users) for shard, users in _by_shard(chosen)])
+def _present(chosen: _Chosen) -> ServingFeatures:
+    return concat([task.present(users) for task, users in _by_shard(chosen)])
 
 
 def _evenly(whole: list[_Part], most: int) -> list[list[_Part]]:

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from freshrank.config import Settings
 from freshrank.messages import Ranking
-from freshrank.runtime.executor import Turn
+from freshrank.runtime.executor import SerialExecutor
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.kafka.fetching import Slice
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics.scores import ScoresReader, ScoresWriter
-from freshrank.streams.worker.partition_task import Shard
+from freshrank.streams.worker.partition_task import PartitionTask
 from freshrank.streams.worker.watch import Mending, Place, Watch
 
 _LOOK_EVERY_S = 1.0  # for records that others wrote
@@ -47,7 +47,7 @@ class Upkeep:
         shard_count: int,
         catalogue: Catalogue,
         writer: ScoresWriter,
-        turn: Turn,
+        turn: SerialExecutor,
     ) -> None:
         self._settings = settings
         self._shard_count = shard_count
@@ -69,20 +69,22 @@ class Upkeep:
         if (watch := self._watches.get(number)) is not None:
             watch.note_ranked(rankings, offsets)
 
-    def note_commit(self, shard: Shard, records: list[Outgoing], task: asyncio.Task[None]) -> None:
+    def note_commit(
+        self, task: PartitionTask, records: list[Outgoing], commit: asyncio.Task[None]
+    ) -> None:
         """If it forgets a user, nothing is mended until its tombstone has been read."""
         if any(record.topic == self._writer.topic for record in records):
-            self._erasing[shard.number] = task
+            self._erasing[task.number] = commit
 
     async def step(
-        self, shards: Mapping[int, Shard], assigned: Collection[int], outdates: int
+        self, tasks: Mapping[int, PartitionTask], assigned: Collection[int], outdates: int
     ) -> None:
-        await self._arrange(shards, assigned)
+        await self._arrange(tasks, assigned)
         self._doubt_erasers()
         self._look()
         for number, watch in self._watches.items():
             if watch.is_void:
-                self._watches[number] = self._watch(watch.place, watch.shards)
+                self._watches[number] = self._watch(watch.place, watch.tasks)
             self._watches[number].outdate(outdates)
         await self._check_removals()
         wanted = {}
@@ -100,33 +102,33 @@ class Upkeep:
         self._watches, self._erasing, self._arranged_for = {}, {}, None
         await self._reader.disconnect()
 
-    async def _arrange(self, shards: Mapping[int, Shard], assigned: Collection[int]) -> None:
+    async def _arrange(self, tasks: Mapping[int, PartitionTask], assigned: Collection[int]) -> None:
         """Watch each partition that can hold these shards' lists, once all of those are open."""
-        count = await self._writer.partitions() if shards else 0
-        if (present := (count, dict(shards), set(assigned))) == self._arranged_for:
+        count = await self._writer.partitions() if tasks else 0
+        if (present := (count, dict(tasks), set(assigned))) == self._arranged_for:
             return
         await self._stop_looking()
         watches, period = {}, math.gcd(count, self._shard_count)
         for number in range(count):
             numbers = {one for one in assigned if one % period == number % period}
-            if numbers and numbers <= shards.keys():
+            if numbers and numbers <= tasks.keys():
                 place = Place(number, count, self._shard_count)
-                own, watch = {one: shards[one] for one in numbers}, self._watches.get(number)
-                if watch is None or (watch.place, watch.shards) != (place, own):
+                own, watch = {one: tasks[one] for one in numbers}, self._watches.get(number)
+                if watch is None or (watch.place, watch.tasks) != (place, own):
                     watch = self._watch(place, own)
                 watches[number] = watch
         self._watches, self._arranged_for, self._look_after = watches, present, 0
         await (self._reader.assign(watches) if watches else self._reader.disconnect())
 
-    def _watch(self, place: Place, shards: Mapping[int, Shard]) -> Watch:
-        return Watch(self._settings, self._catalogue, place, shards)
+    def _watch(self, place: Place, tasks: Mapping[int, PartitionTask]) -> Watch:
+        return Watch(self._settings, self._catalogue, place, tasks)
 
     def _ready(self) -> list[Watch]:
         return [watch for watch in self._watches.values() if _may_publish(watch)]
 
     def _doubt_erasers(self) -> None:
         for watch in self._watches.values():
-            if self._erasing.keys() & watch.shards.keys():
+            if self._erasing.keys() & watch.tasks.keys():
                 watch.doubt()
         if ended := [number for number, task in self._erasing.items() if task.done()]:
             self._erasing = {n: task for n, task in self._erasing.items() if n not in ended}
@@ -197,7 +199,7 @@ class Upkeep:
 
 
 def _may_publish(watch: Watch) -> bool:
-    return all(shard.may_publish for shard in watch.shards.values())
+    return all(task.may_publish for task in watch.tasks.values())
 
 
 def _take_in(watch: Watch, fetched: Slice) -> Mending | None:

@@ -18,7 +18,7 @@ from freshrank.state.published import Flag, Published, is_stale
 from freshrank.streams.kafka.fetching import Slice
 from freshrank.streams.kafka.partitioning import partitions_of
 from freshrank.streams.topics.list_records import Listed, count_by_row, outline, with_only
-from freshrank.streams.worker.partition_task import Shard
+from freshrank.streams.worker.partition_task import PartitionTask
 
 REFRESHED_AT_ONCE = 256  # users of one partition
 _SHORT_BELOW = 0.75  # of `top_k`
@@ -32,7 +32,7 @@ class Place(NamedTuple):
 
     number: int
     partitions: int
-    shards: int
+    tasks: int
 
 
 class Mending(NamedTuple):
@@ -52,9 +52,13 @@ class Watch:
     """
 
     def __init__(
-        self, settings: Settings, catalogue: Catalogue, place: Place, shards: Mapping[int, Shard]
+        self,
+        settings: Settings,
+        catalogue: Catalogue,
+        place: Place,
+        tasks: Mapping[int, PartitionTask],
     ) -> None:
-        self.place, self.shards = place, shards
+        self.place, self.tasks = place, tasks
         self.position = 0
         self.end: int | None = None  # of the partition, unless records may have come since
         self.is_void = False  # its offsets mean nothing, as when the topic has been made anew
@@ -67,7 +71,7 @@ class Watch:
         self._unindexed: dict[str, tuple[Ranking, int]] = {}
         self._sweep: Array = _NO_OFFSETS  # of the lists to fetch again, in order
         self._outdates = 0
-        self._census = dict.fromkeys(shards, "")  # by shard, the next user who may lack a list
+        self._census = dict.fromkeys(tasks, "")  # by shard, the next user who may lack a list
         self._may_have_unfit = self._may_have_stale = False
 
     def __len__(self) -> int:
@@ -97,7 +101,7 @@ class Watch:
 
     def outdate(self, version: int) -> None:
         if version > self._outdates:
-            self._may_have_stale, self._census = True, dict.fromkeys(self.shards, "")
+            self._may_have_stale, self._census = True, dict.fromkeys(self.tasks, "")
         self._outdates = version
 
     def note_ranked(self, rankings: Sequence[Ranking], offsets: Sequence[int]) -> None:
@@ -150,7 +154,7 @@ class Watch:
         latest = {record.key: record for record in fetched.records if record.key}
         keys, offsets = list(latest), np.array([one.offset for one in latest.values()], np.int64)
         users = keys_of(key.decode(errors="replace") for key in keys)
-        is_watched = np.isin(self._shards_of(keys), list(self.shards)) | self._are_strays(keys)
+        is_watched = np.isin(self._shards_of(keys), list(self.tasks)) | self._are_strays(keys)
         rows = np.flatnonzero(is_watched & (offsets > self._index.get(users)["offset"]))
         outlines = [outline(keys[row], latest[keys[row]].value) for row in rows.tolist()]
         is_list = np.array([found is not None for found in outlines], bool)
@@ -210,23 +214,23 @@ class Watch:
     def _queue_the_listless(self) -> None:
         """Among the next few stored users. A queue that is lost or full leaves some without."""
         number, start = self._census.popitem()
-        shard = self.shards[number]
-        newest = shard.stored_users(start, REFRESHED_AT_ONCE)
+        task = self.tasks[number]
+        newest = task.stored_users(start, REFRESHED_AT_ONCE)
         if len(newest) == REFRESHED_AT_ONCE:
             self._census[number] = next(reversed(newest)) + "\0"
         names = [name for name, as_of in newest.items() if as_of > self._idle_until()]
         has_none = self._index.get(keys_of(names))["offset"] < 0
         is_here = ~self._are_strays(list(map(str.encode, names)))
-        _queue_known(shard, list(compress(names, has_none & is_here)))
+        _queue_known(task, list(compress(names, has_none & is_here)))
 
     def _queue(self, names: list[str], listed: Listed, chosen: Array) -> Array:
         """Return which of the chosen are unknown: nothing is left to rank their lists from."""
         rows, is_unknown = np.flatnonzero(chosen), chosen.copy()
         rows = rows[np.argsort(-listed.lists["as_of"][rows], kind="stable")]
         numbers = self._shards_of([names[row].encode() for row in rows.tolist()])
-        for number, shard in self.shards.items():
+        for number, task in self.tasks.items():
             own = rows[numbers == number]
-            is_unknown[own] = ~_queue_known(shard, [names[row] for row in own.tolist()])
+            is_unknown[own] = ~_queue_known(task, [names[row] for row in own.tolist()])
         return is_unknown
 
     def _missed(self, names: list[str], listed: Listed) -> Array:
@@ -234,9 +238,9 @@ class Watch:
         items, numbers = listed.items, self._shards_of([name.encode() for name in names])
         # Keys are hashes, so each pair of a user and an item has its own exclusive or.
         pairs, excluded = items.values ^ listed.users.repeat(items.sizes), []
-        for number, shard in self.shards.items():
+        for number, task in self.tasks.items():
             if len(rows := np.flatnonzero(numbers == number)):
-                own = shard.present([names[row] for row in rows.tolist()]).excluded
+                own = task.present([names[row] for row in rows.tolist()]).excluded
                 excluded.append(own.values ^ listed.users[rows].repeat(own.sizes))
         return np.isin(pairs, np.concatenate([_NO_OFFSETS, *excluded]))
 
@@ -246,7 +250,7 @@ class Watch:
         listed.lists["flags"][is_short & is_active] |= Flag.STALE.value
 
     def _idle_until(self) -> int:
-        clock = max(shard.inputs.merge.clock for shard in self.shards.values())
+        clock = max(task.inputs.merge.clock for task in self.tasks.values())
         return max(clock - _IDLE_AFTER_MS, BEGINNING)
 
     def _index_ranked(self) -> None:
@@ -270,19 +274,19 @@ class Watch:
             self.position += offset == self.position
 
     def _has_room(self) -> bool:
-        waiting = sum(shard.inputs.queue.count(Cause.STALE) for shard in self.shards.values())
+        waiting = sum(task.inputs.queue.count(Cause.STALE) for task in self.tasks.values())
         return waiting < REFRESHED_AT_ONCE
 
     def _shards_of(self, keys: list[bytes]) -> Array:
-        return partitions_of(keys, self.place.shards)
+        return partitions_of(keys, self.place.tasks)
 
     def _are_strays(self, keys: list[bytes]) -> Array:
         return np.asarray(partitions_of(keys, self.place.partitions) != self.place.number)
 
 
-def _queue_known(shard: Shard, users: list[str]) -> Array:
+def _queue_known(task: PartitionTask, users: list[str]) -> Array:
     """Return which of these distinct users were queued: those of whom the shard has an event."""
-    is_known = shard.present(users).as_of != BEGINNING if users else np.zeros(0, bool)
+    is_known = task.present(users).as_of != BEGINNING if users else np.zeros(0, bool)
     for user in compress(users, is_known):
-        shard.inputs.queue.note_stale(user)
+        task.inputs.queue.note_stale(user)
     return is_known

@@ -13,7 +13,7 @@ from freshrank.models.nn.tensors import leaves
 from freshrank.models.unirec.engines import DeviceEngine, GraphedEngine, HostEngine, engine_for
 from freshrank.models.unirec.inputs import NO_SLOT
 from freshrank.models.unirec.model import UniRec
-from freshrank.models.unirec.sampling import Planner, largest_shapes
+from freshrank.models.unirec.sampling import BatchSampler, largest_shapes
 from freshrank.models.unirec.vectors import INITIAL_SPREAD, ItemVectors
 from tests.models.graphs import Operations, simulate_graphs
 
@@ -69,7 +69,7 @@ def test_a_graph_begins_and_marks_the_items_that_it_reads_and_no_others(monkeypa
     simulate_graphs(monkeypatch, model.tables())
     model.learn(clicks(48))
     vectors, sums = model.vectors.tables().values()
-    read = vectors.marks == CHANGED
+    read = vectors.dirty == CHANGED
     assert (read == vectors.values.any(1).numpy()).all() and (read == sums.host.astype(bool)).all()
     assert not read[NO_SLOT]
     assert vectors.values[read].std() == pytest.approx(INITIAL_SPREAD, rel=0.1)
@@ -96,7 +96,7 @@ def test_the_most_varied_lesson_fits_the_largest_shapes(name):
     prior = model_of(options, HostEngine).prior()
     for uniform in (False, True):
         varied.before.uniform[:] = uniform
-        lesson = Planner(options, gpu_rows.Items()).plan(varied, prior, 0.5, random)
+        lesson = BatchSampler(options, gpu_rows.Items()).plan(varied, prior, 0.5, random)
         for column, shape in zip(leaves(lesson), largest_shapes(options, HISTORY), strict=True):
             assert np.less_equal(column.shape, shape).all()
 
@@ -111,7 +111,7 @@ def test_the_hosts_copy_of_the_vectors_fetches_only_the_rows_that_changed():
     table = vectors.tables()["vectors"]
     vectors.begin(slots, np.random.default_rng(0))
     table.write(np.array([2]), np.ones((1, 2), np.float32))
-    table.marks[:] = SHIPPED
+    table.dirty[:] = SHIPPED
     assert np.array_equal(table.mirrored(), table.values)
     table.values[[3, 4]] = 7
     vectors.mark(np.array([4]))

@@ -280,10 +280,10 @@ def test_adagrad_by_hand_and_its_rate_has_a_floor(on_host):
     move([1e3, 0])
     assert move([0, 1.0]) == approx([0, -0.1 / math.sqrt(vectors.MAX_SUM)], rel=1e-4)
     assert not table[np.array([0, 1, 3, NO_SLOT])].any()
-    marks = table.tables()["vectors"].marks
-    marks[slot] = SHIPPED
+    dirty = table.tables()["vectors"].dirty
+    dirty[slot] = SHIPPED
     assert move([0.0, 0]) == move([math.nan, 1]) == [0, 0]
-    assert marks[slot] == SHIPPED
+    assert dirty[slot] == SHIPPED
 
 
 @pytest.mark.parametrize(

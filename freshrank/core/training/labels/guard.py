@@ -68,7 +68,7 @@ class LabelGuard:
         """
         state = holding.State(
             self._ring.values,
-            self._ring.marks,
+            self._ring.dirty,
             self._queue.values,
             self._delays.values,
             self._arrivals.values,
@@ -79,7 +79,7 @@ class LabelGuard:
         out = Released(*(np.empty(room, kind) for kind in (STEP, np.int8, np.int8, np.int64)))
         size = holding.release(state, steps, says, view_ts, self._closings(steps), quiet_ms, out)
         for table in (self._queue, self._delays, self._arrivals, self._shortfall):
-            table.marks[:] = CHANGED
+            table.dirty[:] = CHANGED
         out = Released(*(column[:size] for column in out))
         self._skipped.apply(out.steps, out.fates, out.episodes)
         return out

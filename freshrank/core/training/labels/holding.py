@@ -47,7 +47,7 @@ class Released(NamedTuple):
 
 class State(NamedTuple):
     ring: Array
-    marks: Array
+    dirty: Array
     queue: Array
     delays: Array
     arrivals: Array
@@ -119,7 +119,7 @@ def _hold(state: State, step: Record, say: int) -> int:
     held.serial, held.at, held.say = step.serial, queue.clock, say
     for head in range(HEADS):
         held.labels[head] = step.labels[head]
-    state.marks[queue.end % capacity] = CHANGED
+    state.dirty[queue.end % capacity] = CHANGED
     queue.end += 1
     return int(queue.end - 1)
 
@@ -142,7 +142,7 @@ def _correct(state: State, step: Record, say: int, number: int, shown_at: int) -
                 late_ms = max(step.at - closed_at, 1)
                 delays.observe(state.delays, head, late_ms, queue.clock, state.window_ms)
             if is_held:
-                state.ring[slot].labels[head], state.marks[slot] = True, CHANGED
+                state.ring[slot].labels[head], state.dirty[slot] = True, CHANGED
     return is_held
 
 
@@ -166,7 +166,7 @@ def _drain(state: State, quiet_ms: int, out: Released, size: int) -> int:
             if held.labels[head]:
                 delays.note_learned(state.delays, head)
         out.fates[size], out.episodes[size] = fate, queue.episodes[fate]
-        state.marks[queue.first % capacity] = BLANK
+        state.dirty[queue.first % capacity] = BLANK
         queue.first, queue.drained, size = queue.first + 1, queue.drained + 1, size + 1
     return size
 

@@ -25,7 +25,7 @@ class SkippedRanges:
                 self._remember(key, serials[(keys == key).all(1)])
         if len(late := np.flatnonzero(steps["kind"] == Step.CORRECTED)):
             serials = steps["serial"][late]
-            for fate, _, first, last in self.table.values[self.table.marks > 0].tolist():
+            for fate, _, first, last in self.table.values[self.table.dirty > 0].tolist():
                 fates[late[(first <= serials) & (serials <= last)]] = fate
 
     def _remember(self, key: Array, serials: Array) -> None:
@@ -38,4 +38,4 @@ class SkippedRanges:
             is_blank = ranges["fate"] == 0
             slot = np.lexsort((ranges["episode"], ranges["fate"] != fate, ~is_blank))[0]
             ranges[slot] = fate, episode, serials.min(), serials.max()
-        self.table.marks[slot] = CHANGED
+        self.table.dirty[slot] = CHANGED

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from numba.core.dispatcher import Dispatcher
 
-from freshrank.core.bundle import Knowledge
+from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.scorer import Scorer
 from freshrank.core.training import checkpoint
 from freshrank.core.training.gate import Gate
@@ -43,8 +43,8 @@ def learn_over_the_wire(engine):
 
 
 def publish(trainer, gate, replica, *, whole):
-    gate.judge(trainer.knowledge.model, trainer.recent)
-    served = trainer.knowledge.served_tables()
+    gate.judge(trainer.bundle.model, trainer.recent)
+    served = trainer.bundle.served_tables()
     rows = tables.snapshot(served, tables.SHIPPED if whole else tables.CHANGED)
     tables.mark_shipped(served, rows)
     gate.serve(rows, whole=whole)
@@ -54,7 +54,7 @@ def publish(trainer, gate, replica, *, whole):
 
 def do_the_work_of_both_roles(settings, folder):
     with in_process(settings) as service:
-        engine, gate, replica = service.engine, Gate(settings), Knowledge(settings, "cpu")
+        engine, gate, replica = service.engine, Gate(settings), ModelBundle(settings, "cpu")
         scorer, trainer = Scorer(settings, replica, engine.catalogue), engine.trainer
         learn_over_the_wire(engine)
         feed = Feed(0, reaction_ms=REACTION_MS)
@@ -79,7 +79,7 @@ def do_the_work_of_both_roles(settings, folder):
 
 @pytest.mark.parametrize("model", ["ftrl", "wide-deep", "dfn"])
 def test_no_kernel_is_compiled_after_the_warm_up(model, tmp_path):
-    command = [sys.executable, "-m", "tests.streams.test_warm_up", model, tmp_path]
+    command = [sys.executable, "-m", "tests.streams.test_precompile", model, tmp_path]
     late = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert (late.returncode, late.stdout) == (0, ""), late.stderr
 

@@ -7,7 +7,7 @@ from freshrank.core.training import checkpoint
 from freshrank.core.training.progress import Cursor
 from freshrank.errors import FreshrankError
 from freshrank.streams.topics.trainer_report import CheckpointName
-from freshrank.streams.trainer.checkpoint_store import Shelf, worth_keeping
+from freshrank.streams.trainer.checkpoint_store import CheckpointStore, worth_keeping
 
 
 def test_a_few_checkpoints_reach_back_minutes_hours_and_days():
@@ -42,7 +42,9 @@ def test_writing_to_an_object_store_never_asks_for_a_bucket(monkeypatch):
 
 
 def test_a_checkpoint_url_is_kept_whole(tmp_path):
-    shelf = Shelf(load_settings(checkpoints="simplecache::memory://bucket/a/"), tmp_path, "id")
+    shelf = CheckpointStore(
+        load_settings(checkpoints="simplecache::memory://bucket/a/"), tmp_path, "id"
+    )
     assert shelf.new_url(7, 1).startswith("simplecache::memory://bucket/a/id/0000000007-")
 
 

@@ -5,7 +5,7 @@ from aiokafka.protocol.api import Request
 
 from freshrank.config import Settings
 from freshrank.streams.kafka import aiokafka_patches
-from freshrank.streams.kafka.fetching import Follower
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.topics.layout import admin_client, trim
 from tests.topics import create, delete, produce
 
@@ -25,7 +25,7 @@ async def polled_until(follower, *wanted):
 
 def test_added_partitions_are_read_and_the_others_go_on_where_they_were(settings, prefix):
     async def follow():
-        async with Follower(settings, prefix) as follower:
+        async with TopicReader(settings, prefix) as follower:
             assert await polled_until(follower, b"old") == [b"old"]
             with admin_client(settings) as admin:
                 admin.create_partitions({prefix: 3})
@@ -44,7 +44,7 @@ def test_a_recreated_topic_is_read_from_its_start(settings, prefix, caplog, reco
     old, new = [b"old%d" % n for n in range(5)], [b"new%d" % n for n in range(records)]
 
     async def follow():
-        async with Follower(settings, prefix) as follower:
+        async with TopicReader(settings, prefix) as follower:
             await polled_until(follower, *old)
             delete(settings, prefix)  # these block, so the follower does not see the topic go
             create(settings, prefix, partitions)
@@ -66,7 +66,7 @@ def test_a_trimmed_topic_is_read_from_what_is_left_even_without_topic_ids(
         return Request.prepare(request, versions | {3: (0, 9)})
 
     async def follow():
-        async with Follower(settings, prefix) as follower:
+        async with TopicReader(settings, prefix) as follower:
             found = [record.value async for some in follower.catch_up() for record in some]
             return found, follower.restarts
 

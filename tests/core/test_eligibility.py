@@ -6,16 +6,16 @@ from random import Random
 import numpy as np
 import pytest
 
-from freshrank.core.bundle import Knowledge
+from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.candidates import Candidates, Sources
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Ragged
 from freshrank.messages import ItemUpdate
 from freshrank.schema.events import key_of, keys_of
-from freshrank.schema.features import CLICKS, Views
+from freshrank.schema.features import CLICKS, UserFeatures
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.stats import Items
-from freshrank.state.users.sequences import Present
+from freshrank.state.users.sequences import ServingFeatures
 from tests.driver import small_settings
 
 NAMES = {key_of(str(number)): str(number) for number in range(200)}
@@ -28,7 +28,7 @@ def unpadded(keys):
 
 def test_a_replica_offers_the_right_items_through_evictions_removals_and_snapshots():
     random, items, catalogue = Random(0), Items(SETTINGS), Catalogue(100)
-    replica = Knowledge(SETTINGS, "cpu")
+    replica = ModelBundle(SETTINGS, "cpu")
     candidates = Candidates(replica, catalogue)
     for step in range(60):
         keys = np.array(random.choices(list(NAMES), k=random.choice([1, 8, 60])))
@@ -55,14 +55,16 @@ def test_a_replica_offers_the_right_items_through_evictions_removals_and_snapsho
 
 
 def test_coclicks_are_summed_by_share_and_recency_without_the_excluded():
-    random, knowledge = np.random.default_rng(0), Knowledge(SETTINGS, "cpu")
-    items, keys = knowledge.items, keys_of(map(str, range(90)))
+    random, bundle = np.random.default_rng(0), ModelBundle(SETTINGS, "cpu")
+    items, keys = bundle.items, keys_of(map(str, range(90)))
     items.observe(keys, np.ones(90, bool), NAMES)
     items.pair(random.choice(keys, 900), random.choice(keys, (900, 4)))
-    views = Views.blank(5, 6)
+    views = UserFeatures.blank(5, 6)
     views.history[:, CLICKS, :5] = random.choice([*keys, key_of("unknown")], (5, 5))
     excluded = [random.choice(keys, size).tolist() for size in (0, 1, 9, 40, 200)]
-    found = Candidates(knowledge, Catalogue(1)).sources(Present(views, Ragged.of(excluded)), 10)
+    found = Candidates(bundle, Catalogue(1)).sources(
+        ServingFeatures(views, Ragged.of(excluded)), 10
+    )
     for user, barred in enumerate(excluded):
         sums = Counter()
         for age, slot in enumerate(items.slots(views.history[user, CLICKS])):

@@ -11,10 +11,10 @@ from tests.web.calls import samples
 
 def test_a_counter_does_not_fall_at_a_rollback(make_site):
     with make_site(1) as (_, _, service):
-        meters = service.meters
+        metrics = service.metrics
         for clicks in (100, 40, 45):
-            meters.record(msgspec.structs.replace(meters.overview, learned=Learned(0, clicks, 0)))
-        found = samples(generate_latest(meters.registry).decode())
+            metrics.record(msgspec.structs.replace(metrics.overview, learned=Learned(0, clicks, 0)))
+        found = samples(generate_latest(metrics.registry).decode())
     assert found["freshrank_learned_total.click"] == 105
 
 
@@ -22,10 +22,10 @@ def test_a_fall_in_clicks_a_stall_and_a_notice_each_move_a_gauge(make_site):
     trouble = {"click_fall": 0.4, "stalls": ["held up"], "notices": [Notice(9000, "lost")]}
     names = "click_fall", "stalls", "last_notice_timestamp_seconds"
     with make_site(1) as (_, _, service):
-        meters, found = service.meters, []
+        metrics, found = service.metrics, []
         for changes in ({}, trouble):
-            meters.record(msgspec.structs.replace(meters.overview, **changes))
-            gauges = samples(generate_latest(meters.registry).decode())
+            metrics.record(msgspec.structs.replace(metrics.overview, **changes))
+            gauges = samples(generate_latest(metrics.registry).decode())
             found.append([gauges[f"freshrank_{name}"] for name in names])
     assert found == [[1, 0, 0], [0.4, 1, 9]]
 

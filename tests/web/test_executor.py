@@ -4,7 +4,7 @@ from threading import Event, get_ident
 import pytest
 
 from freshrank.runtime import executor as turn
-from freshrank.web.replies import RefusalError
+from freshrank.web.replies import HttpError
 
 
 def test_requests_wait_for_the_shell_and_are_refused_past_the_limits(monkeypatch):
@@ -12,7 +12,7 @@ def test_requests_wait_for_the_shell_and_are_refused_past_the_limits(monkeypatch
     done, begun, release = [], Event(), Event()
 
     async def crowd():
-        one = turn.Turn()
+        one = turn.SerialExecutor()
         busy = asyncio.create_task(one.take(lambda: (begun.set(), release.wait())))
         await asyncio.to_thread(begun.wait)
         visits = [one.visit(lambda: done.append("late")) for _ in range(turn.MAX_WAITING + 1)]
@@ -33,7 +33,7 @@ class Bench:
 
     def __init__(self):
         self.now, self.done = 0.0, []
-        self.turn = turn.Turn(lambda: self.now)
+        self.turn = turn.SerialExecutor(lambda: self.now)
 
     def job(self, name, ms):
         def run():
@@ -111,15 +111,15 @@ def test_a_request_that_has_begun_is_finished_and_its_error_is_its_own(monkeypat
 
     def slow():
         Event().wait(0.3)
-        raise RefusalError(400, "its own")
+        raise HttpError(400, "its own")
 
-    with pytest.raises(RefusalError, match="its own"):
-        asyncio.run(turn.Turn().visit(slow))
+    with pytest.raises(HttpError, match="its own"):
+        asyncio.run(turn.SerialExecutor().visit(slow))
 
 
 def test_brief_jobs_and_a_lone_request_need_no_thread():
     async def threads():
-        one = turn.Turn()
+        one = turn.SerialExecutor()
         many = turn.FEW_RECORDS + 1
         asked = one.take_briefly(get_ident), one.visit(get_ident), one.take_for(many, get_ident)
         return [await job == get_ident() for job in asked]
@@ -131,7 +131,7 @@ def test_a_request_on_its_way_goes_before_the_next_brief_job():
     done = []
 
     async def both():
-        one = turn.Turn()
+        one = turn.SerialExecutor()
 
         async def request():
             for _ in range(5):  # as through the HTTP server
@@ -153,7 +153,7 @@ def test_nothing_runs_beside_a_job_whose_caller_was_cancelled():
         done.append("long")
 
     async def cancel():
-        one = turn.Turn()
+        one = turn.SerialExecutor()
         caller = asyncio.create_task(one.take(long))
         await asyncio.to_thread(begun.wait)
         caller.cancel()
@@ -174,7 +174,7 @@ def test_a_request_that_comes_during_a_long_job_goes_before_the_next_brief_one()
     done, release = [], Event()
 
     async def three():
-        one, tasks = turn.Turn(), []
+        one, tasks = turn.SerialExecutor(), []
         for job in (
             one.take(release.wait),
             one.take_briefly(lambda: done.append("shell")),
@@ -194,7 +194,7 @@ def test_a_request_that_has_come_in_is_not_passed_by_a_long_job():
     done = []
 
     async def both():
-        one = turn.Turn()
+        one = turn.SerialExecutor()
         await asyncio.gather(
             one.visit(lambda: done.append("request")), one.take(lambda: done.append("shell"))
         )

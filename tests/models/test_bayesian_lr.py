@@ -5,9 +5,9 @@ import pytest
 
 from freshrank.models.features.counters import COUNTED, NOTES, Counters
 from freshrank.models.features.crosses import BIAS, ITEM, USER, USER_NOW, Features
-from freshrank.models.linear import bayesian_lr as beliefs
+from freshrank.models.linear import bayesian_lr
 from freshrank.schema.events import key_of
-from freshrank.schema.features import CLICKS, HEADS, Action, Schedule
+from freshrank.schema.features import CLICKS, HEADS, Operation, Schedule
 
 
 def features(rows):
@@ -18,24 +18,24 @@ def features(rows):
     return Features(np.cumsum([0, *map(len, rows)]), keys, groups, np.ones(len(keys), np.float32))
 
 
-def teach(counters, rows, clicks, actions=(Action.LEARN,), together=1):
+def teach(counters, rows, clicks, actions=(Operation.LEARN,), together=1):
     """Take each of the actions in turn on `together` rows, then go on to the next ones."""
     labels = np.zeros((len(rows), HEADS), np.float32)
     labels[:, CLICKS] = clicks
     row = np.arange(len(rows)).reshape(-1, 1, together).repeat(len(actions), 1).ravel()
-    action = np.resize(np.repeat(np.int8(actions), together), len(row))
+    operation = np.resize(np.repeat(np.int8(actions), together), len(row))
     ts, notes = np.zeros(len(rows), np.int64), np.zeros((len(rows), NOTES), np.float32)
-    return counters.walk(features(rows), ts, Schedule(action, row, labels[row]), notes)
+    return counters.walk(features(rows), ts, Schedule(operation, row, labels[row]), notes)
 
 
 def believed(counters, row, at_s=0):
     """The click head's mean for each group, then its logit and the root of its variance."""
     notes = counters.describe(features([row]), np.array([1000 * at_s]))
-    return notes[0, COUNTED : COUNTED + beliefs.WIDTH].reshape(-1, HEADS)[:, CLICKS]
+    return notes[0, COUNTED : COUNTED + bayesian_lr.WIDTH].reshape(-1, HEADS)[:, CLICKS]
 
 
 def prior_variance(counters, group):
-    return 1 / counters.tables()["priors"].values[0, group, CLICKS, beliefs.PRECISION]
+    return 1 / counters.tables()["priors"].values[0, group, CLICKS, bayesian_lr.PRECISION]
 
 
 def test_one_click_moves_each_weight_as_an_extended_kalman_filter_would():
@@ -75,7 +75,7 @@ def test_a_correction_turns_a_miss_into_nearly_a_click():
     on_time, late, rows = Counters(1024), Counters(1024), [{ITEM: "a"}]
     teach(on_time, rows, [1])
     teach(late, rows, [0])
-    teach(late, rows, [1], [Action.CORRECT])
+    teach(late, rows, [1], [Operation.CORRECT])
     np.testing.assert_allclose(believed(late, rows[0]), believed(on_time, rows[0]), atol=0.05)
 
 
@@ -84,7 +84,7 @@ def test_priors_widen_for_a_group_that_predicts_and_narrow_for_noise():
     pairs = random.integers(300, size=(6000, 2))
     clicks = random.random(len(pairs)) < np.where(pairs[:, 0] % 2, 0.9, 0.1)
     rows = [{USER: user, ITEM: item} for user, item in pairs]
-    teach(counters, rows, clicks, [Action.PREDICT, Action.LEARN])
+    teach(counters, rows, clicks, [Operation.PREDICT, Operation.LEARN])
     assert prior_variance(counters, USER) > 1 > 0.25 > prior_variance(counters, ITEM)  # from 0.5
 
 
@@ -92,12 +92,12 @@ def test_labels_that_arrive_together_do_not_vouch_for_each_other():
     counters = Counters(1 << 14)
     clicks = np.random.default_rng(0).integers(2, size=500).repeat(2)
     rows = [{ITEM: row // 2} for row in range(len(clicks))]
-    teach(counters, rows, clicks, [Action.PREDICT, Action.LEARN], together=2)
+    teach(counters, rows, clicks, [Operation.PREDICT, Operation.LEARN], together=2)
     assert prior_variance(counters, ITEM) == prior_variance(Counters(4), ITEM)
 
 
 def test_a_belief_that_is_not_finite_spreads_to_no_other():
-    counters, steps = Counters(1024), [Action.PREDICT, Action.LEARN]
+    counters, steps = Counters(1024), [Operation.PREDICT, Operation.LEARN]
     assert teach(counters, [{ITEM: "a"}, {}], [1, 0], steps) == 0
     rows = counters.table.values
     rows["pull"][rows["seen"] == 1] = np.nan
