@@ -14,9 +14,10 @@ import polars as pl
 
 from benchmarks.traffic import FEEDBACK_DELAY_MS, Traffic
 from freshrank.localkafka.broker import Broker, free_port
+from freshrank.streams.kafka.admin import admin_client, offset_ranges
 from freshrank.streams.topics.configs import configs_of
 from freshrank.streams.topics.control import TRAINER_KEY, Control
-from freshrank.streams.topics.layout import admin_client, ensure_topics, offset_ranges
+from freshrank.streams.topics.layout import ensure_topics
 from freshrank.streams.topics.trainer_report import TrainerReport
 from tests.deployment import Deployment
 

@@ -21,8 +21,8 @@ from benchmarks.load import CLICK_SHARE, DISLIKE_SHARE, SHOWN_SHARE, Played, Pla
 from benchmarks.rounds import print_rows
 from benchmarks.traffic import Traffic, settings_for
 from freshrank.messages import Ranking
+from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics.control import Control
-from freshrank.streams.topics.layout import Topics
 
 WINDOW_MS = 10_000
 TARGET_LOAD = 500

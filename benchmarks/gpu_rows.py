@@ -3,8 +3,9 @@
 import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged
-from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories, Links
+from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories
 from freshrank.schema.features import HEADS, Batch, Operation, Schedule
+from freshrank.state.items.coclicks import Links
 
 USERS = ITEMS = 100_000
 _ITEM_EXPONENT = 0.75

@@ -14,7 +14,7 @@ import polars as pl
 from benchmarks import cluster
 from benchmarks.traffic import Traffic
 from freshrank.messages import Ranking
-from freshrank.streams.topics.layout import Topics
+from freshrank.streams.kafka.names import Topics
 
 CLICK_SHARE, DISLIKE_SHARE = 0.25, 0.01  # of all events
 SHOWN_SHARE = 1 - CLICK_SHARE - DISLIKE_SHARE

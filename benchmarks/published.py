@@ -27,8 +27,8 @@ from benchmarks.rounds import print_rows
 from benchmarks.traffic import Traffic
 from freshrank.messages import Ranking
 from freshrank.schema.formats import decode
+from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics import wire
-from freshrank.streams.topics.layout import Topics
 from tests.deployment import Deployment
 
 _PATIENCE_S = 150

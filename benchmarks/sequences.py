@@ -19,7 +19,7 @@ import numpy as np
 
 from freshrank.config import load_settings
 from freshrank.inputs.files import read_attributes, read_log
-from freshrank.replay.metrics import measure
+from freshrank.kernels.quality import measure
 from freshrank.replay.run import replay
 
 USERS, ITEMS, TOPICS = 500, 2000, 12

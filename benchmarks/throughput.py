@@ -25,8 +25,8 @@ from benchmarks import cluster
 from benchmarks.rounds import interleave, print_rows, print_table
 from benchmarks.traffic import Traffic, settings_for
 from benchmarks.usual_pipeline import REPORT_EVERY
+from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics.control import Control
-from freshrank.streams.topics.layout import Topics
 
 PEER = "the usual pipeline"
 MODELS = {

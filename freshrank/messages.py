@@ -51,6 +51,19 @@ class Feedback(Struct, frozen=True, omit_defaults=True, gc=False):
     impression: Id | None = None
 
 
+class Action(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Feedback of any kind, on the `actions` topic. `undo` takes it back."""
+
+    type: str
+    user: Id
+    item: Id
+    value: float | None = None
+    undo: bool = False
+    ts: Timestamp | None = None
+    id: Id | None = None
+    impression: Id | None = None
+
+
 class ItemUpdate(Struct, frozen=True, omit_defaults=True, gc=False):
     """All of an item's attributes, or its removal from every later list."""
 
@@ -78,6 +91,7 @@ class ScoredItem(Struct, frozen=True, omit_defaults=True, gc=False):
     p_dislike: float
     explored: bool = False
     propensity: float | None = None
+    predicted: dict[str, float] | None = None  # for each kind under `[feedback]`
 
 
 class Ranking(Struct, frozen=True):

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from aiokafka import ConsumerRecord
 from confluent_kafka import Producer
 
-from freshrank.streams.topics.layout import admin_client
+from freshrank.streams.kafka.admin import admin_client
 from tests.topics import delete
 
 NOW_MS = 1_800_000_000_000

@@ -24,7 +24,7 @@ from kafka.admin import (
 
 from freshrank.config import Settings
 from freshrank.localkafka.broker import Broker, free_port
-from freshrank.streams.topics.layout import admin_client
+from freshrank.streams.kafka.admin import admin_client
 from tests.secure import pkcs8
 from tests.topics import eventually
 

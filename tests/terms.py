@@ -20,10 +20,12 @@ from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NEVER
 from freshrank.state.store import Store
 from freshrank.streams.admin.seeding import read_settled
 from freshrank.streams.faust_driver import Bundle
+from freshrank.streams.kafka.admin import offset_ranges
 from freshrank.streams.kafka.fetching import TopicReader, consumer_options, fetch
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics import wire
-from freshrank.streams.topics.layout import ensure_topics, offset_ranges, partition_of
+from freshrank.streams.topics.layout import ensure_topics
 from freshrank.streams.topics.replica import Replica
 from freshrank.streams.trainer.role import TrainerRole
 from tests.deployment import PATIENCE_S

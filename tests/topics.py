@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kafka import KafkaProducer
 from kafka.admin import ConfigResource
 
-from freshrank.streams.topics.layout import admin_client, partition_counts
+from freshrank.streams.kafka.admin import admin_client, partition_counts
 
 # The cleaner then works within seconds.
 EAGER_CLEANER = {

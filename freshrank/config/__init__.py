@@ -14,6 +14,7 @@ from pydantic_settings import (
     SettingsError,
 )
 
+from freshrank.config.feedback import FeedbackKind, check_kinds, check_objective
 from freshrank.config.logs import LogOptions
 from freshrank.config.models import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
 from freshrank.config.presets import DEFAULT_MODEL, Preset, with_preset
@@ -22,6 +23,7 @@ from freshrank.config.security import Security
 from freshrank.config.sources import Registry, Sources
 from freshrank.config.unirec import UniRecOptions
 from freshrank.errors import FreshrankError
+from freshrank.schema.heads import Heads, heads_with
 
 Role = Literal["all", "worker", "trainer"]
 Compression = Literal["none", "gzip", "snappy", "lz4", "zstd"]
@@ -119,6 +121,12 @@ class Settings(BaseSettings):
     registry: Registry = Registry()
     """The schema registry, for sources in Avro; see docs/connecting.md."""
 
+    feedback: dict[str, FeedbackKind] = {}
+    """Kinds of feedback beside clicks and dislikes, each a table such as `[feedback.like]`; see
+    docs/feedback.md."""
+    objective: dict[str, Annotated[float, Field(allow_inf_nan=False)]] = {}
+    """A weight for each kind of feedback: `score` is the sum of weight times prediction. Without
+    it, `score` weighs clicks against dislikes by `dislike_weight`."""
     window: Span = Duration(60_000)
     """How long an impression waits for feedback before it is learned."""
     horizon: Span = Duration(3_600_000)
@@ -217,6 +225,11 @@ class Settings(BaseSettings):
     """Where other processes reach this one, as `http://HOST:PORT`, if not at the address that it
     logs."""
 
+    @property
+    def heads(self) -> Heads:
+        """Every kind of feedback, in the order of the columns of labels and predictions."""
+        return heads_with({name: kind.value for name, kind in self.feedback.items()})
+
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -253,6 +266,8 @@ class Settings(BaseSettings):
             raise ValueError(
                 f"candidates ({self.candidates}) is below top_k ({self.top_k}); raise candidates"
             )
+        check_kinds(self.feedback)
+        check_objective(self.objective, self.heads)
         return self
 
     @classmethod

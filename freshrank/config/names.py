@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel
 
@@ -20,7 +20,9 @@ class Setting(NamedTuple):
 def walk(section: type, above: Name = ()) -> Iterator[Setting]:
     """Every key of a pydantic model or a dataclass. A section comes just before its own keys."""
     for key, annotation, default, description in _fields(section):
-        inner = next(filter(_is_section, (annotation, *get_args(annotation))), None)
+        # A table of the user's own names, such as `feedback`, has no keys to list.
+        choices = () if get_origin(annotation) is dict else (annotation, *get_args(annotation))
+        inner = next(filter(_is_section, choices), None)
         yield Setting((*above, key), default, " ".join(description.split()), inner is not None)
         if inner:
             yield from walk(inner, (*above, key))

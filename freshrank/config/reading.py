@@ -70,8 +70,9 @@ class Variables(EnvSettingsSource):
             name = tuple(variable[len(PREFIX) :].split(DELIMITER))
             # Below a section's key there may be a table of the user's own names.
             in_table = any(
-                name[:depth] in known and not known[name[:depth]].is_section
-                for depth in range(2, len(name))
+                isinstance(above.default, dict) or (depth > 1 and not above.is_section)
+                for depth in range(1, len(name))
+                if (above := known.get(name[:depth]))
             )
             if name not in known and not in_table:
                 meant = likeliest(root, name)

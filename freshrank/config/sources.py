@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, model_validator
 
-from freshrank.inputs.topics.paths import Path
+from freshrank.config.paths import Path
 
 Section = Literal["impressions", "clicks", "dislikes", "items", "users"]
 Unit = Literal["s", "ms", "us", "ns"]

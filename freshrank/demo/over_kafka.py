@@ -19,8 +19,10 @@ from freshrank.demo.simulation import TOPICS, Activity, Feed
 from freshrank.errors import FreshrankError
 from freshrank.messages import ItemUpdate, Ranking, UserUpdate
 from freshrank.streams.admin.status import read_status
+from freshrank.streams.kafka.admin import admin_client
+from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.reading import read
-from freshrank.streams.topics.layout import Topics, admin_client, ensure_topics
+from freshrank.streams.topics.layout import ensure_topics
 
 _ID_PREFIX = "simulated-"
 _PATIENCE_S = 180

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 
@@ -17,8 +17,16 @@ from freshrank.messages import Attributes
 from freshrank.state.folder import REPLAYS, claim
 from freshrank.state.items.catalogue import Catalogue
 
-if TYPE_CHECKING:
-    from freshrank.inputs.files import Log
+
+class Log(Protocol):
+    """What tells whether a log has been learned already."""
+
+    @property
+    def digest(self) -> str: ...
+
+    @property
+    def span(self) -> tuple[int, int]: ...
+
 
 _POINTER = "replays.json"
 
@@ -67,9 +75,7 @@ def read_saved(state: Path) -> Saved:
 
 
 @contextmanager
-def engine_for(
-    settings: Settings, log: "Log", items: Mapping[str, Attributes]
-) -> Iterator[Embedded]:
+def engine_for(settings: Settings, log: Log, items: Mapping[str, Attributes]) -> Iterator[Embedded]:
     """With `--state`, work on a copy, so that a replay that fails leaves the state as it was."""
     with ExitStack() as stack:
         if settings.state is None:
@@ -100,7 +106,7 @@ def engine_for(
         shutil.rmtree(old.folder, ignore_errors=True)
 
 
-def _check_continues(log: "Log", settings: Settings, saved: Saved) -> None:
+def _check_continues(log: Log, settings: Settings, saved: Saved) -> None:
     if log.digest in saved.logs or log.span[0] < saved.last_row_ms:
         raise FreshrankError(
             f"{settings.state} has already learned this log or later events, which would leak "

@@ -11,13 +11,14 @@ from freshrank.config.models import DeepOptions, WideOptions
 from freshrank.kernels.columns import Array, concat, length, take
 from freshrank.kernels.jit import kernel
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table, prefixed
+from freshrank.models.base import Reasons, Scores
 from freshrank.models.features import dense
 from freshrank.models.features.crosses import Features
 from freshrank.models.features.encoder import Encoder
 from freshrank.models.linear.ftrl import Wide
 from freshrank.models.nn.losses import gradients
 from freshrank.models.rankers.network import Engine, Minibatch, Step
-from freshrank.schema.features import HEADS, OWN_ONLY, Batch, Operation, Reasons, Schedule, Scores
+from freshrank.schema.features import HEADS, OWN_ONLY, Batch, Operation, Schedule
 
 _LATENESS_MEMORY = 200  # positive labels
 # The two linear models share the work: each errs in its own way, and their sum errs less.

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Protocol
 
 from freshrank.config.models import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
+from freshrank.models.base import Model
 from freshrank.models.engines.devices import resolve_device as resolve_device
 from freshrank.models.linear.ftrl import Ftrl
-from freshrank.schema.features import Model
 
 if TYPE_CHECKING:
     import torch

@@ -14,8 +14,9 @@ from freshrank.inputs.files import FlatLog, Log
 from freshrank.inputs.files.batches import batches, profiles
 from freshrank.inputs.files.spill import zeros
 from freshrank.kernels.columns import Array
+from freshrank.kernels.quality import Quality, measure
 from freshrank.messages import Attributes
-from freshrank.replay.metrics import Quality, measure
+from freshrank.models.base import Scores
 from freshrank.schema.events import (
     CLICK,
     DISLIKE,
@@ -25,7 +26,7 @@ from freshrank.schema.events import (
     key_of,
 )
 from freshrank.schema.examples import Examples
-from freshrank.schema.features import HEADS, Scores
+from freshrank.schema.features import HEADS
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
-from freshrank.web.replies import HttpError
+from freshrank.runtime.refusal import HttpError
 
 MAX_WAITING = 64
 MAX_WAIT_S = 2.0

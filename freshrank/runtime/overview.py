@@ -3,7 +3,7 @@
 import msgspec
 
 from freshrank.core.training.progress import Learned
-from freshrank.streams.topics.reports import Notice
+from freshrank.runtime.notice import Notice
 
 
 class Letter(msgspec.Struct, frozen=True):

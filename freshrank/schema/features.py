@@ -1,18 +1,11 @@
-"""What every model is given, and what it promises."""
+"""What every model is given: users' features, batches of shown items, and their labels."""
 
-import math
-from collections.abc import Mapping
 from enum import IntEnum
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged
-from freshrank.kernels.jit import kernel, routine
-from freshrank.kernels.tables import Table
-
-if TYPE_CHECKING:
-    from freshrank.models.features.crosses import Features
 
 # A user's three sequences. The first two also number a model's heads and a row's labels.
 CLICKS, DISLIKES, UNCLICKS = range(3)
@@ -92,79 +85,3 @@ class Schedule(NamedTuple):
     def taking(self, operation: Operation) -> Array:
         """The steps with this action, whether or not they are OWN_ONLY."""
         return np.flatnonzero(self.operation & ~OWN_ONLY == operation.value)
-
-
-class Scores(NamedTuple):
-    p_click: Array
-    p_dislike: Array
-    score: Array
-
-    @staticmethod
-    def from_logits(logits: Array, dislike_weight: float) -> "Scores":
-        """`score` is the chance of a click when a dislike weighs as much as several unclicks.
-
-        It follows from the two heads if they are independent. A third logit corrects its odds.
-        """
-        columns = np.empty((len(Scores._fields), len(logits)))
-        _score(np.ascontiguousarray(logits, np.float64), float(dislike_weight), columns)
-        return Scores(*columns)
-
-
-@kernel
-def _score(logits: Array, dislike_weight: float, out: Array) -> None:
-    for row in range(len(logits)):
-        click, dislike = odds_of(logits[row, CLICKS]), odds_of(logits[row, DISLIKES])
-        p_click, p_dislike = click / (1 + click), dislike / (1 + dislike)
-        liked = p_click * (1 - p_dislike)
-        for extra in range(HEADS, logits.shape[1]):
-            liked *= odds_of(logits[row, extra])
-        unliked = (1 - p_click) * (1 - p_dislike) + dislike_weight * p_dislike
-        out[0, row], out[1, row], out[2, row] = p_click, p_dislike, liked / (liked + unliked)
-
-
-@routine
-def odds_of(logit: float) -> float:
-    """Never so extreme that a probability rounds to 0 or 1. NaN stays NaN."""
-    return math.exp(math.copysign(30.0, logit) if abs(logit) > 30 else logit)
-
-
-class Reasons(NamedTuple):
-    """What went into the scores of a batch of candidates."""
-
-    batch: Batch  # with its numbers bucketed
-    features: "Features"
-    logits: Array  # [features, HEADS]: what each adds through the wide part
-    attention: Array | None  # shaped like the history: each item's share of its sequence
-
-
-class Model(Protocol):
-    """A ranker. `tests/models/test_conformance.py` holds every model to this contract."""
-
-    @property
-    def notes_width(self) -> int:
-        """How many numbers the model notes about a row when it is shown."""
-
-    def predict(self, batch: Batch) -> Scores:
-        """Score candidates for the first position, without changing any state."""
-
-    def explain(self, batch: Batch) -> Reasons:
-        """The parts of `predict` that can be read, likewise without changing any state."""
-
-    def note(self, batch: Batch, notes: Array) -> Scores:
-        """Fill in rows and their notes as `learn` does when they are shown, and change nothing."""
-
-    def rescore(self, batch: Batch, notes: Array) -> Scores:
-        """Score rows as they stood when `learn` predicted them, with the weights of now."""
-
-    def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
-        """Walk the schedule, and return a score for each of its PREDICT steps.
-
-        A prediction depends only on the steps before it, however they were cut into calls.
-        Predicting fills in the row and its `notes`; pass both back when its labels arrive.
-        """
-
-    def flush(self) -> None:
-        """Train on a minibatch that is not yet full, so that the tables hold all there is."""
-
-    def tables(self) -> Mapping[str, Table]:
-        """All of the model's state."""

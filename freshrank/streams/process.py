@@ -2,14 +2,15 @@
 
 from freshrank.config import Settings
 from freshrank.runtime.metrics import Metrics
+from freshrank.runtime.refusal import HttpError
 from freshrank.schema.queries import Answer, Question
 from freshrank.streams.admin.observer import Observer
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.topics.control import partition_key
-from freshrank.streams.topics.layout import Layout, partition_of
+from freshrank.streams.topics.layout import Layout
 from freshrank.streams.trainer.role import TrainerRole
 from freshrank.streams.worker.role import Worker
 from freshrank.web.backend import Elsewhere
-from freshrank.web.replies import HttpError
 
 
 class Process:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from freshrank.config import Settings, is_loopback
-from freshrank.web.replies import HttpError
+from freshrank.runtime.refusal import HttpError
 
 
 def check_token(request: web.Request, settings: Settings) -> None:

@@ -3,7 +3,8 @@
 from aiohttp import ClientError, ClientSession, ClientTimeout, TCPConnector, web
 from yarl import URL
 
-from freshrank.web.replies import HttpError, reply_with
+from freshrank.runtime.refusal import HttpError
+from freshrank.web.replies import reply_with
 
 MAX_FORWARDED = 256
 TIMEOUT_S = 3.0

@@ -9,7 +9,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from freshrank.web.replies import HttpError, Refusal
+from freshrank.runtime.refusal import HttpError
+from freshrank.web.replies import Refusal
 
 BODY_TIMEOUT_S = 10
 _MAX_QUOTED = 64

@@ -3,6 +3,7 @@
 from aiohttp import web
 
 from freshrank.messages import MAX_ID_LENGTH, MAX_MESSAGE_BYTES, MAX_VALUES
+from freshrank.runtime.refusal import HttpError
 from freshrank.schema.queries import (
     MAX_EXPLAINED,
     Inspect,
@@ -15,7 +16,7 @@ from freshrank.schema.queries import (
 from freshrank.web.backend import Backend, Elsewhere
 from freshrank.web.forwarding import Forwarder
 from freshrank.web.operations import Operation, Parameter, read_body
-from freshrank.web.replies import HttpError, reply
+from freshrank.web.replies import reply
 
 _USER = Parameter("id", "path", "string", "The user's id, percent-encoded.")
 _EXPLAIN = Parameter("explain", "query", "boolean", f"Explain the first {MAX_EXPLAINED} entries.")

@@ -12,12 +12,6 @@ class Refusal(msgspec.Struct):
     error: str
 
 
-class HttpError(Exception):
-    def __init__(self, status: int, cause: str) -> None:
-        super().__init__(cause)
-        self.status = status
-
-
 def reply(content: object, status: int = 200) -> web.Response:
     return reply_with(msgspec.json.encode(content), status)
 

@@ -14,11 +14,12 @@ from aiohttp.typedefs import Handler, Middleware
 
 from freshrank.config import Settings
 from freshrank.messages import MAX_MESSAGE_BYTES
+from freshrank.runtime.refusal import HttpError
 from freshrank.web import access, ranking, watching
 from freshrank.web.backend import Backend
 from freshrank.web.forwarding import Forwarder
 from freshrank.web.operations import Operation, check_query, openapi
-from freshrank.web.replies import HttpError, Refusal, reply
+from freshrank.web.replies import Refusal, reply
 
 _SHUTDOWN_S = 3
 _PAGES = {"dashboard.html": "/", "api.html": "/docs"}

@@ -8,9 +8,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from freshrank.runtime.metrics import Point
 from freshrank.runtime.overview import Overview
+from freshrank.runtime.refusal import HttpError
 from freshrank.web.backend import Backend
 from freshrank.web.operations import Operation, Parameter
-from freshrank.web.replies import HttpError, reply
+from freshrank.web.replies import reply
 
 PROBES = "/health/live", "/health/ready"
 _AFTER = Parameter("after", "query", "integer", "Only the points later than this `at_ms`.")

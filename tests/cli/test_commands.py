@@ -6,8 +6,8 @@ import sys
 import polars as pl
 import pytest
 
-from freshrank.replay.metrics import measure
-from freshrank.streams.topics.layout import admin_client
+from freshrank.kernels.quality import measure
+from freshrank.streams.kafka.admin import admin_client
 from tests.simulated_log import simulated_log, totals
 
 

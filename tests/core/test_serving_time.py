@@ -18,7 +18,8 @@ from freshrank.schema.events import BEGINNING, CLICK, IMPRESSION
 from freshrank.schema.formats import FORMAT
 from freshrank.schema.queries import Inspect, Rank
 from freshrank.streams.kafka.fetching import Slice
-from freshrank.streams.topics.layout import Layout, Topics
+from freshrank.streams.kafka.names import Topics
+from freshrank.streams.topics.layout import Layout
 from freshrank.streams.worker.inputs import Inputs
 from freshrank.streams.worker.offsets import CommittedOffsets
 from tests.driver import Feed, small_settings

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from freshrank.cli import app
 from freshrank.client import Client
 from freshrank.config import load_settings
-from freshrank.streams.topics.layout import admin_client
+from freshrank.streams.kafka.admin import admin_client
 from tests.foreign import create, events_of, produce
 from tests.simulated_log import START_MS, simulated_log, totals
 

@@ -12,9 +12,10 @@ from freshrank.config import Settings
 from freshrank.config.models import DeepOptions, ModelName, WideOptions
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, Ragged, flatten, length, take
+from freshrank.models.base import Model
 from freshrank.models.registry import build_model
 from freshrank.schema.events import keys_of, tokens_of
-from freshrank.schema.features import CLICKS, DISLIKES, HEADS, Batch, Model, Operation, Schedule
+from freshrank.schema.features import CLICKS, DISLIKES, HEADS, Batch, Operation, Schedule
 
 HISTORY = 6
 USERS = keys_of(f"user-{n}" for n in range(20))

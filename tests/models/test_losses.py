@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from freshrank.models.base import Scores
 from freshrank.models.nn.losses import gradients
-from freshrank.schema.features import Scores
 
 ON_TIME = np.ones(2)
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from freshrank.schema.features import Scores
+from freshrank.models.base import Scores
 
 
 def test_the_score_weighs_a_dislike_and_takes_a_third_logit_as_odds():

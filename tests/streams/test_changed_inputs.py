@@ -8,8 +8,8 @@ import pytest
 from confluent_kafka import Producer
 
 from freshrank.schema.formats import FORMAT
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.topics.intake import resume
-from freshrank.streams.topics.layout import partition_of
 from freshrank.streams.worker.offsets import CommittedOffsets
 from tests.foreign import create, produce, recreate
 from tests.topics import delete

@@ -12,11 +12,12 @@ from aiokafka import TopicPartition
 from freshrank.errors import FreshrankError
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.state.store import Store
+from freshrank.streams.kafka.admin import offset_ranges, trim
 from freshrank.streams.kafka.fetching import fetch
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.topics import control
 from freshrank.streams.topics.intake import consumer_at
-from freshrank.streams.topics.layout import ensure_topics, offset_ranges, trim
+from freshrank.streams.topics.layout import ensure_topics
 from freshrank.streams.worker import changelog
 from freshrank.streams.worker.offsets import BOOKMARK_KEY, CommittedOffsets
 from freshrank.streams.worker.partition_task import PartitionTask

@@ -9,7 +9,7 @@ import pytest
 from kafka import KafkaProducer
 
 from freshrank.config.models import ModelName
-from freshrank.streams.topics.layout import partition_of
+from freshrank.streams.kafka.partitioning import partition_of
 from tests.simulated_log import simulated_log, totals
 
 

@@ -12,8 +12,8 @@ from freshrank.messages import DAY_MS
 from freshrank.schema.formats import FORMAT
 from freshrank.state.store import Store
 from freshrank.streams.admin.commands import forget
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.sending import Sender
-from freshrank.streams.topics.layout import partition_of
 from freshrank.streams.worker import erasure
 from freshrank.streams.worker.offsets import CommittedOffsets
 from tests.deployment import Deployment

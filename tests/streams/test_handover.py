@@ -7,7 +7,9 @@ import pytest
 from freshrank.config import load_settings
 from freshrank.schema.formats import FORMAT
 from freshrank.streams.kafka.fetching import Slice
-from freshrank.streams.topics.layout import FORGET_HEADER, Layout, Topics, partition_of
+from freshrank.streams.kafka.names import Topics
+from freshrank.streams.kafka.partitioning import partition_of
+from freshrank.streams.topics.layout import FORGET_HEADER, Layout
 from freshrank.streams.topics.reports import Handover
 from freshrank.streams.worker.inputs import CommittedOffsets, Inputs
 from tests.foreign import record

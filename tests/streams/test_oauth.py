@@ -13,11 +13,14 @@ from freshrank.client import Client
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.kafka import tokens
-from freshrank.streams.kafka.connection import RefusedError, connection_options
+from freshrank.streams.kafka.connection import (
+    KafkaUnavailableError,
+    RefusedError,
+    connection_options,
+)
 from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
-from freshrank.streams.topics.layout import KafkaUnavailableError
 
 SECRET = "never-to-be-shown"
 OAUTH = {"mechanism": "OAUTHBEARER", "username": "ann", "password": SECRET}

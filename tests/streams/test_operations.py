@@ -13,9 +13,10 @@ import pytest
 
 from freshrank.state.store import Store
 from freshrank.state.users.cache import USER_PREFIX
+from freshrank.streams.kafka.admin import offset_ranges, trim
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.topics.control import read_control
-from freshrank.streams.topics.layout import offset_ranges, partition_of, trim
 from tests.simulated_log import simulated_log, totals
 
 

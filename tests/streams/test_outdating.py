@@ -1,5 +1,5 @@
-from freshrank.streams.trainer import outdating
-from freshrank.streams.trainer.outdating import MATURE, Outdated, Outdating
+from freshrank.streams.topics import outdating
+from freshrank.streams.topics.outdating import MATURE, Outdated, Outdating
 
 
 def raises(rule, learned):

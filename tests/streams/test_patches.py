@@ -9,11 +9,11 @@ from kafka import KafkaProducer
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.localkafka.broker import Broker, free_port
+from freshrank.streams.kafka.admin import partition_counts
 from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
-from freshrank.streams.topics.layout import partition_counts
 from tests.topics import (
     EAGER_CLEANER,
     batches_on_disk,

@@ -5,8 +5,9 @@ from kafka import KafkaProducer
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
+from freshrank.streams.kafka.admin import trim
 from freshrank.streams.kafka.reading import read
-from freshrank.streams.topics.layout import ensure_topics, trim
+from freshrank.streams.topics.layout import ensure_topics
 
 
 @pytest.fixture

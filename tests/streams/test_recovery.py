@@ -13,10 +13,10 @@ from freshrank.core.training.gate import Gate
 from freshrank.errors import FreshrankError
 from freshrank.schema.formats import FORMAT
 from freshrank.streams.admin.commands import set_paused
+from freshrank.streams.kafka.admin import trim
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics import control, wire
-from freshrank.streams.topics.layout import trim
 from tests.simulated_log import START_MS, simulated_log, totals
 from tests.terms import ALL, LOG, WINDOW_S, Terms
 from tests.web.calls import call

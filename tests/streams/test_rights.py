@@ -11,13 +11,14 @@ from aiokafka import TopicPartition
 from freshrank.client import Client
 from freshrank.config import Settings, load_settings
 from freshrank.errors import FreshrankError
+from freshrank.streams.kafka.admin import offset_ranges
 from freshrank.streams.kafka.transactions import (
     KAFKA_TROUBLE,
     TransactionalProducer,
     raise_if_final,
 )
 from freshrank.streams.topics.checks import check_topics
-from freshrank.streams.topics.layout import ensure_topics, offset_ranges
+from freshrank.streams.topics.layout import ensure_topics
 from tests.deployment import Deployment
 from tests.topics import (
     codecs_on_disk,

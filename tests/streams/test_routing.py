@@ -12,9 +12,9 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 
 from freshrank.errors import FreshrankError
 from freshrank.streams.admin.commands import forget
+from freshrank.streams.kafka.admin import admin_client
 from freshrank.streams.topics.control import read_control
 from freshrank.streams.topics.intake import held_offsets, require_mapped
-from freshrank.streams.topics.layout import admin_client
 from tests.deployment import Deployment
 from tests.foreign import LocalRegistry, create, events_of, produce
 from tests.simulated_log import START_MS, simulated_log, totals

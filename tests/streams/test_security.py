@@ -13,10 +13,10 @@ import trustme
 from freshrank.client import Client
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
+from freshrank.streams.kafka import admin
 from freshrank.streams.kafka.connection import RefusedError, connection_options
 from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.reading import read
-from freshrank.streams.topics import layout as topics
 from tests.deployment import Deployment
 from tests.secure import pkcs8
 
@@ -97,12 +97,12 @@ def test_a_refusal_is_explained_without_waiting_for_a_timeout(
     started = time.monotonic()
     with pytest.raises(RefusedError, match=message) as caught:
         Client(load_settings(kafka=address, security=secure_broker.security(**changes)))
-    assert time.monotonic() - started < topics.CONNECT_TIMEOUT_MS / 1000
+    assert time.monotonic() - started < admin.CONNECT_TIMEOUT_MS / 1000
     assert SECRET not in "".join(traceback.format_exception(caught.value))
 
 
 def test_a_listener_of_another_protocol_is_named_as_a_cause(broker, secure_broker, monkeypatch):
-    monkeypatch.setattr(topics, "CONNECT_TIMEOUT_MS", 300)
+    monkeypatch.setattr(admin, "CONNECT_TIMEOUT_MS", 300)
     login = secure_broker.security()
     in_the_clear = login | {"protocol": "SASL_PLAINTEXT", "ca_file": None}
     for address, security, message in [

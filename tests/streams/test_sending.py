@@ -5,9 +5,10 @@ import pytest
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.localkafka.broker import Broker, free_port
+from freshrank.streams.kafka.admin import admin_client
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.sending import Sender
-from freshrank.streams.topics.layout import admin_client, ensure_topics
+from freshrank.streams.topics.layout import ensure_topics
 
 
 @pytest.fixture

@@ -9,12 +9,13 @@ from kafka import KafkaProducer
 from freshrank.config import Settings
 from freshrank.schema.formats import FORMAT
 from freshrank.streams.kafka import reading
+from freshrank.streams.kafka.admin import offset_ranges
 from freshrank.streams.kafka.fetching import TopicReader
+from freshrank.streams.kafka.summary import SUMMARY_KEY, windows_backwards
 from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics import control
 from freshrank.streams.topics.control import Control, Pause, Rollback, Seed, read_control, summarise
-from freshrank.streams.topics.layout import ensure_topics, offset_ranges
-from freshrank.streams.topics.summary import SUMMARY_KEY, windows_backwards
+from freshrank.streams.topics.layout import ensure_topics
 from tests.topics import EAGER_CLEANER, batches_on_disk, configure, eventually
 
 PAUSED = control.PAUSE_KEY, Pause(FORMAT, True)

@@ -9,10 +9,12 @@ from kafka import KafkaAdminClient
 
 from freshrank.config import Duration, Settings
 from freshrank.errors import FreshrankError
+from freshrank.streams.kafka.admin import admin_client
+from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics import configs as topic_configs
 from freshrank.streams.topics import creation as topic_creation
 from freshrank.streams.topics.checks import check_topics
-from freshrank.streams.topics.layout import Topics, admin_client, ensure_topics, wanted_configs
+from freshrank.streams.topics.layout import ensure_topics, wanted_configs
 from tests.cluster import Cluster
 from tests.topics import (
     configs_now,

@@ -5,8 +5,8 @@ from aiokafka.protocol.api import Request
 
 from freshrank.config import Settings
 from freshrank.streams.kafka import aiokafka_patches
+from freshrank.streams.kafka.admin import admin_client, trim
 from freshrank.streams.kafka.fetching import TopicReader
-from freshrank.streams.topics.layout import admin_client, trim
 from tests.topics import create, delete, produce
 
 

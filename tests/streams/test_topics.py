@@ -13,15 +13,10 @@ from kafka.admin import ConfigResource, OffsetSpec
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.localkafka.broker import free_port
-from freshrank.streams.kafka.partitioning import partitions_of
-from freshrank.streams.topics.layout import (
-    Topics,
-    admin_client,
-    ensure_topics,
-    partition_of,
-    topic_ids,
-    trim,
-)
+from freshrank.streams.kafka.admin import admin_client, topic_ids, trim
+from freshrank.streams.kafka.names import Topics
+from freshrank.streams.kafka.partitioning import partition_of, partitions_of
+from freshrank.streams.topics.layout import ensure_topics
 
 
 @pytest.fixture
@@ -173,7 +168,7 @@ def test_a_recreated_changelog_is_a_new_deployment(settings, admin, prefix):
 
 def test_a_broker_without_topic_ids_still_tells_deployments_apart(settings, monkeypatch):
     old_protocol = partial(KafkaAdminClient, api_version=(2, 6))
-    monkeypatch.setattr("freshrank.streams.topics.layout.KafkaAdminClient", old_protocol)
+    monkeypatch.setattr("freshrank.streams.kafka.admin.KafkaAdminClient", old_protocol)
     layout = ensure_topics(settings)
     assert topic_ids(settings, [layout.topics.clicks]) == {layout.topics.clicks: None}
     assert ensure_topics(settings) == layout

@@ -12,9 +12,11 @@ from freshrank.client import Client
 from freshrank.core.serving.scorer import Scorer
 from freshrank.runtime.metrics import Metrics
 from freshrank.streams.faust_driver import Bundle
+from freshrank.streams.kafka.admin import admin_client
 from freshrank.streams.kafka.fetching import TopicReader, consumer_options, fetch
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.sending import Sender
-from freshrank.streams.topics.layout import FORGET_HEADER, admin_client, ensure_topics, partition_of
+from freshrank.streams.topics.layout import FORGET_HEADER, ensure_topics
 from freshrank.streams.topics.scores import ScoresReader
 from freshrank.streams.worker import upkeep, watch
 from freshrank.streams.worker.role import Worker

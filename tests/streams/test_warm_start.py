@@ -26,10 +26,11 @@ from freshrank.state.users.cache import USER_PREFIX
 from freshrank.state.users.uniformity import HISTOGRAM
 from freshrank.streams.admin import seeding
 from freshrank.streams.admin.warm_start import warm_start
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.transactions import KAFKA_TROUBLE
 from freshrank.streams.topics import control
-from freshrank.streams.topics.layout import ensure_topics, partition_of
+from freshrank.streams.topics.layout import ensure_topics
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.trainer.checkpoint_store import CheckpointStore
 from freshrank.streams.trainer.session import TrainerSession

@@ -15,8 +15,8 @@ from freshrank.messages import Impression
 from freshrank.schema.events import IMPRESSION
 from freshrank.schema.examples import NO_VIEW, Examples
 from freshrank.state.store import Store
+from freshrank.streams.kafka.limits import MAX_INTERNAL_BYTES
 from freshrank.streams.topics import wire
-from freshrank.streams.topics.configs import MAX_INTERNAL_BYTES
 
 
 def shown_at(folder, times, context=None):

@@ -4,7 +4,7 @@ from threading import Event, get_ident
 import pytest
 
 from freshrank.runtime import executor as turn
-from freshrank.web.replies import HttpError
+from freshrank.runtime.refusal import HttpError
 
 
 def test_requests_wait_for_the_shell_and_are_refused_past_the_limits(monkeypatch):

@@ -4,8 +4,8 @@ from prometheus_client import generate_latest
 
 from freshrank.core.serving.queue import ScoringQueue
 from freshrank.core.training.progress import Learned, Tally
+from freshrank.runtime.notice import Notice
 from freshrank.schema.events import CLICK, DISLIKE
-from freshrank.streams.topics.reports import Notice
 from tests.web.calls import samples
 
 

@@ -5,8 +5,9 @@ from urllib.parse import quote
 
 from kafka import KafkaProducer
 
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.topics.control import partition_key, read_control
-from freshrank.streams.topics.layout import ensure_topics, partition_of
+from freshrank.streams.topics.layout import ensure_topics
 from tests.simulated_log import simulated_log, totals
 from tests.web.calls import MARKUP, call, samples
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel
+from freshrank.models.base import Model, Reasons
 from freshrank.models.features import crosses
-from freshrank.schema.features import CLICKS, Batch, Model, Reasons
+from freshrank.schema.features import CLICKS, Batch
 from freshrank.schema.queries import Attended, Contribution, Explanation, SequenceName
 from freshrank.schema.tokens import mix
 from freshrank.schema.vocabulary import VOCABULARY

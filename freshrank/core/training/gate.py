@@ -6,8 +6,9 @@ from freshrank.config import Settings
 from freshrank.core.training.gate_sample import Labelled
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, length
+from freshrank.models.base import Model, Scores
 from freshrank.models.registry import build_model
-from freshrank.schema.features import CLICKS, Model, Scores
+from freshrank.schema.features import CLICKS
 
 MIN_ROWS = 64
 WORSE_BY = 0.1  # of the other's loss

@@ -17,6 +17,7 @@ from freshrank.core.training.progress import Learned, Tally
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, Columns, concat, flatten, gather, take, unflatten
 from freshrank.kernels.key_index import KeyIndex
+from freshrank.models.base import Scores
 from freshrank.schema.examples import SERIAL_BITS, Examples, Step
 from freshrank.schema.features import (
     CLICKS,
@@ -25,7 +26,6 @@ from freshrank.schema.features import (
     Batch,
     Operation,
     Schedule,
-    Scores,
     UserFeatures,
 )
 from freshrank.state.items.catalogue import Catalogue

@@ -39,7 +39,7 @@ def read_ids(table: Table, name: str, *, optional: bool = False) -> Cells:
             ids.matches(ROUNDED_BY_SPREADSHEET),
             "a spreadsheet has rounded this id; export the column again, as text",
         )
-    grouped = _GROUPED_ID.format(dirty="." if table.decimal_comma else "")
+    grouped = _GROUPED_ID.format(marks="." if table.decimal_comma else "")
     if column.kind is Kind.UNDECLARED and ids.matches(f"^[0-9]+$|{grouped}").all():
         table.refuse(
             name,

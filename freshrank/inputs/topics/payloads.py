@@ -4,14 +4,9 @@ import msgspec
 from aiokafka import ConsumerRecord
 
 from freshrank.config.sources import Registry
-from freshrank.errors import FreshrankError
 from freshrank.schema.decoding import BadRecordError
 
 _FRAMED = (b"\0", b"\1")
-
-
-class RegistryUnavailableError(FreshrankError):
-    """This says nothing about the record, which must be read again later."""
 
 
 class Payloads:

@@ -14,7 +14,7 @@ from fastavro.read import LOGICAL_READERS
 
 from freshrank.config.sources import Registry
 from freshrank.errors import FreshrankError
-from freshrank.inputs.topics.payloads import RegistryUnavailableError
+from freshrank.inputs.topics.outage import RegistryUnavailableError
 from freshrank.schema.decoding import BadRecordError
 
 _TIMEOUT_S = 5

@@ -10,8 +10,8 @@ import msgspec
 from aiokafka import ConsumerRecord
 
 from freshrank.config import Settings
+from freshrank.config.paths import Path
 from freshrank.config.sources import Mapping, Section, several
-from freshrank.inputs.topics.paths import Path
 from freshrank.inputs.topics.payloads import Payloads
 from freshrank.messages import MAX_MESSAGE_BYTES, Feedback, Impression, ItemUpdate, UserUpdate
 from freshrank.schema.decoding import (
@@ -24,7 +24,7 @@ from freshrank.schema.decoding import (
     received_ms,
 )
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, PROFILE
-from freshrank.streams.topics.layout import Topics
+from freshrank.streams.kafka.names import Topics
 
 Message = Impression | Feedback | ItemUpdate | UserUpdate
 

@@ -17,8 +17,10 @@ from freshrank.messages import Attributes, Feedback, Impression, ItemUpdate
 from freshrank.schema.decoding import BadRecordError
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION
 from freshrank.streams.kafka.fetching import fetch
+from freshrank.streams.kafka.names import Topics
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.topics.intake import consumer_at, held_offsets, require_mapped
-from freshrank.streams.topics.layout import Topics, partition_of, survey
+from freshrank.streams.topics.layout import survey
 from freshrank.streams.topics.reports import now_ms
 
 _LEAST = 200  # records of each partition, so that a quiet one is seen too

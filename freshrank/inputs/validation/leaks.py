@@ -5,7 +5,7 @@ import re
 import numpy as np
 import polars as pl
 
-from freshrank.replay.metrics import measure
+from freshrank.kernels.quality import measure
 
 _BINS = 16
 _LEAST = 20  # rows that any evidence must rest on

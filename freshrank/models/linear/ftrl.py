@@ -14,6 +14,7 @@ from freshrank.config.models import WideOptions
 from freshrank.kernels.columns import Array, length
 from freshrank.kernels.jit import inlined, loop, prefetch
 from freshrank.kernels.tables import CHANGED, ArrayTable, DroppedUpdates, Table
+from freshrank.models.base import Reasons, Scores
 from freshrank.models.features.crosses import IS_OWN, LASTING, Features
 from freshrank.models.features.encoder import Encoder
 from freshrank.models.features.slots import AHEAD, Slots, locate
@@ -27,7 +28,7 @@ from freshrank.models.linear.pairs import (
     store,
     store_columns,
 )
-from freshrank.schema.features import HEADS, OWN_ONLY, Batch, Operation, Reasons, Schedule, Scores
+from freshrank.schema.features import HEADS, OWN_ONLY, Batch, Operation, Schedule
 
 Z, N = range(2)  # the columns of a row, which has a line for each head
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel, routine
-from freshrank.schema.features import CLICKS, DISLIKES, HEADS, odds_of
+from freshrank.models.base import odds_of
+from freshrank.schema.features import CLICKS, DISLIKES, HEADS
 
 # Below it, the linear parts alone learn a head: Adam would magnify the faint gradients, which all
 # point down.

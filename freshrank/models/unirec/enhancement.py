@@ -8,7 +8,8 @@ from freshrank.config.unirec import UniRecOptions
 from freshrank.kernels.columns import Array
 from freshrank.kernels.tables import CHANGED, ArrayTable
 from freshrank.models.rankers.attention import MASKED
-from freshrank.models.unirec.inputs import NO_SLOT, Links, Sequences
+from freshrank.models.unirec.inputs import NO_SLOT, Sequences
+from freshrank.state.items.coclicks import Links
 
 _VARIANCE_BINS, _BINS_PER_DOUBLING = 256, 4
 _VARIANCE_MEMORY = 20_000  # clicks

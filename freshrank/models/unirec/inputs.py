@@ -7,6 +7,7 @@ import numpy as np
 from freshrank.config.unirec import UniRecOptions
 from freshrank.kernels.columns import Array
 from freshrank.schema.features import CLICKS, UserFeatures
+from freshrank.state.items.coclicks import Links
 
 NO_SLOT = -1
 
@@ -52,14 +53,6 @@ class Sequences(NamedTuple):
         return Sequences(
             slots[:, :width], self.times_s[:, :width], self.present[:, :width], self.by_calendar
         )
-
-
-class Links(NamedTuple):
-    """For each of some items, a row of the items clicked near it."""
-
-    slots: Array  # padded with NO_SLOT
-    weight: Array
-    gap_s: Array  # the mean time between the two clicks
 
 
 class Prior(NamedTuple):

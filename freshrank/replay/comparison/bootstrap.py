@@ -11,7 +11,7 @@ import numpy as np
 
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel
-from freshrank.replay.metrics import log_losses
+from freshrank.kernels.quality import log_losses
 
 RESAMPLES = 500
 MIN_USERS = 10

@@ -8,9 +8,9 @@ from freshrank.config import Settings
 from freshrank.config.models import ModelName
 from freshrank.core.training.trainer import Trainer
 from freshrank.kernels.columns import Array
+from freshrank.models.base import Scores
 from freshrank.replay.comparison.baselines import Popularity, RiverFtrl
 from freshrank.schema.examples import Examples, Step
-from freshrank.schema.features import Scores
 from freshrank.state.items.catalogue import Catalogue
 
 POPULARITY, RIVER, FROZEN = "popularity", "river-ftrl", "frozen"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from freshrank.kernels.columns import Array
+from freshrank.kernels.quality import CalibrationBin, calibration_curve, measure
 from freshrank.replay.comparison.bootstrap import RESAMPLES, Estimate, draws, estimate, resample
 from freshrank.replay.comparison.classes import UserClass
 from freshrank.replay.comparison.contest import Outcome
-from freshrank.replay.metrics import CalibrationBin, calibration_curve, measure
 
 _MAX_STRETCHES, _MIN_STRETCH_ROWS = 20, 100
 

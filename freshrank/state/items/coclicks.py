@@ -1,5 +1,7 @@
 """For each item, a short decayed list of the items that users clicked just before or after it."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from freshrank.kernels import heaps
@@ -106,3 +108,11 @@ def _strengthen(neighbours: Array, key: int, weight: float, gap_s: float) -> Non
     neighbour = neighbours[found]
     neighbour.weight += weight
     neighbour.gap_s += (gap_s - neighbour.gap_s) * weight / neighbour.weight
+
+
+class Links(NamedTuple):
+    """For each of some items, a row of the items clicked near it."""
+
+    slots: Array  # padded with NO_SLOT
+    weight: Array
+    gap_s: Array  # the mean time between the two clicks

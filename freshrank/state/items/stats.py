@@ -10,9 +10,9 @@ from freshrank.kernels.columns import Array, distinct
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table
 from freshrank.kernels.trees import LevelSumTree, SumTree
 from freshrank.messages import ItemStats
-from freshrank.models.unirec.inputs import Links
 from freshrank.state.items import buckets, coclicks
 from freshrank.state.items.changes import Reader
+from freshrank.state.items.coclicks import Links
 
 HYSTERESIS = 0.05  # a class changes only this far beyond the cut, as a share of clicked items
 _CLASSES = np.array(["low", "high"], object)

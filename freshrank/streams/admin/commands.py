@@ -10,16 +10,12 @@ import msgspec
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.schema.formats import FORMAT
+from freshrank.streams.kafka.admin import offset_ranges, partition_counts
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.topics import control
 from freshrank.streams.topics.control import Control, read_control
-from freshrank.streams.topics.layout import (
-    FORGET_HEADER,
-    ensure_topics,
-    offset_ranges,
-    partition_counts,
-    partition_of,
-)
+from freshrank.streams.topics.layout import FORGET_HEADER, ensure_topics
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.topics.trainer_report import CheckpointName
 

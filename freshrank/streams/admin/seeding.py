@@ -31,11 +31,14 @@ from freshrank.schema.events import BEGINNING
 from freshrank.schema.formats import FORMAT
 from freshrank.state.store import Store
 from freshrank.state.users.cache import USER_PREFIX
+from freshrank.streams.kafka.admin import offset_ranges
 from freshrank.streams.kafka.fetching import TopicReader
+from freshrank.streams.kafka.names import Topics
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, Outgoing, TransactionalProducer
 from freshrank.streams.kafka.waiting import finish_all
 from freshrank.streams.topics import control
-from freshrank.streams.topics.layout import Layout, Topics, offset_ranges, partition_of
+from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.topics.trainer_report import CheckpointName, TrainerReport
 from freshrank.streams.trainer.checkpoint_store import CheckpointStore

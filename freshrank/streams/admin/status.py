@@ -7,10 +7,13 @@ import msgspec
 
 from freshrank.config import Settings
 from freshrank.core.training.progress import Learned
+from freshrank.runtime.notice import Notice
 from freshrank.schema.formats import FORMAT
+from freshrank.streams.kafka.admin import offset_ranges, partition_counts
+from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics.control import Control, read_control
-from freshrank.streams.topics.layout import Topics, offset_ranges, partition_counts, survey
-from freshrank.streams.topics.reports import Notice, PartitionReport, RouterReport
+from freshrank.streams.topics.layout import survey
+from freshrank.streams.topics.reports import PartitionReport, RouterReport
 from freshrank.streams.topics.trainer_report import TrainerReport
 
 

@@ -19,9 +19,9 @@ from freshrank.streams.kafka.aiokafka_patches import (
     topic_id,
     wait_for_partitions,
 )
-from freshrank.streams.kafka.connection import connection_options
-from freshrank.streams.topics.layout import KafkaUnavailableError, Topics
-from freshrank.streams.topics.summary import SUMMARY_KEY, Summary, windows_backwards
+from freshrank.streams.kafka.connection import KafkaUnavailableError, connection_options
+from freshrank.streams.kafka.names import Topics
+from freshrank.streams.kafka.summary import SUMMARY_KEY, Summary, windows_backwards
 
 MAX_RECORDS = 20_000  # in one fetch
 _STALLED_S = 60  # longer than any transaction of ours stays open

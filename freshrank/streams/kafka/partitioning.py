@@ -1,8 +1,10 @@
 """Java's default partitioner, for a whole batch of keys."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
+from kafka.partitioner import murmur2
 
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel
@@ -32,3 +34,9 @@ def _murmur2(joined: Array, sizes: Array) -> Array:
         state = (state ^ state >> 13) * _FACTOR & _WORD
         hashes[row], start = state ^ state >> 15, start + size
     return hashes
+
+
+@lru_cache(maxsize=1 << 16)
+def partition_of(key: str, partitions: int) -> int:
+    """The partition that Java's default partitioner gives this key."""
+    return int(murmur2(key.encode()) & 0x7FFFFFFF) % partitions

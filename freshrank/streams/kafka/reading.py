@@ -11,14 +11,10 @@ from kafka.errors import KafkaError
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
+from freshrank.streams.kafka.admin import CONNECT_TIMEOUT_MS, admin_client, require_topic
 from freshrank.streams.kafka.connection import blocking_options
-from freshrank.streams.topics.layout import (
-    CONNECT_TIMEOUT_MS,
-    admin_client,
-    partition_of,
-    require_topic,
-)
-from freshrank.streams.topics.summary import windows_backwards
+from freshrank.streams.kafka.partitioning import partition_of
+from freshrank.streams.kafka.summary import windows_backwards
 
 _POLL_MS = 100
 _STALL_S = 30

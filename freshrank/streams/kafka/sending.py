@@ -9,13 +9,9 @@ from kafka.errors import KafkaError, KafkaTimeoutError, UnknownError
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
+from freshrank.streams.kafka.admin import CONNECT_TIMEOUT_MS, admin_client, require_topic
 from freshrank.streams.kafka.connection import blocking_options, codec_of
-from freshrank.streams.topics.layout import (
-    CONNECT_TIMEOUT_MS,
-    admin_client,
-    partition_of,
-    require_topic,
-)
+from freshrank.streams.kafka.partitioning import partition_of
 
 # kafka-python queues without limit, so we wait for the broker each time this much has been queued.
 _MAX_QUEUED_BYTES = 32 * 1024 * 1024

@@ -12,12 +12,8 @@ from kafka import KafkaAdminClient
 from kafka.errors import KafkaError
 
 from freshrank.config import Settings
-from freshrank.streams.topics.layout import (
-    Identity,
-    KafkaUnavailableError,
-    admin_client,
-    identities,
-)
+from freshrank.streams.kafka.admin import Identity, admin_client, identities
+from freshrank.streams.kafka.connection import KafkaUnavailableError
 
 
 class TopicWatch:

@@ -11,22 +11,12 @@ from kafka.admin import ConfigResource
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.topics.configs import (
-    SEGMENTS,
-    Configs,
-    alter_command,
-    configs_of,
-    replication_configs,
-)
+from freshrank.streams.kafka.admin import admin_client, offset_ranges
+from freshrank.streams.kafka.limits import alter_command
+from freshrank.streams.topics.configs import SEGMENTS, Configs, configs_of, replication_configs
 from freshrank.streams.topics.control import Control, read_control
 from freshrank.streams.topics.creation import SAFE_REPLICAS
-from freshrank.streams.topics.layout import (
-    Layout,
-    admin_client,
-    maps_items,
-    offset_ranges,
-    wanted_configs,
-)
+from freshrank.streams.topics.layout import Layout, maps_items, wanted_configs
 
 _POLICY, _UNCLEAN = "cleanup.policy", "unclean.leader.election.enable"
 _TOMBSTONES, _RETENTION = "delete.retention.ms", ("retention.ms", "retention.bytes")

@@ -1,13 +1,8 @@
 """The retention, compaction and size limits that each topic should have."""
 
-import shlex
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
 from freshrank.messages import DAY_MS
-
-if TYPE_CHECKING:
-    from freshrank.streams.topics.layout import Topics
+from freshrank.streams.kafka.limits import MAX_INTERNAL_BYTES
+from freshrank.streams.kafka.names import Topics
 
 Configs = dict[str, object]
 
@@ -19,15 +14,13 @@ _HOUR_MS = 60 * _MINUTE_MS
 TOMBSTONE_RETENTION_MS = 7 * DAY_MS
 # Kafka's cleaner leaves a record that has been replaced or erased for at most this long.
 COMPACTION_LAG_MS = DAY_MS
-# The largest record batch on `examples`, `models`, the changelog and `control`.
-MAX_INTERNAL_BYTES = 8 * _MIB
 # Kafka never compacts or deletes the open segment, and by default that takes 1 GiB or a week.
 SEGMENTS: Configs = {"segment.bytes": 64 * _MIB, "segment.ms": _HOUR_MS}
 # Some managed services allow no other settings.
 ESSENTIAL = "cleanup.policy", "retention.ms", "retention.bytes", "max.message.bytes"
 
 
-def configs_of(topics: "Topics", *, maps_items: bool = False) -> dict[str, Configs]:
+def configs_of(topics: Topics, *, maps_items: bool = False) -> dict[str, Configs]:
     compacted = SEGMENTS | {"cleanup.policy": "compact"}
     # Compaction alone would keep a key for every user and item there has ever been.
     fading = SEGMENTS | {"cleanup.policy": "compact,delete", "retention.ms": 30 * DAY_MS}
@@ -64,12 +57,3 @@ def _erasing(tombstones_ms: int) -> Configs:
 def replication_configs(replicas: int) -> Configs:
     """A write needs a majority, unless that would leave no broker to spare."""
     return {"min.insync.replicas": replicas // 2 + 1} if replicas >= 3 else {}
-
-
-def alter_command(topic: str, configs: Mapping[str, object]) -> str:
-    """What an operator would run to give a topic these settings."""
-    values = {key: f"[{value}]" if "," in str(value) else value for key, value in configs.items()}
-    return (
-        f"kafka-configs.sh --bootstrap-server HOST:PORT --alter --topic {topic} --add-config "
-        + shlex.quote(",".join(f"{key}={value}" for key, value in values.items()))
-    )

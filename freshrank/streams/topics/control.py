@@ -10,11 +10,12 @@ import msgspec
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.schema.formats import FORMAT, decode
+from freshrank.streams.kafka.connection import KafkaUnavailableError
+from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.reading import read_backwards
 from freshrank.streams.kafka.sending import Sender
-from freshrank.streams.topics.layout import KafkaUnavailableError, Topics
+from freshrank.streams.kafka.summary import SUMMARY_KEY, Summary
 from freshrank.streams.topics.reports import Handover, PartitionReport, Report, RouterReport
-from freshrank.streams.topics.summary import SUMMARY_KEY, Summary
 from freshrank.streams.topics.trainer_report import TrainerReport
 
 TRAINER_KEY, PAUSE_KEY, ROLLBACK_KEY = b"trainer", b"pause", b"rollback"

@@ -8,16 +8,13 @@ from kafka import KafkaAdminClient, errors
 from kafka.admin import ConfigResource
 
 from freshrank.errors import FreshrankError
+from freshrank.streams.kafka.admin import MissingRightError
 from freshrank.streams.topics.configs import ESSENTIAL, Configs, replication_configs
 
 LEADER_TIMEOUT_MS = 60_000
 SAFE_REPLICAS = 3
 _TRANSACTION_REPLICAS = "transaction.state.log.replication.factor"
 _REFUSED_SETTINGS = errors.InvalidConfigurationError, errors.PolicyViolationError
-
-
-class MissingRightError(FreshrankError):
-    """The login may not see or create a topic."""
 
 
 def create(

@@ -4,8 +4,8 @@ import msgspec
 from aiokafka import ConsumerRecord
 
 from freshrank.messages import DeadLetter
+from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.transactions import Outgoing
-from freshrank.streams.topics.layout import Topics
 
 _EXCERPT_BYTES = 1000
 

@@ -9,8 +9,8 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
+from freshrank.streams.kafka.admin import offset_ranges, partition_counts
 from freshrank.streams.kafka.fetching import consumer_options
-from freshrank.streams.topics.layout import offset_ranges, partition_counts
 
 _METADATA_AGE_MS = 500  # a partition that is added must be seen before its events fall behind
 

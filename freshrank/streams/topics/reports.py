@@ -6,6 +6,7 @@ import time
 import msgspec
 
 from freshrank.config import Settings
+from freshrank.runtime.notice import Notice
 
 _ALIVE_SESSIONS = 2
 _MAX_NOTICES = 8
@@ -14,13 +15,6 @@ _log = logging.getLogger(__name__)
 
 def now_ms() -> int:
     return time.time_ns() // 1_000_000
-
-
-class Notice(msgspec.Struct, frozen=True):
-    """Something that happened once, and that an operator should know of."""
-
-    at_ms: int
-    text: str
 
 
 def announce(notices: list[Notice], text: str) -> None:

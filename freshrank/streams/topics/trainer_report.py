@@ -3,8 +3,9 @@
 import msgspec
 
 from freshrank.core.training.progress import Cursor, Tally
-from freshrank.streams.topics.reports import Notice, Report
-from freshrank.streams.trainer.outdating import Outdated
+from freshrank.runtime.notice import Notice
+from freshrank.streams.topics.outdating import Outdated
+from freshrank.streams.topics.reports import Report
 
 
 class Place(msgspec.Struct, frozen=True):

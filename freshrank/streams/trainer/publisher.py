@@ -14,14 +14,16 @@ from freshrank.core.training import checkpoint
 from freshrank.core.training.gate import Gate
 from freshrank.core.training.trainer import Trainer
 from freshrank.schema.formats import FORMAT, decode
+from freshrank.streams.kafka.admin import offset_ranges
+from freshrank.streams.kafka.connection import KafkaUnavailableError
 from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics import control, wire
-from freshrank.streams.topics.layout import KafkaUnavailableError, Layout, offset_ranges
+from freshrank.streams.topics.layout import Layout
+from freshrank.streams.topics.outdating import Outdating
 from freshrank.streams.topics.reports import announce, now_ms
 from freshrank.streams.topics.trainer_report import CheckpointName, Place, TrainerReport
 from freshrank.streams.trainer import versioning
 from freshrank.streams.trainer.checkpoint_store import CheckpointStore, worth_keeping
-from freshrank.streams.trainer.outdating import Outdating
 from freshrank.streams.trainer.recovery import Recovery, watched_ids
 from freshrank.streams.trainer.trimming import Trimmer
 from freshrank.streams.trainer.uploading import Pace, Uploader

@@ -13,8 +13,10 @@ from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
 from freshrank.schema.formats import FORMAT, decode
+from freshrank.streams.kafka.admin import offset_ranges, topic_ids
+from freshrank.streams.kafka.connection import KafkaUnavailableError
 from freshrank.streams.kafka.fetching import TopicReader
-from freshrank.streams.topics.layout import KafkaUnavailableError, Layout, offset_ranges, topic_ids
+from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.replica import Version, Versions
 from freshrank.streams.topics.reports import announce
 from freshrank.streams.topics.trainer_report import CheckpointName, Place, TrainerReport

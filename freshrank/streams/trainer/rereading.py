@@ -11,9 +11,10 @@ from freshrank.core.training.progress import Cursor
 from freshrank.core.training.trainer import Trainer
 from freshrank.kernels.columns import Array
 from freshrank.schema.examples import Examples, Step
+from freshrank.streams.kafka.admin import admin_client
 from freshrank.streams.kafka.fetching import TopicReader
+from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics import wire
-from freshrank.streams.topics.layout import Topics, admin_client
 
 _OUTLINE = np.dtype(
     [

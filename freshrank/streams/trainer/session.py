@@ -17,10 +17,11 @@ from freshrank.core.training.trainer import Trainer
 from freshrank.schema.decoding import BadRecordError
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.faust_driver import Bundle
+from freshrank.streams.kafka.connection import KafkaUnavailableError
 from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.topics import control, wire
 from freshrank.streams.topics.dead_letters import dead_letter
-from freshrank.streams.topics.layout import KafkaUnavailableError, Layout
+from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.replica import read_items
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.topics.trainer_report import Place

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.topics.layout import trim
+from freshrank.streams.kafka.admin import trim
 
 _log = logging.getLogger(__name__)
 

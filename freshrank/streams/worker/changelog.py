@@ -10,9 +10,9 @@ import msgspec
 
 from freshrank.config import Settings
 from freshrank.state.store import Store, StoreError
+from freshrank.streams.kafka.admin import offset_ranges
 from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.topics.configs import TOMBSTONE_RETENTION_MS
-from freshrank.streams.topics.layout import offset_ranges
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker.offsets import CommittedOffsets
 

@@ -8,10 +8,11 @@ from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.messages import DAY_MS
 from freshrank.state.store import Store, StoreError
+from freshrank.streams.kafka.admin import partition_counts
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.topics.configs import COMPACTION_LAG_MS, TOMBSTONE_RETENTION_MS
 from freshrank.streams.topics.headers import NUDGE_HEADER
-from freshrank.streams.topics.layout import Layout, partition_counts
+from freshrank.streams.topics.layout import Layout
 from freshrank.streams.worker.offsets import CommittedOffsets
 
 SCRUBBED_KEY = b"scrubbed"  # never in the changelog

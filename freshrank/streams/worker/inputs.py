@@ -13,12 +13,12 @@ from freshrank.kernels.columns import concat, take
 from freshrank.schema.decoding import Decoded, blocks_of, decode_events, received_ms
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, keys_of
 from freshrank.streams.kafka.fetching import Slice
-from freshrank.streams.kafka.partitioning import partitions_of
+from freshrank.streams.kafka.partitioning import partition_of, partitions_of
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.kafka.upstream import UpstreamStalls
 from freshrank.streams.topics.dead_letters import dead_letter
 from freshrank.streams.topics.headers import BLOCK_HEADER, NUDGE_HEADER, has_header
-from freshrank.streams.topics.layout import FORGET_HEADER, SENT_HEADER, Layout, partition_of
+from freshrank.streams.topics.layout import FORGET_HEADER, SENT_HEADER, Layout
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker.hidden_dislikes import HiddenDislikes
 from freshrank.streams.worker.offsets import CommittedOffsets, kinds_by_topic

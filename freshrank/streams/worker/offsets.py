@@ -5,12 +5,13 @@ from typing import Self
 import msgspec
 
 from freshrank.core.serving.serving_time import Anchor
+from freshrank.runtime.notice import Notice
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, PROFILE
 from freshrank.schema.formats import FORMAT, decode
 from freshrank.state.store import Store
+from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics.intake import resume
-from freshrank.streams.topics.layout import Topics
-from freshrank.streams.topics.reports import Handover, Notice, announce
+from freshrank.streams.topics.reports import Handover, announce
 
 BOOKMARK_KEY = b"inputs"
 

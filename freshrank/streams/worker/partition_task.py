@@ -16,16 +16,13 @@ from freshrank.schema.examples import Examples
 from freshrank.schema.formats import FORMAT
 from freshrank.state.store import Store
 from freshrank.state.users.sequences import ServingFeatures
+from freshrank.streams.kafka.admin import Identity, offset_ranges
+from freshrank.streams.kafka.connection import KafkaUnavailableError
+from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.topic_watch import TopicWatch
 from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics import control, wire
-from freshrank.streams.topics.layout import (
-    Identity,
-    KafkaUnavailableError,
-    Layout,
-    Topics,
-    offset_ranges,
-)
+from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import PartitionReport, announce, now_ms
 from freshrank.streams.worker import changelog, erasure, repair
 from freshrank.streams.worker.inputs import Inputs

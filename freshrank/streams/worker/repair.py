@@ -14,10 +14,13 @@ from freshrank.errors import FreshrankError
 from freshrank.state.store import Store
 from freshrank.state.users.cache import USER_PREFIX
 from freshrank.state.users.record import HEAD
+from freshrank.streams.kafka.admin import Identity
+from freshrank.streams.kafka.connection import KafkaUnavailableError
 from freshrank.streams.kafka.fetching import TopicReader
+from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics.control import Control, partition_key
-from freshrank.streams.topics.layout import Identity, KafkaUnavailableError, Layout, Topics
+from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import PartitionReport, announce, now_ms
 from freshrank.streams.worker.changelog import MARK_KEY, Restored
 from freshrank.streams.worker.erasure import SCRUBBED_KEY

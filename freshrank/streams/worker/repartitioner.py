@@ -14,12 +14,15 @@ from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 
 from freshrank.config import Settings
 from freshrank.inputs.topics.ordering import Entry, Ordering
-from freshrank.inputs.topics.payloads import RegistryUnavailableError
+from freshrank.inputs.topics.outage import RegistryUnavailableError
 from freshrank.inputs.topics.translation import Translated, Translator
 from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
 from freshrank.schema.decoding import BadRecordError, Disliked, received_ms
 from freshrank.schema.events import BEGINNING
+from freshrank.streams.kafka.admin import Identity, offset_ranges
+from freshrank.streams.kafka.connection import KafkaUnavailableError
 from freshrank.streams.kafka.fetching import Slice, fetch
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.topic_watch import TopicWatch
 from freshrank.streams.kafka.transactions import (
     KAFKA_TROUBLE,
@@ -33,15 +36,7 @@ from freshrank.streams.topics.control import ROUTER_KEY
 from freshrank.streams.topics.dead_letters import dead_letter
 from freshrank.streams.topics.headers import BLOCK_HEADER, NUDGE_HEADER, has_header
 from freshrank.streams.topics.intake import consumer_at
-from freshrank.streams.topics.layout import (
-    FORGET_HEADER,
-    SENT_HEADER,
-    Identity,
-    KafkaUnavailableError,
-    Layout,
-    offset_ranges,
-    partition_of,
-)
+from freshrank.streams.topics.layout import FORGET_HEADER, SENT_HEADER, Layout
 from freshrank.streams.topics.reports import RouterReport, now_ms
 from freshrank.streams.worker.repartitioner_offsets import last_report, reconcile
 

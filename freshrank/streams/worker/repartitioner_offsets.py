@@ -4,11 +4,12 @@ from aiokafka import ConsumerRecord, TopicPartition
 
 from freshrank.config import Settings
 from freshrank.schema.formats import FORMAT
+from freshrank.streams.kafka.admin import Identity
 from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.topic_watch import TopicWatch
 from freshrank.streams.topics.control import Control
 from freshrank.streams.topics.intake import recreation, resume
-from freshrank.streams.topics.layout import Identity, Layout
+from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import RouterReport, announce, now_ms
 
 

@@ -16,6 +16,7 @@ from freshrank.core.serving.request_handler import RequestHandler
 from freshrank.core.serving.scorer import Scorer
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.runtime.metrics import Metrics
+from freshrank.runtime.refusal import HttpError
 from freshrank.schema.queries import Answer, Question
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.faust_driver import Bundle
@@ -30,7 +31,6 @@ from freshrank.streams.worker.partition_task import HandedOverError, PartitionTa
 from freshrank.streams.worker.repartitioner import Repartitioner
 from freshrank.streams.worker.score_publisher import ScorePublisher
 from freshrank.streams.worker.upkeep import Upkeep
-from freshrank.web.replies import HttpError
 
 _PACE_S = 0.02  # the least time between two fetches, while nothing waits
 _OVERDUE = 1.5  # intervals between commits, which is still within the session timeout

@@ -9,7 +9,7 @@ import pytest
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files import read_attributes, read_log, spill, text
 from freshrank.inputs.files.timeline import timeline
-from freshrank.replay import metrics as evaluation
+from freshrank.kernels import quality as evaluation
 from freshrank.replay import run as replay_module
 from tests.driver import small_settings
 from tests.simulated_log import as_event_log, simulated_log

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
-from freshrank.inputs.topics.payloads import RegistryUnavailableError
+from freshrank.inputs.topics.outage import RegistryUnavailableError
 from freshrank.inputs.topics.translation import Translator
 from freshrank.localkafka.broker import free_port
 from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
 from freshrank.schema.decoding import BadRecordError, Disliked, decode_event, to_events
 from freshrank.schema.events import IMPRESSION
-from freshrank.streams.topics.layout import Topics
+from freshrank.streams.kafka.names import Topics
 from tests.foreign import NOW_MS, LocalRegistry, record
 
 AT = NOW_MS - 86_400_000 * 40

@@ -14,12 +14,13 @@ from freshrank.kernels.tables import SHIPPED
 from freshrank.models.nn.tensors import to_device
 from freshrank.models.unirec import enhancement, times, vectors
 from freshrank.models.unirec.encoder import Encoder, MixtureAttention, places_of
-from freshrank.models.unirec.inputs import NO_SLOT, Links, Sequences
+from freshrank.models.unirec.inputs import NO_SLOT, Sequences
 from freshrank.models.unirec.noise import DeviceNoise, HostNoise, drop
 from freshrank.models.unirec.objective import next_click_losses
 from freshrank.models.unirec.pooling import DenseHistory
 from freshrank.models.unirec.sampling import already_clicked
 from freshrank.models.unirec.serving import QuickEncoder
+from freshrank.state.items.coclicks import Links
 
 OPTIONS = UniRecOptions(size=4, time_size=2)
 CPU = torch.device("cpu")

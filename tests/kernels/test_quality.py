@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from freshrank.replay.metrics import CalibrationBin, Quality, calibration_curve, measure
+from freshrank.kernels.quality import CalibrationBin, Quality, calibration_curve, measure
 
 
 def test_figures_match_hand_worked_values():
@@ -26,7 +26,7 @@ def test_user_auc_weighs_users_by_rows_and_skips_those_with_one_label():
 @pytest.mark.parametrize("most_pairs", [12, 100_000])
 @pytest.mark.parametrize("decimals", [1, 12])
 def test_figures_match_scikit_learn(decimals, most_pairs, monkeypatch):
-    monkeypatch.setattr("freshrank.replay.metrics._MOST_PAIRS", most_pairs)
+    monkeypatch.setattr("freshrank.kernels.quality._MOST_PAIRS", most_pairs)
     rng = np.random.default_rng(decimals)
     p = rng.uniform(0.06, 0.94, 600).round(decimals)
     y, users = rng.random(600) < p, rng.integers(-40, 40, 600)

@@ -1,0 +1,51 @@
+"""The `[feedback.NAME]` and `[objective]` settings: what is predicted, and what a list is for."""
+
+import re
+from collections.abc import Mapping
+
+from pydantic import BaseModel, ConfigDict
+
+from freshrank.schema.heads import BUILT_IN, Heads
+
+MAX_KINDS = 14  # beside clicks and dislikes
+_NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
+_LONGEST_NAME = 40
+# In a flat log each kind is a column of its name, beside these.
+_TAKEN = {"user", "item", "items", "ts", "id", "impression", "position", "context", "type"}
+_TAKEN |= {"value", "undo", "score", "feature"}
+
+
+class FeedbackKind(BaseModel):
+    """A kind of feedback beside clicks and dislikes, such as likes or watch time."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    value: bool = False
+    """Whether it is a number, 0 or more, whose mean is predicted. Otherwise it happens or not."""
+
+
+def check_kinds(kinds: Mapping[str, FeedbackKind]) -> None:
+    if len(kinds) > MAX_KINDS:
+        raise ValueError(f"feedback has {len(kinds)} kinds, and the limit is {MAX_KINDS}")
+    for name in kinds:
+        if name in (head.name for head in BUILT_IN):
+            raise ValueError(f"feedback.{name} is always learned; remove that table")
+        if name in _TAKEN:
+            raise ValueError(f"feedback.{name} has the name of an event's field; choose another")
+        if not _NAME.fullmatch(name) or len(name) > _LONGEST_NAME:
+            raise ValueError(
+                f"{name!r} cannot name a kind of feedback; use up to {_LONGEST_NAME} small "
+                "letters, digits and single underscores, as in watch_ms"
+            )
+
+
+def check_objective(objective: Mapping[str, float], heads: Heads) -> None:
+    names = [head.name for head in heads]
+    for name in objective:
+        if name not in names:
+            raise ValueError(
+                f"objective.{name} is no kind of feedback; those are {', '.join(names)}. "
+                f"Declare it as [feedback.{name}]"
+            )
+    if objective and not any(objective.values()):
+        raise ValueError("objective weighs everything by 0, so it would order nothing")

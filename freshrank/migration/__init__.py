@@ -1,0 +1,1 @@
+"""Reads what earlier releases stored, and gives it the form of today."""

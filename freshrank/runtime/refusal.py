@@ -1,0 +1,7 @@
+"""The error with which a request is refused."""
+
+
+class HttpError(Exception):
+    def __init__(self, status: int, cause: str) -> None:
+        super().__init__(cause)
+        self.status = status
