@@ -26,7 +26,7 @@ from benchmarks.load import CANDIDATES, Player
 from benchmarks.rounds import print_rows
 from benchmarks.traffic import Traffic
 from freshrank.messages import Ranking
-from freshrank.schema.formats import decode
+from freshrank.schema.formats import MODELS
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics import wire
 from tests.deployment import Deployment
@@ -157,7 +157,9 @@ def training(address: str, users: int) -> None:
 
 def _outdates(models: confluent_kafka.Consumer, wait_s: float) -> int:
     records = models.consume(100_000, wait_s)
-    return max((decode(r.value(), wire.ModelChunk, "models").outdates for r in records), default=0)
+    return max(
+        (MODELS.decode(r.value(), wire.ModelChunk, "models").outdates for r in records), default=0
+    )
 
 
 def _at_least(version: int) -> Callable[[bytes], bool]:

@@ -15,7 +15,7 @@ from freshrank.config import load_settings
 from freshrank.embedded.shell import Embedded, as_events
 from freshrank.messages import DAY_MS, Feedback, Impression, ItemUpdate
 from freshrank.schema.events import BEGINNING, CLICK, IMPRESSION
-from freshrank.schema.formats import FORMAT
+from freshrank.schema.formats import USERS
 from freshrank.schema.queries import Inspect, Rank
 from freshrank.streams.kafka.fetching import Slice
 from freshrank.streams.kafka.names import Topics
@@ -83,7 +83,7 @@ class Reader:
     """A partition's inputs, under a wall clock that the test moves."""
 
     def __init__(self, monkeypatch):
-        self.wall_ms, self._offset, self._bookmark = NOW_MS, 0, CommittedOffsets(FORMAT)
+        self.wall_ms, self._offset, self._bookmark = NOW_MS, 0, CommittedOffsets(USERS.version)
         monkeypatch.setattr("freshrank.streams.worker.inputs.now_ms", lambda: self.wall_ms)
         self.restart(BEGINNING)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from freshrank.localkafka.broker import Broker, free_port
-from freshrank.schema.formats import FORMAT
+from freshrank.schema.formats import MODELS
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.topics.control import read_control
 from tests.deployment import Deployment
@@ -80,7 +80,7 @@ def main():
         closing(Deployment(broker.address, "", Path(scratch), partitions=1)) as deployment,
     ):
         content = gzip.compress(msgspec.msgpack.encode(record(deployment)), mtime=0)
-    (SAMPLES / f"format-{FORMAT}.msgpack.gz").write_bytes(content)
+    (SAMPLES / f"format-{MODELS.version}.msgpack.gz").write_bytes(content)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from freshrank.core.training.progress import Learned
 from freshrank.core.training.trainer import Trainer
 from freshrank.embedded.shell import Embedded
 from freshrank.messages import Ranking
-from freshrank.schema.formats import FORMAT, decode
+from freshrank.schema.formats import USERS
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.store import Store
 from freshrank.streams.topics import wire
@@ -24,9 +24,9 @@ from freshrank.streams.worker.inputs import CommittedOffsets
 from tests.formats.sample import SAMPLES, load
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=sorted(SAMPLES.glob("format-*")), ids=lambda path: path.name[:8])
 def sample(request):
-    return load(SAMPLES / f"format-{request.param}.msgpack.gz")
+    return load(request.param)
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_the_examples_and_the_offsets_account_for_every_event(sample):
     trainer = Trainer(settings, Catalogue(1))
     for _, value in sample.topics["examples"]:
         trainer.learn(wire.decode_examples(value, settings.history, "examples").examples)
-    applied = decode(
+    applied = USERS.decode(
         dict(sample.topics["changelog"])[b"inputs"], CommittedOffsets, "changelog"
     ).applied
     assert trainer.tally.learned == control_of(sample).trainer.tally.learned

@@ -7,7 +7,7 @@ import signal
 import pytest
 from confluent_kafka import Producer
 
-from freshrank.schema.formats import FORMAT
+from freshrank.schema.formats import USERS
 from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.topics.intake import resume
 from freshrank.streams.worker.offsets import CommittedOffsets
@@ -40,7 +40,7 @@ def test_where_reading_goes_on(stored, held, was, now, offset, expired, said):
 
 
 def test_events_that_waited_when_their_topic_went_count_as_expired_once():
-    bookmark = CommittedOffsets(FORMAT, {0: 5}, {0: 8}, topic_ids={"clicks": "a"})
+    bookmark = CommittedOffsets(USERS.version, {0: 5}, {0: 8}, topic_ids={"clicks": "a"})
     for _ in range(2):
         bookmark.reconcile(0, ("clicks", 0), "b", range(20))
         assert (bookmark.applied, bookmark.checked, bookmark.expired) == ({0: 0}, {0: 0}, 3)

@@ -9,7 +9,7 @@ import pytest
 
 from freshrank.localkafka.broker import Broker, free_port
 from freshrank.messages import DAY_MS
-from freshrank.schema.formats import FORMAT
+from freshrank.schema.formats import USERS
 from freshrank.state.store import Store
 from freshrank.streams.admin.commands import forget
 from freshrank.streams.kafka.partitioning import partition_of
@@ -87,7 +87,7 @@ def test_a_rewrite_that_is_cut_short_is_made_by_the_next_owner(tmp_path):
 
 
 def test_nudges_follow_an_erasure_for_eleven_days_and_further_erasures_do_not_put_them_off():
-    bookmark, hour_ms, nudged = CommittedOffsets(FORMAT), DAY_MS // 24, []
+    bookmark, hour_ms, nudged = CommittedOffsets(USERS.version), DAY_MS // 24, []
     for hour in range(24 * 30):
         if 100 <= hour <= 124:
             erasure.note_erasure(bookmark, hour * hour_ms)

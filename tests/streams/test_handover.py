@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from freshrank.config import load_settings
-from freshrank.schema.formats import FORMAT
+from freshrank.schema.formats import USERS
 from freshrank.streams.kafka.fetching import Slice
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.partitioning import partition_of
@@ -35,7 +35,7 @@ def event(user, ts):
 
 @pytest.fixture
 def bookmark():
-    inputs = inputs_at(NATIVE, CommittedOffsets(FORMAT))
+    inputs = inputs_at(NATIVE, CommittedOffsets(USERS.version))
     read(inputs, "users", {"user": OURS})
     read(inputs, "users", None, start=1, key=OURS.encode(), headers=[(FORGET_HEADER, b"")])
     read(inputs, "dislikes", event(OURS, 500))

@@ -19,7 +19,7 @@ from freshrank.kernels import tables
 from freshrank.messages import Feedback, ItemUpdate
 from freshrank.schema.events import CLICK
 from freshrank.schema.examples import Examples
-from freshrank.schema.formats import decode
+from freshrank.schema.formats import MODELS
 from freshrank.schema.queries import Inspect, Rank
 from freshrank.streams.precompile import compile_kernels, devices_in_use
 from freshrank.streams.topics import wire
@@ -48,7 +48,9 @@ def publish(trainer, gate, replica, *, whole):
     rows = tables.snapshot(served, tables.SHIPPED if whole else tables.CHANGED)
     tables.mark_shipped(served, rows)
     gate.serve(rows, whole=whole)
-    chunks = [decode(raw, wire.ModelChunk, "models") for raw in wire.encode_model(rows, 1, 0, {})]
+    chunks = [
+        MODELS.decode(raw, wire.ModelChunk, "models") for raw in wire.encode_model(rows, 1, 0, {})
+    ]
     tables.load(replica.served_tables(), wire.decode_model(chunks), whole=whole)
 
 

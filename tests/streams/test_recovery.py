@@ -11,7 +11,7 @@ import pytest
 
 from freshrank.core.training.gate import Gate
 from freshrank.errors import FreshrankError
-from freshrank.schema.formats import FORMAT
+from freshrank.schema.formats import CONTROL
 from freshrank.streams.admin.commands import set_paused
 from freshrank.streams.kafka.admin import trim
 from freshrank.streams.kafka.reading import read
@@ -46,7 +46,7 @@ def assert_exact(report):
 
 
 async def pause(terms, paused):
-    order = msgspec.msgpack.encode(control.Pause(FORMAT, paused))
+    order = msgspec.msgpack.encode(control.Pause(CONTROL.version, paused))
     await terms.write([Outgoing(terms.topics.control, control.PAUSE_KEY, order, 0)])
     return await terms.until(lambda report: report.paused == paused)
 

@@ -7,7 +7,7 @@ import pytest
 from kafka import KafkaProducer
 
 from freshrank.config import Settings
-from freshrank.schema.formats import FORMAT
+from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka import reading
 from freshrank.streams.kafka.admin import offset_ranges
 from freshrank.streams.kafka.fetching import TopicReader
@@ -18,7 +18,7 @@ from freshrank.streams.topics.control import Control, Pause, Rollback, Seed, rea
 from freshrank.streams.topics.layout import ensure_topics
 from tests.topics import EAGER_CLEANER, batches_on_disk, configure, eventually
 
-PAUSED = control.PAUSE_KEY, Pause(FORMAT, True)
+PAUSED = control.PAUSE_KEY, Pause(CONTROL.version, True)
 
 
 @pytest.fixture
@@ -32,7 +32,9 @@ def topic(settings):
 
 
 def rollbacks(versions):
-    return [(control.ROLLBACK_KEY, Rollback(FORMAT, "id", version, 0)) for version in versions]
+    return [
+        (control.ROLLBACK_KEY, Rollback(CONTROL.version, "id", version, 0)) for version in versions
+    ]
 
 
 def write(settings, topic, messages):
@@ -80,7 +82,7 @@ def test_a_summary_that_arrives_late_hides_nothing(settings, topic):
     write(settings, topic, [PAUSED, *rollbacks(range(500))])
     summarise(settings)
     (late,) = reading.read(settings, topic, key=SUMMARY_KEY.decode())
-    resumed = control.PAUSE_KEY, Pause(FORMAT, False)
+    resumed = control.PAUSE_KEY, Pause(CONTROL.version, False)
     write(
         settings, topic, [resumed, *rollbacks(range(3000)), (SUMMARY_KEY, msgspec.Raw(late.value))]
     )
@@ -89,7 +91,11 @@ def test_a_summary_that_arrives_late_hides_nothing(settings, topic):
 
 
 def test_a_warm_start_that_is_withdrawn_is_in_no_summary(settings, topic):
-    write(settings, topic, [(control.SEED_KEY, Seed(FORMAT, 0, "r", "b")), *rollbacks(range(500))])
+    write(
+        settings,
+        topic,
+        [(control.SEED_KEY, Seed(CONTROL.version, 0, "r", "b")), *rollbacks(range(500))],
+    )
     summarise(settings)
     assert not list(reading.read(settings, topic, key=SUMMARY_KEY.decode()))
     write(settings, topic, [(control.SEED_KEY, None)])

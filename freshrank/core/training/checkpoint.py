@@ -16,7 +16,7 @@ from freshrank.core.training.progress import Tally
 from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.kernels.tables import Snapshot
-from freshrank.schema.formats import FORMAT, check_format
+from freshrank.schema.formats import MODELS
 from freshrank.schema.tensor_file import pieces
 
 # An object store has no folders. Asked to make one, its driver may try to create the bucket.
@@ -50,7 +50,7 @@ def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
 def save(trainer: Trainer, url: str) -> str:
     """Write the file durably, and return its checksum."""
     bundle, snapshot = trainer.bundle, trainer.snapshot()
-    manifest = Manifest(FORMAT, bundle.shape, bundle.version, trainer.tally)
+    manifest = Manifest(MODELS.version, bundle.shape, bundle.version, trainer.tally)
     described = {"manifest": np.frombuffer(msgspec.json.encode(manifest), np.uint8)}
     return _write(pieces(snapshot | described), url)
 
@@ -103,7 +103,7 @@ def verified(url: str, checksum: str) -> bytes:
 def load(url: str, checksum: str) -> Checkpoint:
     snapshot = safetensors.numpy.load(verified(url, checksum))
     manifest = msgspec.json.decode(snapshot["manifest"].tobytes(), type=Manifest)
-    check_format(manifest.format, f"the checkpoint {url}")
+    MODELS.is_older(manifest.format, f"the checkpoint {url}")
     return Checkpoint(manifest, snapshot)
 
 

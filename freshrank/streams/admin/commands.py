@@ -9,7 +9,7 @@ import msgspec
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.schema.formats import FORMAT
+from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.admin import offset_ranges, partition_counts
 from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.sending import Sender
@@ -26,7 +26,7 @@ _ROLLBACK_EXPIRY_S = 30
 def set_paused(settings: Settings, paused: bool) -> bool:
     """Whether a trainer has confirmed it. One that is not running obeys when it starts."""
     trainer = read_control(settings).trainer
-    _order(settings, control.PAUSE_KEY, control.Pause(FORMAT, paused))
+    _order(settings, control.PAUSE_KEY, control.Pause(CONTROL.version, paused))
     if not trainer or not trainer.is_recent(settings):
         return False
     return _wait(settings, lambda now: now.trainer is not None and now.trainer.paused == paused)
@@ -51,7 +51,7 @@ def roll_back(settings: Settings, version: int | None) -> CheckpointName:
         raise FreshrankError(f"{wanted} is kept; `freshrank rollback --list` shows those that are")
 
     command = control.Rollback(
-        FORMAT, uuid.uuid4().hex, fitting[-1].version, now_ms() + 1000 * _ROLLBACK_EXPIRY_S
+        CONTROL.version, uuid.uuid4().hex, fitting[-1].version, now_ms() + 1000 * _ROLLBACK_EXPIRY_S
     )
     _order(settings, control.ROLLBACK_KEY, command)
 

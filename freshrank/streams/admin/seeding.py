@@ -28,7 +28,7 @@ from freshrank.errors import FreshrankError
 from freshrank.messages import Attributes, ItemStats, ItemUpdate
 from freshrank.schema.decoding import BadRecordError, decode_item
 from freshrank.schema.events import BEGINNING
-from freshrank.schema.formats import FORMAT
+from freshrank.schema.formats import CONTROL
 from freshrank.state.store import Store
 from freshrank.state.users.cache import USER_PREFIX
 from freshrank.streams.kafka.admin import offset_ranges
@@ -107,7 +107,7 @@ class Seeding:
         the attributes that its workers have read from the users topic."""
         shape, topic = replay.manifest.shape, self._topics.changelog
         report = (await read_settled(self._settings)).trainer
-        report = report or TrainerReport(FORMAT, 0, shape)
+        report = report or TrainerReport(CONTROL.version, 0, shape)
         if report.tally.learned.events or report.open_impressions:
             raise AlreadyLearnedError(self._layout)
         check_shape(shape, report.shape, f"the model on {self._topics.models}")

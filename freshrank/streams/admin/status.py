@@ -8,7 +8,7 @@ import msgspec
 from freshrank.config import Settings
 from freshrank.core.training.progress import Learned
 from freshrank.runtime.notice import Notice
-from freshrank.schema.formats import FORMAT
+from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.admin import offset_ranges, partition_counts
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics.control import Control, read_control
@@ -72,8 +72,8 @@ def status_of(
         max(held.stop - max(progress.get(place, 0), held.start), 0)
         for place, held in ranges.items()
     )
-    router = reports.router or RouterReport(FORMAT, written_ms=0)
-    trainer = reports.trainer or TrainerReport(FORMAT, written_ms=0, shape={})
+    router = reports.router or RouterReport(CONTROL.version, written_ms=0)
+    trainer = reports.trainer or TrainerReport(CONTROL.version, written_ms=0, shape={})
     tally = trainer.tally
     workers, skipped = reports.partitions.values(), Counter(tally.skipped)
     for worker in workers:

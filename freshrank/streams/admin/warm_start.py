@@ -16,7 +16,7 @@ from freshrank.core.training import checkpoint
 from freshrank.embedded.saved_state import Generation, Saved, read_saved
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
-from freshrank.schema.formats import FORMAT
+from freshrank.schema.formats import CONTROL
 from freshrank.state.items.stats import Items
 from freshrank.state.store import Store
 from freshrank.streams.admin.seeding import AlreadyLearnedError, Replay, Seeding, read_settled
@@ -39,7 +39,7 @@ async def warm_start(settings: Settings, layout: Layout, folder: Path) -> None:
         )
     generation = Generation.numbered(folder, saved.generation)
     identity = "-".join([saved.checksum, *saved.logs[-1:]])
-    mark = control.Seed(FORMAT, 0, identity, by=f"{folder} on {socket.gethostname()}")
+    mark = control.Seed(CONTROL.version, 0, identity, by=f"{folder} on {socket.gethostname()}")
     shelf = CheckpointStore(settings, folder, layout.deployment)
     replay: Replay | None = None
     refusal: AlreadyLearnedError | None = None

@@ -11,7 +11,7 @@ from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.errors import OffsetOutOfRangeError
 
 from freshrank.config import Settings
-from freshrank.schema.formats import decode
+from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.aiokafka_patches import (
     assignment_of,
     position_of,
@@ -237,7 +237,7 @@ class TopicReader:
             async for records in self._poll_until(tp, window.stop, self.restarts):
                 found = next((r for r in reversed(records) if r.key == SUMMARY_KEY), found)
             if found:
-                summary = decode(found.value, Summary, self._topic)
+                summary = CONTROL.decode(found.value, Summary, self._topic)
                 values = summary.values.items()
                 self._summarised = [replace(found, key=key, value=value) for key, value in values]
                 self._consumer.seek(tp, summary.offset)

@@ -9,7 +9,7 @@ import msgspec
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.schema.formats import FORMAT, decode
+from freshrank.schema.formats import CONTROL, Versioned
 from freshrank.streams.kafka.connection import KafkaUnavailableError
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.reading import read_backwards
@@ -53,13 +53,11 @@ class WarmStartPendingError(KafkaUnavailableError):
         super().__init__(f"waiting for the warm start from {by}; if it has stopped, start it again")
 
 
-class Pause(msgspec.Struct):
-    format: int
+class Pause(Versioned):
     paused: bool
 
 
-class Rollback(msgspec.Struct):
-    format: int
+class Rollback(Versioned):
     id: str
     version: int
     expires_ms: int  # nobody expects it after this, so a later trainer must not carry it out
@@ -78,17 +76,17 @@ class Control:
 
     def note(self, topic: str, key: bytes | None, value: bytes | None) -> None:
         if key == TRAINER_KEY:
-            self.trainer = decode(value, TrainerReport, topic)
+            self.trainer = CONTROL.decode(value, TrainerReport, topic)
         elif key == ROUTER_KEY:
-            self.router = decode(value, RouterReport, topic)
+            self.router = CONTROL.decode(value, RouterReport, topic)
         elif key == SEED_KEY:
-            self.seed = decode(value, Seed, topic) if value else None
+            self.seed = CONTROL.decode(value, Seed, topic) if value else None
         elif key == PAUSE_KEY:
-            self.paused = decode(value, Pause, topic).paused
+            self.paused = CONTROL.decode(value, Pause, topic).paused
         elif key == ROLLBACK_KEY:
-            self.rollback = decode(value, Rollback, topic)
+            self.rollback = CONTROL.decode(value, Rollback, topic)
         elif key and key.startswith(_PARTITION_KEY):
-            self.partitions[key] = decode(value, PartitionReport, topic)
+            self.partitions[key] = CONTROL.decode(value, PartitionReport, topic)
 
     def handovers(self) -> dict[int, Handover]:
         return {_number(key): one.handover for key, one in self.partitions.items() if one.handover}
@@ -138,17 +136,17 @@ def _read_latest(settings: Settings) -> tuple[Summary, int]:
     """The topic as it is now, and how many of its offsets no summary covers."""
     topic = Topics.under(settings.prefix).control
     latest: dict[bytes | None, bytes | None] = {}
-    last, end = Summary(FORMAT, 0, {}), 0
+    last, end = Summary(CONTROL.version, 0, {}), 0
     for window, records in read_backwards(settings, topic):
         latest = {record.key: record.value for record in records} | latest
         end = max(end, window.stop)
         if SUMMARY_KEY in latest:
-            last = decode(latest[SUMMARY_KEY], Summary, topic)
+            last = CONTROL.decode(latest[SUMMARY_KEY], Summary, topic)
         if window.start <= last.offset:
             break
     merged = (last.values | latest).items()
     values = {key: value for key, value in merged if key and value and key != SUMMARY_KEY}
-    return Summary(FORMAT, end, values), end - last.offset
+    return Summary(CONTROL.version, end, values), end - last.offset
 
 
 def _control_of(settings: Settings, summary: Summary) -> Control:

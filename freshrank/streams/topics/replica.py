@@ -11,7 +11,7 @@ from aiokafka import ConsumerRecord
 from freshrank.core.bundle import ModelBundle
 from freshrank.kernels import tables
 from freshrank.schema.decoding import BadRecordError, decode_item
-from freshrank.schema.formats import decode
+from freshrank.schema.formats import MODELS
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.topics import wire
 
@@ -35,7 +35,7 @@ class Versions:
 
     def read(self, records: Iterable[ConsumerRecord]) -> Iterator[Version]:
         for record in records:
-            chunk = decode(record.value, wire.ModelChunk, record.topic)
+            chunk = MODELS.decode(record.value, wire.ModelChunk, record.topic)
             if chunk.version == self._last:
                 continue  # a snapshot for newcomers, of what the delta before it has just brought
             if chunk.index == 0:

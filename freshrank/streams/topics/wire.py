@@ -11,7 +11,7 @@ from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import flatten, unflatten
 from freshrank.kernels.tables import Snapshot
 from freshrank.schema.examples import Examples
-from freshrank.schema.formats import FORMAT, Versioned, decode
+from freshrank.schema.formats import EXAMPLES, MODELS, Versioned
 from freshrank.schema.tensor_file import pieces
 
 _MAX_STEPS = 4096
@@ -45,7 +45,12 @@ def encode_examples(announced: Announced) -> Iterator[bytes]:
         history = examples.views.history.shape[2]
         yield msgspec.msgpack.encode(
             _ExamplesMessage(
-                FORMAT, announced.clock, announced.idle, history, columns, examples.item_names
+                EXAMPLES.version,
+                announced.clock,
+                announced.idle,
+                history,
+                columns,
+                examples.item_names,
             )
         )
         return
@@ -58,7 +63,7 @@ def encode_examples(announced: Announced) -> Iterator[bytes]:
 
 
 def decode_examples(raw: bytes | None, history: int, topic: str) -> Announced:
-    message = decode(raw, _ExamplesMessage, topic)
+    message = EXAMPLES.decode(raw, _ExamplesMessage, topic)
     if message.history != history:
         raise FreshrankError(
             f"a worker writes to {topic} with history = {message.history}, but the trainer has "
@@ -96,7 +101,9 @@ def encode_model(
     content: Any = memoryview(b"".join(pieces(rows)))  # so that its parts are not copies
     parts = [content[at : at + CHUNK_BYTES] for at in range(0, len(content), CHUNK_BYTES)]
     chunks = [
-        ModelChunk(FORMAT, version, base, index, len(parts), shape, part, closed_ms, outdates)
+        ModelChunk(
+            MODELS.version, version, base, index, len(parts), shape, part, closed_ms, outdates
+        )
         for index, part in enumerate(parts)
     ]
     chunks[-1].report = report

@@ -13,7 +13,7 @@ from freshrank.config import Settings
 from freshrank.core.training import checkpoint
 from freshrank.core.training.gate import Gate
 from freshrank.core.training.trainer import Trainer
-from freshrank.schema.formats import FORMAT, decode
+from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.admin import offset_ranges
 from freshrank.streams.kafka.connection import KafkaUnavailableError
 from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
@@ -42,7 +42,7 @@ class Publisher:
         trainer: Trainer,
         pace: Pace,
     ) -> None:
-        self.report = TrainerReport(FORMAT, 0, trainer.bundle.shape)
+        self.report = TrainerReport(CONTROL.version, 0, trainer.bundle.shape)
         self.outdating = Outdating(self.report.outdated)
         self.closed_ms: int | None = None  # of the oldest window learned and not yet shipped
         self.stalls: list[str] = []  # those of learning
@@ -193,7 +193,7 @@ class Publisher:
 
     def _meanwhile(self, size: int) -> list[Outgoing]:
         """Renew the last report while a version is on its way, to show that this trainer lives."""
-        last = decode(self._committed, TrainerReport, self._topics.control)
+        last = CONTROL.decode(self._committed, TrainerReport, self._topics.control)
         if not self._is_stale(self.report) or not self._is_stale(last):
             return []
         stall = (

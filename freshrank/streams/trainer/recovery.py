@@ -12,7 +12,7 @@ from freshrank.core.training.progress import Cursor
 from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
-from freshrank.schema.formats import FORMAT, decode
+from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.admin import offset_ranges, topic_ids
 from freshrank.streams.kafka.connection import KafkaUnavailableError
 from freshrank.streams.kafka.fetching import TopicReader
@@ -59,7 +59,7 @@ class Recovery:
         self._shelf = shelf
         self._trainer = trainer
         self._gate = gate
-        self._report = TrainerReport(FORMAT, 0, trainer.bundle.shape)
+        self._report = TrainerReport(CONTROL.version, 0, trainer.bundle.shape)
         self._ids: dict[str, str | None] = {}
         self._held: list[range] = []  # the offsets of each partition of `examples`
         self._version: Version | None = None  # the last on `models`, once that has been read
@@ -252,7 +252,7 @@ class Recovery:
 
     def _report_of(self, version: Version) -> TrainerReport | None:
         raw = version.report
-        return decode(raw, TrainerReport, self._topics.models) if raw else None
+        return CONTROL.decode(raw, TrainerReport, self._topics.models) if raw else None
 
     def _announce(self, text: str) -> None:
         announce(self._report.notices, text)

@@ -7,7 +7,7 @@ import msgspec
 from freshrank.core.serving.serving_time import Anchor
 from freshrank.runtime.notice import Notice
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, PROFILE
-from freshrank.schema.formats import FORMAT, decode
+from freshrank.schema.formats import USERS
 from freshrank.state.store import Store
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics.intake import resume
@@ -51,7 +51,7 @@ class CommittedOffsets(msgspec.Struct):
     @classmethod
     def of(cls, store: Store, changelog: str) -> Self:
         stored = store.get(BOOKMARK_KEY)
-        return decode(stored, cls, changelog) if stored else cls(FORMAT)
+        return USERS.decode(stored, cls, changelog) if stored else cls(USERS.version)
 
     def hand_over(self, public: Topics) -> None:
         """Leave to the router all that the state does not reflect, and begin on its topics."""

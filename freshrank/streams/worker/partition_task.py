@@ -13,7 +13,7 @@ from freshrank.config import Settings
 from freshrank.core.joining.partition import Partition
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.schema.examples import Examples
-from freshrank.schema.formats import FORMAT
+from freshrank.schema.formats import CONTROL
 from freshrank.state.store import Store
 from freshrank.state.users.sequences import ServingFeatures
 from freshrank.streams.kafka.admin import Identity, offset_ranges
@@ -227,7 +227,7 @@ class PartitionTask:
         skipped = progress.skipped | ({"expired": bookmark.expired} if bookmark.expired else {})
         offsets = self._offsets(bookmark)
         return PartitionReport(
-            FORMAT,
+            CONTROL.version,
             now_ms(),
             offsets,
             progress.users,

@@ -3,7 +3,7 @@
 from aiokafka import ConsumerRecord, TopicPartition
 
 from freshrank.config import Settings
-from freshrank.schema.formats import FORMAT
+from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.admin import Identity
 from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.topic_watch import TopicWatch
@@ -28,7 +28,7 @@ async def last_report(settings: Settings, layout: Layout, watch: TopicWatch) -> 
             note(await follower.poll(0.2))
     if control.router:
         return control.router
-    report, found = RouterReport(FORMAT, now_ms()), await watch.look()
+    report, found = RouterReport(CONTROL.version, now_ms()), await watch.look()
     report.topic_ids = {topic: one.id for topic, one in found.items() if one.id}
     for number, handover in control.handovers().items():
         for topic, offset in handover.applied.items():
