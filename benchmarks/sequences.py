@@ -77,7 +77,7 @@ def compare(rows: int, seed: int, variants: list[str]) -> dict[str, list[float]]
         items = read_attributes(Path(folder, "items.csv"), "item")
     for name in variants:
         settings = load_settings(window="10s", seed=seed, learned_retrieval=False, **VARIANTS[name])
-        predictions[name] = np.array(replay(settings, log, items, {}).scores[:2])
+        predictions[name] = replay(settings, log, items, {}).scores.predicted.T
 
     half, results = slice(rows // 2, None), {}
     for name, chances_ in predictions.items():

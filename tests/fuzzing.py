@@ -55,7 +55,7 @@ def fuzz(engine, records, seed):
             outcomes.update(accepted=len(one.accepted), refused=len(one.refused))
         scores = engine.merge_and_apply([one.events for one in decoded], now).scores
         listed = [one.score for ranking in engine.rank(["u0", "u1"]) for one in ranking.items]
-        assert np.isfinite([*np.ravel(scores), *listed]).all()
+        assert np.isfinite([*np.column_stack(scores).ravel(), *listed]).all()
     engine.drain()
     assert all_finite(engine.trainer)
     assert engine.trainer.bundle.dropped_updates() == 0

@@ -106,10 +106,11 @@ def replay(
 def _write_predictions(result: "Replayed", path: Path) -> None:
     import polars as pl
 
+    names = "p_click", "p_dislike", "score"
     with path.open("wb") as file:
         for start in range(0, len(result.labels), _ROWS_PER_WRITE):
             part = slice(start, start + _ROWS_PER_WRITE)
-            columns = {name: column[part] for name, column in result.scores._asdict().items()}
+            columns = {name: getattr(result.scores, name)[part] for name in names}
             pl.DataFrame(columns, nan_to_null=True).write_csv(file, include_header=not start)
 
 

@@ -10,35 +10,50 @@ from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel, routine
 from freshrank.kernels.tables import Table
 from freshrank.models.features.crosses import Features
-from freshrank.schema.features import CLICKS, DISLIKES, HEADS, Batch, Schedule
+from freshrank.schema.features import Batch, Schedule
+from freshrank.schema.heads import CLICK_HEAD, DISLIKE_HEAD
 
 
 class Scores(NamedTuple):
-    p_click: Array
-    p_dislike: Array
-    score: Array
+    """A ranker's predictions for some rows."""
+
+    predicted: Array  # [rows, heads] float64: chances, and means in their kind's own unit
+    score: Array  # [rows] what orders a list unless the settings have an objective
+
+    @property
+    def p_click(self) -> Array:
+        return self.predicted[:, CLICK_HEAD]
+
+    @property
+    def p_dislike(self) -> Array:
+        return self.predicted[:, DISLIKE_HEAD]
 
     @staticmethod
-    def from_logits(logits: Array, dislike_weight: float) -> "Scores":
-        """`score` is the chance of a click when a dislike weighs as much as several unclicks.
+    def from_logits(logits: Array, units: Array, dislike_weight: float) -> "Scores":
+        """Each head predicts its logit's sigmoid times its entry of `units`, [rows, heads].
 
-        It follows from the two heads if they are independent. A third logit corrects its odds.
+        `score` is the chance of a click when a dislike weighs as much as several unclicks. It
+        follows from those two heads if they are independent. A logit after the heads' corrects
+        its odds.
         """
-        columns = np.empty((len(Scores._fields), len(logits)))
-        _score(np.ascontiguousarray(logits, np.float64), float(dislike_weight), columns)
-        return Scores(*columns)
+        scores = Scores(np.array(units, np.float64, order="C"), np.empty(len(logits)))
+        _score(np.ascontiguousarray(logits, np.float64), float(dislike_weight), *scores)
+        return scores
 
 
 @kernel
-def _score(logits: Array, dislike_weight: float, out: Array) -> None:
+def _score(logits: Array, dislike_weight: float, predicted: Array, score: Array) -> None:
+    heads = predicted.shape[1]
     for row in range(len(logits)):
-        click, dislike = odds_of(logits[row, CLICKS]), odds_of(logits[row, DISLIKES])
-        p_click, p_dislike = click / (1 + click), dislike / (1 + dislike)
+        for head in range(heads):
+            odds = odds_of(logits[row, head])
+            predicted[row, head] *= odds / (1 + odds)
+        p_click, p_dislike = predicted[row, CLICK_HEAD], predicted[row, DISLIKE_HEAD]
         liked = p_click * (1 - p_dislike)
-        for extra in range(HEADS, logits.shape[1]):
+        for extra in range(heads, logits.shape[1]):
             liked *= odds_of(logits[row, extra])
         unliked = (1 - p_click) * (1 - p_dislike) + dislike_weight * p_dislike
-        out[0, row], out[1, row], out[2, row] = p_click, p_dislike, liked / (liked + unliked)
+        score[row] = liked / (liked + unliked)
 
 
 @routine
@@ -52,7 +67,7 @@ class Reasons(NamedTuple):
 
     batch: Batch  # with its numbers bucketed
     features: Features
-    logits: Array  # [features, HEADS]: what each adds through the wide part
+    logits: Array  # [features, heads]: what each adds through the wide part
     attention: Array | None  # shaped like the history: each item's share of its sequence
 
 

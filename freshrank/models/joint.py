@@ -74,7 +74,7 @@ class Joint:
     def rescore(self, batch: Batch, notes: Array) -> Scores:
         wide = self._wide.logits(self._encoder.shown_before(batch))
         deep = self._infer(_Rows(batch, dense.as_noted(batch, notes)))
-        return Scores.from_logits(_joint(wide, deep), self._dislike_weight)
+        return self._scores(_joint(wide, deep))
 
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
         features = self._encoder.shown(batch, schedule)
@@ -83,7 +83,7 @@ class Joint:
         offsets, predictions = np.zeros((len(deep), HEADS), np.float32), [deep[:0]]
         for part in self._between_steps(schedule):
             predictions.append(self._learn_part(part, features, rows, deep, offsets))
-        return Scores.from_logits(np.concatenate(predictions), self._dislike_weight)
+        return self._scores(np.concatenate(predictions))
 
     def flush(self) -> None:
         if self._waiting:
@@ -105,9 +105,12 @@ class Joint:
             **self._network.tables(),
         }
 
+    def _scores(self, logits: Array) -> Scores:
+        return Scores.from_logits(logits, np.ones((len(logits), HEADS)), self._dislike_weight)
+
     def _score(self, batch: Batch, features: Features, notes: Array) -> Scores:
         deep = self._infer(_Rows(batch, self._dense.note(batch, features, notes)))
-        return Scores.from_logits(_joint(self._wide.logits(features), deep), self._dislike_weight)
+        return self._scores(_joint(self._wide.logits(features), deep))
 
     def _learn_part(
         self, part: Schedule, features: Features, rows: _Rows, deep: Array, offsets: Array

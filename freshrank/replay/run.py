@@ -79,7 +79,7 @@ def replay(
             examples = engine.join(events, int(events.rows["at"][-1]))
             predictions = engine.learn(examples)
             rows = own_rows[predictions.serial - first_serial]
-            for kept, scores in zip(results.predicted, predictions.scores, strict=True):
+            for kept, scores in zip(results.scores, predictions.scores, strict=True):
                 kept[rows] = scores
             shown = results.note_events(events.rows, own_rows, first_serial)
             results.note_labels(examples)
@@ -92,7 +92,7 @@ def replay(
         results.note_labels(closing)
 
     return Replayed(
-        Scores(*results.predicted),
+        results.scores,
         results.labels,
         results.quality(CLICK),
         results.quality(DISLIKE),
@@ -106,9 +106,10 @@ class _Results:
     and the horizon let through; an event log's are what the join makes of its feedback."""
 
     def __init__(self, log: Log, first_serial: int) -> None:
-        size, figures = log.counts.shown, len(Scores._fields)
-        self.predicted = zeros(figures * size, np.float64).reshape(figures, size)
-        self.predicted[:] = np.nan
+        size = log.counts.shown
+        self.predicted = zeros(HEADS * size, np.float64).reshape(HEADS, size)
+        self.scores = Scores(self.predicted.T, zeros(size, np.float64))
+        self.predicted[:] = self.scores.score[:] = np.nan
         self.labels = zeros(HEADS * size, bool).reshape(size, HEADS)
         self._users = zeros(size, np.int64)
         self._first_serial = first_serial

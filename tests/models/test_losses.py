@@ -5,20 +5,23 @@ import torch
 from freshrank.models.base import Scores
 from freshrank.models.nn.losses import gradients
 
-ON_TIME = np.ones(2)
+ON_TIME, UNITS = np.ones(2), np.ones((1, 2))
 
 
 def test_score_is_the_minimiser_of_the_three_term_loss_until_a_third_logit_corrects_it():
     logits = np.log([[1, 1 / 4, 2]])  # p_click 1/2 and p_dislike 1/5: 0.4 liked, 0.4 skipped
-    assert Scores.from_logits(logits[:, :2], 10).score == pytest.approx(0.4 / (0.4 + 0.4 + 2))
-    assert Scores.from_logits(logits[:, :2], 1).score == pytest.approx(0.4)
-    assert Scores.from_logits(logits, 10).score == pytest.approx(0.8 / (0.8 + 0.4 + 2))
+    assert Scores.from_logits(logits[:, :2], UNITS, 10).score == pytest.approx(
+        0.4 / (0.4 + 0.4 + 2)
+    )
+    assert Scores.from_logits(logits[:, :2], UNITS, 1).score == pytest.approx(0.4)
+    assert Scores.from_logits(logits, UNITS, 10).score == pytest.approx(0.8 / (0.8 + 0.4 + 2))
 
 
 def test_the_gradients_are_those_of_log_loss_and_of_the_three_term_loss():
     logits = np.random.default_rng(0).normal(size=(4, 3))
     labels = np.array([[1, 0], [0, 0], [0, 1], [1, 1]], np.float32)
-    heads = torch.tensor(np.column_stack(Scores.from_logits(logits, 7))).logit().requires_grad_()
+    scores = Scores.from_logits(logits, np.ones((4, 2)), 7)
+    heads = torch.tensor(np.column_stack(scores)).logit().requires_grad_()
     p = heads.sigmoid()
     log_loss = -torch.where(torch.tensor(labels > 0), p[:, :2], 1 - p[:, :2]).log().sum()
     click, unclick, dislike, both = p[:, 2]

@@ -51,7 +51,8 @@ def test_a_shuffled_event_log_gives_what_its_flat_log_gives(delay_s):
     result, order = run(events), events["id"].drop_nulls().to_numpy()
 
     np.testing.assert_array_equal(result.labels, rows["click", "dislike"].to_numpy()[order])
-    np.testing.assert_allclose(result.scores, np.array(flat.scores)[:, order], atol=1e-6)
+    expected = np.column_stack(flat.scores)[order]
+    np.testing.assert_allclose(np.column_stack(result.scores), expected, atol=1e-6)
     assert result.learned == flat.learned
 
 

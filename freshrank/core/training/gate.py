@@ -41,7 +41,7 @@ class Gate:
             return
         batch, notes = recent.shown.batch, recent.shown.notes
         own, live = candidate.rescore(batch, notes), candidate.predict(batch)
-        if not np.isfinite([*own, *live]).all():
+        if not all(np.isfinite(column).all() for column in (*own, *live)):
             self.holding = True
         elif length(recent) >= MIN_ROWS:
             served = self._served.rescore(batch, notes)

@@ -121,7 +121,7 @@ class Trainer:
         if len(still_open := take(steps, shown[~np.isin(serials[shown], done)])):
             rows = self._rows(examples.views, still_open, np.full(len(still_open), SHARED), [])
             scores = self.bundle.model.note(rows.batch, rows.notes)
-            rows.predicted[:] = np.column_stack(scores[:HEADS])
+            rows.predicted[:] = scores.predicted
             self.open.add(rows)
 
     def abandon(self, partitions: Sequence[int]) -> None:
@@ -178,8 +178,7 @@ class Trainer:
         schedule.operation[rows.say[schedule.row] == PRIVATE] += OWN_ONLY
         scores = self.bundle.model.learn(rows.batch, rows.notes, schedule)
         new = row[shown]
-        for head in range(HEADS):
-            rows.predicted[:, head][new] = scores[head]
+        rows.predicted[new] = scores.predicted
         is_open = np.zeros(len(steps), bool)
         is_open[firsts] = True
         is_open[matches] = False

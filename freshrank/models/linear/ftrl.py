@@ -84,7 +84,7 @@ class Ftrl:
 
     def predict(self, batch: Batch) -> Scores:
         _, features = self._encoder.candidates(batch)
-        return Scores.from_logits(self._wide.logits(features), self._dislike_weight)
+        return self._scores(self._wide.logits(features))
 
     def explain(self, batch: Batch) -> Reasons:
         batch, features = self._encoder.candidates(batch)
@@ -92,16 +92,19 @@ class Ftrl:
 
     def note(self, batch: Batch, notes: Array) -> Scores:
         logits = self._wide.logits(self._encoder.shown(batch, Schedule.predicting(0)))
-        return Scores.from_logits(logits, self._dislike_weight)
+        return self._scores(logits)
 
     def rescore(self, batch: Batch, notes: Array) -> Scores:
         logits = self._wide.logits(self._encoder.shown_before(batch))
-        return Scores.from_logits(logits, self._dislike_weight)
+        return self._scores(logits)
 
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
         offsets = np.zeros((length(batch), HEADS), np.float32)
         logits = self._wide.walk(self._encoder.shown(batch, schedule), schedule, offsets)
-        return Scores.from_logits(logits[schedule.taking(Operation.PREDICT)], self._dislike_weight)
+        return self._scores(logits[schedule.taking(Operation.PREDICT)])
+
+    def _scores(self, logits: Array) -> Scores:
+        return Scores.from_logits(logits, np.ones((len(logits), HEADS)), self._dislike_weight)
 
     def flush(self) -> None:
         """Nothing waits here: each label is learned as it arrives."""

@@ -36,7 +36,7 @@ def test_a_shuffled_log_replays_the_same_from_disk(save, shrink, monkeypatch, ro
     assert len(stretches) > 4
     assert max(map(len, stretches)) < 2 * 60
     assert pl.concat(stretches).equals(whole)
-    np.testing.assert_array_equal(result.scores, expected.scores)
+    np.testing.assert_equal(result.scores, expected.scores)
     np.testing.assert_array_equal(result.labels, expected.labels)
     assert vars(result.click) == pytest.approx(vars(expected.click))
 
