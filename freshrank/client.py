@@ -8,51 +8,28 @@ with Client("127.0.0.1:9092") as client:
 """
 
 import logging
-import math
-import time
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Mapping
 from contextlib import closing
-from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Self, TypeVar
 
 import msgspec
 
 from freshrank.config import Settings, load_settings
-from freshrank.errors import FreshrankError
-from freshrank.messages import (
-    MAX_MESSAGE_BYTES,
-    MAX_VALUES,
-    DeadLetter,
-    Feedback,
-    Impression,
-    ItemStats,
-    ItemUpdate,
-    Ranking,
-    UserUpdate,
-    Value,
-    count_values,
-    looks_like_seconds,
-)
+from freshrank.errors import InvalidEventError
+from freshrank.messages import DeadLetter, ItemStats, ItemUpdate, Ranking
+from freshrank.schema.calls import EventCalls, Id, Message, Topic
 from freshrank.streams.kafka.reading import Record, read
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.topics.layout import topics_for_client
 
-Id = str | int
-Time = int | float | datetime
-Attributes = Mapping[str, Value | Sequence[Value]]
+__all__ = ["Client", "InvalidEventError"]
 
-_Event = Impression | Feedback | ItemUpdate | UserUpdate
 _Message = TypeVar("_Message")
-_EPOCH = datetime.fromtimestamp(0, UTC)
 _log = logging.getLogger(__name__)
 
 
-class InvalidEventError(FreshrankError, ValueError):
-    """An event that breaks the message format. Nothing was sent, and the client still works."""
-
-
-class Client:
+class Client(EventCalls):
     """A connection to one deployment, whose missing topics it creates if it may.
 
     `kafka` is an address or a whole `Settings`; what is not given comes from `FRESHRANK_*` and
@@ -78,70 +55,6 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def impression(
-        self,
-        user: Id,
-        items: Id | Iterable[Id],
-        *,
-        ts: Time | None = None,
-        id: Id | None = None,
-        context: Attributes | None = None,
-        position: int | None = None,
-    ) -> None:
-        """`user` was shown `items` in this order, or one item at a `position` counted from 0."""
-        shown: list[object] = [items]
-        if isinstance(items, Iterable) and not isinstance(items, str | bytes):
-            shown = list(items)
-        if not shown:
-            raise InvalidEventError("an impression needs at least one item")
-        if position is not None and len(shown) > 1:
-            raise InvalidEventError("position is for one item; in a list, the order gives it")
-        slate = {"items": shown} if position is None else {"item": shown[0], "position": position}
-        fields = {"user": user, "ts": _epoch_ms(ts), "id": id, "context": context, **slate}
-        self._send(self.topics.impressions, Impression, fields)
-
-    def show(self, impression: Impression) -> None:
-        """Send an impression exactly as it is given."""
-        self._send(self.topics.impressions, Impression, msgspec.structs.asdict(impression))
-
-    def click(
-        self,
-        user: Id,
-        item: Id,
-        *,
-        impression: Id | None = None,
-        ts: Time | None = None,
-        id: Id | None = None,
-    ) -> None:
-        """`user` clicked `item`, in the `impression` of that id, or else in their latest of it."""
-        fields = {"user": user, "item": item, "impression": impression, "id": id}
-        self._send(self.topics.clicks, Feedback, {**fields, "ts": _epoch_ms(ts)})
-
-    def dislike(
-        self,
-        user: Id,
-        item: Id,
-        *,
-        impression: Id | None = None,
-        ts: Time | None = None,
-        id: Id | None = None,
-    ) -> None:
-        """`user` disliked `item`, which leaves their lists. The arguments are those of `click`."""
-        fields = {"user": user, "item": item, "impression": impression, "id": id}
-        self._send(self.topics.dislikes, Feedback, {**fields, "ts": _epoch_ms(ts)})
-
-    def item(self, item: Id, attributes: Attributes) -> None:
-        """Replace all of an item's attributes."""
-        self._send(self.topics.items, ItemUpdate, {"item": item, "attributes": attributes})
-
-    def remove_item(self, item: Id) -> None:
-        """Keep an item out of every later list."""
-        self._send(self.topics.items, ItemUpdate, {"item": item, "removed": True})
-
-    def user(self, user: Id, attributes: Attributes) -> None:
-        """Replace all of a user's attributes."""
-        self._send(self.topics.users, UserUpdate, {"user": user, "attributes": attributes})
 
     def flush(self) -> None:
         """Wait until Kafka has every event sent so far."""
@@ -183,24 +96,9 @@ class Client:
         """The records that freshrank could not use. The options are those of `scores`."""
         return self._read(self.topics.dead_letters, DeadLetter, None, follow, from_start, timeout)
 
-    def _send(self, topic: str, kind: type[_Event], fields: Mapping[str, object]) -> None:
-        try:
-            event: _Event = msgspec.convert(fields, kind)
-            value = msgspec.json.encode(event)
-        except (msgspec.MsgspecError, TypeError, ValueError) as error:
-            raise InvalidEventError(f"not a valid event for {topic}: {error}") from error
-        if len(value) > MAX_MESSAGE_BYTES:
-            raise InvalidEventError(
-                f"the event takes {len(value):,} bytes, and the limit is {MAX_MESSAGE_BYTES:,}"
-            )
-        if not isinstance(event, Feedback):
-            values = event.context if isinstance(event, Impression) else event.attributes
-            if (count := count_values(values)) > MAX_VALUES:
-                raise InvalidEventError(
-                    f"the event has {count} values, and the limit is {MAX_VALUES}"
-                )
-        key = event.item if isinstance(event, ItemUpdate) else event.user
-        self._sender.send(topic, str(key), value)
+    def _accept(self, topic: Topic, message: Message, encoded: bytes) -> None:
+        key = message.item if isinstance(message, ItemUpdate) else message.user
+        self._sender.send(getattr(self.topics, topic), str(key), encoded)
 
     def _read(
         self,
@@ -217,20 +115,6 @@ class Client:
         stored = reader() if kind is Ranking and from_start else ()
         erased = {record.key: record.offset for record in stored if record.value is None}
         return _decode(records, topic, kind, erased)
-
-
-def _epoch_ms(ts: Time | None) -> int | None:
-    if isinstance(ts, int | float) and looks_like_seconds(ts, int(1000 * time.time())):
-        raise InvalidEventError(
-            f"ts {ts} looks like epoch seconds; give milliseconds or a datetime"
-        )
-    if ts is None or type(ts) is int:
-        return ts
-    if isinstance(ts, datetime) and ts.utcoffset() is not None:
-        return (ts - _EPOCH) // timedelta(milliseconds=1)
-    if isinstance(ts, float) and math.isfinite(ts):
-        return math.floor(ts)
-    raise InvalidEventError(f"ts must be epoch milliseconds or a datetime with a zone, not {ts!r}")
 
 
 def _decode(

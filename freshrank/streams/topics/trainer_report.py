@@ -2,9 +2,9 @@
 
 import msgspec
 
+from freshrank.core.serving.outdating import Outdated
 from freshrank.core.training.progress import Cursor, Tally
 from freshrank.runtime.notice import Notice
-from freshrank.streams.topics.outdating import Outdated
 from freshrank.streams.topics.reports import Report
 
 

@@ -10,6 +10,7 @@ import msgspec
 from aiokafka import TopicPartition
 
 from freshrank.config import Settings
+from freshrank.core.serving.outdating import Outdating
 from freshrank.core.training import checkpoint
 from freshrank.core.training.gate import Gate
 from freshrank.core.training.trainer import Trainer
@@ -19,7 +20,6 @@ from freshrank.streams.kafka.connection import KafkaUnavailableError
 from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics import control, wire
 from freshrank.streams.topics.layout import Layout
-from freshrank.streams.topics.outdating import Outdating
 from freshrank.streams.topics.reports import announce, now_ms
 from freshrank.streams.topics.trainer_report import CheckpointName, Place, TrainerReport
 from freshrank.streams.trainer import versioning

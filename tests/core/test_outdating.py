@@ -1,5 +1,5 @@
-from freshrank.streams.topics import outdating
-from freshrank.streams.topics.outdating import MATURE, Outdated, Outdating
+from freshrank.core.serving import outdating
+from freshrank.core.serving.outdating import MATURE, Outdated, Outdating
 
 
 def raises(rule, learned):

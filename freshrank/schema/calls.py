@@ -1,0 +1,202 @@
+"""The calls that report events, which `Client` and `Learner` share."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, SupportsFloat, TypeVar
+
+import msgspec
+import numpy as np
+
+from freshrank.errors import InvalidEventError
+from freshrank.messages import (
+    MAX_MESSAGE_BYTES,
+    MAX_VALUES,
+    Action,
+    Feedback,
+    Impression,
+    ItemUpdate,
+    UserUpdate,
+    Value,
+    count_values,
+    looks_like_seconds,
+)
+
+Id = str | int | np.integer[Any]
+Time = int | float | np.number[Any] | datetime | np.datetime64
+Attributes = Mapping[str, Value | Sequence[Value]]
+Message = Impression | Feedback | Action | ItemUpdate | UserUpdate
+Topic = Literal["impressions", "clicks", "dislikes", "actions", "items", "users"]
+
+_Struct = TypeVar("_Struct", bound=msgspec.Struct)
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_LATEST_MS = 10**14  # the year 5138; a modern time in microseconds is beyond it
+
+
+class EventCalls(ABC):
+    """A method for each kind of event. Each checks its event, and raises `InvalidEventError`.
+
+    `ts` is epoch milliseconds or an aware datetime, by default now. Give events an `id` if you may
+    ever send one twice: that is how a resend is recognised.
+    """
+
+    def impression(
+        self,
+        user: Id,
+        items: Id | Iterable[Id],
+        *,
+        ts: Time | None = None,
+        id: Id | None = None,
+        context: Attributes | None = None,
+        position: int | None = None,
+    ) -> None:
+        """`user` was shown `items` in this order, or one item at a `position` counted from 0."""
+        shown = as_list(items)
+        if not shown:
+            raise InvalidEventError("an impression needs at least one item")
+        if position is not None and len(shown) > 1:
+            raise InvalidEventError("position is for one item; in a list, the order gives it")
+        slate = {"items": shown} if position is None else {"item": shown[0], "position": position}
+        self._send("impressions", Impression, ts, user=user, id=id, context=context, **slate)
+
+    def show(self, impression: Impression) -> None:
+        """Send an impression exactly as it is given."""
+        self._check_and_accept("impressions", Impression, msgspec.structs.asdict(impression))
+
+    def click(
+        self,
+        user: Id,
+        item: Id,
+        *,
+        impression: Id | None = None,
+        ts: Time | None = None,
+        id: Id | None = None,
+    ) -> None:
+        """`user` clicked `item`, in the `impression` of that id, or else in their latest of it."""
+        self._send("clicks", Feedback, ts, user=user, item=item, impression=impression, id=id)
+
+    def dislike(
+        self,
+        user: Id,
+        item: Id,
+        *,
+        impression: Id | None = None,
+        ts: Time | None = None,
+        id: Id | None = None,
+    ) -> None:
+        """`user` disliked `item`, which leaves their lists. The arguments are those of `click`."""
+        self._send("dislikes", Feedback, ts, user=user, item=item, impression=impression, id=id)
+
+    def action(
+        self,
+        user: Id,
+        item: Id,
+        type: str,
+        *,
+        value: SupportsFloat | None = None,
+        undo: bool = False,
+        impression: Id | None = None,
+        ts: Time | None = None,
+        id: Id | None = None,
+    ) -> None:
+        """`user` gave `item` feedback of a kind that is declared as `[feedback.NAME]`.
+
+        A numeric kind needs a `value`. `undo` takes back all of that kind on the impression, and
+        also works for "click" and "dislike". The other arguments are those of `click`.
+        """
+        what = {"type": type, "value": value, "undo": undo}
+        self._send(
+            "actions", Action, ts, user=user, item=item, impression=impression, id=id, **what
+        )
+
+    def item(self, item: Id, attributes: Attributes | None = None) -> None:
+        """List an item, or replace all of its attributes."""
+        self._check_and_accept("items", ItemUpdate, {"item": item, "attributes": attributes})
+
+    def remove_item(self, item: Id) -> None:
+        """Keep an item out of every later list."""
+        self._check_and_accept("items", ItemUpdate, {"item": item, "removed": True})
+
+    def user(self, user: Id, attributes: Attributes) -> None:
+        """Replace all of a user's attributes."""
+        self._check_and_accept("users", UserUpdate, {"user": user, "attributes": attributes})
+
+    @abstractmethod
+    def _accept(self, topic: Topic, message: Message, encoded: bytes) -> None:
+        """Take a well-formed message of that topic. `encoded` is its JSON."""
+
+    def _send(self, topic: Topic, kind: type[Message], ts: Time | None, **fields: object) -> None:
+        fields["ts"] = None if ts is None else epoch_ms(ts)
+        self._check_and_accept(topic, kind, fields)
+
+    def _check_and_accept(
+        self, topic: Topic, kind: type[Message], fields: dict[str, object]
+    ) -> None:
+        message, encoded = well_formed(kind, fields, f"event for {topic}")
+        if len(encoded) > MAX_MESSAGE_BYTES:
+            raise InvalidEventError(
+                f"the event takes {len(encoded):,} bytes, and the limit is {MAX_MESSAGE_BYTES:,}"
+            )
+        if isinstance(message, Action):
+            if message.value is not None and not 0 <= message.value < math.inf:
+                raise InvalidEventError(f"value must be finite and 0 or more, not {message.value}")
+        elif not isinstance(message, Feedback):
+            check_count(message.context if isinstance(message, Impression) else message.attributes)
+        self._accept(topic, message, encoded)
+
+
+def well_formed(kind: type[_Struct], fields: dict[str, object], name: str) -> tuple[_Struct, bytes]:
+    """These fields as a message that shares nothing with them, and its JSON."""
+    try:
+        plain = msgspec.to_builtins(fields, builtin_types=(bytes,), enc_hook=_plain)
+        message = msgspec.convert(plain, kind)
+        return message, msgspec.json.encode(message)
+    except (msgspec.MsgspecError, TypeError, ValueError) as error:
+        raise InvalidEventError(f"not a valid {name}: {error}") from error
+
+
+def check_count(values: Any) -> None:
+    """Refuse attributes or a context with too many values."""
+    if values and (count := count_values(values)) > MAX_VALUES:
+        raise InvalidEventError(f"the event has {count} values, and the limit is {MAX_VALUES}")
+
+
+def as_list(items: Id | Iterable[Id]) -> list[object]:
+    """One id stands for a list of it."""
+    is_many = isinstance(items, Iterable) and not isinstance(items, str | bytes)
+    return list(items) if is_many else [items]  # type: ignore[arg-type]
+
+
+def epoch_ms(ts: Time) -> int:
+    """numpy's datetimes have no zone, and are read as UTC."""
+    if isinstance(ts, datetime) and ts.tzinfo is not None:
+        return (ts - _EPOCH) // timedelta(milliseconds=1)
+    if isinstance(ts, np.datetime64) and not np.isnat(ts):
+        return int(ts.astype("datetime64[ms]").astype(np.int64))
+    number = ts.item() if isinstance(ts, np.integer | np.floating) else ts
+    if isinstance(number, bool) or not isinstance(number, int | float) or number != number:
+        raise InvalidEventError(
+            f"ts must be epoch milliseconds or a datetime with a zone, not {ts!r}"
+        )
+    if not 0 <= number < _LATEST_MS:
+        raise InvalidEventError(f"ts {ts} is no time in epoch milliseconds; check its unit")
+    if looks_like_seconds(number, time.time_ns() // 10**6):
+        raise InvalidEventError(
+            f"ts {ts} looks like epoch seconds; give milliseconds or a datetime"
+        )
+    return math.floor(number)
+
+
+def _plain(value: Any) -> object:
+    """What msgspec does not know: numpy's and pandas' values, and mappings that are no dict."""
+    if isinstance(value, np.datetime64):
+        return value.astype("datetime64[ms]").item()
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"expected text, a number or a list, got `{type(value).__name__}`")
