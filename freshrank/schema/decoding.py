@@ -13,6 +13,7 @@ from freshrank.messages import (
     MAX_ID_LENGTH,
     MAX_MESSAGE_BYTES,
     MAX_VALUES,
+    Action,
     Attributes,
     Feedback,
     Id,
@@ -24,6 +25,7 @@ from freshrank.messages import (
     looks_like_seconds,
 )
 from freshrank.schema.events import (
+    ACTION,
     BLOCK,
     CLICK,
     DISLIKE,
@@ -32,11 +34,15 @@ from freshrank.schema.events import (
     PROFILE,
     Events,
     keys_of,
+    kind_and_key,
     tokens_of,
 )
 from freshrank.schema.features import NO_POSITION
+from freshrank.schema.heads import BUILT_IN, Head, Heads
 
-UserEvent = Impression | Feedback | UserUpdate
+MAX_VALUE = 1e30  # so that the sum of an impression's values fits a 32-bit float
+
+UserEvent = Impression | Feedback | Action | UserUpdate
 _Message = TypeVar("_Message", bound=UserEvent | ItemUpdate)
 
 _FEEDBACK = msgspec.json.Decoder(Feedback)
@@ -45,12 +51,13 @@ _DECODERS: dict[int, msgspec.json.Decoder[Any]] = {
     IMPRESSION: msgspec.json.Decoder(Impression),
     CLICK: _FEEDBACK,
     DISLIKE: _FEEDBACK,
+    ACTION: msgspec.json.Decoder(Action),
     PROFILE: msgspec.json.Decoder(UserUpdate),
 }
 
 
 class BadRecordError(ValueError):
-    """The message is the dead letter's reason."""
+    """A record that cannot be used. The message is its dead letter's reason."""
 
 
 class Disliked(msgspec.Struct, frozen=True):
@@ -60,10 +67,17 @@ class Disliked(msgspec.Struct, frozen=True):
     item: Id
 
 
-_DISLIKED = msgspec.json.Decoder(Disliked)
+class _Intent(msgspec.Struct, frozen=True):
+    type: str
+    undo: Any = False
+
+
+_DISLIKED, _INTENT = msgspec.json.Decoder(Disliked), msgspec.json.Decoder(_Intent)
 
 
 class RawRecord(Protocol):
+    """A Kafka record, as far as decoding needs it."""
+
     key: bytes | None
     value: bytes | None
     offset: int
@@ -74,6 +88,8 @@ _Record = TypeVar("_Record", bound=RawRecord)
 
 
 class Decoded(NamedTuple, Generic[_Record]):
+    """A batch of records, sorted into events and dead letters."""
+
     events: Events
     accepted: Sequence[_Record]
     refused: list[tuple[_Record, BadRecordError]]
@@ -95,18 +111,23 @@ def decode_item(key: bytes | None, value: bytes | None) -> ItemUpdate:
     return update
 
 
-def decode_disliked(value: bytes | None) -> Disliked | None:
-    """Of a dislike that is a dead letter for some other field, such as its time."""
+def decode_disliked(value: bytes | None, kind: int = DISLIKE) -> Disliked | None:
+    """Of a dislike that is a dead letter for some other field, such as its time.
+
+    An ACTION is one only if its type says so, and it is no undo.
+    """
     try:
+        if kind == ACTION and ((sent := _decode(_INTENT, value)).type != "dislike" or sent.undo):
+            return None
         disliked: Disliked = _decode(_DISLIKED, value)
     except BadRecordError:
         return None
     return disliked
 
 
-def blocks_of(dislikes: Iterable[RawRecord]) -> Events:
-    """A row for each of these records that names a user and an item. It only blocks."""
-    found = {one.offset: named for one in dislikes if (named := decode_disliked(one.value))}
+def blocks_of(records: Iterable[RawRecord], kind: int = DISLIKE) -> Events:
+    """A row for each of these records that is a dislike with a user and an item. It only blocks."""
+    found = {one.offset: named for one in records if (named := decode_disliked(one.value, kind))}
     users, items = [str(x.user) for x in found.values()], [str(x.item) for x in found.values()]
     events = Events.of(BLOCK, users, items, 0)
     events.rows["offset"] = list(found)
@@ -118,7 +139,7 @@ def received_ms(stamp: int | None, now_ms: int) -> int:
     return min(stamp, now_ms) if stamp and stamp > 0 else now_ms
 
 
-def checked(message: _Message, received_ms: int) -> _Message:
+def checked(message: _Message, received_ms: int, heads: Heads = BUILT_IN) -> _Message:
     """Refuse now what a worker would, and give an event the time that it would have there."""
     if isinstance(message, ItemUpdate | UserUpdate):
         _check_size("attributes", message.attributes)
@@ -126,30 +147,60 @@ def checked(message: _Message, received_ms: int) -> _Message:
     if isinstance(message, Impression):
         _slate(message)
         _check_size("context", message.context)
-    assert isinstance(message, Impression | Feedback)
+    if isinstance(message, Action):
+        head_of(message, heads)
+    assert isinstance(message, Impression | Feedback | Action)
     return msgspec.structs.replace(message, ts=_event_time(message.ts, received_ms))
 
 
-def decode_events(kind: int, records: Sequence[_Record], now_ms: int) -> Decoded[_Record]:
+def head_of(action: Action, heads: Heads) -> Head:
+    """The kind of feedback that an action is. Raises if there is none, or its value is unfit."""
+    head = next((head for head in heads if head.name == action.type), None)
+    if head is None:
+        raise BadRecordError(
+            f"`type` is {action.type[:40]!r}, but the kinds of feedback are "
+            f"{', '.join(head.name for head in heads)}; declare others under [feedback.NAME]"
+        )
+    if action.value is None:
+        if head.numeric and not action.undo:
+            raise BadRecordError(f"{head.name} is a number, so it needs a `value`")
+    elif not head.numeric:
+        remedy = "" if head in BUILT_IN else f", or set value = true under [feedback.{head.name}]"
+        raise BadRecordError(f"{head.name} takes no `value`; leave it out{remedy}")
+    elif not 0 <= action.value <= MAX_VALUE:
+        raise BadRecordError(f"`value` is {action.value}; it must be from 0 to {MAX_VALUE}")
+    return head
+
+
+def decode_events(
+    kind: int, records: Sequence[_Record], now_ms: int, heads: Heads = BUILT_IN
+) -> Decoded[_Record]:
     """Nearly every batch is clean, so its records are tried one by one only once it has failed."""
     try:
-        return _decode_clean(kind, records, now_ms)
+        return _decode_clean(kind, records, now_ms, heads)
     except BadRecordError:
         accepted, refused = [], []
     for record in records:
         try:
             message = decode_event(kind, record.key, record.value)
-            checked(message, received_ms(record.timestamp, now_ms))
+            checked(message, received_ms(record.timestamp, now_ms), heads)
             accepted.append(record)
         except BadRecordError as reason:
             refused.append((record, reason))
-    return _decode_clean(kind, accepted, now_ms)._replace(refused=refused)
+    return _decode_clean(kind, accepted, now_ms, heads)._replace(refused=refused)
 
 
 def to_events(
-    kind: int, messages: Sequence[Any], offsets: Sequence[int], received: Sequence[int]
+    kind: int,
+    messages: Sequence[Any],
+    offsets: Sequence[int],
+    received: Sequence[int],
+    heads: Heads = BUILT_IN,
 ) -> Events:
-    """Messages of one kind, a column at a time. `received` has their Kafka timestamps."""
+    """Messages of one kind, a column at a time. `received` has their Kafka timestamps.
+
+    An ACTION of the type click or dislike becomes a CLICK or a DISLIKE.
+    """
     if not messages:
         return NO_EVENTS
     users = [str(one.user) for one in messages]
@@ -163,6 +214,12 @@ def to_events(
     items = [shown[0] for shown, _ in slates] or [one.item for one in messages]
     events = Events.of(kind, users, list(map(str, items)), times)
     events.rows["offset"], events.rows["id"] = offsets, _keys([one.id for one in messages])
+    if kind == ACTION:
+        kinds = [head_of(one, heads) for one in messages]
+        columns = {head: kind_and_key(head) for head in heads}
+        events.rows["kind"], events.rows["head"] = np.transpose([columns[one] for one in kinds])
+        events.rows["undo"] = [one.undo for one in messages]
+        events.rows["value"] = [0 if one.undo else one.value or 0 for one in messages]
     if kind != IMPRESSION:
         events.rows["impression"] = _keys([one.impression for one in messages])
         return events
@@ -170,10 +227,12 @@ def to_events(
     return _spread(events._replace(tokens=contexts), slates)
 
 
-def _decode_clean(kind: int, records: Sequence[_Record], now_ms: int) -> Decoded[_Record]:
+def _decode_clean(
+    kind: int, records: Sequence[_Record], now_ms: int, heads: Heads
+) -> Decoded[_Record]:
     messages = [decode_event(kind, record.key, record.value) for record in records]
     received = [received_ms(record.timestamp, now_ms) for record in records]
-    events = to_events(kind, messages, [record.offset for record in records], received)
+    events = to_events(kind, messages, [record.offset for record in records], received, heads)
     return Decoded(events, records, [], received)
 
 
@@ -184,10 +243,10 @@ def _spread(first_items: Events, slates: list[tuple[list[Id], int]]) -> Events:
     if sizes.max() == 1:
         return first_items
     owners = np.repeat(np.arange(len(slates)), sizes)
-    places = np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners]
+    ranks = np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners]
     events, items = take(first_items, owners), [str(item) for shown, _ in slates for item in shown]
-    events.rows["position"] += places
-    events.rows["slate"] = np.where(places == 0, sizes[owners], 0)
+    events.rows["position"] += ranks
+    events.rows["slate"] = np.where(ranks == 0, sizes[owners], 0)
     events.rows["item"], events.item_names[:] = keys_of(items), items
     return events
 

@@ -12,11 +12,13 @@ from xxhash import xxh3_64_intdigest
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.messages import MAX_VALUES, Attributes, Value
 from freshrank.schema import tokens
-from freshrank.schema.features import CLICKS, DISLIKES, NO_POSITION
+from freshrank.schema.features import NO_POSITION
+from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, DISLIKE_HEAD, Head
 from freshrank.schema.vocabulary import VOCABULARY
 
-# At equal times, events apply in this order. Feedback is numbered as its sequence and its head.
-CLICK, DISLIKE, IMPRESSION, PROFILE = CLICKS, DISLIKES, 2, 3
+# An event's kind. At equal times they apply in this order. Records and offsets store the numbers.
+ACTION = -1  # feedback of a declared kind
+CLICK, DISLIKE, IMPRESSION, PROFILE = range(4)
 BLOCK = 4  # a dislike that cannot be learned, such as a dead letter, and only blocks its item
 
 Side = Literal["item", "user", "context"]
@@ -35,18 +37,21 @@ EVENT = np.dtype(
         ("impression", "<i8"),  # the id that feedback names, or 0
         ("position", "<i4"),
         ("slate", "<i2"),  # on a message's first row, how many rows it has; else 0
-        ("kind", "<i2"),
+        ("kind", "<i1"),
+        ("undo", "?"),  # whether feedback takes back that of its kind
+        ("head", "<i4"),  # for an ACTION, the `Head.key` of its kind; else 0
+        ("value", "<f4"),  # for an ACTION of a numeric kind; else 0
     ]
 )
 
 
 class Events(NamedTuple):
-    """A row for each shown item, click, dislike or update of a user's attributes."""
+    """A batch of events: a row for each shown item, feedback or update of a user's attributes."""
 
-    rows: Array  # EVENT
+    rows: Array  # [rows] EVENT
     tokens: Ragged  # an impression's context, or a user's attributes
-    user_names: Array
-    item_names: Array
+    user_names: Array  # [rows] str
+    item_names: Array  # [rows] str
 
     @staticmethod
     def of(kind: int, users: Sequence[str], items: Sequence[str], ts: ArrayLike) -> "Events":
@@ -56,6 +61,12 @@ class Events(NamedTuple):
         rows["user"], rows["item"] = keys_of(users), keys_of(items)
         names = np.array(users, object), np.array(items, object)
         return Events(rows, Ragged.blank(len(rows)), *names)
+
+
+def kind_and_key(head: Head) -> tuple[int, int]:
+    """The columns `kind` and `head` of an event that is feedback of this kind."""
+    built_in = {BUILT_IN[CLICK_HEAD]: CLICK, BUILT_IN[DISLIKE_HEAD]: DISLIKE}
+    return (built_in[head], 0) if head in built_in else (ACTION, head.key)
 
 
 def key_of(name: str) -> int:

@@ -14,8 +14,9 @@ class Head(NamedTuple):
 
     @property
     def key(self) -> int:
-        """31 bits that stand for it in stored state, whatever other kinds there are."""
-        return xxh32_intdigest(self.name.encode()) >> 1
+        """31 bits that stand for it in stored state, whatever other kinds there are. It is never
+        0, and it is odd if the kind is numeric."""
+        return max(xxh32_intdigest(self.name.encode()) >> 2, 1) << 1 | self.numeric
 
     @property
     def column(self) -> str:

@@ -8,12 +8,14 @@ from freshrank.kernels.columns import concat, flatten
 from freshrank.messages import MAX_MESSAGE_BYTES, MAX_SLATE, MAX_VALUES, ItemUpdate, UserUpdate
 from freshrank.schema.decoding import (
     BadRecordError,
+    blocks_of,
     decode_event,
     decode_events,
     decode_item,
     to_events,
 )
 from freshrank.schema.events import (
+    ACTION,
     CLICK,
     DISLIKE,
     IMPRESSION,
@@ -23,6 +25,7 @@ from freshrank.schema.events import (
     tokens_of,
 )
 from freshrank.schema.features import NO_POSITION
+from freshrank.schema.heads import heads_with
 from freshrank.state.items.catalogue import Catalogue
 from tests.fuzzing import Raw
 
@@ -190,3 +193,53 @@ def test_any_record_is_an_event_or_a_dead_letter_that_leaves_no_trace(key, value
         return
     catalogue.update(update)
     assert [*catalogue.removed.used, *catalogue.newest(1)] == [key_of(str(update.item))]
+
+
+HEADS = heads_with({"like": False, "watch_ms": True})
+
+
+def actions(*fields):
+    raw = [json.dumps({"user": "ann", "item": "a"} | one).encode() for one in fields]
+    return [Raw(None, value, offset, NOW) for offset, value in enumerate(raw)]
+
+
+def test_actions_become_columns_and_a_click_among_them_equals_that_topics_message():
+    named = {"id": "c1", "impression": "i1", "ts": NOW - 5}
+    records = actions(
+        {"type": "like"},
+        {"type": "watch_ms", "value": 8100},
+        {"type": "watch_ms", "undo": True},
+        {"type": "dislike", "undo": True},
+        {"type": "click"} | named,
+    )
+    rows, (like, watch) = decode_events(ACTION, records, NOW, HEADS).events.rows, HEADS[2:]
+    assert rows[["kind", "head", "value", "undo"]][:4].tolist() == [
+        (ACTION, like.key, 0, False),
+        (ACTION, watch.key, 8100, False),
+        (ACTION, watch.key, 0, True),
+        (DISLIKE, 0, 0, True),
+    ]
+    assert rows[4] == decode_events(CLICK, records, NOW).events.rows[4]
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"type": "share"}, "'share', but the kinds of feedback are click, dislike, like, watch"),
+        ({}, "missing required field `type`"),
+        ({"type": "watch_ms"}, "needs a `value`"),
+        ({"type": "watch_ms", "value": -1}, "must be from 0"),
+        ({"type": "watch_ms", "value": 1e39}, "must be from 0"),
+        ({"type": "like", "value": 1}, "set value = true under [feedback.like]"),
+        ({"type": "click", "value": 1}, "click takes no `value`"),
+    ],
+)
+def test_a_bad_action_is_refused_with_its_cause_and_spoils_no_other(fields, reason):
+    decoded = decode_events(ACTION, actions(fields, {"type": "like"}), NOW, HEADS)
+    assert reason in str(decoded.refused[0][1])
+    assert decoded.events.rows["offset"].tolist() == [1]
+
+
+def test_of_refused_actions_only_a_dislike_blocks():
+    sent = {"type": "like"}, {"type": "dislike", "undo": "yes"}, {"type": "dislike", "ts": -1}, {}
+    assert blocks_of(actions(*sent), ACTION).rows["offset"].tolist() == [2]

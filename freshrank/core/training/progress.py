@@ -10,18 +10,25 @@ _COST_MEMORY = 1000  # clicks
 
 
 class Learned(msgspec.Struct):
-    """The shown items and the labels that the model has trained on."""
+    """Counts of the events that the model has trained on. Feedback that is undone stays counted."""
 
     impressions: int = 0
     clicks: int = 0
     dislikes: int = 0
+    actions: dict[str, int] = {}  # by declared kind, once it has had any
+    undos: int = 0  # of any kind
 
     @property
     def events(self) -> int:
-        return self.impressions + self.clicks + self.dislikes
+        return self.impressions + sum(self.by_kind().values()) + self.undos
+
+    def by_kind(self) -> dict[str, int]:
+        return {"click": self.clicks, "dislike": self.dislikes} | self.actions
 
 
 class Tally(msgspec.Struct):
+    """The trainer's running figures: counts, losses, calibration and the state of its guards."""
+
     learned: Learned = msgspec.field(default_factory=Learned)
     log_loss: float | None = None  # of recent click predictions, each made before its label
     summed_log_loss: float = 0.0  # of all of them
@@ -32,6 +39,8 @@ class Tally(msgspec.Struct):
     click_cost: float = 0.0  # what a click has lately added to its row's loss
     click_fall: float | None = None  # after a sudden fall, the rate as a share of what it was
     label_wait_ms: int = 0  # beyond the window, for late feedback
+    losses: dict[str, float] = {}  # by kind but clicks: recent log-loss, or relative deviance
+    stopped: list[str] = []  # the declared kinds whose feedback has stopped, or has never come
 
     def score(self, rows: int, loss: float, clicks: int, cost: float, late_clicks: int) -> None:
         """Add labels to the log-loss; `cost` is what their clicks added to it.
@@ -55,6 +64,11 @@ class Tally(msgspec.Struct):
     def live_log_loss(self) -> float | None:
         """None after a fall in clicks: with fewer of them, any model's loss looks better."""
         return self.log_loss if self.click_fall is None else None
+
+    def live_losses(self) -> dict[str, float]:
+        """By kind of feedback, without those whose labels cannot be believed now."""
+        losses = {"click": self.live_log_loss()} | self.losses
+        return {k: loss for k, loss in losses.items() if loss is not None and k not in self.stopped}
 
     def relative_log_loss(self) -> float | None:
         """Over the loss of always predicting the click rate (normalised entropy)."""
