@@ -71,7 +71,16 @@ class Deployment:
     def stop(self, name="main", how=signal.SIGTERM):
         process = self.processes.pop(name)
         process.send_signal(how)
-        return process.wait(PATIENCE_S)
+        try:
+            return process.wait(PATIENCE_S)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+            raise AssertionError(f"{name} did not stop:\n{self.log(name)}") from None
+
+    def stop_cleanly(self, *names):
+        for name in names or ["main"]:
+            assert self.stop(name) == 0, self.log(name)
 
     def kill(self, name="main"):
         self.stop(name, signal.SIGKILL)

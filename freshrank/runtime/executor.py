@@ -1,4 +1,4 @@
-"""All that touches a shell's state takes turns, so that a request never races with learning."""
+"""Runs all that touches a shell's state in series, so that no request races with learning."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ REQUEST_SHARE = 1 / 3  # of the time during which the shell has work too
 MAX_CREDIT_S = 0.01  # how far requests may run ahead of that share
 MAX_DEBT_S = 0.05  # the most that one long request is charged
 FEW_RECORDS = 500
-_MAX_PASSES = 12  # of the event loop; a request needs about five from its socket to its reply
+_PASSES = 6  # of the event loop; a request, or a reply from Kafka, needs five from its socket
 
 Result = TypeVar("Result")
 
@@ -30,7 +30,7 @@ class SerialExecutor:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._thread = ThreadPoolExecutor(1, "turn")
+        self._thread = ThreadPoolExecutor(1, "serial")
         self._is_taken = False  # by a job on the thread
         self._changed = asyncio.Event()
         self._door = asyncio.Lock()  # requests go in the order of their arrival
@@ -63,7 +63,7 @@ class SerialExecutor:
             async with asyncio.timeout(MAX_WAIT_S), self._door:
                 await asyncio.sleep(0)  # so that all of a crowd are counted
                 if self._visitors > 1:  # a reply from Kafka must not wait for one in every pass
-                    await _let_others_run()
+                    await _let_others_run(2 * _PASSES)
                 while self._is_taken or (self._steps and self._credit() <= 0):
                     await self._changed.wait()
                 return self._charged(job)
@@ -83,7 +83,7 @@ class SerialExecutor:
     async def _step(self) -> AsyncIterator[None]:
         self._steps += 1
         try:
-            await _let_others_run()
+            await _let_others_run(_PASSES)
             while self._is_taken or (self._visitors and self._credit() > 0):
                 if not self._is_taken:
                     self._announce()  # a request may have been waiting for that credit
@@ -119,10 +119,6 @@ class SerialExecutor:
         self._changed.clear()
 
 
-async def _let_others_run() -> None:
-    """Until the loop has nothing else to do at once. It has no public way to say so."""
-    loop = asyncio.get_running_loop()
-    for _ in range(_MAX_PASSES):
+async def _let_others_run(passes: int) -> None:
+    for _ in range(passes):
         await asyncio.sleep(0)
-        if not getattr(loop, "_ready", True):
-            return

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import signal
 import socket
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,9 +13,10 @@ from freshrank.runtime.metrics import Metrics
 from freshrank.state.folder import adopt, claim, holds_replay
 from freshrank.streams.admin.warm_start import warm_start
 from freshrank.streams.faust_driver import Role, run_role
-from freshrank.streams.kafka.waiting import finish_all
+from freshrank.streams.kafka.waiting import cancel, finish_all
 from freshrank.streams.precompile import compile_kernels
 from freshrank.streams.process import Process
+from freshrank.streams.shutdown import Shutdown
 from freshrank.streams.topics.checks import check_topics
 from freshrank.streams.topics.control import keep_summarised, read_control
 from freshrank.streams.topics.intake import require_mapped
@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 
 
 def run(settings: Settings, state: Path) -> None:
+    """Run until a signal or a failure. The process must end after it."""
+    shutdown = Shutdown()
     require_mapped(settings)
     layout = ensure_topics(settings)
     check_topics(settings, layout)
@@ -37,7 +39,12 @@ def run(settings: Settings, state: Path) -> None:
         _log.info("Starting (role %s) on %s.", settings.role, settings.kafka)
         if stored_history.is_from_preset(settings):
             settings = stored_history.with_history_of(_stored_shape(settings, folder), settings)
-        asyncio.run(_serve(settings, layout, folder, listener))
+        with asyncio.Runner() as runner:  # whose end waits for every task and thread
+            try:
+                runner.run(_serve(settings, layout, folder, listener, shutdown))
+            except Exception as failure:
+                shutdown.linger(failure)
+                raise
     _log.info("Stopped.")
 
 
@@ -51,7 +58,9 @@ def _stored_shape(settings: Settings, folder: Path) -> dict[str, str]:
     return stored_history.shape_of_replay(folder)
 
 
-async def _serve(settings: Settings, layout: Layout, folder: Path, listener: socket.socket) -> None:
+async def _serve(
+    settings: Settings, layout: Layout, folder: Path, listener: socket.socket, shutdown: Shutdown
+) -> None:
     if settings.http_advertise is None:
         settings = settings.model_copy(update={"http_advertise": url_of(listener)})
     metrics = Metrics(folder)
@@ -70,21 +79,21 @@ async def _serve(settings: Settings, layout: Layout, folder: Path, listener: soc
         _calm_collector()
         observing = asyncio.create_task(process.observer.run())
         try:
-            await _run_roles(process.roles, settings, folder)
+            await _run_roles(process.roles, settings, folder, shutdown)
         finally:
-            observing.cancel()
-            summarising.cancel()
-            await asyncio.wait([observing, summarising], timeout=2)
+            await cancel(observing, summarising)
 
 
-async def _run_roles(roles: Sequence[Role], settings: Settings, folder: Path) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+async def _run_roles(
+    roles: Sequence[Role], settings: Settings, folder: Path, shutdown: Shutdown
+) -> None:
+    shutdown.expect_roles()
+    stop = shutdown.requested
     running = [asyncio.create_task(run_role(role, settings, folder, stop)) for role in roles]
-    await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-    stop.set()  # a role that fails takes the other with it, in good order
+    await stop.wait()
+    shutdown.begin()
     await finish_all(running)
+    shutdown.linger(None)
 
 
 def _calm_collector() -> None:

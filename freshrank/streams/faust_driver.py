@@ -9,7 +9,7 @@ bundle that Faust drops in a rebalance is simply fetched again.
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -20,16 +20,19 @@ from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.errors import KafkaError
 from faust.app.base import BootStrategy as BaseBootStrategy
 from faust.transport.drivers import aiokafka as driver
+from mode.threads import WorkerThread
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.kafka.aiokafka_patches import group_trouble
 from freshrank.streams.kafka.fetching import METADATA_AGE_MS, Slice, consumer_options, fetch
 from freshrank.streams.kafka.refusals import explain_group_trouble, raise_if_final
+from freshrank.streams.kafka.waiting import cancel, close_within
 
 _ROUND_TRIP_S = 0.02  # even a role with work to do waits so long for a fetch that it held back
 _DROPPED_AFTER_S = 1.0
 _STALLED_AFTER_S = 300
+_LEAVE_S = 5
 
 # Faust logs the start and stop of each of its services under the module of their class.
 logging.getLogger(__name__).setLevel(logging.ERROR)
@@ -72,23 +75,30 @@ class Role(Protocol):
 
 
 async def run_role(role: Role, settings: Settings, folder: Path, stop: asyncio.Event) -> None:
-    """Run until `stop` is set, or raise what went wrong."""
-    app = _App(role, settings, folder)
+    """Run until `stop` is set, or set it and raise what went wrong."""
+    app = None
     try:
-        await role.start()
-        await app.start_until(stop)
-        while app.retired and not stop.is_set():
-            await app.leave()
+        await _unless_stopped(role.start(), stop)
+        while not stop.is_set():
+            if app:
+                await app.leave()
             app = _App(role, settings, folder)
             await app.start_until(stop)
     except KafkaError as trouble:
         raise_if_final(trouble)
         raise
     finally:
-        async with app.turn:
-            app.retired = True
-            await role.close(drain=not app.has_failed)
-        await app.leave()
+        stop.set()  # a role that fails takes the other with it, in good order
+        await (app.close() if app else role.close(drain=False))
+
+
+async def _unless_stopped(step: Coroutine[Any, Any, None], stop: asyncio.Event) -> None:
+    working = asyncio.create_task(step)
+    stopping: asyncio.Task[Any] = asyncio.create_task(stop.wait())
+    done, waiting = await asyncio.wait([working, stopping], return_when="FIRST_COMPLETED")
+    await cancel(*waiting)
+    if working in done:
+        working.result()
 
 
 class _OldestTakesAll(RangePartitionAssignor):  # type: ignore[misc]
@@ -104,7 +114,19 @@ class _OldestTakesAll(RangePartitionAssignor):  # type: ignore[misc]
         return {member: held if member == holder else nothing for member in members}
 
 
+class _DaemonThread(WorkerThread):
+    """Faust's own would block the event loop, and the process's exit, until it had ended."""
+
+    def start(self) -> None:
+        self.daemon = True
+        super().start()
+
+    def stop(self) -> None:
+        """The consumer has closed by now, and the thread ends by itself."""
+
+
 class _Thread(driver.AIOKafkaConsumerThread):
+    Worker = _DaemonThread
     app: Any
     _watching: "asyncio.Task[None] | None" = None
 
@@ -179,8 +201,9 @@ class _Consumer(driver.Consumer):
     async def _getmany(self, active_partitions: Any, timeout: float) -> Any:
         app, thread = self.app, self._thread
         with suppress(TimeoutError):
-            await asyncio.wait_for(app.handled.wait(), _DROPPED_AFTER_S)
-        async with app.turn:
+            async with asyncio.timeout(_DROPPED_AFTER_S):
+                await app.handled.wait()
+        async with app.lock:
             wanted, wait_s = app.role.wanted(), app.role.patience_s()
         bundle = await thread.call_thread(thread.fetch_bundle, wanted, wait_s)
         if not active_partitions:
@@ -218,7 +241,7 @@ class _App(faust.App):
             stream_recovery_delay=0,
         )
         self.role, self.settings = role, settings
-        self.turn = asyncio.Lock()
+        self.lock = asyncio.Lock()
         self.handled = asyncio.Event()
         self.retired = False
         self._unfed_s = 0
@@ -247,11 +270,17 @@ class _App(faust.App):
 
     async def leave(self) -> None:
         """Leave the group, so that the others need not wait for the session to time out."""
-        if self._starting is None:
-            return
-        self._starting.cancel()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.stop(), 10)
+        if self._starting:
+            self._starting.cancel()
+            await close_within(_LEAVE_S, self.stop())
+
+    async def close(self) -> None:
+        try:
+            async with self.lock:
+                self.retired = True
+                await self.role.close(drain=not self.has_failed)
+        finally:
+            await self.leave()
 
     async def crash(self, reason: BaseException) -> None:
         self._fail(reason)
@@ -267,17 +296,17 @@ class _App(faust.App):
 
     async def _drive(self, bundles: Any) -> None:
         async for bundle in bundles:
-            await self._in_turn(self.role.handle, bundle)
+            await self._run_step(self.role.handle, bundle)
             self._unfed_s = 0
             self.handled.set()
 
     async def _reassign(self, app: Any, /, *arguments: Any, **_: Any) -> None:
         (assigned,) = arguments
-        await self._in_turn(self.role.assign, {tp.partition for tp in assigned})
+        await self._run_step(self.role.assign, {tp.partition for tp in assigned})
 
-    async def _in_turn(self, step: Any, argument: object) -> None:
+    async def _run_step(self, step: Any, argument: object) -> None:
         """Faust would restart a failed agent and carry on. A role that fails ends the process."""
-        async with self.turn:
+        async with self.lock:
             if not self.retired and not self.has_failed:
                 topics = self.role.topics
                 try:
@@ -288,7 +317,7 @@ class _App(faust.App):
 
     def _watch(self) -> None:
         """Faust can hang in a rebalance. Count seconds, since a frozen process has not hung."""
-        self._unfed_s = 0 if self.turn.locked() or self.unassigned else self._unfed_s + 1
+        self._unfed_s = 0 if self.lock.locked() or self.unassigned else self._unfed_s + 1
         if self._unfed_s > _STALLED_AFTER_S:
             self._fail(
                 FreshrankError(

@@ -1,9 +1,9 @@
 import asyncio
-import gzip
 from contextlib import closing
 
 import pytest
-from aiokafka import codec
+from aiokafka import AIOKafkaConsumer, TopicPartition, codec
+from aiokafka.producer.message_accumulator import BatchBuilder
 from kafka import KafkaProducer
 
 from freshrank.config import Settings
@@ -15,6 +15,7 @@ from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from tests.topics import (
+    CODECS,
     EAGER_CLEANER,
     batches_on_disk,
     configure,
@@ -121,7 +122,43 @@ def test_clients_follow_the_brokers_to_new_addresses_and_never_create_a_topic(tm
         after.stop()
 
 
-def test_the_compression_levels_are_the_fast_ones():
+@pytest.mark.parametrize("name", ["gzip", "lz4"])
+def test_batches_are_compressed_at_the_fastest_level(name):
     payload = b"".join(b"%d," % (n * n % 1009) for n in range(20_000))
-    assert codec.lz4_encode(payload) == codec.lz4_encode(payload, 1) != codec.lz4_encode(payload, 9)
-    assert len(codec.gzip_encode(payload)) == len(gzip.compress(payload, 1))
+
+    def body(codec_name):
+        builder = BatchBuilder(1 << 20, CODECS.index(codec_name), is_transactional=False)
+        builder.append(timestamp=0, key=None, value=payload)
+        return bytes(builder._build())[61:]  # without the header
+
+    encode, records = getattr(codec, f"{name}_encode"), body("none")
+    assert len(body(name)) == len(encode(records, 1)) != len(encode(records, 9))
+
+
+@pytest.mark.parametrize("moment", ["a fetch waits to be tried again", "partitions are assigned"])
+def test_a_consumer_stops_at_any_moment(settings, prefix, moment):
+    create(settings, prefix, 2)
+
+    async def stop():
+        consumer = AIOKafkaConsumer(
+            bootstrap_servers=settings.kafka, fetch_max_wait_ms=20_000, retry_backoff_ms=20_000
+        )
+        await consumer.start()
+        consumer.assign([TopicPartition(prefix, 0)])
+        await consumer.position(TopicPartition(prefix, 0))
+        await asyncio.sleep(0.2)
+        (fetching,) = consumer._fetcher._pending_tasks
+        if moment == "partitions are assigned":
+            consumer.assign([TopicPartition(prefix, 1)])
+            while not fetching.cancelling():
+                await asyncio.sleep(0)
+        else:
+            for link in list(consumer._client._conns.values()):
+                link.close()  # as a broker does when a token expires
+            await asyncio.sleep(0.2)
+        async with asyncio.timeout(10) as limit:
+            await consumer._fetcher.close()
+        await consumer.stop()
+        return limit.expired()
+
+    assert not asyncio.run(stop())

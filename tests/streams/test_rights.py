@@ -129,7 +129,7 @@ def test_every_role_works_with_its_documented_rights(
         deployment.wait_for(lambda: "needs the Delete right" in stalls_after_learning())
         guarded.allow("trainer", rights)
         deployment.wait_for(lambda: "Delete" not in stalls_after_learning())
-        assert (deployment.stop("worker"), deployment.stop("trainer")) == (0, 0)
+        deployment.stop_cleanly("worker", "trainer")
 
 
 def test_a_refused_group_join_or_read_is_named(guarded, prefix, tmp_path):

@@ -54,7 +54,8 @@ class Observer:
             self._metrics.record(overview)
             if overview.dead_letters != letters_seen and time.monotonic() >= letters_after:
                 with suppress(*KAFKA_TROUBLE):  # a login may be allowed only to write them
-                    self._letters = await asyncio.wait_for(self._latest_letters(), _LETTERS_WAIT_S)
+                    async with asyncio.timeout(_LETTERS_WAIT_S):
+                        self._letters = await self._latest_letters()
                 letters_seen = overview.dead_letters
                 letters_after = time.monotonic() + _LETTERS_INTERVAL_S
             await asyncio.sleep(_INTERVAL_S)

@@ -5,19 +5,26 @@ aiokafka's version is pinned, and tests/streams/test_patches.py tries each patch
 
 import asyncio
 import copy
+from functools import partial
+from inspect import getmodule
 from io import BytesIO
 from typing import Any
 
+import aiokafka.client
 from aiokafka import AIOKafkaClient, AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, codec
 from aiokafka.cluster import ClusterMetadata
-from aiokafka.consumer.fetcher import PartitionRecords
+from aiokafka.consumer.fetcher import Fetcher, PartitionRecords
 from aiokafka.errors import BrokerResponseError, KafkaError, kafka_errors
 from aiokafka.protocol import types
 from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.record.control_record import ABORT_MARKER, ControlRecord
+from aiokafka.record.default_records import DefaultRecordBatchBuilder
+
+from freshrank.streams.kafka.waiting import cancel, close_within
 
 _BACKOFF_S = 0.1
+_CLOSE_S = 1
 
 
 class InvalidRecordError(BrokerResponseError):  # type: ignore[misc]
@@ -56,13 +63,26 @@ async def _update_metadata(client: AIOKafkaClient, cluster: ClusterMetadata, top
     return bool(await _ask_known_brokers(client, cluster, topics))
 
 
+async def _close_fetcher(fetcher: Fetcher) -> None:
+    """aiokafka's own raises `CancelledError` if a fetch is waiting to be tried again, as after an
+    expired login, and never returns if the assignment has just changed."""
+    fetcher._closed = True
+    await cancel(fetcher._fetch_task)
+    for waiter in fetcher._fetch_waiters:
+        fetcher._notify(waiter)
+    await cancel(*fetcher._pending_tasks)
+
+
+Fetcher.close = _close_fetcher
 kafka_errors[InvalidRecordError.errno] = InvalidRecordError
 PartitionRecords._contains_abort_marker = _contains_abort_marker
 AIOKafkaClient._metadata_update = _update_metadata
 # Asking about a deleted topic must not bring it back with the broker's default settings.
-MetadataRequest.__init__.__defaults__ = (None, False)
+aiokafka.client.MetadataRequest = partial(MetadataRequest, allow_auto_topic_creation=False)
 # There is no option for the level, and aiokafka's own, 9, is many times slower.
-codec.lz4_encode.__defaults__ = codec.gzip_encode.__defaults__ = (1,)
+_batching: Any = getmodule(DefaultRecordBatchBuilder)
+_batching.lz4_encode = partial(codec.lz4_encode, level=1)
+_batching.gzip_encode = partial(codec.gzip_encode, compresslevel=1)
 
 
 def assignment_of(consumer: AIOKafkaConsumer) -> Any:
@@ -94,8 +114,16 @@ def group_trouble(consumer: AIOKafkaConsumer) -> KafkaError | None:
     return None
 
 
-async def stop_sending(producer: AIOKafkaProducer) -> None:
-    await producer._sender.close()
+async def close_producer(producer: AIOKafkaProducer) -> None:
+    """Stop at once. `stop` alone would wait for the broker to take whatever is queued."""
+    for step in producer.stop, producer._sender.close, producer.client.close:
+        await close_within(_CLOSE_S, step())
+
+
+async def close_consumer(consumer: AIOKafkaConsumer) -> None:
+    """Stop a consumer that is in no group, within seconds."""
+    for step in consumer.stop, consumer._client.close:
+        await close_within(_CLOSE_S, step())
 
 
 async def topic_id(consumer: AIOKafkaConsumer, topic: str) -> bytes | None:

@@ -14,6 +14,7 @@ from freshrank.config import Settings
 from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.aiokafka_patches import (
     assignment_of,
+    close_consumer,
     position_of,
     refresh_metadata,
     topic_id,
@@ -22,6 +23,7 @@ from freshrank.streams.kafka.aiokafka_patches import (
 from freshrank.streams.kafka.connection import KafkaUnavailableError, connection_options
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.summary import SUMMARY_KEY, Summary, windows_backwards
+from freshrank.streams.kafka.waiting import cancel
 
 MAX_RECORDS = 20_000  # in one fetch
 _STALLED_S = 60  # longer than any transaction of ours stays open
@@ -123,9 +125,8 @@ class TopicReader:
         self._watching = asyncio.create_task(self._watch())
 
     async def stop(self) -> None:
-        if self._watching:
-            self._watching.cancel()
-        await self._consumer.stop()
+        await cancel(self._watching)
+        await close_consumer(self._consumer)
 
     async def poll(self, wait_s: float = 0) -> list[ConsumerRecord]:
         if self._summarised:

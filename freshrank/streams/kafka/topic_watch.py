@@ -6,6 +6,7 @@ word. Whoever commits offsets therefore looks here first, after the fetches that
 
 import asyncio
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from kafka import KafkaAdminClient
@@ -17,20 +18,24 @@ from freshrank.streams.kafka.connection import KafkaUnavailableError
 
 
 class TopicWatch:
-    """Keeps one connection, since it is asked before every commit."""
+    """The ids and partition counts of some topics, over one lasting connection."""
 
     def __init__(self, settings: Settings, names: Iterable[str]) -> None:
         self._settings = settings
         self._names = sorted(set(names))
+        # A look runs on when its caller is cancelled, and one whose connection is closed under it
+        # can wait for ever. So they share one thread.
+        self._thread = ThreadPoolExecutor(1, "topic-watch")
         self._connection = ExitStack()
         self._admin: KafkaAdminClient | None = None
 
     async def look(self) -> dict[str, Identity]:
         """Those of the topics that exist now."""
-        return await asyncio.to_thread(self._look)
+        return await asyncio.wrap_future(self._thread.submit(self._look))
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._connection.close)
+        self._thread.submit(self._connection.close)
+        self._thread.shutdown(wait=False)
 
     def _look(self) -> dict[str, Identity]:
         self._admin = self._admin or self._connection.enter_context(admin_client(self._settings))

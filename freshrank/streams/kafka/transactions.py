@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from aiokafka.structs import RecordMetadata
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.kafka.aiokafka_patches import InvalidRecordError, stop_sending
+from freshrank.streams.kafka.aiokafka_patches import InvalidRecordError, close_producer
 from freshrank.streams.kafka.connection import KafkaUnavailableError, codec_of, connection_options
 from freshrank.streams.kafka.limits import MAX_INTERNAL_BYTES, alter_command
 from freshrank.streams.kafka.partitioning import partitions_of
@@ -112,7 +111,7 @@ class TransactionalProducer:
         return placed
 
     async def close(self) -> None:
-        await abandon(self._producer)
+        await close_producer(self._producer)
 
 
 def batches(producer: AIOKafkaProducer, records: Iterable[Outgoing]) -> Iterator[BatchBuilder]:
@@ -134,12 +133,3 @@ async def _sent(send: Awaitable[RecordMetadata], topic: str) -> RecordMetadata:
             command = alter_command(topic, {"cleanup.policy": "delete"})
             remedy = f"they have no key, so it must not be compacted: {command}"
         raise FreshrankError(f"Kafka refuses the records for {topic}; {remedy}") from error
-
-
-async def abandon(producer: AIOKafkaProducer) -> None:
-    """Stop at once. `stop` would first wait for the broker to take whatever is queued."""
-    with suppress(*KAFKA_TROUBLE):
-        await asyncio.wait_for(producer.stop(), 1)
-    with suppress(*KAFKA_TROUBLE):
-        await asyncio.wait_for(stop_sending(producer), 1)
-    await producer.client.close()

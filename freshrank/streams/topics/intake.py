@@ -1,6 +1,5 @@
 """The input topics: which offsets they hold, and reading them outside any group."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.kafka.admin import offset_ranges, partition_counts
+from freshrank.streams.kafka.aiokafka_patches import close_consumer
 from freshrank.streams.kafka.fetching import consumer_options
 
 _METADATA_AGE_MS = 500  # a partition that is added must be seen before its events fall behind
@@ -90,4 +90,4 @@ async def consumer_at(
             consumer.seek(tp, offset)
         yield consumer
     finally:
-        await asyncio.shield(consumer.stop())
+        await close_consumer(consumer)

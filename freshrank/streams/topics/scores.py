@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 
 from freshrank.config import Settings
+from freshrank.streams.kafka.aiokafka_patches import close_consumer, close_producer
 from freshrank.streams.kafka.connection import codec_of, connection_options
 from freshrank.streams.kafka.fetching import Slice, consumer_options
-from freshrank.streams.kafka.transactions import Outgoing, abandon, batches
+from freshrank.streams.kafka.transactions import Outgoing, batches
 
 _TIMEOUT_S = 10
 _BATCH_BYTES = 256 * 1024
@@ -47,7 +48,7 @@ class ScoresWriter:
         """At once, so that no list still held here can land after a newer one."""
         producer, self._producer = self._producer, None
         if producer:
-            await abandon(producer)
+            await close_producer(producer)
 
     async def _connected(self) -> AIOKafkaProducer:
         if self._producer is None:
@@ -120,7 +121,7 @@ class ScoresReader:
     async def disconnect(self) -> None:
         consumer, self._consumer, self._positions = self._consumer, None, {}
         if consumer:
-            await consumer.stop()
+            await close_consumer(consumer)
 
     def _hold(self, numbers: Collection[int]) -> None:
         """A seek discards what was fetched ahead, which would hold up the other partitions."""

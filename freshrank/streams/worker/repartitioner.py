@@ -32,6 +32,7 @@ from freshrank.streams.kafka.transactions import (
     raise_if_final,
 )
 from freshrank.streams.kafka.upstream import UpstreamStalls
+from freshrank.streams.kafka.waiting import cancel
 from freshrank.streams.topics.control import ROUTER_KEY
 from freshrank.streams.topics.dead_letters import dead_letter
 from freshrank.streams.topics.headers import BLOCK_HEADER, NUDGE_HEADER, has_header
@@ -73,11 +74,8 @@ class Repartitioner:
             self._task.result()
 
     async def stop(self) -> None:
-        while not self._task.done():  # aiokafka can swallow a cancellation
-            self._task.cancel()
-            await asyncio.wait([self._task], timeout=3)
-        if not self._task.cancelled():
-            self._task.exception()  # whoever routes next will meet it too
+        """Whoever routes next will meet any failure too."""
+        await cancel(self._task)
 
 
 async def _keep_routing(settings: Settings, layout: Layout, translator: Translator) -> None:
@@ -104,8 +102,8 @@ async def _keep_routing(settings: Settings, layout: Layout, translator: Translat
             _log.warning("Re-keying goes on from its last commit after trouble: %r", trouble)
             await asyncio.sleep(RETRY_S)
         finally:
-            await writer.close()
             await watch.close()
+            await writer.close()
 
 
 class _RepartitionerSession:

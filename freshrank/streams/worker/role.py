@@ -22,7 +22,7 @@ from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S, raise_if_final
-from freshrank.streams.kafka.waiting import finish_all
+from freshrank.streams.kafka.waiting import cancel, finish_all
 from freshrank.streams.topics.layout import Layout, ensure_topics, must_route
 from freshrank.streams.topics.replica import Replica, read_items
 from freshrank.streams.topics.scores import ScoresWriter
@@ -33,6 +33,7 @@ from freshrank.streams.worker.score_publisher import ScorePublisher
 from freshrank.streams.worker.upkeep import Upkeep
 
 _PACE_S = 0.02  # the least time between two fetches, while nothing waits
+_DRAIN_S = 20  # for the last commits
 _OVERDUE = 1.5  # intervals between commits, which is still within the session timeout
 
 _log = logging.getLogger(__name__)
@@ -154,7 +155,8 @@ class Worker:
         """Events that the clock has not reached stay in Kafka, for the next owner."""
         try:
             if drain:
-                await self._commit_all()
+                async with asyncio.timeout(_DRAIN_S):
+                    await self._commit_all()
         except KAFKA_TROUBLE as trouble:
             _log.warning("The next owner will begin at the commit before: %r", trouble)
         finally:
@@ -208,9 +210,7 @@ class Worker:
         tasks = [self._tasks.pop(number) for number in numbers & self._tasks.keys()]
         # To the next owner, a commit that is cut short looks like a crash.
         committing = [self._committing.pop(number) for number in numbers & self._committing.keys()]
-        for task in committing:
-            task.cancel()
-        await asyncio.gather(*committing, return_exceptions=True)
+        await cancel(*committing)
         # Cancelling could leave a store open in a thread, so a restore is allowed to finish.
         opening = [self._opening.pop(number) for number in numbers & self._opening.keys()]
         opened = await asyncio.gather(*opening, return_exceptions=True)

@@ -18,6 +18,7 @@ from freshrank.runtime.executor import SerialExecutor
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.kafka.fetching import Slice
 from freshrank.streams.kafka.transactions import Outgoing
+from freshrank.streams.kafka.waiting import cancel
 from freshrank.streams.topics.scores import ScoresReader, ScoresWriter
 from freshrank.streams.worker.partition_task import PartitionTask
 from freshrank.streams.worker.watch import Mending, Place, Watch
@@ -155,9 +156,7 @@ class Upkeep:
 
     async def _stop_looking(self) -> None:
         looking, self._looking = self._looking, None
-        if looking:
-            looking.cancel()
-            await asyncio.gather(looking, return_exceptions=True)
+        await cancel(looking)
 
     async def _check_removals(self) -> None:
         """The removals of a second or more share one pass over each index."""
