@@ -4,7 +4,7 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from freshrank.streams.topics.trainer_report import TrainerReport
 from tests.deployment import Deployment
 
 PARTITIONS = 8
+PROGRAM = "-m", "freshrank"
 
 
 @contextmanager
@@ -43,10 +44,10 @@ def deployment_on(address: str, **settings: object) -> Iterator[Deployment]:
             admin.delete_topics(list(configs_of(deployment.topics)))
 
 
-def start_roles(deployment: Deployment, roles: list[str]) -> None:
+def start_roles(deployment: Deployment, roles: list[str], program: Sequence[str] = PROGRAM) -> None:
     """A process for each role, named after it. Returns once all have caught up with Kafka."""
     for role in roles:
-        deployment.start(role, role=role)
+        deployment.start(role, program, role=role)
     for ready in ("Worker ready", "Trainer ready"):
         deployment.wait_for(lambda ready=ready: any(ready in deployment.log(r) for r in roles))
     users = records_in(deployment, deployment.topics.users)
@@ -108,8 +109,14 @@ def messages_of(
     rows = log.with_row_index("row", first_id).with_columns(
         pl.col("user", "item", "row").cast(pl.String)
     )
-    shown = {"id": pl.col("row"), "context": pl.struct(tab="context.tab")}
-    answer = {"id": "f" + pl.col("row"), "impression": pl.col("row")}
+    first = pl.col("position") == 0 if "position" in log.columns else pl.lit(True)
+    rows = rows.with_columns(slate=pl.when(first).then("row").forward_fill())
+    slates, shown = rows, {"item": pl.col("item")}
+    if "position" in log.columns:
+        slates = rows.group_by("slate", maintain_order=True).agg(pl.all().first(), items="item")
+        shown = {"items": pl.col("items")}
+    shown |= {"id": pl.col("slate"), "context": pl.struct(tab="context.tab")}
+    answer = {"item": pl.col("item"), "id": "f" + pl.col("row"), "impression": pl.col("slate")}
     later = rows.with_columns(pl.col("ts") + delay_ms)
     parts = [
         own.select(
@@ -117,10 +124,10 @@ def messages_of(
             "item",
             topic=pl.lit(topic),
             key="user",
-            value=pl.struct("user", "item", "ts", **fields).struct.json_encode(),
+            value=pl.struct("user", "ts", **fields).struct.json_encode(),
         )
         for topic, own, fields in (
-            ("impressions", rows, shown),
+            ("impressions", slates, shown),
             ("clicks", later.filter(click=1), answer),
             ("dislikes", later.filter(dislike=1), answer),
         )

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 
@@ -27,6 +27,7 @@ from benchmarks.traffic import Traffic, settings_for
 from benchmarks.usual_pipeline import REPORT_EVERY
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics.control import Control
+from tests.deployment import Deployment
 
 PEER = "the usual pipeline"
 MODELS = {
@@ -50,11 +51,14 @@ def drain(
     roles: list[str],
     settings: dict[str, object],
     details: Details,
+    program: Sequence[str] = cluster.PROGRAM,
+    then: Callable[[Deployment], object] = bool,
 ) -> float:
+    """Events a second. `then` is given the deployment once they are learned."""
     with cluster.deployment_on(address, **settings, **settings_for(traffic)) as deployment:
         topics, control = deployment.topics, Control()
         cluster.send_attributes(deployment, traffic)
-        cluster.start_roles(deployment, roles)
+        cluster.start_roles(deployment, roles, program)
         producer = cluster.producer_for(address, **{"transactional.id": topics.name("traffic")})
         producer.init_transactions()
         producer.begin_transaction()
@@ -71,7 +75,7 @@ def drain(
                         learned, version = report.tally.learned.events, report.version
                 deployment.check_alive()
                 elapsed = time.monotonic() - started
-                if list_rate is None and _applied(control, topics) >= events:
+                if list_rate is None and _applied(control, topics) >= events / traffic.slate:
                     list_rate = cluster.records_in(deployment, topics.scores) / elapsed
         details["Lists a second, while draining"].append(list_rate)
         details["Lists a second, in all"].append(
@@ -86,6 +90,7 @@ def drain(
         assert all("trouble" not in deployment.log(role) for role in roles), deployment.log(
             roles[0]
         )
+        then(deployment)
     return learned / elapsed
 
 

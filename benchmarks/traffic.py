@@ -31,12 +31,14 @@ class Traffic:
     click_rate: float = 0.442
     dislike_rate: float = 0.0008
     seed: int = 0
+    slate: int = 1  # items shown at once; `impressions` counts each of them
 
     @cached_property
     def log(self) -> pl.DataFrame:
         """A flat log. A row's feedback happens FEEDBACK_DELAY_MS after it."""
         random, size = np.random.default_rng([self.seed, 0]), self.impressions
-        user = _zipf(random, self.user_count, USER_EXPONENT, size)
+        visit = np.arange(size) // self.slate * self.slate  # the first row of each row's slate
+        user = _zipf(random, self.user_count, USER_EXPONENT, size)[visit]
         item = _zipf(random, self.item_count, ITEM_EXPONENT, size)
         tastes = random.normal(0, 0.5, (_TASTES, _TAGS))
         liking = (
@@ -46,16 +48,17 @@ class Traffic:
             + random.logistic(size=size)
         )
         gaps_ms = random.exponential(1000 / self.impressions_per_s, size)
-        return pl.DataFrame(
+        log = pl.DataFrame(
             {
                 "user": user,
                 "item": item,
-                "ts": START_MS + gaps_ms.cumsum().astype(np.int64),
+                "ts": START_MS + gaps_ms.cumsum().astype(np.int64)[visit],
                 "click": (liking > np.quantile(liking, 1 - self.click_rate)).astype(np.int8),
                 "dislike": (liking < np.quantile(liking, self.dislike_rate)).astype(np.int8),
-                "context.tab": random.choice(list(_TABS), size, p=list(_TABS.values())),
+                "context.tab": random.choice(list(_TABS), size, p=list(_TABS.values()))[visit],
             }
         )
+        return log.with_columns(position=np.arange(size) - visit) if self.slate > 1 else log
 
     @cached_property
     def items(self) -> pl.DataFrame:

@@ -1,0 +1,130 @@
+"""Today's speed beside the released commit's, through the interfaces that users call.
+
+    python -m benchmarks.release [replay] [kafka] [compile] [--rounds 2]
+
+`replay` gives events per CPU second of the command, without imports and compilation. `kafka` gives
+events a second from the topics to published weights, as `benchmarks.throughput` does, and then
+the median time of `POST /rank`. `compile` gives the CPU time that an empty cache adds to the demo.
+"""
+
+import argparse
+import os
+import resource
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks import cluster
+from benchmarks.rounds import print_rows
+from benchmarks.throughput import MODELS, drain
+from benchmarks.traffic import Traffic
+from tests import released
+from tests.deployment import Deployment
+from tests.web.calls import call
+
+# Each user has about 50 impressions, so that most histories are full.
+_LONG = Traffic(120_000, user_count=2400, item_count=20_000)
+CASES = {
+    "`ftrl`": ("ftrl", Traffic(500_000)),
+    "`wide-deep`": ("wide-deep", Traffic(300_000)),
+    "The default models": ("dfn+unirec", Traffic(120_000)),
+    "The same, slates of ten": ("dfn+unirec", Traffic(120_000, slate=10)),
+    "The default models, long histories": ("dfn+unirec", _LONG),
+    "The same, slates of ten and 5% clicks": (
+        "dfn+unirec",
+        replace(_LONG, slate=10, click_rate=0.05),
+    ),
+}
+_TIMED_REPLAY = """
+import time
+from freshrank.cli import app
+
+for folder in sys.argv[1:]:
+    started = time.process_time()
+    files = [f"{folder}/log.csv", *(f"--{one}={folder}/{one}.csv" for one in ("items", "users"))]
+    app(["replay", *files, "--window", "10s"], standalone_mode=False)
+print(time.process_time() - started)
+"""
+
+Figures = Iterator[tuple[str, float]]
+
+
+def replays(tree: Path, scratch: Path, cases: list[str]) -> Figures:
+    warm_up = Traffic(5000, 500, 500, 50).write(scratch / "warm-up")
+    for name in cases:
+        model, traffic = CASES[name]
+        settings = {f"FRESHRANK_{key.upper()}": str(value) for key, value in MODELS[model].items()}
+        folders = warm_up, traffic.write(scratch / "traffic")
+        printed = released.run(tree, *folders, code=_TIMED_REPLAY, env=os.environ | settings)
+        yield f"{name}: events per CPU second", sum(traffic.counts) / float(printed.split()[-1])
+
+
+def drains(tree: Path, _: Path, cases: list[str]) -> Figures:
+    with cluster.local_broker() as address:
+        for name in cases:
+            model, traffic = CASES[name]
+            settings, events = MODELS[model] | {"window": "10s"}, int(0.8 * sum(traffic.counts))
+            ranks_ms: list[float] = []
+            rate = drain(
+                *(address, traffic, events, ["worker", "trainer"], settings, defaultdict(list)),
+                program=released.program(tree),
+                then=lambda done, own=traffic, out=ranks_ms: out.extend(time_ranks(done, own)),
+            )
+            yield f"{name}: events a second", rate
+            yield f"{name}: ms to rank 100", statistics.median(ranks_ms)
+
+
+def time_ranks(deployment: Deployment, traffic: Traffic) -> Iterator[float]:
+    """For the most active users, once the worker has nothing else to do."""
+    deployment.kill("trainer")
+    cluster.wait_until_still(deployment, deployment.topics.scores)
+    url, items = deployment.url("worker"), traffic.log["item"].unique(maintain_order=True)
+    for number, user in enumerate(traffic.log["user"].value_counts(sort=True)["user"][:300]):
+        body = {"user": user, "items": items[number : number + 100].to_list()}
+        started = time.perf_counter()
+        answer = call(url, "/rank", body)
+        yield 1000 * (time.perf_counter() - started)
+        assert answer.status == 200, answer.text
+
+
+def compiles(tree: Path, scratch: Path, _: list[str]) -> Figures:
+    with tempfile.TemporaryDirectory(dir=scratch) as cache:
+        spent_s = []
+        for _run in ("cold", "warm"):
+            before = resource.getrusage(resource.RUSAGE_CHILDREN)
+            released.run(tree, "demo", "--no-serve", env=os.environ | {"NUMBA_CACHE_DIR": cache})
+            spent_s.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2]))
+    yield "The first demo: CPU seconds of compiling", spent_s[0] - spent_s[1]
+    yield "A later demo: CPU seconds", spent_s[1]
+
+
+PARTS = {"replay": replays, "kafka": drains, "compile": compiles}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS))
+    parser.add_argument("--cases", nargs="+", type=int, default=range(len(CASES)), help="from 0")
+    parser.add_argument("--rounds", type=int, default=2)
+    given = parser.parse_args()
+    trees, cases = (released.check_out(), released.ROOT), [list(CASES)[n] for n in given.cases]
+    for part in given.parts:
+        found: dict[str, dict[Path, list[float]]] = defaultdict(lambda: defaultdict(list))
+        with tempfile.TemporaryDirectory() as scratch:
+            for tree in trees * given.rounds:
+                for name, figure in PARTS[part](tree, Path(scratch), cases):
+                    found[name][tree].append(figure)
+        rows = []
+        for name, own in found.items():
+            then, now = (statistics.median(own[tree]) for tree in trees)
+            shown = [f"{one:,.{0 if one > 1000 else 1}f}" for one in (then, now)]
+            rows.append([name, *shown, f"{now / then:.2f}"])
+        print_rows([part, "0.1.0", "Now", "Ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()
