@@ -1,111 +1,139 @@
 """The folders that keep compiled kernels. Loading one runs code, so no other user may write it.
 
-An entry is one file, named by all that its content depends on and put in place whole. So any
-number of processes and versions share a folder without a lock.
+An entry is a folder of Numba's files for one kernel, named by all that they depend on and sealed
+with their checksum. So any number of processes and versions can share a folder.
 """
 
+import fcntl
 import hashlib
 import logging
 import os
+import shutil
+import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from numba.core import config
-from numba.misc.appdirs import user_cache_dir
+import numba
 
 KEPT_SECONDS = 30 * 86_400  # since an entry's last use
 KEPT_BYTES = 1 << 30
-_SUFFIX = ".kernel"
-_CHECKSUM_BYTES = 32
+NEEDED_BYTES = 32 << 20  # free, for all the kernels
+_SUFFIX = ".numba"
+_SEAL = "checksum"
 
 _log = logging.getLogger(__name__)
 
 
-def read(name: str) -> bytes | None:
-    """An entry's content, unless it is missing, damaged or open to another user."""
-    for folder in _folders():
-        path = folder / (name + _SUFFIX)
-        with suppress(OSError), path.open("rb") as file:
-            if not _is_private(os.fstat(file.fileno())):
-                continue
-            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
-            if checksum == _checksum(name, content):
-                with suppress(OSError):  # the folder may be read-only
-                    os.utime(file.fileno())
-                return content
-    return None
+def writable() -> Path | None:
+    """The folder that new entries go to."""
+    return _folders()[-1] if _folders() else None
 
 
-def write(name: str, content: bytes) -> None:
-    folder = _folders()[-1] if _folders() else None
-    try:
-        if folder is None:
-            raise OSError("there is no private folder")
-        _prune(folder)
-        handle, unfinished = tempfile.mkstemp(_SUFFIX, "unfinished-", folder)
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(_checksum(name, content) + content)
-            Path(unfinished).replace(folder / (name + _SUFFIX))
-        finally:
-            Path(unfinished).unlink(missing_ok=True)
-    except OSError as error:
-        _warn_once(
-            f"Compiled kernels cannot be kept ({error.strerror or error}), so the next start "
-            "compiles them again. Set NUMBA_CACHE_DIR to a folder that this user can write."
-        )
+def entry(name: str) -> Path:
+    """Where an entry belongs in the writable folder. What is there on return is safe to load.
+
+    One that only a read-only folder has is copied, since Numba may need to add to it.
+    """
+    *read_only, path = (folder / (name + _SUFFIX) for folder in _folders())
+    if _is_sound(path):
+        os.utime(path)
+    elif (source := next(filter(_is_sound, read_only), None)) or path.exists():
+        with writing(path):
+            if source and not (path / _SEAL).exists():
+                for file in source.iterdir():
+                    shutil.copyfile(file, path / file.name)
+    return path
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Hold an entry against other processes, emptied if it is unsound, and seal it afterwards."""
+    with _locked(path.parent):
+        _prune(path.parent)
+        if not _is_sound(path):
+            shutil.rmtree(path, ignore_errors=True)
+            path.mkdir(0o700)
+        yield
+        (path / _SEAL).write_bytes(_checksum(path))
+        for file in path.iterdir():
+            file.chmod(0o600)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # a cleaner of /tmp may have been here
+    if not _is_private(folder.stat()):
+        raise PermissionError(f"another user can write to {folder}, which keeps compiled kernels")
+    with (folder / "lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 @cache
 def _folders() -> list[Path]:
-    """The private ones among the candidates, up to the first that can be written."""
+    """The private ones among the candidates, up to the first that can be written; else none."""
     found = []
     for folder in _candidates():
         with suppress(OSError):
             folder.mkdir(0o700, parents=True, exist_ok=True)
             if not _is_private(folder.stat()):
-                _warn_once(f"Kernels are not kept in {folder}, since another user can write there.")
+                _log.warning(
+                    "Kernels are not kept in %s, since another user can write there.", folder
+                )
                 continue
             found.append(folder)
-            if os.access(folder, os.W_OK | os.X_OK):
-                break
-    return found
+            with _locked(folder):
+                if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > NEEDED_BYTES:
+                    return found
+    _log.warning(
+        "Compiled kernels cannot be kept, so each start compiles them again. "
+        "Set NUMBA_CACHE_DIR to a folder that this user can write, on a disk that is not full."
+    )
+    return []
 
 
 def _candidates() -> list[Path]:
-    chosen = getattr(config, "CACHE_DIR", "")
+    chosen = getattr(numba.config, "CACHE_DIR", "")
     folders = [Path(chosen, "freshrank").absolute()] if chosen else []
-    folders.append(Path(user_cache_dir("freshrank"), "kernels"))  # type: ignore[no-untyped-call]
+    with suppress(RuntimeError):  # a user may have no home
+        usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser()
+        folders.append(caches / "freshrank" / "kernels")
     with suppress(FileNotFoundError):
         folders.append(Path(tempfile.gettempdir(), f"freshrank-kernels-{os.geteuid()}"))
-    return [folder for folder in folders if folder.is_absolute()]  # a user may have no home
+    return [folder for folder in folders if folder.is_absolute()]
 
 
 def _is_private(status: os.stat_result) -> bool:
     return status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022
 
 
-def _checksum(name: str, content: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + content).digest()
+def _is_sound(path: Path) -> bool:
+    """Whether an entry is there, whole, and closed to other users."""
+    try:
+        is_private = all(_is_private(one.stat()) for one in (path, *path.iterdir()))
+        return is_private and (path / _SEAL).read_bytes() == _checksum(path)
+    except OSError:
+        return False
+
+
+def _checksum(path: Path) -> bytes:
+    checksum = hashlib.sha256(path.name.encode())
+    for file in sorted(path.iterdir()):
+        if file.name != _SEAL:
+            checksum.update(file.name.encode() + file.read_bytes())
+    return checksum.digest()
 
 
 @cache  # once in a process
 def _prune(folder: Path) -> None:
-    entries = []
-    for path in folder.glob("*" + _SUFFIX):
-        with suppress(FileNotFoundError):  # another process is pruning too
-            status = path.stat()
-            entries.append((status.st_mtime, status.st_size, path))
     total = 0
-    for used, size, path in sorted(entries, reverse=True):
-        total += size
+    entries = [(path.stat().st_mtime, path) for path in folder.glob("*" + _SUFFIX)]
+    for used, path in sorted(entries, reverse=True):
+        total += sum(file.stat().st_size for file in path.iterdir())
         if total > KEPT_BYTES or used < time.time() - KEPT_SECONDS:
-            path.unlink(missing_ok=True)
-
-
-@cache
-def _warn_once(message: str) -> None:
-    _log.warning(message)
+            shutil.rmtree(path, ignore_errors=True)

@@ -1,26 +1,34 @@
-"""Numba, set up the same way for every loop that must run in order."""
+"""Numba's decorators, set up the same way for every loop that must run in order."""
 
+import gc
+import logging
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import numba
 import numba.extending
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, event
 
-from freshrank.kernels.compiler import for_kernels, for_python
+from freshrank.kernels.cache import cached_njit, check_arguments
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
+_log = logging.getLogger(__name__)
+_kernels: set[Callable[..., Any]] = set()
 
 
 def kernel(function: Function) -> Function:
     """Compile on first use, keep the result on disk, and release the GIL while running."""
-    return cast(Function, for_python(function))
+    return _for_python(function)
 
 
 def loop(function: Function) -> Function:
     """A kernel that may neither allocate nor return an array, and so slices them for free."""
-    return cast(Function, for_python(function, _nrt=False))
+    return _for_python(function, _nrt=False)
 
 
 def routine(function: Function) -> Function:
@@ -28,22 +36,61 @@ def routine(function: Function) -> Function:
 
     In exchange it counts no references, which is most of the cost of passing arrays around.
     """
-    return cast(Function, for_kernels(function, _nrt=False))
+    return _for_kernels(function, _nrt=False)
 
 
 def inlined(function: Function) -> Function:
     """A `routine` that is copied into its callers: a call passes seven words for each array."""
-    return cast(Function, for_kernels(function, _nrt=False, forceinline=True))
+    return _for_kernels(function, _nrt=False, forceinline=True)
 
 
 def summing_routine(function: Function) -> Function:
     """A `routine` whose sums may be taken in any order, so that they use vector instructions."""
-    return cast(Function, for_kernels(function, _nrt=False, fastmath={"reassoc", "contract"}))
+    return _for_kernels(function, _nrt=False, fastmath={"reassoc", "contract"})
 
 
 def allocator(function: Function) -> Function:
     """Compile a helper that only kernels call, and that returns arrays."""
-    return cast(Function, for_kernels(function))
+    return _for_kernels(function)
+
+
+def _for_python(function: Function, **options: Any) -> Function:
+    _kernels.add(function)
+    return cast(Function, cached_njit(function, nogil=True, **_OPTIONS, **options))
+
+
+def _for_kernels(function: Function, **options: Any) -> Function:
+    """Under `njit`, a helper would be compiled anew for each constant that it is given."""
+    return numba.extending.register_jitable(**_OPTIONS, **options)(function)
+
+
+class _Compiling(event.Listener):
+    """Pauses the garbage collector while one of our kernels compiles.
+
+    The compiler makes millions of objects, and each full collection walks all of torch.
+    """
+
+    def __init__(self) -> None:
+        self._was_collecting: list[bool] = []  # one kernel may call another
+
+    def on_start(self, event: Any) -> None:
+        if (function := event.data["dispatcher"].py_func) in _kernels:
+            self._was_collecting.append(gc.isenabled())
+            gc.disable()
+            _announce_compiling()
+            check_arguments(function, event.data["args"])
+
+    def on_end(self, event: Any) -> None:
+        if event.data["dispatcher"].py_func in _kernels and self._was_collecting.pop():
+            gc.enable()
+
+
+@cache  # once in a process
+def _announce_compiling() -> None:
+    _log.info("Compiling kernels for this machine. After an install, that takes a minute or two.")
+
+
+event.register("numba:compile", _Compiling())  # type: ignore[no-untyped-call]
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ places = [*root.glob("**/"), pathlib.Path(freshrank.__file__).parent, "/tmp", "/
 print(json.dumps({
     "user": os.geteuid(),
     "writable": [str(place) for place in places if os.access(place, os.W_OK)],
-    "kernels": [str(file.parent) for file in root.rglob("*.kernel")],
+    "kernels": [str(file.parent) for file in root.rglob("*.numba")],
 }))
 """
 

@@ -13,13 +13,14 @@ import pytest
 
 import freshrank
 from freshrank.kernels import cache_folders
+from freshrank.kernels.jit import kernel
 from freshrank.kernels.source_stamps import reached_from
 
 PACKAGE = Path(freshrank.__file__).parent
 FILES = {
-    "factors.py": "FACTOR = 2\n",
+    "kernels/factors.py": "FACTOR = 2\n",
     "helping.py": """
-from freshrank import factors
+from freshrank.kernels import factors
 from freshrank.kernels.jit import inlined
 
 @inlined
@@ -29,6 +30,7 @@ def scaled(values, at):
     "summing.py": """
 from freshrank.helping import scaled
 from freshrank.kernels.jit import kernel
+from freshrank.pairing import PAIR
 
 @kernel
 def answer(pair, values, at):
@@ -36,9 +38,11 @@ def answer(pair, values, at):
 """,
     "pairing.py": """
 from collections import namedtuple
-PAIR = namedtuple("Pair", "first second")(first=1, second=5)
+Pair = namedtuple("Pair", "first second")
+PAIR = Pair(first=1, second=5)
 """,
 }
+DAYS_UNUSED = {"stale": 31, "used": 40, "older": 20, "recent": 10}
 RUN = """
 import sys
 import numpy as np
@@ -82,7 +86,7 @@ def test_a_kernel_is_compiled_again_exactly_when_something_that_it_reaches_chang
     upgraded = shutil.copytree(copy, tmp_path / "two" / "freshrank")
     edit(upgraded / "errors.py", "class", "pass\nclass")
     assert run(upgraded) == "21 loaded"
-    edit(upgraded / "factors.py", "2", "3")
+    edit(upgraded / "kernels/factors.py", "2", "3")
     assert run(upgraded) == "31 compiled"
     assert run(copy) == "21 loaded"
     edit(upgraded / "pairing.py", "first second", "second first")
@@ -90,9 +94,31 @@ def test_a_kernel_is_compiled_again_exactly_when_something_that_it_reaches_chang
 
 
 def test_an_upgrade_under_a_running_process_does_not_inherit_its_code(copy):
-    upgrade = "open('freshrank/factors.py', 'w').write('FACTOR = 3')"
+    upgrade = "open('freshrank/kernels/factors.py', 'w').write('FACTOR = 3')"
     assert run(copy, first=upgrade) == "21 compiled"
     assert run(copy) == "31 compiled"
+
+
+def test_a_named_tuple_that_the_kernel_does_not_reach_is_refused(copy):
+    edit(copy / "summing.py", "from freshrank.pairing import PAIR", "")
+    with pytest.raises(AssertionError, match=r"summing must import that from freshrank\.pairing"):
+        run(copy)
+
+
+def test_a_damaged_kernel_is_compiled_again(copy, tmp_path):
+    run(copy)
+    [code] = tmp_path.glob("cache/freshrank/*/*.nbc")
+    code.write_bytes(code.read_bytes()[:100])
+    assert (run(copy), run(copy)) == ("21 compiled", "21 loaded")
+
+
+def test_other_numba_code_in_the_process_keeps_numbas_own_ways(copy, tmp_path):
+    own = "import numba\n@numba.njit(cache=True)\ndef own():\n    return min(3, 4)\n"
+    (copy.parent / "theirs.py").write_text(own)
+    check = "from theirs import own; assert own() == 3 and 'freshrank' not in own.inspect_llvm(())"
+    assert run(copy, first=check + "; import gc; assert gc.isenabled()") == "21 compiled"
+    [index] = tmp_path.rglob("theirs.own-*.nbi")
+    assert index.parents[1] == tmp_path / "cache"
 
 
 def test_code_with_bounds_checks_is_kept_apart(copy):
@@ -122,30 +148,48 @@ def folders(tmp_path, monkeypatch):
     candidates = [tmp_path / "first", tmp_path / "second"]
     monkeypatch.setattr(cache_folders, "_candidates", lambda: candidates)
     cache_folders._folders.cache_clear()
-    cache_folders._warn_once.cache_clear()
     yield candidates
     cache_folders._folders.cache_clear()
 
 
+def write(name, content):
+    entry = cache_folders.entry(name)
+    with cache_folders.writing(entry):
+        (entry / "code").write_bytes(content)
+    return entry
+
+
+def read(name):
+    file = cache_folders.entry(name) / "code"
+    return file.read_bytes() if file.exists() else None
+
+
 def test_entries_are_private_and_one_that_is_not_is_never_loaded(folders):
-    cache_folders.write("a", b"code")
-    [entry] = folders[0].iterdir()
-    assert (folders[0].stat().st_mode | entry.stat().st_mode) & 0o077 == 0
-    assert cache_folders.read("a") == b"code"
-    entry.chmod(0o620)
-    assert cache_folders.read("a") is None
+    entry = write("a", b"code")
+    assert all(one.stat().st_mode & 0o077 == 0 for one in (folders[0], entry, entry / "code"))
+    assert read("a") == b"code"
+    (entry / "code").chmod(0o620)
+    assert read("a") is None
 
 
 @pytest.mark.parametrize("mode", [0o770, 0o1777])
 def test_a_folder_that_others_can_write_is_passed_over(folders, mode, caplog):
-    cache_folders.write("a", b"code")
+    write("a", b"code")
     folders[0].chmod(mode)
     cache_folders._folders.cache_clear()
-    assert cache_folders.read("a") is None
+    assert read("a") is None
     assert f"{folders[0]}, since another user can write there" in caplog.text
-    cache_folders.write("a", b"new code")
-    assert cache_folders.read("a") == b"new code"
-    assert len(list(folders[1].iterdir())) == 1
+    assert write("a", b"new code").parent == folders[1]
+    assert read("a") == b"new code"
+
+
+def test_entries_of_a_read_only_folder_are_used_and_added_to_elsewhere(folders, monkeypatch):
+    installed = write("a", b"code")
+    monkeypatch.setattr(os, "access", lambda folder, _: folder != folders[0])  # root ignores modes
+    cache_folders._folders.cache_clear()
+    assert read("a") == b"code"
+    assert write("a", b"more code").parent == folders[1]
+    assert (read("a"), (installed / "code").read_bytes()) == (b"more code", b"code")
 
 
 def test_what_belongs_to_another_user_is_not_private():
@@ -157,44 +201,48 @@ def test_what_belongs_to_another_user_is_not_private():
 
 
 def test_a_damaged_or_renamed_entry_counts_as_missing(folders):
-    cache_folders.write("a", b"code")
-    [entry] = folders[0].iterdir()
-    shutil.copy(entry, entry.with_stem("b"))
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert (cache_folders.read("a"), cache_folders.read("b")) == (None, None)
+    entry = write("a", b"code")
+    shutil.copytree(entry, entry.with_stem("b"))
+    (entry / "code").write_bytes(b"cod")
+    assert (read("a"), read("b")) == (None, None)
 
 
-def test_with_nowhere_to_write_it_warns_once(folders, caplog):
-    for folder in folders:
-        folder.touch()
-    cache_folders.write("a", b"code")
-    cache_folders.write("b", b"code")
-    assert cache_folders.read("a") is None
+@pytest.mark.parametrize("fault", ["not a folder", "a full disk"])
+def test_with_nowhere_to_write_it_warns_once_and_kernels_run(folders, fault, caplog, monkeypatch):
+    if fault == "a full disk":
+        monkeypatch.setattr(cache_folders, "NEEDED_BYTES", 1 << 62)
+    else:
+        for folder in folders:
+            folder.touch()
+    assert (kernel(lambda: 1)(), kernel(lambda: 2)()) == (1, 2)
     assert caplog.text.count("NUMBA_CACHE_DIR") == 1
 
 
 def test_entries_go_when_unused_for_long_or_when_there_are_too_many(folders, monkeypatch):
     def kept_after_a_write():
         cache_folders._prune.cache_clear()
-        cache_folders.write("new", b"code")
-        return {entry.stem for entry in folders[0].iterdir()}
+        write("new", b"code")
+        return {entry.stem for entry in folders[0].glob("*.numba")}
 
-    for name, days in {"stale": 31, "used": 40, "older": 20, "recent": 10}.items():
-        cache_folders.write(name, b"code")
-        os.utime(folders[0] / f"{name}.kernel", (time.time() - days * 86_400,) * 2)
-    cache_folders.read("used")
+    ages = {write(name, b"code"): days for name, days in DAYS_UNUSED.items()}
+    for entry, days in ages.items():
+        os.utime(entry, (time.time() - days * 86_400,) * 2)
+    read("used")
     assert kept_after_a_write() == {"new", "used", "recent", "older"}
-    monkeypatch.setattr(cache_folders, "KEPT_BYTES", 3 * (folders[0] / "new.kernel").stat().st_size)
+    size = sum(file.stat().st_size for file in (folders[0] / "new.numba").iterdir())
+    monkeypatch.setattr(cache_folders, "KEPT_BYTES", 3 * size)
     assert kept_after_a_write() == {"new", "used", "recent"}
 
 
-def test_a_reader_never_misses_an_entry_that_others_are_writing(folders):
-    content = os.urandom(1 << 20)
+def test_writers_of_one_entry_take_turns_and_lose_nothing(folders):
+    """Numba numbers a kernel's files by counting those that are there."""
 
-    def write_and_read(_):
-        cache_folders.write("a", content)
-        return cache_folders.read("a") == content
+    def add_a_file(_):
+        entry = cache_folders.entry("a")
+        with cache_folders.writing(entry):
+            number = len(list(entry.glob("*.nbc")))
+            (entry / f"{number}.nbc").write_bytes(os.urandom(1 << 14))
 
     with ThreadPoolExecutor(8) as threads:
-        assert all(threads.map(write_and_read, range(64)))
-    assert len(list(folders[0].iterdir())) == 1
+        list(threads.map(add_a_file, range(64)))
+    assert len(list(cache_folders.entry("a").glob("*.nbc"))) == 64

@@ -80,7 +80,7 @@ def do_the_work_of_both_roles(settings, folder):
 
 
 @pytest.mark.parametrize("model", ["ftrl", "wide-deep", "dfn"])
-def test_no_kernel_is_compiled_after_the_warm_up(model, tmp_path):
+def test_no_kernel_is_compiled_after_precompile(model, tmp_path):
     command = [sys.executable, "-m", "tests.streams.test_precompile", model, tmp_path]
     late = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert (late.returncode, late.stdout) == (0, ""), late.stderr
@@ -89,7 +89,7 @@ def test_no_kernel_is_compiled_after_the_warm_up(model, tmp_path):
 @pytest.mark.parametrize(
     ("role", "devices"), [("worker", {"cpu"}), ("trainer", {"cuda"}), ("all", {"cpu", "cuda"})]
 )
-def test_beside_a_gpu_each_role_warms_up_the_devices_that_it_uses(monkeypatch, role, devices):
+def test_beside_a_gpu_each_role_precompiles_for_its_devices(monkeypatch, role, devices):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("freshrank.models.engines.devices._try_gpu", lambda: None)
     assert devices_in_use(small_settings(model="dfn", role=role, device="auto")) == devices
