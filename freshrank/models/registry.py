@@ -30,14 +30,14 @@ def build_model(settings: ModelSettings, device: DeviceName) -> Model:
     if settings.model == "ftrl":
         return Ftrl(settings.wide, settings.dislike_weight)
 
-    from freshrank.models.cpu.engine import CpuEngine
+    from freshrank.models.engines.eager import GpuEngine
     from freshrank.models.engines.graphed import GraphedEngine
     from freshrank.models.engines.tuned import TunedEngine
     from freshrank.models.joint import Joint
 
     network, deep = build_network(settings, resolve_device(device)), settings.deep
     on_gpu = TunedEngine if deep.tuned_cuda else GraphedEngine
-    engine = CpuEngine(network, deep) if network.device.type == "cpu" else on_gpu(network, deep)
+    engine = GpuEngine(network, deep) if network.device.type == "cpu" else on_gpu(network, deep)
     return Joint(engine, settings.wide, deep, settings.dislike_weight)
 
 

@@ -8,16 +8,11 @@ from torch import nn
 from freshrank.models.nn.optimisers import Adam
 
 
-@pytest.fixture(params=["host", "device"])
-def step(request):
-    def take(adam, loss):
-        gradient, _ = adam.gradients(loss, None, torch.zeros(1, requires_grad=True))
-        adam.apply(gradient) if request.param == "device" else adam.apply_on_host(gradient.numpy())
-
-    return take
+def step(adam, loss):
+    adam.apply(*adam.gradients(loss))
 
 
-def test_adam_takes_the_same_steps_as_torchs(step):
+def test_adam_takes_the_same_steps_as_torchs():
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 2)).double()
     ours.unused = nn.Parameter(torch.ones(3, dtype=torch.float64))
@@ -34,7 +29,7 @@ def test_adam_takes_the_same_steps_as_torchs(step):
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, 1e30])
 @pytest.mark.parametrize("steps_before", [0, 2])
-def test_a_gradient_that_is_not_finite_is_counted_and_changes_nothing(step, bad, steps_before):
+def test_a_gradient_that_is_not_finite_is_counted_and_changes_nothing(bad, steps_before):
     layer = nn.Linear(2, 1)
     adam = Adam(layer, 0.01)
     for x in [1.0] * steps_before + [bad]:

@@ -1,6 +1,8 @@
 """Where torch runs."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -31,6 +33,21 @@ def resolve_device(name: DeviceName) -> "torch.device":
         _say_once(f"Training on the CPU, since {trouble}.")
         return torch.device("cpu")
     return torch.device("cuda")
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Torch uses so many threads meanwhile. The rest of the program keeps its own number."""
+    import torch
+
+    if (before := torch.get_num_threads()) == count:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @cache  # so that all parts of one process agree

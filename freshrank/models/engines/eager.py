@@ -49,6 +49,6 @@ class GpuEngine:
         return Tape(inputs, means, self._logits(inputs, means))
 
     def _update(self, tape: Tape, slopes: Tensor) -> None:
-        of_weights, of_means = self.adam.gradients(tape.logits, slopes, tape.means)
+        of_weights, of_means = self.adam.gradients((tape.logits * slopes).sum(), tape.means)
         self.adam.apply(of_weights)
         self.network.embeddings.step(tape.inputs.bags, of_means)

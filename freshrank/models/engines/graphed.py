@@ -83,7 +83,7 @@ class GraphedEngine(GpuEngine):
 
         def warm_up() -> None:
             tape = self._record(network.inputs(*self._columns.tensors))
-            self.adam.gradients(tape.logits, slopes, tape.means)
+            self.adam.gradients((tape.logits * slopes).sum(), tape.means)
 
         def forward() -> None:
             self._tape = self._record(network.inputs(*self._columns.tensors))

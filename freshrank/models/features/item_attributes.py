@@ -5,7 +5,6 @@ import numpy as np
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import kernel, prefetch
 from freshrank.kernels.tables import CHANGED, ArrayTable
-from freshrank.models.lanes import count_equal
 from freshrank.models.nn.embeddings import row_of
 
 MAX_TRAITS = 14  # with the item's key, one cache line
@@ -91,7 +90,8 @@ def _count_shared(
                         if not targets[row, i]:
                             break
                         item = history[kind, user, at]
-                        shared += count_equal(traits, item, 0, MAX_TRAITS, targets[row, i])
+                        for j in range(MAX_TRAITS):
+                            shared += traits[item, j] == targets[row, i]
                     at += 1
                 counts[row, kind, span] = shared
     return counts

@@ -1,4 +1,4 @@
-"""Torch parameters with their optimiser, held as tables on the training device."""
+"""The optimisers, whose state is held as tables on the training device."""
 
 import math
 from functools import cached_property
@@ -6,16 +6,19 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
-from freshrank.kernels.columns import Array
-from freshrank.kernels.jit import kernel
+from freshrank.kernels.columns import Array, Ragged
+from freshrank.kernels.jit import inlined, kernel, loop, prefetch
 from freshrank.kernels.tables import CHANGED, Table
 
-_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+AHEAD = 24  # rows between a prefetch and its use
 _VANISHED = 1e-30  # a moment that has decayed this far is on its way to being a slow denormal
 
 
 class TensorTable:
+    """A table whose rows are those of a tensor, on any device."""
+
     def __init__(self, values: Tensor, served: bool = True, trained: bool = True) -> None:
         self.values = values
         self.dirty: Array = np.zeros(len(values), np.uint8)
@@ -43,68 +46,104 @@ class TensorTable:
 
 
 class Adam:
-    """Adam over all of a module's parameters at once, which become views of one vector.
+    """Adam over all of a module's trained parameters at once, which become views of one vector.
 
-    For a small network, the per-tensor bookkeeping of `torch.optim` costs more than the step.
+    For a small network, the per-tensor bookkeeping of `torch.optim.Adam` costs more than the step.
     A gradient that is not finite, or whose square is not, is counted and changes nothing.
     """
 
-    def __init__(self, module: nn.Module, rate: float) -> None:
+    def __init__(self, module: nn.Module, rate: float, device: torch.device | None = None) -> None:
+        """`device` matters only for a module with nothing to train."""
         self._rate = float(rate)
-        self._parameters = list(module.parameters())
-        flat = nn.utils.parameters_to_vector(self._parameters).detach()
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self._parameters = trained or [nn.Parameter(torch.zeros(1, device=device))]
+        flat = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
         nn.utils.vector_to_parameters(flat, self._parameters)
         steps, dropped = (flat.new_zeros(1, dtype=torch.int64) for _ in range(2))
         self.weights = TensorTable(flat[None])
-        self._moments = TensorTable(flat.new_zeros(1, 2, len(flat)), served=False)
+        self.moments = TensorTable(flat.new_zeros(1, 2, len(flat)), served=False)
         self._steps = TensorTable(steps, served=False)
         self._dropped = TensorTable(dropped, served=False, trained=False)
+        self._state = flat, *self.moments.values[0]
         self.weights.dirty[:] = CHANGED
 
-    def gradients(
-        self, outputs: Tensor, slopes: Tensor | None, other: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """By autograd: of all the weights, as `apply` takes it, and of one other tensor."""
-        *of_weights, of_other = torch.autograd.grad(
-            outputs, [*self._parameters, other], slopes, materialize_grads=True
-        )
-        return torch.cat([gradient.flatten() for gradient in of_weights]), of_other
+    def gradients(self, loss: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        """Of all the weights, as `apply` takes it, and then of each of the other tensors."""
+        others = tuple(filter(torch.is_tensor, others))
+        found = torch.autograd.grad(loss, [*self._parameters, *others], materialize_grads=True)
+        count = len(self._parameters)
+        return torch.cat([gradient.flatten() for gradient in found[:count]]), *found[count:]
 
-    def apply(self, gradient: Tensor) -> None:
-        """Never waits for the device, even to learn whether the gradient is finite."""
-        (mean, square), steps = self._moments.values[0], self._steps.values
-        finite = gradient.square().isfinite().all()
-        steps += finite
-        self._dropped.values.add_(~finite)
-        mean.copy_(mean.lerp(gradient, 1 - _BETA1).where(finite, mean))
-        square.copy_(square.lerp(gradient.square(), 1 - _BETA2).where(finite, square))
-        unbias_mean, unbias_square = (
-            (1 / (1 - beta ** steps.double())).to(mean.dtype) for beta in (_BETA1, _BETA2)
+    def apply(self, gradient: Tensor) -> Tensor:
+        """Return whether the step was taken, as a tensor, so that nothing waits for the device."""
+        (weights, means, squares), moments = self._state, self.moments.values
+        is_finite = gradient.dot(gradient) < math.inf
+        is_dropped = ~is_finite
+        adam(
+            *([weights], [gradient], [means], [squares], [], [self._steps.values.float()]),
+            fused=True,
+            found_inf=is_dropped.float(),
+            lr=self._rate,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            weight_decay=0,
+            amsgrad=False,
+            maximize=False,
         )
-        change = self._rate * unbias_mean * mean / ((square * unbias_square).sqrt() + _EPSILON)
-        self.weights.values.sub_(change.where(finite, 0))
+        torch.hardshrink(moments, _VANISHED, out=moments)
+        self._steps.values.add_(is_finite)
+        self._dropped.values.add_(is_dropped)
+        return is_finite
 
     def apply_on_host(self, gradient: Array) -> None:
-        """The same update in one pass over the memory."""
-        weights, moments, steps = self.weights.host, self._moments.host, self._steps.host
-        if is_finite(gradient):
-            steps[0] += 1
-            _adam(weights[0], moments[0, 0], moments[0, 1], gradient, self._rate, float(steps[0]))
-        else:
-            self._dropped.host[0] += 1
+        self.apply(torch.from_numpy(gradient))
 
     def mark(self) -> None:
-        """Call it after either `apply`."""
+        """Call it on the host after `apply`."""
         for table in self.tables().values():
             table.dirty[0] = CHANGED
 
     def tables(self) -> dict[str, Table]:
         return {
             "weights": self.weights,
-            "moments": self._moments,
+            "moments": self.moments,
             "steps": self._steps,
             "dropped": self._dropped,
         }
+
+
+class RowAdagrad:
+    """AdaGrad with one sum of squares for each row of a table. A step costs only the rows it read.
+
+    A row learns at `rate / sqrt(min(sum, max_sum) + initial_sum)`, so never below a floor. A
+    gradient that is not finite, or whose square is not, moves nothing.
+    """
+
+    def __init__(
+        self, vectors: TensorTable, rate: float, initial_sum: float, max_sum: float
+    ) -> None:
+        self._vectors = vectors
+        self._options = float(rate), float(initial_sum), float(max_sum)
+        self.sums = TensorTable.zeros(vectors.values.shape[:1], vectors.values.device, served=False)
+
+    def apply(self, rows: Tensor, gradient: Tensor) -> None:
+        """`gradient` is [len(rows), size]. Rows may repeat, and a gradient of 0 changes nothing."""
+        (rate, initial_sum, max_sum), sums = self._options, self.sums.values
+        gradient = finite_rows(gradient)
+        sums.index_add_(0, rows, gradient.square().mean(1))
+        rates = (sums[rows].clamp(max=max_sum) + initial_sum).rsqrt() * -rate
+        self._vectors.values.index_add_(0, rows, gradient * rates[:, None])
+
+    def apply_on_host(self, bags: Ragged, gradient: Array) -> None:
+        """The same as a loop, which a CPU runs many times faster. `gradient` is [bags, size], and
+        goes to each row of its bag."""
+        gradient = np.ascontiguousarray(gradient)
+        _adagrad(self._vectors.host, self.sums.host, *bags, gradient, *self._options)
+
+    def mark(self, rows: Array) -> None:
+        """Call it on the host after either."""
+        _mark(self._vectors.dirty, self.sums.dirty, rows)
 
 
 def finite_rows(gradient: Tensor) -> Tensor:
@@ -112,24 +151,44 @@ def finite_rows(gradient: Tensor) -> Tensor:
     return gradient.where(gradient.square().sum(1, keepdim=True).isfinite(), 0)
 
 
-@kernel
-def is_finite(values: Array) -> bool:
-    """Whether each one's square is."""
-    finite = True
-    for i in range(len(values)):
-        finite &= values[i] * values[i] < math.inf
-    return finite
+@inlined
+def prefetch_row(table: Array, row: int) -> None:
+    """Both of its ends: a row seldom fits one cache line."""
+    prefetch(table, row)
+    prefetch(table, row + 1)
 
 
 @kernel
-def _adam(
-    weights: Array, means: Array, squares: Array, gradient: Array, rate: float, steps: float
+def _adagrad(
+    vectors: Array,
+    sums: Array,
+    starts: Array,
+    rows: Array,
+    gradient: Array,
+    rate: float,
+    initial_sum: float,
+    max_sum: float,
 ) -> None:
-    real = weights.dtype.type  # a float64 constant would halve the width of every instruction
-    pace, unbias = real(rate / (1 - _BETA1**steps)), real(1 / (1 - _BETA2**steps))
-    for i in range(len(weights)):
-        mean = means[i] + real(1 - _BETA1) * (gradient[i] - means[i])
-        square = squares[i] + real(1 - _BETA2) * (gradient[i] * gradient[i] - squares[i])
-        means[i] = mean if abs(mean) > real(_VANISHED) else real(0)
-        squares[i] = square if square > real(_VANISHED) else real(0)
-        weights[i] -= pace * mean / (np.sqrt(square * unbias) + real(_EPSILON))
+    size, finite = vectors.shape[1], np.empty(len(gradient), np.bool_)
+    for bag in range(len(gradient)):
+        squares = np.float32(0)
+        for j in range(size):
+            squares += gradient[bag, j] * gradient[bag, j]
+        finite[bag], growth = math.isfinite(squares), squares / np.float32(size)
+        for at in range(starts[bag], starts[bag + 1] if finite[bag] else 0):
+            prefetch(sums, rows[min(at + AHEAD, len(rows) - 1)])
+            sums[rows[at]] += growth
+    for bag in range(len(gradient)):
+        for at in range(starts[bag], starts[bag + 1] if finite[bag] else 0):
+            prefetch_row(vectors, rows[min(at + AHEAD, len(rows) - 1)])
+            row = np.uint64(rows[at])  # unsigned, so that no index is checked for a minus sign
+            spread = np.sqrt(min(sums[row], np.float32(max_sum)) + np.float32(initial_sum))
+            pace = np.float32(rate) / spread
+            for j in range(size):
+                vectors[row, j] -= pace * gradient[bag, j]
+
+
+@loop
+def _mark(dirty: Array, more_dirty: Array, rows: Array) -> None:
+    for row in rows:
+        dirty[row] = more_dirty[row] = CHANGED

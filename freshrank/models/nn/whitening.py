@@ -10,12 +10,13 @@ from torch import Tensor
 
 from freshrank.kernels.columns import Array
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table
-from freshrank.models.nn.optimisers import TensorTable, is_finite
+from freshrank.models.nn.optimisers import TensorTable
 
 _SAMPLED = 4  # after the first few minibatches, one in so many is enough
 _MEMORY = 500  # sampled minibatches
 _REFRESH = 64  # minibatches between transforms, after the first few
 _REACH = 6.0  # standard deviations; an input unlike any in training must not swamp the others
+_GREATEST = 1e18  # an input whose square float32 still holds
 _LEAST_SPREAD, _LEAST_VARIANCE = 0.05, 0.2  # limit how much a faint direction is amplified
 
 
@@ -43,7 +44,7 @@ class Whitening:
     def step(self, dense: Array) -> None:
         steps = int(self._steps.values[0]) + 1
         self._steps.values[0], self._steps.dirty[0] = steps, CHANGED
-        if (steps > _REFRESH and steps % _SAMPLED) or not is_finite(dense.ravel()):
+        if (steps > _REFRESH and steps % _SAMPLED) or not np.abs(dense).max() < _GREATEST:
             return
         mean, covariance = self._moments.values[0, 0], torch.from_numpy(self._moments.values[0, 1:])
         sampled = min(steps, _REFRESH) + max(steps - _REFRESH, 0) // _SAMPLED
