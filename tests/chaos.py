@@ -24,9 +24,9 @@ from freshrank.state.store import Store
 from freshrank.state.users.cache import USER_PREFIX
 from freshrank.state.users.record import MAX_SEQUENCE
 from freshrank.state.users.sequences import present
-from freshrank.streams.kafka.reading import read
 from freshrank.streams.topics.control import read_control
 from freshrank.streams.topics.layout import ensure_topics
+from tests.changelog import restored
 from tests.foreign import delete
 from tests.simulated_log import simulated_log, totals
 
@@ -218,7 +218,7 @@ def _final_status(deployment, expected):
 
 
 def _in_changelog(deployment, users):
-    latest = {r.key: r.value for r in read(deployment.settings, deployment.topics.changelog)}
+    latest = restored(deployment.settings, deployment.topics.changelog)
     records = Ragged.from_words([latest[USER_PREFIX + user.encode()] for user in users])
     return present(records, keys_of(users), MAX_SEQUENCE).views
 

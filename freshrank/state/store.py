@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import cast
 
@@ -18,6 +18,7 @@ from rocksdict import (
 from freshrank.errors import FreshrankError
 
 Changes = dict[bytes, bytes | None]  # None deletes the key
+FORMAT_KEY = b"format"  # of the values in this folder; never in the changelog
 
 # A busy user is in most large commits, and RocksDB need only be given the last of them. Small ones
 # are written at once: added up, they would stall the lists.
@@ -29,13 +30,14 @@ class StoreError(FreshrankError):
 
 
 class Store:
-    """Reads see `uncommitted` first. Raw mode throughout: the default mode would unpickle.
+    """A map of bytes in one RocksDB folder, whose changes wait in `uncommitted` until `commit`.
 
-    Large commits reach the disk several at a time, so a crash may leave it as of an earlier one.
+    Reads see `uncommitted` first. Large commits reach the disk several at a time, so a crash may
+    leave it as of an earlier one.
     """
 
     def __init__(self, folder: Path) -> None:
-        options = Options(raw_mode=True)
+        options = Options(raw_mode=True)  # the default mode would unpickle
         options.create_if_missing(True)
         options.optimize_for_point_lookup(16)  # a bloom filter, and megabytes of block cache
         options.set_write_buffer_size(16 << 20)
@@ -47,7 +49,7 @@ class Store:
         options.set_log_file_time_to_roll(3600)
         options.set_max_manifest_file_size(1)
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder = folder
+        self.folder = folder
         with self._reporting():
             self._db = Rdict(str(folder), options)
         self.uncommitted: Changes = {}
@@ -56,13 +58,18 @@ class Store:
         self._is_interrupted = False
 
     def get_many(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        recent, held = self.uncommitted, self._held
-        # RocksDB is faster in key order.
-        missing = sorted(key for key in keys if key not in recent and key not in held)
+        recent = self.uncommitted
+        stored = self.committed([key for key in keys if key not in recent])
+        return [recent.get(key, stored.get(key)) for key in keys]
+
+    def committed(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+        """Those of the keys that had a value after the last commit, with that value."""
+        held = self._held
+        missing = sorted(key for key in keys if key not in held)  # RocksDB is faster in key order
         with self._reporting():
             values = cast(list[bytes | None], self._db.get(list(missing)))
-        stored = dict(zip(missing, values, strict=True))
-        return [recent.get(key, held.get(key, stored.get(key))) for key in keys]
+        found = chain(zip(missing, values, strict=True), ((k, held[k]) for k in keys if k in held))
+        return {key: value for key, value in found if value is not None}
 
     def get(self, key: bytes) -> bytes | None:
         return self.get_many([key])[0]
@@ -75,17 +82,22 @@ class Store:
         """So many items from the key `start` on, as of the last `flush`."""
         return list(islice(self._written_items(prefix, start), count))
 
-    def commit(self, local: Mapping[bytes, bytes] | None = None) -> None:
+    def commit(self, local: Mapping[bytes, bytes | None] | None = None) -> None:
         """Keep everything uncommitted and the `local` keys, all or nothing."""
         changes, self.uncommitted = self.uncommitted, {}
+        erases = None in changes.values()  # an erased user must not linger on the disk
         changes.update(local or {})
         self._held_bytes += _size(changes.values()) - _size(map(self._held.get, changes))
         self._held.update(changes)
         self._held_commits += 1
         is_full = self._held_commits >= MAX_HELD_COMMITS or self._held_bytes >= MAX_HELD_BYTES
-        # An erased user must not linger on the disk.
-        if is_full or len(changes) < MIN_HELD_CHANGES or None in changes.values():
+        if is_full or erases or len(changes) < MIN_HELD_CHANGES:
             self.flush()
+
+    def write(self, changes: Mapping[bytes, bytes | None]) -> None:
+        """Put these on the disk now, all or nothing, and leave `uncommitted` as it is."""
+        self._held.update(changes)
+        self.flush()
 
     def flush(self) -> None:
         """Write every commit so far, in one batch."""
@@ -142,7 +154,7 @@ class Store:
             yield
         except Exception as error:  # rocksdict raises nothing more specific
             raise StoreError(
-                f"the store in {self._folder} failed: {error}. If the disk is full, make room; if "
+                f"the store in {self.folder} failed: {error}. If the disk is full, make room; if "
                 "the store is damaged, delete that folder, and a worker rebuilds it from Kafka."
             ) from error
 

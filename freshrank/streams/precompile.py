@@ -8,6 +8,7 @@ import numpy as np
 from freshrank.config import Settings
 from freshrank.core.joining.merge import Merge
 from freshrank.embedded.shell import Embedded, as_events
+from freshrank.kernels.diff import diff
 from freshrank.kernels.key_index import KeyIndex
 from freshrank.messages import Feedback, Impression, ItemUpdate
 from freshrank.models.engines.devices import resolve_device
@@ -37,6 +38,7 @@ def _exercise(settings: Settings) -> None:
     merge.add(IMPRESSION, shown, at_end=True, now=0)
     merge.waiting_from(shown.rows["user"].copy())
     partitions_of([b"user"], 1)
+    diff(b"old", b"new")
     Published(1).flag_holders(np.ones(1, np.int64))
     KeyIndex().add(np.arange(2))  # it grows, as an index does only under load
     with tempfile.TemporaryDirectory() as scratch, Embedded(settings, Path(scratch)) as engine:

@@ -1,30 +1,34 @@
-"""A changelog that has lost its start or its end, on the real broker and real RocksDB."""
+"""The changelog on the real broker and real RocksDB: its size, its compaction, and its repair."""
 
 import asyncio
 import shutil
 from contextlib import asynccontextmanager, closing
+from itertools import islice
 from pathlib import Path
 
 import msgspec
 import pytest
-from aiokafka import TopicPartition
+from aiokafka import ConsumerRecord, TopicPartition
 
 from freshrank.errors import FreshrankError
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.state.store import Store
 from freshrank.streams.kafka.admin import offset_ranges, trim
-from freshrank.streams.kafka.fetching import fetch
+from freshrank.streams.kafka.fetching import Slice, fetch
+from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.topics import control
 from freshrank.streams.topics.intake import consumer_at
 from freshrank.streams.topics.layout import ensure_topics
+from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker import changelog
 from freshrank.streams.worker.offsets import BOOKMARK_KEY, CommittedOffsets
 from freshrank.streams.worker.partition_task import PartitionTask
+from tests.changelog import Traffic, values_in
 from tests.deployment import Deployment
 from tests.driver import small_settings
 from tests.foreign import recreate
-from tests.topics import configure
+from tests.topics import EAGER_CLEANER, batches_on_disk, configure, eventually
 
 
 class Owner:
@@ -34,7 +38,7 @@ class Owner:
         self.client, self.topics = deployment.client, deployment.topics
         self.status = deployment.status
         where = {"kafka": deployment.settings.kafka, "prefix": deployment.settings.prefix}
-        self.settings = small_settings(**where, partitions=1, settle="0s")
+        self.settings = small_settings(**where, partitions=1, settle="0s", compression="none")
         self.layout = ensure_topics(self.settings)
 
     @asynccontextmanager
@@ -68,6 +72,31 @@ class Owner:
 
         return asyncio.run(work())
 
+    async def live(self, task, seconds):
+        """Commit each second of traffic by itself. Returns the input's bytes.
+
+        The events are handed over as a fetch would hand them, so that no pace decides the commits.
+        """
+        size, executor = 0, SerialExecutor()
+        for shown, clicks in seconds:
+            sent = {self.topics.impressions: shown, self.topics.clicks: clicks}
+            for _ in range(2):  # the second time, it finds that nothing older has come
+                for (topic, _), start in task.inputs.wanted().items():
+                    values = list(map(msgspec.json.encode, sent.pop(topic, [])))
+                    records = [
+                        ConsumerRecord(topic, 0, at, now_ms(), 0, None, value, None, 0, 0, ())
+                        for at, value in enumerate(values, start)
+                    ]
+                    size += sum(map(len, values))
+                    task.inputs.read(topic, Slice(start, start + len(values), records, True), 0)
+            await task.commit(task.advance(), executor)
+        return size
+
+    def live_keys(self):
+        """Those that compaction leaves."""
+        latest = {one.key: one.value for one in read(self.settings, self.topics.changelog)}
+        return {key for key, value in latest.items() if value is not None}
+
     def end(self):
         place = self.topics.changelog, 0
         return offset_ranges(self.settings, [place])[place].stop
@@ -84,6 +113,54 @@ class Owner:
 def owner(broker, prefix, tmp_path):
     with closing(Deployment(broker.address, prefix, tmp_path, partitions=1)) as deployment:
         yield Owner(deployment)
+
+
+def values_of(folder):
+    with closing(Store(Path(folder) / "partition-0")) as store:
+        return values_in(store)
+
+
+def at_once(seconds):
+    return [
+        tuple([one for second in column for one in second] for column in zip(*seconds, strict=True))
+    ]
+
+
+def test_live_traffic_grows_the_changelog_by_under_20_times_its_bytes(owner, broker):
+    """Uncompressed, with all of Kafka's framing. The cleaner then runs, and nothing changes."""
+    topic = owner.topics.changelog
+    seconds = Traffic(users=6, per_hour=360).seconds(now_ms() - 7_200_000)
+
+    def on_disk():
+        return sum(one.stat().st_size for one in broker.data.glob(f"topics/{topic}-0/*.log"))
+
+    async def work():
+        async with owner.task("disk") as task:
+            await owner.live(task, at_once(islice(seconds, 3600)))
+            start, before = owner.end(), on_disk()
+            input_bytes = await owner.live(task, islice(seconds, 300))
+            shutil.copytree("disk", "stopped")
+            input_bytes += await owner.live(task, islice(seconds, 800))
+            grown = on_disk() - before
+            assert grown <= 20 * input_bytes
+            written = [one for one in read(owner.settings, topic) if one.offset >= start]
+            assert len({one.key for one in written if one.key.startswith(b"user:")}) == 6
+
+            def is_compacted():
+                return sum(one.records for one in batches_on_disk(broker, topic)) < len(written)
+
+            configure(owner.settings, topic, EAGER_CLEANER | {"delete.retention.ms": 600_000})
+            await asyncio.sleep(0.2)  # the next record then closes the segment
+            await owner.live(task, islice(seconds, 10))
+            await asyncio.to_thread(eventually, is_compacted)
+        for folder in "empty", "stopped":
+            restored = await changelog.restore(
+                owner.settings, topic, 0, Path(folder, "partition-0")
+            )
+            restored.store.close()
+            assert values_of(folder) == values_of("disk")
+
+    asyncio.run(work())
 
 
 def test_a_worker_that_has_its_store_writes_a_cut_changelog_again(owner):
@@ -111,14 +188,43 @@ def test_users_who_went_with_the_start_of_the_changelog_are_counted_aloud(owner,
     assert "1 of its 1 users are lost" in owner.notices()[-1]
 
 
+def with_deltas(owner, folder):
+    """Give `a` a record that has deltas. Returns an offset between it and them."""
+    owner.client.impression("a", [f"item-{number}" for number in range(50)])
+    owner.run(folder, "b")
+    between = owner.end()
+    owner.run(folder, "a")
+    assert b"+6:user:a:0001" in owner.live_keys()
+    return between
+
+
+@pytest.mark.parametrize(("folder", "blocked"), [("disk", [1, 1, 0]), ("empty", [0, 0, 0])])
+def test_a_cut_between_a_user_and_their_deltas_leaves_no_delta_behind(owner, folder, blocked):
+    owner.cut(with_deltas(owner, "disk"))
+    assert owner.run(folder) == owner.run("another") == blocked
+    assert not [key for key in owner.live_keys() if b":user:" in key]
+    (notice,) = owner.notices()
+    assert ("2 of its 2 users are lost" in notice) == (folder == "empty")
+
+
+def test_a_delta_that_does_not_fit_is_named_and_its_user_is_written_again(owner):
+    with_deltas(owner, "disk")
+    with closing(Sender(owner.settings)) as sender:
+        sender.send(owner.topics.changelog, "+6:user:a:00f0", b"of a record that is lost")
+    assert owner.run("disk") == owner.run("empty") == [1, 1, 0]
+    (notice,) = owner.notices()
+    assert "has lost records that later ones build on" in notice
+    assert not [key for key in owner.live_keys() if b":user:" in key]
+
+
 def write_unseen_commit(folder, topic, offset):
     """Make a store look as it would if the changelog had lost its last commit."""
     with closing(Store(Path(folder) / "partition-0")) as store:
-        bookmark = CommittedOffsets.of(store, topic)
-        bookmark.applied = {kind: at + 1 for kind, at in bookmark.applied.items()}
-        store.uncommitted[BOOKMARK_KEY] = msgspec.msgpack.encode(bookmark)
+        committed = CommittedOffsets.of(store, topic)
+        committed.applied = {kind: at + 1 for kind, at in committed.applied.items()}
+        store.uncommitted[BOOKMARK_KEY] = msgspec.msgpack.encode(committed)
         store.uncommitted[b"user:a"] = None
-        changelog.commit_locally(store, offset)
+        store.commit(changelog.position(offset, now_ms()))
 
 
 def test_a_store_that_is_ahead_of_its_changelog_is_rebuilt(owner):
@@ -147,17 +253,25 @@ def test_an_empty_disk_learns_of_lost_commits_from_the_last_report(owner):
 
 def test_an_owner_who_sees_its_changelog_shrink_writes_it_again(owner):
     """One broker cannot be made to truncate, so the owner is told that it had written further."""
-    owner.run("disk", "a", "b")
-    first_end = owner.end()
+    with_deltas(owner, "disk")
+    with closing(Sender(owner.settings)) as sender:
+        first_end = owner.end()
 
-    async def work():
-        async with owner.task("disk") as task:
-            task._changelog_end += 5
-            owner.client.dislike("c", "item")
-            await owner.catch_up(task)
-            await task.commit(task.advance(), SerialExecutor())
+        async def work():
+            async with owner.task("disk") as task:
+                sender.send(owner.topics.changelog, "user:erased", b"whose tombstone was lost")
+                sender.flush()
+                task._changelog.end += 5
+                owner.client.dislike("c", "item")
+                await owner.catch_up(task)
+                await task.commit(task.advance(), SerialExecutor())
 
-    asyncio.run(work())
+        asyncio.run(work())
+    assert {key for key in owner.live_keys() if b"user:" in key} == {
+        b"user:a",
+        b"user:b",
+        b"user:c",
+    }
     (notice,) = owner.notices()
     assert "is written again from this worker's store" in notice
     owner.cut(first_end)

@@ -13,6 +13,7 @@ from freshrank.schema.formats import USERS
 from freshrank.state.store import Store
 from freshrank.streams.admin.commands import forget
 from freshrank.streams.kafka.partitioning import partition_of
+from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.worker import erasure
 from freshrank.streams.worker.offsets import CommittedOffsets
@@ -58,10 +59,10 @@ def fill(store, key):
     store.commit()
 
 
-@pytest.mark.parametrize("place", ["user:!", "user:5", "user:~"], ids=["first", "among", "last"])
-def test_rewritten_files_hold_no_byte_of_an_erased_key_and_all_the_others(tmp_path, place):
+@pytest.mark.parametrize("start", ["user:!", "user:5", "user:~"], ids=["first", "among", "last"])
+def test_rewritten_files_hold_no_byte_of_an_erased_key_and_all_the_others(tmp_path, start):
     with closing(Store(tmp_path)) as store:
-        fill(store, (place + USER).encode())
+        fill(store, (start + USER).encode())
         assert {".sst", ".log"} <= {path.suffix for path in holders(tmp_path, USER)}
         store.rewrite_files({b"done": b"1"})
         assert not holders(tmp_path, USER, SECRET, USER.encode().hex().upper())
@@ -87,11 +88,11 @@ def test_a_rewrite_that_is_cut_short_is_made_by_the_next_owner(tmp_path):
 
 
 def test_nudges_follow_an_erasure_for_eleven_days_and_further_erasures_do_not_put_them_off():
-    bookmark, hour_ms, nudged = CommittedOffsets(USERS.version), DAY_MS // 24, []
+    committed, hour_ms, nudged = CommittedOffsets(USERS.version), DAY_MS // 24, []
     for hour in range(24 * 30):
         if 100 <= hour <= 124:
-            erasure.note_erasure(bookmark, hour * hour_ms)
-        nudged += [hour] * erasure.take_nudge(bookmark, hour * hour_ms)
+            erasure.note_erasure(committed, hour * hour_ms)
+        nudged += [hour] * erasure.take_nudge(committed, hour * hour_ms)
     assert nudged == list(range(106, 124 + 11 * 24 + 1, 6))
 
 
@@ -101,6 +102,7 @@ def test_an_idle_deployment_loses_every_byte_of_a_forgotten_user(kafka_tools, tm
         closing(Deployment(broker.address, "", tmp_path, partitions=2)) as deployment,
     ):
         client, topics, copies = deployment.client, deployment.topics, deployment.topics.rekeyed()
+        settings = deployment.settings
         # Another partitioner has put the attributes where the usual tombstone would miss them.
         stray = {"user": USER, "attributes": {"mail": SECRET}}
         with closing(Sender(deployment.settings)) as sender:
@@ -108,10 +110,10 @@ def test_an_idle_deployment_loses_every_byte_of_a_forgotten_user(kafka_tools, tm
             sender.send(topics.users, USER, json.dumps(stray).encode(), partition=elsewhere)
         deployment.start(program=("-c", HASTY_WORKER))
         for user in USER, "ann":
-            client.impression(user, ["a", "b"])
+            client.impression(user, ["a", "b", *map(str, range(18))])
             client.dislike(user, "a")
         deployment.wait_for(lambda: deployment.status().rekeyed)
-        deployment.wait_until_learned(4, 0, 2)
+        deployment.wait_until_learned(40, 0, 2)
         deployment.wait_for_list(USER)
 
         def topics_holding():
@@ -123,6 +125,9 @@ def test_an_idle_deployment_loses_every_byte_of_a_forgotten_user(kafka_tools, tm
         expiring = {copies.impressions, copies.dislikes}
         assert topics_holding() == theirs | compacted | expiring
         assert holders(tmp_path / "main", USER)
+        client.dislike(USER, "b")  # a change that is small beside the record
+        deployment.wait_until_learned(40, 0, 3)
+        assert any(f":user:{USER}:".encode() in one.key for one in read(settings, topics.changelog))
 
         assert forget(deployment.settings, USER)
         deployment.wait_for(lambda: not holders(tmp_path / "main", USER, SECRET))

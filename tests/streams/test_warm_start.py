@@ -19,7 +19,7 @@ from freshrank.inputs.files import read_log
 from freshrank.messages import Impression, UserUpdate
 from freshrank.replay.run import replay
 from freshrank.runtime.executor import SerialExecutor
-from freshrank.schema.events import IMPRESSION, PROFILE, tokens_of
+from freshrank.schema.events import BEGINNING, IMPRESSION, PROFILE, tokens_of
 from freshrank.schema.examples import SERIAL_BITS
 from freshrank.state.store import Store
 from freshrank.state.users.cache import USER_PREFIX
@@ -35,6 +35,7 @@ from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.trainer.checkpoint_store import CheckpointStore
 from freshrank.streams.trainer.session import TrainerSession
 from freshrank.streams.worker.partition_task import Commit, PartitionTask
+from tests.changelog import restored_by_partition
 from tests.simulated_log import START_MS, simulated_log, totals
 
 LOG = simulated_log(1500)
@@ -62,7 +63,7 @@ def latest(settings, topic):
 
 
 async def commit_events(settings, layout, user, kind, message):
-    """As a worker does, up to its commit. The shard stays open."""
+    """As a worker does, up to its commit. The task stays open."""
     number = partition_of(user, layout.partitions)
     task = await PartitionTask.open(settings, layout, number, Path("other"))
     events = as_events(kind, [message])
@@ -117,11 +118,18 @@ def test_one_that_is_cut_short_holds_everyone_back_and_is_then_finished(settings
     with closing(Store(folder / "replay-1" / "users")) as store:
         whole = stored_progress(store)
 
+    profile = {"new": 1} | {f"field{number}": number for number in range(30)}
+
     async def die(*_):
         raise InterruptedError
 
     async def scenario():
-        early = await commit_events(settings, layout, "u0", PROFILE, UserUpdate("u0", {"new": 1}))
+        early = await commit_events(
+            settings, layout, "u0", PROFILE, UserUpdate("u0", profile | {"new": 0})
+        )
+        early._partition.apply(as_events(PROFILE, [UserUpdate("u0", profile)]), BEGINNING)
+        await early.commit(early.advance(), SerialExecutor())
+        assert any(b":user:u0:" in key for _, key in latest(settings, layout.topics.changelog))
         with monkeypatch.context() as patch, pytest.raises(InterruptedError):
             patch.setattr(seeding.Seeding, "_lacking_items", die)  # after the users are written
             await warm_start(settings, layout, folder)
@@ -145,11 +153,12 @@ def test_one_that_is_cut_short_holds_everyone_back_and_is_then_finished(settings
     early_record = seeding.Outgoing(layout.topics.changelog, b"user:late", b"", 0)
     asyncio.run(scenario())
 
-    stored = latest(settings, layout.topics.changelog)
+    stored = restored_by_partition(settings, layout.topics.changelog)
+    assert not [key for _, key in latest(settings, layout.topics.changelog) if b":user:" in key]
     users = {key[len(USER_PREFIX) :].decode(): n for n, key in stored if USER_PREFIX in key}
     assert users == {user: partition_of(user, 3) for user in LOG["user"]}
-    profile = profile_of(stored[users["u0"], USER_PREFIX + b"u0"])
-    assert np.frombuffer(profile, np.int64).tolist() == tokens_of("user", {"new": 1})
+    tokens = profile_of(stored[users["u0"], USER_PREFIX + b"u0"])
+    assert np.frombuffer(tokens, np.int64).tolist() == tokens_of("user", profile)
     parts = [msgspec.msgpack.decode(stored[n, PROGRESS_KEY], type=Progress) for n in range(3)]
     assert [p.next_serial for p in parts] == [whole.next_serial, 1 << SERIAL_BITS, 2 << SERIAL_BITS]
     assert {part.clock for part in parts} == {whole.clock}

@@ -10,16 +10,18 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import msgspec
 
 from freshrank.config import Settings
 from freshrank.core.bundle import check_shape
-from freshrank.core.joining.partition import PROGRESS_KEY, Progress
+from freshrank.core.joining.partition import PROGRESS_KEY, stored_progress
 from freshrank.core.joining.split import Split, profile_of
 from freshrank.core.training import checkpoint
 from freshrank.core.training.progress import Cursor
@@ -29,6 +31,7 @@ from freshrank.messages import Attributes, ItemStats, ItemUpdate
 from freshrank.schema.decoding import BadRecordError, decode_item
 from freshrank.schema.events import BEGINNING
 from freshrank.schema.formats import CONTROL
+from freshrank.state.deltas import held_deltas
 from freshrank.state.store import Store
 from freshrank.state.users.cache import USER_PREFIX
 from freshrank.streams.kafka.admin import offset_ranges
@@ -42,6 +45,7 @@ from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.topics.trainer_report import CheckpointName, TrainerReport
 from freshrank.streams.trainer.checkpoint_store import CheckpointStore
+from freshrank.streams.worker import changelog
 
 _TRANSACTION_TIMEOUT_S = 30
 _RECORDS_AT_ONCE, _BYTES_AT_ONCE = 10_000, 8 << 20
@@ -55,11 +59,21 @@ class Replay(NamedTuple):
     saved: Saved
     generation: Generation
     manifest: checkpoint.Manifest
-    items: dict[str, Attributes]
+    items: Mapping[str, Attributes | None]  # None for one that was removed
     item_stats: list[ItemStats]
 
 
+class _Found(NamedTuple):
+    """What a deployment holds before it has applied any event."""
+
+    report: TrainerReport
+    profiles: dict[bytes, bytes]  # by store key, the attributes that its workers have read
+    deltas: dict[tuple[int, bytes], list[bytes]]  # by partition and key, the keys of its deltas
+
+
 class AlreadyLearnedError(FreshrankError):
+    """The deployment has learned from other events, so no replay can become its past."""
+
     def __init__(self, layout: Layout) -> None:
         super().__init__(
             f"--state holds a replay, but the deployment with the topic {layout.topics.changelog} "
@@ -69,13 +83,13 @@ class AlreadyLearnedError(FreshrankError):
 
 
 class Seeding:
-    """One attempt. After trouble with Kafka, make another."""
+    """One attempt to write a replay into Kafka. After trouble with Kafka, make another."""
 
     def __init__(
-        self, settings: Settings, layout: Layout, shelf: CheckpointStore, mark: control.Seed
+        self, settings: Settings, layout: Layout, checkpoints: CheckpointStore, mark: control.Seed
     ) -> None:
         self._settings, self._layout, self._topics = settings, layout, layout.topics
-        self._shelf, self._mark = shelf, mark
+        self._checkpoints, self._mark = checkpoints, mark
         name = layout.topics.name("warm-start")
         self._writer = TransactionalProducer(
             settings, name, layout.topics.workers, _TRANSACTION_TIMEOUT_S
@@ -89,40 +103,37 @@ class Seeding:
             await self._writer.fence()
             if not self._mark.may_follow((await read_settled(self._settings)).seed, self._settings):
                 return
-            await self._writer.commit(self._dirty(self._mark), {})
+            await self._writer.commit(self._marks(self._mark), {})
             await self._fence_others()
             try:
-                report, profiles = await self._survey(replay)
+                found = await self._survey(replay)
             except KAFKA_TROUBLE:
                 raise
             except FreshrankError:
-                await self._writer.commit(self._dirty(None), {})
+                await self._writer.commit(self._marks(None), {})
                 raise
-            await self._write(replay, report, profiles)
+            await self._write(replay, found)
         finally:
             await self._writer.close()
 
-    async def _survey(self, replay: Replay) -> tuple[TrainerReport, dict[bytes, bytes]]:
-        """Refuse a deployment that has applied any event. Else return its trainer's report, and
-        the attributes that its workers have read from the users topic."""
+    async def _survey(self, replay: Replay) -> _Found:
+        """Refuse a deployment that has applied any event."""
         shape, topic = replay.manifest.shape, self._topics.changelog
         report = (await read_settled(self._settings)).trainer
         report = report or TrainerReport(CONTROL.version, 0, shape)
         if report.tally.learned.events or report.open_impressions:
             raise AlreadyLearnedError(self._layout)
         check_shape(shape, report.shape, f"the model on {self._topics.models}")
-        profiles: dict[bytes, bytes] = {}
-        async with TopicReader(self._settings, topic) as changelog:
-            async for records in changelog.catch_up(past_open_transactions=True):
-                for record in records:
-                    if record.key == PROGRESS_KEY:
-                        if msgspec.msgpack.decode(record.value, type=Progress).clock != BEGINNING:
-                            raise AlreadyLearnedError(self._layout)
-                    elif record.value is None:
-                        profiles.pop(record.key, None)
-                    elif record.key.startswith(USER_PREFIX):
-                        profiles[record.key] = profile_of(record.value)
-        return report, profiles
+        found = _Found(report, {}, {})
+        for number in range(self._layout.partitions):
+            with TemporaryDirectory() as scratch, closing(Store(Path(scratch))) as store:
+                await changelog.replay(self._settings, topic, number, store)
+                if stored_progress(store).clock != BEGINNING:
+                    raise AlreadyLearnedError(self._layout)
+                users = store.committed_items(USER_PREFIX)
+                found.profiles.update((key, profile_of(record)) for key, record in users)
+                found.deltas.update(((number, key), own) for key, own in held_deltas(store))
+        return found
 
     async def _fence_others(self) -> None:
         async def fence(name: str) -> None:
@@ -140,36 +151,40 @@ class Seeding:
             some = map(fence, names[start : start + _FENCED_AT_ONCE])
             await finish_all(some)
 
-    async def _write(
-        self, replay: Replay, report: TrainerReport, profiles: dict[bytes, bytes]
-    ) -> None:
-        topics, partitions = self._topics, self._layout.partitions
+    async def _write(self, replay: Replay, found: _Found) -> None:
+        def replacing(key: bytes, value: bytes, number: int) -> list[Outgoing]:
+            own = found.deltas.get((number, key), [])
+            tombstones = [Outgoing(topics.changelog, delta, None, number) for delta in own]
+            return [*tombstones, Outgoing(topics.changelog, key, value, number)]
+
+        topics, partitions, report = self._topics, self._layout.partitions, found.report
         home = partial(partition_of, partitions=partitions)
         await asyncio.to_thread(self._adopt_checkpoint, replay, report)
         with closing(Store(replay.generation.users)) as store:
-            split = Split(store, replay.saved.last_row_ms, partitions, home, profiles)
+            split = Split(store, replay.saved.last_row_ms, partitions, home, found.profiles)
             with closing(split.users()) as batches:
-                await self._send(Outgoing(topics.changelog, *u) for b in batches for u in b)
+                await self._send(replacing(*user) for batch in batches for user in batch)
         lacking = await self._lacking_items(replay.items)
         await self._send(
-            Outgoing(topics.items, name.encode(), msgspec.json.encode(ItemUpdate(name, attributes)))
-            for name, attributes in lacking.items()
+            [Outgoing(topics.items, name.encode(), msgspec.json.encode(update))]
+            for name, update in lacking.items()
         )
         await self._send(
-            Outgoing(topics.item_stats, stats.item.encode(), msgspec.json.encode(stats))
+            [Outgoing(topics.item_stats, stats.item.encode(), msgspec.json.encode(stats))]
             for stats in replay.item_stats
         )
 
         progress = split.progress()
         records = [
-            Outgoing(topics.changelog, PROGRESS_KEY, msgspec.msgpack.encode(own), number)
+            record
             for number, own in enumerate(progress)
+            for record in replacing(PROGRESS_KEY, msgspec.msgpack.encode(own), number)
         ]
         records.append(
             Outgoing(topics.control, control.TRAINER_KEY, msgspec.msgpack.encode(report), 0)
         )
         done = msgspec.structs.replace(self._mark, done=True)
-        await self._writer.commit([*records, *self._dirty(done)], {})
+        await self._writer.commit([*records, *self._marks(done)], {})
         _log.info(
             "Warm start done: %s users, %s items that Kafka lacked, %s impressions learned.",
             f"{sum(own.users for own in progress):,}",
@@ -178,21 +193,21 @@ class Seeding:
         )
 
     def _adopt_checkpoint(self, replay: Replay, report: TrainerReport) -> None:
-        """Copy it to the shelf, and make `report` the one that names it."""
-        places = [(self._topics.examples, number) for number in range(self._layout.partitions)]
-        ranges = offset_ranges(self._settings, places)
-        cursors = [Cursor(ranges[place].stop) for place in places]  # nothing before holds a step
+        """Copy it to the checkpoint store, and make `report` the one that names it."""
+        examples = [(self._topics.examples, number) for number in range(self._layout.partitions)]
+        ranges = offset_ranges(self._settings, examples)
+        cursors = [Cursor(ranges[one].stop) for one in examples]  # nothing before holds a step
         now, tally = now_ms(), replay.manifest.tally
         report.version, report.tally = max(report.version + 1, replay.manifest.version), tally
-        url, learned = self._shelf.new_url(report.version, now), tally.learned.impressions
+        url, learned = self._checkpoints.new_url(report.version, now), tally.learned.impressions
         checksum = checkpoint.write(replay.generation.checkpoint.read_bytes(), url)
         report.checkpoints = [
             CheckpointName(url, checksum, report.version, now, learned, False, cursors)
         ]
 
-    async def _lacking_items(self, items: dict[str, Attributes]) -> dict[str, Attributes]:
+    async def _lacking_items(self, items: Mapping[str, Attributes | None]) -> dict[str, ItemUpdate]:
         """What the topic says of an item stands, be it only that the item was removed."""
-        lacking = dict(items)
+        lacking = {name: ItemUpdate(name, own, removed=own is None) for name, own in items.items()}
         async with TopicReader(self._settings, self._topics.items) as topic:
             async for records in topic.catch_up():
                 for record in records:
@@ -200,11 +215,11 @@ class Seeding:
                         lacking.pop(str(decode_item(record.key, record.value).item), None)
         return lacking
 
-    async def _send(self, records: Iterable[Outgoing]) -> None:
-        for batch in _batches(records):  # each renews the mark, to show that this process lives
+    async def _send(self, groups: Iterable[list[Outgoing]]) -> None:
+        for batch in _batches(groups):  # each renews the mark, to show that this process lives
             await self._writer.commit([*batch, self._mark_record(self._mark)], {})
 
-    def _dirty(self, mark: control.Seed | None) -> list[Outgoing]:
+    def _marks(self, mark: control.Seed | None) -> list[Outgoing]:
         holder = mark.by.encode() if mark and not mark.done else None
         return [
             self._mark_record(mark),
@@ -230,12 +245,13 @@ async def read_settled(settings: Settings) -> control.Control:
     return found
 
 
-def _batches(records: Iterable[Outgoing]) -> Iterator[list[Outgoing]]:
+def _batches(groups: Iterable[list[Outgoing]]) -> Iterator[list[Outgoing]]:
+    """A group stays in one transaction."""
     batch: list[Outgoing] = []
     size = 0
-    for record in records:
-        batch.append(record)
-        size += len(record.value or b"")
+    for group in groups:
+        batch += group
+        size += sum(len(record.value or b"") for record in group)
         if len(batch) >= _RECORDS_AT_ONCE or size >= _BYTES_AT_ONCE:
             yield batch
             batch, size = [], 0

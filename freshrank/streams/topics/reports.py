@@ -49,6 +49,8 @@ class PartitionReport(Report):
     handover: Handover | None = None  # from when it reads the router's topics
     address: str | None = None  # where its worker answers HTTP
     commits: int = 0  # to the changelog
+    next_serial: int = 0  # this and the clock serve a worker whose changelog has been cut
+    clock: int | None = None
     stalls: list[str] = []  # what holds it up now, each as a sentence
     notices: list[Notice] = []  # the latest few
 

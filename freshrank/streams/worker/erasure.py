@@ -54,27 +54,27 @@ class Scrubber:
         self._rests_until = ended + min(_REST_FACTOR * (ended - began), _MAX_REST_S)
 
 
-def note_erasure(bookmark: CommittedOffsets, now_ms: int) -> None:
-    if not _owes_nudges(bookmark):
-        bookmark.nudged_ms = now_ms
-    bookmark.erasures, bookmark.erased_ms = bookmark.erasures + 1, now_ms
+def note_erasure(committed: CommittedOffsets, now_ms: int) -> None:
+    if not _owes_nudges(committed):
+        committed.nudged_ms = now_ms
+    committed.erasures, committed.erased_ms = committed.erasures + 1, now_ms
 
 
-def take_nudge(bookmark: CommittedOffsets, now_ms: int) -> bool:
+def take_nudge(committed: CommittedOffsets, now_ms: int) -> bool:
     """Whether a `nudge` is due, which then counts as sent.
 
     Kafka compacts only closed segments, and closes one only when a later record comes. So an idle
     partition would keep an erased user for ever.
     """
-    if is_due := _owes_nudges(bookmark) and now_ms - bookmark.nudged_ms >= _NUDGE_MS:
-        bookmark.nudged_ms = now_ms
+    if is_due := _owes_nudges(committed) and now_ms - committed.nudged_ms >= _NUDGE_MS:
+        committed.nudged_ms = now_ms
     return is_due
 
 
 def nudge(settings: Settings, layout: Layout, number: int) -> str | None:
     """Send a tombstone of nobody to wherever this partition's users can be in a compacted topic.
 
-    The changelog gets the bookmark instead. Returns a notice if this fails, which stops nothing.
+    The changelog gets the offsets instead. Returns a notice if this fails, which stops nothing.
     """
     topics = layout.topics
     names = sorted({topics.scores, topics.users, layout.inputs.users})
@@ -82,8 +82,10 @@ def nudge(settings: Settings, layout: Layout, number: int) -> str | None:
         with closing(Sender(settings)) as sender:
             for topic, count in partition_counts(settings, names).items():
                 is_unkeyed = count != layout.partitions or (layout.routed and topic == topics.users)
-                for place in range(count) if is_unkeyed else [number]:
-                    sender.send(topic, NUDGE_HEADER, None, [(NUDGE_HEADER, b"")], partition=place)
+                for partition in range(count) if is_unkeyed else [number]:
+                    sender.send(
+                        topic, NUDGE_HEADER, None, [(NUDGE_HEADER, b"")], partition=partition
+                    )
     except FreshrankError as error:
         return (
             f"A forgotten user's bytes may stay in {', '.join(names)} until other records come: "
@@ -92,5 +94,5 @@ def nudge(settings: Settings, layout: Layout, number: int) -> str | None:
     return None
 
 
-def _owes_nudges(bookmark: CommittedOffsets) -> bool:
-    return bookmark.erasures > 0 and bookmark.nudged_ms < bookmark.erased_ms + _NUDGING_MS
+def _owes_nudges(committed: CommittedOffsets) -> bool:
+    return committed.erasures > 0 and committed.nudged_ms < committed.erased_ms + _NUDGING_MS

@@ -14,7 +14,7 @@ from freshrank.core.joining.partition import Partition
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.schema.examples import Examples
 from freshrank.schema.formats import CONTROL
-from freshrank.state.store import Store
+from freshrank.state import deltas
 from freshrank.state.users.sequences import ServingFeatures
 from freshrank.streams.kafka.admin import Identity, offset_ranges
 from freshrank.streams.kafka.connection import KafkaUnavailableError
@@ -36,6 +36,8 @@ class HandedOverError(Exception):
 
 
 class Commit(NamedTuple):
+    """What one transaction writes, and the offsets that it reports to the consumer group."""
+
     records: list[Outgoing]
     consumed: dict[TopicPartition, int]
     nudges: bool = False  # whether an `erasure.nudge` follows it
@@ -45,27 +47,30 @@ class _Opened(NamedTuple):
     writer: TransactionalProducer
     watch: TopicWatch
     identities: dict[str, Identity]  # of the inputs that exist
-    store: Store
-    bookmark: CommittedOffsets
-    changelog_end: int
+    restored: changelog.Restored
+    committed: CommittedOffsets
 
 
 class PartitionTask:
+    """One partition in a worker: its inputs, its users' state, and its transactional producer."""
+
     def __init__(self, settings: Settings, layout: Layout, number: int, opened: _Opened) -> None:
         self.number = number
         self._settings, self._layout, self._topics = settings, layout, layout.inputs
-        self._writer, self._watch, identities, store, bookmark, self._changelog_end = opened
-        self._identities, self._store, self._bookmark = identities, store, bookmark
-        self._committed_bookmark = store.get(BOOKMARK_KEY)
+        self._writer, self._watch, identities, restored, committed = opened
+        store, end = restored.store, restored.held.stop
+        self._changelog = changelog.ChangelogWriter(store, layout.topics.changelog, number, end)
+        self._identities, self._store, self._committed = identities, store, committed
+        self._last_encoded = store.get(BOOKMARK_KEY)
         self._scrubber = erasure.Scrubber(store)
         is_reshaped = any(one.partitions != layout.partitions for one in identities.values())
-        if is_reshaped or (bookmark.handover and not layout.routed):
+        if is_reshaped or (committed.handover and not layout.routed):
             raise HandedOverError
-        if layout.routed and not bookmark.handover:
-            bookmark.hand_over(Topics.under(settings.prefix))
-        self._reconcile(bookmark)
+        if layout.routed and not committed.handover:
+            committed.hand_over(Topics.under(settings.prefix))
+        self._reconcile(committed)
         self._partition = Partition(store, settings, number, layout.partitions)
-        self.inputs = Inputs(settings, layout, number, bookmark, self._partition.progress.clock)
+        self.inputs = Inputs(settings, layout, number, committed, self._partition.progress.clock)
         self._note_missing(identities)
         self._announced: tuple[int, bool] | None = None
         self._owned_at = time.monotonic()
@@ -89,9 +94,9 @@ class PartitionTask:
             if by := store.get(control.SEED_KEY):
                 raise control.WarmStartPendingError(by.decode())
             report = await repair.last_report(settings, topics.control, number)
-            bookmark = await repair.repair(restored, report, topics, number, writer)
+            committed = await repair.repair(settings, restored, report, topics, number, writer)
             identities = await _look_at_inputs(watch, layout)
-            opened = _Opened(writer, watch, identities, store, bookmark, restored.held.stop)
+            opened = _Opened(writer, watch, identities, restored, committed)
             return await asyncio.to_thread(cls, settings, layout, number, opened)
         except BaseException:
             await writer.close()
@@ -144,7 +149,7 @@ class PartitionTask:
         if users := self.inputs.pop_forgotten():
             examples = Examples.merged([examples, self._partition.forget(users)])
             records += (Outgoing(topics.scores, user.encode(), None) for user in users)
-            erasure.note_erasure(self._bookmark, now_ms())
+            erasure.note_erasure(self._committed, now_ms())
 
         state = merge.clock, quiet_ms is not None
         if len(examples.steps) or state != self._announced:
@@ -152,25 +157,25 @@ class PartitionTask:
             for message in wire.encode_examples(wire.Announced(examples, *state)):
                 records.append(Outgoing(topics.examples, None, message, self.number))
 
-        bookmark = self.inputs.bookmark()
-        nudges = erasure.take_nudge(bookmark, now_ms())
-        if changes or msgspec.msgpack.encode(bookmark) != self._committed_bookmark:
-            bookmark.commits += 1
-            changes[BOOKMARK_KEY] = self._committed_bookmark = msgspec.msgpack.encode(bookmark)
-        records += (Outgoing(topics.changelog, *change, self.number) for change in changes.items())
+        committed = self.inputs.bookmark()
+        nudges = erasure.take_nudge(committed, now_ms())
+        if changes or msgspec.msgpack.encode(committed) != self._last_encoded:
+            committed.commits += 1
+            changes[BOOKMARK_KEY] = self._last_encoded = msgspec.msgpack.encode(committed)
+        records += self._changelog.records(is_behind=self.inputs.is_behind)
 
-        offsets = self._offsets(bookmark) if records else {}
+        offsets = self._offsets(committed) if records else {}
         if records or time.monotonic() - self._owned_at > self._proof_interval_s:
-            report = msgspec.msgpack.encode(self._report(bookmark))
+            report = msgspec.msgpack.encode(self._report(committed))
             records.append(Outgoing(topics.control, control.partition_key(self.number), report, 0))
         consumed = {TopicPartition(topic, self.number): at for topic, at in offsets.items()}
         return Commit(records, consumed, nudges)
 
-    async def commit(self, commit: Commit, turn: SerialExecutor) -> None:
-        """Kafka first, then the disk. If this raises, the shard must be closed and opened anew.
+    async def commit(self, commit: Commit, executor: SerialExecutor) -> None:
+        """Kafka first, then the disk. If this raises, the task must be closed and opened anew.
 
         1. The inputs are checked to be the topics in which the offsets count.
-        2. One transaction holds the examples, the changed users, the offsets and dead letters.
+        2. One transaction holds the examples, the users' changes, the offsets and dead letters.
         3. The store takes the same changes, all or nothing.
 
         After a crash before they are on its disk, `open` replays them from the changelog.
@@ -183,72 +188,75 @@ class PartitionTask:
             if identity != self._identities.get(topic) or topic in self.inputs.missing:
                 raise KafkaUnavailableError(f"the topic {topic} has been re-created, or has grown")
         if len(found) < len(kinds_by_topic(self._topics)):
-            await turn.take(lambda: self._note_missing(found))
+            await executor.take(lambda: self._note_missing(found))
         consumed = {tp: offset for tp, offset in commit.consumed.items() if tp.topic in found}
         ends = await self._writer.commit(commit.records, consumed)
         self._owned_at = started
-        if changed := len(self._store.uncommitted):
-            before, end = self._changelog_end, ends[self._topics.changelog]
-            self._changelog_end = end
-            await turn.take(lambda: changelog.commit_locally(self._store, end))
-            if end - changed < before:
-                await self._mend_truncation(turn)
-        await self._follow_up(commit, turn)
+        if end := ends.get(self._topics.changelog):
+            was_truncated = await executor.take(lambda: self._changelog.confirm(end))
+            if was_truncated:
+                await self._mend_truncation(executor)
+        await self._follow_up(commit, executor)
 
-    async def _follow_up(self, commit: Commit, turn: SerialExecutor) -> None:
-        """The slow chores, which only a proven owner may do."""
-        self._scrubber.keep_up(self._bookmark.erasures)
+    async def _follow_up(self, commit: Commit, executor: SerialExecutor) -> None:
+        """The slow jobs, which only a proven owner may do."""
+        self._scrubber.keep_up(self._committed.erasures)
         dislikes = TopicPartition(self._topics.dislikes, self.number)
         is_hidden = self.inputs.stalls.is_behind_transaction(dislikes)
         if is_hidden and (found := await self.inputs.hidden.peek(self._settings, dislikes)):
-            await turn.take(lambda: self.inputs.note_hidden(found))
+            await executor.take(lambda: self.inputs.note_hidden(found))
         if commit.nudges:
-            place = self._settings, self._layout, self.number
-            if failure := await asyncio.to_thread(erasure.nudge, *place):
-                announce(self._bookmark.notices, failure)
+            where = self._settings, self._layout, self.number
+            if failure := await asyncio.to_thread(erasure.nudge, *where):
+                announce(self._committed.notices, failure)
 
-    async def _mend_truncation(self, turn: SerialExecutor) -> None:
+    async def _mend_truncation(self, executor: SerialExecutor) -> None:
         """Its owner has seen every commit succeed, and so has what the changelog has lost."""
         topic = self._topics.changelog
         announce(
-            self._bookmark.notices,
+            self._committed.notices,
             f"Kafka has truncated {topic} partition {self.number}, which is written again from "
-            "this worker's store. Repeat any recent `forget`, and check for an unclean leader "
-            "election.",
+            "this worker's store. Check for an unclean leader election.",
         )
-        await turn.take(self._store.flush)
-        await repair.write_again(self._store, topic, self.number, self._writer)
+        await executor.take(self._store.flush)
+        await repair.write_again(self._settings, self._store, topic, self.number, self._writer)
+        await executor.take(lambda: deltas.forget_chains(self._store))
 
-    def _offsets(self, bookmark: CommittedOffsets) -> dict[str, int]:
-        return {name: bookmark.applied[kind] for name, kind in kinds_by_topic(self._topics).items()}
+    def _offsets(self, committed: CommittedOffsets) -> dict[str, int]:
+        return {
+            name: committed.applied[kind] for name, kind in kinds_by_topic(self._topics).items()
+        }
 
-    def _report(self, bookmark: CommittedOffsets) -> PartitionReport:
+    def _report(self, committed: CommittedOffsets) -> PartitionReport:
         progress = self._partition.progress
-        skipped = progress.skipped | ({"expired": bookmark.expired} if bookmark.expired else {})
-        offsets = self._offsets(bookmark)
+        skipped = progress.skipped | ({"expired": committed.expired} if committed.expired else {})
+        offsets = self._offsets(committed)
         return PartitionReport(
             CONTROL.version,
             now_ms(),
             offsets,
             progress.users,
             skipped,
-            bookmark.dead_letters,
-            len(bookmark.forgetting),
+            committed.dead_letters,
+            len(committed.forgetting),
             uniform_users=progress.uniform_users,
-            handover=bookmark.handover,
+            handover=committed.handover,
             address=self._settings.http_advertise,
-            commits=bookmark.commits,
+            commits=committed.commits,
+            next_serial=progress.next_serial,
+            clock=progress.clock,
             stalls=self.inputs.stalls.sentences(),
-            notices=bookmark.notices,
+            notices=committed.notices,
         )
 
-    def _reconcile(self, bookmark: CommittedOffsets) -> None:
+    def _reconcile(self, committed: CommittedOffsets) -> None:
         kinds = kinds_by_topic(self._topics)
-        places = [(topic, self.number) for topic in self._identities]
-        for place, held in (offset_ranges(self._settings, places) if places else {}).items():
-            bookmark.reconcile(kinds[place[0]], place, self._identities[place[0]].id, held)
+        wanted = [(topic, self.number) for topic in self._identities]
+        ranges = offset_ranges(self._settings, wanted) if wanted else {}
+        for (topic, number), held in ranges.items():
+            committed.reconcile(kinds[topic], (topic, number), self._identities[topic].id, held)
         for kind in kinds.values():  # of a topic that is missing, and has never been read
-            bookmark.applied.setdefault(kind, 0)
+            committed.applied.setdefault(kind, 0)
 
     def _note_missing(self, found: dict[str, Identity]) -> None:
         self.inputs.go_on_without(kinds_by_topic(self._topics).keys() - found, time.monotonic())

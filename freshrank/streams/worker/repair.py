@@ -4,6 +4,7 @@ The witness is the partition's last report on `control`, which was committed wit
 """
 
 import asyncio
+from collections.abc import Iterable
 
 import msgspec
 import numpy as np
@@ -11,7 +12,9 @@ import numpy as np
 from freshrank.config import Settings
 from freshrank.core.joining.partition import PROGRESS_KEY, stored_progress
 from freshrank.errors import FreshrankError
-from freshrank.state.store import Store
+from freshrank.schema.formats import USERS
+from freshrank.state.deltas import BROKEN_KEY, CHAIN_PREFIX, DELTA_PREFIX, forget_chains
+from freshrank.state.store import FORMAT_KEY, Store
 from freshrank.state.users.cache import USER_PREFIX
 from freshrank.state.users.record import HEAD
 from freshrank.streams.kafka.admin import Identity
@@ -22,58 +25,63 @@ from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics.control import Control, partition_key
 from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import PartitionReport, announce, now_ms
-from freshrank.streams.worker.changelog import MARK_KEY, Restored
+from freshrank.streams.worker.changelog import POSITION_KEY, Restored
 from freshrank.streams.worker.erasure import SCRUBBED_KEY
 from freshrank.streams.worker.offsets import BOOKMARK_KEY, CommittedOffsets, kinds_by_topic
 
 _KEYS_AT_ONCE = 1000
+_LOCAL_KEYS = POSITION_KEY, SCRUBBED_KEY, FORMAT_KEY, BROKEN_KEY, CHAIN_PREFIX
 
 
 async def repair(
+    settings: Settings,
     restored: Restored,
     report: PartitionReport | None,
     topics: Topics,
     number: int,
     writer: TransactionalProducer,
 ) -> CommittedOffsets:
-    """The bookmark to go on from. It, and `store.uncommitted`, go out with the next commit."""
+    """The offsets to go on from. They, and `store.uncommitted`, go out with the next commit."""
     store, held, read_from, was_ahead = restored
-    bookmark, where = (
-        CommittedOffsets.of(store, topics.changelog),
-        f"{topics.changelog} partition {number}",
-    )
-    if held.start > bookmark.whole_from:
+    committed = CommittedOffsets.of(store, topics.changelog)
+    where = f"{topics.changelog} partition {number}"
+    is_cut = held.start > committed.whole_from
+    if is_cut or store.get(BROKEN_KEY):
         if report and not store.get(BOOKMARK_KEY):
-            bookmark = _bookmark_from(report, topics)
+            committed = _offsets_from(report, topics)
         had, has = await asyncio.to_thread(_recount, store, report, number)
         outcome = f"All {has:,} users were recovered."
         if has < had:
             outcome = f"{had - has:,} of its {had:,} users are lost, with their dislikes."
-        if 0 < read_from < held.start - 1:  # a commit's marker follows its last record
+        if not is_cut or 0 < read_from < held.start - 1:  # a commit's marker follows its records
             outcome += " Some may be out of date: repeat any recent `forget`."
         announce(
-            bookmark.notices,
+            committed.notices,
             f"Records before offset {held.start} were deleted from {where}. {outcome} Give the "
-            "topic cleanup.policy=compact, and never delete from it.",
+            "topic cleanup.policy=compact, and never delete from it."
+            if is_cut
+            else f"{where} has lost records that later ones build on. {outcome} Check for an "
+            "unclean leader election or a restored broker.",
         )
-        await write_again(store, topics.changelog, number, writer)
-        bookmark.whole_from = held.stop
-    if was_ahead or (report and report.commits > bookmark.commits):
+        await write_again(settings, store, topics.changelog, number, writer)
+        await asyncio.to_thread(forget_chains, store)
+        committed.whole_from = held.stop
+    if was_ahead or (report and report.commits > committed.commits):
         announce(
-            bookmark.notices,
+            committed.notices,
             f"{where} has lost its last commits, and ends at offset {held.stop}. The users' state "
             "is rebuilt from what it holds and from the inputs, whose events since then may be "
             "learned twice. Check for an unclean leader election or a restored broker.",
         )
-        bookmark.rewound_ms, bookmark.commits = now_ms(), report.commits if report else 0
-    return bookmark
+        committed.rewound_ms, committed.commits = now_ms(), report.commits if report else 0
+    return committed
 
 
 async def last_report(settings: Settings, topic: str, number: int) -> PartitionReport | None:
     """Or an earlier one, if another worker's transaction is open. That can only hide a loss."""
     found = Control()
-    async with TopicReader(settings, topic) as follower:
-        async for records in follower.catch_up():
+    async with TopicReader(settings, topic) as reader:
+        async for records in reader.catch_up():
             for record in records:
                 found.note(topic, record.key, record.value)
     return found.partitions.get(partition_key(number))
@@ -91,12 +99,12 @@ def require_same_changelog(layout: Layout, found: Identity | None) -> None:
         )
 
 
-def _bookmark_from(report: PartitionReport, topics: Topics) -> CommittedOffsets:
+def _offsets_from(report: PartitionReport, topics: Topics) -> CommittedOffsets:
     """Or else the inputs would be read, and counted, from their start again."""
     kinds = kinds_by_topic(topics.rekeyed() if report.handover else topics)
     offsets = {kind: report.offsets[name] for name, kind in kinds.items() if name in report.offsets}
     return CommittedOffsets(
-        report.format,
+        USERS.version,
         offsets,
         dict(offsets),
         report.dead_letters,
@@ -112,6 +120,8 @@ def _recount(store: Store, report: PartitionReport | None, number: int) -> tuple
     progress = stored_progress(store, number)
     if report and not store.get(PROGRESS_KEY):
         progress.users = report.users
+        progress.next_serial = max(progress.next_serial, report.next_serial)
+        progress.clock = progress.clock if report.clock is None else report.clock
         progress.skipped = {why: n for why, n in report.skipped.items() if why != "expired"}
     raw = b"".join(record[: HEAD.itemsize] for _, record in store.committed_items(USER_PREFIX))
     had, heads = progress.users, np.frombuffer(raw, HEAD)
@@ -121,12 +131,24 @@ def _recount(store: Store, report: PartitionReport | None, number: int) -> tuple
 
 
 async def write_again(
-    store: Store, changelog: str, number: int, writer: TransactionalProducer
+    settings: Settings, store: Store, changelog: str, number: int, writer: TransactionalProducer
 ) -> None:
-    """So that an empty disk finds all that this one has. Writing it twice does no harm."""
+    """Make the changelog hold what the store has flushed, whole. Doing it twice does no harm.
+
+    `deltas.forget_chains` must follow.
+    """
+
+    async def send(records: Iterable[tuple[bytes, bytes | None]]) -> None:
+        if outgoing := [Outgoing(changelog, key, value, number) for key, value in records]:
+            await writer.commit(outgoing, {})
+
     start = b""
     while page := store.page(b"", start, _KEYS_AT_ONCE):
-        shared = [item for item in page if item[0] not in (MARK_KEY, SCRUBBED_KEY)]
-        if shared:
-            await writer.commit([Outgoing(changelog, *item, number) for item in shared], {})
+        await send(item for item in page if not item[0].startswith(_LOCAL_KEYS))
         start = page[-1][0] + b"\0"
+    # Only the topic knows which deltas, and which erased users, the loss has left in it.
+    async with TopicReader(settings, changelog, {number: 0}) as reader:
+        async for records in reader.catch_up(past_open_transactions=True):
+            keys = {one.key for one in records if one.value is not None}
+            doubtful = [key for key in keys if key.startswith((DELTA_PREFIX, USER_PREFIX))]
+            await send((key, None) for key in sorted({*doubtful} - {*store.committed(doubtful)}))
