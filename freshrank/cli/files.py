@@ -9,9 +9,12 @@ from freshrank.cli.output import notes, printable
 from freshrank.config.logs import LogOptions
 from freshrank.inputs.files import EventLog, Log, read_attributes, read_log
 from freshrank.messages import Attributes
+from freshrank.schema.heads import BUILT_IN, Heads
 
 
 class Files(NamedTuple):
+    """A log and its attributes, read and checked."""
+
     log: Log
     items: Mapping[str, Attributes]
     users: Mapping[str, Attributes]
@@ -24,13 +27,14 @@ def read_files(
     context: list[str] | None,
     options: LogOptions | None = None,
     feedback_delay: str | None = None,
+    heads: Heads = BUILT_IN,
 ) -> Files:
     """`feedback_delay` is the flag, if it was given."""
-    log = read_log(path, split_commas(context), options)
+    log = read_log(path, split_commas(context), options, heads)
     if log.unused:
         notes.print(
             f"Unused columns: {printable(', '.join(log.unused))}. Name one with --context only "
-            "if it is known before the item is shown."
+            "if it is known before the item is shown; declare feedback as [feedback.NAME]."
         )
     if isinstance(log, EventLog) and feedback_delay:
         notes.print("--feedback-delay has no effect: this is an event log, with its own times.")
@@ -39,6 +43,8 @@ def read_files(
             "This was read as an event log, and no row is a click. If a column holds the labels, "
             "name it with --column click=NAME."
         )
+    if absent := [name for name, count in log.actions.items() if not count]:
+        notes.print(f"The log has no feedback of these declared kinds: {', '.join(absent)}.")
     return Files(
         log,
         read_attributes(items, "item", options) if items else {},

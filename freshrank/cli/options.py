@@ -6,14 +6,13 @@ from typing import Annotated, get_args
 from typer import Argument, Option
 
 from freshrank.config.logs import FormatName
-from freshrank.config.models import ModelName
 from freshrank.errors import FreshrankError
 
 Kafka = Annotated[
     str | None, Option(metavar="HOST:PORT", help="The broker. [default: 127.0.0.1:9092]")
 ]
 Prefix = Annotated[str | None, Option(help="Begins the name of every topic, group and id.")]
-Model = Annotated[str | None, Option(metavar="|".join(get_args(ModelName)), help="The ranker.")]
+Model = Annotated[str | None, Option(metavar="ftrl|wide-deep|dfn|MODULE:CLASS", help="The ranker.")]
 Device = Annotated[
     str | None, Option(metavar="auto|cpu|cuda", help="Where to train. [default: auto]")
 ]

@@ -16,11 +16,13 @@ from freshrank.config.reading import settings_file
 from freshrank.errors import FreshrankError
 
 if TYPE_CHECKING:
+    from freshrank.embedded.figures import Figures
     from freshrank.inputs.files import Log
     from freshrank.replay.comparison.results import Comparison
-    from freshrank.replay.run import Replayed
 
 _ROWS_PER_WRITE = 1 << 18
+_OF_CHANCES = "AUC", "per-user AUC", "log-loss", "rate", "mean p", "calibration error"
+_OF_MEANS = "mean", "mean predicted", "RMSE", "MAE", "R²"
 _COLUMN_WIDTHS = (10, 14, 16, 14, 16)  # with the gaps between them, under 80
 
 
@@ -55,7 +57,6 @@ def replay(
 ) -> None:
     """Learn from a log, with no broker, predicting each row before learning it."""
     from freshrank.cli.files import read_files
-    from freshrank.embedded import stored_history
     from freshrank.replay.comparison.contest import run_contest
     from freshrank.replay.comparison.results import judge
     from freshrank.replay.run import replay as run_replay
@@ -76,9 +77,7 @@ def replay(
     # The `state` setting is the live deployment's; only the flag makes a replay keep state.
     settings = settings.model_copy(update={"state": state})
     _check_outputs([predictions, report], [log, items, users, settings_file()], state)
-    if state and stored_history.is_from_preset(settings):
-        settings = stored_history.with_history_of(stored_history.shape_of_replay(state), settings)
-    files = read_files(log, items, users, context, settings.log, feedback_delay)
+    files = read_files(log, items, users, context, settings.log, feedback_delay, settings.heads)
     comparison = None
     with progress_bar() as bar:
         advance = partial(bar.advance, bar.add_task("Replaying", total=files.log.counts.shown))
@@ -103,15 +102,11 @@ def replay(
             _print_comparison(comparison)
 
 
-def _write_predictions(result: "Replayed", path: Path) -> None:
-    import polars as pl
-
-    names = "p_click", "p_dislike", "score"
+def _write_predictions(result: "Figures", path: Path) -> None:
     with path.open("wb") as file:
-        for start in range(0, len(result.labels), _ROWS_PER_WRITE):
-            part = slice(start, start + _ROWS_PER_WRITE)
-            columns = {name: getattr(result.scores, name)[part] for name in names}
-            pl.DataFrame(columns, nan_to_null=True).write_csv(file, include_header=not start)
+        for start in range(0, result.rows, _ROWS_PER_WRITE):
+            rows = result.predictions(slice(start, start + _ROWS_PER_WRITE))
+            rows.write_csv(file, include_header=not start)
 
 
 def _check_outputs(
@@ -160,26 +155,33 @@ def _facts(
     return {name: printable(value) for name, value in facts.items() if value}
 
 
-def _summary(settings: Settings, result: "Replayed") -> dict[str, object]:
+def _summary(settings: Settings, result: "Figures") -> dict[str, object]:
     return {
         "model": settings.model,
-        "rows": len(result.scores.score),
+        "rows": result.rows,
         "click": asdict(result.click),
         "dislike": asdict(result.dislike),
+        "feedback": result.feedback,
         "learned": result.learned,
         "skipped": result.skipped,
     }
 
 
-def _print_table(settings: Settings, result: "Replayed") -> None:
-    rows = len(result.scores.score)
-    out.print(f"{settings.model} on {rows:,} rows, each predicted before it was learned")
-    table = Table(box=None)
-    for heading in ("", "AUC", "per-user AUC", "log-loss", "rate", "mean p", "calibration error"):
-        table.add_column(heading, justify="right")
-    for name, quality in (("click", result.click), ("dislike", result.dislike)):
-        table.add_row(name, *map(figure, asdict(quality).values()))
-    out.print(table)
+def _print_table(settings: Settings, result: "Figures") -> None:
+    from freshrank.kernels.quality import Quality
+
+    model = printable(settings.model)
+    out.print(f"{model} on {result.rows:,} rows, each predicted before it was learned")
+    chances, means = Table(box=None), Table(box=None)
+    for table, headings in ((chances, _OF_CHANCES), (means, _OF_MEANS)):
+        for heading in ("", *headings):
+            table.add_column(heading, justify="right", overflow="fold")
+    for name, own in {"click": result.click, "dislike": result.dislike, **result.feedback}.items():
+        table, form = (chances, ".4f") if isinstance(own, Quality) else (means, ".6g")
+        table.add_row(name, *(figure(value, form) for value in asdict(own).values()))
+    out.print(chances)
+    if means.row_count:
+        out.print(means)
     if any(result.skipped.values()):
         out.print(f"Skipped: {counts(result.skipped)}")
 

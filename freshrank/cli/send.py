@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from freshrank.cli import options
-from freshrank.cli.output import out, progress_bar
+from freshrank.cli.output import counts, out, progress_bar
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
 
@@ -26,7 +26,7 @@ def send(
     ] = None,
     prefix: options.Prefix = None,
 ) -> None:
-    """Send a log to Kafka as impressions, clicks and dislikes."""
+    """Send a log to Kafka as impressions and feedback."""
     from freshrank.cli.files import read_files
     from freshrank.client import Client
     from freshrank.inputs.send import send_log
@@ -35,7 +35,7 @@ def send(
     settings = load_settings(kafka=kafka, feedback_delay=feedback_delay, prefix=prefix, log=mapped)
     if speed is not None and not speed > 0:
         raise FreshrankError(f"--speed must be above 0, not {speed}")
-    files = read_files(log, items, users, context, settings.log, feedback_delay)
+    files = read_files(log, items, users, context, settings.log, feedback_delay, settings.heads)
     shown, clicks, dislikes = files.log.counts
     with Client(settings) as client, progress_bar() as bar:
         task = bar.add_task("Sending", total=shown)
@@ -45,3 +45,5 @@ def send(
         f"{len(files.items):,} items and {len(files.users):,} users.",
         soft_wrap=True,
     )
+    if files.log.actions:
+        out.print(f"On `actions`: {counts(files.log.actions)}.", soft_wrap=True)

@@ -38,7 +38,9 @@ def validate(
     if log:
         from freshrank.inputs.validation.from_file import sample_file
 
-        found = sample_file(log, options.split_commas(context), settings.log, sample)
+        found = sample_file(
+            log, options.split_commas(context), settings.log, sample, settings.heads
+        )
     elif mapped or context:
         raise FreshrankError("those flags describe a file; topics are mapped under [sources]")
     else:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -28,6 +29,9 @@ from freshrank.schema.heads import Heads, heads_with
 Role = Literal["all", "worker", "trainer"]
 Compression = Literal["none", "gzip", "snappy", "lz4", "zstd"]
 
+# A keyword for one of these replaces the file's table. Other sections are merged key by key.
+GIVEN_WHOLE = {"feedback", "objective"}
+
 _UNIT_MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 _LONGEST_MS = 3650 * _UNIT_MS["d"]
 
@@ -39,6 +43,8 @@ class Duration(int):
     def parse(cls, text: object) -> "Duration":
         if isinstance(text, Duration):
             return text
+        if isinstance(text, timedelta):
+            text = f"{text // timedelta(milliseconds=1)}ms"
         if text in (0, "0"):
             return cls(0)
         match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d)", str(text).strip())
@@ -268,6 +274,7 @@ class Settings(BaseSettings):
             )
         check_kinds(self.feedback)
         check_objective(self.objective, self.heads)
+        self.log.check_names(self.heads)
         return self
 
     @classmethod
@@ -279,13 +286,22 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return init_settings, Variables(cls), InitSettingsSource(cls, read_file())
+        replaced = GIVEN_WHOLE & init_settings().keys()
+        others = (
+            {name: value for name, value in source.items() if name not in replaced}
+            for source in (Variables(cls)(), read_file())
+        )
+        return init_settings, *(InitSettingsSource(cls, values) for values in others)
 
 
 def load_settings(**flags: Any) -> Settings:
     """Read the settings; a flag that is None was not given."""
+    return validated(Settings, {name: value for name, value in flags.items() if value is not None})
+
+
+def validated(kind: type[Settings], given: dict[str, Any]) -> Settings:
     try:
-        return Settings(**{name: value for name, value in flags.items() if value is not None})
+        return kind(**given)
     except SettingsError as error:
         raise FreshrankError(f"bad FRESHRANK_* variable: {error}") from None
     except ValidationError as error:

@@ -4,17 +4,28 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
+from freshrank.schema.heads import Heads
+
 FormatName = Literal["kuairand", "movielens"]
-EventType = Literal["impression", "click", "dislike", "ignore"]
 
 CONTEXT = "context."
 FLAT_FIELDS = ("user", "item", "ts", "click", "dislike", "position")
-EVENT_FIELDS = ("type", "user", "item", "items", "ts", "id", "impression", "position")
+EVENT_FIELDS: tuple[str, ...] = (
+    "type",
+    "user",
+    "item",
+    "items",
+    "ts",
+    "id",
+    "impression",
+    "position",
+)
+EVENT_FIELDS += ("value", "undo")
 _FIELDS = (*dict.fromkeys(FLAT_FIELDS + EVENT_FIELDS), "item_key", "user_key")
 
 
 class LogOptions(BaseModel):
-    """Names and words are kept in lower case, as a file's headers are."""
+    """How a log's columns and words are read. All are kept in lower case, as headers are."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
@@ -22,7 +33,7 @@ class LogOptions(BaseModel):
     """Read a publisher's own files: `kuairand` or `movielens`."""
     columns: dict[str, str] = {}
     """The column that holds each field, as in { user = "uid", context.tab = "page" }."""
-    types: dict[str, EventType] = {}
+    types: dict[str, str] = {}
     """What an event log's own words mean, as in { view = "impression", login = "ignore" }."""
 
     @field_validator("columns", mode="before")
@@ -39,16 +50,29 @@ class LogOptions(BaseModel):
     def _check_columns(cls, given: dict[str, str]) -> dict[str, str]:
         columns = {name.strip().lower(): column.strip().lower() for name, column in given.items()}
         for name, column in columns.items():
-            if name not in _FIELDS and not (name.startswith(CONTEXT) and name != CONTEXT):
-                raise ValueError(
-                    f"{name!r} is not a field; put one of {', '.join(_FIELDS)} or context.NAME "
-                    "on the left, and your column on the right"
-                )
             if not column:
                 raise ValueError(f"{name!r} needs the name of a column")
         return columns
 
     @field_validator("types")
     @classmethod
-    def _lower_types(cls, given: dict[str, EventType]) -> dict[str, EventType]:
+    def _lower_types(cls, given: dict[str, str]) -> dict[str, str]:
         return {word.strip().lower(): meaning for word, meaning in given.items()}
+
+    def check_names(self, heads: Heads) -> None:
+        """Every field and every meaning must be freshrank's own, or a declared kind of feedback."""
+        kinds = [head.name for head in heads]
+        fields, meanings = [*dict.fromkeys([*_FIELDS, *kinds])], ["impression", *kinds, "ignore"]
+        for name in self.columns:
+            if name not in fields and not (name.startswith(CONTEXT) and name != CONTEXT):
+                raise ValueError(
+                    f"log.columns: {name!r} is not a field; put one of {', '.join(fields)} or "
+                    "context.NAME on the left, and your column on the right. A further kind of "
+                    "feedback needs its [feedback.NAME]"
+                )
+        for word, meaning in self.types.items():
+            if meaning not in meanings:
+                raise ValueError(
+                    f"log.types.{word}: {meaning!r} is none of {', '.join(meanings)}. A further "
+                    "kind of feedback needs its [feedback.NAME]"
+                )

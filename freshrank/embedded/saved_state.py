@@ -1,32 +1,24 @@
-"""What `replay --state` keeps: for the next replay, or to warm-start a deployment."""
+"""The folder that `Learner.save` and `replay --state` write, and `run --state` can start from.
 
+Each save writes a new generation in a folder of its own, and then replaces the one small file that
+names it. So a save that fails, however it does, leaves the last one whole.
+"""
+
+import os
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from freshrank.config import Settings
-from freshrank.core.training import checkpoint
-from freshrank.embedded.shell import Embedded
+from freshrank.embedded.inbox import Waiting
+from freshrank.embedded.listings import Listed
+from freshrank.embedded.lists import SavedLists
 from freshrank.errors import FreshrankError
-from freshrank.messages import Attributes
-from freshrank.state.folder import REPLAYS, claim
-from freshrank.state.items.catalogue import Catalogue
-
-
-class Log(Protocol):
-    """What tells whether a log has been learned already."""
-
-    @property
-    def digest(self) -> str: ...
-
-    @property
-    def span(self) -> tuple[int, int]: ...
-
+from freshrank.schema.events import BEGINNING
+from freshrank.state.folder import holds_replay
 
 _POINTER = "replays.json"
 
@@ -38,11 +30,17 @@ class Saved(msgspec.Struct):
 
     generation: int = 0  # none yet
     checksum: str = ""  # of the checkpoint
-    logs: list[str] = []  # their digests
+    logs: list[str] = []  # the digests of those that the next field cannot tell from a new one
     last_row_ms: int = 0
+    last_step_ms: int = BEGINNING  # when the trainer last heard of anything
+    settings: dict[str, Any] | None = None
+    has_lists: bool = False
+    waiting: int = 0  # events that were sent and not applied
 
 
 class Generation(NamedTuple):
+    """The files of one save."""
+
     folder: Path
 
     @staticmethod
@@ -57,12 +55,19 @@ class Generation(NamedTuple):
     def checkpoint(self) -> Path:
         return self.folder / "trainer.safetensors"
 
-    def read_items(self) -> dict[str, Attributes]:
+    def read_items(self) -> Listed:
         """The catalogue, which no checkpoint holds."""
-        return _read_json(self.folder / "items.json", dict[str, Attributes])
+        return _read_json(self.folder / "items.json", Listed)
 
-    def write_items(self, items: Mapping[str, Attributes]) -> None:
-        (self.folder / "items.json").write_bytes(msgspec.json.encode(dict(items)))
+    def read_lists(self) -> SavedLists:
+        return _read_json(self.folder / "lists.json", SavedLists)
+
+    def read_waiting(self) -> Waiting:
+        return _read_json(self.folder / "waiting.json", Waiting)
+
+    def write(self, items: Listed, lists: SavedLists, waiting: Waiting) -> None:
+        for name, content in {"items": items, "lists": lists, "waiting": waiting}.items():
+            (self.folder / f"{name}.json").write_bytes(msgspec.json.encode(content))
 
     def check_users(self) -> None:
         """RocksDB would take a missing folder for a new, empty store."""
@@ -74,44 +79,51 @@ def read_saved(state: Path) -> Saved:
     return _read_json(state / _POINTER, Saved) if (state / _POINTER).exists() else Saved()
 
 
-@contextmanager
-def engine_for(settings: Settings, log: Log, items: Mapping[str, Attributes]) -> Iterator[Embedded]:
-    """With `--state`, work on a copy, so that a replay that fails leaves the state as it was."""
-    with ExitStack() as stack:
-        if settings.state is None:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="freshrank-")))
-            catalogue = Catalogue.of(items, settings.max_catalogue)
-            yield stack.enter_context(Embedded(settings, scratch, catalogue))
-            return
-
-        folder = stack.enter_context(claim(settings.state, REPLAYS))
-        saved = read_saved(folder)
-        old, new = (Generation.numbered(folder, saved.generation + step) for step in (0, 1))
-        shutil.rmtree(new.folder, ignore_errors=True)
-        if saved.generation:
-            old.check_users()
-            shutil.copytree(old.users, new.users)
-            items = {**old.read_items(), **items}
-        with Embedded(settings, new.users, Catalogue.of(items, settings.max_catalogue)) as engine:
-            if saved.generation:
-                checkpoint.restore(engine.trainer, str(old.checkpoint), saved.checksum)
-                _check_continues(log, settings, saved)
-            yield engine
-            engine.save_users()
-        new.write_items(items)
-        checksum = checkpoint.save(engine.trainer, str(new.checkpoint))
-        updated = Saved(saved.generation + 1, checksum, [*saved.logs, log.digest], log.span[1])
-        (new.folder / _POINTER).write_bytes(msgspec.json.encode(updated))
-        (new.folder / _POINTER).replace(folder / _POINTER)
-        shutil.rmtree(old.folder, ignore_errors=True)
-
-
-def _check_continues(log: Log, settings: Settings, saved: Saved) -> None:
-    if log.digest in saved.logs or log.span[0] < saved.last_row_ms:
+def require_saved(state: Path) -> Saved:
+    saved = read_saved(state)
+    if (state / "owner").exists() and not holds_replay(state):
         raise FreshrankError(
-            f"{settings.state} has already learned this log or later events, which would leak "
-            "into the predictions; replay a later log, or choose another --state"
+            f"{state} belongs to a deployment, whose state is in Kafka; give a folder that "
+            "Learner.save or replay --state wrote"
         )
+    if not saved.generation:
+        raise FreshrankError(
+            f"nothing is saved in {state}; give a folder that Learner.save or replay --state wrote"
+        )
+    return saved
+
+
+@contextmanager
+def next_generation(state: Path, saved: Saved) -> Iterator[Generation]:
+    """An empty one to fill. On leaving, `saved` is made to name it and the last one is deleted."""
+    saved.generation = read_saved(state).generation + 1
+    new = Generation.numbered(state, saved.generation)
+    shutil.rmtree(new.folder, ignore_errors=True)
+    try:
+        new.folder.mkdir()
+        yield new
+        (new.folder / _POINTER).write_bytes(msgspec.json.encode(saved))
+        for path in [*new.folder.rglob("*"), new.folder]:
+            _sync(path)
+    except BaseException as error:
+        shutil.rmtree(new.folder, ignore_errors=True)
+        if not isinstance(error, OSError):
+            raise
+        raise FreshrankError(
+            f"cannot save in {state}: {error.strerror}. What it held is as it was; make room or "
+            "fix the access, and save again."
+        ) from error
+    (new.folder / _POINTER).replace(state / _POINTER)
+    _sync(state)
+    shutil.rmtree(Generation.numbered(state, saved.generation - 1).folder, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _read_json(path: Path, kind: type[Content]) -> Content:
@@ -125,5 +137,5 @@ def _read_json(path: Path, kind: type[Content]) -> Content:
 
 def _damaged(path: Path, reason: str) -> FreshrankError:
     return FreshrankError(
-        f"cannot read {path}: {reason}. Copy the whole folder again, or replay into a new --state."
+        f"cannot read {path}: {reason}. Copy the whole folder again, or learn into a new one."
     )

@@ -1,94 +1,242 @@
-"""The embedded shell: the whole core in one process, with no broker."""
+"""The embedded shell: the whole core in one process, with no broker. `Learner` is its face."""
 
+import copy
+import shutil
 from collections.abc import Iterable, Sequence
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
 from freshrank.config import Settings
+from freshrank.config.saving import to_save
 from freshrank.core.joining.merge import in_order
 from freshrank.core.joining.partition import Partition
 from freshrank.core.serving.request_handler import RequestHandler
 from freshrank.core.serving.scorer import Scorer
+from freshrank.core.training import checkpoint
 from freshrank.core.training.trainer import Predictions, Trainer
+from freshrank.embedded.inbox import BATCH_EVENTS, Inbox, as_events
+from freshrank.embedded.listings import Listings
+from freshrank.embedded.lists import PublishedLists
+from freshrank.embedded.saved_state import Generation, Saved, next_generation
 from freshrank.messages import ItemUpdate, Ranking, UserUpdate
-from freshrank.schema.decoding import UserEvent, to_events
-from freshrank.schema.events import NEVER, NO_EVENTS, PROFILE, Events
+from freshrank.runtime.overview import Overview
+from freshrank.schema.events import BEGINNING, NEVER, NO_EVENTS, PROFILE, Events
 from freshrank.schema.examples import Examples
 from freshrank.schema.queries import Answer, Question
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.store import Store
 
+_USERS_AT_ONCE = 4096
+
 
 class Embedded:
-    """One partition and the trainer, in step. Time moves only when the caller says so."""
+    """One partition and the trainer, in step. Time moves only when the caller says so.
 
-    def __init__(
-        self, settings: Settings, folder: Path, catalogue: Catalogue | None = None
-    ) -> None:
+    `folder` is scratch space, for the users who do not fit in memory.
+    """
+
+    def __init__(self, settings: Settings, folder: Path) -> None:
         self.settings = settings
-        self.catalogue = catalogue or Catalogue(settings.max_catalogue)
+        self.catalogue = Catalogue(settings.max_catalogue)
+        self.listings = Listings(self.catalogue, settings.max_catalogue)
         self.trainer = Trainer(settings, self.catalogue)
         self._scorer = Scorer(settings, self.trainer.bundle, self.catalogue)
         self._answers = RequestHandler(self.trainer.bundle, self.catalogue, self._scorer)
-        self._store = Store(folder)
-        self.partition = Partition(self._store, settings)
+        self.inbox = Inbox(settings.heads)
+        self.lists = PublishedLists(settings, self.catalogue, self.rank)
+        self.last_row_ms = 0  # a log must not begin before this
+        self.last_logs: list[str] = []  # the digests of logs that lie wholly in that instant
+        self._last_step_ms = BEGINNING
+        self._profiles: list[UserUpdate] = []
+        self.store = Store(folder)
+        self._partition = Partition(self.store, settings)
+
+    @classmethod
+    def restored(cls, settings: Settings, folder: Path, state: Path, saved: Saved) -> Self:
+        """As it was when `save` wrote `state`, which is only read."""
+        generation = Generation.numbered(state, saved.generation)
+        generation.check_users()
+        shutil.copytree(generation.users, folder, copy_function=shutil.copyfile)
+        folder.chmod(0o700)  # `state` may be read-only
+        shell = cls(settings, folder)
+        try:
+            shell.listings.restore(generation.read_items())
+            checkpoint.restore(shell.trainer, str(generation.checkpoint), saved.checksum)
+            if saved.has_lists and saved.settings == to_save(settings):
+                shell.lists.restore(generation.read_lists())
+            if saved.waiting:
+                waiting = generation.read_waiting()
+                for message in (*waiting.impressions, *waiting.actions):
+                    shell.inbox.add(message)
+        except BaseException:
+            shell.close()
+            raise
+        shell.last_row_ms, shell.last_logs = saved.last_row_ms, saved.logs
+        shell._last_step_ms = saved.last_step_ms
+        return shell
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._store.close()
+        self.close()
+
+    def close(self) -> None:
+        self.store.close()
+
+    @property
+    def partition(self) -> Partition:
+        """The users, with every update of their attributes applied."""
+        if self._profiles:
+            updates, self._profiles = self._profiles, []
+            self.apply(as_events(PROFILE, updates), self.clock)
+        return self._partition
+
+    @property
+    def clock(self) -> int:
+        """The stream time, which is BEGINNING until it first moves."""
+        return self._partition.progress.clock
 
     def update_items(self, updates: Iterable[ItemUpdate]) -> None:
         for update in updates:
-            self.catalogue.update(update)
+            self.listings.update(update)
 
     def update_users(self, updates: Iterable[UserUpdate]) -> None:
-        self.apply(as_events(PROFILE, updates), self.partition.progress.clock)
+        """They are joined in batches, before anything can tell."""
+        self._profiles += updates
+        if len(self._profiles) >= BATCH_EVENTS:
+            self.apply(NO_EVENTS, self.clock)
 
-    def apply(self, events: Events, clock: int, quiet_ms: int = 0) -> Predictions:
-        """Join and learn events that are in order, and move the clock."""
-        predictions = self.learn(self.join(events, clock, quiet_ms))
-        while quiet_ms and self.trainer.wait(quiet_ms):
-            pass
-        return predictions
-
-    def join(self, events: Events, clock: int, quiet_ms: int = 0) -> Examples:
-        examples = self.partition.advance(events, clock, quiet_ms)
-        if self._store.uncommitted:  # the records for which the cache has no room
-            self._store.commit()
-        return examples
-
-    def save_users(self) -> None:
-        """Until this is called, the folder is only scratch space."""
-        self.partition.save()
-        self._store.commit()
-        self._store.flush()
-
-    def learn(self, examples: Examples) -> Predictions:
-        self.trainer.bundle.version += 1
-        return self.trainer.learn(examples)
-
-    def merge_and_apply(self, sources: Iterable[Events], clock: int) -> Predictions:
-        """Apply events in any order, none of them later than `clock`."""
-        sources = list(sources)
-        for events in sources:
-            events.rows["at"] = events.rows["ts"].clip(min=self.partition.progress.clock)
-        return self.apply(in_order(sources), clock)
+    def advance(self, until_ms: int = BEGINNING) -> None:
+        """Apply the inbox and make the lists that it asks for; then let time pass in silence."""
+        if self.inbox.rows:
+            for events in self.inbox.pop():
+                events.rows["at"] = events.rows["ts"].clip(min=self.clock)
+                self.apply(events, int(events.rows["at"][-1]))
+                self.lists.note(events)
+                self.note_time(int(events.rows["ts"][-1]))
+            self._publish()
+        if until_ms > self.clock:
+            self.apply(NO_EVENTS, until_ms)
+            self._wait(until_ms - self._last_step_ms)
+            self.note_time(until_ms)
+            self._publish()
 
     def drain(self) -> None:
-        """Close every window, as if nothing more were ever to come."""
-        self.apply(NO_EVENTS, self.partition.progress.clock, quiet_ms=NEVER)
+        """Apply the inbox and close every window, as if nothing more were ever to come."""
+        self.advance()
+        self.apply(NO_EVENTS, self.clock, quiet_ms=NEVER)
         self.trainer.flush()
+        self.trainer.bundle.version += 1
+        self._note_learned()
+
+    def note_time(self, row_ms: int) -> None:
+        if row_ms > self.last_row_ms:
+            self.last_row_ms, self.last_logs = row_ms, []
+
+    def apply(self, events: Events, clock: int, quiet_ms: int = 0) -> Predictions:
+        """Join and learn events that are in order, and move the clock. It makes no lists."""
+        predictions = self.learn(self.join(events, clock, quiet_ms))
+        self._wait(quiet_ms)
+        return predictions
+
+    def merge_and_apply(self, sources: Iterable[Events], clock: int) -> Predictions:
+        """`apply` for events in any order, none of them later than `clock`."""
+        sources = list(sources)
+        for events in sources:
+            events.rows["at"] = events.rows["ts"].clip(min=self.clock)
+        return self.apply(in_order(sources), clock)
+
+    def join(self, events: Events, clock: int, quiet_ms: int = 0) -> Examples:
+        """A worker's half of `apply`."""
+        examples = self.partition.advance(events, clock, quiet_ms)
+        if self.store.uncommitted:  # the records for which the cache has no room
+            self.store.commit()
+        return examples
+
+    def learn(self, examples: Examples) -> Predictions:
+        """The trainer's half of `apply`."""
+        if len(examples.steps):
+            self.trainer.bundle.version += 1
+            self._last_step_ms = min(int(examples.steps["at"][-1]), self.clock)
+        return self.trainer.learn(examples)
 
     def rank(self, users: Sequence[str]) -> list[Ranking]:
         return self._scorer.rank(users, self.partition.present(users))
+
+    def published(self, user: str) -> Ranking | None:
+        is_known = self.partition.present([user]).as_of[0] != BEGINNING
+        return self.lists.get(user, self.clock) if is_known else None
 
     def answer(self, question: Question, *, explain: bool = False) -> Answer:
         standing = self.partition.present([str(question.user)])
         return self._answers.answer(question, standing, explain=explain)
 
+    def overview(self) -> Overview:
+        trainer, progress = self.trainer, self.partition.progress
+        tally, bundle = trainer.tally, trainer.bundle
+        items, frequent_items = bundle.count_items()
+        return Overview(
+            at_ms=max(self.clock, 0),
+            model=self.settings.model,
+            model_version=bundle.version,
+            learned=copy.deepcopy(tally.learned),
+            skipped=progress.skipped | tally.skipped,
+            open_impressions=len(trainer.open),
+            log_loss=tally.live_log_loss(),
+            relative_log_loss=tally.relative_log_loss(),
+            calibration=tally.calibration(),
+            users=progress.users,
+            uniform_users=progress.uniform_users,
+            items=items,
+            frequent_items=frequent_items,
+            dropped_updates=bundle.dropped_updates(),
+            click_outage=trainer.guard.ongoing,
+            click_fall=tally.click_fall,
+            label_wait_ms=tally.label_wait_ms,
+            lag=self.inbox.rows,
+            stalls=trainer.stalls(),
+        )
 
-def as_events(kind: int, messages: Iterable[UserEvent]) -> Events:
-    listed = list(messages)
-    return to_events(kind, listed, range(len(listed)), [NEVER >> 1] * len(listed))
+    def save_users(self) -> None:
+        """Until this is called, the store lacks what has changed in memory."""
+        self.partition.save()
+        self.store.commit()
+        self.store.flush()
+
+    def save(self, state: Path) -> None:
+        """Write a new generation in a folder that the caller has claimed."""
+        self.save_users()
+        saved = Saved(
+            logs=self.last_logs,
+            last_row_ms=self.last_row_ms,
+            last_step_ms=self._last_step_ms,
+            settings=to_save(self.settings),
+            has_lists=True,
+            waiting=self.inbox.rows,
+        )
+        with next_generation(state, saved) as new:
+            self._copy_users(new.users)
+            new.write(self.listings.saved(), self.lists.saved(self.clock), self.inbox.waiting)
+            saved.checksum = checkpoint.save(self.trainer, str(new.checkpoint))
+
+    def _copy_users(self, folder: Path) -> None:
+        stored = self.store.committed_items(b"")
+        with closing(Store(folder)) as copied:
+            while batch := dict(islice(stored, _USERS_AT_ONCE)):
+                copied.uncommitted.update(batch)
+                copied.commit()
+            copied.flush()
+
+    def _wait(self, quiet_ms: int) -> None:
+        while quiet_ms and self.trainer.wait(quiet_ms):
+            self.trainer.bundle.version += 1
+
+    def _note_learned(self) -> None:
+        self.lists.note_learned(self.trainer.bundle.version, self.trainer.tally.learned.impressions)
+
+    def _publish(self) -> None:
+        self._note_learned()
+        self.lists.publish(self.clock)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,10 +13,11 @@ from freshrank.inputs.files import FlatLog, Log
 from freshrank.inputs.files.log import with_text_ids
 from freshrank.inputs.files.timeline import timeline
 from freshrank.messages import Attributes, Impression
-from freshrank.schema.events import CLICK, IMPRESSION
+from freshrank.schema.events import ACTION, IMPRESSION, kind_and_key
 from freshrank.schema.features import NO_POSITION
+from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Head
 
-# Flushing this often keeps the three topics abreast, as live traffic would.
+# Flushing this often keeps the topics abreast, as live traffic would.
 _MESSAGES_PER_FLUSH = 4000
 
 
@@ -29,6 +31,9 @@ class _Event(NamedTuple):
     position: int
     context: int
     slate: int
+    head: int
+    value: float
+    undo: bool
 
 
 def send_log(
@@ -48,6 +53,7 @@ def send_log(
     client.flush()
 
     events, started = _events(log, client.settings.feedback_delay), None
+    heads = {kind_and_key(head): head for head in log.heads}
     for count, event in enumerate(events, 1):
         if speed:
             due = (event.ts - log.span[0]) / 1000 / speed
@@ -58,18 +64,28 @@ def send_log(
             client.show(_impression(event, slate, log.contexts[event.context]))
             on_rows(len(slate))
         else:
-            react = client.click if event.kind == CLICK else client.dislike
-            react(event.user, event.item, ts=event.ts, id=event.id, impression=event.impression)
+            _send_feedback(client, event, heads[event.kind, event.head])
         if count % _MESSAGES_PER_FLUSH == 0:
             client.flush()
     client.flush()
 
 
+def _send_feedback(client: Client, event: _Event, head: Head) -> None:
+    send: Callable[..., None] = client.click if head == BUILT_IN[CLICK_HEAD] else client.dislike
+    if event.kind == ACTION or event.undo:
+        value = event.value if head.numeric and not event.undo else None
+        send = partial(client.action, type=head.name, value=value, undo=event.undo)
+    send(event.user, event.item, ts=event.ts, id=event.id, impression=event.impression)
+
+
 def _events(log: Log, feedback_delay_ms: int) -> Iterator[_Event]:
     is_shown = pl.col("kind") == IMPRESSION
     name = pl.format(f"{log.digest}-{{}}", "row")
-    derived = pl.when(is_shown).then(name).otherwise(pl.format("{}-{}", name, "kind"))
+    kind = pl.when(pl.col("kind") == ACTION).then("head").otherwise("kind")
+    derived = pl.when(is_shown).then(name).otherwise(pl.format("{}-{}", name, kind))
     for stretch in map(with_text_ids, timeline(log, feedback_delay_ms)):
+        if "head" not in stretch.columns:
+            stretch = stretch.with_columns(head=0, value=0.0, undo=False)
         if isinstance(log, FlatLog):
             stretch = stretch.with_columns(id=derived, impression=name, slate=1)
         else:

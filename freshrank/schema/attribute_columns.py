@@ -11,6 +11,7 @@ from freshrank.kernels.columns import Array, Ragged, concat, length, take
 from freshrank.messages import Attributes, Value
 from freshrank.schema import tokens
 from freshrank.schema.events import Side, key_of, keys_of, tokens_of
+from freshrank.schema.vocabulary import MAX_VALUES_OF_A_FIELD, VOCABULARY
 
 
 class Field(NamedTuple):
@@ -48,7 +49,7 @@ def as_dicts(fields: Mapping[str, Field], rows: Array) -> list[Attributes]:
 
 
 def tokens_of_each(side: Side, records: Mapping[str, Attributes]) -> Ragged:
-    """A row of `tokens_of` for each id, though the vocabulary may not learn their text."""
+    """A row of `tokens_of` for each id."""
     if not isinstance(records, AttributeColumns) or not records.fields:
         return Ragged.of([tokens_of(side, record) for record in records.values()])
     fields = sorted(records.fields.items())
@@ -70,6 +71,8 @@ def _tokens_of_values(side: Side, field: str, values: list[Value | list[Value]])
         is_filled = np.array([value is not None for value in values])
     field_key = key_of(f"{side}.{field.lower()}")
     each = [field_key & tokens.FIELD_MASK | keys_of(map(str, filled)) & tokens.VALUE_MASK]
+    for token, value in zip(each[0][:MAX_VALUES_OF_A_FIELD].tolist(), filled, strict=False):
+        VOCABULARY.note(token, f"{side}.{field.lower()}", str(value))
     if int in types:
         bits = np.array(filled, np.float64).astype(np.float32).view(np.int32).astype(np.int64)
         each.append(tokens.number(field_key, 0) + np.where(bits < 0, -(bits & 0x7FFFFFFF), bits))

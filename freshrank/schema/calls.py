@@ -150,7 +150,7 @@ class EventCalls(ABC):
 def well_formed(kind: type[_Struct], fields: dict[str, object], name: str) -> tuple[_Struct, bytes]:
     """These fields as a message that shares nothing with them, and its JSON."""
     try:
-        plain = msgspec.to_builtins(fields, builtin_types=(bytes,), enc_hook=_plain)
+        plain = msgspec.to_builtins(fields, builtin_types=(bytes,), enc_hook=to_plain)
         message = msgspec.convert(plain, kind)
         return message, msgspec.json.encode(message)
     except (msgspec.MsgspecError, TypeError, ValueError) as error:
@@ -189,7 +189,7 @@ def epoch_ms(ts: Time) -> int:
     return math.floor(number)
 
 
-def _plain(value: Any) -> object:
+def to_plain(value: Any) -> object:
     """What msgspec does not know: numpy's and pandas' values, and mappings that are no dict."""
     if isinstance(value, np.datetime64):
         return value.astype("datetime64[ms]").item()

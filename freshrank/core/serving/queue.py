@@ -4,12 +4,15 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from freshrank.schema.events import DISLIKE
+from freshrank.messages import DAY_MS
+from freshrank.schema.events import BEGINNING, DISLIKE
 
 MAX_WAITING = 200_000  # past it, users are not queued for a click, nor for an impression
 MAX_LIVE_CLICKS = 256  # more than these in one fetch of one partition are a backlog
+_SHORT_BELOW = 0.75  # of `top_k`
+_IDLE_AFTER_MS = 30 * DAY_MS
 
 Owner = TypeVar("Owner")
 
@@ -33,6 +36,9 @@ class ScoringQueue:
         self._waiting[Cause.DISLIKED].update(dict.fromkeys(disliked))
         self._listed_at: OrderedDict[str, float] = OrderedDict()
         self._lifetime_s = list_lifetime_s
+
+    def __contains__(self, user: str) -> bool:
+        return any(user in line for line in self._waiting)
 
     def note_feedback(self, kind: int, users: Sequence[str], sent_ms: Sequence[int]) -> None:
         """Feedback always asks for a list."""
@@ -60,7 +66,7 @@ class ScoringQueue:
 
     def note_stale(self, user: str) -> None:
         stale = self._waiting[Cause.STALE]
-        if len(stale) < MAX_WAITING and not any(user in line for line in self._waiting):
+        if len(stale) < MAX_WAITING and user not in self:
             stale[user] = None
 
     def count(self, cause: Cause) -> int:
@@ -114,6 +120,16 @@ def choose(
         for owner, queue in queues.items():
             chosen += [(owner, user) for user in queue.first(cause, limit - len(chosen))]
     return chosen
+
+
+def idle_until(clock: int) -> int:
+    """A user with no event after this gets no new list unasked, so that theirs expires at last."""
+    return max(clock - _IDLE_AFTER_MS, BEGINNING)
+
+
+def has_shrunk(entries: Any, as_of: Any, top_k: int, clock: int) -> Any:
+    """Whether a list that has lost items is worth making anew. Numbers or arrays of them."""
+    return (entries < _SHORT_BELOW * top_k) & (as_of > idle_until(clock))
 
 
 class RateLimiter:

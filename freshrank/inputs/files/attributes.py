@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Literal
 
 import polars as pl
@@ -10,6 +9,7 @@ import polars as pl
 from freshrank.config.logs import LogOptions
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files.fields import keys_of_cells, read_compact_ids, refuse_totals
+from freshrank.inputs.files.frames import Source
 from freshrank.inputs.files.mapping import parents
 from freshrank.inputs.files.opening import read_table
 from freshrank.inputs.files.publishers import PUBLISHERS, Attribute
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 def read_attributes(
-    path: Path, key: Literal["item", "user"], options: LogOptions | None = None
+    source: Source, key: Literal["item", "user"], options: LogOptions | None = None
 ) -> AttributeColumns:
     """Each id's attributes, without its empty cells. The last row for an id wins."""
     options = options or LogOptions()
@@ -32,7 +32,8 @@ def read_attributes(
     if own_key := options.columns.get(f"{key}_key"):
         keys = [own_key]
     nested = frozenset({"attributes"}.union(*map(parents, keys)))
-    table = read_table(path, Wanted(frozenset(keys), nested=nested))
+    table = read_table(source, Wanted(frozenset(keys), nested=nested), f"the table of {key}s")
+    path = table.path
     id_column = next((name for name in keys if name in table.columns), keys[0])
     table.column(id_column, f"add it, or name one of these with --column {key}_key=NAME")
     ids = read_compact_ids(table, id_column).whole()

@@ -58,7 +58,7 @@ class _Converter:
 
     def convert(self, events: pl.DataFrame) -> tuple[Events, Array]:
         rows, numbers = np.zeros(events.height, EVENT), events["row"].to_numpy()
-        for name in ("kind", "ts", "position"):
+        for name in {"kind", "ts", "position", "head", "value", "undo"} & {*events.columns}:
             rows[name] = events[name].to_numpy()
         user_names, rows["user"] = self._users.look_up(events["user"])
         item_names, rows["item"] = self._items.look_up(events["item"])

@@ -1,29 +1,42 @@
-"""Event logs: a row for each message of the impressions, clicks and dislikes topics."""
+"""Event logs: a row for each message of the impressions, clicks, dislikes and actions topics."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 
-from freshrank.config.logs import EVENT_FIELDS, EventType
+from freshrank.config.logs import EVENT_FIELDS
 from freshrank.errors import FreshrankError
-from freshrank.inputs.files.fields import constant, read_compact_ids, read_ids, read_positions
+from freshrank.inputs.files.fields import (
+    constant,
+    read_compact_ids,
+    read_feedback,
+    read_ids,
+    read_labels,
+    read_positions,
+)
 from freshrank.inputs.files.log import Counts, Log, kept, read_contexts, unused_columns
 from freshrank.inputs.files.mapping import Mapping
 from freshrank.inputs.files.spill import Cells
 from freshrank.inputs.files.table import OWN_BAR, SEVERAL, Table
 from freshrank.inputs.files.times import read_times
 from freshrank.messages import MAX_MESSAGE_BYTES, MAX_SLATE
-from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION
+from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, kind_and_key
 from freshrank.schema.features import NO_POSITION
+from freshrank.schema.heads import BUILT_IN, Heads
 
-_IGNORED = -1
-_KINDS = {"impression": IMPRESSION, "click": CLICK, "dislike": DISLIKE, "ignore": _IGNORED}
+# What a row's type means: one of these, or the number of a head.
+_SHOWN, _IGNORED = -1, -2
 _WORDS = {
-    word + ending: _KINDS.get(word, IMPRESSION)
-    for word in ("impression", "slate", "click", "dislike")
+    word + ending: meaning
+    for word, meaning in {
+        "impression": "impression",
+        "slate": "impression",
+        **{head.name: head.name for head in BUILT_IN},
+    }.items()
     for ending in ("", "s")  # a dump of several topics may give each row its topic's name
 }
 _ITEM_FIELDS = ("item", "items")
@@ -31,16 +44,34 @@ _MAX_SLATE_BYTES = MAX_MESSAGE_BYTES - 16 * 1024
 
 
 class EventLog(Log):
-    """A row for each shown item, click and dislike.
+    """A log with a row for each shown item and each piece of feedback.
 
     Its further columns are kind (Int8), id and impression (String, null where absent), and slate
-    (Int16): on the first row of a message, how many rows it has, and else 0.
+    (Int16): on the first row of a message, how many rows it has, and else 0. With feedback of a
+    declared kind or an undo, it also has head, value and undo.
     """
 
     @cached_property
     def counts(self) -> Counts:
-        found = sum(np.bincount(chunk.to_numpy(), minlength=3) for chunk in self.columns["kind"])
-        return Counts(*np.asarray(found)[[IMPRESSION, CLICK, DISLIKE]].tolist())
+        found = self._found
+        return Counts(found[IMPRESSION, 0], found[CLICK, 0], found[DISLIKE, 0])
+
+    @cached_property
+    def actions(self) -> dict[str, int]:
+        counts = {head.name: self._found[ACTION, head.key] for head in self.heads[len(BUILT_IN) :]}
+        undos = self.columns["undo"].sum() if "undo" in self.columns else 0
+        return counts | ({"undo": undos} if undos else {})
+
+    @cached_property
+    def _found(self) -> Counter[tuple[int, int]]:
+        """By kind and head, the rows that are no undo."""
+        found = Counter[tuple[int, int]]()
+        names = self.columns.keys() & {"kind", "head", "undo"}
+        for rows in replace(self, columns={n: self.columns[n] for n in names}).compact_chunks():
+            rows = rows.filter(undo=False) if "undo" in names else rows.with_columns(head=0)
+            for kind, head, count in rows.group_by("kind", "head").len().iter_rows():
+                found[kind, head] += count
+        return found
 
     @property
     def shown(self) -> pl.DataFrame:
@@ -58,14 +89,19 @@ class EventLog(Log):
 
 
 def read_events(table: Table, mapping: Mapping) -> EventLog:
-    fields = mapping.fields(table, EVENT_FIELDS, required=("type", "user", "ts"))
+    # With no declared kind, a column that is called `value` is the team's own.
+    read = [name for name in EVENT_FIELDS if mapping.kinds or name != "value"]
+    fields = mapping.fields(table, read, required=("type", "user", "ts"))
     if "items" not in fields:
         mapping.fields(table, ["item"], required=["item"])
-    kinds = _read_kinds(table, fields["type"], mapping.options.types)
-    if any((chunk == _IGNORED).any() for chunk in kinds):
-        keep = kinds.map(lambda chunk: chunk != _IGNORED).kept(table.spill)
-        table, kinds = table.filter(keep), kinds.map(pl.Series.filter, keep)
-    shown = kinds.map(lambda chunk: chunk == IMPRESSION)
+    meanings = _read_meanings(table, fields["type"], mapping)
+    if any((chunk == _IGNORED).any() for chunk in meanings):
+        keep = meanings.map(lambda chunk: chunk != _IGNORED).kept(table.spill)
+        table, meanings = table.filter(keep), meanings.map(pl.Series.filter, keep)
+    kinds = _by_head(
+        meanings, [kind_and_key(head)[0] for head in mapping.heads], IMPRESSION, pl.Int8()
+    )
+    shown = meanings.map(lambda chunk: chunk == _SHOWN)
     if not shown.sum():
         raise FreshrankError(
             f"{table.path} has no impressions; put them in one file with their clicks and dislikes"
@@ -94,27 +130,68 @@ def read_events(table: Table, mapping: Mapping) -> EventLog:
         "context": indices,
         "slate": constant(table, 1, pl.Int16()),
     }
+    messages |= _read_actions(table, fields, meanings, mapping.heads)
     _check_items(table, fields, shown)
     if "items" in fields:
         messages = _with_slates(table, fields["items"], messages)
     unused = unused_columns(table, [*fields.values(), *names.values()])
-    return EventLog(kept(messages), contexts, unused)
+    return EventLog(kept(messages), contexts, unused, mapping.heads)
 
 
-def _read_kinds(table: Table, name: str, own_words: dict[str, EventType]) -> Cells:
-    words = _WORDS | {word: _KINDS[meaning] for word, meaning in own_words.items()}
+def _read_meanings(table: Table, name: str, mapping: Mapping) -> Cells:
+    kinds = [head.name for head in mapping.heads]
+    numbers = {"impression": _SHOWN, "ignore": _IGNORED} | {kind: n for n, kind in enumerate(kinds)}
+    meant = _WORDS | {kind: kind for kind in kinds} | mapping.options.types
+    words = {word: numbers[meaning] for word, meaning in meant.items()}
 
-    def kinds_of(cells: pl.Series) -> pl.Series:
+    def meanings_of(cells: pl.Series) -> pl.Series:
         return cells.str.to_lowercase().replace_strict(words, default=None, return_dtype=pl.Int8)
 
-    kinds = table.column(name).cells.map(kinds_of).kept(table.spill)
+    meanings = table.column(name).cells.map(meanings_of).kept(table.spill)
     table.refuse(
         name,
-        kinds.empty(),
-        "write impression, click or dislike, or say what it means with --type WORD=impression, "
-        "click, dislike or ignore. A flat log needs a click column instead",
+        meanings.empty(),
+        f"write impression, {', '.join(kinds[:-1])} or {kinds[-1]}, or say what it means with "
+        f"--type WORD=impression, {', '.join(kinds)} or ignore. Declare a further kind as "
+        "[feedback.NAME]. A flat log needs a click column instead",
     )
-    return kinds
+    return meanings
+
+
+def _by_head(meanings: Cells, values: Sequence[int], shown: int, dtype: pl.DataType) -> Cells:
+    """For each row the value of its head, or that for an impression."""
+    choices = pl.Series([*values, shown], dtype=dtype)  # _SHOWN counts from the end
+    return meanings.map(choices.gather)
+
+
+def _read_actions(
+    table: Table, fields: dict[str, str], meanings: Cells, heads: Heads
+) -> dict[str, Cells]:
+    """The columns head, value and undo, unless every row is an impression, click or dislike."""
+    undo, values = constant(table, False, pl.Boolean()), constant(table, None, pl.Float64())
+    if name := fields.get("undo"):
+        undo = read_labels(table, name).map(lambda own: own.fill_null(False))
+        undone = undo.map(lambda own, meaning: own & (meaning == _SHOWN), meanings)
+        table.refuse(name, undone, "only feedback can be undone, and not an impression")
+    is_declared = meanings.map(lambda own: own >= len(BUILT_IN))
+    if not undo.sum() and not is_declared.sum():
+        return {}
+    is_numeric = _by_head(meanings, [head.numeric for head in heads], False, pl.Boolean())
+    if name := fields.get("value"):  # as on their topics, it means nothing in the other rows
+        table = _without(table, name, is_declared.map(lambda own, undo: ~own | undo, undo))
+        values = read_feedback(table, name, numeric=True)
+        table.refuse(
+            name,
+            values.map(lambda own, numeric: own.is_not_null() & ~numeric, is_numeric),
+            "this row's kind is no number; leave the cell empty, or declare it with value = true",
+        )
+    table.refuse(
+        name or fields["type"],
+        values.map(lambda own, numeric, undo: own.is_null() & numeric & ~undo, is_numeric, undo),
+        "this row's kind is a number; give it in the column `value`, or in --column value=NAME",
+    )
+    keys = _by_head(meanings, [kind_and_key(head)[1] for head in heads], 0, pl.Int32())
+    return {"head": keys, "value": values.map(lambda own: own.fill_null(0)), "undo": undo}
 
 
 def _without(table: Table, name: str, rows: Cells) -> Table:
@@ -127,7 +204,7 @@ def _check_items(table: Table, fields: dict[str, str], shown: Cells) -> None:
     item, items = (table.columns[fields[n]].cells if n in fields else nothing for n in _ITEM_FIELDS)
     if "items" in fields:
         on_feedback = items.map(lambda own, shown: own.is_not_null() & ~shown, shown)
-        table.refuse(fields["items"], on_feedback, "give a click or a dislike one `item`")
+        table.refuse(fields["items"], on_feedback, "give feedback one `item`")
         both = items.map(lambda own, item: own.is_not_null() & item.is_not_null(), item)
         table.refuse(fields["items"], both, "give an impression `item` or `items`, not both")
     neither = items.map(lambda own, item: own.is_null() & item.is_null(), item)

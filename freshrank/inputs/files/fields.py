@@ -1,4 +1,4 @@
-"""Ids, labels and positions, from a table's cells."""
+"""Ids, labels, amounts and positions, from a table's cells."""
 
 import re
 from functools import partial
@@ -9,6 +9,7 @@ from freshrank.inputs.files.spill import Cells
 from freshrank.inputs.files.table import SEVERAL, Kind, Table, quoted
 from freshrank.kernels.columns import Array
 from freshrank.messages import MAX_ID_LENGTH, MAX_POSITION
+from freshrank.schema.decoding import MAX_VALUE
 from freshrank.schema.features import NO_POSITION
 
 # What a spreadsheet leaves of a long number: 1.65081E+12.
@@ -17,6 +18,8 @@ LABEL_FORMS = "write 1 or 0, or true or false"
 
 _WHOLE = r"^(-?\d+)[.,]0+$"
 _GROUPED_ID = r"^[1-9][0-9]{{0,2}}(?:[,'\u00a0\u202f{marks}][0-9]{{3}})+$"
+_GROUPED = r"^[1-9][0-9]{0,2}[.,][0-9]{3}$"
+_GAP = r"(?i)^(?:#?n/?a|<na>|nan|null|none)$"
 _TOTALS = r"(?:Grand [Tt]otal|Totals?|TOTALS?):?"
 _LABELS = {
     **dict.fromkeys(["1", "true", "t", "yes", "y"], True),
@@ -71,15 +74,54 @@ def refuse_totals(table: Table, name: str) -> None:
         table.fail(last, f"{column.header} is {quoted(cell)}; remove the row of totals")
 
 
-def read_labels(table: Table, name: str) -> Cells:
+def read_labels(table: Table, name: str, fix: str = LABEL_FORMS) -> Cells:
     """True or false, and null for an empty cell."""
     if numbers := table.column(name).integers:
-        table.refuse(name, numbers.map(lambda own: own > 1), LABEL_FORMS)
+        table.refuse(name, numbers.map(lambda own: own > 1), fix)
         return numbers.cast(pl.Boolean())
     cells = table.column(name).cells
     labels = cells.map(_labels).kept(table.spill)
-    table.refuse(name, labels.map(_is_unread, cells), LABEL_FORMS)
+    table.refuse(name, labels.map(_is_unread, cells), fix)
     return labels
+
+
+def read_feedback(table: Table, name: str, *, numeric: bool) -> Cells:
+    """A declared kind's cells, as Boolean or Float64. They are null where they are empty or NA."""
+    column = table.column(name)
+    if not column.integers:
+        is_gap = column.cells.matches(_GAP).map(lambda own: own.fill_null(False))
+        table = table.with_cells(
+            name, column.cells.map(lambda own, gap: own.set(gap, None), is_gap)
+        )
+    if numeric:
+        return _read_amounts(table, name)
+    return read_labels(table, name, f"{LABEL_FORMS}; for a number, declare it with value = true")
+
+
+def _read_amounts(table: Table, name: str) -> Cells:
+    column = table.column(name)
+    if column.integers:
+        return column.integers.cast(pl.Float64())
+    cells = column.cells
+    if table.decimal_comma:
+        # 8,100 could be either. Beside 0,5 or 12,25 its comma is a decimal one, and so for a point.
+        decimal = cells.map(lambda own: own.set(own.str.contains(_GROUPED).fill_null(False), None))
+        for mark in (mark for mark in ".," if not decimal.matches(f"[{mark}]").sum()):
+            table.refuse(
+                name,
+                cells.matches(rf"^[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}$"),
+                "that mark may group thousands; write whole numbers without it, or save the file "
+                "with commas between its columns",
+            )
+        cells = cells.map(lambda own: own.str.replace(",", ".", literal=True))
+    amounts = cells.map(lambda own: own.cast(pl.Float64, strict=False)).kept(table.spill)
+    is_fit = amounts.map(lambda own: own.is_between(0, MAX_VALUE).fill_null(False))
+    table.refuse(
+        name,
+        is_fit.map(lambda fit, own: ~fit & own.is_not_null(), cells),
+        "write a number, 0 or more, with no unit and no grouping, as 8100.5; or leave it empty",
+    )
+    return amounts
 
 
 def read_ratings(table: Table, name: str) -> Cells:

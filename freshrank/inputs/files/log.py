@@ -17,11 +17,15 @@ from freshrank.inputs.files.table import Table
 from freshrank.inputs.files.values import read_fields
 from freshrank.messages import Attributes
 from freshrank.schema.attribute_columns import as_dicts
+from freshrank.schema.heads import BUILT_IN, Heads
 
 _IDS = ("user", "item")
+FEEDBACK = "feedback."  # begins the name of a flat log's column for a declared kind
 
 
 class Counts(NamedTuple):
+    """A log's impressions, clicks and dislikes."""
+
     shown: int  # items, each of a slate's counted
     clicks: int
     dislikes: int
@@ -41,14 +45,29 @@ class Log(ABC):
     columns: dict[str, Cells]
     contexts: list[Attributes]
     unused: list[str]
+    heads: Heads = BUILT_IN
 
     @property
     @abstractmethod
     def counts(self) -> Counts: ...
 
+    @property
+    @abstractmethod
+    def actions(self) -> dict[str, int]:
+        """How many events there are of each declared kind, and under "undo" of those, if any."""
+
     @abstractmethod
     def events(self, feedback_delay_ms: int) -> Iterator[pl.DataFrame]:
-        """Chunks with the columns above, kind, and row, which numbers the shown items."""
+        """Chunks with the columns above, kind, and row, which numbers the shown items.
+
+        If there are `actions`, they also have head (Int32), value (Float64) and undo (Boolean), as
+        in `schema.events.EVENT`.
+        """
+
+    @property
+    def size(self) -> int:
+        """How many events it stands for."""
+        return sum(self.counts) + sum(self.actions.values())
 
     @cached_property
     def rows(self) -> pl.DataFrame:
@@ -70,6 +89,7 @@ class Log(ABC):
     def timing(self) -> Self:
         """With only the columns that tell when its events happen."""
         names = self.columns.keys() & {"ts", "kind", "click", "dislike"}
+        names |= {name for name in self.columns if name.startswith(FEEDBACK)}
         return replace(self, columns={name: self.columns[name] for name in names})
 
     @cached_property
@@ -88,10 +108,12 @@ class Log(ABC):
         height = sum(map(len, self.columns["ts"]))
         digest = hashlib.sha256(json.dumps([height, self.contexts], sort_keys=True).encode())
         for name, compact in self.columns.items():
+            if name.startswith(FEEDBACK):  # so a kind that is declared later can be sent alone
+                continue
             cells = compact.cast(pl.String()) if name in _IDS else compact
-            if next(iter(cells)).dtype != pl.String:
+            if (dtype := next(iter(cells)).dtype) != pl.String:
                 for chunk in cells:
-                    digest.update(chunk.to_numpy().astype("<i8").tobytes())
+                    digest.update(chunk.to_numpy().astype("<f8" if dtype.is_float() else "<i8"))
                 continue
             for chunk in cells:
                 digest.update(chunk.str.len_bytes().fill_null(0).to_numpy().astype("<u4").tobytes())

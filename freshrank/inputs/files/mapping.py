@@ -6,15 +6,21 @@ from freshrank.config.logs import CONTEXT, EVENT_FIELDS, FLAT_FIELDS, LogOptions
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files.publishers import PUBLISHERS
 from freshrank.inputs.files.table import Table, Wanted
+from freshrank.schema.heads import BUILT_IN, Heads
 
 
 class Mapping:
-    """A field is in the column of its own name, unless the format or the settings say otherwise."""
+    """Finds each field's column: that of its own name, unless the format or a setting names one."""
 
-    def __init__(self, options: LogOptions, context: Sequence[str]) -> None:
-        self.options = options
+    def __init__(
+        self, options: LogOptions, context: Sequence[str], heads: Heads = BUILT_IN
+    ) -> None:
+        self.options, self.heads = options, heads
+        self.kinds = heads[len(BUILT_IN) :]  # the declared ones
         self._publisher = PUBLISHERS[options.format]
-        self._columns = {**self._publisher.columns, **options.columns}
+        published, names = self._publisher.feedback, [head.name for head in self.kinds]
+        of_kinds = {name: published[name] for name in names if name in published}
+        self._columns = {**self._publisher.columns, **of_kinds, **options.columns}
         self._asked = [name.strip().lower() for name in context]
         self.rating = None if "click" in self._columns else self._publisher.rating
         mapped = [column for name, column in self._columns.items() if name.startswith(CONTEXT)]
@@ -26,7 +32,7 @@ class Mapping:
 
     def wanted(self) -> Wanted:
         names = {*map(self._source, FLAT_FIELDS + EVENT_FIELDS), *self._columns.values()}
-        names |= {*self._asked, *filter(None, [self.rating])}
+        names |= {*self._asked, *filter(None, [self.rating]), *(head.name for head in self.kinds)}
         return Wanted(
             keys=frozenset([self._source("user")]),
             needs=lambda name: name in names or name.startswith(CONTEXT),
@@ -93,6 +99,12 @@ class Mapping:
             fits = name and table.columns.keys() >= set(publisher.columns.values())
             if fits and name != self.options.format:
                 return f"if this is {name}'s own file, add --format {name}. It has"
+        if field in (head.name for head in self.kinds):
+            return (
+                f"[feedback.{field}] is declared, and without a column it would be learned as "
+                f"never happening. Add one, remove that table, or use --column {field}=NAME with "
+                "one of these"
+            )
         or_events = " (or, in an event log, type=NAME)" if field == "click" else ""
         return f"add it, or name one of these with --column {field}=NAME{or_events}"
 

@@ -1,7 +1,8 @@
-"""Opens a file as a `Table`. Its content tells the format, since names often do not."""
+"""Opens a file or a data frame as a `Table`. A file's content tells its format, not its name."""
 
 import gzip
 import io
+import os
 import re
 import tempfile
 import zlib
@@ -11,6 +12,7 @@ from typing import cast
 
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files.delimited import read_delimited
+from freshrank.inputs.files.frames import Source, read_frame
 from freshrank.inputs.files.spill import needing_room
 from freshrank.inputs.files.table import Table, Wanted
 from freshrank.inputs.files.text import FORMATS, Text
@@ -20,7 +22,11 @@ _OPENING = 1 << 16  # characters, enough to tell the format
 _OTHER_COMPRESSIONS = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2"}
 
 
-def read_table(path: Path, wanted: Wanted) -> Table:
+def read_table(source: Source, wanted: Wanted, role: str = "the log") -> Table:
+    """`role` is what messages call a data frame, which has no name of its own."""
+    if not isinstance(source, str | os.PathLike):
+        return read_frame(source, role, wanted)
+    path = Path(source)
     try:
         with ExitStack() as stack:
             stream = stack.enter_context(path.open("rb"))

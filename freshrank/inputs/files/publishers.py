@@ -13,15 +13,21 @@ LIKED_FROM, DISLIKED_UP_TO = 4, 2  # stars
 
 
 class Attribute(NamedTuple):
+    """The column that holds an attribute, and what makes its cells fit to read."""
+
     column: str
     rewrite: Callable[[pl.Series], pl.Series] | None = None
 
 
 @dataclass(frozen=True)
 class Publisher:
-    """Columns are in lower case. `attributes` lists all that is used of an attribute file."""
+    """Where a data set's own files keep each field, by columns in lower case.
+
+    `attributes` lists all that is used of an attribute file.
+    """
 
     columns: Mapping[str, str] = field(default_factory=dict)
+    feedback: Mapping[str, str] = field(default_factory=dict)  # for the kinds that are declared
     rating: str | None = None  # the column that gives both labels
     outcomes: frozenset[str] = frozenset()  # known only after the item was shown
     attributes: Mapping[str, Mapping[str, Attribute]] = field(default_factory=dict)
@@ -45,6 +51,11 @@ PUBLISHERS: dict[FormatName | None, Publisher] = {
             "click": "is_click",
             "dislike": "is_hate",
             "context.tab": "tab",
+        },
+        feedback={
+            **{name: f"is_{name}" for name in ("like", "follow", "comment", "forward")},
+            "profile_enter": "is_profile_enter",
+            "watch_ms": "play_time_ms",
         },
         outcomes=frozenset(
             {

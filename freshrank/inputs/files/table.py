@@ -73,7 +73,7 @@ class Column:
 class Table:
     """Columns by lower-case name, and the line (in Parquet, the row) that each row came from."""
 
-    path: Path
+    path: Path | str  # or what stands for a data frame
     columns: dict[str, Column]
     places: Cells
     spill: Spill
@@ -150,7 +150,7 @@ class _Stored(NamedTuple):
 class TableBuilder:
     """Takes a file chunk by chunk. What a column holds is decided by all of its chunks."""
 
-    def __init__(self, path: Path, wanted: Wanted) -> None:
+    def __init__(self, path: Path | str, wanted: Wanted) -> None:
         self._path, self._wanted, self._spill = path, wanted, Spill()
         self._places: list[Callable[[], pl.Series]] = []
         self._heights: list[int] = []

@@ -46,7 +46,7 @@ def _gathered(chunks: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
 
 
 def _cuts(log: Log, feedback_delay_ms: int) -> Array:
-    if sum(log.counts) <= STRETCH_EVENTS:
+    if log.size <= STRETCH_EVENTS:
         return np.zeros(0, np.int64)
     step = max(STRETCH_EVENTS // _SAMPLES_PER_STRETCH, 1)
     times = (np.sort(events["ts"].to_numpy()) for events in log.timing().events(feedback_delay_ms))

@@ -43,7 +43,7 @@ def read_parquet(path: Path, source: Path, wanted: Wanted) -> Table:
         for start in range(0, file.select(pl.len()).collect().item() or 1, PARQUET_ROWS):
             frame = file.slice(start, PARQUET_ROWS).collect()
             places = pl.int_range(start + 1, start + frame.height + 1, eager=True)
-            builder.add(_parquet_pieces(frame, wanted), places, str(path))
+            builder.add(series_pieces(frame, wanted), places, str(path))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise FreshrankError(f"{path} is not valid Parquet ({error}); export it again") from error
     return replace(builder.build(), unit="row")
@@ -68,25 +68,25 @@ def read_json_lines(text: Text, wanted: Wanted) -> Table:
                 f"{text.path}, line {places[row]}: cannot read {quoted(lines[row])} "
                 f"({error}); {fix}"
             ) from error
-        builder.add(_json_pieces(records, wanted), places, str(text.path))
+        builder.add(json_pieces(records, wanted), places, str(text.path))
     return builder.build()
 
 
-def _parquet_pieces(
+def series_pieces(
     columns: Iterable[pl.Series], wanted: Wanted, prefix: str = ""
 ) -> Iterator[tuple[str, Piece]]:
     for series in columns:
         header = prefix + series.name
         name = header.strip().lower()
         if series.dtype == pl.Struct and name in wanted.nested:
-            yield from _parquet_pieces(series.struct.unnest(), wanted, f"{header}.")
+            yield from series_pieces(series.struct.unnest(), wanted, f"{header}.")
         elif wanted.needs(name):
             yield header, _from_series(series, name == wanted.slate)
         else:
             yield header, _UNUSED
 
 
-def _json_pieces(
+def json_pieces(
     records: list[dict[str, Any]], wanted: Wanted, prefix: str = ""
 ) -> Iterator[tuple[str, Piece]]:
     for key in dict.fromkeys(chain.from_iterable(records)):
@@ -94,7 +94,7 @@ def _json_pieces(
         name, values = header.strip().lower(), list(map(dict.get, records, repeat(key)))
         if name in wanted.nested:
             objects = [value if type(value) is dict else {} for value in values]
-            yield from _json_pieces(objects, wanted, f"{header}.")
+            yield from json_pieces(objects, wanted, f"{header}.")
             values = [None if type(value) is dict else value for value in values]
             if not any(values):
                 continue

@@ -12,25 +12,30 @@ from freshrank.inputs.files import FlatLog, read_log
 from freshrank.inputs.files.mapping import Mapping
 from freshrank.inputs.files.opening import read_table
 from freshrank.inputs.validation.sample import EVENTS, BadRecords, Sample, as_columns
-from freshrank.schema.events import IMPRESSION
+from freshrank.schema.events import ACTION, IMPRESSION
+from freshrank.schema.heads import BUILT_IN, Heads
 
 
-def sample_file(path: Path, context: Sequence[str], options: LogOptions, size: int) -> Sample:
+def sample_file(
+    path: Path, context: Sequence[str], options: LogOptions, size: int, heads: Heads = BUILT_IN
+) -> Sample:
     try:
-        log = read_log(path, context, options)
+        log = read_log(path, context, options, heads)
     except FreshrankError as error:  # `replay` and `send` would stop here too
         return Sample(bad=[BadRecords(str(error), 1, str(path))])
     hashes = np.concatenate([chunk["user"].hash().to_numpy() for chunk in log.chunks()])
     last = min(size, len(hashes)) - 1
     chosen = hashes <= np.partition(hashes, last)[last]
     rows = pl.concat(_chosen(log.chunks(), chosen))
+    if "undo" in rows.columns:  # they have been checked, and the report is of clicks and dislikes
+        rows = rows.filter(pl.col("kind") != ACTION, undo=False)
 
     unused: dict[str, pl.Series | None] = dict.fromkeys(log.unused)
     if isinstance(log, FlatLog):
         absent = pl.lit(None, pl.String)
         rows = rows.with_columns(kind=pl.lit(IMPRESSION, pl.Int8), id=absent, impression=absent)
         if unused:
-            wanted = Mapping(options, context).wanted()._replace(needs=lambda name: True)
+            wanted = Mapping(options, context, heads).wanted()._replace(needs=lambda name: True)
             for column in read_table(path, wanted).columns.values():
                 if column.header in unused:
                     frames = (chunk.to_frame("cell") for chunk in column.cells)

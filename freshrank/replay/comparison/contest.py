@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from freshrank.config import Settings
+from freshrank.embedded.figures import Figures
 from freshrank.embedded.shell import Embedded
 from freshrank.inputs.files import Log
 from freshrank.kernels.columns import Array
 from freshrank.messages import Attributes
 from freshrank.replay.comparison.classes import ItemClasses, user_classes
 from freshrank.replay.comparison.contenders import Contender, by_head, rivals
-from freshrank.replay.run import Replayed, replay
+from freshrank.replay.run import replay
 from freshrank.schema.examples import Examples
 
 MIN_DISLIKES = 500
@@ -38,7 +39,7 @@ def run_contest(
     on_rows: Callable[[int], None] = lambda count: None,
     *,
     with_rivals: bool = True,
-) -> tuple[Replayed, Outcome]:
+) -> tuple[Figures, Outcome]:
     labels = ["click", "dislike"] if log.counts.dislikes >= MIN_DISLIKES else ["click"]
     first_half = log.counts.shown // 2
     recorder = _Recorder(len(labels), first_half, with_rivals)
@@ -49,7 +50,7 @@ def run_contest(
     predicted |= {name: np.concatenate(parts) for name, parts in recorder.predicted.items()}
     return replayed, Outcome(
         predicted={name: heads[:, : len(labels)] for name, heads in predicted.items()},
-        labels={label: replayed.labels[rows, head] for head, label in enumerate(labels)},
+        labels={label: replayed.labels[rows, head] > 0 for head, label in enumerate(labels)},
         user=log.shown["user"].gather(rows).rank("dense").to_numpy().astype(np.int64) - 1,
         user_class=np.concatenate(recorder.user_class),
         frequent_item=np.concatenate(recorder.frequent_item),
@@ -68,10 +69,10 @@ class _Recorder:
         self.user_class: list[Array] = []
         self.frequent_item: list[Array] = []
 
-    def begin(self, engine: Embedded) -> None:
-        self._item_classes = ItemClasses(engine.settings, engine.trainer.bundle.items)
+    def begin(self, shell: Embedded) -> None:
+        self._item_classes = ItemClasses(shell.settings, shell.trainer.bundle.items)
         if self._with_rivals:
-            self._rivals = rivals(engine.settings, engine.catalogue, self._heads, self._first_half)
+            self._rivals = rivals(shell.settings, shell.catalogue, self._heads, self._first_half)
 
     def observe(self, examples: Examples, rows: Array) -> None:
         self.rows.append(rows)

@@ -1,7 +1,6 @@
 """The `items` topic as a table: each item's latest attributes, and which items were removed."""
 
 from collections.abc import Mapping
-from typing import Self
 
 import numpy as np
 
@@ -31,15 +30,18 @@ class Catalogue:
         self._used = 0  # of the tokens
         self._store(_NO_KEYS, np.zeros(0, object), np.zeros((0, 2), np.int64))
 
-    @classmethod
-    def of(cls, items: Mapping[str, Attributes], cap: int) -> Self:
-        """As if each item had been updated in turn, but made a column at a time."""
-        catalogue, kept = cls(cap), np.arange(len(items))[-cap:]
+    def update_all(self, items: Mapping[str, Attributes]) -> None:
+        """As if each item were updated in turn. An empty catalogue is filled a column at a time."""
+        if len(self.listed) or len(self.removed) or not items:
+            for name, attributes in items.items():
+                self.update(ItemUpdate(name, attributes))
+            return
+        kept = np.arange(len(items))[-self._cap :]
         names = np.array(list(items), object)[kept]
-        starts, catalogue._tokens = tokens_of_each("item", items)
-        catalogue._store(keys_of(names), names, np.column_stack([starts[kept], starts[kept + 1]]))
-        catalogue._pack_tokens()
-        return catalogue
+        starts, self._tokens = tokens_of_each("item", items)
+        self._store(keys_of(names), names, np.column_stack([starts[kept], starts[kept + 1]]))
+        self._pack_tokens()
+        self.changes.extend(self.listed.used)
 
     def update(self, update: ItemUpdate) -> None:
         name = str(update.item)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.config import Settings
-from freshrank.core.serving.queue import Cause
+from freshrank.core.serving.queue import Cause, has_shrunk, idle_until
 from freshrank.kernels.columns import Array, Ragged, take
-from freshrank.messages import DAY_MS, Ranking
+from freshrank.messages import Ranking
 from freshrank.schema.events import BEGINNING, keys_of
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.changes import Reader
@@ -21,8 +21,6 @@ from freshrank.streams.topics.list_records import Listed, count_by_row, outline,
 from freshrank.streams.worker.partition_task import PartitionTask
 
 REFRESHED_AT_ONCE = 256  # users of one partition
-_SHORT_BELOW = 0.75  # of `top_k`
-_IDLE_AFTER_MS = 30 * DAY_MS  # such a user's list is left to shrink, so that it expires at last
 _NEAR = 128  # offsets, which are cheaper to read through than to seek past
 _NO_OFFSETS = np.zeros(0, np.int64)
 
@@ -218,7 +216,7 @@ class Watch:
         newest = task.stored_users(start, REFRESHED_AT_ONCE)
         if len(newest) == REFRESHED_AT_ONCE:
             self._census[number] = next(reversed(newest)) + "\0"
-        names = [name for name, as_of in newest.items() if as_of > self._idle_until()]
+        names = [name for name, as_of in newest.items() if as_of > idle_until(self._clock())]
         has_none = self._index.get(keys_of(names))["offset"] < 0
         is_here = ~self._are_strays(list(map(str.encode, names)))
         _queue_known(task, list(compress(names, has_none & is_here)))
@@ -245,13 +243,11 @@ class Watch:
         return np.isin(pairs, np.concatenate([_NO_OFFSETS, *excluded]))
 
     def _flag_short(self, listed: Listed) -> None:
-        is_short = listed.items.sizes < _SHORT_BELOW * self._top_k
-        is_active = listed.lists["as_of"] > self._idle_until()
-        listed.lists["flags"][is_short & is_active] |= Flag.STALE.value
+        shrunk = has_shrunk(listed.items.sizes, listed.lists["as_of"], self._top_k, self._clock())
+        listed.lists["flags"][shrunk] |= Flag.STALE.value
 
-    def _idle_until(self) -> int:
-        clock = max(task.inputs.merge.clock for task in self.tasks.values())
-        return max(clock - _IDLE_AFTER_MS, BEGINNING)
+    def _clock(self) -> int:
+        return max(task.inputs.merge.clock for task in self.tasks.values())
 
     def _index_ranked(self) -> None:
         if self._unindexed:

@@ -83,7 +83,7 @@ REFUSED = {
     "line 2: type is 'like'; .*--type": CSV.replace("Click", "like"),
     "line 2: type is empty": CSV.replace("Click", ""),
     "line 2: item is empty; give every row an `item`": CSV.replace("3000,b", "3000,"),
-    "line 2: items is 'b'; give a click": CSV.replace("3000,b,", "3000,,b"),
+    "line 2: items is 'b'; give feedback": CSV.replace("3000,b,", "3000,,b"),
     "line 3: .*`item` or `items`, not both": CSV.replace("1000,", "1000,z"),
     "line 3: .*one of its ids is empty": CSV.replace("a| b", "a||b"),
     "line 3: items is 'a,b'; separate the items": CSV.replace("a| b", '"a,b"'),

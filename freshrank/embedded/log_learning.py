@@ -1,0 +1,143 @@
+"""Learning a whole log in the embedded shell, which predicts each shown item before learning it."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import numpy as np
+
+from freshrank.embedded.figures import Figures, MeanQuality, measure_means
+from freshrank.embedded.shell import Embedded
+from freshrank.errors import FreshrankError
+from freshrank.inputs.files import FlatLog, Log
+from freshrank.inputs.files.batches import batches, profiles
+from freshrank.inputs.files.spill import zeros
+from freshrank.kernels.columns import Array
+from freshrank.kernels.quality import Quality, measure
+from freshrank.messages import Attributes
+from freshrank.models.base import Scores
+from freshrank.schema.events import IMPRESSION, NEVER, NO_EVENTS, kind_and_key
+from freshrank.schema.examples import Examples
+from freshrank.schema.heads import Heads
+
+
+class Observer(Protocol):
+    """Someone who is given the examples that the shell's own trainer is given."""
+
+    def begin(self, shell: Embedded) -> None:
+        """The shell has its attributes and any earlier state, and no event of the log."""
+
+    def observe(self, examples: Examples, rows: Array) -> None:
+        """`rows` has the log's row for each impression that these examples show."""
+
+
+def learn_log(
+    shell: Embedded,
+    log: Log,
+    items: Mapping[str, Attributes],
+    users: Mapping[str, Attributes],
+    on_rows: Callable[[int], None] = lambda count: None,
+    observer: Observer | None = None,
+) -> Figures:
+    """What was sent before is applied first, and every window is closed at the end."""
+    _check_continues(shell, log)
+    shell.advance()
+    shell.listings.update_all(items)
+    for events in profiles(users):
+        shell.apply(events, shell.clock)
+    if observer:
+        observer.begin(shell)
+    settings, progress = shell.settings, shell.partition.progress
+    results = _Results(log, settings.heads, progress.next_serial)
+    # A flat log's rows need ids that no other log's have. Serials never repeat.
+    for events, own_rows in batches(log, settings.feedback_delay, progress.next_serial):
+        events.rows["at"] = events.rows["ts"].clip(min=progress.clock)
+        first_serial = progress.next_serial
+        examples = shell.join(events, int(events.rows["at"][-1]))
+        predictions = shell.learn(examples)
+        shell.lists.withdraw(events.user_names)
+        shell.note_time(min(progress.clock, log.span[1]))
+        rows = own_rows[predictions.serial - first_serial]
+        for kept, scores in zip(results.scores, predictions.scores, strict=True):
+            kept[rows] = scores
+        shown = results.note_events(events.rows, own_rows, first_serial)
+        results.note_labels(examples)
+        if observer:
+            observer.observe(examples, rows)
+        on_rows(shown)
+    closing = shell.join(NO_EVENTS, progress.clock, quiet_ms=NEVER)
+    shell.learn(closing)
+    shell.drain()
+    results.note_labels(closing)
+    if log.span[0] == log.span[1]:
+        shell.last_logs.append(log.digest)
+
+    tally = shell.trainer.tally
+    click, dislike, *others = map(results.quality, range(len(settings.heads)))
+    assert isinstance(click, Quality) and isinstance(dislike, Quality)
+    return Figures(
+        rows=log.counts.shown,
+        click=click,
+        dislike=dislike,
+        feedback={head.name: own for head, own in zip(settings.heads[2:], others, strict=True)},
+        learned=copy.deepcopy(tally.learned),
+        skipped=progress.skipped | tally.skipped,
+        heads=settings.heads,
+        scores=results.scores,
+        labels=results.labels,
+    )
+
+
+def _check_continues(shell: Embedded, log: Log) -> None:
+    is_earlier = log.span[0] < max(shell.last_row_ms, shell.inbox.newest_ms)
+    if is_earlier or (shell.last_logs and log.digest in shell.last_logs):
+        raise FreshrankError(
+            "the model has already learned this log or later events, which would leak into the "
+            "predictions; give a later log, or start from nothing with another --state or Learner"
+        )
+
+
+class _Results:
+    """All that is kept for each shown item. A flat log's labels are its own, whatever the window
+    and the horizon let through; an event log's are what the join makes of its feedback."""
+
+    def __init__(self, log: Log, heads: Heads, first_serial: int) -> None:
+        size, shape = log.counts.shown, (len(heads), log.counts.shown)
+        predicted = zeros(len(heads) * size, np.float64).reshape(shape).T
+        self.scores = Scores(predicted, zeros(size, np.float64))
+        predicted[:] = self.scores.score[:] = np.nan
+        self.labels = zeros(len(heads) * size, np.float32).reshape(shape).T
+        self._heads = heads
+        self._users = zeros(size, np.int64)
+        self._first_serial = first_serial
+        self._rows = None if isinstance(log, FlatLog) else zeros(log.size, np.int64)
+
+    def note_events(self, events: Array, rows: Array, first_serial: int) -> int:
+        """Return how many of them are shown items."""
+        kinds = events["kind"].copy()
+        shown = np.flatnonzero(kinds == IMPRESSION)
+        self._users[rows[shown]] = events["user"][shown]
+        if self._rows is None:
+            for column, head in enumerate(self._heads):
+                kind, key = kind_and_key(head)
+                own = np.flatnonzero((kinds == kind) & (events["head"] == key))
+                self.labels[:, column][rows[own]] = events["value"][own] if head.numeric else 1
+        else:
+            start = first_serial - self._first_serial
+            self._rows[start : start + len(rows)] = rows
+        return len(shown)
+
+    def note_labels(self, examples: Examples) -> None:
+        if self._rows is not None:
+            steps, heads = np.nonzero(examples.steps["labels"])
+            index = examples.steps["serial"][steps] - self._first_serial
+            own = index >= 0  # the others are of impressions from before this log
+            self.labels[self._rows[index[own]], heads[own]] = 1
+
+    def quality(self, head: int) -> Quality | MeanQuality:
+        predicted = self.scores.predicted[:, head]
+        resent = np.isnan(predicted)
+        rows = ~resent if resent.any() else slice(None)
+        if self._heads[head].numeric:
+            return measure_means(self.labels[rows, head], predicted[rows])
+        return measure(self.labels[rows, head] > 0, predicted[rows], self._users[rows])

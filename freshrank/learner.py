@@ -1,0 +1,324 @@
+"""`Learner`: all of freshrank inside a Python program, with no broker."""
+
+import os
+import shutil
+import tempfile
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from threading import RLock
+from typing import Any, NamedTuple, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from freshrank.config import Settings, load_settings
+from freshrank.config.saving import from_saved, with_changes
+from freshrank.embedded.figures import Figures
+from freshrank.embedded.log_learning import learn_log
+from freshrank.embedded.saved_state import Saved, read_saved, require_saved
+from freshrank.embedded.shell import Embedded
+from freshrank.errors import FreshrankError, InvalidEventError
+from freshrank.inputs.files import Source, read_attributes, read_log
+from freshrank.messages import Action, Feedback, ItemUpdate, Ranking, UserUpdate
+from freshrank.runtime.overview import Overview
+from freshrank.schema import calls
+from freshrank.schema.calls import Attributes, Id, Message, Time, Topic
+from freshrank.schema.events import BEGINNING
+from freshrank.schema.queries import Inspect, Rank, Ranked, Recommend, UserState
+from freshrank.state.folder import REPLAYS, claim
+
+
+class Similar(NamedTuple):
+    """An item that is like another, and how much: 1 at most."""
+
+    item: str
+    similarity: float
+
+
+class ItemVectors(NamedTuple):
+    """What the retrieval model has learned of each item: `vectors` is [items, size]."""
+
+    items: list[str]
+    vectors: NDArray[np.float32]
+
+
+class Learner(calls.EventCalls):
+    """freshrank in one object: events or data frames go in, and lists come out.
+
+    It runs what a deployment runs, on a clock that moves only when it is told to. Any setting is a
+    keyword, and a section is a dict; what is not given comes from `FRESHRANK_*` and
+    `freshrank.toml`. Threads may share a learner, and take turns.
+
+    Impressions and feedback wait until `advance`. Calls about items and users apply at once.
+
+    >>> start = 1_767_225_600_000
+    >>> with Learner(model="ftrl", learned_retrieval=False, window="10s") as learner:
+    ...     for n in range(200):
+    ...         learner.impression(f"user-{n}", ["dull", "good"], ts=start + 1000 * n)
+    ...         learner.click(f"user-{n}", "good", ts=start + 1000 * n + 500)
+    ...     learner.advance(start + 300_000)
+    ...     [scored.item for scored in learner.rank("ann", ["dull", "good"]).items]
+    ['good', 'dull']
+    """
+
+    def __init__(self, settings: Settings | None = None, /, **given: Any) -> None:
+        self._open(with_changes(settings, given) if settings else load_settings(**given))
+
+    @classmethod
+    def load(
+        cls, folder: str | os.PathLike[str], settings: Settings | None = None, /, **changed: Any
+    ) -> Self:
+        """Open what `save` or `replay --state` wrote, with its settings but for those changed here.
+
+        The folder is only read. Load only one that you trust, since its settings may name classes
+        to import.
+
+        >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
+        ...     learner.save("state")
+        >>> with Learner.load("state", objective={"click": 1, "dislike": -5}) as loaded:
+        ...     loaded.settings.model, loaded.settings.objective
+        ('ftrl', {'click': 1.0, 'dislike': -5.0})
+        """
+        state = Path(folder)
+        while True:  # another process may save meanwhile, and delete what is being read
+            saved, learner = require_saved(state), cls.__new__(cls)
+            own = with_changes(settings or _settings_of(state, saved), changed)
+            try:
+                learner._open(own, (state, saved))
+            except (FreshrankError, OSError):
+                if read_saved(state) == saved:
+                    raise
+            else:
+                if read_saved(state) == saved:
+                    return learner
+                learner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def settings(self) -> Settings:
+        """Every setting, as it applies here."""
+        return self.shell.settings
+
+    @property
+    def clock(self) -> int | None:
+        """The stream time in epoch milliseconds, or None before any has passed."""
+        return None if self.shell.clock == BEGINNING else self.shell.clock
+
+    @property
+    def shell(self) -> Embedded:
+        """The parts, for freshrank's own commands. They may change in any release."""
+        if self._shell is None:
+            raise FreshrankError("this Learner is closed; make another, or load a saved one")
+        return self._shell
+
+    def learn(
+        self,
+        log: Source,
+        *,
+        items: Source | None = None,
+        users: Source | None = None,
+        context: str | Sequence[str] = (),
+    ) -> Figures:
+        """Learn a flat log or an event log, and say how well each row was predicted beforehand.
+
+        `log` and the attributes in `items` and `users` are each a path, or a pandas or polars
+        frame. `context` names columns to use beside those called `context.*`. Every window is
+        closed at the end. A further log must not begin before this one ends.
+
+        >>> import polars as pl
+        >>> rows = [(f"user-{n}", n % 2, 60_000 * n, n % 2) for n in range(400)]
+        >>> frame = pl.DataFrame(rows, ["user", "item", "ts", "click"], orient="row")
+        >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
+        ...     figures = learner.learn(frame)
+        >>> figures.learned.clicks, figures.click.auc > 0.9
+        (200, True)
+        """
+        options, names = self.settings.log, [context] if isinstance(context, str) else context
+        read = read_log(log, names, options, self.settings.heads)
+        of_items = {} if items is None else read_attributes(items, "item", options)
+        of_users = {} if users is None else read_attributes(users, "user", options)
+        with self._lock:
+            return learn_log(self.shell, read, of_items, of_users)
+
+    def advance(self, until: Time | None = None) -> None:
+        """Apply all events sent so far in the order of their times, and move the clock.
+
+        It moves to `until`, or to the newest event if that is later, and never back. An impression
+        is learned once the clock is `window` past it.
+
+        >>> with Learner(model="ftrl", learned_retrieval=False, window="10s") as learner:
+        ...     learner.impression("ann", ["a", "b"], ts=0)
+        ...     learner.click("ann", "b", ts=2_000)
+        ...     for until in (9_000, 10_000):
+        ...         learner.advance(until)
+        ...         print(learner.status().learned.impressions)
+        0
+        2
+        """
+        until_ms = BEGINNING if until is None else calls.epoch_ms(until)
+        with self._lock:
+            self.shell.advance(until_ms)
+
+    def drain(self) -> None:
+        """Apply all events, close every window and train on all that waits for a full minibatch."""
+        with self._lock:
+            self.shell.drain()
+
+    def recommend(self, user: Id) -> Ranking:
+        """A list for this user, known or not, made as of the clock.
+
+        >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
+        ...     learner.item("a", {"author": "kim"})
+        ...     [scored.item for scored in learner.recommend("ann").items]
+        ['a']
+        """
+        name = _name_of(user)
+        with self._lock:
+            (ranking,) = self.shell.rank([name])
+        return msgspec.structs.replace(ranking, as_of=max(ranking.as_of, 0))
+
+    def published(self, user: Id) -> Ranking | None:
+        """The list that would now wait for this user on the `scores` topic, if any.
+
+        >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
+        ...     learner.impression("ann", ["a", "b"], ts=0)
+        ...     learner.dislike("ann", "a", ts=1)
+        ...     learner.advance()
+        ...     [scored.item for scored in learner.published("ann").items], learner.published("bob")
+        (['b'], None)
+        """
+        name = _name_of(user)
+        with self._lock:
+            return self.shell.published(name)
+
+    def rank(
+        self,
+        user: Id,
+        items: Iterable[Id],
+        *,
+        context: Attributes | None = None,
+        explain: bool = False,
+    ) -> Ranked:
+        """These items for this user, the best first, as `POST /rank` answers.
+
+        Disliked and removed items go to `dropped`. Without `context`, the user's latest is used.
+        `explain` gives each entry its `explanation`.
+
+        >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
+        ...     learner.remove_item("b")
+        ...     learner.rank("ann", ["a", "b"]).dropped
+        [Dropped(item='b', reason='removed')]
+        """
+        fields = {"user": user, "items": calls.as_list(items), "context": context}
+        question, _ = calls.well_formed(Rank, fields, "request")
+        calls.check_count(question.context)
+        with self._lock:
+            answer = self.shell.answer(question, explain=explain)
+        assert isinstance(answer, Ranked)
+        return answer
+
+    def inspect(self, user: Id) -> UserState:
+        """What the models see of this user: their latest clicks, dislikes and unclicks."""
+        question = Inspect(_name_of(user))
+        with self._lock:
+            answer = self.shell.answer(question)
+        assert isinstance(answer, UserState)
+        return answer
+
+    def similar(self, item: Id, k: int = 10) -> list[Similar]:
+        """Up to `k` items that are most like this one, the nearest first; none for an unknown one.
+
+        >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
+        ...     for n in range(20):
+        ...         learner.click(n, "tea", ts=1000 * n)
+        ...         learner.click(n, "milk", ts=1000 * n + 1)
+        ...     learner.drain()
+        ...     [similar.item for similar in learner.similar("tea")]
+        ['milk']
+        """
+        update, _ = calls.well_formed(ItemUpdate, {"item": item}, "request")
+        if isinstance(k, bool) or not isinstance(k, int | np.integer) or k < 1:
+            raise InvalidEventError(f"k must be a whole number, 1 or more, not {k!r}")
+        with self._lock:
+            found = self._similarity().similar(str(update.item), int(k))
+        return [Similar(*pair) for pair in found]
+
+    def item_vectors(self) -> ItemVectors:
+        """A copy of the vector of each item that the retrieval model has learned."""
+        with self._lock:
+            return ItemVectors(*self._similarity().item_vectors())
+
+    def status(self) -> Overview:
+        """The live figures, as the dashboard has them. `lag` counts what waits for `advance`."""
+        with self._lock:
+            return self.shell.overview()
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write everything to a folder, for `load`, `replay --state` or `run --state`.
+
+        What an earlier save left there is replaced at once, or else stays whole.
+        """
+        with self._lock:
+            shell = self.shell
+            with claim(Path(folder), REPLAYS) as state:
+                shell.save(state)
+
+    def close(self) -> None:
+        """Free the memory and delete the temporary folder. What was not saved is gone."""
+        with self._lock:
+            self._shell = None
+            self._clean_up()
+
+    def _open(self, settings: Settings, source: tuple[Path, Saved] | None = None) -> None:
+        self._lock = RLock()
+        scratch = Path(tempfile.mkdtemp(prefix="freshrank-"))
+        try:
+            users = scratch / "users"
+            shell = (
+                Embedded.restored(settings, users, *source) if source else Embedded(settings, users)
+            )
+        except BaseException:
+            shutil.rmtree(scratch, ignore_errors=True)
+            raise
+        self._shell: Embedded | None = shell
+        self._clean_up = weakref.finalize(self, _clean_up, shell, scratch, os.getpid())
+
+    def _accept(self, topic: Topic, message: Message, encoded: bytes) -> None:
+        if isinstance(message, Feedback):
+            message = Action(topic.removesuffix("s"), **msgspec.structs.asdict(message))
+        with self._lock:
+            if isinstance(message, ItemUpdate):
+                self.shell.update_items([message])
+            elif isinstance(message, UserUpdate):
+                self.shell.update_users([message])
+            elif message.ts is None:
+                self.shell.inbox.add(msgspec.structs.replace(message, ts=time.time_ns() // 10**6))
+            else:
+                self.shell.inbox.add(message)
+
+    def _similarity(self) -> Any:
+        from freshrank.core.serving.similarity import Similarity
+
+        return Similarity(self.shell.trainer.bundle, self.shell.catalogue)
+
+
+def _settings_of(state: Path, saved: Saved) -> Settings:
+    return load_settings() if saved.settings is None else from_saved(saved.settings)
+
+
+def _name_of(user: Id) -> str:
+    return str(calls.well_formed(Recommend, {"user": user}, "request")[0].user)
+
+
+def _clean_up(shell: Embedded, scratch: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave its parent's folder alone
+        shell.close()
+        shutil.rmtree(scratch, ignore_errors=True)
