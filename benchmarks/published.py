@@ -28,7 +28,7 @@ from benchmarks.traffic import Traffic
 from freshrank.messages import Ranking
 from freshrank.schema.formats import MODELS
 from freshrank.streams.kafka.names import Topics
-from freshrank.streams.topics import wire
+from freshrank.streams.topics.versions import ModelChunk
 from tests.deployment import Deployment
 
 _PATIENCE_S = 150
@@ -158,7 +158,7 @@ def training(address: str, users: int) -> None:
 def _outdates(models: confluent_kafka.Consumer, wait_s: float) -> int:
     records = models.consume(100_000, wait_s)
     return max(
-        (MODELS.decode(r.value(), wire.ModelChunk, "models").outdates for r in records), default=0
+        (MODELS.decode(r.value(), ModelChunk, "models").outdates for r in records), default=0
     )
 
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.core.bundle import ModelBundle
 from freshrank.kernels.columns import Ragged, concat, take
 from freshrank.schema.examples import Step
 from freshrank.schema.features import Batch
@@ -94,11 +93,10 @@ def _mean_p_clicks(settings, models, examples, from_ms):
         batches.append(Batch(take(views, rows), item, 0 * item, Ragged.blank(len(rows))))
         times.append(shown["at"])
     order = np.argsort(times := np.concatenate(times))
-    everything, bundle = concat(batches), ModelBundle(settings, "cpu")
-    replica = Replica(bundle)
+    everything, replica = concat(batches), Replica(settings)
     for record in models:
-        for version in replica.decode([SimpleNamespace(topic="models", value=record.value)]):
-            replica.load(version)
+        for update in replica.decode([SimpleNamespace(topic="models", value=record.value)]):
+            replica.load(update)
             if record.timestamp_ms >= from_ms:
                 latest = order[: np.searchsorted(times[order], record.timestamp_ms)][-_PROBES:]
-                yield bundle.model.predict(take(everything, latest)).p_click.mean()
+                yield replica.bundle.model.predict(take(everything, latest)).p_click.mean()

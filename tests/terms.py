@@ -9,7 +9,6 @@ import numpy as np
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
-from freshrank.core.bundle import ModelBundle
 from freshrank.core.joining.merge import in_order
 from freshrank.core.joining.partition import Partition
 from freshrank.core.training.progress import Learned
@@ -57,9 +56,10 @@ class Terms(AsyncExitStack):
 
     def __init__(self, address, prefix, folder, **flags):
         super().__init__()
-        self.settings = small_settings(
-            kafka=address, prefix=prefix, partitions=PARTITIONS, **_QUICK | flags
+        self._flags = (
+            {"kafka": address, "prefix": prefix, "partitions": PARTITIONS} | _QUICK | flags
         )
+        self.settings = small_settings(**self._flags)
         self.layout = ensure_topics(self.settings)
         self.topics = self.layout.topics
         self.disk = folder / "trainer"
@@ -117,8 +117,10 @@ class Terms(AsyncExitStack):
                 await self._consumer.stop()
         self.role = None
 
-    async def restart(self, *, drain=False, wipe=False):
+    async def restart(self, *, drain=False, wipe=False, **changed):
+        """With the first settings, apart from those that are `changed`."""
         await self.stop(drain=drain)
+        self.settings = small_settings(**self._flags | changed)
         if wipe:
             shutil.rmtree(self.disk)
         return await self.start()
@@ -148,6 +150,10 @@ class Terms(AsyncExitStack):
         shown = self.shown()
         return await self.until(lambda r: r.tally.learned.impressions + r.open_impressions >= shown)
 
+    @property
+    def fed_s(self):
+        return max(self._fed_s)
+
     def shown(self):
         """How many impressions have been fed."""
         return sum(
@@ -160,13 +166,16 @@ class Terms(AsyncExitStack):
 
     async def served(self):
         """The bytes of the model that a new worker would load."""
-        bundle = ModelBundle(self.settings, "cpu")
-        replica = Replica(bundle)
+        replica = await self.replica()
+        rows = tables.snapshot(replica.bundle.served_tables())
+        return {name: column.tobytes() for name, column in rows.items()}
+
+    async def replica(self):
+        replica = Replica(self.settings)
         async with TopicReader(self.settings, self.topics.models) as models:
             async for records in models.catch_up():
                 replica.read(records)
-        rows = tables.snapshot(bundle.served_tables())
-        return {name: column.tobytes() for name, column in rows.items()}
+        return replica
 
     def held(self, topic=None, partitions=PARTITIONS):
         places = [(topic or self.topics.examples, number) for number in range(partitions)]

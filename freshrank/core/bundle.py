@@ -6,8 +6,7 @@ import numpy as np
 
 from freshrank.config import Settings
 from freshrank.config.models import DeviceName
-from freshrank.config.unirec import SHAPE_OPTIONS
-from freshrank.errors import FreshrankError
+from freshrank.core.fingerprint import fingerprint_of
 from freshrank.kernels.columns import from_bytes
 from freshrank.kernels.tables import Snapshot, Table, load, prefixed
 from freshrank.models.registry import build_model, resolve_device
@@ -18,12 +17,15 @@ if TYPE_CHECKING:
 
 
 class ModelBundle:
+    """The ranker, the item statistics and the UniRec model, with their version."""
+
     def __init__(self, settings: Settings, device: DeviceName) -> None:
+        self.settings = settings
         self.model = build_model(settings, device)
         self.items = Items(settings)
         self.unirec = _build_unirec(settings, self.items, device)
         self.version = 0
-        self.shape = shape_of(settings)
+        self.fingerprint = fingerprint_of(settings)
 
     def tables(self) -> dict[str, Table]:
         return {
@@ -41,7 +43,11 @@ class ModelBundle:
 
     def load_weights(self, snapshot: Snapshot) -> None:
         load(self.weights(), snapshot, whole=True)
-        if self.unirec:  # its vectors are by slot, and some slots have since gone to other items
+        self.reset_moved_items(snapshot)
+
+    def reset_moved_items(self, snapshot: Snapshot) -> None:
+        """UniRec's vectors are by slot. Blank those whose slot has changed hands since then."""
+        if self.unirec:
             then = snapshot["items.items.rows"].astype(np.int64)
             values = from_bytes(
                 snapshot["items.items.values"], self.tables()["items.items"].read(then[:0])
@@ -57,18 +63,6 @@ class ModelBundle:
         """All of them, and the frequent ones."""
         return self.items.count()
 
-    def check_shape(self, stored: dict[str, str], source: str) -> None:
-        check_shape(self.shape, stored, source)
-
-
-def check_shape(own: dict[str, str], stored: dict[str, str], source: str) -> None:
-    for name, value in stored.items():
-        if own.get(name) != value:
-            raise FreshrankError(
-                f"{source} was made with {name} = {value}, but this process has {own.get(name)}. "
-                "Set it back, or start afresh with another --prefix and --state."
-            )
-
 
 def _build_unirec(settings: Settings, items: Items, device: DeviceName) -> "UniRec | None":
     if not settings.learned_retrieval:
@@ -80,26 +74,3 @@ def _build_unirec(settings: Settings, items: Items, device: DeviceName) -> "UniR
 
     torch.set_num_threads(settings.threads)
     return UniRec(settings.unirec, items, settings.history, settings.seed, resolve_device(device))
-
-
-def shape_of(settings: Settings) -> dict[str, str]:
-    """The settings that give stored tables their meaning. The others may change between runs."""
-    shape: dict[str, object] = {
-        "model": settings.model,
-        "history": settings.history,
-        "max_items": settings.max_items,
-        "frequency_half_life": settings.frequency_half_life,
-        "trending_half_life": settings.trending_half_life,
-        "learned_retrieval": settings.learned_retrieval,
-    }
-    # FTRL stores sums, and every reader derives the weights from them with these.
-    for name in ("rows", "alpha", "beta", "l1", "l2", "crossed_clicks"):
-        shape[f"wide.{name}"] = getattr(settings.wide, name)
-    if settings.learned_retrieval:
-        shape |= {f"unirec.{name}": getattr(settings.unirec, name) for name in SHAPE_OPTIONS}
-    if settings.model != "ftrl":
-        for name in ("layers", "embedding_rows", "embedding_size", "counter_rows"):
-            shape[f"deep.{name}"] = getattr(settings.deep, name)
-    if settings.model == "dfn":
-        shape |= {f"dfn.{name}": value for name, value in vars(settings.dfn).items()}
-    return {name: str(value) for name, value in shape.items()}

@@ -20,4 +20,4 @@ def shape_of_replay(folder: Path) -> dict[str, str]:
     """Empty if no replay is kept there, as after a warm start has taken it."""
     saved = read_saved(folder)
     file = Generation.numbered(folder, saved.generation).checkpoint
-    return checkpoint.load(str(file), saved.checksum).manifest.shape if file.exists() else {}
+    return checkpoint.load(str(file), saved.checksum).fingerprint if file.exists() else {}

@@ -1,24 +1,28 @@
 """State as tables of rows, so that one mechanism checkpoints it and ships it to the workers."""
 
 import math
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from freshrank.kernels.columns import Array, as_bytes, from_bytes
 
-# A row's mark. A row that was never written is all zeros, and is left out of snapshots.
+# A row's dirty flag. A row that was never written is all zeros, and is left out of snapshots.
 BLANK, SHIPPED, CHANGED = range(3)
 
 _TOUCH_STRIDE = 32  # rows: no more than a page of memory holds
 
+# For each table, "NAME.rows" has int32 row numbers, and "NAME.values" those rows' bytes.
 Snapshot = dict[str, Array]
+_Value = TypeVar("_Value")
 
 
 class Table(Protocol):
-    dirty: Array
+    """Rows of state, each with a flag that says whether it has changed."""
+
+    dirty: Array  # [rows] uint8: BLANK, SHIPPED or CHANGED
     served: bool  # whether scoring needs it; optimiser state stays with the trainer
     trained: bool  # whether it holds weights or optimiser state, which a rollback returns
 
@@ -67,7 +71,7 @@ class DroppedUpdates(ArrayTable):
         self.dirty[0] = CHANGED
 
 
-def prefixed(prefix: str, tables: Mapping[str, Table]) -> dict[str, Table]:
+def prefixed(prefix: str, tables: Mapping[str, _Value]) -> dict[str, _Value]:
     return {f"{prefix}.{name}": table for name, table in tables.items()}
 
 
@@ -98,6 +102,21 @@ def load(tables: Mapping[str, Table], copied: Snapshot, *, whole: bool) -> None:
         if len(rows):
             table.write(rows, from_bytes(copied[f"{name}.values"], like=table.read(rows[:0])))
             table.dirty[rows] = SHIPPED
+
+
+def merged(copies: Sequence[Snapshot]) -> Snapshot:
+    """One snapshot with the last value of each row. Within a table, rows must be of one size."""
+    whole: Snapshot = {}
+    for name in {
+        key.removesuffix(".rows") for one in copies for key in one if key.endswith(".rows")
+    }:
+        newest_first = [one for one in reversed(copies) if len(one.get(f"{name}.rows", ()))]
+        if newest_first:
+            rows = np.concatenate([one[f"{name}.rows"] for one in newest_first])
+            values = np.concatenate([one[f"{name}.values"] for one in newest_first])
+            whole[f"{name}.rows"], latest = np.unique(rows, return_index=True)
+            whole[f"{name}.values"] = values.reshape(len(rows), -1)[latest].ravel()
+    return whole
 
 
 def touch(tables: Mapping[str, Table]) -> None:

@@ -45,6 +45,16 @@ class UserFeatures(NamedTuple):
             Ragged.blank(rows),
         )
 
+    def with_history(self, length: int) -> "UserFeatures":
+        """With the sequences cut or padded to that length."""
+        if self.history.shape[2] == length:
+            return self
+        padding = (0, 0), (0, 0), (0, max(length - self.history.shape[2], 0))
+        history, ages_s = (
+            np.pad(one[..., :length], padding) for one in (self.history, self.ages_s)
+        )
+        return self._replace(history=history, ages_s=ages_s)
+
 
 class Batch(NamedTuple):
     """Each row is one item shown, or about to be shown, to one user."""

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from freshrank.config import Settings
-from freshrank.embedded import stored_history
 from freshrank.runtime.metrics import Metrics
 from freshrank.state.folder import adopt, claim, holds_replay
 from freshrank.streams.admin.warm_start import warm_start
@@ -18,7 +17,7 @@ from freshrank.streams.precompile import compile_kernels
 from freshrank.streams.process import Process
 from freshrank.streams.shutdown import Shutdown
 from freshrank.streams.topics.checks import check_topics
-from freshrank.streams.topics.control import keep_summarised, read_control
+from freshrank.streams.topics.control import keep_summarised
 from freshrank.streams.topics.intake import require_mapped
 from freshrank.streams.topics.layout import Layout, ensure_topics
 from freshrank.streams.trainer.role import TrainerRole
@@ -37,8 +36,6 @@ def run(settings: Settings, state: Path) -> None:
     check_topics(settings, layout)
     with claim(state, _owner(layout)) as folder, listen(settings) as listener:
         _log.info("Starting (role %s) on %s.", settings.role, settings.kafka)
-        if stored_history.is_from_preset(settings):
-            settings = stored_history.with_history_of(_stored_shape(settings, folder), settings)
         with asyncio.Runner() as runner:  # whose end waits for every task and thread
             try:
                 runner.run(_serve(settings, layout, folder, listener, shutdown))
@@ -50,12 +47,6 @@ def run(settings: Settings, state: Path) -> None:
 
 def _owner(layout: Layout) -> str:
     return f"the Kafka topic {layout.topics.changelog} with id {layout.deployment}"
-
-
-def _stored_shape(settings: Settings, folder: Path) -> dict[str, str]:
-    if report := read_control(settings).trainer:
-        return report.shape
-    return stored_history.shape_of_replay(folder)
 
 
 async def _serve(

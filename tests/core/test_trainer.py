@@ -70,21 +70,12 @@ def test_a_checkpoint_resumes_with_its_open_impressions(examples, model, done, t
     assert restored.tally == original.tally
 
 
-def test_a_checkpoint_is_refused_if_it_is_damaged_or_of_another_shape(tmp_path):
-    path = str(tmp_path / "checkpoint")
-    checksum = checkpoint.save(new_trainer("ftrl", history=5), path)
-    with pytest.raises(FreshrankError, match="history = 5, but this process has 6"):
-        checkpoint.restore(new_trainer("ftrl", history=6), path, checksum)
-    Path(path).write_bytes(Path(path).read_bytes()[:-1])
-    with pytest.raises(FreshrankError, match="damaged"):
-        checkpoint.restore(new_trainer("ftrl", history=5), path, checksum)
-
-
-def test_a_changed_switch_of_unirec_is_refused(tmp_path):
+def test_a_checkpoint_is_refused_if_it_is_damaged(tmp_path):
     path = str(tmp_path / "checkpoint")
     checksum = checkpoint.save(new_trainer("ftrl"), path)
-    with pytest.raises(FreshrankError, match=r"unirec\.calendar_view = True"):
-        checkpoint.restore(new_trainer("ftrl", unirec={"calendar_view": False}), path, checksum)
+    Path(path).write_bytes(Path(path).read_bytes()[:-1])
+    with pytest.raises(FreshrankError, match="damaged"):
+        checkpoint.restore(new_trainer("ftrl"), path, checksum)
 
 
 def _spoiled(steps, how):

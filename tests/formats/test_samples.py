@@ -7,7 +7,6 @@ import msgspec
 import pytest
 
 from freshrank.config import load_settings
-from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.scorer import Scorer
 from freshrank.core.training import checkpoint
 from freshrank.core.training.progress import Learned
@@ -63,10 +62,10 @@ def test_the_users_and_the_checkpoint_give_the_list_that_was_published(sample, e
 
 
 def test_the_users_and_the_models_topic_give_the_list_that_was_published(sample, engine):
-    bundle = ModelBundle(engine.settings, "cpu")
+    replica = Replica(engine.settings)
     records = [SimpleNamespace(topic="models", value=value) for _, value in sample.topics["models"]]
-    Replica(bundle).read(records)
-    scorer = Scorer(engine.settings, bundle, Catalogue(1))
+    replica.read(records)
+    scorer = Scorer(engine.settings, replica.bundle, Catalogue(1))
     assert_same_list(scorer.rank(["u0"], engine.partition.present(["u0"]))[0], sample)
 
 

@@ -3,17 +3,22 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from freshrank.config import load_settings
+from freshrank.core.fingerprint import fingerprint_of
 from freshrank.core.training import checkpoint
 from freshrank.core.training.progress import Cursor
 from freshrank.errors import FreshrankError
 from freshrank.streams.topics.trainer_report import CheckpointName
 from freshrank.streams.trainer.checkpoint_store import CheckpointStore, worth_keeping
 
+DFN = fingerprint_of(load_settings())
+
 
 def test_a_few_checkpoints_reach_back_minutes_hours_and_days():
     kept, now = [], 0
     for now in range(0, 3 * 86_400_000, 30_000):
-        kept = worth_keeping([*kept, CheckpointName(str(now), "", 0, now, 0, False, [Cursor()])])
+        kept = worth_keeping(
+            [*kept, CheckpointName(str(now), "", 0, now, 0, False, [Cursor()], [0], DFN)]
+        )
         assert len(kept) <= 9
     minutes_ago = [(now - name.written_ms) // 60_000 for name in kept]
     assert minutes_ago == [2879, 1439, 119, 59, 19, 9, 1, 0, 0]
@@ -23,10 +28,19 @@ def test_a_few_checkpoints_reach_back_minutes_hours_and_days():
 def test_the_last_good_checkpoint_stays_however_long_the_gate_holds():
     kept, last_good_ms = [], 750_000
     for now in range(0, 3 * 86_400_000, 30_000):
-        name = CheckpointName(str(now), "", 0, now, 0, now > last_good_ms, [Cursor()])
+        name = CheckpointName(str(now), "", 0, now, 0, now > last_good_ms, [Cursor()], [0], DFN)
         kept = worth_keeping([*kept, name])
     assert [name.written_ms for name in kept if not name.held] == [0, 600_000, last_good_ms]
     assert len(kept) == 6
+
+
+def test_the_last_checkpoints_of_the_two_latest_other_rankers_stay_for_good():
+    kept, day_ms = [], 86_400_000
+    for day in range(40):
+        own = DFN | {"wide.rows": min(day // 5, 3)}
+        name = CheckpointName(str(day), "", 0, day * day_ms, 0, False, [Cursor()], [0], own)
+        kept = worth_keeping([*kept, name])
+    assert [name.url for name in kept] == ["9", "14", "37", "38", "39"]
 
 
 def test_writing_to_an_object_store_never_asks_for_a_bucket(monkeypatch):
@@ -42,10 +56,10 @@ def test_writing_to_an_object_store_never_asks_for_a_bucket(monkeypatch):
 
 
 def test_a_checkpoint_url_is_kept_whole(tmp_path):
-    shelf = CheckpointStore(
+    store = CheckpointStore(
         load_settings(checkpoints="simplecache::memory://bucket/a/"), tmp_path, "id"
     )
-    assert shelf.new_url(7, 1).startswith("simplecache::memory://bucket/a/id/0000000007-")
+    assert store.new_url(7, 1).startswith("simplecache::memory://bucket/a/id/0000000007-")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from numba.core.dispatcher import Dispatcher
@@ -19,10 +20,10 @@ from freshrank.kernels import tables
 from freshrank.messages import Feedback, ItemUpdate
 from freshrank.schema.events import CLICK
 from freshrank.schema.examples import Examples
-from freshrank.schema.formats import MODELS
 from freshrank.schema.queries import Inspect, Rank
 from freshrank.streams.precompile import compile_kernels, devices_in_use
 from freshrank.streams.topics import wire
+from freshrank.streams.topics.versions import Version, VersionReader, encode_version
 from tests.driver import small_settings
 
 
@@ -48,10 +49,9 @@ def publish(trainer, gate, replica, *, whole):
     rows = tables.snapshot(served, tables.SHIPPED if whole else tables.CHANGED)
     tables.mark_shipped(served, rows)
     gate.serve(rows, whole=whole)
-    chunks = [
-        MODELS.decode(raw, wire.ModelChunk, "models") for raw in wire.encode_model(rows, 1, 0, {})
-    ]
-    tables.load(replica.served_tables(), wire.decode_model(chunks), whole=whole)
+    sent = encode_version(Version(1, None, {}, rows))
+    (version,) = VersionReader().read(SimpleNamespace(topic="models", value=raw) for raw in sent)
+    tables.load(replica.served_tables(), version.rows, whole=whole)
 
 
 def do_the_work_of_both_roles(settings, folder):
@@ -75,7 +75,7 @@ def do_the_work_of_both_roles(settings, folder):
         url = str(folder / "checkpoint")
         checksum = checkpoint.save(trainer, url)
         checkpoint.restore(trainer, url, checksum)
-        trainer.roll_back(checkpoint.load(url, checksum).snapshot, trainer.tally.learned)
+        trainer.roll_back(checkpoint.load(url, checksum).rows, trainer.tally.learned)
         list(play(feed, service, rounds=2, visitors=10))
 
 

@@ -169,31 +169,6 @@ async def test_a_held_model_is_lost_and_its_examples_are_learned_again(terms, mo
 
 
 @with_terms
-async def test_a_version_that_does_not_state_its_place_has_it_worked_out(terms, monkeypatch):
-    """As the first release wrote them."""
-    await terms.learn(100)
-    await terms.restart(drain=True)
-    encode = wire.encode_model
-    with monkeypatch.context() as patch:
-        patch.setattr(wire, "encode_model", lambda *given: encode(*given[:5]))
-        await terms.feed(205, [0])  # the other's examples come late, and so out of time order
-        await terms.until(lambda report: report.tally.learned.impressions > 600)
-        await terms.feed(150, [1])
-        shown = terms.shown()
-        before = await terms.until(
-            lambda report: report.tally.learned.impressions + report.open_impressions == shown
-        )
-    await terms.feed(250)
-    await terms.stop()
-    before.published, before.topic_ids = None, {}
-    old = msgspec.msgpack.encode(before)
-    await terms.write([Outgoing(terms.topics.control, control.TRAINER_KEY, old, 0)])
-    report = await terms.restart(wipe=True)
-    assert "does not say which examples" in told(report)
-    assert_exact(await terms.learn())
-
-
-@with_terms
 async def test_a_lost_control_or_models_topic_loses_nothing(terms):
     before = await terms.learn(100)
     await terms.stop(drain=True)

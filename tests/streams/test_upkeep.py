@@ -298,7 +298,7 @@ def test_outdated_lists_are_made_anew_for_the_most_recently_active_first(make_ri
         rig.plant("current", ITEMS[:8], version=5)
         async with rig.working():
             before, replica = len(rig.records), rig.worker._replica
-            replica._bundle.version, replica.outdates = 6, 5
+            replica.bundle.version, replica.outdates = 6, 5
             await rig.until(lambda: all(rig.lists[user]["model_version"] == 6 for user in USERS))
             await rig.until(lambda: rig.lists["retired"] is None)
             return rig.records[before:]

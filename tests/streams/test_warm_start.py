@@ -206,11 +206,10 @@ def test_a_deployment_that_has_applied_an_event_is_left_as_it_is(settings, monke
 def test_a_replay_that_does_not_fit_is_refused_before_anything_is_written(settings):
     layout, folder = ensure_topics(settings), replay_into("warm", settings, LOG[:50])
 
-    def refused(message, folder=folder, **changes):
+    def refused(message, folder=folder):
         with pytest.raises(FreshrankError, match=message):
-            asyncio.run(warm_start(settings.model_copy(update=changes), layout, folder))
+            asyncio.run(warm_start(settings, layout, folder))
 
-    refused("made with model = ftrl, but this process has dfn", model="dfn")
     ahead = LOG[:1].with_columns(ts=now_ms() + 7_230_000)
     refused("ends 120 minutes from now", replay_into("ahead", settings, ahead))
     refused("no replay into .* has finished", Path("nothing"))

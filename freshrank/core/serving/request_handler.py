@@ -43,6 +43,7 @@ class RequestHandler:
         if isinstance(question, Inspect):
             return self._describe(user, views, as_of, len(blocked))
 
+        views = views.with_history(self._bundle.settings.history)
         dropped: list[Dropped] = []
         if isinstance(question, Rank):
             if question.context is not None:

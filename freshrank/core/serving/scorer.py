@@ -44,6 +44,7 @@ class Scorer:
 
     def shortlist(self, present: ServingFeatures) -> CandidateSet:
         """The first half of `rank`. Nothing may be learned or loaded before the second."""
+        present = present._replace(views=present.views.with_history(self._settings.history))
         count = self._settings.candidates
         sources = self._candidates.sources(present, count)
         candidates = sources.blend(count)

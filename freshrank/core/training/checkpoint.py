@@ -3,7 +3,7 @@
 import os
 import re
 from contextlib import suppress
-from typing import NamedTuple
+from functools import partial
 
 import fsspec
 import msgspec
@@ -12,10 +12,14 @@ import safetensors.numpy
 from fsspec.implementations.local import LocalFileSystem
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
+from freshrank.core.fingerprint import Fingerprint
+from freshrank.core.training import carry_over
+from freshrank.core.training.carry_over import Earlier, Stored, UnreadableError
 from freshrank.core.training.progress import Tally
 from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.kernels.tables import Snapshot
+from freshrank.migration import models as migration
 from freshrank.schema.formats import MODELS
 from freshrank.schema.tensor_file import pieces
 
@@ -23,20 +27,13 @@ from freshrank.schema.tensor_file import pieces
 _IN_BUCKET = re.compile(r"(^|::)(s3a?|gc?s|abfss?|az|oss|oci)://")
 
 
-class UnreadableError(FreshrankError):
-    """This checkpoint is missing or damaged; another may still serve."""
-
-
 class Manifest(msgspec.Struct):
+    """What a checkpoint says of itself, as JSON beside its tables."""
+
     format: int
-    shape: dict[str, str]
+    fingerprint: Fingerprint
     version: int
     tally: Tally
-
-
-class Checkpoint(NamedTuple):
-    manifest: Manifest
-    snapshot: Snapshot
 
 
 def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -50,7 +47,7 @@ def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
 def save(trainer: Trainer, url: str) -> str:
     """Write the file durably, and return its checksum."""
     bundle, snapshot = trainer.bundle, trainer.snapshot()
-    manifest = Manifest(MODELS.version, bundle.shape, bundle.version, trainer.tally)
+    manifest = Manifest(MODELS.version, bundle.fingerprint, bundle.version, trainer.tally)
     described = {"manifest": np.frombuffer(msgspec.json.encode(manifest), np.uint8)}
     return _write(pieces(snapshot | described), url)
 
@@ -81,13 +78,6 @@ def _write(parts: list[memoryview], url: str) -> str:
     return checksum.hexdigest()
 
 
-def read(trainer: Trainer, url: str, checksum: str) -> Checkpoint:
-    """A checkpoint that is whole, and that fits this trainer."""
-    found = load(url, checksum)
-    trainer.bundle.check_shape(found.manifest.shape, f"the checkpoint {url}")
-    return found
-
-
 def verified(url: str, checksum: str) -> bytes:
     system, path = locate(url)
     try:
@@ -100,14 +90,24 @@ def verified(url: str, checksum: str) -> bytes:
     return content
 
 
-def load(url: str, checksum: str) -> Checkpoint:
-    snapshot = safetensors.numpy.load(verified(url, checksum))
-    manifest = msgspec.json.decode(snapshot["manifest"].tobytes(), type=Manifest)
-    MODELS.is_older(manifest.format, f"the checkpoint {url}")
-    return Checkpoint(manifest, snapshot)
+def read(url: str, checksum: str) -> tuple[Manifest, Snapshot]:
+    """A whole checkpoint of any release, in today's format."""
+    rows = safetensors.numpy.load(verified(url, checksum))
+    fields = msgspec.json.decode(rows.pop("manifest").tobytes())
+    if MODELS.is_older(fields["format"], f"the checkpoint {url}"):
+        rows, fields = migration.upgrade_rows(rows, fields), migration.upgrade_manifest(fields)
+    return msgspec.convert(fields, Manifest), rows
 
 
-def restore(trainer: Trainer, url: str, checksum: str) -> None:
-    manifest, snapshot = read(trainer, url, checksum)
-    trainer.restore(snapshot, manifest.tally)
-    trainer.bundle.version = manifest.version
+def load(url: str, checksum: str) -> Stored:
+    manifest, rows = read(url, checksum)
+    return Stored(manifest.fingerprint, manifest.tally, rows, manifest.version)
+
+
+def earlier(url: str, checksum: str, fingerprint: Fingerprint) -> Earlier:
+    return Earlier(fingerprint, partial(load, url, checksum))
+
+
+def restore(trainer: Trainer, url: str, checksum: str) -> list[str]:
+    """Load a new trainer, and say what a change of settings has cost."""
+    return carry_over.restore(trainer, load(url, checksum))

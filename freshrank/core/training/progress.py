@@ -41,6 +41,7 @@ class Tally(msgspec.Struct):
     label_wait_ms: int = 0  # beyond the window, for late feedback
     losses: dict[str, float] = {}  # by kind but clicks: recent log-loss, or relative deviance
     stopped: list[str] = []  # the declared kinds whose feedback has stopped, or has never come
+    began_at: dict[str, int] = {}  # by part of the model, the impressions learned without it
 
     def score(self, rows: int, loss: float, clicks: int, cost: float, late_clicks: int) -> None:
         """Add labels to the log-loss; `cost` is what their clicks added to it.
@@ -52,8 +53,6 @@ class Tally(msgspec.Struct):
             weight = min(clicks / _COST_MEMORY, 1) if self.click_cost else 1
             self.click_cost += weight * (cost / clicks - self.click_cost)
         loss += late_clicks * self.click_cost
-        if self.predictions and not self.click_rate:  # a tally of release 0.1.0 has none
-            self.click_rate = self.learned.clicks / max(self.learned.impressions, 1)
         self.summed_log_loss += loss
         self.predictions += rows
         if span := max(min(self.predictions, _LOSS_MEMORY), rows):

@@ -120,9 +120,15 @@ class Trainer:
         self.open.pop(done)
         if len(still_open := take(steps, shown[~np.isin(serials[shown], done)])):
             rows = self._rows(examples.views, still_open, np.full(len(still_open), SHARED), [])
-            scores = self.bundle.model.note(rows.batch, rows.notes)
-            rows.predicted[:] = scores.predicted
-            self.open.add(rows)
+            self.open_anew(rows.serial, rows.batch, rows.say)
+
+    def open_anew(self, serials: Array, batch: Batch, says: Array) -> None:
+        """Add open impressions that were shown earlier, as this model sees them now."""
+        if len(serials):
+            rows = Shown.of(serials, batch, self.bundle.model.notes_width)._replace(say=says)
+            self.open.add(
+                rows._replace(predicted=self.bundle.model.note(batch, rows.notes).predicted)
+            )
 
     def abandon(self, partitions: Sequence[int]) -> None:
         """Drop, uncounted, those partitions' impressions whose windows have yet to close."""
@@ -137,7 +143,6 @@ class Trainer:
 
     def restore(self, snapshot: tables.Snapshot, tally: Tally) -> None:
         self.flush()
-        snapshot = _with_later_columns(snapshot)
         tables.load(self._tables(), snapshot, whole=True)
         self.open = OpenImpressions()
         self.open.add(unflatten(snapshot, "open", self._no_rows))
@@ -265,13 +270,3 @@ def _labels_of(steps: Array) -> Array:
     for head in range(HEADS):
         labels[:, head] = steps["labels"][:, head]
     return labels
-
-
-def _with_later_columns(snapshot: tables.Snapshot) -> tables.Snapshot:
-    """A checkpoint of release 0.1.0 has neither says nor weights: each of its rows counts once."""
-    opened, recent = (len(snapshot[f"{name}.serial"]) // 8 for name in ("open", "recent.shown"))
-    return {
-        "open.say": np.full(opened, SHARED, np.uint8),
-        "recent.shown.say": np.full(recent, SHARED, np.uint8),
-        "recent.weights": np.ones(recent).view(np.uint8),
-    } | snapshot

@@ -83,6 +83,17 @@ class Items:
         slots, earlier_slots = self.slots(items), self.slots(earlier)
         coclicks.pair(table.values, table.dirty, items, slots, earlier, earlier_slots, gaps_s)
 
+    def convert(self, frequency_half_life: int, trending_half_life: int) -> None:
+        """Restate levels that were counted under those half-lives, keeping each present count."""
+        clicks, then = self._totals.values["clicks"][0], (frequency_half_life, trending_half_life)
+        if then == self._half_lives:
+            return
+        level, trend = clicks / np.array(self._half_lives) - clicks / np.array(then)
+        for name, shift in {"level": level, "born_level": level, "trend": trend}.items():
+            column = self.table.values[name]
+            column[column > 0] = (column[column > 0] + shift).clip(min=1e-9)  # 0 is "never"
+        self._mark(np.flatnonzero(self.table.dirty))
+
     @property
     def capacity(self) -> int:
         return len(self.table.dirty)

@@ -8,6 +8,7 @@ from contextlib import closing
 import msgspec
 
 from freshrank.config import Settings
+from freshrank.core.fingerprint import Part, check_rollback, differences
 from freshrank.errors import FreshrankError
 from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.admin import offset_ranges, partition_counts
@@ -35,7 +36,10 @@ def set_paused(settings: Settings, paused: bool) -> bool:
 def kept_versions(settings: Settings) -> list[CheckpointName]:
     """The versions that a rollback can return to, the oldest first."""
     trainer = read_control(settings).trainer
-    return [name for name in trainer.checkpoints if not name.held] if trainer else []
+    if not trainer:
+        return []
+    good = (name for name in trainer.checkpoints if not name.held)
+    return [n for n in good if not differences(Part.RANKER, n.fingerprint, trainer.fingerprint)]
 
 
 def roll_back(settings: Settings, version: int | None) -> CheckpointName:
@@ -47,6 +51,9 @@ def roll_back(settings: Settings, version: int | None) -> CheckpointName:
     earlier = [name for name in kept if name.impressions < trainer.tally.learned.impressions]
     fitting = earlier if version is None else [name for name in kept if name.version == version]
     if not fitting:
+        for name in trainer.checkpoints:
+            if name.version == version and not name.held:
+                check_rollback(name.fingerprint, trainer.fingerprint)
         wanted = "no earlier version" if version is None else f"no version {version}"
         raise FreshrankError(f"{wanted} is kept; `freshrank rollback --list` shows those that are")
 

@@ -20,7 +20,6 @@ from typing import NamedTuple
 import msgspec
 
 from freshrank.config import Settings
-from freshrank.core.bundle import check_shape
 from freshrank.core.joining.partition import PROGRESS_KEY, stored_progress
 from freshrank.core.joining.split import Split, profile_of
 from freshrank.core.training import checkpoint
@@ -118,12 +117,11 @@ class Seeding:
 
     async def _survey(self, replay: Replay) -> _Found:
         """Refuse a deployment that has applied any event."""
-        shape, topic = replay.manifest.shape, self._topics.changelog
+        fingerprint, topic = replay.manifest.fingerprint, self._topics.changelog
         report = (await read_settled(self._settings)).trainer
-        report = report or TrainerReport(CONTROL.version, 0, shape)
+        report = report or TrainerReport(CONTROL.version, 0, fingerprint)
         if report.tally.learned.events or report.open_impressions:
             raise AlreadyLearnedError(self._layout)
-        check_shape(shape, report.shape, f"the model on {self._topics.models}")
         found = _Found(report, {}, {})
         for number in range(self._layout.partitions):
             with TemporaryDirectory() as scratch, closing(Store(Path(scratch))) as store:
@@ -201,8 +199,10 @@ class Seeding:
         report.version, report.tally = max(report.version + 1, replay.manifest.version), tally
         url, learned = self._checkpoints.new_url(report.version, now), tally.learned.impressions
         checksum = checkpoint.write(replay.generation.checkpoint.read_bytes(), url)
+        report.fingerprint = own = replay.manifest.fingerprint
+        opened = [cursor.offset for cursor in cursors]
         report.checkpoints = [
-            CheckpointName(url, checksum, report.version, now, learned, False, cursors)
+            CheckpointName(url, checksum, report.version, now, learned, False, cursors, opened, own)
         ]
 
     async def _lacking_items(self, items: Mapping[str, Attributes | None]) -> dict[str, ItemUpdate]:

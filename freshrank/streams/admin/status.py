@@ -73,7 +73,7 @@ def status_of(
         for place, held in ranges.items()
     )
     router = reports.router or RouterReport(CONTROL.version, written_ms=0)
-    trainer = reports.trainer or TrainerReport(CONTROL.version, written_ms=0, shape={})
+    trainer = reports.trainer or TrainerReport(CONTROL.version, written_ms=0, fingerprint={})
     tally = trainer.tally
     workers, skipped = reports.partitions.values(), Counter(tally.skipped)
     for worker in workers:
@@ -89,7 +89,7 @@ def status_of(
         + router.dead_letters
         + sum(worker.dead_letters for worker in workers),
         model_version=trainer.version,
-        model=trainer.shape.get("model"),
+        model=trainer.fingerprint.get("model"),
         log_loss=tally.live_log_loss(),
         relative_log_loss=tally.relative_log_loss(),
         overall_log_loss=tally.summed_log_loss / tally.predictions if tally.predictions else None,

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from freshrank.config import Settings
-from freshrank.core.bundle import shape_of
+from freshrank.core.fingerprint import settings_for
 from freshrank.core.joining.partition import stored_progress
 from freshrank.core.training import checkpoint
 from freshrank.embedded.saved_state import Generation, Saved, read_saved
@@ -40,7 +40,7 @@ async def warm_start(settings: Settings, layout: Layout, folder: Path) -> None:
     generation = Generation.numbered(folder, saved.generation)
     identity = "-".join([saved.checksum, *saved.logs[-1:]])
     mark = control.Seed(CONTROL.version, 0, identity, by=f"{folder} on {socket.gethostname()}")
-    shelf = CheckpointStore(settings, folder, layout.deployment)
+    store = CheckpointStore(settings, folder, layout.deployment)
     replay: Replay | None = None
     refusal: AlreadyLearnedError | None = None
     while True:
@@ -57,7 +57,7 @@ async def warm_start(settings: Settings, layout: Layout, folder: Path) -> None:
                 raise refusal
             else:
                 replay = replay or await asyncio.to_thread(_checked, settings, saved, generation)
-                await Seeding(settings, layout, shelf, mark).run(replay)
+                await Seeding(settings, layout, store, mark).run(replay)
         except KAFKA_TROUBLE as trouble:
             _log.warning("The warm start goes on after trouble with Kafka: %r", trouble)
             await asyncio.sleep(RETRY_S)
@@ -72,25 +72,17 @@ async def warm_start(settings: Settings, layout: Layout, folder: Path) -> None:
 def _checked(settings: Settings, saved: Saved, generation: Generation) -> Replay:
     """All that can be wrong with the folder is found before anything is written to Kafka."""
     url = str(generation.checkpoint)
-    manifest, snapshot = checkpoint.load(url, saved.checksum)
-    own = shape_of(settings)
-    for name, value in manifest.shape.items():
-        if own.get(name) != value:
-            raise FreshrankError(
-                f"the replay in {generation.folder.parent} was made with {name} = {value}, but "
-                f"this process has {own.get(name)}. Give every process the replay's settings, "
-                "or replay again with these."
-            )
+    manifest, snapshot = checkpoint.read(url, saved.checksum)
     generation.check_users()
-    with closing(Store(generation.users)) as store:
-        ahead_ms = stored_progress(store).clock - now_ms()
+    with closing(Store(generation.users)) as users:
+        ahead_ms = stored_progress(users).clock - now_ms()
     if ahead_ms > _MAX_AHEAD_MS + settings.feedback_delay:
         raise FreshrankError(
             f"the replay's log ends {ahead_ms // 60_000:,} minutes from now, and until then busy "
             "partitions would close no window. If its times are local ones, give them their "
             "offset and replay again."
         )
-    items = Items(settings)
+    items = Items(settings_for(manifest.fingerprint, settings))
     tables.load(tables.prefixed("items", items.tables()), snapshot, whole=True)
     stats = list(items.stats(np.flatnonzero(items.tables()["items"].dirty)))
     return Replay(saved, generation, manifest, generation.read_items(), stats)

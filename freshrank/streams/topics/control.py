@@ -34,7 +34,7 @@ def partition_key(number: int) -> bytes:
 
 
 class Seed(Report):
-    """A warm start."""
+    """The record that a warm start is under way, or done."""
 
     replay: str  # the same for every copy of its folder
     by: str
@@ -49,15 +49,21 @@ class Seed(Report):
 
 
 class WarmStartPendingError(KafkaUnavailableError):
+    """A role must wait until the warm start is done."""
+
     def __init__(self, by: str) -> None:
         super().__init__(f"waiting for the warm start from {by}; if it has stopped, start it again")
 
 
 class Pause(Versioned):
+    """An operator's order to stop learning, or to go on."""
+
     paused: bool
 
 
 class Rollback(Versioned):
+    """An operator's order to return the weights to a kept version."""
+
     id: str
     version: int
     expires_ms: int  # nobody expects it after this, so a later trainer must not carry it out
@@ -76,7 +82,7 @@ class Control:
 
     def note(self, topic: str, key: bytes | None, value: bytes | None) -> None:
         if key == TRAINER_KEY:
-            self.trainer = CONTROL.decode(value, TrainerReport, topic)
+            self.trainer = TrainerReport.decode(value, topic)
         elif key == ROUTER_KEY:
             self.router = CONTROL.decode(value, RouterReport, topic)
         elif key == SEED_KEY:

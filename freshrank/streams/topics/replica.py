@@ -1,78 +1,100 @@
 """What a process copies from topics that it reads whole: the model, and the catalogue."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterable
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
 from aiokafka import ConsumerRecord
 
+from freshrank.config import Settings
 from freshrank.core.bundle import ModelBundle
+from freshrank.core.fingerprint import Fingerprint, Part, differences, settings_for
 from freshrank.kernels import tables
 from freshrank.schema.decoding import BadRecordError, decode_item
-from freshrank.schema.formats import MODELS
+from freshrank.schema.features import Batch
 from freshrank.state.items.catalogue import Catalogue
-from freshrank.streams.topics import wire
+from freshrank.streams.topics.versions import Version, VersionReader
+
+_log = logging.getLogger(__name__)
 
 
-class Version(NamedTuple):
-    number: int
-    rows: tables.Snapshot
-    whole: bool
-    closed_ms: int | None
-    outdates: int = 0  # published lists from versions below this must be made anew
-    report: bytes = b""  # the trainer's, for one that has to go on from this version
+class Update(NamedTuple):
+    """A version, with the bundle that is to take it."""
 
-
-class Versions:
-    """Puts chunks together into each snapshot, and each delta that builds on the last version."""
-
-    def __init__(self, fitting: ModelBundle) -> None:
-        self._fitting = fitting
-        self._chunks: list[wire.ModelChunk] = []
-        self._last: int | None = None
-
-    def read(self, records: Iterable[ConsumerRecord]) -> Iterator[Version]:
-        for record in records:
-            chunk = MODELS.decode(record.value, wire.ModelChunk, record.topic)
-            if chunk.version == self._last:
-                continue  # a snapshot for newcomers, of what the delta before it has just brought
-            if chunk.index == 0:
-                self._chunks = []
-            elif chunk.index != len(self._chunks) or chunk.version != self._chunks[0].version:
-                continue  # the topic was trimmed under this reader; a snapshot follows
-            self._chunks.append(chunk)
-            if len(self._chunks) == chunk.count:
-                chunks, self._chunks = self._chunks, []
-                if chunk.base in (None, self._last):
-                    self._fitting.check_shape(chunk.shape, f"the model on {record.topic}")
-                    self._last = chunk.version
-                    rows = wire.decode_model(chunks)
-                    whole = chunk.base is None
-                    yield Version(
-                        chunk.version, rows, whole, chunk.closed_ms, chunk.outdates, chunk.report
-                    )
+    version: Version
+    bundle: ModelBundle
+    has_ranker: bool  # otherwise the bundle takes all but the ranker
 
 
 class Replica:
-    def __init__(self, bundle: ModelBundle) -> None:
-        self._bundle = bundle
-        self._versions = Versions(bundle)
+    """A worker's copy of the published model, whatever settings that was made with.
+
+    Only a custom ranker must be the local one, since no class is imported by a published name.
+    Faced with another, a replica stays at its last version or, with none, has no ranker.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.bundle = _empty_bundle(settings)  # is replaced when the fingerprint changes
+        self.has_ranker = True
         self.outdates = 0  # of the version that is loaded
-        tables.touch(bundle.tables())
+        self.stalls: list[str] = []
+        self._settings = settings
+        self._reader = VersionReader()
+        self._published = self.bundle.fingerprint
+        self._target: ModelBundle | None = self.bundle  # for the versions that have it
+        self._is_serving = False
 
     def read(self, records: Iterable[ConsumerRecord]) -> None:
-        for version in self.decode(records):
-            self.load(version)
+        for update in self.decode(records):
+            self.load(update)
 
-    def decode(self, records: Iterable[ConsumerRecord]) -> list[Version]:
+    def decode(self, records: Iterable[ConsumerRecord]) -> list[Update]:
         """The versions that these records complete. The model may be in use meanwhile."""
-        return list(self._versions.read(records))
+        updates = []
+        for version in self._reader.read(records):
+            if version.fingerprint != self._published:
+                self._prepare_for(version.fingerprint)
+            if self._target:
+                updates.append(Update(version, self._target, not self.stalls))
+                self._is_serving = not self.stalls
+        return updates
 
-    def load(self, version: Version) -> None:
-        tables.load(self._bundle.served_tables(), version.rows, whole=version.whole)
-        self._bundle.version, self.outdates = version.number, version.outdates
+    def load(self, update: Update) -> None:
+        version, self.bundle, self.has_ranker = update
+        wanted = self.bundle.served_tables()
+        if self.has_ranker:
+            self.bundle.version, self.outdates = version.number, version.outdates
+        else:
+            wanted = {name: table for name, table in wanted.items() if not Part.RANKER.owns(name)}
+        tables.load(wanted, version.rows, whole=version.whole)
+
+    def _prepare_for(self, published: Fingerprint) -> None:
+        self._published, self.stalls = published, []
+        self._target = _empty_bundle(settings_for(published, self._settings))
+        own = self._target.fingerprint
+        if own["model"] == published["model"] and not differences(Part.RANKER, published, own):
+            # A request must not wait while another model's kernels are compiled.
+            self._target.model.predict(Batch.blank(1, published["history"]))
+            _log.info("Serving the published %s model with the trainer's settings.", own["model"])
+            return
+        if self._is_serving:
+            self._target = None
+        outcome = "keeps its last version" if self._is_serving else "makes no new lists"
+        self.stalls = [
+            f"A worker lacks the published ranker, {published['model']}, or has another edition "
+            f"of it, so it {outcome}. Give it the trainer's `model` and code, or wait for the "
+            "trainer's new model."
+        ]
+        _log.error("%s", self.stalls[0])
+
+
+def _empty_bundle(settings: Settings) -> ModelBundle:
+    bundle = ModelBundle(settings, "cpu")
+    tables.touch(bundle.tables())
+    return bundle
 
 
 def read_items(

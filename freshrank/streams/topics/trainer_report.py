@@ -2,42 +2,48 @@
 
 import msgspec
 
+from freshrank.core.fingerprint import Fingerprint
 from freshrank.core.serving.outdating import Outdated
 from freshrank.core.training.progress import Cursor, Tally
+from freshrank.migration import models as migration
 from freshrank.runtime.notice import Notice
+from freshrank.schema.formats import CONTROL
 from freshrank.streams.topics.reports import Report
 
 
-class Place(msgspec.Struct, frozen=True):
+class ReadPosition(msgspec.Struct, frozen=True):
     """Where a state of the trainer stands in each partition of `examples`."""
 
     cursors: list[Cursor]
     opened: list[int]  # no impression that is open was shown before this offset
 
     @staticmethod
-    def at(cursors: list[Cursor]) -> "Place":
+    def at(cursors: list[Cursor]) -> "ReadPosition":
         """With nothing open."""
-        return Place(cursors, [cursor.offset for cursor in cursors])
+        return ReadPosition(cursors, [cursor.offset for cursor in cursors])
 
 
 class CheckpointName(msgspec.Struct, frozen=True):
+    """Where a checkpoint is, and what it holds."""
+
     url: str
     checksum: str
     version: int
     written_ms: int
     impressions: int  # learned
-    held: bool  # the gate kept this model from the workers
+    held: bool  # this model was kept from the workers, by the gate or to warm up
     cursors: list[Cursor]  # none once the examples that follow it may be gone
-    opened: list[int] = []  # as in `Place`
+    opened: list[int]  # as in `ReadPosition`
+    fingerprint: Fingerprint
 
     def for_rollback_only(self) -> "CheckpointName":
         return msgspec.structs.replace(self, cursors=[], opened=[])
 
 
 class TrainerReport(Report):
-    """A checkpoint counts once a committed report names it."""
+    """The trainer's record on `control`. A checkpoint counts once a committed report names it."""
 
-    shape: dict[str, str]
+    fingerprint: Fingerprint
     version: int = 0
     tally: Tally = msgspec.field(default_factory=Tally)
     open_impressions: int = 0
@@ -54,17 +60,22 @@ class TrainerReport(Report):
     paused: bool = False
     last_rollback: str = ""  # the id of the last one answered
     rollback_error: str = ""
-    published: Place | None = None  # of the last version
+    published: ReadPosition | None = None  # of the last version
+    served: Fingerprint = {}  # of the last version, while `models` holds it
+    warm_up_left: int = 0  # impressions to learn before a changed model replaces that one
     topic_ids: dict[str, str | None] = {}  # of the topics in which the offsets count
     examples_lost: bool = False  # so a partition may be empty though its worker is idle
     outdated: Outdated = Outdated()
     stalls: list[str] = []  # what holds it up now, each as a sentence
     notices: list[Notice] = []  # the latest few
 
+    @staticmethod
+    def decode(raw: bytes | None, topic: str) -> "TrainerReport":
+        return CONTROL.decode(raw, TrainerReport, topic, migration.upgrade_report)
+
     def needed(self) -> list[int]:
         """By partition, the first offset of `examples` that a later trainer may have to read."""
-        resumable = [name for name in self.checkpoints if name.cursors]
-        starts = [name.opened or Place.at(name.cursors).opened for name in resumable]
+        starts = [name.opened for name in self.checkpoints if name.cursors]
         if self.published:
             starts.append(self.published.opened)
         return [min(offsets) for offsets in zip(*starts, strict=True)]

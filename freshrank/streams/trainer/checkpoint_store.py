@@ -3,13 +3,15 @@
 import logging
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from fsspec.implementations.local import LocalFileSystem
 
 from freshrank.config import Settings
+from freshrank.core.fingerprint import worth_setting_aside
 from freshrank.core.training import checkpoint
-from freshrank.core.training.trainer import Trainer
+from freshrank.core.training.carry_over import Earlier, Stored, UnreadableError
 from freshrank.streams.topics.trainer_report import CheckpointName
 
 RESUMABLE = 3  # the newest, from any of which a trainer can go on without losing an example
@@ -28,10 +30,14 @@ def worth_keeping(names: list[CheckpointName]) -> list[CheckpointName]:
     for span_ms in SPANS_MS:
         first_of_span = {name.written_ms // span_ms: name.url for name in reversed(good)}
         pinned |= set(list(first_of_span.values())[:2])
+    aside = worth_setting_aside([name.fingerprint for name in good], names[-1].fingerprint)
+    pinned |= {good[index].url for index in aside}
     return [name.for_rollback_only() for name in older if name.url in pinned] + newest
 
 
 class CheckpointStore:
+    """The folder or URL in which a deployment's trainers keep their checkpoints."""
+
     def __init__(self, settings: Settings, folder: Path, deployment: str) -> None:
         self._root = str(folder / "checkpoints")
         if settings.checkpoints:
@@ -47,27 +53,34 @@ class CheckpointStore:
         here = f"{self._root}/{_file_name(name.url)}"
         return here if here == name.url or _exists(here) else name.url
 
-    def resume(self, trainer: Trainer, names: list[CheckpointName]) -> CheckpointName:
+    def load(self, name: CheckpointName) -> Stored:
+        return checkpoint.load(self.find(name), name.checksum)
+
+    def earlier(self, names: list[CheckpointName]) -> list[Earlier]:
+        """Those from which a part of the model may be brought back."""
+        return [Earlier(one.fingerprint, partial(self.load, one)) for one in names if not one.held]
+
+    def newest(self, names: list[CheckpointName]) -> tuple[CheckpointName, Stored]:
         """Load the newest that is whole, or raise what is wrong with the newest of all."""
         problems = []
         for name in reversed(names):
             try:
-                checkpoint.restore(trainer, self.find(name), name.checksum)
-            except checkpoint.UnreadableError as error:
+                stored = self.load(name)
+            except UnreadableError as error:
                 problems.append(error)
             else:
                 for problem in problems:
                     _log.error("Going on from an older checkpoint, and losing nothing: %s", problem)
-                return name
+                return name, stored
         if problems:
             raise problems[0]
-        raise checkpoint.UnreadableError("Kafka no longer holds the examples that follow any")
+        raise UnreadableError("Kafka no longer holds the examples that follow any")
 
     def whole(self, names: list[CheckpointName]) -> list[CheckpointName]:
         """Those that this process can read."""
         found = []
         for name in names:
-            with suppress(checkpoint.UnreadableError):
+            with suppress(UnreadableError):
                 checkpoint.verified(self.find(name), name.checksum)
                 found.append(name)
         return found

@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from freshrank.core.training.progress import Cursor
 from freshrank.kernels.columns import Array
 from freshrank.schema.examples import SERIAL_BITS, Examples, Step
-from freshrank.streams.topics.trainer_report import Place
+from freshrank.streams.topics.trainer_report import ReadPosition
 
 
 class Openings:
     """Holds the offset and the highest serial of each batch, from the oldest with an open one."""
 
-    def __init__(self, place: Place, open_serials: Array) -> None:
-        self._batches: list[deque[tuple[int, int]]] = [deque() for _ in place.cursors]
-        for partition, offset in enumerate(place.opened):
+    def __init__(self, position: ReadPosition, open_serials: Array) -> None:
+        self._batches: list[deque[tuple[int, int]]] = [deque() for _ in position.cursors]
+        for partition, offset in enumerate(position.opened):
             self._note(partition, offset, _of(partition, open_serials))
 
     def note(self, partition: int, offset: int, examples: Examples) -> None:
         steps = examples.steps
         self._note(partition, offset, steps["serial"][steps["kind"] == Step.SHOWN])
 
-    def place(self, cursors: Sequence[Cursor], open_serials: Array) -> Place:
+    def position(self, cursors: Sequence[Cursor], open_serials: Array) -> ReadPosition:
         opened = []
         for partition, (cursor, batches) in enumerate(zip(cursors, self._batches, strict=True)):
             own = _of(partition, open_serials)
@@ -29,7 +29,7 @@ class Openings:
             while batches and batches[0][0] < cursor.offset and batches[0][1] < oldest:
                 batches.popleft()
             opened.append(min(batches[0][0], cursor.offset) if batches else cursor.offset)
-        return Place(list(cursors), opened)
+        return ReadPosition(list(cursors), opened)
 
     def _note(self, partition: int, offset: int, serials: Array) -> None:
         if len(serials):

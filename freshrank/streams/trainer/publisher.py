@@ -10,18 +10,21 @@ import msgspec
 from aiokafka import TopicPartition
 
 from freshrank.config import Settings
+from freshrank.core.fingerprint import Part
 from freshrank.core.serving.outdating import Outdating
-from freshrank.core.training import checkpoint
+from freshrank.core.training import carry_over, checkpoint
+from freshrank.core.training.carry_over import UnreadableError
 from freshrank.core.training.gate import Gate
 from freshrank.core.training.trainer import Trainer
 from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.admin import offset_ranges
 from freshrank.streams.kafka.connection import KafkaUnavailableError
 from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
-from freshrank.streams.topics import control, wire
+from freshrank.streams.topics import control
 from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import announce, now_ms
-from freshrank.streams.topics.trainer_report import CheckpointName, Place, TrainerReport
+from freshrank.streams.topics.trainer_report import CheckpointName, ReadPosition, TrainerReport
+from freshrank.streams.topics.versions import Version, encode_version
 from freshrank.streams.trainer import versioning
 from freshrank.streams.trainer.checkpoint_store import CheckpointStore, worth_keeping
 from freshrank.streams.trainer.recovery import Recovery, watched_ids
@@ -34,22 +37,24 @@ _log = logging.getLogger(__name__)
 
 
 class Publisher:
+    """Writes all that the trainer commits, and owns the order in which that happens."""
+
     def __init__(
         self,
         settings: Settings,
         layout: Layout,
-        shelf: CheckpointStore,
+        store: CheckpointStore,
         trainer: Trainer,
         pace: Pace,
     ) -> None:
-        self.report = TrainerReport(CONTROL.version, 0, trainer.bundle.shape)
+        self.report = TrainerReport(CONTROL.version, 0, trainer.bundle.fingerprint)
         self.outdating = Outdating(self.report.outdated)
         self.closed_ms: int | None = None  # of the oldest window learned and not yet shipped
         self.stalls: list[str] = []  # those of learning
         self._settings = settings
         self._layout = layout
         self._topics = layout.topics
-        self._shelf = shelf
+        self._store = store
         self._trainer = trainer
         trainer.bundle.items.track_evictions()
         self._gate = Gate(settings)
@@ -64,6 +69,12 @@ class Publisher:
         self._bytes_until_snapshot = 0
         self._told_of_slowness = False
 
+    @property
+    def would_outdate_lists(self) -> bool:
+        """Whether a version is owed for that reason alone."""
+        is_withheld = self.report.held or self.report.warm_up_left
+        return not is_withheld and self.outdating.is_due(self._learned_by_ranker())
+
     async def fence(self) -> None:
         await self._writer.fence()
 
@@ -72,13 +83,15 @@ class Publisher:
 
     async def take_over(self, last: TrainerReport | None) -> Recovery:
         """Adopt the last trainer's report. What is returned loads its state."""
-        recovery = Recovery(self._settings, self._layout, self._shelf, self._trainer, self._gate)
+        recovery = Recovery(self._settings, self._layout, self._store, self._trainer, self._gate)
         self._committed = msgspec.msgpack.encode(last or self.report)
         self.report = await recovery.find_report(last)
         self.outdating = Outdating(self.report.outdated)
         return recovery
 
-    async def publish(self, place: Place, letters: Sequence[Outgoing], *, save: bool) -> None:
+    async def publish(
+        self, position: ReadPosition, letters: Sequence[Outgoing], *, save: bool
+    ) -> None:
         """Ship the rows that changed and, with `save`, name a checkpoint of that very version.
 
         1. Write the checkpoint. 2. Commit the version, its last chunk together with the report.
@@ -86,15 +99,17 @@ class Publisher:
         that no running worker has to load it. 4. Only then, remove what nothing needs.
         """
         report, before = self.report, self.report.checkpoints
-        rows = await asyncio.to_thread(self._next_version, place)
+        version = await asyncio.to_thread(self._next_version, position)
         if save:
-            name = await asyncio.to_thread(self._save, place)
+            name = await asyncio.to_thread(self._save, position)
             report.checkpoints = worth_keeping([*before, name])
         report.dead_letters += len(letters)
-        first = await self._commit(rows, place, letters)
-        is_whole = rows is not None and rows.base is None
-        if rows and not is_whole and self._bytes_until_snapshot <= 0:
-            await self._commit(await asyncio.to_thread(versioning.all_rows, self._trainer), place)
+        first = await self._commit(version, position, letters)
+        is_whole = version is not None and version.whole
+        if version and not is_whole and self._bytes_until_snapshot <= 0:
+            await self._commit(
+                await asyncio.to_thread(versioning.whole_version, self._trainer), position
+            )
             is_whole = True
 
         unneeded = {}
@@ -104,7 +119,7 @@ class Publisher:
             kept = report.checkpoints
             unneeded |= {(self._topics.examples, n): at for n, at in enumerate(report.needed())}
             dropped = [name for name in before if name.url not in {one.url for one in kept}]
-            await asyncio.to_thread(self._shelf.tidy, kept, dropped)
+            await asyncio.to_thread(self._store.tidy, kept, dropped)
         if unneeded:
             await asyncio.to_thread(self._trim, unneeded)
 
@@ -140,12 +155,10 @@ class Publisher:
         names = self.report.checkpoints
         target = next((n for n in reversed(names) if n.version == version and not n.held), None)
         if target is None:
-            raise checkpoint.UnreadableError(f"version {version} is no longer kept")
-        trainer = self._trainer
-        manifest, snapshot = checkpoint.read(trainer, self._shelf.find(target), target.checksum)
-        trainer.roll_back(snapshot, manifest.tally.learned)
-        trainer.tally.log_loss = manifest.tally.log_loss
+            raise UnreadableError(f"version {version} is no longer kept")
+        carry_over.roll_back(self._trainer, self._store.load(target))
         self.report.checkpoints = [name.for_rollback_only() for name in names]
+        self.report.served = {}  # so that nothing waits for a warm-up
         self._gate.holding, self._snapshot_at = False, None
         self.outdating.force()
 
@@ -154,46 +167,57 @@ class Publisher:
             if not self.recreated_topics():
                 self._trimmer.trim(before)
 
-    def _next_version(self, place: Place) -> versioning.Rows | None:
-        report, trainer, whole = self.report, self._trainer, self._snapshot_at is None
-        rows = versioning.next_version(trainer, self._gate, whole=whole, was_held=report.held)
-        report.held = rows is None
-        if rows:
-            version, impressions = trainer.bundle.version, trainer.tally.learned.impressions
-            report.published, report.outdated = place, self.outdating.note(version, impressions)
-        return rows
+    def _next_version(self, position: ReadPosition) -> Version | None:
+        """None while the workers are better off with the last: see `Gate` and `warm_up_left`."""
+        report, trainer, own = self.report, self._trainer, self._trainer.bundle.fingerprint
+        served = report.served if report.outdated.impressions else {}  # if it has learned anything
+        report.warm_up_left = carry_over.warm_up_left(trainer.tally, own, served) if served else 0
+        if report.warm_up_left:
+            return None
+        whole = self._snapshot_at is None
+        version = versioning.next_version(trainer, self._gate, whole=whole, was_held=report.held)
+        report.held = version is None
+        if version:
+            if served and carry_over.replaced_parts(served, own):
+                _log.info("Version %d is the first of the changed model.", version.number)
+                self.outdating.force()
+            report.published, report.served = position, own
+            report.outdated = self.outdating.note(version.number, self._learned_by_ranker())
+        return version
+
+    def _learned_by_ranker(self) -> int:
+        return carry_over.learned_by(Part.RANKER, self._trainer.tally)
 
     async def _commit(
-        self, rows: versioning.Rows | None, place: Place, letters: Sequence[Outgoing] = ()
+        self, version: Version | None, position: ReadPosition, letters: Sequence[Outgoing] = ()
     ) -> int | None:
         """Return the offset of the version's first chunk."""
         topics, report = self._topics, self._encode_report()
-        chunks = await asyncio.to_thread(self._chunks, rows, report) if rows else []
+        chunks = await asyncio.to_thread(self._chunks, version, report) if version else []
         size = sum(map(len, chunks))
         bulk = await asyncio.to_thread(self._item_stats)
         bulk += (Outgoing(topics.models, None, chunk, 0) for chunk in chunks)
         consumed = {
-            TopicPartition(topics.examples, n): c.offset for n, c in enumerate(place.cursors)
+            TopicPartition(topics.examples, n): c.offset for n, c in enumerate(position.cursors)
         }
         closing, self._told_of_slowness = [*letters, self._record_of(report)], False
         firsts = await self._uploader.send(bulk, closing, consumed, lambda: self._meanwhile(size))
         self._committed = report
         self._bytes_until_snapshot -= size
-        if rows and rows.base is None:
+        if version and version.whole:
             self._snapshot_at = firsts[topics.models]
             self._bytes_until_snapshot = max(3 * size, _MIN_BYTES_BETWEEN_SNAPSHOTS)
         return firsts.get(topics.models)
 
-    def _chunks(self, rows: versioning.Rows, report: bytes) -> list[bytes]:
-        bundle, outdates = self._trainer.bundle, self.report.outdated.below
-        closed_ms, self.closed_ms = self.closed_ms, None
-        return wire.encode_model(
-            rows.tables, bundle.version, rows.base, bundle.shape, closed_ms, outdates, report
+    def _chunks(self, version: Version, report: bytes) -> list[bytes]:
+        closed_ms, self.closed_ms, outdates = self.closed_ms, None, self.report.outdated.below
+        return encode_version(
+            version._replace(closed_ms=closed_ms, outdates=outdates, report=report)
         )
 
     def _meanwhile(self, size: int) -> list[Outgoing]:
         """Renew the last report while a version is on its way, to show that this trainer lives."""
-        last = CONTROL.decode(self._committed, TrainerReport, self._topics.control)
+        last = TrainerReport.decode(self._committed, self._topics.control)
         if not self._is_stale(self.report) or not self._is_stale(last):
             return []
         stall = (
@@ -210,14 +234,22 @@ class Publisher:
     def _is_stale(self, report: TrainerReport) -> bool:
         return now_ms() - report.written_ms > self._settings.session_timeout / 2
 
-    def _save(self, place: Place) -> CheckpointName:
+    def _save(self, position: ReadPosition) -> CheckpointName:
         trainer, now = self._trainer, now_ms()
         version, impressions = trainer.bundle.version, trainer.tally.learned.impressions
-        url = self._shelf.new_url(version, now)
+        url = self._store.new_url(version, now)
         checksum = checkpoint.save(trainer, url)
-        held = self._gate.holding
+        held = self._gate.holding or bool(self.report.warm_up_left)
         return CheckpointName(
-            url, checksum, version, now, impressions, held, place.cursors, place.opened
+            url,
+            checksum,
+            version,
+            now,
+            impressions,
+            held,
+            position.cursors,
+            position.opened,
+            trainer.bundle.fingerprint,
         )
 
     def _item_stats(self) -> list[Outgoing]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from aiokafka import TopicPartition
 
 from freshrank.config import Settings
-from freshrank.core.bundle import check_shape, shape_of
+from freshrank.core.fingerprint import differences, fingerprint_of, parts_of
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S, raise_if_final
 from freshrank.streams.topics.control import read_control
@@ -21,6 +21,8 @@ _log = logging.getLogger(__name__)
 
 
 class TrainerRole:
+    """Runs a `TrainerSession` while this process leads, and a new one after trouble."""
+
     exclusive = True
 
     def __init__(self, settings: Settings, layout: Layout, folder: Path) -> None:
@@ -28,9 +30,9 @@ class TrainerRole:
         self.topics: tuple[str, ...] = (layout.topics.examples,)
         self._settings = settings
         self._layout = layout
-        self._shelf = CheckpointStore(settings, folder, layout.deployment)
+        self._store = CheckpointStore(settings, folder, layout.deployment)
         self._pace = Pace()
-        self._term: TrainerSession | None = None
+        self._session: TrainerSession | None = None
         self._begin_after = 0.0
         self._is_ready = False
 
@@ -39,20 +41,22 @@ class TrainerRole:
         return None if self._is_ready else "the trainer is joining its group or loading its model"
 
     async def start(self) -> None:
-        """Nothing is loaded until this process is chosen to lead, but its settings must fit."""
+        """Nothing is loaded until this process is chosen to lead."""
         if report := (await asyncio.to_thread(read_control, self._settings)).trainer:
-            source = f"the model on {self._layout.topics.models}"
-            check_shape(shape_of(self._settings), report.shape, source)
+            then, own = report.fingerprint, await asyncio.to_thread(fingerprint_of, self._settings)
+            for part in parts_of(then):
+                if changed := differences(part, then, own):
+                    _log.warning("Once this process leads, it replaces the %s: %s.", part, changed)
 
     def wanted(self) -> dict[TopicPartition, int]:
-        return self._term.wanted() if self._term else {}
+        return self._session.wanted() if self._session else {}
 
     def patience_s(self) -> float:
-        return 0 if self._term and self._term.is_busy else 0.1
+        return 0 if self._session and self._session.is_busy else 0.1
 
     async def assign(self, partitions: set[int]) -> None:
         if not partitions:
-            await self._end_term()
+            await self._end_session()
             self._is_ready = True
             _log.info("Another process is the trainer; standing by.")
 
@@ -60,32 +64,34 @@ class TrainerRole:
         try:
             if bundle.error:
                 raise bundle.error
-            if self._term:
-                await self._term.handle(bundle)
+            if self._session:
+                await self._session.handle(bundle)
             elif time.monotonic() >= self._begin_after:
                 self._is_ready = False
-                self._term = TrainerSession(self._settings, self._layout, self._shelf, self._pace)
-                await self._term.begin()
+                self._session = TrainerSession(
+                    self._settings, self._layout, self._store, self._pace
+                )
+                await self._session.begin()
                 self._is_ready = True
         except KAFKA_TROUBLE as trouble:
-            await self._end_term()
+            await self._end_session()
             raise_if_final(trouble)
             _log.warning("Reloading the last checkpoint after trouble with Kafka: %r", trouble)
             self._begin_after = time.monotonic() + RETRY_S
         except BaseException:
-            await self._end_term()  # its state may be half updated, and must not be saved
+            await self._end_session()  # its state may be half updated, and must not be saved
             raise
 
     async def close(self, *, drain: bool) -> None:
         try:
-            if self._term and drain:
-                await self._term.save()
+            if self._session and drain:
+                await self._session.save()
         except KAFKA_TROUBLE as trouble:
             _log.warning("The next trainer will begin at the checkpoint before: %r", trouble)
         finally:
-            await self._end_term()
+            await self._end_session()
 
-    async def _end_term(self) -> None:
-        term, self._term, self._is_ready = self._term, None, False
-        if term:
-            await term.close()
+    async def _end_session(self) -> None:
+        session, self._session, self._is_ready = self._session, None, False
+        if session:
+            await session.close()

@@ -11,9 +11,9 @@ from aiokafka import ConsumerRecord, TopicPartition
 
 from freshrank.config import Settings
 from freshrank.core.training.backlog import Backlog
-from freshrank.core.training.checkpoint import UnreadableError
 from freshrank.core.training.drift import Drift
 from freshrank.core.training.trainer import Trainer
+from freshrank.errors import FreshrankError
 from freshrank.schema.decoding import BadRecordError
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.faust_driver import Bundle
@@ -24,7 +24,7 @@ from freshrank.streams.topics.dead_letters import dead_letter
 from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.replica import read_items
 from freshrank.streams.topics.reports import now_ms
-from freshrank.streams.topics.trainer_report import Place
+from freshrank.streams.topics.trainer_report import ReadPosition
 from freshrank.streams.trainer.checkpoint_store import CheckpointStore
 from freshrank.streams.trainer.closings import Closings
 from freshrank.streams.trainer.openings import Openings
@@ -56,8 +56,10 @@ class _PeriodicTask:
 
 
 class TrainerSession:
+    """Reads `examples`, learns them, obeys commands, and decides when to publish and save."""
+
     def __init__(
-        self, settings: Settings, layout: Layout, shelf: CheckpointStore, pace: Pace | None = None
+        self, settings: Settings, layout: Layout, store: CheckpointStore, pace: Pace | None = None
     ) -> None:
         self._settings = settings
         self._topics = layout.topics
@@ -66,12 +68,12 @@ class TrainerSession:
         self._commands = TopicReader(settings, layout.topics.control)
         self._control = control.Control()
         self._trainer = Trainer(settings, self._catalogue)
-        self._publisher = Publisher(settings, layout, shelf, self._trainer, pace or Pace())
+        self._publisher = Publisher(settings, layout, store, self._trainer, pace or Pace())
         self._drift = Drift()
         self.is_busy = False
         self._backlog = Backlog([], 0)
         self._closings = Closings()
-        self._openings = Openings(Place([], []), self._trainer.open.serials())
+        self._openings = Openings(ReadPosition([], []), self._trainer.open.serials())
         self._heard_at = time.monotonic()  # when examples with steps last came
         self._moved_at = time.monotonic()  # when no partition last held the others back
         self._topic_stalls: list[str] = []
@@ -94,11 +96,11 @@ class TrainerSession:
         await self._items.start()
         async for records in self._items.catch_up():
             self._read_items(records)
-        place, is_saved = await recovery.load()
+        position, is_saved = await recovery.load()
         report, settle_s = self._publisher.report, self._settings.settle.seconds
-        self._backlog = Backlog(place.cursors, settle_s, idle=report.examples_lost)
-        self._openings = Openings(place, self._trainer.open.serials())
-        self._next = [cursor.offset for cursor in place.cursors]
+        self._backlog = Backlog(position.cursors, settle_s, idle=report.examples_lost)
+        self._openings = Openings(position, self._trainer.open.serials())
+        self._next = [cursor.offset for cursor in position.cursors]
         await self._publish(save=not is_saved)  # which proves at once that it can be saved
         self._heard_at = self._moved_at = time.monotonic()
         learned = f"{self._trainer.tally.learned.impressions:,}"
@@ -141,10 +143,8 @@ class TrainerSession:
     def _learn(self, bundle: Bundle) -> None:
         self._queue(bundle)
         self.is_busy = not self._control.paused and self._advance()
-        outdating = self._publisher.outdating
-        outdating.caught_up = self._backlog.is_drained
-        if not self._publisher.report.held:
-            self._publishing.owed |= outdating.is_due(self._trainer.tally.learned.impressions)
+        self._publisher.outdating.caught_up = self._backlog.is_drained
+        self._publishing.owed |= self._publisher.would_outdate_lists
         if self._flushing.is_due and not self._control.paused:
             with self._flushing.doing():
                 self._trainer.flush()
@@ -230,7 +230,7 @@ class TrainerSession:
             await self._end_for(recreated[0])
 
     async def _end_for(self, recreated: str) -> NoReturn:
-        """The next term finds its place in the new topic."""
+        """The next session finds its position in the new topic."""
         await self.save()
         raise KafkaUnavailableError(f"the topic {recreated} was re-created")
 
@@ -245,7 +245,7 @@ class TrainerSession:
             try:
                 await asyncio.to_thread(self._publisher.roll_back, rollback.version)
                 _log.info("Rolled back to the weights of version %d.", rollback.version)
-            except UnreadableError as error:
+            except FreshrankError as error:
                 report.rollback_error = str(error)
             await self._publish(save=not report.rollback_error)
 
@@ -269,7 +269,7 @@ class TrainerSession:
             await asyncio.to_thread(self._trainer.flush)  # the version and its checkpoint agree
             self._saving.owed = self._flushing.owed = False
         self._publishing.owed = False
-        await self._publisher.publish(await asyncio.to_thread(self._place), letters, save=save)
+        await self._publisher.publish(await asyncio.to_thread(self._position), letters, save=save)
 
-    def _place(self) -> Place:
-        return self._openings.place(self._backlog.cursors(), self._trainer.open.serials())
+    def _position(self) -> ReadPosition:
+        return self._openings.position(self._backlog.cursors(), self._trainer.open.serials())

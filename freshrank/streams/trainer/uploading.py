@@ -7,7 +7,7 @@ from aiokafka import TopicPartition
 
 from freshrank.errors import FreshrankError
 from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, Outgoing, TransactionalProducer
-from freshrank.streams.topics.wire import CHUNK_BYTES
+from freshrank.streams.topics.versions import CHUNK_BYTES
 
 _MOST_BYTES = 32 * CHUNK_BYTES
 _QUICK = 0.1  # of the timeout

@@ -56,6 +56,7 @@ class PartitionTask:
 
     def __init__(self, settings: Settings, layout: Layout, number: int, opened: _Opened) -> None:
         self.number = number
+        self.model_stalls: list[str] = []  # the worker's, for this partition's report
         self._settings, self._layout, self._topics = settings, layout, layout.inputs
         self._writer, self._watch, identities, restored, committed = opened
         store, end = restored.store, restored.held.stop
@@ -245,7 +246,7 @@ class PartitionTask:
             commits=committed.commits,
             next_serial=progress.next_serial,
             clock=progress.clock,
-            stalls=self.inputs.stalls.sentences(),
+            stalls=self.inputs.stalls.sentences() + self.model_stalls,
             notices=committed.notices,
         )
 

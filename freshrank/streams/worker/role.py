@@ -11,20 +11,19 @@ from pathlib import Path
 from aiokafka import TopicPartition
 
 from freshrank.config import Settings
-from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.request_handler import RequestHandler
 from freshrank.core.serving.scorer import Scorer
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.runtime.metrics import Metrics
 from freshrank.runtime.refusal import HttpError
-from freshrank.schema.queries import Answer, Question
+from freshrank.schema.queries import Answer, Inspect, Question
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S, raise_if_final
 from freshrank.streams.kafka.waiting import cancel, finish_all
 from freshrank.streams.topics.layout import Layout, ensure_topics, must_route
-from freshrank.streams.topics.replica import Replica, read_items
+from freshrank.streams.topics.replica import Replica, Update, read_items
 from freshrank.streams.topics.scores import ScoresWriter
 from freshrank.streams.worker.offsets import kinds_by_topic
 from freshrank.streams.worker.partition_task import HandedOverError, PartitionTask
@@ -52,16 +51,14 @@ class Worker:
         self._folder = folder
         self._metrics = metrics
         self._catalogue = Catalogue(settings.max_catalogue)
-        bundle = ModelBundle(settings, "cpu")
-        metrics.served_version.set_function(lambda: bundle.version)
-        self._replica = Replica(bundle)
-        self._scorer = Scorer(settings, bundle, self._catalogue)
-        self._answers = RequestHandler(bundle, self._catalogue, self._scorer)
+        self._replica = Replica(settings)
+        metrics.served_version.set_function(lambda: self._replica.bundle.version)
+        self._serve_replica()
         self._turn = SerialExecutor()
         self._scores = scores = ScoresWriter(settings, layout.topics.scores)
         self._upkeep = Upkeep(settings, layout.partitions, self._catalogue, scores, self._turn)
         self._lists = ScorePublisher(
-            settings, scores, self._upkeep, self._scorer, self._turn, metrics.feedback_to_list
+            settings, scores, self._upkeep, self._turn, metrics.feedback_to_list
         )
         self._knows_items = False
         self._items = TopicReader(settings, layout.topics.items)
@@ -81,7 +78,8 @@ class Worker:
         async for records in self._items.catch_up():
             read_items(self._catalogue, records)
         async for records in self._models.catch_up():
-            self._replica.read(records)
+            for update in await asyncio.to_thread(self._replica.decode, records):
+                self._load(update)
 
     def unready(self) -> str | None:
         if not self._has_joined:
@@ -100,6 +98,8 @@ class Worker:
             task = self._tasks.get(number)
             if task is None or not task.may_publish:
                 raise HttpError(503, f"this user's partition, {number}, is being restored")
+            if not self._replica.has_ranker and not isinstance(question, Inspect):
+                raise HttpError(503, "this worker lacks the published model's custom ranker")
             present = task.present([str(question.user)])
             return self._answers.answer(question, present, explain=explain)
 
@@ -141,7 +141,9 @@ class Worker:
                 await self._commit_all()
                 return await self._switch()
             if self._knows_items:
-                await self._lists.publish_round(self._tasks.values())
+                await self._lists.publish_round(
+                    self._tasks.values(), self._scorer, has_ranker=self._replica.has_ranker
+                )
             await self._upkeep.step(self._tasks, self._assigned, self._replica.outdates)
             await self._begin_commits()
             await self._rest(bundle)
@@ -224,14 +226,28 @@ class Worker:
         if items := await self._items.poll():  # the trainer writes their dead letters
             await turn.take_for(len(items), lambda: read_items(self._catalogue, items))
         models = await self._models.poll()
-        versions = await asyncio.to_thread(self._replica.decode, models) if models else []
-        for version in versions:
-            await turn.take(partial(self._replica.load, version))
-            self._metrics.window_to_weights.stop([version.closed_ms] if version.closed_ms else [])
-        if items or versions or not self._knows_items:
+        updates = await asyncio.to_thread(self._replica.decode, models) if models else []
+        for update in updates:
+            await turn.take(partial(self._load, update))
+            closed_ms = update.version.closed_ms
+            self._metrics.window_to_weights.stop([closed_ms] if closed_ms else [])
+        for task in self._tasks.values():
+            task.model_stalls = self._replica.stalls
+        if items or updates or not self._knows_items:
             self._knows_items = await turn.take(lambda: self._scorer.knows_items)
-        if versions:
+        if updates:
             await turn.take(self._scorer.catch_up)
+
+    def _load(self, update: Update) -> None:
+        before = self._replica.bundle
+        self._replica.load(update)
+        if self._replica.bundle is not before:
+            self._serve_replica()
+
+    def _serve_replica(self) -> None:
+        bundle = self._replica.bundle
+        self._scorer = Scorer(bundle.settings, bundle, self._catalogue)
+        self._answers = RequestHandler(bundle, self._catalogue, self._scorer)
 
     async def _read_events(self, bundle: Bundle) -> None:
         def read() -> None:

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from freshrank.config import Settings
-from freshrank.core.serving.queue import RateLimiter, choose
+from freshrank.core.serving.queue import Cause, RateLimiter, choose
 from freshrank.core.serving.scorer import Scorer
 from freshrank.kernels.columns import concat, take
 from freshrank.messages import Ranking
@@ -49,14 +49,12 @@ class ScorePublisher:
         settings: Settings,
         writer: ScoresWriter,
         upkeep: Upkeep,
-        scorer: Scorer,
         turn: SerialExecutor,
         freshness: Clock,
     ) -> None:
         self._settings = settings
         self._writer = writer
         self._upkeep = upkeep
-        self._scorer = scorer
         self._turn = turn
         self._freshness = freshness
         self._ration = RateLimiter(settings.lists_when_behind)
@@ -67,37 +65,48 @@ class ScorePublisher:
         """Whether a round would have work to do, that need not wait for its ration."""
         return not _is_behind(tasks) and any(map(_is_ready, tasks))
 
-    async def publish_round(self, tasks: Collection[PartitionTask]) -> None:
+    async def publish_round(
+        self, tasks: Collection[PartitionTask], scorer: Scorer, *, has_ranker: bool
+    ) -> None:
+        """With no ranker, the published lists are better than new ones, unless they are unfit."""
         if _is_behind(tasks):
-            chosen, rankings = await self._rationed_round(tasks)
+            chosen, rankings = await self._rationed_round(tasks, scorer)
         else:
-            chosen, rankings = await self._live_round(tasks)
+            chosen, rankings = await self._live_round(tasks, scorer)
         by_shard = _by_shard(chosen)
         # A process that was frozen while it ranked may have lost its partitions.
         if not chosen or not all(task.may_publish for task, _ in by_shard):
             return
-        await self._publish(rankings)
+        if not has_ranker:
+            unfit = {
+                u for task in tasks for u in task.inputs.queue.first(Cause.DISLIKED, len(chosen))
+            }
+            rankings = [one for one in rankings if one.user in unfit]
+        if rankings:
+            await self._publish(rankings)
         for task, users in by_shard:
             self._served_at[task.number] = now = time.monotonic()
             self._freshness.stop(task.inputs.queue.served(users, now))
 
-    async def _live_round(self, tasks: Collection[PartitionTask]) -> tuple[_Chosen, list[Ranking]]:
+    async def _live_round(
+        self, tasks: Collection[PartitionTask], scorer: Scorer
+    ) -> tuple[_Chosen, list[Ranking]]:
         if any(task.inputs.queue.has_feedback for task in tasks):
             self._quiet_from = time.monotonic() + _QUIET_AFTER_S
         is_quiet = time.monotonic() >= self._quiet_from
         jobs, filled_to = (_QUIET, _LISTS_IN_A_ROUND) if is_quiet else (_LIVE, _LIVE.retrieved)
         chosen = self._choose(tasks, _LISTS_IN_A_ROUND, filled_to)
-        return chosen, await self._rank(chosen, jobs, self._turn.take_briefly)
+        return chosen, await self._rank(scorer, chosen, jobs, self._turn.take_briefly)
 
     async def _rationed_round(
-        self, tasks: Collection[PartitionTask]
+        self, tasks: Collection[PartitionTask], scorer: Scorer
     ) -> tuple[_Chosen, list[Ranking]]:
         started = time.monotonic()
         room = self._ration.available(started)
         if room < min(_BEHIND.retrieved, self._settings.lists_when_behind):
             return [], []
         chosen = self._choose(tasks, room, room)
-        rankings = await self._rank(chosen, _BEHIND, self._turn.take)
+        rankings = await self._rank(scorer, chosen, _BEHIND, self._turn.take)
         self._ration.spend(len(chosen), started, time.monotonic())
         return chosen, rankings
 
@@ -106,15 +115,15 @@ class ScorePublisher:
         ready = sorted(filter(_is_ready, tasks), key=lambda s: self._served_at.get(s.number, 0))
         return choose({task: task.inputs.queue for task in ready}, most, filled_to)
 
-    async def _rank(self, chosen: _Chosen, jobs: _Jobs, run: _Run) -> list[Ranking]:
+    async def _rank(self, scorer: Scorer, chosen: _Chosen, jobs: _Jobs, run: _Run) -> list[Ranking]:
         """In several jobs, so that a request waits for only one of them."""
         rankings: list[Ranking] = []
         for some in _evenly(chosen, jobs.retrieved):
             present = await run(partial(_present, some))
-            shortlist = await run(partial(self._scorer.shortlist, present))
+            shortlist = await run(partial(scorer.shortlist, present))
             for rows in _evenly(list(range(len(some))), jobs.ordered):
                 users, own = [some[row][1] for row in rows], take(shortlist, np.array(rows))
-                rankings += await run(partial(self._scorer.order, users, own))
+                rankings += await run(partial(scorer.order, users, own))
         return rankings
 
     async def _publish(self, rankings: list[Ranking]) -> None:
