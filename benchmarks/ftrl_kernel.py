@@ -30,9 +30,11 @@ from freshrank.kernels.columns import Array, take
 from freshrank.models.features.crosses import Features
 from freshrank.models.features.encoder import Encoder
 from freshrank.models.linear.ftrl import Wide
+from freshrank.models.linear.targets import Targets
 from freshrank.replay.run import replay
 from freshrank.schema.examples import Examples, Step
 from freshrank.schema.features import CLICKS, Batch, Operation, Schedule
+from freshrank.schema.heads import BUILT_IN
 
 OPTIONS = WideOptions()
 Part = tuple[Features, Schedule]
@@ -98,8 +100,8 @@ def run_vw(*source: str) -> float:
 
 def run_freshrank(parts: list[Part]) -> list[Array]:
     """Return the logits."""
-    wide = Wide(OPTIONS)
-    return [wide.walk(features, steps, np.zeros_like(steps.labels)) for features, steps in parts]
+    wide = Wide(OPTIONS, BUILT_IN)
+    return [wide.walk(features, Targets.plain(steps)) for features, steps in parts]
 
 
 def click_loss(parts: list[Part], logits: list[Array]) -> float:

@@ -78,6 +78,13 @@ class Model(Protocol):
     def notes_width(self) -> int:
         """How many numbers the model notes about a row when it is shown."""
 
+    @property
+    def note_spans(self) -> Mapping[str, slice]:
+        """Their columns, by names to store them under: "" and each declared kind's `Head.column`.
+
+        Zeros will do for a kind that was added after a row was shown.
+        """
+
     def predict(self, batch: Batch) -> Scores:
         """Score candidates for the first position, without changing any state."""
 

@@ -1,7 +1,6 @@
 """A torch network and the FTRL wide part, trained through one joint logit."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,52 +14,68 @@ from freshrank.models.base import Reasons, Scores
 from freshrank.models.features import dense
 from freshrank.models.features.crosses import Features
 from freshrank.models.features.encoder import Encoder
+from freshrank.models.linear.blocks import blocks_of
 from freshrank.models.linear.ftrl import Wide
+from freshrank.models.linear.targets import Targets, TargetScaler
 from freshrank.models.nn.losses import gradients
 from freshrank.models.rankers.network import Engine, Minibatch, Step
-from freshrank.schema.features import HEADS, OWN_ONLY, Batch, Operation, Schedule
+from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
+from freshrank.schema.heads import BUILT_IN, Heads
 
 _LATENESS_MEMORY = 200  # positive labels
 # The two linear models share the work: each errs in its own way, and their sum errs less.
-_BELIEF_SHARE, _WIDE_PACE = 0.7, 0.6
+_BAYESIAN_SHARE, _WIDE_PACE = 0.7, 0.6
 
 
 class _Rows(NamedTuple):
     batch: Batch
-    dense: Array
+    dense: Array  # [rows, dense.WIDTH]
+    bayesian: Array  # [rows, heads] logits
 
 
 class _Waiting(NamedTuple):
     """Labels that the wide part has learned, and the network has not."""
 
-    labels: Array
-    wide_logits: Array
+    labels: Array  # [rows, heads] from 0 to 1, or NaN
+    wide_logits: Array  # [rows, heads]
     rows: _Rows
 
 
 class Joint:
     """The wide part learns each label at once; the network steps when a minibatch is full."""
 
-    notes_width = dense.NOTES
-
     def __init__(
-        self, engine: Engine, wide: WideOptions, deep: DeepOptions, dislike_weight: float
+        self,
+        engine: Engine,
+        wide: WideOptions,
+        deep: DeepOptions,
+        heads: Heads,
+        dislike_weight: float,
     ) -> None:
         self._engine = engine
         self._network = engine.network
         self._encoder = Encoder(wide)
-        self._wide = Wide(replace(wide, alpha=_WIDE_PACE * wide.alpha))
-        self._dense = dense.Dense(deep.counter_rows, self._wide.dropped)
-        # On time, and late.
-        self._positives = ArrayTable((2, HEADS), np.float64, served=False, trained=True)
-        self._label_counts = ArrayTable((1, 2, HEADS), np.float64, trained=True)  # true, and false
+        self._heads = len(heads)
+        # The columns of the declared kinds, for which the network has no logit of its own.
+        self._headless = list(range(len(BUILT_IN), len(heads)))
+        self._outputs = self._network.outputs + len(self._headless)
+        self._scaler = TargetScaler(heads)
+        self._wide = Wide(wide, heads, _WIDE_PACE)
+        self._dense = dense.Dense(deep.counter_rows, heads, self._wide.dropped)
+        self.notes_width, self.note_spans = self._dense.notes_width, self._dense.note_spans
+        self._positives = {  # on time, and late
+            block: ArrayTable((2, len(block.columns)), np.float64, served=False, trained=True)
+            for block in blocks_of(heads)
+        }
+        # True, and false.
+        self._label_counts = ArrayTable((1, 2, len(BUILT_IN)), np.float64, trained=True)
         self._minibatch_size = deep.minibatch
         self._dislike_weight = dislike_weight
         self._waiting: list[_Waiting] = []
 
     def predict(self, batch: Batch) -> Scores:
         batch, features = self._encoder.candidates(batch)
-        return self._score(batch, features, np.empty((length(batch), dense.NOTES), np.float32))
+        return self._score(batch, features, np.empty((length(batch), self.notes_width), np.float32))
 
     def note(self, batch: Batch, notes: Array) -> Scores:
         return self._score(batch, self._encoder.shown(batch, Schedule.predicting(0)), notes)
@@ -72,18 +87,19 @@ class Joint:
         return Reasons(batch, features, self._wide.parts(features), attention)
 
     def rescore(self, batch: Batch, notes: Array) -> Scores:
-        wide = self._wide.logits(self._encoder.shown_before(batch))
-        deep = self._infer(_Rows(batch, dense.as_noted(batch, notes)))
-        return self._scores(_joint(wide, deep))
+        predicting = self._scaler.predicting(length(batch))
+        return self._as_noted(batch, self._encoder.shown_before(batch), predicting, notes)
 
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
-        features = self._encoder.shown(batch, schedule)
-        rows = _Rows(batch, self._dense.walk(batch, features, schedule, notes))
-        deep = np.zeros((length(batch), self._network.outputs), np.float32)
-        offsets, predictions = np.zeros((len(deep), HEADS), np.float32), [deep[:0]]
-        for part in self._between_steps(schedule):
+        features, targets = self._encoder.shown(batch, schedule), self._scaler.walk(schedule)
+        self._dense.walk(batch, features, targets, notes)
+        rows = self._rows(batch, notes)
+        deep = np.zeros((length(batch), self._outputs), np.float32)
+        offsets, predictions = np.zeros((len(deep), self._heads), np.float32), [deep[:0]]
+        for part in self._between_steps(targets):
             predictions.append(self._learn_part(part, features, rows, deep, offsets))
-        return self._scores(np.concatenate(predictions))
+        units = targets.unit.take(schedule.taking(Operation.PREDICT), axis=0)
+        return Scores.from_logits(np.concatenate(predictions), units, self._dislike_weight)
 
     def flush(self) -> None:
         if self._waiting:
@@ -96,29 +112,39 @@ class Joint:
     def tables(self) -> Mapping[str, Table]:
         return {
             **self._encoder.tables(),
-            "wide": self._wide.table,
-            "dropped": self._wide.dropped,
+            **self._scaler.tables(),
+            **self._wide.tables(),
             **self._dense.tables(),
             "label_counts": self._label_counts,
-            "positives": self._positives,
+            **{block.table("positives"): table for block, table in self._positives.items()},
             **prefixed("network", self._engine.adam.tables()),
             **self._network.tables(),
         }
 
-    def _scores(self, logits: Array) -> Scores:
-        return Scores.from_logits(logits, np.ones((len(logits), HEADS)), self._dislike_weight)
-
     def _score(self, batch: Batch, features: Features, notes: Array) -> Scores:
-        deep = self._infer(_Rows(batch, self._dense.note(batch, features, notes)))
-        return self._scores(_joint(self._wide.logits(features), deep))
+        predicting = self._scaler.predicting(length(batch))
+        self._dense.note(batch, features, predicting, notes)
+        return self._as_noted(batch, features, predicting, notes)
+
+    def _as_noted(
+        self, batch: Batch, features: Features, predicting: Targets, notes: Array
+    ) -> Scores:
+        logits = _joint(
+            self._wide.walk(features, predicting), self._infer(self._rows(batch, notes))
+        )
+        return Scores.from_logits(logits, predicting.unit, self._dislike_weight)
+
+    def _rows(self, batch: Batch, notes: Array) -> _Rows:
+        return _Rows(batch, dense.inputs(batch, notes), self._dense.bayesian_logits(notes))
 
     def _learn_part(
-        self, part: Schedule, features: Features, rows: _Rows, deep: Array, offsets: Array
+        self, targets: Targets, features: Features, rows: _Rows, deep: Array, offsets: Array
     ) -> Array:
         """Take steps that share the network's weights, and return the logits of those that predict.
 
         `deep` has room for each row's logits, and `offsets` for those that the wide part shares.
         """
+        part = targets.schedule
         learning = np.flatnonzero(part.operation == Operation.LEARN.value)
         predicting = part.taking(Operation.PREDICT)
         labelled, shown = part.row[learning], part.row[predicting]
@@ -131,12 +157,13 @@ class Joint:
         others = shown[~is_labelled[shown]]
         if len(needed := np.concatenate([labelled, others])):
             found, minibatch, step = self._forward(rows, labelled, others)
-            deep[needed], offsets[needed] = found, found[:, :HEADS]
-        wide = self._wide.walk(features, part, offsets)
+            deep[needed], offsets[needed] = found, found[:, : self._heads]
+        wide = self._wide.walk(features, targets, offsets)
         logits, labels = _joint(wide, deep.take(part.row, axis=0)), part.labels[learning]
 
-        _count_positives(self._positives.values, part.operation, part.labels)
-        self._positives.dirty[:] = CHANGED
+        for block, positives in self._positives.items():
+            _count_positives(positives.values, block.columns[0], part.operation, part.labels)
+            positives.dirty[:] = CHANGED
         if len(labelled) == self._minibatch_size:
             self._train(step, minibatch, logits[learning], labels)
             self._network.remember(rows.batch, labelled)
@@ -152,70 +179,80 @@ class Joint:
         the `first` rows."""
         most = self._engine.rows_at_once
         pieces = [first, *(others[at : at + most] for at in range(0, len(others), most))]
-        minibatches = [self._network.gather(*rows, piece) for piece in pieces if len(piece)]
+        minibatches = [
+            self._network.gather(rows.batch, rows.dense, piece) for piece in pieces if len(piece)
+        ]
         logits, step = self._engine.forward(minibatches)
-        beliefs = [self._beliefs(minibatch.dense) for minibatch in minibatches]
-        logits[:, :HEADS] += _BELIEF_SHARE * np.concatenate(beliefs)
+        logits = np.insert(logits, [len(BUILT_IN)] * len(self._headless), 0, axis=1)
+        logits[:, : self._heads] += _BAYESIAN_SHARE * self._bayesian(rows, np.concatenate(pieces))
         return logits, minibatches[0], step
 
-    def _beliefs(self, inputs: Array) -> Array:
+    def _bayesian(self, rows: _Rows, chosen: Array) -> Array:
         """A row that was shown before any label gets the overall odds. The other parts would learn
-        those in its place, and they would count twice once the beliefs have them."""
-        logits, is_blank = inputs[:, dense.BELIEF_LOGITS], inputs[:, dense.LABELS_SEEN] == 0
-        if not is_blank.any():
-            return logits
-        true, false = self._label_counts.values[0] + 1
-        return np.where(is_blank[:, None], np.log(true / false), logits)
+        those in its place, and they would count twice once the Bayesian model has them.
+        A declared kind has them in its baseline."""
+        logits = rows.bayesian.take(chosen, axis=0)
+        if (is_blank := rows.dense[chosen, dense.LABELS_SEEN] == 0).any():
+            true, false = self._label_counts.values[0] + 1
+            logits[is_blank, : len(BUILT_IN)] = np.log(true / false)
+        return logits
 
     def _infer(self, rows: _Rows) -> Array:
         everything = np.arange(length(rows))
         if not len(everything):
-            return np.zeros((0, self._network.outputs), np.float32)
+            return np.zeros((0, self._outputs), np.float32)
         return self._forward(rows, everything[:0], everything)[0]
 
     def _train(self, step: Step, minibatch: Minibatch, logits: Array, labels: Array) -> None:
-        on_time = _share_on_time(self._positives.values)
-        step(gradients(logits, labels, on_time, float(self._dislike_weight)))
+        on_time = np.concatenate([_share_on_time(own.values) for own in self._positives.values()])
+        found = gradients(logits, labels, on_time, float(self._dislike_weight))
+        step(np.ascontiguousarray(np.delete(found, self._headless, axis=1)))
         # A device is now at work on the step, and the host need not wait for it.
         self._engine.adam.mark()
         if not minibatch.dense[:, dense.LABELS_SEEN].all():
-            self._label_counts.values[0] += labels.sum(0), (1 - labels).sum(0)
+            built_in = labels[:, : len(BUILT_IN)]
+            self._label_counts.values[0] += built_in.sum(0), (1 - built_in).sum(0)
             self._label_counts.dirty[:] = CHANGED
         self._network.embeddings.mark(minibatch.bags)
         self._network.whitening.step(minibatch.dense)
 
-    def _between_steps(self, schedule: Schedule) -> Iterator[Schedule]:
+    def _between_steps(self, targets: Targets) -> Iterator[Targets]:
         """Cut the schedule after each label that fills a minibatch."""
         room = self._minibatch_size - sum(map(length, self._waiting))
-        labelled = np.flatnonzero(schedule.operation == Operation.LEARN)
+        labelled = np.flatnonzero(targets.schedule.operation == Operation.LEARN)
         start = 0
-        for stop in [*labelled[room - 1 :: self._minibatch_size] + 1, length(schedule)]:
+        for stop in [*labelled[room - 1 :: self._minibatch_size] + 1, length(targets)]:
             if stop > start:
-                yield Schedule(*(column[start:stop] for column in schedule))
+                yield targets.between(start, stop)
             start = stop
 
 
 @kernel
-def _count_positives(positives: Array, operation: Array, labels: Array) -> None:
+def _count_positives(positives: Array, first: int, operation: Array, labels: Array) -> None:
     for step in range(len(operation)):
         if operation[step] == Operation.LEARN or operation[step] == Operation.CORRECT:
-            for head in range(HEADS):
-                positives[int(operation[step] == Operation.CORRECT), head] += labels[step, head]
+            for head in range(positives.shape[1]):
+                if not np.isnan(label := labels[step, first + head]):
+                    positives[int(operation[step] == Operation.CORRECT), head] += label
 
 
 @kernel
 def _share_on_time(positives: Array) -> Array:
-    """For each head, the recent share of feedback that arrived within its window."""
-    shares = np.empty(HEADS)
-    for head in range(HEADS):
-        kept = _LATENESS_MEMORY / max(positives[0, head] + positives[1, head], _LATENESS_MEMORY)
+    """For each head, the recent share of feedback that arrived within its window.
+
+    It is above 1 if more is taken back afterwards than comes late.
+    """
+    shares = np.empty(positives.shape[1])
+    for head in range(len(shares)):
+        counted = positives[0, head] + abs(positives[1, head])
+        kept = _LATENESS_MEMORY / max(counted, _LATENESS_MEMORY)
         on_time, late = kept * positives[0, head], kept * positives[1, head]
         positives[0, head], positives[1, head] = on_time, late
-        shares[head] = (on_time + 1) / (on_time + late + 1)
+        shares[head] = (on_time + 1) / (max(on_time + late, 0) + 1)
     return shares
 
 
 def _joint(wide: Array, deep: Array) -> Array:
     logits = deep.astype(np.float64)
-    logits[:, :HEADS] += wide
+    logits[:, : wide.shape[1]] += wide
     return logits

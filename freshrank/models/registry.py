@@ -6,6 +6,7 @@ from freshrank.config.models import DeepOptions, DeviceName, DfnOptions, ModelNa
 from freshrank.models.base import Model
 from freshrank.models.engines.devices import resolve_device as resolve_device
 from freshrank.models.linear.ftrl import Ftrl
+from freshrank.schema.heads import Heads
 
 if TYPE_CHECKING:
     import torch
@@ -25,10 +26,13 @@ class ModelSettings(Protocol):
     deep: DeepOptions
     dfn: DfnOptions
 
+    @property
+    def heads(self) -> Heads: ...
+
 
 def build_model(settings: ModelSettings, device: DeviceName) -> Model:
     if settings.model == "ftrl":
-        return Ftrl(settings.wide, settings.dislike_weight)
+        return Ftrl(settings.wide, settings.heads, settings.dislike_weight)
 
     from freshrank.models.engines.eager import GpuEngine
     from freshrank.models.engines.graphed import GraphedEngine
@@ -38,7 +42,7 @@ def build_model(settings: ModelSettings, device: DeviceName) -> Model:
     network, deep = build_network(settings, resolve_device(device)), settings.deep
     on_gpu = TunedEngine if deep.tuned_cuda else GraphedEngine
     engine = GpuEngine(network, deep) if network.device.type == "cpu" else on_gpu(network, deep)
-    return Joint(engine, settings.wide, deep, settings.dislike_weight)
+    return Joint(engine, settings.wide, deep, settings.heads, settings.dislike_weight)
 
 
 def build_network(settings: ModelSettings, device: "torch.device") -> "Network":

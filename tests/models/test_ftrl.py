@@ -5,12 +5,14 @@ from river import optim
 from freshrank.config.models import WideOptions
 from freshrank.models.features.crosses import Features
 from freshrank.models.linear.ftrl import N, Wide, Z
-from freshrank.schema.features import CLICKS, DISLIKES, HEADS, Operation, Schedule
+from freshrank.models.linear.targets import Targets
+from freshrank.schema.features import Operation, Schedule
+from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, DISLIKE_HEAD
 
 
 def new_wide(**options):
     plain = {"rows": 64, "alpha": 0.1, "beta": 1.0, "l1": 0.0, "l2": 1.0}
-    return Wide(WideOptions(**plain | options), np.float64)
+    return Wide(WideOptions(**plain | options), BUILT_IN, dtype=np.float64)
 
 
 def features(rows):
@@ -22,21 +24,23 @@ def features(rows):
 
 def teach(wide, rows, clicks, operation=Operation.LEARN, offset=0.0):
     """Return the click logit before each row."""
-    labels = np.zeros((len(rows), HEADS), np.float32)
-    labels[:, CLICKS] = clicks
+    labels = np.zeros((len(rows), len(BUILT_IN)), np.float32)
+    labels[:, CLICK_HEAD] = clicks
     schedule = Schedule(np.full(len(rows), operation, np.int8), np.arange(len(rows)), labels)
-    return wide.walk(features(rows), schedule, np.full_like(labels, offset))[:, CLICKS]
+    return wide.walk(features(rows), Targets.plain(schedule), np.full_like(labels, offset))[
+        :, CLICK_HEAD
+    ]
 
 
-def weights(wide, count, head=CLICKS):
-    return wide.logits(features([{key: 1} for key in range(count)]))[:, head]
+def weights(wide, count, head=CLICK_HEAD):
+    return wide.parts(features([{key: 1} for key in range(count)]))[:, head]
 
 
 def test_three_clicks_on_one_feature_give_the_golden_weights():
     wide = new_wide()
     logits = teach(wide, [{0: 1}] * 4, [1] * 4)
     assert logits == pytest.approx([0, 0.031250, 0.058569, 0.083420], abs=5e-7)
-    assert weights(wide, 1, DISLIKES) == pytest.approx(-weights(wide, 1, CLICKS))
+    assert weights(wide, 1, DISLIKE_HEAD) == pytest.approx(-weights(wide, 1, CLICK_HEAD))
 
 
 @pytest.mark.parametrize(("l1", "l2"), [(0.0, 1.0), (0.8, 0.0), (0.05, 0.5)])
@@ -82,14 +86,14 @@ def test_a_weight_returns_to_exactly_zero_when_the_evidence_cancels():
 def test_the_gradient_is_that_of_the_joint_logit():
     wide = new_wide()
     teach(wide, [{0: 1}], [1], offset=np.log(3))  # the deep part already says 0.75
-    assert wide.table.values[0, CLICKS, [Z, N]] == pytest.approx([-0.25, 0.0625])
+    assert wide.tables()["wide"].values[0, CLICK_HEAD, [Z, N]] == pytest.approx([-0.25, 0.0625])
 
 
 def test_a_correction_turns_the_gradient_of_a_miss_into_that_of_a_click():
     wide = new_wide(l1=10.0)  # with w at 0, z is the plain sum of the gradients
     teach(wide, [{0: 1}], [0])
     teach(wide, [{0: 1}], [1], Operation.CORRECT)
-    assert wide.table.values[0, :, Z].tolist() == [-0.5, 0.5]
+    assert wide.tables()["wide"].values[0, :, Z].tolist() == [-0.5, 0.5]
 
 
 def test_capping_n_lets_an_old_feature_follow_a_change_of_taste():
@@ -100,14 +104,14 @@ def test_capping_n_lets_an_old_feature_follow_a_change_of_taste():
 
 
 def test_a_head_whose_error_is_not_finite_is_left_out_alone():
-    wide, labels = new_wide(), np.ones((1, HEADS), np.float32)
+    wide, labels = new_wide(), np.ones((1, len(BUILT_IN)), np.float32)
     schedule = Schedule(np.int8([Operation.LEARN]), np.arange(1), labels)
-    wide.walk(features([{0: 1}]), schedule, np.float32([[np.nan, 0]]))
-    assert wide.table.values[0].tolist() == [[0, 0], [-0.5, 0.25]]
+    wide.walk(features([{0: 1}]), Targets.plain(schedule), np.float32([[np.nan, 0]]))
+    assert wide.tables()["wide"].values[0].tolist() == [[0, 0], [-0.5, 0.25]]
     assert wide.dropped.values[0] == 1
 
 
 def test_a_feature_that_a_row_has_twice_takes_both_gradients():
     wide = new_wide()
     teach(wide, [{0: 1, 64: 1}], [1])  # the table has 64 rows
-    assert wide.table.values[0, CLICKS].tolist() == [-1, 0.5]
+    assert wide.tables()["wide"].values[0, CLICK_HEAD].tolist() == [-1, 0.5]

@@ -1,4 +1,4 @@
-"""Live statistics of every feature: the deep part's dense inputs."""
+"""Live statistics of every feature: its label counts, and its weight in the Bayesian model."""
 
 import math
 from typing import NamedTuple
@@ -11,24 +11,45 @@ from freshrank.kernels.tables import CHANGED, ArrayTable, Table
 from freshrank.models.features.crosses import GROUPS, IS_OWN, LASTING, Features
 from freshrank.models.features.slots import AHEAD, Slots, locate
 from freshrank.models.linear import bayesian_lr
-from freshrank.models.linear.pairs import Pair, is_finite, load, pair, store
-from freshrank.schema.features import HEADS, OWN_ONLY, Operation, Schedule
-
-# For each group of features: how often it was seen and, for each head, its pooled log-odds
-# relative to the stream's overall rate.
-PER_GROUP = 1 + HEADS
-COUNTED = LASTING * PER_GROUP
-WIDTH = COUNTED + bayesian_lr.WIDTH
-NOTES = COUNTED + bayesian_lr.NOTES
-
-_COUNTER = np.dtype(
-    [("check", "<i4"), ("seen", "<f4"), ("hits", "<f4", (HEADS,)), *bayesian_lr.FIELDS]
+from freshrank.models.linear.bayesian_lr import Label, Posterior
+from freshrank.models.linear.blocks import Block
+from freshrank.models.linear.targets import Targets
+from freshrank.models.linear.vectors import (
+    Lanes,
+    count_not_finite,
+    lanes_for,
+    load,
+    log,
+    store,
+    width,
 )
+from freshrank.schema.features import OWN_ONLY, Operation
+
 _WAYS = 4  # counters in a bucket; a new feature evicts the least seen of them
-_BUCKET_BYTES, _CACHE_LINE = _WAYS * _COUNTER.itemsize, 64
+_CACHE_LINE = 64
 _AGEING = 0.1  # what an eviction takes from the others, so that no dead feature stays for ever
 _MEMORY = np.float32(20_000)  # labels, beyond which a counter becomes a moving average
 _PRIOR = 4.0  # imagined labels at the overall rate
+
+
+class NoteLayout(NamedTuple):
+    """Where things are in what a block of so many heads notes about a row.
+
+    First, for each lasting group of features: how often it was seen and, for each head, its pooled
+    log-odds relative to the stream's overall rate. Then come the lines of `bayesian_lr`.
+    """
+
+    heads: int
+
+    def seen(self, group: int) -> int:
+        return group * (1 + self.heads)
+
+    def line(self, line: int) -> int:
+        return self.seen(LASTING) + line * self.heads
+
+    @property
+    def width(self) -> int:
+        return self.line(bayesian_lr.LINES)
 
 
 class _Tables(NamedTuple):
@@ -46,94 +67,109 @@ class _Row(NamedTuple):
 
 
 class Counters:
-    """A feature's label counts and the belief about its weight share a row, and one look-up."""
+    """The statistics for one block of heads. A feature's counts and weight share one look-up."""
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, block: Block, first_note: int = 0) -> None:
+        """Its notes begin at the column `first_note`."""
+        heads = len(block.columns)
+        counts = [("check", "<i4"), ("seen", "<f4"), ("hits", "<f4", (heads,))]
+        counter = np.dtype([*counts, *bayesian_lr.fields(heads)])
+        self.block, self.layout = block, NoteLayout(heads)
+        self.span = slice(first_note, first_note + self.layout.width)
         self._buckets = max(rows // _WAYS, 1)
-        self.table = ArrayTable(self._buckets * _WAYS, _COUNTER, trained=True)
-        self._priors = bayesian_lr.new_priors()
+        self.table = ArrayTable(self._buckets * _WAYS, counter, trained=True)
+        self._priors = bayesian_lr.Priors(heads)
 
-    def describe(self, features: Features, ts: Array) -> Array:
-        notes = np.empty((len(ts), NOTES), np.float32)
-        self.walk(features, ts, Schedule.predicting(len(ts)), notes)
-        return notes
-
-    def walk(self, features: Features, ts: Array, schedule: Schedule, notes: Array) -> int:
+    def walk(self, features: Features, ts: Array, targets: Targets, notes: Array) -> int:
         """Count the labels in order, and describe each row as it is shown, into `notes`.
 
-        Return how many updates of the beliefs were dropped for not being finite.
+        Return how many updates of the weights were dropped for not being finite.
         """
-        values, priors = self.table.values, self._priors
+        values, priors, columns = self.table.values, self._priors, self.block.columns
         tables = _Tables(values, as_bytes(values), self.table.dirty, priors.values)
-        buckets = locate(features, schedule.row, self._buckets, GROUPS)
+        buckets = locate(features, targets.schedule.row, self._buckets, GROUPS)
         most = buckets.widest
-        scratch = np.empty(most, np.int64), np.empty((most, 3, HEADS), np.float32)
-        if schedule.operation.any():
+        scratch = np.empty(most, np.int64), np.empty((most, 3, len(columns)), np.float32)
+        if targets.schedule.operation.any():
             priors.dirty[:] = CHANGED
-        seconds = (ts // 1000).astype(np.uint32)
-        return _walk(tables, features, buckets, seconds, schedule, notes, scratch)
+        rows = features, buckets, (ts // 1000).astype(np.uint32)
+        return _walk(tables, columns, *rows, targets, notes, self.span.start, scratch)
 
     def tables(self) -> dict[str, Table]:
-        return {"counters": self.table, "priors": self._priors}
+        return {self.block.table("counters"): self.table, self.block.table("priors"): self._priors}
 
 
 @loop
 def _walk(
     tables: _Tables,
+    columns: tuple[int, ...],
     features: Features,
     buckets: Slots,
     seconds: Array,
-    schedule: Schedule,
+    targets: Targets,
     notes: Array,
+    first_note: int,
     scratch: tuple[Array, Array],
 ) -> int:
-    dropped = 0
+    dropped, zero, schedule = 0, lanes_for(columns, np.float32(0)), targets.schedule
     for step, at in enumerate(schedule.row):
         first, last = features.starts[at], features.starts[at + 1]
-        own = buckets.values[buckets.starts[step] :]
+        own, noted = buckets.values[buckets.starts[step] :], notes[at][first_note:]
         row = _Row(features.keys[first:last], features.groups[first:last], own, seconds[at])
-        operation, is_shared = (
-            schedule.operation[step] & ~OWN_ONLY,
-            schedule.operation[step] < OWN_ONLY,
-        )
+        operation = schedule.operation[step] & ~OWN_ONLY
         if operation == Operation.PREDICT:
-            _describe(tables, row, notes[at])
+            _describe(tables, row, noted, zero)
             continue
-        labels, is_new = load(schedule.labels, step * HEADS), operation == Operation.LEARN
-        dropped += not _learn(tables, row, labels, is_new, is_shared, scratch)
+        if not targets.weight[step, columns[0]]:
+            continue
+        is_new, is_shared = operation == Operation.LEARN, schedule.operation[step] < OWN_ONLY
+        cell = step * schedule.labels.shape[1] + columns[0]
+        label = Label(
+            load(schedule.labels, cell, zero),
+            load(targets.baseline, cell, zero),
+            load(targets.weight, cell, zero),
+        )
+        dropped += not _learn(tables, row, label, is_new, is_shared, scratch, zero)
         if is_new and is_shared:
-            dropped += not bayesian_lr.tune(tables.priors, notes[at, COUNTED:], labels)
+            dropped += not bayesian_lr.tune(tables.priors, noted[_counted(zero) :], label)
     return dropped
 
 
 @inlined
-def _describe(tables: _Tables, row: _Row, notes: Array) -> None:
-    for at in range(NOTES):
-        notes[at] = 0
-    believed = notes[COUNTED:]
-    means = doubt = pair(np.float32(0), 0)
-    for i in range(len(row.keys)):
-        slot, group = _find(tables, row, i), row.groups[i]
-        belief = bayesian_lr.recall(tables.counters, slot, tables.priors, group, row.now_s)
-        bayesian_lr.note(belief, tables.priors, group, believed)
-        means, doubt = means + belief.pull * belief.variance, doubt + belief.variance
-        if slot >= 0 and group < LASTING:
-            counter, at = tables.counters[slot], group * PER_GROUP
-            notes[at] += counter.seen
-            store(notes, at + 1, load(notes, at + 1) + load(counter.hits, 0))
-    store(believed, bayesian_lr.LOGIT, bayesian_lr.logit(means, doubt))
-    store(believed, bayesian_lr.DOUBT, math.sqrt(doubt))
-    _to_log_odds(notes)
+def _counted(like: Lanes) -> int:
+    """How many of the notes are counts."""
+    return LASTING * (1 + width(like))
 
 
 @inlined
-def _to_log_odds(counts: Array) -> None:
-    rate = (load(counts, 1) + 1) / (counts[0] + 2)  # the bias is first, and has seen every label
-    for at in range(0, COUNTED, PER_GROUP):
-        seen, hits = counts[at], load(counts, at + 1)
+def _describe(tables: _Tables, row: _Row, notes: Array, zero: Lanes) -> None:
+    heads = width(zero)
+    for at in range(_counted(zero) + bayesian_lr.LINES * heads):
+        notes[at] = 0
+    lines = notes[_counted(zero) :]
+    means = variance = zero
+    for i in range(len(row.keys)):
+        slot, group = _find(tables, row, i), row.groups[i]
+        own = bayesian_lr.recall(tables.counters, slot, tables.priors, group, row.now_s, zero)
+        bayesian_lr.note(own, tables.priors, group, lines)
+        means, variance = means + own.weighted_mean * own.variance, variance + own.variance
+        if slot >= 0 and group < LASTING:
+            counter, at = tables.counters[slot], group * (1 + heads)
+            notes[at] += counter.seen
+            store(notes, at + 1, load(notes, at + 1, zero) + load(counter.hits, 0, zero))
+    store(lines, bayesian_lr.LOGIT * heads, bayesian_lr.logit(means, variance))
+    store(lines, bayesian_lr.DEVIATION * heads, math.sqrt(variance))
+    _to_log_odds(notes, zero)
+
+
+@inlined
+def _to_log_odds(counts: Array, like: Lanes) -> None:
+    rate = (load(counts, 1, like) + 1) / (counts[0] + 2)  # the bias has seen every label
+    for at in range(0, _counted(like), 1 + width(like)):
+        seen, hits = counts[at], load(counts, at + 1, like)
         if seen:
             odds = (hits / rate + _PRIOR) / ((seen - hits) / (1 - rate) + _PRIOR)
-            store(counts, at + 1, pair(math.log(odds[0]), math.log(odds[1])))
+            store(counts, at + 1, log(odds))
             counts[at] = math.log(np.float32(1 + seen)) / 4
 
 
@@ -141,35 +177,38 @@ def _to_log_odds(counts: Array) -> None:
 def _learn(
     tables: _Tables,
     row: _Row,
-    labels: Pair,
+    label: Label,
     is_new: bool,
     is_shared: bool,
     scratch: tuple[Array, Array],
+    zero: Lanes,
 ) -> bool:
-    """Count the label, and move the beliefs. Return false if their step was not finite."""
-    table, (slots, held) = tables.counters, scratch
-    means = doubt = pair(np.float32(0), 0)
+    """Count the label, and move the weights. Return false if their step was not finite."""
+    table, (slots, held), heads = tables.counters, scratch, width(zero)
+    means = variance = zero
     for i in range(len(row.keys)):
         slot, group = _find(tables, row, i), row.groups[i]
         is_taught = is_shared or IS_OWN[group]
         if slot < 0 and is_new and is_taught:
-            slot = _admit(table, tables.dirty, row.buckets[i] * _WAYS, row.keys[i])
-        belief = bayesian_lr.recall(table, slot, tables.priors, group, row.now_s)
-        means, doubt = means + belief.pull * belief.variance, doubt + belief.variance
+            slot = _admit(table, tables.dirty, row.buckets[i] * _WAYS, row.keys[i], zero)
+        own = bayesian_lr.recall(table, slot, tables.priors, group, row.now_s, zero)
+        means, variance = means + own.weighted_mean * own.variance, variance + own.variance
         slots[i] = slot if is_taught else -1
-        for part in range(len(belief)):
-            store(held[i], part * HEADS, belief[part])
+        for part in range(len(own)):
+            store(held[i], part * heads, own[part])
 
-    verdict = bayesian_lr.judge(bayesian_lr.logit(means, doubt), doubt, labels, is_new)
-    sound = is_finite(means + doubt + labels)
+    evidence = bayesian_lr.evidence(bayesian_lr.logit(means, variance), variance, label, is_new)
+    sound = not count_not_finite(means + variance + label.value)
     for i in range(len(row.keys)):
         prefetch(tables.dirty, row.buckets[i + AHEAD] * _WAYS)
         if slots[i] >= 0:
-            own = held[i]
-            belief = bayesian_lr.Belief(load(own, 0), load(own, HEADS), load(own, 2 * HEADS))
+            kept = held[i]
+            own = Posterior(
+                load(kept, 0, zero), load(kept, heads, zero), load(kept, 2 * heads, zero)
+            )
             if sound:
-                bayesian_lr.update(table[slots[i]], belief, verdict, row.now_s)
-            _count(table[slots[i]], labels, is_new)
+                bayesian_lr.update(table[slots[i]], own, evidence, row.now_s)
+            _count(table[slots[i]], label.value, is_new)
             tables.dirty[slots[i]] = CHANGED
     return sound
 
@@ -177,8 +216,9 @@ def _learn(
 @inlined
 def _find(tables: _Tables, row: _Row, i: int) -> int:
     """The slot of a row's feature, or -1."""
-    for offset in range(0, _BUCKET_BYTES, _CACHE_LINE):
-        prefetch(tables.as_bytes, row.buckets[i + AHEAD] * _BUCKET_BYTES + offset)
+    size = _WAYS * tables.counters.itemsize
+    for line in range(3):  # as many as a bucket of the built-in heads can span
+        prefetch(tables.as_bytes, row.buckets[i + AHEAD] * size + min(line * _CACHE_LINE, size - 1))
     first, found = row.buckets[i] * _WAYS, -1
     for way in range(_WAYS - 1, -1, -1):  # no early exit, which would be mispredicted
         if tables.counters[first + way].check == row.keys[i] >> 32:
@@ -187,32 +227,31 @@ def _find(tables: _Tables, row: _Row, i: int) -> int:
 
 
 @inlined
-def _admit(table: Array, dirty: Array, first: int, key: int) -> int:
+def _admit(table: Array, dirty: Array, first: int, key: int, like: Lanes) -> int:
     victim = first
     for slot in range(first, first + _WAYS):
         if table[slot].seen < table[victim].seen:
             victim = slot
     if table[victim].seen > 0:
         for slot in range(first, first + _WAYS):
-            _forget(table[slot], 1.0 if slot == victim else _AGEING)
+            _forget(table[slot], 1.0 if slot == victim else _AGEING, like)
             dirty[slot] = CHANGED
     table[victim].check = key >> 32
     return victim
 
 
 @inlined
-def _forget(counter: Record, share: float) -> None:
+def _forget(counter: Record, share: float, like: Lanes) -> None:
     """It subtracts, because float32 would round a factor just below 1 too coarsely."""
-    hits, precision, pull = load(counter.hits, 0), load(counter.precision, 0), load(counter.pull, 0)
     counter.seen -= counter.seen * np.float32(share)
-    store(counter.hits, 0, hits - hits * share)
-    store(counter.precision, 0, precision - precision * share)
-    store(counter.pull, 0, pull - pull * share)
+    for sums in (counter.hits, counter.precision, counter.weighted_mean):
+        before = load(sums, 0, like)
+        store(sums, 0, before - before * share)
 
 
 @inlined
-def _count(counter: Record, labels: Pair, is_new: bool) -> None:
+def _count(counter: Record, labels: Lanes, is_new: bool) -> None:
     counter.seen += np.float32(is_new)
-    store(counter.hits, 0, min(load(counter.hits, 0) + labels, counter.seen))
+    store(counter.hits, 0, min(max(load(counter.hits, 0, labels) + labels, 0), counter.seen))
     if counter.seen > _MEMORY:
-        _forget(counter, (counter.seen - _MEMORY) / counter.seen)
+        _forget(counter, (counter.seen - _MEMORY) / counter.seen, labels)

@@ -1,47 +1,78 @@
-"""A network's dense inputs, gathered from the counters, the company and the user's recent past."""
+"""A network's dense inputs, from the counters, the exposure statistics and the user's recent past.
+
+They describe clicks and dislikes alone, so that a network's shape does not depend on the declared
+kinds. Those reach a joint logit through the Bayesian model.
+"""
 
 import numpy as np
 
 from freshrank.kernels.columns import Array, length
 from freshrank.kernels.tables import DroppedUpdates, Table
-from freshrank.models.features import counters, exposure, recency
+from freshrank.models.features import exposure, recency
+from freshrank.models.features.counters import Counters, NoteLayout
 from freshrank.models.features.crosses import Features
 from freshrank.models.linear import bayesian_lr
-from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
+from freshrank.models.linear.blocks import blocks_of
+from freshrank.models.linear.targets import Targets
+from freshrank.schema.features import OWN_ONLY, Batch, Operation
+from freshrank.schema.heads import BUILT_IN, Heads
 
-WIDTH = counters.WIDTH + exposure.WIDTH + recency.WIDTH
-NOTES = counters.NOTES + exposure.WIDTH
+# A row's notes: the built-in heads' counters, the exposure, then each declared kind's counters.
+_BUILT_IN = NoteLayout(len(BUILT_IN))
+_COUNTED = slice(0, _BUILT_IN.line(bayesian_lr.INPUT_LINES))
+_EXPOSURE = slice(_BUILT_IN.width, _BUILT_IN.width + exposure.WIDTH)
+
+WIDTH = _COUNTED.stop + exposure.WIDTH + recency.WIDTH
 LABELS_SEEN = 0  # by the bias, which every row has
-BELIEF_LOGITS = slice(counters.COUNTED + bayesian_lr.LOGIT, counters.COUNTED + bayesian_lr.DOUBT)
 _COUNTERS_PER_ID = 4  # a user or an item has at least this many features
 
 
 class Dense:
-    def __init__(self, counter_rows: int, dropped: DroppedUpdates) -> None:
+    """The statistics behind the dense inputs. It notes what they say of each row as it is shown."""
+
+    def __init__(self, counter_rows: int, heads: Heads, dropped: DroppedUpdates) -> None:
         self._dropped = dropped
-        self._counters = counters.Counters(counter_rows)
-        self._company = exposure.ExposureStats(max(counter_rows // _COUNTERS_PER_ID, 1))
+        self._exposure = exposure.ExposureStats(max(counter_rows // _COUNTERS_PER_ID, 1))
+        built_in, *declared = blocks_of(heads)
+        self._counters = [Counters(counter_rows, built_in)]
+        self.note_spans, self.notes_width = {"": slice(0, _EXPOSURE.stop)}, _EXPOSURE.stop
+        for block in declared:
+            self._counters.append(own := Counters(counter_rows, block, self.notes_width))
+            self.note_spans[block.name], self.notes_width = own.span, own.span.stop
+        self._logits = [
+            own.span.start + own.layout.line(bayesian_lr.LOGIT) + lane
+            for own in self._counters
+            for lane in range(own.layout.heads)
+        ]
 
-    def note(self, batch: Batch, features: Features, notes: Array) -> Array:
-        """Fill in the rows' notes without changing any state, and return their inputs."""
-        rows, sides = np.arange(length(batch)), np.zeros(length(batch), np.int64)
-        notes[:, : counters.NOTES] = self._counters.describe(features, batch.views.facts["ts"])
-        notes[:, counters.NOTES :] = self._company.walk(batch, rows, notes, sides)
-        return as_noted(batch, notes)
+    def note(self, batch: Batch, features: Features, predicting: Targets, notes: Array) -> None:
+        """Fill in all the rows' notes without changing any state."""
+        self._walk(batch, features, predicting, notes, np.zeros(length(batch), np.int64))
 
-    def walk(self, batch: Batch, features: Features, schedule: Schedule, notes: Array) -> Array:
-        """Learn the schedule's labels, and return each row's inputs as of when it was shown."""
-        if dropped := self._counters.walk(features, batch.views.facts["ts"], schedule, notes):
-            self._dropped.add(dropped)
-        steps = schedule.taking(Operation.PREDICT)
-        shown, sides = schedule.row[steps], np.where(schedule.operation[steps] & OWN_ONLY, 1, 2)
-        notes[shown, counters.NOTES :] = self._company.walk(batch, shown, notes, sides)
-        return as_noted(batch, notes)
+    def walk(self, batch: Batch, features: Features, targets: Targets, notes: Array) -> None:
+        """Learn the labels, and fill in the notes of each row as it is shown."""
+        schedule = targets.schedule
+        is_own_only = schedule.operation[schedule.taking(Operation.PREDICT)] & OWN_ONLY
+        self._walk(batch, features, targets, notes, np.where(is_own_only, 1, 2))
+
+    def bayesian_logits(self, notes: Array) -> Array:
+        """[rows, heads], without the baseline."""
+        return notes.take(self._logits, axis=1)
 
     def tables(self) -> dict[str, Table]:
-        return {**self._counters.tables(), "company": self._company.table}
+        counters = {name: table for own in self._counters for name, table in own.tables().items()}
+        return {**counters, "company": self._exposure.table}
+
+    def _walk(
+        self, batch: Batch, features: Features, targets: Targets, notes: Array, sides: Array
+    ) -> None:
+        for counters in self._counters:
+            if dropped := counters.walk(features, batch.views.facts["ts"], targets, notes):
+                self._dropped.add(dropped)
+        shown = targets.schedule.row[targets.schedule.taking(Operation.PREDICT)]
+        notes[shown, _EXPOSURE] = self._exposure.walk(batch, shown, notes, sides)
 
 
-def as_noted(batch: Batch, notes: Array) -> Array:
-    counted, kept = notes[:, : counters.WIDTH], notes[:, counters.NOTES :]
-    return np.hstack([counted, kept, recency.describe(batch.views)])
+def inputs(batch: Batch, notes: Array) -> Array:
+    """[rows, WIDTH] float32, as of when the notes were taken."""
+    return np.hstack([notes[:, _COUNTED], notes[:, _EXPOSURE], recency.describe(batch.views)])

@@ -8,43 +8,50 @@ import numpy as np
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel, prefetch
 from freshrank.kernels.tables import CHANGED, ArrayTable
-from freshrank.models.features import counters
+from freshrank.models.features.counters import NoteLayout
 from freshrank.models.features.crosses import ATTRIBUTE, ITEM, USER, USER_LATELY
 from freshrank.models.linear import bayesian_lr
-from freshrank.schema.features import CLICKS, HEADS, Batch
+from freshrank.schema.features import Batch
+from freshrank.schema.heads import BUILT_IN, CLICK_HEAD
 
 _RATES = np.array([[0.5, 0.1], [0.05, 0.05]])  # of a user's two moving averages, and an item's
 WIDTH = _RATES.size
 
 _ENTRY = np.dtype([("key", "<i8"), ("averages", "<f4", (2,))])
-_MEANS = counters.COUNTED + bayesian_lr.MEANS + CLICKS  # where the notes have each group's weight
+_NOTES = NoteLayout(len(BUILT_IN))
+# Where the notes have the click weights that make up an item's bias, and a user's.
+_ITEM, _ATTRIBUTES, _USER, _LATELY = (
+    _NOTES.line(bayesian_lr.MEANS + group) + CLICK_HEAD
+    for group in (ITEM, ATTRIBUTE, USER, USER_LATELY)
+)
+_ACTIVITY = _NOTES.seen(USER)
 _ROWS_AHEAD = 8
 
 
 class ExposureStats:
-    """Averages the appeal of a user's items, and the eagerness and activity of an item's users."""
+    """Averages the bias of a user's items, and the bias and activity of an item's users."""
 
     def __init__(self, rows: int) -> None:
         self.table = ArrayTable(rows, _ENTRY, trained=True)
 
-    def walk(self, batch: Batch, rows: Array, counted: Array, sides: Array) -> Array:
+    def walk(self, batch: Batch, rows: Array, notes: Array, sides: Array) -> Array:
         """Describe those rows in order. Each then joins the averages of as many `sides` as it has:
         none, its user's, or its item's too."""
         averages, table = np.empty((len(rows), WIDTH), np.float32), self.table
         keys = np.column_stack([~batch.views.facts["user"][rows], batch.item[rows]])
-        _walk(table.values, table.dirty, keys, rows, counted, sides, averages)
+        _walk(table.values, table.dirty, keys, rows, notes, sides, averages)
         return averages
 
 
 @kernel
 def _walk(
-    table: Array, dirty: Array, keys: Array, rows: Array, counted: Array, sides: Array, out: Array
+    table: Array, dirty: Array, keys: Array, rows: Array, notes: Array, sides: Array, out: Array
 ) -> None:
     """Give each row the averages as they stand before it joins them."""
     for at, row in enumerate(rows):
-        appeal = counted[row, _MEANS + ITEM * HEADS] + counted[row, _MEANS + ATTRIBUTE * HEADS]
-        eagerness = counted[row, _MEANS + USER * HEADS] + counted[row, _MEANS + USER_LATELY * HEADS]
-        values = appeal, appeal, eagerness, counted[row, USER * counters.PER_GROUP]
+        item_bias = notes[row, _ITEM] + notes[row, _ATTRIBUTES]
+        user_bias = notes[row, _USER] + notes[row, _LATELY]
+        values = item_bias, item_bias, user_bias, notes[row, _ACTIVITY]
         for side in range(2):
             prefetch(table, keys[min(at + _ROWS_AHEAD, len(rows) - 1), side] % len(table))
             slot = keys[at, side] % len(table)

@@ -6,10 +6,12 @@ import numpy as np
 
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import loop, routine
-from freshrank.schema.features import HEADS, UserFeatures
+from freshrank.schema.features import UserFeatures
+from freshrank.schema.heads import BUILT_IN
 
 _SPANS = np.array([1, 3, 8, 20, 60])  # closed impressions
-WIDTH = HEADS * len(_SPANS) + 8
+_OUTCOMES = len(BUILT_IN)  # a user's record keeps those of clicks and dislikes
+WIDTH = _OUTCOMES * len(_SPANS) + 8
 
 
 def describe(views: UserFeatures) -> Array:
@@ -22,10 +24,10 @@ def describe(views: UserFeatures) -> Array:
 @loop
 def _describe(facts: Array, history: Array, ages_s: Array, out: Array) -> None:
     for row in range(len(facts)):
-        fact, rates, rest = facts[row], out[row], out[row, HEADS * len(_SPANS) :]
+        fact, rates, rest = facts[row], out[row], out[row, _OUTCOMES * len(_SPANS) :]
         for i, longest in enumerate(_SPANS):
             span = min(fact.closed, longest)
-            for head in range(HEADS):
+            for head in range(_OUTCOMES):
                 hits = _count_bits(fact.outcomes[head] & ((1 << span) - 1))
                 rates[head * len(_SPANS) + i] = (2 * hits - span) / (span + 1)
         since_shown_s = fact.since_shown_ms / 1000

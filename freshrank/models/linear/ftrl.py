@@ -18,19 +18,24 @@ from freshrank.models.base import Reasons, Scores
 from freshrank.models.features.crosses import IS_OWN, LASTING, Features
 from freshrank.models.features.encoder import Encoder
 from freshrank.models.features.slots import AHEAD, Slots, locate
-from freshrank.models.linear.pairs import (
-    Pair,
-    finite,
+from freshrank.models.linear.blocks import blocks_of
+from freshrank.models.linear.targets import Targets, TargetScaler
+from freshrank.models.linear.vectors import (
+    Lanes,
+    count_not_finite,
+    finite_or_zero,
+    lanes_for,
     load,
     load_columns,
-    pair,
     sigmoid,
     store,
     store_columns,
+    width,
 )
-from freshrank.schema.features import HEADS, OWN_ONLY, Batch, Operation, Schedule
+from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
+from freshrank.schema.heads import Heads
 
-Z, N = range(2)  # the columns of a row, which has a line for each head
+Z, N = range(2)  # the columns of a row, which has a line for each head of its block
 
 
 class _Rates(NamedTuple):
@@ -40,130 +45,186 @@ class _Rates(NamedTuple):
     l2: float
     max_n: float
 
+    def divisor(self, n: Array) -> Array:
+        return (self.beta + np.sqrt(n)) / self.alpha + self.l2
+
 
 class Wide:
-    """A linear model for each head over hashed features, learning row by row."""
+    """A linear model for each head over hashed features, learning row by row.
 
-    def __init__(self, options: WideOptions, dtype: DTypeLike = np.float32) -> None:
-        self.table = ArrayTable((options.rows, HEADS, 2), dtype, trained=True)
+    Its tables hold sums, from which the weights follow by the rates. So the rates are stored with
+    them: a reader uses those, and a learner with other settings first converts the sums.
+    """
+
+    def __init__(
+        self, options: WideOptions, heads: Heads, pace: float = 1.0, dtype: DTypeLike = np.float32
+    ) -> None:
+        """It learns at `pace` times `alpha`."""
+        self.sums = {
+            block: ArrayTable((options.rows, len(block.columns), 2), dtype, trained=True)
+            for block in blocks_of(heads)
+        }
         self.dropped = DroppedUpdates()
-        self._rates = _Rates(*(float(getattr(options, name)) for name in _Rates._fields))
-
-    def logits(self, features: Features) -> Array:
-        schedule = Schedule.predicting(len(features.starts) - 1)
-        return self.walk(features, schedule, offsets=schedule.labels)
+        self._options, self._heads, self._pace = options, len(heads), pace
+        self._wanted = [options.alpha, options.beta, options.l1, options.l2]
+        self._stored_rates = ArrayTable((1, len(self._wanted)), np.float64, trained=True)
 
     def parts(self, features: Features) -> Array:
-        """What each feature adds to the logits: its logits as a row of its own."""
-        return self.logits(features._replace(starts=np.arange(len(features.keys) + 1)))
+        """[features, heads]: what each feature adds to the logits."""
+        count = len(features.keys)
+        labels = np.zeros((count, self._heads), np.float32)
+        targets = Targets.plain(Schedule(np.zeros(count, np.int8), np.arange(count), labels))
+        return self.walk(features._replace(starts=np.arange(count + 1)), targets)
 
-    def walk(self, features: Features, schedule: Schedule, offsets: Array) -> Array:
-        """Take the steps in order, and return the wide logits as they stood before each.
+    def walk(self, features: Features, targets: Targets, offsets: Array | None = None) -> Array:
+        """Take the steps in order, and return the logits as they stood before each, [steps, heads].
 
-        `offsets` holds, for each row, the rest of the joint logit; it is held fixed.
+        They include the baseline. `offsets`, [rows, heads] float32, is the rest of a joint logit.
         """
-        table, logits = self.table, np.empty((length(schedule), HEADS))
-        slots = locate(features, schedule.row, len(table.values), LASTING)
-        weights = np.empty((slots.widest, HEADS), table.values.dtype)  # of one row at a time
-        state = table.values, table.dirty, self._rates
-        scratch = weights, np.empty(slots.widest, features.values.dtype)
-        if dropped := _walk(*state, features, slots, schedule, offsets, logits, scratch):
-            self.dropped.add(dropped)
+        schedule = targets.schedule
+        if self._stored_rates.values[0].tolist() != self._wanted and schedule.operation.any():
+            self._convert()
+        if offsets is None:
+            offsets = np.zeros((len(features.starts) - 1, self._heads), np.float32)
+        logits, rates = np.empty((length(schedule), self._heads)), self._rates()
+        slots = locate(features, schedule.row, self._options.rows, LASTING)
+        for block, table in self.sums.items():
+            weights = np.empty((slots.widest, len(block.columns)), table.values.dtype)  # one row's
+            state = table.values, table.dirty, block.columns, rates
+            scratch = weights, np.empty(slots.widest, features.values.dtype)
+            if dropped := _walk(*state, features, slots, targets, offsets, logits, scratch):
+                self.dropped.add(dropped)
         return logits
+
+    def tables(self) -> dict[str, Table]:
+        sums = {block.table("wide"): table for block, table in self.sums.items()}
+        return {**sums, "wide_rates": self._stored_rates, "dropped": self.dropped}
+
+    def _rates(self) -> _Rates:
+        """Those of the sums. Until something has been learned, none are stored."""
+        stored = self._stored_rates.values[0].tolist()
+        alpha, *others = map(float, stored if stored[0] else self._wanted)
+        return _Rates._make([self._pace * alpha, *others, float(self._options.max_n)])
+
+    def _convert(self) -> None:
+        """Take on the rates of the settings, with the sums that give the same weights."""
+        old = self._rates()
+        self._stored_rates.values[0], self._stored_rates.dirty[0] = self._wanted, CHANGED
+        if (new := self._rates()) == old:
+            return
+        for table in self.sums.values():
+            rows = np.flatnonzero(table.dirty)
+            z, n = table.values[rows, :, Z], table.values[rows, :, N]
+            within = z.clip(-old.l1, old.l1)
+            threshold = within / old.l1 if old.l1 else np.sign(z)
+            beyond = (z - within) * new.divisor(n) / old.divisor(n)
+            table.values[rows, :, Z], table.dirty[rows] = beyond + threshold * new.l1, CHANGED
 
 
 class Ftrl:
-    """The wide part alone: `--model ftrl`."""
+    """The ranker `ftrl`: the wide part alone."""
 
     notes_width = 0
 
-    def __init__(self, options: WideOptions, dislike_weight: float) -> None:
+    def __init__(self, options: WideOptions, heads: Heads, dislike_weight: float) -> None:
+        self.note_spans = {"": slice(0, 0)}
         self._encoder = Encoder(options)
-        self._wide = Wide(options)
+        self._scaler = TargetScaler(heads)
+        self._wide = Wide(options, heads)
         self._dislike_weight = dislike_weight
 
     def predict(self, batch: Batch) -> Scores:
-        _, features = self._encoder.candidates(batch)
-        return self._scores(self._wide.logits(features))
+        return self._score(self._encoder.candidates(batch)[1])
 
     def explain(self, batch: Batch) -> Reasons:
         batch, features = self._encoder.candidates(batch)
         return Reasons(batch, features, self._wide.parts(features), None)
 
     def note(self, batch: Batch, notes: Array) -> Scores:
-        logits = self._wide.logits(self._encoder.shown(batch, Schedule.predicting(0)))
-        return self._scores(logits)
+        return self._score(self._encoder.shown(batch, Schedule.predicting(0)))
 
     def rescore(self, batch: Batch, notes: Array) -> Scores:
-        logits = self._wide.logits(self._encoder.shown_before(batch))
-        return self._scores(logits)
+        return self._score(self._encoder.shown_before(batch))
 
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
-        offsets = np.zeros((length(batch), HEADS), np.float32)
-        logits = self._wide.walk(self._encoder.shown(batch, schedule), schedule, offsets)
-        return self._scores(logits[schedule.taking(Operation.PREDICT)])
-
-    def _scores(self, logits: Array) -> Scores:
-        return Scores.from_logits(logits, np.ones((len(logits), HEADS)), self._dislike_weight)
+        targets, shown = self._scaler.walk(schedule), schedule.taking(Operation.PREDICT)
+        logits = self._wide.walk(self._encoder.shown(batch, schedule), targets)
+        units = targets.unit.take(shown, axis=0)
+        return Scores.from_logits(logits.take(shown, axis=0), units, self._dislike_weight)
 
     def flush(self) -> None:
         """Nothing waits here: each label is learned as it arrives."""
 
     def tables(self) -> Mapping[str, Table]:
-        return {**self._encoder.tables(), "wide": self._wide.table, "dropped": self._wide.dropped}
+        return self._encoder.tables() | self._scaler.tables() | self._wide.tables()
+
+    def _score(self, features: Features) -> Scores:
+        targets = self._scaler.predicting(len(features.starts) - 1)
+        logits = self._wide.walk(features, targets)
+        return Scores.from_logits(logits, targets.unit, self._dislike_weight)
 
 
 @loop
 def _walk(
     table: Array,
     dirty: Array,
+    columns: tuple[int, ...],
     rates: _Rates,
     features: Features,
     slots: Slots,
-    schedule: Schedule,
+    targets: Targets,
     offsets: Array,
     logits: Array,
     scratch: tuple[Array, Array],
 ) -> int:
     """Return how many updates were dropped for not being finite."""
-    dropped, zero = 0, pair(table.dtype.type(0), 0)
+    dropped, zero = 0, lanes_for(columns, table.dtype.type(0))
+    schedule, heads = targets.schedule, logits.shape[1]
     weights, own_values = scratch
     for step, row in enumerate(schedule.row):
         own = slots.values[slots.starts[step] :]
         values = features.values[features.starts[row] :]
         count = slots.starts[step + 1] - slots.starts[step]
-        operation = schedule.operation[step] & ~OWN_ONLY
-        logit = _weigh(table, rates, own, values, count, weights)
-        store(logits, step * HEADS, logit)
-        if operation == Operation.PREDICT:
+        operation, at = schedule.operation[step] & ~OWN_ONLY, step * heads + columns[0]
+        logit = _weigh(table, rates, own, values, count, weights, zero)
+        logit += load(targets.baseline, at, zero)
+        store(logits, at, logit)
+        if operation == Operation.PREDICT or not targets.weight[step, columns[0]]:
             continue
-        # A correction adds the gradient of y = 1 and takes back that of y = 0: p cancels.
-        error = zero - load(schedule.labels, step * HEADS)
+        # A correction adds the gradient of the new label and takes back the old one's: p cancels.
+        error = zero - load(schedule.labels, at, zero)
         if operation == Operation.LEARN:
-            error += sigmoid(logit + pair(offsets[row, 0], offsets[row, 1]))
-        error, lost = finite(error)
+            error += sigmoid(logit + load(offsets, row * heads + columns[0], zero))
+        lost = count_not_finite(error)
         dropped += lost
         if schedule.operation[step] & OWN_ONLY:
             for i in range(count):
                 own_values[i] = values[i] * IS_OWN[features.groups[features.starts[row] + i]]
             values = own_values[:]
-        if lost < HEADS:
+        if lost < len(columns):
+            error = finite_or_zero(error) * load(targets.weight, at, zero)
             _update(table, dirty, rates, own, values, count, weights, error)
     return dropped
 
 
 @inlined
 def _weigh(
-    table: Array, rates: _Rates, slots: Array, values: Array, count: int, weights: Array
-) -> Pair:
+    table: Array,
+    rates: _Rates,
+    slots: Array,
+    values: Array,
+    count: int,
+    weights: Array,
+    zero: Lanes,
+) -> Lanes:
     """Fill in a row's weights, and return its logit."""
-    logit = pair(table.dtype.type(0), 0)
+    logit = zero
     for i in range(count):
         prefetch(table, slots[i + AHEAD])
-        z, n = load_columns(table, slots[i])
+        z, n = load_columns(table, slots[i], zero)
         shrunk = min(max(z, -rates.l1), rates.l1) - z
         weight = shrunk * rates.alpha / (math.sqrt(n) + (rates.beta + rates.l2 * rates.alpha))
-        store(weights, i * HEADS, weight)
+        store(weights, i * width(zero), weight)
         logit += weight * values[i]
     return logit
 
@@ -177,13 +238,14 @@ def _update(
     values: Array,
     count: int,
     weights: Array,
-    error: Pair,
+    error: Lanes,
 ) -> None:
     for i in range(count):
         prefetch(dirty, slots[i + AHEAD])
         slot, g = slots[i], error * values[i]
-        z, n = load_columns(table, slot)
+        z, n = load_columns(table, slot, error)
         grown = min(n + g * g, rates.max_n)
         sigma = (math.sqrt(grown) - math.sqrt(n)) * (1 / rates.alpha)
-        store_columns(table, slot, z + (g - sigma * load(weights, i * HEADS)), grown)
+        weight = load(weights, i * width(error), error)
+        store_columns(table, slot, z + (g - sigma * weight), grown)
         dirty[slot] = CHANGED
