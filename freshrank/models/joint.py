@@ -232,7 +232,8 @@ def _count_positives(positives: Array, first: int, operation: Array, labels: Arr
     for step in range(len(operation)):
         if operation[step] == Operation.LEARN or operation[step] == Operation.CORRECT:
             for head in range(positives.shape[1]):
-                if not np.isnan(label := labels[step, first + head]):
+                label = labels[step, first + head]
+                if not np.isnan(label):
                     positives[int(operation[step] == Operation.CORRECT), head] += label
 
 
