@@ -1,4 +1,4 @@
-"""A feed for tests: the real merge, partition and RocksDB store, with no broker and no sleeping.
+"""A feed for tests: simulated topics and the real merge, in front of the embedded shell's join.
 
 Times are in seconds. Events wait on their topics until `advance_to`, as they would in Kafka.
 """
@@ -13,8 +13,8 @@ import pytest
 from freshrank.config import Settings, load_settings
 from freshrank.config.models import DeepOptions, WideOptions
 from freshrank.core.joining.merge import Merge
-from freshrank.core.joining.partition import Partition
-from freshrank.embedded.shell import as_events
+from freshrank.embedded.inbox import as_events
+from freshrank.embedded.shell import Embedded
 from freshrank.kernels.columns import length
 from freshrank.messages import Feedback, Impression, UserUpdate
 from freshrank.schema.decoding import UserEvent
@@ -30,7 +30,6 @@ from freshrank.schema.events import (
 )
 from freshrank.schema.examples import NO_VIEW, Examples, Step
 from freshrank.schema.features import UserFeatures
-from freshrank.state.store import Store
 
 UNCLICKED, CLICKED, DISLIKED, BOTH = (0, 0), (1, 0), (0, 1), (1, 1)
 TOPICS = (IMPRESSION, CLICK, DISLIKE)
@@ -79,7 +78,7 @@ class Told(NamedTuple):
 
 class Feed:
     def __init__(self, folder: Path, **settings: Any) -> None:
-        self.settings = small_settings(**settings)
+        self.settings = small_settings(**{"model": "ftrl", "learned_retrieval": False} | settings)
         self.examples: list[Examples] = []
         self._folder = folder
         self._names: dict[int, str] = {}
@@ -134,9 +133,9 @@ class Feed:
     def apply(self, events: Events, clock: int, quiet_ms: int = 0, *, commit: bool = True) -> None:
         """Hand events that are already in order straight to the partition."""
         self._know(*events.user_names, *events.item_names)
-        self._uncommitted.append(self.partition.apply(events, clock, quiet_ms))
+        self._uncommitted.append(self.shell.join(events, clock, quiet_ms))
         if commit:
-            self.store.commit()
+            self.shell.save_users()
             self.examples += self._uncommitted
             self._uncommitted = []
             for kind, read in self._read.items():
@@ -150,7 +149,7 @@ class Feed:
         self._start()
 
     def close(self) -> None:
-        self.store.close()
+        self.shell.close()
 
     def steps(self, *kinds: Step) -> list[Told]:
         return [step for step in self._told() if not kinds or step.kind in kinds]
@@ -183,10 +182,9 @@ class Feed:
 
     def _start(self) -> None:
         settings = self.settings
-        self.store = Store(self._folder)
-        self.partition = Partition(self.store, settings)
-        clock = self.partition.progress.clock
-        self.merge = Merge(TOPICS, clock, settings.horizon, settings.settle.seconds)
+        self.shell = Embedded(settings, self._folder)
+        self.store, self.partition = self.shell.store, self.shell.partition
+        self.merge = Merge(TOPICS, self.shell.clock, settings.horizon, settings.settle.seconds)
         self._read = dict(self._committed)
 
     def _know(self, *names: str) -> None:

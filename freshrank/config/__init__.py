@@ -273,7 +273,7 @@ class Settings(BaseSettings):
                 f"candidates ({self.candidates}) is below top_k ({self.top_k}); raise candidates"
             )
         check_kinds(self.feedback)
-        check_objective(self.objective, self.heads)
+        check_objective(self.objective, self.heads, type(self).model_fields)
         self.log.check_names(self.heads)
         return self
 

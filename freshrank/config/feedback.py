@@ -1,7 +1,8 @@
 """The `[feedback.NAME]` and `[objective]` settings: what is predicted, and what a list is for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
 
 from pydantic import BaseModel, ConfigDict
 
@@ -12,7 +13,7 @@ _NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 _LONGEST_NAME = 40
 # In a flat log each kind is a column of its name, beside these.
 _TAKEN = {"user", "item", "items", "ts", "id", "impression", "position", "context", "type"}
-_TAKEN |= {"value", "undo", "score", "feature"}
+_TAKEN |= {"value", "undo", "score", "feature", "ignore", "slate", "item_key", "user_key"}
 
 
 class FeedbackKind(BaseModel):
@@ -28,7 +29,7 @@ def check_kinds(kinds: Mapping[str, FeedbackKind]) -> None:
     if len(kinds) > MAX_KINDS:
         raise ValueError(f"feedback has {len(kinds)} kinds, and the limit is {MAX_KINDS}")
     for name in kinds:
-        if name in (head.name for head in BUILT_IN):
+        if name.removesuffix("s") in (head.name for head in BUILT_IN):
             raise ValueError(f"feedback.{name} is always learned; remove that table")
         if name in _TAKEN:
             raise ValueError(f"feedback.{name} has the name of an event's field; choose another")
@@ -39,13 +40,20 @@ def check_kinds(kinds: Mapping[str, FeedbackKind]) -> None:
             )
 
 
-def check_objective(objective: Mapping[str, float], heads: Heads) -> None:
+def check_objective(
+    objective: Mapping[str, float], heads: Heads, settings: Collection[str] = ()
+) -> None:
     names = [head.name for head in heads]
     for name in objective:
-        if name not in names:
-            raise ValueError(
-                f"objective.{name} is no kind of feedback; those are {', '.join(names)}. "
-                f"Declare it as [feedback.{name}]"
-            )
+        if name in names:
+            continue
+        remedy = f"Declare it as [feedback.{name}]"
+        if name in settings:  # in TOML, a key that stands below a table is that table's
+            remedy = "Move that setting above the first [section]"
+        elif close := get_close_matches(name.lower(), names, 1, 0.75):
+            remedy = f"Did you mean {close[0]}? Or else declare it as [feedback.{name}]"
+        raise ValueError(
+            f"objective.{name} is no kind of feedback; those are {', '.join(names)}. {remedy}"
+        )
     if objective and not any(objective.values()):
         raise ValueError("objective weighs everything by 0, so it would order nothing")

@@ -11,6 +11,8 @@ Name = tuple[str, ...]  # such as ("security", "username")
 
 
 class Setting(NamedTuple):
+    """One key of the settings, or one section."""
+
     name: Name
     default: Any
     description: str
@@ -26,6 +28,15 @@ def walk(section: type, above: Name = ()) -> Iterator[Setting]:
         yield Setting((*above, key), default, " ".join(description.split()), inner is not None)
         if inner:
             yield from walk(inner, (*above, key))
+
+
+def keys_of_entries(root: type, table: str) -> list[str]:
+    """For a table of tables with the user's own names, such as `feedback`, the keys of each."""
+    for key, annotation, _, _ in _fields(root):
+        if key == table and get_origin(annotation) is dict:
+            entries = filter(_is_section, get_args(annotation))
+            return [setting.name[0] for entry in entries for setting in walk(entry)]
+    return []
 
 
 def likeliest(root: type, wrong: Name) -> Name | None:

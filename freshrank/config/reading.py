@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource
 
-from freshrank.config.names import Name, likeliest, walk
+from freshrank.config.names import Name, keys_of_entries, likeliest, walk
 from freshrank.errors import FreshrankError
 
 FILE = Path("freshrank.toml")
@@ -24,6 +24,11 @@ _SERVICE_LINK = re.compile(
 )
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 _SEE_THE_LIST = "docs/configuration.md lists those that exist"
+_FORMS: dict[Name, str] = {
+    ("feedback",): "give each kind a table, as [feedback.like], with value = true in it if it is "
+    "a number, and nothing else; weights go under [objective]",
+    ("objective",): "under [objective], give each kind of feedback a number, as like = 4",
+}
 
 
 def settings_file() -> Path:
@@ -94,11 +99,23 @@ def explain(root: type, error: ValidationError) -> str:
         reason = problem["msg"].removeprefix("Value error, ")
         if problem["type"] in _UNKNOWN_KEY:
             reason = f"no such setting; {_suggest(root, name)}"
+        elif name[:1] in _FORMS and problem["type"].endswith(("_type", "_parsing")):
+            reason = _misplaced(root, name) or _FORMS[name[:1]]
         problems.append(f"{'.'.join(name)}: {reason}" if name else reason)
     return "; ".join(problems)
 
 
+def _misplaced(root: type, name: Name) -> str | None:
+    """In TOML, a key that stands below a table is that table's."""
+    if len(name) > 1 and name[-1:] in (setting.name for setting in walk(root)):
+        return f"did you mean {name[-1]}, above the first [section]?"
+    return None
+
+
 def _suggest(root: type, wrong: Name) -> str:
+    if len(wrong) == 3 and (keys := keys_of_entries(root, wrong[0])):
+        form = _FORMS.get(wrong[:1], f"the keys here are {', '.join(keys)}")
+        return _misplaced(root, wrong) or form
     meant = likeliest(root, wrong)
     if meant is None:
         return _SEE_THE_LIST

@@ -12,10 +12,31 @@ _HEADING = """\
 # override it. Each setting stands at its default, and "..." means unset. To change one, remove
 # its "#", and that of its [section] if it has one. Durations are like 250ms, 10s, 5m, 1h or 2d."""
 
+# These are tables of the user's own names, so an example says more than their empty default.
+BY_EXAMPLE = {("feedback",), ("objective",)}
+EXAMPLES = """
+# Kinds of feedback beside clicks and dislikes, each a table; see docs/feedback.md. These two are
+# examples. The first happens or not, and its chance is predicted.
+#[feedback.like]
+
+# The second is a number, 0 or more, and its mean is predicted.
+#[feedback.watch_ms]
+#value = true
+
+# What a list is for: `score` is the sum of weight times prediction. Without this table, it weighs
+# clicks against dislikes by `dislike_weight`. Changing a weight needs no retraining.
+#[objective]
+#click = 1
+#dislike = -10
+#like = 4
+#watch_ms = 0.00002
+"""
+
 
 def template() -> str:
     """Every value is commented out, so that a preset or a later default still applies."""
-    return "\n".join([_HEADING, *_lines(list(walk(Settings)), ())]) + "\n"
+    settings = [setting for setting in walk(Settings) if setting.name not in BY_EXAMPLE]
+    return "\n".join([_HEADING, *_lines(settings, ()), EXAMPLES])
 
 
 def as_toml(value: object) -> str:

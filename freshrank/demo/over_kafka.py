@@ -14,7 +14,7 @@ from threading import Event, Thread
 
 from freshrank.client import Client
 from freshrank.config import Settings
-from freshrank.demo.loop import REACTION_MS, WINDOW_MS, Rates, play
+from freshrank.demo.loop import REACTION_MS, WINDOW_MS, Rates, describe, play, send
 from freshrank.demo.simulation import TOPICS, Activity, Feed
 from freshrank.errors import FreshrankError
 from freshrank.messages import ItemUpdate, Ranking, UserUpdate
@@ -34,7 +34,7 @@ class OverKafka:
     """The public client, in wall time."""
 
     def __init__(self, client: Client) -> None:
-        self.lists: dict[str, Ranking] = {}
+        self._lists: dict[str, Ranking] = {}
         self._client = client
         self._heard = Event()
         self._run = f"{_ID_PREFIX}{self.now_ms()}-"  # or a second demo would be taken for a resend
@@ -43,44 +43,32 @@ class OverKafka:
         def listen() -> None:
             with closing(rankings):
                 for ranking in rankings:
-                    self.lists[ranking.user] = ranking
+                    self._lists[ranking.user] = ranking
                     self._heard.set()
 
         Thread(target=listen, daemon=True).start()
+
+    @property
+    def lists(self) -> dict[str, Ranking]:
+        return self._lists.copy()
 
     def now_ms(self) -> int:
         return time.time_ns() // 1_000_000
 
     def describe(self, items: Sequence[ItemUpdate], users: Sequence[UserUpdate]) -> None:
-        for item in items:
-            if item.removed:
-                self._client.remove_item(item.item)
-            else:
-                self._client.item(item.item, item.attributes or {})
-        for user in users:
-            self._client.user(user.user, user.attributes or {})
+        describe(self._client, items, users)
 
     def deliver(self, activity: Activity, until_ms: int) -> None:
         time.sleep(max(until_ms - self.now_ms(), 0) / 1000)  # send nothing before it has happened
-        client = self._client
-        for shown in activity.impressions:
-            name = f"{self._run}{shown.id}"
-            client.impression(shown.user, shown.items or (), ts=int(shown.ts or 0), id=name)
-        for send, feedback in (
-            (client.click, activity.clicks),
-            (client.dislike, activity.dislikes),
-        ):
-            for one in feedback:
-                named = one.impression and f"{self._run}{one.impression}"
-                send(one.user, one.item, impression=named, ts=int(one.ts or 0))
-        client.flush()
-        if not self.lists:
+        send(self._client, activity, self._run)
+        self._client.flush()
+        if not self._lists:
             self._wait_for_a_list()
 
     def list_as_of(self, user: str, ts: int) -> Ranking:
-        while self.lists[user].as_of < ts:
+        while self._lists[user].as_of < ts:
             self._wait_for_a_list()
-        return self.lists[user]
+        return self._lists[user]
 
     def _wait_for_a_list(self) -> None:
         if not self._heard.wait(_PATIENCE_S):

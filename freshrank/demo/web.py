@@ -37,14 +37,14 @@ class Playground:
     def __init__(self, service: InProcess) -> None:
         self.metrics = service.metrics
         self._service = service
-        self._turn = SerialExecutor()
+        self._executor = SerialExecutor()
 
     def unready(self) -> None:
         return None
 
     async def answer(self, question: Question, *, explain: bool) -> Answer:
         engine = self._service.engine
-        return await self._turn.visit(lambda: engine.answer(question, explain=explain))
+        return await self._executor.visit(lambda: engine.answer(question, explain=explain))
 
     async def serve(self, listener: socket.socket, rounds: Iterator[object]) -> None:
         """Play the rounds at the simulation's own pace, until cancelled."""
@@ -53,12 +53,12 @@ class Playground:
             async with serving(self, settings, listener, self._operations()):
                 while True:
                     started = loop.time()
-                    await self._turn.take(lambda: next(rounds, None))
+                    await self._executor.take(lambda: next(rounds, None))
                     # On a slow machine the feed slows down, so that the visitor need not wait.
                     spent = loop.time() - started
                     await asyncio.sleep(max(ROUND_MS / 1000 - spent, 2 * spent))
         finally:
-            await self._turn.wait()  # the store is closed next
+            await self._executor.wait()  # the store is closed next
 
     def _operations(self) -> list[Operation]:
         async def click(request: web.Request) -> web.Response:
@@ -86,7 +86,7 @@ class Playground:
             service.deliver(Activity([], shown, clicks, dislikes), now + 2)
             return service.engine.answer(Recommend(reaction.user))
 
-        return reply(await self._turn.visit(deliver))
+        return reply(await self._executor.visit(deliver))
 
 
 def serve(feed: Feed, service: InProcess, visitors: int, listener: socket.socket) -> None:

@@ -94,10 +94,14 @@ class PublishedLists:
         ranking = self._lists[user].ranking
         return msgspec.structs.replace(ranking, items=ranking.items.copy())
 
-    def saved(self, clock: int) -> SavedLists:
+    def kept(self, clock: int) -> dict[str, Ranking]:
+        """By user, the lists that need not be made first."""
         self._drop_removed_items(clock)
-        current = (listed for user, listed in self._lists.items() if user not in self._queue)
-        return SavedLists([(one.ranking, one.made_ms) for one in current], self._outdating.last)
+        return {user: own.ranking for user, own in self._lists.items() if user not in self._queue}
+
+    def saved(self, clock: int) -> SavedLists:
+        lists = [(own, self._lists[user].made_ms) for user, own in self.kept(clock).items()]
+        return SavedLists(lists, self._outdating.last)
 
     def restore(self, saved: SavedLists) -> None:
         self._outdating = Outdating(saved.outdated)

@@ -226,9 +226,7 @@ class Embedded:
         stored = self.store.committed_items(b"")
         with closing(Store(folder)) as copied:
             while batch := dict(islice(stored, _USERS_AT_ONCE)):
-                copied.uncommitted.update(batch)
-                copied.commit()
-            copied.flush()
+                copied.write(batch)
 
     def _wait(self, quiet_ms: int) -> None:
         while quiet_ms and self.trainer.wait(quiet_ms):

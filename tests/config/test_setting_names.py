@@ -12,7 +12,7 @@ from freshrank.config import Settings, load_settings
 from freshrank.config.models import DFN_PAPER
 from freshrank.config.names import walk
 from freshrank.config.reading import FILE, variable_for
-from freshrank.config.template import as_toml, template
+from freshrank.config.template import BY_EXAMPLE, EXAMPLES, as_toml, template
 from freshrank.config.unirec import PAPER_HISTORY, PAPER_OPTIONS
 from freshrank.errors import FreshrankError
 
@@ -24,6 +24,10 @@ def keys_of(table, above=()):
         yield (*above, key)
         if isinstance(value, dict):
             yield from keys_of(value, (*above, key))
+
+
+def uncommented(text):
+    return re.sub(r"^#(?=[\w\[])", "", text, flags=re.M)
 
 
 def test_init_writes_a_file_that_changes_nothing_and_never_overwrites():
@@ -38,8 +42,9 @@ def test_init_writes_a_file_that_changes_nothing_and_never_overwrites():
 
 
 def test_the_template_has_every_key_in_its_section():
-    everything = re.sub(r"^#(?=[\w\[])", "", template(), flags=re.M).replace("= ...", "= 0")
-    assert set(keys_of(tomllib.loads(everything))) == {one.name for one in walk(Settings)}
+    everything = uncommented(template().removesuffix(EXAMPLES)).replace("= ...", "= 0")
+    names = {one.name for one in walk(Settings)}
+    assert set(keys_of(tomllib.loads(everything))) == names - BY_EXAMPLE
     assert {("window",), ("security", "password"), ("unirec", "size")} < set(
         keys_of(tomllib.loads(everything))
     )
@@ -47,9 +52,23 @@ def test_the_template_has_every_key_in_its_section():
 
 def test_the_templates_values_are_the_defaults():
     defaults = load_settings()
-    FILE.write_text(re.sub(r"^#(\w+ = [^.])", r"\1", template(), flags=re.M), encoding="utf-8")
+    text = template().removesuffix(EXAMPLES)
+    FILE.write_text(re.sub(r"^#(\w+ = [^.])", r"\1", text, flags=re.M), encoding="utf-8")
     assert {"window", "wide"} < load_settings().model_fields_set
     assert load_settings() == defaults
+
+
+def test_the_templates_examples_declare_feedback_and_an_objective():
+    FILE.write_text(template().replace(EXAMPLES, uncommented(EXAMPLES)), encoding="utf-8")
+    settings = load_settings()
+    assert settings.heads[2:] == (("like", False), ("watch_ms", True))
+    assert settings.objective.keys() == {head.name for head in settings.heads}
+
+
+def test_a_keyword_replaces_the_files_objective_and_adds_to_its_other_sections():
+    FILE.write_text("[objective]\nclick = 1\n[wide]\nalpha = 0.5")
+    settings = load_settings(objective={"dislike": -1}, wide={"beta": 2})
+    assert (settings.objective, settings.wide.alpha) == ({"dislike": -1}, 0.5)
 
 
 def test_every_setting_has_a_docstring_and_a_row_in_the_manual():
@@ -94,6 +113,22 @@ def test_a_file_that_cannot_be_read_says_why():
         ("mechanism = 1", "did you mean mechanism, under [security]?"),
         ("wide_alpha = 1", "did you mean alpha, under [wide]?"),
         ("zzz = 1", "zzz: no such setting; docs/configuration.md lists"),
+        ("[feedbacks.like]", "did you mean feedback?"),
+        ("[objectives]\nclick = 1", "did you mean objective?"),
+        ("feedback = ['like']", "feedback: give each kind a table, as [feedback.like]"),
+        ("[feedback]\nlike = true", "feedback.like: give each kind a table"),
+        ("[feedback.watch]\nnumeric = true", "with value = true in it if it is a number"),
+        ("[feedback.like]\nweight = 4", "weights go under [objective]"),
+        ("[feedback.like]\nvalue = 4", "weights go under [objective]"),
+        ("[feedback.like]\nwindow = '5s'", "did you mean window, above the first [section]?"),
+        ("[feedback.clicks]", "feedback.clicks is always learned"),
+        ("[objective.click]\nweight = 4", "objective.click: under [objective], give each kind"),
+        ("[objective]\nmodel = 'ftrl'", "did you mean model, above the first [section]?"),
+        ("[objective]\ntop_k = 5", "Move that setting above the first [section]"),
+        ("[feedback.like]\n[objective]\nlikes = 4", "Did you mean like?"),
+        ("[objective]\nshare = 4", "Declare it as [feedback.share]"),
+        ("[log.columns]\nlike = 'fav'", "needs its [feedback.NAME]"),
+        ("[log.types]\nfav = 'like'", "needs its [feedback.NAME]"),
     ],
 )
 def test_an_unknown_key_suggests_the_right_one(text, hint):
