@@ -16,9 +16,11 @@ from numpy.typing import NDArray
 
 from freshrank.config import Settings, load_settings
 from freshrank.config.saving import from_saved, with_changes
+from freshrank.core.fingerprint import settings_for
+from freshrank.core.training import checkpoint
 from freshrank.embedded.figures import Figures
 from freshrank.embedded.log_learning import learn_log
-from freshrank.embedded.saved_state import Saved, read_saved, require_saved
+from freshrank.embedded.saved_state import Generation, Saved, read_saved, require_saved
 from freshrank.embedded.shell import Embedded
 from freshrank.errors import FreshrankError, InvalidEventError
 from freshrank.inputs.files import Source, read_attributes, read_log
@@ -311,7 +313,10 @@ class Learner(calls.EventCalls):
 
 
 def _settings_of(state: Path, saved: Saved) -> Settings:
-    return load_settings() if saved.settings is None else from_saved(saved.settings)
+    if saved.settings is not None:
+        return from_saved(saved.settings)
+    file = Generation.numbered(state, saved.generation).checkpoint  # which tells its sizes
+    return settings_for(checkpoint.load(str(file), saved.checksum).fingerprint, load_settings())
 
 
 def _name_of(user: Id) -> str:

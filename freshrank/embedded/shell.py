@@ -16,6 +16,7 @@ from freshrank.core.serving.request_handler import RequestHandler
 from freshrank.core.serving.scorer import Scorer
 from freshrank.core.training import checkpoint
 from freshrank.core.training.trainer import Predictions, Trainer
+from freshrank.embedded import earlier_models
 from freshrank.embedded.inbox import BATCH_EVENTS, Inbox, as_events
 from freshrank.embedded.listings import Listings
 from freshrank.embedded.lists import PublishedLists
@@ -34,7 +35,7 @@ _USERS_AT_ONCE = 4096
 class Embedded:
     """One partition and the trainer, in step. Time moves only when the caller says so.
 
-    `folder` is scratch space, for the users who do not fit in memory.
+    `folder` is scratch space, for the users who do not fit in memory and for earlier models.
     """
 
     def __init__(self, settings: Settings, folder: Path) -> None:
@@ -63,7 +64,7 @@ class Embedded:
         shell = cls(settings, folder)
         try:
             shell.listings.restore(generation.read_items())
-            checkpoint.restore(shell.trainer, str(generation.checkpoint), saved.checksum)
+            earlier_models.resume(shell.trainer, generation.checkpoint, saved.checksum, folder)
             if saved.has_lists and saved.settings == to_save(settings):
                 shell.lists.restore(generation.read_lists())
             if saved.waiting:
@@ -219,6 +220,8 @@ class Embedded:
         )
         with next_generation(state, saved) as new:
             self._copy_users(new.users)
+            if (earlier := self.store.folder / earlier_models.FOLDER).exists():
+                shutil.copytree(earlier, new.folder / earlier_models.FOLDER)
             new.write(self.listings.saved(), self.lists.saved(self.clock), self.inbox.waiting)
             saved.checksum = checkpoint.save(self.trainer, str(new.checkpoint))
 

@@ -16,6 +16,7 @@ from freshrank.core.training import checkpoint
 from freshrank.embedded.saved_state import Generation, Saved, read_saved
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
+from freshrank.learner import Learner
 from freshrank.schema.formats import CONTROL
 from freshrank.state.items.stats import Items
 from freshrank.state.store import Store
@@ -37,6 +38,8 @@ async def warm_start(settings: Settings, layout: Layout, folder: Path) -> None:
         raise FreshrankError(
             f"no replay into {folder} has finished; run one to its end, or choose another --state"
         )
+    if saved.waiting:
+        saved = await asyncio.to_thread(_apply_waiting, settings, folder)
     generation = Generation.numbered(folder, saved.generation)
     identity = "-".join([saved.checksum, *saved.logs[-1:]])
     mark = control.Seed(CONTROL.version, 0, identity, by=f"{folder} on {socket.gethostname()}")
@@ -67,6 +70,14 @@ async def warm_start(settings: Settings, layout: Layout, folder: Path) -> None:
             refusal = error  # unless what it has learned is this replay, a moment ago
     # Kafka has it all now, and a copy that nobody keeps up would outlive the erasure of its users.
     await asyncio.to_thread(shutil.rmtree, generation.folder, ignore_errors=True)
+
+
+def _apply_waiting(settings: Settings, folder: Path) -> Saved:
+    """A `Learner` may be saved with events that it has not applied, and no topic holds those."""
+    with Learner.load(folder, settings) as learner:
+        learner.advance()
+        learner.shell.save(folder)
+    return read_saved(folder)
 
 
 def _checked(settings: Settings, saved: Saved, generation: Generation) -> Replay:
