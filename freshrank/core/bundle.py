@@ -68,9 +68,7 @@ def _build_unirec(settings: Settings, items: Items, device: DeviceName) -> "UniR
     if not settings.learned_retrieval:
         return None
 
-    import torch
-
     from freshrank.models.unirec.model import UniRec
 
-    torch.set_num_threads(settings.threads)
-    return UniRec(settings.unirec, items, settings.history, settings.seed, resolve_device(device))
+    history, seed, where = settings.history, settings.seed, resolve_device(device)
+    return UniRec(settings.unirec, items, history, seed, where, threads=settings.threads)

@@ -185,8 +185,8 @@ def test_the_prior_mixes_decayed_popularity_with_every_item():
     expected = share * np.array([1 / 3, 2 / 3, 0]) + (1 - share) / 3
     chances = bundle.unirec.prior().chances(bundle.items.trend_levels(slots))
     assert chances == pytest.approx(expected)
-    planner, prior = bundle.unirec._planner, bundle.unirec.prior()
-    drawn = [planner._negatives(prior, np.random.default_rng(seed)) for seed in range(20)]
+    sampler, prior = bundle.unirec._sampler, bundle.unirec.prior()
+    drawn = [sampler._negatives(prior, np.random.default_rng(seed)) for seed in range(20)]
     assert [np.mean(drawn == slot) for slot in slots] == pytest.approx(expected, abs=0.02)
 
 

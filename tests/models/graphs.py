@@ -27,7 +27,8 @@ class Operations(TorchDispatchMode):
                 if not operation.is_view and operation != torch.ops.aten._unsafe_view.default:
                     again = operation(*arguments, **named)
                     for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
-                        old.data.copy_(new)
+                        if old is not None:  # an operation in place may return nothing
+                            old.data.copy_(new)
 
     def devices(self):
         """Of every tensor but the single numbers, which a kernel takes by value."""

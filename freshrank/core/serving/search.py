@@ -7,7 +7,7 @@ the query. It reads the model's tables where they lie, and has no index that cou
 """
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,9 +15,8 @@ from freshrank.config.unirec import UniRecOptions
 from freshrank.core.serving.eligibility import EligibleItems
 from freshrank.kernels import heaps
 from freshrank.kernels.columns import Array, Ragged
-from freshrank.kernels.jit import kernel, prefetch, routine
+from freshrank.kernels.jit import kernel, prefetch, routine, summing_routine
 from freshrank.kernels.keysets import place_of, places_for
-from freshrank.models.unirec.arithmetic import dot
 from freshrank.models.unirec.inputs import Histories, Prior
 from freshrank.state.items import buckets
 from freshrank.state.items.coclicks import NEIGHBOURS, prefetch_list
@@ -141,7 +140,7 @@ def _scan(vectors: Array, head: _Head, query: Array, scratch: _Scratch) -> int:
     slots, waiting = head.slots, 0
     for i in range(len(slots)):
         _prefetch_vector(vectors, slots[min(i + _AHEAD, len(slots) - 1)])
-        taste = np.float64(dot(query, vectors[slots[i]]))
+        taste = np.float64(_dot(query, vectors[slots[i]]))
         if taste + head.log_priors[i] > -scratch.worst[0]:
             _admit(scratch, slots[i], taste + head.log_priors[i])
             waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, taste, slots[i])
@@ -160,7 +159,7 @@ def _walk(
         prefetch_list(tables.neighbours, scratch.frontier[0])
         for i in range(_step(tables, start, head.below_level, scratch.seen, scratch.reached)):
             slot = scratch.reached[i]
-            taste = np.float64(dot(query, tables.vectors[slot]))
+            taste = np.float64(_dot(query, tables.vectors[slot]))
             share = 2.0 ** (tables.trend_levels[slot] - prior.total_level)
             score = taste + math.log(prior.by_trend * share + prior.floor)
             if score > -scratch.worst[0]:
@@ -198,6 +197,14 @@ def _admit(scratch: _Scratch, slot: int, score: float) -> None:
     if not scratch.barred[place_of(scratch.barred, slot + 1)]:
         heaps.pop(scratch.worst, scratch.best, len(scratch.best))
         heaps.push(scratch.worst, scratch.best, len(scratch.best) - 1, -score, slot)
+
+
+@summing_routine
+def _dot(left: Array, right: Array) -> Any:
+    total = np.float32(0)
+    for i in range(len(left)):
+        total += left[i] * right[i]
+    return total
 
 
 @routine

@@ -1,9 +1,11 @@
-"""The encoder f: mixture attention over a history, giving the vector that scores every item."""
+"""The encoder f: mixture attention over a history, giving the vector that scores every item.
+
+Histories begin with the newest click, so a position sees itself and the positions after it.
+"""
 
 import math
 from typing import Generic, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,33 +14,33 @@ from freshrank.kernels.columns import Array
 from freshrank.models.nn.tensors import Column, rows_of
 from freshrank.models.unirec.inputs import Sequences
 from freshrank.models.unirec.noise import Noise, drop
-from freshrank.models.unirec.pooling import DenseHistory, FusedHistory, History, Lookup
-from freshrank.models.unirec.times import TimeViews, calendar_codes, time_rows
+from freshrank.models.unirec.times import Dates, TimeViews, dates_of, time_rows
 
-RECENCY = 0.5  # at first, attention falls off as this power of a click's place
+MASKED = -1e9  # a score that softmax gives no weight, and that is still finite
+RECENCY = 0.5  # at first, attention falls off as this power of a click's position
 RESIDUAL = 0.1  # a full residual would start as "the last click, and little else"
 NORM_EPSILON = 0.02  # keeps a history of barely trained items from sounding sure of itself
 QUERY_NORM = 3.0
 
 
-class Places(NamedTuple, Generic[Column]):
-    """The clicks of some histories, as rows of tables. Padding reads a row of zeros in each."""
+class Timeline(NamedTuple, Generic[Column]):
+    """When the clicks of some histories happened. Zeros may be added along any axis."""
 
-    items: Column  # [histories, length]
-    times: Column
-    present: Column
-    codes: Column  # with `hours`, what `TimeViews` builds its table from
-    hours: Column
+    times: Column  # [histories, length] rows of the table that `TimeViews` builds from `dates`
+    visible: Column  # [histories, length] bool; an empty history is one blank click
+    dates: Dates[Column]
 
 
-def places_of(sequences: Sequences, items: Array, options: UniRecOptions) -> Places[Array]:
+def timeline_of(sequences: Sequences, options: UniRecOptions) -> Timeline[Array]:
     times, hours = time_rows(sequences)
     times *= options.interval_view or options.calendar_view
-    return Places(np.ascontiguousarray(items), times, sequences.present, *calendar_codes(hours))
+    visible = sequences.present.copy()
+    visible[:, 0] = True
+    return Timeline(times, visible, dates_of(hours))
 
 
 class MixtureAttention(nn.Module):
-    """Each head mixes the scores of the item half with those of the time half.
+    """Attention in which each head mixes the scores of the item half with those of the time half.
 
     Keys and values are never formed: q·(K x) = (Kᵀq)·x, and Σ α (V x) = V Σ α x. So a lone query
     costs two passes over the history rather than two matrix products for each click.
@@ -58,27 +60,34 @@ class MixtureAttention(nn.Module):
         self.noise = nn.Parameter(torch.full((2,), 0.01))
         self.recency = nn.Parameter(-RECENCY * torch.arange(history).log1p().repeat(heads, 1))
         is_item = (torch.arange(width) < options.size).float()
-        self.register_buffer("halves", torch.stack([h.outer(h) for h in (is_item, 1 - is_item)]))
+        halves = torch.stack([half.outer(half) for half in (is_item, 1 - is_item)])
+        self.register_buffer("halves", halves.flatten(1))
 
-    def forward(self, asking: Tensor, history: History, noise: Noise | None) -> Tensor:
-        """`asking` holds the history's first places."""
-        rows, queries, width = asking.shape
+    def forward(self, asking: Tensor, x: Tensor, visible: Tensor, noise: Noise | None) -> Tensor:
+        """`x` is [histories, length, width]. `asking` and the result are its first positions."""
+        (rows, queries, width), length = asking.shape, x.shape[1]
         heads, _, head_width = self.query.shape
-        form, shares = self.query @ self.key.mT, self.mixture.softmax(1)
+        form, shares = self.query.bmm(self.key.mT), self.mixture.softmax(1)
         if self._mixes:
-            form = form * (shares @ self.halves.flatten(1)).view_as(form)
-        probes = asking @ form.transpose(0, 1).flatten(1) * head_width**-0.5
-        places = torch.arange(history.length, device=asking.device)
-        biases = rows_of(self.recency.T, (places - places[:queries, None]).clamp(min=0)).mT
+            form = form * shares.mm(self.halves).view_as(form)
+        probes = (asking @ form.transpose(0, 1).flatten(1)).view(rows, queries * heads, width)
+
+        biases, scale = self.recency[:, :length], head_width**-0.5
+        if queries > 1:  # each position has the same biases, begun at itself
+            shifted = nn.functional.pad(biases, (queries - 1, 0), value=MASKED).unfold(1, length, 1)
+            biases = shifted.flip(1).transpose(0, 1).flatten(0, 1)
         if self._mixes and noise:  # a mixture of two Gaussians' draws is one Gaussian's
-            draws = noise.normal(rows, *biases.shape)
-            spreads = (shares * self.noise).norm(dim=1, keepdim=True)
-            biases = biases.addcmul(draws, spreads, value=head_width**-0.5)
-        pooled = history.pool(probes.view(rows, queries, heads, width), biases).flatten(0, 1)
-        return (pooled.transpose(0, 1) @ self.value).transpose(0, 1).reshape(rows, queries, width)
+            spreads = (shares * self.noise).norm(dim=1, keepdim=True).repeat(queries, 1)
+            biases = biases.addcmul(noise.normal(rows, *biases.shape), spreads, value=scale)
+        # With x on the left, its gradient comes out in x's own layout.
+        scores = biases.add(x.bmm(probes.mT).mT, alpha=scale).where(visible[:, None], MASKED)
+        pooled = scores.softmax(2).bmm(x).view(rows * queries, heads, width)
+        return pooled.transpose(0, 1).bmm(self.value).transpose(0, 1).reshape(rows, queries, width)
 
 
 class Block(nn.Module):
+    """Mixture attention with a gated residual, and then a feed-forward layer."""
+
     def __init__(self, options: UniRecOptions, history: int) -> None:
         super().__init__()
         width = options.size + options.time_size
@@ -90,40 +99,38 @@ class Block(nn.Module):
         nn.init.zeros_(self.contract.weight)
         nn.init.zeros_(self.contract.bias)
 
-    def forward(self, history: History, queries: int, noise: Noise | None) -> Tensor:
-        asking = history.first(queries)
-        attended = self.attention(asking, history, noise)
+    def forward(self, asking: Tensor, x: Tensor, visible: Tensor, noise: Noise | None) -> Tensor:
+        attended = self.attention(asking, x, visible, noise)
         normed: Tensor = self.norm(attended.addcmul(self.residual, asking))
         change: Tensor = self.contract(drop(self.expand(normed).relu(), self._dropout, noise))
         return normed + change
 
 
 class Encoder(nn.Module):
+    """From click histories to queries, in training and in serving, on any device."""
+
     def __init__(self, options: UniRecOptions, history: int) -> None:
         super().__init__()
         width = options.size + options.time_size
-        self._options = options
+        self._dropout = options.dropout
+        self._scale = QUERY_NORM / math.sqrt(options.size)
         self.times = TimeViews(options.time_size)
         self.positions = nn.Parameter(torch.zeros(history, width))
         self.blocks = nn.ModuleList(Block(options, history) for _ in range(options.blocks))
         self.output = nn.Parameter(torch.eye(width, options.size))
 
     def forward(
-        self, vectors: Tensor, places: Places[Tensor], noise: Noise | None = None
+        self, items: Tensor, timeline: Timeline[Tensor], noise: Noise | None = None
     ) -> Tensor:
-        """`noise` is for training."""
-        *earlier, last = self.blocks
-        history = self._history(vectors, places, noise)
-        for block in earlier:
-            history = DenseHistory(block(history, history.length, noise), places.present)
-        encoded: Tensor = last(history, 1, noise).squeeze(1)
-        return encoded @ self.output * (QUERY_NORM / math.sqrt(self._options.size))
+        """[histories, size] from the clicks' vectors, [histories, length, size].
 
-    def _history(self, vectors: Tensor, places: Places[Tensor], noise: Noise | None) -> History:
-        options, present = self._options, places.present
-        items = Lookup(vectors, places.items)
-        times = Lookup(self.times(places.codes, places.hours), places.times)
-        if options.blocks == 1 and not options.dropout and vectors.is_cpu:
-            return FusedHistory(items, times, self.positions, present)
-        x = torch.cat([items.gather(), times.gather()], 2) + self.positions[: present.shape[1]]
-        return DenseHistory(drop(x, options.dropout, noise), present)
+        `noise` is for training.
+        """
+        times, visible, dates = timeline
+        x = torch.cat([items, rows_of(self.times(dates), times)], 2)
+        x = drop(x.add_(self.positions[: x.shape[1]]), self._dropout, noise)
+        *earlier, last = self.blocks
+        for block in earlier:
+            x = block(x, x, visible, noise)
+        encoded: Tensor = last(x[:, :1].contiguous(), x, visible, noise)  # only the newest is read
+        return encoded.squeeze(1).mm(self.output) * self._scale

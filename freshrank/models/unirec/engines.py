@@ -1,4 +1,4 @@
-"""Ways to learn a lesson: on the host, on a GPU, and on a GPU as one CUDA graph."""
+"""A training step of UniRec: on the host, or on a GPU as one CUDA graph."""
 
 from typing import cast
 
@@ -12,86 +12,78 @@ from freshrank.models.engines import graphs
 from freshrank.models.engines.staging import Staging
 from freshrank.models.nn.optimisers import Adam
 from freshrank.models.nn.tensors import leaves, to_device, with_leaves
-from freshrank.models.unirec.noise import DeviceNoise, HostNoise, Noise
+from freshrank.models.unirec.noise import Noise
 from freshrank.models.unirec.objective import Objective
 from freshrank.models.unirec.sampling import TrainingBatch, largest_shapes
 from freshrank.models.unirec.vectors import ItemVectors
 
 
-class HostEngine:
+class Engine:
+    """Trains on a CPU, where loops update the item vectors."""
+
     def __init__(
         self, objective: Objective, vectors: ItemVectors, options: UniRecOptions, history: int
     ) -> None:
         self.adam = Adam(objective, options.learning_rate)
         self._objective = objective
         self._vectors = vectors
-        self._device = vectors.device
+        self._noise = Noise(vectors.device)
         self._shapes = largest_shapes(options, history)
 
-    def learn(self, lesson: TrainingBatch[Array], random: np.random.Generator) -> None:
-        slots = lesson.items - 1
-        self._vectors.begin(slots[1:], random)
-        tensors = to_device(lesson, self._device)
-        of_weights, of_vectors = self._gradients(tensors, self._vectors[slots], HostNoise(random))
-        self.adam.apply_on_host(of_weights.numpy())
-        self._vectors.step_on_host(slots[1:], of_vectors[1:].numpy())
+    def learn(self, batch: TrainingBatch[Array], random: np.random.Generator) -> None:
+        self._step(batch, random)
+        self._vectors.mark(batch.items[1:] - 1)
+        self.adam.mark()
 
-    def _gradients(
-        self, lesson: TrainingBatch[Tensor], vectors: Tensor, noise: Noise
-    ) -> tuple[Tensor, Tensor]:
-        loss = self._objective(lesson, vectors.requires_grad_(), noise)
-        return self.adam.gradients(loss, None, vectors)
-
-
-class DeviceEngine(HostEngine):
-    """Tensor operations alone, launched one by one."""
-
-    def __init__(
-        self, objective: Objective, vectors: ItemVectors, options: UniRecOptions, history: int
-    ) -> None:
-        super().__init__(objective, vectors, options, history)
-        self._noise = DeviceNoise(self._device)
-
-    def learn(self, lesson: TrainingBatch[Array], random: np.random.Generator) -> None:
+    def _step(self, batch: TrainingBatch[Array], random: np.random.Generator) -> None:
+        slots = batch.items[1:] - 1
+        self._vectors.begin_on_host(slots, random)
         self._reseed(random)
-        self._update(to_device(lesson, self._device))
-        self._vectors.mark(lesson.items[1:] - 1)
+        grad_weights, grad_vectors = self._gradients(to_device(batch, self._vectors.device))
+        self.adam.apply(grad_weights)
+        self._vectors.step_on_host(slots, grad_vectors[1:].numpy())
 
     def _reseed(self, random: np.random.Generator) -> None:
         self._noise.generator.manual_seed(int(random.integers(1 << 62)))
 
-    def _update(self, lesson: TrainingBatch[Tensor]) -> None:
-        borrowed = self._vectors.borrow(lesson.items - 1, self._noise)
-        of_weights, of_vectors = self._gradients(lesson, borrowed.vectors, self._noise)
-        self.adam.apply(of_weights)
-        self._vectors.step(borrowed, of_vectors)
+    def _gradients(self, batch: TrainingBatch[Tensor]) -> tuple[Tensor, ...]:
+        """Autograd starts from the rows that are read, so no gradient is as large as the table."""
+        vectors = self._vectors.at(batch.items - 1).requires_grad_()
+        with torch.enable_grad():
+            return self.adam.gradients(self._objective(batch, vectors, self._noise), vectors)
 
 
-class GraphedEngine(DeviceEngine):
-    """Lessons are padded to the largest that the options allow. The host never waits for one."""
+class GraphedEngine(Engine):
+    """The same step in tensor operations alone, which a GPU replays while the host goes on.
+
+    Batches are padded to the largest that the options allow.
+    """
 
     _staging: Staging | None = None
 
-    def learn(self, lesson: TrainingBatch[Array], random: np.random.Generator) -> None:
-        staging = self._staging = self._staging or self._capture(lesson)
-        staging.send(leaves(lesson))
+    def _step(self, batch: TrainingBatch[Array], random: np.random.Generator) -> None:
+        staging = self._staging = self._staging or self._capture(batch)
+        staging.send(leaves(batch))
         self._reseed(random)
         self._replay()
-        self._vectors.mark(lesson.items[1:] - 1)
 
     def _capture(self, example: TrainingBatch[Array]) -> Staging:
-        staging = Staging(self._shapes, leaves(example), self._device)
-        lesson = cast(TrainingBatch[Tensor], with_leaves(example, iter(staging.tensors)))
+        device, vectors = self._vectors.device, self._vectors
+        staging = Staging(self._shapes, leaves(example), device)
+        batch = cast(TrainingBatch[Tensor], with_leaves(example, iter(staging.tensors)))
 
-        def warm_up() -> None:
-            borrowed = self._vectors.borrow(lesson.items - 1, self._noise)
-            self._gradients(lesson, borrowed.vectors, self._noise)
+        def step() -> None:
+            slots = batch.items - 1
+            vectors.begin(slots, self._noise)
+            grad_weights, grad_vectors = self._gradients(batch)
+            self.adam.apply(grad_weights)
+            vectors.step(slots, grad_vectors)
 
         (self._replay,) = graphs.capture(
-            self._device, warm_up, lambda: self._update(lesson), random=self._noise.generator
+            device, lambda: self._gradients(batch), step, random=self._noise.generator
         )
         return staging
 
 
-def engine_for(device: torch.device) -> type[HostEngine]:
-    return HostEngine if device.type == "cpu" else GraphedEngine
+def engine_for(device: torch.device) -> type[Engine]:
+    return Engine if device.type == "cpu" else GraphedEngine

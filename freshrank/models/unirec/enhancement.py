@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from freshrank.config.unirec import UniRecOptions
 from freshrank.kernels.columns import Array
 from freshrank.kernels.tables import CHANGED, ArrayTable
-from freshrank.models.rankers.attention import MASKED
+from freshrank.models.unirec.encoder import MASKED
 from freshrank.models.unirec.inputs import NO_SLOT, Sequences
 from freshrank.state.items.coclicks import Links
 
@@ -95,7 +95,7 @@ def with_neighbours(own: Tensor, neighbours: Tensor, linked: Tensor) -> Tensor:
 
 
 class Alignment(nn.Module):
-    """G_θ and G_φ, and their losses: one for each row, a mean over its elements."""
+    """The maps G_θ and G_φ, with their losses: one for each row, a mean over its elements."""
 
     def __init__(self, options: UniRecOptions) -> None:
         super().__init__()

@@ -13,10 +13,12 @@ NO_SLOT = -1
 
 
 class Histories(NamedTuple):
+    """Some users' recent clicks."""
+
     keys: Array  # [users, length] clicked items, the newest first, padded with 0
     times_s: Array  # the same shape, in epoch seconds
-    variance: Array  # of the user's click gaps; negative while unknown
-    uniform: Array
+    variance: Array  # [users] of the user's click gaps; negative while unknown
+    uniform: Array  # [users] bool
 
     @staticmethod
     def of(views: UserFeatures, rows: Array | slice = slice(None)) -> "Histories":
@@ -29,20 +31,22 @@ class Histories(NamedTuple):
 
 
 class Clicks(NamedTuple):
-    item: Array
+    """What UniRec learns from: clicked items, each with its user's history just before."""
+
+    item: Array  # [clicks] keys
     before: Histories
 
 
 class Sequences(NamedTuple):
     """The encoder's input. In each row the padding comes last, and may hold anything."""
 
-    slots: Array  # NO_SLOT for an item that has been forgotten
-    times_s: Array
-    present: Array  # false on padding
-    by_calendar: Array  # for each row, its view
+    slots: Array  # [rows, length], with NO_SLOT for an item that has been forgotten
+    times_s: Array  # [rows, length]
+    present: Array  # [rows, length] bool, false on padding
+    by_calendar: Array  # [rows] bool, each row's view of time
 
     @staticmethod
-    def of(histories: Histories, items: "ItemFacts", options: UniRecOptions) -> "Sequences":
+    def of(histories: Histories, items: "LiveItems", options: UniRecOptions) -> "Sequences":
         by_calendar = ~(histories.uniform & options.interval_view) & options.calendar_view
         slots = items.slots(histories.keys)
         return Sequences(slots, histories.times_s, histories.keys != 0, by_calendar)
@@ -68,7 +72,7 @@ class Prior(NamedTuple):
         return chances
 
 
-class ItemFacts(Protocol):
+class LiveItems(Protocol):
     """The live items, each in a numbered slot."""
 
     @property

@@ -9,18 +9,18 @@ from torch import Tensor
 from freshrank.config.unirec import UniRecOptions
 from freshrank.kernels.columns import Array, concat, length, take
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table, prefixed
+from freshrank.models.engines.devices import torch_threads
 from freshrank.models.nn.tensors import to_device
-from freshrank.models.unirec.encoder import places_of
-from freshrank.models.unirec.engines import HostEngine, engine_for
-from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories, ItemFacts, Prior, Sequences
+from freshrank.models.unirec.encoder import timeline_of
+from freshrank.models.unirec.engines import Engine, engine_for
+from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories, LiveItems, Prior, Sequences
 from freshrank.models.unirec.objective import Objective
 from freshrank.models.unirec.sampling import BatchSampler
-from freshrank.models.unirec.serving import QuickEncoder
 from freshrank.models.unirec.vectors import ItemVectors
 
 
 class UniRec:
-    """Steps when a minibatch is full, however the clicks were cut into calls.
+    """The retrieval model. It steps when a minibatch is full, however the clicks were cut.
 
     It learns how much likelier a user is to click an item than `prior` is to draw it, so what is
     popular now comes from the live counts, and the vectors need only hold taste.
@@ -29,24 +29,24 @@ class UniRec:
     def __init__(
         self,
         options: UniRecOptions,
-        items: ItemFacts,
+        items: LiveItems,
         history: int,
         seed: int,
         device: torch.device,
-        engine: type[HostEngine] | None = None,
+        engine: type[Engine] | None = None,
+        threads: int = 1,
     ) -> None:
         self.options = options
         self._items = items
         self._seed = seed
+        self._threads = threads
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             objective = Objective(options, history).to(device)
         self.vectors = ItemVectors(items.capacity, options.size, options.embedding_rate, device)
-        self._planner = BatchSampler(options, items)
+        self._sampler = BatchSampler(options, items)
         self.engine = (engine or engine_for(device))(objective, self.vectors, options, history)
         self._encoder = objective.encoder
-        is_quick = options.blocks == 1 and device.type == "cpu"
-        self._quick = QuickEncoder(self._encoder, options) if is_quick else None
         self._learned = ArrayTable(1, np.int64, served=False)  # clicks
         self._waiting: list[Clicks] = []
 
@@ -74,15 +74,11 @@ class UniRec:
             self._step(take(clicks, known))
 
     def queries(self, histories: Histories) -> Array:
-        """An item's score for each user is query·vector + log prior. Changes nothing."""
+        """[users, size]. An item's score is query·vector + log prior. Changes nothing."""
         sequences = Sequences.of(histories, self._items, self.options).trimmed()
-        if self._quick:
-            return self._quick(self.vectors.on_host()[sequences.slots], sequences)
-        slots = sequences.slots
-        places = places_of(sequences, np.arange(slots.size).reshape(slots.shape), self.options)
-        with torch.inference_mode():
-            vectors = self.vectors[slots.ravel()]
-            queries: Tensor = self._encoder(vectors, to_device(places, vectors.device))
+        timeline = to_device(timeline_of(sequences, self.options), self.vectors.device)
+        with torch.inference_mode(), torch_threads(self._threads):
+            queries: Tensor = self._encoder(self.vectors[sequences.slots], timeline)
         return queries.cpu().numpy()
 
     def prior(self) -> Prior:
@@ -94,7 +90,7 @@ class UniRec:
         return {
             **prefixed("network", self.engine.adam.tables()),
             **self.vectors.tables(),
-            "variances": self._planner.variances.table,
+            "variances": self._sampler.variances.table,
             "learned": self._learned,
         }
 
@@ -102,7 +98,8 @@ class UniRec:
         learned = int(self._learned.values[0])
         random = np.random.default_rng([self._seed, learned])  # a restart draws the same
         progress = min(learned / self.options.curriculum_clicks, 1)
-        self.engine.learn(self._planner.plan(clicks, self.prior(), progress, random), random)
-        self.engine.adam.mark()
+        batch = self._sampler.sample(clicks, self.prior(), progress, random)
+        with torch_threads(self._threads):
+            self.engine.learn(batch, random)
         self._learned.values += length(clicks)
         self._learned.dirty[:] = CHANGED

@@ -1,4 +1,4 @@
-"""The device's half of a training step: from a lesson to its loss.
+"""The device's half of a training step: from a batch to its loss.
 
 No shape depends on a value, and nothing is read back to the host.
 """
@@ -16,24 +16,26 @@ _SPARED = -1e4
 
 
 class Objective(nn.Module):
+    """All of UniRec's dense weights, and its loss: the next click and the two enhancements."""
+
     def __init__(self, options: UniRecOptions, history: int) -> None:
         super().__init__()
         self.encoder = Encoder(options, history)
         self.alignment = enhancement.Alignment(options)
 
-    def forward(self, lesson: TrainingBatch[Tensor], vectors: Tensor, noise: Noise) -> Tensor:
-        """`vectors` has a row for each of the lesson's items."""
-        encoded = self.encoder(vectors, lesson.places, noise)
-        queries, full, thinned = _gather(encoded, lesson.asking, lesson.full, lesson.thinned)
-        right, wrong, own, near = _gather(
-            vectors, lesson.targets, lesson.negatives, lesson.centres, lesson.neighbours
+    def forward(self, batch: TrainingBatch[Tensor], vectors: Tensor, noise: Noise) -> Tensor:
+        """`vectors` has a row for each of the batch's items."""
+        clicked, right, wrong, own, near = _gather(
+            vectors, batch.clicked, batch.targets, batch.negatives, batch.centres, batch.neighbours
         )
-        offsets = lesson.repeats.log().where(~lesson.spared, _SPARED)
-        enhanced = enhancement.with_neighbours(own, near, lesson.neighbours > 0)
+        encoded = self.encoder(clicked, batch.timeline, noise)
+        queries, full, thinned = _gather(encoded, batch.asking, batch.full, batch.thinned)
+        offsets = batch.repeats.log().where(~batch.spared, _SPARED)
+        enhanced = enhancement.with_neighbours(own, near, batch.neighbours > 0)
         return (
-            next_click_losses(queries, right, wrong, offsets) @ (lesson.targets > 0).float()
-            + self.alignment.sequence_losses(full, thinned) @ lesson.sequence_weights
-            + self.alignment.item_losses(own, enhanced, lesson.frequent) @ lesson.item_weights
+            next_click_losses(queries, right, wrong, offsets) @ (batch.targets > 0).float()
+            + self.alignment.sequence_losses(full, thinned) @ batch.sequence_weights
+            + self.alignment.item_losses(own, enhanced, batch.frequent) @ batch.item_weights
         )
 
 

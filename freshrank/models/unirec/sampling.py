@@ -6,46 +6,48 @@ import numpy as np
 
 from freshrank.config.unirec import UniRecOptions
 from freshrank.kernels.columns import Array, concat, distinct, take
+from freshrank.kernels.key_index import numbered
 from freshrank.models.nn.tensors import Column
 from freshrank.models.unirec import enhancement
-from freshrank.models.unirec.encoder import Places, places_of
-from freshrank.models.unirec.inputs import NO_SLOT, Clicks, ItemFacts, Prior, Sequences
-from freshrank.models.unirec.times import FIELDS, MOST_CODES
+from freshrank.models.unirec.encoder import Timeline, timeline_of
+from freshrank.models.unirec.inputs import NO_SLOT, Clicks, LiveItems, Prior, Sequences
+from freshrank.models.unirec.times import FIELDS, HARMONICS, MOST_CODES
 
 
 class TrainingBatch(NamedTuple, Generic[Column]):
     """A minibatch as numbers alone. Zeros may be added along any axis, and change nothing.
 
-    An item is named by its place in `items`, and a history by its row in `places`.
+    An item is named by its index in `items`, and a history by its row in `clicked`.
     """
 
-    items: Column  # each one's slot plus 1, sorted. The first is 0, which is no item.
-    places: Places[Column]
+    items: Column  # [items] each one's slot plus 1. The first is 0, which is no item.
+    clicked: Column  # [histories, length]
+    timeline: Timeline[Column]
 
     asking: Column  # [views, clicks] the history before each click
-    targets: Column
-    negatives: Column
-    repeats: Column  # how often each negative was drawn
+    targets: Column  # [clicks]
+    negatives: Column  # [negatives]
+    repeats: Column  # [negatives] how often each was drawn
     spared: Column  # [clicks, negatives] what a user has clicked is never offered to them
 
-    full: Column  # histories, and what thinning left of each
-    thinned: Column
-    sequence_weights: Column
+    full: Column  # [pairs] histories
+    thinned: Column  # [pairs] what thinning left of each
+    sequence_weights: Column  # [pairs]
 
-    centres: Column
+    centres: Column  # [centres] items
     neighbours: Column  # [centres, K]
-    frequent: Column
-    item_weights: Column
+    frequent: Column  # [centres] bool
+    item_weights: Column  # [centres]
 
 
 def largest_shapes(options: UniRecOptions, history: int) -> list[tuple[int, ...]]:
-    """Of a lesson's columns, in order."""
+    """Of a batch's columns, in order."""
     clicks, negatives, views = options.minibatch, options.negatives, _views(options)
     items = 1 + clicks * (history + 1 + options.neighbours) + negatives
-    by_place, by_click = ((views + 1) * clicks, history), (clicks,)
+    by_position, by_click = ((views + 1) * clicks, history), (clicks,)
     return [
-        (items,),
-        *(by_place, by_place, by_place, (MOST_CODES,), (clicks * history, len(FIELDS))),
+        *((items,), by_position, by_position, by_position),
+        *((MOST_CODES,), (MOST_CODES, HARMONICS, 1), (clicks * history, len(FIELDS))),
         *((views, clicks), by_click, (negatives,), (negatives,), (clicks, negatives)),
         *(by_click, by_click, by_click),
         *(by_click, (clicks, options.neighbours), by_click, by_click),
@@ -53,12 +55,14 @@ def largest_shapes(options: UniRecOptions, history: int) -> list[tuple[int, ...]
 
 
 class BatchSampler:
-    def __init__(self, options: UniRecOptions, items: ItemFacts) -> None:
+    """Draws the negatives, thinned histories and neighbours for a minibatch of clicks."""
+
+    def __init__(self, options: UniRecOptions, items: LiveItems) -> None:
         self._options = options
         self._items = items
         self.variances = enhancement.Variances()
 
-    def plan(
+    def sample(
         self, clicks: Clicks, prior: Prior, progress: float, random: np.random.Generator
     ) -> TrainingBatch[Array]:
         """`progress` goes from 0 to 1 over the curriculum."""
@@ -71,22 +75,24 @@ class BatchSampler:
         centres, neighbours = self._neighbours(targets, random)
         frequent = self._items.are_frequent(centres)
 
-        named = [NO_SLOT], sequences.slots.ravel(), targets, negatives, neighbours.ravel()
-        slots = distinct(np.concatenate(named))
+        slots, (clicked, right, wrong, own, near) = _renumber(
+            sequences.slots, targets, negatives, centres, neighbours
+        )
         asking = np.arange(len(views) * len(targets)).reshape(len(views), -1)
         return TrainingBatch(
             slots + 1,
-            places_of(sequences, slots.searchsorted(sequences.slots), options),
+            clicked,
+            timeline_of(sequences, options),
             asking,
-            slots.searchsorted(targets),
-            slots.searchsorted(negatives),
+            right,
+            wrong,
             repeats.astype(np.float32),
-            already_clicked(negatives, full.slots),
+            already_clicked(wrong, clicked[: len(targets)], len(slots)),
             uniform,
             asking.size + np.arange(len(uniform)),
             self._sequence_weights(clicks.before.variance[uniform], progress).astype(np.float32),
-            slots.searchsorted(centres),
-            slots.searchsorted(neighbours),
+            own,
+            near,
             frequent,
             self._item_weights(centres, frequent, progress).astype(np.float32),
         )
@@ -138,13 +144,21 @@ class BatchSampler:
         return weights
 
 
-def already_clicked(negatives: Array, clicked: Array) -> Array:
-    """For each row of `clicked`, which of the sorted negatives are in it."""
-    at = np.searchsorted(negatives, clicked).clip(max=len(negatives) - 1)
-    rows, places = np.nonzero(negatives[at] == clicked)
-    found = np.zeros((len(clicked), len(negatives)), bool)
-    found[rows, at[rows, places]] = True
-    return found
+def already_clicked(negatives: Array, clicked: Array, items: int) -> Array:
+    """For each row of `clicked`, which distinct negatives are in it. All are below `items`."""
+    columns = np.full(items, len(negatives))
+    columns[negatives] = np.arange(len(negatives))
+    found = np.zeros((len(clicked), len(negatives) + 1), bool)
+    found[np.arange(len(clicked))[:, None], columns[clicked]] = True
+    return found[:, :-1]
+
+
+def _renumber(*parts: Array) -> tuple[Array, list[Array]]:
+    """The distinct slots, with NO_SLOT first, and each part as indices into them."""
+    slots = np.concatenate([[NO_SLOT], *(part.ravel() for part in parts)])
+    numbers, firsts = numbered(slots)
+    pieces = np.split(numbers[1:], np.cumsum([part.size for part in parts[:-1]]))
+    return slots[firsts], [one.reshape(part.shape) for one, part in zip(pieces, parts, strict=True)]
 
 
 def _views(options: UniRecOptions) -> int:

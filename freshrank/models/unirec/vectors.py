@@ -1,32 +1,22 @@
 """A vector for each item slot, under row-wise AdaGrad: a step costs only the rows that it read."""
 
-import math
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from freshrank.kernels.columns import Array
-from freshrank.kernels.jit import kernel
+from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.tables import CHANGED, Table
-from freshrank.models.nn.optimisers import TensorTable, finite_rows
-from freshrank.models.unirec.arithmetic import add, dot
+from freshrank.models.nn.optimisers import RowAdagrad, TensorTable
+from freshrank.models.nn.tensors import rows_of
 from freshrank.models.unirec.inputs import NO_SLOT
 from freshrank.models.unirec.noise import Noise
 
 INITIAL_SPREAD = 0.02
-INITIAL_SUM = 0.03
-MAX_SUM = 100.0  # the accumulator's cap, which keeps a floor under every learning rate
-
-
-class Borrowed(NamedTuple):
-    """The rows that one training step reads on a device. Only NO_SLOT may stand twice."""
-
-    slots: Tensor
-    vectors: Tensor
-    sums: Tensor
+INITIAL_SUM = 0.03  # is stored, so that a sum of 0 means that the item has no vector yet
+MAX_SUM = 100.0
+_EPSILON = 1e-12  # for NO_SLOT, whose sum stays 0
 
 
 class _MirroredTable(TensorTable):
@@ -55,51 +45,55 @@ class _MirroredTable(TensorTable):
 
 
 class ItemVectors:
-    """An item that was never trained has zeros, as does NO_SLOT, which has a last row to itself."""
+    """The items' vectors, by slot, with their optimiser.
+
+    An item that was never trained has zeros, as does NO_SLOT, which has the last row to itself.
+    Given tensors of slots, only NO_SLOT may stand twice, and the host must `mark` what changed.
+    """
 
     def __init__(self, slots: int, size: int, rate: float, device: torch.device) -> None:
         self.device = device
-        self._rate = float(rate)
+        self._rows, self._size = slots + 1, size
         untouched = np.zeros((slots + 1, size), np.float32)  # takes no memory until it is written
         self._vectors = _MirroredTable(torch.as_tensor(untouched, device=device))
-        self._sums = TensorTable(torch.zeros(slots + 1, device=device), served=False)
+        self._adagrad = RowAdagrad(self._vectors, rate, _EPSILON, MAX_SUM)
 
     def __getitem__(self, slots: Array) -> Tensor:
-        return self._vectors.values[torch.from_numpy(slots)]
+        return self.at(torch.from_numpy(slots).to(self.device))
+
+    def at(self, slots: Tensor) -> Tensor:
+        """A copy, [*slots.shape, size]."""
+        return rows_of(self._vectors.values, slots % self._rows)
 
     def on_host(self) -> Array:
-        """A row for each slot. From another device, only the rows that changed are fetched."""
+        """[slots + 1, size]. From another device, only the rows that changed are fetched."""
         return self._vectors.host if self.device.type == "cpu" else self._vectors.mirrored()
 
-    def begin(self, slots: Array, random: np.random.Generator) -> None:
+    def begin(self, slots: Tensor, noise: Noise) -> None:
         """Give a random vector to each of these items that has none."""
-        if len(fresh := slots[self._sums.read(slots) == 0]):
-            shape = len(fresh), self._vectors.values.shape[1]
-            self._vectors.write(fresh, INITIAL_SPREAD * random.standard_normal(shape, np.float32))
-            self._sums.write(fresh, np.full(len(fresh), INITIAL_SUM, np.float32))
+        rows, sums = slots % self._rows, self._adagrad.sums.values
+        fresh = (sums[rows] == 0) & (slots != NO_SLOT)
+        drawn = noise.normal(len(slots), self._size) * (INITIAL_SPREAD * fresh[:, None])
+        self._vectors.values.index_add_(0, rows, drawn)
+        sums.index_add_(0, rows, INITIAL_SUM * fresh)
+
+    def begin_on_host(self, slots: Array, random: np.random.Generator) -> None:
+        """The same, with draws for those items alone."""
+        sums = self._adagrad.sums
+        if len(fresh := slots[sums.read(slots) == 0]):
+            drawn = random.standard_normal((len(fresh), self._size), np.float32)
+            self._vectors.write(fresh, INITIAL_SPREAD * drawn)
+            sums.write(fresh, np.full(len(fresh), INITIAL_SUM, np.float32))
             self.mark(fresh)
 
+    def step(self, slots: Tensor, gradient: Tensor) -> None:
+        self._adagrad.apply(slots % self._rows, gradient.where((slots != NO_SLOT)[:, None], 0))
+
     def step_on_host(self, slots: Array, gradient: Array) -> None:
-        self.mark(slots[_adagrad(self._vectors.host, self._sums.host, slots, gradient, self._rate)])
-
-    def borrow(self, slots: Tensor, noise: Noise) -> Borrowed:
-        """Those rows as `begin` would leave them. Changes nothing."""
-        vectors, sums = self._vectors.values[slots], self._sums.values[slots]
-        fresh = (sums == 0) & (slots != NO_SLOT)
-        vectors += INITIAL_SPREAD * noise.normal(*vectors.shape) * fresh[:, None]
-        return Borrowed(slots, vectors, sums + INITIAL_SUM * fresh)
-
-    def step(self, borrowed: Borrowed, gradient: Tensor) -> None:
-        """`step_on_host` as tensor operations. The host must `mark` the rows."""
-        slots, vectors, sums = borrowed
-        gradient = finite_rows(gradient) * (slots != NO_SLOT)[:, None]
-        sums = (sums + gradient.square().mean(1)).clamp(max=MAX_SUM)
-        rates = self._rate * sums.clamp(min=INITIAL_SUM).rsqrt()
-        self._vectors.values[slots] = vectors.detach() - rates[:, None] * gradient
-        self._sums.values[slots] = sums
+        self._adagrad.apply_on_host(Ragged(np.arange(len(slots) + 1), slots), gradient)
 
     def mark(self, slots: Array) -> None:
-        self._vectors.dirty[slots] = self._sums.dirty[slots] = CHANGED
+        self._adagrad.mark(slots)
         self._vectors.stale[slots] = True
 
     def reset(self, slots: Array) -> None:
@@ -109,15 +103,4 @@ class ItemVectors:
                 table.dirty[written] = CHANGED
 
     def tables(self) -> dict[str, Table]:
-        return {"vectors": self._vectors, "sums": self._sums}
-
-
-@kernel
-def _adagrad(vectors: Array, sums: Array, slots: Array, gradient: Array, rate: float) -> Array:
-    moved = np.zeros(len(slots), np.bool_)
-    for row, slot in enumerate(slots):
-        square = dot(gradient[row], gradient[row]) / vectors.shape[1]
-        if 0 < square < math.inf:
-            sums[slot], moved[row] = min(sums[slot] + square, MAX_SUM), True
-            add(vectors[slot], np.float32(-rate / math.sqrt(sums[slot])), gradient[row])
-    return moved
+        return {"vectors": self._vectors, "sums": self._adagrad.sums}

@@ -1,4 +1,4 @@
-"""Every way to learn a lesson must agree with the host's."""
+"""A step as a CUDA graph must agree with the host's."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from benchmarks import gpu_rows
 from freshrank.config.unirec import UniRecOptions
 from freshrank.kernels.tables import CHANGED, SHIPPED
 from freshrank.models.nn.tensors import leaves
-from freshrank.models.unirec.engines import DeviceEngine, GraphedEngine, HostEngine, engine_for
+from freshrank.models.unirec.engines import Engine, GraphedEngine, engine_for
 from freshrank.models.unirec.inputs import NO_SLOT
 from freshrank.models.unirec.model import UniRec
 from freshrank.models.unirec.sampling import BatchSampler, largest_shapes
@@ -38,14 +38,12 @@ def clicks(count, longest=HISTORY, seed=0):
 
 
 def model_of(options, engine, device=CPU):
-    if engine is not HostEngine:  # this drops nothing, but keeps off the CPU's own kernels
-        options = replace(options, dropout=options.dropout or 1e-9)
     return UniRec(options, gpu_rows.Items(), HISTORY, 0, device, engine)
 
 
 def trained(model):
     """With nothing left to chance, as each engine has draws of its own."""
-    model.vectors.begin(np.arange(gpu_rows.ITEMS), np.random.default_rng(0))
+    model.vectors.begin_on_host(np.arange(gpu_rows.ITEMS), np.random.default_rng(0))
     for block in model._encoder.blocks:
         block.attention.noise.data.zero_()
     for seed, (count, longest) in enumerate([(3, 0), (32, HISTORY), (5, 2), (1, HISTORY)]):
@@ -55,13 +53,12 @@ def trained(model):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-@pytest.mark.parametrize("engine", [DeviceEngine, GraphedEngine])
-def test_a_device_learns_what_the_host_does(monkeypatch, name, engine):
-    model = model_of(OPTIONS[name], engine)
+def test_a_graph_learns_what_the_host_does(monkeypatch, name):
+    model = model_of(OPTIONS[name], GraphedEngine)
     captures = simulate_graphs(monkeypatch, model.tables())
-    expected = trained(model_of(OPTIONS[name], HostEngine))
+    expected = trained(model_of(OPTIONS[name], Engine))
     torch.testing.assert_close(trained(model), expected, rtol=1e-3, atol=2e-5)
-    assert len(captures) == (engine is GraphedEngine)
+    assert len(captures) == 1
 
 
 def test_a_graph_begins_and_marks_the_items_that_it_reads_and_no_others(monkeypatch):
@@ -87,29 +84,41 @@ def test_a_graph_reads_nothing_back_and_uses_no_host_memory():
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_the_most_varied_lesson_fits_the_largest_shapes(name):
+def test_the_most_varied_batch_fits_the_largest_shapes(name):
     options, random = OPTIONS[name], np.random.default_rng(0)
     varied = gpu_rows.clicks(gpu_rows.rows(options.minibatch, HISTORY, 0)[0])
     for keys in (varied.item, varied.before.keys):
         keys[:] = random.integers(1, gpu_rows.ITEMS, keys.shape)
     varied.before.times_s[:] = -np.sort(-random.uniform(0, 1e10, varied.before.keys.shape))
-    prior = model_of(options, HostEngine).prior()
+    prior = model_of(options, Engine).prior()
     for uniform in (False, True):
         varied.before.uniform[:] = uniform
-        lesson = BatchSampler(options, gpu_rows.Items()).plan(varied, prior, 0.5, random)
-        for column, shape in zip(leaves(lesson), largest_shapes(options, HISTORY), strict=True):
+        batch = BatchSampler(options, gpu_rows.Items()).sample(varied, prior, 0.5, random)
+        for column, shape in zip(leaves(batch), largest_shapes(options, HISTORY), strict=True):
             assert np.less_equal(column.shape, shape).all()
+
+
+def test_training_ignores_the_callers_grad_mode_and_keeps_its_threads():
+    model, threads = model_of(SMALL, Engine), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with torch.no_grad():
+            model.learn(clicks(16))
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(threads)
+    assert model.engine.adam.tables()["moments"].values.any()
 
 
 def test_a_gpu_takes_the_graph():
     chosen = [engine_for(torch.device(name)) for name in ("cpu", "cuda")]
-    assert chosen == [HostEngine, GraphedEngine]
+    assert chosen == [Engine, GraphedEngine]
 
 
 def test_the_hosts_copy_of_the_vectors_fetches_only_the_rows_that_changed():
     vectors, slots = ItemVectors(6, 2, 0.1, CPU), np.array([1, 4])
     table = vectors.tables()["vectors"]
-    vectors.begin(slots, np.random.default_rng(0))
+    vectors.begin_on_host(slots, np.random.default_rng(0))
     table.write(np.array([2]), np.ones((1, 2), np.float32))
     table.dirty[:] = SHIPPED
     assert np.array_equal(table.mirrored(), table.values)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,23 +11,18 @@ import torch
 from pytest import approx
 
 from freshrank.config.unirec import UniRecOptions
-from freshrank.kernels.tables import SHIPPED
 from freshrank.models.nn.tensors import to_device
 from freshrank.models.unirec import enhancement, times, vectors
-from freshrank.models.unirec.encoder import Encoder, MixtureAttention, places_of
-from freshrank.models.unirec.inputs import NO_SLOT, Sequences
-from freshrank.models.unirec.noise import DeviceNoise, HostNoise, drop
+from freshrank.models.unirec.encoder import Encoder, MixtureAttention, timeline_of
+from freshrank.models.unirec.inputs import NO_SLOT, Histories, Sequences
+from freshrank.models.unirec.model import UniRec
+from freshrank.models.unirec.noise import Noise, drop
 from freshrank.models.unirec.objective import next_click_losses
-from freshrank.models.unirec.pooling import DenseHistory
 from freshrank.models.unirec.sampling import already_clicked
-from freshrank.models.unirec.serving import QuickEncoder
 from freshrank.state.items.coclicks import Links
 
 OPTIONS = UniRecOptions(size=4, time_size=2)
 CPU = torch.device("cpu")
-either_noise = pytest.mark.parametrize(
-    "noise", [HostNoise(np.random.default_rng(0)), DeviceNoise(CPU)]
-)
 
 
 def rng(seed=0):
@@ -46,15 +42,15 @@ def sequences(slots, times_s=None, by_calendar=False):
     return Sequences(slots, times_s, slots != NO_SLOT, np.full(len(slots), by_calendar))
 
 
-def places(clicks, options=OPTIONS):
-    return to_device(places_of(clicks, clicks.slots % 10, options), CPU)
+def timeline(clicks):
+    return to_device(timeline_of(clicks, OPTIONS), CPU)
 
 
 def test_gaps_are_binned_by_doubling_and_the_first_is_a_zero_vector():
     clicks = sequences([[1, 2, 3, 4, 5, -1]], [[1e12, 108, 101, 100, 100, 0]])
     assert times.gap_bins(clicks.times_s, clicks.present).tolist() == [[31, 4, 2, 1, 0, 0]]
-    _, rows, _, codes, hours = places(clicks)
-    embedded = scrambled(times.TimeViews(3))(codes, hours)[rows[0]]
+    rows, _, dates = timeline(clicks)
+    embedded = scrambled(times.TimeViews(3))(dates)[rows[0]]
     assert embedded.any(1).tolist() == [True] * 4 + [False] * 2
 
 
@@ -71,7 +67,7 @@ def test_calendar_fields_agree_with_datetime():
 def test_calendar_embedding_is_a_learned_sum_of_waves():
     calendar, hours = scrambled(times.Calendar(3)), np.array([490_000, 490_030, -5])
     calendar.rho.abs_()
-    found = calendar(*map(torch.from_numpy, times.calendar_codes(hours)))
+    found = calendar(to_device(times.dates_of(hours), CPU))
     for fields, embedded in zip(times.calendar_fields(hours), found, strict=True):
         values = []
         for f, x in enumerate(fields.tolist()):
@@ -100,16 +96,16 @@ def test_attention_agrees_with_explicit_queries_keys_and_values(mixes):
             scores[i, :i] = -math.inf
             scores[i, i:] += attention.recency[h, : 5 - i]
         heads.append(scores.softmax(1) @ (x @ attention.value[h]))
-    history = DenseHistory(x[None], torch.ones(1, 5).bool())
-    assert attention(x[None], history, None)[0] == approx(torch.cat(heads, 1), abs=1e-5)
+    for queries in (1, 5):
+        found = attention(x[None, :queries], x[None], torch.ones(1, 5).bool(), None)[0]
+        assert found == approx(torch.cat(heads, 1)[:queries], abs=1e-5)
 
 
-@either_noise
-def test_attention_noise_has_the_spread_of_the_mixture(noise):
+def test_attention_noise_has_the_spread_of_the_mixture():
     attention = MixtureAttention(replace(OPTIONS, heads=1), 2).requires_grad_(False)
     attention.query.zero_(), attention.recency.zero_(), attention.noise.copy_(torch.tensor([6, 8]))
     x = torch.eye(6)[:2].expand(4000, 2, 6)  # so that the output is the attention weights
-    weights = attention(x[:, :1], DenseHistory(x, torch.ones(4000, 2).bool()), noise)[:, 0]
+    weights = attention(x[:, :1], x, torch.ones(4000, 2).bool(), Noise(CPU))[:, 0]
     differences = (weights[:, 0] / weights[:, 1]).log() * math.sqrt(6)
     assert differences.std() == approx(math.sqrt(2) * math.hypot(3, 4), rel=0.05)
 
@@ -120,45 +116,56 @@ def test_padding_changes_no_output(blocks, by_calendar):
     encoder = scrambled(Encoder(replace(OPTIONS, blocks=blocks), 6))
     table, short = torch.randn(10, 4), sequences([[1, 2, 3]], by_calendar=by_calendar)
     padded = sequences([[1, 2, 3, -1, -1, -1], [4, 5, 6, 7, 8, 9]], by_calendar=by_calendar)
-    long, brief = (encoder(table, places(one))[0] for one in (padded, short))
+    long, brief = (encoder(table[one.slots], timeline(one))[0] for one in (padded, short))
     assert long == approx(brief, abs=1e-5)
 
 
-def ragged_histories(options):
-    """Of every length from none to six, in both views."""
-    slots = np.where(np.arange(6) < np.arange(7)[:, None], rng().integers(9, size=(7, 6)), NO_SLOT)
-    by_calendar = np.arange(7) % 2 < options.calendar_view
-    times_s = 1e9 - rng().exponential(1e5, (7, 6)).cumsum(1)
-    return sequences(slots, times_s)._replace(by_calendar=by_calendar)
+# What commit 990a9ff gives for the weights and histories of the test below.
+FORMAT_1_QUERIES = [
+    (
+        {},
+        [
+            [-0.4532, -0.998, 0.2888, 1.0433],
+            [-0.2785, -1.3796, -0.0416, 1.5075],
+            [-0.3158, -1.531, 0.536, 0.8093],
+        ],
+    ),
+    (
+        {"blocks": 2},
+        [
+            [-0.5468, -0.0961, -0.2108, -0.1875],
+            [-1.4001, 0.0385, -1.3103, -0.4057],
+            [-0.6161, -0.195, -0.1502, -0.1651],
+        ],
+    ),
+    (
+        {"mixture_attention": False},
+        [
+            [-0.4532, -0.998, 0.2888, 1.0433],
+            [-0.3007, -1.4152, -0.0639, 1.4769],
+            [-0.3212, -1.5164, 0.5505, 0.7788],
+        ],
+    ),
+]
 
 
-def test_fused_pooling_gives_torchs_outputs_and_gradients():
-    results = []
-    for dropout in (0, 1e-9):  # which drops nothing, but is not fused
-        encoder = scrambled(Encoder(replace(OPTIONS, dropout=dropout), 8)).requires_grad_()
-        clicks, table = ragged_histories(OPTIONS), torch.randn(10, 4, requires_grad=True)
-        queries = encoder(table, places(clicks))
-        queries.sin().sum().backward()
-        learned = [one.grad for one in (table, *encoder.parameters()) if one.grad is not None]
-        results.append([queries, *learned])
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize(("options", "expected"), FORMAT_1_QUERIES)
+def test_stored_weights_keep_their_meaning(options, expected):
+    items = SimpleNamespace(capacity=9, slots=lambda keys: keys - 1)
+    model = UniRec(replace(OPTIONS, **options), items, 6, 0, CPU)
+    for name in ("network.weights", "vectors"):
+        values = model.tables()[name].values
+        values.view(-1)[:] = torch.from_numpy(0.5 * np.sin(np.arange(values.numel()) ** 2.0))
+    values[NO_SLOT] = 0
+    keys = np.array([[0] * 6, [3, 1, 4, 0, 0, 0], [5, 9, 2, 6, 5, 3]])
+    times_s = np.tile(1.7e9 - 900 * np.arange(6) ** 3, (3, 1))
+    histories = Histories(keys, times_s, np.zeros(3), uniform=np.array([False, True, False]))
+    assert model.queries(histories) == approx(np.array(expected), abs=2e-4)
 
 
-@pytest.mark.parametrize("off", [[], ["mixture_attention"], ["interval_view", "calendar_view"]])
-def test_the_quick_encoder_agrees_with_torch_and_follows_its_weights(off):
-    options = replace(OPTIONS, **dict.fromkeys(off, False))
-    encoder, clicks = Encoder(options, 8), ragged_histories(options)
-    quick = QuickEncoder(encoder, options)
-    scrambled(encoder).times.calendar.rho.abs_()
-    table = torch.randn(10, 4)
-    expected = encoder(table, places(clicks, options)).numpy()
-    assert quick(table.numpy()[clicks.slots], clicks) == approx(expected, abs=1e-3)
-
-
-@either_noise
-def test_dropout_keeps_the_mean_and_only_in_training(noise):
+def test_dropout_keeps_the_mean_and_only_in_training():
     x = torch.ones(100_000)
-    dropped = drop(x, 0.25, noise)
+    dropped = drop(x, 0.25, Noise(CPU))
     assert ((dropped == 0).float().mean(), dropped.mean()) == approx((0.25, 1), abs=0.01)
     assert drop(x, 0.25, None) is x
 
@@ -255,7 +262,7 @@ def test_item_loss_by_hand_trains_the_map_only_on_frequent_items(frequent, reads
 def test_sampled_softmax_counts_repeats_and_spares_what_was_clicked():
     targets, negatives = torch.tensor([[[2.0], [2]], [[3], [5]]]).log()
     queries = torch.tensor([[[1.0], [1]], [[2], [0]]])  # two views of two clicks
-    spared = already_clicked(np.array([1, 2]), np.array([[-1, -1], [1, -1]]))
+    spared = already_clicked(np.array([1, 2]), np.array([[0, 0], [1, 0]]), items=3)
     offsets = torch.tensor([2.0, 1]).log() - 1e4 * torch.from_numpy(spared)
     chances = [[2 / (2 + 3 + 5 + 3), 2 / (2 + 5)], [4 / (4 + 9 + 25 + 9), 1 / 2]]
     losses = next_click_losses(queries, targets, negatives, offsets)
@@ -265,15 +272,14 @@ def test_sampled_softmax_counts_repeats_and_spares_what_was_clicked():
 @pytest.mark.parametrize("on_host", [True, False])
 def test_adagrad_by_hand_and_its_rate_has_a_floor(on_host):
     table, slot = vectors.ItemVectors(4, 2, 0.1, CPU), np.array([2])
-    table.begin(slot, rng())
+    table.begin_on_host(slot, rng())
 
     def move(gradient):
         before = table[slot]
         if on_host:
             table.step_on_host(slot, np.float32([gradient]))
         else:
-            borrowed = table.borrow(torch.tensor([NO_SLOT, 2, NO_SLOT]), DeviceNoise(CPU))
-            table.step(borrowed, torch.tensor([gradient] * 3))
+            table.step(torch.tensor([NO_SLOT, 2, NO_SLOT]), torch.tensor([gradient] * 3))
         return (table[slot] - before)[0].tolist()
 
     rate = 0.1 / math.sqrt(vectors.INITIAL_SUM + 5)
@@ -281,10 +287,7 @@ def test_adagrad_by_hand_and_its_rate_has_a_floor(on_host):
     move([1e3, 0])
     assert move([0, 1.0]) == approx([0, -0.1 / math.sqrt(vectors.MAX_SUM)], rel=1e-4)
     assert not table[np.array([0, 1, 3, NO_SLOT])].any()
-    dirty = table.tables()["vectors"].dirty
-    dirty[slot] = SHIPPED
     assert move([0.0, 0]) == move([math.nan, 1]) == [0, 0]
-    assert dirty[slot] == SHIPPED
 
 
 @pytest.mark.parametrize(
