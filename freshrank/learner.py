@@ -269,7 +269,7 @@ class Learner(calls.EventCalls):
         What an earlier save left there is replaced at once, or else stays whole.
         """
         with self._lock:
-            shell = self.shell
+            shell = self.shell  # which raises if it is closed, before any folder is made
             with claim(Path(folder), REPLAYS) as state:
                 shell.save(state)
 

@@ -3,6 +3,9 @@
 import numpy as np
 import polars as pl
 
+from freshrank.messages import Impression
+
+KINDS = {"like": {}, "watch_ms": {"value": True}}
 START_MS = 1_700_000_000_000
 
 
@@ -36,3 +39,31 @@ def as_event_log(log, delay_ms=10_000):
         for label in ("click", "dislike")
     ]
     return pl.concat([shown.drop("click", "dislike"), *feedback], how="diagonal")
+
+
+def with_actions(log, seed=0):
+    """Adds `like`, which only some items get, and `watch_ms`, which is longer for those."""
+    rng = np.random.default_rng(seed)
+    is_good = log["item"].str.slice(1).cast(int).to_numpy() % 3 == 0
+    like = rng.random(log.height) < np.where(is_good, 0.5, 0.05)
+    watch = rng.exponential(np.where(is_good, 20_000, 4000)) * (rng.random(log.height) < 0.8)
+    return log.with_columns(like=like.astype(int), watch_ms=watch.astype(int))
+
+
+def report(target, log, delay_ms=10_000):
+    """Send a flat log to a `Client` or a `Learner` call by call: all impressions, then the rest."""
+    rows = [(f"{row['user']}-{row['ts']}", row) for row in log.iter_rows(named=True)]
+    for name, row in rows:
+        context = {"tab": row["context.tab"]}
+        target.show(
+            Impression(row["user"], item=row["item"], ts=row["ts"], id=name, context=context)
+        )
+    for name, row in rows:
+        pair, named = (row["user"], row["item"]), {"impression": name, "ts": row["ts"] + delay_ms}
+        for kind, send in (("click", target.click), ("dislike", target.dislike)):
+            if row[kind]:
+                send(*pair, **named)
+        if row.get("like"):
+            target.action(*pair, "like", **named)
+        if row.get("watch_ms"):
+            target.action(*pair, "watch_ms", value=row["watch_ms"], **named)
