@@ -7,6 +7,7 @@ from freshrank.core.training.gate import Gate
 from freshrank.errors import FreshrankError
 from freshrank.schema.formats import CONTROL
 from freshrank.streams.admin.commands import kept_versions, roll_back
+from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics import control
 from freshrank.streams.topics.reports import now_ms
@@ -15,6 +16,11 @@ from tests.streams.test_recovery import assert_exact, told, with_terms
 
 def last_told(report):
     return report.notices[-1].text
+
+
+def item_stats(terms):
+    latest = {one.key: one.value for one in read(terms.settings, terms.topics.item_stats)}
+    return {key: msgspec.json.decode(value)["item"] for key, value in latest.items() if value}
 
 
 @with_terms
@@ -65,11 +71,14 @@ async def test_a_new_ranker_is_published_once_it_has_learned_and_the_old_one_can
 async def test_a_slip_on_an_empty_disk_is_undone_from_the_models_topic(terms):
     await terms.learn(100)
     old, served = await terms.restart(drain=True), await terms.served()
+    stats = item_stats(terms)
     report = await terms.restart(wipe=True, model="wide-deep", history=5, max_items=512)
     assert "Beginning anew: the item statistics" in told(report)
     assert (report.version, report.open_impressions) == (old.version, old.open_impressions)
+    assert not item_stats(terms)
 
     report = await terms.restart()
+    assert item_stats(terms) == stats != {}
     assert "Brought back: the ranker" in told(report)
     assert (report.version, report.warm_up_left) == (old.version + 1, 0)
     assert await terms.served() == served

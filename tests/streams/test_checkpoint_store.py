@@ -34,13 +34,14 @@ def test_the_last_good_checkpoint_stays_however_long_the_gate_holds():
     assert len(kept) == 6
 
 
-def test_the_last_checkpoints_of_the_two_latest_other_rankers_stay_for_good():
-    kept, day_ms = [], 86_400_000
-    for day in range(40):
-        own = DFN | {"wide.rows": min(day // 5, 3)}
-        name = CheckpointName(str(day), "", 0, day * day_ms, 0, False, [Cursor()], [0], own)
+def test_the_last_checkpoints_of_the_two_latest_other_rankers_stay_for_a_week():
+    kept, found = [], {}
+    for day, rows in {0: 1, 1: 2, 30: 3, 31: 4, **dict.fromkeys(range(32, 40), 4)}.items():
+        own = DFN | {"wide.rows": rows}
+        name = CheckpointName(str(day), "", 0, day * 86_400_000, 0, False, [Cursor()], [0], own)
         kept = worth_keeping([*kept, name])
-    assert [name.url for name in kept] == ["9", "14", "37", "38", "39"]
+        found[day] = [int(name.url) for name in kept[:-3]]
+    assert [found[day] for day in (36, 37, 38)] == [[1, 30], [30], []]
 
 
 def test_writing_to_an_object_store_never_asks_for_a_bucket(monkeypatch):

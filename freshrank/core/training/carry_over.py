@@ -19,6 +19,7 @@ from freshrank.core.fingerprint import (
     heads_of,
     is_custom,
     parts_of,
+    settings_for,
 )
 from freshrank.core.training.progress import Tally
 from freshrank.core.training.trainer import Trainer
@@ -28,6 +29,7 @@ from freshrank.kernels.columns import unflatten
 from freshrank.kernels.tables import Snapshot
 from freshrank.schema.features import Batch
 from freshrank.schema.heads import Head, Heads
+from freshrank.state.items.stats import Items
 
 WARM_UP = 20_000  # impressions that a new part learns, at most, before it replaces a served one
 _SHORT_WARM_UP = 2000  # after a custom ranker, which a restarted worker may be unable to serve
@@ -90,6 +92,10 @@ def restore(trainer: Trainer, newest: Stored, earlier: Sequence[Earlier] = ()) -
     if items := sources[Part.ITEMS]:
         then = items.fingerprint
         bundle.items.convert(then["frequency_half_life"], then["trending_half_life"])
+    if items is not newest:
+        before = Items(settings_for(newest.fingerprint, bundle.settings))
+        tables.load(tables.prefixed("items", before.tables()), newest.rows, whole=True)
+        bundle.items.replace(before)
     if (unirec := sources.get(Part.UNIREC)) and unirec is not items:
         bundle.reset_moved_items(unirec.rows)
     if not has_same_rows and "open.serial" in newest.rows:

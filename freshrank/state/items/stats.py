@@ -158,6 +158,12 @@ class Items:
         self._evicted, self._restated[slots] = set(), False
         return changes
 
+    def replace(self, before: "Items") -> None:
+        """Make the next `pop_changes` overwrite or withdraw all that `before` had stated."""
+        self._restated[:] = self.table.dirty > 0
+        if self._tracks_evictions:
+            self._evicted.update(before._names.values[before._names.dirty > 0])
+
     def track_evictions(self) -> None:
         """Only for a shell that calls `pop_changes`. In any other, their names would pile up."""
         self._tracks_evictions = True

@@ -35,6 +35,7 @@ class CheckpointName(msgspec.Struct, frozen=True):
     cursors: list[Cursor]  # none once the examples that follow it may be gone
     opened: list[int]  # as in `ReadPosition`
     fingerprint: Fingerprint
+    replaced_ms: int | None = None  # when the first with another fingerprint was written
 
     def for_rollback_only(self) -> "CheckpointName":
         return msgspec.structs.replace(self, cursors=[], opened=[])

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import msgspec
 from fsspec.implementations.local import LocalFileSystem
 
 from freshrank.config import Settings
@@ -17,6 +18,7 @@ from freshrank.streams.topics.trainer_report import CheckpointName
 RESUMABLE = 3  # the newest, from any of which a trainer can go on without losing an example
 # For rollbacks, the first checkpoint of the last two spans of each of these lengths also stays.
 SPANS_MS = (600_000, 3_600_000, 86_400_000)
+_UNDO_MS = 7 * 86_400_000  # for a change of settings; not for ever, as it may hold erased users
 
 _OWN_FILE = re.compile(r"\d{10}-\d{13}\.safetensors")
 _log = logging.getLogger(__name__)
@@ -24,14 +26,22 @@ _log = logging.getLogger(__name__)
 
 def worth_keeping(names: list[CheckpointName]) -> list[CheckpointName]:
     """`names` has the oldest first. Those kept only for rollbacks lose their cursors."""
+    last = names[-1]
+    names = [
+        name
+        if name.replaced_ms or name.fingerprint == last.fingerprint
+        else msgspec.structs.replace(name, replaced_ms=last.written_ms)
+        for name in names
+    ]
     older, newest = names[:-RESUMABLE], names[-RESUMABLE:]
     good = [name for name in names if not name.held]  # no rollback returns to a held one
     pinned = {name.url for name in good[-1:]}
     for span_ms in SPANS_MS:
         first_of_span = {name.written_ms // span_ms: name.url for name in reversed(good)}
         pinned |= set(list(first_of_span.values())[:2])
-    aside = worth_setting_aside([name.fingerprint for name in good], names[-1].fingerprint)
-    pinned |= {good[index].url for index in aside}
+    replaced = [n for n in good if n.replaced_ms and last.written_ms - n.replaced_ms < _UNDO_MS]
+    aside = worth_setting_aside([name.fingerprint for name in replaced], last.fingerprint)
+    pinned |= {replaced[index].url for index in aside}
     return [name.for_rollback_only() for name in older if name.url in pinned] + newest
 
 
