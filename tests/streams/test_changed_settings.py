@@ -1,17 +1,28 @@
 """Settings that change under a running deployment, on the real broker. All events are simulated."""
 
+import asyncio
+
 import msgspec
 import pytest
 
+from freshrank.core.fingerprint import fingerprint_of
 from freshrank.core.training.gate import Gate
 from freshrank.errors import FreshrankError
+from freshrank.runtime.refusal import HttpError
 from freshrank.schema.formats import CONTROL
+from freshrank.schema.queries import Rank
 from freshrank.streams.admin.commands import kept_versions, roll_back
+from freshrank.streams.admin.status import read_status
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics import control
 from freshrank.streams.topics.reports import now_ms
+from freshrank.streams.topics.versions import Version, encode_version
+from tests.simulated_log import simulated_log, totals
 from tests.streams.test_recovery import assert_exact, told, with_terms
+from tests.streams.test_upkeep import ITEMS, make_rig  # noqa: F401
+from tests.web.calls import call
 
 
 def last_told(report):
@@ -103,3 +114,98 @@ async def test_a_held_model_stays_held_through_a_new_rate_but_not_a_new_ranker(t
     assert (report.held, report.version) == (False, good.version)
     report = await terms.restart()
     assert (report.held, report.version) == (False, good.version + 1)
+
+
+def test_a_worker_without_the_published_class_spoils_no_list_and_imports_nothing(
+    make_rig,  # noqa: F811
+    tmp_path,
+    monkeypatch,
+):
+    rig = make_rig()
+    (tmp_path / "theirs.py").write_text("raise SystemExit('imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    planted = {user: rig.plant(user, ITEMS[:8], version=7) for user in ("ann", "bob")}
+
+    def publish(number, **changed):
+        version = Version(number, None, fingerprint_of(rig.settings) | changed, {})
+        rig.sender.send(rig.topics.models, "", *encode_version(version))
+
+    def ask():
+        question = Rank("ann", ITEMS[:2], None)
+        number = partition_of("ann", rig.settings.partitions)
+        return rig.worker.answer(number, question, explain=False)
+
+    async def work():
+        publish(7, model="theirs:Mine")
+        async with rig.working():
+            rig.client.click("ann", ITEMS[0])
+            await rig.until_stored()
+            rig.client.dislike("bob", ITEMS[0])
+            await rig.until(lambda: ITEMS[0] not in rig.items_of("bob"))
+            assert rig.lists["ann"] == planted["ann"]
+            assert "makes no new lists" in read_status(rig.settings).stalls[0]
+            with pytest.raises(HttpError, match="lacks the published"):
+                await ask()
+
+            publish(8, history=5)
+            await rig.until(lambda: not rig.worker._replica.stalls)
+            assert (await ask()).model_version == 8
+
+            publish(9, model="theirs:Mine")
+            await rig.until(lambda: rig.worker._replica.stalls)
+            assert (await ask()).model_version == 8
+
+    asyncio.run(work())
+
+
+def test_a_kind_a_rate_and_the_model_change_and_change_back_under_a_running_worker(deployment):
+    log, liked = simulated_log(1600), {"feedback": '{"like": {}}'}
+    deployment.common |= {"explore_share": 0}
+    user, disliked = log[:800].filter(dislike=1).row(0)[:2]
+
+    def rank(who="stranger"):
+        def answer():
+            version = deployment.status().model_version
+            question = {"user": who, "items": [f"i{number}" for number in range(60)]}
+            found = call(deployment.url("worker"), "/rank", question)
+            return found.status == 200 and found.json["model_version"] >= version and found.json
+
+        return deployment.wait_for(answer)
+
+    def p_clicks():
+        """The time of the request is a feature, so they agree only roughly."""
+        return pytest.approx({one["item"]: one["p_click"] for one in rank()["items"]}, abs=0.002)
+
+    def restart_trainer(**settings):
+        starts = deployment.log("trainer").count("Trainer ready")
+        assert deployment.stop("trainer") == 0
+        deployment.start("trainer", role="trainer", **settings)
+        deployment.wait_for(lambda: deployment.log("trainer").count("Trainer ready") > starts)
+
+    deployment.start("worker", role="worker")
+    deployment.start("trainer", role="trainer")
+    deployment.send(log[:800])
+    deployment.wait_until_learned(*totals(log[:800]))
+    before, version = p_clicks().expected, deployment.status().model_version
+    assert max(before.values()) - min(before.values()) > 0.2
+
+    restart_trainer(**liked, wide__alpha=0.3)
+    assert deployment.status().model_version > version
+    assert before == p_clicks()
+    assert set(rank()["items"][0]["predicted"]) == {"like"}
+
+    restart_trainer(**liked, model="wide-deep", history=10)
+    assert before == p_clicks()  # while the new ranker warms up
+    deployment.send(log[800:])
+    status = deployment.wait_until_learned(*totals(log))
+    assert status.model == "wide-deep"
+    assert "Beginning anew: the ranker" in deployment.command("status").stdout
+    assert before != p_clicks()
+    assert {"item": disliked, "reason": "disliked"} in rank(user)["dropped"]
+    assert "Serving the published wide-deep model" in deployment.log("worker")
+
+    restart_trainer()
+    assert deployment.status().learned == status.learned
+    assert "Brought back: the ranker of 800 impressions" in deployment.log("trainer")
+    deployment.wait_for(lambda: not deployment.status().warm_up_left)
+    assert before == p_clicks()
