@@ -138,17 +138,18 @@ def test_a_worker_without_the_published_class_spoils_no_list_and_imports_nothing
     async def work():
         publish(7, model="theirs:Mine")
         async with rig.working():
-            rig.client.click("ann", ITEMS[0])
+            rig.client.impression("ann", ["seen"])
             await rig.until_stored()
             rig.client.dislike("bob", ITEMS[0])
             await rig.until(lambda: ITEMS[0] not in rig.items_of("bob"))
             assert rig.lists["ann"] == planted["ann"]
+            assert rig.lists["bob"] == planted["bob"] | {"items": planted["bob"]["items"][1:]}
             assert "makes no new lists" in read_status(rig.settings).stalls[0]
             with pytest.raises(HttpError, match="lacks the published"):
                 await ask()
 
             publish(8, history=5)
-            await rig.until(lambda: not rig.worker._replica.stalls)
+            await rig.until(lambda: {rig.lists[u]["model_version"] for u in planted} == {8})
             assert (await ask()).model_version == 8
 
             publish(9, model="theirs:Mine")
@@ -207,5 +208,4 @@ def test_a_kind_a_rate_and_the_model_change_and_change_back_under_a_running_work
     restart_trainer()
     assert deployment.status().learned == status.learned
     assert "Brought back: the ranker of 800 impressions" in deployment.log("trainer")
-    deployment.wait_for(lambda: not deployment.status().warm_up_left)
     assert before == p_clicks()

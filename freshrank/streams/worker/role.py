@@ -110,7 +110,8 @@ class Worker:
         return {tp: offset for task in tasks for tp, offset in task.inputs.wanted().items()}
 
     def patience_s(self) -> float:
-        owes_lists = self._knows_items and self._lists.are_owed(self._tasks.values())
+        can_rank = self._knows_items and self._replica.has_ranker
+        owes_lists = can_rank and self._lists.are_owed(self._tasks.values())
         return 0 if owes_lists or self._upkeep.has_work or self._due_tasks() else 0.1
 
     async def assign(self, partitions: set[int]) -> None:
@@ -140,10 +141,10 @@ class Worker:
                 _log.info("The record at %s is not in its user's partition.", misplaced[0])
                 await self._commit_all()
                 return await self._switch()
-            if self._knows_items:
-                await self._lists.publish_round(
-                    self._tasks.values(), self._scorer, has_ranker=self._replica.has_ranker
-                )
+            if not self._replica.has_ranker:
+                self._lists.mend_instead(self._tasks.values())
+            elif self._knows_items:
+                await self._lists.publish_round(self._tasks.values(), self._scorer)
             await self._upkeep.step(self._tasks, self._assigned, self._replica.outdates)
             await self._begin_commits()
             await self._rest(bundle)

@@ -35,6 +35,7 @@ class _Jobs(NamedTuple):
 
 # New feedback waits for the round in progress, and a request for the job in progress.
 _LISTS_IN_A_ROUND = 32
+_MENDED_IN_A_ROUND = 1000
 _LIVE, _QUIET, _BEHIND = _Jobs(8, 4), _Jobs(16, 4), _Jobs(32, 32)
 _QUIET_AFTER_S = 2.0  # without live feedback, after which all rounds are full
 
@@ -65,10 +66,18 @@ class ScorePublisher:
         """Whether a round would have work to do, that need not wait for its ration."""
         return not _is_behind(tasks) and any(map(_is_ready, tasks))
 
-    async def publish_round(
-        self, tasks: Collection[PartitionTask], scorer: Scorer, *, has_ranker: bool
-    ) -> None:
-        """With no ranker, the published lists are better than new ones, unless they are unfit."""
+    def mend_instead(self, tasks: Collection[PartitionTask]) -> None:
+        """For a worker with no ranker: have what users have just disliked or clicked taken out of
+        their lists. They wait on for new ones."""
+        for queue in (task.inputs.queue for task in tasks):
+            for cause in Cause.DISLIKED, Cause.CLICKED:
+                if users := queue.first(cause, _MENDED_IN_A_ROUND):
+                    self._upkeep.recheck(users)
+                    queue.drop(users)
+                    for user in users:
+                        queue.note_stale(user)
+
+    async def publish_round(self, tasks: Collection[PartitionTask], scorer: Scorer) -> None:
         if _is_behind(tasks):
             chosen, rankings = await self._rationed_round(tasks, scorer)
         else:
@@ -77,13 +86,7 @@ class ScorePublisher:
         # A process that was frozen while it ranked may have lost its partitions.
         if not chosen or not all(task.may_publish for task, _ in by_shard):
             return
-        if not has_ranker:
-            unfit = {
-                u for task in tasks for u in task.inputs.queue.first(Cause.DISLIKED, len(chosen))
-            }
-            rankings = [one for one in rankings if one.user in unfit]
-        if rankings:
-            await self._publish(rankings)
+        await self._publish(rankings)
         for task, users in by_shard:
             self._served_at[task.number] = now = time.monotonic()
             self._freshness.stop(task.inputs.queue.served(users, now))

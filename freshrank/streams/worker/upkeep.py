@@ -70,6 +70,10 @@ class Upkeep:
         if (watch := self._watches.get(number)) is not None:
             watch.note_ranked(rankings, offsets)
 
+    def recheck(self, users: Sequence[str]) -> None:
+        for watch in self._watches.values():
+            watch.recheck(users)
+
     def note_commit(
         self, task: PartitionTask, records: list[Outgoing], commit: asyncio.Task[None]
     ) -> None:

@@ -125,6 +125,14 @@ class Watch:
             self._index.flag_holders(keys)
             self._may_have_unfit = True
 
+    def recheck(self, users: Sequence[str]) -> None:
+        """Flag these users' lists, which may hold an item that they have disliked or clicked."""
+        self._index_ranked()
+        lists = self._index.get(keys := keys_of(users))
+        if (known := lists["offset"] >= 0).any():
+            self._index.set_flags(keys[known], lists["flags"][known] | Flag.UNFIT | Flag.MISSED)
+            self._may_have_unfit = True
+
     def plan(self) -> None:
         """Choose the lists to fetch again: all that are unfit, or else a few that are stale."""
         self._index_ranked()
