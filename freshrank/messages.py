@@ -17,6 +17,7 @@ Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)] | int
 Timestamp = int | float | str
 Value = str | bool | int | float | None
 Attributes = dict[str, Value | list[Value]]
+SequenceName = Literal["clicks", "dislikes", "unclicks"]
 
 
 def count_values(values: Attributes | None) -> int:
@@ -79,10 +80,39 @@ class UserUpdate(Struct, frozen=True, omit_defaults=True, gc=False):
     attributes: Attributes | None = None
 
 
-class ScoredItem(Struct, frozen=True, omit_defaults=True, gc=False):
-    """`score` orders a list; the two probabilities are calibrated.
+class Contribution(Struct, frozen=True, omit_defaults=True):
+    """What one feature of the wide part adds to the log-odds of a click, and of a dislike.
 
-    An `explored` entry was placed by chance instead: `propensity` is that of this item here.
+    `feedback` has the same for each declared kind; for a number, about the log of a factor.
+    """
+
+    feature: str
+    click: float
+    dislike: float
+    feedback: dict[str, float] | None = None
+
+
+class Attended(Struct, frozen=True):
+    """An item of the user's history, and its share of the attention paid to its sequence."""
+
+    item: str | None
+    sequence: SequenceName
+    weight: float
+
+
+class Explanation(Struct, frozen=True):
+    """The largest wide contributions and, with DFN, the history items most attended to."""
+
+    wide: list[Contribution]
+    attention: list[Attended]
+
+
+class ScoredItem(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One entry of a list. `score` orders it, and under an objective may be any number.
+
+    The probabilities are calibrated. `predicted` has each declared kind's chance, or its mean in
+    its own unit. An `explored` entry was placed by chance: `propensity` is that of this item here.
+    Only an answer to a request can have an `explanation`.
     """
 
     item: str
@@ -91,7 +121,8 @@ class ScoredItem(Struct, frozen=True, omit_defaults=True, gc=False):
     p_dislike: float
     explored: bool = False
     propensity: float | None = None
-    predicted: dict[str, float] | None = None  # for each kind under `[feedback]`
+    predicted: dict[str, float] | None = None
+    explanation: Explanation | None = None
 
 
 class Ranking(Struct, frozen=True):

@@ -272,7 +272,7 @@ class Settings(BaseSettings):
             raise ValueError(
                 f"candidates ({self.candidates}) is below top_k ({self.top_k}); raise candidates"
             )
-        check_kinds(self.feedback)
+        check_kinds(self.feedback, self.top_k)
         check_objective(self.objective, self.heads, type(self).model_fields)
         self.log.check_names(self.heads)
         return self

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from freshrank.core.serving.objective import score_of
 from freshrank.embedded.figures import Figures, MeanQuality, measure_means
 from freshrank.embedded.shell import Embedded
 from freshrank.errors import FreshrankError
@@ -58,8 +59,10 @@ def learn_log(
         shell.lists.withdraw(events.user_names)
         shell.note_time(min(progress.clock, log.span[1]))
         rows = own_rows[predictions.serial - first_serial]
-        for kept, scores in zip(results.scores, predictions.scores, strict=True):
-            kept[rows] = scores
+        results.scores.predicted[rows] = predictions.scores.predicted
+        results.scores.score[rows] = score_of(
+            predictions.scores, settings.objective, settings.heads
+        )
         shown = results.note_events(events.rows, own_rows, first_serial)
         results.note_labels(examples)
         if observer:

@@ -140,7 +140,7 @@ def test_the_gate_holds_a_model_whose_counters_have_diverged(new_engine):
         trainer, gate = engine.trainer, Gate(engine.settings)
         learn(engine, simulated_log(2000))
         gate.serve(tables.snapshot(trainer.bundle.served_tables()), whole=True)
-        trainer.bundle.model.tables()["counters"].values["pull"] *= -20
+        trainer.bundle.model.tables()["counters"].values["weighted_mean"] *= -20
         gate.judge(trainer.bundle.model, trainer.recent)
     assert gate.holding
 

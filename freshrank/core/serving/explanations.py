@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from freshrank.core.serving.objective import by_declared_kind
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel
+from freshrank.messages import Attended, Contribution, Explanation, SequenceName
 from freshrank.models.base import Model, Reasons
 from freshrank.models.features import crosses
 from freshrank.schema.features import CLICKS, Batch
-from freshrank.schema.queries import Attended, Contribution, Explanation, SequenceName
+from freshrank.schema.heads import BUILT_IN, Heads
 from freshrank.schema.tokens import mix
 from freshrank.schema.vocabulary import VOCABULARY
 
@@ -22,7 +24,12 @@ Names = list[str | None]
 
 
 def explain(
-    model: Model, batch: Batch, user: str, items: Sequence[str], history: Sequence[Names]
+    model: Model,
+    heads: Heads,
+    batch: Batch,
+    user: str,
+    items: Sequence[str],
+    history: Sequence[Names],
 ) -> list[Explanation]:
     """The rows of `batch` are `items`, for one user, whose sequences `history` names."""
     reasons = model.explain(batch)
@@ -39,7 +46,9 @@ def explain(
     explanations = []
     for row, name in enumerate(items):
         item = {int(batch.item[row]): f"item={name}"}
-        traits = _name_tokens("item", batch.attributes.row(row), reasons.batch.attributes.row(row))
+        attributes = _name_tokens(
+            "item", batch.attributes.row(row), reasons.batch.attributes.row(row)
+        )
         # What each group crosses. A user and an item may share an id, and so a key.
         sides = {
             crosses.USER: (alone, person),
@@ -48,16 +57,21 @@ def explain(
             crosses.CONTEXT: (alone, context),
             crosses.USER_CONTEXT: (person, context),
             crosses.ITEM_CONTEXT: (item, context),
-            crosses.ATTRIBUTE: (alone, traits),
-            crosses.USER_ATTRIBUTE: (person, traits),
-            crosses.CONTEXT_ATTRIBUTE: (context, traits),
+            crosses.ATTRIBUTE: (alone, attributes),
+            crosses.USER_ATTRIBUTE: (person, attributes),
+            crosses.CONTEXT_ATTRIBUTE: (context, attributes),
             crosses.PROFILE: (alone, profile),
             crosses.CLICKED_ITEM: (clicked, item),
         }
-        wide = [
-            Contribution(_name_feature(key, group, *sides[group]), *logits)
-            for key, group, logits in _largest(reasons, row)
-        ]
+        chosen, logits = _largest(reasons, row)
+        wide = list(
+            map(
+                Contribution,
+                (_name_feature(key, group, *sides[group]) for key, group in chosen),
+                *logits[:, : len(BUILT_IN)].T.tolist(),
+                by_declared_kind(logits, heads),
+            )
+        )
         attention = [] if reasons.attention is None else _attended(reasons.attention[row], history)
         explanations.append(Explanation(wide, attention))
     return explanations
@@ -68,8 +82,8 @@ def _name_tokens(side: str, raw: Array, bucketed: Array) -> dict[int, str]:
     return {seen: VOCABULARY.name(token, side) for token, seen in pairs}
 
 
-def _largest(reasons: Reasons, row: int) -> list[tuple[int, int, list[float]]]:
-    """The key, group and logits of the features that move either head the most."""
+def _largest(reasons: Reasons, row: int) -> tuple[list[tuple[int, int]], Array]:
+    """The key and group of the features that move any head the most, and their logits."""
     features = reasons.features
     own = np.arange(features.starts[row], features.starts[row + 1])
     # An item that was clicked twice makes the same cross twice.
@@ -77,7 +91,7 @@ def _largest(reasons: Reasons, row: int) -> list[tuple[int, int, list[float]]]:
     groups, logits = features.groups[own[first]], reasons.logits[own[first]] * counts[:, None]
     sizes = np.abs(logits).max(1) * ~np.isin(groups, _CONSTANT)
     chosen = np.argsort(-sizes, kind="stable")[: min(LARGEST, np.count_nonzero(sizes))]
-    return list(zip(*(column[chosen].tolist() for column in (keys, groups, logits)), strict=True))
+    return list(zip(keys[chosen].tolist(), groups[chosen].tolist(), strict=True)), logits[chosen]
 
 
 def _name_feature(key: int, group: int, lefts: dict[int, str], rights: dict[int, str]) -> str:
@@ -87,10 +101,10 @@ def _name_feature(key: int, group: int, lefts: dict[int, str], rights: dict[int,
 
 def _attended(weights: Array, history: Sequence[Names]) -> list[Attended]:
     return [
-        Attended(names[place], sequence, float(own[place]))
+        Attended(names[position], sequence, float(own[position]))
         for sequence, own, names in zip(_SEQUENCES, weights, history, strict=True)
-        for place in np.argsort(-own, kind="stable")[:MOST_ATTENDED].tolist()
-        if own[place]
+        for position in np.argsort(-own, kind="stable")[:MOST_ATTENDED].tolist()
+        if own[position]
     ]
 
 

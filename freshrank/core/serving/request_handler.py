@@ -6,19 +6,19 @@ import numpy as np
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving import explanations
 from freshrank.core.serving.scorer import Scorer
-from freshrank.kernels.columns import Ragged, take
+from freshrank.kernels.columns import Ragged
+from freshrank.messages import ScoredItem
 from freshrank.schema.events import BEGINNING, key_of, keys_of, tokens_of
-from freshrank.schema.features import Batch, UserFeatures
+from freshrank.schema.features import UserFeatures
 from freshrank.schema.queries import (
     MAX_EXPLAINED,
     Answer,
     Dropped,
-    Entry,
     Inspect,
-    Moment,
     Question,
     Rank,
     Ranked,
+    SequenceEntry,
     UserState,
 )
 from freshrank.state.items.catalogue import Catalogue
@@ -26,20 +26,22 @@ from freshrank.state.users.sequences import ServingFeatures
 
 
 class RequestHandler:
+    """Answers `/rank` and the questions about a user, over HTTP or from a `Learner`."""
+
     def __init__(self, bundle: ModelBundle, catalogue: Catalogue, scorer: Scorer) -> None:
         self._bundle = bundle
         self._catalogue = catalogue
         self._scorer = scorer
 
     def answer(
-        self, question: Question, standing: ServingFeatures, *, explain: bool = False
+        self, question: Question, present: ServingFeatures, *, explain: bool = False
     ) -> Answer:
-        """`standing` has one row."""
+        """`present` has one row."""
         user = str(question.user)
-        views, newest = standing.views, int(standing.as_of[0])
+        views, newest = present.views, int(present.as_of[0])
         as_of = None if newest == BEGINNING else newest
         # The rest of the excluded items are clicks, which may be ranked.
-        blocked = set(standing.excluded.row(0)[: standing.blocked[0]].tolist())
+        blocked = set(present.excluded.row(0)[: present.blocked[0]].tolist())
         if isinstance(question, Inspect):
             return self._describe(user, views, as_of, len(blocked))
 
@@ -49,10 +51,9 @@ class RequestHandler:
             if question.context is not None:
                 views = views._replace(context=Ragged.of([tokens_of("context", question.context)]))
             names, dropped = self._screen(question, blocked)
-            entries = self._order(views, names)
+            entries = self._scorer.order_given(views, names)
         else:
-            (ranking,) = self._scorer.rank([user], standing)
-            entries = msgspec.convert(ranking.items, list[Entry], from_attributes=True)
+            entries = self._scorer.rank([user], present)[0].items
         if explain and entries:
             entries[:MAX_EXPLAINED] = self._explained(user, views, entries[:MAX_EXPLAINED])
         return Ranked(user, entries, self._bundle.version, as_of, dropped)
@@ -68,28 +69,19 @@ class RequestHandler:
                 names.append(name)
         return names, dropped
 
-    def _order(self, views: UserFeatures, names: list[str]) -> list[Entry]:
-        """Ties keep the caller's order, so an untrained model changes nothing."""
-        if not names:
-            return []
-        scores = self._bundle.model.predict(self._batch(views, names))
-        figures = np.column_stack([scores.score, scores.p_click, scores.p_dislike]).tolist()
-        entries = (Entry(name, *own) for name, own in zip(names, figures, strict=True))
-        return sorted(entries, key=lambda entry: -entry.score)
-
-    def _explained(self, user: str, views: UserFeatures, entries: list[Entry]) -> list[Entry]:
-        names = [entry.item for entry in entries]
+    def _explained(
+        self, user: str, views: UserFeatures, entries: list[ScoredItem]
+    ) -> list[ScoredItem]:
+        names, bundle = [entry.item for entry in entries], self._bundle
         history = [self._scorer.names(keys[keys != 0]) for keys in views.history[0]]
-        batch = self._batch(views, names)
-        found = explanations.explain(self._bundle.model, batch, user, names, history)
+        batch = self._scorer.batch(views, np.zeros(len(names), np.int64), keys_of(names))
+        found = explanations.explain(
+            bundle.model, bundle.settings.heads, batch, user, names, history
+        )
         return [
             msgspec.structs.replace(entry, explanation=explanation)
             for entry, explanation in zip(entries, found, strict=True)
         ]
-
-    def _batch(self, views: UserFeatures, names: list[str]) -> Batch:
-        items, zeros = keys_of(names), np.zeros(len(names), np.int64)
-        return Batch(take(views, zeros), items, zeros, self._catalogue.attributes(items))
 
     def _describe(
         self, user: str, views: UserFeatures, as_of: int | None, blocked: int
@@ -99,7 +91,7 @@ class RequestHandler:
         idle_s = 0 if as_of is None else (int(views.facts["ts"][0]) - as_of) / 1000
         ages_s = (views.ages_s[0].astype(float) - idle_s).clip(0).round(3).tolist()
         clicks, dislikes, unclicks = (
-            list(map(Moment, names(keys[keys != 0]), own))
+            list(map(SequenceEntry, names(keys[keys != 0]), own))
             for keys, own in zip(views.history[0], ages_s, strict=True)
         )
         variance = float(views.facts["variance"][0])

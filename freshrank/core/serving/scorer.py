@@ -10,23 +10,31 @@ from freshrank.config import Settings
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving import exploration
 from freshrank.core.serving.candidates import Candidates
-from freshrank.kernels.columns import Array, take
+from freshrank.core.serving.objective import entries, score_of
+from freshrank.kernels.columns import Array, length, take
 from freshrank.messages import Ranking, ScoredItem
+from freshrank.models.base import Scores
+from freshrank.schema.events import keys_of
 from freshrank.schema.features import Batch, UserFeatures
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.users.sequences import ServingFeatures
 
 
 class CandidateSet(NamedTuple):
+    """The items that are to be scored for some users' lists."""
+
     views: UserFeatures
-    keys: Array  # for each user the candidates, then what exploration drew for each place
-    propensities: Array  # of those draws
-    as_of: Array  # each user's newest event
+    keys: Array  # [users, candidates + top_k]: then what exploration drew for each position
+    propensities: Array  # [users, top_k] of those draws
+    as_of: Array  # [users] the time of each one's newest event
 
 
 class Scorer:
+    """Makes lists: it gathers each user's candidates, scores them and keeps the best."""
+
     def __init__(self, settings: Settings, bundle: ModelBundle, catalogue: Catalogue) -> None:
         self._settings = settings
+        self._heads = settings.heads
         self._bundle = bundle
         self._catalogue = catalogue
         self._candidates = Candidates(bundle, catalogue)
@@ -61,33 +69,52 @@ class Scorer:
         return CandidateSet(present.views, keys, draws.propensities, present.as_of)
 
     def order(self, users: Sequence[str], shortlist: CandidateSet) -> list[Ranking]:
+        """The second half of `rank`."""
         (views, keys, chances, newest), version = shortlist, self._bundle.version
-        count, places = self._settings.candidates, self._settings.top_k
-        figures = self._predict(views, keys)
-        best = np.argsort(-figures[0, :, :count], kind="stable")[:, :places].copy()
+        count, positions = self._settings.candidates, self._settings.top_k
+        scored = keys.nonzero()
+        scores = self.predict(self.batch(views, scored[0], keys[scored]))
+        # Padding gets NaN, which sorts last.
+        score, score_row = np.full(keys.shape, np.nan), np.zeros(keys.shape, np.int64)
+        score[scored], score_row[scored] = scores.score, np.arange(len(scores.score))
+        best = np.argsort(-score[:, :count], kind="stable")[:, :positions].copy()
         columns = exploration.interleave(best, keys, count)
 
         filled = columns >= 0
         rows, columns = filled.nonzero()[0], columns[filled]
-        explored = columns >= count
-        propensities = np.full(len(columns), None)
-        propensities[explored] = chances[filled][explored]
-        entries = map(
-            ScoredItem,
+        listed = entries(
             self.names(keys[rows, columns]),
-            *figures[:, rows, columns].tolist(),
-            explored.tolist(),
-            propensities.tolist(),
+            take(scores, score_row[rows, columns]),
+            self._heads,
+            np.where(columns >= count, chances[filled], np.nan),
         )
         return [
-            Ranking(user, list(islice(entries, size)), version, as_of)
+            Ranking(user, list(islice(listed, size)), version, as_of)
             for user, size, as_of in zip(
                 users, filled.sum(1).tolist(), newest.tolist(), strict=True
             )
         ]
 
+    def order_given(self, views: UserFeatures, names: Sequence[str]) -> list[ScoredItem]:
+        """For one user. Ties keep the caller's order, so an untrained model changes nothing."""
+        scores = self.predict(self.batch(views, np.zeros(len(names), np.int64), keys_of(names)))
+        listed = entries(names, scores, self._heads, np.full(len(names), np.nan))
+        return sorted(listed, key=lambda entry: -entry.score)
+
+    def batch(self, views: UserFeatures, users: Array, items: Array) -> Batch:
+        """A row for each of `items`, with that row of `views` which `users` names."""
+        attributes = self._catalogue.attributes(items)
+        return Batch(take(views, users), items, np.zeros_like(items), attributes)
+
+    def predict(self, batch: Batch) -> Scores:
+        """The model's predictions, with the score of this process's objective."""
+        if not length(batch):
+            return Scores(np.zeros((0, len(self._heads))), np.zeros(0))
+        scores = self._bundle.model.predict(batch)
+        return scores._replace(score=score_of(scores, self._settings.objective, self._heads))
+
     def names(self, keys: Array) -> list[str | None]:
-        """Every item on offer has one."""
+        """Every eligible item has one."""
         names = self._bundle.items.names(keys)
         if all(names):
             return names
@@ -100,13 +127,3 @@ class Scorer:
         seeds[:, :2] = self._settings.seed, self._bundle.version
         seeds[:, 2], seeds[:, 3] = present.views.facts["user"], present.as_of
         return seeds
-
-    def _predict(self, views: UserFeatures, keys: Array) -> Array:
-        """`score`, `p_click` and `p_dislike` for each key. Padding gets NaN, which sorts last."""
-        figures, (rows, columns) = np.full((3, *keys.shape), np.nan), keys.nonzero()
-        if len(items := keys[rows, columns]):
-            attributes = self._catalogue.attributes(items)
-            batch = Batch(take(views, rows), items, np.zeros_like(items), attributes)
-            scores = self._bundle.model.predict(batch)
-            figures[:, rows, columns] = scores.score, scores.p_click, scores.p_dislike
-        return figures

@@ -17,18 +17,26 @@ let asked = 0;
 const id = (name) => element("span.id", { title: name ?? "" }, name ?? "(name not kept)");
 const signed = (number) => (number < 0 ? "−" : "+") + Math.abs(number).toFixed(2);
 
+// Under an objective, a score may be negative, or of any size.
+const figure = (number) => (Math.abs(number) >= 100 ? count(number) : number.toFixed(3));
+
 function table(heads, rows) {
   const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
   return rows.length > 0 && element("table", {}, row("th", heads), ...rows.map((cells) => row("td", cells)));
 }
 
-function why({ p_click, p_dislike, explored, explanation }) {
+function why({ p_click, p_dislike, explored, predicted, explanation }) {
+  const kinds = Object.keys(predicted ?? {});
   const { wide, attention } = explanation ?? { wide: [], attention: [] };
   return element(
     "div.why",
     {},
     element("p", {}, `Click ${percent(p_click)}, dislike ${percent(p_dislike)}.`, explored && " Placed here by chance, to explore."),
-    table(["log-odds from", "click", "dislike"], wide.map((one) => [one.feature, signed(one.click), signed(one.dislike)])),
+    table(["kind", "predicted"], kinds.map((kind) => [kind, figure(predicted[kind])])),
+    table(
+      ["log-odds from", "click", "dislike", ...kinds],
+      wide.map((one) => [one.feature, ...[one.click, one.dislike, ...kinds.map((kind) => one.feedback[kind])].map(signed)]),
+    ),
     table(["attended to", "among", "weight"], attention.map((one) => [id(one.item), one.sequence, percent(one.weight)])),
   );
 }
@@ -41,8 +49,10 @@ function movement({ item, explored }, place) {
   return element(`span.move.${was > place ? "good" : "faint"}`, {}, `${was > place ? "▲" : "▼"}${Math.abs(was - place)}`);
 }
 
-function entry(scored, place) {
+function entry(scored, place, all) {
   const { item, score } = scored;
+  const scores = all.map((one) => one.score);
+  const [least, most] = [Math.min(0, ...scores), Math.max(1, ...scores)];
   const details = why(scored);
   details.hidden = item !== opened;
   const toggle = () => {
@@ -58,8 +68,8 @@ function entry(scored, place) {
     element("span.place", {}, `${place + 1}`),
     name,
     movement(scored, place),
-    meter(score, "good"),
-    element("span.score", {}, score.toFixed(3)),
+    meter((score - least) / (most - least), "good"),
+    element("span.score", {}, figure(score)),
     button("Why", "faint", toggle),
     playable && button("Click", "good", () => react("click", place)),
     playable && button("Dislike", "bad", () => react("dislike", place)),
