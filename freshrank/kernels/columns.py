@@ -19,7 +19,7 @@ _FEW_ROWS = 512
 class Ragged(NamedTuple):
     """Rows of differing length: row i is `values[starts[i]:starts[i + 1]]`."""
 
-    starts: Array
+    starts: Array  # [rows + 1] int64
     values: Array
 
     @staticmethod
@@ -137,12 +137,6 @@ def order_by(*columns: Array) -> Array:
     packed.sort()
     packed &= (1 << size.bit_length()) - 1
     return packed
-
-
-def distinct_and_places(values: Array) -> tuple[Array, Array]:
-    """The distinct values, and where among them each value is."""
-    each = distinct(values)
-    return each, each.searchsorted(values)
 
 
 def as_bytes(array: Array) -> Array:

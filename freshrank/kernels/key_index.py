@@ -15,8 +15,10 @@ _AHEAD = 16  # keys, whose cells are on their way from memory
 
 
 class Numbered(NamedTuple):
-    numbers: Array  # of each key given
-    firsts: Array  # where each new key first stood among them
+    """The numbers that a column of keys was given."""
+
+    numbers: Array  # [keys]
+    firsts: Array  # [new keys] where each new key first stood among them
 
 
 def numbered(keys: Array) -> Numbered:
@@ -25,7 +27,7 @@ def numbered(keys: Array) -> Numbered:
 
 
 class KeyIndex:
-    """Numbers its keys in the order in which they were added. A number is never used again."""
+    """A hash table that numbers its keys as they are added. A number is never used again."""
 
     def __init__(self, room: int = 0) -> None:
         self._cells = _empty_cells(room)
@@ -48,6 +50,14 @@ class KeyIndex:
         self._next_number += added
         return Numbered(numbers, firsts[:added])
 
+    def add_one(self, key: int) -> int:
+        """Return the number of this key, which is not yet here."""
+        self._reserve(1)
+        number = self._next_number
+        _put(self._cells, key, number)
+        self._size, self._next_number = self._size + 1, number + 1
+        return number
+
     def pop(self, keys: Array) -> Array:
         """Remove the keys, and return their numbers, or MISSING."""
         numbers = np.empty(len(keys), np.int64)
@@ -57,6 +67,9 @@ class KeyIndex:
     def find(self, keys: Array) -> Array:
         """The keys' numbers, or MISSING."""
         return _numbers_of(self._cells, np.ascontiguousarray(keys))
+
+    def find_one(self, key: int) -> int:
+        return _number_of(self._cells, key)
 
     def numbers(self) -> Array:
         """Of the keys that are here, in no order."""
@@ -70,8 +83,9 @@ class KeyIndex:
 
     def _reserve(self, more: int) -> None:
         if 2 * (self._size + more) > len(self._cells):
-            cells, self._cells = self._cells, _empty_cells(self._size + more)
-            _refill(cells, self._cells)
+            cells = _empty_cells(self._size + more)
+            _refill(self._cells, cells)
+            self._cells = cells  # only now, so that another thread never finds it half filled
 
 
 def _empty_cells(keys: int) -> Array:
@@ -107,6 +121,18 @@ def _numbers_of(cells: Array, keys: Array) -> Array:
         prefetch(cells, _home(cells, keys[min(row + _AHEAD, len(keys) - 1)]))
         numbers[row] = cells[_find(cells, keys[row])].number
     return numbers
+
+
+@kernel
+def _number_of(cells: Array, key: int) -> int:
+    number: int = cells[_find(cells, key)].number
+    return number
+
+
+@kernel
+def _put(cells: Array, key: int, number: int) -> None:
+    cell = cells[_find(cells, key)]
+    cell.key, cell.number = key, number
 
 
 @kernel

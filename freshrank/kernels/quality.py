@@ -22,7 +22,9 @@ _Numbers = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Quality:
-    """A figure is None where it is undefined: all with no rows, the AUCs with one class.
+    """The figures by which predicted probabilities are judged.
+
+    A figure is None where it is undefined: all with no rows, the AUCs with one class.
 
     `user_auc` is the mean of each user's own AUC, weighted by the user's rows, over users who
     have both labels. `rate` is the observed share of positives, to compare with `mean_p`.
@@ -159,17 +161,17 @@ def _grouped(y: _Labels, p: _Numbers, owners: Array, users: int) -> tuple[_Numbe
     counts = np.zeros(2 * users, np.int64)
     for row in range(len(y)):
         counts[2 * owners[row] + y[row]] += 1
-    starts, places = np.zeros(2 * users + 1, np.int64), np.empty(2 * users, np.int64)
+    starts, cursors = np.zeros(2 * users + 1, np.int64), np.empty(2 * users, np.int64)
     for run in range(2 * users):
         has_both = counts[run] > 0 and counts[run ^ 1] > 0
         starts[run + 1] = starts[run] + counts[run] * has_both
-        places[run] = starts[run] if has_both else -1
+        cursors[run] = starts[run] if has_both else -1
     grouped = np.empty(starts[-1])
     for row in range(len(y)):
         run = 2 * owners[row] + y[row]
-        if places[run] >= 0:
-            grouped[places[run]] = p[row]
-            places[run] += 1
+        if cursors[run] >= 0:
+            grouped[cursors[run]] = p[row]
+            cursors[run] += 1
     return grouped, starts
 
 

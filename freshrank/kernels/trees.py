@@ -40,6 +40,8 @@ class _Tree:
 
 
 class SumTree(_Tree):
+    """A tree whose root is the sum of its leaves, from which slots are drawn by weight."""
+
     _rule = _SUM
 
     def find(self, points: Array) -> Array:
@@ -48,12 +50,14 @@ class SumTree(_Tree):
 
 
 class LevelSumTree(SumTree):
-    """Its leaves and its root are logarithms to base 2."""
+    """A `SumTree` whose leaves and root are logarithms to base 2."""
 
     _rule = _LEVEL_SUM
 
 
 class MaxTree(_Tree):
+    """A tree that finds the slots of its greatest leaves."""
+
     _rule = _MAX
 
     def __init__(self, size: int) -> None:

@@ -6,12 +6,15 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import kernel
-from freshrank.kernels.keysets import KeyQueue, place_of, places_for
+from freshrank.kernels.key_queue import KeyQueue
+from freshrank.kernels.keysets import cell_of, cells_for
 
 LIST = np.dtype([("offset", "<i8"), ("version", "<i8"), ("as_of", "<i8"), ("flags", "u1")])
 
 
 class Flag(IntEnum):
+    """The bits that say what a published list needs."""
+
     UNFIT = 1  # it may hold an item that must not be shown
     MISSED = 2  # that item is one which its user has disliked or clicked
     SURPLUS = 4  # there is no room to watch it
@@ -20,9 +23,10 @@ class Flag(IntEnum):
 
 
 class Published:
-    """About 50 bytes for each list and 4 for each of its items. The lists stay in Kafka.
+    """The index of some users' published lists, which themselves stay in Kafka.
 
-    An item is known by 32 bits of its key, so a list may now and then be flagged needlessly.
+    It takes about 80 bytes for each list and 4 for each of its items. An item is known by 32 bits
+    of its key, so a list may now and then be flagged needlessly.
     """
 
     def __init__(self, cap: int) -> None:
@@ -51,7 +55,7 @@ class Published:
         if (wider := int(items.sizes.max(initial=0)) - self._items.shape[1]) > 0:
             self._items = np.pad(self._items, ((0, 0), (0, wider)))
         padded = np.zeros((len(users), self._items.shape[1]), np.uint32)
-        padded[np.arange(padded.shape[1]) < items.sizes[:, None]] = _dirty(items.values)
+        padded[np.arange(padded.shape[1]) < items.sizes[:, None]] = _short_keys(items.values)
         rows = self._users.rows(users)
         later = lists["offset"] >= self._lists["offset"][rows]
         self._lists[rows[later]], self._items[rows[later]] = lists[later], padded[later]
@@ -71,7 +75,7 @@ class Published:
 
     def flag_holders(self, items: Array) -> None:
         """Every list that holds one of these keys is unfit."""
-        holds = _holders(self._items[: len(self._used)], _dirty(items))
+        holds = _holders(self._items[: len(self._used)], _short_keys(items))
         self._used["flags"][holds] |= Flag.UNFIT.value
 
     def unfit(self) -> Array:
@@ -123,17 +127,17 @@ def _least(rows: Array, values: Array, count: int) -> Array:
     return rows if len(rows) <= count else rows[np.argpartition(values, count)[:count]]
 
 
-def _dirty(keys: Array) -> Array:
+def _short_keys(keys: Array) -> Array:
     return np.asarray(np.maximum(keys.astype(np.uint32), 1))
 
 
 @kernel
 def _holders(items: Array, wanted: Array) -> Array:
-    table = np.zeros(places_for(len(wanted) + 512), np.int64)  # so that most probes find it empty
-    for mark in wanted:
-        table[place_of(table, np.int64(mark))] = mark  # type: ignore[arg-type]
+    table = np.zeros(cells_for(len(wanted) + 512), np.int64)  # so that most probes find it empty
+    for key in wanted:
+        table[cell_of(table, np.int64(key))] = key  # type: ignore[arg-type]
     holds = np.zeros(len(items), np.bool_)
     for row in range(len(items)):
         for column in range(items.shape[1]):
-            holds[row] |= table[place_of(table, np.int64(items[row, column]))] != 0  # type: ignore[arg-type]
+            holds[row] |= table[cell_of(table, np.int64(items[row, column]))] != 0  # type: ignore[arg-type]
     return holds

@@ -35,3 +35,9 @@ def test_it_behaves_as_a_dict_through_growth_and_removals(rounds):
         assert popped.tolist() == [expected.pop(key, MISSING) for key in removed]
         assert sorted(index.numbers().tolist()) == sorted(expected.values())
         assert len(index) == len(expected)
+
+        for key in removed[:3]:
+            assert index.find_one(key) == expected.get(key, MISSING)
+            if key not in expected:
+                expected[key], used = index.add_one(key), used + 1
+                assert index.find_one(key) == expected[key] == used - 1

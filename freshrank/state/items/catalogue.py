@@ -6,7 +6,7 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import kernel
-from freshrank.kernels.keysets import KeyQueue
+from freshrank.kernels.key_queue import KeyQueue
 from freshrank.messages import Attributes, ItemUpdate
 from freshrank.schema.attribute_columns import tokens_of_each
 from freshrank.schema.events import MAX_TOKENS, key_of, keys_of, tokens_of
@@ -17,8 +17,9 @@ _NO_KEYS = np.zeros(0, np.int64)
 
 
 class Catalogue:
-    """At most `cap` items and as many removals; past that, the first that was added goes.
+    """The listed items with their attributes, and the removed ones.
 
+    It holds at most `cap` items and as many removals; past that, the first that was added goes.
     Updates append to arrays, which are packed anew with as much room again when they are full.
     """
 

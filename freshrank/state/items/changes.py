@@ -6,7 +6,7 @@ from freshrank.kernels.columns import Array
 
 
 class Changes:
-    """Keeps the last `cap` changes."""
+    """A ring of the last `cap` rows that changed."""
 
     def __init__(self, cap: int) -> None:
         self.count = 0
@@ -31,7 +31,7 @@ class Changes:
 
 
 class Reader:
-    """One reader's place in the changes."""
+    """One reader's offset in the changes."""
 
     def __init__(self, changes: Changes) -> None:
         self._changes = changes

@@ -7,7 +7,7 @@ import numpy as np
 from freshrank.kernels import heaps
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel, prefetch, routine
-from freshrank.kernels.keysets import place_of, places_for
+from freshrank.kernels.keysets import cell_of, cells_for
 from freshrank.kernels.tables import CHANGED
 
 NEIGHBOURS = 48
@@ -48,13 +48,13 @@ def pair(
 def gather(table: Array, slots: Array, count: int) -> Array:
     """Sum the neighbours of each row's clicks, and keep the strongest `count`, padded with 0."""
     found, most = np.zeros((len(slots), count), np.int64), slots.shape[1] * NEIGHBOURS
-    seen, sums = np.zeros(places_for(most), np.int64), np.zeros(places_for(most))
-    places, strengths, keys = np.empty(most, np.int64), np.empty(most), np.empty(most, np.int64)
+    seen, sums = np.zeros(cells_for(most), np.int64), np.zeros(cells_for(most))
+    cells, strengths, keys = np.empty(most, np.int64), np.empty(most), np.empty(most, np.int64)
     for row in range(len(slots)):
-        size = _sum_lists(table, slots[row], seen, sums, places)
+        size = _sum_lists(table, slots[row], seen, sums, cells)
         for i in range(size):
-            heaps.push(strengths, keys, i, sums[places[i]], seen[places[i]])
-            seen[places[i]] = sums[places[i]] = 0
+            heaps.push(strengths, keys, i, sums[cells[i]], seen[cells[i]])
+            seen[cells[i]] = sums[cells[i]] = 0
         for i in range(min(count, size)):
             found[row, i] = heaps.pop(strengths, keys, size - i)
     return found
@@ -68,8 +68,8 @@ def prefetch_list(table: Array, slot: int) -> None:
 
 
 @routine
-def _sum_lists(table: Array, clicks: Array, seen: Array, sums: Array, places: Array) -> int:
-    """Add up each key at its place in the set `seen`. Return how many `places` were taken."""
+def _sum_lists(table: Array, clicks: Array, seen: Array, sums: Array, cells: Array) -> int:
+    """Add up each key in its cell of the set `seen`. Return how many `cells` were taken."""
     for slot in clicks:
         prefetch_list(table, slot)
     size = 0
@@ -83,17 +83,17 @@ def _sum_lists(table: Array, clicks: Array, seen: Array, sums: Array, places: Ar
         for i in range(NEIGHBOURS):
             if not neighbours[i].key:
                 break
-            place = place_of(seen, neighbours[i].key)
-            if not seen[place]:
-                seen[place], places[size] = neighbours[i].key, place
+            cell = cell_of(seen, neighbours[i].key)
+            if not seen[cell]:
+                seen[cell], cells[size] = neighbours[i].key, cell
                 size += 1
-            sums[place] += scale * neighbours[i].weight
+            sums[cell] += scale * neighbours[i].weight
     return size
 
 
 @routine
 def _strengthen(neighbours: Array, key: int, weight: float, gap_s: float) -> None:
-    """A newcomer takes the place of the weakest neighbour. The mean gap decays with the weight."""
+    """A newcomer replaces the weakest neighbour. The mean gap decays with the weight."""
     found, weakest, least = -1, 0, np.float32(np.inf)
     for i in range(NEIGHBOURS):
         decayed = neighbours[i].weight = neighbours[i].weight * _DECAY
@@ -113,6 +113,6 @@ def _strengthen(neighbours: Array, key: int, weight: float, gap_s: float) -> Non
 class Links(NamedTuple):
     """For each of some items, a row of the items clicked near it."""
 
-    slots: Array  # padded with NO_SLOT
+    slots: Array  # [items, NEIGHBOURS], like the others; padded with -1
     weight: Array
     gap_s: Array  # the mean time between the two clicks

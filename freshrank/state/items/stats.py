@@ -38,7 +38,7 @@ class _Names:
 
 
 class Items:
-    """At most `max_items` items, each in a slot that the item's other tables share."""
+    """The statistics of at most `max_items` items, each in a slot that its other tables share."""
 
     def __init__(self, settings: Settings) -> None:
         slots = settings.max_items // buckets.WAYS * buckets.WAYS
