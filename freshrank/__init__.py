@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 from freshrank.errors import FreshrankError, InvalidEventError
 
 __all__ = [
+    "CandidateRequest",
+    "CandidateSource",
     "Client",
     "Figures",
     "FreshrankError",
@@ -22,6 +24,8 @@ __all__ = [
 ]
 
 _MODULES = {
+    "CandidateRequest": "freshrank.core.serving.sources",
+    "CandidateSource": "freshrank.core.serving.sources",
     "Client": "freshrank.client",
     "Figures": "freshrank.embedded.figures",
     "Learner": "freshrank.learner",
@@ -31,6 +35,7 @@ _MODULES = {
 
 if TYPE_CHECKING:
     from freshrank.client import Client
+    from freshrank.core.serving.sources import CandidateRequest, CandidateSource
     from freshrank.embedded.figures import Figures
     from freshrank.learner import Learner
     from freshrank.messages import Ranking, ScoredItem

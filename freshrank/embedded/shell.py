@@ -198,7 +198,7 @@ class Embedded:
             click_fall=tally.click_fall,
             label_wait_ms=tally.label_wait_ms,
             lag=self.inbox.rows,
-            stalls=trainer.stalls(),
+            stalls=trainer.stalls() + self._scorer.stalls,
         )
 
     def save_users(self) -> None:

@@ -19,8 +19,9 @@ from freshrank.streams.kafka.partitioning import partitions_of
 
 
 def compile_kernels(settings: Settings) -> None:
+    """A team's own sources are left out: they bring no kernels, and must meet no made-up user."""
     for device in devices_in_use(settings):
-        _exercise(settings.model_copy(update={"device": device}))
+        _exercise(settings.model_copy(update={"device": device, "candidate_sources": {}}))
 
 
 def devices_in_use(settings: Settings) -> set[str]:
@@ -42,7 +43,7 @@ def _exercise(settings: Settings) -> None:
     Published(1).flag_holders(np.ones(1, np.int64))
     KeyIndex().add(np.arange(2))  # it grows, as an index does only under load
     with tempfile.TemporaryDirectory() as scratch, Embedded(settings, Path(scratch)) as engine:
-        engine.update_items([ItemUpdate("a")])
+        engine.update_items([ItemUpdate("a"), ItemUpdate("d"), ItemUpdate("d", removed=True)])
         engine.merge_and_apply([merge.release(), clicked], clock=2)
         engine.drain()
         engine.rank(["user"])

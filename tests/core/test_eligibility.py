@@ -1,4 +1,4 @@
-"""The offer and the sources, kept up by changes, against plain sets and lists."""
+"""The eligible items and the sources, kept up by changes, against plain sets and lists."""
 
 from collections import Counter, defaultdict
 from random import Random
@@ -41,15 +41,16 @@ def test_a_replica_offers_the_right_items_through_evictions_removals_and_snapsho
         tables.mark_shipped(source.tables(), rows)
         tables.load(replica.items.tables(), rows, whole=whole)
 
-        offer, table = candidates.offer, source.table.values
+        eligible, table = candidates.eligible, source.table.values
         live = table[[key != 0 and key not in catalogue.removed for key in table["key"]]]
-        for tree, field in ((offer.trends, "trend"), (offer.arrivals, "arrival")):
+        for tree, field in ((eligible.trends, "trend"), (eligible.arrivals, "arrival")):
             expected = np.sort(live[live[field] > 0], order=field)["key"][::-1]
             assert replica.items.keys(tree.top(128)).tolist() == expected.tolist()
         everything = {*live["key"], *catalogue.newest(100)}
-        assert len(offer) == len(everything)
+        assert len(eligible) == len(everything)
+        assert eligible.holds(np.array(list(NAMES))).tolist() == [k in everything for k in NAMES]
         assert replica.count_items() == (np.count_nonzero(table["key"]), table["high"].sum())
-    drawn = Counter(offer.draw(np.arange(400 * len(offer))))
+    drawn = Counter(eligible.draw(np.arange(400 * len(eligible))))
     assert drawn.keys() == everything
     assert 320 < min(drawn.values()) <= max(drawn.values()) < 480
 

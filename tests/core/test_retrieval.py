@@ -14,7 +14,9 @@ from freshrank.config.unirec import PAPER_HISTORY, PAPER_OPTIONS, UniRecOptions
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.joining.partition import Partition
 from freshrank.core.serving.candidates import Candidates
+from freshrank.core.serving.similarity import Similarity
 from freshrank.core.training.trainer import Trainer
+from freshrank.errors import FreshrankError
 from freshrank.inputs.files import read_log
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Ragged
@@ -249,3 +251,33 @@ def test_a_plain_ftrl_replay_never_imports_torch(log):
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, log], check=True)
+
+
+@pytest.mark.parametrize("learned", [True, False])
+def test_the_items_most_like_one_are_beside_it_on_the_ring(walks, learned):
+    catalogue = Catalogue(9)
+    similarity = Similarity(trained(walks[0], learned_retrieval=learned).bundle, catalogue)
+    for item in range(0, RING, 9):
+        names, scores = zip(*similarity.similar(str(item), 3), strict=True)
+        assert all(0 < min((int(n) - item) % RING, (item - int(n)) % RING) <= 4 for n in names)
+        assert 1 >= scores[0] >= scores[1] >= scores[2] > 0
+    before = similarity.similar("50", 4)
+    catalogue.update(ItemUpdate(before[0][0], removed=True))
+    assert dict(similarity.similar("50", 3)) == pytest.approx(dict(before[1:]))
+    assert similarity.similar("unknown") == []
+
+
+def test_item_vectors_are_copies_of_those_of_the_clicked_items_that_are_not_removed(walks):
+    bundle, catalogue = trained(walks[0].between(0, 2000)).bundle, Catalogue(9)
+    catalogue.update(ItemUpdate("3", removed=True))
+    bundle.items.observe(keys_of(["shown"]), np.array([False]), {key_of("shown"): "shown"})
+    bundle.unirec.vectors.begin_on_host(
+        bundle.items.slots(keys_of(["shown"])), np.random.default_rng(0)
+    )
+    names, vectors = Similarity(bundle, catalogue).item_vectors()
+    assert sorted(map(int, names)) == [n for n in range(RING) if n != 3]
+    table = bundle.unirec.vectors.on_host()
+    assert np.array_equal(vectors, table[bundle.items.slots(keys_of(names))])
+    assert not np.shares_memory(vectors, table)
+    with pytest.raises(FreshrankError, match="learned_retrieval"):
+        Similarity(ModelBundle(small(learned_retrieval=False), "cpu"), catalogue).item_vectors()

@@ -176,7 +176,7 @@ def test_propensities_by_hand(start, new, chances):
     """Of four items, the first two are candidates and the last is excluded."""
     engine, keys, users = start(), keys_of(ITEMS[:4]), 200
     engine.update_items(map(ItemUpdate, ITEMS[:4]))
-    offer = Candidates(engine.trainer.bundle, engine.catalogue).offer
+    offer = Candidates(engine.trainer.bundle, engine.catalogue).eligible
     pools = np.tile(keys[:2], (users, 1)), np.tile(keys[new], (users, 1))
     excluded, seeds = Ragged.of([keys[3:]] * users), np.arange(users)[:, None]
     draws = exploration.draw(*pools, offer, excluded, seeds, 2, 0.5)

@@ -10,7 +10,10 @@ from freshrank.state.items.stats import Items
 
 
 class EligibleItems:
-    """Follows the items and the catalogue by their changes, never by reading either whole."""
+    """The items that may be offered to anyone, with their names, trends and arrivals.
+
+    It follows the items and the catalogue by their changes, never by reading either whole.
+    """
 
     def __init__(self, items: Items, catalogue: Catalogue) -> None:
         self._items = items
@@ -37,12 +40,25 @@ class EligibleItems:
     def __len__(self) -> int:
         return int(self._unlisted.root) + len(self._catalogue.listed)
 
+    def holds(self, keys: Array) -> Array:
+        """Whether each key is one of them."""
+        held: Array = self.live[self._items.slots(keys)] | (self._catalogue.listed.rows(keys) >= 0)
+        return held
+
+    def names(self, keys: Array) -> list[str | None]:
+        """Every eligible item has one."""
+        names = self._items.names(keys)
+        if all(names):
+            return names
+        pairs = zip(keys.tolist(), names, strict=True)
+        return [name or self._catalogue.name(key) for key, name in pairs]
+
     def draw(self, seeds: Array) -> Array:
         """A key for each seed, all equally likely."""
-        unlisted, places = int(self._unlisted.root), seeds % len(self)
-        keys, listed = np.empty_like(seeds), places >= unlisted
+        unlisted, indices = int(self._unlisted.root), seeds % len(self)
+        keys, listed = np.empty_like(seeds), indices >= unlisted
         keys[listed] = self._catalogue.draw(seeds[listed])
-        keys[~listed] = self._items.keys(self._unlisted.find((places[~listed] + 0.5) / unlisted))
+        keys[~listed] = self._items.keys(self._unlisted.find((indices[~listed] + 0.5) / unlisted))
         return keys
 
     def _review(self, slots: Array) -> None:

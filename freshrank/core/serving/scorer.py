@@ -41,25 +41,30 @@ class Scorer:
 
     @property
     def knows_items(self) -> bool:
-        return len(self._candidates.offer) > 0
+        return len(self._candidates.eligible) > 0
+
+    @property
+    def stalls(self) -> list[str]:
+        """A sentence for each source of candidates that is failing."""
+        return self._candidates.troubles
 
     def catch_up(self) -> None:
         """Do now what the first list after a change to the model would have to."""
         self._candidates.catch_up()
 
     def rank(self, users: Sequence[str], present: ServingFeatures) -> list[Ranking]:
-        return self.order(users, self.shortlist(present))
+        return self.order(users, self.shortlist(present, users))
 
-    def shortlist(self, present: ServingFeatures) -> CandidateSet:
+    def shortlist(self, present: ServingFeatures, users: Sequence[str] = ()) -> CandidateSet:
         """The first half of `rank`. Nothing may be learned or loaded before the second."""
         present = present._replace(views=present.views.with_history(self._settings.history))
         count = self._settings.candidates
-        sources = self._candidates.sources(present, count)
+        sources = self._candidates.sources(present, count, users)
         candidates = sources.blend(count)
         draws = exploration.draw(
             candidates,
             sources.new,
-            self._candidates.offer,
+            self._candidates.eligible,
             present.excluded,
             self._seeds(present),
             self._settings.top_k,
@@ -115,11 +120,7 @@ class Scorer:
 
     def names(self, keys: Array) -> list[str | None]:
         """Every eligible item has one."""
-        names = self._bundle.items.names(keys)
-        if all(names):
-            return names
-        pairs = zip(keys.tolist(), names, strict=True)
-        return [name or self._catalogue.name(key) for key, name in pairs]
+        return self._candidates.eligible.names(keys)
 
     def _seeds(self, present: ServingFeatures) -> Array:
         """The state and not the time, so that asking again rolls the same dice."""

@@ -16,7 +16,7 @@ from freshrank.core.serving.eligibility import EligibleItems
 from freshrank.kernels import heaps
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import kernel, prefetch, routine, summing_routine
-from freshrank.kernels.keysets import place_of, places_for
+from freshrank.kernels.keysets import cell_of, cells_for
 from freshrank.models.unirec.inputs import Histories, Prior
 from freshrank.state.items import buckets
 from freshrank.state.items.coclicks import NEIGHBOURS, prefetch_list
@@ -41,17 +41,19 @@ class _Head(NamedTuple):
 class _Tables(NamedTuple):
     keys: Array
     vectors: Array
-    trend_levels: Array  # 0 if the item is not on offer
+    trend_levels: Array  # 0 if the item is not eligible
     neighbours: Array
 
 
 class Search:
+    """Finds the eligible items that score highest for users' queries."""
+
     def __init__(
-        self, model: "UniRec", items: Items, offer: EligibleItems, options: UniRecOptions
+        self, model: "UniRec", items: Items, eligible: EligibleItems, options: UniRecOptions
     ) -> None:
         self._model = model
         self._items = items
-        self._offer = offer
+        self._eligible = eligible
         self._options = options
         self._refresh()
 
@@ -68,22 +70,22 @@ class Search:
         return items.keys(found)
 
     def catch_up(self) -> None:
-        if self._revision != self._offer.revision:
+        if self._revision != self._eligible.revision:
             self._refresh()
 
     def _refresh(self) -> None:
-        items, offer, options = self._items, self._offer, self._options
+        items, eligible, options = self._items, self._eligible, self._options
         vectors = self._model.vectors.on_host()
         self._tables = _Tables(
-            items.table.keys, vectors, offer.trends.leaves, items.neighbours.values
+            items.table.keys, vectors, eligible.trends.leaves, items.neighbours.values
         )
-        exact = np.count_nonzero(offer.live) <= options.exact_up_to
-        slots = np.flatnonzero(offer.live) if exact else offer.trends.top(options.scanned)
-        levels = offer.trends.leaves[slots]
+        exact = np.count_nonzero(eligible.live) <= options.exact_up_to
+        slots = np.flatnonzero(eligible.live) if exact else eligible.trends.top(options.scanned)
+        levels = eligible.trends.leaves[slots]
         log_priors = np.log(self._model.prior().chances(levels))
         steps = 0 if exact else options.walk_steps
         self._head = _Head(slots, log_priors, levels.min(initial=np.inf), steps)
-        self._revision: int = offer.revision
+        self._revision: int = eligible.revision
 
 
 class _Scratch(NamedTuple):
@@ -118,12 +120,12 @@ def _search(
             np.full(count, -1),
             np.empty(room),
             np.empty(room, np.int64),
-            np.zeros(places_for(len(barred)), np.int64),
-            np.zeros(places_for(head.steps * NEIGHBOURS), np.int64),
+            np.zeros(cells_for(len(barred)), np.int64),
+            np.zeros(cells_for(head.steps * NEIGHBOURS), np.int64),
             np.empty(NEIGHBOURS, np.int64),
         )
         for slot in barred:
-            scratch.barred[place_of(scratch.barred, slot + 1)] = slot + 1
+            scratch.barred[cell_of(scratch.barred, slot + 1)] = slot + 1
         waiting = _scan(tables.vectors, head, queries[user], scratch)
         for slot in clicked[user]:
             if slot >= 0:
@@ -175,9 +177,9 @@ def _step(tables: _Tables, start: int, below_level: float, seen: Array, reached:
     """
     unseen = 0
     for neighbour in tables.neighbours[start]:
-        place = place_of(seen, neighbour.key)
-        if neighbour.key and not seen[place]:
-            seen[place] = reached[unseen] = neighbour.key
+        cell = cell_of(seen, neighbour.key)
+        if neighbour.key and not seen[cell]:
+            seen[cell] = reached[unseen] = neighbour.key
             buckets.prefetch_bucket(tables.keys, neighbour.key)
             unseen += 1
     for i in range(unseen):
@@ -194,7 +196,7 @@ def _step(tables: _Tables, start: int, below_level: float, seen: Array, reached:
 
 @routine
 def _admit(scratch: _Scratch, slot: int, score: float) -> None:
-    if not scratch.barred[place_of(scratch.barred, slot + 1)]:
+    if not scratch.barred[cell_of(scratch.barred, slot + 1)]:
         heaps.pop(scratch.worst, scratch.best, len(scratch.best))
         heaps.push(scratch.worst, scratch.best, len(scratch.best) - 1, -score, slot)
 
