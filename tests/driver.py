@@ -194,7 +194,8 @@ class Feed:
         owners: dict[int, str] = {}
         for examples in self.examples:
             views = [self._view(examples.views, row) for row in range(length(examples.views))]
-            for at, serial, item, row, position, kind, labels in examples.steps.tolist():
+            fields = ["at", "serial", "item", "view_row", "position", "kind", "labels"]
+            for at, serial, item, row, position, kind, labels in examples.steps[fields].tolist():
                 view = None if row == NO_VIEW else views[row]
                 user = owners.setdefault(serial, view.user) if view else owners[serial]
                 named, labels = self._names[item], tuple(labels.tolist())

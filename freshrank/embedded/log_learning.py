@@ -132,10 +132,12 @@ class _Results:
 
     def note_labels(self, examples: Examples) -> None:
         if self._rows is not None:
-            steps, heads = np.nonzero(examples.steps["labels"])
-            index = examples.steps["serial"][steps] - self._first_serial
+            serials, heads, changes = examples.label_changes(self._heads)
+            index = serials - self._first_serial
             own = index >= 0  # the others are of impressions from before this log
-            self.labels[self._rows[index[own]], heads[own]] = 1
+            cells = self._rows[index[own]], heads[own]
+            np.add.at(self.labels, cells, changes[own])
+            self.labels[cells] = self.labels[cells].clip(0)  # an undone sum may round below 0
 
     def quality(self, head: int) -> Quality | MeanQuality:
         predicted = self.scores.predicted[:, head]

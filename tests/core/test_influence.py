@@ -10,8 +10,8 @@ from freshrank.config.models import ModelName
 from freshrank.core.training.influence import PRIVATE, Influence
 from freshrank.embedded.shell import Embedded
 from freshrank.schema.events import keys_of
-from freshrank.schema.examples import STEP, Examples, Step
-from freshrank.schema.features import UserFeatures
+from freshrank.schema.examples import STEP, Step
+from freshrank.schema.heads import BUILT_IN
 from freshrank.schema.queries import Rank
 from tests.delayed import learn, live_feed
 from tests.driver import small_settings
@@ -65,15 +65,15 @@ def test_a_flood_of_made_up_items_does_not_fill_the_catalogue(tmp_path):
 
 
 def shared(users, items, kind=Step.SHOWN, at=0, influence=None):
-    steps, views = np.zeros(len(users), STEP), UserFeatures.blank(len(users), 1)
+    steps, influence = np.zeros(len(users), STEP), influence or Influence(1 << 18, BUILT_IN)
     steps["kind"], steps["at"], steps["view_row"] = kind, at, np.arange(len(users))
-    steps["item"], views.facts["user"] = items, users
-    return (influence or Influence(1 << 18)).judge(Examples(steps, views, {})) != PRIVATE
+    steps["item"], steps["user"] = items, users
+    return influence.judge(steps, np.zeros(len(steps), int)) != PRIVATE
 
 
 @pytest.mark.parametrize(("kind", "allowed"), [(Step.SHOWN, 5), (Step.CLICKED, 3)])
 def test_a_user_has_a_few_events_on_an_item_and_as_many_again_the_next_day(kind, allowed):
-    influence, same = Influence(64), np.ones(100, int)
+    influence, same = Influence(64, BUILT_IN), np.ones(100, int)
     for day in range(3):
         assert shared(same, same, kind, day * 86_400_000, influence).sum() == allowed
 

@@ -7,13 +7,15 @@ from itertools import pairwise
 from statistics import pvariance
 from typing import NamedTuple
 
-from freshrank.schema.events import CLICK, IMPRESSION
+from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION
 from freshrank.schema.examples import Step
+from freshrank.schema.heads import BUILT_IN, Head
 from freshrank.state.users.journal import MIN_JOURNAL
 from freshrank.state.users.record import MAX_SEQUENCE
 from freshrank.state.users.uniformity import BINS_PER_DOUBLING, DECAY, EPOCH_CLICKS, HYSTERESIS
 
-UNCLICK = 2
+CLICKS, DISLIKES, UNCLICKS = range(3)
+SEQUENCES = {CLICK: CLICKS, DISLIKE: DISLIKES}
 
 
 class Message(NamedTuple):
@@ -24,6 +26,9 @@ class Message(NamedTuple):
     items: tuple[str, ...]
     id: str | None
     names: str | None
+    head: Head | None = None  # of feedback
+    value: float | None = None
+    undo: bool = False
 
 
 @dataclass(eq=False)
@@ -32,12 +37,14 @@ class Row:
     item: str
     position: int
     serial: int
-    labels: set[int] = field(default_factory=set)
+    labels: Counter[Head] = field(default_factory=Counter)
+    joined: "Row | None" = None  # the impression of feedback
+    is_undone: bool = False
     reason: str = "no_impression"  # why feedback is skipped if it waits in vain
 
 
 @dataclass(eq=False)
-class Moment:
+class Entry:
     item: str
     ts: int
 
@@ -46,16 +53,42 @@ class Moment:
 class User:
     journal: list[Row] = field(default_factory=list)
     forgotten: float = -math.inf
-    sequences: tuple[list[Moment], ...] = field(default_factory=lambda: ([], [], []))
+    sequences: tuple[list[Entry], ...] = field(default_factory=lambda: ([], [], []))
     classes: list[bool] = field(default_factory=list)  # after each click
-    blocked: set[str] = field(default_factory=set)
+    verdicts: dict[str, tuple[int, bool]] = field(default_factory=dict)  # item: (ts, is disliked)
+
+    @property
+    def blocked(self) -> set[str]:
+        return {item for item, (_, is_disliked) in self.verdicts.items() if is_disliked}
+
+    def alike(self, feedback: Row) -> list[Row]:
+        key = feedback.message.head, feedback.item
+        return [row for row in self.journal if (row.message.head, row.item) == key]
+
+    def counted(self, feedback: Row) -> list[Row]:
+        return [r for r in self.alike(feedback) if r.joined and not (r.message.undo or r.is_undone)]
+
+    def later_undos(self, feedback: Row) -> list[Row]:
+        ts = feedback.message.ts
+        return [row for row in self.alike(feedback) if row.message.undo and row.message.ts > ts]
+
+    def retract(self, sequence: int, item: str, since: float, through: int) -> bool:
+        entries = self.sequences[sequence]
+        found = [one for one in entries if one.item == item and since <= one.ts <= through]
+        if found:
+            entries.remove(found[-1])
+        return bool(found)
 
 
 def identity(row: Row) -> tuple:
-    return row.message.kind, row.message.id, row.item, row.position
+    return row.message.head, row.message.undo, row.message.id, row.item, row.position
 
 
-def variance(clicks: list[Moment]) -> float:
+def built_in(labels: dict[Head, float]) -> tuple:
+    return tuple(labels.get(head, 0) for head in BUILT_IN)
+
+
+def variance(clicks: list[Entry]) -> float:
     gaps = [(b.ts - a.ts) / 1000 for a, b in pairwise(clicks)][-50:]
     return pvariance(gaps) if len(gaps) >= 3 else -1
 
@@ -64,11 +97,12 @@ class Reference:
     def __init__(self, window: int, horizon: int, share: float, history: int) -> None:
         self.window, self.horizon, self.share, self.history = window, horizon, share, history
         self.users: defaultdict[str, User] = defaultdict(User)
-        self.steps: list[tuple] = []  # (at, kind, serial, item, labels)
+        self.steps: list[tuple] = []  # (at, kind, serial, item, labels, key, change, total, undo)
         self.views: dict[int, tuple] = {}  # serial: (sequences, variance, uniform)
         self.skipped: Counter[str] = Counter()
         self._open: list[Row] = []
         self._waiting: list[Row] = []
+        self._incomplete: set[Row] = set()  # impressions with an action that has left the journal
         self._counted: dict[str, tuple[int, int]] = {}  # user: (bin, epoch)
         self._clicks = self._serial = 0
         self._to_come: list[Row] = []  # of this user, at this instant
@@ -90,34 +124,41 @@ class Reference:
             if message.kind == IMPRESSION:
                 view = self.views[row.serial] = view or self._as_shown(user, message)
                 self._show(row)
+                user.journal.append(row)
             else:
                 self._react(user, row)
-            user.journal.append(row)
 
     def pass_time(self, through: float) -> None:
         for row in [row for row in self._open if row.message.at + self.window <= through]:
             self._open.remove(row)
-            self._step(row.message.at + self.window, Step.CLOSED, row, row.labels)
-            if not row.labels:
-                self._remember(row, UNCLICK)
+            self._step(row.message.at + self.window, Step.CLOSED, row, built_in(row.labels))
+            if not any(built_in(row.labels)):
+                self._remember(row, UNCLICKS)
         for row in [row for row in self._waiting if row.message.at + self.horizon <= through]:
             self._waiting.remove(row)
             self.skipped[row.reason] += 1
 
     def _is_new(self, user: User, row: Row) -> bool:
         message = row.message
-        if message.kind not in (CLICK, IMPRESSION):
-            user.blocked.add(row.item)
         if message.id and identity(row) in map(identity, user.journal):
             self.skipped["duplicate"] += 1
             return False
-        if message.id and message.ts <= user.forgotten:
+        is_doubtful = bool(message.id) and message.ts <= user.forgotten
+        if message.kind == DISLIKE:
+            ts = message.ts - is_doubtful
+            if ts >= user.verdicts.get(row.item, (0,))[0]:
+                user.verdicts[row.item] = ts, not message.undo
+            while message.undo and user.retract(DISLIKES, row.item, -math.inf, ts):
+                pass
+        if is_doubtful:
             self.skipped["too_late"] += 1
             return False
         journal = user.journal
         while len(journal) > MIN_JOURNAL and journal[0].message.at < message.at - self.horizon:
-            if (old := journal.pop(0).message).id:
-                user.forgotten = max(user.forgotten, old.ts)
+            if (old := journal.pop(0)).message.id:
+                user.forgotten = max(user.forgotten, old.message.ts)
+            if old.message.kind == ACTION and old.joined:
+                self._incomplete.add(old.joined)
         return True
 
     def _may_label(self, feedback: Row, shown: Message, item: str) -> bool:
@@ -138,22 +179,24 @@ class Reference:
         )
 
     def _as_shown(self, user: User, shown: Message) -> tuple:
-        visible = [[m for m in moments if m.ts <= shown.ts] for moments in user.sequences]
+        visible = [[m for m in entries if m.ts <= shown.ts] for entries in user.sequences]
         for row in self._waiting:
+            if row.message.kind == ACTION or row.message.undo:
+                continue
             same_instant = (row.message.user, row.message.ts) == (shown.user, shown.ts)
             if same_instant or any(self._may_label(row, shown, item) for item in shown.items):
-                moments = visible[row.message.kind]
-                twins = [m for m in moments if (m.item, m.ts) == (row.item, row.message.ts)]
+                entries = visible[SEQUENCES[row.message.kind]]
+                twins = [m for m in entries if (m.item, m.ts) == (row.item, row.message.ts)]
                 if twins:
-                    moments.remove(twins[-1])
-        clicks = user.sequences[CLICK]
-        unseen = [n for n, click in enumerate(clicks) if click not in visible[CLICK]]
+                    entries.remove(twins[-1])
+        clicks = user.sequences[CLICKS]
+        unseen = [n for n, click in enumerate(clicks) if click not in visible[CLICKS]]
         classes = user.classes[: unseen[0] - len(clicks)] if unseen else user.classes
-        return self._names(visible), variance(visible[CLICK]), bool(classes and classes[-1])
+        return self._names(visible), variance(visible[CLICKS]), bool(classes and classes[-1])
 
     def _show(self, row: Row) -> None:
         self._open.append(row)
-        self._step(row.message.at, Step.SHOWN, row, set())
+        self._step(row.message.at, Step.SHOWN, row)
         for early in [one for one in self._waiting if self._may_label(one, row.message, row.item)]:
             if self._nearer_follows(early, row):
                 continue
@@ -161,7 +204,7 @@ class Reference:
                 early.reason = "too_late"
             else:
                 self._waiting.remove(early)
-                self._label(row, early.message.kind)
+                self._attach(early, row, row.message.at)
 
     def _react(self, user: User, row: Row) -> None:
         message = row.message
@@ -174,7 +217,14 @@ class Reference:
         found = min(
             reversed(before or shown), key=lambda s: abs(s.message.ts - message.ts), default=None
         )
-        if found is None or self._nearer_follows(row, found):
+        undone = [one for one in user.counted(row) if one.message.ts <= message.ts]
+        latest = max(reversed(undone), key=lambda one: one.message.ts, default=None)
+        if message.undo and not message.names and latest and latest.joined in user.journal:
+            found = latest.joined
+        elif found and self._nearer_follows(row, found):
+            found = None
+        user.journal.append(row)
+        if found is None:
             self._waiting.append(row)
         elif message.ts - found.message.ts > self.horizon:
             row.reason = "too_late"
@@ -182,20 +232,23 @@ class Reference:
                 self.skipped["too_late"] += 1
             else:  # a newer impression of the item may yet come
                 self._waiting.append(row)
-        elif self._label(found, message.kind) and found not in self._open:
-            self._step(message.at, Step.CORRECTED, found, {message.kind})
-            unclicks = user.sequences[UNCLICK]
-            twins = [m for m in unclicks if (m.item, m.ts) == (found.item, found.message.ts)]
-            if twins and len(found.labels) == 1:
-                unclicks.remove(twins[0])
+        else:
+            self._attach(row, found, message.at)
 
+        if message.kind == CLICK and message.undo and not row.joined:
+            user.retract(CLICKS, row.item, -math.inf, message.ts)
+        if message.kind == ACTION or message.undo or row.is_undone:
+            return
+        if any(message.kind == DISLIKE or not undo.joined for undo in user.later_undos(row)):
+            return
         past = self._names([[m for m in s if m.ts <= message.ts] for s in user.sequences])
-        self._remember(row, message.kind)
+        if message.kind == CLICK or row.item in user.blocked:
+            self._remember(row, SEQUENCES[message.kind])
         if message.kind == CLICK:
-            spread = variance(user.sequences[CLICK])
+            spread = variance(user.sequences[CLICKS])
             user.classes.append(spread >= 0 and self._is_uniform(message.user, spread))
             self.views[row.serial] = past, spread, user.classes[-1]
-            self._step(message.at, Step.CLICKED, row, set())
+            self._step(message.at, Step.CLICKED, row)
 
     def _is_uniform(self, name: str, spread: float) -> bool:
         share = self.share
@@ -208,20 +261,61 @@ class Reference:
         below = sum(weight * ((bin_ < own) + (bin_ == own) / 2) for bin_, weight in weights)
         return below / sum(weight for _, weight in weights) < share
 
-    def _label(self, shown: Row, kind: int) -> bool:
-        is_first = kind not in shown.labels
-        self.skipped["already_labelled"] += not is_first
-        shown.labels.add(kind)
-        return is_first
+    def _attach(self, row: Row, shown: Row, at: int) -> None:
+        message, user = row.message, self.users[row.message.user]
+        head, before, is_click = message.head, shown.labels[message.head], message.kind == CLICK
+        if message.kind == ACTION and shown in self._incomplete:
+            self.skipped["too_late"] += 1
+            return
+        row.joined, own = shown, [one for one in user.counted(row) if one.joined is shown]
+        if message.undo:
+            covered = [one for one in own if one.message.ts <= message.ts]
+            for one in covered:
+                one.is_undone = True
+                if is_click:
+                    user.retract(CLICKS, one.item, one.message.ts, one.message.ts)
+            kept = [one.message.value for one in own if not one.is_undone]
+            after = sum(kept) if head.numeric else bool(kept)
+            reason = "nothing_to_undo" if after >= before else None
+            if is_click and not reason and not covered:
+                user.retract(CLICKS, row.item, -math.inf, message.ts)
+        elif any(undo.joined is shown for undo in user.later_undos(row)):
+            row.is_undone, reason = True, "undone"
+            if is_click and shown not in user.journal:  # it has waited, in the sequence
+                user.retract(CLICKS, row.item, message.ts, message.ts)
+        else:
+            after = before + message.value if head.numeric else 1
+            reason = "already_labelled" if before and not head.numeric else None
+        if reason:
+            self.skipped[reason] += 1
+        else:
+            self._relabel(user, shown, message, after, at)
+
+    def _relabel(self, user: User, shown: Row, message: Message, after: float, at: int) -> None:
+        head, was_unclick = message.head, not any(built_in(shown.labels))
+        change, shown.labels[head] = after - shown.labels[head], after
+        kind = Step.JOINED_EARLY if at == shown.message.at else Step.JOINED
+        if shown not in self._open:
+            kind, is_unclick = Step.CORRECTED, not any(built_in(shown.labels))
+            if was_unclick and not is_unclick:
+                user.retract(UNCLICKS, shown.item, shown.message.ts, shown.message.ts)
+            if is_unclick and not was_unclick:
+                self._remember(shown, UNCLICKS)
+        if message.kind == ACTION:
+            self._step(at, kind, shown, action=(head.key, change, after), undo=message.undo)
+        elif message.undo or kind == Step.CORRECTED:
+            self._step(at, kind, shown, built_in({head: change}), undo=message.undo)
 
     def _remember(self, row: Row, sequence: int) -> None:
-        moments = self.users[row.message.user].sequences[sequence]
-        moments.append(Moment(row.item, row.message.ts))
-        moments.sort(key=lambda moment: moment.ts)
-        del moments[:-MAX_SEQUENCE]
+        entries = self.users[row.message.user].sequences[sequence]
+        entries.append(Entry(row.item, row.message.ts))
+        entries.sort(key=lambda entry: entry.ts)
+        del entries[:-MAX_SEQUENCE]
 
-    def _names(self, sequences: list[list[Moment]]) -> list[list[str]]:
-        return [[m.item for m in reversed(moments)][: self.history] for moments in sequences]
+    def _names(self, sequences: list[list[Entry]]) -> list[list[str]]:
+        return [[m.item for m in reversed(entries)][: self.history] for entries in sequences]
 
-    def _step(self, at: int, kind: Step, row: Row, labels: set[int]) -> None:
-        self.steps.append((at, kind, row.serial, row.item, (0 in labels, 1 in labels)))
+    def _step(
+        self, at: int, kind: Step, row: Row, labels=(0, 0), action=(0, 0, 0), undo=False
+    ) -> None:
+        self.steps.append((at, kind, row.serial, row.item, labels, *action, undo))

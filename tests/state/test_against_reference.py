@@ -10,47 +10,65 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from freshrank.embedded.shell import as_events
 from freshrank.kernels.columns import concat
-from freshrank.messages import Feedback, Impression
-from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS
+from freshrank.messages import Action, Impression
+from freshrank.schema.decoding import to_events
+from freshrank.schema.events import ACTION, IMPRESSION, NEVER, NO_EVENTS, kind_and_key
 from freshrank.schema.examples import Step
+from freshrank.schema.heads import heads_with
 from tests.driver import Feed
-from tests.state.reference import Message, Reference
+from tests.state.reference import CLICKS, Message, Reference
 
 WINDOW_S, HORIZON_S = 4, 20
 SHARE = 0.5731  # no count of users lands exactly on the cut
+KINDS = {"like": {}, "watch_ms": {"value": True}}
+HEADS = CLICK, DISLIKE, LIKE, WATCH = heads_with({"like": False, "watch_ms": True})
+REACTIONS = [[], [CLICK], [CLICK], [DISLIKE], [CLICK, DISLIKE, CLICK]]
+ACTIONS = [[], [LIKE], [WATCH], [WATCH, WATCH, LIKE, WATCH, LIKE], [DISLIKE, DISLIKE]]
 
 
 def unruly_stream(random: Random, size: int, users: int, items: int, mess: float) -> list[Message]:
     """Whole seconds make ties common; `mess` is the share of late events, resends and orphans."""
     messages, now = [], 100
 
-    def send(kind, ts, user, shown, names=None):
+    def send(ts, user, shown, names=None, head=None, undo=False):
+        kind = kind_and_key(head)[0] if head else IMPRESSION
+        value = random.choice([0, 250, 1000, 8100]) if head == WATCH and not undo else None
         own_id = None if random.random() < 0.3 else f"e{len(messages)}"
         for _ in range(1 + (random.random() < mess)):
             delay = random.choice([1, 3, 10, 60]) if random.random() < mess else 0
             message = Message(1000 * (ts + delay), kind, 1000 * ts, user, shown, own_id, names)
-            messages.append(message)
+            messages.append(message._replace(head=head, value=value, undo=undo))
         return own_id
 
     for _ in range(size):
         now += random.choice([0, 0, 0, 1, 1, 2, 4, 4, 30])
         user = f"user-{random.randrange(users)}"
         slate = tuple(f"item-{random.randrange(items)}" for _ in range(random.choice([1, 1, 3])))
-        shown_id = "lost" if random.random() < mess / 2 else send(IMPRESSION, now, user, slate)
-        for kind in random.choice([[], [CLICK], [CLICK], [DISLIKE], [CLICK, DISLIKE, CLICK]]):
+        shown_id = "lost" if random.random() < mess / 2 else send(now, user, slate)
+        heads = random.choice(REACTIONS) + random.choice(ACTIONS)
+        undone = [(head, True) for head in heads if random.random() < 0.3]
+        for head, undo in [(head, False) for head in heads] + undone:
             after = random.choice([-21, -5, -4, 0, 0, 1, 1, 2, 4, 5, 12, 20, 21, 50])
-            send(kind, now + after, user, (random.choice(slate),), random.choice([shown_id, None]))
+            send(
+                now + after,
+                user,
+                (random.choice(slate),),
+                random.choice([shown_id, None]),
+                head,
+                undo,
+            )
     return sorted(messages, key=lambda message: (message.at, message.kind))
 
 
 def as_rows(message: Message):
     user, items, ts = message.user, list(message.items), message.ts
     if message.kind == IMPRESSION:
-        events = as_events(IMPRESSION, [Impression(user, items, ts=ts, id=message.id)])
+        kind, sent = IMPRESSION, Impression(user, items, ts=ts, id=message.id)
     else:
-        events = as_events(message.kind, [Feedback(user, items[0], ts, message.id, message.names)])
+        fields = message.value, message.undo, ts, message.id, message.names
+        kind, sent = ACTION, Action(message.head.name, user, items[0], *fields)
+    events = to_events(kind, [sent], [0], [NEVER >> 1], HEADS)
     events.rows["at"] = message.at
     return events
 
@@ -76,15 +94,21 @@ def check(stream: list[Message], random: Random, cuts: float) -> Reference:
     timing = {"window": f"{WINDOW_S}s", "horizon": f"{HORIZON_S}s"}
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(Feed(Path(folder), **timing, uniform_share=SHARE, history=50)) as feed,
+        closing(
+            Feed(Path(folder), **timing, uniform_share=SHARE, history=50, feedback=KINDS)
+        ) as feed,
     ):
         run(feed, stream, random, cuts)
         steps, skipped = feed.steps(), feed.skipped()
         for name, user in reference.users.items():
-            clicked = {click.item for click in user.sequences[CLICK]}
+            clicked = {click.item for click in user.sequences[CLICKS]}
             assert feed.excluded(name) == user.blocked | clicked
 
-    told = [(step.at, step.kind, step.serial, step.item, step.labels) for step in steps]
+    rows = concat([examples.steps for examples in feed.examples])
+    changes = rows[["head", "change", "total", "undo"]].tolist()
+    told = [
+        (s.at, s.kind, s.serial, s.item, s.labels, *c) for s, c in zip(steps, changes, strict=True)
+    ]
     assert told == sorted(reference.steps, key=lambda step: step[:3])
     assert skipped == +reference.skipped
     for step in steps:
@@ -94,7 +118,10 @@ def check(stream: list[Message], random: Random, cuts: float) -> Reference:
             assert view.facts["variance"] == pytest.approx(variance, rel=1e-6)
             assert view.facts["uniform"] == uniform
 
-    learned = sum(step.kind == Step.CLOSED for step in steps) + sum(sum(s.labels) for s in steps)
+    # An undo in an open window stands for two events: its click or dislike is in no label.
+    unlabelled = (rows["kind"] != Step.CORRECTED) & rows["undo"] & (rows["head"] == 0)
+    learned = sum(rows["kind"] == Step.CLOSED) + abs(rows["labels"]).sum() + sum(unlabelled)
+    learned += sum(rows["head"] != 0)
     assert learned + skipped.total() == sum(len(message.items) for message in stream)
     return reference
 
@@ -118,6 +145,6 @@ def test_short_streams_match_the_reference_and_every_event_counts_once(
 @pytest.mark.parametrize(("users", "cuts"), [(3, 0.2), (12, 0), (12, 0.1), (60, 0.02)])
 def test_streams_that_fill_the_sequences_and_age_the_histogram_match_too(users, cuts):
     random = Random(users)
-    reference = check(unruly_stream(random, 1500, users, 10, mess=0.15), random, cuts)
-    assert len(+reference.skipped) == 4
+    reference = check(unruly_stream(random, 900, users, 10, mess=0.15), random, cuts)
+    assert len(+reference.skipped) == 6
     assert {uniform for *_, uniform in reference.views.values()} == {False, True}

@@ -14,12 +14,12 @@ MAX_WAITING = 50_000  # rows of one source, beyond which the shell stops reading
 
 
 class Watermark(NamedTuple):
-    """One source, as the clock sees it. Wall times are seconds on any steady scale."""
+    """How far one source has been read. Wall times are seconds on any steady scale."""
 
     complete_through: int  # nothing still unread is at or before this event time
     ended_at: float | None  # when a fetch last found nothing more; None if more is known to come
-    times: Array  # of what waits to be released
-    read_at: Array
+    times: Array  # [waiting]: the event times of what waits to be released
+    read_at: Array  # [waiting]: and when each was read
 
 
 def safe_clock(sources: Sequence[Watermark], settle_s: float) -> int:
@@ -77,7 +77,7 @@ class Merge:
         """Move the clock as far as is safe, and hand over the events up to it."""
         if not self.waiting():
             return NO_EVENTS
-        watermarks = [self._frontier(source) for source in self._sources.values()]
+        watermarks = [self._watermark(source) for source in self._sources.values()]
         self.clock = max(self.clock, safe_clock(watermarks, self._settle_s))
         released = []
         for source in self._sources.values():
@@ -127,10 +127,10 @@ class Merge:
             return None
         return max(int(1000 * (min(ends) - self._last_read_at - self._settle_s)), 0)
 
-    def _frontier(self, source: _Source) -> Watermark:
+    def _watermark(self, source: _Source) -> Watermark:
         rows = source.events.rows
         trusted = _stamp(rows, self.clock, self._horizon_ms)
-        # A leap that nothing bears out settles only once the whole partition has fallen silent.
+        # A leap in time with no event after it may be a bad clock, so it waits for a quiet spell.
         read_at = np.where(rows["at"] > trusted, self._last_read_at or 0.0, source.read_at)
         if len(rows) >= MAX_WAITING:  # it is not fetched, so it can wait for no further fetch
             return Watermark(trusted, None, rows["at"], read_at)

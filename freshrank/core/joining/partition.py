@@ -18,7 +18,7 @@ from freshrank.schema.events import (
     Events,
     keys_of,
 )
-from freshrank.schema.examples import NO_VIEW, SERIAL_BITS, STEP, Examples, Step
+from freshrank.schema.examples import NO_VIEW, SERIAL_BITS, STEP, Examples, Step, signature
 from freshrank.state.store import Store
 from freshrank.state.users import record, uniformity
 from freshrank.state.users.cache import USER_PREFIX, RecordCache
@@ -166,6 +166,7 @@ class Partition:
     def _examples(self, joined: Outbox, places: Array, events: Events) -> Examples:
         steps, self.progress.variances, gained = self._classify(joined, places)
         self.progress.uniform_users += gained
+        steps["declared"] = signature(self._settings.heads)
         views = filled_views(joined.views, joined.counts[0]["views"])
         named = numbered(events.rows["item"]).firsts
         items, names = events.rows["item"][named].tolist(), events.item_names[named].tolist()

@@ -203,4 +203,5 @@ def _reopen(trainer: Trainer, stored: Stored) -> None:
     batch = unflatten(stored.rows, "open.batch", Batch.blank(0, stored.fingerprint["history"]))
     views = batch.views.with_history(trainer.bundle.settings.history)
     serials, says = stored.rows["open.serial"].view(np.int64), stored.rows["open.say"].view(np.int8)
-    trainer.open_anew(serials, batch._replace(views=views), says)
+    added = set(trainer.bundle.settings.heads) - set(heads_of(stored.fingerprint))
+    trainer.open_anew(serials, batch._replace(views=views), says, added)

@@ -9,21 +9,24 @@ import numpy as np
 from freshrank.core.training.influence import PRIVATE, SHARED
 from freshrank.kernels.columns import Array, gather, length, order_by, take
 from freshrank.kernels.key_index import MISSING, KeyIndex
-from freshrank.schema.features import HEADS, Batch
+from freshrank.schema.features import Batch
+from freshrank.schema.heads import BUILT_IN
 
 
 class Shown(NamedTuple):
-    serial: Array
+    """Impressions, with what the model saw and predicted when they were shown."""
+
+    serial: Array  # [rows]
     batch: Batch
-    notes: Array  # the model's
-    predicted: Array  # [rows, HEADS] probabilities
-    say: Array  # int8: how far its user may influence what is shared
+    notes: Array  # [rows, the model's width] float32: its logged features
+    predicted: Array  # [rows, heads]
+    say: Array  # [rows] int8: how far its user may influence what is shared
 
     @staticmethod
-    def of(serial: Array, batch: Batch, notes_width: int) -> "Shown":
+    def of(serial: Array, batch: Batch, notes_width: int, heads: int = len(BUILT_IN)) -> "Shown":
         notes = np.zeros((len(serial), notes_width), np.float32)
         says = np.full(len(serial), SHARED, np.int8)
-        return Shown(serial, batch, notes, np.zeros((len(serial), HEADS)), says)
+        return Shown(serial, batch, notes, np.zeros((len(serial), heads)), says)
 
 
 class Closed(NamedTuple):
@@ -41,8 +44,9 @@ class _Chunk:
 
 
 class OpenImpressions:
-    """Rows stay in the chunk they came in, which goes when its last label arrives.
+    """The impressions that wait for their labels, by serial.
 
+    Rows stay in the chunk they came in, which goes when its last label arrives.
     Every impression closes within a window of being shown, and the label guard bounds the rest.
     """
 
@@ -66,6 +70,10 @@ class OpenImpressions:
             parts = self._locate(numbers[order])
             says[order] = np.concatenate([chunk.rows.say[rows] for chunk, rows in parts])
         return says
+
+    def has(self, serials: Array) -> Array:
+        is_open: Array = self._numbers.find(serials) != MISSING
+        return is_open
 
     def serials(self) -> Array:
         return self._numbers.keys()

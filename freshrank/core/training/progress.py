@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import msgspec
 
+from freshrank.schema.heads import BUILT_IN, Heads
+
 _CALIBRATION_MEMORY = _LOSS_MEMORY = 10_000  # impressions
 _COST_MEMORY = 1000  # clicks
 
@@ -39,7 +41,7 @@ class Tally(msgspec.Struct):
     click_cost: float = 0.0  # what a click has lately added to its row's loss
     click_fall: float | None = None  # after a sudden fall, the rate as a share of what it was
     label_wait_ms: int = 0  # beyond the window, for late feedback
-    losses: dict[str, float] = {}  # by kind but clicks: recent log-loss, or relative deviance
+    losses: dict[str, tuple[float, float]] = {}  # by kind but clicks, decayed: loss and its divisor
     stopped: list[str] = []  # the declared kinds whose feedback has stopped, or has never come
     began_at: dict[str, int] = {}  # by part of the model, the impressions learned without it
 
@@ -58,15 +60,30 @@ class Tally(msgspec.Struct):
         if span := max(min(self.predictions, _LOSS_MEMORY), rows):
             kept = 1 - rows / span
             self.log_loss = max(kept * (self.log_loss or 0) + loss / span, 0)
-            self.click_rate = kept * self.click_rate + (clicks + late_clicks) / span
+            self.click_rate = max(kept * self.click_rate + (clicks + late_clicks) / span, 0)
+
+    def add_loss(self, kind: str, rows: float, loss: float, divisor: float) -> None:
+        kept, before = math.exp(-rows / _LOSS_MEMORY), self.losses.get(kind, (0, 0))
+        self.losses[kind] = kept * before[0] + loss, kept * before[1] + divisor
+
+    def keep_kinds(self, heads: Heads) -> None:
+        """Drop the live figures of all other kinds. Their counts stay."""
+        names = {head.name for head in heads}
+        self.rates = {name: sums for name, sums in self.rates.items() if name in names}
+        self.losses = {name: sums for name, sums in self.losses.items() if name in names}
+        self.stopped = [name for name in self.stopped if name in names]
 
     def live_log_loss(self) -> float | None:
         """None after a fall in clicks: with fewer of them, any model's loss looks better."""
         return self.log_loss if self.click_fall is None else None
 
     def live_losses(self) -> dict[str, float]:
-        """By kind of feedback, without those whose labels cannot be believed now."""
-        losses = {"click": self.live_log_loss()} | self.losses
+        """By kind: the log-loss or, for a number, the Poisson deviance over the mean label.
+
+        A kind whose labels cannot be believed now is left out.
+        """
+        losses = {"click": self.live_log_loss()}
+        losses |= {kind: loss / divisor for kind, (loss, divisor) in self.losses.items() if divisor}
         return {k: loss for k, loss in losses.items() if loss is not None and k not in self.stopped}
 
     def relative_log_loss(self) -> float | None:
@@ -75,9 +92,15 @@ class Tally(msgspec.Struct):
             return None
         return self.log_loss / -(rate * math.log(rate) + (1 - rate) * math.log(1 - rate))
 
-    def calibrate(self, rows: int, predicted: Sequence[float], observed: Sequence[int]) -> None:
+    def calibrate(
+        self,
+        rows: int,
+        predicted: Sequence[float],
+        observed: Sequence[float],
+        heads: Heads = BUILT_IN,
+    ) -> None:
         kept = math.exp(-rows / _CALIBRATION_MEMORY)
-        for head, expected, seen in zip(("click", "dislike"), predicted, observed, strict=True):
+        for (head, _), expected, seen in zip(heads, predicted, observed, strict=True):
             before = self.rates.get(head, (0, 0))
             self.rates[head] = kept * before[0] + expected, kept * before[1] + seen
 
@@ -91,7 +114,7 @@ class Tally(msgspec.Struct):
 
 
 class Cursor(msgspec.Struct, frozen=True):
-    """A place in one partition of the examples."""
+    """A position in one partition of the examples."""
 
     offset: int = 0
     steps: int = 0  # already learned, of the batch at that offset

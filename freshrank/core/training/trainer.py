@@ -1,33 +1,35 @@
 """The trainer walks the examples in order: it predicts each impression, then learns its label."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from freshrank.config import Settings
 from freshrank.core.bundle import ModelBundle
+from freshrank.core.training import pending, tallying
 from freshrank.core.training.gate_sample import Labelled, sampled
 from freshrank.core.training.influence import PRIVATE, SHARED, Influence
 from freshrank.core.training.item_learning import learn_items
-from freshrank.core.training.labels.guard import SKIP_REASONS, LabelGuard
-from freshrank.core.training.labels.holding import Released
+from freshrank.core.training.labels.guard import LabelGuard
+from freshrank.core.training.labels.holding import LEARNED, UNDECLARED, Released
 from freshrank.core.training.open_impressions import OpenImpressions, Shown
 from freshrank.core.training.progress import Learned, Tally
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, Columns, concat, flatten, gather, take, unflatten
-from freshrank.kernels.key_index import KeyIndex
+from freshrank.kernels.key_index import MISSING, KeyIndex
 from freshrank.models.base import Scores
-from freshrank.schema.examples import SERIAL_BITS, Examples, Step
-from freshrank.schema.features import (
-    CLICKS,
-    HEADS,
-    OWN_ONLY,
-    Batch,
-    Operation,
-    Schedule,
-    UserFeatures,
+from freshrank.schema.examples import (
+    IS_JOINED,
+    SERIAL_BITS,
+    UNKNOWN_HEAD,
+    Examples,
+    Step,
+    head_columns,
+    shown_without,
 )
+from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule, UserFeatures
+from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Head
 from freshrank.state.items.catalogue import Catalogue
 
 _OPERATIONS = np.full(len(Step), -1, np.int8)
@@ -38,42 +40,52 @@ _NO_ROW = -1
 
 
 class Predictions(NamedTuple):
-    serial: Array
+    """What the trainer predicted for impressions as they were shown."""
+
+    serial: Array  # [rows]
     scores: Scores
 
 
 class Trainer:
-    """Owns all that spans users, and the impressions that wait for their labels."""
+    """Trains the models on examples, and holds the impressions that wait for their labels."""
 
     def __init__(self, settings: Settings, catalogue: Catalogue) -> None:
+        heads = self._heads = settings.heads
         self.bundle = ModelBundle(settings, settings.device)
         self.tally = Tally()
         self.open = OpenImpressions()
-        self.guard = LabelGuard(settings.window, settings.horizon)
-        self._influence = Influence(settings.max_items)
+        self.guard = LabelGuard(settings.window, settings.horizon, heads)
+        self._pending = pending.PendingFeedback(heads)
+        self._influence = Influence(settings.max_items, heads)
         self._catalogue = catalogue
         self._no_examples = Examples.none(settings.history)
         nothing = Batch.blank(0, settings.history)
-        self._no_rows = Shown.of(np.zeros(0, np.int64), nothing, self.bundle.model.notes_width)
-        self._no_labels = Labelled(self._no_rows, np.zeros((0, HEADS), np.float32), np.zeros(0))
+        self._no_rows = Shown.of(
+            np.zeros(0, np.int64), nothing, self.bundle.model.notes_width, len(heads)
+        )
+        no_labels = np.zeros((0, len(heads)), np.float32)
+        self._no_labels = Labelled(self._no_rows, no_labels, np.zeros(0))
         self.recent = self._no_labels
-        self.last_losses: Array = np.zeros(0)  # of the click labels that were learned last
+        # [rows, heads] each: the predictions and the labels of the impressions learned last.
+        self.last_learned: tuple[Array, Array] = self._no_rows.predicted, no_labels
+
+    @property
+    def last_losses(self) -> Array:
+        p_click, clicked = (one[:, CLICK_HEAD] for one in self.last_learned)
+        losses: Array = -np.log(np.where(clicked, p_click, 1 - p_click))
+        return losses
 
     def learn(self, examples: Examples) -> Predictions:
         """Return the prediction for each impression, made from the steps before it alone."""
-        if (malformed := examples.malformed()).any():
-            self.tally.skip("inconsistent", int(np.count_nonzero(malformed)))
-            examples = examples._replace(steps=examples.steps[~malformed])
-        says = self._influence.judge(examples)
-        shared = take(examples.steps, np.flatnonzero(says != PRIVATE))
+        steps, columns, says = self._judged(examples, self.tally)
+        shared = take(steps, np.flatnonzero(says != PRIVATE))
         learn_items(self.bundle, examples._replace(steps=shared))
 
-        steps = examples.steps
         _, closed, matches = _paired(steps)
         is_older = matches == _NO_ROW
         says[closed] = says[matches]
         says[closed[is_older]] = self.open.says(steps["serial"][closed[is_older]])
-        released = self.guard.release(steps, says, examples.views.facts["ts"].copy())
+        released = self.guard.release(steps, says, columns, examples.views.facts["ts"].copy())
         return self._take(examples.views, released)
 
     def wait(self, quiet_ms: int) -> bool:
@@ -82,7 +94,8 @@ class Trainer:
         if not len(self.guard):
             return False
         steps, views, _ = self._no_examples
-        released = self.guard.release(steps, np.zeros(0, np.int8), np.zeros(0, np.int64), quiet_ms)
+        none = np.zeros(0, np.int64)
+        released = self.guard.release(steps, np.zeros(0, np.int8), none, none, quiet_ms)
         if len(released.steps):
             self._take(views, released)
         self._report_guard()
@@ -95,7 +108,12 @@ class Trainer:
             "Impressions have come but clicks have stopped, so labels wait.": guard.ongoing,
             "Impressions have come but no click has; check its producer.": guard.awaits_first_click,
         }
-        return [reason for reason, applies in reasons.items() if applies]
+        stalls = [reason for reason, applies in reasons.items() if applies]
+        for name in guard.stopped:
+            stalls.append(f"The feedback {name} has stopped, so its head learns nothing for now.")
+        for name in guard.never_came:
+            stalls.append(f"Impressions have come but no {name} has; check its producer.")
+        return stalls
 
     def flush(self) -> None:
         """Train on the minibatches that are not yet full."""
@@ -113,33 +131,43 @@ class Trainer:
     def reopen(self, examples: Examples) -> None:
         """Rebuild the open impressions from steps that the loaded tables and ledger already
         reflect. Their notes are taken now, as those of their time are lost."""
-        steps = examples.steps[~examples.malformed()]
+        steps, columns, _ = self._judged(examples, Tally())
         shown, closed, _ = _paired(steps)
         serials, held = steps["serial"], self.guard.serials()
         done = serials[closed][~np.isin(serials[closed], held)]
-        self.open.pop(done)
+        self._drop(done)
         if len(still_open := take(steps, shown[~np.isin(serials[shown], done)])):
             rows = self._rows(examples.views, still_open, np.full(len(still_open), SHARED), [])
             self.open_anew(rows.serial, rows.batch, rows.say)
+            self._mark_undeclared(still_open)
+        # A correction to an impression that is open even now has reached it while it was held.
+        is_pending = ((steps["head"] != 0) | steps["undo"]) & self.open.has(serials)
+        self._pending.add(steps[is_pending], columns[is_pending])
 
-    def open_anew(self, serials: Array, batch: Batch, says: Array) -> None:
-        """Add open impressions that were shown earlier, as this model sees them now."""
+    def open_anew(
+        self, serials: Array, batch: Batch, says: Array, added: Collection[Head] = ()
+    ) -> None:
+        """Add open impressions that were shown earlier, as this model sees them now.
+
+        Their labels of the kinds `added` since then are unknown.
+        """
         if len(serials):
-            rows = Shown.of(serials, batch, self.bundle.model.notes_width)._replace(say=says)
-            self.open.add(
-                rows._replace(predicted=self.bundle.model.note(batch, rows.notes).predicted)
-            )
+            rows = Shown.of(serials, batch, self.bundle.model.notes_width)
+            predicted = self.bundle.model.note(batch, rows.notes).predicted
+            self.open.add(rows._replace(say=says, predicted=predicted))
+            for head in added:
+                self._pending.mark_unknown(serials, self._heads.index(head))
 
     def abandon(self, partitions: Sequence[int]) -> None:
         """Drop, uncounted, those partitions' impressions whose windows have yet to close."""
         serials = np.setdiff1d(self.open.serials(), self.guard.serials())
-        self.open.pop(serials[np.isin(serials >> SERIAL_BITS, partitions)])
+        self._drop(serials[np.isin(serials >> SERIAL_BITS, partitions)])
 
     def snapshot(self) -> tables.Snapshot:
         """The weights, optimiser state, counters and open impressions."""
         self.flush()
         rows = flatten(self.open.all(self._no_rows), "open") | flatten(self.recent, "recent")
-        return tables.snapshot(self._tables()) | rows
+        return tables.snapshot(self._tables()) | rows | {"pending": self._pending.snapshot()}
 
     def restore(self, snapshot: tables.Snapshot, tally: Tally) -> None:
         self.flush()
@@ -147,7 +175,10 @@ class Trainer:
         self.open = OpenImpressions()
         self.open.add(unflatten(snapshot, "open", self._no_rows))
         self.recent = unflatten(snapshot, "recent", self._no_labels)
-        self.tally = tally
+        self.tally, self._pending = tally, pending.PendingFeedback(self._heads)
+        lost = self._pending.load(snapshot.get("pending", np.zeros(0, np.uint8)))
+        tally.skip(pending.SKIP_REASONS[UNDECLARED], lost)
+        tally.keep_kinds(self._heads)
 
     def roll_back(self, snapshot: tables.Snapshot, then: Learned) -> None:
         """Take the weights and optimiser state of a snapshot, and keep the item counts of now."""
@@ -161,7 +192,46 @@ class Trainer:
         influence = tables.prefixed("influence", self._influence.tables())
         return self.bundle.tables() | self.ledger() | influence
 
+    def _judged(self, examples: Examples, tally: Tally) -> tuple[Array, Array, Array]:
+        """The steps that can be learned, with their heads' columns and their users' says."""
+        steps, columns = examples.steps, head_columns(examples.steps, self._heads)
+        malformed, unknown = examples.malformed(), columns == UNKNOWN_HEAD
+        if columns.any() or malformed.any():  # on a copy, since large numbers are cut in place
+            tally.skip("inconsistent", int(np.count_nonzero(malformed)))
+            tally.skip(
+                pending.SKIP_REASONS[UNDECLARED], int(np.count_nonzero(unknown & ~malformed))
+            )
+            steps, columns = (
+                take(one, np.flatnonzero(~(malformed | unknown))) for one in (steps, columns)
+            )
+        return steps, columns, self._influence.judge(steps, columns)
+
+    def _drop(self, serials: Array) -> None:
+        self.open.pop(serials)
+        self._pending.drop(serials)
+
+    def _mark_undeclared(self, steps: Array) -> None:
+        for column in range(len(BUILT_IN), len(self._heads)):
+            lacking = shown_without(steps, self._heads[column])
+            self._pending.mark_unknown(steps["serial"][lacking], column)
+
+    def _gather_feedback(self, released: Released) -> Released:
+        """Give the JOINED steps to their impressions, and return the other steps."""
+        steps = released.steps
+        self._mark_undeclared(steps)
+        is_joined = IS_JOINED.take(steps["kind"])
+        if not is_joined.any():
+            return released
+        joined, shown = take(steps, np.flatnonzero(is_joined)), KeyIndex()
+        shown.add(steps["serial"][steps["kind"] == Step.SHOWN])
+        is_open = self.open.has(joined["serial"]) | (shown.find(joined["serial"]) != MISSING)
+        self.tally.skip("inconsistent", int(np.count_nonzero(~is_open)))
+        joined = take(joined, np.flatnonzero(is_open))
+        self._pending.add(joined, head_columns(joined, self._heads))
+        return take(released, np.flatnonzero(~is_joined))
+
     def _take(self, views: UserFeatures, released: Released) -> Predictions:
+        released = self._gather_feedback(released)
         steps = released.steps
         operation = _OPERATIONS.take(steps["kind"])
         shown = np.flatnonzero(operation == Operation.PREDICT)
@@ -177,9 +247,13 @@ class Trainer:
         row[closed_older[older.order]] = len(fresh) + np.arange(len(older.order))
         rows = self._rows(views, take(steps, fresh), released.says[fresh], older.parts)
 
-        fates = {reason: released.fates == fate for fate, reason in SKIP_REASONS.items()}
-        unfit = {"forgotten": steps["kind"] == Step.FORGOTTEN, "inconsistent": row == _NO_ROW}
-        schedule = self._without(Schedule(operation, row, _labels_of(steps)), fates | unfit)
+        fates = released.fates
+        fates[(fates == LEARNED) & (steps["kind"] == Step.FORGOTTEN)] = pending.FORGOTTEN
+        fates[(fates == LEARNED) & (row == _NO_ROW)] = pending.INCONSISTENT
+        outcomes = self._pending.close(released, head_columns(steps, self._heads))
+        schedule = Schedule(operation, row, outcomes.labels)
+        if fates.any():
+            schedule = take(schedule, np.flatnonzero(fates == LEARNED))
         schedule.operation[rows.say[schedule.row] == PRIVATE] += OWN_ONLY
         scores = self.bundle.model.learn(rows.batch, rows.notes, schedule)
         new = row[shown]
@@ -188,7 +262,8 @@ class Trainer:
         is_open[firsts] = True
         is_open[matches] = False
         self.open.add(take(rows, new[is_open[shown]]))
-        self._tally(rows, schedule)
+        tallying.count(self.tally, self._heads, outcomes)
+        self._measure(rows, schedule)
         self._report_guard()
         return Predictions(rows.serial[new], scores)
 
@@ -213,42 +288,22 @@ class Trainer:
             ending(steps["serial"].copy(), lambda part: part.serial),
             batch,
             ending(notes, lambda part: part.notes),
-            ending(np.zeros((len(steps), HEADS)), lambda part: part.predicted),
+            ending(np.zeros((len(steps), len(self._heads))), lambda part: part.predicted),
             ending(says.astype(np.int8), lambda part: part.say),
         )
 
-    def _without(self, schedule: Schedule, unfit: dict[str, Array]) -> Schedule:
-        """Leave out those steps, and count their impressions and labels as skipped."""
-        left_out = np.zeros(len(schedule.row), bool)
-        for reason, marked in unfit.items():
-            steps = np.flatnonzero(marked & ~left_out)
-            impressions = np.count_nonzero(schedule.operation[steps] == Operation.LEARN)
-            self.tally.skip(reason, int(impressions + np.count_nonzero(schedule.labels[steps])))
-            left_out[steps] = True
-        return take(schedule, np.flatnonzero(~left_out)) if left_out.any() else schedule
-
-    def _tally(self, rows: Shown, schedule: Schedule) -> None:
-        tally, learned = self.tally, self.tally.learned
+    def _measure(self, rows: Shown, schedule: Schedule) -> None:
+        tally = self.tally
         operation, row, labels = take(schedule, schedule.taking(Operation.LEARN))
-        clicks, dislikes = (int(np.count_nonzero(head)) for head in schedule.labels.T)
-        learned.impressions += len(row)
-        learned.clicks += clicks
-        learned.dislikes += dislikes
-        predicted = take(rows.predicted, row).T
-        expected = [float(np.nansum(head)) for head in predicted]
-        tally.calibrate(len(row), expected, (clicks, dislikes))
-
-        p_click, clicked = predicted[CLICKS], labels[:, CLICKS] > 0
-        self.last_losses = -np.log(np.where(clicked, p_click, 1 - p_click))
-        finite = np.isfinite(self.last_losses)
-        hits, late = p_click[clicked & finite], clicks - int(np.count_nonzero(clicked))
-        loss, cost = float(self.last_losses[finite].sum()), float(np.log(1 / hits - 1).sum())
-        tally.score(int(np.count_nonzero(finite)), loss, len(hits), cost, late)
+        late = take(schedule.labels, schedule.taking(Operation.CORRECT)).sum(0, np.float64)
+        self.last_learned = take(rows.predicted, row), labels
+        tallying.measure(tally, self._heads, *self.last_learned, late)
         shared = np.flatnonzero(operation == Operation.LEARN)
         self.recent = sampled(self.recent, rows, row[shared], labels[shared], tally.click_rate)
 
     def _report_guard(self) -> None:
         self.tally.click_fall, self.tally.label_wait_ms = self.guard.fall, self.guard.wait_ms
+        self.tally.stopped = self.guard.stopped + self.guard.never_came
 
 
 def _paired(steps: Array) -> tuple[Array, Array, Array]:
@@ -262,11 +317,3 @@ def _paired(steps: Array) -> tuple[Array, Array, Array]:
     matches = np.append(shown, _NO_ROW)[index.pop(steps["serial"][closed])]
     matches[matches > closed] = _NO_ROW
     return shown, closed, matches
-
-
-def _labels_of(steps: Array) -> Array:
-    """Head by head: numpy is slow along a short last axis."""
-    labels = np.empty((len(steps), HEADS), np.float32)
-    for head in range(HEADS):
-        labels[:, head] = steps["labels"][:, head]
-    return labels

@@ -29,7 +29,7 @@ class Popularity:
 
     def learn(self, examples: Examples) -> Array:
         predicted = []
-        for kind, _, item, labels in _walk(examples):
+        for kind, _, item, labels in _walk(examples.without_actions()):
             if kind == Step.SHOWN:
                 predicted.append([self._rate(head, item) for head in self._heads])
                 continue
@@ -60,6 +60,7 @@ class RiverFtrl:
         self._open: dict[int, _Features] = {}
 
     def learn(self, examples: Examples) -> Array:
+        examples = examples.without_actions()
         features, predicted = self._features(examples), []
         for kind, serial, _, labels in _walk(examples):
             if kind == Step.SHOWN:
@@ -68,9 +69,9 @@ class RiverFtrl:
             elif kind == Step.CORRECTED:
                 x = next(features)
                 for model, label in zip(self._models, labels, strict=False):
-                    if label:  # take the false negative back, or it would count as a second row
-                        model.learn_one(x, False, w=-1)
-                        model.learn_one(x, True)
+                    if label:  # take the false label back, or it would count as a second row
+                        model.learn_one(x, label < 0, w=-1)
+                        model.learn_one(x, label > 0)
             else:
                 x = self._open.pop(serial)
                 for model, label in zip(self._models, labels, strict=False):

@@ -9,14 +9,23 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged, Record
-from freshrank.kernels.jit import copy, inlined, kernel
-from freshrank.schema.events import BLOCK, CLICK, DISLIKE, IMPRESSION, NEVER, PROFILE, Events
-from freshrank.schema.examples import NO_VIEW, Step
-from freshrank.schema.features import HEADS, UNCLICKS
-from freshrank.state.users import journal, sequences
+from freshrank.kernels.jit import copy, inlined, kernel, routine
+from freshrank.schema.events import (
+    ACTION,
+    BEGINNING,
+    BLOCK,
+    CLICK,
+    DISLIKE,
+    IMPRESSION,
+    NEVER,
+    PROFILE,
+    Events,
+)
+from freshrank.schema.examples import BUILT_IN_LABELS, NO_VIEW, Step
+from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS
+from freshrank.state.users import blocking, journal, labelling, sequences
 from freshrank.state.users.arena import Arena, expect, put
 from freshrank.state.users.outbox import (
-    ALREADY_LABELLED,
     DUPLICATE,
     NO_IMPRESSION,
     TOO_LATE,
@@ -28,16 +37,17 @@ from freshrank.state.users.outbox import (
 )
 from freshrank.state.users.record import (
     ATTRIBUTES,
+    BLOCKED,
     ENTRY_WORDS,
     HEAD_WORDS,
     JOURNAL,
     MAX_JOURNAL,
     SCRATCH,
+    UNDO,
     User,
     unpack,
 )
 
-_OUTCOME_BITS = 63
 _AHEAD = 2  # users, whose records are on their way from memory
 
 
@@ -63,7 +73,7 @@ def join(
     `owners` has each event's row in `places`. The steps come out user by user.
     """
     size, words = len(owners), int(places["size"].sum())
-    growth = (ENTRY_WORDS + 3) * size + len(events.tokens.values) + HEAD_WORDS * len(places)
+    growth = (ENTRY_WORDS + 4) * size + len(events.tokens.values) + HEAD_WORDS * len(places)
     arena.reserve(words + growth)
     out = Outbox.with_room(
         timing,
@@ -122,7 +132,9 @@ def _walk(
         if event.kind == PROFILE:
             user.head[0].sizes[ATTRIBUTES] = copy(own, 0, user.attributes, 0, len(own))
         elif event.kind == BLOCK:
-            sequences.block(user, event.item)
+            # Its time is unknown, so it overrules every undo so far.
+            undone_at = blocking.decided_at(user.blocked, user.head[0].sizes[BLOCKED], event.item)
+            _block(user, event, max(event.at, undone_at))
             user.head[0].as_of = max(user.head[0].as_of, event.ts)
         else:
             # A window is inclusive: feedback at its last instant comes before it closes.
@@ -166,14 +178,14 @@ def _settle(user: User, entry: Record, kind: int, at: int, out: Outbox) -> None:
     if entry.kind != IMPRESSION:
         skip(out, TOO_LATE if entry.stale else NO_IMPRESSION)
         return
-    step = out.steps[add_step(out, kind, at, entry.link, entry, NO_VIEW)]
-    for label in range(HEADS):
+    step = out.steps[add_step(user, out, kind, at, entry.link, entry, NO_VIEW)]
+    for label in range(BUILT_IN_LABELS):
         step.labels[label] = entry.labels[label]
         head.outcomes[label] = head.outcomes[label] << 1 | entry.labels[label]
-    entry.ordinal = head.closed
+    entry.number = head.closed
     head.closed += 1
     head.open -= 1
-    if not (entry.labels[CLICK] or entry.labels[DISLIKE]):
+    if labelling.is_unclick(entry):
         sequences.remember(user, UNCLICKS, entry.item, entry.ts)
 
 
@@ -181,13 +193,14 @@ def _settle(user: User, entry: Record, kind: int, at: int, out: Outbox) -> None:
 def _admit(user: User, event: Record, context_size: int, out: Outbox) -> bool:
     """Whether the event is new. If so, there is now room for it in the journal."""
     head = user.head[0]
-    if event.kind == DISLIKE:
-        sequences.block(user, event.item)  # whatever becomes of its label
     head.as_of = max(head.as_of, event.ts)
     if journal.is_resend(user, event):
         skip(out, DUPLICATE)
         return False
-    if journal.may_be_resend(user, event):
+    is_doubtful = journal.may_be_resend(user, event)
+    if event.kind == DISLIKE:  # whatever becomes of its label; if it may be a resend, it loses ties
+        _block(user, event, event.ts - is_doubtful)
+    if is_doubtful:
         skip(out, TOO_LATE)
         return False
     leaving = max(
@@ -201,19 +214,29 @@ def _admit(user: User, event: Record, context_size: int, out: Outbox) -> bool:
     return True
 
 
+@routine
+def _block(user: User, event: Record, ts: int) -> None:
+    """Block the item or, for an undo, lift that and take its dislikes out of their sequence."""
+    sizes = user.head[0].sizes
+    sizes[BLOCKED] = blocking.note(user.blocked, sizes[BLOCKED], event.item, ts, event.undo)
+    while event.undo and sequences.retract(user, DISLIKES, event.item, BEGINNING, ts):
+        pass
+
+
 @inlined
 def _view_for_slate(user: User, shown: Record, slate: Array, context: Array, out: Outbox) -> int:
     """The user as shown, without feedback on this very moment that has outrun its impression."""
     for i in range(journal.first_pending(user), user.head[0].sizes[JOURNAL]):
         entry = user.journal[i]
-        if entry.pending and entry.kind != IMPRESSION:
+        if entry.pending and entry.kind in (CLICK, DISLIKE) and not entry.flags & UNDO:
             own = entry.ts == shown.ts
             for row in range(len(slate)):
                 own |= journal.answers(
                     entry.ts, entry.item, entry.link, shown, slate[row].item, out.timing.window_ms
                 )
             if own:
-                sequences.hide(user, entry.kind, entry.item, entry.ts, out.hidden)
+                sequence = labelling.sequence_of(entry.kind)
+                sequences.hide(user, sequence, entry.item, entry.ts, out.hidden)
     return add_view(user, shown.ts, context, out)
 
 
@@ -228,7 +251,7 @@ def _show(
     head.open += 1
     head.due = min(head.due, event.at + timing.window_ms)
     head.last_shown = max(head.last_shown, event.ts)
-    add_step(out, Step.SHOWN.value, event.at, serial, shown, view)
+    add_step(user, out, Step.SHOWN.value, event.at, serial, shown, view)
     for i in range(journal.first_pending(user), index):
         early = user.journal[i]
         if (
@@ -242,8 +265,7 @@ def _show(
             if early.ts - shown.ts > timing.horizon_ms:
                 early.stale = True
             else:
-                early.pending = False
-                _label(shown, early.kind, out)
+                labelling.attach(user, early, shown, event.at, out)
 
 
 @inlined
@@ -253,22 +275,30 @@ def _react(
     head, timing = user.head[0], out.timing
     found = journal.impression_for(user, event, timing.window_ms)
     feedback = user.journal[journal.append(user, event, event.impression, nothing)]
-    if found >= 0 and not event.impression:
-        found = -1 if _nearer_follows(user, feedback, user.journal[found], rest) else found
-    feedback.stale = found >= 0 and event.ts - user.journal[found].ts > timing.horizon_ms
+    entries = user.journal[: head.sizes[JOURNAL]]
+    if not event.impression:
+        undone = labelling.impression_to_undo(entries, feedback) if event.undo else -1
+        if undone >= 0 or (found >= 0 and _nearer_follows(user, feedback, entries[found], rest)):
+            found = undone
+    feedback.stale = found >= 0 and event.ts - entries[found].ts > timing.horizon_ms
     if feedback.stale and event.impression:
         skip(out, TOO_LATE)
     elif feedback.stale or found < 0:
         feedback.pending = True
         head.due = min(head.due, event.at + timing.horizon_ms)
-    elif _label(user.journal[found], event.kind, out) and not user.journal[found].pending:
-        _correct(user, user.journal[found], event, out)
+    else:
+        labelling.attach(user, feedback, entries[found], event.at, out)
 
+    if event.kind == CLICK and event.undo and (feedback.stale or found < 0):
+        sequences.retract(user, CLICKS, event.item, BEGINNING, event.ts)
+    if event.kind == ACTION or not labelling.stands(entries, feedback):
+        return
     view = add_view(user, event.ts, nothing, out) if event.kind == CLICK else NO_VIEW
-    sequences.remember(user, event.kind, event.item, event.ts)
+    if event.kind == CLICK or blocking.is_blocked(user.blocked, head.sizes[BLOCKED], event.item):
+        sequences.remember(user, labelling.sequence_of(event.kind), event.item, event.ts)
     if event.kind == CLICK:
         out.views.facts[view].variance = head.variance  # the class follows this click's gap too
-        add_step(out, Step.CLICKED.value, event.at, serial, feedback, view)
+        add_step(user, out, Step.CLICKED.value, event.at, serial, feedback, view)
 
 
 @inlined
@@ -285,28 +315,3 @@ def _nearer_follows(user: User, feedback: Record, shown: Record, rest: _Rest) ->
         if is_nearer and not (journal.is_resend(user, later) or journal.may_be_resend(user, later)):
             return True
     return False
-
-
-@inlined
-def _label(impression: Record, label: int, out: Outbox) -> bool:
-    if impression.labels[label]:
-        skip(out, ALREADY_LABELLED)
-        return False
-    impression.labels[label] = True
-    return True
-
-
-@inlined
-def _correct(user: User, impression: Record, feedback: Record, out: Outbox) -> None:
-    head = user.head[0]
-    if not (impression.labels[CLICK] and impression.labels[DISLIKE]):
-        sequences.retract_unclick(user, impression.item, impression.ts)
-    start = impression.context_start
-    view = add_view(
-        user, impression.ts, user.contexts[start : start + impression.context_size], out
-    )
-    closed_since = head.closed - 1 - impression.ordinal
-    if closed_since < _OUTCOME_BITS:
-        head.outcomes[feedback.kind] |= 1 << closed_since
-    step = add_step(out, Step.CORRECTED.value, feedback.at, impression.link, impression, view)
-    out.steps[step].labels[feedback.kind] = True

@@ -1,10 +1,18 @@
 """A user's recent events: appended in clock order, searched, and forgotten from the front."""
 
 from freshrank.kernels.columns import Array, Record
-from freshrank.kernels.jit import copy, inlined
-from freshrank.schema.events import IMPRESSION
-from freshrank.schema.features import HEADS
-from freshrank.state.users.record import CONTEXTS, JOURNAL, MAX_CONTEXTS, MAX_JOURNAL, User
+from freshrank.kernels.jit import copy, inlined, routine
+from freshrank.schema.events import ACTION, IMPRESSION
+from freshrank.schema.examples import BUILT_IN_LABELS
+from freshrank.state.users.record import (
+    CONTEXTS,
+    EARLY,
+    JOURNAL,
+    MAX_CONTEXTS,
+    MAX_JOURNAL,
+    UNDO,
+    User,
+)
 
 # Kept whatever their age, so that feedback past the horizon is seen to be late, not an orphan.
 MIN_JOURNAL = 16
@@ -17,7 +25,10 @@ def is_resend(user: User, event: Record) -> bool:
             entry = user.journal[i]
             if entry.id != event.id or entry.kind != event.kind:
                 continue
-            if entry.item == event.item and entry.position == event.position:
+            if entry.kind == ACTION and entry.number != event.head:
+                continue
+            is_alike = entry.item == event.item and entry.position == event.position
+            if is_alike and bool(entry.flags & UNDO) == event.undo:
                 return True
     return False
 
@@ -47,15 +58,28 @@ def append(user: User, event: Record, link: int, context: Array) -> int:
     entry = user.journal[index]
     entry.ts, entry.at, entry.kind, entry.id = event.ts, event.at, event.kind, event.id
     entry.item, entry.position, entry.link = event.item, event.position, link
-    entry.ordinal = entry.pending = entry.stale = 0
-    for label in range(HEADS):
+    entry.number, entry.flags = event.head, UNDO * event.undo
+    entry.value = event.value if is_numeric(entry) else event.kind != IMPRESSION
+    entry.pending = entry.stale = 0
+    for label in range(BUILT_IN_LABELS):
         entry.labels[label] = 0
     if event.kind == IMPRESSION and not _is_latest_context(user, context):
         head.latest_context = copy(context, 0, user.contexts, head.sizes[CONTEXTS], len(context))
         head.sizes[CONTEXTS] += len(context)
-    entry.context_start = head.sizes[CONTEXTS] - head.latest_context
+    entry.context_start = head.contexts_dropped + head.sizes[CONTEXTS] - head.latest_context
     entry.context_size = head.latest_context
     return index
+
+
+@inlined
+def is_numeric(feedback: Record) -> bool:
+    return bool(feedback.number & 1)  # see `Head.key`
+
+
+@inlined
+def context_start(user: User, entry: Record) -> int:
+    """Where an entry's context begins among the tokens that the record still holds."""
+    return int(entry.context_start - user.head[0].contexts_dropped & 0xFFFFFFFF)
 
 
 @inlined
@@ -73,7 +97,7 @@ def overflow(user: User, context_size: int) -> int:
     sizes = user.head[0].sizes
     count = MAX_JOURNAL // 16 if sizes[JOURNAL] == MAX_JOURNAL else 0
     excess = sizes[CONTEXTS] + context_size - MAX_CONTEXTS
-    while count < sizes[JOURNAL] and user.journal[count].context_start < excess:
+    while count < sizes[JOURNAL] and context_start(user, user.journal[count]) < excess:
         count += 1
     return count
 
@@ -87,15 +111,28 @@ def forget(user: User, count: int) -> None:
         entry = user.journal[i]
         if entry.id > 0:
             head.forgotten = max(head.forgotten, min(entry.ts, entry.at))
+        if entry.kind == ACTION and entry.flags & EARLY:
+            # Without this entry, no sum or undo on that impression would be right.
+            shown = impression_numbered(user.journal[: head.sizes[JOURNAL]], entry.link, i)
+            if shown >= 0:
+                user.journal[shown].stale = True
     head.sizes[JOURNAL] = copy(user.journal, count, user.journal, 0, head.sizes[JOURNAL] - count)
     user.settled[0] = max(user.settled[0] - count, 0)
     unused = head.sizes[CONTEXTS] - head.latest_context
     if head.sizes[JOURNAL]:
-        unused = user.journal[0].context_start
+        unused = context_start(user, user.journal[0])
     kept = head.sizes[CONTEXTS] - unused
     head.sizes[CONTEXTS] = copy(user.contexts, unused, user.contexts, 0, kept)
-    for i in range(head.sizes[JOURNAL]):
-        user.journal[i].context_start -= unused
+    head.contexts_dropped += unused
+
+
+@routine
+def impression_numbered(entries: Array, serial: int, start: int) -> int:
+    """The index of the impression with that serial, from `start` on, or -1."""
+    for i in range(start, len(entries)):
+        if entries[i].link == serial and entries[i].kind == IMPRESSION:
+            return i
+    return -1
 
 
 @inlined

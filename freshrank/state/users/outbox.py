@@ -6,18 +6,26 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, Record
 from freshrank.kernels.jit import inlined
-from freshrank.schema.events import CLICK, DISLIKE
-from freshrank.schema.examples import STEP
+from freshrank.schema.examples import BUILT_IN_LABELS, STEP
 from freshrank.schema.features import UserFeatures
 from freshrank.state.users import sequences
 from freshrank.state.users.record import User
 
-SKIP_REASONS = ("duplicate", "too_late", "no_impression", "already_labelled")
-DUPLICATE, TOO_LATE, NO_IMPRESSION, ALREADY_LABELLED = range(len(SKIP_REASONS))
+SKIP_REASONS = (
+    "duplicate",
+    "too_late",
+    "no_impression",
+    "already_labelled",
+    "undone",
+    "nothing_to_undo",
+)
+DUPLICATE, TOO_LATE, NO_IMPRESSION, ALREADY_LABELLED, ALREADY_UNDONE, NOTHING_TO_UNDO = range(6)
 _COUNTS = np.dtype([("steps", "<i8"), ("views", "<i8"), ("skipped", "<i8", (len(SKIP_REASONS),))])
 
 
 class Timing(NamedTuple):
+    """The times by which one run of the join goes."""
+
     window_ms: int
     horizon_ms: int
     clock: int  # every event up to this time is in the batch or before it
@@ -25,11 +33,13 @@ class Timing(NamedTuple):
 
 
 class Outbox(NamedTuple):
+    """The output of one run of the join, of which `counts` says how much is filled."""
+
     timing: Timing
-    counts: Array
-    steps: Array
+    counts: Array  # one row
+    steps: Array  # [room] STEP
     views: UserFeatures
-    clicks_ago: Array  # for each view, as `history.write_view` returned it
+    clicks_ago: Array  # for each view, as `sequences.write_view` returned it
     owners: Array  # for each view, its user's number in the batch
     hidden: Array  # from the next view
 
@@ -56,13 +66,17 @@ def add_view(user: User, ts: int, context: Array, out: Outbox) -> int:
 
 
 @inlined
-def add_step(out: Outbox, kind: int, at: int, serial: int, entry: Record, view: int) -> int:
+def add_step(
+    user: User, out: Outbox, kind: int, at: int, serial: int, entry: Record, view: int
+) -> int:
     index: int = out.counts[0].steps
     out.counts[0].steps += 1
     step = out.steps[index]
     step.kind, step.at, step.serial, step.view_row = kind, at, serial, view
-    step.item, step.position = entry.item, entry.position
-    step.labels[CLICK] = step.labels[DISLIKE] = False
+    step.user, step.item, step.position = user.head[0].user, entry.item, entry.position
+    step.declared = step.head = step.change = step.total = step.undo = 0
+    for label in range(BUILT_IN_LABELS):
+        step.labels[label] = 0
     return index
 
 

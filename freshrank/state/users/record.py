@@ -13,9 +13,10 @@ import numpy as np
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import copy, inlined
 from freshrank.schema.events import BEGINNING, MAX_TOKENS, NEVER
-from freshrank.schema.features import HEADS
+from freshrank.schema.examples import BUILT_IN_LABELS
+from freshrank.schema.formats import USERS
 
-# A view shows up to 51 moments. The spare ones stand in for those that it must not show.
+# A view shows up to 51 entries. The spare ones stand in for those that it must not show.
 MAX_SEQUENCE = 63  # a bit for each fits one word
 MAX_JOURNAL = 8192
 MAX_CONTEXTS = 32_768  # tokens, over all the impressions in the journal
@@ -26,12 +27,13 @@ JOURNAL, CONTEXTS, BLOCKED, ATTRIBUTES, SECTIONS = range(3, 8)
 
 HEAD = np.dtype(
     [
+        ("format", "<i8"),  # the version, negated: no user's key is negative
         ("user", "<i8"),
         ("as_of", "<i8"),  # the newest event
         ("last_shown", "<i8"),
         ("forgotten", "<i8"),  # the newest event with an id that has left the journal
         ("due", "<i8"),  # the clock time at which a window closes or waiting feedback gives up
-        ("outcomes", "<i8", (HEADS,)),
+        ("outcomes", "<i8", (BUILT_IN_LABELS,)),  # a bit for each closed window, the newest lowest
         ("closed", "<i8"),
         ("open", "<i8"),
         ("variance", "<f8"),
@@ -39,11 +41,14 @@ HEAD = np.dtype(
         ("cut_bin", "<i8"),  # where the user was counted in the variance histogram, or -1
         ("cut_epoch", "<i8"),  # and when
         ("latest_context", "<i8"),  # how many tokens at the end of CONTEXTS
+        ("contexts_dropped", "<i8"),  # how many tokens have left its front
         ("sizes", "<i8", (SECTIONS,)),  # in each section's own unit
     ]
 )
 
 SEQUENCE_ENTRY = np.dtype([("item", "<i8"), ("ts", "<i8")])
+# When an item was last disliked. If that has been undone, it has `~item` and the undo's time.
+BLOCK_ENTRY = SEQUENCE_ENTRY
 
 # The journal holds the user's recent events, to join feedback and to recognise resends.
 ENTRY = np.dtype(
@@ -52,45 +57,51 @@ ENTRY = np.dtype(
         ("at", "<i8"),
         ("item", "<i8"),
         ("id", "<i8"),
-        ("link", "<i8"),  # an impression's serial; the impression id that feedback names
-        ("ordinal", "<i8"),  # how many of the user's impressions closed before this one
+        ("link", "<i8"),  # an impression's serial; for feedback not yet JOINED, the id it names
+        ("number", "<u4"),  # how many impressions closed before this one; an ACTION's `Head.key`
+        ("value", "<f4"),  # what feedback adds to its label
         ("position", "<i4"),
-        ("context_start", "<i4"),
+        ("context_start", "<u4"),  # counts the dropped tokens too, and wraps around
         ("context_size", "<i2"),
-        ("kind", "<i2"),
+        ("kind", "<i1"),
+        ("flags", "<i1"),
         ("pending", "<i1"),  # an open window, or feedback that waits for its impression
-        ("stale", "<i1"),  # feedback whose only impression so far is beyond the horizon
-        ("labels", "<i1", (HEADS,)),
+        ("stale", "<i1"),  # feedback whose only impression so far is beyond the horizon, or
+        # an impression that has outlived one of its actions, and so can take no more
+        ("labels", "<i1", (BUILT_IN_LABELS,)),
     ]
 )
+# The flags of feedback.
+UNDO, JOINED, UNDONE, EARLY = 1, 2, 4, 8  # EARLY: it stands before the impression that it JOINED
 
+_FORMAT_WORD = -USERS.version
 HEAD_WORDS, ENTRY_WORDS = HEAD.itemsize // 8, ENTRY.itemsize // 8
-_UNIT_WORDS = np.array([2, 2, 2, ENTRY_WORDS, 1, 1, 1])
+_UNIT_WORDS = np.array([2, 2, 2, ENTRY_WORDS, 1, 2, 1])
 _CAPS = np.array([*[MAX_SEQUENCE] * 3, MAX_JOURNAL, MAX_CONTEXTS, MAX_BLOCKED, MAX_TOKENS])
 _STARTS = HEAD_WORDS + np.cumsum([0, *_CAPS * _UNIT_WORDS])
 _SPANS = [slice(*span) for span in pairwise(_STARTS[JOURNAL:].tolist())]
 
 
 class User(NamedTuple):
-    """Typed views of the same `words`."""
+    """One user's record, unpacked: typed views of the same `words`."""
 
     words: Array
     head: Array  # one HEAD
-    sequences: Array  # [3, MAX_SEQUENCE] MOMENT, the oldest first
-    journal: Array
-    contexts: Array
-    blocked: Array
-    attributes: Array
+    sequences: Array  # [3, MAX_SEQUENCE] SEQUENCE_ENTRY, the oldest first
+    journal: Array  # [MAX_JOURNAL] ENTRY
+    contexts: Array  # [MAX_CONTEXTS] tokens
+    blocked: Array  # [MAX_BLOCKED] BLOCK_ENTRY, the oldest first
+    attributes: Array  # [MAX_TOKENS] tokens
     settled: Array  # one number, not stored: so many entries lead the journal and are not pending
 
     @staticmethod
     def blank() -> "User":
         words = np.empty(_STARTS[-1], np.int64)
-        moments = words[HEAD_WORDS : _STARTS[JOURNAL]].view(SEQUENCE_ENTRY).reshape(3, MAX_SEQUENCE)
+        recent = words[HEAD_WORDS : _STARTS[JOURNAL]].view(SEQUENCE_ENTRY).reshape(3, MAX_SEQUENCE)
         journal, contexts, blocked, attributes = (words[span] for span in _SPANS)
         head, entries = words[:HEAD_WORDS].view(HEAD), journal.view(ENTRY)
-        settled = np.zeros(1, np.int64)
-        return User(words, head, moments, entries, contexts, blocked, attributes, settled)
+        blocks, settled = blocked.view(BLOCK_ENTRY), np.zeros(1, np.int64)
+        return User(words, head, recent, entries, contexts, blocks, attributes, settled)
 
 
 class _Scratch(threading.local):
@@ -111,6 +122,7 @@ def unpack(record: Array, key: int, user: User) -> None:
         user.words[:HEAD_WORDS] = 0
         head = user.head[0]
         head.user, head.due, head.variance, head.cut_bin = key, NEVER, -1.0, -1
+        head.format = _FORMAT_WORD
         head.as_of = head.last_shown = head.forgotten = BEGINNING
         return
     at = copy(record, 0, user.words, 0, HEAD_WORDS)

@@ -1,18 +1,18 @@
-"""A user's rolling sequences, and views of them as they stood at some moment."""
+"""A user's rolling sequences, and views of them as they stood at some time."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged
-from freshrank.kernels.jit import copy, inlined, kernel
+from freshrank.kernels.jit import copy, inlined, kernel, routine
 from freshrank.schema.events import BEGINNING, MAX_TOKENS
-from freshrank.schema.features import CLICKS, HEADS, UNCLICKS, USER_STATS, UserFeatures
+from freshrank.schema.examples import BUILT_IN_LABELS
+from freshrank.schema.features import CLICKS, USER_STATS, UserFeatures
 from freshrank.state.users.record import (
     ATTRIBUTES,
     BLOCKED,
     CONTEXTS,
-    MAX_BLOCKED,
     MAX_SEQUENCE,
     SCRATCH,
     User,
@@ -28,8 +28,8 @@ class ServingFeatures(NamedTuple):
 
     views: UserFeatures
     excluded: Ragged  # the items that each has disliked, and then those recently clicked
-    blocked: Array = _NOBODY  # how many of them are disliked
-    as_of: Array = _NOBODY  # each one's newest event
+    blocked: Array = _NOBODY  # [users]: how many of them are disliked
+    as_of: Array = _NOBODY  # [users]: each one's newest event
 
 
 def present(records: Ragged, keys: Array, history: int, now_ms: int = BEGINNING) -> ServingFeatures:
@@ -44,7 +44,7 @@ def present(records: Ragged, keys: Array, history: int, now_ms: int = BEGINNING)
 
 
 def nothing_hidden() -> Array:
-    """For each sequence, a bit for each moment that a view must not show."""
+    """For each sequence, a bit for each entry that a view must not show."""
     return np.zeros(3, np.int64)
 
 
@@ -71,48 +71,41 @@ def filled_views(views: UserFeatures, rows: int) -> UserFeatures:
 
 @inlined
 def remember(user: User, sequence: int, item: int, ts: int) -> None:
-    """Insert by time, not by arrival. A full sequence loses its oldest moment."""
-    moments, sizes = user.sequences[sequence], user.head[0].sizes
+    """Insert by time, not by arrival. A full sequence loses its oldest entry."""
+    entries, sizes = user.sequences[sequence], user.head[0].sizes
     if sizes[sequence] == MAX_SEQUENCE:
-        if ts < moments[0].ts:
+        if ts < entries[0].ts:
             return
         _drop(user, sequence, 0)
     at = sizes[sequence]
-    while at > 0 and moments[at - 1].ts > ts:
-        moments[at] = moments[at - 1]
+    while at > 0 and entries[at - 1].ts > ts:
+        entries[at] = entries[at - 1]
         at -= 1
-    moments[at].item, moments[at].ts = item, ts
+    entries[at].item, entries[at].ts = item, ts
     sizes[sequence] += 1
     if sequence == CLICKS:
-        user.head[0].variance = _gap_variance(moments, sizes[sequence], 0)
+        user.head[0].variance = _gap_variance(entries, sizes[sequence], 0)
 
 
-@inlined
-def retract_unclick(user: User, item: int, ts: int) -> None:
-    for at in range(user.head[0].sizes[UNCLICKS]):
-        if user.sequences[UNCLICKS, at].item == item and user.sequences[UNCLICKS, at].ts == ts:
-            _drop(user, UNCLICKS, at)
-            return
-
-
-@inlined
-def block(user: User, item: int) -> None:
-    sizes = user.head[0].sizes
-    for at in range(sizes[BLOCKED]):
-        if user.blocked[at] == item:
-            return
-    if sizes[BLOCKED] == MAX_BLOCKED:
-        sizes[BLOCKED] = copy(user.blocked, 1, user.blocked, 0, MAX_BLOCKED - 1)
-    user.blocked[sizes[BLOCKED]] = item
-    sizes[BLOCKED] += 1
+@routine
+def retract(user: User, sequence: int, item: int, since: int, through: int) -> bool:
+    """Remove the item's newest entry between those times. Return whether there was one."""
+    entries, sizes = user.sequences[sequence], user.head[0].sizes
+    for at in range(sizes[sequence] - 1, -1, -1):
+        if entries[at].item == item and since <= entries[at].ts <= through:
+            _drop(user, sequence, at)
+            if sequence == CLICKS:
+                user.head[0].variance = _gap_variance(entries, sizes[sequence], 0)
+            return True
+    return False
 
 
 @inlined
 def hide(user: User, sequence: int, item: int, ts: int, hidden: Array) -> None:
-    """Hide one such moment: an identical one may be another impression's feedback."""
+    """Hide one such entry: an identical one may be another impression's feedback."""
     for at in range(user.head[0].sizes[sequence] - 1, -1, -1):
-        moment = user.sequences[sequence, at]
-        if moment.item == item and moment.ts == ts and not hidden[sequence] >> at & 1:
+        entry = user.sequences[sequence, at]
+        if entry.item == item and entry.ts == ts and not hidden[sequence] >> at & 1:
             hidden[sequence] |= 1 << at
             return
 
@@ -121,7 +114,7 @@ def hide(user: User, sequence: int, item: int, ts: int, hidden: Array) -> None:
 def write_view(
     user: User, ts: int, context: Array, hidden: Array, views: UserFeatures, row: int
 ) -> int:
-    """Write the user as of `ts`, without the `hidden` moments, which are then reset.
+    """Write the user as of `ts`, without the `hidden` entries, which are then reset.
 
     Returns how many clicks ago the first click that it leaves out was, or 0.
     """
@@ -129,12 +122,12 @@ def write_view(
     facts.user, facts.ts, facts.closed, facts.open = head.user, ts, head.closed, head.open
     facts.variance, facts.uniform = head.variance, head.classes & 1
     facts.since_shown_ms = -1 if head.last_shown == BEGINNING else max(ts - head.last_shown, 0)
-    for label in range(HEADS):
+    for label in range(BUILT_IN_LABELS):
         facts.outcomes[label] = head.outcomes[label]
     for sequence in range(3):
         items, ages_s = views.history[row, sequence], views.ages_s[row, sequence]
-        moments = user.sequences[sequence, : head.sizes[sequence]]
-        hidden[sequence] = _write_moments(moments, ts, hidden[sequence], items, ages_s)
+        entries = user.sequences[sequence, : head.sizes[sequence]]
+        hidden[sequence] = _write_entries(entries, ts, hidden[sequence], items, ages_s)
     _write_row(views.context, row, context)
     _write_row(views.profile, row, user.attributes[: head.sizes[ATTRIBUTES]])
 
@@ -150,19 +143,19 @@ def write_view(
 
 
 @inlined
-def _write_moments(moments: Array, ts: int, hidden: int, items: Array, ages_s: Array) -> int:
+def _write_entries(entries: Array, ts: int, hidden: int, items: Array, ages_s: Array) -> int:
     """The newest first. Returns `hidden`, with those that are later than `ts` added."""
     for at in range(len(items)):
         items[at], ages_s[at] = 0, 0
     size = 0
-    for at in range(len(moments) - 1, -1, -1):
+    for at in range(len(entries) - 1, -1, -1):
         if size == len(items):
             break
-        moment = moments[at]
-        if moment.ts > ts:
+        entry = entries[at]
+        if entry.ts > ts:
             hidden |= 1 << at
         elif not hidden >> at & 1:
-            items[size], ages_s[size] = moment.item, (ts - moment.ts) / 1000
+            items[size], ages_s[size] = entry.item, (ts - entry.ts) / 1000
             size += 1
     return hidden
 
@@ -175,13 +168,13 @@ def _write_row(ragged: Ragged, row: int, values: Array) -> None:
 
 @inlined
 def _drop(user: User, sequence: int, at: int) -> None:
-    moments, sizes = user.sequences[sequence], user.head[0].sizes
+    entries, sizes = user.sequences[sequence], user.head[0].sizes
     sizes[sequence] -= 1
-    copy(moments, at + 1, moments, at, sizes[sequence] - at)
+    copy(entries, at + 1, entries, at, sizes[sequence] - at)
 
 
 @inlined
-def _gap_variance(moments: Array, size: int, hidden: int) -> float:
+def _gap_variance(entries: Array, size: int, hidden: int) -> float:
     """Gaps are summed as differences from the newest, so that long regular ones stay exact."""
     gaps, later, newest_gap, total, squares = -1, 0, 0, 0.0, 0.0
     for at in range(size - 1, -1, -1):
@@ -191,12 +184,12 @@ def _gap_variance(moments: Array, size: int, hidden: int) -> float:
             continue
         gaps += 1
         if gaps == 1:
-            newest_gap = later - moments[at].ts
+            newest_gap = later - entries[at].ts
         if gaps:
-            difference = float(later - moments[at].ts - newest_gap)
+            difference = float(later - entries[at].ts - newest_gap)
             total += difference
             squares += difference * difference
-        later = moments[at].ts
+        later = entries[at].ts
     return (squares - total * total / gaps) / gaps / 1e6 if gaps >= MIN_GAPS else -1.0
 
 
@@ -210,8 +203,11 @@ def _present(
         head = user.head[0]
         context = user.contexts[head.sizes[CONTEXTS] - head.latest_context : head.sizes[CONTEXTS]]
         write_view(user, max(now_ms, head.as_of), context, hidden, out.views, row)
-        out.blocked[row], out.as_of[row] = head.sizes[BLOCKED], head.as_of
-        _write_row(excluded, row, user.blocked[: head.sizes[BLOCKED]])
+        end = excluded.starts[row]
+        for at in range(head.sizes[BLOCKED]):
+            excluded.values[end] = user.blocked[at].item
+            end += user.blocked[at].item >= 0
+        out.blocked[row], out.as_of[row] = end - excluded.starts[row], head.as_of
         for at in range(head.sizes[CLICKS]):
-            excluded.values[excluded.starts[row + 1]] = user.sequences[CLICKS, at].item
-            excluded.starts[row + 1] += 1
+            excluded.values[end + at] = user.sequences[CLICKS, at].item
+        excluded.starts[row + 1] = end + head.sizes[CLICKS]

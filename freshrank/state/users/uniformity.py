@@ -27,7 +27,7 @@ def classify(
     heads: Array,
     owners: Array,
 ) -> int:
-    """Reclassify each user as they click, and write the class of the moment into every view.
+    """Reclassify each user as they click, and write the class of that time into every view.
 
     `owners` has each view's row in `heads`. A view that leaves out some clicks gets the class from
     before them, `clicks_ago`. Returns by how many the uniform users have grown.

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from freshrank.kernels.columns import flatten, unflatten
+from freshrank.migration.examples import upgrade_examples
 from freshrank.schema.examples import Examples
 from freshrank.schema.formats import EXAMPLES, Versioned
 
@@ -59,7 +60,7 @@ def encode_examples(announced: Announced) -> Iterator[bytes]:
 
 def decode_examples(raw: bytes | None, history: int, topic: str) -> Announced:
     """`history` is the trainer's. The worker may have had another."""
-    message = EXAMPLES.decode(raw, _ExamplesMessage, topic)
+    message = EXAMPLES.decode(raw, _ExamplesMessage, topic, upgrade_examples)
     arrays = {name: np.frombuffer(column, np.uint8) for name, column in message.columns.items()}
     like = Examples.none(message.history)
     steps, views = unflatten(arrays, "steps", like.steps), unflatten(arrays, "views", like.views)

@@ -11,14 +11,15 @@ import numpy as np
 from freshrank.core.training.labels.shortfall import PATIENCE
 from freshrank.kernels.columns import Array, Record
 from freshrank.kernels.jit import routine
-from freshrank.schema.features import CLICKS, DISLIKES
+from freshrank.schema.heads import CLICK_HEAD, DISLIKE_HEAD
 
-# By head: the share of the latest feedback to wait for, and how much must have come before any is.
-_AWAITED, _LEAST = np.array([0.8, 0.5]), np.array([1, 10])
+# For clicks, dislikes and the declared kinds: the share of the latest feedback to wait for, how
+# much must have come before any is, and for how many corrections each that is on time makes room.
+_AWAITED, _LEAST = np.array([0.8, 0.5, 0.5]), np.array([1, 10, 10])
+_ROOM = np.array([0.25, 1.0, 3.0])
 _AWAITED_OF_BATCHES = 0.95
 _MEMORY = 128
-_MOST_CORRECTED = 30.0  # at once; each that is on time makes room for more
-_ROOM = (1 - _AWAITED) / _AWAITED
+_MOST_CORRECTED = 30.0  # at once
 _PER_OCTAVE, _SHORTEST, _BINS = 8, 1 / 64, 192  # bin 0 is on time; the others are in windows
 
 DELAYS = np.dtype(  # one for each head
@@ -44,20 +45,23 @@ def observe(delays: Array, head: int, late_ms: int, at: int, window_ms: int) -> 
     if late_ms > 0:
         octaves = math.log2(max(late_ms / (window_ms * _SHORTEST), 1.0))
         found = min(1 + math.ceil(_PER_OCTAVE * octaves), _BINS - 1)
-    place = own.seen % _MEMORY
-    own.counts[own.latest[place]] -= own.seen >= _MEMORY
+    slot = own.seen % _MEMORY
+    own.counts[own.latest[slot]] -= own.seen >= _MEMORY
     own.counts[found] += 1
-    own.latest[place] = found
+    own.latest[slot] = found
     own.seen += 1
-    if own.seen >= _LEAST[head]:
-        latest_ms = _quantile_ms(own.counts, _AWAITED[head] * min(own.seen, _MEMORY), window_ms)
+    if own.seen >= _LEAST[_family(head)]:
+        rank = _AWAITED[_family(head)] * min(own.seen, _MEMORY)
+        latest_ms = _quantile_ms(own.counts, rank, window_ms)
         own.wait_ms = max(latest_ms, _wait_for_batches_ms(own, head, found, at, window_ms))
 
 
 @routine
 def wait_ms(delays: Array, window_ms: int) -> int:
-    for_dislikes = delays[DISLIKES].wait_ms * _is_awaited(delays, DISLIKES, window_ms)
-    return int(max(delays[CLICKS].wait_ms, for_dislikes))
+    longest = 0
+    for head in range(len(delays)):
+        longest = max(longest, delays[head].wait_ms * _is_awaited(delays, head, window_ms))
+    return longest
 
 
 @routine
@@ -73,20 +77,26 @@ def may_correct(delays: Array, head: int, window_ms: int) -> bool:
 @routine
 def note_learned(delays: Array, head: int) -> None:
     """Feedback has been learned with its impression."""
-    delays[head].corrected = max(delays[head].corrected - _ROOM[head], 0.0)
+    delays[head].corrected = max(delays[head].corrected - _ROOM[_family(head)], 0.0)
 
 
 @routine
 def _is_awaited(delays: Array, head: int, window_ms: int) -> bool:
-    """The clicks wait with the dislikes, and so these are not waited for if they take long."""
-    return bool(head == CLICKS or delays[head].wait_ms <= PATIENCE * window_ms)
+    """The clicks wait with every other kind, so none of those is waited for if it takes long."""
+    return bool(head == CLICK_HEAD or delays[head].wait_ms <= PATIENCE * window_ms)
+
+
+@routine
+def _family(head: int) -> int:
+    return min(head, DISLIKE_HEAD + 1)
 
 
 @routine
 def _wait_for_batches_ms(own: Record, head: int, found: int, at: int, window_ms: int) -> int:
     """What two epochs in a row have called for. One outage, once caught up, is no habit."""
     fits = own.uncorrected < _MOST_CORRECTED
-    own.uncorrected = own.uncorrected + fits if found else max(own.uncorrected - _ROOM[head], 0.0)
+    room = _ROOM[_family(head)]
+    own.uncorrected = own.uncorrected + fits if found else max(own.uncorrected - room, 0.0)
     own.epoch_counts[0 if fits else found] += 1
     own.epoch_seen += 1
     now_ms = _quantile_ms(own.epoch_counts, _AWAITED_OF_BATCHES * own.epoch_seen, window_ms)

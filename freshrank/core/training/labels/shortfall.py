@@ -17,7 +17,8 @@ import numpy as np
 from freshrank.core.training.influence import WITNESS
 from freshrank.kernels.columns import Array, Record
 from freshrank.kernels.jit import routine
-from freshrank.schema.features import CLICKS, HEADS
+from freshrank.schema.examples import BUILT_IN_LABELS
+from freshrank.schema.heads import CLICK_HEAD
 
 PATIENCE = 10  # windows
 MIN_CLICKS = 100  # before that many, the rate is not known well enough to miss any
@@ -30,7 +31,7 @@ _RATE_MEMORY = 5000  # clicks
 _SHORTEST_OUTAGE = 0.1  # windows; a burst that nobody clicks on, amid clicks, is none
 
 HELD = np.dtype(  # a closed window; they are numbered in order, and lie in a ring
-    [("serial", "<i8"), ("at", "<i8"), ("labels", "i1", (HEADS,)), ("say", "i1")]
+    [("serial", "<i8"), ("at", "<i8"), ("labels", "i1", (BUILT_IN_LABELS,)), ("say", "i1")]
 )
 SHORTFALL = np.dtype(
     [
@@ -75,7 +76,7 @@ def is_outage(state: Record, held: Record) -> bool:
 @routine
 def count(state: Record, held: Record) -> None:
     """Note a window that is being learned."""
-    clicked = held.labels[CLICKS]
+    clicked = held.labels[CLICK_HEAD]
     if clicked:
         state.clickless, state.clicked_at = 0, held.at
     if held.say != WITNESS:
@@ -98,7 +99,7 @@ def review(state: Record, waiting: Waiting, window_ms: int) -> None:
     shown, clicks, clickless, clicked_at = 0, 0, state.clickless, state.clicked_at
     for number in range(waiting.first, waiting.ripe):
         held = ring[number % len(ring)]
-        if held.labels[CLICKS]:
+        if held.labels[CLICK_HEAD]:
             lasted = held.at - clicked_at >= _SHORTEST_OUTAGE * window_ms
             if lasted and clickless * rate >= MISSING_CLICKS:
                 comeback = _comeback(waiting, number, _rate(state), window_ms)
@@ -112,9 +113,9 @@ def review(state: Record, waiting: Waiting, window_ms: int) -> None:
                 rate = (clicks + 1) / (shown + 1)  # clicks flow, only far fewer: judge by these
             clickless, clicked_at = 0, held.at
         if held.say == WITNESS:
-            shown, clicks = shown + 1, clicks + held.labels[CLICKS]
-            clickless += 1 - held.labels[CLICKS]
-            evidence = max(evidence + weight(state, 1, held.labels[CLICKS]), 0.0)
+            shown, clicks = shown + 1, clicks + held.labels[CLICK_HEAD]
+            clickless += 1 - held.labels[CLICK_HEAD]
+            evidence = max(evidence + weight(state, 1, held.labels[CLICK_HEAD]), 0.0)
             if evidence < SUSPECT / 2:
                 state.cleared, shown, clicks = number + 1, 0, 0
 
@@ -160,7 +161,7 @@ def _comeback(waiting: Waiting, start: int, rate: float, window_ms: int) -> floa
         if due >= _DUE_FOR_COMEBACK and held.at > ring[start % len(ring)].at + window_ms:
             return clicks / due
         if held.say == WITNESS:
-            due, clicks = due + rate, clicks + held.labels[CLICKS]
+            due, clicks = due + rate, clicks + held.labels[CLICK_HEAD]
     return -1.0
 
 

@@ -11,14 +11,14 @@ _RANGE = np.dtype([("fate", "<i8"), ("episode", "<i8"), ("first", "<i8"), ("last
 
 
 class SkippedRanges:
-    """A partition's windows close in the order of their serials, so a range covers an episode."""
+    """Ranges of the serials of skipped windows. A partition's close in order, so few are needed."""
 
     def __init__(self) -> None:
         self.table = ArrayTable(_REMEMBERED, _RANGE, served=False)
 
     def apply(self, steps: Array, fates: Array, episodes: Array) -> None:
         """Note the windows that have a fate, and give it to their corrections."""
-        if len(skipped := np.flatnonzero(fates)):
+        if len(skipped := np.flatnonzero((fates != 0) & (steps["kind"] != Step.CORRECTED))):
             serials = steps["serial"][skipped]
             keys = np.column_stack([fates[skipped], episodes[skipped], serials >> SERIAL_BITS])
             for key in np.unique(keys, axis=0):
