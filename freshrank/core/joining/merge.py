@@ -49,6 +49,7 @@ class _Source:
     events: Events = NO_EVENTS
     read_at: Array = field(default_factory=lambda: np.zeros(0))
     ended_at: float | None = None
+    is_idle: bool = False
 
 
 class Merge:
@@ -63,10 +64,12 @@ class Merge:
         self._settle_s = settle_s
         self._last_read_at: float | None = None
 
-    def add(self, source: int, events: Events, *, at_end: bool, now: float) -> None:
-        """Note one fetch, even an empty one."""
+    def add(
+        self, source: int, events: Events, *, at_end: bool, now: float, is_idle: bool = False
+    ) -> None:
+        """Note one fetch, even an empty one. At its end, an idle source holds back nothing."""
         waiting = self._sources[source]
-        waiting.ended_at = now if at_end else None
+        waiting.ended_at, waiting.is_idle = now if at_end else None, is_idle and at_end
         if len(events.rows) or self._last_read_at is None:
             self._last_read_at = now
         if len(events.rows):
@@ -77,7 +80,8 @@ class Merge:
         """Move the clock as far as is safe, and hand over the events up to it."""
         if not self.waiting():
             return NO_EVENTS
-        watermarks = [self._watermark(source) for source in self._sources.values()]
+        heard = [one for one in self._sources.values() if len(one.read_at) or not one.is_idle]
+        watermarks = [self._watermark(source) for source in heard]
         self.clock = max(self.clock, safe_clock(watermarks, self._settle_s))
         released = []
         for source in self._sources.values():
