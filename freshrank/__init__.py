@@ -18,6 +18,7 @@ __all__ = [
     "FreshrankError",
     "InvalidEventError",
     "Learner",
+    "Ranker",
     "Ranking",
     "ScoredItem",
     "__version__",
@@ -29,6 +30,7 @@ _MODULES = {
     "Client": "freshrank.client",
     "Figures": "freshrank.embedded.figures",
     "Learner": "freshrank.learner",
+    "Ranker": "freshrank.models.rankers.base",
     "Ranking": "freshrank.messages",
     "ScoredItem": "freshrank.messages",
 }
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
     from freshrank.embedded.figures import Figures
     from freshrank.learner import Learner
     from freshrank.messages import Ranking, ScoredItem
+    from freshrank.models.rankers.base import Ranker
 
     __version__: str
 else:

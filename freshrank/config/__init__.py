@@ -17,7 +17,7 @@ from pydantic_settings import (
 
 from freshrank.config.feedback import FeedbackKind, check_kinds, check_objective
 from freshrank.config.logs import LogOptions
-from freshrank.config.models import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
+from freshrank.config.models import DeepOptions, DeviceName, DfnOptions, WideOptions, model_name
 from freshrank.config.presets import DEFAULT_MODEL, Preset, with_preset
 from freshrank.config.reading import Variables, explain, read_file
 from freshrank.config.security import Security
@@ -149,12 +149,13 @@ class Settings(BaseSettings):
     preset: Preset = "cpu"
     """The models' sizes: `cpu`, or `paper` for those in the DFN and UniRec papers. Explicit
     settings win over it."""
-    model: ModelName = DEFAULT_MODEL
-    """The ranker: `ftrl`, `wide-deep` or `dfn`."""
+    model: Annotated[str, BeforeValidator(model_name)] = DEFAULT_MODEL
+    """The ranker: `ftrl`, `wide-deep`, `dfn`, or one of your own as `package.module:Class`; see
+    docs/extending.md."""
     device: DeviceName = "auto"
     """Where the trainer runs torch: `auto`, `cpu` or `cuda`. Workers score on the CPU."""
     threads: Count = 1
-    """The CPU threads that torch may use. The rankers' kernels use one."""
+    """The CPU threads that torch may use."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the sampling and the exploration."""
     history: Annotated[int, Field(gt=0, le=50)] = 20

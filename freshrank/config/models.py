@@ -1,16 +1,36 @@
 """The models' hyperparameters. `docs/ranking.md` explains each one."""
 
 import math
+import re
 from dataclasses import dataclass, fields
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 ModelName = Literal["ftrl", "wide-deep", "dfn"]
 DeviceName = Literal["auto", "cpu", "cuda"]
 
+# Rankers that were given as classes, by name. One from a notebook or a function cannot be imported.
+GIVEN_CLASSES: dict[str, type] = {}
+
+
+def model_name(given: object) -> str:
+    """The setting `model`: a built-in name, or a ranker's class as `package.module:Class`."""
+    if isinstance(given, type):
+        name = f"{given.__module__}:{given.__qualname__}"
+        GIVEN_CLASSES[name] = given
+        return name
+    if isinstance(given, str) and (
+        given in (*get_args(ModelName), *GIVEN_CLASSES) or re.fullmatch(r"[\w.]+:[\w.<>]+", given)
+    ):
+        return given
+    raise ValueError(
+        f"should be {', '.join(map(repr, get_args(ModelName)))}, or the class of a ranker of your "
+        f"own as 'package.module:Class', not {given!r}"
+    )
+
 
 @dataclass(frozen=True)
 class Options:
-    """Refuses the numbers that would make a model divide by zero or learn backwards."""
+    """A section of settings. It refuses numbers that would divide by zero or learn backwards."""
 
     may_be_zero: ClassVar[tuple[str, ...]] = ()
 
@@ -28,6 +48,8 @@ class Options:
 
 @dataclass(frozen=True)
 class WideOptions(Options):
+    """The settings of FTRL, under `[wide]`."""
+
     may_be_zero = ("l1", "l2", "crossed_clicks")
 
     rows: int = 1 << 22
@@ -41,6 +63,8 @@ class WideOptions(Options):
 
 @dataclass(frozen=True)
 class DeepOptions(Options):
+    """The settings of any neural ranker and its inputs, under `[deep]`."""
+
     minibatch: int = 128
     layers: tuple[int, ...] = (64, 32)
     learning_rate: float = 0.001
@@ -53,6 +77,8 @@ class DeepOptions(Options):
 
 @dataclass(frozen=True)
 class DfnOptions(Options):
+    """The settings of the Deep Feedback Network's attention, under `[dfn]`."""
+
     size: int = 16
     heads: int = 2
     attention_units: int = 16

@@ -4,21 +4,21 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from freshrank.config.models import DeepOptions, WideOptions
 from freshrank.kernels.columns import Array, concat, length, take
 from freshrank.kernels.jit import kernel
-from freshrank.kernels.tables import CHANGED, ArrayTable, Table, prefixed
+from freshrank.kernels.tables import CHANGED, ArrayTable, Table
 from freshrank.models.base import Reasons, Scores
+from freshrank.models.engines.engine import Engine
+from freshrank.models.engines.reader import Minibatch
 from freshrank.models.features import dense
 from freshrank.models.features.crosses import Features
 from freshrank.models.features.encoder import Encoder
 from freshrank.models.linear.blocks import blocks_of
 from freshrank.models.linear.ftrl import Wide
 from freshrank.models.linear.targets import Targets, TargetScaler
-from freshrank.models.nn.losses import gradients
-from freshrank.models.rankers.network import Engine, Minibatch, Step
+from freshrank.models.nn.losses import outcomes_of
 from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
 from freshrank.schema.heads import BUILT_IN, Heads
 
@@ -42,7 +42,10 @@ class _Waiting(NamedTuple):
 
 
 class Joint:
-    """The wide part learns each label at once; the network steps when a minibatch is full."""
+    """A model whose logits are the sum of the linear models' and a `Ranker`'s.
+
+    The wide part learns each label at once; the network steps when a minibatch is full.
+    """
 
     def __init__(
         self,
@@ -53,12 +56,8 @@ class Joint:
         dislike_weight: float,
     ) -> None:
         self._engine = engine
-        self._network = engine.network
         self._encoder = Encoder(wide)
         self._heads = len(heads)
-        # The columns of the declared kinds, for which the network has no logit of its own.
-        self._headless = list(range(len(BUILT_IN), len(heads)))
-        self._outputs = self._network.outputs + len(self._headless)
         self._scaler = TargetScaler(heads)
         self._wide = Wide(wide, heads, _WIDE_PACE)
         self._dense = dense.Dense(deep.counter_rows, heads, self._wide.dropped)
@@ -82,9 +81,7 @@ class Joint:
 
     def explain(self, batch: Batch) -> Reasons:
         batch, features = self._encoder.candidates(batch)
-        with torch.inference_mode():
-            attention = self._network.attention(batch)
-        return Reasons(batch, features, self._wide.parts(features), attention)
+        return Reasons(batch, features, self._wide.parts(features), self._engine.attention(batch))
 
     def rescore(self, batch: Batch, notes: Array) -> Scores:
         predicting = self._scaler.predicting(length(batch))
@@ -94,7 +91,7 @@ class Joint:
         features, targets = self._encoder.shown(batch, schedule), self._scaler.walk(schedule)
         self._dense.walk(batch, features, targets, notes)
         rows = self._rows(batch, notes)
-        deep = np.zeros((length(batch), self._outputs), np.float32)
+        deep = np.zeros((length(batch), self._engine.outputs), np.float32)
         offsets, predictions = np.zeros((len(deep), self._heads), np.float32), [deep[:0]]
         for part in self._between_steps(targets):
             predictions.append(self._learn_part(part, features, rows, deep, offsets))
@@ -105,9 +102,8 @@ class Joint:
         if self._waiting:
             (labels, wide_logits, rows), self._waiting = concat(self._waiting), []
             labelled = np.arange(len(labels))
-            deep, minibatch, step = self._forward(rows, labelled, labelled[:0])
-            self._train(step, minibatch, _joint(wide_logits, deep), labels)
-            self._network.remember(rows.batch, labelled)
+            minibatch = self._engine.gather(rows.batch, rows.dense, labelled)
+            self._train(minibatch, rows, labelled, wide_logits, labels)
 
     def tables(self) -> Mapping[str, Table]:
         return {
@@ -117,8 +113,7 @@ class Joint:
             **self._dense.tables(),
             "label_counts": self._label_counts,
             **{block.table("positives"): table for block, table in self._positives.items()},
-            **prefixed("network", self._engine.adam.tables()),
-            **self._network.tables(),
+            **self._engine.tables(),
         }
 
     def _score(self, batch: Batch, features: Features, notes: Array) -> Scores:
@@ -129,9 +124,8 @@ class Joint:
     def _as_noted(
         self, batch: Batch, features: Features, predicting: Targets, notes: Array
     ) -> Scores:
-        logits = _joint(
-            self._wide.walk(features, predicting), self._infer(self._rows(batch, notes))
-        )
+        deep = self._infer(self._rows(batch, notes), np.arange(length(batch)))
+        logits = _joint(self._wide.walk(features, predicting), deep)
         return Scores.from_logits(logits, predicting.unit, self._dislike_weight)
 
     def _rows(self, batch: Batch, notes: Array) -> _Rows:
@@ -155,66 +149,62 @@ class Joint:
         is_labelled = np.zeros(len(deep), np.bool_)
         is_labelled[labelled] = True
         others = shown[~is_labelled[shown]]
-        if len(needed := np.concatenate([labelled, others])):
-            found, minibatch, step = self._forward(rows, labelled, others)
-            deep[needed], offsets[needed] = found, found[:, : self._heads]
+        needed, is_full = np.concatenate([others, labelled]), len(labelled) == self._minibatch_size
+        found = self._infer(rows, others if is_full else needed)
+        if is_full:
+            minibatch = self._engine.gather(rows.batch, rows.dense, labelled)
+            own = self._engine.predict(minibatch, to_learn=True)
+            found = np.concatenate([found, own + self._from_bayesian(rows, labelled)])
+        deep[needed], offsets[needed] = found, found[:, : self._heads]
         wide = self._wide.walk(features, targets, offsets)
-        logits, labels = _joint(wide, deep.take(part.row, axis=0)), part.labels[learning]
+        labels = part.labels[learning]
 
         for block, positives in self._positives.items():
             _count_positives(positives.values, block.columns[0], part.operation, part.labels)
             positives.dirty[:] = CHANGED
-        if len(labelled) == self._minibatch_size:
-            self._train(step, minibatch, logits[learning], labels)
-            self._network.remember(rows.batch, labelled)
+        if is_full:
+            self._train(minibatch, rows, labelled, wide[learning], labels)
         elif len(labelled):
             self._waiting.append(_Waiting(labels, wide[learning], take(rows, labelled)))
             if sum(map(length, self._waiting)) == self._minibatch_size:
                 self.flush()
-        predictions: Array = logits[predicting]
-        return predictions
+        return _joint(wide[predicting], deep[part.row[predicting]])
 
-    def _forward(self, rows: _Rows, first: Array, others: Array) -> tuple[Array, Minibatch, Step]:
-        """The network's logits, on top of a share of the Bayesian model's, and how to train on
-        the `first` rows."""
-        most = self._engine.rows_at_once
-        pieces = [first, *(others[at : at + most] for at in range(0, len(others), most))]
-        minibatches = [
-            self._network.gather(rows.batch, rows.dense, piece) for piece in pieces if len(piece)
-        ]
-        logits, step = self._engine.forward(minibatches)
-        logits = np.insert(logits, [len(BUILT_IN)] * len(self._headless), 0, axis=1)
-        logits[:, : self._heads] += _BAYESIAN_SHARE * self._bayesian(rows, np.concatenate(pieces))
-        return logits, minibatches[0], step
+    def _infer(self, rows: _Rows, chosen: Array) -> Array:
+        """The network's logits for those rows, on top of a share of the Bayesian model's."""
+        engine, most = self._engine, self._engine.rows_at_once
+        logits = self._from_bayesian(rows, chosen)
+        for at in range(0, len(chosen), most):
+            minibatch = engine.gather(rows.batch, rows.dense, chosen[at : at + most])
+            logits[at : at + most] += engine.predict(minibatch)
+        return logits
 
-    def _bayesian(self, rows: _Rows, chosen: Array) -> Array:
-        """A row that was shown before any label gets the overall odds. The other parts would learn
+    def _from_bayesian(self, rows: _Rows, chosen: Array) -> Array:
+        """The Bayesian model's share of those rows' logits, [rows, the network's outputs].
+
+        A row that was shown before any label gets the overall odds. The other parts would learn
         those in its place, and they would count twice once the Bayesian model has them.
-        A declared kind has them in its baseline."""
+        A declared kind has them in its baseline.
+        """
         logits = rows.bayesian.take(chosen, axis=0)
         if (is_blank := rows.dense[chosen, dense.LABELS_SEEN] == 0).any():
             true, false = self._label_counts.values[0] + 1
             logits[is_blank, : len(BUILT_IN)] = np.log(true / false)
-        return logits
+        shares = np.zeros((len(chosen), self._engine.outputs), np.float32)
+        shares[:, : self._heads] = _BAYESIAN_SHARE * logits
+        return shares
 
-    def _infer(self, rows: _Rows) -> Array:
-        everything = np.arange(length(rows))
-        if not len(everything):
-            return np.zeros((0, self._outputs), np.float32)
-        return self._forward(rows, everything[:0], everything)[0]
-
-    def _train(self, step: Step, minibatch: Minibatch, logits: Array, labels: Array) -> None:
+    def _train(
+        self, minibatch: Minibatch, rows: _Rows, chosen: Array, wide_logits: Array, labels: Array
+    ) -> None:
         on_time = np.concatenate([_share_on_time(own.values) for own in self._positives.values()])
-        found = gradients(logits, labels, on_time, float(self._dislike_weight))
-        step(np.ascontiguousarray(np.delete(found, self._headless, axis=1)))
-        # A device is now at work on the step, and the host need not wait for it.
-        self._engine.adam.mark()
+        linear = _joint(wide_logits, self._from_bayesian(rows, chosen))
+        self._engine.learn(minibatch, outcomes_of(linear, labels, on_time))
+        self._engine.reader.remember(rows.batch, chosen)
         if not minibatch.dense[:, dense.LABELS_SEEN].all():
             built_in = labels[:, : len(BUILT_IN)]
             self._label_counts.values[0] += built_in.sum(0), (1 - built_in).sum(0)
             self._label_counts.dirty[:] = CHANGED
-        self._network.embeddings.mark(minibatch.bags)
-        self._network.whitening.step(minibatch.dense)
 
     def _between_steps(self, targets: Targets) -> Iterator[Targets]:
         """Cut the schedule after each label that fills a minibatch."""

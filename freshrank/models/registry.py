@@ -1,23 +1,25 @@
-"""Models by name. Torch is imported only for a model that needs it."""
+"""Builds a model from its settings. Torch is imported only for a model that needs it."""
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, get_args
 
 from freshrank.config.models import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
 from freshrank.models.base import Model
 from freshrank.models.engines.devices import resolve_device as resolve_device
+from freshrank.models.engines.devices import torch_threads
 from freshrank.models.linear.ftrl import Ftrl
 from freshrank.schema.heads import Heads
 
 if TYPE_CHECKING:
     import torch
 
-    from freshrank.models.rankers.network import Network
+    from freshrank.models.engines.engine import Engine
+    from freshrank.models.rankers.building import Built
 
 
 class ModelSettings(Protocol):
     """The part of the settings that describes a model."""
 
-    model: ModelName
+    model: str
     threads: int
     seed: int
     history: int
@@ -34,27 +36,43 @@ def build_model(settings: ModelSettings, device: DeviceName) -> Model:
     if settings.model == "ftrl":
         return Ftrl(settings.wide, settings.heads, settings.dislike_weight)
 
-    from freshrank.models.engines.eager import GpuEngine
-    from freshrank.models.engines.graphed import GraphedEngine
-    from freshrank.models.engines.tuned import TunedEngine
     from freshrank.models.joint import Joint
 
-    network, deep = build_network(settings, resolve_device(device)), settings.deep
-    on_gpu = TunedEngine if deep.tuned_cuda else GraphedEngine
-    engine = GpuEngine(network, deep) if network.device.type == "cpu" else on_gpu(network, deep)
-    return Joint(engine, settings.wide, deep, settings.heads, settings.dislike_weight)
+    engine = build_engine(settings, resolve_device(device))
+    return Joint(engine, settings.wide, settings.deep, settings.heads, settings.dislike_weight)
 
 
-def build_network(settings: ModelSettings, device: "torch.device") -> "Network":
-    """Its first weights are the same on every device."""
-    import torch
+def build_engine(
+    settings: ModelSettings, device: "torch.device", kind: "type[Engine] | None" = None
+) -> "Engine":
+    """Its ranker's first weights are the same on every device."""
+    from freshrank.models.engines.engine import Engine
+    from freshrank.models.engines.graphed import GraphedEngine
 
-    from freshrank.models.rankers.dfn import Dfn
-    from freshrank.models.rankers.wide_deep import WideDeep
+    kind = kind or (Engine if device.type == "cpu" else GraphedEngine)
+    built = _build_ranker(settings)
+    return kind(built, settings.heads, settings.deep, device, settings.threads, settings.seed)
 
-    torch.set_num_threads(settings.threads)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(settings.seed)
-        if settings.model == "dfn":
-            return Dfn(settings.deep, settings.dfn, settings.history, device)
-        return WideDeep(settings.deep, device)
+
+def ranker_layout(settings: ModelSettings) -> dict[str, list[int]]:
+    """The names and shapes that stored weights must have to fit a ranker of the user's own.
+
+    It is empty for a built-in model, which its settings describe.
+    """
+    return {} if settings.model in get_args(ModelName) else _build_ranker(settings).layout
+
+
+def _build_ranker(settings: ModelSettings) -> "Built":
+    from freshrank.models.rankers.building import build_ranker
+    from freshrank.models.rankers.inputs import Spec
+
+    spec = Spec(
+        names=tuple(head.name for head in settings.heads),
+        embedding_size=settings.deep.embedding_size,
+        history=settings.history,
+        layers=settings.deep.layers,
+        dislike_weight=settings.dislike_weight,
+        dfn=settings.dfn,
+    )
+    with torch_threads(settings.threads):
+        return build_ranker(settings.model, spec, settings.seed)

@@ -7,7 +7,7 @@ import torch
 from freshrank.core.serving import explanations
 from freshrank.demo.simulation import Activity
 from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
-from freshrank.models.rankers.attention import SelfAttention
+from freshrank.models.rankers.attention import SelfAttention, SelfAttentions
 from freshrank.schema import tokens, vocabulary
 from tests.web.calls import call
 
@@ -90,8 +90,10 @@ def test_the_targets_weights_match_a_hand_worked_case():
         attention.project.weight.fill_(1)
         attention.recency.copy_(torch.tensor([9, 0, -math.log(2), 0]))
         history, present = torch.tensor([[[0], [math.log(6)], [5]]]), torch.arange(3)[None] < 2
-        weights = attention.of_target(torch.ones(1, 1), history, present)
-    np.testing.assert_allclose(weights, [[0.25, 0.75, 0]], atol=1e-6)
+        weights = SelfAttentions([attention]).of_target(
+            torch.ones(1, 1, 1), history[None], present[None]
+        )
+    np.testing.assert_allclose(weights.flatten(), [0.25, 0.75, 0], atol=1e-6)
 
 
 def test_past_a_cap_a_token_is_named_by_its_hash(monkeypatch):

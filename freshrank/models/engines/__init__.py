@@ -1,1 +1,1 @@
-"""The networks on a GPU: torch modules under autograd. All of it also runs on a CPU, for tests."""
+"""Runs a ranker and its optimisers: one operation at a time, or on a GPU as CUDA graphs."""

@@ -1,13 +1,11 @@
-"""The same step as two CUDA graphs: the forward pass, and the backward pass with the updates.
+"""The engine's own passes as three CUDA graphs: predicting, training forward, and the update.
 
-Between them the host reads the logits, which FTRL needs, and sends back their slopes. That is the
-step's only wait. The second graph runs while the host gathers and sends the next minibatch.
-
-Minibatches are padded with empty bags, empty histories and rows of zeros, whose slopes are zero.
+The host waits only for logits, which FTRL needs. The update runs while it gathers the next rows.
 """
 
-from collections.abc import Sequence
-from functools import reduce
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -15,81 +13,166 @@ import torch
 from torch import Tensor
 
 from freshrank.config.models import DeepOptions
-from freshrank.kernels.columns import Array, length
+from freshrank.kernels.columns import Array
 from freshrank.models.engines import graphs
-from freshrank.models.engines.eager import GpuEngine
+from freshrank.models.engines.engine import Engine, Tape
+from freshrank.models.engines.reader import Minibatch
 from freshrank.models.engines.staging import Shape, Staging
-from freshrank.models.rankers.network import Minibatch, Network, Step
+from freshrank.models.nn.losses import Outcomes
+from freshrank.models.rankers.base import Inputs
+from freshrank.models.rankers.building import Built, checked_logits
+from freshrank.schema.heads import Heads
 
 _HEADROOM = 1.25
 
+_log = logging.getLogger(__name__)
 
-class Capacity(NamedTuple):
-    rows: int
-    bags: int
-    readings: int  # of embedding rows, in all the bags
 
-    def fitting(self, minibatch: Minibatch) -> "Capacity":
-        """This one if it will do. Growing takes a new capture, so it leaves room to grow on."""
-        bags, readings = length(minibatch.bags), len(minibatch.bags.values)
-        if bags <= self.bags and readings <= self.readings:
-            return self
-        return self._replace(
-            bags=max(self.bags, int(_HEADROOM * bags)),
-            readings=max(self.readings, int(_HEADROOM * readings)),
-        )
+class _Captured(NamedTuple):
+    columns: Staging
+    outcomes: Staging
+    logits: dict[bool, Tensor]  # where the first two graphs leave them, by whether they record
+    predict: graphs.Work
+    forward: graphs.Work
+    update: graphs.Work
 
-    def shapes(self, minibatch: Minibatch) -> list[Shape]:
-        """Of its `columns`."""
-        shapes = [(self.rows, minibatch.dense.shape[1]), (self.bags,), (self.readings,)]
+
+class GraphedEngine(Engine):
+    """The engine for a GPU. What no graph can do, it does one operation at a time.
+
+    Rows to predict are padded, which is harmless in eval mode. Only a full minibatch trains in the
+    graphs, so no padding row ever reaches a loss or a running statistic.
+    """
+
+    shares_histories = False  # a graph's shapes are fixed
+
+    def __init__(
+        self,
+        built: Built,
+        heads: Heads,
+        options: DeepOptions,
+        device: torch.device,
+        threads: int = 1,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(built, heads, options, device, threads, seed)
+        self.rows_at_once = options.minibatch
+        self.uses_graphs = self.ranker.capturable
+        is_tuned = options.tuned_cuda and device.type == "cuda"
+        self.bfloat16 = is_tuned and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.compiled = torch.compile(self.ranker) if is_tuned else self.ranker
+        self._is_capturing = False
+        self._stream = graphs.own_stream(device)
+        self._shapes: list[Shape] = []
+        self._captured: _Captured | None = None
+        self._in_graph: Minibatch | None = None  # the one whose forward pass is recorded there
+
+    def _predict(self, minibatch: Minibatch, record: bool) -> Tensor:
+        rows, self._in_graph = len(minibatch.dense), None
+        if not (captured := self._graphs_for(minibatch)):
+            return super()._predict(minibatch, record=False)
+        captured.columns.send(minibatch.columns())
+        if record := record and rows == self.rows_at_once:
+            captured.forward()
+            self._in_graph = minibatch
+        else:
+            captured.predict()
+        return captured.logits[record][:rows]
+
+    def _learn(self, minibatch: Minibatch, outcomes: Outcomes[Array]) -> None:
+        recorded, self._in_graph = self._in_graph, None
+        is_full = len(minibatch.dense) == self.rows_at_once
+        if not (captured := self._graphs_for(minibatch) if is_full else None):
+            with graphs.on_stream(self._stream):
+                super()._learn(minibatch, outcomes)
+            return
+        if recorded is not minibatch:
+            captured.columns.send(minibatch.columns())
+            captured.forward()
+        captured.outcomes.send(outcomes)
+        captured.update()
+
+    def _logits(self, inputs: Inputs) -> Tensor:
+        if not self._is_capturing:  # shapes that vary would each be compiled anew
+            return super()._logits(inputs)
+        # A cached cast would be left out of the graph, and the weights in it would never change.
+        kind = "cuda" if self.device.type == "cuda" else "cpu"
+        with torch.autocast(kind, torch.bfloat16, self.bfloat16, cache_enabled=False):
+            return checked_logits(self.ranker, self.compiled(inputs), len(inputs.dense))
+
+    def _graphs_for(self, minibatch: Minibatch) -> _Captured | None:
+        if not self.uses_graphs or len(minibatch.dense) > self.rows_at_once:
+            return None
+        if (shapes := self._room_for(minibatch)) != self._shapes or not self._captured:
+            self._captured, self._shapes = None, shapes  # a stream has one set of graphs at a time
+            try:
+                with torch.inference_mode(False):
+                    self._captured = self._capture(minibatch)
+            except graphs.UncapturableError as error:
+                self.uses_graphs = False
+                name = type(self.ranker).__name__
+                _log.warning("%s trains without CUDA graphs, and so more slowly: %s", name, error)
+        return self._captured
+
+    def _room_for(self, minibatch: Minibatch) -> list[Shape]:
+        """The shapes of its columns. Growing takes a new capture, so it leaves room to grow on."""
+        rows, spec = self.rows_at_once, self.ranker.spec
+        shapes: list[Shape] = [(rows, spec.dense_width), (rows * spec.fields,)]
+        fields, *items = minibatch.bags
+        sizes = [len(fields.values)]
+        sizes += [size for own in items for size in (len(own.starts) - 1, len(own.values))]
+        had = [shape[0] for shape in self._shapes[len(shapes) :][: len(sizes)]] or [0] * len(sizes)
+        grows = not self._shapes or any(size > old for size, old in zip(sizes, had, strict=True))
+        for size, old in zip(sizes, had, strict=True):
+            full = size * rows / len(minibatch.dense)
+            shapes.append((max(old, int(_HEADROOM * full) + 1) if grows else old,))
         if minibatch.sequences:
-            kinds, _, history = minibatch.sequences.item.shape
-            by_place = kinds, self.rows, history
-            return [*shapes, (self.rows,), (self.rows,), by_place, by_place, (kinds, self.rows)]
-        return [*shapes]
+            by_position = len(spec.read), rows, spec.history
+            shapes += [(rows,), (rows,), (rows, 1), *[by_position] * 3]
+        return shapes
 
+    def _capture(self, example: Minibatch) -> _Captured:
+        rows, heads = self.rows_at_once, self.ranker.spec.heads
+        columns = Staging(self._shapes, example.columns(), self.device)
+        columns.send(example.columns())
+        shapes: list[Shape] = [(rows, self.outputs), (rows, heads), (rows, heads)]
+        outcomes = Staging(shapes, [np.zeros(0, np.float32)] * len(shapes), self.device)
+        logits: dict[bool, Tensor] = {}
+        tapes: list[Tape] = []
 
-class GraphedEngine(GpuEngine):
-    def __init__(self, network: Network, options: DeepOptions) -> None:
-        super().__init__(network, options)
-        rows = self.rows_at_once = options.minibatch
-        self._capacity = Capacity(rows, rows * network.bags_per_row, readings=-1)  # nothing fits
-        slopes = np.zeros((rows, network.outputs), np.float32)
-        self._slopes = Staging([slopes.shape], [slopes], network.device)
-
-    def forward(self, minibatches: Sequence[Minibatch]) -> tuple[Array, Step]:
-        return self.launch(minibatches).cpu().numpy(), self.step
-
-    def launch(self, minibatches: Sequence[Minibatch]) -> Tensor:
-        """Start the forward passes, and return where their logits will be."""
-        capacity = reduce(Capacity.fitting, minibatches, self._capacity)
-        if capacity != self._capacity:
-            self._capture(capacity, minibatches[0])
-        logits: list[Tensor] = []
-        for minibatch in reversed(minibatches):  # the first must be the one left on the tape
-            self._columns.send(minibatch.columns())
-            self._replay_forward()
-            logits.insert(0, self._tape.logits.detach()[: len(minibatch.dense)].clone())
-        return torch.cat(logits)
-
-    def step(self, slopes: Array) -> None:
-        self._slopes.send([slopes])
-        self._replay_update()
-
-    def _capture(self, capacity: Capacity, example: Minibatch) -> None:
-        network, (slopes,) = self.network, self._slopes.tensors
-        self._columns = Staging(capacity.shapes(example), example.columns(), network.device)
-        self._columns.send(example.columns())
-
-        def warm_up() -> None:
-            tape = self._record(network.inputs(*self._columns.tensors))
-            self.adam.gradients((tape.logits * slopes).sum(), tape.means)
+        def predict() -> None:
+            with self._capturing(), torch.no_grad():
+                logits[False] = self._logits(self.reader.from_columns(columns.tensors).inputs)
 
         def forward() -> None:
-            self._tape = self._record(network.inputs(*self._columns.tensors))
+            with self._capturing(), self._training(rows), torch.enable_grad():
+                tapes[:] = [self._record(self.reader.from_columns(columns.tensors))]
+            logits[True] = tapes[0].logits.detach()
 
         def update() -> None:
-            self._update(self._tape, slopes)
+            with self._training(rows):
+                self._update(tapes.pop(), Outcomes(*outcomes.tensors))
 
-        replays = graphs.capture(network.device, warm_up, forward, update)
-        (self._replay_forward, self._replay_update), self._capacity = replays, capacity
+        def warm_up() -> None:
+            predict()
+            try:
+                forward()
+                with self._training(rows):
+                    self._gradients(tapes.pop(), Outcomes(*outcomes.tensors))
+            finally:
+                if self.buffers:
+                    self.buffers.keep_if(self.buffers.collect() & False)
+
+        if self.buffers:
+            self.buffers.save()
+        works = predict, forward, update
+        replays = graphs.capture(self.device, warm_up, *works, stream=self._stream)
+        return _Captured(columns, outcomes, logits, *replays)
+
+    @contextmanager
+    def _capturing(self) -> Iterator[None]:
+        self._is_capturing = True
+        try:
+            yield
+        finally:
+            self._is_capturing = False

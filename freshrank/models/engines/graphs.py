@@ -2,57 +2,110 @@
 # mypy: allow-untyped-calls
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import partial
+from weakref import WeakValueDictionary
 
 import torch
 
 Work = Callable[[], object]
 
+_POOLED_STREAMS = 32  # torch hands out the same ones in turn
+
+_taken: WeakValueDictionary[int, torch.cuda.Stream] = WeakValueDictionary()
+
+
+class UncapturableError(RuntimeError):
+    """The work cannot be made a graph, but may still be run as it is."""
+
+
+def own_stream(device: torch.device) -> torch.cuda.Stream | None:
+    """A stream that no other graphs of ours use while it is kept, if there is one.
+
+    From torch 2.12, destroying a graph frees the cuBLAS workspace of its stream, which all graphs
+    that were captured there share.
+    """
+    for _ in range(_POOLED_STREAMS if device.type == "cuda" else 0):
+        stream = torch.cuda.Stream(device)
+        if _taken.setdefault(stream.cuda_stream, stream) is stream:
+            return stream
+    return None
+
+
+@contextmanager
+def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """Work goes there, in order with the work before and after it.
+
+    Autograd ties a weight to the stream of its first use, so all of a module's training belongs on
+    the stream that captures it.
+    """
+    if stream is None:
+        yield
+        return
+    usual = torch.cuda.current_stream(stream.device)
+    stream.wait_stream(usual)
+    try:
+        # Autograd's own thread would begin with no CUDA context, which cuBLAS warns of.
+        with torch.cuda.stream(stream), torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        usual.wait_stream(stream)
+
 
 def capture(
-    device: torch.device, warm_up: Work, *works: Work, random: torch.Generator | None = None
+    device: torch.device,
+    warm_up: Work,
+    *works: Work,
+    random: torch.Generator | None = None,
+    stream: torch.cuda.Stream | None = None,
 ) -> list[Work]:
     """Return a fast way to repeat each work, which reads and writes the same tensors each time.
 
     `warm_up` must do whatever they would do only once, such as compiling, and change nothing.
-    A work may draw from `random` alone. Other devices have no graphs, and run the works as given.
+    A work may draw from `random` and from torch's default generator. `stream` is from `own_stream`,
+    and has no other graphs. Other devices have no graphs, and run the works as given.
     """
     if device.type != "cuda":
         return list(works)
-    # Autograd's own thread would begin with no CUDA context, which cuBLAS warns of.
-    with torch.autograd.set_multithreading_enabled(False):
-        computing, capturing = torch.cuda.current_stream(device), _side_stream(device)
-        capturing.wait_stream(computing)
-        with torch.cuda.stream(capturing):
-            for _ in range(3):  # as torch's own `make_graphed_callables` does
-                warm_up()
-        computing.wait_stream(capturing)
+    gc.collect()  # destroying a graph would spoil a capture that is under way
+    if (stream := stream or own_stream(device)) is None:
+        raise UncapturableError(f"{_POOLED_STREAMS} other models in this process have graphs")
+    with on_stream(stream):
+        for _ in range(2):
+            warm_up()
+        if _waits_for_the_device(warm_up):
+            raise UncapturableError(
+                "it waits for the GPU, as .item(), .cpu(), indexing by a mask or by a list, and "
+                "torch.tensor(...) do"
+            )
+        gc.collect()
         # One pool, so that a later graph may read what an earlier one leaves.
         pool, graphs = torch.cuda.graph_pool_handle(), [torch.cuda.CUDAGraph() for _ in works]
-        with _safe_from_other_graphs():
+        try:
             for graph, work in zip(graphs, works, strict=True):
                 if random:
                     graph.register_generator_state(random)
-                with torch.cuda.graph(graph, pool, capturing, capture_error_mode="thread_local"):
+                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                     work()
-    return [graph.replay for graph in graphs]
+        except RuntimeError as error:
+            raise UncapturableError(str(error).partition("\n")[0]) from error
+    return [partial(_replay, graph, stream) for graph in graphs]
 
 
-@contextmanager
-def _safe_from_other_graphs() -> Iterator[None]:
-    """Destroying a graph spoils a capture that is under way. From torch 2.12 it also frees the
-    cached cuBLAS workspaces of its stream, so each capture must take its own from its pool."""
-    gc.collect()
-    torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
+def _replay(graph: torch.cuda.CUDAGraph, kept: torch.cuda.Stream) -> None:
+    graph.replay()
 
 
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same: autograd ties each weight to the stream that first used it."""
-    return torch.cuda.Stream(device)
+def _waits_for_the_device(work: Work) -> bool:
+    """This is found out beforehand, since a failed capture can leave torch in a bad state."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as raised:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return any("called a synchronizing" in str(one.message) for one in raised)

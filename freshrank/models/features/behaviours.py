@@ -1,69 +1,82 @@
-"""The sequences of a minibatch, with each distinct history and each distinct item held once."""
+"""The sequences of a minibatch, with each shared history and each distinct item held once."""
 
 from typing import Generic, NamedTuple
 
 import numpy as np
 
-from freshrank.kernels.columns import Array, Ragged
+from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel, routine
 from freshrank.models.nn.embeddings import row_of
 from freshrank.models.nn.tensors import Column
 from freshrank.schema.tokens import mix
 
+_HISTORY_COST = 3  # a group's history takes about as much work as this many of its rows
+
 
 class Sequences(NamedTuple, Generic[Column]):
-    """An item is named by the number of its bag. Padding has any valid name."""
+    """The columns of `Histories`, which describes them."""
 
-    target: Column  # each row's item
-    owner: Column  # and its history. A run of rows that have the same history shares it.
-    item: Column  # [sequence, histories, length]
-    age: Column  # the same shape, on a log scale
-    length: Column  # [sequence, histories]
+    target: Column
+    seat: Column
+    members: Column
+    item: Column
+    age: Column
+    mask: Column
 
 
 def number_items(
-    history: Array, ages_s: Array, rows: Array, read: Array
-) -> tuple[Array, Sequences[Array]]:
-    """The distinct items of those rows' histories, and sequences that count from the first.
+    history: Array, ages_s: Array, rows: Array, read: Array, *, share: bool
+) -> tuple[Array, Sequences[Array], Array]:
+    """The distinct items of those rows' histories; sequences that name them by number, with the
+    targets after them; and the sequences' lengths, [3, groups].
 
-    The targets follow them. A sequence that is not `read` is empty.
+    A sequence that is not `read` is empty. Unless they `share`, each row is a group by itself.
     """
-    owner, first_rows = _owners(history, ages_s, rows)
-    items, numbers, ages_s, lengths = _number(history, ages_s, first_rows, read)
-    targets = np.arange(len(items), len(items) + len(rows))
-    return items, Sequences(targets, owner, numbers, np.log(1 + ages_s) / 5 - 1, lengths)
+    seat, members = _groups(history, ages_s, rows, share)
+    items, numbers, ages_s, mask, lengths = _number(history, ages_s, rows[members[:, 0]], read)
+    targets, ages = np.arange(len(items), len(items) + len(rows)), np.log(1 + ages_s) / 5 - 1
+    return items, Sequences(targets, seat, members, numbers, ages, mask), lengths
 
 
 @kernel
-def with_item_bags(bags: Ragged, items: Array, traits: Array, table_rows: int) -> tuple[Array, ...]:
-    """Those bags, then one for each item: its id and its traits."""
-    count, at = len(bags.starts), len(bags.values)
-    starts = np.empty(count + len(items), np.int64)
-    values = np.empty(at + len(items) + traits.size, np.int64)
-    for i in range(count):
-        starts[i] = bags.starts[i]
-    for i in range(at):
-        values[i] = bags.values[i]
+def item_bags(items: Array, attributes: Array, table_rows: int) -> tuple[Array, Array]:
+    """As a `Ragged`, the embedding rows of each item's id and of its attributes."""
+    starts = np.zeros(len(items) + 1, np.int64)
+    values, at = np.empty(len(items) + attributes.size, np.int64), 0
     for i, item in enumerate(items):
         values[at] = row_of(item, table_rows)
         at += item != 0
-        for j in range(traits.shape[1]):
-            values[at] = traits[i, j]
-            at += traits[i, j] != 0
-        starts[count + i] = at
+        for j in range(attributes.shape[1]):
+            values[at] = attributes[i, j]
+            at += attributes[i, j] != 0
+        starts[i + 1] = at
     return starts, values[:at]
 
 
 @kernel
-def _owners(history: Array, ages_s: Array, rows: Array) -> tuple[Array, Array]:
-    """Number the runs of rows with one history. Also return the first row of each run."""
-    owner, first_rows, runs = np.empty_like(rows), np.empty_like(rows), 0
+def _groups(history: Array, ages_s: Array, rows: Array, share: bool) -> tuple[Array, Array]:
+    """Cut each run of rows that have one history into groups, of the width that costs least."""
+    runs, count = np.zeros(len(rows), np.int64), 0
     for i, row in enumerate(rows):
-        if not i or not _same_history(history, ages_s, row, rows[i - 1]):
-            first_rows[runs] = row
-            runs += 1
-        owner[i] = runs - 1
-    return owner, first_rows[:runs]
+        count += not (share and i and _same_history(history, ages_s, row, rows[i - 1]))
+        runs[count - 1] += 1
+    width, groups = 1, len(rows)
+    for tried in runs[:count]:
+        needed = 0
+        for run in runs[: count if tried > 1 and tried != width else 0]:
+            needed += (run + tried - 1) // tried
+        if 0 < needed * (_HISTORY_COST + tried) < groups * (_HISTORY_COST + width):
+            width, groups = tried, needed
+
+    seat, members = np.empty(len(rows), np.int64), np.empty(groups * width, np.int64)
+    first = at = 0
+    for run in runs[:count]:
+        for i in range(run + -run % width):
+            members[at + i] = first + min(i, run - 1)
+        for i in range(run):
+            seat[first + i] = at + i
+        first, at = first + run, at + run + -run % width
+    return seat, members.reshape(groups, width)
 
 
 @routine
@@ -80,8 +93,8 @@ def _same_history(history: Array, ages_s: Array, a: int, b: int) -> bool:
 @kernel
 def _number(history: Array, ages_s: Array, rows: Array, read: Array) -> tuple[Array, ...]:
     _, kinds, longest = history.shape
-    numbers = np.zeros((kinds, len(rows), longest), np.int32)
-    ages = np.zeros((kinds, len(rows), longest), np.float32)
+    numbers = np.empty((kinds, len(rows), longest), np.int32)
+    ages, mask = np.zeros(numbers.shape, np.float32), np.zeros(numbers.shape, np.bool_)
     lengths = np.zeros((kinds, len(rows)), np.int64)
     slots = 1
     while slots < 2 * numbers.size:
@@ -90,6 +103,8 @@ def _number(history: Array, ages_s: Array, rows: Array, read: Array) -> tuple[Ar
     seen = np.zeros(slots, np.int32)  # open addressing; each holds an item's number plus 1
     for i, row in enumerate(rows):
         for kind in range(kinds):
+            for at in range(longest):
+                numbers[kind, i, at] = i  # or on a GPU, padding would queue up for one address
             for at in range(longest if read[kind] else 0):
                 item = history[row, kind, at]
                 if not item:
@@ -101,5 +116,5 @@ def _number(history: Array, ages_s: Array, rows: Array, read: Array) -> tuple[Ar
                     items[count] = item
                     seen[slot] = count = count + 1
                 numbers[kind, i, at], ages[kind, i, at] = seen[slot] - 1, ages_s[row, kind, at]
-                lengths[kind, i] = at + 1
-    return items[:count], numbers, ages, lengths
+                mask[kind, i, at], lengths[kind, i] = True, at + 1
+    return items[:count], numbers, ages, mask, lengths

@@ -8,13 +8,15 @@ from freshrank.models.nn.embeddings import row_of
 from freshrank.schema.features import Batch
 
 FIELDS = 5  # user, item, the item's attributes, context and profile
+SEQUENCES = 3  # clicks, dislikes and unclicks
 
 
-def field_bags(batch: Batch, rows: Array, table_rows: int, sequences: int = 0) -> Ragged:
-    """Row after row: a bag for each of the FIELDS, then for each of the first `sequences`."""
+def field_bags(batch: Batch, rows: Array, table_rows: int, read: Array) -> Ragged:
+    """Row after row: a bag for each of the FIELDS, then one for each sequence that has an entry in
+    `read`. Where that is false, the bag is empty."""
     views = batch.views
     tokens = batch.attributes, views.context, views.profile
-    bags = _bags(views.facts, batch.item, tokens, views.history, sequences, rows, table_rows)
+    bags = _bags(views.facts, batch.item, tokens, views.history, read, rows, table_rows)
     return Ragged(*bags)
 
 
@@ -24,10 +26,11 @@ def _bags(
     items: Array,
     tokens: tuple[Ragged, ...],
     history: Array,
-    sequences: int,
+    read: Array,
     rows: Array,
     table_rows: int,
 ) -> tuple[Array, Array]:
+    sequences = len(read)
     most = len(rows) * (2 + sequences * history.shape[2])
     for field in tokens:
         for row in rows:
@@ -37,13 +40,14 @@ def _bags(
     for row in rows:
         for key in (~facts[row].user, items[row]):  # user "7" and item "7" must not share a row
             values[starts[bag]] = row_of(key, table_rows)
-            starts[bag + 1] = starts[bag] + 1
+            starts[bag + 1] = starts[bag] + (key != 0)
             bag += 1
         for field in tokens:
             keys = field.values[field.starts[row] : field.starts[row + 1]]
             bag = _add_bag(starts, values, bag, keys, table_rows)
         for kind in range(sequences):
-            bag = _add_bag(starts, values, bag, history[row, kind], table_rows)
+            keys = history[row, kind, : history.shape[2] if read[kind] else 0]
+            bag = _add_bag(starts, values, bag, keys, table_rows)
     return starts, values[: starts[-1]]
 
 

@@ -62,14 +62,15 @@ class Adam:
         steps, dropped = (flat.new_zeros(1, dtype=torch.int64) for _ in range(2))
         self.weights = TensorTable(flat[None])
         self.moments = TensorTable(flat.new_zeros(1, 2, len(flat)), served=False)
-        self._steps = TensorTable(steps, served=False)
-        self._dropped = TensorTable(dropped, served=False, trained=False)
+        self.steps = TensorTable(steps, served=False)
+        self.dropped = TensorTable(dropped, served=False, trained=False)
         self._state = flat, *self.moments.values[0]
         self.weights.dirty[:] = CHANGED
 
     def gradients(self, loss: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         """Of all the weights, as `apply` takes it, and then of each of the other tensors."""
-        others = tuple(filter(torch.is_tensor, others))
+        if not loss.requires_grad:
+            loss.requires_grad_()
         found = torch.autograd.grad(loss, [*self._parameters, *others], materialize_grads=True)
         count = len(self._parameters)
         return torch.cat([gradient.flatten() for gradient in found[:count]]), *found[count:]
@@ -80,7 +81,7 @@ class Adam:
         is_finite = gradient.dot(gradient) < math.inf
         is_dropped = ~is_finite
         adam(
-            *([weights], [gradient], [means], [squares], [], [self._steps.values.float()]),
+            *([weights], [gradient], [means], [squares], [], [self.steps.values.float()]),
             fused=True,
             found_inf=is_dropped.float(),
             lr=self._rate,
@@ -92,12 +93,9 @@ class Adam:
             maximize=False,
         )
         torch.hardshrink(moments, _VANISHED, out=moments)
-        self._steps.values.add_(is_finite)
-        self._dropped.values.add_(is_dropped)
+        self.steps.values.add_(is_finite)
+        self.dropped.values.add_(is_dropped)
         return is_finite
-
-    def apply_on_host(self, gradient: Array) -> None:
-        self.apply(torch.from_numpy(gradient))
 
     def mark(self) -> None:
         """Call it on the host after `apply`."""
@@ -108,8 +106,8 @@ class Adam:
         return {
             "weights": self.weights,
             "moments": self.moments,
-            "steps": self._steps,
-            "dropped": self._dropped,
+            "steps": self.steps,
+            "dropped": self.dropped,
         }
 
 
@@ -130,7 +128,7 @@ class RowAdagrad:
     def apply(self, rows: Tensor, gradient: Tensor) -> None:
         """`gradient` is [len(rows), size]. Rows may repeat, and a gradient of 0 changes nothing."""
         (rate, initial_sum, max_sum), sums = self._options, self.sums.values
-        gradient = finite_rows(gradient)
+        gradient = _finite_rows(gradient)
         sums.index_add_(0, rows, gradient.square().mean(1))
         rates = (sums[rows].clamp(max=max_sum) + initial_sum).rsqrt() * -rate
         self._vectors.values.index_add_(0, rows, gradient * rates[:, None])
@@ -146,7 +144,7 @@ class RowAdagrad:
         _mark(self._vectors.dirty, self.sums.dirty, rows)
 
 
-def finite_rows(gradient: Tensor) -> Tensor:
+def _finite_rows(gradient: Tensor) -> Tensor:
     """Zero each row that would make a weight or a sum infinite. `Adam` does the counting."""
     return gradient.where(gradient.square().sum(1, keepdim=True).isfinite(), 0)
 

@@ -20,26 +20,25 @@ _GREATEST = 1e18  # an input whose square float32 still holds
 _LEAST_SPREAD, _LEAST_VARIANCE = 0.05, 0.2  # limit how much a faint direction is amplified
 
 
-def full_precision(beside: Tensor) -> torch.autocast:
-    return torch.autocast("cuda" if beside.is_cuda else "cpu", enabled=False)
-
-
 class Whitening:
-    """The moments stay on the host, where the inputs come from, so a step waits for no device."""
+    """Centres and decorrelates the dense inputs.
+
+    The moments stay on the host, where the inputs come from, so a step waits for no device.
+    """
 
     def __init__(self, width: int, device: torch.device) -> None:
         # The rows are a least and a greatest input, an offset, and a matrix.
-        self._transform = TensorTable(torch.zeros(1, width + 3, width, device=device))
+        self._transform = TensorTable(torch.zeros(1, width + 3, width).float().to(device))
         # The mean, then the covariance.
         self._moments = ArrayTable((1, width + 1, width), np.float32, served=False, trained=True)
         self._steps = ArrayTable(1, np.int64, served=False, trained=True)
         self.transform = self._transform.values[0]
+        self._parts = *self.transform[:3], self.transform[3:]
 
     def __call__(self, dense: Tensor) -> Tensor:
-        """Zeros until the first step."""
-        (low, high, offset), matrix = self.transform[:3].unbind(), self.transform[3:]
-        with full_precision(dense):  # it amplifies small differences between large inputs
-            return torch.addmm(offset, dense.clamp(low, high), matrix)
+        """[rows, width]. Zeros until the first step."""
+        low, high, offset, matrix = self._parts
+        return torch.addmm(offset, dense.clamp(low, high), matrix)
 
     def step(self, dense: Array) -> None:
         steps = int(self._steps.values[0]) + 1

@@ -1,1 +1,1 @@
-"""The ranking networks, each one torch module."""
+"""The neural rankers: the class that they all extend, the built-in ones, and how one is built."""

@@ -1,0 +1,178 @@
+"""The engine that runs any ranker: its passes under autograd, and its optimisers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from freshrank.config.models import DeepOptions
+from freshrank.kernels.columns import Array, length
+from freshrank.kernels.tables import CHANGED, Table, prefixed
+from freshrank.models.engines.devices import torch_threads
+from freshrank.models.engines.reader import Minibatch, Reader, Reading
+from freshrank.models.features import dense
+from freshrank.models.nn.buffers import Buffers
+from freshrank.models.nn.losses import Outcomes, soft_labels
+from freshrank.models.nn.optimisers import Adam
+from freshrank.models.nn.parts import divide
+from freshrank.models.nn.tensors import to_device
+from freshrank.models.rankers.base import Inputs
+from freshrank.models.rankers.building import Built, checked_logits
+from freshrank.schema.features import Batch
+from freshrank.schema.heads import BUILT_IN, Heads
+
+_FEW_ROWS = 8  # fewer are too few to normalise by, so BatchNorm takes its running statistics
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+
+
+class Tape(NamedTuple):
+    """A forward pass that autograd has recorded."""
+
+    reading: Reading
+    logits: Tensor
+
+
+class Engine:
+    """Predicts with a ranker in eval mode, and trains it in train mode, on any device.
+
+    Training reads a whole minibatch at once, so its logits may depend on other rows. They never
+    leave the engine, unless the ranker is `same_in_training`.
+    """
+
+    rows_at_once = 256  # the most to predict in one pass: their attention still fits the cache
+    shares_histories = True
+
+    def __init__(
+        self,
+        built: Built,
+        heads: Heads,
+        options: DeepOptions,
+        device: torch.device,
+        threads: int = 1,
+        seed: int = 0,
+    ) -> None:
+        self.device = device
+        self._threads = threads
+        self._seed = seed
+        self._few_rows = max(2, min(_FEW_ROWS, options.minibatch))
+        with torch.inference_mode(False):
+            self.ranker = built.ranker.to(device)
+            self.reader = Reader(self.ranker.spec, options, device)
+            self.adam = Adam(self.ranker, options.learning_rate, device)
+            self.buffers = Buffers(self.ranker, device)
+            self._tables = self._divided(built.owners, heads)
+        self.outputs = len(heads) + self.ranker.has_score_logit
+        self._recorded: tuple[Minibatch, Tape] | None = None
+
+    def gather(self, batch: Batch, dense: Array, rows: Array) -> Minibatch:
+        """`dense` has a row for each of the batch's."""
+        return self.reader.gather(batch, dense, rows, share=self.shares_histories)
+
+    def predict(self, minibatch: Minibatch, *, to_learn: bool = False) -> Array:
+        """Logits, [rows, outputs]. Say `to_learn` if the next call will `learn` this minibatch."""
+        with torch_threads(self._threads):
+            logits = self._predict(minibatch, to_learn and self.ranker.same_in_training)
+            return logits.cpu().numpy().copy()
+
+    def learn(self, minibatch: Minibatch, outcomes: Outcomes[Array]) -> None:
+        """Take one step. A device may still be at work on it afterwards."""
+        with torch_threads(self._threads), torch.inference_mode(False):
+            self._learn(minibatch, outcomes)
+            self.reader.learn(minibatch)
+        for table in self._tables.values():
+            table.dirty[0] = CHANGED
+
+    def attention(self, batch: Batch) -> Array | None:
+        """How each row's item shares its attention within each sequence, if the ranker says."""
+        if not (rows := length(batch)):
+            return None
+        minibatch = self.gather(batch, np.zeros((rows, dense.WIDTH), np.float32), np.arange(rows))
+        with torch_threads(self._threads), torch.no_grad():
+            weights = self.ranker.attention(self.reader.read(minibatch).inputs)
+        return None if weights is None else weights.cpu().numpy()
+
+    def tables(self) -> dict[str, Table]:
+        return prefixed("network", self._tables) | self.reader.tables()
+
+    def _predict(self, minibatch: Minibatch, record: bool) -> Tensor:
+        self._recorded = None
+        if record:
+            with torch.inference_mode(False):
+                self._recorded = minibatch, self._record(self.reader.read(minibatch))
+            return self._recorded[1].logits.detach()
+        # Inference mode is faster, but what a module keeps from it cannot be trained on.
+        with torch.inference_mode() if self.ranker.same_in_training else torch.no_grad():
+            return self._logits(self.reader.read(minibatch).inputs)
+
+    def _learn(self, minibatch: Minibatch, outcomes: Outcomes[Array]) -> None:
+        (recorded, tape), self._recorded = self._recorded or (None, None), None
+        with self._training(len(minibatch.dense)):
+            if tape is None or recorded is not minibatch:
+                tape = self._record(self.reader.read(minibatch))
+            self._update(tape, to_device(outcomes, self.device))
+
+    def _logits(self, inputs: Inputs) -> Tensor:
+        return checked_logits(self.ranker, self.ranker(inputs), len(inputs.dense))
+
+    def _record(self, reading: Reading) -> Tape:
+        if self.buffers:
+            self.buffers.save()
+        return Tape(reading, self._logits(reading.inputs))
+
+    def _gradients(self, tape: Tape, outcomes: Outcomes[Tensor]) -> tuple[Tensor, ...]:
+        """Of the weights, and of each part of the embeddings."""
+        logits = tape.logits + outcomes.linear
+        labels = soft_labels(logits.detach()[:, : self.ranker.spec.heads], outcomes)
+        loss = self.ranker.loss(logits, labels)
+        return self.adam.gradients(loss.sum(), *(one.vectors for one in tape.reading.embedded))
+
+    def _update(self, tape: Tape, outcomes: Outcomes[Tensor]) -> None:
+        """A step that is not finite leaves both the weights and the buffers as they were."""
+        of_weights, *of_embedded = self._gradients(tape, outcomes)
+        if self.buffers:
+            of_weights = of_weights.where(self.buffers.collect(), torch.nan)
+            self.buffers.keep_if(self.adam.apply(of_weights))
+        else:
+            self.adam.apply(of_weights)
+        for embedded, gradient in zip(tape.reading.embedded, of_embedded, strict=True):
+            embedded.train(gradient)
+
+    @contextmanager
+    def _training(self, rows: int) -> Iterator[None]:
+        """On a CPU, the random draws follow from the seed and the step, so a restart repeats them
+        and the rest of the program keeps its own."""
+        if self.ranker.same_in_training:
+            yield
+            return
+        self.ranker.train()
+        for module in self.ranker.modules() if rows < self._few_rows else ():
+            if isinstance(module, _BATCH_NORMS):
+                module.eval()
+        try:
+            with torch.random.fork_rng(devices=[], enabled=self.device.type == "cpu"):
+                if self.device.type == "cpu":
+                    steps = int(self.adam.steps.host[0] + self.adam.dropped.host[0])
+                    torch.default_generator.manual_seed(hash((self._seed, steps)))
+                yield
+        finally:
+            self.ranker.eval()
+
+    def _divided(self, owners: dict[str, Array], heads: Heads) -> dict[str, Table]:
+        """The ranker's tables, with each declared kind's weights in tables of their own."""
+        kinds = [head.column for head in heads[len(BUILT_IN) :]]
+        named = self.ranker.named_parameters()
+        trained = [owners[name].ravel() for name, one in named if owners and one.requires_grad]
+        of_weights = np.concatenate(trained) if trained else None
+        tables: dict[str, Table] = {
+            **divide("weights", self.adam.weights, of_weights, kinds),
+            **divide("moments", self.adam.moments, of_weights, kinds),
+            "steps": self.adam.steps,
+            "dropped": self.adam.dropped,
+        }
+        if self.buffers:
+            of_buffers = self.buffers.by_byte(owners) if owners else None
+            tables |= divide("buffers", self.buffers.table, of_buffers, kinds)
+        return tables

@@ -1,0 +1,120 @@
+"""From the rows of a batch to a ranker's inputs: first arrays on the host, then tensors."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from freshrank.config.models import DeepOptions
+from freshrank.kernels.columns import Array, Ragged
+from freshrank.kernels.tables import Table, prefixed
+from freshrank.models.features.behaviours import Sequences, item_bags, number_items
+from freshrank.models.features.fields import SEQUENCES, field_bags
+from freshrank.models.features.item_attributes import ItemAttributeCache, attribute_rows, overlaps
+from freshrank.models.nn.embeddings import Bags, Embedded, Embeddings
+from freshrank.models.nn.whitening import Whitening
+from freshrank.models.rankers.inputs import Histories, Inputs, Spec
+from freshrank.schema.features import Batch
+
+
+class Minibatch(NamedTuple):
+    """All that a ranker reads of some rows, gathered on the host."""
+
+    dense: Array  # [rows, dense_width], not yet whitened
+    bags: list[Ragged]  # of embedding rows: the fields, row after row, and then any items
+    sequences: Sequences[Array] | None = None
+    longest: tuple[int, ...] = ()  # of each sequence
+
+    def columns(self) -> list[Array]:
+        """In the order that `Reader.from_columns` takes."""
+        bags = [column for own in self.bags for column in (own.sizes, own.values)]
+        return [self.dense, *bags, *(self.sequences or ())]
+
+
+class Reading(NamedTuple):
+    """A ranker's inputs, and the embeddings that they are made of."""
+
+    inputs: Inputs
+    embedded: list[Embedded]
+
+
+class Reader:
+    """Makes a ranker's inputs, and owns the state behind them, such as the embeddings."""
+
+    def __init__(self, spec: Spec, options: DeepOptions, device: torch.device) -> None:
+        self._spec = spec
+        self._device = device
+        self._read = np.array(spec.read)
+        self._attributes = None if spec.pooled else ItemAttributeCache(options.embedding_rows)
+        self.whitening = Whitening(spec.dense_width, device)
+        self.embeddings = Embeddings(
+            options.embedding_rows, spec.embedding_size, options.embedding_rate, device
+        )
+
+    def gather(self, batch: Batch, dense: Array, rows: Array, *, share: bool) -> Minibatch:
+        """`dense` has a row for each of the batch's. If `share`, rows may share a history."""
+        views, table_rows, dense = batch.views, self.embeddings.rows, dense.take(rows, axis=0)
+        if not self._attributes:
+            return Minibatch(dense, [field_bags(batch, rows, table_rows, self._read)])
+        items, sequences, lengths = number_items(
+            views.history, views.ages_s, rows, self._read, share=share
+        )
+        recalled = self._attributes.recall(items)
+        own = attribute_rows(batch.attributes, rows, table_rows)
+        group = sequences.seat // sequences.members.shape[1]
+        dense = np.concatenate([dense, overlaps(own, group, sequences.item, lengths, recalled)], 1)
+
+        items, made_of = np.concatenate([items, batch.item[rows]]), np.concatenate([recalled, own])
+        fields = field_bags(batch, rows, table_rows, self._read[:0])
+        bags = [fields, Ragged(*item_bags(items, made_of, table_rows))]
+        return Minibatch(dense, bags, sequences, tuple(lengths.max(1).tolist()))
+
+    def read(self, minibatch: Minibatch) -> Reading:
+        if self._device.type != "cpu":
+            columns = [torch.from_numpy(one).to(self._device) for one in minibatch.columns()]
+            return self.from_columns(columns, minibatch.longest)
+        sequences = list(map(torch.from_numpy, minibatch.sequences or ()))
+        dense = torch.from_numpy(minibatch.dense)
+        return self._reading(dense, [*minibatch.bags], sequences, minibatch.longest)
+
+    def from_columns(self, columns: list[Tensor], longest: tuple[int, ...] = ()) -> Reading:
+        """By tensor operations alone. The columns may be padded with zeros along any axis."""
+        dense, *rest = columns
+        bags: list[Ragged | Bags] = []
+        for _ in range(1 if self._spec.pooled else 2):
+            sizes, rows, *rest = rest
+            bags.append(Bags.of(sizes, rows, self.embeddings.rows))
+        return self._reading(dense, bags, rest, longest or (self._spec.history,) * SEQUENCES)
+
+    def learn(self, minibatch: Minibatch) -> None:
+        """The host's part of a step."""
+        for bags in minibatch.bags:
+            self.embeddings.mark(bags)
+        self.whitening.step(minibatch.dense)
+
+    def remember(self, batch: Batch, rows: Array) -> None:
+        """Keep what `gather` will need of rows that have been trained on."""
+        if self._attributes:
+            own = attribute_rows(batch.attributes, rows, self.embeddings.rows)
+            self._attributes.remember(batch.item[rows], own)
+
+    def tables(self) -> dict[str, Table]:
+        return {
+            **prefixed("embeddings", self.embeddings.tables()),
+            **prefixed("whitening", self.whitening.tables()),
+            **({"traits": self._attributes.table} if self._attributes else {}),
+        }
+
+    def _reading(
+        self,
+        dense: Tensor,
+        bags: list[Ragged | Bags],
+        sequences: list[Tensor],
+        longest: tuple[int, ...],
+    ) -> Reading:
+        embedded = [self.embeddings.read(own, as_items=at > 0) for at, own in enumerate(bags)]
+        fields, *items = (one.vectors.requires_grad_(torch.is_grad_enabled()) for one in embedded)
+        histories = Histories(items[0], longest, *sequences) if items else None
+        fields = fields.view(len(dense), self._spec.fields, -1)
+        return Reading(Inputs(self.whitening(dense), fields, histories), embedded)
