@@ -70,7 +70,7 @@ class Split(NamedTuple):
 def split(clicks: Events, settings: Settings) -> Split:
     by_user = np.argsort(clicks.rows["user"], kind="stable")
     own_rows = np.split(by_user, np.flatnonzero(np.diff(clicks.rows["user"][by_user])) + 1)
-    validation, test = (np.array([rows[place] for rows in own_rows]) for place in (-2, -1))
+    validation, test = (np.array([rows[back] for rows in own_rows]) for back in (-2, -1))
     training = take(clicks, np.setdiff1d(by_user, [validation, test]))
     users, end = clicks.user_names[test].tolist(), int(clicks.rows["ts"][-1])
 

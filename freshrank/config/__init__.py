@@ -15,6 +15,7 @@ from pydantic_settings import (
     SettingsError,
 )
 
+from freshrank.config.candidates import SourceOptions, check_sources
 from freshrank.config.feedback import FeedbackKind, check_kinds, check_objective
 from freshrank.config.logs import LogOptions
 from freshrank.config.models import DeepOptions, DeviceName, DfnOptions, WideOptions, model_name
@@ -30,7 +31,7 @@ Role = Literal["all", "worker", "trainer"]
 Compression = Literal["none", "gzip", "snappy", "lz4", "zstd"]
 
 # A keyword for one of these replaces the file's table. Other sections are merged key by key.
-GIVEN_WHOLE = {"feedback", "objective"}
+GIVEN_WHOLE = {"candidate_sources", "feedback", "objective"}
 
 _UNIT_MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 _LONGEST_MS = 3650 * _UNIT_MS["d"]
@@ -171,6 +172,9 @@ class Settings(BaseSettings):
     """The items in each published list. At most 1,000."""
     candidates: Count = 100
     """The items retrieved for the ranker to choose a list from. At least `top_k`."""
+    candidate_sources: dict[str, SourceOptions] = {}
+    """Your own sources of candidates, each a table such as `[candidate_sources.picks]`; see
+    docs/extending.md."""
     list_lifetime: Span = Duration(300_000)
     """An impression asks for a new list only if the user's last is older than this. Feedback always
     asks for one."""
@@ -274,6 +278,7 @@ class Settings(BaseSettings):
                 f"candidates ({self.candidates}) is below top_k ({self.top_k}); raise candidates"
             )
         check_kinds(self.feedback, self.top_k)
+        check_sources(self.candidate_sources, self.candidates)
         check_objective(self.objective, self.heads, type(self).model_fields)
         self.log.check_names(self.heads)
         return self

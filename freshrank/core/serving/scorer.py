@@ -37,7 +37,7 @@ class Scorer:
         self._heads = settings.heads
         self._bundle = bundle
         self._catalogue = catalogue
-        self._candidates = Candidates(bundle, catalogue)
+        self._candidates = Candidates(bundle, catalogue, custom=settings.candidate_sources)
 
     @property
     def knows_items(self) -> bool:
