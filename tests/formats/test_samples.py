@@ -1,5 +1,8 @@
 """What any release has stored must open, whole, in this one."""
 
+import asyncio
+import copy
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,22 +11,29 @@ import pytest
 
 from freshrank.config import load_settings
 from freshrank.core.serving.scorer import Scorer
-from freshrank.core.training import checkpoint
+from freshrank.core.training import carry_over, checkpoint
+from freshrank.core.training.carry_over import Stored
 from freshrank.core.training.progress import Learned
 from freshrank.core.training.trainer import Trainer
 from freshrank.embedded.shell import Embedded
+from freshrank.kernels import tables
 from freshrank.messages import Ranking
 from freshrank.schema.formats import USERS
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.store import Store
+from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.topics import wire
 from freshrank.streams.topics.control import Control
+from freshrank.streams.topics.layout import ensure_topics
 from freshrank.streams.topics.replica import Replica
+from freshrank.streams.trainer.rereading import last_version
 from freshrank.streams.worker.inputs import CommittedOffsets
 from tests.formats.sample import SAMPLES, load
 
 
-@pytest.fixture(params=sorted(SAMPLES.glob("format-*")), ids=lambda path: path.name[:8])
+@pytest.fixture(
+    params=sorted(SAMPLES.glob("format-*")), ids=lambda path: path.name.removesuffix(".msgpack.gz")
+)
 def sample(request):
     return load(request.param)
 
@@ -43,6 +53,11 @@ def control_of(sample):
     for key, value in sample.topics["control"]:
         control.note("control", key, value)
     return control
+
+
+def examples_of(sample, settings):
+    for _, value in sample.topics["examples"]:
+        yield wire.decode_examples(value, settings.history, "examples").examples
 
 
 def assert_same_list(found, sample):
@@ -69,11 +84,47 @@ def test_the_users_and_the_models_topic_give_the_list_that_was_published(sample,
     assert_same_list(scorer.rank(["u0"], engine.partition.present(["u0"]))[0], sample)
 
 
+def test_a_trainer_with_other_rates_and_a_new_kind_can_roll_back_to_the_checkpoint(sample, engine):
+    Path("checkpoint").write_bytes(sample.checkpoint)
+    target = checkpoint.load("checkpoint", control_of(sample).trainer.checkpoints[-1].checksum)
+    wide = sample.settings["wide"] | {"alpha": 0.7, "beta": 3.0, "l2": 0.0}
+    feedback = sample.settings.get("feedback", {}) | {"share": {}}
+    settings = load_settings(**sample.settings | {"wide": wide, "feedback": feedback})
+    trainer = Trainer(settings, Catalogue(1))
+    carry_over.restore(trainer, copy.deepcopy(target))
+    for examples in examples_of(sample, settings):
+        trainer.learn(examples)
+    batch = trainer.recent.shown.batch
+    carry_over.restore(engine.trainer, copy.deepcopy(target))
+    then = engine.trainer.bundle.model.predict(batch).p_click
+    assert trainer.bundle.model.predict(batch).p_click != pytest.approx(then, abs=0.01)
+
+    carry_over.roll_back(trainer, target)
+    counts = {name: t for name, t in engine.trainer.bundle.tables().items() if not t.trained}
+    tables.load(counts, trainer.snapshot(), whole=True)  # which a rollback leaves as they are
+    then = engine.trainer.bundle.model.predict(batch).p_click
+    assert trainer.bundle.model.predict(batch).p_click == pytest.approx(then, abs=1e-5)
+
+
+def test_a_trainer_comes_back_from_the_models_topic_alone(sample, engine, broker, prefix):
+    settings = load_settings(kafka=broker.address, prefix=prefix, partitions=1)
+    topic = ensure_topics(settings).topics.models
+    with closing(Sender(settings)) as sender:
+        for _, value in sample.topics["models"]:
+            sender.send(topic, "", value)
+    last = asyncio.run(last_version(settings, topic))
+    tally = control_of(sample).trainer.tally
+    assert not carry_over.restore(
+        engine.trainer, Stored(last.fingerprint, tally, last.rows, last.number)
+    )
+    assert_same_list(engine.rank(["u0"])[0], sample)
+
+
 def test_the_examples_and_the_offsets_account_for_every_event(sample):
     settings = load_settings(**sample.settings)
     trainer = Trainer(settings, Catalogue(1))
-    for _, value in sample.topics["examples"]:
-        trainer.learn(wire.decode_examples(value, settings.history, "examples").examples)
+    for examples in examples_of(sample, settings):
+        trainer.learn(examples)
     applied = USERS.decode(
         dict(sample.topics["changelog"])[b"inputs"], CommittedOffsets, "changelog"
     ).applied
