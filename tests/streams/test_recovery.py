@@ -18,18 +18,20 @@ from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics import control, wire
 from tests.simulated_log import START_MS, simulated_log, totals
-from tests.terms import ALL, LOG, WINDOW_S, Terms
+from tests.trainer_sessions import ALL, LOG, WINDOW_S, TrainerSessions
 from tests.web.calls import call
 
 
-def with_terms(scenario, **flags):
+def with_sessions(scenario, **flags):
     """Run a coroutine as a test. It gets a started trainer, and `monkeypatch` if it asks."""
 
     def test(broker, prefix, tmp_path, monkeypatch):
         async def run():
-            async with Terms(broker.address, prefix, tmp_path, **flags) as terms:
-                await terms.start()
-                await scenario(*[terms, monkeypatch][: len(inspect.signature(scenario).parameters)])
+            async with TrainerSessions(broker.address, prefix, tmp_path, **flags) as sessions:
+                await sessions.start()
+                await scenario(
+                    *[sessions, monkeypatch][: len(inspect.signature(scenario).parameters)]
+                )
 
         asyncio.run(run())
 
@@ -45,10 +47,10 @@ def assert_exact(report):
     assert (report.tally.learned, report.tally.skipped) == (ALL, {})
 
 
-async def pause(terms, paused):
+async def pause(sessions, paused):
     order = msgspec.msgpack.encode(control.Pause(CONTROL.version, paused))
-    await terms.write([Outgoing(terms.topics.control, control.PAUSE_KEY, order, 0)])
-    return await terms.until(lambda report: report.paused == paused)
+    await sessions.write([Outgoing(sessions.topics.control, control.PAUSE_KEY, order, 0)])
+    return await sessions.until(lambda report: report.paused == paused)
 
 
 def test_run_comes_back_from_kafka_with_its_whole_folder_gone(deployment):
@@ -99,143 +101,145 @@ def test_run_comes_back_from_kafka_with_its_whole_folder_gone(deployment):
     deployment.wait_until_learned(*totals(log))
 
 
-@partial(with_terms, model="dfn", learned_retrieval=True)
-async def test_counts_go_on_exactly_from_a_stale_or_damaged_disk_and_while_paused(terms):
-    await terms.learn(60)
-    await terms.stop(drain=True)
-    backup = shutil.copytree(terms.disk, terms.disk.with_name("backup"))
+@partial(with_sessions, model="dfn", learned_retrieval=True)
+async def test_counts_go_on_exactly_from_a_stale_or_damaged_disk_and_while_paused(sessions):
+    await sessions.learn(60)
+    await sessions.stop(drain=True)
+    backup = shutil.copytree(sessions.disk, sessions.disk.with_name("backup"))
     for through_s in (90, 120, 150):
-        await terms.start()
-        before = await terms.learn(through_s)
-        await terms.stop(drain=True)
-    served = await terms.served()
-    shutil.rmtree(terms.disk)
-    shutil.copytree(backup, terms.disk)
-    report = await terms.start()
+        await sessions.start()
+        before = await sessions.learn(through_s)
+        await sessions.stop(drain=True)
+    served = await sessions.served()
+    shutil.rmtree(sessions.disk)
+    shutil.copytree(backup, sessions.disk)
+    report = await sessions.start()
     assert (report.tally, report.open_impressions) == (before.tally, before.open_impressions)
     assert report.open_impressions > 50
-    assert await terms.served() == served
+    assert await sessions.served() == served
     assert [bool(name.cursors) for name in report.checkpoints] == [False, True]  # the first is kept
 
-    await terms.learn(200)
-    before = await pause(terms, True)
-    await terms.feed(250)
+    await sessions.learn(200)
+    before = await pause(sessions, True)
+    await sessions.feed(250)
     for name in before.checkpoints:
         Path(name.url).write_bytes(b"damaged")
-    report = await terms.restart()
+    report = await sessions.restart()
     assert "is damaged" in report.notices[-1].text
     assert (report.paused, report.tally) == (True, before.tally)
     assert len(report.checkpoints) == 1
-    await pause(terms, False)
-    assert_exact(await terms.learn())
+    await pause(sessions, False)
+    assert_exact(await sessions.learn())
 
 
-@with_terms
-async def test_examples_stay_just_while_a_checkpoint_or_a_version_has_them_open(terms):
+@with_sessions
+async def test_examples_stay_just_while_a_checkpoint_or_a_version_has_them_open(sessions):
     for through_s in (100, 130, 160, 190):
-        await terms.learn(through_s)
-        await terms.restart(drain=True)
+        await sessions.learn(through_s)
+        await sessions.restart(drain=True)
     kept = [
-        wire.decode_examples(record.value, terms.settings.history, "examples")
-        for record in read(terms.settings, terms.topics.examples)
+        wire.decode_examples(record.value, sessions.settings.history, "examples")
+        for record in read(sessions.settings, sessions.topics.examples)
     ]
     earliest_s = (min(one.examples.steps["at"].min() for one in kept) - START_MS) / 1000
     assert 130 - WINDOW_S - 11 < earliest_s < 130 - WINDOW_S + 1  # the third-newest checkpoint
 
-    await terms.learn(220)
-    await terms.restart()  # goes back to the checkpoint, and publishes that
-    await terms.restart(wipe=True)
-    assert_exact(await terms.learn())
+    await sessions.learn(220)
+    await sessions.restart()  # goes back to the checkpoint, and publishes that
+    await sessions.restart(wipe=True)
+    assert_exact(await sessions.learn())
 
 
-@with_terms
-async def test_a_held_model_is_lost_and_its_examples_are_learned_again(terms, monkeypatch):
-    await terms.learn(100)
-    good, served = await terms.restart(drain=True), await terms.served()
+@with_sessions
+async def test_a_held_model_is_lost_and_its_examples_are_learned_again(sessions, monkeypatch):
+    await sessions.learn(100)
+    good, served = await sessions.restart(drain=True), await sessions.served()
     with monkeypatch.context() as patch:
         patch.setattr(Gate, "judge", lambda gate, *_: setattr(gate, "holding", True))
         for through_s in (130, 160, 190, 220):
-            await terms.learn(through_s)
-            report = await terms.restart(drain=True)
-        await pause(terms, True)
+            await sessions.learn(through_s)
+            report = await sessions.restart(drain=True)
+        await pause(sessions, True)
     assert (report.held, report.version) == (True, good.version)
     assert good.checkpoints[-1].for_rollback_only() in report.checkpoints
 
-    report = await terms.restart(wipe=True)
+    report = await sessions.restart(wipe=True)
     assert (report.held, report.tally) == (False, good.tally)
-    assert await terms.served() == served
-    await pause(terms, False)
-    assert_exact(await terms.learn())
+    assert await sessions.served() == served
+    await pause(sessions, False)
+    assert_exact(await sessions.learn())
 
 
-@with_terms
-async def test_a_lost_control_or_models_topic_loses_nothing(terms):
-    before = await terms.learn(100)
-    await terms.stop(drain=True)
-    terms.recreate(terms.topics.control)
-    report = await terms.start()
+@with_sessions
+async def test_a_lost_control_or_models_topic_loses_nothing(sessions):
+    before = await sessions.learn(100)
+    await sessions.stop(drain=True)
+    sessions.recreate(sessions.topics.control)
+    report = await sessions.start()
     assert "had lost the trainer's report" in told(report)
     assert "optimiser" not in told(report)
     assert report.version > before.version
     assert report.tally == before.tally
 
-    served, (held,) = await terms.served(), terms.held(terms.topics.models, 1)
-    trim(terms.settings, {(terms.topics.models, 0): held.stop})
-    await terms.until(lambda report: "models was cut" in told(report))
-    assert await terms.served() == served
+    served, (held,) = await sessions.served(), sessions.held(sessions.topics.models, 1)
+    trim(sessions.settings, {(sessions.topics.models, 0): held.stop})
+    await sessions.until(lambda report: "models was cut" in told(report))
+    assert await sessions.served() == served
 
-    terms.recreate(terms.topics.models)
-    await terms.until(lambda report: "models was re-created" in told(report))
-    assert await terms.served() == served
-    assert_exact(await terms.learn())
+    sessions.recreate(sessions.topics.models)
+    await sessions.until(lambda report: "models was re-created" in told(report))
+    assert await sessions.served() == served
+    assert_exact(await sessions.learn())
 
-    await terms.stop()
-    terms.recreate(terms.topics.models)
+    await sessions.stop()
+    sessions.recreate(sessions.topics.models)
     with pytest.raises(
         FreshrankError, match=r"is not on .*models, and no checkpoint can be loaded"
     ):
-        await terms.restart(wipe=True)
+        await sessions.restart(wipe=True)
 
 
-@with_terms
-async def test_a_cut_or_recreated_examples_topic_is_named_and_learning_goes_on(terms):
-    before = await terms.learn(100)
-    await terms.stop(drain=True)
-    await terms.feed(150)
-    trim(terms.settings, {(terms.topics.examples, 1): terms.held()[1].stop})
-    report = await terms.start()
+@with_sessions
+async def test_a_cut_or_recreated_examples_topic_is_named_and_learning_goes_on(sessions):
+    before = await sessions.learn(100)
+    await sessions.stop(drain=True)
+    await sessions.feed(150)
+    trim(sessions.settings, {(sessions.topics.examples, 1): sessions.held()[1].stop})
+    report = await sessions.start()
     assert "examples was cut" in told(report)
     assert "partitions 1;" in told(report)
     assert "optimiser" not in told(report)
     learned = before.tally.learned.impressions  # the partition that is silent holds nothing up
-    await terms.until(lambda report: report.tally.learned.impressions > learned)
+    await sessions.until(lambda report: report.tally.learned.impressions > learned)
 
-    terms.recreate(terms.topics.examples)
-    report = await terms.until(lambda report: "examples was re-created" in told(report))
+    sessions.recreate(sessions.topics.examples)
+    report = await sessions.until(lambda report: "examples was re-created" in told(report))
     assert not report.open_impressions
     learned = report.tally.learned.impressions
-    await terms.feed()
+    await sessions.feed()
     since = (LOG["ts"] > START_MS + 150_000).sum()
-    report = await terms.until(lambda report: report.tally.learned.impressions >= learned + since)
+    report = await sessions.until(
+        lambda report: report.tally.learned.impressions >= learned + since
+    )
     assert (report.tally.learned.impressions, report.open_impressions) == (learned + since, 0)
 
 
-@with_terms
-async def test_bad_records_on_a_recreated_items_topic_are_dead_letters_too(terms):
-    bad = Outgoing(terms.topics.items, b"a", b"not json", 0)
-    await terms.write([bad] * 3)
-    await terms.until(lambda report: report.dead_letters == 3)
-    await terms.stop()
-    terms.recreate(terms.topics.items)
-    await terms.write([bad])
-    assert (await terms.start()).dead_letters == 4
-    assert (await terms.restart()).dead_letters == 4
+@with_sessions
+async def test_bad_records_on_a_recreated_items_topic_are_dead_letters_too(sessions):
+    bad = Outgoing(sessions.topics.items, b"a", b"not json", 0)
+    await sessions.write([bad] * 3)
+    await sessions.until(lambda report: report.dead_letters == 3)
+    await sessions.stop()
+    sessions.recreate(sessions.topics.items)
+    await sessions.write([bad])
+    assert (await sessions.start()).dead_letters == 4
+    assert (await sessions.restart()).dead_letters == 4
 
 
-@with_terms
-async def test_a_partition_that_holds_the_clock_back_is_named_until_it_moves(terms):
-    await terms.feed(50, [1], idle=False)
-    await terms.feed(100, [0])
-    (stall,) = (await terms.until(lambda report: report.stalls)).stalls
-    assert f"partition 1 of {terms.topics.examples}" in stall
-    assert not (await terms.learn(100)).stalls
+@with_sessions
+async def test_a_partition_that_holds_the_clock_back_is_named_until_it_moves(sessions):
+    await sessions.feed(50, [1], idle=False)
+    await sessions.feed(100, [0])
+    (stall,) = (await sessions.until(lambda report: report.stalls)).stalls
+    assert f"partition 1 of {sessions.topics.examples}" in stall
+    assert not (await sessions.learn(100)).stalls

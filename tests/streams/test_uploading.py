@@ -19,13 +19,13 @@ from freshrank.streams.kafka.transactions import TransactionalProducer
 from freshrank.streams.topics.control import TRAINER_KEY, Control
 from freshrank.streams.trainer import publisher
 from freshrank.streams.trainer import role as trainer
-from tests.terms import Terms
+from tests.trainer_sessions import TrainerSessions
 
 TIMEOUT_S = 6
 
 
 @pytest.fixture
-def terms(broker, prefix, tmp_path, monkeypatch):
+def sessions(broker, prefix, tmp_path, monkeypatch):
     """Its model is 20 MB that do not compress."""
     create = Trainer.__init__
 
@@ -36,7 +36,7 @@ def terms(broker, prefix, tmp_path, monkeypatch):
         wide.dirty[:] = CHANGED
 
     monkeypatch.setattr(Trainer, "__init__", with_large_model)
-    return Terms(broker.address, prefix, tmp_path, wide=WideOptions(rows=1 << 20))
+    return TrainerSessions(broker.address, prefix, tmp_path, wide=WideOptions(rows=1 << 20))
 
 
 def limit(broker, client_id, bytes_per_s):
@@ -47,7 +47,7 @@ def limit(broker, client_id, bytes_per_s):
 
 
 def test_a_snapshot_gets_through_a_quota_that_one_transaction_would_not(
-    terms, broker, prefix, monkeypatch
+    sessions, broker, prefix, monkeypatch
 ):
     def limited(**options):
         return AIOKafkaProducer(**options | {"client_id": prefix})
@@ -57,15 +57,15 @@ def test_a_snapshot_gets_through_a_quota_that_one_transaction_would_not(
     monkeypatch.setattr(transactions, "AIOKafkaProducer", limited)
 
     async def scenario():
-        async with terms:
+        async with sessions:
             started = time.monotonic()
-            assert (await terms.start()).version == 1
+            assert (await sessions.start()).version == 1
             assert time.monotonic() - started > TIMEOUT_S  # so the quota did bite
-            return await terms.served()
+            return await sessions.served()
 
     assert sum(map(len, asyncio.run(scenario()).values())) > 20_000_000
     stalls = []
-    for record in read(terms.settings, terms.topics.control):
+    for record in read(sessions.settings, sessions.topics.control):
         if record.key == TRAINER_KEY:
             (control := Control()).note("control", record.key, record.value)
             stalls.append("".join(control.trainer.stalls))
@@ -73,7 +73,9 @@ def test_a_snapshot_gets_through_a_quota_that_one_transaction_would_not(
     assert not stalls[-1]
 
 
-def test_half_a_snapshot_is_never_loaded_and_a_hopeless_link_ends_in_a_message(terms, monkeypatch):
+def test_half_a_snapshot_is_never_loaded_and_a_hopeless_link_ends_in_a_message(
+    sessions, monkeypatch
+):
     commit, sent = TransactionalProducer.commit, []
 
     async def time_out_after_two(writer, records, consumed):
@@ -84,22 +86,22 @@ def test_half_a_snapshot_is_never_loaded_and_a_hopeless_link_ends_in_a_message(t
         return await commit(writer, records, consumed)
 
     async def scenario():
-        async with terms:
-            await terms.start()
-            before = await terms.served()
-            await terms.learn(60)
-            await terms.stop(drain=True)
-            learned, (held,) = await terms.served(), terms.held(terms.topics.models, 1)
+        async with sessions:
+            await sessions.start()
+            before = await sessions.served()
+            await sessions.learn(60)
+            await sessions.stop(drain=True)
+            learned, (held,) = await sessions.served(), sessions.held(sessions.topics.models, 1)
             assert learned != before
             with monkeypatch.context() as patch:
                 patch.setattr(TransactionalProducer, "commit", time_out_after_two)
                 patch.setattr(publisher, "_TRANSACTION_TIMEOUT_S", 1)
                 patch.setattr(trainer, "RETRY_S", 0)
                 with pytest.raises(FreshrankError, match="raise this login's produce quota"):
-                    await terms.start()
-            assert terms.held(terms.topics.models, 1)[0].stop > held.stop
-            assert await terms.served() == learned
-            await terms.restart(wipe=True)
-            assert await terms.served() == learned
+                    await sessions.start()
+            assert sessions.held(sessions.topics.models, 1)[0].stop > held.stop
+            assert await sessions.served() == learned
+            await sessions.restart(wipe=True)
+            assert await sessions.served() == learned
 
     asyncio.run(scenario())

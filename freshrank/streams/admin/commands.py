@@ -90,15 +90,15 @@ def forget(settings: Settings, user: str) -> bool:
     copied_to, key = (layout.topics.rekeyed().users, number), control.partition_key(number)
     ends: dict[tuple[str, int], int] = {}
 
-    def has_passed(now: Control, place: tuple[str, int]) -> bool:
-        if place not in ends:
-            ends[place] = offset_ranges(settings, [place])[place].stop
-        return now.progress().get(place, 0) >= ends[place]
+    def has_passed(now: Control, partition: tuple[str, int]) -> bool:
+        if partition not in ends:
+            ends[partition] = offset_ranges(settings, [partition])[partition].stop
+        return now.progress().get(partition, 0) >= ends[partition]
 
     def erased(now: Control) -> bool:
         report = now.partitions[key]
-        places = [*sent_to, copied_to] if report.handover else sent_to
-        return all(has_passed(now, place) for place in places) and not report.forgetting
+        partitions = [*sent_to, copied_to] if report.handover else sent_to
+        return all(has_passed(now, partition) for partition in partitions) and not report.forgetting
 
     is_running = key in before.partitions and before.partitions[key].is_recent(settings)
     return is_running and _wait(settings, erased)

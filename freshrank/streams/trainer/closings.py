@@ -10,7 +10,7 @@ from freshrank.schema.examples import Examples, Step
 
 
 class Closings:
-    """Holds an entry for each batch with labels that waits in the backlog."""
+    """The Kafka timestamps of the batches with labels that wait in the backlog."""
 
     def __init__(self) -> None:
         self._waiting: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)

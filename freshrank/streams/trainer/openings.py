@@ -10,7 +10,7 @@ from freshrank.streams.topics.trainer_report import ReadPosition
 
 
 class Openings:
-    """Holds the offset and the highest serial of each batch, from the oldest with an open one."""
+    """The offset and highest serial of each batch, from the oldest with an open impression."""
 
     def __init__(self, position: ReadPosition, open_serials: Array) -> None:
         self._batches: list[deque[tuple[int, int]]] = [deque() for _ in position.cursors]

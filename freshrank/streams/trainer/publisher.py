@@ -59,10 +59,10 @@ class Publisher:
         trainer.bundle.items.track_evictions()
         self._gate = Gate(settings)
         name = layout.topics.trainer_id
-        self._writer = TransactionalProducer(
+        self._producer = TransactionalProducer(
             settings, name, layout.topics.trainers, _TRANSACTION_TIMEOUT_S
         )
-        self._uploader = Uploader(self._writer, _TRANSACTION_TIMEOUT_S, pace)
+        self._uploader = Uploader(self._producer, _TRANSACTION_TIMEOUT_S, pace)
         self._trimmer = Trimmer(settings)
         self._committed = msgspec.msgpack.encode(self.report)  # what `control` holds
         self._snapshot_at: int | None = None  # the offset of one that a delta can build on
@@ -76,10 +76,10 @@ class Publisher:
         return not is_withheld and self.outdating.is_due(self._learned_by_ranker())
 
     async def fence(self) -> None:
-        await self._writer.fence()
+        await self._producer.fence()
 
     async def close(self) -> None:
-        await self._writer.close()
+        await self._producer.close()
 
     async def take_over(self, last: TrainerReport | None) -> Recovery:
         """Adopt the last trainer's report. What is returned loads its state."""
@@ -127,7 +127,7 @@ class Publisher:
         """Report now and then while idle, which also shows whether another has taken over."""
         if self._is_stale(self.report):
             report = self._encode_report()
-            await self._writer.commit([self._record_of(report)], {})
+            await self._producer.commit([self._record_of(report)], {})
             self._committed = report
 
     def recreated_topics(self) -> list[str]:

@@ -11,7 +11,7 @@ _log = logging.getLogger(__name__)
 
 
 class Trimmer:
-    """What Kafka would not delete is asked for again, and meanwhile is one of `stalls`."""
+    """Deletes old records. What Kafka refuses is asked for again, and is among `stalls`."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

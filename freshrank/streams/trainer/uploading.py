@@ -15,7 +15,7 @@ _HOPELESS = 3  # timeouts in a row, at the smallest size
 
 
 class Pace:
-    """How many bytes a transaction may carry. It outlives a writer, to learn from its timeouts.
+    """How many bytes a transaction may carry. It outlives a producer, to learn from its timeouts.
 
     A quota lets a burst through before it bites, so the size grows slowly and shrinks fast.
     """
@@ -50,8 +50,8 @@ class Pace:
 class Uploader:
     """Cuts a long run of records into transactions."""
 
-    def __init__(self, writer: TransactionalProducer, timeout_s: float, pace: Pace) -> None:
-        self._writer = writer
+    def __init__(self, producer: TransactionalProducer, timeout_s: float, pace: Pace) -> None:
+        self._producer = producer
         self._timeout_s = timeout_s
         self._pace = pace
 
@@ -98,7 +98,7 @@ class Uploader:
     ) -> dict[str, int]:
         started = time.monotonic()
         try:
-            return await self._writer.commit(records, consumed)
+            return await self._producer.commit(records, consumed)
         except KAFKA_TROUBLE:
             if time.monotonic() - started > self._timeout_s:
                 self._pace.note_timeout(self._timeout_s)

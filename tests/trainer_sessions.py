@@ -51,7 +51,7 @@ _QUICK = {
 }
 
 
-class Terms(AsyncExitStack):
+class TrainerSessions(AsyncExitStack):
     """Times are in seconds from the start of the simulated log."""
 
     def __init__(self, address, prefix, folder, **flags):
@@ -178,9 +178,9 @@ class Terms(AsyncExitStack):
         return replica
 
     def held(self, topic=None, partitions=PARTITIONS):
-        places = [(topic or self.topics.examples, number) for number in range(partitions)]
-        ranges = offset_ranges(self.settings, places)
-        return [ranges[place] for place in places]
+        wanted = [(topic or self.topics.examples, number) for number in range(partitions)]
+        ranges = offset_ranges(self.settings, wanted)
+        return [ranges[one] for one in wanted]
 
     def recreate(self, topic):
         delete(self.settings, topic)
