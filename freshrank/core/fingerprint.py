@@ -36,7 +36,11 @@ class Part(StrEnum):
         return table.startswith(_TABLES[self])
 
 
-_TABLES = {Part.RANKER: "model.", Part.ITEMS: ("items.", "influence."), Part.UNIREC: "unirec."}
+_TABLES = {
+    Part.RANKER: ("model.",),
+    Part.ITEMS: ("items.", "influence."),
+    Part.UNIREC: ("unirec.",),
+}
 
 
 def fingerprint_of(settings: Settings) -> Fingerprint:

@@ -157,7 +157,7 @@ def _returning_kinds(
     for head in set(heads_of(now)) - set(heads_of(ranker.fingerprint)):
         then = _last_readable([one for one in fitting if head in heads_of(one.fingerprint)])
         # FTRL's sums mean other weights under other rates.
-        if then and np.array_equal(*(one.rows.get(_RATES, ()) for one in (then, ranker))):
+        if then and np.array_equal(then.rows.get(_RATES, ()), ranker.rows.get(_RATES, ())):
             own = rows_of(Part.RANKER, then).items()
             found[head] = {name: raw for name, raw in own if head.column in name.split(".")}
     return found
