@@ -42,6 +42,11 @@ class Traffic(NamedTuple):
             clicks, now_ms = following, now_ms + 1000
 
 
+def at_once(seconds):
+    """Many seconds of traffic as one."""
+    return [[one for own in kind for one in own] for kind in zip(*seconds, strict=True)]
+
+
 def values_in(store):
     """The users, the progress and the offsets."""
     shared = b"user:", b"progress", b"inputs"
