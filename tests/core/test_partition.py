@@ -125,3 +125,18 @@ def test_stored_users_come_a_page_at_a_time_with_their_newest_events(feed):
     feed.advance_to(10)
     assert feed.partition.stored_users("", 2) == {"ann": 1000, "bob": 2000}
     assert feed.partition.stored_users("bob\0", 2) == {"cy": 0}
+
+
+def test_what_is_stored_of_users_depends_on_no_model_setting(new_feed):
+    other = {"model": "ftrl", "history": 3, "max_items": 64, "wide": {"rows": 512}, "seed": 5}
+    stored = []
+    for feed in new_feed(), new_feed(**other):
+        feed.describe("ann", country="DE")
+        for n in range(30):
+            feed.show("ann", f"item-{n}", f"other-{n}", at=10 * n, context={"tab": n % 2})
+            (feed.click if n % 3 else feed.dislike)("ann", f"item-{n}", at=10 * n + 1)
+        feed.advance_to(300)
+        stored.append(dict(feed.store.committed_items(b"")))
+    assert stored[0] == stored[1]
+    longer = Partition(feed.store, small_settings(history=20)).present(["ann"])
+    assert np.count_nonzero(longer.views.history[0], axis=1).tolist() == [20, 10, 20]

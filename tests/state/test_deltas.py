@@ -153,6 +153,7 @@ def test_a_backlog_has_deltas_only_for_large_values(tmp_path):
         pytest.param(Traffic(), 0, id="single impressions"),
         pytest.param(Traffic(per_hour=20), 0, id="a rare user"),
         pytest.param(Traffic(has_ids=False, click_rate=0.5), 0, id="no ids, many clicks"),
+        pytest.param(Traffic(has_contexts=True), 0, id="contexts"),
         pytest.param(Traffic(per_hour=120, slate=10, has_contexts=True), 0, id="slates"),
         pytest.param(Traffic(per_hour=240, slate=50), 0, id="a full journal"),
         pytest.param(Traffic(), 10_000, id="blocked items"),

@@ -5,12 +5,12 @@ from random import Random
 from freshrank.embedded.shell import as_events
 from freshrank.messages import Feedback
 from freshrank.schema.events import CLICK, NO_EVENTS
-from freshrank.state.users import eviction as retirement
+from freshrank.state.users import eviction
 from tests.state.test_bounds import stored_users
 
 
 def test_the_idlest_are_found_a_page_at_a_time_and_one_who_returns_stays(new_feed, monkeypatch):
-    monkeypatch.setattr(retirement, "_AT_ONCE", 50)
+    monkeypatch.setattr(eviction, "_AT_ONCE", 50)
     feed, pages = new_feed(max_users=1000, window="1s", horizon="1s"), []
     users = [f"user-{n}" for n in range(1, 1000)]
     Random(0).shuffle(users)  # so that the store's order says nothing of who is idle
@@ -24,8 +24,8 @@ def test_the_idlest_are_found_a_page_at_a_time_and_one_who_returns_stays(new_fee
     visit(users, 0)
     read = feed.store.page
 
-    def counted(*place):
-        page = read(*place)
+    def counted(*where):
+        page = read(*where)
         pages.append(len(page))
         return page
 

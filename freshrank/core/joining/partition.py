@@ -8,6 +8,7 @@ import numpy as np
 from freshrank.config import Settings
 from freshrank.kernels.columns import Array, Ragged, concat, order_by, take
 from freshrank.kernels.key_index import numbered
+from freshrank.migration.users import upgrade_store
 from freshrank.schema.events import (
     BEGINNING,
     BLOCK,
@@ -49,14 +50,18 @@ def stored_progress(store: Store, number: int = 0) -> Progress:
 
 
 class Partition:
-    """Changes go to `store.uncommitted`; the shell decides when they are committed."""
+    """Applies events to one partition's users, and makes examples and features from their state.
+
+    Changes go to `store.uncommitted`; the shell decides when they are committed.
+    """
 
     def __init__(self, store: Store, settings: Settings, number: int = 0, of: int = 1) -> None:
+        upgrade_store(store)
         self._store = store
         self._settings = settings
         self.progress = stored_progress(store, number)
         self._cache = RecordCache(store, (settings.user_cache_mb << 20) // of)
-        self._retirement = UserEviction(store, self._cache, max(settings.max_users // of, 1))
+        self._eviction = UserEviction(store, self._cache, max(settings.max_users // of, 1))
         self._is_saved = True
 
     def apply(self, events: Events, clock: int, quiet_ms: int = 0) -> Examples:
@@ -78,17 +83,17 @@ class Partition:
         touched = np.concatenate([cache.slots(events.rows["user"], events.user_names), due])
         owners, firsts = numbered(touched)
         slots = touched[firsts]
-        places = cache.read(slots)
-        progress.users += int(np.count_nonzero(places["size"] == 0))
-        joined = self._join(places, owners[: len(events.rows)], events, clock, quiet_ms)
-        examples = self._examples(joined, places, events)
-        cache.write(slots, places)
+        extents = cache.read(slots)
+        progress.users += int(np.count_nonzero(extents["size"] == 0))
+        joined = self._join(extents, owners[: len(events.rows)], events, clock, quiet_ms)
+        examples = self._examples(joined, extents, events)
+        cache.write(slots, extents)
 
         progress.clock = clock
         progress.next_serial += len(events.rows)
         for reason, count in zip(SKIP_REASONS, joined.counts[0]["skipped"].tolist(), strict=True):
             progress.skipped[reason] = progress.skipped.get(reason, 0) + count
-        self._count_out(self._retirement.retire(progress.users, active=places["user"]))
+        self._count_out(self._eviction.evict(progress.users, active=extents["user"]))
         cache.trim()
         self._is_saved = False
         return examples
@@ -144,27 +149,27 @@ class Partition:
         cache, arena = self._cache, self._cache.arena
         cache.trim()
         slots = cache.slots(keys, np.array(users, object))
-        places = cache.read(slots)
+        extents = cache.read(slots)
         if not len(unapplied.rows) and not cache.has_due(slots, now_ms):
-            return arena.read(places)
+            return arena.read(extents)
         owners, theirs = _worth_previewing(unapplied, keys)
         # With no room, every record moves to the end, and that is given back afterwards.
-        places["room"], end = 0, arena.end
-        joined = self._join(places, owners, theirs, max(now_ms, self.progress.clock), 0)
+        extents["room"], end = 0, arena.end
+        joined = self._join(extents, owners, theirs, max(now_ms, self.progress.clock), 0)
         if CLICK in theirs.rows["kind"]:
-            self._classify(joined, places)
+            self._classify(joined, extents)
         arena.end = end
-        return arena.read(places)
+        return arena.read(extents)
 
     def _join(
-        self, places: Array, owners: Array, events: Events, clock: int, quiet_ms: int
+        self, extents: Array, owners: Array, events: Events, clock: int, quiet_ms: int
     ) -> Outbox:
         settings, serial = self._settings, self.progress.next_serial
         timing = Timing(int(settings.window), int(settings.horizon), clock, quiet_ms)
-        return join(self._cache.arena, places, owners, events, serial, timing, settings.history)
+        return join(self._cache.arena, extents, owners, events, serial, timing, settings.history)
 
-    def _examples(self, joined: Outbox, places: Array, events: Events) -> Examples:
-        steps, self.progress.variances, gained = self._classify(joined, places)
+    def _examples(self, joined: Outbox, extents: Array, events: Events) -> Examples:
+        steps, self.progress.variances, gained = self._classify(joined, extents)
         self.progress.uniform_users += gained
         steps["declared"] = signature(self._settings.heads)
         views = filled_views(joined.views, joined.counts[0]["views"])
@@ -172,7 +177,7 @@ class Partition:
         items, names = events.rows["item"][named].tolist(), events.item_names[named].tolist()
         return Examples(steps, views, dict(zip(items, names, strict=True)))
 
-    def _classify(self, joined: Outbox, places: Array) -> tuple[Array, bytes, int]:
+    def _classify(self, joined: Outbox, extents: Array) -> tuple[Array, bytes, int]:
         """Classes compare users with each other, so they are settled here, in time order.
 
         Returns the steps in that order, the new histogram, and the gain in uniform users.
@@ -188,7 +193,7 @@ class Partition:
             joined.views.facts,
             joined.clicks_ago,
             self._cache.arena.heads,
-            places["start"][joined.owners[: counts["views"]]],
+            extents["start"][joined.owners[: counts["views"]]],
         )
         return steps, histogram.tobytes(), gained
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from freshrank.core.joining.partition import Progress, stored_progress
 from freshrank.kernels.columns import Array, Ragged
+from freshrank.migration.users import upgrade_store
 from freshrank.schema.examples import SERIAL_BITS
 from freshrank.state.store import Store
 from freshrank.state.users import record, uniformity
@@ -16,8 +17,11 @@ USERS_AT_ONCE = 2000
 
 
 class Split:
-    """`home` gives a user's partition. `profiles` has, by store key, the attribute tokens of the
-    users whom the deployment already knows; they are newer than the replay's."""
+    """Divides one store's users, and its progress, among several partitions.
+
+    `home` gives a user's partition. `profiles` has, by store key, the attribute tokens of the
+    users whom the deployment already knows; they are newer than the replay's.
+    """
 
     def __init__(
         self,
@@ -27,6 +31,7 @@ class Split:
         home: Callable[[str], int],
         profiles: Mapping[bytes, bytes],
     ) -> None:
+        upgrade_store(store)
         self._store, self._last_row_ms, self._home = store, last_row_ms, home
         self._profiles = dict(profiles)
         self._whole = stored_progress(store)
@@ -87,8 +92,8 @@ class Split:
         np.add.at(self._uniform, homes, heads["classes"] & 1)
         counted = heads["cut_bin"] >= 0
         epochs = self._histograms["clicks"][0] // uniformity.EPOCH_CLICKS - heads["cut_epoch"]
-        places = homes[counted], heads["cut_bin"][counted]
-        np.add.at(self._histograms["weights"], places, uniformity.DECAY ** epochs[counted])
+        bins = homes[counted], heads["cut_bin"][counted]
+        np.add.at(self._histograms["weights"], bins, uniformity.DECAY ** epochs[counted])
 
 
 def profile_of(stored: bytes) -> bytes:

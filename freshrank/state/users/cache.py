@@ -10,7 +10,7 @@ from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.key_index import KeyIndex
 from freshrank.schema.events import NEVER, keys_of
 from freshrank.state.store import Store
-from freshrank.state.users.arena import PLACE, Arena
+from freshrank.state.users.arena import EXTENT, Arena
 
 USER_PREFIX = b"user:"
 
@@ -22,7 +22,9 @@ _USE = np.dtype([("last", "<i8"), ("held", "?"), ("unsaved", "?")])
 
 
 class RecordCache:
-    """Each user here has a slot, whose number is good until the next `trim`.
+    """An in-memory cache of users' records, which kernels change in place.
+
+    Each user here has a slot, whose number is good until the next `trim`.
 
     It is also the partition's timers: a user who has something due keeps the slot, though the
     record may go. A record of no words is a user who has never been seen.
@@ -32,7 +34,7 @@ class RecordCache:
         self._store, self._max_words = store, max_bytes // 8
         self.arena = Arena(min(self._max_words, _MAX_RESERVED_WORDS))
         self._index = KeyIndex()
-        self._places = np.zeros(0, PLACE)
+        self._extents = np.zeros(0, EXTENT)
         self._due = np.zeros(0, np.int64)
         self._uses = np.zeros(0, _USE)
         self._store_keys = np.zeros(0, object)
@@ -45,13 +47,13 @@ class RecordCache:
             self.trim()
 
     def slots(self, users: Array, names: Array) -> Array:
-        """The slots of these users, who may repeat. `read` loads their records."""
+        """The [users] slots of these keys and ids, which may repeat. `read` loads their records."""
         slots, firsts = self._index.add(users)
         if len(firsts):
             if len(self._index) > len(self._due):
                 self._keep(np.arange(len(self._index) - len(firsts)), room=2 * len(self._index))
             new = slice(len(self._index) - len(firsts), len(self._index))
-            self._places["user"][new], self._due[new] = users[firsts], NEVER
+            self._extents["user"][new], self._due[new] = users[firsts], NEVER
             self._uses["held"][new] = self._holds_everyone
             self._store_keys[new] = [USER_PREFIX + name.encode() for name in names[firsts].tolist()]
         return slots
@@ -65,25 +67,25 @@ class RecordCache:
 
     def waiting_users(self) -> Array:
         """The keys of all who have something due, however late."""
-        return self._places["user"][self.due(NEVER)]
+        return self._extents["user"][self.due(NEVER)]
 
     def read(self, slots: Array) -> Array:
-        """A copy of the places of these records, which are now all in the arena."""
+        """A copy of the [slots] EXTENTs of these records, which are now all in the arena."""
         if not self._holds_everyone and len(absent := slots[~self._uses["held"][slots]]):
             self._hold(absent, self._store.get_many(self._store_keys[absent].tolist()))
         self._reads += 1
         self._uses["last"][slots] = self._reads
-        return self._places.take(slots)
+        return self._extents.take(slots)
 
-    def write(self, slots: Array, places: Array) -> None:
-        """These records have changed, and now lie at `places`."""
-        self._places.put(slots, places)
-        self._due[slots] = self.arena.heads["due"][places["start"]]
+    def write(self, slots: Array, extents: Array) -> None:
+        """These records have changed, and now lie at `extents`."""
+        self._extents.put(slots, extents)
+        self._due[slots] = self.arena.heads["due"][extents["start"]]
         self._uses["unsaved"][slots] = True
 
     def erase(self, slots: Array) -> None:
         """Here and in the store."""
-        self._places["size"][slots] = self._places["room"][slots] = 0
+        self._extents["size"][slots] = self._extents["room"][slots] = 0
         self._due[slots], self._uses["unsaved"][slots] = NEVER, False
         self._store.uncommitted.update(dict.fromkeys(self._store_keys[slots].tolist()))
 
@@ -95,10 +97,10 @@ class RecordCache:
         """Close the arena's gaps once it has doubled, and keep it within its bound."""
         if self._words_used() < self._compact_at:
             return
-        places = self._places[: len(self._index)]
-        if places["room"].sum() + _SLOT_WORDS * len(places) > 0.75 * self._max_words:
+        extents = self._extents[: len(self._index)]
+        if extents["room"].sum() + _SLOT_WORDS * len(extents) > 0.75 * self._max_words:
             self._drop_least_recent(down_to=self._max_words // 2)
-        self.arena.compact(self._places[: len(self._index)])
+        self.arena.compact(self._extents[: len(self._index)])
         used = self._words_used()
         # Timers may hold more slots than the bound allows, and each trim must still free some.
         self._compact_at = max(min(max(2 * used, _SMALL_WORDS), self._max_words), used * 5 // 4)
@@ -109,28 +111,28 @@ class RecordCache:
     def _hold(self, slots: Array, stored: Sequence[bytes | None]) -> None:
         records = Ragged.from_words(stored)
         starts, sizes = self.arena.append(records), records.sizes
-        self._places["start"][slots] = starts
-        self._places["size"][slots] = self._places["room"][slots] = sizes
+        self._extents["start"][slots] = starts
+        self._extents["size"][slots] = self._extents["room"][slots] = sizes
         self._due[slots[sizes > 0]] = self.arena.heads["due"][starts[sizes > 0]]
         self._uses["held"][slots] = True
 
     def _save(self, slots: Array) -> None:
-        records = self.arena.read_bytes(self._places.take(slots))
+        records = self.arena.read_bytes(self._extents.take(slots))
         self._store.uncommitted.update(zip(self._store_keys[slots].tolist(), records, strict=True))
         self._uses["unsaved"][slots] = False
 
     def _drop_least_recent(self, down_to: int) -> None:
         by_recency = np.argsort(-self._uses["last"][: len(self._index)])
-        fits = np.cumsum(self._places["room"][by_recency] + _SLOT_WORDS) <= down_to
+        fits = np.cumsum(self._extents["room"][by_recency] + _SLOT_WORDS) <= down_to
         dropped = by_recency[~fits]
         self._save(dropped[self._uses["unsaved"][dropped]])
-        self._places["size"][dropped] = self._places["room"][dropped] = 0
+        self._extents["size"][dropped] = self._extents["room"][dropped] = 0
         self._uses["held"][dropped] = self._holds_everyone = False
 
         kept = by_recency[fits | (self._due[by_recency] != NEVER)]
         self._keep(kept, room=len(self._due))
         self._index = KeyIndex(len(kept))
-        self._index.add(self._places["user"][: len(kept)])
+        self._index.add(self._extents["user"][: len(kept)])
 
     def _keep(self, slots: Array, room: int) -> None:
         """Make these the first of so many slots."""
@@ -140,8 +142,8 @@ class RecordCache:
             fresh[: len(slots)] = column.take(slots)
             return fresh
 
-        columns = self._places, self._due, self._uses, self._store_keys
-        self._places, self._due, self._uses, self._store_keys = map(moved, columns)
+        columns = self._extents, self._due, self._uses, self._store_keys
+        self._extents, self._due, self._uses, self._store_keys = map(moved, columns)
 
 
 def _in_batches(items: Iterator[tuple[bytes, bytes]]) -> Iterator[tuple[Any, ...]]:

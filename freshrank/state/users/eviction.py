@@ -39,7 +39,7 @@ class _Scan:
         return len(page) < count
 
     def idlest(self, count: int) -> tuple[Array, Array]:
-        """Their names, and the times of their newest events."""
+        """Their [count] names, and the [count] times of their newest events."""
         names, as_of = np.concatenate(self._names), np.concatenate(self._as_of)
         if count < len(names):
             chosen = np.argpartition(as_of, count)[:count]
@@ -59,7 +59,7 @@ class _Scan:
 
 
 class UserEviction:
-    """Past the cap, the idlest tenth are found and then erased, a few with each batch of events."""
+    """Erases a partition's idlest tenth past its cap, a few with each batch of events."""
 
     def __init__(self, store: Store, cache: RecordCache, max_users: int) -> None:
         self._store, self._cache, self._max_users = store, cache, max_users
@@ -68,8 +68,8 @@ class UserEviction:
         self._scan: _Scan | None = None
         self._users = 0  # at the last call
 
-    def retire(self, users: int, active: Array) -> Array:
-        """Erase some of so many `users`, but none of the `active` keys. Return their heads."""
+    def evict(self, users: int, active: Array) -> Array:
+        """Erase some of so many `users`, but none of the `active` keys. Return their [n] HEADs."""
         newcomers, self._users = max(users - self._users, 0), users
         if not len(self._names):
             self._search(users, active, min(newcomers, len(active)))
@@ -79,9 +79,9 @@ class UserEviction:
         as_of, self._as_of = np.split(self._as_of, [len(names)])
 
         slots = self._cache.slots(keys_of(names), names)
-        places = self._cache.read(slots)
-        known = places["size"] > 0
-        heads = self._cache.arena.heads[places["start"][known]]
+        extents = self._cache.read(slots)
+        known = extents["size"] > 0
+        heads = self._cache.arena.heads[extents["start"][known]]
         still_idle = (heads["as_of"] == as_of[known]) & (heads["due"] == NEVER)
         still_idle &= ~np.isin(heads["user"], active)
         self._cache.erase(slots[known][still_idle])

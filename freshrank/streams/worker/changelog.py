@@ -106,6 +106,7 @@ async def replay(
         # The time stays, or a restore that is cut short would outlive tombstones that it needs.
         deltas.copy(store, migration.upgraded(records, topic), position(end, written_ms))
 
+    await asyncio.to_thread(migration.upgrade_store, store)
     async with TopicReader(settings, topic, {number: start}) as changelog:
         async for records in changelog.catch_up(past_open_transactions=True):
             if records:
