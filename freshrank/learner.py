@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from freshrank.config import Settings, load_settings
 from freshrank.config.saving import from_saved, with_changes
 from freshrank.core.fingerprint import settings_for
+from freshrank.core.serving.similarity import Similarity
 from freshrank.core.training import checkpoint
 from freshrank.embedded.figures import Figures
 from freshrank.embedded.log_learning import learn_log
@@ -306,9 +307,7 @@ class Learner(calls.EventCalls):
             else:
                 self.shell.inbox.add(message)
 
-    def _similarity(self) -> Any:
-        from freshrank.core.serving.similarity import Similarity
-
+    def _similarity(self) -> Similarity:
         return Similarity(self.shell.trainer.bundle, self.shell.catalogue)
 
 

@@ -145,6 +145,9 @@ def _facts(
         "Rows": f"{log.counts.shown:,}",
         "Window": str(settings.window),
         "Feedback delay": str(settings.feedback_delay) if "click" in log.columns else None,
+        "Objective": ", ".join(
+            f"{weight:g} × {name}" for name, weight in settings.objective.items()
+        ),
         "Seed": str(settings.seed),
         "Item attributes": items and items.name,
         "User attributes": users and users.name,
@@ -192,6 +195,9 @@ def _print_comparison(comparison: "Comparison") -> None:
     for label, results in comparison.by_label().items():
         for table in tables(label, results):
             out.print(f"\n{table.title} ({table.size})", style="bold", soft_wrap=True)
-            for cells in (table.headings, *table.rows):
-                out.print("  ".join(map(str.ljust, cells, _COLUMN_WIDTHS)).rstrip(), soft_wrap=True)
+            lines = [table.headings, *table.rows]
+            longest = [max(map(len, column)) for column in zip(*lines, strict=True)]
+            widths = list(map(max, longest, _COLUMN_WIDTHS))
+            for cells in lines:
+                out.print("  ".join(map(str.ljust, cells, widths)).rstrip(), soft_wrap=True)
     out.print("\n" + "\n".join(notes(comparison)), width=80)

@@ -58,7 +58,7 @@ def is_given(root: type[BaseSettings], name: str) -> bool:
 
 
 class Variables(EnvSettingsSource):
-    """Refuses a variable that names no setting, which pydantic would pass over in silence."""
+    """The `FRESHRANK_*` variables. One that names no setting is refused, and not passed over."""
 
     def __init__(self, root: type[BaseSettings]) -> None:
         super().__init__(root, env_prefix=PREFIX, env_nested_delimiter=DELIMITER)
@@ -122,5 +122,5 @@ def _suggest(root: type, wrong: Name) -> str:
     *section, key = meant
     if meant[:-1] == wrong[:-1]:
         return f"did you mean {key}?"
-    place = f"under [{'.'.join(section)}]" if section else "above the first [section]"
-    return f"did you mean {key}, {place}?"
+    where = f"under [{'.'.join(section)}]" if section else "above the first [section]"
+    return f"did you mean {key}, {where}?"

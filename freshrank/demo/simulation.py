@@ -36,7 +36,7 @@ _CLICK_BASE = -2.0
 _TASTE_WEIGHT = 1.2
 _QUALITY_WEIGHT = 0.6
 _POSITION_DECAY = 0.3  # attention is (1 + position) ** -decay
-_CLICK_AGAIN = 0.03  # what is left of an item's appeal once the user has reacted to it
+_CLICK_AGAIN = 0.03  # what is left of an item's click chance once the user has reacted to it
 _CLICK_ON_DISLIKED_TOPIC = 0.005
 _DISLIKE_ON_DISLIKED_TOPIC = 0.36
 _DISLIKE_ELSEWHERE = 0.005
@@ -129,7 +129,7 @@ class Feed:
     def click_chances(self, user: str) -> dict[str, float]:
         """Hidden truth: the chance of a click on each live item, were it shown first."""
         slots = np.fromiter(self._slots.values(), np.int64)
-        chances = self._appeal(np.array([self._user_index[user]]), slots)
+        chances = self._click_chances(np.array([self._user_index[user]]), slots)
         return dict(zip(self._slots, chances.tolist(), strict=True))
 
     def round(self, now_ms: int, lists: Mapping[str, Sequence[str]], visitors: int) -> Activity:
@@ -205,7 +205,9 @@ class Feed:
             slots.update(dict.fromkeys(random.tolist()))
         return list(slots)[: self._slate]
 
-    def _appeal(self, users: NDArray[np.int64], slots: NDArray[np.int64]) -> NDArray[np.float64]:
+    def _click_chances(
+        self, users: NDArray[np.int64], slots: NDArray[np.int64]
+    ) -> NDArray[np.float64]:
         topics = self._topic[slots]
         taste, quality = self._taste[users, topics], self._quality[slots]
         chance = 1 / (1 + np.exp(-_CLICK_BASE - _TASTE_WEIGHT * taste - _QUALITY_WEIGHT * quality))
@@ -217,7 +219,7 @@ class Feed:
     ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         users = users[:, None]
         attention = np.arange(1.0, self._slate + 1) ** -_POSITION_DECAY
-        clicked = self._rng.random(slots.shape) < attention * self._appeal(users, slots)
+        clicked = self._rng.random(slots.shape) < attention * self._click_chances(users, slots)
         unwelcome = self._dislikes[users, self._topic[slots]]
         chance = np.where(unwelcome, _DISLIKE_ON_DISLIKED_TOPIC, _DISLIKE_ELSEWHERE)
         disliked = ~clicked & (self._rng.random(slots.shape) < chance)

@@ -22,7 +22,7 @@ from freshrank.web.server import serving
 
 
 class Reaction(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The user passed over the items in `passed`, and then reacted to `item`."""
+    """A visitor's reaction: they passed over the items in `passed`, and then reacted to `item`."""
 
     user: Id
     item: Id

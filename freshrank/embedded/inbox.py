@@ -26,7 +26,7 @@ class Waiting(msgspec.Struct):
 
 
 class Inbox:
-    """Takes messages in any order, and gives them back in the order of their times."""
+    """A buffer that takes messages in any order, and gives them back in that of their times."""
 
     def __init__(self, heads: Heads) -> None:
         self.waiting = Waiting()

@@ -11,7 +11,7 @@ Listed = dict[str, Attributes | None]  # in the order of their listing; None is 
 
 
 class Listings:
-    """Updates a catalogue, and keeps the attributes' text, of which that holds only hashes."""
+    """Each item's attributes as text, kept in step with a catalogue, which holds only hashes."""
 
     def __init__(self, catalogue: Catalogue, cap: int) -> None:
         self._catalogue, self._cap = catalogue, cap

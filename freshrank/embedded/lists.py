@@ -18,7 +18,7 @@ from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.changes import Reader
 
 MAX_ENTRIES = 1_000_000  # of all the lists that are kept
-MAX_LISTS_IN_A_ROUND = 4096
+MAX_LISTS_IN_A_ROUND = 512  # about a second of a worker; the others stay owed
 _RANKED_AT_ONCE = 32
 
 

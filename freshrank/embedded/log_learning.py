@@ -19,7 +19,7 @@ from freshrank.messages import Attributes
 from freshrank.models.base import Scores
 from freshrank.schema.events import IMPRESSION, NEVER, NO_EVENTS, kind_and_key
 from freshrank.schema.examples import Examples
-from freshrank.schema.heads import Heads
+from freshrank.schema.heads import BUILT_IN, Heads
 
 
 class Observer(Protocol):
@@ -49,7 +49,8 @@ def learn_log(
     if observer:
         observer.begin(shell)
     settings, progress = shell.settings, shell.partition.progress
-    results = _Results(log, settings.heads, progress.next_serial)
+    heads = settings.heads
+    results = _Results(log, heads, progress.next_serial)
     # A flat log's rows need ids that no other log's have. Serials never repeat.
     for events, own_rows in batches(log, settings.feedback_delay, progress.next_serial):
         events.rows["at"] = events.rows["ts"].clip(min=progress.clock)
@@ -60,9 +61,7 @@ def learn_log(
         shell.note_time(min(progress.clock, log.span[1]))
         rows = own_rows[predictions.serial - first_serial]
         results.scores.predicted[rows] = predictions.scores.predicted
-        results.scores.score[rows] = score_of(
-            predictions.scores, settings.objective, settings.heads
-        )
+        results.scores.score[rows] = score_of(predictions.scores, settings.objective, heads)
         shown = results.note_events(events.rows, own_rows, first_serial)
         results.note_labels(examples)
         if observer:
@@ -76,16 +75,16 @@ def learn_log(
         shell.last_logs.append(log.digest)
 
     tally = shell.trainer.tally
-    click, dislike, *others = map(results.quality, range(len(settings.heads)))
+    click, dislike, *others = map(results.quality, range(len(heads)))
     assert isinstance(click, Quality) and isinstance(dislike, Quality)
     return Figures(
         rows=log.counts.shown,
         click=click,
         dislike=dislike,
-        feedback={head.name: own for head, own in zip(settings.heads[2:], others, strict=True)},
+        feedback={head.name: own for head, own in zip(heads[len(BUILT_IN) :], others, strict=True)},
         learned=copy.deepcopy(tally.learned),
         skipped=progress.skipped | tally.skipped,
-        heads=settings.heads,
+        heads=heads,
         scores=results.scores,
         labels=results.labels,
     )

@@ -26,7 +26,7 @@ Content = TypeVar("Content")
 
 
 class Saved(msgspec.Struct):
-    """Names the one whole generation in a state folder."""
+    """The file that names the one whole generation in a state folder."""
 
     generation: int = 0  # none yet
     checksum: str = ""  # of the checkpoint

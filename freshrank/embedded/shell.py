@@ -33,9 +33,10 @@ _USERS_AT_ONCE = 4096
 
 
 class Embedded:
-    """One partition and the trainer, in step. Time moves only when the caller says so.
+    """The embedded shell: one partition, the trainer and the lists, all in step.
 
-    `folder` is scratch space, for the users who do not fit in memory and for earlier models.
+    Time moves only when the caller says so. `folder` is scratch space, for the users who do not
+    fit in memory and for earlier models.
     """
 
     def __init__(self, settings: Settings, folder: Path) -> None:
@@ -44,7 +45,7 @@ class Embedded:
         self.listings = Listings(self.catalogue, settings.max_catalogue)
         self.trainer = Trainer(settings, self.catalogue)
         self._scorer = Scorer(settings, self.trainer.bundle, self.catalogue)
-        self._answers = RequestHandler(self.trainer.bundle, self.catalogue, self._scorer)
+        self._handler = RequestHandler(self.trainer.bundle, self.catalogue, self._scorer)
         self.inbox = Inbox(settings.heads)
         self.lists = PublishedLists(settings, self.catalogue, self.rank)
         self.last_row_ms = 0  # a log must not begin before this
@@ -172,8 +173,8 @@ class Embedded:
         return self.lists.get(user, self.clock) if is_known else None
 
     def answer(self, question: Question, *, explain: bool = False) -> Answer:
-        standing = self.partition.present([str(question.user)])
-        return self._answers.answer(question, standing, explain=explain)
+        features = self.partition.present([str(question.user)])
+        return self._handler.answer(question, features, explain=explain)
 
     def overview(self) -> Overview:
         trainer, progress = self.trainer, self.partition.progress

@@ -59,18 +59,18 @@ def test_stale_lists_go_last_and_give_way_to_any_other_cause():
     assert roomy == ["d1", "c1", "s1", "o1", "o2", "o3"]
 
 
-def test_a_ration_builds_up_for_a_second_at_most():
-    ration = RateLimiter(per_s=200)
-    assert ration.available(now=100) == 200
-    ration.spend(200, started=100, now=100.125)
-    assert [ration.available(now) for now in (100, 100.25, 105)] == [0, 50, 200]
+def test_a_rate_limit_builds_up_for_a_second_at_most():
+    limiter = RateLimiter(per_s=200)
+    assert limiter.available(now=100) == 200
+    limiter.spend(200, started=100, now=100.125)
+    assert [limiter.available(now) for now in (100, 100.25, 105)] == [0, 50, 200]
 
 
 def test_slow_lists_get_two_thirds_of_the_time():
-    ration, now, scoring_s = RateLimiter(per_s=200), 100.0, 0.0
+    limiter, now, scoring_s = RateLimiter(per_s=200), 100.0, 0.0
     while now < 200:
-        lists = ration.available(now)
-        ration.spend(lists, now, now + lists * 0.01)
+        lists = limiter.available(now)
+        limiter.spend(lists, now, now + lists * 0.01)
         now, scoring_s = now + lists * 0.01 + 0.1, scoring_s + lists * 0.01
     assert 64 < scoring_s < 70
 

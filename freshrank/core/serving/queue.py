@@ -26,10 +26,12 @@ class Cause(IntEnum):
     STALE = 3  # nothing has happened, but their list is from an outdated model or has shrunk
 
 
-_KEPT = {Cause.OTHER: 2, Cause.STALE: 1}  # places in every round
+_KEPT = {Cause.OTHER: 2, Cause.STALE: 1}  # lists in every round
 
 
 class ScoringQueue:
+    """The users of one partition who wait for a new list, in a line for each `Cause`."""
+
     def __init__(self, disliked: Iterable[str], list_lifetime_s: float) -> None:
         # For each user, when their oldest unanswered feedback was sent, if that is known.
         self._waiting: list[OrderedDict[str, int | None]] = [OrderedDict() for _ in Cause]
@@ -111,7 +113,7 @@ def choose(
 ) -> list[tuple[Owner, str]]:
     """Up to `most` users with feedback, by cause and then in the order of `queues`.
 
-    Others fill the round to `filled_to`. They always get a few places, so that a new user's first
+    Others fill the round to `filled_to`. They always get a few lists, so that a new user's first
     list comes however many are clicking. So do stale lists, after those.
     """
     chosen: list[tuple[Owner, str]] = []
@@ -133,7 +135,7 @@ def has_shrunk(entries: Any, as_of: Any, top_k: int, clock: int) -> Any:
 
 
 class RateLimiter:
-    """The lists of a worker that is behind: so many a second, in at most 2/3 of its time."""
+    """A limit on the lists of a worker that is behind: so many a second, and 2/3 of its time."""
 
     _MAX_SHARE, _MAX_SAVED_S = 2 / 3, 1.0
 

@@ -49,9 +49,9 @@ def read_delimited(text: Text, wanted: Wanted) -> Table:
     unnamed = {header for header, name in zip(headers, names, strict=True) if not name}
     blank = unnamed.copy()
     for first, block in text.blocks():
-        columns, places = _parse(text, block, separator, first, names)
+        columns, row_numbers = _parse(text, block, separator, first, names)
         pieces = dict(zip(headers, columns, strict=True))
-        builder.add(pieces.items(), places, where)
+        builder.add(pieces.items(), row_numbers, where)
         blank = {header for header in blank if pieces[header].cells.is_null().all()}
 
     table = builder.build()
@@ -72,12 +72,12 @@ def _parse(
         return plain, pl.int_range(first, first + len(plain[0].cells), eager=True)
     lines = lines_of(block)
     if _is_regular(lines, separator, len(names)):
-        cells, places = _parse_regular(lines, separator, first)
+        cells, row_numbers = _parse_regular(lines, separator, first)
     else:
-        cells, places = _parse_irregular(text, lines, separator, first, names)
+        cells, row_numbers = _parse_irregular(text, lines, separator, first, names)
     columns = [Piece.of(series).cells for series in cells]
     keep = _holds_a_row(columns, names)
-    return [Piece(one.filter(keep)) for one in columns], places.filter(keep)
+    return [Piece(one.filter(keep)) for one in columns], row_numbers.filter(keep)
 
 
 def _holds_a_row(columns: list[pl.Series], names: list[str]) -> pl.Series:
@@ -133,7 +133,7 @@ def _parse_irregular(
     width = len(names)  # the header may end in stray separators
     needed = max(number for number, name in enumerate(names, 1) if name)
     rows: list[list[str]] = []
-    places: list[int] = []
+    row_numbers: list[int] = []
     # A quoted cell with a line break in it may run on beyond the block.
     source = chain(lines + "\n", text.lines())
     for line, row in _rows(text, first, source, separator, len(lines)):
@@ -145,9 +145,9 @@ def _parse_irregular(
                     f"and put double quotes around a cell that holds {separator!r}"
                 )
             rows.append(row[:width] + [""] * (width - len(row)))
-            places.append(line)
+            row_numbers.append(line)
     schema = {str(number): pl.String for number in range(width)}
-    return pl.DataFrame(rows, schema=schema, orient="row"), pl.Series(places, dtype=pl.Int64)
+    return pl.DataFrame(rows, schema=schema, orient="row"), pl.Series(row_numbers, dtype=pl.Int64)
 
 
 def _rows(

@@ -247,7 +247,9 @@ def _with_slates(table: Table, name: str, messages: dict[str, Cells]) -> dict[st
         return (start + rank).cast(pl.Int32)
 
     each = replace(column, cells=parts.map(split).kept(table.spill), lists=False)
-    one_by_one = replace(table, columns={name: each}, places=table.places.map(repeat, sizes))
+    one_by_one = replace(
+        table, columns={name: each}, row_numbers=table.row_numbers.map(repeat, sizes)
+    )
     listed, rank = read_ids(one_by_one, name, optional=True), sizes.map(ranks)
     rows = {field: own.map(repeat, sizes) for field, own in messages.items()}
     return rows | {

@@ -102,7 +102,7 @@ def _read_amounts(table: Table, name: str) -> Cells:
     column = table.column(name)
     if column.integers:
         return column.integers.cast(pl.Float64())
-    cells = column.cells
+    cells = column.cells.map(in_ascii)
     if table.decimal_comma:
         # 8,100 could be either. Beside 0,5 or 12,25 its comma is a decimal one, and so for a point.
         decimal = cells.map(lambda own: own.set(own.str.contains(_GROUPED).fill_null(False), None))
@@ -146,13 +146,22 @@ def read_positions(table: Table, name: str | None) -> Cells:
     return positions.map(lambda numbers: numbers.fill_null(NO_POSITION))
 
 
+def in_ascii(cells: pl.Series) -> pl.Series:
+    """Full-width digits and the typographic minus, as a number parser knows them."""
+    if (cells.str.len_bytes() == cells.str.len_chars()).all():
+        return cells
+    return cells.str.normalize("NFKC").str.replace("\u2212", "-", literal=True)
+
+
 def keys_of_cells(cells: pl.Series) -> Array:
     """A 64-bit number that tells each cell from the different ones, in this process alone."""
     return cells.to_numpy() if cells.dtype == pl.Int64 else cells.hash().to_numpy().view("<i8")
 
 
 def constant(table: Table, value: int | None, dtype: pl.DataType) -> Cells:
-    return table.places.map(lambda places: pl.repeat(value, len(places), dtype=dtype, eager=True))
+    return table.row_numbers.map(
+        lambda row_numbers: pl.repeat(value, len(row_numbers), dtype=dtype, eager=True)
+    )
 
 
 def _are_usual(ids: pl.Series, optional: bool) -> pl.Series:

@@ -10,7 +10,7 @@ from freshrank.schema.heads import BUILT_IN, Heads
 
 
 class Mapping:
-    """Finds each field's column: that of its own name, unless the format or a setting names one."""
+    """Each field's column: that of its own name, unless the format or a setting names another."""
 
     def __init__(
         self, options: LogOptions, context: Sequence[str], heads: Heads = BUILT_IN

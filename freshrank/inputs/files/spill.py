@@ -32,7 +32,7 @@ def needing_room() -> Iterator[None]:
 
 
 class Spill:
-    """Holds frames. Its file has no name, so not even a killed process leaves it behind."""
+    """A store of frames that overflows to a nameless file, which no process can leave behind."""
 
     def __init__(self) -> None:
         self._room = MEMORY_BYTES

@@ -57,6 +57,8 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Column:
+    """One column of a table, with what the file says of its type."""
+
     header: str  # as the file spells it
     cells: Cells
     kind: Kind
@@ -75,7 +77,7 @@ class Table:
 
     path: Path | str  # or what stands for a data frame
     columns: dict[str, Column]
-    places: Cells
+    row_numbers: Cells
     spill: Spill
     unit: Literal["line", "row"] = "line"
     decimal_comma: bool = False  # whether the file is of a sort that writes 1.5 as 1,5
@@ -83,7 +85,7 @@ class Table:
 
     @property
     def height(self) -> int:
-        return sum(map(len, self.places))
+        return sum(map(len, self.row_numbers))
 
     def column(self, name: str, fix: str = "add it, or rename one of these") -> Column:
         if name not in self.columns:
@@ -106,7 +108,9 @@ class Table:
             return replace(column, cells=cells, integers=integers)
 
         columns = {name: kept(column) for name, column in self.columns.items()}
-        return replace(self, columns=columns, places=self.places.map(pl.Series.filter, keep))
+        return replace(
+            self, columns=columns, row_numbers=self.row_numbers.map(pl.Series.filter, keep)
+        )
 
     def refuse(self, name: str, bad: Cells, fix: str) -> None:
         """Raise for the first of the `bad` cells in a column, if there is one."""
@@ -118,7 +122,7 @@ class Table:
             _log.warning("%s; %s.", finding, consequence)
 
     def fail(self, row: int, problem: str) -> NoReturn:
-        raise FreshrankError(f"{self._place(row)}: {problem}")
+        raise FreshrankError(f"{self._location(row)}: {problem}")
 
     def _finding(self, name: str, marked: Cells) -> str | None:
         count, row = marked.sum(), 0
@@ -134,10 +138,10 @@ class Table:
         value = "empty" if cell is None else quoted(cell.replace(OWN_BAR, SEVERAL))
         others = f" (and {count - 1:,} more like it)" if count > 1 else ""
         header = column.header if column.header.isprintable() else quoted(column.header)
-        return f"{self._place(row)}: {header} is {value}{others}"
+        return f"{self._location(row)}: {header} is {value}{others}"
 
-    def _place(self, row: int) -> str:
-        return f"{self.path}, {self.unit} {self.places.gather(pl.Series([row])).item()}"
+    def _location(self, row: int) -> str:
+        return f"{self.path}, {self.unit} {self.row_numbers.gather(pl.Series([row])).item()}"
 
 
 class _Stored(NamedTuple):
@@ -148,15 +152,15 @@ class _Stored(NamedTuple):
 
 
 class TableBuilder:
-    """Takes a file chunk by chunk. What a column holds is decided by all of its chunks."""
+    """A table that is being read chunk by chunk. All of a column's chunks decide what it holds."""
 
     def __init__(self, path: Path | str, wanted: Wanted) -> None:
         self._path, self._wanted, self._spill = path, wanted, Spill()
-        self._places: list[Callable[[], pl.Series]] = []
+        self._row_numbers: list[Callable[[], pl.Series]] = []
         self._heights: list[int] = []
         self._stored: dict[str, dict[int, _Stored]] = {}
 
-    def add(self, pieces: Iterable[tuple[str, Piece]], places: pl.Series, where: str) -> None:
+    def add(self, pieces: Iterable[tuple[str, Piece]], row_numbers: pl.Series, where: str) -> None:
         seen: dict[str, str] = {}
         for header, piece in pieces:
             header = header.strip()
@@ -165,18 +169,18 @@ class TableBuilder:
             if self._wanted.needs(header.lower()):
                 cells = self._spill.put_series(piece.cells)
                 integers = piece.cells.dtype.is_integer()
-                stored[len(self._places)] = _Stored(cells, piece.kinds, piece.lists, integers)
-        self._places.append(self._spill.put_series(places.cast(pl.Int64)))
-        self._heights.append(len(places))
+                stored[len(self._row_numbers)] = _Stored(cells, piece.kinds, piece.lists, integers)
+        self._row_numbers.append(self._spill.put_series(row_numbers.cast(pl.Int64)))
+        self._heights.append(len(row_numbers))
 
     def build(self) -> Table:
-        if not self._places:
+        if not self._row_numbers:
             self.add([], pl.Series([], dtype=pl.Int64), "")
         seen: dict[str, str] = {}
         for header in self._stored:
             _note_header(str(self._path), seen, header)
         columns = {name: self._column(header) for name, header in seen.items()}
-        return Table(self._path, columns, Cells(self._places), self._spill)
+        return Table(self._path, columns, Cells(self._row_numbers), self._spill)
 
     def _column(self, header: str) -> Column:
         stored = self._stored[header]

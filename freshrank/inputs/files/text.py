@@ -20,6 +20,8 @@ def lines_of(block: str) -> pl.Series:
 
 
 class Text:
+    """A stream of UTF-8 text that counts its lines, and names that of a bad byte."""
+
     def __init__(self, path: Path, stream: IO[bytes]) -> None:
         self.path = path
         self.line = 1  # the number of the next one
@@ -51,7 +53,7 @@ class Text:
             rest = self._stream.readline(_LONGEST_LINE)
             if len(rest) == _LONGEST_LINE:
                 raise FreshrankError(
-                    f"{self._place(text, len(text))}: the line has over {_LONGEST_LINE:,} "
+                    f"{self._location(text, len(text))}: the line has over {_LONGEST_LINE:,} "
                     "characters; write one row on each line"
                 )
             text += rest
@@ -66,15 +68,15 @@ class Text:
         except UnicodeEncodeError as error:
             byte = text[error.start].encode(errors="surrogateescape")[0]
             raise FreshrankError(
-                f"{self._place(text, error.start)}: byte {byte:#04x} is not UTF-8; "
+                f"{self._location(text, error.start)}: byte {byte:#04x} is not UTF-8; "
                 f"save the file as {FORMATS}, with text in UTF-8"
             ) from error
         if (index := text.find("\0")) >= 0:
             raise FreshrankError(
-                f"{self._place(text, index)}: a NUL byte is not text; save the file as UTF-8"
+                f"{self._location(text, index)}: a NUL byte is not text; save the file as UTF-8"
             )
         return text
 
-    def _place(self, text: str, index: int) -> str:
+    def _location(self, text: str, index: int) -> str:
         line = self.line + text.count("\n", 0, index)
         return f"{self.path}, line {line}"

@@ -42,8 +42,8 @@ def read_parquet(path: Path, source: Path, wanted: Wanted) -> Table:
         file = pl.scan_parquet(source.absolute(), glob=False, hive_partitioning=False)
         for start in range(0, file.select(pl.len()).collect().item() or 1, PARQUET_ROWS):
             frame = file.slice(start, PARQUET_ROWS).collect()
-            places = pl.int_range(start + 1, start + frame.height + 1, eager=True)
-            builder.add(series_pieces(frame, wanted), places, str(path))
+            row_numbers = pl.int_range(start + 1, start + frame.height + 1, eager=True)
+            builder.add(series_pieces(frame, wanted), row_numbers, str(path))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise FreshrankError(f"{path} is not valid Parquet ({error}); export it again") from error
     return replace(builder.build(), unit="row")
@@ -56,7 +56,7 @@ def read_json_lines(text: Text, wanted: Wanted) -> Table:
         lines = lines_of(block)
         lines = lines.str.strip_chars().str.strip_prefix("\ufeff")  # as in files that were joined
         filled = lines != ""
-        lines, places = lines.filter(filled), filled.arg_true().cast(pl.Int64) + first
+        lines, row_numbers = lines.filter(filled), filled.arg_true().cast(pl.Int64) + first
         records: list[dict[str, Any]] = []
         try:
             records.extend(map(decoder.decode, lines))
@@ -65,10 +65,10 @@ def read_json_lines(text: Text, wanted: Wanted) -> Table:
             if re.search(r"[:,\[] ?(?:NaN|-?Infinity)\b", lines[row]):  # as Python writes them
                 fix = "JSON has no NaN or Infinity, so write null"
             raise FreshrankError(
-                f"{text.path}, line {places[row]}: cannot read {quoted(lines[row])} "
+                f"{text.path}, line {row_numbers[row]}: cannot read {quoted(lines[row])} "
                 f"({error}); {fix}"
             ) from error
-        builder.add(json_pieces(records, wanted), places, str(text.path))
+        builder.add(json_pieces(records, wanted), row_numbers, str(text.path))
     return builder.build()
 
 

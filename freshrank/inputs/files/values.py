@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from freshrank.inputs.files.fields import keys_of_cells
+from freshrank.inputs.files.fields import in_ascii, keys_of_cells
 from freshrank.inputs.files.spill import Cells
 from freshrank.inputs.files.table import SEVERAL, Kind, Table
 from freshrank.kernels.key_index import numbered
@@ -64,8 +64,8 @@ def _interpret(table: Table, name: str) -> tuple[Cells, Callable[[str], Value]]:
     distinct = cells.distinct()
     if distinct.str.to_lowercase().is_in(["true", "false"]).all():
         return cells, lambda text: text.lower() == "true"
-    text, distinct = cells, _in_ascii(distinct)
-    cells = cells.map(_in_ascii)
+    text, distinct = cells, in_ascii(distinct)
+    cells = cells.map(in_ascii)
     # NA is a gap among numbers, but among words it may be Namibia.
     gaps = distinct.str.contains(_NO_NUMBER)
     numbers = distinct.filter(~gaps & ~distinct.str.contains(_INFINITE))
@@ -98,13 +98,6 @@ def _interpret(table: Table, name: str) -> tuple[Cells, Callable[[str], Value]]:
             f"write a number as 1234.5, without grouping, and several values as 1{SEVERAL}2",
         )
     return cells.map(lambda chunk: chunk.str.replace(",", ".", literal=True)), _number
-
-
-def _in_ascii(cells: pl.Series) -> pl.Series:
-    """Full-width digits and the typographic minus, as a number parser knows them."""
-    if (cells.str.len_bytes() == cells.str.len_chars()).all():
-        return cells
-    return cells.str.normalize("NFKC").str.replace("\u2212", "-", literal=True)
 
 
 def _check_is_text(

@@ -1,15 +1,16 @@
 """What a team could run instead of freshrank, learning from the same examples."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from freshrank.kernels.columns import Array, length, take
 from freshrank.models.features.quantiles import Quantiles
-from freshrank.schema.examples import NO_VIEW, Examples, Step
+from freshrank.schema.examples import IS_JOINED, Examples, Step, head_columns
 from freshrank.schema.features import NO_POSITION
+from freshrank.schema.heads import BUILT_IN, Heads
 from freshrank.state.items.catalogue import Catalogue
 
 PRIOR_ROWS = 10
@@ -18,70 +19,129 @@ RIVER_ALPHA = 0.2  # between what suits KuaiRand (0.1) and MovieLens (0.4)
 _Features = dict[Any, float]
 
 
-class Popularity:
-    """Each item's running rate, starting from `PRIOR_ROWS` rows at the running rate of all."""
+class _Told(NamedTuple):
+    """An impression, the labels of a closed window, or a change to such labels."""
 
-    def __init__(self, heads: int) -> None:
-        self._heads = range(heads)
+    kind: Step  # SHOWN, CLOSED or CORRECTED
+    serial: int
+    item: int
+    before: list[float]  # by head; all 0 but in a correction
+    after: list[float]
+
+
+class _Labels:
+    """Holds the feedback on open windows, which counts only once they close."""
+
+    def __init__(self, heads: Heads) -> None:
+        self._heads = heads
+        self._joined: dict[int, dict[int, float]] = {}  # by serial, then by column
+
+    def walk(self, examples: Examples) -> Iterator[_Told]:
+        steps = examples.steps[examples.steps["kind"] != Step.CLICKED]
+        names = "kind", "serial", "item", "labels", "change", "total"
+        columns = head_columns(steps, self._heads).tolist()
+        declared = [0.0] * (len(self._heads) - len(BUILT_IN))
+        rows = zip(columns, *(steps[name].tolist() for name in names), strict=True)
+        for column, kind, serial, item, labels, change, total in rows:
+            if IS_JOINED[kind]:
+                if column > 0:
+                    self._joined.setdefault(serial, {})[column] = total
+                continue
+            # A correction's labels are changes, and -1 takes one back.
+            before = [*(float(label < 0) for label in labels), *declared]
+            after = [*(float(label > 0) for label in labels), *declared]
+            if kind == Step.CORRECTED:
+                if column > 0:
+                    before[column], after[column] = total - change, total
+            elif kind != Step.SHOWN:
+                kind = Step.CLOSED
+                for own, value in self._joined.pop(serial, {}).items():
+                    after[own] = value
+            yield _Told(kind, serial, item, before, after)
+
+
+class Popularity:
+    """Each item's running mean, starting from `PRIOR_ROWS` rows at the running mean of all."""
+
+    def __init__(self, heads: Heads, columns: list[int]) -> None:
+        self._labels = _Labels(heads)
         # The key None counts all items together.
         self._closed: Counter[int | None] = Counter()
-        self._positives: list[Counter[int | None]] = [Counter() for _ in self._heads]
+        self._sums = {column: defaultdict[int | None, float](float) for column in columns}
 
     def learn(self, examples: Examples) -> Array:
         predicted = []
-        for kind, _, item, labels in _walk(examples.without_actions()):
+        for kind, _, item, before, after in self._labels.walk(examples):
             if kind == Step.SHOWN:
-                predicted.append([self._rate(head, item) for head in self._heads])
+                predicted.append([self._mean(sums, item) for sums in self._sums.values()])
                 continue
             for key in (item, None):
-                self._closed[key] += kind != Step.CORRECTED
-                for head in self._heads:
-                    self._positives[head][key] += labels[head]
-        return np.reshape(predicted, (-1, len(self._heads)))
+                self._closed[key] += kind == Step.CLOSED
+                for column, sums in self._sums.items():
+                    sums[key] += after[column] - before[column]
+        return np.reshape(predicted, (-1, len(self._sums)))
 
-    def _rate(self, head: int, item: int) -> float:
-        positives, closed = self._positives[head], self._closed
-        overall = (positives[None] + 1) / (closed[None] + 2)
-        return (positives[item] + PRIOR_ROWS * overall) / (closed[item] + PRIOR_ROWS)
+    def _mean(self, sums: dict[int | None, float], item: int) -> float:
+        closed = self._closed
+        overall = (sums[None] + 1) / (closed[None] + 2)
+        return (sums[item] + PRIOR_ROWS * overall) / (closed[item] + PRIOR_ROWS)
+
+
+class _RiverHead:
+    """Logistic regression or, for a number, Poisson regression on its ratio to the mean."""
+
+    def __init__(self, is_numeric: bool) -> None:
+        from river import linear_model, optim  # slow to import, and only this needs it
+
+        ftrl = optim.FTRLProximal(alpha=RIVER_ALPHA, l1=0, l2=1)
+        self._model: Any = (
+            linear_model.LinearRegression(ftrl, optim.losses.Poisson())
+            if is_numeric
+            else linear_model.LogisticRegression(ftrl)
+        )
+        self._is_numeric, self._sum, self._rows = is_numeric, 1.0, 1
+
+    def predict(self, x: _Features) -> float:
+        if self._is_numeric:
+            return float(self._model.predict_one(x)) * self._sum / self._rows
+        return float(self._model.predict_proba_one(x)[True])
+
+    def learn(self, x: _Features, label: float, weight: int = 1) -> None:
+        self._sum, self._rows = max(self._sum + weight * label, 1), self._rows + weight
+        y = label * max(self._rows, 1) / self._sum if self._is_numeric else bool(label)
+        self._model.learn_one(x, y, w=weight)
 
 
 class RiverFtrl:
-    """River's logistic regression under FTRL, over ids, attributes, context and position."""
+    """River's linear models under FTRL, over ids, attributes, context and position."""
 
-    def __init__(self, heads: int, catalogue: Catalogue) -> None:
-        from river import linear_model, optim  # slow to import, and only this needs it
-
-        self._models = [
-            linear_model.LogisticRegression(optim.FTRLProximal(alpha=RIVER_ALPHA, l1=0, l2=1))
-            for _ in range(heads)
-        ]
+    def __init__(self, heads: Heads, columns: list[int], catalogue: Catalogue) -> None:
+        self._labels = _Labels(heads)
+        self._models = {column: _RiverHead(heads[column].numeric) for column in columns}
         self._catalogue = catalogue
         self._quantiles = Quantiles()
         self._open: dict[int, _Features] = {}
 
     def learn(self, examples: Examples) -> Array:
-        examples = examples.without_actions()
         features, predicted = self._features(examples), []
-        for kind, serial, _, labels in _walk(examples):
+        for kind, serial, _, before, after in self._labels.walk(examples):
             if kind == Step.SHOWN:
                 x = self._open[serial] = next(features)
-                predicted.append([model.predict_proba_one(x)[True] for model in self._models])
-            elif kind == Step.CORRECTED:
-                x = next(features)
-                for model, label in zip(self._models, labels, strict=False):
-                    if label:  # take the false label back, or it would count as a second row
-                        model.learn_one(x, label < 0, w=-1)
-                        model.learn_one(x, label > 0)
-            else:
-                x = self._open.pop(serial)
-                for model, label in zip(self._models, labels, strict=False):
-                    model.learn_one(x, bool(label))
+                predicted.append([model.predict(x) for model in self._models.values()])
+                continue
+            x = self._open.pop(serial) if kind == Step.CLOSED else next(features)
+            for column, model in self._models.items():
+                if kind == Step.CORRECTED:
+                    if before[column] == after[column]:
+                        continue
+                    model.learn(x, before[column], -1)  # or it would count as a second row
+                model.learn(x, after[column])
         return np.reshape(predicted, (-1, len(self._models)))
 
     def _features(self, examples: Examples) -> Iterator[_Features]:
         """For each impression and each correction, in order."""
         steps, views = examples.steps, examples.views
-        steps = steps[(steps["view_row"] != NO_VIEW) & (steps["kind"] != Step.CLICKED)]
+        steps = steps[np.isin(steps["kind"], (Step.SHOWN, Step.CORRECTED))]
         columns = (
             self._catalogue.attributes(steps["item"]),
             take(views.profile, steps["view_row"]),
@@ -98,11 +158,3 @@ class RiverFtrl:
             for tokens in columns:
                 names += tokens.row(row).tolist()
             yield dict.fromkeys(names, 1.0)
-
-
-def _walk(examples: Examples) -> Iterator[tuple[int, int, int, list[int]]]:
-    """A click is not yet a label: it counts when its impression's window closes."""
-    steps = examples.steps[examples.steps["kind"] != Step.CLICKED]
-    return zip(
-        *(steps[name].tolist() for name in ("kind", "serial", "item", "labels")), strict=True
-    )

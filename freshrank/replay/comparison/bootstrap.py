@@ -1,4 +1,4 @@
-"""AUC and log-loss with 95% intervals, from resampling whole users.
+"""Figures with 95% intervals, from resampling whole users.
 
 A user's rows are alike, so resampling rows would give intervals that are too narrow. Every
 contender meets the same resamples, which makes their differences paired.
@@ -21,7 +21,7 @@ _Z_95 = 1.96
 
 @dataclass(frozen=True)
 class Estimate:
-    """`value` ± `margin` is the interval. Each is None where the rows cannot tell."""
+    """A figure and its interval, `value` ± `margin`. Each is None where the rows cannot tell."""
 
     value: float | None
     margin: float | None
@@ -50,6 +50,22 @@ def draws(labels: Array, probabilities: Array, users: Array, weights: Array) -> 
     wins, positives, negatives, loss = _sums(y, p, log_losses(y, p), users[order], weights)
     with np.errstate(invalid="ignore"):
         return Draws(wins / (positives * negatives), loss / (positives + negatives))
+
+
+class MeanDraws(NamedTuple):
+    """`Draws` for a kind of feedback that is a number."""
+
+    mean_predicted: Array
+    rmse: Array
+
+
+def mean_draws(values: Array, predicted: Array, users: Array, weights: Array) -> MeanDraws:
+    """As `draws`, for predicted means."""
+    columns = None, predicted, np.square(predicted - values)
+    by_user = np.array([np.bincount(users, column, len(weights)) for column in columns], np.float64)
+    rows, total, squared = np.einsum("fu,ur->fr", by_user, weights)
+    with np.errstate(invalid="ignore"):
+        return MeanDraws(total / rows, np.sqrt(squared / rows))
 
 
 def estimate(drawn: Array, users: int) -> Estimate:

@@ -28,6 +28,8 @@ FRAME = Frame()
 
 @dataclass(frozen=True)
 class Axis:
+    """One axis of a chart: its ticks, and the pixels that it spans."""
+
     title: str
     values: list[float]  # of the ticks, from end to end
     decimals: int
@@ -47,13 +49,13 @@ class Axis:
         decimals = max(-math.floor(math.log10(step)), 0)
         return Axis(title, [n * step for n in range(first, last + 1)], decimals, pixels)
 
-    def place(self, value: float) -> float:
+    def pixel_of(self, value: float) -> float:
         share = (value - self.values[0]) / (self.values[-1] - self.values[0])
         return round(self.pixels[0] + share * (self.pixels[1] - self.pixels[0]), 1)
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        return [(self.place(value), f"{value:,.{self.decimals}f}") for value in self.values]
+        return [(self.pixel_of(value), f"{value:,.{self.decimals}f}") for value in self.values]
 
 
 class Guide(NamedTuple):
@@ -65,6 +67,8 @@ class Guide(NamedTuple):
 
 
 class Chart(NamedTuple):
+    """A line for each contender, in pixels."""
+
     title: str
     x: Axis
     y: Axis
@@ -78,18 +82,25 @@ def learning_chart(figure: str, curves: Curves, rows: int, frozen_at: int | None
     y = Axis.covering(figure, heights, (FRAME.bottom, FRAME.top))
     guide = None
     if frozen_at is not None:
-        at = x.place(frozen_at)
+        at = x.pixel_of(frozen_at)
         guide = Guide("frozen from here", (at, FRAME.bottom), (at, FRAME.top))
-    return Chart(f"Learning curve: {figure} of each stretch", x, y, _placed(curves, x, y), guide)
+    return Chart(f"Learning curve: {figure} of each stretch", x, y, _in_pixels(curves, x, y), guide)
 
 
-def calibration_chart(curves: Curves) -> Chart:
+def calibration_chart(curves: Curves, *, is_numeric: bool = False) -> Chart:
+    across = "mean predicted" if is_numeric else "mean predicted probability"
     values = [0, *(value for curve in curves.values() for point in curve for value in point)]
-    x = Axis.covering("mean predicted probability", values, (FRAME.left, FRAME.right))
-    y = Axis.covering("observed rate", values, (FRAME.bottom, FRAME.top))
+    x = Axis.covering(across, values, (FRAME.left, FRAME.right))
+    y = Axis.covering(
+        "observed mean" if is_numeric else "observed rate", values, (FRAME.bottom, FRAME.top)
+    )
     guide = Guide("perfect", (FRAME.left, FRAME.bottom), (FRAME.right, FRAME.top))
-    return Chart("Calibration: each tenth of the predictions", x, y, _placed(curves, x, y), guide)
+    return Chart(
+        "Calibration: each tenth of the predictions", x, y, _in_pixels(curves, x, y), guide
+    )
 
 
-def _placed(curves: Curves, x: Axis, y: Axis) -> dict[str, list[Point]]:
-    return {name: [(x.place(a), y.place(b)) for a, b in curve] for name, curve in curves.items()}
+def _in_pixels(curves: Curves, x: Axis, y: Axis) -> dict[str, list[Point]]:
+    return {
+        name: [(x.pixel_of(a), y.pixel_of(b)) for a, b in curve] for name, curve in curves.items()
+    }

@@ -12,6 +12,8 @@ from freshrank.state.items.stats import Items
 
 
 class UserClass(IntEnum):
+    """How regular the gaps between a user's clicks are."""
+
     NON_UNIFORM = 0
     UNIFORM = 1
     UNKNOWN = 2  # too few clicks so far for their gaps to have a variance
@@ -24,7 +26,7 @@ def user_classes(examples: Examples) -> Array:
 
 
 class ItemClasses:
-    """Counts on a copy of the trainer's items, which can be read only after a whole batch."""
+    """A copy of the trainer's item counts, which unlike those can be read within a batch."""
 
     def __init__(self, settings: Settings, start: Items) -> None:
         self._items = Items(settings)

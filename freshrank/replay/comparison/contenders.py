@@ -2,13 +2,10 @@
 
 from typing import Protocol, get_args
 
-import numpy as np
-
 from freshrank.config import Settings
 from freshrank.config.models import ModelName
 from freshrank.core.training.trainer import Trainer
 from freshrank.kernels.columns import Array
-from freshrank.models.base import Scores
 from freshrank.replay.comparison.baselines import Popularity, RiverFtrl
 from freshrank.schema.examples import Examples, Step
 from freshrank.state.items.catalogue import Catalogue
@@ -17,44 +14,49 @@ POPULARITY, RIVER, FROZEN = "popularity", "river-ftrl", "frozen"
 
 
 class Contender(Protocol):
+    """A learner that is compared on some of the heads, which it was told by their columns."""
+
     def learn(self, examples: Examples) -> Array:
-        """Walk the steps in order; return [impressions, heads] probabilities, each as shown."""
+        """Walk the steps in order; return [impressions, columns] predictions, each as shown."""
 
 
 def rivals(
-    settings: Settings, catalogue: Catalogue, heads: int, first_half: int
+    settings: Settings, catalogue: Catalogue, columns: list[int], first_half: int
 ) -> dict[str, Contender]:
     """Everyone but the chosen model, which the replay itself trains."""
     settings = settings.model_copy(update={"learned_retrieval": False})
     others = [name for name in get_args(ModelName) if name != settings.model]
     return {
-        **{name: Live(settings.model_copy(update={"model": name}), catalogue) for name in others},
-        RIVER: RiverFtrl(heads, catalogue),
-        POPULARITY: Popularity(heads),
-        FROZEN: Frozen(settings, catalogue, first_half),
+        **{
+            name: Live(settings.model_copy(update={"model": name}), catalogue, columns)
+            for name in others
+        },
+        RIVER: RiverFtrl(settings.heads, columns, catalogue),
+        POPULARITY: Popularity(settings.heads, columns),
+        FROZEN: Frozen(settings, catalogue, columns, first_half),
     }
 
 
-def by_head(scores: Scores) -> Array:
-    return np.column_stack([scores.p_click, scores.p_dislike])
-
-
 class Live:
-    def __init__(self, settings: Settings, catalogue: Catalogue) -> None:
-        self._trainer = Trainer(settings, catalogue)
+    """Another of freshrank's rankers."""
+
+    def __init__(self, settings: Settings, catalogue: Catalogue, columns: list[int]) -> None:
+        self._trainer, self._columns = Trainer(settings, catalogue), columns
 
     def learn(self, examples: Examples) -> Array:
-        return by_head(self._trainer.learn(examples).scores)
+        return self._trainer.learn(examples).scores.predicted[:, self._columns]
 
 
 class Frozen:
-    """Learns until `live_rows` impressions have been shown, and from the next one on only predicts.
+    """The chosen model, which learns until `live_rows` impressions and then only predicts.
 
     It is trained apart from the live model, as a snapshot would cut that one's minibatch short.
     """
 
-    def __init__(self, settings: Settings, catalogue: Catalogue, live_rows: int) -> None:
-        self._trainer = Trainer(settings, catalogue)
+    def __init__(
+        self, settings: Settings, catalogue: Catalogue, columns: list[int], live_rows: int
+    ) -> None:
+        self._trainer, self._columns = Trainer(settings, catalogue), columns
         self._live_rows = live_rows
         self._shown = 0
 
@@ -66,4 +68,4 @@ class Frozen:
         predictions = self._trainer.learn(examples._replace(steps=steps))
         # No label will come for these, and the trainer would keep them for ever.
         self._trainer.open.pop(predictions.serial[shown_so_far[is_shown] > self._live_rows])
-        return by_head(predictions.scores)
+        return predictions.scores.predicted[:, self._columns]

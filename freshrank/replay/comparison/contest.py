@@ -12,23 +12,24 @@ from freshrank.inputs.files import Log
 from freshrank.kernels.columns import Array
 from freshrank.messages import Attributes
 from freshrank.replay.comparison.classes import ItemClasses, user_classes
-from freshrank.replay.comparison.contenders import Contender, by_head, rivals
+from freshrank.replay.comparison.contenders import Contender, rivals
 from freshrank.replay.run import replay
 from freshrank.schema.examples import Examples
+from freshrank.schema.heads import DISLIKE_HEAD
 
 MIN_DISLIKES = 500
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Each array has a row for each row of the log, in the order shown."""
+    """What a contest gives to judge. Each array has the log's rows, in the order shown."""
 
     predicted: dict[str, Array]  # [rows, labels] for each contender, the chosen model first
-    labels: dict[str, Array]  # click, and dislike if the log has enough
-    user: Array  # numbered from 0
-    user_class: Array
-    frequent_item: Array
-    second_half: Array
+    labels: dict[str, Array]  # by kind, dislikes only if there are enough; Boolean unless numeric
+    user: Array  # [rows], numbered from 0
+    user_class: Array  # [rows] UserClass
+    frequent_item: Array  # [rows] bool
+    second_half: Array  # [rows] bool
 
 
 def run_contest(
@@ -40,17 +41,21 @@ def run_contest(
     *,
     with_rivals: bool = True,
 ) -> tuple[Figures, Outcome]:
-    labels = ["click", "dislike"] if log.counts.dislikes >= MIN_DISLIKES else ["click"]
+    heads, has_dislikes = settings.heads, log.counts.dislikes >= MIN_DISLIKES
+    columns = [column for column in range(len(heads)) if has_dislikes or column != DISLIKE_HEAD]
     first_half = log.counts.shown // 2
-    recorder = _Recorder(len(labels), first_half, with_rivals)
+    recorder = _Recorder(columns, first_half, with_rivals)
     replayed = replay(settings, log, items, users, on_rows, recorder)
 
     rows = np.concatenate(recorder.rows)
-    predicted: dict[str, Array] = {settings.model: by_head(replayed.scores)[rows]}
+    predicted: dict[str, Array] = {settings.model: replayed.scores.predicted[rows][:, columns]}
     predicted |= {name: np.concatenate(parts) for name, parts in recorder.predicted.items()}
     return replayed, Outcome(
-        predicted={name: heads[:, : len(labels)] for name, heads in predicted.items()},
-        labels={label: replayed.labels[rows, head] > 0 for head, label in enumerate(labels)},
+        predicted=predicted,
+        labels={
+            heads[column].name: own if heads[column].numeric else own > 0
+            for column, own in zip(columns, replayed.labels[rows].T[columns], strict=True)
+        },
         user=log.shown["user"].gather(rows).rank("dense").to_numpy().astype(np.int64) - 1,
         user_class=np.concatenate(recorder.user_class),
         frequent_item=np.concatenate(recorder.frequent_item),
@@ -61,8 +66,8 @@ def run_contest(
 class _Recorder:
     """Keeps, batch by batch, what the rivals predicted and which classes each row was in."""
 
-    def __init__(self, heads: int, first_half: int, with_rivals: bool) -> None:
-        self._heads, self._first_half, self._with_rivals = heads, first_half, with_rivals
+    def __init__(self, columns: list[int], first_half: int, with_rivals: bool) -> None:
+        self._columns, self._first_half, self._with_rivals = columns, first_half, with_rivals
         self._rivals: dict[str, Contender] = {}
         self.predicted: dict[str, list[Array]] = {}
         self.rows: list[Array] = []
@@ -72,7 +77,7 @@ class _Recorder:
     def begin(self, shell: Embedded) -> None:
         self._item_classes = ItemClasses(shell.settings, shell.trainer.bundle.items)
         if self._with_rivals:
-            self._rivals = rivals(shell.settings, shell.catalogue, self._heads, self._first_half)
+            self._rivals = rivals(shell.settings, shell.catalogue, self._columns, self._first_half)
 
     def observe(self, examples: Examples, rows: Array) -> None:
         self.rows.append(rows)

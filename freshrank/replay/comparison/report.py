@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from freshrank.replay.comparison.charts import FRAME, Chart, calibration_chart, learning_chart
 from freshrank.replay.comparison.contenders import FROZEN
 from freshrank.replay.comparison.results import Comparison, Results
-from freshrank.replay.comparison.tables import notes, tables
+from freshrank.replay.comparison.tables import notes, tables, title_of
 
 
 class _Pen(NamedTuple):
@@ -27,6 +27,7 @@ _PENS = (
     _Pen("#d55e00", "6 6"),
     _Pen("#56b4e9", "8 3 2 3 2 3"),
 )
+_OF_CHANCES, _OF_MEANS = {"log_loss": "log-loss", "auc": "AUC"}, {"rmse": "RMSE", "r2": "R²"}
 
 
 def render(comparison: Comparison, log_name: str, facts: Mapping[str, str]) -> str:
@@ -45,7 +46,7 @@ def render(comparison: Comparison, log_name: str, facts: Mapping[str, str]) -> s
         frame=FRAME,
         pens=dict(zip(comparison.click.learning, cycle(_PENS))),
         sections=[
-            (label, _charts(results), tables(label, results))
+            (title_of(label), _charts(results), tables(label, results))
             for label, results in comparison.by_label().items()
         ],
     )
@@ -55,7 +56,7 @@ def _charts(results: Results) -> list[Chart]:
     rows = results.groups["all"].rows
     frozen_at = rows - results.groups["second_half"].rows if FROZEN in results.learning else None
     charts = []
-    for title, figure in (("log-loss", "log_loss"), ("AUC", "auc")):
+    for figure, title in (_OF_MEANS if results.numeric else _OF_CHANCES).items():
         curves = {
             name: [
                 ((stretch.start + stretch.stop) / 2, value)
@@ -69,4 +70,4 @@ def _charts(results: Results) -> list[Chart]:
         name: [(part.mean_p, part.rate) for part in curve]
         for name, curve in results.calibration.items()
     }
-    return [*charts, calibration_chart(calibration)]
+    return [*charts, calibration_chart(calibration, is_numeric=results.numeric)]

@@ -67,7 +67,7 @@ def test_kuairands_own_columns_are_found_for_the_kinds_that_are_declared(save):
 @pytest.mark.parametrize(
     ("cells", "values"),
     [
-        (["NA", "1e3", "8100.0"], [0, 1000, 8100]),
+        (["NA", "1e3", "８１００.0"], [0, 1000, 8100]),
         (["0,5", "8,100", "7"], [0.5, 8.1, 7]),
         (["0.5", "8.100", ""], [0.5, 8.1, 0]),
     ],

@@ -14,7 +14,7 @@ from freshrank.replay import run as replay_module
 from freshrank.replay.comparison import contest
 from freshrank.replay.comparison.baselines import PRIOR_ROWS, RIVER_ALPHA
 from freshrank.replay.comparison.classes import UserClass
-from freshrank.replay.comparison.contenders import FROZEN, POPULARITY, RIVER, by_head
+from freshrank.replay.comparison.contenders import FROZEN, POPULARITY, RIVER
 from freshrank.replay.comparison.results import judge
 from freshrank.schema.events import keys_of
 from freshrank.state.items.stats import Items
@@ -56,7 +56,7 @@ def test_each_model_predicts_as_it_does_in_a_replay_of_its_own():
     assert set(outcome.predicted) == {*get_args(ModelName), RIVER, POPULARITY, FROZEN}
     for model in get_args(ModelName):
         alone = replay_module.replay(*arguments(LOG, model=model))
-        np.testing.assert_array_equal(outcome.predicted[model], by_head(alone.scores))
+        np.testing.assert_array_equal(outcome.predicted[model], alone.scores.predicted)
 
 
 @pytest.mark.parametrize("delay_s", [0, 10, 25])
