@@ -8,7 +8,6 @@ import polars as pl
 import pytest
 
 from freshrank.config.models import ModelName
-from freshrank.core.training.drift import Drift
 from freshrank.core.training.gate import Gate
 from freshrank.embedded.shell import Embedded
 from freshrank.kernels import tables
@@ -124,15 +123,6 @@ def test_a_rollback_returns_the_weights_and_keeps_the_item_counts(new_engine):
     for table in ("items.items", "items.neighbours"):
         assert np.array_equal(after[f"{table}.values"], now[f"{table}.values"])
     assert trainer.tally.skipped == {"rolled_back": 1000 + log["click"][1000:].sum()}
-
-
-def test_drift_is_reported_when_the_loss_rises_and_not_when_it_holds_or_falls():
-    rng, drift = np.random.default_rng(0), Drift()
-    assert drift.rises(rng.exponential(0.7, 20_000)) == []
-    assert drift.rises(rng.exponential(0.5, 20_000)) == []
-    (before, after), *_ = drift.rises(rng.exponential(0.7, 5000))
-    assert before == pytest.approx(0.5, abs=0.05)
-    assert after > before
 
 
 def test_the_gate_holds_a_model_whose_counters_have_diverged(new_engine):

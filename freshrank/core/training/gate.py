@@ -1,18 +1,18 @@
-"""Keeps a model that is clearly worse than the one being served from reaching the workers."""
+"""The gate: it keeps a model that is clearly worse than the served one from the workers."""
 
 import numpy as np
 
 from freshrank.config import Settings
-from freshrank.core.training.gate_sample import Labelled
+from freshrank.core.training.gate_kinds import KindSample
+from freshrank.core.training.gate_sample import STANDARD_ERRORS, Labelled, is_clearly_worse
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, length
 from freshrank.models.base import Model, Scores
+from freshrank.models.linear.targets import recent_labels
 from freshrank.models.registry import build_model
-from freshrank.schema.features import CLICKS
+from freshrank.schema.heads import BUILT_IN, CLICK_HEAD
 
 MIN_ROWS = 64
-WORSE_BY = 0.1  # of the other's loss
-STANDARD_ERRORS = 3.0
 OFF_BY = 1.25  # times the click rate
 COLLAPSE = 3.0  # times the mean `p_click` that the same rows get as they were shown
 
@@ -29,6 +29,7 @@ class Gate:
 
     def __init__(self, settings: Settings) -> None:
         self._served = build_model(settings, "cpu")
+        self._heads = settings.heads
         self.holding = False
 
     def serve(self, rows: tables.Snapshot, *, whole: bool) -> None:
@@ -46,10 +47,30 @@ class Gate:
         elif length(recent) >= MIN_ROWS:
             served = self._served.rescore(batch, notes)
             self.holding = (
-                _is_clearly_worse(_losses(own, recent), _losses(served, recent), recent)
+                is_clearly_worse(_losses(own, recent), _losses(served, recent), recent.weights)
                 or _has_slid(own, served, recent)
                 or self._has_collapsed(own, live, recent)
+                or self._fails_a_kind(candidate, own, live, served, recent)
             )
+
+    def _fails_a_kind(
+        self, candidate: Model, own: Scores, live: Scores, served: Scores, recent: Labelled
+    ) -> bool:
+        for column, head in enumerate(self._heads[len(BUILT_IN) :], len(BUILT_IN)):
+            stream = recent_labels(candidate.tables(), head)
+            kind = KindSample.of(recent.labels[:, column], recent.weights, stream)
+            if len(kind.rows) < MIN_ROWS:
+                continue
+            noted, afresh = own.predicted[:, column], live.predicted[:, column]
+            if kind.is_worse(noted, served.predicted[:, column]):
+                return True
+            if kind.can_order:  # as in `_has_collapsed`
+                losses = kind.deviances(afresh)
+                if kind.mean(losses) > COLLAPSE * kind.mean(kind.deviances(noted)):
+                    of_served = self._served.predict(recent.shown.batch).predicted[:, column]
+                    if is_clearly_worse(losses, kind.deviances(of_served), kind.weights):
+                        return True
+        return False
 
     def _has_collapsed(self, own: Scores, live: Scores, recent: Labelled) -> bool:
         """Scoring afresh also tries the counters. They now hold these rows' own labels, which can
@@ -59,28 +80,22 @@ class Gate:
         if ratio > 1 / COLLAPSE and loss < COLLAPSE * _mean(_losses(own, recent), recent):
             return False
         served = _losses(self._served.predict(recent.shown.batch), recent)
-        return _is_clearly_worse(_losses(live, recent), served, recent)
+        return is_clearly_worse(_losses(live, recent), served, recent.weights)
 
 
 def _has_slid(own: Scores, served: Scores, recent: Labelled) -> bool:
     """Whether it misses the click rate by more, or loses to a constant by more, than `served`."""
-    rates = np.average(recent.labels, axis=0, weights=recent.weights).clip(1e-6, 1 - 1e-6)
-    clicks = recent.labels[:, CLICKS].sum()
+    labels = recent.labels[:, : len(BUILT_IN)]
+    rates = np.average(labels, axis=0, weights=recent.weights).clip(1e-6, 1 - 1e-6)
+    clicks = labels[:, CLICK_HEAD].sum()
     allowed = np.log(OFF_BY) + STANDARD_ERRORS * np.sqrt(1 / max(clicks, 1))
-    misses = [abs(np.log(_mean(one.p_click, recent) / rates[CLICKS])) for one in (own, served)]
+    misses = [abs(np.log(_mean(one.p_click, recent) / rates[CLICK_HEAD])) for one in (own, served)]
     if clicks and misses[0] > max(allowed, misses[1]):
         return True
-    constant = -np.log(np.where(recent.labels, rates, 1 - rates)).sum(1)
+    constant = -np.log(np.where(labels, rates, 1 - rates)).sum(1)
     losses = _losses(own, recent)
     is_behind = _mean(losses, recent) > _mean(_losses(served, recent), recent)
-    return is_behind and bool(clicks) and _is_clearly_worse(losses, constant, recent)
-
-
-def _is_clearly_worse(own: Array, other: Array, recent: Labelled) -> bool:
-    excess, shares = own - other, recent.weights / recent.weights.sum()
-    mean = _mean(excess, recent)
-    noise = STANDARD_ERRORS * np.linalg.norm(shares * (excess - mean))
-    return bool(mean > max(WORSE_BY * _mean(other, recent), noise))
+    return is_behind and bool(clicks) and is_clearly_worse(losses, constant, recent.weights)
 
 
 def _mean(values: Array, recent: Labelled) -> float:
@@ -88,6 +103,7 @@ def _mean(values: Array, recent: Labelled) -> float:
 
 
 def _losses(scores: Scores, recent: Labelled) -> Array:
-    p = np.column_stack([scores.p_click, scores.p_dislike])
-    losses: Array = -np.log(np.where(recent.labels, p, 1 - p)).sum(1)
+    """[rows]: the log-loss of the click and the dislike head together."""
+    p, labels = (columns[:, : len(BUILT_IN)] for columns in (scores.predicted, recent.labels))
+    losses: Array = -np.log(np.where(labels, p, 1 - p)).sum(1)
     return losses

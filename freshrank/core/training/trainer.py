@@ -29,7 +29,7 @@ from freshrank.schema.examples import (
     shown_without,
 )
 from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule, UserFeatures
-from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Head
+from freshrank.schema.heads import BUILT_IN, Head
 from freshrank.state.items.catalogue import Catalogue
 
 _OPERATIONS = np.full(len(Step), -1, np.int8)
@@ -68,12 +68,6 @@ class Trainer:
         self.recent = self._no_labels
         # [rows, heads] each: the predictions and the labels of the impressions learned last.
         self.last_learned: tuple[Array, Array] = self._no_rows.predicted, no_labels
-
-    @property
-    def last_losses(self) -> Array:
-        p_click, clicked = (one[:, CLICK_HEAD] for one in self.last_learned)
-        losses: Array = -np.log(np.where(clicked, p_click, 1 - p_click))
-        return losses
 
     def learn(self, examples: Examples) -> Predictions:
         """Return the prediction for each impression, made from the steps before it alone."""

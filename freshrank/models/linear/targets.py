@@ -8,6 +8,7 @@ mean, so it is calibrated before any weight has moved. `docs/ranking.md` has the
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from freshrank.kernels.columns import Array, Record
 from freshrank.kernels.jit import loop, routine
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table
 from freshrank.schema.features import OWN_ONLY, Operation, Schedule
-from freshrank.schema.heads import BUILT_IN, Heads
+from freshrank.schema.heads import BUILT_IN, Head, Heads
 
 _BINS, _LOWEST_POWER = 280, -150  # bin b has the values up to 2^(b - 150): all of float32
 _LARGEST = float(np.finfo(np.float32).max)
@@ -30,6 +31,19 @@ _MOST_WEIGHT = 8.0
 _PRIOR_SUM, _PRIOR_LABELS = 0.1, 2.0
 # A kind may be declared long before it is first sent. Those zeros say nothing of its rate.
 _ZEROS_BEFORE_FIRST = 1000.0
+_RECENT_VALUES = 200
+
+
+class RecentLabels(NamedTuple):
+    """Moving sums over about a kind's last 200 values above 0, for the gate to check against."""
+
+    total: float  # in the kind's own unit, with the corrections
+    values: float
+    labels: float  # zeros too
+    corrected: float  # how much of the total came late, or was taken back
+
+
+_TOTAL, _VALUES, _LABELS, _CORRECTED = range(len(RecentLabels._fields))
 
 _STATISTICS = np.dtype(
     [
@@ -39,6 +53,7 @@ _STATISTICS = np.dtype(
         ("unit", "<f8"),
         ("weight", "<f8"),
         ("wait", "<f8"),  # values until the next refresh
+        ("recent", "<f8", (len(RecentLabels._fields),)),
         ("counts", "<f8", (_BINS,)),
         ("sums", "<f8", (_BINS,)),
     ]
@@ -92,7 +107,16 @@ class TargetScaler:
 
     def tables(self) -> dict[str, Table]:
         tables = self._statistics.items()
-        return {f"targets.{self._heads[column].column}": table for column, table in tables}
+        return {_table_name(self._heads[column]): table for column, table in tables}
+
+
+def recent_labels(tables: Mapping[str, Table], head: Head) -> RecentLabels:
+    """Of a declared kind, given a ranker's tables."""
+    return RecentLabels(*tables[_table_name(head)].read(np.arange(1))["recent"][0].tolist())
+
+
+def _table_name(head: Head) -> str:
+    return f"targets.{head.column}"
 
 
 @loop
@@ -105,10 +129,13 @@ def _walk(table: Array, numeric: bool, column: int, targets: Targets) -> bool:
             targets.weight[step, column] = 0
         else:
             value = min(max(label, -_LARGEST), _LARGEST)
+            if operation == Operation.LEARN:
+                own.labels, own.recent[_LABELS] = own.labels + 1, own.recent[_LABELS] + 1
             if operation == Operation.LEARN or operation == Operation.CORRECT:
-                own.labels, changed = own.labels + (operation == Operation.LEARN), True
+                changed = True
                 if value:
                     _count(own, value, numeric)
+                    _count_recent(own, value, operation == Operation.CORRECT)
             cap = own.cap if numeric else 1.0
             schedule.labels[step, column] = min(max(value / cap, -1), 1) if cap else 0
             targets.weight[step, column] = max(own.weight, 1) if numeric else 1
@@ -122,7 +149,7 @@ def _walk(table: Array, numeric: bool, column: int, targets: Targets) -> bool:
 def _count(own: Record, value: float, numeric: bool) -> None:
     """A negative value takes one back."""
     if not own.cap:
-        own.labels = min(own.labels, _ZEROS_BEFORE_FIRST)
+        own.labels = own.recent[_LABELS] = min(own.labels, _ZEROS_BEFORE_FIRST)
     at = math.ceil(math.log2(abs(value))) - _LOWEST_POWER
     own.counts[at] += math.copysign(1, value)
     own.sums[at] += value
@@ -131,6 +158,17 @@ def _count(own: Record, value: float, numeric: bool) -> None:
         own.total += value / own.cap
     else:
         _refresh(own, numeric)
+
+
+@routine
+def _count_recent(own: Record, value: float, is_correction: bool) -> None:
+    if own.cap:
+        for at in range(len(own.recent)):
+            own.recent[at] *= 1 - 1 / _RECENT_VALUES
+        amount = min(max(value / own.cap, -1), 1) * own.unit
+        own.recent[_TOTAL] += amount
+        own.recent[_VALUES] += 1
+        own.recent[_CORRECTED] += abs(amount) * is_correction
 
 
 @routine

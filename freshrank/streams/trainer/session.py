@@ -69,7 +69,7 @@ class TrainerSession:
         self._control = control.Control()
         self._trainer = Trainer(settings, self._catalogue)
         self._publisher = Publisher(settings, layout, store, self._trainer, pace or Pace())
-        self._drift = Drift()
+        self._drift = Drift(settings.heads)
         self.is_busy = False
         self._backlog = Backlog([], 0)
         self._closings = Closings()
@@ -182,9 +182,9 @@ class TrainerSession:
                 "Clicks have suddenly fallen to %.0f%% of their rate.", 100 * tally.click_fall
             )
         self._note_skipped(skipped)
-        for before, after in self._drift.rises(self._trainer.last_losses):
+        for rise in self._drift.rises(*self._trainer.last_learned):
             report.drifts, report.last_drift_ms = report.drifts + 1, now_ms()
-            _log.warning("The click log-loss has drifted from %.4f to %.4f.", before, after)
+            _log.warning("The loss of %s has drifted from %.4f to %.4f.", *rise)
         return True
 
     def _note_skipped(self, before: dict[str, int]) -> None:
