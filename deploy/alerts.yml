@@ -85,6 +85,12 @@ groups:
           summary: >-
             Clicks have suddenly fallen to {{ $value | humanizePercentage }} of their rate.
             Check their producer, and whether impressions are being sent twice.
+      - alert: FreshrankFeedbackStopped
+        expr: max by (job, kind) (freshrank_feedback_stopped) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Impressions flow, but no {{ $labels.kind }} comes. Check its producer."
       - alert: FreshrankFeedbackLate
         expr: max by (job) (freshrank_label_wait_seconds) > 600
         for: 15m
@@ -109,6 +115,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Predicted and observed click rates differ by more than a factor of 1.25.
+      - alert: FreshrankFeedbackMiscalibrated  # a rarer kind's figure is mostly noise
+        expr: >-
+          abs(ln(max by (job, head) (freshrank_calibration{head!="click"}))) > 0.405
+          and on (job, head) label_replace(
+            max by (job, kind) (rate(freshrank_learned_total[30m])), "head", "$1", "kind", "(.*)")
+          > on (job) group_left
+            0.01 * max by (job) (rate(freshrank_learned_total{kind="impression"}[30m]))
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Predicted and observed {{ $labels.head }} differ by more than a factor of 1.5."
       - alert: FreshrankLossRose
         expr: max by (job) (increase(freshrank_drifts_total[15m])) > 0
         labels: {severity: info}
@@ -129,8 +146,9 @@ groups:
         expr: >-
           sum by (job) (max by (job, reason)
             (rate(freshrank_skipped_total{reason=~"no_impression|too_late"}[10m])))
-          > 0.1 * max by (job) (rate(freshrank_learned_total{kind="click"}[10m]))
+          > 0.1 * sum by (job) (max by (job, kind)
+            (rate(freshrank_learned_total{kind!="impression"}[10m])))
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Over one event for every ten clicks is too late, or finds no impression.
+          summary: For every ten pieces of feedback learned, one is too late or finds no impression.

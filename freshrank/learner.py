@@ -26,7 +26,7 @@ from freshrank.embedded.shell import Embedded
 from freshrank.errors import FreshrankError, InvalidEventError
 from freshrank.inputs.files import Source, read_attributes, read_log
 from freshrank.messages import Action, Feedback, ItemUpdate, Ranking, UserUpdate
-from freshrank.runtime.overview import Overview
+from freshrank.runtime.status import Status
 from freshrank.schema import calls
 from freshrank.schema.calls import Attributes, Id, Message, Time, Topic
 from freshrank.schema.events import BEGINNING
@@ -259,10 +259,10 @@ class Learner(calls.EventCalls):
         with self._lock:
             return ItemVectors(*self._similarity().item_vectors())
 
-    def status(self) -> Overview:
+    def status(self) -> Status:
         """The live figures, as the dashboard has them. `lag` counts what waits for `advance`."""
         with self._lock:
-            return self.shell.overview()
+            return self.shell.status()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write everything to a folder, for `load`, `replay --state` or `run --state`.

@@ -1,5 +1,6 @@
 """A seeded chaos run: simulated events flow while processes, brokers and topics are struck."""
 
+import json
 import random
 import re
 import shutil
@@ -11,15 +12,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import asdict, replace
 
 from freshrank.config import Duration, load_settings
 from freshrank.core.joining.merge import in_order
 from freshrank.core.joining.partition import Partition
 from freshrank.core.training.progress import Learned
-from freshrank.embedded.shell import as_events
 from freshrank.kernels.columns import Ragged
-from freshrank.messages import Feedback, Impression
-from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NEVER, keys_of
+from freshrank.messages import Action, Feedback, Impression
+from freshrank.schema.decoding import to_events
+from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, NEVER, keys_of
 from freshrank.state.store import Store
 from freshrank.state.users.cache import USER_PREFIX
 from freshrank.state.users.record import MAX_SEQUENCE
@@ -31,7 +33,8 @@ from tests.foreign import delete
 from tests.simulated_log import simulated_log, totals
 
 ROLES = {"w1": "worker", "w2": "worker", "w3": "worker", "t1": "trainer", "t2": "trainer"}
-INPUTS = ("impressions", "clicks", "dislikes")
+INPUTS = ("impressions", "clicks", "dislikes", "actions")
+KINDS = {"like": {}}
 # Each kind of fault: how often it comes, and what it can strike.
 FAULTS = {
     "kill": (4, (*ROLES,)),
@@ -81,6 +84,7 @@ def run(deployment, cluster, rows, faults, *, seed=0, calm_s=3.0, **options):
     log = simulated_log(rows, seed, users=rows // 40, items=2000)
     events = _events(log)
     sent = _with_resends(events, seed)
+    deployment.common["feedback"] = json.dumps(KINDS)
     for name, role in ROLES.items():
         deployment.start(name, role=role, **options)
     _wait_until_all_have_joined(deployment)
@@ -98,7 +102,8 @@ def run(deployment, cluster, rows, faults, *, seed=0, calm_s=3.0, **options):
             struck += faults  # let the sender finish
         sending.result()
 
-    everything = Learned(*totals(log))
+    undos = [one.undo for kind, one in events if kind == ACTION]
+    everything = Learned(*totals(log), {"like": undos.count(False)}, undos.count(True))
     status = _final_status(deployment, everything)
     counts = status.learned, status.open_impressions, status.skipped.get("inconsistent", 0)
     assert counts == (everything, 0, 0), f"the counts are wrong: {status}"
@@ -113,11 +118,18 @@ def run(deployment, cluster, rows, faults, *, seed=0, calm_s=3.0, **options):
 
 
 def _events(log):
+    """Every fifth row is liked. Some likes and dislikes are undone, in the window or after it."""
     events = []
     for row, (user, item, ts, click, dislike, _) in enumerate(log.iter_rows()):
         events.append((IMPRESSION, Impression(user, [item], ts=ts, id=row)))
         feedback = Feedback(user, item, ts + _FEEDBACK_DELAY_MS, id=row, impression=row)
         events += [(kind, feedback) for kind, did in ((CLICK, click), (DISLIKE, dislike)) if did]
+        like = Action("like", user, item, ts=ts + 900, id=row, impression=row)
+        undo = replace(like, undo=True, id=f"undo-{row}", ts=ts + (1500 if row % 2 else 8000))
+        if row % 5 == 0:
+            events += [(ACTION, like), (ACTION, undo)] if row % 3 == 0 else [(ACTION, like)]
+        elif dislike and row % 2:
+            events.append((ACTION, replace(undo, type="dislike")))
     return sorted(events, key=lambda event: event[1].ts)
 
 
@@ -136,6 +148,8 @@ def _send(client, sender, events, struck, faults, calm_s):
             for kind, one in events[start : start + _EVENTS_PER_BURST]:
                 if kind == IMPRESSION:
                     client.impression(one.user, one.items, ts=one.ts, id=one.id)
+                elif kind == ACTION:
+                    client.action(**asdict(one))
                 else:
                     react = client.click if kind == CLICK else client.dislike
                     react(one.user, one.item, ts=one.ts, id=one.id, impression=one.impression)
@@ -226,8 +240,12 @@ def _in_changelog(deployment, users):
 def _undisturbed(deployment, events, users):
     """The same events, once each, through the core alone."""
     store = Store(deployment.folder / "undisturbed")
-    partition = Partition(store, load_settings(window=deployment.common["window"]))
-    sources = [as_events(k, (one for kind, one in events if kind == k)) for k in range(3)]
+    settings = load_settings(window=deployment.common["window"], feedback=KINDS)
+    partition, sources = Partition(store, settings), []
+    for kind in CLICK, DISLIKE, IMPRESSION, ACTION:
+        own = [one for its_kind, one in events if its_kind == kind]
+        received = [one.ts for one in own]
+        sources.append(to_events(kind, own, range(len(own)), received, settings.heads))
     for source in sources:
         source.rows["at"] = source.rows["ts"]
     partition.apply(in_order(sources), events[-1][1].ts, quiet_ms=NEVER)

@@ -122,16 +122,19 @@ class Deployment:
         return result
 
     def wait_until_learned(self, impressions, clicks=0, dislikes=0):
-        """Wait for at least these counts and for nothing to be outstanding, then demand them."""
+        return self.wait_until(Learned(impressions, clicks, dislikes))
+
+    def wait_until(self, learned):
+        """Wait for so many events and for nothing to be outstanding, then demand these counts."""
         self.client.flush()
 
         def finished():
             status = self.status()
-            done = status.learned.impressions >= impressions and not status.open_impressions
-            return done and status.learned.clicks >= clicks and not status.lag and status
+            is_idle = not status.open_impressions and not status.lag
+            return is_idle and status.learned.events >= learned.events and status
 
         status = self.wait_for(finished)
-        assert status.learned == Learned(impressions, clicks, dislikes), status
+        assert status.learned == learned, status
         return status
 
     def wait_for_list(self, user, as_of=0):

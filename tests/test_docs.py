@@ -13,10 +13,10 @@ from typer.main import get_command
 from freshrank.cli import app
 from freshrank.localkafka.broker import free_port
 from freshrank.messages import DeadLetter, ItemStats, Ranking
+from freshrank.runtime.status import Status
 from freshrank.schema.decoding import decode_event, decode_item, to_events
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, PROFILE
 from freshrank.state.users.record import MAX_SEQUENCE
-from freshrank.streams.admin.status import Status
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -2,8 +2,6 @@
 
 from datetime import UTC, datetime
 
-from msgspec.structs import asdict
-
 from freshrank.cli import options
 from freshrank.cli.output import counts, figure, print_json, printable
 from freshrank.config import load_settings
@@ -19,8 +17,11 @@ def status(
     if as_json:
         print_json(now)
         return
+    learned = now.learned
+    totals = {name: getattr(learned, name) for name in ("impressions", "clicks", "dislikes")}
+    totals |= learned.actions | ({"undos": learned.undos} if learned.undos else {})
     lines = {
-        "learned": ", ".join(f"{count:,} {name}" for name, count in asdict(now.learned).items()),
+        "learned": ", ".join(f"{count:,} {name}" for name, count in totals.items()),
         "open windows": f"{now.open_impressions:,}",
         "skipped": counts(now.skipped),
         "dead letters": f"{now.dead_letters:,}",
@@ -33,12 +34,20 @@ def status(
         "workers": f"running on {now.live_partitions} of {now.partitions} partitions",
     }
     for name, value in lines.items():
-        print(f"{name:16}{value}")
+        print(f"{name:16}{printable(value)}")
+    for kind in learned.by_kind() | dict.fromkeys(now.stopped):
+        loss, ratio = figure(now.losses.get(kind)), figure(now.calibration.get(kind), ".2f")
+        if kind in now.stopped:
+            print(f"{printable(kind):15} none is coming")
+        elif kind in now.calibration:
+            print(f"{printable(kind):15} loss {loss}, predicted over observed {ratio}")
     notices = {
         "The inputs are re-keyed before the workers read them.": now.rekeyed,
         f"Re-keying waits: {printable(now.rekeying_waits)}.": now.rekeying_waits,
         "Learning is paused; `freshrank resume` goes on.": now.paused,
         "The newest model is clearly worse, and is held back; see `freshrank rollback`.": now.held,
+        f"The changed model warms up for {now.warm_up_left:,} more impressions; until then the "
+        f"workers serve version {now.model_version}.": now.warm_up_left,
         f"Clicks have suddenly fallen to {now.click_fall or 0:.0%} of their rate; check their "
         "producer, and whether impressions are being sent twice.": now.click_fall is not None,
         f"Feedback comes late, so each impression waits {now.label_wait_ms / 1000:,.0f} s beyond "

@@ -58,6 +58,7 @@ def validate(
 
 def _print(report: "Report", settings: Settings) -> None:
     kinds = {name: getattr(report, name) for name in ("impressions", "clicks", "dislikes")}
+    kinds |= report.actions | {"undos": report.undos}
     copies = {"resends": report.resends, "without an id": report.duplicates_without_id}
     lines = [
         ("sampled", f"{report.records:,} records"),

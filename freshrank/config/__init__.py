@@ -281,6 +281,7 @@ class Settings(BaseSettings):
         check_sources(self.candidate_sources, self.candidates)
         check_objective(self.objective, self.heads, type(self).model_fields)
         self.log.check_names(self.heads)
+        self.sources.check_kinds(self.heads)
         return self
 
     @classmethod

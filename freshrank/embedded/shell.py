@@ -1,6 +1,5 @@
 """The embedded shell: the whole core in one process, with no broker. `Learner` is its face."""
 
-import copy
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -22,7 +21,7 @@ from freshrank.embedded.listings import Listings
 from freshrank.embedded.lists import PublishedLists
 from freshrank.embedded.saved_state import Generation, Saved, next_generation
 from freshrank.messages import ItemUpdate, Ranking, UserUpdate
-from freshrank.runtime.overview import Overview
+from freshrank.runtime.status import Status
 from freshrank.schema.events import BEGINNING, NEVER, NO_EVENTS, PROFILE, Events
 from freshrank.schema.examples import Examples
 from freshrank.schema.queries import Answer, Question
@@ -176,28 +175,23 @@ class Embedded:
         features = self.partition.present([str(question.user)])
         return self._handler.answer(question, features, explain=explain)
 
-    def overview(self) -> Overview:
+    def status(self) -> Status:
         trainer, progress = self.trainer, self.partition.progress
         tally, bundle = trainer.tally, trainer.bundle
         items, frequent_items = bundle.count_items()
-        return Overview(
+        return Status.of(
+            tally,
             at_ms=max(self.clock, 0),
             model=self.settings.model,
             model_version=bundle.version,
-            learned=copy.deepcopy(tally.learned),
             skipped=progress.skipped | tally.skipped,
             open_impressions=len(trainer.open),
-            log_loss=tally.live_log_loss(),
-            relative_log_loss=tally.relative_log_loss(),
-            calibration=tally.calibration(),
             users=progress.users,
             uniform_users=progress.uniform_users,
             items=items,
             frequent_items=frequent_items,
             dropped_updates=bundle.dropped_updates(),
             click_outage=trainer.guard.ongoing,
-            click_fall=tally.click_fall,
-            label_wait_ms=tally.label_wait_ms,
             lag=self.inbox.rows,
             stalls=trainer.stalls() + self._scorer.stalls,
         )

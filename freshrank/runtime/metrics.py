@@ -12,14 +12,14 @@ from prometheus_client import CollectorRegistry, Gauge, Histogram, ProcessCollec
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from freshrank.runtime.overview import Overview
+from freshrank.runtime.status import Status
 
 MAX_POINTS = 600
 _DELAYS_PER_POINT = 1000
 _DELAY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 
-_GAUGES = {  # metric: its field of the overview, and its help
-    "lag_records": ("lag", "Impression, click and dislike records not yet applied."),
+_GAUGES = {  # metric: its field of the status, and its help
+    "lag_records": ("lag", "Event records not yet applied."),
     "open_impressions": ("open_impressions", "Impressions whose window is still open."),
     "log_loss": ("log_loss", "Of recent click predictions, each made before its label."),
     "relative_log_loss": ("relative_log_loss", "Over that of always predicting the click rate."),
@@ -29,6 +29,7 @@ _GAUGES = {  # metric: its field of the overview, and its help
     "live_trainer": ("live_trainer", "1 if a trainer has reported lately."),
     "paused": ("paused", "1 while an operator has paused learning."),
     "held": ("held", "1 while the gate keeps a worse model from the workers."),
+    "warm_up_impressions": ("warm_up_left", "Left before a changed model is served."),
     "click_outage": ("click_outage", "1 while impressions flow but clicks have stopped."),
 }
 _COUNTERS = {  # metric: its label, and its help
@@ -73,13 +74,15 @@ class Clock:
 
 
 class Metrics(Collector):
+    """A process's Prometheus registry, with the latest `Status` and the dashboard's points."""
+
     def __init__(self, folder: Path) -> None:
         self.registry = registry = CollectorRegistry()
-        self.overview: Overview | None = None
+        self.status: Status | None = None
         self.points: deque[Point] = deque(maxlen=MAX_POINTS)
         self.feedback_to_list = Clock(
             "freshrank_feedback_to_list_seconds",
-            "From a click or dislike entering Kafka to the list that reflects it.",
+            "From feedback entering Kafka to the list that reflects it.",
             registry,
         )
         self.window_to_weights = Clock(
@@ -102,22 +105,22 @@ class Metrics(Collector):
         registry.register(self)
         ProcessCollector(registry=registry)
 
-    def record(self, overview: Overview) -> None:
+    def record(self, status: Status) -> None:
         """A rollback lowers the counts, which Prometheus would take for a restart from zero.
         So the counters add up the rises alone."""
-        before = _counts(self.overview) if self.overview else {}
+        before = _counts(self.status) if self.status else {}
         self._totals = self._totals | {
             series: self._totals.get(series, 0) + max(count - before.get(series, 0), 0)
-            for series, count in _counts(overview).items()
+            for series, count in _counts(status).items()
         }
-        self.overview, self._recorded_at = overview, time.monotonic()
+        self.status, self._recorded_at = status, time.monotonic()
         self.points.append(
             Point(
-                overview.at_ms,
+                status.at_ms,
                 sum(count for (name, _), count in self._totals.items() if name == "learned"),
-                overview.lag,
-                overview.log_loss,
-                overview.calibration,
+                status.lag,
+                status.log_loss,
+                status.calibration,
                 self.feedback_to_list.pop_median(),
                 self.window_to_weights.pop_median(),
             )
@@ -130,18 +133,18 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield _gauge("state_bytes", "The size of this process's state folder.", self._disk_bytes())
         yield _gauge("status_age_seconds", "Since the deployment's figures were read.", self.age_s)
-        overview, totals = self.overview, self._totals
-        if overview is None:
+        status, totals = self.status, self._totals
+        if status is None:
             return
         for name, (field, meaning) in _GAUGES.items():
-            if (value := getattr(overview, field)) is not None:
+            if (value := getattr(status, field)) is not None:
                 yield _gauge(name, meaning, value)
-        fall = 1 if overview.click_fall is None else overview.click_fall
+        fall = 1 if status.click_fall is None else status.click_fall
         yield _gauge("click_fall", "After a sudden fall, the click rate over what it was.", fall)
-        waited_s, noticed_ms = overview.label_wait_ms / 1000, [n.at_ms for n in overview.notices]
+        waited_s, noticed_ms = status.label_wait_ms / 1000, [n.at_ms for n in status.notices]
         yield _gauge("label_wait_seconds", "For late feedback, beyond the window.", waited_s)
         yield _gauge(
-            "stalls", "Things that hold a role up; `status` names them.", len(overview.stalls)
+            "stalls", "Things that hold a role up; `status` names them.", len(status.stalls)
         )
         yield _gauge(
             "last_notice_timestamp_seconds",
@@ -154,33 +157,36 @@ class Metrics(Collector):
                 if metric == name:
                     family.add_metric(_some(value), count)
             yield family
-        uniform, frequent = overview.uniform_users, overview.frequent_items
-        users = {"uniform": uniform, "non_uniform": overview.users - uniform}
-        items = {"high": frequent, "low": overview.items - frequent}
+        uniform, frequent = status.uniform_users, status.frequent_items
+        users = {"uniform": uniform, "non_uniform": status.users - uniform}
+        items = {"high": frequent, "low": status.items - frequent}
         yield _gauges("users", "Users with state.", "class", users)
         yield _gauges("items", "Items that the trainer tracks.", "class", items)
-        yield _gauges("calibration", "Predicted over observed.", "head", overview.calibration)
+        yield _gauges("calibration", "Predicted over observed.", "head", status.calibration)
+        yield _gauges("loss", "Of recent predictions of each kind.", "head", status.losses)
+        stopped = dict.fromkeys(status.learned.actions, 0) | dict.fromkeys(status.stopped, 1)
+        yield _gauges("feedback_stopped", "1 while none of a kind comes.", "kind", stopped)
 
     def _disk_bytes(self) -> int:
         total = 0
         with suppress(FileNotFoundError):  # a partition that has just moved away
             for path in self._folder.rglob("*"):
-                with suppress(FileNotFoundError):  # RocksDB replaces files as it compacts
+                with suppress(FileNotFoundError):  # RocksDB repartitions files as it compacts
                     total += path.stat().st_size
         return total
 
 
-def _counts(overview: Overview) -> dict[tuple[str, str], int]:
+def _counts(status: Status) -> dict[tuple[str, str], int]:
     """By counter and label value."""
-    learned = overview.learned
+    learned = status.learned
     return {
         ("learned", "impression"): learned.impressions,
-        ("learned", "click"): learned.clicks,
-        ("learned", "dislike"): learned.dislikes,
-        **{("skipped", reason): count for reason, count in overview.skipped.items()},
-        ("dead_letters", ""): overview.dead_letters,
-        ("dropped_updates", ""): overview.dropped_updates,
-        ("drifts", ""): overview.drifts,
+        **{("learned", kind): count for kind, count in learned.by_kind().items()},
+        ("learned", "undo"): learned.undos,
+        **{("skipped", reason): count for reason, count in status.skipped.items()},
+        ("dead_letters", ""): status.dead_letters,
+        ("dropped_updates", ""): status.dropped_updates,
+        ("drifts", ""): status.drifts,
     }
 
 

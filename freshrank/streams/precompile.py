@@ -15,7 +15,7 @@ from freshrank.models.engines.devices import resolve_device
 from freshrank.schema.events import CLICK, IMPRESSION
 from freshrank.schema.queries import Rank
 from freshrank.state.published import Published
-from freshrank.streams.kafka.partitioning import partitions_of
+from freshrank.streams.kafka.batch_partitioning import partitions_of
 
 
 def compile_kernels(settings: Settings) -> None:

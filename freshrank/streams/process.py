@@ -29,7 +29,7 @@ class Process:
             return "starting"
         if cause := next(filter(None, (role.unready() for role in self.roles)), None):
             return cause
-        return None if self.metrics.overview else "reading where the other workers are"
+        return None if self.metrics.status else "reading where the other workers are"
 
     async def answer(self, question: Question, *, explain: bool) -> Answer | Elsewhere:
         number = partition_of(str(question.user), self._partitions)

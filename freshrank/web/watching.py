@@ -7,8 +7,8 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from freshrank.runtime.metrics import Point
-from freshrank.runtime.overview import Overview
 from freshrank.runtime.refusal import HttpError
+from freshrank.runtime.status import Status
 from freshrank.web.backend import Backend
 from freshrank.web.operations import Operation, Parameter
 from freshrank.web.replies import reply
@@ -24,7 +24,7 @@ class Health(msgspec.Struct):
 class Readings(msgspec.Struct):
     """`age_s` is the time since `overview` was read; it grows while Kafka is out of reach."""
 
-    overview: Overview | None
+    overview: Status | None
     age_s: float
     unready: str | None
     points: list[Point]
@@ -58,7 +58,7 @@ def operations(backend: Backend) -> list[Operation]:
         except ValueError as error:
             raise HttpError(400, "`after` must be a whole number") from error
         points = [point for point in measured.points.copy() if point.at_ms > after]
-        return reply(Readings(measured.overview, measured.age_s, backend.unready(), points))
+        return reply(Readings(measured.status, measured.age_s, backend.unready(), points))
 
     return [
         Operation(PROBES[0], live, Health, public=True),

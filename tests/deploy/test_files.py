@@ -102,6 +102,12 @@ HEALTHY = {
     "freshrank_dropped_updates_total": "3x90",
     "freshrank_dead_letters_total": "3x90",
     'freshrank_learned_total|kind="click"': "0+100x90",
+    'freshrank_learned_total|kind="impression"': "0+1000x90",
+    'freshrank_learned_total|kind="like"': "0+15x90",
+    'freshrank_learned_total|kind="share"': "0+1x90",
+    'freshrank_calibration|head="like"': "1.3x90",
+    'freshrank_calibration|head="share"': "3x90",  # of too few to tell
+    'freshrank_feedback_stopped|kind="like"': "0x90",
     'freshrank_skipped_total|reason="too_late"': "0+8x90",
 }
 TROUBLE = {
@@ -121,6 +127,8 @@ TROUBLE = {
     "FreshrankModelHeld": ("freshrank_held", "1x90"),
     "FreshrankPaused": ("freshrank_paused", "1x90"),
     "FreshrankMiscalibrated": ('freshrank_calibration|head="click"', "0.75x90"),
+    "FreshrankFeedbackMiscalibrated": ('freshrank_calibration|head="like"', "0.6x90"),
+    "FreshrankFeedbackStopped": ('freshrank_feedback_stopped|kind="like"', "1x90"),
     "FreshrankLossRose": ("freshrank_drifts_total", "0x75 1x15"),
     "FreshrankUpdatesDropped": ("freshrank_dropped_updates_total", "0x75 1x15"),
     "FreshrankDeadLetters": ("freshrank_dead_letters_total", "0+1x90"),

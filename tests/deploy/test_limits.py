@@ -17,7 +17,7 @@ PROBE = """
 import json, logging, os, pathlib, sys
 import freshrank
 logging.basicConfig(level=logging.INFO)
-from freshrank.streams.kafka.partitioning import partitions_of
+from freshrank.streams.kafka.batch_partitioning import partitions_of
 partitions_of([b"ann"], 8)
 root = pathlib.Path(sys.argv[1])
 places = [*root.glob("**/"), pathlib.Path(freshrank.__file__).parent, "/tmp", "/", sys.prefix]

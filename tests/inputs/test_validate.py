@@ -131,3 +131,32 @@ def test_native_topics_show_misplaced_records_and_feedback_that_joins_nothing(se
     assert "records are not in their user's partition" in report["rekeying"][0]
     assert report["bad_reasons"][0]["first"].startswith(client.topics.items)
     assert report["problems"][-1].startswith("Only 2.0% of the feedback meets an impression.")
+
+
+def test_declared_kinds_are_counted_and_joined_in_files_and_on_topics(broker, prefix):
+    Path("freshrank.toml").write_text(
+        "[feedback.like]\n[feedback.share]\n[feedback.watch_ms]\nvalue = true"
+    )
+    seen = {"user": "ann", "item": "a", "id": 1}
+    actions = [
+        seen | {"type": "click", "ts": 1},
+        seen | {"type": "like", "ts": 2},
+        seen | {"type": "watch_ms", "ts": 3, "value": 70},
+        seen | {"type": "like", "ts": 4, "undo": True},
+        seen | {"type": "like", "ts": 5, "item": "never shown", "id": 2},
+    ]
+    rows = [seen | {"type": "impression", "ts": 0}, *actions]
+    Path("log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with Client(load_settings(kafka=broker.address, prefix=prefix, partitions=1)) as client:
+        client.impression("ann", "a", ts=0)
+        produce(broker.address, [(client.topics.actions, "ann", one) for one in actions])
+    for report in report_of("log.jsonl"), report_of("--kafka", broker.address, "--prefix", prefix):
+        assert report["actions"] == {"like": 2, "share": 0, "watch_ms": 1}
+        assert [report[key] for key in ("clicks", "undos", "resends")] == [1, 1, 0]
+        assert report["join_rate"] == 0.75
+        assert report["advice"] == ["The kind share is declared, but the sample has none of it."]
+
+    Path("flat.csv").write_text(
+        "user,item,ts,click,like,share,watch_ms\nann,a,0,1,1,0,70\nann,b,1,0,1,0,0"
+    )
+    assert "2 impressions, 1 clicks, 2 like, 1 watch_ms" in validate("flat.csv").stdout

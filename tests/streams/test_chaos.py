@@ -18,6 +18,7 @@ def test_every_event_counts_once_through_every_kind_of_fault(kafka_tools, tmp_pa
         Fault("kill", "t1"),
         Fault("cluster", ""),
         Fault("freeze", "t2"),
+        Fault("recreate", "actions"),
         Fault("kill", "w3"),
     ]
     with (

@@ -10,6 +10,7 @@ from aiokafka import TopicPartition
 
 from freshrank.client import Client
 from freshrank.config import Settings, load_settings
+from freshrank.core.training.progress import Learned
 from freshrank.errors import FreshrankError
 from freshrank.streams.kafka.admin import offset_ranges
 from freshrank.streams.kafka.transactions import (
@@ -18,7 +19,7 @@ from freshrank.streams.kafka.transactions import (
     raise_if_final,
 )
 from freshrank.streams.topics.checks import check_topics
-from freshrank.streams.topics.layout import ensure_topics
+from freshrank.streams.topics.layout import ensure_topics, is_outdated
 from tests.deployment import Deployment
 from tests.topics import (
     codecs_on_disk,
@@ -79,6 +80,8 @@ def test_every_role_works_with_its_documented_rights(
     produce(unguarded, theirs, [b'{"item":"b","attributes":{"topic":"news"}}'])
     for role, operation in [("worker", "READ"), ("trainer", "DESCRIBE"), ("operator", "DESCRIBE")]:
         guarded.allow(role, {*documented(role, prefix), (operation, "TOPIC", theirs)})
+    workers = {*documented("worker", prefix), ("READ", "TOPIC", theirs)}
+    guarded.allow("worker", workers - {("READ", "TOPIC", f"{prefix}-actions")})  # as before it
     monkeypatch.setenv("FRESHRANK_COMPRESSION", "gzip")
     monkeypatch.setenv("FRESHRANK_SOURCES__ITEMS__TOPIC", theirs)
     monkeypatch.setattr(guarded.endpoint, "lifetime_s", 10)
@@ -100,6 +103,11 @@ def test_every_role_works_with_its_documented_rights(
         produce(unguarded, topics.clicks, [b"for the worker to refuse"])
         produce(unguarded, topics.items, [b"for the trainer to refuse"])
         deployment.wait_until_learned(3, clicks=1, dislikes=1)
+        assert "are not read: this login may not read" in deployment.log("worker")
+        app.action("ann", "c", "dislike", undo=True, ts=1300)
+        app.flush()
+        guarded.allow("worker", workers)
+        deployment.wait_until(Learned(3, 1, 1, undos=1))
         assert next(app.scores("ann", timeout=120)).user == "ann"
         assert next(app.item_stats(timeout=120)).item
         deployment.wait_for(lambda: len(list(app.dead_letters(follow=False))) == 2)
@@ -162,6 +170,27 @@ def test_a_commit_of_offsets_that_may_not_be_read_is_final(prefix, as_user, ungu
 
     with pytest.raises(FreshrankError, match=f"Read on {topics.clicks}.*docs/security.md"):
         asyncio.run(commit())
+
+
+@pytest.mark.parametrize("routed", [False, True])
+def test_a_login_that_may_not_create_or_see_actions_goes_on_without(
+    prefix, as_user, unguarded, routed
+):
+    create_as_first_released(unguarded, routed)
+    rights, names = documented("worker", prefix), {f"{prefix}-actions"}
+    names |= {f"{prefix}-rekeyed-actions"} if routed else set()
+    named = {right for right in rights if right[2] not in (f"{prefix}-*", f"{prefix}-actions")}
+    for granted in named, rights:
+        settings = as_user("ann", granted | {("DESCRIBE", "TOPIC", f"{prefix}-item-stats")})
+        layout = ensure_topics(settings)
+        assert (layout.unread, layout.routed) == (names, routed)
+        assert not is_outdated(settings, layout)
+    assert "this login may not create it" in layout.why_unread
+    check_topics(settings, layout)
+
+    ensure_topics(unguarded)
+    assert is_outdated(settings, layout)
+    assert not ensure_topics(settings).unread
 
 
 def test_a_client_needs_only_the_topics_that_it_uses(prefix, as_user, unguarded):

@@ -4,6 +4,7 @@ import asyncio
 
 import msgspec
 import pytest
+from aiokafka.consumer import fetcher
 from kafka import KafkaProducer
 
 from freshrank.config import Settings
@@ -71,10 +72,10 @@ def test_after_a_summary_only_the_last_records_are_read(settings, topic, monkeyp
     summarise(settings)
     write(settings, topic, rollbacks([8000]))
     summarise(settings)  # too soon for another
-    made, record = [], reading.Record
-    monkeypatch.setattr(reading, "Record", lambda *fields: made.append(1) or record(*fields))
+    made, record = [], fetcher.ConsumerRecord
+    monkeypatch.setattr(fetcher, "ConsumerRecord", lambda *own: made.append(1) or record(*own))
     after = read_control(settings)
-    assert (after.paused, after.rollback.version, len(made)) == (True, 8000, 1024)
+    assert (after.paused, after.rollback.version, len(made)) == (True, 8000, 1024 + 2)
     assert followed(settings, topic) == (after, 4)
 
 

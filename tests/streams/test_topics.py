@@ -14,8 +14,9 @@ from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.localkafka.broker import free_port
 from freshrank.streams.kafka.admin import admin_client, topic_ids, trim
+from freshrank.streams.kafka.batch_partitioning import partitions_of
 from freshrank.streams.kafka.names import Topics
-from freshrank.streams.kafka.partitioning import partition_of, partitions_of
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.topics.layout import ensure_topics
 
 
@@ -77,7 +78,7 @@ def test_every_topic_is_created_once(settings, admin, prefix):
     assert layout.partitions == 2
     public = ["impressions", "clicks", "dislikes", "items", "users", "scores", "item-stats"]
     assert partition_counts(admin, prefix) == {
-        **dict.fromkeys([*public, "dead-letters", "examples", "user-changelog"], 2),
+        **dict.fromkeys([*public, "actions", "dead-letters", "examples", "user-changelog"], 2),
         "models": 1,
         "control": 1,
     }

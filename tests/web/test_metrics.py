@@ -13,21 +13,23 @@ def test_a_counter_does_not_fall_at_a_rollback(make_site):
     with make_site(1) as (_, _, service):
         metrics = service.metrics
         for clicks in (100, 40, 45):
-            metrics.record(msgspec.structs.replace(metrics.overview, learned=Learned(0, clicks, 0)))
+            metrics.record(msgspec.structs.replace(metrics.status, learned=Learned(0, clicks, 0)))
         found = samples(generate_latest(metrics.registry).decode())
     assert found["freshrank_learned_total.click"] == 105
 
 
 def test_a_fall_in_clicks_a_stall_and_a_notice_each_move_a_gauge(make_site):
     trouble = {"click_fall": 0.4, "stalls": ["held up"], "notices": [Notice(9000, "lost")]}
+    trouble |= {"stopped": ["like"]}
     names = "click_fall", "stalls", "last_notice_timestamp_seconds"
     with make_site(1) as (_, _, service):
         metrics, found = service.metrics, []
         for changes in ({}, trouble):
-            metrics.record(msgspec.structs.replace(metrics.overview, **changes))
+            metrics.record(msgspec.structs.replace(metrics.status, **changes))
             gauges = samples(generate_latest(metrics.registry).decode())
             found.append([gauges[f"freshrank_{name}"] for name in names])
     assert found == [[1, 0, 0], [0.4, 1, 9]]
+    assert gauges["freshrank_feedback_stopped.like"] == 1
 
 
 def test_the_relative_loss_is_right_from_the_first_labels_after_an_upgrade():

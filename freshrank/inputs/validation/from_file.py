@@ -9,10 +9,11 @@ import polars as pl
 from freshrank.config.logs import LogOptions
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files import FlatLog, read_log
+from freshrank.inputs.files.log import FEEDBACK
 from freshrank.inputs.files.mapping import Mapping
 from freshrank.inputs.files.opening import read_table
 from freshrank.inputs.validation.sample import EVENTS, BadRecords, Sample, as_columns
-from freshrank.schema.events import ACTION, IMPRESSION
+from freshrank.schema.events import IMPRESSION
 from freshrank.schema.heads import BUILT_IN, Heads
 
 
@@ -27,11 +28,14 @@ def sample_file(
     last = min(size, len(hashes)) - 1
     chosen = hashes <= np.partition(hashes, last)[last]
     rows = pl.concat(_chosen(log.chunks(), chosen))
-    if "undo" in rows.columns:  # they have been checked, and the report is of clicks and dislikes
-        rows = rows.filter(pl.col("kind") != ACTION, undo=False)
+    if "undo" not in rows.columns:
+        rows = rows.with_columns(head=pl.lit(0, pl.Int32), undo=False)
 
     unused: dict[str, pl.Series | None] = dict.fromkeys(log.unused)
+    labels = None
     if isinstance(log, FlatLog):
+        declared = {head.name: pl.col(FEEDBACK + head.name) > 0 for head in heads[len(BUILT_IN) :]}
+        labels = rows.select("click", "dislike", **declared)
         absent = pl.lit(None, pl.String)
         rows = rows.with_columns(kind=pl.lit(IMPRESSION, pl.Int8), id=absent, impression=absent)
         if unused:
@@ -45,8 +49,9 @@ def sample_file(
     distinct, inverse = np.unique(indices.to_numpy(), return_inverse=True)
     contexts = [log.contexts[index] for index in distinct.tolist()]
     return Sample(
-        rows.select(*EVENTS, pl.col("^(click|dislike)$")),
+        rows.select(*EVENTS),
         rows.height,
+        labels,
         {name: cells.gather(inverse) for name, cells in as_columns(contexts).items()},
         unused,
     )

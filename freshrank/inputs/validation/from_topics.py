@@ -13,9 +13,9 @@ from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.inputs.topics.translation import Translated, Translator
 from freshrank.inputs.validation.sample import EVENTS, BadRecords, Sample, as_columns, as_text
-from freshrank.messages import Attributes, Feedback, Impression, ItemUpdate
-from freshrank.schema.decoding import BadRecordError
-from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION
+from freshrank.messages import Action, Attributes, Feedback, Impression, ItemUpdate
+from freshrank.schema.decoding import BadRecordError, head_of
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, kind_and_key
 from freshrank.streams.kafka.fetching import fetch
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.partitioning import partition_of
@@ -26,12 +26,12 @@ from freshrank.streams.topics.reports import now_ms
 _LEAST = 200  # records of each partition, so that a quiet one is seen too
 _STALL_S = 30
 
-_Row = tuple[int, str, str, int, str | None, str | None, int | None]
+_Row = tuple[int, str, str, int, str | None, str | None, int | None, int, bool]
 
 
 def sample_topics(settings: Settings, size: int) -> Sample:
     require_mapped(settings)
-    topics, counts = survey(settings)
+    topics, counts, obstacle = survey(settings)
     collector = _Collector(settings, topics, counts)
     held = held_offsets(settings, [*collector.translator.topics, topics.items])
     if not held:
@@ -50,6 +50,8 @@ def sample_topics(settings: Settings, size: int) -> Sample:
         raise FreshrankError(f"cannot read from Kafka at {settings.kafka}: {error!r}") from error
 
     sample = collector.finish()
+    if obstacle:
+        sample.advice.append(f"Actions on {topics.actions} would not be read: {obstacle}.")
     for (tp, kind), ts in collector.earliest.items():
         # Retention can part feedback from its impression just as sampling can.
         if starts[tp] > (0 if kind == IMPRESSION else held[tp].start):
@@ -76,9 +78,10 @@ async def _read(
 
 class _Collector:
     def __init__(self, settings: Settings, topics: Topics, counts: dict[str, int]) -> None:
-        self.translator = Translator(settings, topics)
+        self.translator = Translator(settings, topics, {topics.actions} - counts.keys())
         self.earliest: dict[tuple[TopicPartition, int], int] = {}
         self._settings, self._topics, self._counts = settings, topics, counts
+        self._heads = settings.heads
         self._sample = Sample()
         self._rows: list[_Row] = []
         self._contexts: list[Attributes] = []
@@ -103,7 +106,8 @@ class _Collector:
         sample.events = pl.DataFrame(self._rows, EVENTS, orient="row")
         sample.context = as_columns(self._contexts)
         sample.bad = sorted(self._bad.values(), key=lambda bad: -bad.count)
-        sample.never_found = list(self.translator.never_found())
+        paths = self.translator.never_found()
+        sample.advice = [f"No record has a value at {name}; check the path." for name in paths]
         sample.rekeying = self._reasons_to_rekey()
         return sample
 
@@ -114,18 +118,19 @@ class _Collector:
         user = str(event.user)
         if record.topic in self._topics.keyed_inputs:
             self._misplaced += partition_of(user, self._counts[record.topic]) != record.partition
-        if not isinstance(event, Impression | Feedback):
+        if not isinstance(event, Impression | Feedback | Action):
             return
         ts, own_id = int(event.ts or 0), as_text(event.id)
-        if isinstance(event, Feedback):
-            kind = CLICK if section == "clicks" else DISLIKE
-            self._rows.append(
-                (kind, user, str(event.item), ts, own_id, as_text(event.impression), None)
-            )
+        if not isinstance(event, Impression):
+            kind, key, undo = CLICK if section == "clicks" else DISLIKE, 0, False
+            if isinstance(event, Action):
+                (kind, key), undo = kind_and_key(head_of(event, self._heads)), event.undo
+            named = as_text(event.impression)
+            self._rows.append((kind, user, str(event.item), ts, own_id, named, None, key, undo))
         else:
             kind = IMPRESSION
             for position, item in enumerate(event.items or [event.item], event.position or 0):
-                self._rows.append((kind, user, str(item), ts, own_id, None, position))
+                self._rows.append((kind, user, str(item), ts, own_id, None, position, 0, False))
                 self._contexts.append(event.context or {})
         lane = TopicPartition(record.topic, record.partition), kind
         self.earliest[lane] = min(self.earliest.get(lane, ts), ts)

@@ -8,7 +8,7 @@ import polars as pl
 from freshrank.config import Duration, Settings
 from freshrank.inputs.validation import joining, leaks
 from freshrank.inputs.validation.sample import BadRecords, Sample
-from freshrank.schema.events import BEGINNING, CLICK, DISLIKE, IMPRESSION
+from freshrank.schema.events import BEGINNING, CLICK
 
 _WINDOWS = "5s 10s 15s 30s 1m 2m 5m 10m 15m 30m 1h 2h 6h 12h 1d"
 _PERCENTILES = 50, 90, 95, 99
@@ -19,6 +19,8 @@ _MAX_REASONS = 20
 
 
 class Leak(msgspec.Struct):
+    """A field that may give a label away."""
+
     name: str
     used: bool  # as context
     evidence: str
@@ -26,10 +28,14 @@ class Leak(msgspec.Struct):
 
 
 class Report(msgspec.Struct):
+    """All that `freshrank validate` has found."""
+
     records: int
     impressions: int
     clicks: int
     dislikes: int
+    actions: dict[str, int]  # by declared kind
+    undos: int
     unmapped: int
     resends: int
     duplicates_without_id: int
@@ -47,12 +53,18 @@ class Report(msgspec.Struct):
 
 def examine(sample: Sample, settings: Settings) -> Report:
     events = sample.events
-    kinds = dict(events["kind"].value_counts().iter_rows())
+    if sample.labels is not None:
+        counts = sample.labels.sum().row(0, named=True)
+    else:
+        given = events.filter(undo=False)
+        counts = {head.name: given.filter(joining.is_of(head)).height for head in settings.heads}
     report = Report(
         records=sample.records,
-        impressions=kinds.get(IMPRESSION, 0),
-        clicks=int(events["click"].sum()) if sample.is_flat else kinds.get(CLICK, 0),
-        dislikes=int(events["dislike"].sum()) if sample.is_flat else kinds.get(DISLIKE, 0),
+        impressions=sample.shown.height,
+        clicks=counts.pop("click"),
+        dislikes=counts.pop("dislike"),
+        actions=counts,
+        undos=events.filter("undo").height,
         unmapped=sample.unmapped,
         resends=events.select(joining.is_resend().sum()).item(),
         duplicates_without_id=events.select(joining.is_unmarked_copy().sum()).item(),
@@ -60,10 +72,8 @@ def examine(sample: Sample, settings: Settings) -> Report:
         bad_reasons=sample.bad[:_MAX_REASONS],
         rekeying=sample.rekeying,
     )
-    if sample.is_flat:
-        labels = events.select("click", "dislike")
-    else:
-        feedback, labels = joining.join(events, settings.window)
+    if (labels := sample.labels) is None:
+        feedback, labels = joining.join(events, settings.window, settings.heads)
         _time_feedback(report, _judgeable(feedback, sample, settings), settings)
     report.leaks = list(_find_leaks(sample, labels))
     report.problems = list(_problems(report))
@@ -127,8 +137,10 @@ def _problems(report: Report) -> Iterator[str]:
 
 
 def _advice(report: Report, sample: Sample, settings: Settings) -> Iterator[str]:
-    for name in sample.never_found:
-        yield f"No record has a value at {name}; check the path."
+    yield from sample.advice
+    for name, count in report.actions.items():
+        if report.impressions and not count:
+            yield f"The kind {name} is declared, but the sample has none of it."
     if report.duplicates_without_id and not sample.is_flat:
         yield "Duplicates without an id are learned twice; give every event an id."
     if report.suggested_window and Duration.parse(report.suggested_window) > settings.horizon:

@@ -19,12 +19,14 @@ EVENTS = pl.Schema(
         "id": pl.String(),
         "impression": pl.String(),
         "position": pl.Int32(),
+        "head": pl.Int32(),  # as in `Events`
+        "undo": pl.Boolean(),
     }
 )
 
 
 class BadRecords(msgspec.Struct):
-    """Those with one reason, and where the first of them stands."""
+    """The bad records with one reason, and where the first of them stands."""
 
     reason: str
     count: int
@@ -33,8 +35,10 @@ class BadRecords(msgspec.Struct):
 
 @dataclass
 class Sample:
-    """`events` has a row for each shown item, click and dislike. A flat log has only the first
-    sort, with the further columns click and dislike.
+    """Some of the events of the topics, or of a file.
+
+    `events` has a row for each shown item and each piece of feedback. A flat log has only the first
+    sort, and its `labels` say which had each kind of feedback.
 
     `context` and `unused` hold text, with a cell for each shown item; None if only the name is
     known.
@@ -42,17 +46,18 @@ class Sample:
 
     events: pl.DataFrame = field(default_factory=EVENTS.to_frame)
     records: int = 0
+    labels: pl.DataFrame | None = None  # Boolean, with a column for each kind by name
     context: dict[str, pl.Series] = field(default_factory=dict)
     unused: dict[str, pl.Series | None] = field(default_factory=dict)
     whole_from: int = BEGINNING  # events before this time may have been left out
     bad: list[BadRecords] = field(default_factory=list)
     unmapped: int = 0
-    never_found: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
     rekeying: list[str] | None = None  # why it will be needed; None for a file
 
     @property
     def is_flat(self) -> bool:
-        return "click" in self.events.columns
+        return self.labels is not None
 
     @property
     def shown(self) -> pl.DataFrame:

@@ -6,59 +6,29 @@ from operator import attrgetter
 import msgspec
 
 from freshrank.config import Settings
-from freshrank.core.training.progress import Learned
-from freshrank.runtime.notice import Notice
+from freshrank.runtime.status import Status
 from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.admin import offset_ranges, partition_counts
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics.control import Control, read_control
 from freshrank.streams.topics.layout import survey
-from freshrank.streams.topics.reports import PartitionReport, RouterReport
+from freshrank.streams.topics.reports import PartitionReport, RouterReport, now_ms
 from freshrank.streams.topics.trainer_report import TrainerReport
 
 
-class Status(msgspec.Struct, frozen=True):
-    """`docs/cli.md` explains each field."""
-
-    learned: Learned
-    skipped: dict[str, int]
-    dead_letters: int
-    model_version: int
-    model: str | None
-    log_loss: float | None
-    relative_log_loss: float | None
-    overall_log_loss: float | None
-    open_impressions: int
-    users: int
-    lag: int
-    partitions: int
-    live_partitions: int
-    live_trainer: bool
-    paused: bool
-    held: bool
-    click_outage: bool
-    click_fall: float | None
-    label_wait_ms: int
-    dropped_updates: int
-    drifts: int
-    last_drift_ms: int | None
-    rekeyed: bool
-    rekeying_waits: str
-    stalls: list[str]
-    notices: list[Notice]
-
-
 def read_status(settings: Settings) -> Status:
-    reports, (topics, counts) = read_control(settings), survey(settings)
-    ranges = offset_ranges(settings, input_places(settings, topics, reports))
+    reports, (topics, counts, _) = read_control(settings), survey(settings)
+    ranges = offset_ranges(settings, input_partitions(settings, topics, reports))
     return status_of(settings, reports, counts[topics.changelog], ranges)
 
 
-def input_places(settings: Settings, topics: Topics, reports: Control) -> list[tuple[str, int]]:
+def input_partitions(settings: Settings, topics: Topics, reports: Control) -> list[tuple[str, int]]:
     """Wherever an event can be waiting: before the router, or before a worker."""
     names = [*settings.sources.topics(), *(reports.router.topics if reports.router else ())]
     for stage in (topics, topics.rekeyed()):
         names += stage.impressions, stage.clicks, stage.dislikes
+    # Until it has been read, `actions` may be another program's.
+    names += {topics.actions, topics.rekeyed().actions} & {name for name, _ in reports.progress()}
     counts = partition_counts(settings, names)
     return [(name, number) for name, count in counts.items() for number in range(count)]
 
@@ -66,11 +36,11 @@ def input_places(settings: Settings, topics: Topics, reports: Control) -> list[t
 def status_of(
     settings: Settings, reports: Control, partitions: int, ranges: dict[tuple[str, int], range]
 ) -> Status:
-    """`ranges` holds the offsets of the `input_places`."""
+    """`ranges` holds the offsets of the `input_partitions`."""
     progress = reports.progress()
     lag = sum(
-        max(held.stop - max(progress.get(place, 0), held.start), 0)
-        for place, held in ranges.items()
+        max(held.stop - max(progress.get(partition, 0), held.start), 0)
+        for partition, held in ranges.items()
     )
     router = reports.router or RouterReport(CONTROL.version, written_ms=0)
     trainer = reports.trainer or TrainerReport(CONTROL.version, written_ms=0, fingerprint={})
@@ -82,17 +52,20 @@ def status_of(
     everyone: list[PartitionReport | RouterReport | TrainerReport] = [*workers, router, trainer]
     stalls = [stall for one in everyone if one.is_recent(settings) for stall in one.stalls]
     notices = [notice for one in everyone for notice in one.notices]
-    return Status(
-        learned=tally.learned,
+    return Status.of(
+        tally,
+        at_ms=now_ms(),
+        uniform_users=sum(worker.uniform_users for worker in workers),
+        items=trainer.items,
+        frequent_items=trainer.frequent_items,
+        warm_up_left=trainer.warm_up_left,
+        latest_dead_letters=msgspec.UNSET,
         skipped=dict(skipped),
         dead_letters=trainer.dead_letters
         + router.dead_letters
         + sum(worker.dead_letters for worker in workers),
         model_version=trainer.version,
         model=trainer.fingerprint.get("model"),
-        log_loss=tally.live_log_loss(),
-        relative_log_loss=tally.relative_log_loss(),
-        overall_log_loss=tally.summed_log_loss / tally.predictions if tally.predictions else None,
         open_impressions=trainer.open_impressions,
         users=sum(worker.users for worker in workers),
         lag=lag,
@@ -102,8 +75,6 @@ def status_of(
         paused=reports.paused,
         held=trainer.held,
         click_outage=trainer.click_outage,
-        click_fall=tally.click_fall,
-        label_wait_ms=tally.label_wait_ms,
         dropped_updates=trainer.dropped_updates,
         drifts=trainer.drifts,
         last_drift_ms=trainer.last_drift_ms,

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kafka import KafkaAdminClient, TopicPartition
-from kafka.admin import OffsetSpec
+from kafka.admin import ConfigResource, OffsetSpec
 from kafka.errors import (
     KafkaError,
     TopicAuthorizationFailedError,
@@ -30,8 +30,18 @@ CONNECT_TIMEOUT_MS = 8000
 
 
 class Identity(NamedTuple):
+    """What tells a topic from an earlier one of its name, or from itself before it grew."""
+
     id: str | None  # some brokers give none
     partitions: int
+
+
+class TopicConfig(NamedTuple):
+    """A topic's settings. `explicit` holds the keys that are not the broker's defaults."""
+
+    name: str
+    values: Mapping[str, str]
+    explicit: frozenset[str]
 
 
 @contextmanager
@@ -81,6 +91,23 @@ def identities(admin: KafkaAdminClient, names: Iterable[str]) -> dict[str, Ident
         for topic in admin.describe_topics(sorted(set(names)))
         if topic["partitions"]
     }
+
+
+def describe_configs(admin: KafkaAdminClient, names: Iterable[str]) -> list[TopicConfig]:
+    """Of those topics whose settings the login may see."""
+    resources = [ConfigResource("topic", name) for name in names]
+    described: dict[str, Any] = admin.describe_configs(resources, config_filter="all")["topic"]
+    return [
+        TopicConfig(
+            name,
+            {key: one["value"] for key, one in own.items() if one["value"] is not None},
+            frozenset(
+                k for k, one in own.items() if one["config_source"] == "DYNAMIC_TOPIC_CONFIG"
+            ),
+        )
+        for name, own in sorted(described.items())
+        if own
+    ]
 
 
 def require_topic(settings: Settings, admin: KafkaAdminClient, name: str) -> int:

@@ -1,9 +1,7 @@
 """The options with which every client connects to Kafka, and the reason when Kafka refuses them."""
 
-import asyncio
 import logging
 import ssl
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from freshrank.config import Settings
 from freshrank.config.security import Security
 from freshrank.errors import FreshrankError
+from freshrank.streams.kafka.waiting import run_apart
 
 if TYPE_CHECKING:
     from freshrank.streams.kafka.tokens import AsyncTokens, Tokens
@@ -64,9 +63,8 @@ def check_access(settings: Settings, *, again: bool = False) -> None:
     key = settings.kafka, settings.security
     if settings.security.chosen_protocol == "PLAINTEXT" or (key in _accepted and not again):
         return
-    with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
-        if thread.submit(asyncio.run, _logs_in(settings)).result():
-            _accepted.add(key)
+    if run_apart(_logs_in(settings)):
+        _accepted.add(key)
 
 
 def protocol_hint(security: Security) -> str:

@@ -88,6 +88,7 @@ class TopicReader:
         self, settings: Settings, topic: str, offsets: Mapping[int, int] | None = None
     ) -> None:
         self.restarts = 0
+        self.summarised_to = 0  # the offset of the summary that it began with
         self._topic = topic
         self._offsets = offsets
         self._has_summaries = offsets is None and topic == Topics.under(settings.prefix).control
@@ -143,6 +144,10 @@ class TopicReader:
                 await self._consumer.seek_to_beginning(*error.args[0])
             return []
         return [record for records in found.values() for record in records]
+
+    def position(self, number: int) -> int:
+        """The offset in this partition before which every record has been returned."""
+        return position_of(self._consumer, TopicPartition(self._topic, number)) or 0
 
     async def offset_ranges(
         self, places: Iterable[tuple[str, int]]
@@ -242,5 +247,6 @@ class TopicReader:
                 values = summary.values.items()
                 self._summarised = [replace(found, key=key, value=value) for key, value in values]
                 self._consumer.seek(tp, summary.offset)
+                self.summarised_to = summary.offset
                 return
         self._consumer.seek(tp, 0)

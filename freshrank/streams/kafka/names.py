@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-KEYED_INPUTS = "impressions", "clicks", "dislikes", "users"
+KEYED_INPUTS = "impressions", "clicks", "dislikes", "actions", "users"
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Topics:
     impressions: str
     clicks: str
     dislikes: str
+    actions: str
     items: str
     users: str
     scores: str
@@ -34,6 +35,7 @@ class Topics:
             impressions=f"{prefix}impressions",
             clicks=f"{prefix}clicks",
             dislikes=f"{prefix}dislikes",
+            actions=f"{prefix}actions",
             items=f"{prefix}items",
             users=f"{prefix}users",
             scores=f"{prefix}scores",

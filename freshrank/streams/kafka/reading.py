@@ -1,7 +1,7 @@
 """Reading a topic's committed records, with no consumer group and so with no trace."""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ from freshrank.errors import FreshrankError
 from freshrank.streams.kafka.admin import CONNECT_TIMEOUT_MS, admin_client, require_topic
 from freshrank.streams.kafka.connection import blocking_options
 from freshrank.streams.kafka.partitioning import partition_of
-from freshrank.streams.kafka.summary import windows_backwards
 
 _POLL_MS = 100
 _STALL_S = 30
@@ -57,18 +56,6 @@ def read(
         )
         end = None if follow else _offsets(admin, partitions, OffsetSpec.LATEST)
     return _consume(settings, start, end, None if key is None else key.encode(), timeout)
-
-
-def read_backwards(settings: Settings, topic: str) -> Iterator[tuple[range, Iterator[Record]]]:
-    """A topic of one partition, as growing runs of offsets with their records, the last first."""
-    only = TopicPartition(topic, 0)
-    with admin_client(settings) as admin:
-        require_topic(settings, admin, topic)
-        start, end = (
-            _offsets(admin, [only], at) for at in (OffsetSpec.EARLIEST, OffsetSpec.LATEST)
-        )
-    for window in windows_backwards(range(start[only], end[only])):
-        yield window, _consume(settings, {only: window.start}, {only: window.stop}, None, None)
 
 
 def _offsets(admin: KafkaAdminClient, partitions: list[TopicPartition], at: OffsetSpec) -> Offsets:

@@ -16,9 +16,9 @@ from aiokafka.structs import RecordMetadata
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.streams.kafka.aiokafka_patches import InvalidRecordError, close_producer
+from freshrank.streams.kafka.batch_partitioning import partitions_of
 from freshrank.streams.kafka.connection import KafkaUnavailableError, codec_of, connection_options
 from freshrank.streams.kafka.limits import MAX_INTERNAL_BYTES, alter_command
-from freshrank.streams.kafka.partitioning import partitions_of
 from freshrank.streams.kafka.refusals import raise_if_final as raise_if_final
 
 # What can go wrong between a role and Kafka. The answer is always to reload the committed state.

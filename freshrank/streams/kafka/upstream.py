@@ -32,6 +32,7 @@ class UpstreamStalls:
         self._meanwhile = meanwhile
         self._waits: dict[tuple[str, int], _Wait] = {}
         self._missing: list[str] = []
+        self.lasting: list[str] = []  # sentences that hold for as long as this reader lives
 
     def note(self, place: tuple[str, int], fetched: Slice, now: float) -> None:
         """Note one fetch, even an empty one."""
@@ -60,7 +61,7 @@ class UpstreamStalls:
 
     def sentences(self) -> list[str]:
         named = [self._sentence(place, one) for place, one in self._waits.items() if one.is_named]
-        return [*map(_absence, self._missing), *named][:_MAX_NAMED]
+        return [*self.lasting, *map(_absence, self._missing), *named][:_MAX_NAMED]
 
     def _sentence(self, place: tuple[str, int], wait: _Wait) -> str:
         where = f"{place[0]} partition {place[1]} at offset {wait.offset} for {wait.lasted_s:.0f} s"

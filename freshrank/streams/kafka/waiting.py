@@ -7,10 +7,18 @@ a task is cancelled until it ends, and a client is closed in a task of its own.
 import asyncio
 import logging
 from collections.abc import Awaitable, Coroutine, Iterable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 _INSIST_S, _ATTEMPTS = 1.0, 5
+_Result = TypeVar("_Result")
 _log = logging.getLogger(__name__)
+
+
+def run_apart(work: Coroutine[Any, Any, _Result]) -> _Result:
+    """Block until it has run, on a loop of its own: the caller may be inside one."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, work).result()
 
 
 async def finish_all(steps: Iterable[Awaitable[None]]) -> None:

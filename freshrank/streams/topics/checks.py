@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from kafka import KafkaAdminClient
@@ -11,9 +10,14 @@ from kafka.admin import ConfigResource
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.kafka.admin import admin_client, offset_ranges
+from freshrank.streams.kafka.admin import TopicConfig, admin_client, describe_configs, offset_ranges
 from freshrank.streams.kafka.limits import alter_command
-from freshrank.streams.topics.configs import SEGMENTS, Configs, configs_of, replication_configs
+from freshrank.streams.topics.configs import (
+    Configs,
+    configs_of,
+    replication_configs,
+    was_made_by_freshrank,
+)
 from freshrank.streams.topics.control import Control, read_control
 from freshrank.streams.topics.creation import SAFE_REPLICAS
 from freshrank.streams.topics.layout import Layout, maps_items, wanted_configs
@@ -36,14 +40,7 @@ _CONSEQUENCES = {
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Topic:
-    """As the broker describes it. `explicit` holds the keys that are not the broker's defaults."""
-
-    name: str
-    values: Mapping[str, str]
-    explicit: frozenset[str]
-
+class _Topic(TopicConfig):
     @property
     def policy(self) -> set[str]:
         return _words(self.values.get(_POLICY, "delete"))
@@ -53,10 +50,6 @@ class _Topic:
         limited = any(int(self.values.get(key, -1)) >= 0 for key in _RETENTION)
         return limited and "delete" in self.policy
 
-    @property
-    def was_made_by_freshrank(self) -> bool:
-        return all(k in self.explicit and self.values[k] == str(v) for k, v in SEGMENTS.items())
-
     def quote(self, keys: Mapping[str, object]) -> str:
         return ", ".join(f"{key}={self.values[key]}" for key in keys)
 
@@ -65,10 +58,12 @@ def check_topics(settings: Settings, layout: Layout) -> None:
     """Put freshrank's own topics right where the login may. What stays wrong is an error if it
     would lose state, and otherwise a warning. A topic that a team made is never changed."""
     topics, wanted = layout.topics, wanted_configs(settings, layout.topics, routed=layout.routed)
+    wanted = {name: configs for name, configs in wanted.items() if name not in layout.unread}
     stateful = {topics.changelog, topics.control, topics.examples, topics.models}
     internal = stateful | (wanted.keys() - configs_of(topics).keys())
     with admin_client(settings) as admin:
-        found, replicas = _describe(admin, list(wanted)), _replicas(admin, list(wanted))
+        found = [_Topic(*topic) for topic in describe_configs(admin, wanted)]
+        replicas = _replicas(admin, list(wanted))
         for topic in found:
             should = wanted[topic.name] | replication_configs(replicas[topic.name])
             if topic.name in stateful:
@@ -80,7 +75,7 @@ def check_topics(settings: Settings, layout: Layout) -> None:
                 _refuse_if_foreign(settings, topic, should, layout)
             elif not (topic.name == topics.items and topic.expires):
                 wrong.pop(_POLICY, None)  # an operator's choice
-            if topic.name in internal or topic.was_made_by_freshrank:
+            if topic.name in internal or was_made_by_freshrank(topic):
                 wrong = _put_right(admin, topic, wrong)
             else:
                 wrong = _worth_telling(topic, wrong)
@@ -101,23 +96,6 @@ def check_topics(settings: Settings, layout: Layout) -> None:
             "kafka-reassign-partitions.sh.",
             *(brokers, ", ".join(few)),
         )
-
-
-def _describe(admin: KafkaAdminClient, names: list[str]) -> list[_Topic]:
-    """Those whose settings the login may see."""
-    resources = [ConfigResource("topic", name) for name in names]
-    described: dict[str, Any] = admin.describe_configs(resources, config_filter="all")["topic"]
-    return [
-        _Topic(
-            name,
-            {key: one["value"] for key, one in own.items() if one["value"] is not None},
-            frozenset(
-                k for k, one in own.items() if one["config_source"] == "DYNAMIC_TOPIC_CONFIG"
-            ),
-        )
-        for name, own in sorted(described.items())
-        if own
-    ]
 
 
 def _replicas(admin: KafkaAdminClient, names: list[str]) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """The retention, compaction and size limits that each topic should have."""
 
 from freshrank.messages import DAY_MS
+from freshrank.streams.kafka.admin import TopicConfig
 from freshrank.streams.kafka.limits import MAX_INTERNAL_BYTES
 from freshrank.streams.kafka.names import Topics
 
@@ -38,6 +39,7 @@ def configs_of(topics: Topics, *, maps_items: bool = False) -> dict[str, Configs
         topics.impressions: events,
         topics.clicks: events,
         topics.dislikes: events,
+        topics.actions: events or SEGMENTS,  # which tell it from a team's topic of that name
         topics.dead_letters: {},
         topics.items: compacted | removals,
         topics.users: compacted | _erasing(TOMBSTONE_RETENTION_MS),
@@ -48,6 +50,10 @@ def configs_of(topics: Topics, *, maps_items: bool = False) -> dict[str, Configs
         topics.changelog: compacted | large | _erasing(TOMBSTONE_RETENTION_MS),
         topics.control: compacted | large | _erasing(_HOUR_MS) | {"segment.ms": 10 * _MINUTE_MS},
     }
+
+
+def was_made_by_freshrank(topic: TopicConfig) -> bool:
+    return all(k in topic.explicit and topic.values[k] == str(v) for k, v in SEGMENTS.items())
 
 
 def _erasing(tombstones_ms: int) -> Configs:

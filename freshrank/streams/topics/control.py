@@ -6,15 +6,19 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 import msgspec
+from aiokafka.errors import KafkaError
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.schema.formats import CONTROL, Versioned
+from freshrank.streams.kafka.admin import admin_client, require_topic
 from freshrank.streams.kafka.connection import KafkaUnavailableError
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.names import Topics
-from freshrank.streams.kafka.reading import read_backwards
+from freshrank.streams.kafka.refusals import raise_if_final
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.kafka.summary import SUMMARY_KEY, Summary
+from freshrank.streams.kafka.waiting import run_apart
 from freshrank.streams.topics.reports import Handover, PartitionReport, Report, RouterReport
 from freshrank.streams.topics.trainer_report import TrainerReport
 
@@ -141,18 +145,21 @@ async def keep_summarised(settings: Settings) -> None:
 def _read_latest(settings: Settings) -> tuple[Summary, int]:
     """The topic as it is now, and how many of its offsets no summary covers."""
     topic = Topics.under(settings.prefix).control
-    latest: dict[bytes | None, bytes | None] = {}
-    last, end = Summary(CONTROL.version, 0, {}), 0
-    for window, records in read_backwards(settings, topic):
-        latest = {record.key: record.value for record in records} | latest
-        end = max(end, window.stop)
-        if SUMMARY_KEY in latest:
-            last = CONTROL.decode(latest[SUMMARY_KEY], Summary, topic)
-        if window.start <= last.offset:
-            break
-    merged = (last.values | latest).items()
-    values = {key: value for key, value in merged if key and value and key != SUMMARY_KEY}
-    return Summary(CONTROL.version, end, values), end - last.offset
+    with admin_client(settings) as admin:  # which names what is wrong with the address or prefix
+        require_topic(settings, admin, topic)
+
+    async def read() -> tuple[Summary, int]:
+        async with TopicReader(settings, topic) as reader:
+            latest = {r.key: r.value async for records in reader.catch_up() for r in records}
+            end = reader.position(0)
+        values = {k: value for k, value in latest.items() if k and value and k != SUMMARY_KEY}
+        return Summary(CONTROL.version, end, values), end - reader.summarised_to
+
+    try:
+        return run_apart(read())
+    except (KafkaError, TimeoutError) as trouble:
+        raise_if_final(trouble)
+        raise KafkaUnavailableError(f"cannot read {topic} from Kafka: {trouble!r}") from trouble
 
 
 def _control_of(settings: Settings, summary: Summary) -> Control:

@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from kafka import KafkaAdminClient
 
@@ -14,6 +15,7 @@ from freshrank.streams.kafka.admin import (
     require_visible,
 )
 from freshrank.streams.kafka.names import KEYED_INPUTS, Topics
+from freshrank.streams.topics import actions
 from freshrank.streams.topics.configs import Configs, configs_of
 from freshrank.streams.topics.creation import LEADER_TIMEOUT_MS, create
 
@@ -23,24 +25,36 @@ FORGET_HEADER = "freshrank-forget"
 SENT_HEADER = "freshrank-sent"
 
 _INPUTS = *KEYED_INPUTS, "items"
+_NO_READ = "this login may not read that topic; see docs/security.md"
 
 
 @dataclass(frozen=True)
 class Layout:
     """The topics as they exist. `deployment` changes if the changelog is ever re-created.
 
-    A deployment is `routed`, for good, from the moment that a `rekeyed-*` topic exists.
+    A deployment is `routed`, for good, from the moment that a `rekeyed-*` topic exists. It runs
+    without the topics of actions that are `unread`, and `why_unread` is a sentence on the cause.
     """
 
     topics: Topics
     partitions: int
     deployment: str
     routed: bool = False
+    unread: frozenset[str] = frozenset()
+    why_unread: str = ""
 
     @property
     def inputs(self) -> Topics:
         """The names that the workers read."""
         return self.topics.rekeyed() if self.routed else self.topics
+
+
+class Survey(NamedTuple):
+    """The deployment's names, and the partitions of each topic that exists and can be used."""
+
+    topics: Topics
+    counts: dict[str, int]
+    obstacle: str = ""  # why `topics.actions` cannot be used, if it exists
 
 
 def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
@@ -49,26 +63,35 @@ def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
     `routed` makes the switch to re-keying even if the topics' shape does not call for it.
     """
     with admin_client(settings) as admin:
-        topics, counts = _survey(admin, settings)
+        topics, counts, obstacle = _survey(admin, settings)
         configs = wanted_configs(settings, topics, routed=False)
-        require_visible(admin, configs.keys() - counts)
+        require_visible(admin, configs.keys() - counts - {topics.actions})
         if topics.changelog not in counts:
             # One topic goes first, so that racing processes with different settings follow the
             # winner's partition count, and do not each create some of the topics.
             theirs = {counts[name] for name in topics.keyed_inputs if name in counts}
             count = theirs.pop() if len(theirs) == 1 else settings.partitions
             create(admin, {topics.changelog: counts.get(topics.examples, count)}, configs)
-            topics, counts = _survey(admin, settings)
+            topics, counts, obstacle = _survey(admin, settings)
         _check_counts(topics, counts)
-        if routed := routed or _must_route(settings, topics, counts):
-            configs = wanted_configs(settings, topics, routed=True)
-            require_visible(admin, configs.keys() - counts)
+        routed = routed or _must_route(settings, topics, counts)
+        configs = wanted_configs(settings, topics, routed=routed)
+        optional = {topics.actions}
+        if not settings.sources.yields_actions(settings.heads):
+            optional.add(topics.rekeyed().actions)
         count, single = counts[topics.changelog], (topics.models, topics.control)
-        if missing := {name: 1 if name in single else count for name in configs.keys() - counts}:
-            create(admin, missing, configs)
-        admin.wait_for_topics(list(configs), timeout_ms=LEADER_TIMEOUT_MS)
+        missing = {name: 1 if name in single else count for name in configs.keys() - counts}
+        if required := {name: missing[name] for name in missing.keys() - optional}:
+            require_visible(admin, required)
+            create(admin, required, configs)
+        unread = {topics.actions: obstacle} if obstacle else {}
+        for name in sorted(missing.keys() & optional - unread.keys()):
+            if refusal := _create_for_reading(admin, name, count, configs):
+                unread |= dict.fromkeys([topics.actions, name], refusal)
+        admin.wait_for_topics(list(configs.keys() - unread), timeout_ms=LEADER_TIMEOUT_MS)
         deployment = _identity(admin, topics.changelog)
-    return Layout(topics, count, deployment, routed)
+    why = f"Actions on {topics.actions} are not read: {unread[topics.actions]}." if unread else ""
+    return Layout(topics, count, deployment, routed, frozenset(unread), why)
 
 
 def wanted_configs(settings: Settings, topics: Topics, *, routed: bool) -> dict[str, Configs]:
@@ -87,18 +110,35 @@ def topics_for_client(settings: Settings) -> Topics:
     try:
         return ensure_topics(settings).topics
     except MissingRightError:
-        return survey(settings)[0]
+        return survey(settings).topics
 
 
-def survey(settings: Settings) -> tuple[Topics, dict[str, int]]:
-    """The deployment's names, and the partitions of each topic that exists. Creates nothing."""
+def survey(settings: Settings) -> Survey:
+    """Look at the deployment's topics, and create nothing."""
     with admin_client(settings) as admin:
         return _survey(admin, settings)
 
 
-def must_route(settings: Settings) -> bool:
-    """Whether the switch has been made, or the topics' shape calls for it."""
-    return _must_route(settings, *survey(settings))
+def is_outdated(settings: Settings, layout: Layout) -> bool:
+    """Whether re-keying has begun or is called for, or actions are now to be found elsewhere."""
+    topics, counts, _ = survey(settings)
+    if topics.actions != layout.topics.actions or (layout.unread and layout.unread <= set(counts)):
+        return True
+    if layout.routed:
+        return layout.inputs.actions in layout.unread & set(counts)
+    return _must_route(settings, topics, counts)
+
+
+def _create_for_reading(
+    admin: KafkaAdminClient, name: str, count: int, configs: dict[str, Configs]
+) -> str:
+    """Return what stood in the way, if anything did."""
+    try:
+        require_visible(admin, [name])
+        create(admin, {name: count}, configs)
+    except FreshrankError as refusal:
+        return str(refusal)
+    return "" if actions.may_read(admin, name) else _NO_READ
 
 
 def _identity(admin: KafkaAdminClient, changelog: str) -> str:
@@ -110,8 +150,8 @@ def _identity(admin: KafkaAdminClient, changelog: str) -> str:
     return str(uuid.uuid5(uuid.NAMESPACE_URL, f"kafka://{cluster}/{changelog}"))
 
 
-def _survey(admin: KafkaAdminClient, settings: Settings) -> tuple[Topics, dict[str, int]]:
-    """An input whose usual name is a mapped topic's takes another, and keeps it from then on, so
+def _survey(admin: KafkaAdminClient, settings: Settings) -> Survey:
+    """An input whose usual name is a team's topic takes another, and keeps it from then on, so
     that not even a process without the mapping writes to the team's topic."""
     usual, mapped = Topics.under(settings.prefix), set(settings.sources.topics())
     spare = {role: usual.name(f"native-{role}") for role in _INPUTS}
@@ -122,7 +162,19 @@ def _survey(admin: KafkaAdminClient, settings: Settings) -> tuple[Topics, dict[s
         raise FreshrankError(
             f"[sources] names {clashes[0]}, which freshrank would write to; choose another --prefix"
         )
-    return topics, counts
+    if topics.actions not in counts:
+        return Survey(topics, counts)
+    without = {name: count for name, count in counts.items() if name != topics.actions}
+    if not actions.may_read(admin, topics.actions):
+        return Survey(topics, without, _NO_READ)
+    is_ours = "actions" in taken or actions.is_ours(settings, admin, topics.actions)
+    if is_ours is False:
+        return Survey(replace(topics, actions=spare["actions"]), without)
+    # Re-keying is for good, so it does not begin for what may be another program's topic.
+    would_route = _must_route(settings, topics, counts)
+    if not is_ours and would_route and not _must_route(settings, topics, without):
+        return Survey(topics, without, "it is empty, and has another number of partitions")
+    return Survey(topics, counts)
 
 
 def _must_route(settings: Settings, topics: Topics, counts: dict[str, int]) -> bool:

@@ -1,4 +1,5 @@
-"""Dislikes behind an open transaction. They keep their items out of lists before they count.
+"""Dislikes that ordinary reading has yet to reach: behind an open transaction, or deep in a backlog
+of other actions. They keep their items out of lists before they count.
 
 Some may yet be aborted, so nothing is stored: each is dropped once ordinary reading has passed it.
 """
@@ -21,9 +22,16 @@ _TIMEOUT_S = 5
 
 
 class HiddenDislikes:
-    def __init__(self) -> None:
+    """Those found so far in one partition of `dislikes` or of `actions`, as `kind` says."""
+
+    def __init__(self, kind: int, offset: int) -> None:
+        self.next = offset  # the first that has not been searched
+        self._kind = kind
         self._blocks = NO_EVENTS
-        self._next = 0
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._blocks.rows) >= _MAX_HELD
 
     def of(self, users: Array) -> Events:
         if not len(self._blocks.rows):
@@ -32,24 +40,24 @@ class HiddenDislikes:
 
     def drop_before(self, offset: int) -> None:
         """Ordinary reading has come this far."""
-        self._next = max(self._next, offset)
+        self.next = max(self.next, offset)
         if len(offsets := self._blocks.rows["offset"]) and offsets[0] < offset:
             self._blocks = take(self._blocks, np.flatnonzero(offsets >= offset))
 
-    async def peek(self, settings: Settings, place: TopicPartition) -> list[ConsumerRecord]:
+    async def peek(self, settings: Settings, partition: TopicPartition) -> list[ConsumerRecord]:
         """The next records, committed or not."""
-        if len(self._blocks.rows) >= _MAX_HELD:
+        if self.is_full:
             return []
         async with (
             asyncio.timeout(_TIMEOUT_S),
-            consumer_at(settings, {place: self._next}, "read_uncommitted") as consumer,
+            consumer_at(settings, {partition: self.next}, "read_uncommitted") as consumer,
         ):
             found = await consumer.getmany(timeout_ms=300, max_records=MAX_RECORDS)
-        return list(found.get(place, []))
+        return list(found.get(partition, []))
 
-    def add(self, records: Sequence[ConsumerRecord]) -> list[str]:
-        """Returns their users."""
-        blocks = blocks_of(record for record in records if record.offset >= self._next)
+    def add(self, records: Sequence[ConsumerRecord], end: int) -> list[str]:
+        """Search the records up to the offset `end`, and return the dislikes' users."""
+        blocks = blocks_of((one for one in records if one.offset >= self.next), self._kind)
         self._blocks = concat([self._blocks, blocks])
-        self._next = max(self._next, records[-1].offset + 1)
+        self.next = max(self.next, end)
         return list(blocks.user_names)

@@ -1,6 +1,8 @@
 """One partition of the user-keyed topics: decoded, checked, and held until it can be merged."""
 
+import math
 from collections.abc import Collection, Sequence
+from itertools import compress
 
 import numpy as np
 from aiokafka import ConsumerRecord, TopicPartition
@@ -11,9 +13,21 @@ from freshrank.core.serving.queue import Cause, ScoringQueue
 from freshrank.core.serving.serving_time import ServingTime
 from freshrank.kernels.columns import concat, take
 from freshrank.schema.decoding import Decoded, blocks_of, decode_events, received_ms
-from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events, keys_of
+from freshrank.schema.events import (
+    ACTION,
+    BLOCK,
+    CLICK,
+    DISLIKE,
+    IMPRESSION,
+    NO_EVENTS,
+    PROFILE,
+    Events,
+    keys_of,
+)
+from freshrank.schema.heads import Heads
+from freshrank.streams.kafka.batch_partitioning import partitions_of
 from freshrank.streams.kafka.fetching import Slice
-from freshrank.streams.kafka.partitioning import partition_of, partitions_of
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.kafka.upstream import UpstreamStalls
 from freshrank.streams.topics.dead_letters import dead_letter
@@ -21,49 +35,72 @@ from freshrank.streams.topics.headers import BLOCK_HEADER, NUDGE_HEADER, has_hea
 from freshrank.streams.topics.layout import FORGET_HEADER, SENT_HEADER, Layout
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker.hidden_dislikes import HiddenDislikes
-from freshrank.streams.worker.offsets import CommittedOffsets, kinds_by_topic
+from freshrank.streams.worker.offsets import CommittedOffsets, worker_inputs
 
-_MERGED = (CLICK, DISLIKE, IMPRESSION)
+_MERGED = (CLICK, DISLIKE, IMPRESSION, ACTION)
 _MAX_REMEMBERED_DISLIKES = 2000
+_IDLE_AFTER_S = 60  # with no kind declared, `actions` holds nothing back once it is silent so long
+_BACKLOG = 500  # records in a fetch that is not the last
+_SEARCH_EVERY_S = 0.5
+
+Peeked = dict[int, list[ConsumerRecord]]  # by the kind of their topic
 
 
 class Inputs:
+    """What a worker has read of one partition and not yet applied, and whose lists that asks for.
+
+    While `actions` has a backlog, reading alternates with searching ahead in it for dislikes.
+    """
+
     def __init__(
         self,
         settings: Settings,
         layout: Layout,
         number: int,
-        bookmark: CommittedOffsets,
+        committed: CommittedOffsets,
         clock: int,
     ) -> None:
-        self.merge = Merge(_MERGED, clock, settings.horizon, settings.settle.seconds)
-        self.queue = ScoringQueue(bookmark.disliked, settings.list_lifetime.seconds)
+        self._kinds = worker_inputs(layout)
+        self._merged = [kind for kind in _MERGED if kind in self._kinds.values()]
+        self.merge = Merge(self._merged, clock, settings.horizon, settings.settle.seconds)
+        self.queue = ScoringQueue(committed.disliked, settings.list_lifetime.seconds)
         self.misplaced: str | None = None  # where the first record in a wrong partition stands
         self.stalls = UpstreamStalls(settings, "Lists go on; learning waits for any events.")
         self.missing: set[str] = set()  # topics that have been deleted
-        self.hidden = HiddenDislikes()
+        self._settings, self._heads = settings, settings.heads
         self._layout = layout
         self._number = number
-        self._kinds = kinds_by_topic(layout.inputs)
-        self._bookmark = bookmark
-        self._next = dict(bookmark.applied)
+        self._committed = committed
+        self._next = {kind: committed.applied.get(kind, 0) for kind in self._kinds.values()}
+        self._hidden = {
+            kind: HiddenDislikes(kind, offset)
+            for kind, offset in self._next.items()
+            if kind in (DISLIKE, ACTION)
+        }
         self._has_ended: set[int] = set()
         self._lagging: set[int] = set()
         self._profiles: list[Events] = []
         self._letters: list[Outgoing] = []
-        self._dislike_ms = 0
-        self._time = ServingTime(bookmark.anchor, clock, now_ms())
+        self._last_dislikes: dict[int, tuple[int, int]] = {}  # by source: offset, time
+        self._newest_dislike_ms = 0
+        self._is_searching = False
+        self._search_after = self._idle_after = -math.inf
+        self._time = ServingTime(committed.anchor, clock, now_ms())
+        is_expected = settings.feedback and not settings.sources.yields_actions(self._heads)
+        has_come = ACTION not in self._next and committed.applied.get(ACTION)
+        if layout.unread and (is_expected or has_come):
+            self.stalls.lasting.append(layout.why_unread)
 
     @property
     def knows_dislikes(self) -> bool:
         """After a handover, the end of the router's topic is not yet the end of the dislikes."""
-        awaited = self._bookmark.dislike_ms if self._layout.routed else 0
-        has_come = not awaited or max(self._dislike_ms, self.merge.clock) >= awaited
-        return DISLIKE in self._has_ended and has_come
+        awaited = self._committed.dislike_ms if self._layout.routed else 0
+        has_come = not awaited or max(self._newest_dislike_ms, self.merge.clock) >= awaited
+        return self._hidden.keys() <= self._has_ended and has_come
 
     @property
     def is_behind(self) -> bool:
-        return bool(self._lagging) or any(map(self.merge.is_full, _MERGED))
+        return bool(self._lagging) or any(map(self.merge.is_full, self._merged))
 
     @property
     def can_read_on(self) -> bool:
@@ -76,12 +113,15 @@ class Inputs:
 
     def wanted(self) -> dict[TopicPartition, int]:
         """Attributes are read to their end before any event is."""
-        return {
-            TopicPartition(topic, self._number): self._next[kind]
-            for topic, kind in self._kinds.items()
-            if topic not in self.missing
-            and (kind == PROFILE or (PROFILE in self._has_ended and not self.merge.is_full(kind)))
-        }
+        wanted = {}
+        for topic, kind in self._kinds.items():
+            if topic in self.missing or (kind != PROFILE and PROFILE not in self._has_ended):
+                continue
+            if self._searches(kind):
+                wanted[TopicPartition(topic, self._number)] = self._hidden[kind].next
+            elif kind == PROFILE or not self.merge.is_full(kind):
+                wanted[TopicPartition(topic, self._number)] = self._next[kind]
+        return wanted
 
     def go_on_without(self, topics: Collection[str], now: float) -> None:
         """These are missing as of `now`, which is as good as a fetch that finds their end."""
@@ -91,45 +131,38 @@ class Inputs:
             self._has_ended.add(kind)
             self._lagging.discard(kind)
             if kind != PROFILE:
-                self.merge.add(kind, NO_EVENTS, at_end=True, now=now)
+                self._merge(kind, NO_EVENTS, at_end=True, now=now)
 
     def read(self, topic: str, fetched: Slice, now: float) -> None:
-        kind = self._kinds[topic]
-        if fetched.start != self._next[kind] or topic in self.missing:
-            return  # fetched for an earlier life of this partition
-        self.stalls.note((topic, self._number), fetched, now)
-        events, received = NO_EVENTS, list[int]()
-        if fetched.records:
-            decoded, stop = self._decode(kind, fetched.records)
-            self._take_in(kind, decoded, now)
-            events, received = decoded.events, decoded.received_ms
-            if stop is not None:
-                self.misplaced = f"{topic} partition {self._number} offset {stop}"
-                fetched = fetched._replace(end=stop, at_end=False, behind_open_transaction=False)
-        self._next[kind] = fetched.end
-        if kind == DISLIKE:
-            self.hidden.drop_before(fetched.end)
-        if fetched.at_end or fetched.behind_open_transaction:
-            self._has_ended.add(kind)
-            self._lagging.discard(kind)
-        elif fetched.records:
-            self._lagging.add(kind)
-        if kind != PROFILE:
-            self.merge.add(kind, events, at_end=fetched.at_end, now=now)
-            if received:
-                self._time.note(self.merge.newest(), received[-1])
+        kind = self._kinds.get(topic)
+        if kind is None or topic in self.missing:
+            return
+        if self._searches(kind):
+            if fetched.start == self._hidden[kind].next:
+                self._search(fetched, now)
+        elif fetched.start == self._next[kind]:  # or it was for an earlier life of this partition
+            self._read(topic, kind, fetched, now)
 
-    def note_hidden(self, dislikes: Sequence[ConsumerRecord]) -> None:
-        users = self.hidden.add(dislikes)
-        if not self._layout.routed:  # the partition that it belongs in makes a stray's list
-            users = [u for u in users if partition_of(u, self._layout.partitions) == self._number]
-        self.queue.note_feedback(DISLIKE, users, [now_ms()] * len(users))
+    async def peek_behind_transactions(self) -> Peeked:
+        """The next records wherever an open transaction may hide dislikes."""
+        peeked = {}
+        for topic, kind in self._kinds.items():
+            partition = TopicPartition(topic, self._number)
+            is_held_up = kind in self._hidden and self.stalls.is_behind_transaction(partition)
+            if is_held_up and (records := await self._hidden[kind].peek(self._settings, partition)):
+                peeked[kind] = records
+        return peeked
+
+    def note_hidden(self, peeked: Peeked) -> None:
+        for kind, records in peeked.items():
+            self._queue_hidden(self._hidden[kind].add(records, records[-1].offset + 1))
 
     def unapplied(self, users: Sequence[str]) -> Events:
         """What is known of these users that their records do not yet reflect."""
         keys = keys_of(users)
-        waiting, hidden = self.merge.waiting_from(keys), self.hidden.of(keys)
-        return concat([waiting, hidden]) if len(hidden.rows) else waiting
+        waiting = self.merge.waiting_from(keys)
+        hidden = [found for one in self._hidden.values() if len((found := one.of(keys)).rows)]
+        return concat([waiting, *hidden]) if hidden else waiting
 
     def release(self) -> tuple[Events, list[Outgoing]]:
         """The events that can be applied now, and the dead letters found since the last call."""
@@ -139,7 +172,7 @@ class Inputs:
 
     def pop_forgotten(self) -> list[str]:
         """The users to erase now: nothing that they did before the request can bring them back."""
-        forgetting = self._bookmark.forgetting
+        forgetting = self._committed.forgetting
         is_read = len(self._has_ended) == len(self._kinds) and not self.is_behind
         due = [
             user
@@ -152,25 +185,74 @@ class Inputs:
         self.queue.drop(due)
         return due
 
-    def bookmark(self) -> CommittedOffsets:
+    def offsets(self) -> CommittedOffsets:
         """Where the inputs stand once all that was released has been applied."""
-        bookmark = self._bookmark
+        committed = self._committed
         for kind, offset in self._next.items():
             waiting = None if kind == PROFILE else self.merge.first_waiting_offset(kind)
-            bookmark.applied[kind] = offset if waiting is None else waiting
-            bookmark.checked[kind] = max(offset, bookmark.checked.get(kind, 0))
+            committed.applied[kind] = offset if waiting is None else waiting
+            committed.checked[kind] = max(offset, committed.checked.get(kind, 0))
         if not self._layout.routed:
-            is_waiting = self.merge.first_waiting_offset(DISLIKE) is not None
-            bookmark.dislike_ms = self._dislike_ms if is_waiting else 0
-        bookmark.disliked = self.queue.last(Cause.DISLIKED, _MAX_REMEMBERED_DISLIKES)
-        return bookmark
+            last = self._last_dislikes.items()
+            waiting_ms = [ts for kind, (offset, ts) in last if offset >= committed.applied[kind]]
+            committed.dislike_ms = max(waiting_ms, default=0)
+        committed.disliked = self.queue.last(Cause.DISLIKED, _MAX_REMEMBERED_DISLIKES)
+        return committed
+
+    def _read(self, topic: str, kind: int, fetched: Slice, now: float) -> None:
+        self.stalls.note((topic, self._number), fetched, now)
+        events, received = NO_EVENTS, list[int]()
+        if fetched.records:
+            decoded, stop = self._decode(kind, fetched.records)
+            self._take_in(kind, decoded, now)
+            events, received = decoded.events, decoded.received_ms
+            if stop is not None:
+                self.misplaced = f"{topic} partition {self._number} offset {stop}"
+                fetched = fetched._replace(end=stop, at_end=False, behind_open_transaction=False)
+        self._next[kind] = fetched.end
+        if kind in self._hidden:
+            self._hidden[kind].drop_before(fetched.end)
+        if fetched.at_end or fetched.behind_open_transaction:
+            self._has_ended.add(kind)
+            self._lagging.discard(kind)
+        elif fetched.records:
+            self._lagging.add(kind)
+            if kind == ACTION and len(fetched.records) >= _BACKLOG:
+                self._is_searching = now >= self._search_after
+        if kind != PROFILE:
+            self._merge(kind, events, at_end=fetched.at_end, now=now)
+            if received:
+                self._time.note(self.merge.newest(), received[-1])
+
+    def _merge(self, kind: int, events: Events, *, at_end: bool, now: float) -> None:
+        if kind == ACTION and len(events.rows):
+            self._idle_after = now + _IDLE_AFTER_S
+        is_idle = kind == ACTION and not self._settings.feedback and now >= self._idle_after
+        self.merge.add(kind, events, at_end=at_end, now=now, is_idle=is_idle)
+
+    def _searches(self, kind: int) -> bool:
+        """Whether this topic's next fetch looks ahead for dislikes."""
+        if kind != ACTION or self._hidden[kind].is_full:
+            return False
+        return self._is_searching or self.merge.is_full(kind)
+
+    def _search(self, fetched: Slice, now: float) -> None:
+        self._queue_hidden(self._hidden[ACTION].add(fetched.records, fetched.end))
+        if fetched.at_end or fetched.behind_open_transaction:
+            self._has_ended.add(ACTION)
+            self._is_searching, self._search_after = False, now + _SEARCH_EVERY_S
+
+    def _queue_hidden(self, users: list[str]) -> None:
+        if not self._layout.routed:  # the partition that it belongs in makes a stray's list
+            users = [u for u in users if partition_of(u, self._layout.partitions) == self._number]
+        self.queue.note_feedback(DISLIKE, users, [now_ms()] * len(users))
 
     def _decode(
         self, kind: int, records: list[ConsumerRecord]
     ) -> tuple[Decoded[ConsumerRecord], int | None]:
         """Stops short of an event in the wrong partition, and returns its offset too. Here it
         would never meet its impression or its feedback."""
-        decoded = _decoded(kind, records)
+        decoded = _decoded(kind, records, self._heads)
         if self._layout.routed:
             return decoded, None
         users = list(map(str.encode, decoded.events.user_names))
@@ -178,15 +260,15 @@ class Inputs:
         if not len(strays):
             return decoded, None
         stop = int(decoded.events.rows["offset"][strays[0]])
-        return _decoded(kind, [one for one in records if one.offset < stop]), stop
+        return _decoded(kind, [one for one in records if one.offset < stop], self._heads), stop
 
     def _take_in(self, kind: int, decoded: Decoded[ConsumerRecord], now: float) -> None:
         """Everything but the merge."""
-        (events, accepted, refused, received), bookmark = decoded, self._bookmark
+        (events, accepted, refused, received), committed = decoded, self._committed
         for record, reason in refused:
-            is_new = record.offset >= bookmark.checked.get(kind, 0)
+            is_new = record.offset >= committed.checked.get(kind, 0)
             if is_new and not has_header(record, BLOCK_HEADER):
-                bookmark.dead_letters += 1
+                committed.dead_letters += 1
                 self._letters.append(dead_letter(self._layout.topics, record, reason))
         users = events.user_names.tolist()
         if kind == IMPRESSION:
@@ -195,25 +277,34 @@ class Inputs:
             self._profiles.append(events)
             for user, record in zip(users, accepted, strict=True):
                 if record.value is None and has_header(record, FORGET_HEADER):
-                    if not bookmark.forgetting:
-                        bookmark.forgetting_from = record.offset
-                    bookmark.forgetting[user] = now_ms()
+                    if not committed.forgetting:
+                        committed.forgetting_from = record.offset
+                    committed.forgetting[user] = now_ms()
         else:
-            self.queue.note_feedback(kind, users, _sent_ms(accepted, received))
-        if kind == DISLIKE and len(times := events.rows["ts"][events.rows["kind"] == DISLIKE]):
-            newest = self._dislike_ms if self._layout.routed else 0
-            self._dislike_ms = max(newest, int(times[-1]))
+            self._note_feedback(kind, events, _sent_ms(accepted, received))
+
+    def _note_feedback(self, source: int, events: Events, sent_ms: list[int]) -> None:
+        """A dislike, or the undo of one, is urgent whichever topic it came on."""
+        rows = events.rows
+        is_urgent = (rows["kind"] == DISLIKE) | (rows["kind"] == BLOCK)
+        for kind, chosen in (DISLIKE, is_urgent), (CLICK, ~is_urgent):
+            if chosen.any():
+                users = events.user_names[chosen].tolist()
+                self.queue.note_feedback(kind, users, list(compress(sent_ms, chosen)))
+        if len(dislikes := rows[rows["kind"] == DISLIKE]):
+            self._last_dislikes[source] = int(dislikes["offset"][-1]), int(dislikes["ts"][-1])
+            self._newest_dislike_ms = max(self._newest_dislike_ms, int(dislikes["ts"][-1]))
 
 
-def _decoded(kind: int, records: list[ConsumerRecord]) -> Decoded[ConsumerRecord]:
+def _decoded(kind: int, records: list[ConsumerRecord], heads: Heads) -> Decoded[ConsumerRecord]:
     """A refused dislike that can block its item is among the accepted as well."""
     if kind == PROFILE:
         records = [one for one in records if one.value or not has_header(one, NUDGE_HEADER)]
     now = now_ms()
-    decoded = decode_events(kind, records, now)
-    if kind != DISLIKE or not decoded.refused:
+    decoded = decode_events(kind, records, now, heads)
+    if kind not in (DISLIKE, ACTION) or not decoded.refused:
         return decoded
-    events = concat([decoded.events, blocks_of(record for record, _ in decoded.refused)])
+    events = concat([decoded.events, blocks_of((record for record, _ in decoded.refused), kind)])
     events = take(events, np.argsort(events.rows["offset"]))
     offsets = set(events.rows["offset"].tolist())
     accepted = [record for record in records if record.offset in offsets]

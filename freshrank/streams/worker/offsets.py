@@ -1,16 +1,18 @@
 """Where a partition stands in its input topics, as it is committed with the state."""
 
+from dataclasses import replace
 from typing import Self
 
 import msgspec
 
 from freshrank.core.serving.serving_time import Anchor
 from freshrank.runtime.notice import Notice
-from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, PROFILE
+from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, PROFILE
 from freshrank.schema.formats import USERS
 from freshrank.state.store import Store
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics.intake import resume
+from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import Handover, announce
 
 BOOKMARK_KEY = b"inputs"
@@ -22,7 +24,14 @@ def kinds_by_topic(topics: Topics) -> dict[str, int]:
         topics.clicks: CLICK,
         topics.dislikes: DISLIKE,
         topics.users: PROFILE,
+        topics.actions: ACTION,
     }
+
+
+def worker_inputs(layout: Layout) -> dict[str, int]:
+    """The topics that workers read now, with the kind of event on each."""
+    kinds = kinds_by_topic(layout.inputs)
+    return {topic: kind for topic, kind in kinds.items() if topic not in layout.unread}
 
 
 class CommittedOffsets(msgspec.Struct):
@@ -53,12 +62,15 @@ class CommittedOffsets(msgspec.Struct):
         stored = store.get(BOOKMARK_KEY)
         return USERS.decode(stored, cls, changelog) if stored else cls(USERS.version)
 
-    def hand_over(self, public: Topics) -> None:
+    def hand_over(self, topics: Topics) -> None:
         """Leave to the router all that the state does not reflect, and begin on its topics."""
         if self.forgetting:
             self.applied[PROFILE], self.forgetting = self.forgetting_from, {}
+        read = Topics.under(topics.prefix)  # a mapping may only now have claimed these names
+        if read.actions not in self.topic_ids:
+            read = replace(read, actions=topics.actions)
         applied, checked = (
-            {topic: by_kind[kind] for topic, kind in kinds_by_topic(public).items() if by_kind}
+            {topic: by_kind[k] for topic, k in kinds_by_topic(read).items() if k in by_kind}
             for by_kind in (self.applied, self.checked)
         )
         self.handover = Handover(applied, checked, self.topic_ids)
@@ -69,6 +81,9 @@ class CommittedOffsets(msgspec.Struct):
     ) -> None:
         """Fit one offset to the topic as it is now, and own up to whatever has been lost."""
         topic, stored = place[0], self.applied.get(kind)
+        replaced = topic.replace("native-actions", "actions")
+        if replaced != topic and self.topic_ids.pop(replaced, None):
+            stored, self.checked[kind] = None, 0  # they counted in the topic that this replaces
         found = resume(place, stored, held, self.topic_ids.get(topic), topic_id)
         self.expired += found.expired
         if found.is_recreated:

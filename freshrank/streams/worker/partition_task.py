@@ -18,7 +18,6 @@ from freshrank.state import deltas
 from freshrank.state.users.sequences import ServingFeatures
 from freshrank.streams.kafka.admin import Identity, offset_ranges
 from freshrank.streams.kafka.connection import KafkaUnavailableError
-from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.topic_watch import TopicWatch
 from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics import control, wire
@@ -26,7 +25,7 @@ from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import PartitionReport, announce, now_ms
 from freshrank.streams.worker import changelog, erasure, repair
 from freshrank.streams.worker.inputs import Inputs
-from freshrank.streams.worker.offsets import BOOKMARK_KEY, CommittedOffsets, kinds_by_topic
+from freshrank.streams.worker.offsets import BOOKMARK_KEY, CommittedOffsets, worker_inputs
 
 _TRANSACTION_TIMEOUT_S = 10
 
@@ -58,6 +57,7 @@ class PartitionTask:
         self.number = number
         self.model_stalls: list[str] = []  # the worker's, for this partition's report
         self._settings, self._layout, self._topics = settings, layout, layout.inputs
+        self._kinds = worker_inputs(layout)
         self._writer, self._watch, identities, restored, committed = opened
         store, end = restored.store, restored.held.stop
         self._changelog = changelog.ChangelogWriter(store, layout.topics.changelog, number, end)
@@ -68,7 +68,7 @@ class PartitionTask:
         if is_reshaped or (committed.handover and not layout.routed):
             raise HandedOverError
         if layout.routed and not committed.handover:
-            committed.hand_over(Topics.under(settings.prefix))
+            committed.hand_over(layout.topics)
         self._reconcile(committed)
         self._partition = Partition(store, settings, number, layout.partitions)
         self.inputs = Inputs(settings, layout, number, committed, self._partition.progress.clock)
@@ -83,7 +83,7 @@ class PartitionTask:
         writer = TransactionalProducer(
             settings, topics.worker_id(number), topics.workers, _TRANSACTION_TIMEOUT_S
         )
-        watch = TopicWatch(settings, [*kinds_by_topic(layout.inputs), topics.changelog])
+        watch = TopicWatch(settings, [*worker_inputs(layout), topics.changelog])
         store = None
         try:
             await _look_at_inputs(watch, layout)
@@ -158,7 +158,7 @@ class PartitionTask:
             for message in wire.encode_examples(wire.Announced(examples, *state)):
                 records.append(Outgoing(topics.examples, None, message, self.number))
 
-        committed = self.inputs.bookmark()
+        committed = self.inputs.offsets()
         nudges = erasure.take_nudge(committed, now_ms())
         if changes or msgspec.msgpack.encode(committed) != self._last_encoded:
             committed.commits += 1
@@ -188,7 +188,7 @@ class PartitionTask:
         for topic, identity in found.items():
             if identity != self._identities.get(topic) or topic in self.inputs.missing:
                 raise KafkaUnavailableError(f"the topic {topic} has been re-created, or has grown")
-        if len(found) < len(kinds_by_topic(self._topics)):
+        if len(found) < len(self._kinds):
             await executor.take(lambda: self._note_missing(found))
         consumed = {tp: offset for tp, offset in commit.consumed.items() if tp.topic in found}
         ends = await self._writer.commit(commit.records, consumed)
@@ -202,9 +202,7 @@ class PartitionTask:
     async def _follow_up(self, commit: Commit, executor: SerialExecutor) -> None:
         """The slow jobs, which only a proven owner may do."""
         self._scrubber.keep_up(self._committed.erasures)
-        dislikes = TopicPartition(self._topics.dislikes, self.number)
-        is_hidden = self.inputs.stalls.is_behind_transaction(dislikes)
-        if is_hidden and (found := await self.inputs.hidden.peek(self._settings, dislikes)):
+        if found := await self.inputs.peek_behind_transactions():
             await executor.take(lambda: self.inputs.note_hidden(found))
         if commit.nudges:
             where = self._settings, self._layout, self.number
@@ -224,9 +222,7 @@ class PartitionTask:
         await executor.take(lambda: deltas.forget_chains(self._store))
 
     def _offsets(self, committed: CommittedOffsets) -> dict[str, int]:
-        return {
-            name: committed.applied[kind] for name, kind in kinds_by_topic(self._topics).items()
-        }
+        return {name: committed.applied[kind] for name, kind in self._kinds.items()}
 
     def _report(self, committed: CommittedOffsets) -> PartitionReport:
         progress = self._partition.progress
@@ -251,16 +247,17 @@ class PartitionTask:
         )
 
     def _reconcile(self, committed: CommittedOffsets) -> None:
-        kinds = kinds_by_topic(self._topics)
         wanted = [(topic, self.number) for topic in self._identities]
         ranges = offset_ranges(self._settings, wanted) if wanted else {}
         for (topic, number), held in ranges.items():
-            committed.reconcile(kinds[topic], (topic, number), self._identities[topic].id, held)
-        for kind in kinds.values():  # of a topic that is missing, and has never been read
+            committed.reconcile(
+                self._kinds[topic], (topic, number), self._identities[topic].id, held
+            )
+        for kind in self._kinds.values():  # of a topic that is missing, and has never been read
             committed.applied.setdefault(kind, 0)
 
     def _note_missing(self, found: dict[str, Identity]) -> None:
-        self.inputs.go_on_without(kinds_by_topic(self._topics).keys() - found, time.monotonic())
+        self.inputs.go_on_without(self._kinds.keys() - found, time.monotonic())
 
 
 async def _look_at_inputs(watch: TopicWatch, layout: Layout) -> dict[str, Identity]:

@@ -16,7 +16,7 @@ from freshrank.config import Settings
 from freshrank.inputs.topics.ordering import Entry, Ordering
 from freshrank.inputs.topics.outage import RegistryUnavailableError
 from freshrank.inputs.topics.translation import Translated, Translator
-from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
+from freshrank.messages import Action, Feedback, Impression, ItemUpdate, UserUpdate
 from freshrank.schema.decoding import BadRecordError, Disliked, received_ms
 from freshrank.schema.events import BEGINNING
 from freshrank.streams.kafka.admin import Identity, offset_ranges
@@ -66,7 +66,8 @@ class Repartitioner:
 
     @classmethod
     async def start(cls, settings: Settings, layout: Layout) -> Self:
-        return cls(settings, layout, await asyncio.to_thread(Translator, settings, layout.topics))
+        translator = await asyncio.to_thread(Translator, settings, layout.topics, layout.unread)
+        return cls(settings, layout, translator)
 
     def check(self) -> None:
         """Raise what has stopped it, if anything has."""
@@ -121,7 +122,7 @@ class _RepartitionerSession:
         self._settings, self._layout = settings, layout
         self._outputs = layout.inputs
         self._translator, self._writer, self._report = translator, writer, report
-        if dropped := sorted(set(report.topics) - set(translator.topics)):
+        if dropped := sorted(set(report.topics) - set(translator.topics) - layout.unread):
             _log.warning("No longer reading %s: [sources] has changed.", ", ".join(dropped))
         report.topics = translator.topics
         self._next = offsets
@@ -130,6 +131,8 @@ class _RepartitionerSession:
         )
         self._stalls = UpstreamStalls(settings, "The other partitions go on, and it comes late.")
         self._stalls.note_missing(set(report.topics) - {tp.topic for tp in offsets})
+        if any(report.offsets.get(layout.topics.actions, {}).values()) and layout.unread:
+            self._stalls.lasting.append(layout.why_unread)
         self._committed: dict[TopicPartition, int] = {}
         self._stuck_at: dict[TopicPartition, int] = {}
         self._committed_at = self._shown_at = 0.0
@@ -193,7 +196,7 @@ class _RepartitionerSession:
             return Entry(BEGINNING, record.offset, now, None)
         sent_ms = received_ms(record.timestamp, now)
         load = [self._outgoing(one, sent_ms) for one in found]
-        times = (one.ts for _, one, _ in found if isinstance(one, Impression | Feedback))
+        times = (one.ts for _, one, _ in found if isinstance(one, Impression | Feedback | Action))
         ts = min((int(one or 0) for one in times), default=BEGINNING)
         is_tombstone = record.topic == topics.users and record.value is None
         if is_tombstone and has_header(record, FORGET_HEADER):
@@ -210,7 +213,8 @@ class _RepartitionerSession:
         user = str(message.user)
         is_blank = isinstance(message, UserUpdate) and message.attributes is None
         number = partition_of(user, self._layout.partitions)
-        headers = [(SENT_HEADER, sent_ms.to_bytes(8))] if isinstance(message, Feedback) else None
+        is_feedback = isinstance(message, Feedback | Action)
+        headers = [(SENT_HEADER, sent_ms.to_bytes(8))] if is_feedback else None
         return Outgoing(topic, user.encode(), None if is_blank else value, number, headers)
 
     def _block(self, disliked: Disliked) -> Outgoing:

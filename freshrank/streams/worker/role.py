@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import shutil
 import time
 from functools import partial
@@ -22,16 +23,17 @@ from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S, raise_if_final
 from freshrank.streams.kafka.waiting import cancel, finish_all
-from freshrank.streams.topics.layout import Layout, ensure_topics, must_route
+from freshrank.streams.topics.layout import Layout, ensure_topics, is_outdated
 from freshrank.streams.topics.replica import Replica, Update, read_items
 from freshrank.streams.topics.scores import ScoresWriter
-from freshrank.streams.worker.offsets import kinds_by_topic
+from freshrank.streams.worker.offsets import worker_inputs
 from freshrank.streams.worker.partition_task import HandedOverError, PartitionTask
 from freshrank.streams.worker.repartitioner import Repartitioner
 from freshrank.streams.worker.score_publisher import ScorePublisher
 from freshrank.streams.worker.upkeep import Upkeep
 
 _PACE_S = 0.02  # the least time between two fetches, while nothing waits
+_SURVEY_SESSIONS = 3  # between two looks at whether actions can be read by now
 _DRAIN_S = 20  # for the last commits
 _OVERDUE = 1.5  # intervals between commits, which is still within the session timeout
 
@@ -45,9 +47,8 @@ class Worker:
 
     def __init__(self, settings: Settings, layout: Layout, folder: Path, metrics: Metrics) -> None:
         self.group = layout.topics.workers
-        self.topics = tuple(kinds_by_topic(layout.inputs))
         self._settings = settings
-        self._layout = layout
+        self._adopt(layout)
         self._folder = folder
         self._metrics = metrics
         self._catalogue = Catalogue(settings.max_catalogue)
@@ -69,7 +70,6 @@ class Worker:
         self._opening: dict[int, asyncio.Task[PartitionTask]] = {}
         self._committing: dict[int, asyncio.Task[None]] = {}
         self._router: Repartitioner | None = None
-        self._has_rebalanced = False
         self._open_after = 0.0
 
     async def start(self) -> None:
@@ -115,7 +115,7 @@ class Worker:
         return 0 if owes_lists or self._upkeep.has_work or self._due_tasks() else 0.1
 
     async def assign(self, partitions: set[int]) -> None:
-        self._assigned, self._has_joined, self._has_rebalanced = partitions, True, True
+        self._assigned, self._has_joined, self._survey_after = partitions, True, 0
         await self._drop({*self._tasks, *self._opening} - partitions)
         # A copy that nobody keeps up to date would outlive the erasure of its users.
         for folder in self._folder.glob("partition-*"):
@@ -127,12 +127,12 @@ class Worker:
             if bundle.error:
                 raise bundle.error
             self._collect_commits()
-            if await self._is_rerouted():
-                return await self._switch()
+            if await self._is_outdated():
+                return await self._switch(routed=False)
             try:
                 await self._open_assigned()
             except HandedOverError:
-                return await self._switch()
+                return await self._switch(routed=True)
             await self._read_shared()
             await self._read_events(bundle)
             if misplaced := [
@@ -140,7 +140,7 @@ class Worker:
             ]:
                 _log.info("The record at %s is not in its user's partition.", misplaced[0])
                 await self._commit_all()
-                return await self._switch()
+                return await self._switch(routed=True)
             if not self._replica.has_ranker:
                 self._lists.mend_instead(self._tasks.values())
             elif self._knows_items:
@@ -172,23 +172,34 @@ class Worker:
         await self._scores.disconnect()
         await self._upkeep.disconnect()
 
-    async def _is_rerouted(self) -> bool:
+    def _adopt(self, layout: Layout) -> None:
+        self._layout, self.topics = layout, tuple(worker_inputs(layout))
+        self._survey_after = 0.0
+        if layout.unread:
+            _log.warning("%s", layout.why_unread)
+        elif layout.topics.actions != layout.topics.name("actions"):
+            _log.info("Native actions are read from %s.", layout.topics.actions)
+
+    async def _is_outdated(self) -> bool:
         """A worker that switches leaves the group, and a topic that grows changes it too, so a
-        rebalance is the only time to ask."""
-        if self._layout.routed or not self._has_rebalanced:
+        rebalance is the time to ask. Only an unread topic must be asked about again and again."""
+        if time.monotonic() < self._survey_after:
             return False
-        if await asyncio.to_thread(must_route, self._settings):
+        if await asyncio.to_thread(is_outdated, self._settings, self._layout):
             return True
-        self._has_rebalanced = False
+        wait_s = _SURVEY_SESSIONS * self._settings.session_timeout.seconds
+        self._survey_after = time.monotonic() + wait_s if self._layout.unread else math.inf
         return False
 
-    async def _switch(self) -> None:
-        """Each partition hands its offsets to the router when it is next opened."""
-        _log.info("Switching to re-keyed topics, for good.")
+    async def _switch(self, *, routed: bool) -> None:
+        """If re-keying begins, each partition hands over its offsets when it is next opened."""
         await self._let_go()
-        self._layout = await asyncio.to_thread(ensure_topics, self._settings, routed=True)
-        self._assigned, self.topics = set(), tuple(kinds_by_topic(self._layout.inputs))
-        self._has_joined = False
+        topics, was_routed = self.topics, self._layout.routed
+        self._adopt(await asyncio.to_thread(ensure_topics, self._settings, routed=routed))
+        if self._layout.routed and not was_routed:
+            _log.info("Switching to re-keyed topics, for good.")
+        if self.topics != topics:
+            self._assigned, self._has_joined = set(), False
 
     async def _open_assigned(self) -> None:
         if self._router:
@@ -233,7 +244,7 @@ class Worker:
             closed_ms = update.version.closed_ms
             self._metrics.window_to_weights.stop([closed_ms] if closed_ms else [])
         for task in self._tasks.values():
-            task.model_stalls = self._replica.stalls
+            task.model_stalls = self._replica.stalls + self._scorer.stalls
         if items or updates or not self._knows_items:
             self._knows_items = await turn.take(lambda: self._scorer.knows_items)
         if updates:

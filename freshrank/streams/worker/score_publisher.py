@@ -19,7 +19,7 @@ from freshrank.messages import Ranking
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.runtime.metrics import Clock
 from freshrank.state.users.sequences import ServingFeatures
-from freshrank.streams.kafka.partitioning import partitions_of
+from freshrank.streams.kafka.batch_partitioning import partitions_of
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics.scores import ScoresWriter
 from freshrank.streams.worker.partition_task import PartitionTask
@@ -123,7 +123,7 @@ class ScorePublisher:
         rankings: list[Ranking] = []
         for some in _evenly(chosen, jobs.retrieved):
             present = await run(partial(_present, some))
-            shortlist = await run(partial(scorer.shortlist, present))
+            shortlist = await run(partial(scorer.shortlist, present, [user for _, user in some]))
             for rows in _evenly(list(range(len(some))), jobs.ordered):
                 users, own = [some[row][1] for row in rows], take(shortlist, np.array(rows))
                 rankings += await run(partial(scorer.order, users, own))

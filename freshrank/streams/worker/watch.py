@@ -15,8 +15,8 @@ from freshrank.schema.events import BEGINNING, keys_of
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.changes import Reader
 from freshrank.state.published import Flag, Published, is_stale
+from freshrank.streams.kafka.batch_partitioning import partitions_of
 from freshrank.streams.kafka.fetching import Slice
-from freshrank.streams.kafka.partitioning import partitions_of
 from freshrank.streams.topics.list_records import Listed, count_by_row, outline, with_only
 from freshrank.streams.worker.partition_task import PartitionTask
 

@@ -2,7 +2,7 @@
 
 import { chart } from "./chart.js";
 import { play } from "./inspector.js";
-import { count, duration, element, fill, json, meter, percent } from "./page.js";
+import { count, duration, element, fill, json, meter, percent, table } from "./page.js";
 
 const MAX_POINTS = 600;
 const SMOOTHED_POINTS = 5; // the trainer reports in bursts
@@ -63,6 +63,7 @@ function state({ overview, age_s, unready }) {
     overview.simulated && pill("warn", "simulated feed: made-up users, no broker"),
     overview.model && pill("faint", `${overview.model}, version ${count(overview.model_version)}`),
     ...(alarms.length ? alarms : [pill("good", "learning")]),
+    overview.warm_up_left > 0 && pill("faint", `a changed model warms up for ${count(overview.warm_up_left)} more impressions`),
     overview.label_wait_ms > 0 && pill("warn", `feedback is ${duration(overview.label_wait_ms / 1000)} late`),
     overview.drifts > 0 && pill("warn", `loss drifts: ${count(overview.drifts)}`),
     overview.dropped_updates > 0 && pill("warn", `dropped updates: ${count(overview.dropped_updates)}`),
@@ -83,9 +84,22 @@ function outcomes({ learned, open_impressions, skipped }) {
     ["shown", learned.impressions],
     ["clicked", learned.clicks],
     ["disliked", learned.dislikes],
+    ...Object.entries(learned.actions),
+    ...(learned.undos ? [["undone", learned.undos]] : []),
     ["window open", open_impressions],
     ...reasons.map(([reason, number]) => [`skipped: ${reason.replaceAll("_", " ")}`, number]),
   ].flatMap(([name, number]) => [element("dt", {}, name), element("dd", {}, count(number))]);
+}
+
+function kinds({ learned, losses, calibration, stopped }) {
+  const names = new Set(["click", "dislike", ...Object.keys(learned.actions), ...stopped]);
+  const figure = (values, name, digits) => (Object.hasOwn(values, name) ? values[name].toFixed(digits) : "–");
+  const rows = [...names].map((name) => [
+    stopped.includes(name) ? `${name} (stopped)` : name,
+    figure(losses, name, 3),
+    figure(calibration, name, 2),
+  ]);
+  return [table(["kind", "loss", "predicted over observed"], rows)];
 }
 
 function letters({ dead_letters: total, latest_dead_letters: latest }) {
@@ -112,6 +126,7 @@ async function refresh() {
     ...share(overview.frequent_items, overview.items, "frequent", "items", "other"),
   ]);
   fill("outcomes", outcomes(overview));
+  fill("kinds", kinds(overview));
   fill("letters", letters(overview));
   if (overview.simulated) play();
 }

@@ -1,6 +1,6 @@
 // One user's sequences and list. In the demo, the visitor reacts as that user.
 
-import { count, duration, element, fill, json, meter, percent } from "./page.js";
+import { count, duration, element, fill, json, meter, percent, table } from "./page.js";
 
 const SHOWN = 10;
 const REFRESH_MS = 3000;
@@ -19,11 +19,6 @@ const signed = (number) => (number < 0 ? "−" : "+") + Math.abs(number).toFixed
 
 // Under an objective, a score may be negative, or of any size.
 const figure = (number) => (Math.abs(number) >= 100 ? count(number) : number.toFixed(3));
-
-function table(heads, rows) {
-  const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
-  return rows.length > 0 && element("table", {}, row("th", heads), ...rows.map((cells) => row("td", cells)));
-}
 
 function why({ p_click, p_dislike, explored, predicted, explanation }) {
   const kinds = Object.keys(predicted ?? {});

@@ -74,3 +74,8 @@ export async function json(path, body) {
   if (!response.ok) throw new Error(content.error);
   return content;
 }
+
+export function table(heads, rows) {
+  const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
+  return rows.length > 0 && element("table", {}, row("th", heads), ...rows.map((cells) => row("td", cells)));
+}

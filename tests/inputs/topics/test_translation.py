@@ -16,7 +16,7 @@ from freshrank.errors import FreshrankError
 from freshrank.inputs.topics.outage import RegistryUnavailableError
 from freshrank.inputs.topics.translation import Translator
 from freshrank.localkafka.broker import free_port
-from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
+from freshrank.messages import Action, Feedback, Impression, ItemUpdate, UserUpdate
 from freshrank.schema.decoding import BadRecordError, Disliked, decode_event, to_events
 from freshrank.schema.events import IMPRESSION
 from freshrank.streams.kafka.names import Topics
@@ -296,3 +296,86 @@ def test_an_avro_dislike_with_an_impossible_time_is_refused_and_still_blocks(reg
     with pytest.raises(BadRecordError, match="`ts`"):
         reader.translate(hide, NOW_MS)
     assert reader.disliked(hide) == [Disliked("ann", "a")]
+
+
+KINDS = {"like": {}, "watch_ms": {"value": True}}
+SEEN = {"user": "ann", "item": "a", "ts": AT}
+
+
+def with_kinds(**sources):
+    settings = load_settings(sources={"topic": "events", **sources}, feedback=KINDS)
+    return Translator(settings, Topics.under(""))
+
+
+def action(kind, **more):
+    return "actions", Action(kind, "ann", "a", ts=AT, **more)
+
+
+def test_each_kind_is_mapped_like_clicks_with_its_value_and_its_undo():
+    reader = with_kinds(
+        clicks={"when": {"did": "play"}},
+        dislikes={"when": {"did": "hide"}, "undo": "reverted"},
+        feedback={
+            "like": {"when": {"did": "like"}, "undo": {"did": "unlike"}},
+            "watch_ms": {"when": {"did": "play"}, "value": "player.ms"},
+        },
+    )
+    feedback = Feedback("ann", "a", AT)
+    for fields, expected in [
+        ({"did": "like", "value": "not a like's"}, [action("like")]),
+        ({"did": "unlike"}, [action("like", undo=True)]),
+        ({"did": "hide", "reverted": 0}, [("dislikes", feedback)]),
+        ({"did": "hide", "reverted": True}, [action("dislike", undo=True)]),
+        ({"did": "play", "undo": True}, [("clicks", feedback), action("watch_ms", undo=True)]),
+        ({"did": "play"}, [("clicks", feedback)]),
+        (
+            {"did": "play", "player": {"ms": "8100.5"}},
+            [("clicks", feedback), action("watch_ms", value=8100.5)],
+        ),
+    ]:
+        assert messages(reader, SEEN | fields) == expected
+    with pytest.raises(BadRecordError, match=r"undo.*\[sources.dislikes\]"):
+        messages(reader, SEEN | {"did": "hide", "reverted": "perhaps"})
+
+
+def test_records_may_name_their_own_kind():
+    reader = with_kinds(actions={"type": "verb", "value": "n"})
+    assert messages(reader, SEEN | {"verb": "like", "n": 0}) == [action("like")]
+    assert messages(reader, SEEN | {"verb": "watch_ms", "n": 0}) == [action("watch_ms", value=0)]
+    for fields, cause in [
+        ({"verb": "poke"}, "'poke', but the kinds of feedback are"),
+        ({"verb": "like", "n": 3}, "like takes no `value`"),
+        ({"verb": "watch_ms"}, r"no `n` \(sources.actions.value\)"),
+        ({"verb": "watch_ms", "n": -1}, "from 0"),
+        ({"verb": ["like"], "n": 0}, "Expected `str`"),
+    ]:
+        with pytest.raises(BadRecordError, match=cause):
+            messages(reader, SEEN | fields)
+
+
+@pytest.mark.parametrize(("topic", "key"), [("events", "verb"), ("actions", "type")])
+def test_of_refused_actions_only_a_dislike_blocks(topic, key):
+    reader, untimely = with_kinds(actions={"type": "verb"}), SEEN | {"ts": "never"}
+    cases = {key: "dislike"}, {key: "dislike", "undo": True}, {key: "like"}
+    found = [reader.disliked(record(untimely | fields, topic)) for fields in cases]
+    assert found == [[Disliked("ann", "a")], [], []]
+
+
+def test_metaranks_interactions_are_the_binary_kinds_of_their_names():
+    value = {"event": "interaction", "type": "like", "user": "ann", "item": "a", "timestamp": AT}
+    assert messages(with_kinds(preset="metarank"), value) == [action("like")]
+
+
+@pytest.mark.parametrize(
+    ("feedback", "cause"),
+    [
+        ({"share": {}}, r"needs the table \[feedback.share\]"),
+        ({"dislike": {}}, r"belongs in \[sources.dislikes\]"),
+        ({"like": {"value": "n"}}, "set value = true"),
+        ({"like": {"undo": {"a..b": 1}}}, "is not a path"),
+        ({"like": {}, "watch_ms": {}}, "would take the same records"),
+    ],
+)
+def test_a_kind_that_is_mapped_wrongly_is_refused_with_the_remedy(feedback, cause):
+    with pytest.raises(FreshrankError, match=cause):
+        with_kinds(feedback=feedback)

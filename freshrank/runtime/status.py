@@ -1,0 +1,78 @@
+"""The figures that `freshrank status`, `/metrics`, the dashboard and `Learner.status` show."""
+
+import copy
+from typing import Any, Self
+
+import msgspec
+
+from freshrank.core.training.progress import Learned, Tally
+from freshrank.runtime.notice import Notice
+
+
+class Letter(msgspec.Struct, frozen=True):
+    """A dead letter, without its excerpt, which may hold personal data."""
+
+    reason: str
+    topic: str
+    partition: int
+    offset: int
+
+
+class Status(msgspec.Struct, frozen=True):
+    """A whole deployment at one moment. `docs/cli.md` explains each field."""
+
+    at_ms: int
+    model: str | None
+    model_version: int
+    learned: Learned
+    skipped: dict[str, int]
+    open_impressions: int
+    log_loss: float | None
+    relative_log_loss: float | None
+    overall_log_loss: float | None
+    losses: dict[str, float]  # by kind of feedback
+    calibration: dict[str, float]  # by kind of feedback, predicted over observed
+    stopped: list[str]  # declared kinds
+    users: int
+    uniform_users: int
+    items: int
+    frequent_items: int
+    dropped_updates: int
+    click_outage: bool
+    click_fall: float | None
+    label_wait_ms: int
+
+    # The defaults describe the embedded shell, which has no broker and no operator.
+    lag: int = 0
+    dead_letters: int = 0
+    latest_dead_letters: list[Letter] | msgspec.UnsetType = []  # unset if they were not read
+    partitions: int = 1
+    live_partitions: int = 1
+    live_trainer: bool = True
+    paused: bool = False
+    held: bool = False
+    warm_up_left: int = 0
+    drifts: int = 0
+    last_drift_ms: int | None = None
+    rekeyed: bool = False
+    rekeying_waits: str = ""
+    stalls: list[str] = []
+    notices: list[Notice] = []
+    simulated: bool = False
+
+    @classmethod
+    def of(cls, tally: Tally, **others: Any) -> Self:
+        """With all that the trainer's tally holds, as it is now, but for `skipped`."""
+        overall = tally.summed_log_loss / tally.predictions if tally.predictions else None
+        return cls(
+            learned=copy.deepcopy(tally.learned),
+            log_loss=tally.live_log_loss(),
+            relative_log_loss=tally.relative_log_loss(),
+            overall_log_loss=overall,
+            losses=tally.live_losses(),
+            calibration=tally.calibration(),
+            stopped=list(tally.stopped),
+            click_fall=tally.click_fall,
+            label_wait_ms=tally.label_wait_ms,
+            **others,
+        )
