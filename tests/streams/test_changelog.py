@@ -10,8 +10,10 @@ import msgspec
 import pytest
 from aiokafka import ConsumerRecord, TopicPartition
 
+from freshrank.config import Duration
 from freshrank.errors import FreshrankError
 from freshrank.runtime.executor import SerialExecutor
+from freshrank.state.deltas import held_deltas
 from freshrank.state.store import Store
 from freshrank.streams.kafka.admin import offset_ranges, trim
 from freshrank.streams.kafka.fetching import Slice, fetch
@@ -24,7 +26,7 @@ from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker import changelog
 from freshrank.streams.worker.offsets import BOOKMARK_KEY, CommittedOffsets
 from freshrank.streams.worker.partition_task import PartitionTask
-from tests.changelog import Traffic, values_in
+from tests.changelog import Traffic, at_once, values_in
 from tests.deployment import Deployment
 from tests.driver import small_settings
 from tests.foreign import recreate
@@ -40,6 +42,7 @@ class Owner:
         where = {"kafka": deployment.settings.kafka, "prefix": deployment.settings.prefix}
         self.settings = small_settings(**where, partitions=1, settle="0s", compression="none")
         self.layout = ensure_topics(self.settings)
+        self.wall_s = 0
 
     @asynccontextmanager
     async def task(self, folder):
@@ -80,15 +83,16 @@ class Owner:
         size, executor = 0, SerialExecutor()
         for shown, clicks in seconds:
             sent = {self.topics.impressions: shown, self.topics.clicks: clicks}
-            for _ in range(2):  # the second time, it finds that nothing older has come
-                for (topic, _), start in task.inputs.wanted().items():
-                    values = list(map(msgspec.json.encode, sent.pop(topic, [])))
-                    records = [
-                        ConsumerRecord(topic, 0, at, now_ms(), 0, None, value, None, 0, 0, ())
-                        for at, value in enumerate(values, start)
-                    ]
-                    size += sum(map(len, values))
-                    task.inputs.read(topic, Slice(start, start + len(values), records, True), 0)
+            self.wall_s += 1
+            for (topic, _), start in task.inputs.wanted().items():
+                values = list(map(msgspec.json.encode, sent.get(topic, [])))
+                records = [
+                    ConsumerRecord(topic, 0, at, now_ms(), 0, None, value, None, 0, 0, ())
+                    for at, value in enumerate(values, start)
+                ]
+                size += sum(map(len, values))
+                fetched = Slice(start, start + len(values), records, at_end=True)
+                task.inputs.read(topic, fetched, self.wall_s)
             await task.commit(task.advance(), executor)
         return size
 
@@ -120,38 +124,37 @@ def values_of(folder):
         return values_in(store)
 
 
-def at_once(seconds):
-    return [
-        tuple([one for second in column for one in second] for column in zip(*seconds, strict=True))
-    ]
-
-
 def test_live_traffic_grows_the_changelog_by_under_20_times_its_bytes(owner, broker):
-    """Uncompressed, with all of Kafka's framing. The cleaner then runs, and nothing changes."""
-    topic = owner.topics.changelog
-    seconds = Traffic(users=6, per_hour=360).seconds(now_ms() - 7_200_000)
+    """The worst case: uncompressed, with Kafka's framing, and one user who bears all of that.
+
+    The cleaner then runs, and an empty disk and an old one both come to the same state.
+    """
+    owner.settings = owner.settings.model_copy(update={"settle": Duration(2000)})
+    topic, nothing = owner.topics.changelog, [([], [])]
+    seconds = Traffic(per_hour=360).seconds(now_ms() - 7_200_000)
 
     def on_disk():
         return sum(one.stat().st_size for one in broker.data.glob(f"topics/{topic}-0/*.log"))
 
     async def work():
         async with owner.task("disk") as task:
-            await owner.live(task, at_once(islice(seconds, 3600)))
+            await owner.live(task, [*nothing, at_once(islice(seconds, 3600)), *3 * nothing])
             start, before = owner.end(), on_disk()
             input_bytes = await owner.live(task, islice(seconds, 300))
             shutil.copytree("disk", "stopped")
-            input_bytes += await owner.live(task, islice(seconds, 800))
+            while dict(held_deltas(task._store)).get(b"user:user-0"):  # until it goes whole again
+                input_bytes += await owner.live(task, islice(seconds, 1))
             grown = on_disk() - before
             assert grown <= 20 * input_bytes
             written = [one for one in read(owner.settings, topic) if one.offset >= start]
-            assert len({one.key for one in written if one.key.startswith(b"user:")}) == 6
+            assert sum(one.key == b"user:user-0" for one in written) == 1
 
             def is_compacted():
                 return sum(one.records for one in batches_on_disk(broker, topic)) < len(written)
 
             configure(owner.settings, topic, EAGER_CLEANER | {"delete.retention.ms": 600_000})
             await asyncio.sleep(0.2)  # the next record then closes the segment
-            await owner.live(task, islice(seconds, 10))
+            await owner.live(task, islice(seconds, 60))
             await asyncio.to_thread(eventually, is_compacted)
         for folder in "empty", "stopped":
             restored = await changelog.restore(
