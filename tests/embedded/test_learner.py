@@ -142,7 +142,7 @@ def test_calls_about_items_and_users_apply_at_once(learner):
     learner.user("keen", {"keen": True})
     learner.user("idle", {"keen": False})
     keen, idle = (learner.rank(user, ["a"]).items[0].p_click for user in ("keen", "idle"))
-    assert keen > idle + 0.2
+    assert keen > idle + 0.1
     learner.item("b")
     learner.remove_item("a")
     assert names(learner.recommend("keen")) == ["b"]

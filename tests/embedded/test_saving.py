@@ -36,7 +36,7 @@ def files_in(folder):
 @pytest.mark.parametrize("given", [{}, {"model": "dfn", "learned_retrieval": True}], ids=str)
 def test_a_loaded_learner_goes_on_exactly_as_the_saved_one(new_learner, given, monkeypatch):
     monkeypatch.setenv("FRESHRANK_DEVICE", "cpu")
-    first = new_learner(feedback=KINDS, **given)
+    first = new_learner(feedback=KINDS, explore_share=0, **given)
     for n in range(60):
         first.item(f"i{n}", {"tag": n % 3})
     report(first, LOG[:300], delay_ms=500)
