@@ -16,9 +16,10 @@ from freshrank.core.joining.merge import Merge
 from freshrank.embedded.inbox import as_events
 from freshrank.embedded.shell import Embedded
 from freshrank.kernels.columns import length
-from freshrank.messages import Feedback, Impression, UserUpdate
+from freshrank.messages import Action, Feedback, Impression, UserUpdate
 from freshrank.schema.decoding import UserEvent
 from freshrank.schema.events import (
+    ACTION,
     CLICK,
     DISLIKE,
     IMPRESSION,
@@ -32,7 +33,7 @@ from freshrank.schema.examples import NO_VIEW, Examples, Step
 from freshrank.schema.features import UserFeatures
 
 UNCLICKED, CLICKED, DISLIKED, BOTH = (0, 0), (1, 0), (0, 1), (1, 1)
-TOPICS = (IMPRESSION, CLICK, DISLIKE)
+TOPICS = (IMPRESSION, CLICK, DISLIKE, ACTION)
 
 
 def small_settings(**flags: Any) -> Settings:
@@ -100,6 +101,10 @@ class Feed:
         self._know(user, item)
         self._topics[DISLIKE].append(Feedback(user, item, ms(at), **fields))
 
+    def act(self, user: str, item: str, type: str, *, at: float, **fields: Any) -> None:
+        self._know(user, item)
+        self._topics[ACTION].append(Action(type, user, item, ts=ms(at), **fields))
+
     def describe(self, user: str, **attributes: Any) -> None:
         self._know(user)
         self.apply(as_events(PROFILE, [UserUpdate(user, attributes)]), self.merge.clock)
@@ -107,7 +112,7 @@ class Feed:
     def fetch(self) -> None:
         """Read every topic to its end."""
         for kind, messages in self._topics.items():
-            events = as_events(kind, messages[self._read[kind] :])
+            events = as_events(kind, messages[self._read[kind] :], self.settings.heads)
             events.rows["offset"] += self._read[kind]
             self._read[kind] = len(messages)
             self.merge.add(kind, events, at_end=True, now=self._wall_s)

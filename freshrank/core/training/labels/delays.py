@@ -67,11 +67,18 @@ def wait_ms(delays: Array, window_ms: int) -> int:
 @routine
 def may_correct(delays: Array, head: int, window_ms: int) -> bool:
     """Whether a correction may train the shared weights. A model has long moved on from the rows
-    that a burst of them corrects, and would overshoot by all of it. A head that is not waited for
-    has nothing else to learn from."""
+    that a burst of them corrects, and would overshoot by all of it. Dislikes that are not waited
+    for have nothing else to learn from."""
     fits: bool = delays[head].corrected < _MOST_CORRECTED
     delays[head].corrected += fits
-    return fits or not _is_awaited(delays, head, window_ms)
+    return fits or (head == DISLIKE_HEAD and not _is_awaited(delays, head, window_ms))
+
+
+@routine
+def note_shown(delays: Array, head: int, window_ms: int) -> None:
+    """A declared kind that is not waited for may be corrected as fast as impressions come."""
+    if not _is_awaited(delays, head, window_ms):
+        delays[head].corrected = 0
 
 
 @routine

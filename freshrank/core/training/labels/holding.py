@@ -89,7 +89,8 @@ def release(state: State, arriving: Arriving, quiet_ms: int, out: Released) -> i
             size = _drain(state, 0, out, size)
             arrivals.hear(state.arrivals[0], int(says[i] == WITNESS), 0, queue.clock)
             for head in range(BUILT_IN_LABELS, len(state.silence) * (say == WITNESS)):
-                silence.hear_impression(state.silence[head], queue.clock)
+                delays.note_shown(state.delays, head, state.window_ms)
+                silence.hear_impression(state.silence[head], queue.clock, state.horizon_ms)
         elif step.kind == Step.CORRECTED:
             index = closings[i]
             number = first + index if 0 <= index < held_before else -1
@@ -210,10 +211,10 @@ def _drain(state: State, quiet_ms: int, out: Released, size: int) -> int:
         if fate == LEARNED:
             shortfall.count(watch, held)
             for head in range(BUILT_IN_LABELS, len(state.silence)):
-                if silence.is_in_gap(state.silence[head], held.at):
-                    out.silent[size] |= 1 << head
-                elif held.say == WITNESS:
-                    silence.note_window(state.silence[head])
+                is_silent = silence.is_in_gap(state.silence[head], held.at)
+                out.silent[size] |= is_silent << head
+                if held.say == WITNESS:
+                    silence.note_window(state.silence[head], not is_silent)
         _note_fate(queue, 0, fate)
         step = out.steps[size]
         step.kind, step.at, step.serial, step.view_row = Step.CLOSED, held.at, held.serial, NO_VIEW

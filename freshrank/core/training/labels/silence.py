@@ -2,7 +2,8 @@
 
 Once none has come where `MISSING_CLICKS` were due, closed windows wait, for at most `PATIENCE`
 windows. If the feedback was only late, they are learned whole. Otherwise they are learned without
-that one label, as are all later ones until the kind flows again.
+that one label, as are all later ones until the kind flows again. If it has proved to come in
+batches, each window waits that long for the next, and the head learns from those that it reaches.
 """
 
 import numpy as np
@@ -16,15 +17,17 @@ FLOWING, DOUBTED, RESUMED, STOPPED = range(4)
 NEVER_CAME = 10_000  # impressions, after which a kind that has had no feedback is reported
 
 _ENOUGH = 10  # labels, to show that a kind flows again or that it was only late
-_RATE_MEMORY = 500  # labels
+_RATE_MEMORY = 500  # labels at least, and a horizon: that holds a whole period of any batches
+_MOST_OWED = 10.0
 _GAPS = 4
 
 SILENCE = np.dtype(  # one for each head; it counts witnesses, and only the first part of a label
     [
         ("begun", "<i8"),
         ("declared_at", "<i8"),  # before it, some worker did not accept this kind
-        ("labels", "<f8"),  # decayed
+        ("labels", "<f8"),  # halved now and then, and without the gaps
         ("shown", "<f8"),
+        ("halved_at", "<i8"),
         ("known", "<i8"),  # the labels so far
         ("heard_at", "<i8"),
         ("shown_since", "<i8"),
@@ -36,19 +39,23 @@ SILENCE = np.dtype(  # one for each head; it counts witnesses, and only the firs
         ("batch_ms", "<i8"),  # the length of a long silence whose feedback came in the end
         ("silent_at", "<i8"),
         ("owed", "<f8"),  # how many labels the head has lately been taught too few
+        ("gap_for", "<i8"),  # the doubt that the latest gap comes from
         ("gaps", "<i8", (_GAPS, 2)),  # the latest first: windows that closed between these times
     ]
 )
 
 
 @routine
-def hear_impression(state: Record, at: int) -> None:
-    state.shown_since += 1
+def hear_impression(state: Record, at: int, horizon_ms: int) -> None:
+    state.shown, state.shown_since = state.shown + 1, state.shown_since + 1
+    if state.labels < _RATE_MEMORY or state.phase != FLOWING:
+        state.halved_at = at
+    elif at > state.halved_at + horizon_ms:
+        state.labels, state.shown, state.halved_at = state.labels / 2, state.shown / 2, at
     if state.known < MIN_CLICKS or state.shown_since * _rate(state) < MISSING_CLICKS:
         return
     state.flowing, state.silent_at = 0, at
-    is_between_batches = state.batch_ms and at < state.heard_at + 1.5 * state.batch_ms
-    if state.phase == FLOWING and not is_between_batches:
+    if state.phase == FLOWING:
         state.phase, state.phase_at, state.found = DOUBTED, at, 0
         state.doubts[0], state.doubts[1] = state.heard_at, at
 
@@ -56,11 +63,6 @@ def hear_impression(state: Record, at: int) -> None:
 @routine
 def hear_feedback(state: Record, is_first: bool, shown_at: int, at: int, window_ms: int) -> None:
     """`is_first` of its label. `shown_at` is its impression's time if it is late, or else NEVER."""
-    shown = float(state.shown_since)
-    if state.known >= MIN_CLICKS:  # an outage says nothing about the rate
-        shown = min(shown, MISSING_CLICKS / _rate(state))
-    kept = 1 - is_first / _RATE_MEMORY
-    state.labels, state.shown = kept * state.labels + is_first, kept * state.shown + shown
     state.known, state.flowing = state.known + is_first, state.flowing + is_first
     state.heard_at, state.shown_since = at, 0
     if at > state.silent_at + state.batch_ms:
@@ -82,9 +84,12 @@ def holds(state: Record, closed_at: int, clock: int, patient_at: int, window_ms:
     `patient_at` is the present, quiet time included, or NEVER if the window can wait no longer.
     """
     if state.phase == DOUBTED:
-        if patient_at < state.phase_at + PATIENCE * window_ms:
+        awaits_batch = state.batch_ms and clock < state.heard_at + 1.5 * state.batch_ms
+        if patient_at < (closed_at if awaits_batch else state.phase_at) + PATIENCE * window_ms:
             return True
-        if clock > state.phase_at + window_ms:
+        if awaits_batch:
+            _add_gap(state, closed_at, closed_at + 1)
+        elif clock > state.phase_at + window_ms:
             state.phase = STOPPED
             _add_gap(state, closed_at, NEVER)
         else:  # the impressions have stopped too
@@ -107,14 +112,17 @@ def is_in_gap(state: Record, closed_at: int) -> bool:
 
 
 @routine
-def note_window(state: Record) -> None:
-    """A witness's window is learned with a label of this kind."""
-    state.owed = min(state.owed + _rate(state), MISSING_CLICKS)
+def note_window(state: Record, is_known: bool) -> None:
+    """A witness's window is learned, with or without a label of this kind."""
+    if is_known:
+        state.owed = min(state.owed + _rate(state), _MOST_OWED)
+    else:
+        state.shown = max(state.shown - 1, 0.0)
 
 
 @routine
 def note_label(state: Record) -> None:
-    state.owed = max(state.owed - 1, 0.0)
+    state.labels, state.owed = state.labels + 1, max(state.owed - 1, 0.0)
 
 
 @routine
@@ -126,6 +134,10 @@ def may_stand_in(state: Record) -> bool:
 
 @routine
 def _add_gap(state: Record, start: int, stop: int) -> None:
+    if state.gap_for == state.doubts[1]:  # one silence makes one gap
+        state.gaps[0, 1] = stop
+        return
+    state.gap_for = state.doubts[1]
     for gap in range(_GAPS - 1, 0, -1):
         state.gaps[gap, 0], state.gaps[gap, 1] = state.gaps[gap - 1, 0], state.gaps[gap - 1, 1]
     state.gaps[0, 0], state.gaps[0, 1] = start, stop
