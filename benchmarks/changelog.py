@@ -24,6 +24,7 @@ from freshrank.streams.topics.reports import now_ms
 from tests import released
 from tests.changelog import Traffic, at_once
 from tests.deployment import Deployment
+from tests.topics import configure
 
 # Each case's traffic, and how many items each user has disliked before it.
 CASES = {
@@ -44,6 +45,7 @@ def measure(broker: Broker, tree: Path, case: str, count: int) -> list[str]:
         closing(Deployment(broker.address, prefix, Path(scratch), partitions=1)) as deployment,
     ):
         settings, topics = deployment.settings, deployment.topics
+        configure(settings, topics.changelog, {"min.compaction.lag.ms": 3_600_000})  # only growth
 
         def send(*messages: list) -> int:
             size = 0
@@ -68,8 +70,7 @@ def measure(broker: Broker, tree: Path, case: str, count: int) -> list[str]:
 
         input_bytes = plain_bytes = 0
         written = read(settings, topics.changelog, follow=True, from_start=False, timeout=60)
-        disk_bytes, pid = on_disk(), deployment.processes["worker"].pid
-        cpu_s = cluster.cpu_seconds(pid)
+        disk_bytes = on_disk()
         for second in filter(any, islice(seconds, count)):
             input_bytes += send(*second)
             for record in written:
@@ -78,7 +79,7 @@ def measure(broker: Broker, tree: Path, case: str, count: int) -> list[str]:
                     break
         written.close()
         ratios = (f"{one / input_bytes:,.1f}" for one in (plain_bytes, on_disk() - disk_bytes))
-        return [f"{input_bytes:,}", *ratios, f"{cluster.cpu_seconds(pid) - cpu_s:.1f}"]
+        return [f"{input_bytes:,}", *ratios]
 
 
 def main() -> None:
@@ -93,7 +94,7 @@ def main() -> None:
             for case in given.cases
             for name, tree in trees.items()
         ]
-    header = ["Input bytes", "Keys and values", "On the broker's disk", "Worker's CPU seconds"]
+    header = ["Input bytes", "Keys and values", "On the broker's disk"]
     print_rows(["Traffic", "Release", *header], rows)
 
 

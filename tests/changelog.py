@@ -9,6 +9,7 @@ from random import Random
 from typing import NamedTuple
 
 from freshrank.messages import Feedback, Impression
+from freshrank.migration.users import upgraded
 from freshrank.state import deltas
 from freshrank.state.store import Store
 from freshrank.streams.kafka.reading import read
@@ -57,7 +58,7 @@ def restored_by_partition(settings, topic):
     found, partition = {}, attrgetter("partition")
     for number, records in groupby(sorted(read(settings, topic), key=partition), partition):
         with tempfile.TemporaryDirectory() as scratch, closing(Store(Path(scratch))) as store:
-            deltas.copy(store, ((one.key, one.value) for one in records), {})
+            deltas.copy(store, upgraded(((one.key, one.value) for one in records), topic), {})
             assert not deltas.fold(store)
             found |= {(number, key): value for key, value in values_in(store).items()}
     return found

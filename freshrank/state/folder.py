@@ -30,7 +30,7 @@ def claim(folder: Path, owner: str) -> Iterator[Path]:
         raise FreshrankError(f"cannot use {folder} for state: {error.strerror}") from error
     try:
         if not label.exists():
-            label.write_text(owner, encoding="utf-8")
+            adopt(folder, owner)
         if (found := label.read_text(encoding="utf-8")) not in (owner, REPLAYS):
             raise FreshrankError(
                 f"{folder} holds the state of {found}, not of {owner}; choose another --state"
@@ -45,5 +45,6 @@ def holds_replay(folder: Path) -> bool:
 
 
 def adopt(folder: Path, owner: str) -> None:
+    """Name its owner, all or nothing. No model setting is part of that name."""
     (folder / "owner.new").write_text(owner, encoding="utf-8")
     (folder / "owner.new").replace(folder / "owner")

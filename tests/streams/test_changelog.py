@@ -24,7 +24,7 @@ from freshrank.streams.topics.intake import consumer_at
 from freshrank.streams.topics.layout import ensure_topics
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker import changelog
-from freshrank.streams.worker.offsets import BOOKMARK_KEY, CommittedOffsets
+from freshrank.streams.worker.offsets import OFFSETS_KEY, CommittedOffsets
 from freshrank.streams.worker.partition_task import PartitionTask
 from tests.changelog import Traffic, at_once, values_in
 from tests.deployment import Deployment
@@ -225,7 +225,7 @@ def write_unseen_commit(folder, topic, offset):
     with closing(Store(Path(folder) / "partition-0")) as store:
         committed = CommittedOffsets.of(store, topic)
         committed.applied = {kind: at + 1 for kind, at in committed.applied.items()}
-        store.uncommitted[BOOKMARK_KEY] = msgspec.msgpack.encode(committed)
+        store.uncommitted[OFFSETS_KEY] = msgspec.msgpack.encode(committed)
         store.uncommitted[b"user:a"] = None
         store.commit(changelog.position(offset, now_ms()))
 

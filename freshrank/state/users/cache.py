@@ -24,10 +24,9 @@ _USE = np.dtype([("last", "<i8"), ("held", "?"), ("unsaved", "?")])
 class RecordCache:
     """An in-memory cache of users' records, which kernels change in place.
 
-    Each user here has a slot, whose number is good until the next `trim`.
-
-    It is also the partition's timers: a user who has something due keeps the slot, though the
-    record may go. A record of no words is a user who has never been seen.
+    Each user here has a slot, whose number is good until the next `trim`. The cache is also the
+    partition's timers: a user who has something due keeps the slot, though the record may go. A
+    record of no words is a user who has never been seen.
     """
 
     def __init__(self, store: Store, max_bytes: int) -> None:

@@ -21,7 +21,7 @@ from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics.configs import TOMBSTONE_RETENTION_MS
 from freshrank.streams.topics.reports import now_ms
-from freshrank.streams.worker.offsets import BOOKMARK_KEY, CommittedOffsets
+from freshrank.streams.worker.offsets import OFFSETS_KEY, CommittedOffsets
 
 POSITION_KEY = b"local"  # never in the changelog
 _MIN_BULK_CHANGES = 1000
@@ -50,7 +50,7 @@ class ChangelogWriter:
         self._store, self._topic, self._number = store, topic, number
         self._encoded = deltas.Encoded({}, {})
         # Each owner begins these anew, so that any release finds the format in the first of them.
-        self._whole = {BOOKMARK_KEY, PROGRESS_KEY}
+        self._whole = {OFFSETS_KEY, PROGRESS_KEY}
         self._was_behind = False
 
     def records(self, *, is_behind: bool) -> list[Outgoing]:

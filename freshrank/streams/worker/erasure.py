@@ -55,6 +55,7 @@ class Scrubber:
 
 
 def note_erasure(committed: CommittedOffsets, now_ms: int) -> None:
+    """The commit that is being made erases users."""
     if not _owes_nudges(committed):
         committed.nudged_ms = now_ms
     committed.erasures, committed.erased_ms = committed.erasures + 1, now_ms

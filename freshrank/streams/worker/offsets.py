@@ -15,7 +15,7 @@ from freshrank.streams.topics.intake import resume
 from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import Handover, announce
 
-BOOKMARK_KEY = b"inputs"
+OFFSETS_KEY = b"inputs"
 
 
 def kinds_by_topic(topics: Topics) -> dict[str, int]:
@@ -35,7 +35,7 @@ def worker_inputs(layout: Layout) -> dict[str, int]:
 
 
 class CommittedOffsets(msgspec.Struct):
-    """Offsets are by kind of event."""
+    """A partition's input offsets, by kind of event, and all else that is committed with them."""
 
     format: int
     applied: dict[int, int] = {}  # the first record whose events the state does not reflect
@@ -59,7 +59,7 @@ class CommittedOffsets(msgspec.Struct):
 
     @classmethod
     def of(cls, store: Store, changelog: str) -> Self:
-        stored = store.get(BOOKMARK_KEY)
+        stored = store.get(OFFSETS_KEY)
         return USERS.decode(stored, cls, changelog) if stored else cls(USERS.version)
 
     def hand_over(self, topics: Topics) -> None:
@@ -77,14 +77,14 @@ class CommittedOffsets(msgspec.Struct):
         self.applied, self.checked, self.topic_ids = {}, {}, {}
 
     def reconcile(
-        self, kind: int, place: tuple[str, int], topic_id: str | None, held: range
+        self, kind: int, source: tuple[str, int], topic_id: str | None, held: range
     ) -> None:
-        """Fit one offset to the topic as it is now, and own up to whatever has been lost."""
-        topic, stored = place[0], self.applied.get(kind)
+        """Fit the offset in one (topic, partition) to it as it is now, and report any loss."""
+        topic, stored = source[0], self.applied.get(kind)
         replaced = topic.replace("native-actions", "actions")
         if replaced != topic and self.topic_ids.pop(replaced, None):
             stored, self.checked[kind] = None, 0  # they counted in the topic that this replaces
-        found = resume(place, stored, held, self.topic_ids.get(topic), topic_id)
+        found = resume(source, stored, held, self.topic_ids.get(topic), topic_id)
         self.expired += found.expired
         if found.is_recreated:
             waited = self.checked.pop(kind, 0) - (stored or 0)  # read, and now gone for good

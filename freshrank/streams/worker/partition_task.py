@@ -25,7 +25,7 @@ from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import PartitionReport, announce, now_ms
 from freshrank.streams.worker import changelog, erasure, repair
 from freshrank.streams.worker.inputs import Inputs
-from freshrank.streams.worker.offsets import BOOKMARK_KEY, CommittedOffsets, worker_inputs
+from freshrank.streams.worker.offsets import OFFSETS_KEY, CommittedOffsets, worker_inputs
 
 _TRANSACTION_TIMEOUT_S = 10
 
@@ -62,7 +62,7 @@ class PartitionTask:
         store, end = restored.store, restored.held.stop
         self._changelog = changelog.ChangelogWriter(store, layout.topics.changelog, number, end)
         self._identities, self._store, self._committed = identities, store, committed
-        self._last_encoded = store.get(BOOKMARK_KEY)
+        self._last_encoded = store.get(OFFSETS_KEY)
         self._scrubber = erasure.Scrubber(store)
         is_reshaped = any(one.partitions != layout.partitions for one in identities.values())
         if is_reshaped or (committed.handover and not layout.routed):
@@ -162,7 +162,7 @@ class PartitionTask:
         nudges = erasure.take_nudge(committed, now_ms())
         if changes or msgspec.msgpack.encode(committed) != self._last_encoded:
             committed.commits += 1
-            changes[BOOKMARK_KEY] = self._last_encoded = msgspec.msgpack.encode(committed)
+            changes[OFFSETS_KEY] = self._last_encoded = msgspec.msgpack.encode(committed)
         records += self._changelog.records(is_behind=self.inputs.is_behind)
 
         offsets = self._offsets(committed) if records else {}

@@ -27,7 +27,7 @@ from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import PartitionReport, announce, now_ms
 from freshrank.streams.worker.changelog import POSITION_KEY, Restored
 from freshrank.streams.worker.erasure import SCRUBBED_KEY
-from freshrank.streams.worker.offsets import BOOKMARK_KEY, CommittedOffsets, kinds_by_topic
+from freshrank.streams.worker.offsets import OFFSETS_KEY, CommittedOffsets, kinds_by_topic
 
 _KEYS_AT_ONCE = 1000
 _LOCAL_KEYS = POSITION_KEY, SCRUBBED_KEY, FORMAT_KEY, BROKEN_KEY, CHAIN_PREFIX
@@ -47,7 +47,7 @@ async def repair(
     where = f"{topics.changelog} partition {number}"
     is_cut = held.start > committed.whole_from
     if is_cut or store.get(BROKEN_KEY):
-        if report and not store.get(BOOKMARK_KEY):
+        if report and not store.get(OFFSETS_KEY):
             committed = _offsets_from(report, topics)
         had, has = await asyncio.to_thread(_recount, store, report, number)
         outcome = f"All {has:,} users were recovered."
