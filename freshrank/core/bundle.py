@@ -9,7 +9,7 @@ from freshrank.config.models import DeviceName
 from freshrank.core.fingerprint import fingerprint_of
 from freshrank.kernels.columns import from_bytes
 from freshrank.kernels.tables import Snapshot, Table, load, prefixed
-from freshrank.models.registry import build_model, resolve_device
+from freshrank.models.registry import build_model, ranker_layout, resolve_device
 from freshrank.state.items.stats import Items
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class ModelBundle:
         self.items = Items(settings)
         self.unirec = _build_unirec(settings, self.items, device)
         self.version = 0
-        self.fingerprint = fingerprint_of(settings)
+        self.fingerprint = fingerprint_of(settings, ranker_layout(settings))
 
     def tables(self) -> dict[str, Table]:
         return {

@@ -4,21 +4,22 @@ It travels with every checkpoint and version. The model has three parts, and a c
 concerns only some of them. Learning rates are in no fingerprint.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from freshrank.config import Settings
 from freshrank.config.feedback import FeedbackKind
+from freshrank.config.models import ModelName
 from freshrank.config.unirec import SHAPE_OPTIONS
 from freshrank.errors import FreshrankError
 from freshrank.schema.heads import Heads, heads_with
 
 Fingerprint = dict[str, Any]  # by dotted name, as JSON holds them
 
-_BUILT_IN_RANKERS = "ftrl", "wide-deep", "dfn"
+_POOLING = "ftrl", "wide-deep"  # these have no attention, and take a history of any length
 _DEEP_SIZES = "layers", "embedding_rows", "embedding_size", "counter_rows"
 _HALF_LIVES = "frequency_half_life", "trending_half_life"
 _SECTIONS = "wide", "deep", "dfn", "unirec"
@@ -43,18 +44,21 @@ _TABLES = {
 }
 
 
-def fingerprint_of(settings: Settings) -> Fingerprint:
+def fingerprint_of(settings: Settings, layout: Mapping[str, object] | None = None) -> Fingerprint:
+    """`layout` is a custom ranker's `ranker_layout`."""
     names = ["model", "history", "max_items", "learned_retrieval", *_HALF_LIVES]
     found = {name: getattr(settings, name) for name in names}
     found["feedback"] = {name: kind.value for name, kind in settings.feedback.items()}
     options: dict[str, Iterable[str]] = {
         "wide": ("rows", "crossed_clicks"),
         "deep": _DEEP_SIZES if settings.model != "ftrl" else (),
-        "dfn": vars(settings.dfn) if settings.model == "dfn" else (),
+        "dfn": vars(settings.dfn) if settings.model not in _POOLING else (),
         "unirec": SHAPE_OPTIONS if settings.learned_retrieval else (),
     }
     for section, own in options.items():
         found |= {f"{section}.{name}": getattr(getattr(settings, section), name) for name in own}
+    if layout:
+        found["layout"] = list(layout.items())  # whose order is that of the stored weights
     plain: Fingerprint = msgspec.json.decode(msgspec.json.encode(found))
     return plain
 
@@ -68,7 +72,7 @@ def parts_of(fingerprint: Fingerprint) -> list[Part]:
 
 
 def is_custom(fingerprint: Fingerprint) -> bool:
-    return fingerprint["model"] not in _BUILT_IN_RANKERS
+    return fingerprint["model"] not in get_args(ModelName)
 
 
 def differences(part: Part, then: Fingerprint, now: Fingerprint) -> str:
@@ -80,7 +84,7 @@ def differences(part: Part, then: Fingerprint, now: Fingerprint) -> str:
         names = ["learned_retrieval", "max_items", "history", *own]
     else:
         names = ["model", *(name for name in now if name.startswith(("wide.", "deep.", "dfn.")))]
-        if now["model"] == then["model"] not in ("ftrl", "wide-deep"):  # those only pool a history
+        if now["model"] == then["model"] not in _POOLING:
             names.append("history")
     found = [
         f"{name} was {_as_written(then[name])} and is now {_as_written(now[name])}"

@@ -4,11 +4,14 @@ Format 1 was written by releases 0.1.0 and 0.2.0. The first lacks a few fields.
 """
 
 import ast
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from freshrank.kernels.tables import Snapshot
 from freshrank.schema.formats import Fields
+
+Snapshot = dict[str, NDArray[Any]]  # as in `kernels.tables`, for which `status` would load Numba
 
 _RATES = "alpha", "beta", "l1", "l2"
 _SHARED = 1  # a user's usual say in the shared weights

@@ -4,10 +4,13 @@ import copy
 from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
+from freshrank import Ranker
 from freshrank.config import Duration
 from freshrank.core.fingerprint import Part, fingerprint_of, settings_for
 from freshrank.core.training import carry_over, checkpoint
@@ -19,6 +22,8 @@ from freshrank.schema.events import NEVER, keys_of
 from freshrank.schema.examples import Examples
 from freshrank.schema.features import Batch
 from freshrank.state.items.catalogue import Catalogue
+from freshrank.streams.topics.replica import Replica
+from freshrank.streams.topics.versions import Version, encode_version
 from tests.driver import Feed, small_settings
 from tests.simulated_log import START_MS, simulated_log, totals
 
@@ -122,6 +127,38 @@ def test_only_the_part_concerned_begins_anew_and_setting_it_back_returns_it(
     for part in Part:
         assert life.rows(part) == (trained if part in anew else since)[part]
     life.learn(thirds[2]).assert_counts_are_exact()
+
+
+def edition(hidden):
+    """A custom ranker whose name stays as its author edits it."""
+
+    class Mine(Ranker):
+        def __init__(self, spec):
+            super().__init__(spec)
+            self.hidden = torch.nn.Linear(spec.dense_width, hidden)
+            self.output = torch.nn.Linear(hidden, spec.heads)
+
+        def forward(self, inputs):
+            return self.output(self.hidden(inputs.dense).relu())
+
+    return {"model": Mine, "learned_retrieval": False}
+
+
+def test_a_custom_ranker_outlives_a_new_kind_but_not_new_shapes(thirds):
+    life = Life(**edition(4)).learn(thirds[0])
+    trained = life.predicted()
+    assert "the ranker" not in life.restart(**edition(4), feedback={"like": {}})
+    np.testing.assert_allclose(life.predicted()[:, :2], trained, atol=1e-6)
+    assert "the ranker, because the parameters or buffers of" in life.restart(**edition(5))
+    assert np.ptp(life.predicted()[:, 0]) < np.ptp(trained[:, 0]) / 2
+    assert "Brought back: the ranker" in life.restart(**edition(4))
+    np.testing.assert_allclose(life.predicted(), trained, atol=1e-6)
+
+    published = encode_version(Version(1, None, life.trainer.bundle.fingerprint, {}))
+    for hidden in 4, 5:
+        replica = Replica(small_settings(**edition(hidden)))
+        replica.read(SimpleNamespace(topic="models", value=chunk) for chunk in published)
+        assert replica.has_ranker == (hidden == 4)
 
 
 def test_a_run_of_slips_does_not_push_out_the_trained_model(thirds):

@@ -9,6 +9,7 @@ from aiokafka import TopicPartition
 
 from freshrank.config import Settings
 from freshrank.core.fingerprint import differences, fingerprint_of, parts_of
+from freshrank.models.registry import ranker_layout
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S, raise_if_final
 from freshrank.streams.topics.control import read_control
@@ -43,7 +44,8 @@ class TrainerRole:
     async def start(self) -> None:
         """Nothing is loaded until this process is chosen to lead."""
         if report := (await asyncio.to_thread(read_control, self._settings)).trainer:
-            then, own = report.fingerprint, await asyncio.to_thread(fingerprint_of, self._settings)
+            layout = await asyncio.to_thread(ranker_layout, self._settings)
+            then, own = report.fingerprint, fingerprint_of(self._settings, layout)
             for part in parts_of(then):
                 if changed := differences(part, then, own):
                     _log.warning("Once this process leads, it replaces the %s: %s.", part, changed)
