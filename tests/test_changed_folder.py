@@ -42,9 +42,10 @@ def test_kinds_come_and_go_with_windows_open_and_the_other_heads_stay(model, cap
         assert predicted(learner, "like") == pytest.approx(likes, abs=1e-6)
         learner.action("ann", ITEMS[0], "like", ts=now + 4)
         learner.drain()
-        learned = learner.status().learned
+        learned, skipped = learner.status().learned, learner.status().skipped
     assert (learned.impressions, learned.clicks) == (LOG.height + 3, LOG["click"].sum() + 1)
-    assert learned.actions == {"like": LOG["like"].sum() + 1}
+    # The last like is on an impression that was open while its kind was not declared.
+    assert (learned.actions, sum(skipped.values())) == ({"like": LOG["like"].sum()}, 1)
 
 
 def test_another_model_keeps_the_users_and_the_old_one_returns():
