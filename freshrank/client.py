@@ -131,7 +131,7 @@ def _decode(
             try:
                 message = decoder.decode(record.value)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                place = f"{topic}, partition {record.partition}, offset {record.offset}"
-                _log.warning("skipped a record that is not freshrank's (%s): %s", place, error)
+                where = f"{topic}, partition {record.partition}, offset {record.offset}"
+                _log.warning("skipped a record that is not freshrank's (%s): %s", where, error)
             else:
                 yield message

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
-from freshrank.runtime.refusal import HttpError
+from freshrank.runtime.http_error import HttpError
 
 MAX_WAITING = 64
 MAX_WAIT_S = 2.0
@@ -21,8 +21,10 @@ Result = TypeVar("Result")
 
 
 class SerialExecutor:
-    """Jobs run one at a time. Requests go first while they have credit, and the shell otherwise.
-    While the shell waits for Kafka it has no job here, and requests cost no credit.
+    """A scheduler that runs a shell's jobs and its HTTP requests one at a time.
+
+    Requests go first while they have credit, and the shell otherwise. While the shell waits for
+    Kafka it has no job here, and requests cost no credit.
 
     The shell's long jobs run on a thread. All others run on the event loop: two busy threads would
     pass the GIL back and forth at every system call and every kernel.

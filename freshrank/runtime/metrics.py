@@ -54,7 +54,7 @@ class Point(msgspec.Struct, frozen=True):
 
 
 class Clock:
-    """One of the two freshness delays."""
+    """A histogram of one of the two freshness delays, with its recent values for the curves."""
 
     def __init__(self, name: str, meaning: str, registry: CollectorRegistry) -> None:
         self._histogram = Histogram(name, meaning, buckets=_DELAY_BUCKETS_S, registry=registry)

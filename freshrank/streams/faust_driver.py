@@ -39,6 +39,8 @@ logging.getLogger(__name__).setLevel(logging.ERROR)
 
 
 class Bundle(NamedTuple):
+    """One fetch: a slice of each wanted partition, or Kafka's error."""
+
     slices: dict[TopicPartition, Slice]
     fetched_at: float
     error: KafkaError | None = None

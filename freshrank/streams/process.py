@@ -1,8 +1,8 @@
 """The Kafka shell, as the HTTP server sees it."""
 
 from freshrank.config import Settings
+from freshrank.runtime.http_error import HttpError
 from freshrank.runtime.metrics import Metrics
-from freshrank.runtime.refusal import HttpError
 from freshrank.schema.queries import Answer, Question
 from freshrank.streams.admin.observer import Observer
 from freshrank.streams.kafka.partitioning import partition_of
@@ -14,7 +14,10 @@ from freshrank.web.backend import Elsewhere
 
 
 class Process:
-    """The server starts first, so that it can answer probes while the roles are still loading."""
+    """The HTTP server's backend in a `run` process.
+
+    The server starts first, so that it can answer probes while the roles are still loading.
+    """
 
     def __init__(self, settings: Settings, layout: Layout, metrics: Metrics) -> None:
         self.metrics = metrics

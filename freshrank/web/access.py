@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from freshrank.config import Settings, is_loopback
-from freshrank.runtime.refusal import HttpError
+from freshrank.runtime.http_error import HttpError
 
 
 def check_token(request: web.Request, settings: Settings) -> None:

@@ -7,12 +7,14 @@ from freshrank.schema.queries import Answer, Question
 
 
 class Elsewhere(NamedTuple):
-    """The user belongs to the process at this address."""
+    """The address of the process that a request's user belongs to."""
 
     url: str
 
 
 class Backend(Protocol):
+    """The shell behind the HTTP server."""
+
     metrics: Metrics
     deployment: str  # the same in all processes that may forward to each other
 

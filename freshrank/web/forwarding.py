@@ -3,7 +3,7 @@
 from aiohttp import ClientError, ClientSession, ClientTimeout, TCPConnector, web
 from yarl import URL
 
-from freshrank.runtime.refusal import HttpError
+from freshrank.runtime.http_error import HttpError
 from freshrank.web.replies import reply_with
 
 MAX_FORWARDED = 256
@@ -12,6 +12,8 @@ _HEADER = "Freshrank-Forwarded"
 
 
 class Forwarder:
+    """An HTTP client for the deployment's other workers."""
+
     def __init__(self, deployment: str) -> None:
         self._deployment = deployment
         self._session = ClientSession(

@@ -9,8 +9,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from freshrank.runtime.refusal import HttpError
-from freshrank.web.replies import Refusal
+from freshrank.runtime.http_error import HttpError
+from freshrank.web.replies import ErrorBody
 
 BODY_TIMEOUT_S = 10
 _MAX_QUOTED = 64
@@ -18,14 +18,16 @@ Body = TypeVar("Body")
 
 
 class Parameter(NamedTuple):
+    """A parameter in an operation's path or query."""
+
     name: str
-    place: str  # "path" or "query"
+    location: str  # "path" or "query"
     kind: str  # a JSON Schema type
     description: str
 
 
 class Operation(NamedTuple):
-    """The handler's docstring describes it. One with a `body` is a POST."""
+    """One route of the HTTP API, described by its handler's docstring. With a `body`, a POST."""
 
     path: str
     handler: Handler
@@ -41,7 +43,7 @@ class Operation(NamedTuple):
 
     @property
     def query_names(self) -> list[str]:
-        return [one.name for one in self.parameters if one.place == "query"]
+        return [one.name for one in self.parameters if one.location == "query"]
 
     def route(self) -> web.RouteDef:
         pattern = self.path.replace("}", ":[^/]+}")  # by default, an id could hold no braces
@@ -71,7 +73,7 @@ async def read_body(request: web.Request, kind: type[Body]) -> Body:
 
 def openapi(operations: Sequence[Operation]) -> dict[str, Any]:
     bodies = [type(one.body) for one in operations if one.body is not None]
-    kinds: list[type] = [Refusal, *bodies, *(one.answer for one in operations if one.answer)]
+    kinds: list[type] = [ErrorBody, *bodies, *(one.answer for one in operations if one.answer)]
     references, schemas = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
     )
@@ -106,16 +108,16 @@ def _describe(operation: Operation, content: dict[type, dict[str, Any]]) -> dict
         "parameters": [
             {
                 "name": name,
-                "in": place,
-                "required": place == "path",
+                "in": location,
+                "required": location == "path",
                 "description": description,
                 "schema": {"type": kind},
             }
-            for name, place, kind, description in operation.parameters
+            for name, location, kind, description in operation.parameters
         ],
         "responses": {"200": {"description": "The answer.", "content": answer}}
         | {
-            str(status): {"description": cause, "content": content[Refusal]}
+            str(status): {"description": cause, "content": content[ErrorBody]}
             for status, cause in sorted(refusals.items())
         },
     }

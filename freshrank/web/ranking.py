@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from freshrank.messages import MAX_ID_LENGTH, MAX_MESSAGE_BYTES, MAX_VALUES
-from freshrank.runtime.refusal import HttpError
+from freshrank.runtime.http_error import HttpError
 from freshrank.schema.queries import (
     MAX_EXPLAINED,
     Inspect,

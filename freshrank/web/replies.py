@@ -6,8 +6,8 @@ from aiohttp import web
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
-class Refusal(msgspec.Struct):
-    """The cause, and what to do about it."""
+class ErrorBody(msgspec.Struct):
+    """Why a request was refused, and what to do about it."""
 
     error: str
 

@@ -14,12 +14,12 @@ from aiohttp.typedefs import Handler, Middleware
 
 from freshrank.config import Settings
 from freshrank.messages import MAX_MESSAGE_BYTES
-from freshrank.runtime.refusal import HttpError
+from freshrank.runtime.http_error import HttpError
 from freshrank.web import access, ranking, watching
 from freshrank.web.backend import Backend
 from freshrank.web.forwarding import Forwarder
 from freshrank.web.operations import Operation, check_query, openapi
-from freshrank.web.replies import Refusal, reply
+from freshrank.web.replies import ErrorBody, reply
 
 _SHUTDOWN_S = 3
 _PAGES = {"dashboard.html": "/", "api.html": "/docs"}
@@ -94,17 +94,17 @@ def _gatekeeper(
             if resource:
                 check_query(request, queries[route])
             response = await handler(request)
-        except HttpError as refusal:
-            response = reply(Refusal(str(refusal)), refusal.status)
+        except HttpError as refused:
+            response = reply(ErrorBody(str(refused)), refused.status)
         except web.HTTPClientError as error:
-            response = reply(Refusal(error.text or error.reason), error.status)
+            response = reply(ErrorBody(error.text or error.reason), error.status)
             if "Allow" in error.headers:
                 response.headers["Allow"] = error.headers["Allow"]
         except (ConnectionError, web.RequestPayloadError):
-            response = reply(Refusal("the body was cut short, or wrongly encoded"), 400)
+            response = reply(ErrorBody("the body was cut short, or wrongly encoded"), 400)
         except Exception:
             _log.exception("A request to %s failed.", route)
-            response = reply(Refusal("freshrank failed; its log has the cause"), 500)
+            response = reply(ErrorBody("freshrank failed; its log has the cause"), 500)
         response.headers.update(_HEADERS)
         backend.metrics.requests.labels(route, response.status).observe(time.monotonic() - started)
         return response

@@ -6,8 +6,8 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from freshrank.runtime.http_error import HttpError
 from freshrank.runtime.metrics import Point
-from freshrank.runtime.refusal import HttpError
 from freshrank.runtime.status import Status
 from freshrank.web.backend import Backend
 from freshrank.web.operations import Operation, Parameter
@@ -18,11 +18,16 @@ _AFTER = Parameter("after", "query", "integer", "Only the points later than this
 
 
 class Health(msgspec.Struct):
+    """A probe's answer."""
+
     status: str
 
 
 class Readings(msgspec.Struct):
-    """`age_s` is the time since `overview` was read; it grows while Kafka is out of reach."""
+    """The dashboard's figures and curves.
+
+    `age_s` is the time since `overview` was read; it grows while Kafka is out of reach.
+    """
 
     overview: Status | None
     age_s: float

@@ -8,7 +8,7 @@ import pytest
 from freshrank.core.fingerprint import fingerprint_of
 from freshrank.core.training.gate import Gate
 from freshrank.errors import FreshrankError
-from freshrank.runtime.refusal import HttpError
+from freshrank.runtime.http_error import HttpError
 from freshrank.schema.formats import CONTROL
 from freshrank.schema.queries import Rank
 from freshrank.streams.admin.commands import kept_versions, roll_back

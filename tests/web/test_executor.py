@@ -3,19 +3,19 @@ from threading import Event, get_ident
 
 import pytest
 
-from freshrank.runtime import executor as turn
-from freshrank.runtime.refusal import HttpError
+from freshrank.runtime import executor
+from freshrank.runtime.http_error import HttpError
 
 
 def test_requests_wait_for_the_shell_and_are_refused_past_the_limits(monkeypatch):
-    monkeypatch.setattr(turn, "MAX_WAIT_S", 0.05)
+    monkeypatch.setattr(executor, "MAX_WAIT_S", 0.05)
     done, begun, release = [], Event(), Event()
 
     async def crowd():
-        one = turn.SerialExecutor()
+        one = executor.SerialExecutor()
         busy = asyncio.create_task(one.take(lambda: (begun.set(), release.wait())))
         await asyncio.to_thread(begun.wait)
-        visits = [one.visit(lambda: done.append("late")) for _ in range(turn.MAX_WAITING + 1)]
+        visits = [one.visit(lambda: done.append("late")) for _ in range(executor.MAX_WAITING + 1)]
         refusals = await asyncio.gather(*visits, return_exceptions=True)
         release.set()
         await busy
@@ -29,11 +29,11 @@ def test_requests_wait_for_the_shell_and_are_refused_past_the_limits(monkeypatch
 
 
 class Bench:
-    """A turn on a clock that only its jobs move."""
+    """An executor on a clock that only its jobs move."""
 
     def __init__(self):
         self.now, self.done = 0.0, []
-        self.turn = turn.SerialExecutor(lambda: self.now)
+        self.executor = executor.SerialExecutor(lambda: self.now)
 
     def job(self, name, ms):
         def run():
@@ -45,7 +45,7 @@ class Bench:
     def under_a_flood(self, shell, request_ms):
         async def caller():
             while True:
-                await self.turn.visit(self.job("request", request_ms))
+                await self.executor.visit(self.job("request", request_ms))
 
         async def both():
             callers = [asyncio.create_task(caller()) for _ in range(8)]
@@ -63,7 +63,7 @@ def test_a_flood_of_requests_gets_a_third_of_a_busy_shells_time(how, request_ms)
 
     async def shell():
         for _ in range(300):
-            await getattr(bench.turn, how)(bench.job("shell", 4))
+            await getattr(bench.executor, how)(bench.job("shell", 4))
 
     bench.under_a_flood(shell, request_ms)
     assert bench.done.count("request") * request_ms == pytest.approx(300 * 4 / 2, abs=45)
@@ -77,7 +77,7 @@ def test_a_flood_gets_the_time_that_the_shell_leaves_and_owes_nothing_for_it():
             await asyncio.sleep(0)
         bench.done.clear()
         for _ in range(2):
-            await bench.turn.take_briefly(bench.job("shell", 1))
+            await bench.executor.take_briefly(bench.job("shell", 1))
 
     bench.under_a_flood(shell, request_ms=4)
     assert bench.done == ["request"] * 3 + ["shell"] * 2  # 10 ms of credit, and no more
@@ -99,28 +99,28 @@ def test_requests_within_their_share_always_go_first():
 
     async def alternate():
         for _ in range(50):
-            shell = bench.turn.take_briefly(bench.job("shell", 8))
-            await asyncio.gather(shell, bench.turn.visit(bench.job("request", 3)))
+            shell = bench.executor.take_briefly(bench.job("shell", 8))
+            await asyncio.gather(shell, bench.executor.visit(bench.job("request", 3)))
 
     asyncio.run(alternate())
     assert bench.done == ["request", "shell"] * 50
 
 
 def test_a_request_that_has_begun_is_finished_and_its_error_is_its_own(monkeypatch):
-    monkeypatch.setattr(turn, "MAX_WAIT_S", 0.2)
+    monkeypatch.setattr(executor, "MAX_WAIT_S", 0.2)
 
     def slow():
         Event().wait(0.3)
         raise HttpError(400, "its own")
 
     with pytest.raises(HttpError, match="its own"):
-        asyncio.run(turn.SerialExecutor().visit(slow))
+        asyncio.run(executor.SerialExecutor().visit(slow))
 
 
 def test_brief_jobs_and_a_lone_request_need_no_thread():
     async def threads():
-        one = turn.SerialExecutor()
-        many = turn.FEW_RECORDS + 1
+        one = executor.SerialExecutor()
+        many = executor.FEW_RECORDS + 1
         asked = one.take_briefly(get_ident), one.visit(get_ident), one.take_for(many, get_ident)
         return [await job == get_ident() for job in asked]
 
@@ -131,7 +131,7 @@ def test_a_request_on_its_way_goes_before_the_next_brief_job():
     done = []
 
     async def both():
-        one = turn.SerialExecutor()
+        one = executor.SerialExecutor()
 
         async def request():
             for _ in range(5):  # as through the HTTP server
@@ -153,7 +153,7 @@ def test_nothing_runs_beside_a_job_whose_caller_was_cancelled():
         done.append("long")
 
     async def cancel():
-        one = turn.SerialExecutor()
+        one = executor.SerialExecutor()
         caller = asyncio.create_task(one.take(long))
         await asyncio.to_thread(begun.wait)
         caller.cancel()
@@ -174,7 +174,7 @@ def test_a_request_that_comes_during_a_long_job_goes_before_the_next_brief_one()
     done, release = [], Event()
 
     async def three():
-        one, tasks = turn.SerialExecutor(), []
+        one, tasks = executor.SerialExecutor(), []
         for job in (
             one.take(release.wait),
             one.take_briefly(lambda: done.append("shell")),
@@ -194,7 +194,7 @@ def test_a_request_that_has_come_in_is_not_passed_by_a_long_job():
     done = []
 
     async def both():
-        one = turn.SerialExecutor()
+        one = executor.SerialExecutor()
         await asyncio.gather(
             one.visit(lambda: done.append("request")), one.take(lambda: done.append("shell"))
         )

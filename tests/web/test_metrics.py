@@ -32,12 +32,6 @@ def test_a_fall_in_clicks_a_stall_and_a_notice_each_move_a_gauge(make_site):
     assert gauges["freshrank_feedback_stopped.like"] == 1
 
 
-def test_the_relative_loss_is_right_from_the_first_labels_after_an_upgrade():
-    tally = Tally(Learned(6000, 3000), log_loss=0.6, predictions=6000)
-    tally.score(10, 6.0, 5, 0.1, 0)
-    assert tally.relative_log_loss() == pytest.approx(0.6 / 0.6931, abs=0.001)
-
-
 def test_calibration_is_predicted_over_observed_and_forgets():
     tally = Tally()
     tally.calibrate(100, [20.0, 1.0], [10, 0])

@@ -12,55 +12,62 @@ from freshrank.schema.events import BEGINNING
 MAX_WAITING = 200_000  # records of all partitions together
 _LIVE_MS = 60_000  # an event older than this is part of a log that is being sent again
 
-Place = TypeVar("Place", bound=Hashable)
-Load = TypeVar("Load")
+Partition = TypeVar("Partition", bound=Hashable)
+Payload = TypeVar("Payload")
 
 
-class Entry(NamedTuple, Generic[Load]):
+class Entry(NamedTuple, Generic[Payload]):
+    """A source's record that waits to be released, with all that it will become."""
+
     ts: int  # BEGINNING for what has no time, and so waits for nothing
     offset: int
     read_ms: int
-    load: Load
+    payload: Payload
 
 
 @dataclass
-class _Lane(Generic[Load]):
-    entries: deque[Entry[Load]] = field(default_factory=deque)
+class _Lane(Generic[Payload]):
+    entries: deque[Entry[Payload]] = field(default_factory=deque)
     at_end: bool = False
 
 
-class Ordering(Generic[Place, Load]):
-    """Each partition keeps its own order. One that has more to give holds back all the others."""
+class Ordering(Generic[Partition, Payload]):
+    """An event-time merge of the sources' partitions.
+
+    Each partition keeps its own order. One that has more to give holds back all the others.
+    """
 
     def __init__(
-        self, places: Iterable[Place], clock: int, horizon_ms: int, settle_ms: int
+        self, partitions: Iterable[Partition], clock: int, horizon_ms: int, settle_ms: int
     ) -> None:
         self.clock = clock  # the latest time released
-        self._lanes: dict[Place, _Lane[Load]] = {place: _Lane() for place in places}
+        self._lanes: dict[Partition, _Lane[Payload]] = {
+            partition: _Lane() for partition in partitions
+        }
         self._room = max(MAX_WAITING // len(self._lanes), 1000)
         self._horizon_ms = horizon_ms
         self._settle_ms = settle_ms
 
-    def add(self, place: Place, entries: Iterable[Entry[Load]], *, at_end: bool) -> None:
+    def add(self, partition: Partition, entries: Iterable[Entry[Payload]], *, at_end: bool) -> None:
         """Note one fetch, even an empty one."""
-        self._lanes[place].entries.extend(entries)
-        self._lanes[place].at_end = at_end
+        self._lanes[partition].entries.extend(entries)
+        self._lanes[partition].at_end = at_end
 
-    def is_full(self, place: Place) -> bool:
-        return len(self._lanes[place].entries) >= self._room
+    def is_full(self, partition: Partition) -> bool:
+        return len(self._lanes[partition].entries) >= self._room
 
-    def first_waiting_offset(self, place: Place) -> int | None:
-        entries = self._lanes[place].entries
+    def first_waiting_offset(self, partition: Partition) -> int | None:
+        entries = self._lanes[partition].entries
         return entries[0].offset if entries else None
 
-    def release(self, most: int, now_ms: int) -> list[Load]:
+    def release(self, most: int, now_ms: int) -> list[Payload]:
         lanes = list(self._lanes.values())
-        if not all(map(self._has_had_its_say, lanes)):
+        if not all(map(self._has_watermark, lanes)):
             return []
         heads = [(self._due(lane), number) for number, lane in enumerate(lanes) if lane.entries]
         heapq.heapify(heads)
         is_pressed = any(map(self.is_full, self._lanes))
-        released: list[Load] = []
+        released: list[Payload] = []
         while heads and len(released) < most:
             due, number = heads[0]
             lane = lanes[number]
@@ -69,9 +76,9 @@ class Ordering(Generic[Place, Load]):
             is_settled = now_ms - lane.entries[0].read_ms >= self._settle_ms
             if is_replayed and not is_settled and not is_pressed:
                 break
-            released.append(lane.entries.popleft().load)
+            released.append(lane.entries.popleft().payload)
             self.clock = max(self.clock, due)
-            if not self._has_had_its_say(lane):
+            if not self._has_watermark(lane):
                 break
             if lane.entries:
                 heapq.heapreplace(heads, (self._due(lane), number))
@@ -79,13 +86,13 @@ class Ordering(Generic[Place, Load]):
                 heapq.heappop(heads)
         return released
 
-    def _has_had_its_say(self, lane: _Lane[Load]) -> bool:
+    def _has_watermark(self, lane: _Lane[Payload]) -> bool:
         """A leap needs the next record to bear it out."""
         if lane.at_end or len(lane.entries) > 1:
             return True
         return bool(lane.entries) and lane.entries[0].ts <= self.clock + self._horizon_ms
 
-    def _due(self, lane: _Lane[Load]) -> int:
+    def _due(self, lane: _Lane[Payload]) -> int:
         """One absurd timestamp must not keep the rest of its partition waiting."""
         ts = lane.entries[0].ts
         if ts > self.clock + self._horizon_ms:

@@ -4,4 +4,4 @@ from freshrank.errors import FreshrankError
 
 
 class RegistryUnavailableError(FreshrankError):
-    """This says nothing about the record, which must be read again later."""
+    """The schema registry is down or refuses the login. The record must be read again later."""

@@ -10,6 +10,8 @@ _FRAMED = (b"\0", b"\1")
 
 
 class Payloads:
+    """A decoder of keys and values, in JSON or in a schema registry's framing."""
+
     def __init__(self, registry: Registry) -> None:
         self._schemas = None
         if registry.url:

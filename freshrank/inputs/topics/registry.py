@@ -52,6 +52,8 @@ class _Refusal(NamedTuple):
 
 
 class Schemas:
+    """A cache of the schema registry's schemas, which decodes the records framed with them."""
+
     def __init__(self, options: Registry) -> None:
         login = options.password and f"{options.username}:{options.password.get_secret_value()}"
         config = {

@@ -2,17 +2,24 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from datetime import UTC, datetime
-from decimal import Decimal
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import msgspec
 from aiokafka import ConsumerRecord
 
 from freshrank.config import Settings
-from freshrank.config.paths import Path
 from freshrank.config.sources import Mapping, Section, several
 from freshrank.inputs.topics.payloads import Payloads
+from freshrank.inputs.topics.values import (
+    Condition,
+    as_attributes,
+    as_json,
+    as_milliseconds,
+    as_word,
+    compile_paths,
+    find_first,
+    is_number,
+)
 from freshrank.messages import (
     MAX_MESSAGE_BYTES,
     Action,
@@ -53,7 +60,6 @@ _KINDS: dict[Section, int] = {
 _BUILT_IN_KINDS = {"clicks": "click", "dislikes": "dislike"}
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-_MAX_DEPTH = 8
 
 
 class Translated(NamedTuple):
@@ -151,7 +157,7 @@ class Translator:
             (key,) = key.values()
         if isinstance(key, dict | list):
             raise BadRecordError("a tombstone's key must be one id")
-        name = None if key is None else str(_plain(key)).encode()
+        name = None if key is None else str(as_json(key)).encode()
         message = (
             decode_item(name, None) if section == "items" else decode_event(PROFILE, name, None)
         )
@@ -170,8 +176,8 @@ class _Reader:
         self._heads = heads
         self._numeric = [head.name for head in heads if head.numeric]
         self._kind = mapping.kind or _BUILT_IN_KINDS.get(mapping.section)
-        self._when, self._undo_when = _Condition(mapping.when), _Condition(mapping.undo_when)
-        self._paths = {name: _compiled(paths) for name, paths in mapping.fields.items()}
+        self._when, self._undo_when = Condition(mapping.when), Condition(mapping.undo_when)
+        self._paths = {name: compile_paths(paths) for name, paths in mapping.fields.items()}
         if mapping.kind and mapping.kind not in self._numeric:
             self._paths.pop("value", None)
 
@@ -196,7 +202,7 @@ class _Reader:
         section, fields = self.mapping.section, {}
         self.count += 1
         for name, paths in self._paths.items():
-            if (value := _find(paths, record)) is None:
+            if (value := find_first(paths, record)) is None:
                 self.missed[name] += 1
             else:
                 fields[name] = self._converted(name, value)
@@ -213,29 +219,29 @@ class _Reader:
 
     def disliked(self, record: dict[str, object]) -> Disliked:
         names = Disliked.__struct_fields__
-        return msgspec.convert({n: _plain(self._find(n, record)) for n in names}, Disliked)
+        return msgspec.convert({n: as_json(self._find(n, record)) for n in names}, Disliked)
 
     def _find(self, name: str, record: dict[str, object]) -> object:
-        return _find(self._paths.get(name, ()), record)
+        return find_first(self._paths.get(name, ()), record)
 
     def _is_undo(self, record: dict[str, object]) -> object:
         """A flag that is neither true nor false is left as it is, to be refused."""
         if self.mapping.undo_when:
             return self._undo_when.holds(record)
         flag = self._find("undo", record)
-        return flag is not None and _FLAGS.get(_spelled(flag) or "", flag)
+        return flag is not None and _FLAGS.get(as_word(flag) or "", flag)
 
     def _converted(self, name: str, value: object) -> object:
         if name == "ts":
-            return _milliseconds(value, _PER_SECOND[self.mapping.ts_unit])
+            return as_milliseconds(value, _PER_SECOND[self.mapping.ts_unit])
         if name in ("context", "attributes"):
-            return _attributes(value)
+            return as_attributes(value)
         if name == "value" and isinstance(value, str):
-            return float(value) if _is_number(value.replace(".", "", 1)) else value
+            return float(value) if is_number(value.replace(".", "", 1)) else value
         if name == "position":
-            value = int(value) if isinstance(value, str) and _is_number(value) else value
+            value = int(value) if isinstance(value, str) and is_number(value) else value
             return value - self.mapping.first_position if type(value) is int else value
-        return _plain(value)
+        return as_json(value)
 
     def _explained(self, problem: str, found: dict[str, object]) -> str:
         """The problem is in freshrank's names, and the reader knows only their own."""
@@ -252,82 +258,3 @@ class _Reader:
             problem = problem.removesuffix("; send epoch milliseconds")
             return f"{problem}; check {section}.ts and ts_unit ({self.mapping.ts_unit})"
         return f"{problem}, as mapped by [{section}]"
-
-
-class _Condition:
-    """Holds for a record in which each path has one of its values."""
-
-    def __init__(self, wanted: dict[str, Any]) -> None:
-        self._wanted = [(Path(path), set(map(_spelled, several(wanted[path])))) for path in wanted]
-
-    def holds(self, record: dict[str, object]) -> bool:
-        return all(_spelled(path.find(record)) in values for path, values in self._wanted)
-
-    def can_judge(self, record: dict[str, object]) -> bool:
-        return any(path.find(record) is not None for path, _ in self._wanted)
-
-
-def _compiled(paths: Any) -> Any:
-    if isinstance(paths, dict):
-        return {name: _compiled(one) for name, one in paths.items()}
-    return [Path(text) for text in several(paths)]
-
-
-def _find(paths: Any, record: dict[str, object]) -> object:
-    """The value at the first path that has one."""
-    if isinstance(paths, dict):
-        found = {name: _find(one, record) for name, one in paths.items()}
-        return {name: value for name, value in found.items() if value is not None} or None
-    for path in paths:
-        # Avro fields often default to "" where JSON would leave them out.
-        if (value := path.find(record)) is not None and value != "":
-            return value
-    return None
-
-
-def _spelled(value: object) -> str | None:
-    """A variable can only say "1" or "true", so conditions compare as text."""
-    if value is None or isinstance(value, str):
-        return value
-    return str(value).lower() if isinstance(value, bool | int) else None
-
-
-def _plain(value: object) -> object:
-    """Avro's logical types, as JSON would have them."""
-    if value is None or isinstance(value, str | int | float | dict):
-        return value
-    if isinstance(value, list):
-        return [one if isinstance(one, list) else _plain(one) for one in value]
-    if isinstance(value, Decimal):
-        return int(value) if value == value.to_integral_value() else float(value)
-    return value.hex() if isinstance(value, bytes) else str(value)
-
-
-def _attributes(value: object) -> object:
-    if isinstance(value, list) and all(isinstance(one, dict) and "name" in one for one in value):
-        value = {str(one["name"]): one.get("value") for one in value}
-    return dict(_flattened(value, "", _MAX_DEPTH)) if isinstance(value, dict) else value
-
-
-def _flattened(values: dict[str, object], prefix: str, depth: int) -> Iterator[tuple[str, object]]:
-    for name, value in values.items():
-        if isinstance(value, dict) and depth:
-            yield from _flattened(value, f"{prefix}{name}.", depth - 1)
-        else:
-            yield prefix + name, _plain(value)
-
-
-def _is_number(text: str) -> bool:
-    return len(text) < 40 and text.isdecimal()
-
-
-def _milliseconds(value: object, per_second: int) -> object:
-    if isinstance(value, datetime):
-        return round(value.replace(tzinfo=value.tzinfo or UTC).timestamp() * 1000)
-    if isinstance(value, str) and _is_number(value.replace(".", "", 1)):
-        value = Decimal(value)
-    if isinstance(value, float | Decimal):
-        if not abs(float(value)) < 1e30:
-            raise BadRecordError(f"`ts` is {value}")
-        return round(value * 1000 / per_second)
-    return value * 1000 // per_second if type(value) is int else _plain(value)

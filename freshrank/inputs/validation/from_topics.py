@@ -94,8 +94,8 @@ class _Collector:
             found = self.translator.translate(record, now_ms())
         except BadRecordError as error:
             sort = re.sub(r"\d+|'.*'", "", f"{record.topic} {error}")
-            place = f"{record.topic} partition {record.partition} offset {record.offset}"
-            self._bad.setdefault(sort, BadRecords(str(error), 0, place)).count += 1
+            where = f"{record.topic} partition {record.partition} offset {record.offset}"
+            self._bad.setdefault(sort, BadRecords(str(error), 0, where)).count += 1
             return
         self._sample.unmapped += not found
         for translated in found:

@@ -30,7 +30,7 @@ CONNECT_TIMEOUT_MS = 8000
 
 
 class Identity(NamedTuple):
-    """What tells a topic from an earlier one of its name, or from itself before it grew."""
+    """A topic's id and size, which show when it has been re-created or has grown."""
 
     id: str | None  # some brokers give none
     partitions: int
@@ -122,10 +122,10 @@ def require_topic(settings: Settings, admin: KafkaAdminClient, name: str) -> int
 
 
 def offset_ranges(
-    settings: Settings, places: Iterable[tuple[str, int]]
+    settings: Settings, wanted: Iterable[tuple[str, int]]
 ) -> dict[tuple[str, int], range]:
     """The offsets that each (topic, partition) holds now."""
-    partitions = [TopicPartition(*place) for place in places]
+    partitions = [TopicPartition(*tp) for tp in wanted]
     with admin_client(settings) as admin:
         first, end = (
             admin.list_partition_offsets(dict.fromkeys(partitions, which))

@@ -28,7 +28,7 @@ _CLOSE_S = 1
 
 
 class InvalidRecordError(BrokerResponseError):  # type: ignore[misc]
-    """aiokafka knows this refusal only as `UnknownError`."""
+    """The broker's refusal of a record, which aiokafka knows only as `UnknownError`."""
 
     errno = 87
     message = "INVALID_RECORD"

@@ -150,17 +150,17 @@ class TopicReader:
         return position_of(self._consumer, TopicPartition(self._topic, number)) or 0
 
     async def offset_ranges(
-        self, places: Iterable[tuple[str, int]]
+        self, wanted: Iterable[tuple[str, int]]
     ) -> dict[tuple[str, int], range]:
         """The offsets that each (topic, partition) holds now, over this reader's connection."""
-        partitions = [TopicPartition(*place) for place in places]
+        partitions = [TopicPartition(*tp) for tp in wanted]
         first = await self._consumer.beginning_offsets(partitions)
         end = await self._consumer.end_offsets(partitions)
         return {(tp.topic, tp.partition): range(first[tp], end[tp]) for tp in partitions}
 
     async def skip_to_last(self, offsets: int) -> None:
-        for place, held in (await self.offset_ranges(self._consumer.assignment())).items():
-            self._consumer.seek(TopicPartition(*place), max(held.start, held.stop - offsets))
+        for tp, held in (await self.offset_ranges(self._consumer.assignment())).items():
+            self._consumer.seek(TopicPartition(*tp), max(held.start, held.stop - offsets))
 
     async def catch_up(
         self, *, past_open_transactions: bool = False

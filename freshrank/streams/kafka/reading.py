@@ -10,9 +10,8 @@ from kafka.admin import OffsetSpec
 from kafka.errors import KafkaError
 
 from freshrank.config import Settings
-from freshrank.errors import FreshrankError
 from freshrank.streams.kafka.admin import CONNECT_TIMEOUT_MS, admin_client, require_topic
-from freshrank.streams.kafka.connection import blocking_options
+from freshrank.streams.kafka.connection import KafkaUnavailableError, blocking_options
 from freshrank.streams.kafka.partitioning import partition_of
 
 _POLL_MS = 100
@@ -61,7 +60,7 @@ def read(
 def _offsets(admin: KafkaAdminClient, partitions: list[TopicPartition], at: OffsetSpec) -> Offsets:
     wanted = dict.fromkeys(partitions, at)
     found = admin.list_partition_offsets(wanted, isolation_level="read_committed")
-    return {partition: place.offset for partition, place in found.items()}
+    return {partition: answer.offset for partition, answer in found.items()}
 
 
 def _consume(
@@ -90,11 +89,13 @@ def _consume(
                 if timeout is not None and now - found_at > timeout:
                     return
                 if end is not None and now - moved_at > _STALL_S:
-                    raise FreshrankError(
+                    raise KafkaUnavailableError(
                         f"Kafka at {settings.kafka} stopped answering; check that it is running"
                     )
     except KafkaError as error:
-        raise FreshrankError(f"cannot read from Kafka at {settings.kafka}: {error}") from error
+        raise KafkaUnavailableError(
+            f"cannot read from Kafka at {settings.kafka}: {error}"
+        ) from error
 
 
 def _consumer_at(settings: Settings, start: Offsets) -> KafkaConsumer:

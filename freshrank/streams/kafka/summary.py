@@ -12,7 +12,7 @@ _FIRST_WINDOW = 1024
 
 
 class Summary(msgspec.Struct):
-    """The latest value of every other key, among the records before `offset`."""
+    """A snapshot of `control`: the latest value of every other key before `offset`."""
 
     format: int
     offset: int

@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 
 
 class NoTokenError(FreshrankError, ConnectionError):
-    """To Kafka's clients this is a connection that failed, and so they try again."""
+    """No token could be had. To Kafka's clients it is a failed connection, so they try again."""
 
 
 class TokenRefusedError(NoTokenError):
@@ -74,7 +74,7 @@ class Tokens(oauth.AbstractTokenProvider):  # type: ignore[misc]
 
 
 class AsyncTokens(abc.AbstractTokenProvider):  # type: ignore[misc]
-    """The same, for aiokafka."""
+    """The process's shared token, for aiokafka."""
 
     def __init__(self, tokens: Tokens) -> None:
         self.blocking = tokens

@@ -27,6 +27,8 @@ RETRY_S = 2.0
 
 
 class Outgoing(NamedTuple):
+    """A record to write."""
+
     topic: str
     key: bytes | None
     value: bytes | None
@@ -35,6 +37,8 @@ class Outgoing(NamedTuple):
 
 
 class TransactionalProducer:
+    """A producer that writes whole transactions, under an id that only one process can hold."""
+
     def __init__(
         self, settings: Settings, transactional_id: str, group: str, timeout_s: int
     ) -> None:

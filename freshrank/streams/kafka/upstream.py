@@ -22,7 +22,9 @@ class _Wait:
 
 
 class UpstreamStalls:
-    """A partition stalls when it neither moves nor ends for a `session_timeout`.
+    """A reader's list of the partitions and topics that hold it up.
+
+    A partition stalls when it neither moves nor ends for a `session_timeout`.
 
     `meanwhile` is the sentence that says what the reader does about an open transaction.
     """
@@ -34,37 +36,37 @@ class UpstreamStalls:
         self._missing: list[str] = []
         self.lasting: list[str] = []  # sentences that hold for as long as this reader lives
 
-    def note(self, place: tuple[str, int], fetched: Slice, now: float) -> None:
+    def note(self, tp: tuple[str, int], fetched: Slice, now: float) -> None:
         """Note one fetch, even an empty one."""
         if fetched.at_end or fetched.end != fetched.start:
-            if (ended := self._waits.pop(place, None)) and ended.is_named:
-                _log.info("Partition %d of %s flows again.", place[1], place[0])
+            if (ended := self._waits.pop(tp, None)) and ended.is_named:
+                _log.info("Partition %d of %s flows again.", tp[1], tp[0])
             return
-        wait = self._waits.setdefault(place, _Wait(fetched.end, now))
+        wait = self._waits.setdefault(tp, _Wait(fetched.end, now))
         wait.lasted_s = now - wait.since
         wait.is_transaction |= fetched.behind_open_transaction
         patience_s = self._patience_s * (1 if wait.is_transaction else _SILENCE_FACTOR)
         if wait.lasted_s >= patience_s and not wait.is_named:
             wait.is_named = True
-            _log.error("%s", self._sentence(place, wait))
+            _log.error("%s", self._sentence(tp, wait))
 
     def note_missing(self, topics: Iterable[str]) -> None:
         for topic in sorted(set(topics) - set(self._missing)):
             self._missing.append(topic)
-            self._waits = {place: one for place, one in self._waits.items() if place[0] != topic}
+            self._waits = {tp: one for tp, one in self._waits.items() if tp[0] != topic}
             _log.error("%s", _absence(topic))
 
-    def is_behind_transaction(self, place: tuple[str, int]) -> bool:
+    def is_behind_transaction(self, tp: tuple[str, int]) -> bool:
         """Whether an open transaction has held it up for long enough to be named."""
-        wait = self._waits.get(place)
+        wait = self._waits.get(tp)
         return wait is not None and wait.is_named and wait.is_transaction
 
     def sentences(self) -> list[str]:
-        named = [self._sentence(place, one) for place, one in self._waits.items() if one.is_named]
+        named = [self._sentence(tp, one) for tp, one in self._waits.items() if one.is_named]
         return [*self.lasting, *map(_absence, self._missing), *named][:_MAX_NAMED]
 
-    def _sentence(self, place: tuple[str, int], wait: _Wait) -> str:
-        where = f"{place[0]} partition {place[1]} at offset {wait.offset} for {wait.lasted_s:.0f} s"
+    def _sentence(self, tp: tuple[str, int], wait: _Wait) -> str:
+        where = f"{tp[0]} partition {tp[1]} at offset {wait.offset} for {wait.lasted_s:.0f} s"
         if wait.is_transaction:
             return (
                 f"A producer's open transaction has held up {where}, and all that came after. "

@@ -50,7 +50,8 @@ async def close_within(seconds: float, closing: Coroutine[Any, Any, object]) -> 
 
 def await_chain(task: asyncio.Task[Any]) -> str:
     """The calls in which a task waits, the outermost first."""
-    calls, step = [], task.get_coro()
+    calls = []
+    step: object = task.get_coro()
     while frame := getattr(step, "cr_frame", None):
         calls.append(f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}:{frame.f_lineno}")
         step = getattr(step, "cr_await", None)

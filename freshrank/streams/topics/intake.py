@@ -27,12 +27,14 @@ def require_mapped(settings: Settings) -> None:
 def held_offsets(settings: Settings, topics: Iterable[str]) -> dict[TopicPartition, range]:
     """Every partition of those topics that exist."""
     counts = partition_counts(settings, topics)
-    places = [(name, number) for name, count in counts.items() for number in range(count)]
-    ranges = offset_ranges(settings, places) if places else {}
-    return {TopicPartition(*place): held for place, held in ranges.items()}
+    partitions = [(name, number) for name, count in counts.items() for number in range(count)]
+    ranges = offset_ranges(settings, partitions) if partitions else {}
+    return {TopicPartition(*tp): held for tp, held in ranges.items()}
 
 
 class Resumption(NamedTuple):
+    """The offset from which a partition is read on, and what was lost before it."""
+
     offset: int
     expired: int = 0  # offsets that retention removed before they were read
     is_recreated: bool = False
@@ -40,17 +42,17 @@ class Resumption(NamedTuple):
 
 
 def resume(
-    place: tuple[str, int], offset: int | None, held: range, was: str | None, now: str | None
+    tp: tuple[str, int], offset: int | None, held: range, was: str | None, now: str | None
 ) -> Resumption:
     """Where to read on from a stored `offset`, given the topic's id as it `was` and is `now`.
 
     Without both ids, a re-created topic shows only by being shorter than what has been read.
     """
-    topic, number = place
+    topic, number = tp
     if offset is None:
         return Resumption(held.start)
     if was != now if was and now else offset > held.stop:
-        return Resumption(held.start, held.start, True, recreation(place, offset))
+        return Resumption(held.start, held.start, True, recreation(tp, offset))
     if offset > held.stop:
         notice = (
             f"Kafka has truncated {topic} partition {number}: it ends at offset {held.stop}, "
@@ -67,10 +69,10 @@ def resume(
     return Resumption(offset)
 
 
-def recreation(place: tuple[str, int], offset: int) -> str:
+def recreation(tp: tuple[str, int], offset: int) -> str:
     return (
-        f"The topic {place[0]} was re-created, and is read from its start. Whatever the old one "
-        f"held in partition {place[1]} from offset {offset} on is lost."
+        f"The topic {tp[0]} was re-created, and is read from its start. Whatever the old one "
+        f"held in partition {tp[1]} from offset {offset} on is lost."
     )
 
 

@@ -142,7 +142,7 @@ def _create_for_reading(
 
 
 def _identity(admin: KafkaAdminClient, changelog: str) -> str:
-    """The changelog's id or, on a broker from before topic ids, one made of its place."""
+    """The changelog's id or, on a broker without topic ids, one made of its cluster and name."""
     (topic,) = admin.describe_topics([changelog])
     if "topic_id" in topic:
         return str(topic["topic_id"])

@@ -39,10 +39,10 @@ _OUTLINE, _VERBATIM = msgspec.json.Decoder(Outline), msgspec.json.Decoder(_Verba
 
 
 class Listed(NamedTuple):
-    """Lists of distinct users."""
+    """The published lists of distinct users, as columns."""
 
-    users: Array
-    lists: Array  # LIST
+    users: Array  # [lists] keys
+    lists: Array  # [lists] LIST
     items: Ragged
 
     @staticmethod

@@ -24,6 +24,8 @@ def announce(notices: list[Notice], text: str) -> None:
 
 
 class Report(msgspec.Struct):
+    """A record on `control` that says when it was written."""
+
     format: int
     written_ms: int
 
@@ -32,7 +34,7 @@ class Report(msgspec.Struct):
 
 
 class Handover(msgspec.Struct):
-    """By topic, where a partition's worker left off for the router to go on."""
+    """The offsets, by topic, at which a partition's worker left off for the router to go on."""
 
     applied: dict[str, int]
     checked: dict[str, int]  # bad records before this are dead letters already
@@ -40,6 +42,8 @@ class Handover(msgspec.Struct):
 
 
 class PartitionReport(Report):
+    """A worker's report on one partition, which each of its commits writes."""
+
     offsets: dict[str, int]  # by topic, the first record that has not been applied
     users: int
     skipped: dict[str, int]
@@ -56,7 +60,7 @@ class PartitionReport(Report):
 
 
 class RouterReport(Report):
-    """Offsets are by topic and partition."""
+    """The repartitioner's report, which is also its state. Offsets are by topic and partition."""
 
     topics: list[str] = []
     offsets: dict[str, dict[int, int]] = {}  # the first record that has not been copied

@@ -18,6 +18,8 @@ _READ_WAIT_MS = 10
 
 
 class ScoresWriter:
+    """A producer of lists, connected on first use."""
+
     def __init__(self, settings: Settings, topic: str) -> None:
         self.topic = topic
         self._settings = settings
@@ -63,7 +65,7 @@ class ScoresWriter:
 
 
 class ScoresReader:
-    """Fetches nothing but what was last asked for.
+    """A consumer of `scores` that fetches nothing but what was last asked for.
 
     It reads uncommitted records too, so that no open transaction hides a list. Transactions write
     only the tombstones of forgotten users here, and one that aborts is written again.
@@ -85,13 +87,13 @@ class ScoresReader:
             }
             self._consumer = AIOKafkaConsumer(**options)
             await self._consumer.start()
-        self._consumer.assign([self._place(number) for number in numbers])
+        self._consumer.assign([self._partition(number) for number in numbers])
         self._positions = dict.fromkeys(numbers, 0)
         self._hold(numbers)
 
     async def ends(self, numbers: Collection[int]) -> dict[int, int]:
         assert self._consumer
-        ends = await self._consumer.end_offsets(list(map(self._place, numbers)))
+        ends = await self._consumer.end_offsets(list(map(self._partition, numbers)))
         return {tp.partition: end for tp, end in ends.items()}
 
     def position(self, number: int) -> int | None:
@@ -107,15 +109,17 @@ class ScoresReader:
         assert consumer
         for number, offset in wanted.items():
             if self._positions.get(number) != offset:
-                consumer.seek(self._place(number), offset)
-                consumer.resume(self._place(number))
+                consumer.seek(self._partition(number), offset)
+                consumer.resume(self._partition(number))
         found = await consumer.getmany(timeout_ms=_READ_WAIT_MS, max_records=_READ_AT_ONCE)
         slices = {}
         async with asyncio.timeout(_TIMEOUT_S):
             for number, start in wanted.items():
-                end = self._positions[number] = await consumer.position(self._place(number))
+                end = self._positions[number] = await consumer.position(self._partition(number))
                 if end > start:
-                    slices[number] = Slice(start, end, found.get(self._place(number), []), False)
+                    slices[number] = Slice(
+                        start, end, found.get(self._partition(number), []), False
+                    )
         return slices
 
     async def disconnect(self) -> None:
@@ -127,8 +131,8 @@ class ScoresReader:
         """A seek discards what was fetched ahead, which would hold up the other partitions."""
         for number in numbers:
             assert self._consumer
-            self._consumer.pause(self._place(number))
-            self._consumer.seek(self._place(number), self._positions.pop(number))
+            self._consumer.pause(self._partition(number))
+            self._consumer.seek(self._partition(number), self._positions.pop(number))
 
-    def _place(self, number: int) -> TopicPartition:
+    def _partition(self, number: int) -> TopicPartition:
         return TopicPartition(self._topic, number)

@@ -22,7 +22,7 @@ _TIMEOUT_S = 5
 
 
 class HiddenDislikes:
-    """Those found so far in one partition of `dislikes` or of `actions`, as `kind` says."""
+    """The dislikes found ahead in one partition of `dislikes` or `actions`, as `kind` says."""
 
     def __init__(self, kind: int, offset: int) -> None:
         self.next = offset  # the first that has not been searched

@@ -11,8 +11,8 @@ from freshrank.config import Settings
 from freshrank.core.joining.merge import Merge
 from freshrank.core.serving.queue import Cause, ScoringQueue
 from freshrank.core.serving.serving_time import ServingTime
-from freshrank.kernels.columns import concat, take
-from freshrank.schema.decoding import Decoded, blocks_of, decode_events, received_ms
+from freshrank.kernels.columns import concat
+from freshrank.schema.decoding import Decoded
 from freshrank.schema.events import (
     ACTION,
     BLOCK,
@@ -24,17 +24,17 @@ from freshrank.schema.events import (
     Events,
     keys_of,
 )
-from freshrank.schema.heads import Heads
 from freshrank.streams.kafka.batch_partitioning import partitions_of
 from freshrank.streams.kafka.fetching import Slice
 from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.kafka.upstream import UpstreamStalls
 from freshrank.streams.topics.dead_letters import dead_letter
-from freshrank.streams.topics.headers import BLOCK_HEADER, NUDGE_HEADER, has_header
-from freshrank.streams.topics.layout import FORGET_HEADER, SENT_HEADER, Layout
+from freshrank.streams.topics.headers import BLOCK_HEADER, has_header
+from freshrank.streams.topics.layout import FORGET_HEADER, Layout
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker.hidden_dislikes import HiddenDislikes
+from freshrank.streams.worker.input_records import decode_records, times_sent_ms
 from freshrank.streams.worker.offsets import CommittedOffsets, worker_inputs
 
 _MERGED = (CLICK, DISLIKE, IMPRESSION, ACTION)
@@ -252,7 +252,7 @@ class Inputs:
     ) -> tuple[Decoded[ConsumerRecord], int | None]:
         """Stops short of an event in the wrong partition, and returns its offset too. Here it
         would never meet its impression or its feedback."""
-        decoded = _decoded(kind, records, self._heads)
+        decoded = decode_records(kind, records, self._heads)
         if self._layout.routed:
             return decoded, None
         users = list(map(str.encode, decoded.events.user_names))
@@ -260,7 +260,9 @@ class Inputs:
         if not len(strays):
             return decoded, None
         stop = int(decoded.events.rows["offset"][strays[0]])
-        return _decoded(kind, [one for one in records if one.offset < stop], self._heads), stop
+        return decode_records(
+            kind, [one for one in records if one.offset < stop], self._heads
+        ), stop
 
     def _take_in(self, kind: int, decoded: Decoded[ConsumerRecord], now: float) -> None:
         """Everything but the merge."""
@@ -281,7 +283,7 @@ class Inputs:
                         committed.forgetting_from = record.offset
                     committed.forgetting[user] = now_ms()
         else:
-            self._note_feedback(kind, events, _sent_ms(accepted, received))
+            self._note_feedback(kind, events, times_sent_ms(accepted, received))
 
     def _note_feedback(self, source: int, events: Events, sent_ms: list[int]) -> None:
         """A dislike, or the undo of one, is urgent whichever topic it came on."""
@@ -294,29 +296,3 @@ class Inputs:
         if len(dislikes := rows[rows["kind"] == DISLIKE]):
             self._last_dislikes[source] = int(dislikes["offset"][-1]), int(dislikes["ts"][-1])
             self._newest_dislike_ms = max(self._newest_dislike_ms, int(dislikes["ts"][-1]))
-
-
-def _decoded(kind: int, records: list[ConsumerRecord], heads: Heads) -> Decoded[ConsumerRecord]:
-    """A refused dislike that can block its item is among the accepted as well."""
-    if kind == PROFILE:
-        records = [one for one in records if one.value or not has_header(one, NUDGE_HEADER)]
-    now = now_ms()
-    decoded = decode_events(kind, records, now, heads)
-    if kind not in (DISLIKE, ACTION) or not decoded.refused:
-        return decoded
-    events = concat([decoded.events, blocks_of((record for record, _ in decoded.refused), kind)])
-    events = take(events, np.argsort(events.rows["offset"]))
-    offsets = set(events.rows["offset"].tolist())
-    accepted = [record for record in records if record.offset in offsets]
-    received = [received_ms(record.timestamp, now) for record in accepted]
-    return Decoded(events, accepted, decoded.refused, received)
-
-
-def _sent_ms(records: Sequence[ConsumerRecord], stamps: list[int]) -> list[int]:
-    """When each entered Kafka, which for the router's copies is in a header."""
-    return [
-        int.from_bytes(first[:8])
-        if record.headers and (first := dict(record.headers).get(SENT_HEADER))
-        else received
-        for record, received in zip(records, stamps, strict=True)
-    ]

@@ -82,7 +82,7 @@ class CommittedOffsets(msgspec.Struct):
         """Fit the offset in one (topic, partition) to it as it is now, and report any loss."""
         topic, stored = source[0], self.applied.get(kind)
         replaced = topic.replace("native-actions", "actions")
-        if replaced != topic and self.topic_ids.pop(replaced, None):
+        if replaced != topic and self.topic_ids.pop(replaced, ""):
             stored, self.checked[kind] = None, 0  # they counted in the topic that this replaces
         found = resume(source, stored, held, self.topic_ids.get(topic), topic_id)
         self.expired += found.expired

@@ -46,7 +46,7 @@ _MAX_RECORDS = 5000  # in one transaction
 _MIN_SPACING_S = 0.1  # between transactions that are not full
 _log = logging.getLogger(__name__)
 
-_Load = list[Outgoing] | None  # None for a record that no section takes
+_Payload = list[Outgoing] | None  # None for a record that no section takes
 
 
 class _SourcesChangedError(Exception):
@@ -61,6 +61,8 @@ class _Sources(NamedTuple):
 
 
 class Repartitioner:
+    """The background task that re-keys the sources. The manual calls it the router."""
+
     def __init__(self, settings: Settings, layout: Layout, translator: Translator) -> None:
         self._task = asyncio.create_task(_keep_routing(settings, layout, translator))
 
@@ -91,8 +93,8 @@ async def _keep_routing(settings: Settings, layout: Layout, translator: Translat
             report = await last_report(settings, layout, watch)
             if not (found := await watch.look()):
                 raise KafkaUnavailableError("none of the sources exists")
-            places = [(topic, n) for topic, one in found.items() for n in range(one.partitions)]
-            held = await asyncio.to_thread(offset_ranges, settings, places)
+            partitions = [(topic, n) for topic, one in found.items() for n in range(one.partitions)]
+            held = await asyncio.to_thread(offset_ranges, settings, partitions)
             offsets = reconcile(report, found, held)
             sources = _Sources(translator, watch, found, offsets)
             await _RepartitionerSession(settings, layout, sources, writer, report).run()
@@ -126,7 +128,7 @@ class _RepartitionerSession:
             _log.warning("No longer reading %s: [sources] has changed.", ", ".join(dropped))
         report.topics = translator.topics
         self._next = offsets
-        self._ordering: Ordering[TopicPartition, _Load] = Ordering(
+        self._ordering: Ordering[TopicPartition, _Payload] = Ordering(
             offsets, report.clock, settings.horizon, settings.settle
         )
         self._stalls = UpstreamStalls(settings, "The other partitions go on, and it comes late.")
@@ -163,9 +165,9 @@ class _RepartitionerSession:
             if report.waiting_for != str(error):
                 _log.error("Re-keying waits, and loses nothing: %s.", error)
             report.waiting_for, self._stuck_at = str(error), dict(self._next)
-        while len(loads := ordering.release(_MAX_RECORDS, now_ms())) == _MAX_RECORDS:
-            await self._commit(loads)
-        await self._commit(loads)
+        while len(payloads := ordering.release(_MAX_RECORDS, now_ms())) == _MAX_RECORDS:
+            await self._commit(payloads)
+        await self._commit(payloads)
         if report.waiting_for:
             await asyncio.sleep(RETRY_S)
 
@@ -181,7 +183,7 @@ class _RepartitionerSession:
             self._ordering.add(tp, entries, at_end=at_end)
             self._next[tp] = fetched.end
 
-    def _entry(self, record: ConsumerRecord, now: int) -> Entry[_Load]:
+    def _entry(self, record: ConsumerRecord, now: int) -> Entry[_Payload]:
         topics = self._layout.topics
         if record.value is None and has_header(record, NUDGE_HEADER):
             return Entry(BEGINNING, record.offset, now, [])
@@ -195,15 +197,15 @@ class _RepartitionerSession:
         if not found:
             return Entry(BEGINNING, record.offset, now, None)
         sent_ms = received_ms(record.timestamp, now)
-        load = [self._outgoing(one, sent_ms) for one in found]
+        payload = [self._outgoing(one, sent_ms) for one in found]
         times = (one.ts for _, one, _ in found if isinstance(one, Impression | Feedback | Action))
         ts = min((int(one or 0) for one in times), default=BEGINNING)
         is_tombstone = record.topic == topics.users and record.value is None
         if is_tombstone and has_header(record, FORGET_HEADER):
             # It takes its turn, or the user's earlier events would bring them back.
             ts = sent_ms
-            load = [load[0]._replace(headers=[(FORGET_HEADER, b"")])]
-        return Entry(ts, record.offset, now, load)
+            payload = [payload[0]._replace(headers=[(FORGET_HEADER, b"")])]
+        return Entry(ts, record.offset, now, payload)
 
     def _outgoing(self, translated: Translated, sent_ms: int) -> Outgoing:
         section, message, value = translated
@@ -224,7 +226,7 @@ class _RepartitionerSession:
         number = partition_of(user, self._layout.partitions)
         return Outgoing(self._outputs.dislikes, user.encode(), value, number, [(BLOCK_HEADER, b"")])
 
-    async def _commit(self, loads: list[_Load]) -> None:
+    async def _commit(self, payloads: list[_Payload]) -> None:
         report, now = self._report, time.monotonic()
         waiting = ((tp, self._ordering.first_waiting_offset(tp)) for tp in self._next)
         offsets = {tp: self._next[tp] if first is None else first for tp, first in waiting}
@@ -236,10 +238,10 @@ class _RepartitionerSession:
             return
         if await self._watch.look() != self._identities:
             raise _SourcesChangedError
-        records = [record for load in loads for record in load or ()]
+        records = [record for payload in payloads for record in payload or ()]
         letters = self._layout.topics.dead_letters
         report.dead_letters += sum(record.topic == letters for record in records)
-        report.unmapped += loads.count(None)
+        report.unmapped += payloads.count(None)
         report.clock, report.written_ms = self._ordering.clock, now_ms()
         report.stalls = self._stalls.sentences()
         for tp, offset in offsets.items():

@@ -21,11 +21,11 @@ async def last_report(settings: Settings, layout: Layout, watch: TopicWatch) -> 
         for record in records:
             control.note(record.topic, record.key, record.value)
 
-    async with TopicReader(settings, layout.topics.control) as follower:
-        async for records in follower.catch_up(past_open_transactions=True):
+    async with TopicReader(settings, layout.topics.control) as reader:
+        async for records in reader.catch_up(past_open_transactions=True):
             note(records)
         while not control.router and len(control.handovers()) < layout.partitions:
-            note(await follower.poll(0.2))
+            note(await reader.poll(0.2))
     if control.router:
         return control.router
     report, found = RouterReport(CONTROL.version, now_ms()), await watch.look()
@@ -50,9 +50,9 @@ def reconcile(
     for topic, identity in found.items():
         stored, was = report.offsets.pop(topic, {}), report.topic_ids.get(topic)
         for number in range(identity.partitions):
-            place = TopicPartition(topic, number)
-            fitted = resume(place, stored.get(number), held[place], was, identity.id)
-            offsets[place] = fitted.offset
+            tp = TopicPartition(topic, number)
+            fitted = resume(tp, stored.get(number), held[tp], was, identity.id)
+            offsets[tp] = fitted.offset
             report.expired += fitted.expired
             if fitted.is_recreated:
                 report.checked.pop(topic, None)

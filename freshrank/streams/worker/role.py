@@ -15,8 +15,8 @@ from freshrank.config import Settings
 from freshrank.core.serving.request_handler import RequestHandler
 from freshrank.core.serving.scorer import Scorer
 from freshrank.runtime.executor import SerialExecutor
+from freshrank.runtime.http_error import HttpError
 from freshrank.runtime.metrics import Metrics
-from freshrank.runtime.refusal import HttpError
 from freshrank.schema.queries import Answer, Inspect, Question
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.faust_driver import Bundle
@@ -41,7 +41,10 @@ _log = logging.getLogger(__name__)
 
 
 class Worker:
-    """Requests read the model and the shards too, so these change only in `_turn`."""
+    """The role that joins, ranks and commits for its assigned partitions.
+
+    Requests read the model and the partitions' tasks too, so these change only in `_executor`.
+    """
 
     exclusive = False
 
@@ -55,11 +58,11 @@ class Worker:
         self._replica = Replica(settings)
         metrics.served_version.set_function(lambda: self._replica.bundle.version)
         self._serve_replica()
-        self._turn = SerialExecutor()
+        self._executor = SerialExecutor()
         self._scores = scores = ScoresWriter(settings, layout.topics.scores)
-        self._upkeep = Upkeep(settings, layout.partitions, self._catalogue, scores, self._turn)
+        self._upkeep = Upkeep(settings, layout.partitions, self._catalogue, scores, self._executor)
         self._lists = ScorePublisher(
-            settings, scores, self._upkeep, self._turn, metrics.feedback_to_list
+            settings, scores, self._upkeep, self._executor, metrics.feedback_to_list
         )
         self._knows_items = False
         self._items = TopicReader(settings, layout.topics.items)
@@ -69,7 +72,7 @@ class Worker:
         self._tasks: dict[int, PartitionTask] = {}
         self._opening: dict[int, asyncio.Task[PartitionTask]] = {}
         self._committing: dict[int, asyncio.Task[None]] = {}
-        self._router: Repartitioner | None = None
+        self._repartitioner: Repartitioner | None = None
         self._open_after = 0.0
 
     async def start(self) -> None:
@@ -100,10 +103,10 @@ class Worker:
                 raise HttpError(503, f"this user's partition, {number}, is being restored")
             if not self._replica.has_ranker and not isinstance(question, Inspect):
                 raise HttpError(503, "this worker lacks the published model's custom ranker")
-            present = task.present([str(question.user)])
-            return self._answers.answer(question, present, explain=explain)
+            features = task.present([str(question.user)])
+            return self._handler.answer(question, features, explain=explain)
 
-        return await self._turn.visit(work)
+        return await self._executor.visit(work)
 
     def wanted(self) -> dict[TopicPartition, int]:
         tasks = self._tasks.values()
@@ -115,7 +118,7 @@ class Worker:
         return 0 if owes_lists or self._upkeep.has_work or self._due_tasks() else 0.1
 
     async def assign(self, partitions: set[int]) -> None:
-        self._assigned, self._has_joined, self._survey_after = partitions, True, 0
+        self._assigned, self._has_joined, self._survey_after = partitions, True, 0.0
         await self._drop({*self._tasks, *self._opening} - partitions)
         # A copy that nobody keeps up to date would outlive the erasure of its users.
         for folder in self._folder.glob("partition-*"):
@@ -136,7 +139,7 @@ class Worker:
             await self._read_shared()
             await self._read_events(bundle)
             if misplaced := [
-                s.inputs.misplaced for s in self._tasks.values() if s.inputs.misplaced
+                t.inputs.misplaced for t in self._tasks.values() if t.inputs.misplaced
             ]:
                 _log.info("The record at %s is not in its user's partition.", misplaced[0])
                 await self._commit_all()
@@ -202,8 +205,8 @@ class Worker:
             self._assigned, self._has_joined = set(), False
 
     async def _open_assigned(self) -> None:
-        if self._router:
-            self._router.check()
+        if self._repartitioner:
+            self._repartitioner.check()
         # A restore runs beside the other partitions' work, which it must not stop.
         if time.monotonic() >= self._open_after:
             for number in self._assigned - {*self._tasks, *self._opening}:
@@ -214,13 +217,13 @@ class Worker:
             self._tasks[number] = self._opening.pop(number).result()
         if opened and not self._opening:
             _log.info("Worker ready on partitions %s.", ", ".join(map(str, sorted(self._tasks))))
-        if self._layout.routed and 0 in self._tasks and not self._router:
-            self._router = await Repartitioner.start(self._settings, self._layout)
+        if self._layout.routed and 0 in self._tasks and not self._repartitioner:
+            self._repartitioner = await Repartitioner.start(self._settings, self._layout)
 
     async def _drop(self, numbers: set[int]) -> None:
-        if 0 in numbers and self._router:
-            router, self._router = self._router, None
-            await router.stop()
+        if 0 in numbers and self._repartitioner:
+            repartitioner, self._repartitioner = self._repartitioner, None
+            await repartitioner.stop()
         tasks = [self._tasks.pop(number) for number in numbers & self._tasks.keys()]
         # To the next owner, a commit that is cut short looks like a crash.
         committing = [self._committing.pop(number) for number in numbers & self._committing.keys()]
@@ -229,26 +232,26 @@ class Worker:
         opening = [self._opening.pop(number) for number in numbers & self._opening.keys()]
         opened = await asyncio.gather(*opening, return_exceptions=True)
         tasks += [task for task in opened if isinstance(task, PartitionTask)]
-        await self._turn.wait()  # a request may still be reading one of them
+        await self._executor.wait()  # a request may still be reading one of them
         await finish_all([task.close() for task in tasks])
 
     async def _read_shared(self) -> None:
         """What a poll returns is applied before the next can fail, or it would be lost."""
-        turn = self._turn
+        executor = self._executor
         if items := await self._items.poll():  # the trainer writes their dead letters
-            await turn.take_for(len(items), lambda: read_items(self._catalogue, items))
+            await executor.take_for(len(items), lambda: read_items(self._catalogue, items))
         models = await self._models.poll()
         updates = await asyncio.to_thread(self._replica.decode, models) if models else []
         for update in updates:
-            await turn.take(partial(self._load, update))
+            await executor.take(partial(self._load, update))
             closed_ms = update.version.closed_ms
             self._metrics.window_to_weights.stop([closed_ms] if closed_ms else [])
         for task in self._tasks.values():
             task.model_stalls = self._replica.stalls + self._scorer.stalls
         if items or updates or not self._knows_items:
-            self._knows_items = await turn.take(lambda: self._scorer.knows_items)
+            self._knows_items = await executor.take(lambda: self._scorer.knows_items)
         if updates:
-            await turn.take(self._scorer.catch_up)
+            await executor.take(self._scorer.catch_up)
 
     def _load(self, update: Update) -> None:
         before = self._replica.bundle
@@ -259,7 +262,7 @@ class Worker:
     def _serve_replica(self) -> None:
         bundle = self._replica.bundle
         self._scorer = Scorer(bundle.settings, bundle, self._catalogue)
-        self._answers = RequestHandler(bundle, self._catalogue, self._scorer)
+        self._handler = RequestHandler(bundle, self._catalogue, self._scorer)
 
     async def _read_events(self, bundle: Bundle) -> None:
         def read() -> None:
@@ -267,15 +270,15 @@ class Worker:
                 if number in self._tasks:
                     self._tasks[number].inputs.read(topic, fetched, bundle.fetched_at)
 
-        await self._turn.take_for(sum(len(one.records) for one in bundle.slices.values()), read)
+        await self._executor.take_for(sum(len(one.records) for one in bundle.slices.values()), read)
 
     async def _begin_commits(self) -> None:
-        """One shard at a time, so that no list waits for many joins, unless more are overdue: a
-        commit is also the proof that a shard may publish."""
+        """One task at a time, so that no list waits for many joins, unless more are overdue: a
+        commit is also the proof that a task may publish."""
         due = sorted(self._due_tasks(), key=attrgetter("commit_due_ratio"), reverse=True)
         for task in due[:1] + [task for task in due[1:] if task.commit_due_ratio >= _OVERDUE]:
-            commit = await self._turn.take(task.advance)
-            committing = asyncio.create_task(task.commit(commit, self._turn))
+            commit = await self._executor.take(task.advance)
+            committing = asyncio.create_task(task.commit(commit, self._executor))
             self._committing[task.number] = committing
             self._upkeep.note_commit(task, commit.records, committing)
 
@@ -286,7 +289,7 @@ class Worker:
 
     def _due_tasks(self) -> list[PartitionTask]:
         tasks = self._tasks.values()
-        return [s for s in tasks if s.commit_due_ratio >= 1 and s.number not in self._committing]
+        return [t for t in tasks if t.commit_due_ratio >= 1 and t.number not in self._committing]
 
     def _collect_commits(self) -> None:
         """Raise what went wrong in any that has ended."""
@@ -296,5 +299,7 @@ class Worker:
     async def _commit_all(self) -> None:
         running, self._committing = self._committing, {}
         await finish_all(running.values())
-        commits = await self._turn.take(lambda: [(s, s.advance()) for s in self._tasks.values()])
-        await finish_all([task.commit(commit, self._turn) for task, commit in commits])
+        commits = await self._executor.take(
+            lambda: [(t, t.advance()) for t in self._tasks.values()]
+        )
+        await finish_all([task.commit(commit, self._executor) for task, commit in commits])

@@ -45,25 +45,27 @@ _Part = TypeVar("_Part")
 
 
 class ScorePublisher:
+    """Makes and publishes a round of lists at a time, for the users who wait in the queues."""
+
     def __init__(
         self,
         settings: Settings,
         writer: ScoresWriter,
         upkeep: Upkeep,
-        turn: SerialExecutor,
+        executor: SerialExecutor,
         freshness: Clock,
     ) -> None:
         self._settings = settings
         self._writer = writer
         self._upkeep = upkeep
-        self._turn = turn
+        self._executor = executor
         self._freshness = freshness
-        self._ration = RateLimiter(settings.lists_when_behind)
+        self._limiter = RateLimiter(settings.lists_when_behind)
         self._served_at: dict[int, float] = {}
         self._quiet_from = 0.0
 
     def are_owed(self, tasks: Collection[PartitionTask]) -> bool:
-        """Whether a round would have work to do, that need not wait for its ration."""
+        """Whether a round would have work to do, that need not wait for the rate limit."""
         return not _is_behind(tasks) and any(map(_is_ready, tasks))
 
     def mend_instead(self, tasks: Collection[PartitionTask]) -> None:
@@ -79,15 +81,15 @@ class ScorePublisher:
 
     async def publish_round(self, tasks: Collection[PartitionTask], scorer: Scorer) -> None:
         if _is_behind(tasks):
-            chosen, rankings = await self._rationed_round(tasks, scorer)
+            chosen, rankings = await self._limited_round(tasks, scorer)
         else:
             chosen, rankings = await self._live_round(tasks, scorer)
-        by_shard = _by_shard(chosen)
+        by_task = _by_task(chosen)
         # A process that was frozen while it ranked may have lost its partitions.
-        if not chosen or not all(task.may_publish for task, _ in by_shard):
+        if not chosen or not all(task.may_publish for task, _ in by_task):
             return
         await self._publish(rankings)
-        for task, users in by_shard:
+        for task, users in by_task:
             self._served_at[task.number] = now = time.monotonic()
             self._freshness.stop(task.inputs.queue.served(users, now))
 
@@ -99,33 +101,33 @@ class ScorePublisher:
         is_quiet = time.monotonic() >= self._quiet_from
         jobs, filled_to = (_QUIET, _LISTS_IN_A_ROUND) if is_quiet else (_LIVE, _LIVE.retrieved)
         chosen = self._choose(tasks, _LISTS_IN_A_ROUND, filled_to)
-        return chosen, await self._rank(scorer, chosen, jobs, self._turn.take_briefly)
+        return chosen, await self._rank(scorer, chosen, jobs, self._executor.take_briefly)
 
-    async def _rationed_round(
+    async def _limited_round(
         self, tasks: Collection[PartitionTask], scorer: Scorer
     ) -> tuple[_Chosen, list[Ranking]]:
         started = time.monotonic()
-        room = self._ration.available(started)
+        room = self._limiter.available(started)
         if room < min(_BEHIND.retrieved, self._settings.lists_when_behind):
             return [], []
         chosen = self._choose(tasks, room, room)
-        rankings = await self._rank(scorer, chosen, _BEHIND, self._turn.take)
-        self._ration.spend(len(chosen), started, time.monotonic())
+        rankings = await self._rank(scorer, chosen, _BEHIND, self._executor.take)
+        self._limiter.spend(len(chosen), started, time.monotonic())
         return chosen, rankings
 
     def _choose(self, tasks: Collection[PartitionTask], most: int, filled_to: int) -> _Chosen:
-        """From the shard that has gone unserved for longest."""
-        ready = sorted(filter(_is_ready, tasks), key=lambda s: self._served_at.get(s.number, 0))
+        """From the task that has gone unserved for longest."""
+        ready = sorted(filter(_is_ready, tasks), key=lambda t: self._served_at.get(t.number, 0))
         return choose({task: task.inputs.queue for task in ready}, most, filled_to)
 
     async def _rank(self, scorer: Scorer, chosen: _Chosen, jobs: _Jobs, run: _Run) -> list[Ranking]:
         """In several jobs, so that a request waits for only one of them."""
         rankings: list[Ranking] = []
         for some in _evenly(chosen, jobs.retrieved):
-            present = await run(partial(_present, some))
-            shortlist = await run(partial(scorer.shortlist, present, [user for _, user in some]))
+            features = await run(partial(_present, some))
+            candidates = await run(partial(scorer.shortlist, features, [user for _, user in some]))
             for rows in _evenly(list(range(len(some))), jobs.ordered):
-                users, own = [some[row][1] for row in rows], take(shortlist, np.array(rows))
+                users, own = [some[row][1] for row in rows], take(candidates, np.array(rows))
                 rankings += await run(partial(scorer.order, users, own))
         return rankings
 
@@ -141,7 +143,7 @@ class ScorePublisher:
             self._upkeep.note_ranked(number, placed[number], offsets)
 
 
-def _by_shard(chosen: _Chosen) -> list[tuple[PartitionTask, list[str]]]:
+def _by_task(chosen: _Chosen) -> list[tuple[PartitionTask, list[str]]]:
     return [(task, [user for _, user in run]) for task, run in groupby(chosen, itemgetter(0))]
 
 
@@ -154,7 +156,7 @@ def _is_ready(task: PartitionTask) -> bool:
 
 
 def _present(chosen: _Chosen) -> ServingFeatures:
-    return concat([task.present(users) for task, users in _by_shard(chosen)])
+    return concat([task.present(users) for task, users in _by_task(chosen)])
 
 
 def _evenly(whole: list[_Part], most: int) -> list[list[_Part]]:

@@ -1,7 +1,7 @@
 """Keeps the published lists fit to show, those of idle users too.
 
 A list that holds a removed item is written again without it, which is far cheaper than ranking. One
-from an outdated model, or one that has lost much, goes to the back of its shard's queue.
+from an outdated model, or one that has lost much, goes to the back of its task's queue.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.kafka.waiting import cancel
 from freshrank.streams.topics.scores import ScoresReader, ScoresWriter
 from freshrank.streams.worker.partition_task import PartitionTask
-from freshrank.streams.worker.watch import Mending, Place, Watch
+from freshrank.streams.worker.watch import Mending, ScoresPartition, Watch
 
 _LOOK_EVERY_S = 1.0  # for records that others wrote
 _CHECK_EVERY_S = 1.0  # for removed items
@@ -39,26 +39,29 @@ class _Ends(NamedTuple):
 
 
 class Upkeep:
-    """Its steps run between the rounds of new lists, never beside one, so that a mended list cannot
-    land after a newer one."""
+    """Mends and refreshes the lists that a worker's users already have on `scores`.
+
+    Its steps run between the rounds of new lists, never beside one, so that a mended list cannot
+    land after a newer one.
+    """
 
     def __init__(
         self,
         settings: Settings,
-        shard_count: int,
+        user_partitions: int,
         catalogue: Catalogue,
         writer: ScoresWriter,
-        turn: SerialExecutor,
+        executor: SerialExecutor,
     ) -> None:
         self._settings = settings
-        self._shard_count = shard_count
+        self._user_partitions = user_partitions
         self._catalogue = catalogue
         self._writer = writer
         self._reader = ScoresReader(settings, writer.topic)
-        self._turn = turn
+        self._executor = executor
         self._watches: dict[int, Watch] = {}
         self._arranged_for: object = None
-        self._erasing: dict[int, asyncio.Task[None]] = {}  # commits, by shard
+        self._erasing: dict[int, asyncio.Task[None]] = {}  # commits, by task
         self._looking: asyncio.Task[_Ends] | None = None
         self._look_after = self._scan_after = 0.0
 
@@ -89,14 +92,14 @@ class Upkeep:
         self._look()
         for number, watch in self._watches.items():
             if watch.is_void:
-                self._watches[number] = self._watch(watch.place, watch.tasks)
+                self._watches[number] = self._watch(watch.partition, watch.tasks)
             self._watches[number].outdate(outdates)
         await self._check_removals()
         wanted = {}
         for watch in self._ready():
             if watch.must_plan:
                 await self._take_for_index(watch, watch.plan)
-            number = watch.place.number
+            number = watch.partition.number
             if (offset := watch.wanted(self._reader.position(number))) is not None:
                 wanted[number] = offset
         await self._deal_with(wanted)
@@ -108,25 +111,25 @@ class Upkeep:
         await self._reader.disconnect()
 
     async def _arrange(self, tasks: Mapping[int, PartitionTask], assigned: Collection[int]) -> None:
-        """Watch each partition that can hold these shards' lists, once all of those are open."""
+        """Watch each partition that can hold these tasks' lists, once all of those are open."""
         count = await self._writer.partitions() if tasks else 0
-        if (present := (count, dict(tasks), set(assigned))) == self._arranged_for:
+        if (arrangement := (count, dict(tasks), set(assigned))) == self._arranged_for:
             return
         await self._stop_looking()
-        watches, period = {}, math.gcd(count, self._shard_count)
+        watches, period = {}, math.gcd(count, self._user_partitions)
         for number in range(count):
             numbers = {one for one in assigned if one % period == number % period}
             if numbers and numbers <= tasks.keys():
-                place = Place(number, count, self._shard_count)
+                partition = ScoresPartition(number, count, self._user_partitions)
                 own, watch = {one: tasks[one] for one in numbers}, self._watches.get(number)
-                if watch is None or (watch.place, watch.tasks) != (place, own):
-                    watch = self._watch(place, own)
+                if watch is None or (watch.partition, watch.tasks) != (partition, own):
+                    watch = self._watch(partition, own)
                 watches[number] = watch
-        self._watches, self._arranged_for, self._look_after = watches, present, 0
+        self._watches, self._arranged_for, self._look_after = watches, arrangement, 0
         await (self._reader.assign(watches) if watches else self._reader.disconnect())
 
-    def _watch(self, place: Place, tasks: Mapping[int, PartitionTask]) -> Watch:
-        return Watch(self._settings, self._catalogue, place, tasks)
+    def _watch(self, partition: ScoresPartition, tasks: Mapping[int, PartitionTask]) -> Watch:
+        return Watch(self._settings, self._catalogue, partition, tasks)
 
     def _ready(self) -> list[Watch]:
         return [watch for watch in self._watches.values() if _may_publish(watch)]
@@ -182,13 +185,13 @@ class Upkeep:
             return time.monotonic() - started
 
         is_brief = len(watch) < _BRIEF_BELOW
-        return await (self._turn.take_briefly if is_brief else self._turn.take)(timed)
+        return await (self._executor.take_briefly if is_brief else self._executor.take)(timed)
 
     async def _deal_with(self, wanted: Mapping[int, int]) -> None:
         mendings: dict[int, Mending] = {}
         for number, fetched in (await self._reader.read(wanted)).items():
             job = partial(_take_in, self._watches[number], fetched)
-            if mending := await self._turn.take_for(len(fetched.records), job):
+            if mending := await self._executor.take_for(len(fetched.records), job):
                 mendings[number] = mending
         # A process that was frozen meanwhile may have lost its partitions.
         mendings = {n: own for n, own in mendings.items() if _may_publish(self._watches[n])}
@@ -198,7 +201,7 @@ class Upkeep:
         }
         for number, offsets in (await self._writer.send(records) if records else {}).items():
             noting = partial(self._watches[number].note_mended, mendings[number], offsets)
-            await self._turn.take_briefly(noting)
+            await self._executor.take_briefly(noting)
 
 
 def _may_publish(watch: Watch) -> bool:

@@ -25,12 +25,12 @@ _NEAR = 128  # offsets, which are cheaper to read through than to seek past
 _NO_OFFSETS = np.zeros(0, np.int64)
 
 
-class Place(NamedTuple):
-    """A partition of `scores`, among so many, in a deployment with so many shards."""
+class ScoresPartition(NamedTuple):
+    """A partition of `scores`, with the counts that say whose lists belong in it."""
 
     number: int
-    partitions: int
-    tasks: int
+    total: int  # of `scores`
+    user_partitions: int  # of the deployment
 
 
 class Mending(NamedTuple):
@@ -42,8 +42,10 @@ class Mending(NamedTuple):
 
 
 class Watch:
-    """The topic is the truth. The index has every record before `position`, and all that this
-    worker has written since the watch began; those it never reads back.
+    """An index of the lists in one partition of `scores`, which finds those to mend.
+
+    The topic is the truth. The index has every record before `position`, and all that this worker
+    has written since the watch began; those it never reads back.
 
     A list is a stray if its key now leads to another partition, as after the topic has grown. It is
     never written again, since it could pass for newer than the user's real one.
@@ -53,10 +55,10 @@ class Watch:
         self,
         settings: Settings,
         catalogue: Catalogue,
-        place: Place,
+        partition: ScoresPartition,
         tasks: Mapping[int, PartitionTask],
     ) -> None:
-        self.place, self.tasks = place, tasks
+        self.partition, self.tasks = partition, tasks
         self.position = 0
         self.end: int | None = None  # of the partition, unless records may have come since
         self.is_void = False  # its offsets mean nothing, as when the topic has been made anew
@@ -65,11 +67,11 @@ class Watch:
         self._removals.pop()  # each list is checked against the earlier ones as it is read
         self._top_k = settings.top_k
         self._catalogue = catalogue
-        self._index = Published(settings.max_users * 5 // 4 // place.partitions + 1000)
+        self._index = Published(settings.max_users * 5 // 4 // partition.total + 1000)
         self._unindexed: dict[str, tuple[Ranking, int]] = {}
         self._sweep: Array = _NO_OFFSETS  # of the lists to fetch again, in order
         self._outdates = 0
-        self._census = dict.fromkeys(tasks, "")  # by shard, the next user who may lack a list
+        self._census = dict.fromkeys(tasks, "")  # by task, the next user who may lack a list
         self._may_have_unfit = self._may_have_stale = False
 
     def __len__(self) -> int:
@@ -160,7 +162,8 @@ class Watch:
         latest = {record.key: record for record in fetched.records if record.key}
         keys, offsets = list(latest), np.array([one.offset for one in latest.values()], np.int64)
         users = keys_of(key.decode(errors="replace") for key in keys)
-        is_watched = np.isin(self._shards_of(keys), list(self.tasks)) | self._are_strays(keys)
+        is_own = np.isin(self._user_partitions_of(keys), list(self.tasks))
+        is_watched = is_own | self._are_strays(keys)
         rows = np.flatnonzero(is_watched & (offsets > self._index.get(users)["offset"]))
         outlines = [outline(keys[row], latest[keys[row]].value) for row in rows.tolist()]
         is_list = np.array([found is not None for found in outlines], bool)
@@ -233,7 +236,7 @@ class Watch:
         """Return which of the chosen are unknown: nothing is left to rank their lists from."""
         rows, is_unknown = np.flatnonzero(chosen), chosen.copy()
         rows = rows[np.argsort(-listed.lists["as_of"][rows], kind="stable")]
-        numbers = self._shards_of([names[row].encode() for row in rows.tolist()])
+        numbers = self._user_partitions_of([names[row].encode() for row in rows.tolist()])
         for number, task in self.tasks.items():
             own = rows[numbers == number]
             is_unknown[own] = ~_queue_known(task, [names[row] for row in own.tolist()])
@@ -241,7 +244,7 @@ class Watch:
 
     def _missed(self, names: list[str], listed: Listed) -> Array:
         """For each entry, whether its user has disliked or clicked it."""
-        items, numbers = listed.items, self._shards_of([name.encode() for name in names])
+        items, numbers = listed.items, self._user_partitions_of([name.encode() for name in names])
         # Keys are hashes, so each pair of a user and an item has its own exclusive or.
         pairs, excluded = items.values ^ listed.users.repeat(items.sizes), []
         for number, task in self.tasks.items():
@@ -281,15 +284,15 @@ class Watch:
         waiting = sum(task.inputs.queue.count(Cause.STALE) for task in self.tasks.values())
         return waiting < REFRESHED_AT_ONCE
 
-    def _shards_of(self, keys: list[bytes]) -> Array:
-        return partitions_of(keys, self.place.tasks)
+    def _user_partitions_of(self, keys: list[bytes]) -> Array:
+        return partitions_of(keys, self.partition.user_partitions)
 
     def _are_strays(self, keys: list[bytes]) -> Array:
-        return np.asarray(partitions_of(keys, self.place.partitions) != self.place.number)
+        return np.asarray(partitions_of(keys, self.partition.total) != self.partition.number)
 
 
 def _queue_known(task: PartitionTask, users: list[str]) -> Array:
-    """Return which of these distinct users were queued: those of whom the shard has an event."""
+    """Return which of these distinct users were queued: those of whom the task has an event."""
     is_known = task.present(users).as_of != BEGINNING if users else np.zeros(0, bool)
     for user in compress(users, is_known):
         task.inputs.queue.note_stale(user)
