@@ -7,12 +7,13 @@ import numpy as np
 
 from freshrank.config import Settings
 from freshrank.core.joining.merge import Merge
-from freshrank.embedded.shell import Embedded, as_events
+from freshrank.embedded.inbox import as_events
+from freshrank.embedded.shell import Embedded
 from freshrank.kernels.diff import diff
 from freshrank.kernels.key_index import KeyIndex
-from freshrank.messages import Feedback, Impression, ItemUpdate
+from freshrank.messages import Action, Feedback, Impression, ItemUpdate
 from freshrank.models.engines.devices import resolve_device
-from freshrank.schema.events import CLICK, IMPRESSION
+from freshrank.schema.events import ACTION, CLICK, IMPRESSION
 from freshrank.schema.queries import Rank
 from freshrank.state.published import Published
 from freshrank.streams.kafka.batch_partitioning import partitions_of
@@ -35,6 +36,7 @@ def devices_in_use(settings: Settings) -> set[str]:
 def _exercise(settings: Settings) -> None:
     shown = as_events(IMPRESSION, [Impression("user", ["a", "b", "c"], ts=0)])
     clicked = as_events(CLICK, [Feedback("user", "a", ts=1), Feedback("user", "b", ts=2)])
+    undone = as_events(ACTION, [Action("click", "user", "b", undo=True, ts=3)])
     merge = Merge([IMPRESSION], 0, settings.horizon, 0)
     merge.add(IMPRESSION, shown, at_end=True, now=0)
     merge.waiting_from(shown.rows["user"].copy())
@@ -44,7 +46,7 @@ def _exercise(settings: Settings) -> None:
     KeyIndex().add(np.arange(2))  # it grows, as an index does only under load
     with tempfile.TemporaryDirectory() as scratch, Embedded(settings, Path(scratch)) as engine:
         engine.update_items([ItemUpdate("a"), ItemUpdate("d"), ItemUpdate("d", removed=True)])
-        engine.merge_and_apply([merge.release(), clicked], clock=2)
+        engine.merge_and_apply([merge.release(), clicked, undone], clock=3)
         engine.drain()
         engine.rank(["user"])
         engine.answer(Rank("user", ["a", "c"], {}), explain=True)

@@ -15,7 +15,7 @@ from freshrank.core.training import checkpoint
 from freshrank.core.training.gate import Gate
 from freshrank.demo.loop import REACTION_MS, in_process, play
 from freshrank.demo.simulation import Feed
-from freshrank.embedded.shell import as_events
+from freshrank.embedded.inbox import as_events
 from freshrank.kernels import tables
 from freshrank.messages import Feedback, ItemUpdate
 from freshrank.schema.events import CLICK
@@ -27,9 +27,29 @@ from freshrank.streams.topics.versions import Version, VersionReader, encode_ver
 from tests.driver import small_settings
 
 
+OFFLINE = "freshrank.kernels.quality", "freshrank.inputs.files"  # no role calls their kernels
+
+
+def kernels():
+    return [one for one in gc.get_objects() if issubclass(type(one), Dispatcher)]
+
+
 def loaded_kernels():
-    kernels = [one for one in gc.get_objects() if issubclass(type(one), Dispatcher)]
-    return {f"{one.py_func}{signature}" for one in kernels for signature in one.signatures}
+    return {f"{one.py_func}{signature}" for one in kernels() for signature in one.signatures}
+
+
+def never_run():
+    """The roles' kernels that have no code, whether or not the work below reaches them."""
+    import freshrank.streams.app  # noqa: F401
+
+    ours = [one for one in kernels() if one.py_func.__module__.startswith("freshrank.")]
+    called_by_kernels = {name for one in ours for name in one.py_func.__code__.co_names}
+    return {
+        f"{one.py_func.__module__}.{one.__name__}"
+        for one in ours
+        if not (one.signatures or one.__name__ in called_by_kernels)
+        and not one.py_func.__module__.startswith(OFFLINE)
+    }
 
 
 def learn_over_the_wire(engine):
@@ -96,9 +116,11 @@ def test_beside_a_gpu_each_role_precompiles_for_its_devices(monkeypatch, role, d
 
 
 if __name__ == "__main__":
-    settings = small_settings(model=sys.argv[1], learned_retrieval=sys.argv[1] != "ftrl")
+    model = sys.argv[1]
+    feedback = {"like": {}, "watch_ms": {"value": True}} if model == "dfn" else {}
+    settings = small_settings(model=model, learned_retrieval=model != "ftrl", feedback=feedback)
     compile_kernels(settings)
-    ready = loaded_kernels()
+    ready, missed = loaded_kernels(), never_run() if model == "dfn" else set()
     do_the_work_of_both_roles(settings, Path(sys.argv[2]))
-    for kernel in loaded_kernels() - ready:
+    for kernel in missed | loaded_kernels() - ready:
         print(kernel)
