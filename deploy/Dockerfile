@@ -15,7 +15,9 @@ RUN uv pip install --no-deps .
 # Compiled for the CPU that builds the image. On another kind, each container compiles into its
 # own /tmp. They never go on the state volume: whoever can write them can run code.
 ENV NUMBA_CACHE_DIR=/opt/kernels
-RUN for model in ftrl wide-deep dfn; do freshrank compile --model $model || exit; done \
+# One declared kind of feedback compiles what any others need.
+RUN export FRESHRANK_FEEDBACK__LIKE__VALUE=false \
+    && for model in ftrl wide-deep dfn; do freshrank compile --model $model || exit; done \
     && chmod -R a+rX /opt/kernels
 
 RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/freshrank freshrank

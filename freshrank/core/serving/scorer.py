@@ -55,7 +55,7 @@ class Scorer:
     def rank(self, users: Sequence[str], present: ServingFeatures) -> list[Ranking]:
         return self.order(users, self.shortlist(present, users))
 
-    def shortlist(self, present: ServingFeatures, users: Sequence[str] = ()) -> CandidateSet:
+    def shortlist(self, present: ServingFeatures, users: Sequence[str]) -> CandidateSet:
         """The first half of `rank`. Nothing may be learned or loaded before the second."""
         present = present._replace(views=present.views.with_history(self._settings.history))
         count = self._settings.candidates
