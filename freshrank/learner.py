@@ -67,6 +67,8 @@ class Learner(calls.EventCalls):
     ['good', 'dull']
     """
 
+    _shell: Embedded | None  # None once it is closed
+
     def __init__(self, settings: Settings | None = None, /, **given: Any) -> None:
         self._open(with_changes(settings, given) if settings else load_settings(**given))
 
@@ -291,7 +293,7 @@ class Learner(calls.EventCalls):
         except BaseException:
             shutil.rmtree(scratch, ignore_errors=True)
             raise
-        self._shell: Embedded | None = shell
+        self._shell = shell
         self._clean_up = weakref.finalize(self, _clean_up, shell, scratch, os.getpid())
 
     def _accept(self, topic: Topic, message: Message, encoded: bytes) -> None:

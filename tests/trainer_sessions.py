@@ -12,7 +12,7 @@ from aiokafka.errors import KafkaError
 from freshrank.core.joining.merge import in_order
 from freshrank.core.joining.partition import Partition
 from freshrank.core.training.progress import Learned
-from freshrank.embedded.shell import as_events
+from freshrank.embedded.inbox import as_events
 from freshrank.kernels import tables
 from freshrank.messages import Feedback, Impression
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NEVER

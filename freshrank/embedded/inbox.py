@@ -54,6 +54,11 @@ class Inbox:
         self.rows += rows
         self.newest_ms = max(message.ts, self.newest_ms)
 
+    def restore(self, waiting: Waiting) -> None:
+        for messages in (waiting.impressions, waiting.actions):
+            for message in messages:
+                self.add(message)
+
     def pop(self) -> Iterator[Events]:
         """All of them, in batches that keep the events of one instant together."""
         shown = as_events(IMPRESSION, self.waiting.impressions)

@@ -90,7 +90,7 @@ class PublishedLists:
         """The list of a user who has had an event."""
         self._drop_removed_items(clock)
         if user in self._queue or user not in self._lists:
-            self._put(*self._rank([user]), clock)
+            self._put(self._rank([user])[0], clock)
         ranking = self._lists[user].ranking
         return msgspec.structs.replace(ranking, items=ranking.items.copy())
 

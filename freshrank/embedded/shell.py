@@ -68,9 +68,7 @@ class Embedded:
             if saved.has_lists and saved.settings == to_save(settings):
                 shell.lists.restore(generation.read_lists())
             if saved.waiting:
-                waiting = generation.read_waiting()
-                for message in (*waiting.impressions, *waiting.actions):
-                    shell.inbox.add(message)
+                shell.inbox.restore(generation.read_waiting())
         except BaseException:
             shell.close()
             raise

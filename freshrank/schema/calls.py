@@ -147,7 +147,9 @@ class EventCalls(ABC):
         self._accept(topic, message, encoded)
 
 
-def well_formed(kind: type[_Struct], fields: dict[str, object], name: str) -> tuple[_Struct, bytes]:
+def well_formed(
+    kind: type[_Struct], fields: Mapping[str, object], name: str
+) -> tuple[_Struct, bytes]:
     """These fields as a message that shares nothing with them, and its JSON."""
     try:
         plain = msgspec.to_builtins(fields, builtin_types=(bytes,), enc_hook=to_plain)

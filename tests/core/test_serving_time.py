@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from freshrank.config import load_settings
-from freshrank.embedded.shell import Embedded, as_events
+from freshrank.embedded.inbox import as_events
+from freshrank.embedded.shell import Embedded
 from freshrank.messages import DAY_MS, Feedback, Impression, ItemUpdate
 from freshrank.schema.events import BEGINNING, CLICK, IMPRESSION
 from freshrank.schema.formats import USERS

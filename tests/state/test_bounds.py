@@ -1,6 +1,7 @@
 """Every cap holds, and reaching one loses no count."""
 
-from freshrank.embedded.shell import Embedded, as_events
+from freshrank.embedded.inbox import as_events
+from freshrank.embedded.shell import Embedded
 from freshrank.messages import MAX_SLATE, MAX_VALUES, Impression
 from freshrank.schema.events import IMPRESSION, MAX_TOKENS, tokens_of
 from freshrank.schema.examples import Step

@@ -9,7 +9,7 @@ import pytest
 
 from freshrank.core.joining.merge import in_order
 from freshrank.core.joining.partition import Partition
-from freshrank.embedded.shell import as_events
+from freshrank.embedded.inbox import as_events
 from freshrank.messages import Feedback
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION
 from freshrank.state import deltas

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from freshrank.embedded.shell import as_events
+from freshrank.embedded.inbox import as_events
 from freshrank.messages import Feedback
 from freshrank.schema.events import CLICK, NO_EVENTS
 from freshrank.state.users import eviction

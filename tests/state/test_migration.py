@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from freshrank.core.joining.merge import in_order
 from freshrank.core.joining.partition import Partition
-from freshrank.embedded.shell import as_events
+from freshrank.embedded.inbox import as_events
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import flatten
 from freshrank.messages import Feedback, Impression, UserUpdate

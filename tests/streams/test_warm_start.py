@@ -13,7 +13,7 @@ import pytest
 from freshrank.config import load_settings
 from freshrank.core.joining.partition import PROGRESS_KEY, Progress, stored_progress
 from freshrank.core.joining.split import profile_of
-from freshrank.embedded.shell import as_events
+from freshrank.embedded.inbox import as_events
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files import read_log
 from freshrank.messages import Impression, UserUpdate

@@ -8,7 +8,7 @@ from freshrank.config import load_settings
 from freshrank.core.joining.partition import Partition
 from freshrank.core.training.backlog import MAX_RELEASED, MAX_WAITING, Backlog
 from freshrank.core.training.progress import Cursor
-from freshrank.embedded.shell import as_events
+from freshrank.embedded.inbox import as_events
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import flatten, take
 from freshrank.messages import Impression

@@ -113,7 +113,8 @@ class Log(ABC):
             cells = compact.cast(pl.String()) if name in _IDS else compact
             if (dtype := next(iter(cells)).dtype) != pl.String:
                 for chunk in cells:
-                    digest.update(chunk.to_numpy().astype("<f8" if dtype.is_float() else "<i8"))
+                    numbers = chunk.to_numpy().astype("<f8" if dtype.is_float() else "<i8")
+                    digest.update(numbers.tobytes())
                 continue
             for chunk in cells:
                 digest.update(chunk.str.len_bytes().fill_null(0).to_numpy().astype("<u4").tobytes())
