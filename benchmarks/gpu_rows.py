@@ -4,7 +4,8 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories
-from freshrank.schema.features import HEADS, Batch, Operation, Schedule
+from freshrank.schema.features import Batch, Operation, Schedule
+from freshrank.schema.heads import BUILT_IN
 from freshrank.state.items.coclicks import Links
 
 USERS = ITEMS = 100_000
@@ -28,7 +29,7 @@ def rows(count: int, history: int, seed: int) -> tuple[Batch, Array]:
         profile=_tokens(facts["user"], _PROFILE, first_field=10),
     )
     chances = np.outer(0.2 + 0.2 * (item % 3), [1, 0.05])
-    labels = (random.random((count, HEADS)) < chances).astype(np.float32)
+    labels = (random.random((count, len(BUILT_IN))) < chances).astype(np.float32)
     return Batch(views, item, batch.position, _tokens(item, _ATTRIBUTES, first_field=20)), labels
 
 

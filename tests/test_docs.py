@@ -15,7 +15,8 @@ from freshrank.localkafka.broker import free_port
 from freshrank.messages import DeadLetter, ItemStats, Ranking
 from freshrank.runtime.status import Status
 from freshrank.schema.decoding import decode_event, decode_item, to_events
-from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, PROFILE
+from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, PROFILE
+from freshrank.schema.heads import heads_with
 from freshrank.state.users.record import MAX_SEQUENCE
 
 ROOT = Path(__file__).parents[1]
@@ -55,13 +56,14 @@ def test_the_quickstart_and_the_client_example_run(deployment):
 def test_the_example_messages_are_what_the_code_reads_and_writes():
     examples = re.findall(r"^\| `([a-z-]+)` \| `(\{.*\})` \|$", text("events.md"), re.MULTILINE)
     kinds = {"impressions": IMPRESSION, "clicks": CLICK, "dislikes": DISLIKE, "users": PROFILE}
+    kinds["actions"], heads = ACTION, heads_with({"like": False, "watch_ms": True})
     written = {"scores": Ranking, "item-stats": ItemStats, "dead-letters": DeadLetter}
     assert {topic for topic, _ in examples} == {*kinds, *written, "items"}
     for topic, example in examples:
         raw = example.encode()
         if topic in kinds:
             message = decode_event(kinds[topic], None, raw)
-            assert len(to_events(kinds[topic], [message], [0], [1767225609000]).rows)
+            assert len(to_events(kinds[topic], [message], [0], [1767225609000], heads).rows)
         elif topic in written:
             assert msgspec.json.encode(msgspec.json.decode(raw, type=written[topic])) == raw
         else:

@@ -1,4 +1,4 @@
-"""What a worker tells the trainer: raw ids and the user's side of each event, in time order."""
+"""Examples, which workers send to the trainer: raw ids and the user's side of each event."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -105,8 +105,8 @@ class Examples(NamedTuple):
         needs_view = _NEEDS_VIEW.take(kinds, mode="clip")
         fits = np.where(needs_view, (rows >= 0) & (rows < length(self.views)), rows == NO_VIEW)
         marked: Array = ~fits | (kinds < 0) | (kinds >= len(Step))
-        if len(actions := np.flatnonzero(self.steps["head"])):
-            own = self.steps[actions]
+        if len(actions := np.flatnonzero(self.steps["head"] != 0)):
+            own = take(self.steps, actions)
             is_change = IS_JOINED.take(own["kind"], mode="clip") | (own["kind"] == Step.CORRECTED)
             is_number = np.isfinite(own["change"]) & np.isfinite(own["total"]) & (own["total"] >= 0)
             marked[actions] |= ~(is_change & is_number)
@@ -123,11 +123,6 @@ class Examples(NamedTuple):
             np.append(built_in, columns[actions]),
             np.append(labels[rows, built_in], steps["change"][actions]),
         )
-
-    def without_actions(self) -> "Examples":
-        """For a learner of clicks and dislikes alone. Its corrections may still be negative."""
-        is_action = IS_JOINED[self.steps["kind"]] | (self.steps["head"] != 0)
-        return self._replace(steps=take(self.steps, np.flatnonzero(~is_action)))
 
     def between(self, start: int, stop: int) -> "Examples":
         """Those steps, with only the views and names that they use."""

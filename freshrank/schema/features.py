@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged
+from freshrank.schema.heads import BUILT_IN
 
-# A user's three sequences. The first two also number a model's heads and a row's labels.
+# The indices of a user's three sequences.
 CLICKS, DISLIKES, UNCLICKS = range(3)
-HEADS = 2
 NO_POSITION = -1
 
 USER_STATS = np.dtype(
@@ -17,7 +17,8 @@ USER_STATS = np.dtype(
         ("user", "<i8"),
         ("ts", "<i8"),
         ("since_shown_ms", "<i8"),  # -1 before the first impression
-        ("outcomes", "<i8", (HEADS,)),  # a bit for each closed impression, the newest lowest
+        # For clicks and dislikes, a bit for each closed impression, the newest lowest.
+        ("outcomes", "<i8", (len(BUILT_IN),)),
         ("closed", "<i8"),  # impressions whose window has closed
         ("open", "<i8"),  # and those still waiting
         ("variance", "<f4"),  # of the click gaps, in square seconds; -1 while unknown
@@ -27,9 +28,9 @@ USER_STATS = np.dtype(
 
 
 class UserFeatures(NamedTuple):
-    """Users as they stood at one moment each."""
+    """A batch of users' features, each as of one time."""
 
-    facts: Array  # FACTS
+    facts: Array  # [rows] USER_STATS
     history: Array  # [rows, sequence, length] item keys, the newest first, padded with 0
     ages_s: Array  # the same shape: how long before `facts["ts"]` each one happened
     context: Ragged  # tokens
@@ -57,11 +58,11 @@ class UserFeatures(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Each row is one item shown, or about to be shown, to one user."""
+    """A model's input: each row is one item shown, or about to be shown, to one user."""
 
     views: UserFeatures
-    item: Array
-    position: Array
+    item: Array  # [rows] keys
+    position: Array  # [rows], from 0, or NO_POSITION
     attributes: Ragged  # tokens of the item's attributes
 
     @staticmethod
@@ -71,27 +72,32 @@ class Batch(NamedTuple):
 
 
 class Operation(IntEnum):
+    """What a model does with a row in one step of a `Schedule`."""
+
     PREDICT = 0  # the row is shown
     LEARN = 1  # its window has closed with these labels
-    CORRECT = 2  # these labels, learned as false, have turned out true
+    CORRECT = 2  # its labels, already learned, have changed by this much
 
 
-# Added to an action whose user has had their say: it changes only what is that user's own.
+# Added to an operation whose user has had their say: it changes only what is that user's own.
 OWN_ONLY = 4
 
 
 class Schedule(NamedTuple):
-    """What happened to a batch's rows, in the order in which it happened."""
+    """The steps that a model takes over a batch's rows, in the order in which they happened.
 
-    operation: Array  # int8
-    row: Array
-    labels: Array  # [steps, HEADS] float32
+    Labels are raw values. In a LEARN step, that of a declared kind is NaN if it is not known.
+    """
+
+    operation: Array  # [steps] int8
+    row: Array  # [steps]
+    labels: Array  # [steps, heads] float32
 
     @staticmethod
     def predicting(rows: int) -> "Schedule":
-        labels = np.zeros((rows, HEADS), np.float32)
+        labels = np.zeros((rows, len(BUILT_IN)), np.float32)
         return Schedule(np.zeros(rows, np.int8), np.arange(rows), labels)
 
     def taking(self, operation: Operation) -> Array:
-        """The steps with this action, whether or not they are OWN_ONLY."""
+        """The steps with this operation, whether or not they are OWN_ONLY."""
         return np.flatnonzero(self.operation & ~OWN_ONLY == operation.value)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from freshrank.core.joining.merge import MAX_WAITING, Merge
-from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, Events, keys_of
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, Events, keys_of
 
 HORIZON, SETTLE, ABSURD = 1000, 2.0, 10**12
 KINDS = (IMPRESSION, CLICK, DISLIKE)
@@ -140,6 +140,14 @@ def test_waiting_events_are_shown_in_order_and_stay_waiting(merge):
     fetch(merge, CLICK, [20])
     assert merge.waiting_from(keys_of(["ann"])).rows["at"].tolist() == [10, 20, 30]
     assert (len(merge.waiting_from(keys_of(["bob"])).rows), merge.waiting()) == (0, 3)
+
+
+def test_an_idle_source_at_its_end_holds_nothing_back(merge):
+    fetch(merge, IMPRESSION, [10, 20])
+    for is_idle, expected in ((False, []), (True, [10])):
+        for kind in (CLICK, DISLIKE):
+            merge.add(kind, NO_EVENTS, at_end=True, now=0, is_idle=is_idle)
+        assert released(merge, "at") == expected
 
 
 @given(

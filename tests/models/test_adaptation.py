@@ -7,7 +7,8 @@ from freshrank.config import load_settings
 from freshrank.config.models import ModelName
 from freshrank.models.linear.ftrl import N, Z
 from freshrank.models.registry import build_model
-from freshrank.schema.features import CLICKS, HEADS, Batch, Schedule
+from freshrank.schema.features import CLICKS, Batch, Schedule
+from freshrank.schema.heads import BUILT_IN
 
 ITEMS = np.array([11, 12])
 AGE = 1e7
@@ -18,7 +19,7 @@ def teach(model, count, chances):
     random, batch = np.random.default_rng(0), Batch.blank(count, 1)
     which = random.integers(2, size=count)
     batch.item[:] = ITEMS[which]
-    labels = np.zeros((count, HEADS), np.float32)
+    labels = np.zeros((count, len(BUILT_IN)), np.float32)
     labels[:, CLICKS] = random.random(count) < np.array(chances)[which]
     steps = Schedule(
         np.tile(np.int8([0, 1]), count), np.arange(count).repeat(2), labels.repeat(2, 0)
@@ -38,7 +39,7 @@ def grow_old(model, max_n):
         tables["embeddings.sums"].values.mul_(AGE)
         for name in ("network.steps", "whitening.steps"):
             tables[name].values *= int(AGE)
-        for field in ("seen", "hits", "precision", "pull"):
+        for field in ("seen", "hits", "precision", "weighted_mean"):
             tables["counters"].values[field] *= AGE
 
 

@@ -15,7 +15,8 @@ from freshrank.kernels.columns import Array, Ragged, flatten, length, take
 from freshrank.models.base import Model
 from freshrank.models.registry import build_model
 from freshrank.schema.events import keys_of, tokens_of
-from freshrank.schema.features import CLICKS, DISLIKES, HEADS, Batch, Operation, Schedule
+from freshrank.schema.features import CLICKS, DISLIKES, Batch, Operation, Schedule
+from freshrank.schema.heads import BUILT_IN
 
 HISTORY = 6
 USERS = keys_of(f"user-{n}" for n in range(20))
@@ -57,7 +58,7 @@ def random_rows(count: int, seed: int = 0) -> Rows:
     views.facts["user"] = random.choice(USERS, count)
     views.facts["ts"] = 1_767_225_600_000 + 1000 * np.arange(count)
     views.facts["since_shown_ms"] = random.integers(-1, 60_000, count)
-    views.facts["outcomes"] = random.integers(256, size=(count, HEADS))
+    views.facts["outcomes"] = random.integers(256, size=(count, len(BUILT_IN)))
     views.facts["closed"], views.facts["variance"] = 8, random.uniform(0, 100, count)
     views.facts["uniform"] = random.integers(2, size=count)
     filled = np.arange(HISTORY) < random.integers(HISTORY + 1, size=(count, 3, 1))
@@ -71,7 +72,7 @@ def random_rows(count: int, seed: int = 0) -> Rows:
         profile=Ragged.of([tokens_of("user", one) for one in profiles]),
     )
     tokens = Ragged.of([tokens_of("item", one) for one in attributes])
-    labels = random.random((count, HEADS)) < CHANCES[item % 3]
+    labels = random.random((count, len(BUILT_IN))) < CHANCES[item % 3]
     batch = Batch(views, ITEMS[item], random.integers(3, size=count), tokens)
     return Rows(batch, labels.astype(np.float32), item % 3)
 
@@ -224,7 +225,7 @@ def test_unseen_ids_with_no_history_or_attributes_get_probabilities(new_model):
     batch.views.facts["since_shown_ms"] = batch.views.facts["variance"] = -1
     for model in (new_model(), trained(new_model())):
         before = predict(model, batch)
-        learning = train(model, batch, schedule_of(np.ones((40, HEADS), np.float32)))
+        learning = train(model, batch, schedule_of(np.ones((40, len(BUILT_IN)), np.float32)))
         scores = np.concatenate([before, learning, predict(model, batch)])
         assert ((scores > 0) & (scores < 1)).all()
 
@@ -233,7 +234,10 @@ def test_an_empty_batch_gives_no_scores_and_changes_nothing(new_model):
     model, empty = trained(new_model()), Batch.blank(0, HISTORY)
     before = state_of(model)
     assert predict(model, empty).shape == (0, 3)
-    assert train(model, empty, schedule_of(np.zeros((0, HEADS), np.float32))).shape == (0, 3)
+    assert train(model, empty, schedule_of(np.zeros((0, len(BUILT_IN)), np.float32))).shape == (
+        0,
+        3,
+    )
     model.flush()
     assert state_of(model) == before
 

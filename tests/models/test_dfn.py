@@ -12,7 +12,8 @@ from freshrank.models.features import item_attributes
 from freshrank.models.features.fields import FIELDS
 from freshrank.models.rankers.dfn import pairs
 from freshrank.models.registry import build_model
-from freshrank.schema.features import CLICKS, DISLIKES, HEADS, UNCLICKS, Batch, Schedule
+from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS, Batch, Schedule
+from freshrank.schema.heads import BUILT_IN
 from tests.models.networks import HISTORY, TOPICS, gathered, random_batch, random_dfn, showing
 
 SMALL = {"wide": {"rows": 1 << 16}, "deep": {"embedding_rows": 1 << 14, "counter_rows": 1 << 16}}
@@ -115,7 +116,7 @@ def test_a_new_item_is_matched_with_the_history_by_its_attributes():
 
     probe = showing(random_batch(500, seed=1), np.arange(5000, 5500))
     scores = model.predict(probe)
-    for head in range(HEADS):
+    for head in range(len(BUILT_IN)):
         matching = follows(probe, head)
         assert scores[head][matching].mean() > 3 * scores[head][~matching].mean()
     liked, hated = follows(probe, CLICKS), follows(probe, DISLIKES)

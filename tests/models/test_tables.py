@@ -4,7 +4,8 @@ import pytest
 from freshrank.config import load_settings
 from freshrank.kernels import tables
 from freshrank.models.registry import build_model
-from freshrank.schema.features import HEADS, Batch, Operation, Schedule
+from freshrank.schema.features import Batch, Operation, Schedule
+from freshrank.schema.heads import BUILT_IN
 
 RECORD = np.dtype([("key", "<i4"), ("sums", "<f4", (2,))])
 
@@ -48,7 +49,7 @@ def delta_bytes(name, table_rows, earlier, changed):
         batch, rows = Batch.blank(count, settings.history), np.arange(count).repeat(2)
         batch.item[:] = batch.views.facts["user"] = first + np.arange(count)
         operation = np.tile(np.int8([Operation.PREDICT, Operation.LEARN]), count)
-        schedule = Schedule(operation, rows, np.ones((len(rows), HEADS), np.float32))
+        schedule = Schedule(operation, rows, np.ones((len(rows), len(BUILT_IN)), np.float32))
         model.learn(batch, np.zeros((count, model.notes_width), np.float32), schedule)
         model.flush()
         delta = tables.snapshot(served, tables.CHANGED)

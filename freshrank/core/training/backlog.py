@@ -35,7 +35,10 @@ class _Lane:
 
 
 class Backlog:
-    """A cursor stays on the last batch begun, so that a restart hears that partition's clock."""
+    """The examples that have been read and not yet learned, by partition.
+
+    A cursor stays on the last batch begun, so that a restart hears that partition's clock.
+    """
 
     def __init__(self, cursors: Sequence[Cursor], settle_s: float, *, idle: bool = False) -> None:
         """With `idle`, a partition that says nothing is taken to have nothing on its way."""
@@ -80,7 +83,7 @@ class Backlog:
         lane.ended_at = now if at_end and lane.idle and not self.is_full(partition) else None
 
     def release(self) -> Examples | None:
-        clock = safe_clock([_frontier(lane) for lane in self._lanes], self._settle_s)
+        clock = safe_clock([_watermark(lane) for lane in self._lanes], self._settle_s)
         limit = self._time_of_step(MAX_RELEASED)
         self._was_cut, clock, parts = limit < clock, min(clock, limit), []
         for lane in self._lanes:
@@ -111,7 +114,7 @@ class Backlog:
         return int(np.partition(np.concatenate(times), number)[number])
 
 
-def _frontier(lane: _Lane) -> Watermark:
+def _watermark(lane: _Lane) -> Watermark:
     clocks = np.array([batch.clock for batch in lane.batches], np.int64)
     read_at = np.array([batch.read_at for batch in lane.batches])
     return Watermark(lane.clock, lane.ended_at, clocks, read_at)

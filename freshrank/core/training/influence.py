@@ -57,7 +57,7 @@ class _Tables(NamedTuple):
 
 
 class Influence:
-    """The buckets of each user, and of each user with each item, in hashed tables."""
+    """The token buckets of each user, and of each user with each item, in hashed tables."""
 
     def __init__(self, max_items: int, heads: Heads) -> None:
         slots = 1 << (max_items - 1).bit_length()

@@ -30,7 +30,7 @@ class Shown(NamedTuple):
 
 
 class Closed(NamedTuple):
-    """Impressions that are no longer open, still where they lay."""
+    """Impressions that are no longer open, as rows of the chunks in which they lay."""
 
     parts: list[tuple[Shown, Array]]  # for `gather`
     order: Array  # for each row of the parts, which of the serials asked for it is

@@ -1,6 +1,6 @@
 """The trainer walks the examples in order: it predicts each impression, then learns its label."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,15 +8,16 @@ import numpy as np
 from freshrank.config import Settings
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.training import pending, tallying
+from freshrank.core.training.assembly import NO_ROW, OPERATIONS, paired, rows_of
 from freshrank.core.training.gate_sample import Labelled, sampled
 from freshrank.core.training.influence import PRIVATE, SHARED, Influence
 from freshrank.core.training.item_learning import learn_items
 from freshrank.core.training.labels.guard import LabelGuard
-from freshrank.core.training.labels.holding import LEARNED, UNDECLARED, Released
+from freshrank.core.training.labels.holding import LEARNED, Released
 from freshrank.core.training.open_impressions import OpenImpressions, Shown
 from freshrank.core.training.progress import Learned, Tally
 from freshrank.kernels import tables
-from freshrank.kernels.columns import Array, Columns, concat, flatten, gather, take, unflatten
+from freshrank.kernels.columns import Array, flatten, take, unflatten
 from freshrank.kernels.key_index import MISSING, KeyIndex
 from freshrank.models.base import Scores
 from freshrank.schema.examples import (
@@ -31,12 +32,6 @@ from freshrank.schema.examples import (
 from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule, UserFeatures
 from freshrank.schema.heads import BUILT_IN, Head
 from freshrank.state.items.catalogue import Catalogue
-
-_OPERATIONS = np.full(len(Step), -1, np.int8)
-_OPERATIONS[[Step.CLOSED, Step.CLOSED_EARLY, Step.FORGOTTEN]] = Operation.LEARN
-_OPERATIONS[Step.CORRECTED] = Operation.CORRECT
-_OPERATIONS[Step.SHOWN] = Operation.PREDICT
-_NO_ROW = -1
 
 
 class Predictions(NamedTuple):
@@ -75,8 +70,8 @@ class Trainer:
         shared = take(steps, np.flatnonzero(says != PRIVATE))
         learn_items(self.bundle, examples._replace(steps=shared))
 
-        _, closed, matches = _paired(steps)
-        is_older = matches == _NO_ROW
+        _, closed, matches = paired(steps)
+        is_older = matches == NO_ROW
         says[closed] = says[matches]
         says[closed[is_older]] = self.open.says(steps["serial"][closed[is_older]])
         released = self.guard.release(steps, says, columns, examples.views.facts["ts"].copy())
@@ -97,17 +92,7 @@ class Trainer:
 
     def stalls(self) -> list[str]:
         """Why labels are not being learned as their windows close."""
-        guard = self.guard
-        reasons = {
-            "Impressions have come but clicks have stopped, so labels wait.": guard.ongoing,
-            "Impressions have come but no click has; check its producer.": guard.awaits_first_click,
-        }
-        stalls = [reason for reason, applies in reasons.items() if applies]
-        for name in guard.stopped:
-            stalls.append(f"The feedback {name} has stopped, so its head learns nothing for now.")
-        for name in guard.never_came:
-            stalls.append(f"Impressions have come but no {name} has; check its producer.")
-        return stalls
+        return self.guard.stalls()
 
     def flush(self) -> None:
         """Train on the minibatches that are not yet full."""
@@ -124,9 +109,9 @@ class Trainer:
 
     def reopen(self, examples: Examples) -> None:
         """Rebuild the open impressions from steps that the loaded tables and ledger already
-        reflect. Their notes are taken now, as those of their time are lost."""
+        reflect. Their features are taken now, as those of their time are lost."""
         steps, columns, _ = self._judged(examples, Tally())
-        shown, closed, _ = _paired(steps)
+        shown, closed, _ = paired(steps)
         serials, held = steps["serial"], self.guard.serials()
         done = serials[closed][~np.isin(serials[closed], held)]
         self._drop(done)
@@ -171,7 +156,7 @@ class Trainer:
         self.recent = unflatten(snapshot, "recent", self._no_labels)
         self.tally, self._pending = tally, pending.PendingFeedback(self._heads)
         lost = self._pending.load(snapshot.get("pending", np.zeros(0, np.uint8)))
-        tally.skip(pending.SKIP_REASONS[UNDECLARED], lost)
+        tally.skip("unknown_kind", lost)
         tally.keep_kinds(self._heads)
 
     def roll_back(self, snapshot: tables.Snapshot, then: Learned) -> None:
@@ -191,13 +176,10 @@ class Trainer:
         steps, columns = examples.steps, head_columns(examples.steps, self._heads)
         malformed, unknown = examples.malformed(), columns == UNKNOWN_HEAD
         if columns.any() or malformed.any():  # on a copy, since large numbers are cut in place
-            tally.skip("inconsistent", int(np.count_nonzero(malformed)))
-            tally.skip(
-                pending.SKIP_REASONS[UNDECLARED], int(np.count_nonzero(unknown & ~malformed))
-            )
-            steps, columns = (
-                take(one, np.flatnonzero(~(malformed | unknown))) for one in (steps, columns)
-            )
+            tally.skip("inconsistent", int(malformed.sum()))
+            tally.skip("unknown_kind", int((unknown & ~malformed).sum()))
+            kept = np.flatnonzero(~(malformed | unknown))
+            steps, columns = take(steps, kept), columns[kept]
         return steps, columns, self._influence.judge(steps, columns)
 
     def _drop(self, serials: Array) -> None:
@@ -227,14 +209,14 @@ class Trainer:
     def _take(self, views: UserFeatures, released: Released) -> Predictions:
         released = self._gather_feedback(released)
         steps = released.steps
-        operation = _OPERATIONS.take(steps["kind"])
+        operation = OPERATIONS.take(steps["kind"])
         shown = np.flatnonzero(operation == Operation.PREDICT)
-        firsts, closed, matches = _paired(steps)
+        firsts, closed, matches = paired(steps)
 
         # The rows of this call: impressions and corrections in step order, then older impressions.
-        fresh, row = np.flatnonzero(operation != Operation.LEARN), np.full(len(steps), _NO_ROW)
+        fresh, row = np.flatnonzero(operation != Operation.LEARN), np.full(len(steps), NO_ROW)
         row[fresh] = np.arange(len(fresh))
-        is_older = matches == _NO_ROW
+        is_older = matches == NO_ROW
         closed_older, matches = closed.compress(is_older), matches.compress(~is_older)
         older = self.open.pop(steps["serial"][closed_older])
         row[closed.compress(~is_older)] = row[matches]
@@ -243,7 +225,7 @@ class Trainer:
 
         fates = released.fates
         fates[(fates == LEARNED) & (steps["kind"] == Step.FORGOTTEN)] = pending.FORGOTTEN
-        fates[(fates == LEARNED) & (row == _NO_ROW)] = pending.INCONSISTENT
+        fates[(fates == LEARNED) & (row == NO_ROW)] = pending.INCONSISTENT
         outcomes = self._pending.close(released, head_columns(steps, self._heads))
         schedule = Schedule(operation, row, outcomes.labels)
         if fates.any():
@@ -264,27 +246,7 @@ class Trainer:
     def _rows(
         self, views: UserFeatures, steps: Array, says: Array, older: list[tuple[Shown, Array]]
     ) -> Shown:
-        """A row for each step, then the older ones. Views are most of the bytes, and move once."""
-
-        def ending(fresh: Columns, column: Callable[[Shown], Columns]) -> Columns:
-            return concat([fresh, *(take(column(part), rows) for part, rows in older)])
-
-        item, position = steps["item"].copy(), steps["position"].astype(np.int64)
-        older_views = [(part.batch.views, rows) for part, rows in older]
-        batch = Batch(
-            gather([(views, steps["view_row"].astype(np.int64)), *older_views]),
-            ending(item, lambda part: part.batch.item),
-            ending(position, lambda part: part.batch.position),
-            ending(self._catalogue.attributes(item), lambda part: part.batch.attributes),
-        )
-        notes = np.zeros((len(steps), self.bundle.model.notes_width), np.float32)
-        return Shown(
-            ending(steps["serial"].copy(), lambda part: part.serial),
-            batch,
-            ending(notes, lambda part: part.notes),
-            ending(np.zeros((len(steps), len(self._heads))), lambda part: part.predicted),
-            ending(says.astype(np.int8), lambda part: part.say),
-        )
+        return rows_of(steps, views, says, older, self._catalogue, self._no_rows)
 
     def _measure(self, rows: Shown, schedule: Schedule) -> None:
         tally = self.tally
@@ -298,16 +260,3 @@ class Trainer:
     def _report_guard(self) -> None:
         self.tally.click_fall, self.tally.label_wait_ms = self.guard.fall, self.guard.wait_ms
         self.tally.stopped = self.guard.stopped + self.guard.never_came
-
-
-def _paired(steps: Array) -> tuple[Array, Array, Array]:
-    """The steps that first show, those that close, and for each of these the one that showed it."""
-    operation = _OPERATIONS.take(steps["kind"])
-    shown, closed = (
-        np.flatnonzero(operation == one) for one in (Operation.PREDICT, Operation.LEARN)
-    )
-    index = KeyIndex(len(shown))
-    shown = shown[index.add(steps["serial"][shown]).firsts]
-    matches = np.append(shown, _NO_ROW)[index.pop(steps["serial"][closed])]
-    matches[matches > closed] = _NO_ROW
-    return shown, closed, matches

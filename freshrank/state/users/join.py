@@ -61,19 +61,19 @@ class _Rest(NamedTuple):
 
 def join(
     arena: Arena,
-    places: Array,
+    extents: Array,
     owners: Array,
     events: Events,
     first_serial: int,
     timing: Timing,
     history_length: int,
 ) -> Outbox:
-    """Apply time-ordered events to the records at `places`, which follow those that move.
+    """Apply time-ordered events to the records at `extents`, which follow those that move.
 
-    `owners` has each event's row in `places`. The steps come out user by user.
+    `owners` has each event's row in `extents`. The steps come out user by user.
     """
-    size, words = len(owners), int(places["size"].sum())
-    growth = (ENTRY_WORDS + 4) * size + len(events.tokens.values) + HEAD_WORDS * len(places)
+    size, words = len(owners), int(extents["size"].sum())
+    growth = (ENTRY_WORDS + 4) * size + len(events.tokens.values) + HEAD_WORDS * len(extents)
     arena.reserve(words + growth)
     out = Outbox.with_room(
         timing,
@@ -83,7 +83,7 @@ def join(
     )
     rows, tokens, scratch = events.rows, events.tokens, SCRATCH.user
     arena.end = _join(
-        arena.words, arena.end, places, owners, rows, tokens, first_serial, scratch, out
+        arena.words, arena.end, extents, owners, rows, tokens, first_serial, scratch, out
     )
     return out
 
@@ -92,7 +92,7 @@ def join(
 def _join(
     words: Array,
     end: int,
-    places: Array,
+    extents: Array,
     owners: Array,
     events: Array,
     tokens: Ragged,
@@ -100,15 +100,15 @@ def _join(
     user: User,
     out: Outbox,
 ) -> int:
-    first, following = _chained(owners, len(places))
-    for u, place in enumerate(places):
-        expect(words, places[min(u + _AHEAD, len(places) - 1)])
-        unpack(words[place.start : place.start + place.size], place.user, user)
+    first, following = _chained(owners, len(extents))
+    for u, extent in enumerate(extents):
+        expect(words, extents[min(u + _AHEAD, len(extents) - 1)])
+        unpack(words[extent.start : extent.start + extent.size], extent.user, user)
         first_view = out.counts[0].views
         _walk(user, events, tokens, first[u], following, first_serial, out)
         for view in range(first_view, out.counts[0].views):
             out.owners[view] = u
-        end = put(user, place, words, end)
+        end = put(user, extent, words, end)
     return end
 
 
@@ -225,7 +225,7 @@ def _block(user: User, event: Record, ts: int) -> None:
 
 @inlined
 def _view_for_slate(user: User, shown: Record, slate: Array, context: Array, out: Outbox) -> int:
-    """The user as shown, without feedback on this very moment that has outrun its impression."""
+    """The user as shown, without feedback at this very time that has outrun its impression."""
     for i in range(journal.first_pending(user), user.head[0].sizes[JOURNAL]):
         entry = user.journal[i]
         if entry.pending and entry.kind in (CLICK, DISLIKE) and not entry.flags & UNDO:

@@ -70,6 +70,19 @@ class LabelGuard:
         state = self._silence.values
         return self._names((state["known"] == 0) & (state["shown_since"] >= silence.NEVER_CAME))
 
+    def stalls(self) -> list[str]:
+        """Why labels are not being learned as their windows close."""
+        reasons = {
+            "Impressions have come but clicks have stopped, so labels wait.": self.ongoing,
+            "Impressions have come but no click has; check its producer.": self.awaits_first_click,
+        }
+        stalls = [reason for reason, applies in reasons.items() if applies]
+        for name in self.stopped:
+            stalls.append(f"The feedback {name} has stopped, so its head learns nothing for now.")
+        for name in self.never_came:
+            stalls.append(f"Impressions have come but no {name} has; check its producer.")
+        return stalls
+
     def serials(self) -> Array:
         """Of the windows held, the oldest first."""
         numbers = self._queue.values["first"][0] + np.arange(len(self))

@@ -56,7 +56,7 @@ SHORTFALL = np.dtype(
 class Waiting(NamedTuple):
     """The windows that would be learned now, if their clicks were not too few."""
 
-    ring: Array
+    ring: Array  # [capacity] HELD
     first: int
     ripe: int  # the number after the last
     overdue: int  # those below it can wait no longer

@@ -1,0 +1,62 @@
+"""From steps to a model's rows: which step shows which impression, and its gathered features."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from freshrank.core.training.open_impressions import Shown
+from freshrank.kernels.columns import Array, Columns, concat, gather, take
+from freshrank.kernels.key_index import KeyIndex
+from freshrank.schema.examples import Step
+from freshrank.schema.features import Batch, Operation, UserFeatures
+from freshrank.state.items.catalogue import Catalogue
+
+OPERATIONS = np.full(len(Step), -1, np.int8)  # by a step's kind
+OPERATIONS[[Step.CLOSED, Step.CLOSED_EARLY, Step.FORGOTTEN]] = Operation.LEARN
+OPERATIONS[Step.CORRECTED] = Operation.CORRECT
+OPERATIONS[Step.SHOWN] = Operation.PREDICT
+NO_ROW = -1
+
+
+def paired(steps: Array) -> tuple[Array, Array, Array]:
+    """The steps that first show, those that close, and for each of these the one that showed it."""
+    operation = OPERATIONS.take(steps["kind"])
+    shown, closed = (
+        np.flatnonzero(operation == one) for one in (Operation.PREDICT, Operation.LEARN)
+    )
+    index = KeyIndex(len(shown))
+    shown = shown[index.add(steps["serial"][shown]).firsts]
+    matches = np.append(shown, NO_ROW)[index.pop(steps["serial"][closed])]
+    matches[matches > closed] = NO_ROW
+    return shown, closed, matches
+
+
+def rows_of(
+    steps: Array,
+    views: UserFeatures,
+    says: Array,
+    older: list[tuple[Shown, Array]],
+    catalogue: Catalogue,
+    like: Shown,
+) -> Shown:
+    """A row for each step, then the older ones. Views are most of the bytes, and move once."""
+
+    def ending(fresh: Columns, column: Callable[[Shown], Columns]) -> Columns:
+        return concat([fresh, *(take(column(part), rows) for part, rows in older)])
+
+    item, position = steps["item"].copy(), steps["position"].astype(np.int64)
+    older_views = [(part.batch.views, rows) for part, rows in older]
+    batch = Batch(
+        gather([(views, steps["view_row"].astype(np.int64)), *older_views]),
+        ending(item, lambda part: part.batch.item),
+        ending(position, lambda part: part.batch.position),
+        ending(catalogue.attributes(item), lambda part: part.batch.attributes),
+    )
+    notes = np.zeros((len(steps), like.notes.shape[1]), np.float32)
+    return Shown(
+        ending(steps["serial"].copy(), lambda part: part.serial),
+        batch,
+        ending(notes, lambda part: part.notes),
+        ending(np.zeros((len(steps), like.predicted.shape[1])), lambda part: part.predicted),
+        ending(says.astype(np.int8), lambda part: part.say),
+    )
