@@ -60,6 +60,8 @@ def test_every_action_counts_once_natively_rekeyed_and_mapped(deployment, prefix
     for item in "abcdef":
         client.item(item, {})
     for user in USERS:
+        if user == USERS[10]:  # a number's head needs some values before it can be measured
+            deployment.wait_until(Learned(30, 10, 0, {"like": 10, "watch_ms": 20}))
         client.impression(user, ["a", "b", "c"], id="i")
         client.action(user, "a", "click", impression="i")
         client.action(user, "b", "like", id="l")

@@ -270,7 +270,12 @@ def test_a_failing_registry_condemns_no_record_and_reveals_no_password(registry,
 
 def test_the_manuals_examples_load(monkeypatch):
     manual = (Path(__file__).parents[3] / "docs" / "connecting.md").read_text(encoding="utf-8")
-    mapping, metarank, registry = re.findall(r"```toml\n(.*?)```", manual, re.S)
+    mapping, kinds, metarank, registry = re.findall(r"```toml\n(.*?)```", manual, re.S)
+    Path("freshrank.toml").write_text(kinds)
+    monkeypatch.setenv("FRESHRANK_SOURCES__FEEDBACK__LIKE__TOPIC", "likes")
+    assert load_settings().sources.topics() == ["likes", "player.sessions"]
+    monkeypatch.delenv("FRESHRANK_SOURCES__FEEDBACK__LIKE__TOPIC")
+
     Path("freshrank.toml").write_text(metarank)
     assert load_settings().sources.topics() == ["metarank-events"]
 
