@@ -135,8 +135,9 @@ def test_counts_are_exact_and_nothing_depends_on_cuts_or_restarts(busy):
     assert set(whole.tally.live_losses()) == {head.name for head in HEADS}
 
 
-def test_a_trainer_that_comes_back_from_kafka_alone_counts_exactly_too(busy):
-    (feed, examples, expected), first, second = busy, new_trainer(), new_trainer()
+@pytest.mark.parametrize("known_before", [KINDS, {"like": {}}])
+def test_a_trainer_that_comes_back_from_kafka_alone_counts_exactly_too(busy, known_before):
+    (feed, examples, expected), first, second = busy, new_trainer(known_before), new_trainer()
     first.learn(feed.between(examples, -1, 8))
     assert len(first.guard)
     tables.load(second.ledger(), tables.snapshot(first.ledger()), whole=True)
@@ -144,7 +145,8 @@ def test_a_trainer_that_comes_back_from_kafka_alone_counts_exactly_too(busy):
     for minute in range(-1, 8):
         second.reopen(feed.between(examples, minute, minute + 1))
     finish(second, feed.between(examples, 8, 99))
-    assert (second.tally.learned, second.tally.skipped) == (expected, {})
+    assert accounted(second) == expected.events
+    assert (second.tally.learned == expected) == (known_before == KINDS)
 
 
 def test_a_kind_that_is_removed_is_skipped_with_a_reason_and_costs_no_other(busy):

@@ -117,10 +117,12 @@ class Trainer:
         self._drop(done)
         if len(still_open := take(steps, shown[~np.isin(serials[shown], done)])):
             rows = self._rows(examples.views, still_open, np.full(len(still_open), SHARED), [])
-            self.open_anew(rows.serial, rows.batch, rows.say)
+            self.open_anew(rows.serial, rows.batch, rows.say, self.guard.added)
             self._mark_undeclared(still_open)
         # A correction to an impression that is open even now has reached it while it was held.
         is_pending = ((steps["head"] != 0) | steps["undo"]) & self.open.has(serials)
+        # Feedback of a kind that has been added since was counted as skipped at the time.
+        is_pending &= ~np.isin(steps["head"], [head.key for head in self.guard.added])
         self._pending.add(steps[is_pending], columns[is_pending])
 
     def open_anew(

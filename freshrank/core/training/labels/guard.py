@@ -14,7 +14,7 @@ from freshrank.kernels.columns import Array
 from freshrank.kernels.key_index import numbered
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table
 from freshrank.schema.examples import STEP, Step, shown_without
-from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Heads
+from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Head, Heads
 
 MAX_HELD = 1 << 19
 
@@ -69,6 +69,16 @@ class LabelGuard:
         """The declared kinds that have had no feedback on many impressions."""
         state = self._silence.values
         return self._names((state["known"] == 0) & (state["shown_since"] >= silence.NEVER_CAME))
+
+    @property
+    def added(self) -> list[Head]:
+        """The declared kinds of which the loaded tables know nothing."""
+        is_new = self._silence.values["begun"] == 0
+        return [
+            head
+            for head, new in zip(self._heads, is_new, strict=True)
+            if new and head not in BUILT_IN
+        ]
 
     def stalls(self) -> list[str]:
         """Why labels are not being learned as their windows close."""
