@@ -1,7 +1,4 @@
-"""Converts format 1's checkpoints, model versions and trainer's reports.
-
-Format 1 was written by releases 0.1.0 and 0.2.0. The first lacks a few fields.
-"""
+"""Converts format 1's checkpoints, model versions and trainer's reports."""
 
 import ast
 from typing import Any
@@ -29,13 +26,12 @@ def upgrade_report(report: Fields) -> Fields:
     """Format 1 refused any other settings, so all that a report names has its fingerprint."""
     fingerprint = _fingerprint(report["shape"])
     names = [
-        name
-        | {"fingerprint": fingerprint, "opened": name.get("opened") or [0] * len(name["cursors"])}
+        name | {"fingerprint": fingerprint, "opened": [0] * len(name["cursors"])}
         for name in report["checkpoints"]
     ]
     return report | {
         "fingerprint": fingerprint,
-        "served": fingerprint if report["version"] else {},
+        "served": fingerprint if report["tally"]["learned"]["impressions"] else {},
         "tally": _tally(report["tally"]),
         "checkpoints": names,
     }
@@ -68,7 +64,7 @@ def _tally(tally: Fields) -> Fields:
 
 
 def _says_and_weights(rows: Snapshot) -> Snapshot:
-    """A checkpoint of release 0.1.0 has neither: each of its impressions counts once."""
+    """Format 1 has neither: each of its impressions counts once."""
     opened, recent = (len(rows[f"{name}.serial"]) // 8 for name in ("open", "recent.shown"))
     return {
         "open.say": np.full(opened, _SHARED, np.uint8),

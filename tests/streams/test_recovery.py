@@ -17,6 +17,8 @@ from freshrank.streams.kafka.admin import trim
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics import control, wire
+from freshrank.streams.topics.versions import encode_version
+from freshrank.streams.trainer import publisher
 from tests.simulated_log import START_MS, simulated_log, totals
 from tests.trainer_sessions import ALL, LOG, WINDOW_S, TrainerSessions
 from tests.web.calls import call
@@ -167,6 +169,30 @@ async def test_a_held_model_is_lost_and_its_examples_are_learned_again(sessions,
     assert (report.held, report.tally) == (False, good.tally)
     assert await sessions.served() == served
     await pause(sessions, False)
+    assert_exact(await sessions.learn())
+
+
+@with_sessions
+async def test_a_version_that_does_not_state_its_position_has_it_worked_out(sessions, monkeypatch):
+    """As format 1 wrote them."""
+    await sessions.learn(100)
+    await sessions.restart(drain=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(publisher, "encode_version", lambda v: encode_version(v._replace(report=b"")))
+        await sessions.feed(205, [0])  # the other's examples come late, and so out of time order
+        await sessions.until(lambda report: report.tally.learned.impressions > 600)
+        await sessions.feed(150, [1])
+        shown = sessions.shown()
+        before = await sessions.until(
+            lambda report: report.tally.learned.impressions + report.open_impressions == shown
+        )
+    await sessions.feed(250)
+    await sessions.stop()
+    before.published, before.topic_ids = None, {}
+    old = msgspec.msgpack.encode(before)
+    await sessions.write([Outgoing(sessions.topics.control, control.TRAINER_KEY, old, 0)])
+    report = await sessions.restart(wipe=True)
+    assert "does not say which examples" in told(report)
     assert_exact(await sessions.learn())
 
 

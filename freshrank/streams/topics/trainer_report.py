@@ -62,7 +62,7 @@ class TrainerReport(Report):
     last_rollback: str = ""  # the id of the last one answered
     rollback_error: str = ""
     published: ReadPosition | None = None  # of the last version
-    served: Fingerprint = {}  # of the last version, while `models` holds it
+    served: Fingerprint = {}  # of the last version, if that is trained and still on `models`
     warm_up_left: int = 0  # impressions to learn before a changed model replaces that one
     topic_ids: dict[str, str | None] = {}  # of the topics in which the offsets count
     examples_lost: bool = False  # so a partition may be empty though its worker is idle

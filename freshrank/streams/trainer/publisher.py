@@ -170,7 +170,7 @@ class Publisher:
     def _next_version(self, position: ReadPosition) -> Version | None:
         """None while the workers are better off with the last: see `Gate` and `warm_up_left`."""
         report, trainer, own = self.report, self._trainer, self._trainer.bundle.fingerprint
-        served = report.served if report.outdated.impressions else {}  # if it has learned anything
+        served = report.served
         report.warm_up_left = carry_over.warm_up_left(trainer.tally, own, served) if served else 0
         if report.warm_up_left:
             return None
@@ -181,7 +181,7 @@ class Publisher:
             if served and carry_over.replaced_parts(served, own):
                 _log.info("Version %d is the first of the changed model.", version.number)
                 self.outdating.force()
-            report.published, report.served = position, own
+            report.published, report.served = position, own if self._learned_by_ranker() else {}
             report.outdated = self.outdating.note(version.number, self._learned_by_ranker())
         return version
 

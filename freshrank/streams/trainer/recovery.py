@@ -136,8 +136,8 @@ class Recovery:
         except UnreadableError as error:
             problem = str(error)
         version = await self._read_models()
-        if version and version.number >= report.version and (then := self._report_of(version)):
-            return await self._adopt(version, then, problem)
+        if version and version.number >= report.version:
+            return await self._adopt(version, names, problem)
         try:
             return await self._load_checkpoint(names)
         except UnreadableError as error:
@@ -163,11 +163,11 @@ class Recovery:
         is_saved = name.fingerprint == bundle.fingerprint
         return ReadPosition(name.cursors, name.opened), self._lost(name.cursors, report), is_saved
 
-    async def _adopt(self, version: Version, then: TrainerReport, problem: str) -> _Loaded:
+    async def _adopt(self, version: Version, names: list[CheckpointName], problem: str) -> _Loaded:
         """Go on from the last version, and the report that came with it."""
         report, trainer, topic = self._report, self._trainer, self._topics.examples
-        report.version, position = version.number, then.published
-        assert position
+        report.version, then = version.number, self._report_of(version) or report
+        position = then.published or await self._estimate_position(names)
         before = len(report.checkpoints)
         report.checkpoints = await asyncio.to_thread(self._store.whole, report.checkpoints)
         self._announce(
@@ -176,7 +176,8 @@ class Recovery:
             f"afresh, and {before - len(report.checkpoints)} of the {before} versions kept for "
             "rollbacks are gone. Set --checkpoints to storage that outlives the machine."
         )
-        await self._restore(Stored(version.fingerprint, then.tally, version.rows, version.number))
+        tally = copy.deepcopy(then.tally)
+        await self._restore(Stored(version.fingerprint, tally, version.rows, version.number))
 
         lost = self._lost(position.cursors, then)
         for number, (held, cursor) in enumerate(zip(self._held, position.cursors, strict=True)):
@@ -188,6 +189,20 @@ class Recovery:
                 f"{missing:,} open impressions were no longer on {topic}, and are not learned."
             )
         return position, lost, False
+
+    async def _estimate_position(self, names: list[CheckpointName]) -> ReadPosition:
+        """For a version that does not state its own: count on from the newest checkpoint's."""
+        report, starts = self._report, [held.start for held in self._held]
+        cursors = names[-1].cursors if names else [Cursor(start) for start in starts]
+        closings = max(report.tally.learned.impressions - names[-1].impressions, 0) if names else 0
+        if not self._lost(cursors, report):
+            cursors = await rereading.cursors_after(self._settings, self._topics, cursors, closings)
+        if not names or names[-1].version != report.version or closings:
+            self._announce(
+                f"Version {report.version} does not say which examples it had learned. The "
+                "trainer has estimated that, so a few may be learned and counted twice, or never."
+            )
+        return ReadPosition(cursors, starts)
 
     async def _restore(self, newest: Stored, served: Stored | None = None) -> None:
         """What is being served comes back from `models` if no checkpoint has it."""

@@ -1,6 +1,9 @@
 """Reads `models` and `examples` again, for a trainer whose checkpoints do not hold enough."""
 
 import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from functools import partial
 
 from aiokafka import ConsumerRecord
 
@@ -9,8 +12,12 @@ from freshrank.core.fingerprint import Part, settings_for
 from freshrank.core.training.progress import Cursor
 from freshrank.core.training.trainer import Trainer
 from freshrank.kernels import tables
+from freshrank.migration import positions
+from freshrank.schema.examples import Examples
 from freshrank.state.items.stats import Items
+from freshrank.streams.kafka.admin import admin_client
 from freshrank.streams.kafka.fetching import TopicReader
+from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics import wire
 from freshrank.streams.topics.versions import Version, VersionReader
 from freshrank.streams.trainer.versioning import LEDGER
@@ -50,13 +57,39 @@ async def reopen(
     """Rebuild the impressions of one partition that were open at `stop`."""
     if (start, 0) >= (stop.offset, stop.steps):
         return
+    async with aclosing(_batches(settings, topic, partition, start)) as batches:
+        async for offset, examples in batches:
+            if offset == stop.offset:
+                examples = examples.between(0, stop.steps)
+            if offset <= stop.offset and len(examples.steps):
+                await asyncio.to_thread(trainer.reopen, examples)
+            if offset >= stop.offset:
+                return
+
+
+async def cursors_after(
+    settings: Settings, topics: Topics, cursors: Sequence[Cursor], closings: int
+) -> list[Cursor]:
+    """Where a trainer stood that had gone on from `cursors` for so many closed windows."""
+
+    def reached() -> dict[int, int]:
+        with admin_client(settings) as admin:
+            found = admin.list_group_offsets(topics.trainers)[topics.trainers]
+        return {tp.partition: at.offset for tp, at in found.items() if tp.topic == topics.examples}
+
+    starts = [(cursor.offset, cursor.steps) for cursor in cursors]
+    batches = partial(_batches, settings, topics.examples)
+    ends = await positions.cursors_after(
+        starts, closings, await asyncio.to_thread(reached), batches
+    )
+    return [Cursor(*end) for end in ends]
+
+
+async def _batches(
+    settings: Settings, topic: str, partition: int, start: int
+) -> AsyncGenerator[tuple[int, Examples], None]:
     async with TopicReader(settings, topic, {partition: start}) as reader:
         async for records in reader.catch_up():
             for record in records:
-                examples = wire.decode_examples(record.value, settings.history, topic).examples
-                if record.offset == stop.offset:
-                    examples = examples.between(0, stop.steps)
-                if record.offset <= stop.offset and len(examples.steps):
-                    await asyncio.to_thread(trainer.reopen, examples)
-                if record.offset >= stop.offset:
-                    return
+                announced = wire.decode_examples(record.value, settings.history, topic)
+                yield record.offset, announced.examples
