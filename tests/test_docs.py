@@ -44,6 +44,7 @@ def test_the_quickstart_and_the_client_example_run(deployment):
 
     offline, live = blocks("quickstart.md", "sh")
     assert "2,000 rows" in run("sh", "-ec", offline)
+    assert "story-" in run(sys.executable, "-c", *blocks("quickstart.md", "python"))
     deployment.start(http_port=port)
     printed = run("sh", "-ec", live.replace("8080", str(port)))
     assert "u1 (model" in printed
