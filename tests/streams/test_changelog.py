@@ -220,6 +220,13 @@ def test_a_delta_that_does_not_fit_is_named_and_its_user_is_written_again(owner)
     assert not [key for key in owner.live_keys() if b":user:" in key]
 
 
+def test_a_record_that_something_else_wrote_is_refused_with_its_partition(owner):
+    with closing(Sender(owner.settings)) as sender:
+        sender.send(owner.topics.changelog, "user:ann", b'{"name": "Ann"}')
+    with pytest.raises(FreshrankError, match="partition 0 holds a record that freshrank did not"):
+        owner.run("disk")
+
+
 def write_unseen_commit(folder, topic, offset):
     """Make a store look as it would if the changelog had lost its last commit."""
     with closing(Store(Path(folder) / "partition-0")) as store:
@@ -262,7 +269,7 @@ def test_an_owner_who_sees_its_changelog_shrink_writes_it_again(owner):
 
         async def work():
             async with owner.task("disk") as task:
-                sender.send(owner.topics.changelog, "user:erased", b"whose tombstone was lost")
+                sender.send(owner.topics.changelog, "user:erased", task._store.get(b"user:b"))
                 sender.flush()
                 task._changelog.end += 5
                 owner.client.dislike("c", "item")

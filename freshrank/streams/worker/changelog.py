@@ -13,6 +13,7 @@ import msgspec
 
 from freshrank.config import Settings
 from freshrank.core.joining.partition import PROGRESS_KEY
+from freshrank.errors import FreshrankError
 from freshrank.migration import users as migration
 from freshrank.state import deltas
 from freshrank.state.store import Changes, Store, StoreError
@@ -104,7 +105,14 @@ async def replay(
 
     def copy(records: list[tuple[bytes, bytes | None]], end: int) -> None:
         # The time stays, or a restore that is cut short would outlive tombstones that it needs.
-        deltas.copy(store, migration.upgraded(records, topic), position(end, written_ms))
+        reached = position(end, written_ms)
+        try:
+            deltas.copy(store, migration.upgraded(records, topic), reached)
+        except ValueError as error:
+            raise FreshrankError(
+                f"{topic} partition {number} holds a record that freshrank did not write, before "
+                f"offset {end} ({error}); if it belongs to something else, choose another --prefix"
+            ) from error
 
     await asyncio.to_thread(migration.upgrade_store, store)
     async with TopicReader(settings, topic, {number: start}) as changelog:
