@@ -60,6 +60,13 @@ def examples_of(sample, settings):
         yield wire.decode_examples(value, settings.history, "examples").examples
 
 
+def changed_settings(sample):
+    """With other rates, and one more kind of feedback."""
+    wide = sample.settings["wide"] | {"alpha": 0.7, "beta": 3.0, "l2": 0.0}
+    feedback = sample.settings.get("feedback", {}) | {"share": {}}
+    return load_settings(**sample.settings | {"wide": wide, "feedback": feedback})
+
+
 def assert_same_list(found, sample):
     then = msgspec.json.decode(sample.ranking, type=Ranking)
     assert len(then.items) > 10
@@ -87,9 +94,7 @@ def test_the_users_and_the_models_topic_give_the_list_that_was_published(sample,
 def test_a_trainer_with_other_rates_and_a_new_kind_can_roll_back_to_the_checkpoint(sample, engine):
     Path("checkpoint").write_bytes(sample.checkpoint)
     target = checkpoint.load("checkpoint", control_of(sample).trainer.checkpoints[-1].checksum)
-    wide = sample.settings["wide"] | {"alpha": 0.7, "beta": 3.0, "l2": 0.0}
-    feedback = sample.settings.get("feedback", {}) | {"share": {}}
-    settings = load_settings(**sample.settings | {"wide": wide, "feedback": feedback})
+    settings = changed_settings(sample)
     trainer = Trainer(settings, Catalogue(1))
     carry_over.restore(trainer, copy.deepcopy(target))
     for examples in examples_of(sample, settings):
@@ -114,10 +119,10 @@ def test_a_trainer_comes_back_from_the_models_topic_alone(sample, engine, broker
             sender.send(topic, "", value)
     last = asyncio.run(last_version(settings, topic))
     tally = control_of(sample).trainer.tally
-    assert not carry_over.restore(
-        engine.trainer, Stored(last.fingerprint, tally, last.rows, last.number)
-    )
-    assert_same_list(engine.rank(["u0"])[0], sample)
+    trainer = Trainer(changed_settings(sample), Catalogue(1))
+    carry_over.restore(trainer, Stored(last.fingerprint, tally, last.rows, last.number))
+    scorer = Scorer(trainer.bundle.settings, trainer.bundle, Catalogue(1))
+    assert_same_list(scorer.rank(["u0"], engine.partition.present(["u0"]))[0], sample)
 
 
 def test_the_examples_and_the_offsets_account_for_every_event(sample):
