@@ -66,6 +66,7 @@ class DeepOptions(Options):
     """The settings of any neural ranker and its inputs, under `[deep]`."""
 
     minibatch: int = 128
+    max_minibatch: int = 1024
     layers: tuple[int, ...] = (64, 32)
     learning_rate: float = 0.001
     embedding_rows: int = 1 << 19
@@ -96,6 +97,6 @@ class DfnOptions(Options):
 # The sizes in the DFN paper, as settings. It gives no heads or units: those are its code's.
 DFN_PAPER: dict[str, object] = {
     "history": 30,
-    "deep": {"minibatch": 64, "layers": (32, 16)},
+    "deep": {"minibatch": 64, "max_minibatch": 64, "layers": (32, 16)},
     "dfn": {"size": 64, "heads": 4, "attention_units": 32},
 }

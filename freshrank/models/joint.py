@@ -22,6 +22,7 @@ from freshrank.models.nn.losses import outcomes_of
 from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
 from freshrank.schema.heads import BUILT_IN, Heads
 
+_BUSY_MS = 1000
 _LATENESS_MEMORY = 200  # positive labels
 # The two linear models share the work: each errs in its own way, and their sum errs less.
 _BAYESIAN_SHARE, _WIDE_PACE = 0.7, 0.6
@@ -93,8 +94,8 @@ class Joint:
         rows = self._rows(batch, notes)
         deep = np.zeros((length(batch), self._engine.outputs), np.float32)
         offsets, predictions = np.zeros((len(deep), self._heads), np.float32), [deep[:0]]
-        for part in self._between_steps(targets):
-            predictions.append(self._learn_part(part, features, rows, deep, offsets))
+        for part, fills in self._between_steps(targets, batch.views.facts["ts"]):
+            predictions.append(self._learn_part(part, fills, features, rows, deep, offsets))
         units = targets.unit.take(schedule.taking(Operation.PREDICT), axis=0)
         return Scores.from_logits(np.concatenate(predictions), units, self._dislike_weight)
 
@@ -132,7 +133,13 @@ class Joint:
         return _Rows(batch, dense.inputs(batch, notes), self._dense.bayesian_logits(notes))
 
     def _learn_part(
-        self, targets: Targets, features: Features, rows: _Rows, deep: Array, offsets: Array
+        self,
+        targets: Targets,
+        fills: bool,
+        features: Features,
+        rows: _Rows,
+        deep: Array,
+        offsets: Array,
     ) -> Array:
         """Take steps that share the network's weights, and return the logits of those that predict.
 
@@ -149,9 +156,9 @@ class Joint:
         is_labelled = np.zeros(len(deep), np.bool_)
         is_labelled[labelled] = True
         others = shown[~is_labelled[shown]]
-        needed, is_full = np.concatenate([others, labelled]), len(labelled) == self._minibatch_size
-        found = self._infer(rows, others if is_full else needed)
-        if is_full:
+        needed, is_whole = np.concatenate([others, labelled]), fills and not self._waiting
+        found = self._infer(rows, others if is_whole else needed)
+        if is_whole:
             minibatch = self._engine.gather(rows.batch, rows.dense, labelled)
             own = self._engine.predict(minibatch, to_learn=True)
             found = np.concatenate([found, own + self._from_bayesian(rows, labelled)])
@@ -162,11 +169,11 @@ class Joint:
         for block, positives in self._positives.items():
             _count_positives(positives.values, block.columns[0], part.operation, part.labels)
             positives.dirty[:] = CHANGED
-        if is_full:
+        if is_whole:
             self._train(minibatch, rows, labelled, wide[learning], labels)
         elif len(labelled):
             self._waiting.append(_Waiting(labels, wide[learning], take(rows, labelled)))
-            if sum(map(length, self._waiting)) == self._minibatch_size:
+            if fills:
                 self.flush()
         return _joint(wide[predicting], deep[part.row[predicting]])
 
@@ -206,15 +213,24 @@ class Joint:
             self._label_counts.values[0] += built_in.sum(0), (1 - built_in).sum(0)
             self._label_counts.dirty[:] = CHANGED
 
-    def _between_steps(self, targets: Targets) -> Iterator[Targets]:
-        """Cut the schedule after each label that fills a minibatch."""
-        room = self._minibatch_size - sum(map(length, self._waiting))
-        labelled = np.flatnonzero(targets.schedule.operation == Operation.LEARN)
-        start = 0
-        for stop in [*labelled[room - 1 :: self._minibatch_size] + 1, length(targets)]:
-            if stop > start:
-                yield targets.between(start, stop)
-            start = stop
+    def _between_steps(self, targets: Targets, shown_ms: Array) -> Iterator[tuple[Targets, bool]]:
+        """Cut the schedule after each label that fills a minibatch, and say which parts do.
+
+        A minibatch grows by `minibatch` at a time while its rows were all shown within a second.
+        Weights are published no faster than that, and much of a step's cost is fixed.
+        """
+        schedule, size, start = targets.schedule, self._minibatch_size, 0
+        labelled = np.flatnonzero(schedule.operation == Operation.LEARN)
+        waiting = [one.rows.batch.views.facts["ts"] for one in self._waiting]
+        times = np.concatenate([*waiting, shown_ms[schedule.row[labelled]]])
+        first, earlier = 0, len(times) - len(labelled)
+        for last in range(size * (earlier // size + 1), len(times) + 1, size):
+            if last - first >= self._engine.most_rows() or np.ptp(times[first:last]) >= _BUSY_MS:
+                stop = labelled[last - 1 - earlier] + 1
+                yield targets.between(start, stop), True
+                first, start = last, stop
+        if start < length(targets):
+            yield targets.between(start, length(targets)), False
 
 
 @kernel

@@ -1,5 +1,6 @@
 """The engine that runs any ranker: its passes under autograd, and its optimisers."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from freshrank.models.engines.devices import torch_threads
 from freshrank.models.engines.reader import Minibatch, Reader, Reading
 from freshrank.models.features import dense
 from freshrank.models.nn.buffers import Buffers
-from freshrank.models.nn.losses import Outcomes, soft_labels
+from freshrank.models.nn.losses import Outcomes, logits_and_labels
 from freshrank.models.nn.optimisers import Adam
 from freshrank.models.nn.parts import divide
 from freshrank.models.nn.tensors import to_device
@@ -25,6 +26,7 @@ from freshrank.schema.features import Batch
 from freshrank.schema.heads import BUILT_IN, Heads
 
 _FEW_ROWS = 8  # fewer are too few to normalise by, so BatchNorm takes its running statistics
+_STEPS_TO_GROW = 50
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 
 
@@ -42,7 +44,7 @@ class Engine:
     leave the engine, unless the ranker is `same_in_training`.
     """
 
-    rows_at_once = 256  # the most to predict in one pass: their attention still fits the cache
+    rows_at_once = 1024  # the most to predict in one pass
     shares_histories = True
 
     def __init__(
@@ -57,6 +59,8 @@ class Engine:
         self.device = device
         self._threads = threads
         self._seed = seed
+        self._minibatch = options.minibatch
+        self._max_minibatch = options.max_minibatch
         self._few_rows = max(2, min(_FEW_ROWS, options.minibatch))
         with torch.inference_mode(False):
             self.ranker = built.ranker.to(device)
@@ -84,6 +88,13 @@ class Engine:
             self.reader.learn(minibatch)
         for table in self._tables.values():
             table.dirty[0] = CHANGED
+
+    def most_rows(self) -> int:
+        """How large a minibatch may grow in busy times. A young network
+        needs its steps more than it needs speed."""
+        steps = self.reader.whitening.steps
+        multiple = min(1 + steps // _STEPS_TO_GROW, self._max_minibatch // self._minibatch)
+        return self._minibatch * max(multiple, 1)
 
     def attention(self, batch: Batch) -> Array | None:
         """How each row's item shares its attention within each sequence, if the ranker says."""
@@ -124,19 +135,18 @@ class Engine:
 
     def _gradients(self, tape: Tape, outcomes: Outcomes[Tensor]) -> tuple[Tensor, ...]:
         """Of the weights, and of each part of the embeddings."""
-        logits = tape.logits + outcomes.linear
-        labels = soft_labels(logits.detach()[:, : self.ranker.spec.heads], outcomes)
-        loss = self.ranker.loss(logits, labels)
+        loss = self.ranker.loss(*logits_and_labels(tape.logits, outcomes))
         return self.adam.gradients(loss.sum(), *(one.vectors for one in tape.reading.embedded))
 
     def _update(self, tape: Tape, outcomes: Outcomes[Tensor]) -> None:
         """A step that is not finite leaves both the weights and the buffers as they were."""
         of_weights, *of_embedded = self._gradients(tape, outcomes)
+        pace = math.sqrt(max(len(tape.logits) / self._minibatch, 1))
         if self.buffers:
             of_weights = of_weights.where(self.buffers.collect(), torch.nan)
-            self.buffers.keep_if(self.adam.apply(of_weights))
+            self.buffers.keep_if(self.adam.apply(of_weights, pace))
         else:
-            self.adam.apply(of_weights)
+            self.adam.apply(of_weights, pace)
         for embedded, gradient in zip(tape.reading.embedded, of_embedded, strict=True):
             embedded.train(gradient)
 

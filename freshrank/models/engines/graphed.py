@@ -56,7 +56,7 @@ class GraphedEngine(Engine):
         seed: int = 0,
     ) -> None:
         super().__init__(built, heads, options, device, threads, seed)
-        self.rows_at_once = options.minibatch
+        self.rows_at_once = self._max_minibatch = options.minibatch
         self.uses_graphs = self.ranker.capturable
         is_tuned = options.tuned_cuda and device.type == "cuda"
         self.bfloat16 = is_tuned and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -135,7 +135,12 @@ class GraphedEngine(Engine):
         rows, heads = self.rows_at_once, self.ranker.spec.heads
         columns = Staging(self._shapes, example.columns(), self.device)
         columns.send(example.columns())
-        shapes: list[Shape] = [(rows, self.outputs), (rows, heads), (rows, heads)]
+        shapes: list[Shape] = [
+            (rows, self.outputs),
+            (rows, heads),
+            (rows, heads),
+            (rows, self.outputs),
+        ]
         outcomes = Staging(shapes, [np.zeros(0, np.float32)] * len(shapes), self.device)
         logits: dict[bool, Tensor] = {}
         tapes: list[Tape] = []

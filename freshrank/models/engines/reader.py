@@ -10,7 +10,7 @@ from freshrank.config.models import DeepOptions
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.tables import Table, prefixed
 from freshrank.models.features.behaviours import Sequences, item_bags, number_items
-from freshrank.models.features.fields import SEQUENCES, field_bags
+from freshrank.models.features.fields import field_bags
 from freshrank.models.features.item_attributes import ItemAttributeCache, attribute_rows, overlaps
 from freshrank.models.nn.embeddings import Bags, Embedded, Embeddings
 from freshrank.models.nn.whitening import Whitening
@@ -24,7 +24,7 @@ class Minibatch(NamedTuple):
     dense: Array  # [rows, dense_width], not yet whitened
     bags: list[Ragged]  # of embedding rows: the fields, row after row, and then any items
     sequences: Sequences[Array] | None = None
-    longest: tuple[int, ...] = ()  # of each sequence
+    lengths: Array | None = None  # of the sequences, [3, groups]
 
     def columns(self) -> list[Array]:
         """In the order that `Reader.from_columns` takes."""
@@ -68,24 +68,24 @@ class Reader:
         items, made_of = np.concatenate([items, batch.item[rows]]), np.concatenate([recalled, own])
         fields = field_bags(batch, rows, table_rows, self._read[:0])
         bags = [fields, Ragged(*item_bags(items, made_of, table_rows))]
-        return Minibatch(dense, bags, sequences, tuple(lengths.max(1).tolist()))
+        return Minibatch(dense, bags, sequences, lengths)
 
     def read(self, minibatch: Minibatch) -> Reading:
         if self._device.type != "cpu":
             columns = [torch.from_numpy(one).to(self._device) for one in minibatch.columns()]
-            return self.from_columns(columns, minibatch.longest)
+            return self.from_columns(columns)
         sequences = list(map(torch.from_numpy, minibatch.sequences or ()))
         dense = torch.from_numpy(minibatch.dense)
-        return self._reading(dense, [*minibatch.bags], sequences, minibatch.longest)
+        return self._reading(dense, [*minibatch.bags], sequences, minibatch.lengths)
 
-    def from_columns(self, columns: list[Tensor], longest: tuple[int, ...] = ()) -> Reading:
+    def from_columns(self, columns: list[Tensor]) -> Reading:
         """By tensor operations alone. The columns may be padded with zeros along any axis."""
         dense, *rest = columns
         bags: list[Ragged | Bags] = []
         for _ in range(1 if self._spec.pooled else 2):
             sizes, rows, *rest = rest
             bags.append(Bags.of(sizes, rows, self.embeddings.rows))
-        return self._reading(dense, bags, rest, longest or (self._spec.history,) * SEQUENCES)
+        return self._reading(dense, bags, rest, None)
 
     def learn(self, minibatch: Minibatch) -> None:
         """The host's part of a step."""
@@ -111,10 +111,10 @@ class Reader:
         dense: Tensor,
         bags: list[Ragged | Bags],
         sequences: list[Tensor],
-        longest: tuple[int, ...],
+        lengths: Array | None,
     ) -> Reading:
         embedded = [self.embeddings.read(own, as_items=at > 0) for at, own in enumerate(bags)]
         fields, *items = (one.vectors.requires_grad_(torch.is_grad_enabled()) for one in embedded)
-        histories = Histories(items[0], longest, *sequences) if items else None
+        histories = Histories(items[0], lengths, *sequences) if items else None
         fields = fields.view(len(dense), self._spec.fields, -1)
         return Reading(Inputs(self.whitening(dense), fields, histories), embedded)

@@ -21,6 +21,7 @@ class Outcomes(NamedTuple, Generic[Column]):
     linear: Column  # [rows, outputs] the linear models' logits, to add to the network's
     labels: Column  # [rows, heads] from 0 to 1
     log_late: Column  # [rows, heads] the log of the share of feedback that is yet to come
+    known: Column  # [rows, outputs] 0 where a head must learn nothing from the row, or else 1
 
 
 def outcomes_of(linear: Array, labels: Array, on_time: Array) -> Outcomes[Array]:
@@ -32,13 +33,18 @@ def outcomes_of(linear: Array, labels: Array, on_time: Array) -> Outcomes[Array]
     is_known = (labels >= 0) & (on_time >= _LEAST_ON_TIME)
     kept = np.where(is_known, labels / np.maximum(on_time, 1), 0)
     log_late = is_known * np.log(np.maximum(1 - on_time, _NEVER))
-    return Outcomes(*(column.astype(np.float32) for column in (linear, kept, log_late)))
+    known = np.ones(linear.shape, np.float32)
+    known[:, : labels.shape[1]] = is_known
+    return Outcomes(*(column.astype(np.float32) for column in (linear, kept, log_late)), known)
 
 
-def soft_labels(logits: Tensor, outcomes: Outcomes[Tensor]) -> Tensor:
-    """What a label lacks counts as the chance that the feedback is still to come.
+def logits_and_labels(own: Tensor, outcomes: Outcomes[Tensor]) -> tuple[Tensor, Tensor]:
+    """What a loss is given, from the network's `own` logits.
 
-    Where all is yet to come, that is the prediction itself, whose log-loss has no gradient.
+    What a label lacks counts as the chance that the feedback is still to come. So a label that is
+    not known is the prediction itself, and its logit passes no gradient back.
     """
-    to_come = (logits + outcomes.log_late).sigmoid()
-    return torch.addcmul(outcomes.labels, 1 - outcomes.labels, to_come)
+    joint, labels = own + outcomes.linear, outcomes.labels
+    fixed = joint.detach()
+    to_come = (fixed[:, : labels.shape[1]] + outcomes.log_late).sigmoid()
+    return fixed.lerp(joint, outcomes.known), torch.addcmul(labels, 1 - labels, to_come)

@@ -75,8 +75,9 @@ class Adam:
         count = len(self._parameters)
         return torch.cat([gradient.flatten() for gradient in found[:count]]), *found[count:]
 
-    def apply(self, gradient: Tensor) -> Tensor:
-        """Return whether the step was taken, as a tensor, so that nothing waits for the device."""
+    def apply(self, gradient: Tensor, pace: float = 1) -> Tensor:
+        """Step at `pace` times the rate. Return whether the step was taken, as a tensor, so that
+        nothing waits for the device."""
         (weights, means, squares), moments = self._state, self.moments.values
         is_finite = gradient.dot(gradient) < math.inf
         is_dropped = ~is_finite
@@ -84,7 +85,7 @@ class Adam:
             *([weights], [gradient], [means], [squares], [], [self.steps.values.float()]),
             fused=True,
             found_inf=is_dropped.float(),
-            lr=self._rate,
+            lr=pace * self._rate,
             beta1=0.9,
             beta2=0.999,
             eps=1e-8,

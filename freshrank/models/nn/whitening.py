@@ -40,8 +40,12 @@ class Whitening:
         low, high, offset, matrix = self._parts
         return torch.addmm(offset, dense.clamp(low, high), matrix)
 
+    @property
+    def steps(self) -> int:
+        return int(self._steps.values[0])
+
     def step(self, dense: Array) -> None:
-        steps = int(self._steps.values[0]) + 1
+        steps = self.steps + 1
         self._steps.values[0], self._steps.dirty[0] = steps, CHANGED
         if (steps > _REFRESH and steps % _SAMPLED) or not np.abs(dense).max() < _GREATEST:
             return

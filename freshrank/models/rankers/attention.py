@@ -6,6 +6,7 @@ at these sizes an operation costs more to launch than to do. A mask is false on 
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,24 +32,38 @@ class SelfAttention(nn.Module):
         self.recency = nn.Parameter(-decays * positions - 2 * (positions == 0))
 
 
-class SelfAttentions:
+class SelfAttentions(NamedTuple):
     """Several of them, each for its own sequence, with their weights multiplied together.
 
     No queries, keys or values are made. A head's score is query·(QᵀK)·key, and as only the mean of
     the outputs is wanted, the attention weights are averaged first, and V is applied last.
     """
 
-    def __init__(self, modules: Sequence[SelfAttention]) -> None:
+    keys: Tensor  # [sequences, size, heads * size] makes a key what a query is multiplied by
+    both_ways: Tensor  # [sequences, size, 2 * heads * size] the same for a query, then for a key
+    outputs: Tensor  # [sequences, heads * size, size]
+    on_target: Tensor  # [sequences, 1, 1, heads, 1] added to its score as a key
+    on_history: Tensor  # [sequences, 1, 1, heads, history]
+
+    @staticmethod
+    def of(modules: Sequence[SelfAttention]) -> "SelfAttentions":
         heads, size = len(modules[0].recency), modules[0].join.in_features
         projections = torch.stack([module.project.weight for module in modules])
         queries, keys, values = projections.view(len(modules), 3, heads, -1, size).unbind(1)
         joins = torch.stack([module.join.weight for module in modules])
-        self._heads = heads
-        self._bilinear = queries.mT @ keys / math.sqrt(size)  # [sequences, heads, size, size]
-        self._outputs = (values.mT @ joins.mT.unflatten(1, (heads, -1))).flatten(1, 2)
-        self._recency = torch.stack([module.recency for module in modules]).transpose(1, 2)
+        bilinear = queries.mT @ keys / math.sqrt(size)
+        recency = torch.stack([module.recency for module in modules]).transpose(1, 2)[:, None]
+        return SelfAttentions(
+            bilinear.flatten(1, 2).mT / _LN_2,
+            torch.cat([bilinear.mT, bilinear], 1).flatten(1, 2).mT,
+            (values.mT @ joins.mT.unflatten(1, (heads, -1))).flatten(1, 2),
+            *recency.tensor_split([1], 4),
+        )
 
-    def __call__(self, target: Tensor, history: Tensor, mask: Tensor) -> Tensor:
+    def only(self, sequences: slice) -> "SelfAttentions":
+        return self if sequences == slice(None) else self._make(one[sequences] for one in self)
+
+    def attend(self, target: Tensor, history: Tensor, mask: Tensor) -> Tensor:
         """The mean output over each target and its history, [sequences, groups, width, size].
 
         `target` is [groups, width, size], `history` [sequences, groups, length, size], and `mask`
@@ -59,57 +74,59 @@ class SelfAttentions:
         linear in the length.
         """
         count, groups, length, size = history.shape
-        width, heads, cases = target.shape[1], self._heads, count * groups
-        on_target, on_history = self._biases(mask)
-        items, present = history.flatten(0, 1), mask.view(cases, 1, 1, length).to(history.dtype)
+        width, heads, cases = target.shape[1], self.on_target.shape[3], count * groups
+        present = mask.view(count, groups, 1, 1, length).to(history.dtype)
+        items, on_history = history.view(cases, length, size), self._on_history(present)
+        columns = items.mT.contiguous()
 
-        # [cases, keys, heads, queries]. Torch's exp is slow on padding, and its exp2 is not.
-        as_keys = history.flatten(1, 2) @ (self._bilinear.flatten(1, 2).mT / _LN_2)
-        scores = (as_keys.view(cases, -1, size) @ items.mT).view(cases, length, heads, length)
-        scores = scores + (on_history / _LN_2).view(cases, heads, length, 1).transpose(1, 2)
-        top = scores.detach().amax(1, keepdim=True)
-        weights = scores.sub_(top).exp2_()
-        sums = weights.sum(1, keepdim=True)
+        # [cases, keys, heads, queries], in bits: torch's exp is slow on padding, and exp2 is not.
+        keys = torch.bmm(history.view(count, -1, size), self.keys).view(cases, -1, size)
+        bias = on_history.mT.reshape(cases, -1, 1)
+        scores = torch.baddbmm(bias, keys, columns, beta=1 / _LN_2).view(cases, length, heads, -1)
+        top = scores.detach().amax(1)
+        weights = (scores - top[:, None]).exp2_()
+        sums = weights.sum(1).view(count, groups, 1, heads, length)
+        log_sums = torch.add(sums.log(), top.view_as(sums), alpha=_LN_2)
 
-        # [sequences, groups, width, heads, length] from here on, or with the first two as one.
-        as_key, as_query, to_itself = self._target_scores(target, history)
-        log_sums = torch.add(sums.log(), top, alpha=_LN_2)
-        taken = ((as_key + on_target).flatten(0, 1) - log_sums).sigmoid() * present
-        own = torch.cat([to_itself + on_target, as_query + on_history], 4).softmax(4).flatten(0, 1)
-        of_target, of_history = own.split([1, length], 3)
+        # [sequences, groups, width, heads, length]
+        as_query, as_key, to_itself = self._target_scores(target, columns)
+        taken = (as_key - (log_sums - self.on_target)).sigmoid_() * present
+        own = torch.cat([to_itself + self.on_target, as_query + on_history], 4).softmax(4)
+        of_target, of_history = own.split([1, length], 4)
 
         # Each head's queries weigh only that head's weights, so that one product serves all heads.
         by_head = torch.eye(heads, dtype=sums.dtype, device=sums.device)[:, :, None]
-        left = (((present - taken) / sums)[:, :, None] * by_head).view(cases, -1, heads * length)
-        shares = torch.baddbmm(of_history.flatten(1, 2), left, weights.flatten(2).mT)
-        pooled = (shares @ items).view(count, groups, width, heads, size)
-        of_target = (of_target + taken.sum(3, keepdim=True)).view(count, groups, width, heads, 1)
-        pooled = torch.addcmul(pooled, of_target, target[:, :, None])
-        outputs = pooled.view(count, groups * width, -1) @ self._outputs
-        totals = present.view(count, groups, 1, length).sum(3, keepdim=True) + 1
-        return outputs.view(count, groups, width, size) / totals
+        left = (((present - taken) / sums).unsqueeze(3) * by_head).view(cases, width * heads, -1)
+        shares = torch.bmm(weights.view(cases, length, -1), left.mT).mT
+        pooled = torch.bmm(shares + of_history.reshape(shares.shape), items)
+        of_target = of_target + taken.sum(4, keepdim=True)
+        pooled = pooled.view(*own.shape[:4], size).addcmul(of_target, target[:, :, None])
+        outputs = torch.bmm(pooled.view(count, groups * width, -1), self.outputs)
+        return outputs.view(count, groups, width, size) / (present.sum(4) + 1)
+
+    def alone(self, target: Tensor) -> Tensor:
+        """What `attend` gives for empty histories, in which a target attends only to itself."""
+        outputs = self.outputs.unflatten(1, (-1, target.shape[2])).sum(1)
+        return (target.flatten(0, 1) @ outputs).unflatten(1, target.shape[:2])
 
     def of_target(self, target: Tensor, history: Tensor, mask: Tensor) -> Tensor:
         """The target's own weights over the history alone, averaged over the heads:
         [sequences, groups, width, length]."""
-        scores = self._target_scores(target, history)[1] + self._biases(mask)[1]
-        return scores.softmax(4).mean(3) * mask[:, :, None]
+        present = mask[:, :, None, None].to(history.dtype)
+        as_query, _, _ = self._target_scores(target, history.flatten(0, 1).mT)
+        return ((as_query + self._on_history(present)).softmax(4) * present).mean(3)
 
-    def _biases(self, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """What is added to the score of the target as a key, and to those of the history."""
-        length, recency = mask.shape[2], self._recency[:, None]
-        on_target, on_history, _ = recency.split([1, length, recency.shape[4] - 1 - length], 4)
-        return on_target, on_history.where(mask[:, :, None, None], MASKED)
+    def _on_history(self, present: Tensor) -> Tensor:
+        return torch.add(self.on_history[..., : present.shape[4]], 1 - present, alpha=MASKED)
 
-    def _target_scores(self, target: Tensor, history: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """As the key for each item's query, as the query for each item's key, and with itself."""
-        count, groups, length, size = history.shape
-        both_ways = torch.cat([self._bilinear, self._bilinear.mT], 1).flatten(1, 2)
-        probes = torch.bmm(target.view(1, -1, size).expand(count, -1, -1), both_ways.mT)
-        scores = probes.view(count * groups, -1, size) @ history.flatten(0, 1).mT
-        as_key, as_query = scores.view(count, groups, -1, 2 * self._heads, length).chunk(2, 3)
-        own = probes.view(count, groups, -1, 2 * self._heads, size)[:, :, :, : self._heads]
-        return as_key, as_query, (own * target[:, :, None]).sum(4, keepdim=True)
+    def _target_scores(self, target: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """As the query for each item's key, as the key for each item's query, and with itself."""
+        (groups, width, size), count = target.shape, len(self.keys)
+        probes = torch.bmm(target.view(1, -1, size).expand(count, -1, -1), self.both_ways)
+        scores = torch.bmm(probes.view(len(columns), -1, size), columns)
+        as_query, as_key = scores.view(count, groups, width, 2, -1, columns.shape[2]).unbind(3)
+        own = probes.view(count, groups, width, -1, size)[:, :, :, : as_key.shape[3]]
+        return as_query, as_key, (own * target[:, :, None]).sum(4, keepdim=True)
 
 
 class ExternalAttention(nn.Module):
@@ -124,27 +141,43 @@ class ExternalAttention(nn.Module):
             self.output.weight[0, 0] = math.sqrt(size)
 
 
-def pool_unclicks(
-    modules: Sequence[ExternalAttention], summaries: Tensor, unclicks: Tensor, mask: Tensor
-) -> Tensor:
-    """Each module's pool for its summary. An empty sequence gives zeros.
+class ExternalAttentions(NamedTuple):
+    """Several of them, each for its own summary.
 
-    `summaries` and the result are [groups, width, modules, size], `unclicks` is
-    [groups, length, size], and `mask` [groups, length].
+    Given the summary a, a first layer on a ‖ b ‖ a−b ‖ a⊙b is a matrix and a bias for each b.
     """
-    groups, length, size = unclicks.shape
-    # Given the summary a, the first layer on a ‖ b ‖ a−b ‖ a⊙b is a matrix and a bias for b.
-    hidden = torch.stack([module.hidden.weight for module in modules])
-    on_a, on_b, on_difference, on_product = hidden.chunk(4, 2)
-    matrices = torch.addcmul(on_b - on_difference, summaries[:, :, :, None], on_product)
-    biases = nn.functional.linear(
-        summaries.flatten(2),
-        torch.block_diag(*(on_a + on_difference).unbind()),
-        torch.cat([module.hidden.bias for module in modules]),
-    )
-    units = torch.baddbmm(biases.view(groups, 1, -1), unclicks, matrices.view(groups, -1, size).mT)
-    outputs = torch.block_diag(*(module.output.weight for module in modules)) / math.sqrt(size)
-    scores = units.relu_().view(-1, outputs.shape[1]) @ outputs.T
-    present = mask[:, None]
-    weights = scores.view(groups, length, -1).mT.where(present, MASKED).softmax(2) * present
-    return (weights @ unclicks).view_as(summaries)
+
+    on_summary: Tensor  # [modules * units, modules * size]
+    bias: Tensor  # [modules * units]
+    on_unclick: Tensor  # [modules, units, size]
+    on_product: Tensor  # [modules, units, size]
+    outputs: Tensor  # [modules, modules * units]
+
+    @staticmethod
+    def of(modules: Sequence[ExternalAttention]) -> "ExternalAttentions":
+        hidden = torch.stack([module.hidden.weight for module in modules])
+        on_a, on_b, on_difference, on_product = hidden.chunk(4, 2)
+        outputs = torch.block_diag(*(module.output.weight for module in modules))
+        return ExternalAttentions(
+            torch.block_diag(*(on_a + on_difference).unbind()),
+            torch.cat([module.hidden.bias for module in modules]),
+            on_b - on_difference,
+            on_product.contiguous(),
+            outputs / math.sqrt(on_a.shape[2]),
+        )
+
+    def pool(self, summaries: Tensor, unclicks: Tensor, mask: Tensor) -> Tensor:
+        """Each module's pool for its summary. An empty sequence gives zeros.
+
+        `summaries` and the result are [groups, width, modules, size], `unclicks` is
+        [groups, length, size], and `mask` [groups, length].
+        """
+        groups, length, size = unclicks.shape
+        matrices = torch.addcmul(self.on_unclick, summaries.unsqueeze(3), self.on_product)
+        flat = summaries.view(-1, self.on_summary.shape[1])
+        biases = nn.functional.linear(flat, self.on_summary, self.bias).view(groups, 1, -1)
+        units = torch.baddbmm(biases, unclicks, matrices.view(groups, -1, size).mT).relu_()
+        scores = nn.functional.linear(units.view(-1, len(self.bias)), self.outputs)
+        present = mask[:, None]
+        weights = scores.view(groups, length, -1).mT.where(present, MASKED).softmax(2) * present
+        return torch.bmm(weights, unclicks).view_as(summaries)

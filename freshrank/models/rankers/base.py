@@ -58,7 +58,7 @@ class Ranker(nn.Module):
         `logits` are those of `forward` plus the linear models'. `labels` is [rows, spec.heads],
         from 0 to 1: a number is scaled to that range, and a label not yet known is its chance.
         """
-        of_heads = logits[:, :-1].contiguous() if self.has_score_logit else logits
+        of_heads = logits[:, :-1] if self.has_score_logit else logits
         return nn.functional.binary_cross_entropy_with_logits(of_heads, labels, reduction="none")
 
     def attention(self, inputs: Inputs) -> Tensor | None:

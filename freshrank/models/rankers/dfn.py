@@ -10,22 +10,20 @@ from freshrank.models.features.fields import SEQUENCES
 from freshrank.models.nn.tensors import rows_of
 from freshrank.models.rankers.attention import (
     ExternalAttention,
+    ExternalAttentions,
     SelfAttention,
     SelfAttentions,
-    pool_unclicks,
 )
 from freshrank.models.rankers.base import Inputs, Ranker, Spec
 from freshrank.models.rankers.inputs import Histories
 from freshrank.models.rankers.layers import Layers
+from freshrank.models.rankers.passes import ALL, DISLIKED, Pass, plan_passes
 from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS
 from freshrank.schema.heads import CLICK_HEAD, DISLIKE_HEAD
 
 SUMMARIES = 5  # f_c, f_d, f_u, f_uc and f_ud
 # These start each part's inputs at about the size of the dense ones, which sets their speed.
 MATCH_GAIN, FM_GAIN, FEATURE_GAIN = 12.0, 0.1, 0.5
-
-_ALL, _LONG, _SHORT = slice(None), slice(CLICKS, None, UNCLICKS), slice(DISLIKES, DISLIKES + 1)
-_WORTH_A_PASS = 1000  # places of padding cost about as much as launching another pass
 
 
 class Dfn(Ranker):
@@ -55,6 +53,8 @@ class Dfn(Ranker):
         )
         inputs = spec.dense_width + (spec.fields + SUMMARIES) * size + SUMMARIES
         self.layers = Layers(spec, inputs, spec.heads + 1, direct=spec.fields + size + SUMMARIES)
+        self._attention_weights = [*self.internal.parameters(), *self.external.parameters()]
+        self._kept: tuple[list[bytes], tuple[SelfAttentions, ExternalAttentions]] | None = None
 
     def forward(self, inputs: Inputs) -> Tensor:
         histories, size = inputs.histories, self.spec.dfn.size
@@ -85,45 +85,65 @@ class Dfn(Ranker):
         return torch.column_stack([super().loss(logits, labels), of_score])
 
     def attention(self, inputs: Inputs) -> Tensor:
-        histories = inputs.histories
+        histories, (internal, _) = inputs.histories, self._attentions()
         vectors = self._vectors(histories)
         target = histories.group(rows_of(vectors, histories.target))
-        behaviours = self._behaviours(histories, vectors, _ALL, self.spec.history)
-        weights = self._attentions(_ALL).of_target(target, *behaviours)
-        return histories.ungroup(weights.permute(1, 2, 0, 3))
+        behaviours = self._behaviours(histories, vectors, Pass(ALL, None, self.spec.history))
+        return histories.ungroup(internal.of_target(target, *behaviours).permute(1, 2, 0, 3))
 
     def _vectors(self, histories: Histories) -> Tensor:
-        """[distinct items, size]. In full precision, as a gradient is summed over many places."""
+        """[distinct items, size]. In full precision, as a gradient is summed over many readings."""
         weight = nn.functional.pad(self.behaviour.weight, (0, 1))
         return nn.functional.linear(histories.items, weight).to(weight.dtype)
 
     def _behaviours(
-        self, histories: Histories, vectors: Tensor, kinds: slice, length: int
+        self, histories: Histories, vectors: Tensor, part: Pass
     ) -> tuple[Tensor, Tensor]:
-        """Of those sequences, [sequences, groups, length, size], and their mask."""
-        part = kinds, _ALL, slice(length)
-        placed = rows_of(vectors, histories.item[part]) + self.positions[kinds, None, :length]
-        ages, ageing = histories.age[part].reshape(len(placed), -1, 1), self.ageing[kinds, None]
-        aged = torch.addcmul(placed.flatten(1, 2), ages, ageing)
-        return aged.view_as(placed), histories.mask[part].contiguous()
+        """[sequences, groups, length, size], and their mask."""
+        kinds, groups, length = part
+        columns = histories.item, histories.age, histories.mask
+        item, age, mask = (_among(one[kinds, :, :length], 1, groups) for one in columns)
+        placed = rows_of(vectors, item) + self.positions[kinds, None, :length]
+        aged = torch.addcmul(placed, age[..., None], self.ageing[kinds, None, None])
+        return aged.contiguous(), mask.contiguous()
 
-    def _attentions(self, kinds: slice) -> SelfAttentions:
-        return SelfAttentions(cast(list[SelfAttention], list(self.internal))[kinds])
+    def _attentions(self) -> tuple[SelfAttentions, ExternalAttentions]:
+        """A worker ranks many lists with the same weights, so it keeps their products."""
+        is_plain = self.ageing.is_cpu and not torch.compiler.is_compiling()
+        if not (is_plain and torch.is_inference_mode_enabled()):
+            return self._multiplied()
+        weights = [weight.detach().numpy().tobytes() for weight in self._attention_weights]
+        if not self._kept or self._kept[0] != weights:
+            self._kept = weights, self._multiplied()
+        return self._kept[1]
+
+    def _multiplied(self) -> tuple[SelfAttentions, ExternalAttentions]:
+        internal = SelfAttentions.of(cast(list[SelfAttention], list(self.internal)))
+        return internal, ExternalAttentions.of(cast(list[ExternalAttention], list(self.external)))
 
     def _summaries(self, histories: Histories, vectors: Tensor, target: Tensor) -> Tensor:
-        """[groups, width, SUMMARIES, size]. Dislikes are rare, so they may get a shorter pass."""
-        longest, summaries = histories.longest, [target] * SEQUENCES
-        spared = (max(longest) - longest[DISLIKES]) * len(target)
-        for kinds in [_SHORT, _LONG] if spared > _WORTH_A_PASS else [_ALL]:
-            behaviours, mask = self._behaviours(histories, vectors, kinds, max(1, *longest[kinds]))
-            summaries[kinds] = self._attentions(kinds)(target, behaviours, mask).unbind()
-        if self.spec.dfn.external_attention:
-            modules = cast(list[ExternalAttention], list(self.external))
-            asking = torch.stack(summaries[:UNCLICKS], 2)
-            pooled = pool_unclicks(modules, asking, behaviours[-1], mask[-1]).to(target.dtype)
-        else:
-            pooled = target.new_zeros(*target.shape[:2], len(self.external), target.shape[2])
-        return torch.cat([torch.stack(summaries, 2), pooled], 2)
+        """[groups, width, SUMMARIES, size]"""
+        (internal, external), lengths = self._attentions(), histories.lengths
+        passes = [Pass(ALL, None, self.spec.history)] if lengths is None else plan_passes(lengths)
+        pooled = target.new_zeros(*target.shape[:2], len(self.external), target.shape[2])
+        own = internal.alone(target) if not passes or passes[0].groups is not None else target
+        for part in passes:
+            behaviours, mask = self._behaviours(histories, vectors, part)
+            asking = _among(target, 0, part.groups)
+            found = internal.only(part.kinds).attend(asking, behaviours, mask)
+            if part.groups is None:
+                own = found
+            else:
+                own[part.kinds].index_copy_(1, part.groups, found)
+            if part.kinds != DISLIKED and self.spec.dfn.external_attention:
+                asking = _among(own[:UNCLICKS], 1, part.groups).permute(1, 2, 0, 3).contiguous()
+                found = external.pool(asking, behaviours[-1], mask[-1]).to(pooled.dtype)
+                pooled = found if part.groups is None else pooled.index_copy(0, part.groups, found)
+        return torch.cat([own.permute(1, 2, 0, 3), pooled], 2)
+
+
+def _among(values: Tensor, axis: int, groups: Tensor | None) -> Tensor:
+    return values if groups is None else values.index_select(axis, groups)
 
 
 def pairs(features: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from freshrank.config.models import DfnOptions
 from freshrank.errors import FreshrankError
+from freshrank.kernels.columns import Array
 from freshrank.models.features import dense, item_attributes
 from freshrank.models.features.fields import FIELDS, SEQUENCES
 from freshrank.models.nn.tensors import rows_of
@@ -47,7 +48,7 @@ class Histories(NamedTuple):
     """
 
     items: Tensor  # [distinct items, embedding_size]
-    longest: tuple[int, ...]  # for each sequence, a length beyond which all is padding
+    lengths: Array | None  # [3, groups] on a CPU, where shapes may depend on them
     target: Tensor  # [rows] each row's own item
     seat: Tensor  # [rows] where each row stands in `members`, flattened
     members: Tensor  # [groups, width] rows. A group that is not full repeats one.
@@ -129,7 +130,7 @@ def sample_inputs(spec: Spec, rows: int = SAMPLE_ROWS) -> Inputs:
     shape, row = (SEQUENCES, SAMPLE_ROWS, spec.history), torch.arange(rows)
     histories = Histories(
         items=normal(SAMPLE_ROWS, spec.embedding_size),
-        longest=(spec.history,) * SEQUENCES,
+        lengths=None,
         target=row,
         seat=row,
         members=row[:, None],
