@@ -14,19 +14,18 @@ from benchmarks.gpu_cases import (
     CPU,
     FLOAT32,
     Outcome,
-    Ranker,
+    Ranking,
     Retriever,
     changes_from,
     ranker_weights,
     unirec_weights,
 )
-from freshrank.models.cpu.engine import CpuEngine
+from freshrank.models.engines.engine import Engine
 from freshrank.models.engines.graphed import GraphedEngine
-from freshrank.models.rankers.network import Engine
 from freshrank.models.unirec import engines
 
 _FULLNESS = (0, 0.1, 0.2, 0.5, 1)
-_LEAST_CAPTURES = 5  # by the two rankers
+_LEAST_CAPTURES = 10  # of forward passes, by the two rankers
 
 
 def check(device: torch.device) -> Iterator[list[str]]:
@@ -39,13 +38,13 @@ def check(device: torch.device) -> Iterator[list[str]]:
             gc.collect()
 
     def train(
-        ranking: type[Engine], retrieving: type[engines.HostEngine], where: torch.device
+        ranking: type[Engine], retrieving: type[engines.Engine], where: torch.device
     ) -> dict[str, Outcome]:
-        cases, retriever = [Ranker("wide-deep"), Ranker("dfn")], Retriever()
+        cases, retriever = [Ranking("wide-deep"), Ranking("dfn")], Retriever()
         rankers = [(case, *case.build(ranking, where)) for case in cases]
         unirec = retriever.without_draws(retrieving, where)
         for _, _, engine in rankers:
-            engine.network.register_forward_hook(collect_if_capturing)
+            engine.ranker.register_forward_hook(collect_if_capturing)
 
         def take_turns() -> None:
             for seed, full in enumerate(_FULLNESS):
@@ -63,7 +62,7 @@ def check(device: torch.device) -> Iterator[list[str]]:
             for at, (case, model, engine) in enumerate(rankers)
         } | {"unirec": retriever.outcome(unirec, changes[-2:])}
 
-    expected = train(CpuEngine, engines.HostEngine, CPU)
+    expected = train(Engine, engines.Engine, CPU)
     gc.disable()  # or the garbage might be gone before a capture
     try:
         found = train(GraphedEngine, engines.GraphedEngine, device)
@@ -75,7 +74,7 @@ def check(device: torch.device) -> Iterator[list[str]]:
 
 
 def _leave_garbage(kind: type[Engine], device: torch.device) -> None:
-    case = Ranker("wide-deep")
+    case = Ranking("wide-deep")
     model, _ = case.build(kind, device)
     case.learn(model, 1, seed=0)()
     cycle: list[object] = [model]

@@ -5,7 +5,6 @@ import numpy as np
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories
 from freshrank.schema.features import Batch, Operation, Schedule
-from freshrank.schema.heads import BUILT_IN
 from freshrank.state.items.coclicks import Links
 
 USERS = ITEMS = 100_000
@@ -14,7 +13,7 @@ _ATTRIBUTES, _PROFILE = np.array([50_000, 3, 14, 16, 46]), np.array([9, 8, 9, 8]
 _NEIGHBOURS = 16
 
 
-def rows(count: int, history: int, seed: int) -> tuple[Batch, Array]:
+def rows(count: int, history: int, seed: int, heads: int = 2) -> tuple[Batch, Array]:
     """A batch, and labels that follow the item's attributes."""
     random, batch = np.random.default_rng(seed), Batch.blank(count, history)
     views, item = batch.views, _zipf(random.random(count))
@@ -28,8 +27,8 @@ def rows(count: int, history: int, seed: int) -> tuple[Batch, Array]:
         context=_tokens(random.integers(6, size=count), np.array([6]), first_field=1),
         profile=_tokens(facts["user"], _PROFILE, first_field=10),
     )
-    chances = np.outer(0.2 + 0.2 * (item % 3), [1, 0.05])
-    labels = (random.random((count, len(BUILT_IN))) < chances).astype(np.float32)
+    chances = np.outer(0.2 + 0.2 * (item % 3), [1, 0.05, *[0.5] * (heads - 2)])
+    labels = (random.random((count, heads)) < chances).astype(np.float32)
     return Batch(views, item, batch.position, _tokens(item, _ATTRIBUTES, first_field=20)), labels
 
 

@@ -40,7 +40,7 @@ def simulate_graphs(monkeypatch, state):
     """`state` is the tables that the graphs change. Returns a list that grows at each capture."""
     captures = []
 
-    def capture(device, warm_up, *works, random=None):
+    def capture(device, warm_up, *works, random=None, stream=None):
         warm_up()
         before = [table.values.clone() for table in tensors]
         captures.append([])

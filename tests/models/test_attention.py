@@ -1,28 +1,35 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
-from freshrank.models.rankers.attention import ExternalAttention, SelfAttention
+from freshrank.models.rankers.attention import (
+    ExternalAttention,
+    ExternalAttentions,
+    SelfAttention,
+    SelfAttentions,
+)
+from freshrank.models.rankers.passes import ALL, DISLIKED, plan_passes
 
-SIZE, HEADS, LENGTH = 6, 2, 5
+SIZE, HEADS, LENGTH, WIDTH = 6, 2, 5, 3
 SIZES = [0, 1, 3, LENGTH]
 
 
-def randomised(module):
+def randomised(kind, *sizes, std=0.7):
     torch.manual_seed(0)
-    for parameter in module.double().parameters():
-        torch.nn.init.normal_(parameter, std=0.7)
-    return module
+    modules = [kind(*sizes).double() for _ in range(2)]
+    for parameter in torch.nn.ModuleList(modules).parameters():
+        torch.nn.init.normal_(parameter, std=std)
+    return modules
 
 
-def sequences():
-    history = torch.randn(len(SIZES), LENGTH, SIZE, dtype=torch.float64)
-    return history, torch.arange(LENGTH) < torch.tensor(SIZES)[:, None]
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
 
 
-def targets(count):
-    return torch.randn(count, SIZE, dtype=torch.float64)
+def mask_of(sizes):
+    return torch.arange(LENGTH) < torch.tensor(sizes)[..., None]
 
 
 def naive_internal(block, target, behaviours):
@@ -43,24 +50,39 @@ def naive_external(block, a, unclicks):
     return scores.softmax(0) @ unclicks
 
 
-@pytest.fixture(params=["internal", "external"])
-def block_and_reference(request):
-    if request.param == "internal":
-        return randomised(SelfAttention(SIZE, HEADS, LENGTH)), naive_internal
-    return randomised(ExternalAttention(SIZE, 7)), naive_external
+def assert_same_with_gradients(found, expected, modules, *inputs):
+    expected, direction = torch.stack(expected).view_as(found), torch.randn_like(found)
+    torch.testing.assert_close(found, expected)
+    leaves = [*torch.nn.ModuleList(modules).parameters(), *inputs]
+    gradients = (torch.autograd.grad(one, leaves, direction) for one in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-6, atol=1e-5)
 
 
-def test_a_padded_batch_matches_the_formula_on_each_bare_sequence(block_and_reference):
-    block, naive = block_and_reference
-    (history, present), target = sequences(), targets(len(SIZES))
-    expected = [naive(block, target[i], history[i, :size]) for i, size in enumerate(SIZES)]
-    torch.testing.assert_close(block(target, history, present), torch.stack(expected))
+@pytest.mark.parametrize("std", [0.7, 8], ids=["usual scores", "scores that would overflow"])
+def test_shared_self_attention_is_the_formula_on_each_target_and_bare_sequence(std):
+    modules, sizes = randomised(SelfAttention, SIZE, HEADS, LENGTH, std=std), [SIZES, SIZES[::-1]]
+    history, target = normal(2, len(SIZES), LENGTH, SIZE), normal(len(SIZES), WIDTH, SIZE)
+    expected = [
+        naive_internal(
+            modules[kind], target[group, row], history[kind, group, : sizes[kind][group]]
+        )
+        for kind, group, row in np.ndindex(2, len(SIZES), WIDTH)
+    ]
+    together = SelfAttentions.of(modules)
+    torch.testing.assert_close(together.alone(target)[0, 0], torch.stack(expected[:WIDTH]))
+    found = together.attend(target, history, mask_of(sizes))
+    assert_same_with_gradients(found, expected, modules, history, target)
 
 
-def test_no_candidates_have_no_weights():
-    history, present = sequences()
-    block = randomised(SelfAttention(SIZE, HEADS, LENGTH))
-    assert block.of_target(targets(0), history[:0], present[:0]).shape == (0, LENGTH)
+def test_external_attention_is_the_formula_on_each_summary_and_bare_sequence():
+    modules = randomised(ExternalAttention, SIZE, 7)
+    unclicks, summaries = normal(len(SIZES), LENGTH, SIZE), normal(len(SIZES), WIDTH, 2, SIZE)
+    expected = [
+        naive_external(modules[kind], summaries[group, row, kind], unclicks[group, : SIZES[group]])
+        for group, row, kind in np.ndindex(len(SIZES), WIDTH, 2)
+    ]
+    found = ExternalAttentions.of(modules).pool(summaries, unclicks, mask_of(SIZES))
+    assert_same_with_gradients(found, expected, modules, unclicks, summaries)
 
 
 def test_self_attention_by_hand():
@@ -68,5 +90,18 @@ def test_self_attention_by_hand():
     with torch.no_grad():
         block.project.weight[:], block.join.weight[:], block.recency[:] = 1, 3, 0
     # The rows are 0 and 1. The first attends evenly, giving 1/2; the second gives e / (1 + e).
-    pooled = block(torch.zeros(1, 1), torch.ones(1, 1, 1), torch.tensor([[True]]))
-    assert pooled.item() == pytest.approx(3 * (0.5 + 0.731059) / 2)
+    given = torch.zeros(1, 1, 1), torch.ones(1, 1, 1, 1), torch.tensor([[[True]]])
+    assert SelfAttentions.of([block]).attend(*given).item() == pytest.approx(3 * 1.231059 / 2)
+
+
+def test_passes_cover_each_sequence_once_and_spare_most_of_the_padding():
+    lengths = np.minimum(np.random.default_rng(0).pareto(1, (3, 2000)), 20).astype(int)
+    passes, covered = plan_passes(lengths), np.zeros_like(lengths)
+    for kinds, groups, length in passes:
+        assert not covered[kinds, groups].any()
+        covered[kinds, groups] = length
+    assert (covered >= lengths).all()
+    assert covered.sum() < 0.3 * 20 * lengths.size
+    is_disliked = [one.kinds == DISLIKED for one in passes]
+    assert is_disliked == sorted(is_disliked, reverse=True)
+    assert plan_passes(lengths[:, :3]) == [(ALL, None, lengths[:, :3].max())]

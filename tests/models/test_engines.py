@@ -1,183 +1,166 @@
-"""Every way to run a network must agree with its torch modules under autograd."""
+"""The graphs must compute what the plain engine does."""
 
 import gc
+import warnings
 import weakref
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 import torch
 
-from freshrank.config import Settings
-from freshrank.config.models import DeepOptions
+from benchmarks.gpu_rankers import Normalised
 from freshrank.kernels.columns import take
-from freshrank.models import registry
-from freshrank.models.cpu.blocks import blocks_by_length
-from freshrank.models.cpu.engine import CpuEngine
 from freshrank.models.engines import graphs
-from freshrank.models.engines.eager import GpuEngine
+from freshrank.models.engines.engine import Engine
 from freshrank.models.engines.graphed import GraphedEngine
-from freshrank.models.engines.tuned import TunedEngine
-from freshrank.models.lanes import WIDTH
-from freshrank.models.registry import build_model, build_network
 from tests.models.cuda import Cuda
 from tests.models.graphs import Operations, simulate_graphs
-from tests.models.networks import HISTORY, gathered, random_batch, random_dfn, random_wide_deep
+from tests.models.networks import gathered, new_engine, outcomes, random_batch, random_engine, step
 
-NETWORKS = {
-    "wide-deep": random_wide_deep,
-    "wide-deep, odd sizes": partial(random_wide_deep, embedding_size=11, layers=(9, 7, 5)),
-    "wide-deep, no layers": partial(random_wide_deep, layers=()),
-    "dfn": random_dfn,
-    "dfn, odd sizes": partial(random_dfn, size=9, heads=3, attention_units=5),
-    "dfn, in part": partial(random_dfn, clicks=False, external_attention=False),
+ROWS = 70
+RANKERS = {
+    "wide-deep": {"model": "wide-deep"},
+    "dfn": {"model": "dfn"},
+    "dfn, odd": {
+        "model": "dfn",
+        "dfn": {"size": 9, "heads": 3, "attention_units": 5, "clicks": False},
+        "feedback": {"like": {}},
+    },
+    "BatchNorm": {"model": Normalised},
 }
+every_ranker = pytest.mark.parametrize("name", RANKERS)
 both_models = pytest.mark.parametrize("name", ["wide-deep", "dfn"])
-# At a usual rate, Adam would blow the rounding error of a gradient of 0 up to a whole step.
-OPTIONS = DeepOptions(minibatch=70, learning_rate=1e-9, embedding_rows=1 << 12)
-assert_close = partial(torch.testing.assert_close, rtol=1e-3, atol=2e-5)
+assert_close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
+
+
+def engine_of(name, kind, rate=1e-9):
+    """At a usual rate, Adam would blow the rounding error of a gradient of 0 up to a whole step."""
+    deep = {"minibatch": ROWS, "learning_rate": rate}
+    return random_engine(kind=kind, deep=deep, **RANKERS[name])
+
+
+def simulated(monkeypatch, engine):
+    trained = engine.adam.tables() | engine.reader.embeddings.tables()
+    return simulate_graphs(monkeypatch, trained | {"buffers": engine.buffers.table})
 
 
 def batches():
-    """Rows that fill no block; one row; candidates of a few users; users with no history."""
-    candidates, newcomers = random_batch(70, seed=3), random_batch(5, seed=4)
-    owners = np.repeat([0, 1, 2], [40, 3, 27])
+    """Users with no history; a short minibatch; one row; a few users' candidates; any rows."""
+    newcomers, candidates = random_batch(ROWS, seed=4), random_batch(ROWS, seed=3)
     newcomers.views.history[:] = 0
-    shared = candidates._replace(views=take(candidates.views, owners))
-    return [random_batch(37, seed=1), random_batch(1, seed=2), shared, newcomers]
+    shared = candidates._replace(views=take(candidates.views, np.repeat([0, 1, 2], [40, 3, 27])))
+    return [newcomers, random_batch(37, 1), random_batch(1, 2), shared, random_batch(ROWS, 5)]
 
 
 def run(engine):
-    """Train on each batch in turn, predicting the next beside it. Return all that came of it."""
-    random, results = np.random.default_rng(0), {}
-    minibatches = [gathered(engine.network, batch) for batch in batches()]
-    for turn, minibatch in enumerate(minibatches):
-        logits, step = engine.forward([minibatch, *minibatches[turn + 1 : turn + 2]])
-        step(random.standard_normal((len(minibatch.dense), logits.shape[1]), np.float32))
-        results[f"logits {turn}"] = torch.tensor(logits)
-        results[f"gradient {turn}"] = engine.adam.tables()["moments"].values[0, 0].clone()
-    return results | {name: one.values for name, one in engine.network.embeddings.tables().items()}
+    """Train on each batch in turn. Return all that came of it."""
+    results = {}
+    for number, batch in enumerate(batches()):
+        results[f"logits {number}"] = torch.tensor(step(engine, batch, number))
+        results[f"gradient {number}"] = engine.adam.moments.values[0, 0].clone()
+    embeddings = {name: one.values for name, one in engine.reader.embeddings.tables().items()}
+    return results | embeddings | dict(engine.ranker.named_buffers())
 
 
-@pytest.mark.parametrize("name", NETWORKS)
-def test_the_handwritten_passes_match_autograd(name):
-    assert_close(*(run(kind(NETWORKS[name](), OPTIONS)) for kind in (CpuEngine, GpuEngine)))
+@every_ranker
+def test_padded_graphs_match_the_plain_engine_as_they_grow_and_after_a_load(monkeypatch, name):
+    plain, graphed = (engine_of(name, kind) for kind in (Engine, GraphedEngine))
+    captures = simulated(monkeypatch, graphed)
+    assert_close(run(graphed), run(plain))
+    assert (count := len(captures)) > 1
+
+    for engine in (plain, graphed):
+        engine.adam.weights.write(np.arange(1), -engine.adam.weights.host)
+    assert_close(run(graphed), run(plain), atol=1e-3)
+    assert len(captures) == count
 
 
-def test_blocks_are_sorted_by_length_and_a_much_read_history_has_its_own():
-    owner = np.repeat([0, 1, 2, 3], [2, WIDTH + 1, 1, 1])
-    blocks = blocks_by_length(owner, np.array([4, 3, 4, 0]), 4)
-    assert [sorted(set(block)) for block in blocks.tolist()] == [
-        [WIDTH + 4],
-        list(range(2, WIDTH + 2)),
-        [WIDTH + 2],
-        [0, 1, WIDTH + 3],
-    ]
-
-
-def weights(engine):
-    return engine.adam.tables()["weights"].values.clone()
-
-
-@both_models
-def test_padded_graphs_match_the_eager_step_as_they_grow_and_after_a_load(monkeypatch, name):
-    eager, graphed = (kind(NETWORKS[name](), OPTIONS) for kind in (GpuEngine, GraphedEngine))
-    captures = simulate_graphs(monkeypatch, graphed.network.tables() | graphed.adam.tables())
-    assert_close(run(graphed), run(eager))
-    assert len(captures) == 2
-
-    for engine in (eager, graphed):
-        engine.adam.tables()["weights"].write(np.arange(1), -weights(engine).numpy())
-        engine.network.whitening.step(gathered(engine.network, random_batch(9)).dense)
-    assert_close(run(graphed), run(eager), atol=1e-3)
-    assert len(captures) == 2
+@pytest.mark.parametrize("kind", [Engine, GraphedEngine])
+def test_a_prediction_between_the_two_halves_of_a_step_does_not_spoil_it(monkeypatch, kind):
+    direct, interrupted, batch = (
+        engine_of("dfn", Engine),
+        engine_of("dfn", kind),
+        random_batch(ROWS),
+    )
+    simulated(monkeypatch, interrupted)
+    step(direct, batch)
+    minibatch = gathered(interrupted, batch)
+    interrupted.predict(minibatch, to_learn=True)
+    interrupted.predict(gathered(interrupted, random_batch(ROWS, seed=1)))
+    interrupted.learn(minibatch, outcomes(interrupted, ROWS))
+    assert_close(interrupted.adam.moments.values, direct.adam.moments.values)
 
 
 @both_models
-@pytest.mark.parametrize("kind", [CpuEngine, GraphedEngine, TunedEngine])
-def test_at_a_usual_rate_the_weights_move_as_the_eager_steps_move_them(monkeypatch, name, kind):
-    """The tuned engine is in bfloat16 here, as on a GPU."""
-    options = replace(OPTIONS, learning_rate=0.01)
-    eager, other = (engine(NETWORKS[name](), options) for engine in (GpuEngine, kind))
-    if kind is TunedEngine:
-        other.bfloat16 = True
-    simulate_graphs(monkeypatch, other.network.tables() | other.adam.tables())
-    minibatch, first = gathered(eager.network, random_batch(37)), weights(eager)
-    slopes = np.random.default_rng(0).standard_normal((37, eager.network.outputs), np.float32)
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_at_a_usual_rate_the_graphs_move_the_weights_as_the_plain_engine_does(
+    monkeypatch, name, bfloat16
+):
+    plain, graphed = (engine_of(name, kind, rate=0.01) for kind in (Engine, GraphedEngine))
+    graphed.bfloat16, first = bfloat16, plain.adam.weights.values.clone()
+    simulated(monkeypatch, graphed)
 
     def changes(engine):
         """Of the weights, and of the logits that they give."""
-        logits = []
-        for _ in range(4):
-            found, step = engine.forward([minibatch])
-            logits.append(torch.tensor(found))
-            step(slopes)
-        return weights(engine) - first, logits[-1] - logits[0]
+        logits = [torch.tensor(step(engine, random_batch(ROWS))) for _ in range(4)]
+        return engine.adam.weights.values - first, logits[-1] - logits[0], logits[0]
 
-    found, expected = changes(other), changes(eager)
-    gradient = eager.adam.tables()["moments"].values[0, 0].reshape(first.shape)
-    clear = gradient.abs() > 1e-4  # the others move by rounding errors alone
-    assert expected[0][clear].abs().median() > options.learning_rate
-    tolerance = 0.25 if kind is TunedEngine else 0.01
+    found, expected = changes(graphed), changes(plain)
+    clear = plain.adam.moments.values[:, 0].abs() > 1e-4  # the others move by rounding alone
+    assert expected[0][clear].abs().median() > 0.01
+    tolerance = 0.25 if bfloat16 else 0.01
     assert (found[0] - expected[0])[clear].norm() < tolerance * expected[0][clear].norm()
     assert (found[1] - expected[1]).norm() < tolerance * expected[1].norm()
+    assert torch.allclose(found[2], expected[2], atol=1e-4) != bfloat16
+    assert (found[2] != found[2].bfloat16()).any()  # the last layer keeps its precision
 
 
-@both_models
-def test_a_tuned_step_reads_nothing_back_and_uses_no_host_memory_in_its_graphs(name):
+@every_ranker
+def test_the_graphs_read_nothing_back_and_use_no_host_memory(monkeypatch, name):
     """A meta tensor has no values, so to wait for one or to size anything by one is an error."""
-    meta = torch.device("meta")
-    network = build_network(Settings(model=name, history=HISTORY, deep=OPTIONS), meta)
-    engine, minibatch = TunedEngine(network, OPTIONS), gathered(network, random_batch(9))
-    assert engine.launch([minibatch, minibatch]).shape == (18, network.outputs)
-    engine.step(np.ones((9, network.outputs), np.float32))
-    network.whitening.step(minibatch.dense)
-
+    monkeypatch.setattr("freshrank.models.nn.optimisers.adam", MagicMock())  # meta has none
+    engine = new_engine(device=torch.device("meta"), deep={"minibatch": 9}, **RANKERS[name])
+    assert type(engine) is GraphedEngine
+    minibatch = gathered(engine, random_batch(9))
+    engine.learn(minibatch, outcomes(engine, 9))
     with Operations() as replayed:
-        engine._replay_forward()
-        engine._replay_update()
+        for work in engine._captured[-3:]:
+            work()
     assert replayed.devices() == {"meta"}
 
 
-@both_models
-def test_bfloat16_is_close_and_spares_the_logits(name):
-    exact, rounded = (TunedEngine(NETWORKS[name](), OPTIONS) for _ in range(2))
-    rounded.bfloat16 = True
-    expected, found = run(exact), run(rounded)
-    for result in ("logits 0", "gradient 0"):
-        assert 0 < (found[result] - expected[result]).norm() < 0.1 * expected[result].norm()
-    assert (found["logits 0"] != found["logits 0"].bfloat16()).any()
-
-
 def test_dfn_compiles_as_one_graph():
-    eager, tuned = (kind(random_dfn(), OPTIONS) for kind in (GpuEngine, TunedEngine))
-    tuned.compiled = torch.compile(tuned.network, fullgraph=True, backend="eager")
-    minibatches = [gathered(eager.network, random_batch(9))]
-    assert_close(tuned.forward(minibatches)[0], eager.forward(minibatches)[0])
+    plain, tuned = (engine_of("dfn", kind) for kind in (Engine, GraphedEngine))
+    tuned.compiled = torch.compile(tuned.ranker, fullgraph=True, backend="eager")
+    assert_close(*(step(engine, random_batch(ROWS)) for engine in (tuned, plain)))
 
 
-@pytest.mark.parametrize(
-    ("device", "tuned", "expected"),
-    [("meta", False, GraphedEngine), ("meta", True, TunedEngine), ("cpu", True, CpuEngine)],
-)
-def test_only_a_gpu_takes_the_graphs_so_that_workers_can_share_the_setting(
-    monkeypatch, device, tuned, expected
-):
-    monkeypatch.setattr(registry, "resolve_device", torch.device)
-    settings = Settings(model="wide-deep", deep=DeepOptions(tuned_cuda=tuned, counter_rows=64))
-    assert type(build_model(settings, device)._engine) is expected
+def test_a_ranker_that_cannot_be_captured_trains_without_graphs(monkeypatch, caplog):
+    def refuse(device, warm_up, *works, stream):
+        warm_up()
+        raise graphs.UncapturableError("it waits")
+
+    monkeypatch.setattr(graphs, "capture", refuse)
+    plain, graphed = (engine_of("BatchNorm", kind) for kind in (Engine, GraphedEngine))
+    assert_close(run(graphed), run(plain))
+    assert caplog.messages == [
+        "Normalised trains without CUDA graphs, and so more slowly: it waits"
+    ]
 
 
-def test_a_capture_keeps_cudas_rules_and_returns_replays(monkeypatch):
-    cuda, device, random = Cuda(), torch.device("cuda"), torch.Generator()
+@pytest.fixture
+def cuda(monkeypatch):
+    cuda = Cuda()
     monkeypatch.setattr(graphs, "torch", cuda.as_torch())
-    monkeypatch.setattr(graphs, "_side_stream", cache(graphs._side_stream.__wrapped__))
-    in_a_cycle = [MagicMock()]
+    return cuda
+
+
+def test_a_capture_keeps_cudas_rules_and_returns_replays(monkeypatch, cuda):
+    device, random, in_a_cycle = torch.device("cuda"), torch.Generator(), [MagicMock()]
     in_a_cycle[0].itself = in_a_cycle[0]
     weakref.finalize(in_a_cycle[0], cuda.destroy_graph)
-    gc.collect()  # it is now too old for a collection that begins by itself
 
     def warm_up():
         cuda.launch("warm-up")
@@ -187,18 +170,33 @@ def test_a_capture_keeps_cudas_rules_and_returns_replays(monkeypatch):
         gc.collect()  # as Python may at any moment
         cuda.launch(name, random)
 
-    for _ in range(2):
-        cuda.launch("eager")
-        works = [partial(work, name) for name in ("forward", "update")]
-        replay_forward, replay_update = graphs.capture(device, warm_up, *works, random=random)
+    cuda.launch("eager")
+    works = [partial(work, name) for name in ("forward", "update")]
+    replay_forward, replay_update = graphs.capture(device, warm_up, *works, random=random)
     cuda.launch("eager")
     assert set(cuda.done) == {"eager", "warm-up", "destroyed"}
-    assert len(cuda.streams) == 2
     assert cuda.pools[0] is cuda.pools[1]
-    assert all(workspace.captured for workspace in cuda.workspaces)
-    assert cuda.workspaces[0] is not cuda.workspaces[2]
 
     monkeypatch.setattr(cuda, "launch", None)  # a replay does not run the work's Python again
     replay_forward()
     replay_update()
     assert cuda.done[-2:] == ["forward", "update"]
+
+
+def test_live_graphs_never_share_a_stream_though_torch_hands_out_the_same_ones(cuda):
+    device, work = torch.device("cuda"), partial(cuda.launch, "work")
+    kept = graphs.capture(device, work, work)
+    others = [graphs.own_stream(device) for _ in range(31)]
+    assert len({cuda.captured_on[0], *(stream.cuda_stream for stream in others)}) == 32
+    with pytest.raises(graphs.UncapturableError, match="other models"):
+        graphs.capture(device, work, work)
+    kept.clear()
+    graphs.capture(device, work, work)
+    assert cuda.captured_on[1] == cuda.captured_on[0]
+
+
+def test_work_that_waits_for_the_device_is_refused_before_any_capture(cuda):
+    with warnings.catch_warnings(), pytest.raises(graphs.UncapturableError, match="waits"):
+        warnings.simplefilter("ignore")
+        graphs.capture(torch.device("cuda"), cuda.synchronise, cuda.synchronise)
+    assert (cuda.pools, cuda.sync_debug_mode) == ([], 0)

@@ -7,14 +7,15 @@ from pathlib import Path
 import pytest
 
 from benchmarks import gpu
-from freshrank.models.engines.tuned import TunedEngine
-from freshrank.models.nn.embeddings import Embeddings
+from freshrank.models.engines.graphed import GraphedEngine
+from freshrank.models.nn.optimisers import RowAdagrad
 
 ONLY = """
 import sys
 sys.modules.update(dict.fromkeys(sys.argv[1:]))  # which makes each of them look absent
 from benchmarks import gpu
-sys.exit(gpu.main(["--device", "cpu", "wide-deep", "dfn", "unirec", "recapture"]))
+checked = gpu.main(["--device", "cpu", "--check-only"])
+sys.exit(checked or gpu.main(["--device", "cpu", "wide-deep", "unirec"]))
 """
 
 
@@ -33,14 +34,14 @@ def with_requirements(*names):
     return found
 
 
-def failed_run(capsys):
+def failed_run(capsys, case="wide-deep"):
     """The verdict on each path."""
-    assert gpu.main(["--device", "cpu", "wide-deep"]) == 1
+    assert gpu.main(["--device", "cpu", "--check-only", case]) == 1
     return re.findall(r"(\w+) \|$", capsys.readouterr().out, re.M)[1:]
 
 
-def test_it_passes_with_nothing_installed_but_torch_numpy_and_numba():
-    allowed = with_requirements("torch", "numpy", "numba") | {"freshrank"}
+def test_it_passes_with_nothing_installed_but_torch_numpy_numba_and_xxhash():
+    allowed = with_requirements("torch", "numpy", "numba", "xxhash") | {"freshrank"}
     others = [
         module
         for module, owners in packages_distributions().items()
@@ -50,29 +51,36 @@ def test_it_passes_with_nothing_installed_but_torch_numpy_and_numba():
     command = [sys.executable, "-c", ONLY, *others]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("| ok |") == 14
+    assert done.stdout.count("| ok |") == 29
 
 
 @pytest.mark.parametrize(
-    ("owner", "fault", "expected"),
+    ("owner", "name", "fault", "expected"),
     [
-        (TunedEngine, lambda *_: None, ["ok", "ok", "ok", "FAILED"]),
-        (TunedEngine, None, ["ok", "ok", "ok", "FAILED"]),
-        (Embeddings, lambda *_: None, ["ok", "FAILED", "FAILED", "FAILED"]),
+        (GraphedEngine, "_learn", lambda *_: None, ["ok", "ok", "FAILED"]),
+        (GraphedEngine, "_learn", None, ["ok", "ok", "FAILED"]),
+        (RowAdagrad, "apply", lambda *_: None, ["ok", "ok", "FAILED"]),
+        (RowAdagrad, "mark", lambda *_: None, ["FAILED"] * 3),
     ],
-    ids=["idle", "raising", "idle embeddings"],
+    ids=["idle", "raising", "idle embeddings", "a checkpoint without embeddings"],
 )
-def test_it_fails_a_path_that_does_not_train(monkeypatch, capsys, owner, fault, expected):
-    monkeypatch.setattr(owner, "step", fault)
+def test_it_fails_a_path_that_does_not_train(monkeypatch, capsys, owner, name, fault, expected):
+    monkeypatch.setattr(owner, name, fault)
     assert failed_run(capsys) == expected
 
 
 def test_it_fails_a_path_whose_logits_a_worker_would_not_give(monkeypatch, capsys):
-    logits = TunedEngine._logits
-    monkeypatch.setattr(TunedEngine, "_logits", lambda *given: 1.03 * logits(*given))
-    assert failed_run(capsys) == ["ok", "ok", "ok", "FAILED"]
+    logits = GraphedEngine._logits
+    monkeypatch.setattr(GraphedEngine, "_logits", lambda *given: 1.03 * logits(*given))
+    assert failed_run(capsys) == ["ok", "ok", "FAILED"]
 
 
-def test_it_fails_every_path_whose_checkpoint_lacks_its_embeddings(monkeypatch, capsys):
-    monkeypatch.setattr(Embeddings, "mark", lambda *_: None)
-    assert failed_run(capsys) == ["FAILED"] * 4
+def test_it_fails_a_path_that_miscounts_in_a_buffer(monkeypatch, capsys):
+    learn = GraphedEngine._learn
+
+    def counting(engine, *given):
+        learn(engine, *given)
+        engine.ranker.rows_seen += 1
+
+    monkeypatch.setattr(GraphedEngine, "_learn", counting)
+    assert failed_run(capsys, "batch-norm") == ["ok", "ok", "FAILED"]
