@@ -135,7 +135,8 @@ def test_the_status_and_scores_commands_print_json_and_text(deployment):
     deployment.wait_until_learned(1, clicks=1)
 
     status = json.loads(deployment.command("status", "--json").stdout)
-    assert status["learned"] == {"impressions": 1, "clicks": 1, "dislikes": 0}
+    counts = {"impressions": 1, "clicks": 1, "dislikes": 0}
+    assert status["learned"] == counts | {"actions": {}, "undos": 0}
     assert status["model_version"] > 1
     assert "1 impressions, 1 clicks, 0 dislikes" in deployment.command("status").stdout
     lines = deployment.command("scores", "--user", "ann", "--json", "--no-follow").stdout
