@@ -10,18 +10,20 @@ from pathlib import Path
 
 import msgspec
 
+from freshrank.core.training.progress import Learned
 from freshrank.localkafka.broker import Broker, free_port
 from freshrank.schema.formats import MODELS
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.topics.control import read_control
 from tests.deployment import Deployment
-from tests.simulated_log import simulated_log
+from tests.simulated_log import simulated_log, totals
 
 SAMPLES = Path(__file__).parent
 LOG = simulated_log(200, users=8, items=30)
 SETTINGS = {
     "model": "dfn",
     "learned_retrieval": True,
+    "feedback": {"like": {}, "watch_ms": {"value": True}},
     "window": "3s",
     "explore_share": 0,
     "max_items": 256,
@@ -49,8 +51,13 @@ def record(deployment):
         for name, value in given.items()
     }
     deployment.send(LOG)
+    clicked = LOG.filter(click=1).unique(["user", "item"], keep="first", maintain_order=True)
+    for user, item, ts in clicked.select("user", "item", "ts").iter_rows():
+        deployment.client.action(user, item, "like", ts=ts + 1)
+        deployment.client.action(user, item, "watch_ms", value=ts % 9000 + 1, ts=ts + 1)
     deployment.start()
-    deployment.wait_until_learned(LOG.height, LOG["click"].sum(), LOG["dislike"].sum())
+    actions = dict.fromkeys(SETTINGS["feedback"], clicked.height)
+    deployment.wait_until(Learned(*totals(LOG), actions))
     deployment.stop()
 
     last = LOG["ts"].max() + 1000

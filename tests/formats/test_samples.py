@@ -13,12 +13,12 @@ from freshrank.config import load_settings
 from freshrank.core.serving.scorer import Scorer
 from freshrank.core.training import carry_over, checkpoint
 from freshrank.core.training.carry_over import Stored
-from freshrank.core.training.progress import Learned
 from freshrank.core.training.trainer import Trainer
 from freshrank.embedded.shell import Embedded
 from freshrank.kernels import tables
 from freshrank.messages import Ranking
-from freshrank.schema.formats import USERS
+from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION
+from freshrank.state import deltas
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.store import Store
 from freshrank.streams.kafka.sending import Sender
@@ -41,11 +41,15 @@ def sample(request):
 @pytest.fixture
 def engine(sample, tmp_path):
     store = Store(tmp_path / "users")
-    store.uncommitted.update(sample.topics["changelog"])
-    store.commit()
+    restore_users(store, sample)
     store.close()
     with Embedded(load_settings(**sample.settings), tmp_path / "users") as opened:
         yield opened
+
+
+def restore_users(store, sample):
+    deltas.copy(store, sample.topics["changelog"], {})
+    assert not deltas.fold(store)
 
 
 def control_of(sample):
@@ -73,6 +77,10 @@ def assert_same_list(found, sample):
     assert (found.as_of, found.model_version) == (then.as_of, then.model_version)
     scores = {one.item: one.score for one in then.items}
     assert {one.item: one.score for one in found.items} == pytest.approx(scores, abs=1e-5)
+    predicted = {one.item: one.predicted for one in found.items}
+    for one in then.items:
+        for kind, value in (one.predicted or {}).items():
+            assert predicted[one.item][kind] == pytest.approx(value, rel=1e-3)
 
 
 def test_the_users_and_the_checkpoint_give_the_list_that_was_published(sample, engine):
@@ -125,13 +133,16 @@ def test_a_trainer_comes_back_from_the_models_topic_alone(sample, engine, broker
     assert_same_list(scorer.rank(["u0"], engine.partition.present(["u0"]))[0], sample)
 
 
-def test_the_examples_and_the_offsets_account_for_every_event(sample):
+def test_the_examples_and_the_offsets_account_for_every_event(sample, tmp_path):
     settings = load_settings(**sample.settings)
     trainer = Trainer(settings, Catalogue(1))
     for examples in examples_of(sample, settings):
         trainer.learn(examples)
-    applied = USERS.decode(
-        dict(sample.topics["changelog"])[b"inputs"], CommittedOffsets, "changelog"
-    ).applied
-    assert trainer.tally.learned == control_of(sample).trainer.tally.learned
-    assert trainer.tally.learned == Learned(applied[2], applied[0], applied[1] - 1)
+    with closing(Store(tmp_path / "users")) as store:
+        restore_users(store, sample)
+        applied = CommittedOffsets.of(store, "changelog").applied
+    learned = trainer.tally.learned
+    assert learned == control_of(sample).trainer.tally.learned
+    assert (learned.impressions, learned.clicks) == (applied[IMPRESSION], applied[CLICK])
+    assert learned.dislikes == applied[DISLIKE] - 1  # the last is of an item never shown
+    assert sum(learned.actions.values()) == applied.get(ACTION, 0)
