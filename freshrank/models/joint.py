@@ -86,7 +86,7 @@ class Joint:
 
     def rescore(self, batch: Batch, notes: Array) -> Scores:
         predicting = self._scaler.predicting(length(batch))
-        return self._as_noted(batch, self._encoder.shown_before(batch), predicting, notes)
+        return self._as_noted(batch, self._encoder.shown_before(batch), predicting, notes.copy())
 
     def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
         features, targets = self._encoder.shown(batch, schedule), self._scaler.walk(schedule)
@@ -96,8 +96,10 @@ class Joint:
         offsets, predictions = np.zeros((len(deep), self._heads), np.float32), [deep[:0]]
         for part, fills in self._between_steps(targets, batch.views.facts["ts"]):
             predictions.append(self._learn_part(part, fills, features, rows, deep, offsets))
+        logits = np.concatenate(predictions, dtype=np.float64)
+        self._dense.stack(targets, logits, notes)
         units = targets.unit.take(schedule.taking(Operation.PREDICT), axis=0)
-        return Scores.from_logits(np.concatenate(predictions), units, self._dislike_weight)
+        return Scores.from_logits(logits, units, self._dislike_weight)
 
     def flush(self) -> None:
         if self._waiting:
@@ -127,6 +129,7 @@ class Joint:
     ) -> Scores:
         deep = self._infer(self._rows(batch, notes), np.arange(length(batch)))
         logits = _joint(self._wide.walk(features, predicting), deep)
+        self._dense.stack(predicting, logits, notes)
         return Scores.from_logits(logits, predicting.unit, self._dislike_weight)
 
     def _rows(self, batch: Batch, notes: Array) -> _Rows:

@@ -10,11 +10,10 @@ import numpy as np
 
 from freshrank.core.training.gate_sample import STANDARD_ERRORS, is_clearly_worse
 from freshrank.kernels.columns import Array
-from freshrank.models.linear.targets import RecentLabels
+from freshrank.models.linear.targets import MOST_CORRECTED, RecentLabels
 
 OFF_BY = 2.0  # times the kind's mean
 MIN_VALUES = 16  # above 0 in the sample, to judge how a head tells rows apart
-MOST_LATE = 0.05  # of the kind's total; beyond that the sample's labels are not the true ones
 _CLIPPED = 2  # of the sample's largest values
 
 
@@ -36,7 +35,7 @@ class KindSample(NamedTuple):
     @property
     def can_order(self) -> bool:
         """Whether it can show that one prediction tells its rows apart better than another."""
-        is_prompt = self.recent.corrected <= MOST_LATE * self.recent.total
+        is_prompt = self.recent.corrected < MOST_CORRECTED * self.recent.total
         return is_prompt and np.count_nonzero(self.values) >= MIN_VALUES
 
     def mean(self, values: Array) -> float:
@@ -44,7 +43,7 @@ class KindSample(NamedTuple):
 
     def miss(self, predicted: Array) -> float:
         """By what factor the mean prediction lies outside of all that the labels allow."""
-        total, values, labels, _ = self.recent
+        total, values, labels, *_ = self.recent
         usual = total / values if total > 0 else 1
         noise = STANDARD_ERRORS * (np.sqrt(values) + 1) * usual / max(labels, 1)
         means = self.mean(self.values), max(total, 0) / max(labels, 1)

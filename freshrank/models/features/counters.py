@@ -74,8 +74,7 @@ class Counters:
         heads = len(block.columns)
         counts = [("check", "<i4"), ("seen", "<f4"), ("hits", "<f4", (heads,))]
         counter = np.dtype([*counts, *bayesian_lr.fields(heads)])
-        self.block, self.layout = block, NoteLayout(heads)
-        self.span = slice(first_note, first_note + self.layout.width)
+        self.block, self.layout, self.first_note = block, NoteLayout(heads), first_note
         self._buckets = max(rows // _WAYS, 1)
         self.table = ArrayTable(self._buckets * _WAYS, counter, trained=True)
         self._priors = bayesian_lr.Priors(heads)
@@ -93,7 +92,7 @@ class Counters:
         if targets.schedule.operation.any():
             priors.dirty[:] = CHANGED
         rows = features, buckets, (ts // 1000).astype(np.uint32)
-        return _walk(tables, columns, *rows, targets, notes, self.span.start, scratch)
+        return _walk(tables, columns, *rows, targets, notes, self.first_note, scratch)
 
     def tables(self) -> dict[str, Table]:
         return {self.block.table("counters"): self.table, self.block.table("priors"): self._priors}

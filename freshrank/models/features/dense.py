@@ -1,8 +1,10 @@
 """A network's dense inputs, from the counters, the exposure statistics and the user's recent past.
 
 They describe clicks and dislikes alone, so that a network's shape does not depend on the declared
-kinds. Those reach a joint logit through the Bayesian model.
+kinds. Those reach a joint logit through the Bayesian model and `stacking`.
 """
+
+from collections import ChainMap
 
 import numpy as np
 
@@ -11,13 +13,13 @@ from freshrank.kernels.tables import DroppedUpdates, Table
 from freshrank.models.features import exposure, recency
 from freshrank.models.features.counters import Counters, NoteLayout
 from freshrank.models.features.crosses import Features
-from freshrank.models.linear import bayesian_lr
+from freshrank.models.linear import bayesian_lr, stacking
 from freshrank.models.linear.blocks import blocks_of
 from freshrank.models.linear.targets import Targets
 from freshrank.schema.features import OWN_ONLY, Batch, Operation
 from freshrank.schema.heads import BUILT_IN, Heads
 
-# A row's notes: the built-in heads' counters, the exposure, then each declared kind's counters.
+# A row's notes: the built-in heads' counters, the exposure, then those of each declared kind.
 _BUILT_IN = NoteLayout(len(BUILT_IN))
 _COUNTED = slice(0, _BUILT_IN.line(bayesian_lr.INPUT_LINES))
 _EXPOSURE = slice(_BUILT_IN.width, _BUILT_IN.width + exposure.WIDTH)
@@ -35,12 +37,15 @@ class Dense:
         self._exposure = exposure.ExposureStats(max(counter_rows // _COUNTERS_PER_ID, 1))
         built_in, *declared = blocks_of(heads)
         self._counters = [Counters(counter_rows, built_in)]
+        self._stackers: list[stacking.Stacker] = []
         self.note_spans, self.notes_width = {"": slice(0, _EXPOSURE.stop)}, _EXPOSURE.stop
         for block in declared:
-            self._counters.append(own := Counters(counter_rows, block, self.notes_width))
-            self.note_spans[block.name], self.notes_width = own.span, own.span.stop
+            first, self.notes_width = self.notes_width, self.notes_width + stacking.NOTES
+            self.note_spans[block.name] = slice(first, self.notes_width)
+            self._counters.append(Counters(counter_rows, block, first))
+            self._stackers.append(stacking.Stacker(block, first, dropped))
         self._logits = [
-            own.span.start + own.layout.line(bayesian_lr.LOGIT) + lane
+            own.first_note + own.layout.line(bayesian_lr.LOGIT) + lane
             for own in self._counters
             for lane in range(own.layout.heads)
         ]
@@ -59,9 +64,14 @@ class Dense:
         """[rows, heads], without the baseline."""
         return notes.take(self._logits, axis=1)
 
+    def stack(self, targets: Targets, logits: Array, notes: Array) -> None:
+        """Finish the declared kinds' `logits`, [PREDICT steps, outputs], in place."""
+        for stacker in self._stackers:
+            stacker.walk(targets, logits, notes)
+
     def tables(self) -> dict[str, Table]:
-        counters = {name: table for own in self._counters for name, table in own.tables().items()}
-        return {**counters, "company": self._exposure.table}
+        parts = [own.tables() for own in self._counters] + [own.tables() for own in self._stackers]
+        return {"company": self._exposure.table, **ChainMap(*parts)}
 
     def _walk(
         self, batch: Batch, features: Features, targets: Targets, notes: Array, sides: Array

@@ -32,18 +32,22 @@ _PRIOR_SUM, _PRIOR_LABELS = 0.1, 2.0
 # A kind may be declared long before it is first sent. Those zeros say nothing of its rate.
 _ZEROS_BEFORE_FIRST = 1000.0
 _RECENT_VALUES = 200
+MOST_CORRECTED = (
+    0.05  # of a kind's total, for the labels of closed windows to pass as the true ones
+)
 
 
 class RecentLabels(NamedTuple):
-    """Moving sums over about a kind's last 200 values above 0, for the gate to check against."""
+    """Moving sums over about a kind's last 200 values above 0."""
 
     total: float  # in the kind's own unit, with the corrections
     values: float
     labels: float  # zeros too
-    corrected: float  # how much of the total came late, or was taken back
+    late: float  # the part of the total that corrections brought
+    corrected: float  # the same, with what was taken back as positive
 
 
-_TOTAL, _VALUES, _LABELS, _CORRECTED = range(len(RecentLabels._fields))
+_TOTAL, _VALUES, _LABELS, _LATE, _CORRECTED = range(len(RecentLabels._fields))
 
 _STATISTICS = np.dtype(
     [
@@ -67,13 +71,14 @@ class Targets(NamedTuple):
     baseline: Array  # float32: the logit of a row about which nothing is known
     weight: Array  # float32: how many coin tosses a label is worth; 0 if it is unknown
     unit: Array  # float64: the prediction that a sigmoid of 1 stands for
+    on_time: Array  # float32: a declared kind's share within its window; 0 if much is corrected
 
     @staticmethod
     def plain(schedule: Schedule) -> "Targets":
         """For labels that are learned as they are."""
         shape = schedule.labels.shape
         baseline, weight = np.zeros(shape, np.float32), np.ones(shape, np.float32)
-        return Targets(schedule, baseline, weight, np.ones(shape))
+        return Targets(schedule, baseline, weight, np.ones(shape), weight.copy())
 
     def between(self, start: int, stop: int) -> "Targets":
         schedule = Schedule(*(column[start:stop] for column in self.schedule))
@@ -142,6 +147,9 @@ def _walk(table: Array, numeric: bool, column: int, targets: Targets) -> bool:
         mean = (min(max(own.total, 0), own.labels) + _PRIOR_SUM) / (own.labels + _PRIOR_LABELS)
         targets.baseline[step, column] = math.log(mean / (1 - mean))
         targets.unit[step, column] = own.unit if numeric else 1
+        total = own.recent[_TOTAL]
+        is_prompt = own.recent[_CORRECTED] < MOST_CORRECTED * total
+        targets.on_time[step, column] = 1 - own.recent[_LATE] / total if is_prompt else 0
     return changed
 
 
@@ -168,6 +176,7 @@ def _count_recent(own: Record, value: float, is_correction: bool) -> None:
         amount = min(max(value / own.cap, -1), 1) * own.unit
         own.recent[_TOTAL] += amount
         own.recent[_VALUES] += 1
+        own.recent[_LATE] += amount * is_correction
         own.recent[_CORRECTED] += abs(amount) * is_correction
 
 
