@@ -1,6 +1,6 @@
 """A number type for kernels that holds several floats, with one instruction for all.
 
-A vector takes `+ - * /`, `min`, `max`, `math.sqrt`, indexing, and `>`, which gives ones and zeros.
+A vector takes `+ - * /`, `min`, `max`, `math.sqrt` and indexing, and rounds as numpy does.
 Of two vectors, the left one sets the precision. A plain number beside one is given its precision,
 so that a literal does not widen float32 arithmetic as it does in Numba. LLVM picks the
 instructions, on any processor.
@@ -21,10 +21,11 @@ INT32 = ir.IntType(32)
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: types.Float, width: int, *, fused: bool) -> None:
-        """If `fused`, a product and a sum may become one instruction, which rounds only once."""
-        self.dtype, self.width, self.fused = dtype, width, fused
-        super().__init__(f"{width} {'fused ' * fused}lanes of {dtype}")
+    """The Numba type of `width` floats in one register."""
+
+    def __init__(self, dtype: types.Float, width: int) -> None:
+        self.dtype, self.width = dtype, width
+        super().__init__(f"{width} lanes of {dtype}")
 
 
 @register_model(Vector)
@@ -47,14 +48,14 @@ def convert(context: Any, builder: Any, value: Any, source: Any, target: Vector)
     return resize(value, context.get_value_type(target))
 
 
-def _define(functions: list[Any], instruction: Callable[[Any, Any, Any, list[str]], Any]) -> None:
+def _define(functions: list[Any], instruction: Callable[[Any, Any, Any], Any]) -> None:
     def infer(a: Any, b: Any) -> Any:
         return next((kind for kind in (a, b) if isinstance(kind, Vector)), None)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         result, operands = signature.return_type, zip(arguments, signature.args, strict=True)
         a, b = (convert(context, builder, value, kind, result) for value, kind in operands)
-        return instruction(builder, a, b, ["contract"] if result.fused else [])
+        return instruction(builder, a, b)
 
     for function in functions:
         type_callable(function)(lambda _: infer)
@@ -62,14 +63,13 @@ def _define(functions: list[Any], instruction: Callable[[Any, Any, Any, list[str
             lower_builtin(function, *kinds)(generate)
 
 
-_define([operator.add, operator.iadd], lambda build, a, b, flags: build.fadd(a, b, flags=flags))
-_define([operator.sub, operator.isub], lambda build, a, b, flags: build.fsub(a, b, flags=flags))
-_define([operator.mul, operator.imul], lambda build, a, b, flags: build.fmul(a, b, flags=flags))
-_define([operator.truediv], lambda build, a, b, _: build.fdiv(a, b))
-_define([operator.gt], lambda build, a, b, _: build.uitofp(build.fcmp_ordered(">", a, b), a.type))
+_define([operator.add, operator.iadd], ir.IRBuilder.fadd)
+_define([operator.sub, operator.isub], ir.IRBuilder.fsub)
+_define([operator.mul, operator.imul], ir.IRBuilder.fmul)
+_define([operator.truediv], ir.IRBuilder.fdiv)
 # As in Python, a NaN on the left comes through.
-_define([min], lambda build, a, b, _: build.select(build.fcmp_ordered("<", b, a), b, a))
-_define([max], lambda build, a, b, _: build.select(build.fcmp_ordered(">", b, a), b, a))
+_define([min], lambda build, a, b: build.select(build.fcmp_ordered("<", b, a), b, a))
+_define([max], lambda build, a, b: build.select(build.fcmp_ordered(">", b, a), b, a))
 
 
 @type_callable(math.sqrt)

@@ -72,18 +72,14 @@ class Reasons(NamedTuple):
 
 
 class Model(Protocol):
-    """A ranker. `tests/models/test_conformance.py` holds every model to this contract."""
+    """A whole ranking model, as the trainer and the workers use it.
+
+    `logged` is always [rows, `notes_width`] float32.
+    """
 
     @property
     def notes_width(self) -> int:
-        """How many numbers the model notes about a row when it is shown."""
-
-    @property
-    def note_spans(self) -> Mapping[str, slice]:
-        """Their columns, by names to store them under: "" and each declared kind's `Head.column`.
-
-        Zeros will do for a kind that was added after a row was shown.
-        """
+        """How many features the model logs about a row when it is shown, to learn from later."""
 
     def predict(self, batch: Batch) -> Scores:
         """Score candidates for the first position, without changing any state."""
@@ -91,17 +87,17 @@ class Model(Protocol):
     def explain(self, batch: Batch) -> Reasons:
         """The parts of `predict` that can be read, likewise without changing any state."""
 
-    def note(self, batch: Batch, notes: Array) -> Scores:
-        """Fill in rows and their notes as `learn` does when they are shown, and change nothing."""
+    def note(self, batch: Batch, logged: Array) -> Scores:
+        """Fill in rows and their logged features as `learn` does when they are shown, and change nothing."""
 
-    def rescore(self, batch: Batch, notes: Array) -> Scores:
+    def rescore(self, batch: Batch, logged: Array) -> Scores:
         """Score rows as they stood when `learn` predicted them, with the weights of now."""
 
-    def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
+    def learn(self, batch: Batch, logged: Array, schedule: Schedule) -> Scores:
         """Walk the schedule, and return a score for each of its PREDICT steps.
 
         A prediction depends only on the steps before it, however they were cut into calls.
-        Predicting fills in the row and its `notes`; pass both back when its labels arrive.
+        Predicting fills in the row and its `logged` features; pass both back when its labels arrive.
         """
 
     def flush(self) -> None:

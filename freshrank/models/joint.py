@@ -62,7 +62,7 @@ class Joint:
         self._scaler = TargetScaler(heads)
         self._wide = Wide(wide, heads, _WIDE_PACE)
         self._dense = dense.Dense(deep.counter_rows, heads, self._wide.dropped)
-        self.notes_width, self.note_spans = self._dense.notes_width, self._dense.note_spans
+        self.notes_width = self._dense.notes_width
         self._positives = {  # on time, and late
             block: ArrayTable((2, len(block.columns)), np.float64, served=False, trained=True)
             for block in blocks_of(heads)

@@ -88,7 +88,7 @@ def test_clicked_disliked_and_removed_items_are_never_listed(start, explore_shar
         engine.trainer.bundle.version += 1
 
 
-def test_removed_items_take_no_places_in_a_source(start):
+def test_removed_items_take_no_positions_in_a_source(start):
     engine = warm(start())
     engine.update_items(ItemUpdate(item, removed=True) for item in ITEMS[:20])
     found = sources(engine, "ann")
@@ -110,7 +110,7 @@ def test_a_new_item_is_a_candidate_at_once(start):
     assert "fresh" in listed(engine, "user-1")
 
 
-def test_the_blend_favours_agreement_and_keeps_a_place_for_the_new():
+def test_the_blend_favours_agreement_and_keeps_a_position_for_the_new():
     agreeing = Sources(*np.array([[[1, 2, 3]], [[4, 3, 0]], [[5, 3, 0]], [[9, 8, 0]]]))
     assert agreeing.blend(3).tolist() == [[3, 1, 9]]
     assert Sources(*np.array([[[0, 0]]] * 3 + [[[9, 8]]])).blend(4).tolist() == [[8, 9, 0, 0]]
@@ -150,14 +150,14 @@ def test_the_default_explores_about_a_twentieth_all_over_the_list(start):
     assert any(f"item-{n}" in reached for n in range(100))  # far from the candidates
 
 
-def test_a_propensity_is_how_often_that_item_takes_that_place(start):
+def test_a_propensity_is_how_often_that_item_takes_that_position(start):
     engine = start(top_k=3, candidates=4, explore_share=0.9)
     engine.update_items(map(ItemUpdate, ITEMS[:7]))
     rankings = engine.rank([f"user-{n}" for n in range(4000)])  # all in the same state
     seen = Counter(
-        (place, entry.item, entry.propensity)
+        (position, entry.item, entry.propensity)
         for one in rankings
-        for place, entry in enumerate(one.items)
+        for position, entry in enumerate(one.items)
         if entry.explored
     )
     assert len(seen) == 3 * 4
@@ -182,7 +182,7 @@ def test_propensities_by_hand(start, new, chances):
     draws = exploration.draw(*pools, offer, excluded, seeds, 2, 0.5)
     assert set(draws.keys.flat) == {0, *keys[:3]}
     for key, chance in zip(keys, 0.5 * np.array(chances), strict=False):
-        places = np.nonzero(draws.keys == key)[1]
+        positions = np.nonzero(draws.keys == key)[1]
         assert draws.propensities[draws.keys == key] == pytest.approx(
-            chance * (1 - chance) ** places
+            chance * (1 - chance) ** positions
         )

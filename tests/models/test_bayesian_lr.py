@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from freshrank.models.features.counters import Counters, NoteLayout
+from freshrank.models.features.counters import Counters, LoggedLayout
 from freshrank.models.features.crosses import BIAS, ITEM, USER, USER_NOW, Features
 from freshrank.models.linear import bayesian_lr
 from freshrank.models.linear.blocks import blocks_of
@@ -13,7 +13,7 @@ from freshrank.schema.features import Operation, Schedule
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD
 
 (BLOCK,) = blocks_of(BUILT_IN)
-LAYOUT = NoteLayout(len(BUILT_IN))
+LAYOUT = LoggedLayout(len(BUILT_IN))
 
 
 def features(rows):
@@ -30,16 +30,16 @@ def teach(counters, rows, clicks, actions=(Operation.LEARN,), together=1):
     labels[:, CLICK_HEAD] = clicks
     row = np.arange(len(rows)).reshape(-1, 1, together).repeat(len(actions), 1).ravel()
     operation = np.resize(np.repeat(np.int8(actions), together), len(row))
-    ts, notes = np.zeros(len(rows), np.int64), np.zeros((len(rows), LAYOUT.width), np.float32)
+    ts, logged = np.zeros(len(rows), np.int64), np.zeros((len(rows), LAYOUT.width), np.float32)
     targets = Targets.plain(Schedule(operation, row, labels[row]))
-    return counters.walk(features(rows), ts, targets, notes)
+    return counters.walk(features(rows), ts, targets, logged)
 
 
 def posterior(counters, row, at_s=0):
     """The click head's mean for each group, then its logit and the root of its variance."""
-    notes, targets = np.zeros((1, LAYOUT.width), np.float32), Targets.plain(Schedule.predicting(1))
-    counters.walk(features([row]), np.array([1000 * at_s]), targets, notes)
-    return notes[0, [LAYOUT.line(line) + CLICK_HEAD for line in range(bayesian_lr.INPUT_LINES)]]
+    logged, targets = np.zeros((1, LAYOUT.width), np.float32), Targets.plain(Schedule.predicting(1))
+    counters.walk(features([row]), np.array([1000 * at_s]), targets, logged)
+    return logged[0, [LAYOUT.line(line) + CLICK_HEAD for line in range(bayesian_lr.INPUT_LINES)]]
 
 
 def prior_variance(counters, group):

@@ -23,14 +23,14 @@ def count(counters, items, clicks, operation=Operation.LEARN):
     labels = np.zeros((len(items), len(BUILT_IN)), np.float32)
     labels[:, 0] = clicks
     schedule = Schedule(np.full(len(items), operation, np.int8), np.arange(len(items)), labels)
-    notes = np.zeros((len(items), counters.layout.width), np.float32)
-    counters.walk(features(items), np.zeros(len(items), np.int64), Targets.plain(schedule), notes)
-    return notes
+    logged = np.zeros((len(items), counters.layout.width), np.float32)
+    counters.walk(features(items), np.zeros(len(items), np.int64), Targets.plain(schedule), logged)
+    return logged
 
 
 def described(counters, item):
-    notes = count(counters, [item], [0], Operation.PREDICT)
-    return notes[0, : counters.layout.seen(LASTING)].reshape(LASTING, -1)[ITEM]
+    logged = count(counters, [item], [0], Operation.PREDICT)
+    return logged[0, : counters.layout.seen(LASTING)].reshape(LASTING, -1)[ITEM]
 
 
 def test_an_item_is_described_against_the_overall_rate():

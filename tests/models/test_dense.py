@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from freshrank.models.features.counters import NoteLayout
+from freshrank.models.features.counters import LoggedLayout
 from freshrank.models.features.crosses import ITEM
 from freshrank.models.features.exposure import ExposureStats
 from freshrank.models.linear import bayesian_lr
@@ -13,10 +13,10 @@ from freshrank.schema.features import Batch
 def test_a_row_gets_the_average_bias_of_its_users_earlier_items():
     exposure, batch = ExposureStats(64), Batch.blank(4, 1)
     batch.views.facts["user"], batch.item[:] = [1, 1, 2, 1], [11, 12, 13, 14]
-    layout = NoteLayout(2)
-    notes = np.zeros((4, layout.width), np.float32)
-    notes[:, layout.line(bayesian_lr.MEANS + ITEM)] = [1, 3, 100, 100]
-    averages = exposure.walk(batch, np.arange(4), notes, np.full(4, 2))
+    layout = LoggedLayout(2)
+    logged = np.zeros((4, layout.width), np.float32)
+    logged[:, layout.line(bayesian_lr.MEANS + ITEM)] = [1, 3, 100, 100]
+    averages = exposure.walk(batch, np.arange(4), logged, np.full(4, 2))
     np.testing.assert_allclose(averages[:, :2], [[0, 0], [1, 1], [0, 0], [2, 1.2]])
 
 

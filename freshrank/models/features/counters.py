@@ -32,8 +32,8 @@ _MEMORY = np.float32(20_000)  # labels, beyond which a counter becomes a moving 
 _PRIOR = 4.0  # imagined labels at the overall rate
 
 
-class NoteLayout(NamedTuple):
-    """Where things are in what a block of so many heads notes about a row.
+class LoggedLayout(NamedTuple):
+    """Where things are in what a block of so many heads logs about a row.
 
     First, for each lasting group of features: how often it was seen and, for each head, its pooled
     log-odds relative to the stream's overall rate. Then come the lines of `bayesian_lr`.
@@ -69,18 +69,18 @@ class _Row(NamedTuple):
 class Counters:
     """The statistics for one block of heads. A feature's counts and weight share one look-up."""
 
-    def __init__(self, rows: int, block: Block, first_note: int = 0) -> None:
-        """Its notes begin at the column `first_note`."""
+    def __init__(self, rows: int, block: Block, first_column: int = 0) -> None:
+        """Its logged features begin at the column `first_column`."""
         heads = len(block.columns)
         counts = [("check", "<i4"), ("seen", "<f4"), ("hits", "<f4", (heads,))]
         counter = np.dtype([*counts, *bayesian_lr.fields(heads)])
-        self.block, self.layout, self.first_note = block, NoteLayout(heads), first_note
+        self.block, self.layout, self.first_column = block, LoggedLayout(heads), first_column
         self._buckets = max(rows // _WAYS, 1)
         self.table = ArrayTable(self._buckets * _WAYS, counter, trained=True)
         self._priors = bayesian_lr.Priors(heads)
 
-    def walk(self, features: Features, ts: Array, targets: Targets, notes: Array) -> int:
-        """Count the labels in order, and describe each row as it is shown, into `notes`.
+    def walk(self, features: Features, ts: Array, targets: Targets, logged: Array) -> int:
+        """Count the labels in order, and describe each row as it is shown, into `logged`.
 
         Return how many updates of the weights were dropped for not being finite.
         """
@@ -92,7 +92,7 @@ class Counters:
         if targets.schedule.operation.any():
             priors.dirty[:] = CHANGED
         rows = features, buckets, (ts // 1000).astype(np.uint32)
-        return _walk(tables, columns, *rows, targets, notes, self.first_note, scratch)
+        return _walk(tables, columns, *rows, targets, logged, self.first_column, scratch)
 
     def tables(self) -> dict[str, Table]:
         return {self.block.table("counters"): self.table, self.block.table("priors"): self._priors}
@@ -106,18 +106,18 @@ def _walk(
     buckets: Slots,
     seconds: Array,
     targets: Targets,
-    notes: Array,
-    first_note: int,
+    logged: Array,
+    first_column: int,
     scratch: tuple[Array, Array],
 ) -> int:
     dropped, zero, schedule = 0, lanes_for(columns, np.float32(0)), targets.schedule
     for step, at in enumerate(schedule.row):
         first, last = features.starts[at], features.starts[at + 1]
-        own, noted = buckets.values[buckets.starts[step] :], notes[at][first_note:]
+        own, own_logged = buckets.values[buckets.starts[step] :], logged[at][first_column:]
         row = _Row(features.keys[first:last], features.groups[first:last], own, seconds[at])
         operation = schedule.operation[step] & ~OWN_ONLY
         if operation == Operation.PREDICT:
-            _describe(tables, row, noted, zero)
+            _describe(tables, row, own_logged, zero)
             continue
         if not targets.weight[step, columns[0]]:
             continue
@@ -130,35 +130,35 @@ def _walk(
         )
         dropped += not _learn(tables, row, label, is_new, is_shared, scratch, zero)
         if is_new and is_shared:
-            dropped += not bayesian_lr.tune(tables.priors, noted[_counted(zero) :], label)
+            dropped += not bayesian_lr.tune(tables.priors, own_logged[_counted(zero) :], label)
     return dropped
 
 
 @inlined
 def _counted(like: Lanes) -> int:
-    """How many of the notes are counts."""
+    """How many of the logged features are counts."""
     return LASTING * (1 + width(like))
 
 
 @inlined
-def _describe(tables: _Tables, row: _Row, notes: Array, zero: Lanes) -> None:
+def _describe(tables: _Tables, row: _Row, logged: Array, zero: Lanes) -> None:
     heads = width(zero)
     for at in range(_counted(zero) + bayesian_lr.LINES * heads):
-        notes[at] = 0
-    lines = notes[_counted(zero) :]
+        logged[at] = 0
+    lines = logged[_counted(zero) :]
     means = variance = zero
     for i in range(len(row.keys)):
         slot, group = _find(tables, row, i), row.groups[i]
         own = bayesian_lr.recall(tables.counters, slot, tables.priors, group, row.now_s, zero)
-        bayesian_lr.note(own, tables.priors, group, lines)
+        bayesian_lr.add_to_group(own, tables.priors, group, lines)
         means, variance = means + own.weighted_mean * own.variance, variance + own.variance
         if slot >= 0 and group < LASTING:
             counter, at = tables.counters[slot], group * (1 + heads)
-            notes[at] += counter.seen
-            store(notes, at + 1, load(notes, at + 1, zero) + load(counter.hits, 0, zero))
+            logged[at] += counter.seen
+            store(logged, at + 1, load(logged, at + 1, zero) + load(counter.hits, 0, zero))
     store(lines, bayesian_lr.LOGIT * heads, bayesian_lr.logit(means, variance))
     store(lines, bayesian_lr.DEVIATION * heads, math.sqrt(variance))
-    _to_log_odds(notes, zero)
+    _to_log_odds(logged, zero)
 
 
 @inlined

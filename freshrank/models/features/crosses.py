@@ -25,7 +25,7 @@ GROUPS = 18
     CONTEXT_ATTRIBUTE,
     PROFILE,
     CLICKED_ITEM,
-    # The rest repeat a feature above, for `beliefs` to forget at different speeds.
+    # The rest repeat a feature above, for the Bayesian model to forget at different speeds.
     USER_NOW,
     USER_TODAY,
     USER_LATELY,
@@ -49,12 +49,12 @@ _ROWS_AHEAD = 8  # histories lie too far apart for the processor to guess the ne
 
 
 class Features(NamedTuple):
-    """Row i has the features from `starts[i]` up to `starts[i + 1]`."""
+    """The hashed features of some rows. Row i has those from `starts[i]` up to `starts[i + 1]`."""
 
-    starts: Array
-    keys: Array
-    groups: Array
-    values: Array
+    starts: Array  # [rows + 1]
+    keys: Array  # [features] int64
+    groups: Array  # [features] int8
+    values: Array  # [features] float32
 
 
 def crosses(batch: Batch, crossed_clicks: int) -> Features:
@@ -79,8 +79,8 @@ def _starts(batch: Batch, crossed_clicks: int) -> Array:
         size = CONTEXT + 3 * contexts + 2 * attributes + GROUPS - LASTING
         size += min(contexts, _CROSSED_CONTEXT) * min(attributes, _CROSSED_ATTRIBUTES)
         size += views.profile.starts[row + 1] - views.profile.starts[row]
-        for place in range(crossed_clicks):
-            size += views.history[row, CLICKS, place] != 0
+        for position in range(crossed_clicks):
+            size += views.history[row, CLICKS, position] != 0
         starts[row + 1] = starts[row] + size
     return starts
 
@@ -128,6 +128,6 @@ def _add(out: Features, at: int, group: int, left: int, right: int, peers: int) 
     value = _VALUES[group]
     if peers > _CROWD[group]:
         value *= math.sqrt(_CROWD[group] / peers)
-    place = np.uint64(at)  # a signed index is checked for counting from the end
-    out.keys[place], out.groups[place], out.values[place] = mix(left + group, right), group, value
+    offset = np.uint64(at)  # a signed index is checked for counting from the end
+    out.keys[offset], out.groups[offset], out.values[offset] = mix(left + group, right), group, value
     return at + 1

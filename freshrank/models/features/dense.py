@@ -11,7 +11,7 @@ import numpy as np
 from freshrank.kernels.columns import Array, length
 from freshrank.kernels.tables import DroppedUpdates, Table
 from freshrank.models.features import exposure, recency
-from freshrank.models.features.counters import Counters, NoteLayout
+from freshrank.models.features.counters import Counters, LoggedLayout
 from freshrank.models.features.crosses import Features
 from freshrank.models.linear import bayesian_lr, stacking
 from freshrank.models.linear.blocks import blocks_of
@@ -19,8 +19,8 @@ from freshrank.models.linear.targets import Targets
 from freshrank.schema.features import OWN_ONLY, Batch, Operation
 from freshrank.schema.heads import BUILT_IN, Heads
 
-# A row's notes: the built-in heads' counters, the exposure, then those of each declared kind.
-_BUILT_IN = NoteLayout(len(BUILT_IN))
+# A row's logged features: the built-in heads' counters, the exposure, then those of each declared kind.
+_BUILT_IN = LoggedLayout(len(BUILT_IN))
 _COUNTED = slice(0, _BUILT_IN.line(bayesian_lr.INPUT_LINES))
 _EXPOSURE = slice(_BUILT_IN.width, _BUILT_IN.width + exposure.WIDTH)
 
@@ -30,7 +30,7 @@ _COUNTERS_PER_ID = 4  # a user or an item has at least this many features
 
 
 class Dense:
-    """The statistics behind the dense inputs. It notes what they say of each row as it is shown."""
+    """The statistics behind the dense inputs. It logs what they say of each row as it is shown."""
 
     def __init__(self, counter_rows: int, heads: Heads, dropped: DroppedUpdates) -> None:
         self._dropped = dropped
@@ -38,51 +38,50 @@ class Dense:
         built_in, *declared = blocks_of(heads)
         self._counters = [Counters(counter_rows, built_in)]
         self._stackers: list[stacking.Stacker] = []
-        self.note_spans, self.notes_width = {"": slice(0, _EXPOSURE.stop)}, _EXPOSURE.stop
+        self.notes_width = _EXPOSURE.stop
         for block in declared:
-            first, self.notes_width = self.notes_width, self.notes_width + stacking.NOTES
-            self.note_spans[block.name] = slice(first, self.notes_width)
+            first, self.notes_width = self.notes_width, self.notes_width + stacking.WIDTH
             self._counters.append(Counters(counter_rows, block, first))
             self._stackers.append(stacking.Stacker(block, first, dropped))
         self._logits = [
-            own.first_note + own.layout.line(bayesian_lr.LOGIT) + lane
+            own.first_column + own.layout.line(bayesian_lr.LOGIT) + lane
             for own in self._counters
             for lane in range(own.layout.heads)
         ]
 
-    def note(self, batch: Batch, features: Features, predicting: Targets, notes: Array) -> None:
-        """Fill in all the rows' notes without changing any state."""
-        self._walk(batch, features, predicting, notes, np.zeros(length(batch), np.int64))
+    def note(self, batch: Batch, features: Features, predicting: Targets, logged: Array) -> None:
+        """Fill in all the rows' logged features without changing any state."""
+        self._walk(batch, features, predicting, logged, np.zeros(length(batch), np.int64))
 
-    def walk(self, batch: Batch, features: Features, targets: Targets, notes: Array) -> None:
-        """Learn the labels, and fill in the notes of each row as it is shown."""
+    def walk(self, batch: Batch, features: Features, targets: Targets, logged: Array) -> None:
+        """Learn the labels, and log the features of each row as it is shown."""
         schedule = targets.schedule
         is_own_only = schedule.operation[schedule.taking(Operation.PREDICT)] & OWN_ONLY
-        self._walk(batch, features, targets, notes, np.where(is_own_only, 1, 2))
+        self._walk(batch, features, targets, logged, np.where(is_own_only, 1, 2))
 
-    def bayesian_logits(self, notes: Array) -> Array:
+    def bayesian_logits(self, logged: Array) -> Array:
         """[rows, heads], without the baseline."""
-        return notes.take(self._logits, axis=1)
+        return logged.take(self._logits, axis=1)
 
-    def stack(self, targets: Targets, logits: Array, notes: Array) -> None:
+    def stack(self, targets: Targets, logits: Array, logged: Array) -> None:
         """Finish the declared kinds' `logits`, [PREDICT steps, outputs], in place."""
         for stacker in self._stackers:
-            stacker.walk(targets, logits, notes)
+            stacker.walk(targets, logits, logged)
 
     def tables(self) -> dict[str, Table]:
         parts = [own.tables() for own in self._counters] + [own.tables() for own in self._stackers]
         return {"company": self._exposure.table, **ChainMap(*parts)}
 
     def _walk(
-        self, batch: Batch, features: Features, targets: Targets, notes: Array, sides: Array
+        self, batch: Batch, features: Features, targets: Targets, logged: Array, sides: Array
     ) -> None:
         for counters in self._counters:
-            if dropped := counters.walk(features, batch.views.facts["ts"], targets, notes):
+            if dropped := counters.walk(features, batch.views.facts["ts"], targets, logged):
                 self._dropped.add(dropped)
         shown = targets.schedule.row[targets.schedule.taking(Operation.PREDICT)]
-        notes[shown, _EXPOSURE] = self._exposure.walk(batch, shown, notes, sides)
+        logged[shown, _EXPOSURE] = self._exposure.walk(batch, shown, logged, sides)
 
 
-def inputs(batch: Batch, notes: Array) -> Array:
-    """[rows, WIDTH] float32, as of when the notes were taken."""
-    return np.hstack([notes[:, _COUNTED], notes[:, _EXPOSURE], recency.describe(batch.views)])
+def inputs(batch: Batch, logged: Array) -> Array:
+    """[rows, WIDTH] float32, as of when the rows were shown."""
+    return np.hstack([logged[:, _COUNTED], logged[:, _EXPOSURE], recency.describe(batch.views)])

@@ -11,7 +11,10 @@ from freshrank.schema.features import NO_POSITION, OWN_ONLY, Batch, Schedule
 
 
 class Encoder:
-    """Buckets numbers, crosses tokens, and knows which position is the top of this feed."""
+    """Makes a batch's hashed features: it buckets numbers and crosses tokens.
+
+    It also learns which position is the top of this feed.
+    """
 
     def __init__(self, options: WideOptions) -> None:
         self._crossed_clicks = options.crossed_clicks

@@ -1,4 +1,4 @@
-"""What a user has been shown, and whom an item has been shown to.
+"""Exposure statistics: what a user has been shown, and whom an item has been shown to.
 
 A feed does not choose at random, so these say something before any label has arrived.
 """
@@ -8,7 +8,7 @@ import numpy as np
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel, prefetch
 from freshrank.kernels.tables import CHANGED, ArrayTable
-from freshrank.models.features.counters import NoteLayout
+from freshrank.models.features.counters import LoggedLayout
 from freshrank.models.features.crosses import ATTRIBUTE, ITEM, USER, USER_LATELY
 from freshrank.models.linear import bayesian_lr
 from freshrank.schema.features import Batch
@@ -18,40 +18,41 @@ _RATES = np.array([[0.5, 0.1], [0.05, 0.05]])  # of a user's two moving averages
 WIDTH = _RATES.size
 
 _ENTRY = np.dtype([("key", "<i8"), ("averages", "<f4", (2,))])
-_NOTES = NoteLayout(len(BUILT_IN))
-# Where the notes have the click weights that make up an item's bias, and a user's.
+_LOGGED = LoggedLayout(len(BUILT_IN))
+# Where the logged features have the click weights that make up an item's bias, and a user's.
 _ITEM, _ATTRIBUTES, _USER, _LATELY = (
-    _NOTES.line(bayesian_lr.MEANS + group) + CLICK_HEAD
+    _LOGGED.line(bayesian_lr.MEANS + group) + CLICK_HEAD
     for group in (ITEM, ATTRIBUTE, USER, USER_LATELY)
 )
-_ACTIVITY = _NOTES.seen(USER)
+_ACTIVITY = _LOGGED.seen(USER)
 _ROWS_AHEAD = 8
 
 
 class ExposureStats:
-    """Averages the bias of a user's items, and the bias and activity of an item's users."""
+    """Moving averages of the bias of a user's items, and of the bias and activity of an item's
+    users."""
 
     def __init__(self, rows: int) -> None:
         self.table = ArrayTable(rows, _ENTRY, trained=True)
 
-    def walk(self, batch: Batch, rows: Array, notes: Array, sides: Array) -> Array:
+    def walk(self, batch: Batch, rows: Array, logged: Array, sides: Array) -> Array:
         """Describe those rows in order. Each then joins the averages of as many `sides` as it has:
         none, its user's, or its item's too."""
         averages, table = np.empty((len(rows), WIDTH), np.float32), self.table
         keys = np.column_stack([~batch.views.facts["user"][rows], batch.item[rows]])
-        _walk(table.values, table.dirty, keys, rows, notes, sides, averages)
+        _walk(table.values, table.dirty, keys, rows, logged, sides, averages)
         return averages
 
 
 @kernel
 def _walk(
-    table: Array, dirty: Array, keys: Array, rows: Array, notes: Array, sides: Array, out: Array
+    table: Array, dirty: Array, keys: Array, rows: Array, logged: Array, sides: Array, out: Array
 ) -> None:
     """Give each row the averages as they stand before it joins them."""
     for at, row in enumerate(rows):
-        item_bias = notes[row, _ITEM] + notes[row, _ATTRIBUTES]
-        user_bias = notes[row, _USER] + notes[row, _LATELY]
-        values = item_bias, item_bias, user_bias, notes[row, _ACTIVITY]
+        item_bias = logged[row, _ITEM] + logged[row, _ATTRIBUTES]
+        user_bias = logged[row, _USER] + logged[row, _LATELY]
+        values = item_bias, item_bias, user_bias, logged[row, _ACTIVITY]
         for side in range(2):
             prefetch(table, keys[min(at + _ROWS_AHEAD, len(rows) - 1), side] % len(table))
             slot = keys[at, side] % len(table)

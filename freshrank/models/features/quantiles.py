@@ -78,7 +78,7 @@ def _rank(sample: Array, size: int, value: int) -> int:
 
 @routine
 def _sample(field: Record, value: int) -> None:
-    """Let the value take a free or a random place, then slide it to where it sorts."""
+    """Let the value take a free or a random slot, then slide it to where it sorts."""
     hole = field.seen
     field.seen += 1
     if hole >= SAMPLE:

@@ -15,7 +15,7 @@ AHEAD = 64  # features between a prefetch and its use: some hundred nanoseconds 
 
 
 class Slots(NamedTuple):
-    """Step i has those from `starts[i]` up to `starts[i + 1]`."""
+    """The table slots of each step's features: from `starts[i]` up to `starts[i + 1]`."""
 
     starts: Array
     values: Array  # AHEAD spare ones follow the last, so that looking ahead needs no check

@@ -26,7 +26,7 @@ from freshrank.models.linear.vectors import (
     width,
 )
 
-# A row's notes are lines, with a number for each head of a block. The network reads INPUT_LINES.
+# A row's logged features are lines, with a number for each head of a block. The network reads INPUT_LINES.
 MEANS, LOGIT, DEVIATION = 0, GROUPS, GROUPS + 1
 INPUT_LINES = _GRADIENTS = GROUPS + 2
 LINES = INPUT_LINES + GROUPS
@@ -117,15 +117,15 @@ def logit(summed_means: Lanes, variance: Lanes) -> Lanes:
 
 
 @inlined
-def note(posterior: Posterior, priors: Array, group: int, notes: Array) -> None:
-    """Add a feature to its group's notes."""
+def add_to_group(posterior: Posterior, priors: Array, group: int, logged: Array) -> None:
+    """Add a feature to its group's logged features."""
     mean = posterior.weighted_mean * posterior.variance
     # How the mean would move with the log of the prior's variance.
     gradient = mean * posterior.variance * load_columns(priors, group, mean)[PRECISION]
     at = (MEANS + group) * width(mean)
-    store(notes, at, load(notes, at, mean) + mean)
+    store(logged, at, load(logged, at, mean) + mean)
     at = (_GRADIENTS + group) * width(mean)
-    store(notes, at, load(notes, at, mean) + gradient)
+    store(logged, at, load(logged, at, mean) + gradient)
 
 
 @inlined
@@ -149,7 +149,7 @@ def update(entry: Record, posterior: Posterior, evidence: Evidence, now_s: int) 
 
 
 @inlined
-def tune(priors: Array, notes: Array, label: Label) -> bool:
+def tune(priors: Array, logged: Array, label: Label) -> bool:
     """Widen the priors of the groups that pointed the right way, and narrow the others.
 
     It judges the prediction made when the row was shown. One made now would reward a group for
@@ -157,14 +157,14 @@ def tune(priors: Array, notes: Array, label: Label) -> bool:
     """
     value, baseline, weight = label
     heads = width(value)
-    logit, deviation = load(notes, LOGIT * heads, value), load(notes, DEVIATION * heads, value)
+    logit, deviation = load(logged, LOGIT * heads, value), load(logged, DEVIATION * heads, value)
     p = sigmoid(logit + baseline)
     error = (value - p) * weight / (1 + p * (1 - p) * weight * deviation * deviation)
     if count_not_finite(error + logit):
         return False
     for group in range(GROUPS):
         precision, squares = load_columns(priors, group, value)
-        gradient = error * load(notes, (_GRADIENTS + group) * heads, value)
+        gradient = error * load(logged, (_GRADIENTS + group) * heads, value)
         squares = min(squares + gradient * gradient, _MAX_SQUARES)
         step = _TUNING_RATE * gradient / math.sqrt(single(squares) + 1e-4)
         precision = min(max(precision - precision * step, _LEAST_PRECISION), _MOST_PRECISION)

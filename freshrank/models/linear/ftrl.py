@@ -127,7 +127,6 @@ class Ftrl:
     notes_width = 0
 
     def __init__(self, options: WideOptions, heads: Heads, dislike_weight: float) -> None:
-        self.note_spans = {"": slice(0, 0)}
         self._encoder = Encoder(options)
         self._scaler = TargetScaler(heads)
         self._wide = Wide(options, heads)
@@ -140,13 +139,13 @@ class Ftrl:
         batch, features = self._encoder.candidates(batch)
         return Reasons(batch, features, self._wide.parts(features), None)
 
-    def note(self, batch: Batch, notes: Array) -> Scores:
+    def note(self, batch: Batch, logged: Array) -> Scores:
         return self._score(self._encoder.shown(batch, Schedule.predicting(0)))
 
-    def rescore(self, batch: Batch, notes: Array) -> Scores:
+    def rescore(self, batch: Batch, logged: Array) -> Scores:
         return self._score(self._encoder.shown_before(batch))
 
-    def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
+    def learn(self, batch: Batch, logged: Array, schedule: Schedule) -> Scores:
         targets, shown = self._scaler.walk(schedule), schedule.taking(Operation.PREDICT)
         logits = self._wide.walk(self._encoder.shown(batch, schedule), targets)
         units = targets.unit.take(shown, axis=0)

@@ -1,4 +1,4 @@
-"""A last, small logistic regression for each declared kind, over what its counters note.
+"""A last, small logistic regression for each declared kind, over what its counters log.
 
 A network weighs the counts and the Bayesian model's parts for clicks and dislikes, but its inputs
 leave out the declared kinds. This does that job for them: it adds to the logit that all the other
@@ -14,39 +14,39 @@ from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import loop, routine
 from freshrank.kernels.tables import CHANGED, ArrayTable, DroppedUpdates, Table
 from freshrank.models.base import odds_of
-from freshrank.models.features.counters import NoteLayout
+from freshrank.models.features.counters import LoggedLayout
 from freshrank.models.linear import bayesian_lr
 from freshrank.models.linear.blocks import Block
 from freshrank.models.linear.targets import Targets
 from freshrank.schema.features import OWN_ONLY, Operation
 
-_LAYOUT = NoteLayout(1)
+_LAYOUT = LoggedLayout(1)
 _INPUTS = _LAYOUT.line(bayesian_lr.INPUT_LINES)
 _SIZE = _INPUTS + 1  # with an intercept
-# A kind's notes are its counters' and then the others' logit as shown, without the baseline.
+# A kind's logged features are its counters' and then the others' logit as shown, without the baseline.
 _SHOWN_LOGIT = _LAYOUT.width
-NOTES = _SHOWN_LOGIT + 1
+WIDTH = _SHOWN_LOGIT + 1
 
 _PRIOR_VARIANCE = 0.01
 _DRIFT = 1e-7  # of the way back to the prior with each label, so that it never stops learning
-# Corrections come without their notes. While they are common, the weights fade at this rate.
+# Corrections come without their logged features. While they are common, the weights fade at this rate.
 _FADING = 1e-3
 
 
 class Stacker:
     """The regression of one declared kind."""
 
-    def __init__(self, block: Block, first_note: int, dropped: DroppedUpdates) -> None:
-        self._block, self._first_note, self._dropped = block, first_note, dropped
+    def __init__(self, block: Block, first_column: int, dropped: DroppedUpdates) -> None:
+        self._block, self._first_column, self._dropped = block, first_column, dropped
         self._weights = ArrayTable((1, _SIZE), np.float64, trained=True)
         # The prior's covariance less the present one, so that a blank table is the prior.
         self._learned = ArrayTable((1, _SIZE, _SIZE), np.float64, served=False, trained=True)
 
-    def walk(self, targets: Targets, logits: Array, notes: Array) -> None:
+    def walk(self, targets: Targets, logits: Array, logged: Array) -> None:
         """Add to `logits`, which has a row for each PREDICT step, and learn the labels."""
         state = self._weights.values[0], self._learned.values[0], np.empty((2, _SIZE))
-        column, first = self._block.columns[0], self._first_note
-        if dropped := _walk(*state, targets, column, logits, notes, first):
+        column, first = self._block.columns[0], self._first_column
+        if dropped := _walk(*state, targets, column, logits, logged, first):
             self._dropped.add(dropped)
         if targets.schedule.operation.any():
             self._weights.dirty[:] = self._learned.dirty[:] = CHANGED
@@ -64,13 +64,13 @@ def _walk(
     targets: Targets,
     column: int,
     logits: Array,
-    notes: Array,
-    first_note: int,
+    logged: Array,
+    first_column: int,
 ) -> int:
     """Return how many updates were dropped for not being finite."""
     schedule, inputs, shown, dropped = targets.schedule, scratch[0], 0, 0
     for step, operation in enumerate(schedule.operation):
-        own, baseline = notes[schedule.row[step]][first_note:], targets.baseline[step, column]
+        own, baseline = logged[schedule.row[step]][first_column:], targets.baseline[step, column]
         added, inputs[_INPUTS] = weights[_INPUTS], 1
         for i in range(_INPUTS):
             inputs[i] = own[i]

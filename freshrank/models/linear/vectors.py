@@ -19,10 +19,6 @@ from freshrank.kernels.simd import INT32, Vector, convert, repeat
 Lanes = Any
 
 
-def _vector(dtype: types.Float, size: int) -> Vector:
-    return Vector(dtype, size, fused=False)
-
-
 @intrinsic
 def lanes_for(_: Any, members: Any, value: Any) -> Any:
     """`value`, once for each member of a tuple."""
@@ -30,7 +26,7 @@ def lanes_for(_: Any, members: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return repeat(builder, arguments[1], len(members))
 
-    return _vector(value, len(members))(members, value), generate
+    return Vector(value, len(members))(members, value), generate
 
 
 @intrinsic
@@ -48,7 +44,7 @@ def single(_: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return convert(context, builder, arguments[0], value, signature.return_type)
 
-    return _vector(types.float32, value.width)(value), generate
+    return Vector(types.float32, value.width)(value), generate
 
 
 def _address(context: Any, builder: Any, array: Any, value: Any, at: Any, size: int) -> Any:
@@ -69,14 +65,14 @@ def load(_: Any, array: Any, at: Any, like: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(_address(context, builder, array, *arguments[:2], like.width), align=1)
 
-    return _vector(array.dtype, like.width)(array, types.intp, like), generate
+    return Vector(array.dtype, like.width)(array, types.intp, like), generate
 
 
 @intrinsic
 def store(_: Any, array: Any, at: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address = _address(context, builder, array, *arguments[:2], value.width)
-        lanes = convert(context, builder, arguments[2], value, _vector(array.dtype, value.width))
+        lanes = convert(context, builder, arguments[2], value, Vector(array.dtype, value.width))
         builder.store(lanes, address, align=1)
 
     return types.void(array, types.intp, value), generate
@@ -93,7 +89,7 @@ def load_columns(_: Any, array: Any, row: Any, like: Any) -> Any:
         columns = [builder.shuffle_vector(both, both, _order(range(n, size, 2))) for n in range(2)]
         return context.make_tuple(builder, signature.return_type, columns)
 
-    return types.UniTuple(_vector(array.dtype, like.width), 2)(array, types.intp, like), generate
+    return types.UniTuple(Vector(array.dtype, like.width), 2)(array, types.intp, like), generate
 
 
 @intrinsic
@@ -106,7 +102,7 @@ def store_columns(_: Any, array: Any, row: Any, left: Any, right: Any) -> Any:
         both = builder.shuffle_vector(*arguments[2:], interleaved)
         builder.store(both, _address(context, builder, array, arguments[0], at, size), align=1)
 
-    return types.void(array, types.intp, *[_vector(array.dtype, left.width)] * 2), generate
+    return types.void(array, types.intp, *[Vector(array.dtype, left.width)] * 2), generate
 
 
 def _order(lanes: Iterable[int]) -> Any:
