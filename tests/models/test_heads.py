@@ -142,6 +142,14 @@ def test_late_values_are_learned_as_if_they_had_come_on_time(name, late_share):
 
 
 @linear_and_joint
+def test_long_watches_are_learned_although_only_the_short_ones_are_on_time(name):
+    batch, labels, sorts = rows(8000)
+    late = labels * np.float32([0, 0, 0, 1]) * (sorts == 2)[:, None]
+    predicted = learn(new_model(name), batch, schedule_of(labels - late, late))[4000:]
+    assert_near(by_sort(predicted, sorts[4000:]), by_sort(labels[4000:], sorts[4000:]))
+
+
+@linear_and_joint
 def test_what_is_undone_is_unlearned_in_every_head(name):
     batch, labels, sorts = rows(8000)
     undone = labels * (sorts == 2)[:, None] * (np.random.default_rng(1).random((8000, 1)) < 0.7)

@@ -129,5 +129,9 @@ def _add(out: Features, at: int, group: int, left: int, right: int, peers: int) 
     if peers > _CROWD[group]:
         value *= math.sqrt(_CROWD[group] / peers)
     offset = np.uint64(at)  # a signed index is checked for counting from the end
-    out.keys[offset], out.groups[offset], out.values[offset] = mix(left + group, right), group, value
+    out.keys[offset], out.groups[offset], out.values[offset] = (
+        mix(left + group, right),
+        group,
+        value,
+    )
     return at + 1
