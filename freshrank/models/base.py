@@ -88,7 +88,7 @@ class Model(Protocol):
         """The parts of `predict` that can be read, likewise without changing any state."""
 
     def note(self, batch: Batch, logged: Array) -> Scores:
-        """Fill in rows and their logged features as `learn` does when they are shown, and change nothing."""
+        """Fill in rows and `logged` as `learn` does when they are shown, and change nothing."""
 
     def rescore(self, batch: Batch, logged: Array) -> Scores:
         """Score rows as they stood when `learn` predicted them, with the weights of now."""
@@ -97,7 +97,7 @@ class Model(Protocol):
         """Walk the schedule, and return a score for each of its PREDICT steps.
 
         A prediction depends only on the steps before it, however they were cut into calls.
-        Predicting fills in the row and its `logged` features; pass both back when its labels arrive.
+        Predicting fills in the row and `logged`; pass both back when its labels arrive.
         """
 
     def flush(self) -> None:

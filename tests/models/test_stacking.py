@@ -30,7 +30,7 @@ def test_one_label_moves_the_logit_as_a_kalman_filter_would():
     assert added == pytest.approx([0, 0.5 * variance / (1 + variance / 4)])
 
 
-def test_it_finds_a_signal_in_the_difference_of_two_close_inputs_and_drops_it_when_labels_are_late():
+def test_it_finds_a_signal_between_two_close_inputs_and_drops_it_when_labels_are_late():
     random, stacker = np.random.default_rng(0), new_stacker()
     common, signal = 10 * random.normal(size=20_000), random.normal(size=20_000)
     inputs = np.column_stack([common + signal, common])

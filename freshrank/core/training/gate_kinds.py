@@ -36,7 +36,7 @@ class KindSample(NamedTuple):
     def can_order(self) -> bool:
         """Whether it can show that one prediction tells its rows apart better than another."""
         is_prompt = self.recent.corrected < MOST_CORRECTED * self.recent.total
-        return is_prompt and np.count_nonzero(self.values) >= MIN_VALUES
+        return is_prompt and int(np.count_nonzero(self.values)) >= MIN_VALUES
 
     def mean(self, values: Array) -> float:
         return float(np.average(values, weights=self.weights))

@@ -137,7 +137,7 @@ def _walk(
 @inlined
 def _counted(like: Lanes) -> int:
     """How many of the logged features are counts."""
-    return LASTING * (1 + width(like))
+    return LASTING * (1 + int(width(like)))
 
 
 @inlined

@@ -19,7 +19,7 @@ from freshrank.models.linear.targets import Targets
 from freshrank.schema.features import OWN_ONLY, Batch, Operation
 from freshrank.schema.heads import BUILT_IN, Heads
 
-# A row's logged features: the built-in heads' counters, the exposure, then those of each declared kind.
+# A row's logged features: the built-in heads' counters, the exposure, then each declared kind's.
 _BUILT_IN = LoggedLayout(len(BUILT_IN))
 _COUNTED = slice(0, _BUILT_IN.line(bayesian_lr.INPUT_LINES))
 _EXPOSURE = slice(_BUILT_IN.width, _BUILT_IN.width + exposure.WIDTH)

@@ -26,7 +26,8 @@ from freshrank.models.linear.vectors import (
     width,
 )
 
-# A row's logged features are lines, with a number for each head of a block. The network reads INPUT_LINES.
+# A row's logged features are lines, with a number for each head of a block. A network reads the
+# first INPUT_LINES.
 MEANS, LOGIT, DEVIATION = 0, GROUPS, GROUPS + 1
 INPUT_LINES = _GRADIENTS = GROUPS + 2
 LINES = INPUT_LINES + GROUPS

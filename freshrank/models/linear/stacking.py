@@ -23,13 +23,13 @@ from freshrank.schema.features import OWN_ONLY, Operation
 _LAYOUT = LoggedLayout(1)
 _INPUTS = _LAYOUT.line(bayesian_lr.INPUT_LINES)
 _SIZE = _INPUTS + 1  # with an intercept
-# A kind's logged features are its counters' and then the others' logit as shown, without the baseline.
+# A kind's logged features are its counters', then the others' logit less the baseline.
 _SHOWN_LOGIT = _LAYOUT.width
 WIDTH = _SHOWN_LOGIT + 1
 
 _PRIOR_VARIANCE = 0.01
 _DRIFT = 1e-7  # of the way back to the prior with each label, so that it never stops learning
-# Corrections come without their logged features. While they are common, the weights fade at this rate.
+# Corrections come with no logged features. While they are common, the weights fade at this rate.
 _FADING = 1e-3
 
 

@@ -63,7 +63,8 @@ def load(_: Any, array: Any, at: Any, like: Any) -> Any:
     """`array.flat[at : at + width(like)]`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, array, *arguments[:2], like.width), align=1)
+        address = _address(context, builder, array, arguments[0], arguments[1], like.width)
+        return builder.load(address, align=1)
 
     return Vector(array.dtype, like.width)(array, types.intp, like), generate
 
@@ -71,7 +72,7 @@ def load(_: Any, array: Any, at: Any, like: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, at: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, array, *arguments[:2], value.width)
+        address = _address(context, builder, array, arguments[0], arguments[1], value.width)
         lanes = convert(context, builder, arguments[2], value, Vector(array.dtype, value.width))
         builder.store(lanes, address, align=1)
 
