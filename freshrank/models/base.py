@@ -74,11 +74,11 @@ class Reasons(NamedTuple):
 class Model(Protocol):
     """A whole ranking model, as the trainer and the workers use it.
 
-    `logged` is always [rows, `notes_width`] float32.
+    `logged` is always [rows, `logged_width`] float32.
     """
 
     @property
-    def notes_width(self) -> int:
+    def logged_width(self) -> int:
         """How many features the model logs about a row when it is shown, to learn from later."""
 
     def predict(self, batch: Batch) -> Scores:
@@ -87,7 +87,7 @@ class Model(Protocol):
     def explain(self, batch: Batch) -> Reasons:
         """The parts of `predict` that can be read, likewise without changing any state."""
 
-    def note(self, batch: Batch, logged: Array) -> Scores:
+    def log_features(self, batch: Batch, logged: Array) -> Scores:
         """Fill in rows and `logged` as `learn` does when they are shown, and change nothing."""
 
     def rescore(self, batch: Batch, logged: Array) -> Scores:

@@ -62,7 +62,7 @@ class Joint:
         self._scaler = TargetScaler(heads)
         self._wide = Wide(wide, heads, _WIDE_PACE)
         self._dense = dense.Dense(deep.counter_rows, heads, self._wide.dropped)
-        self.notes_width = self._dense.notes_width
+        self.logged_width = self._dense.logged_width
         self._positives = {  # on time, and late
             block: ArrayTable((2, len(block.columns)), np.float64, served=False, trained=True)
             for block in blocks_of(heads)
@@ -75,29 +75,31 @@ class Joint:
 
     def predict(self, batch: Batch) -> Scores:
         batch, features = self._encoder.candidates(batch)
-        return self._score(batch, features, np.empty((length(batch), self.notes_width), np.float32))
+        return self._score(
+            batch, features, np.empty((length(batch), self.logged_width), np.float32)
+        )
 
-    def note(self, batch: Batch, notes: Array) -> Scores:
-        return self._score(batch, self._encoder.shown(batch, Schedule.predicting(0)), notes)
+    def log_features(self, batch: Batch, logged: Array) -> Scores:
+        return self._score(batch, self._encoder.shown(batch, Schedule.predicting(0)), logged)
 
     def explain(self, batch: Batch) -> Reasons:
         batch, features = self._encoder.candidates(batch)
         return Reasons(batch, features, self._wide.parts(features), self._engine.attention(batch))
 
-    def rescore(self, batch: Batch, notes: Array) -> Scores:
+    def rescore(self, batch: Batch, logged: Array) -> Scores:
         predicting = self._scaler.predicting(length(batch))
-        return self._as_noted(batch, self._encoder.shown_before(batch), predicting, notes.copy())
+        return self._as_logged(batch, self._encoder.shown_before(batch), predicting, logged.copy())
 
-    def learn(self, batch: Batch, notes: Array, schedule: Schedule) -> Scores:
+    def learn(self, batch: Batch, logged: Array, schedule: Schedule) -> Scores:
         features, targets = self._encoder.shown(batch, schedule), self._scaler.walk(schedule)
-        self._dense.walk(batch, features, targets, notes)
-        rows = self._rows(batch, notes)
+        self._dense.walk(batch, features, targets, logged)
+        rows = self._rows(batch, logged)
         deep = np.zeros((length(batch), self._engine.outputs), np.float32)
         offsets, predictions = np.zeros((len(deep), self._heads), np.float32), [deep[:0]]
         for part, fills in self._between_steps(targets, batch.views.facts["ts"]):
             predictions.append(self._learn_part(part, fills, features, rows, deep, offsets))
         logits = np.concatenate(predictions, dtype=np.float64)
-        self._dense.stack(targets, logits, notes)
+        self._dense.stack(targets, logits, logged)
         units = targets.unit.take(schedule.taking(Operation.PREDICT), axis=0)
         return Scores.from_logits(logits, units, self._dislike_weight)
 
@@ -119,21 +121,21 @@ class Joint:
             **self._engine.tables(),
         }
 
-    def _score(self, batch: Batch, features: Features, notes: Array) -> Scores:
+    def _score(self, batch: Batch, features: Features, logged: Array) -> Scores:
         predicting = self._scaler.predicting(length(batch))
-        self._dense.note(batch, features, predicting, notes)
-        return self._as_noted(batch, features, predicting, notes)
+        self._dense.log_features(batch, features, predicting, logged)
+        return self._as_logged(batch, features, predicting, logged)
 
-    def _as_noted(
-        self, batch: Batch, features: Features, predicting: Targets, notes: Array
+    def _as_logged(
+        self, batch: Batch, features: Features, predicting: Targets, logged: Array
     ) -> Scores:
-        deep = self._infer(self._rows(batch, notes), np.arange(length(batch)))
+        deep = self._infer(self._rows(batch, logged), np.arange(length(batch)))
         logits = _joint(self._wide.walk(features, predicting), deep)
-        self._dense.stack(predicting, logits, notes)
+        self._dense.stack(predicting, logits, logged)
         return Scores.from_logits(logits, predicting.unit, self._dislike_weight)
 
-    def _rows(self, batch: Batch, notes: Array) -> _Rows:
-        return _Rows(batch, dense.inputs(batch, notes), self._dense.bayesian_logits(notes))
+    def _rows(self, batch: Batch, logged: Array) -> _Rows:
+        return _Rows(batch, dense.inputs(batch, logged), self._dense.bayesian_logits(logged))
 
     def _learn_part(
         self,

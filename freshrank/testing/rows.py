@@ -73,7 +73,7 @@ def schedule_of(labels: Array, lag: int = 5, late: Array | None = None) -> Sched
 def train(model: Model, batch: Batch, schedule: Schedule, cuts: Sequence[int] = ()) -> Array:
     """Call `learn` once for each piece of the schedule. Return the figures of each PREDICT."""
     batch = copy.deepcopy(batch)
-    notes = np.zeros((length(batch), model.notes_width), np.float32)
+    notes = np.zeros((length(batch), model.logged_width), np.float32)
     scores = []
     for start, stop in pairwise([0, *cuts, length(schedule)]):
         piece = take(schedule, np.arange(start, stop))

@@ -8,7 +8,7 @@ from freshrank.schema.features import Batch
 
 
 def shown(serials):
-    rows = Shown.of(np.array(serials, np.int64), Batch.blank(len(serials), 2), notes_width=1)
+    rows = Shown.of(np.array(serials, np.int64), Batch.blank(len(serials), 2), logged_width=1)
     rows.batch.item[:] = rows.notes[:, 0] = serials
     return rows
 

@@ -24,7 +24,7 @@ def teach(model, count, chances):
     steps = Schedule(
         np.tile(np.int8([0, 1]), count), np.arange(count).repeat(2), labels.repeat(2, 0)
     )
-    model.learn(batch, np.zeros((count, model.notes_width), np.float32), steps)
+    model.learn(batch, np.zeros((count, model.logged_width), np.float32), steps)
     return model.predict(Batch.blank(2, 1)._replace(item=ITEMS)).p_click
 
 

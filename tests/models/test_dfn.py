@@ -137,7 +137,7 @@ def test_a_new_item_is_matched_with_the_history_by_its_attributes():
 
     labels = np.column_stack([follows(batch, CLICKS), follows(batch, DISLIKES)]).repeat(2, 0)
     steps = Schedule(np.tile(np.int8([0, 1]), 8000), np.arange(8000).repeat(2), labels.astype("f4"))
-    model.learn(batch, np.zeros((8000, model.notes_width), np.float32), steps)
+    model.learn(batch, np.zeros((8000, model.logged_width), np.float32), steps)
 
     probe = showing(random_batch(500, seed=1), np.arange(5000, 5500))
     scores = model.predict(probe)

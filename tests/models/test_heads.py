@@ -52,7 +52,7 @@ def schedule_of(labels, changes=None):
 
 def learn(model, batch, schedule, cuts=()):
     """Return the predictions, each made as its row was shown."""
-    logged = np.zeros((length(batch), model.notes_width), np.float32)
+    logged = np.zeros((length(batch), model.logged_width), np.float32)
     pieces = (take(schedule, np.arange(*span)) for span in pairwise([0, *cuts, length(schedule)]))
     predicted = np.concatenate([model.learn(batch, logged, piece).predicted for piece in pieces])
     model.flush()

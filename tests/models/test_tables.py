@@ -50,7 +50,7 @@ def delta_bytes(name, table_rows, earlier, changed):
         batch.item[:] = batch.views.facts["user"] = first + np.arange(count)
         operation = np.tile(np.int8([Operation.PREDICT, Operation.LEARN]), count)
         schedule = Schedule(operation, rows, np.ones((len(rows), len(BUILT_IN)), np.float32))
-        model.learn(batch, np.zeros((count, model.notes_width), np.float32), schedule)
+        model.learn(batch, np.zeros((count, model.logged_width), np.float32), schedule)
         model.flush()
         delta = tables.snapshot(served, tables.CHANGED)
         tables.mark_shipped(served, delta)

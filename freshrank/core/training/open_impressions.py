@@ -23,8 +23,8 @@ class Shown(NamedTuple):
     say: Array  # [rows] int8: how far its user may influence what is shared
 
     @staticmethod
-    def of(serial: Array, batch: Batch, notes_width: int, heads: int = len(BUILT_IN)) -> "Shown":
-        notes = np.zeros((len(serial), notes_width), np.float32)
+    def of(serial: Array, batch: Batch, logged_width: int, heads: int = len(BUILT_IN)) -> "Shown":
+        notes = np.zeros((len(serial), logged_width), np.float32)
         says = np.full(len(serial), SHARED, np.int8)
         return Shown(serial, batch, notes, np.zeros((len(serial), heads)), says)
 

@@ -56,7 +56,7 @@ class Trainer:
         self._no_examples = Examples.none(settings.history)
         nothing = Batch.blank(0, settings.history)
         self._no_rows = Shown.of(
-            np.zeros(0, np.int64), nothing, self.bundle.model.notes_width, len(heads)
+            np.zeros(0, np.int64), nothing, self.bundle.model.logged_width, len(heads)
         )
         no_labels = np.zeros((0, len(heads)), np.float32)
         self._no_labels = Labelled(self._no_rows, no_labels, np.zeros(0))
@@ -133,8 +133,8 @@ class Trainer:
         Their labels of the kinds `added` since then are unknown.
         """
         if len(serials):
-            rows = Shown.of(serials, batch, self.bundle.model.notes_width)
-            predicted = self.bundle.model.note(batch, rows.notes).predicted
+            rows = Shown.of(serials, batch, self.bundle.model.logged_width)
+            predicted = self.bundle.model.log_features(batch, rows.notes).predicted
             self.open.add(rows._replace(say=says, predicted=predicted))
             for head in added:
                 self._pending.mark_unknown(serials, self._heads.index(head))

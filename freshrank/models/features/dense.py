@@ -38,9 +38,9 @@ class Dense:
         built_in, *declared = blocks_of(heads)
         self._counters = [Counters(counter_rows, built_in)]
         self._stackers: list[stacking.Stacker] = []
-        self.notes_width = _EXPOSURE.stop
+        self.logged_width = _EXPOSURE.stop
         for block in declared:
-            first, self.notes_width = self.notes_width, self.notes_width + stacking.WIDTH
+            first, self.logged_width = self.logged_width, self.logged_width + stacking.WIDTH
             self._counters.append(Counters(counter_rows, block, first))
             self._stackers.append(stacking.Stacker(block, first, dropped))
         self._logits = [
@@ -49,7 +49,9 @@ class Dense:
             for lane in range(own.layout.heads)
         ]
 
-    def note(self, batch: Batch, features: Features, predicting: Targets, logged: Array) -> None:
+    def log_features(
+        self, batch: Batch, features: Features, predicting: Targets, logged: Array
+    ) -> None:
         """Fill in all the rows' logged features without changing any state."""
         self._walk(batch, features, predicting, logged, np.zeros(length(batch), np.int64))
 

@@ -124,7 +124,7 @@ class Wide:
 class Ftrl:
     """The ranker `ftrl`: the wide part alone."""
 
-    notes_width = 0
+    logged_width = 0
 
     def __init__(self, options: WideOptions, heads: Heads, dislike_weight: float) -> None:
         self._encoder = Encoder(options)
@@ -139,7 +139,7 @@ class Ftrl:
         batch, features = self._encoder.candidates(batch)
         return Reasons(batch, features, self._wide.parts(features), None)
 
-    def note(self, batch: Batch, logged: Array) -> Scores:
+    def log_features(self, batch: Batch, logged: Array) -> Scores:
         return self._score(self._encoder.shown(batch, Schedule.predicting(0)))
 
     def rescore(self, batch: Batch, logged: Array) -> Scores:
