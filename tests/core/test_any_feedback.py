@@ -255,7 +255,8 @@ def test_one_users_huge_values_are_cut_before_any_model_sees_them(traffic, delay
         sent += feed.add(WATCH, is_bot, delay_ms + beat, 1e25)
     predicted = finish(trainer, feed.examples())
     assert feed.ratios(predicted[:, WATCH], 1000, 3) == pytest.approx(1, abs=0.1)
-    assert trainer.tally.calibration()["watch_ms"] == pytest.approx(1, abs=0.1)
+    _, observed = trainer.tally.rates["watch_ms"]
+    assert observed < 1000 * feed.log.height + 1024 * (100 + feed.log.height / 50)
     assert trainer.tally.learned.actions == {"watch_ms": sent}
 
 
@@ -267,3 +268,12 @@ def test_an_erased_users_actions_are_skipped_with_their_impression(new_feed):
     feed.advance_to(5)
     finish(trainer, Examples.merged([*feed.examples, feed.partition.forget(["ann"])]))
     assert (trainer.tally.learned, trainer.tally.skipped) == (Learned(), {"forgotten": 4})
+
+
+def test_the_first_value_of_a_kind_counts_in_its_calibration(new_feed):
+    feed, trainer = new_feed(feedback=KINDS), new_trainer()
+    feed.show("ann", "a", at=0)
+    feed.act("ann", "a", "watch_ms", at=1, value=8100)
+    feed.drain()
+    finish(trainer, Examples.merged(feed.examples))
+    assert trainer.tally.rates["watch_ms"][1] == 8100

@@ -53,7 +53,7 @@ class _Tables(NamedTuple):
     buckets_dirty: Array
     events: Array  # so far, of the whole feed or of an item; it wraps around
     events_dirty: Array
-    sizes: Array  # [heads, _EXPONENTS]: a histogram of each numeric kind's labels
+    keeps_debtors: bool  # whether a slot stays with the bucket that has spent more
 
 
 class Influence:
@@ -63,6 +63,7 @@ class Influence:
         slots = 1 << (max_items - 1).bit_length()
         self._buckets = ArrayTable(max(4 * slots, 1 << 16), _BUCKET, served=False)
         self._events = ArrayTable(max(slots, 1 << 14), np.uint32, served=False)
+        self._excess = ArrayTable(max(slots, 1 << 16), _BUCKET, served=False)
         self._sizes = ArrayTable((len(heads), _EXPONENTS), np.float32, served=False)
         self._heads = heads
 
@@ -72,18 +73,22 @@ class Influence:
         It cuts the `change` of a step that is too large. `columns` is from `head_columns`.
         """
         says, buckets, events = np.zeros(len(steps), np.int8), self._buckets, self._events
-        state = buckets.values, buckets.dirty, events.values, events.dirty, self._sizes.values
-        _judge(_Tables(*state), steps, columns, says)
+        tables = _Tables(buckets.values, buckets.dirty, events.values, events.dirty, False)
+        excess = _Tables(self._excess.values, self._excess.dirty, events.values, events.dirty, True)
+        _judge(tables, excess, self._sizes.values, steps, columns, says)
         self._sizes.dirty[:] = CHANGED
         return says
 
     def tables(self) -> dict[str, Table]:
         sizes = by_kind("sizes", self._sizes, self._heads)
-        return {"buckets": self._buckets, "events": self._events} | sizes
+        return {"buckets": self._buckets, "events": self._events, "excess": self._excess} | sizes
 
 
 @loop
-def _judge(tables: _Tables, steps: Array, columns: Array, says: Array) -> None:
+def _judge(
+    tables: _Tables, excess: _Tables, sizes: Array, steps: Array, columns: Array, says: Array
+) -> None:
+    """`sizes` is [heads, _EXPONENTS]: a histogram of each numeric kind's labels."""
     for i, step in enumerate(steps):
         later = steps[min(i + _AHEAD, len(steps) - 1)]
         if later.view_row >= 0:
@@ -91,7 +96,7 @@ def _judge(tables: _Tables, steps: Array, columns: Array, says: Array) -> None:
             key = mix(mix(on_item.name, later.item), later.user)
             prefetch(tables.buckets, key & len(tables.buckets) - 1)
         if step.head:
-            says[i] = _judge_action(tables, step, tables.sizes[columns[i]])
+            says[i] = _judge_action(tables, excess, step, sizes[columns[i]])
         elif step.view_row >= 0 and _may_share(tables, step, 1.0):
             limit = _CLICK_WITNESSES if step.kind == Step.CLICKED else _WITNESSES
             may_witness = step.kind != Step.CORRECTED
@@ -99,7 +104,7 @@ def _judge(tables: _Tables, steps: Array, columns: Array, says: Array) -> None:
 
 
 @inlined
-def _judge_action(tables: _Tables, step: Record, sizes: Array) -> int:
+def _judge_action(tables: _Tables, excess_tables: _Tables, step: Record, sizes: Array) -> int:
     is_witness = not step.undo and _pays(tables, _WITNESSES, _WHOLE_FEED, step, 1.0)
     cost = 1.0
     if step.head & 1:  # numeric: all the parts of one label together cost at most one token
@@ -109,7 +114,7 @@ def _judge_action(tables: _Tables, step: Record, sizes: Array) -> int:
         usual = _usual_size(sizes, max(before, step.total))
         free = min(float(step.total), usual) - min(before, usual)
         excess, limit = abs(step.change - free) / usual, _UNDONE_EXCESS if step.undo else _EXCESS
-        paid = _spend(tables, limit, _WHOLE_FEED, step, 0.0, excess)
+        paid = _spend(excess_tables, limit, _WHOLE_FEED, step, 0.0, excess)
         if paid < excess:
             step.change = free + math.copysign(paid * usual, step.change)
         cost = abs(free) / usual
@@ -176,16 +181,17 @@ def _spend(
 
     Each declared kind has buckets of its own.
     """
-    scope, at_s = mix(limit.name + (np.int64(step.head) << 8), scope), step.at // 1000
+    scope, at_s = mix(limit.name + (step.head * 256), scope), step.at // 1000
     key, counter = mix(scope, step.user), scope & len(tables.events) - 1
     slot = key & len(tables.buckets) - 1
     bucket, events, spent = tables.buckets[slot], np.int64(tables.events[counter]), 0.0
-    if bucket.check == key >> 32:
+    is_own, days = bucket.check == key >> 32, max(at_s - int(bucket.at_s), 0) * 1000 / DAY_MS
+    if is_own:
         others = (events - np.int64(bucket.events)) & 0xFFFFFFFF
-        days = max(at_s - int(bucket.at_s), 0) * 1000 / DAY_MS
         spent = max(bucket.spent - limit.share * others - limit.burst * days, 0.0)
     paid = min(most, limit.burst - spent) if spent + least <= limit.burst else 0.0
-    tables.events[counter] = bucket.events = events + 1
-    bucket.check, bucket.spent, bucket.at_s = key >> 32, spent + paid, at_s
-    tables.buckets_dirty[slot] = tables.events_dirty[counter] = CHANGED
+    tables.events[counter], tables.events_dirty[counter] = events + 1, CHANGED
+    if is_own or not tables.keeps_debtors or paid > max(bucket.spent - limit.burst * days, 0.0):
+        bucket.check, bucket.spent, bucket.at_s = key >> 32, spent + paid, at_s
+        bucket.events, tables.buckets_dirty[slot] = events + 1, CHANGED
     return paid

@@ -11,7 +11,7 @@ from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import loop
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Heads
 
-_SUMS = np.dtype([(name, "<f8") for name in ("rows", "expected", "observed", "loss")])
+_SUMS = np.dtype([(name, "<f8") for name in ("expected", "observed", "loss", "divisor", "rows")])
 
 
 def count(tally: Tally, heads: Heads, outcomes: Outcomes) -> None:
@@ -39,9 +39,9 @@ def measure(tally: Tally, heads: Heads, predicted: Array, labels: Array, late: A
     _sum(predicted, labels, np.array([head.numeric for head in heads]), sums)
     observed = (sums["observed"] + late).tolist()
     tally.calibrate(len(labels), sums["expected"].tolist(), observed, heads)
-    for head, (rows, _, total, loss) in zip(heads, sums.tolist(), strict=True):
+    for head, (_, _, loss, divisor, rows) in zip(heads, sums.tolist(), strict=True):
         if head != heads[CLICK_HEAD]:
-            tally.add_loss(head.name, rows, loss, total if head.numeric else rows)
+            tally.add_loss(head.name, rows, loss, divisor)
 
     p_click, clicks = predicted[:, CLICK_HEAD], sums[CLICK_HEAD]
     hits = p_click[(labels[:, CLICK_HEAD] > 0) & np.isfinite(p_click)]
@@ -59,6 +59,8 @@ def _sum(predicted: Array, labels: Array, is_numeric: Array, sums: Array) -> Non
                 loss = 2 * (mean - label + (label * math.log(label / mean) if label else 0.0))
             else:
                 loss = -math.log(mean if label else 1 - mean)
-            if math.isfinite(loss + label):
+            if math.isfinite(loss + label):  # a head predicts a mean of 0 before its first value
                 own.rows, own.loss = own.rows + 1, own.loss + loss
+                own.divisor += label if is_numeric[head] else 1.0
+            if math.isfinite(mean + label):
                 own.expected, own.observed = own.expected + mean, own.observed + label
