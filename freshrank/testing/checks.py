@@ -109,18 +109,23 @@ def predicting_changes_nothing(subject: Subject) -> None:
     advice = "Change state, and draw at random, only when self.training is true."
     _same(state(), before, advice)
     _close(predict(asked, batch), first, 0, advice)
-    _same(*(_state(subject.trained(model, seed=2)) for model in (asked, unasked)), advice)  # type: ignore[call-arg]
+    _same(_state(subject.trained(asked, seed=2)), _state(subject.trained(unasked, seed=2)), advice)
 
 
 @_check
 def every_head_learns_which_items_get_its_feedback(subject: Subject) -> None:
-    model, probe = subject.trained(count=3000), subject.rows(300, 1)
-    found = predict(model, probe.batch)
+    """At any one moment a model follows the luck of its last labels, so it is allowed more."""
+    model, rows, probe = subject.new(), subject.rows(4000), subject.rows(300, 1)
+    as_shown = train(model, rows.batch, schedule_of(rows.labels))[2000:]
     _none_dropped(model)
-    means = np.array([found[probe.taste == taste].mean(0) for taste in range(3)])
-    chances = np.array([probe.chances[probe.taste == taste][0] for taste in range(3)])
-    _close(means[:, :-1], chances, 0.08, "Return logits, and keep any loss least at the truth.")
-    _demand(means[LOVED, -1] > means[DULL, -1] > means[HATED, -1], "`score` is in the wrong order.")
+    advice = "Return logits, and keep any loss least at the true chance."
+    for found, truth, taste, within in [
+        (as_shown, rows.labels[2000:], rows.taste[2000:], 0.07),
+        (predict(model, probe.batch), probe.chances, probe.taste, 0.2),
+    ]:
+        means, true = (np.array([x[taste == n].mean(0) for n in range(3)]) for x in (found, truth))
+        _close(means[:, :-1], true, within, advice)
+        _demand(means[LOVED, -1] > means[DULL, -1] > means[HATED, -1], "`score` is out of order.")
 
 
 @_check
@@ -183,7 +188,7 @@ def a_score_does_not_depend_on_the_rows_beside_it(subject: Subject) -> None:
 @_check
 def a_restored_model_predicts_and_trains_on_identically(subject: Subject) -> None:
     original, rows = subject.trained(), subject.rows(200, 2)
-    restored = _loaded(subject.trained(seed=5), original)  # whatever it knew must go
+    restored = _loaded(subject.trained(count=200, seed=5), original)  # whatever it knew must go
     _same(_state(restored), _state(original), _ALL_STATE)
     schedule = schedule_of(rows.labels)
     _close(
@@ -253,14 +258,11 @@ def candidates_are_scored_for_the_top_position(subject: Subject) -> None:
 
 @_check
 def corrections_restore_the_calibration_that_late_feedback_spoils(subject: Subject) -> None:
-    rows, probe = subject.rows(4000), subject.rows(600, 1)
+    rows = subject.rows(4000)
     late = np.random.default_rng(0).random(rows.labels.shape) < 0.5
-    corrected, uncorrected = subject.new(), subject.new()
-    train(corrected, rows.batch, schedule_of(rows.labels, late=late))
-    train(uncorrected, rows.batch, schedule_of(rows.labels * ~late))
     whole, halved = (
-        predict(model, probe.batch)[:, :-1].mean(0) / probe.chances.mean(0)
-        for model in (corrected, uncorrected)
+        train(subject.new(), rows.batch, schedule)[2000:, :-1].mean(0) / rows.labels[2000:].mean(0)
+        for schedule in (schedule_of(rows.labels, late=late), schedule_of(rows.labels * ~late))
     )
     _demand((halved < 0.7).all(), "it predicts feedback that it was never given.")
     _close(whole, np.ones(1), 0.15, "That is each head's mean, as a share of its rate.")
