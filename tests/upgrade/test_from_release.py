@@ -12,7 +12,6 @@ import pytest
 
 from freshrank.client import Client
 from freshrank.config import load_settings
-from freshrank.core.bundle import ModelBundle
 from freshrank.kernels.columns import unflatten
 from freshrank.models.unirec.inputs import Histories
 from freshrank.schema.features import Batch
@@ -87,10 +86,10 @@ def check_same_users(now, then):
 
 
 def served_model(deployment):
-    bundle = ModelBundle(load_settings(), "cpu")
+    replica = Replica(load_settings())
     records = read(deployment.settings, deployment.topics.models)
-    Replica(bundle).read(SimpleNamespace(topic="models", value=one.value) for one in records)
-    return bundle
+    replica.read(SimpleNamespace(topic="models", value=one.value) for one in records)
+    return replica.bundle
 
 
 def test_a_deployment_stopped_with_windows_open_goes_on(release, broker, prefix, tmp_path):
