@@ -1,9 +1,11 @@
 """Numba's decorators, set up the same way for every loop that must run in order."""
 
+# mypy: disable-error-code="no-untyped-call, untyped-decorator"
+
 import gc
 import logging
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 import numba
@@ -15,7 +17,7 @@ from freshrank.kernels.cache import cached_njit, check_arguments
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 _log = logging.getLogger(__name__)
 _kernels: set[Callable[..., Any]] = set()
@@ -44,6 +46,14 @@ def inlined(function: Function) -> Function:
     return _for_kernels(function, _nrt=False, forceinline=True)
 
 
+def spliced(function: Function) -> Function:
+    """A large helper with one caller, which is compiled as part of it and under its options.
+
+    Any other helper is optimised by itself, and then again in each function above it.
+    """
+    return cast(Function, numba.njit(function, inline="always"))
+
+
 def summing_routine(function: Function) -> Function:
     """A `routine` whose sums may be taken in any order, so that they use vector instructions."""
     return _for_kernels(function, _nrt=False, fastmath={"reassoc", "contract"})
@@ -60,8 +70,27 @@ def _for_python(function: Function, **options: Any) -> Function:
 
 
 def _for_kernels(function: Function, **options: Any) -> Function:
-    """Under `njit`, a helper would be compiled anew for each constant that it is given."""
-    return numba.extending.register_jitable(**_OPTIONS, **options)(function)
+    """Let kernels call `function`, which is compiled once for each set of argument types.
+
+    Under `njit` alone it would be compiled anew for each constant that it is given, and under
+    `register_jitable` for each kind of caller. Callers must give all of its arguments.
+    """
+    options |= _OPTIONS | {"no_cpython_wrapper": True}
+    compiled = numba.njit(function, **options)
+
+    @numba.extending.type_callable(function)
+    def infer(context: Any) -> Any:
+        @wraps(function)  # for the names of its parameters
+        def typer(*arguments: Any, **named: Any) -> Any:
+            return context.resolve_function_type(numba.typeof(compiled), arguments, named)
+
+        return typer
+
+    @numba.extending.lower_builtin(function, numba.types.VarArg(numba.types.Any))
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.get_function(numba.typeof(compiled), signature)(builder, arguments)
+
+    return function
 
 
 class _Compiling(event.Listener):
@@ -90,7 +119,7 @@ def _announce_compiling() -> None:
     _log.info("Compiling kernels for this machine. After an install, that takes a minute or two.")
 
 
-event.register("numba:compile", _Compiling())  # type: ignore[no-untyped-call]
+event.register("numba:compile", _Compiling())
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
@@ -105,7 +134,7 @@ def check_span(context: Any, builder: Any, start: Any, length: Any, size: Any) -
         with builder.if_then(builder.icmp_signed("!=", length, length.type(0))):
             last = builder.sub(length, length.type(1))
             for index in (start, last, builder.add(start, last)):
-                cgutils.do_boundscheck(context, builder, index, size)  # type: ignore[no-untyped-call]
+                cgutils.do_boundscheck(context, builder, index, size)
 
 
 @intrinsic
@@ -144,7 +173,7 @@ def _copy(_: Any, source: Any, start: Any, target: Any, at: Any, size: Any) -> A
         check_span(context, builder, arguments[1], arguments[4], origin.nitems)
         check_span(context, builder, arguments[3], arguments[4], goal.nitems)
         ends = builder.gep(goal.data, [arguments[3]]), builder.gep(origin.data, [arguments[1]])
-        cgutils.raw_memmove(builder, *ends, arguments[4], goal.itemsize)  # type: ignore[no-untyped-call]
+        cgutils.raw_memmove(builder, *ends, arguments[4], goal.itemsize)
         return arguments[4]
 
     if source.dtype != target.dtype or source.layout + target.layout != "CC":

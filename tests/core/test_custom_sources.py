@@ -4,6 +4,7 @@ import itertools
 import re
 import subprocess
 import sys
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -206,3 +207,19 @@ def test_writing_a_source_needs_neither_torch_nor_numba():
     script = "import sys; from freshrank import CandidateSource\n"
     script += "print({'torch', 'numba'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_the_manuals_example_runs(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
+    section = page.partition("## A candidate source")[2].partition("\n## ")[0]
+    source, settings, program = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
+    (tmp_path / "my_sources.py").write_text(source)
+
+    def run():
+        command = [sys.executable, "-c", program]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert run().stderr.endswith("AssertionError\n")  # without the source, it is no candidate
+    (tmp_path / "freshrank.toml").write_text(settings)
+    done = run()
+    assert done.returncode == 0, done.stderr

@@ -241,7 +241,7 @@ def test_the_rankers_predictions_do_not_depend_on_it(log, tmp_path):
         replay(small(model="wide-deep", deep=deep, state=folder), read_log(log), {}, {}).scores
         for folder in (None, tmp_path / "state")
     )
-    assert np.array_equal(without, kept)
+    assert np.array_equal(without.predicted, kept.predicted)
 
 
 def test_a_plain_ftrl_replay_never_imports_torch(log):

@@ -8,17 +8,23 @@ from pathlib import Path
 import numpy as np
 
 from freshrank.kernels import jit
-from freshrank.models.linear import pairs
+from freshrank.models.linear import vectors
 
 SIZE = 16
 
 
-def read(values, at):
-    return values[at]
+def reader():
+    """A new function each time, since a decorator registers the very one that it is given."""
+
+    def read(values, at):
+        return values[at]
+
+    return read
 
 
-ROUTINE, INLINED = jit.routine(read), jit.inlined(read)
-SUMMING, ALLOCATOR = jit.summing_routine(read), jit.allocator(read)
+ROUTINE, INLINED = jit.routine(reader()), jit.inlined(reader())
+SPLICED = jit.spliced(reader())
+SUMMING, ALLOCATOR = jit.summing_routine(reader()), jit.allocator(reader())
 
 # The last element that each one touches is number `at`.
 USES = {
@@ -26,11 +32,14 @@ USES = {
     "loop": jit.loop(lambda values, at: values[at]),
     "routine": jit.loop(lambda values, at: ROUTINE(values, at)),
     "inlined": jit.loop(lambda values, at: INLINED(values, at)),
+    "spliced": jit.loop(lambda values, at: SPLICED(values, at)),
     "summing": jit.loop(lambda values, at: SUMMING(values, at)),
     "allocator": jit.kernel(lambda values, at: ALLOCATOR(values, at)),
     "copy from": jit.loop(lambda values, at: jit.copy(values, at - 1, values, 0, 2)),
     "copy to": jit.loop(lambda values, at: jit.copy(values, 0, values, at - 1, 2)),
-    "pair": jit.loop(lambda values, at: pairs.load(values, at - 1)[0]),
+    "vector": jit.loop(
+        lambda values, at: vectors.load(values, at - 1, vectors.lanes_for((0, 1), 0.0))[0]
+    ),
 }
 
 

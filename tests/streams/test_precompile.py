@@ -16,7 +16,7 @@ from freshrank.core.training.gate import Gate
 from freshrank.demo.loop import REACTION_MS, in_process, play
 from freshrank.demo.simulation import Feed
 from freshrank.embedded.inbox import as_events
-from freshrank.kernels import tables
+from freshrank.kernels import jit, tables
 from freshrank.messages import Feedback, ItemUpdate
 from freshrank.schema.events import CLICK
 from freshrank.schema.examples import Examples
@@ -41,13 +41,11 @@ def never_run():
     """The roles' kernels that have no code, whether or not the work below reaches them."""
     import freshrank.streams.app  # noqa: F401
 
-    ours = [one for one in kernels() if one.py_func.__module__.startswith("freshrank.")]
-    called_by_kernels = {name for one in ours for name in one.py_func.__code__.co_names}
     return {
         f"{one.py_func.__module__}.{one.__name__}"
-        for one in ours
-        if not (one.signatures or one.__name__ in called_by_kernels)
-        and not one.py_func.__module__.startswith(OFFLINE)
+        for one in kernels()
+        if one.py_func in jit._kernels
+        and not (one.signatures or one.py_func.__module__.startswith(OFFLINE))
     }
 
 

@@ -15,7 +15,7 @@ from freshrank.config.unirec import UniRecOptions
 from freshrank.core.serving.eligibility import EligibleItems
 from freshrank.kernels import heaps
 from freshrank.kernels.columns import Array, Ragged
-from freshrank.kernels.jit import kernel, prefetch, routine, summing_routine
+from freshrank.kernels.jit import loop, prefetch, routine, spliced, summing_routine
 from freshrank.kernels.keysets import cell_of, cells_for
 from freshrank.models.unirec.inputs import Histories, Prior
 from freshrank.state.items import buckets
@@ -66,7 +66,9 @@ class Search:
         queries = model.queries(histories)
         clicked = items.slots(histories.keys)
         barred = Ragged(excluded.starts, items.slots(excluded.values))
-        found = _search(self._tables, self._head, model.prior(), queries, clicked, barred, count)
+        found = np.empty((len(queries), count), np.int64)
+        scratch = _Scratch.with_room(self._head, clicked.shape[1], barred, count)
+        _search(self._tables, self._head, model.prior(), queries, clicked, barred, scratch, found)
         return items.keys(found)
 
     def catch_up(self) -> None:
@@ -89,7 +91,7 @@ class Search:
 
 
 class _Scratch(NamedTuple):
-    """One user's search."""
+    """The working memory of a search, for one user at a time."""
 
     worst: Array  # with `best`, a heap of negated scores, so that the first to go leads
     best: Array  # slots
@@ -99,8 +101,21 @@ class _Scratch(NamedTuple):
     seen: Array  # a set of keys
     reached: Array  # the slots that one step finds
 
+    @staticmethod
+    def with_room(head: _Head, clicks: int, excluded: Ragged, count: int) -> "_Scratch":
+        room = len(head.slots) + clicks + head.steps * NEIGHBOURS
+        return _Scratch(
+            np.empty(count),
+            np.empty(count, np.int64),
+            np.empty(room),
+            np.empty(room, np.int64),
+            np.empty(cells_for(excluded.sizes.max()), np.int64),
+            np.empty(cells_for(head.steps * NEIGHBOURS), np.int64),
+            np.empty(NEIGHBOURS, np.int64),
+        )
 
-@kernel
+
+@loop
 def _search(
     tables: _Tables,
     head: _Head,
@@ -108,23 +123,18 @@ def _search(
     queries: Array,
     clicked: Array,
     excluded: Ragged,
-    count: int,
-) -> Array:
-    """`clicked` and `excluded` hold slots, as does the result, which is padded with -1."""
-    found = np.empty((len(queries), count), np.int64)
-    room = len(head.slots) + clicked.shape[1] + head.steps * NEIGHBOURS
+    scratch: _Scratch,
+    found: Array,
+) -> None:
+    """`clicked` and `excluded` hold slots, as will `found`, [users, count], padded with -1."""
+    count = found.shape[1]
     for user in range(len(queries)):
-        barred = excluded.values[excluded.starts[user] : excluded.starts[user + 1]]
-        scratch = _Scratch(
-            np.full(count, np.inf),
-            np.full(count, -1),
-            np.empty(room),
-            np.empty(room, np.int64),
-            np.zeros(cells_for(len(barred)), np.int64),
-            np.zeros(cells_for(head.steps * NEIGHBOURS), np.int64),
-            np.empty(NEIGHBOURS, np.int64),
-        )
-        for slot in barred:
+        for i in range(count):
+            scratch.worst[i], scratch.best[i] = np.inf, -1
+        for cells in (scratch.barred, scratch.seen):
+            for i in range(len(cells)):
+                cells[i] = 0
+        for slot in excluded.values[excluded.starts[user] : excluded.starts[user + 1]]:
             scratch.barred[cell_of(scratch.barred, slot + 1)] = slot + 1
         waiting = _scan(tables.vectors, head, queries[user], scratch)
         for slot in clicked[user]:
@@ -133,10 +143,9 @@ def _search(
         _walk(tables, head, prior, queries[user], scratch, waiting)
         for size in range(count, 0, -1):
             found[user, size - 1] = heaps.pop(scratch.worst, scratch.best, size)
-    return found
 
 
-@routine
+@spliced
 def _scan(vectors: Array, head: _Head, query: Array, scratch: _Scratch) -> int:
     """Return the size of the frontier, which gains whatever was for a time among the best."""
     slots, waiting = head.slots, 0
@@ -149,7 +158,7 @@ def _scan(vectors: Array, head: _Head, query: Array, scratch: _Scratch) -> int:
     return waiting
 
 
-@routine
+@spliced
 def _walk(
     tables: _Tables, head: _Head, prior: Prior, query: Array, scratch: _Scratch, waiting: int
 ) -> None:
@@ -169,7 +178,7 @@ def _walk(
             waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, taste, slot)
 
 
-@routine
+@spliced
 def _step(tables: _Tables, start: int, below_level: float, seen: Array, reached: Array) -> int:
     """Put the unscored neighbours' slots in `reached`, and return how many there are.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged, Record
-from freshrank.kernels.jit import copy, inlined, kernel, routine
+from freshrank.kernels.jit import copy, inlined, kernel, loop, routine, spliced
 from freshrank.schema.events import (
     ACTION,
     BEGINNING,
@@ -82,25 +82,26 @@ def join(
         history_length=history_length,
     )
     rows, tokens, scratch = events.rows, events.tokens, SCRATCH.user
+    chains = _chained(owners, len(extents))
     arena.end = _join(
-        arena.words, arena.end, extents, owners, rows, tokens, first_serial, scratch, out
+        arena.words, arena.end, extents, chains, rows, tokens, first_serial, scratch, out
     )
     return out
 
 
-@kernel
+@loop
 def _join(
     words: Array,
     end: int,
     extents: Array,
-    owners: Array,
+    chains: tuple[Array, Array],
     events: Array,
     tokens: Ragged,
     first_serial: int,
     user: User,
     out: Outbox,
 ) -> int:
-    first, following = _chained(owners, len(extents))
+    first, following = chains
     for u, extent in enumerate(extents):
         expect(words, extents[min(u + _AHEAD, len(extents) - 1)])
         unpack(words[extent.start : extent.start + extent.size], extent.user, user)
@@ -121,7 +122,7 @@ def _chained(owners: Array, users: int) -> tuple[Array, Array]:
     return first, following
 
 
-@inlined
+@spliced
 def _walk(
     user: User, events: Array, tokens: Ragged, row: int, following: Array, serial: int, out: Outbox
 ) -> None:
@@ -240,7 +241,7 @@ def _view_for_slate(user: User, shown: Record, slate: Array, context: Array, out
     return add_view(user, shown.ts, context, out)
 
 
-@inlined
+@spliced
 def _show(
     user: User, event: Record, serial: int, view: int, context: Array, rest: _Rest, out: Outbox
 ) -> None:
@@ -268,7 +269,7 @@ def _show(
                 labelling.attach(user, early, shown, event.at, out)
 
 
-@inlined
+@spliced
 def _react(
     user: User, event: Record, serial: int, nothing: Array, rest: _Rest, out: Outbox
 ) -> None:

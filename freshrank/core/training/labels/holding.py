@@ -7,7 +7,7 @@ import numpy as np
 from freshrank.core.training.influence import PRIVATE, WITNESS
 from freshrank.core.training.labels import arrivals, delays, shortfall, silence
 from freshrank.kernels.columns import Array, Record
-from freshrank.kernels.jit import inlined, kernel, routine
+from freshrank.kernels.jit import inlined, kernel, routine, spliced
 from freshrank.kernels.tables import BLANK, CHANGED
 from freshrank.schema.events import NEVER
 from freshrank.schema.examples import BUILT_IN_LABELS, NO_VIEW, Step
@@ -195,7 +195,7 @@ def _is_first(step: Record) -> bool:
     return bool(step.change >= step.total)
 
 
-@inlined
+@routine
 def _drain(state: State, quiet_ms: int, out: Released, size: int) -> int:
     """Pass on the oldest windows, as far as their labels can be believed."""
     queue, watch, capacity = state.queue[0], state.shortfall[0], len(state.ring)
@@ -229,7 +229,7 @@ def _drain(state: State, quiet_ms: int, out: Released, size: int) -> int:
     return size
 
 
-@inlined
+@spliced
 def _is_believed(state: State, now: int, ripe_at: int, quiet_ms: int) -> bool:
     """Whether the oldest window, which is ripe, has its verdict."""
     queue, watch = state.queue[0], state.shortfall[0]
