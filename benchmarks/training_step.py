@@ -66,7 +66,7 @@ def latest_rows(traffic: Traffic, count: int) -> tuple[Batch, np.ndarray]:
 
 
 def ours(batch: Batch, labels: np.ndarray, table_rows: int) -> Callable[[], float]:
-    deep = DeepOptions(embedding_rows=table_rows)
+    deep = DeepOptions(embedding_rows=table_rows, max_minibatch=DEEP.minibatch)
     model = build_model(Settings(model="wide-deep", deep=deep), "cpu")
     count = OUR_STEPS * DEEP.minibatch
     actions = np.tile(np.int8([Operation.PREDICT, Operation.LEARN]), count)
@@ -88,7 +88,7 @@ def wdl(batch: Batch, labels: np.ndarray, table_rows: int) -> Callable[[], float
     from deepctr_torch.models import WDL
 
     count = WDL_STEPS * DEEP.minibatch
-    bags = field_bags(batch, np.arange(count), table_rows, sequences=3)
+    bags = field_bags(batch, np.arange(count), table_rows, np.ones(3, bool))
     fields, columns = [], []
     for number, numbers in enumerate(np.arange(length(bags)).reshape(count, -1).T):
         own = take(bags, numbers)

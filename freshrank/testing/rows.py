@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged, length, take
+from freshrank.messages import Attributes
 from freshrank.models.base import Model, Scores
 from freshrank.schema.events import keys_of, tokens_of
 from freshrank.schema.features import Batch, Operation, Schedule
@@ -44,7 +45,7 @@ def random_rows(count: int, heads: int, history: int, seed: int) -> Rows:
     views.history[:] = random.choice(ITEMS, filled.shape) * filled
     views.ages_s[:] = random.uniform(1, 100, filled.shape).cumsum(2) * filled
     contexts = [{"tab": f"tab-{n % 3}", "load": n + 0.5} for n in random.integers(50, size=count)]
-    profiles = [{"country": f"c{user % 4}"} for user in facts["user"]]
+    profiles: list[Attributes] = [{"country": f"c{user % 4}"} for user in facts["user"]]
     attributes = [{"tags": ["a", "b"][: n % 2 + 1], "length": n + 0.5} for n in item.tolist()]
     views = views._replace(
         context=Ragged.of([tokens_of("context", one) for one in contexts]),

@@ -1,6 +1,7 @@
 """Where torch runs."""
 
 import logging
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 _log = logging.getLogger(__name__)
+_drawing = threading.RLock()  # all threads share the one generator
 
 
 def resolve_device(name: DeviceName) -> "torch.device":
@@ -48,6 +50,16 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Torch's draws on a CPU follow from the seed meanwhile, and then go on as they were."""
+    import torch
+
+    with _drawing, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 @cache  # so that all parts of one process agree

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from freshrank.config.models import DeepOptions
 from freshrank.kernels.columns import Array, length
 from freshrank.kernels.tables import CHANGED, Table, prefixed
-from freshrank.models.engines.devices import torch_threads
+from freshrank.models.engines.devices import seeded, torch_threads
 from freshrank.models.engines.reader import Minibatch, Reader, Reading
 from freshrank.models.features import dense
 from freshrank.models.nn.buffers import Buffers
@@ -152,8 +152,7 @@ class Engine:
 
     @contextmanager
     def _training(self, rows: int) -> Iterator[None]:
-        """On a CPU, the random draws follow from the seed and the step, so a restart repeats them
-        and the rest of the program keeps its own."""
+        """On a CPU, random draws follow from the seed and the step, so a restart repeats them."""
         if self.ranker.same_in_training:
             yield
             return
@@ -162,10 +161,8 @@ class Engine:
             if isinstance(module, _BATCH_NORMS):
                 module.eval()
         try:
-            with torch.random.fork_rng(devices=[], enabled=self.device.type == "cpu"):
-                if self.device.type == "cpu":
-                    steps = int(self.adam.steps.host[0] + self.adam.dropped.host[0])
-                    torch.default_generator.manual_seed(hash((self._seed, steps)))
+            step = self._seed, self.reader.whitening.steps
+            with seeded(hash(step)) if self.device.type == "cpu" else nullcontext():
                 yield
         finally:
             self.ranker.eval()

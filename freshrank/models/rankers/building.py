@@ -1,5 +1,6 @@
 """Finds a ranker's class by its name, builds it, and tries it before anything depends on it."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +13,7 @@ from torch import Tensor
 from freshrank.config.models import GIVEN_CLASSES
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import Array
+from freshrank.models.engines.devices import seeded
 from freshrank.models.nn.buffers import stored_tensors
 from freshrank.models.rankers.base import Ranker, Spec
 from freshrank.models.rankers.dfn import Dfn
@@ -21,6 +23,7 @@ from freshrank.models.rankers.wide_deep import WideDeep
 from freshrank.schema.heads import BUILT_IN
 
 _CLASSES: dict[str, type[Ranker]] = {"wide-deep": WideDeep, "dfn": Dfn}
+_NOT_THE_USERS = "torch", "freshrank", "contextlib"
 _ADVICE = "see docs/extending.md"
 
 
@@ -53,14 +56,14 @@ def build_ranker(name: str, spec: Spec, seed: int) -> Built:
 
     def build(heads: int) -> Ranker:
         wanted = (*names, *(f"kind_{n}" for n in range(len(names), heads)))[:heads]
-        torch.default_generator.manual_seed(seed)
-        with _blaming(name, "could not be built"):
-            ranker = kind(kind.adjust(replace(spec, names=wanted)))
-            ranker.eval()
-        _try_out(ranker, name)
+        with seeded(seed):
+            with _blaming(name, "could not be built"):
+                ranker = kind(kind.adjust(replace(spec, names=wanted)))
+                ranker.eval()
+            _try_out(ranker, name)
         return ranker
 
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+    with seeded(0), torch.inference_mode(False):
         ranker = build(spec.heads)
         if spec.heads == len(BUILT_IN):
             return Built(ranker, {}, _layout(ranker))
@@ -127,13 +130,11 @@ def _blaming(name: str, what: str) -> Iterator[None]:
     except FreshrankError:
         raise
     except Exception as error:
-        frame = error.__traceback__
-        lines = []
-        while frame:
-            package = frame.tb_frame.f_globals.get("__name__", "").partition(".")[0]
-            if package not in ("torch", "freshrank", "contextlib"):
-                lines.append(f" at {frame.tb_frame.f_code.co_filename}:{frame.tb_lineno}")
-            frame = frame.tb_next
+        lines = [
+            f" at {frame.f_code.co_filename}:{line}"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS
+        ]
         raise FreshrankError(
             f"model = {name!r} {what}{''.join(lines[-1:])}: {type(error).__name__}: {error}"
         ) from error
