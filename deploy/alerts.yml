@@ -86,7 +86,9 @@ groups:
             Clicks have suddenly fallen to {{ $value | humanizePercentage }} of their rate.
             Check their producer, and whether impressions are being sent twice.
       - alert: FreshrankFeedbackStopped
-        expr: max by (job, kind) (freshrank_feedback_stopped) == 1
+        expr: >-
+          max by (job, kind) (freshrank_feedback_stopped) == 1
+          unless on (job) freshrank_click_outage == 1
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -165,6 +165,7 @@ class Metrics(Collector):
         yield _gauges("calibration", "Predicted over observed.", "head", status.calibration)
         yield _gauges("loss", "Of recent predictions of each kind.", "head", status.losses)
         stopped = dict.fromkeys(status.learned.actions, 0) | dict.fromkeys(status.stopped, 1)
+        stopped["click"] = status.click_outage
         yield _gauges("feedback_stopped", "1 while none of a kind comes.", "kind", stopped)
 
     def _disk_bytes(self) -> int:
