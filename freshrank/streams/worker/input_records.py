@@ -15,24 +15,22 @@ from freshrank.schema.events import (
 from freshrank.schema.heads import Heads
 from freshrank.streams.topics.headers import NUDGE_HEADER, has_header
 from freshrank.streams.topics.layout import SENT_HEADER
-from freshrank.streams.topics.reports import now_ms
 
 
 def decode_records(
-    kind: int, records: list[ConsumerRecord], heads: Heads
+    kind: int, records: list[ConsumerRecord], heads: Heads, now_ms: int
 ) -> Decoded[ConsumerRecord]:
     """A refused dislike that can block its item is among the accepted as well."""
     if kind == PROFILE:
         records = [one for one in records if one.value or not has_header(one, NUDGE_HEADER)]
-    now = now_ms()
-    decoded = decode_events(kind, records, now, heads)
+    decoded = decode_events(kind, records, now_ms, heads)
     if kind not in (DISLIKE, ACTION) or not decoded.refused:
         return decoded
     events = concat([decoded.events, blocks_of((record for record, _ in decoded.refused), kind)])
     events = take(events, np.argsort(events.rows["offset"]))
     offsets = set(events.rows["offset"].tolist())
     accepted = [record for record in records if record.offset in offsets]
-    received = [received_ms(record.timestamp, now) for record in accepted]
+    received = [received_ms(record.timestamp, now_ms) for record in accepted]
     return Decoded(events, accepted, decoded.refused, received)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from functools import partial
 from itertools import compress
 
 import numpy as np
@@ -252,7 +253,8 @@ class Inputs:
     ) -> tuple[Decoded[ConsumerRecord], int | None]:
         """Stops short of an event in the wrong partition, and returns its offset too. Here it
         would never meet its impression or its feedback."""
-        decoded = decode_records(kind, records, self._heads)
+        decode = partial(decode_records, kind, heads=self._heads, now_ms=now_ms())
+        decoded = decode(records)
         if self._layout.routed:
             return decoded, None
         users = list(map(str.encode, decoded.events.user_names))
