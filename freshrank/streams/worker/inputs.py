@@ -262,9 +262,7 @@ class Inputs:
         if not len(strays):
             return decoded, None
         stop = int(decoded.events.rows["offset"][strays[0]])
-        return decode_records(
-            kind, [one for one in records if one.offset < stop], self._heads
-        ), stop
+        return decode([one for one in records if one.offset < stop]), stop
 
     def _take_in(self, kind: int, decoded: Decoded[ConsumerRecord], now: float) -> None:
         """Everything but the merge."""
