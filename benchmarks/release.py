@@ -8,6 +8,7 @@ the median time of `POST /rank`. `compile` gives the CPU time that an empty cach
 """
 
 import argparse
+import json
 import os
 import resource
 import statistics
@@ -46,7 +47,7 @@ from freshrank.cli import app
 for folder in sys.argv[1:]:
     started = time.process_time()
     files = [f"{folder}/log.csv", *(f"--{one}={folder}/{one}.csv" for one in ("items", "users"))]
-    app(["replay", *files, "--window", "10s"], standalone_mode=False)
+    app(["replay", *files, "--window", "10s", "--json"], standalone_mode=False)
 print(time.process_time() - started)
 """
 
@@ -60,7 +61,9 @@ def replays(tree: Path, scratch: Path, cases: list[str]) -> Figures:
         settings = {f"FRESHRANK_{key.upper()}": str(value) for key, value in MODELS[model].items()}
         folders = warm_up, traffic.write(scratch / "traffic")
         printed = released.run(tree, *folders, code=_TIMED_REPLAY, env=os.environ | settings)
-        yield f"{name}: events per CPU second", sum(traffic.counts) / float(printed.split()[-1])
+        *_, figures, spent_s = printed.splitlines()
+        yield f"{name}: events per CPU second", sum(traffic.counts) / float(spent_s)
+        yield f"{name}: log-loss", json.loads(figures)["click"]["log_loss"]
 
 
 def drains(tree: Path, _: Path, cases: list[str]) -> Figures:
@@ -121,7 +124,7 @@ def main() -> None:
         rows = []
         for name, own in found.items():
             then, now = (statistics.median(own[tree]) for tree in trees)
-            shown = [f"{one:,.{0 if one > 1000 else 1}f}" for one in (then, now)]
+            shown = [f"{one:,.{0 if one > 1000 else 1 if one > 1 else 4}f}" for one in (then, now)]
             rows.append([name, *shown, f"{now / then:.2f}"])
         print_rows([part, "0.1.0", "Now", "Ratio"], rows)
 
