@@ -256,7 +256,7 @@ def test_one_users_huge_values_are_cut_before_any_model_sees_them(traffic, delay
     predicted = finish(trainer, feed.examples())
     assert feed.ratios(predicted[:, WATCH], 1000, 3) == pytest.approx(1, abs=0.1)
     _, observed = trainer.tally.rates["watch_ms"]
-    assert observed < 1000 * feed.log.height + 1024 * (100 + feed.log.height / 50)
+    assert observed < 1000 * feed.log.height + 1024 * (1000 + feed.log.height / 50)
     assert trainer.tally.learned.actions == {"watch_ms": sent}
 
 

@@ -36,7 +36,9 @@ _CLICKS, _ITEM_CLICKS = _Limit(3, 1000.0, 1 / 50), _Limit(4, 3.0, 1 / 20)
 _CORRECTIONS, _ITEM_CORRECTIONS = _LABELS._replace(name=5), _ITEM_LABELS._replace(name=6)
 _WITNESSES, _CLICK_WITNESSES = _Limit(7, 5.0, 1 / 16), _Limit(8, 5.0, 1 / 16)
 _ACTIONS, _ITEM_ACTIONS = _LABELS._replace(name=9), _ITEM_LABELS._replace(name=10)
-_EXCESS, _UNDONE_EXCESS = _Limit(11, 100.0, 1 / 50), _Limit(12, 100.0, 1 / 50)  # in usual sizes
+# In usual sizes, so one value may weigh as much as a user's burst of usual ones. Much less would
+# cut an honest long tail short, and bring an absurd value down to one that the model believes.
+_EXCESS, _UNDONE_EXCESS = _LABELS._replace(name=11), _LABELS._replace(name=12)
 
 # A kind's usual size is a power of two, which this share of its witnesses' recent labels is below.
 _USUAL_SHARE, _SIZE_MEMORY = 0.9, 2000

@@ -210,6 +210,8 @@ def _refresh(own: Record, numeric: bool) -> None:
             own.cap = cap
     if own.cap:
         _summarise(own, sane, labels)
+    if values < 2:  # nothing tells whether a lone value is absurd, so it scales no prediction
+        own.unit = 0.0 if numeric else 1.0
 
 
 @routine
