@@ -1,5 +1,6 @@
 """Everything that spans users. The trainer owns it; each worker holds a replica."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -55,13 +56,17 @@ class ModelBundle:
             self.unirec.vectors.reset(then[values["key"] != self.items.keys(then)])
 
     def dropped_updates(self) -> int:
-        """How many were left out because they were not finite."""
-        counters = [table for name, table in self.tables().items() if name.endswith("dropped")]
-        return sum(int(table.read(np.arange(1))[0]) for table in counters)
+        return count_dropped(self.tables())
 
     def count_items(self) -> tuple[int, int]:
         """All of them, and the frequent ones."""
         return self.items.count()
+
+
+def count_dropped(tables: Mapping[str, Table]) -> int:
+    """How many updates were left out because they were not finite."""
+    counters = [table for name, table in tables.items() if name.split(".")[-1] == "dropped"]
+    return sum(int(table.read(np.arange(1))[0]) for table in counters)
 
 
 def _build_unirec(settings: Settings, items: Items, device: DeviceName) -> "UniRec | None":

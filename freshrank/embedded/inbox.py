@@ -54,10 +54,17 @@ class Inbox:
         self.rows += rows
         self.newest_ms = max(message.ts, self.newest_ms)
 
-    def restore(self, waiting: Waiting) -> None:
-        for messages in (waiting.impressions, waiting.actions):
-            for message in messages:
-                self.add(message)
+    def restore(self, waiting: Waiting) -> int:
+        """Return how many actions are left out, as their kind has been removed or changed."""
+        for impression in waiting.impressions:
+            self.add(impression)
+        unknown = 0
+        for action in waiting.actions:
+            try:
+                self.add(action)
+            except InvalidEventError:
+                unknown += 1
+        return unknown
 
     def pop(self) -> Iterator[Events]:
         """All of them, in batches that keep the events of one instant together."""

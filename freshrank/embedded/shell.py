@@ -68,7 +68,8 @@ class Embedded:
             if saved.has_lists and saved.settings == to_save(settings):
                 shell.lists.restore(generation.read_lists())
             if saved.waiting:
-                shell.inbox.restore(generation.read_waiting())
+                unknown = shell.inbox.restore(generation.read_waiting())
+                shell.trainer.tally.skip("unknown_kind", unknown)
         except BaseException:
             shell.close()
             raise

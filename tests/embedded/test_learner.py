@@ -226,3 +226,13 @@ def test_the_temporary_folder_goes_when_a_learner_is_closed_or_dropped(tmp_path,
         with pytest.raises(FreshrankError, match="closed"):
             call()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["dropped", "call_dropped"])
+def test_a_kind_may_be_named_like_one_of_the_models_tables(new_learner, name):
+    learner = new_learner(feedback={name: {}})
+    learner.impression("ann", ["a"], ts=0)
+    learner.action("ann", "a", name, ts=1)
+    learner.drain()
+    status = learner.status()
+    assert (status.learned.actions, status.dropped_updates) == ({name: 1}, 0)

@@ -178,8 +178,6 @@ def test_a_folder_that_holds_no_whole_save_is_refused_with_the_cause(new_learner
     learner = new_learner(feedback=KINDS)
     learner.action("ann", "a", "like", ts=0)
     learner.save("state")
-    with pytest.raises(FreshrankError, match="'like', but the kinds of feedback are"):
-        Learner.load("state", feedback={})
     with pytest.raises(FreshrankError, match="did you mean objective"):
         Learner.load("state", objectives={"click": 1})
     Path("state/replay-1/waiting.json").write_text("{")
@@ -191,3 +189,17 @@ def test_a_folder_that_holds_no_whole_save_is_refused_with_the_cause(new_learner
         Learner.load("state")
     with pytest.raises(FreshrankError, match="holds the state of a deployment"):
         learner.save("state")
+
+
+@pytest.mark.parametrize("kinds", [{}, {"like": {"value": True}}], ids=["removed", "now a number"])
+def test_waiting_feedback_of_a_kind_that_has_gone_is_skipped_on_loading(new_learner, kinds):
+    learner = new_learner(feedback={"like": {}})
+    learner.impression("ann", ["a"], ts=0)
+    learner.action("ann", "a", "like", ts=1)
+    learner.click("ann", "a", ts=2)
+    learner.save("state")
+    with Learner.load("state", feedback=kinds) as loaded:
+        loaded.drain()
+        status = loaded.status()
+    assert (status.learned.impressions, status.learned.clicks) == (1, 1)
+    assert status.skipped["unknown_kind"] == sum(status.skipped.values()) == 1
