@@ -59,14 +59,18 @@ def test_each_distinct_item_of_the_sequences_has_one_bag():
     assert length(items) == 40 + len(set(history[history > 0]))
 
 
-@pytest.mark.parametrize("runs", [[1] * 300, [7, 1, 30, 2] * 60], ids=["apart", "slates"])
-def test_passes_by_length_give_the_logits_and_gradients_of_one_whole_pass(runs):
+@pytest.mark.parametrize(
+    ("runs", "least_passes"),
+    [([1] * 300, 3), ([7, 1, 30, 2] * 60, 3), ([3, 9], 1), ([5], 1)],
+    ids=["apart", "slates", "no dislikes", "no history"],
+)
+def test_passes_by_length_give_the_logits_and_gradients_of_one_whole_pass(runs, least_passes):
     engine, batch = random_engine("dfn", history=20), random_batch(sum(runs), history=20)
     batch.views.history[np.arange(sum(runs)) % 9 > 0, DISLIKES] = 0
     batch.views.history[::2, :, 2:] = batch.views.history[::5] = 0
     batch = batch._replace(views=take(batch.views, np.arange(len(runs)).repeat(runs)))
     minibatch, results = gathered(engine, batch), []
-    assert len(plan_passes(minibatch.lengths)) > 2
+    assert len(plan_passes(minibatch.lengths)) >= least_passes
     for one in (minibatch, minibatch._replace(lengths=None)):
         inputs, embedded = engine.reader.read(one)
         logits = engine.ranker(inputs)

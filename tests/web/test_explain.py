@@ -90,7 +90,7 @@ def test_the_targets_weights_match_a_hand_worked_case():
         attention.project.weight.fill_(1)
         attention.recency.copy_(torch.tensor([9, 0, -math.log(2), 0]))
         history, present = torch.tensor([[[0], [math.log(6)], [5]]]), torch.arange(3)[None] < 2
-        weights = SelfAttentions([attention]).of_target(
+        weights = SelfAttentions.of([attention]).of_target(
             torch.ones(1, 1, 1), history[None], present[None]
         )
     np.testing.assert_allclose(weights.flatten(), [0.25, 0.75, 0], atol=1e-6)

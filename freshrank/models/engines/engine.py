@@ -62,7 +62,7 @@ class Engine:
         self._minibatch = options.minibatch
         self._max_minibatch = options.max_minibatch
         self._few_rows = max(2, min(_FEW_ROWS, options.minibatch))
-        with torch.inference_mode(False):
+        with torch_threads(threads), torch.inference_mode(False):
             self.ranker = built.ranker.to(device)
             self.reader = Reader(self.ranker.spec, options, device)
             self.adam = Adam(self.ranker, options.learning_rate, device)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged
-from freshrank.kernels.jit import inlined, kernel, prefetch
+from freshrank.kernels.jit import kernel, prefetch
 from freshrank.kernels.tables import CHANGED, ArrayTable
 from freshrank.models.nn.embeddings import row_of
 
@@ -82,24 +82,32 @@ def _recall(entries: Array, items: Array) -> Array:
 def _count_shared(
     targets: Array, group: Array, history: Array, lengths: Array, attributes: Array
 ) -> Array:
-    counts = np.empty((len(targets), len(history), len(_SPANS)), np.float32)
+    """A history's attributes are first laid end to end, which is once for all of its rows."""
+    kinds, _, longest = history.shape
+    counts = np.empty((len(targets), kinds, len(_SPANS)), np.float32)
+    seen, ends = (
+        np.empty((kinds, longest * MAX_ATTRIBUTES), np.int32),
+        np.empty((kinds, len(_SPANS)), np.int64),
+    )
     for row, own in enumerate(group):
-        for kind in range(len(history)):
-            shared = at = 0
+        for kind in range(kinds):
+            if not row or own != group[row - 1]:
+                end = at = 0
+                for span in range(len(_SPANS)):
+                    while at < min(_SPANS[span], lengths[kind, own]):
+                        for j in range(MAX_ATTRIBUTES):
+                            seen[kind, end] = attributes[history[kind, own, at], j]
+                            end += seen[kind, end] != 0
+                        at += 1
+                    ends[kind, span] = end
+            shared = start = 0
             for span in range(len(_SPANS)):
-                while at < min(_SPANS[span], lengths[kind, own]):
-                    for i in range(MAX_ATTRIBUTES):
-                        if not targets[row, i]:
-                            break
-                        shared += _count(attributes, history[kind, own, at], targets[row, i])
-                    at += 1
+                for i in range(MAX_ATTRIBUTES):
+                    wanted = targets[row, i]
+                    if not wanted:
+                        break
+                    for entry in range(np.uint64(start), np.uint64(ends[kind, span])):
+                        shared += seen[kind, entry] == wanted
                 counts[row, kind, span] = shared
+                start = ends[kind, span]
     return counts
-
-
-@inlined
-def _count(attributes: Array, item: int, wanted: int) -> int:
-    count = np.int32(0)  # a narrow sum, so that it becomes vector instructions
-    for j in range(MAX_ATTRIBUTES):
-        count = np.int32(count + (attributes[np.uint64(item), j] == wanted))
-    return int(count)

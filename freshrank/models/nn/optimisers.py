@@ -11,6 +11,7 @@ from torch.optim.adam import adam
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import inlined, kernel, loop, prefetch
 from freshrank.kernels.tables import CHANGED, Table
+from freshrank.models.engines.devices import torch_threads
 
 AHEAD = 24  # rows between a prefetch and its use
 _VANISHED = 1e-30  # a moment that has decayed this far is on its way to being a slow denormal
@@ -35,12 +36,15 @@ class TensorTable:
         """The values themselves, of a table on the CPU."""
         return self.values.numpy()
 
+    @torch_threads(1)
     def read(self, rows: Array) -> Array:
         return self.values[torch.from_numpy(rows)].cpu().numpy()
 
+    @torch_threads(1)
     def write(self, rows: Array, values: Array) -> None:
         self.values[torch.from_numpy(rows)] = torch.tensor(values, device=self.values.device)
 
+    @torch_threads(1)
     def clear(self, rows: Array) -> None:
         self.values[torch.from_numpy(rows)] = 0
 
@@ -56,7 +60,7 @@ class Adam:
         """`device` matters only for a module with nothing to train."""
         self._rate = float(rate)
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        self._parameters = trained or [nn.Parameter(torch.zeros(1, device=device))]
+        self._parameters = trained or [nn.Parameter(torch.zeros(1, device=device).float())]
         flat = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
         nn.utils.vector_to_parameters(flat, self._parameters)
         steps, dropped = (flat.new_zeros(1, dtype=torch.int64) for _ in range(2))

@@ -5,6 +5,7 @@ import torch
 
 from freshrank.kernels.columns import Array
 from freshrank.kernels.tables import CHANGED
+from freshrank.models.engines.devices import torch_threads
 from freshrank.models.nn.optimisers import TensorTable
 
 
@@ -23,13 +24,16 @@ class Part:
         )
         self._first = self._values[..., self._entries].clone()
 
+    @torch_threads(1)
     def read(self, rows: Array) -> Array:
         return self._values[: len(rows), ..., self._entries].cpu().numpy().copy()
 
+    @torch_threads(1)
     def write(self, rows: Array, values: Array) -> None:
         if len(rows):
             self._values[..., self._entries] = torch.tensor(values, device=self._values.device)
 
+    @torch_threads(1)
     def clear(self, rows: Array) -> None:
         if len(rows):
             self._values[..., self._entries] = self._first

@@ -30,4 +30,6 @@ def to_device(columns: Any, device: torch.device) -> Any:
 
 def rows_of(table: Tensor, rows: Tensor) -> Tensor:
     """`table[rows]`, whose backward pass would sort the rows on a GPU."""
+    if rows.dim() == 1:
+        return table.index_select(0, rows)
     return table.index_select(0, rows.flatten()).view(*rows.shape, *table.shape[1:])

@@ -60,6 +60,8 @@ def build_ranker(name: str, spec: Spec, seed: int) -> Built:
             with _blaming(name, "could not be built"):
                 ranker = kind(kind.adjust(replace(spec, names=wanted)))
                 ranker.eval()
+                if torch.get_default_dtype() != torch.float32:
+                    ranker.float()
             _try_out(ranker, name)
         return ranker
 
