@@ -7,14 +7,23 @@ import gzip
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
+import pytest
 
+from freshrank.config import load_settings
+from freshrank.core.joining.partition import Partition
+from freshrank.core.serving.scorer import Scorer
 from freshrank.core.training.progress import Learned
 from freshrank.localkafka.broker import Broker, free_port
 from freshrank.schema.formats import MODELS
+from freshrank.state import deltas
+from freshrank.state.items.catalogue import Catalogue
+from freshrank.state.store import Store
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.topics.control import read_control
+from freshrank.streams.topics.replica import Replica
 from tests.deployment import Deployment
 from tests.simulated_log import simulated_log, totals
 
@@ -37,11 +46,16 @@ class Sample(msgspec.Struct):
     settings: dict
     topics: dict[str, list[tuple[bytes | None, bytes | None]]]
     checkpoint: bytes
-    ranking: bytes  # that a worker published from this state
+    ranking: bytes  # that this state gave when it was stored
 
 
 def load(path):
     return msgspec.msgpack.decode(gzip.decompress(path.read_bytes()), type=Sample)
+
+
+def restore_users(store, sample):
+    deltas.copy(store, sample.topics["changelog"], {})
+    assert not deltas.fold(store)
 
 
 def record(deployment):
@@ -63,7 +77,7 @@ def record(deployment):
     last = LOG["ts"].max() + 1000
     deployment.client.dislike("u0", "unseen", ts=last)
     deployment.start(role="worker")
-    ranking = deployment.wait_for_list("u0", as_of=last)
+    published = deployment.wait_for_list("u0", as_of=last)
     deployment.wait_for(lambda: not deployment.status().lag)
     deployment.stop()
 
@@ -76,8 +90,26 @@ def record(deployment):
     checkpoint = Path(control.trainer.checkpoints[-1].url).read_bytes()
     latest = {one.key: one.value for one in read(settings, topics.control)}
     folder = str(deployment.folder).encode()  # blanked at the same length, to keep the encoding
-    stored["control"] = [(k, v.replace(folder, b"/" * len(folder))) for k, v in latest.items()]
-    return Sample(SETTINGS, stored, checkpoint, msgspec.json.encode(ranking))
+    stored["control"] = list(latest.items())
+    for name in "control", "models":
+        stored[name] = [(k, v.replace(folder, b"/" * len(folder))) for k, v in stored[name]]
+    sample = Sample(SETTINGS, stored, checkpoint, b"")
+    ranking = ranking_at_the_clock(sample, deployment.folder / "users")
+    scores = [{one.item: one.score for one in own.items} for own in (ranking, published)]
+    assert scores[0] == pytest.approx(scores[1], abs=0.005)
+    sample.ranking = msgspec.json.encode(ranking)
+    return sample
+
+
+def ranking_at_the_clock(sample, folder):
+    """A worker's list is for a serving time a few seconds later, which is not stored."""
+    with closing(Store(folder)) as store:
+        restore_users(store, sample)
+        settings = load_settings(**sample.settings)
+        present = Partition(store, settings).present(["u0"])
+    replica = Replica(settings)
+    replica.read(SimpleNamespace(topic="models", value=v) for _, v in sample.topics["models"])
+    return Scorer(settings, replica.bundle, Catalogue(1)).rank(["u0"], present)[0]
 
 
 def main():

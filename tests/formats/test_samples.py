@@ -18,7 +18,6 @@ from freshrank.embedded.shell import Embedded
 from freshrank.kernels import tables
 from freshrank.messages import Ranking
 from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION
-from freshrank.state import deltas
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.store import Store
 from freshrank.streams.kafka.sending import Sender
@@ -28,7 +27,7 @@ from freshrank.streams.topics.layout import ensure_topics
 from freshrank.streams.topics.replica import Replica
 from freshrank.streams.trainer.rereading import last_version
 from freshrank.streams.worker.inputs import CommittedOffsets
-from tests.formats.sample import SAMPLES, load
+from tests.formats.sample import SAMPLES, load, restore_users
 
 
 @pytest.fixture(
@@ -45,11 +44,6 @@ def engine(sample, tmp_path):
     store.close()
     with Embedded(load_settings(**sample.settings), tmp_path / "users") as opened:
         yield opened
-
-
-def restore_users(store, sample):
-    deltas.copy(store, sample.topics["changelog"], {})
-    assert not deltas.fold(store)
 
 
 def control_of(sample):
@@ -83,7 +77,7 @@ def assert_same_list(found, sample):
             assert predicted[one.item][kind] == pytest.approx(value, rel=1e-3)
 
 
-def test_the_users_and_the_checkpoint_give_the_list_that_was_published(sample, engine):
+def test_the_users_and_the_checkpoint_give_the_list_of_that_time(sample, engine):
     Path("checkpoint").write_bytes(sample.checkpoint)
     report = control_of(sample).trainer
     checkpoint.restore(engine.trainer, "checkpoint", report.checkpoints[-1].checksum)
@@ -91,7 +85,7 @@ def test_the_users_and_the_checkpoint_give_the_list_that_was_published(sample, e
     assert_same_list(engine.rank(["u0"])[0], sample)
 
 
-def test_the_users_and_the_models_topic_give_the_list_that_was_published(sample, engine):
+def test_the_users_and_the_models_topic_give_the_list_of_that_time(sample, engine):
     replica = Replica(engine.settings)
     records = [SimpleNamespace(topic="models", value=value) for _, value in sample.topics["models"]]
     replica.read(records)

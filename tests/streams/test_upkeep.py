@@ -109,7 +109,7 @@ class Rig:
         tasks = self.worker._tasks
 
         def is_stored():
-            reports = {n: task._report(task.inputs._bookmark) for n, task in tasks.items()}
+            reports = {n: task._report(task.inputs._committed) for n, task in tasks.items()}
             return len(tasks) == SHARDS and all(
                 reports[n].offsets[topic] >= held.stop for (topic, n), held in ends.items()
             )
