@@ -109,8 +109,8 @@ class Ranking:
         schedule = gpu_rows.schedule(labels, lag=self.deep.minibatch)
         is_capped = np.random.default_rng(seed).random(len(labels)) < capped
         schedule.operation[is_capped[schedule.row]] += OWN_ONLY
-        notes = np.zeros((len(labels), model.logged_width), np.float32)
-        return lambda: model.learn(batch, notes, schedule)
+        logged = np.zeros((len(labels), model.logged_width), np.float32)
+        return lambda: model.learn(batch, logged, schedule)
 
     def learn_and_grow(self, model: Joint) -> None:
         """Empty sequences and then full ones, for which the graphs must be captured anew. Before

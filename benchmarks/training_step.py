@@ -74,9 +74,9 @@ def ours(batch: Batch, labels: np.ndarray, table_rows: int) -> Callable[[], floa
 
     def run() -> float:
         rows = next(pieces)
-        piece, notes = take(batch, rows), np.zeros((count, model.logged_width), np.float32)
+        piece, logged = take(batch, rows), np.zeros((count, model.logged_width), np.float32)
         schedule = Schedule(actions, np.arange(count).repeat(2), labels[rows].repeat(2, 0))
-        return per_cpu_second(count, lambda: model.learn(piece, notes, schedule))
+        return per_cpu_second(count, lambda: model.learn(piece, logged, schedule))
 
     return run
 

@@ -11,6 +11,7 @@ from freshrank.schema.formats import Fields
 Snapshot = dict[str, NDArray[Any]]  # as in `kernels.tables`, for which `status` would load Numba
 
 _RATES = "alpha", "beta", "l1", "l2"
+_RENAMED = {"open.notes": "open.logged", "recent.shown.notes": "recent.shown.logged"}
 _SHARED = 1  # a user's usual say in the shared weights
 
 
@@ -40,7 +41,7 @@ def upgrade_report(report: Fields) -> Fields:
 def upgrade_rows(rows: Snapshot, header: Fields) -> Snapshot:
     """The tables of a checkpoint, a snapshot or a delta, given its manifest or its last chunk."""
     if "open.serial" in rows:
-        rows = _says_and_weights(rows) | rows
+        rows = _says_and_weights(rows) | {_RENAMED.get(name, name): rows[name] for name in rows}
     # FTRL's sums now travel with the rates that they were made under.
     rates = [float(header["shape"][f"wide.{name}"]) for name in _RATES]
     return rows | {

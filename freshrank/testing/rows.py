@@ -74,14 +74,14 @@ def schedule_of(labels: Array, lag: int = 5, late: Array | None = None) -> Sched
 def train(model: Model, batch: Batch, schedule: Schedule, cuts: Sequence[int] = ()) -> Array:
     """Call `learn` once for each piece of the schedule. Return the figures of each PREDICT."""
     batch = copy.deepcopy(batch)
-    notes = np.zeros((length(batch), model.logged_width), np.float32)
+    logged = np.zeros((length(batch), model.logged_width), np.float32)
     scores = []
     for start, stop in pairwise([0, *cuts, length(schedule)]):
         piece = take(schedule, np.arange(start, stop))
         rows, row = np.unique(piece.row, return_inverse=True)
-        part, noted = take(batch, rows), notes[rows]
-        scores.append(_figures(model.learn(part, noted, piece._replace(row=row))))
-        notes[rows] = noted
+        part, own_logged = take(batch, rows), logged[rows]
+        scores.append(_figures(model.learn(part, own_logged, piece._replace(row=row))))
+        logged[rows] = own_logged
         for whole, filled in zip(_token_columns(batch), _token_columns(part), strict=True):
             for index, number in enumerate(rows):
                 whole.row(number)[:] = filled.row(index)

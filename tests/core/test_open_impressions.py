@@ -9,12 +9,12 @@ from freshrank.schema.features import Batch
 
 def shown(serials):
     rows = Shown.of(np.array(serials, np.int64), Batch.blank(len(serials), 2), logged_width=1)
-    rows.batch.item[:] = rows.notes[:, 0] = serials
+    rows.batch.item[:] = rows.logged[:, 0] = serials
     return rows
 
 
 def serials_of(rows):
-    assert rows.serial.tolist() == rows.batch.item.tolist() == rows.notes[:, 0].tolist()
+    assert rows.serial.tolist() == rows.batch.item.tolist() == rows.logged[:, 0].tolist()
     return sorted(rows.serial.tolist())
 
 

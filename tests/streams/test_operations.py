@@ -92,8 +92,8 @@ from freshrank.core.training.trainer import Trainer
 learn = Trainer.learn
 def learn_and_diverge(self, examples):
     learn(self, examples)
-    wide = self.knowledge.model.tables()["wide"]
-    wide.values[:, :, 0], wide.marks[:] = 1000, 2
+    wide = self.bundle.model.tables()["wide"]
+    wide.values[:, :, 0], wide.dirty[:] = 1000, 2
 Trainer.learn = learn_and_diverge
 main()
 """

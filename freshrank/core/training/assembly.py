@@ -52,11 +52,11 @@ def rows_of(
         ending(position, lambda part: part.batch.position),
         ending(catalogue.attributes(item), lambda part: part.batch.attributes),
     )
-    notes = np.zeros((len(steps), like.notes.shape[1]), np.float32)
+    logged = np.zeros((len(steps), like.logged.shape[1]), np.float32)
     return Shown(
         ending(steps["serial"].copy(), lambda part: part.serial),
         batch,
-        ending(notes, lambda part: part.notes),
+        ending(logged, lambda part: part.logged),
         ending(np.zeros((len(steps), like.predicted.shape[1])), lambda part: part.predicted),
         ending(says.astype(np.int8), lambda part: part.say),
     )

@@ -40,12 +40,12 @@ class Gate:
         """With too few rows to tell, the last verdict stands."""
         if not length(recent):
             return
-        batch, notes = recent.shown.batch, recent.shown.notes
-        own, live = candidate.rescore(batch, notes), candidate.predict(batch)
+        batch, logged = recent.shown.batch, recent.shown.logged
+        own, live = candidate.rescore(batch, logged), candidate.predict(batch)
         if not all(np.isfinite(column).all() for column in (*own, *live)):
             self.holding = True
         elif length(recent) >= MIN_ROWS:
-            served = self._served.rescore(batch, notes)
+            served = self._served.rescore(batch, logged)
             self.holding = (
                 is_clearly_worse(_losses(own, recent), _losses(served, recent), recent.weights)
                 or _has_slid(own, served, recent)

@@ -18,15 +18,15 @@ class Shown(NamedTuple):
 
     serial: Array  # [rows]
     batch: Batch
-    notes: Array  # [rows, the model's width] float32: its logged features
+    logged: Array  # [rows, logged_width] float32: the features that the model logged
     predicted: Array  # [rows, heads]
     say: Array  # [rows] int8: how far its user may influence what is shared
 
     @staticmethod
     def of(serial: Array, batch: Batch, logged_width: int, heads: int = len(BUILT_IN)) -> "Shown":
-        notes = np.zeros((len(serial), logged_width), np.float32)
+        logged = np.zeros((len(serial), logged_width), np.float32)
         says = np.full(len(serial), SHARED, np.int8)
-        return Shown(serial, batch, notes, np.zeros((len(serial), heads)), says)
+        return Shown(serial, batch, logged, np.zeros((len(serial), heads)), says)
 
 
 class Closed(NamedTuple):

@@ -134,7 +134,7 @@ class Trainer:
         """
         if len(serials):
             rows = Shown.of(serials, batch, self.bundle.model.logged_width)
-            predicted = self.bundle.model.log_features(batch, rows.notes).predicted
+            predicted = self.bundle.model.log_features(batch, rows.logged).predicted
             self.open.add(rows._replace(say=says, predicted=predicted))
             for head in added:
                 self._pending.mark_unknown(serials, self._heads.index(head))
@@ -233,7 +233,7 @@ class Trainer:
         if fates.any():
             schedule = take(schedule, np.flatnonzero(fates == LEARNED))
         schedule.operation[rows.say[schedule.row] == PRIVATE] += OWN_ONLY
-        scores = self.bundle.model.learn(rows.batch, rows.notes, schedule)
+        scores = self.bundle.model.learn(rows.batch, rows.logged, schedule)
         new = row[shown]
         rows.predicted[new] = scores.predicted
         is_open = np.zeros(len(steps), bool)
