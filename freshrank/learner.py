@@ -1,11 +1,13 @@
 """`Learner`: all of freshrank inside a Python program, with no broker."""
 
+import logging
 import os
 import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from threading import RLock
 from typing import Any, NamedTuple, Self
@@ -15,16 +17,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from freshrank.config import Settings, load_settings
+from freshrank.config.logs import for_python
 from freshrank.config.saving import from_saved, with_changes
 from freshrank.core.fingerprint import settings_for
 from freshrank.core.serving.similarity import Similarity
 from freshrank.core.training import checkpoint
 from freshrank.embedded.figures import Figures
-from freshrank.embedded.log_learning import learn_log
+from freshrank.embedded.log_learning import check_continues, learn_log
 from freshrank.embedded.saved_state import Generation, Saved, read_saved, require_saved
 from freshrank.embedded.shell import Embedded
+from freshrank.embedded.signals import signals_held
 from freshrank.errors import FreshrankError, InvalidEventError
 from freshrank.inputs.files import Source, read_attributes, read_log
+from freshrank.inputs.files.doubts import doubts
 from freshrank.messages import Action, Feedback, ItemUpdate, Ranking, UserUpdate
 from freshrank.runtime.status import Status
 from freshrank.schema import calls
@@ -32,6 +37,8 @@ from freshrank.schema.calls import Attributes, Id, Message, Time, Topic
 from freshrank.schema.events import BEGINNING
 from freshrank.schema.queries import Inspect, Rank, Ranked, Recommend, UserState
 from freshrank.state.folder import REPLAYS, claim
+
+_log = logging.getLogger(__name__)
 
 
 class Similar(NamedTuple):
@@ -70,6 +77,11 @@ class Learner(calls.EventCalls):
     _shell: Embedded | None  # None once it is closed
 
     def __init__(self, settings: Settings | None = None, /, **given: Any) -> None:
+        if not isinstance(settings, Settings | None):
+            raise FreshrankError(
+                'give settings as keywords, as in Learner(model="ftrl") or Learner(**settings); '
+                "to open a saved folder, call Learner.load(folder)"
+            )
         self._open(with_changes(settings, given) if settings else load_settings(**given))
 
     @classmethod
@@ -147,11 +159,21 @@ class Learner(calls.EventCalls):
         (200, True)
         """
         options, names = self.settings.log, [context] if isinstance(context, str) else context
-        read = read_log(log, names, options, self.settings.heads)
-        of_items = {} if items is None else read_attributes(items, "item", options)
-        of_users = {} if users is None else read_attributes(users, "user", options)
+        try:
+            read = read_log(log, names, options, self.settings.heads)
+            of_items = {} if items is None else read_attributes(items, "item", options)
+            of_users = {} if users is None else read_attributes(users, "user", options)
+        except FreshrankError as error:
+            error.args = (for_python(str(error)),)
+            raise
         with self._lock:
-            return learn_log(self.shell, read, of_items, of_users)
+            check_continues(self._whole(), read)
+            said, self._doubts = self._doubts, list(doubts(read, of_items, of_users))
+            for doubt in self._doubts:
+                if doubt not in said:  # a loop over like frames hears it once
+                    _log.warning("%s", for_python(doubt))
+            with self._learning() as shell:
+                return learn_log(shell, read, of_items, of_users)
 
     def advance(self, until: Time | None = None) -> None:
         """Apply all events sent so far in the order of their times, and move the clock.
@@ -169,13 +191,13 @@ class Learner(calls.EventCalls):
         2
         """
         until_ms = BEGINNING if until is None else calls.epoch_ms(until)
-        with self._lock:
-            self.shell.advance(until_ms)
+        with self._learning() as shell:
+            shell.advance(until_ms)
 
     def drain(self) -> None:
         """Apply all events, close every window and train on all that waits for a full minibatch."""
-        with self._lock:
-            self.shell.drain()
+        with self._learning() as shell:
+            shell.drain()
 
     def recommend(self, user: Id) -> Ranking:
         """A list for this user, known or not, made as of the clock.
@@ -271,8 +293,9 @@ class Learner(calls.EventCalls):
 
         What an earlier save left there is replaced at once, or else stays whole.
         """
-        with self._lock:
-            shell = self.shell  # which raises if it is closed, before any folder is made
+        with self._lock, signals_held():
+            with self._learning() as shell:  # a failure to write, below, harms nothing
+                shell.trainer.flush()
             with claim(Path(folder), REPLAYS) as state:
                 shell.save(state)
 
@@ -284,6 +307,8 @@ class Learner(calls.EventCalls):
 
     def _open(self, settings: Settings, source: tuple[Path, Saved] | None = None) -> None:
         self._lock = RLock()
+        self._broken_by: str | None = None
+        self._doubts: list[str] = []
         scratch = Path(tempfile.mkdtemp(prefix="freshrank-"))
         try:
             users = scratch / "users"
@@ -296,18 +321,39 @@ class Learner(calls.EventCalls):
         self._shell = shell
         self._clean_up = weakref.finalize(self, _clean_up, shell, scratch, os.getpid())
 
+    def _whole(self) -> Embedded:
+        shell = self.shell
+        if self._broken_by:
+            raise FreshrankError(
+                f"{self._broken_by} stopped this Learner in the middle of learning, and events "
+                "were lost, so it cannot learn or be saved; make another, or load a saved one"
+            )
+        return shell
+
+    @contextmanager
+    def _learning(self) -> Iterator[Embedded]:
+        """A step that is left half done has events in the users' state that the model lacks."""
+        with self._lock, signals_held():
+            shell = self._whole()
+            try:
+                yield shell
+            except BaseException as error:
+                self._broken_by = type(error).__name__
+                raise
+
     def _accept(self, topic: Topic, message: Message, encoded: bytes) -> None:
         if isinstance(message, Feedback):
             message = Action(topic.removesuffix("s"), **msgspec.structs.asdict(message))
         with self._lock:
+            shell = self._whole()
             if isinstance(message, ItemUpdate):
-                self.shell.update_items([message])
+                shell.update_items([message])
             elif isinstance(message, UserUpdate):
-                self.shell.update_users([message])
+                shell.update_users([message])
             elif message.ts is None:
-                self.shell.inbox.add(msgspec.structs.replace(message, ts=time.time_ns() // 10**6))
+                shell.inbox.add(msgspec.structs.replace(message, ts=time.time_ns() // 10**6))
             else:
-                self.shell.inbox.add(message)
+                shell.inbox.add(message)
 
     def _similarity(self) -> Similarity:
         return Similarity(self.shell.trainer.bundle, self.shell.catalogue)

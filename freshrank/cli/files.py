@@ -8,6 +8,7 @@ from freshrank.cli.options import split_commas
 from freshrank.cli.output import notes, printable
 from freshrank.config.logs import LogOptions
 from freshrank.inputs.files import EventLog, Log, read_attributes, read_log
+from freshrank.inputs.files.doubts import doubts
 from freshrank.messages import Attributes
 from freshrank.schema.heads import BUILT_IN, Heads
 
@@ -31,22 +32,13 @@ def read_files(
 ) -> Files:
     """`feedback_delay` is the flag, if it was given."""
     log = read_log(path, split_commas(context), options, heads)
-    if log.unused:
-        notes.print(
-            f"Unused columns: {printable(', '.join(log.unused))}. Name one with --context only "
-            "if it is known before the item is shown; declare feedback as [feedback.NAME]."
-        )
-    if isinstance(log, EventLog) and feedback_delay:
-        notes.print("--feedback-delay has no effect: this is an event log, with its own times.")
-    if isinstance(log, EventLog) and not log.counts.clicks:
-        notes.print(
-            "This was read as an event log, and no row is a click. If a column holds the labels, "
-            "name it with --column click=NAME."
-        )
-    if absent := [name for name, count in log.actions.items() if not count]:
-        notes.print(f"The log has no feedback of these declared kinds: {', '.join(absent)}.")
-    return Files(
+    files = Files(
         log,
         read_attributes(items, "item", options) if items else {},
         read_attributes(users, "user", options) if users else {},
     )
+    for doubt in doubts(*files):
+        notes.print(printable(doubt))
+    if isinstance(log, EventLog) and feedback_delay:
+        notes.print("--feedback-delay has no effect: this is an event log, with its own times.")
+    return files

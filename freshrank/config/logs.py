@@ -23,6 +23,13 @@ EVENT_FIELDS: tuple[str, ...] = (
 EVENT_FIELDS += ("value", "undo")
 _FIELDS = (*dict.fromkeys(FLAT_FIELDS + EVENT_FIELDS), "item_key", "user_key")
 
+_IN_PYTHON = {
+    "--column": 'Learner(log={"columns": {FIELD: NAME}})',
+    "--type": 'Learner(log={"types": {WORD: TYPE}})',
+    "--format": 'Learner(log={"format": NAME})',
+    "--context": "learn(log, context=[NAME])",
+}
+
 
 class LogOptions(BaseModel):
     """How a log's columns and words are read. All are kept in lower case, as headers are."""
@@ -76,3 +83,9 @@ class LogOptions(BaseModel):
                     f"log.types.{word}: {meaning!r} is none of {', '.join(meanings)}. A further "
                     "kind of feedback needs its [feedback.NAME]"
                 )
+
+
+def for_python(message: str) -> str:
+    """A message about a log, with the keyword for each flag that it names."""
+    named = [f"{flag} is {keyword}" for flag, keyword in _IN_PYTHON.items() if flag in message]
+    return f"{message} (In Python, {', and '.join(named)}.)" if named else message

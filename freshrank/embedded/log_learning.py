@@ -40,8 +40,10 @@ def learn_log(
     on_rows: Callable[[int], None] = lambda count: None,
     observer: Observer | None = None,
 ) -> Figures:
-    """What was sent before is applied first, and every window is closed at the end."""
-    _check_continues(shell, log)
+    """What was sent before is applied first, and every window is closed at the end.
+
+    The log must have passed `check_continues`.
+    """
     shell.advance()
     shell.listings.update_all(items)
     for events in profiles(users):
@@ -90,7 +92,8 @@ def learn_log(
     )
 
 
-def _check_continues(shell: Embedded, log: Log) -> None:
+def check_continues(shell: Embedded, log: Log) -> None:
+    """Refuse a log that the model has seen, or whose future it has."""
     is_earlier = log.span[0] < max(shell.last_row_ms, shell.inbox.newest_ms)
     if is_earlier or (shell.last_logs and log.digest in shell.last_logs):
         raise FreshrankError(

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from freshrank.config import Settings
 from freshrank.embedded.figures import Figures
-from freshrank.embedded.log_learning import Observer, learn_log
+from freshrank.embedded.log_learning import Observer, check_continues, learn_log
 from freshrank.embedded.saved_state import read_saved
 from freshrank.inputs.files import Log
 from freshrank.learner import Learner
@@ -29,6 +29,7 @@ def replay(
         is_continued = state is not None and read_saved(state).generation
         learner = Learner.load(state, settings) if state and is_continued else Learner(settings)
         stack.enter_context(learner)
+        check_continues(learner.shell, log)
         figures = learn_log(learner.shell, log, items, users, on_rows, observer)
         if state:
             learner.shell.save(state)

@@ -167,6 +167,10 @@ def check_count(values: Any) -> None:
 
 def as_list(items: Id | Iterable[Id]) -> list[object]:
     """One id stands for a list of it."""
+    if hasattr(items, "columns"):  # whose iteration gives its columns, not its rows
+        raise InvalidEventError(
+            'items must be ids, not a data frame; give a column, as frame["item"]'
+        )
     is_many = isinstance(items, Iterable) and not isinstance(items, str | bytes)
     return list(items) if is_many else [items]  # type: ignore[arg-type]
 
@@ -193,6 +197,8 @@ def epoch_ms(ts: Time) -> int:
 
 def to_plain(value: Any) -> object:
     """What msgspec does not know: numpy's and pandas' values, and mappings that are no dict."""
+    if type(value).__name__ in ("NAType", "NaTType"):  # pandas' empty cells
+        return None
     if isinstance(value, np.datetime64):
         return value.astype("datetime64[ms]").item()
     if isinstance(value, datetime):

@@ -133,6 +133,7 @@ def read_events(table: Table, mapping: Mapping) -> EventLog:
     messages |= _read_actions(table, fields, meanings, mapping.heads)
     _check_items(table, fields, shown)
     if "items" in fields:
+        table.refuse_rounded(fields["items"])
         messages = _with_slates(table, fields["items"], messages)
     unused = unused_columns(table, [*fields.values(), *names.values()])
     return EventLog(kept(messages), contexts, unused, mapping.heads)

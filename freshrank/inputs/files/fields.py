@@ -32,6 +32,7 @@ def read_ids(table: Table, name: str, *, optional: bool = False) -> Cells:
     ids = column.cells
     if column.integers:
         return ids
+    table.refuse_rounded(name)
     if not ids.map(partial(_are_usual, optional=optional)).all():  # one pass, in place of three
         if not optional:
             table.refuse(name, ids.empty(), "give every row an id, or remove the row")

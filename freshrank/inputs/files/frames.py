@@ -61,8 +61,12 @@ def _pieces(frame: Any, wanted: Wanted) -> Iterator[tuple[str, Piece]]:
         if dtype.kind == "M":
             in_utc = column if column.dt.tz is None else column.dt.tz_convert(None)
             yield from series_pieces([pl.Series(header, in_utc.to_numpy("datetime64[ms]"))], wanted)
-        elif isinstance(dtype, np.dtype) and dtype.kind in "biuf":
-            yield from series_pieces([pl.Series(header, column.to_numpy())], wanted)
+        elif isinstance(dtype, np.dtype) and dtype.kind in "biufm":
+            numbers = column.to_numpy("timedelta64[ms]" if dtype.kind == "m" else None)
+            yield from series_pieces([pl.Series(header, numbers)], wanted)
+        elif dtype.kind == "f":  # nullable, and its width tells whether it has been rounded
+            numbers = column.to_numpy(f"f{dtype.itemsize}", na_value=np.nan)
+            yield from series_pieces([pl.Series(header, numbers)], wanted)
         elif column.empty or not _is_wanted(header.strip().lower(), wanted):
             yield header, Piece(pl.repeat(None, len(column), dtype=pl.String, eager=True))
         else:

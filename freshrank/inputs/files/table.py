@@ -46,6 +46,7 @@ class Piece(NamedTuple):
     cells: pl.Series
     kinds: frozenset[Kind] = frozenset()
     lists: bool = False
+    rounded: bool = False  # see `Column`
 
     @staticmethod
     def of(cells: pl.Series, kinds: Iterable[Kind] = (), lists: bool = False) -> "Piece":
@@ -64,6 +65,7 @@ class Column:
     kind: Kind
     lists: bool = False  # whether the file has lists here, and not only text with `|` in it
     integers: Cells | None = None  # the same cells as Int64, if every piece had them so
+    rounded: bool = False  # whether it has floats too narrow to hold whole numbers of their size
 
     @property
     def compact(self) -> Cells:
@@ -117,6 +119,14 @@ class Table:
         if finding := self._finding(name, bad):
             raise FreshrankError(f"{finding}; {fix}")
 
+    def refuse_rounded(self, name: str) -> None:
+        """For ids and times, which must be exact."""
+        if (column := self.column(name)).rounded:
+            raise FreshrankError(
+                f"{self.path}: {column.header} holds floats of under 64 bits, which have rounded "
+                "its values; make the column again from its source, as integers"
+            )
+
     def warn(self, name: str, doubtful: Cells, consequence: str) -> None:
         if finding := self._finding(name, doubtful):
             _log.warning("%s; %s.", finding, consequence)
@@ -149,6 +159,7 @@ class _Stored(NamedTuple):
     kinds: frozenset[Kind]
     lists: bool
     integers: bool
+    rounded: bool
 
 
 class TableBuilder:
@@ -169,7 +180,9 @@ class TableBuilder:
             if self._wanted.needs(header.lower()):
                 cells = self._spill.put_series(piece.cells)
                 integers = piece.cells.dtype.is_integer()
-                stored[len(self._row_numbers)] = _Stored(cells, piece.kinds, piece.lists, integers)
+                stored[len(self._row_numbers)] = _Stored(
+                    cells, piece.kinds, piece.lists, integers, piece.rounded
+                )
         self._row_numbers.append(self._spill.put_series(row_numbers.cast(pl.Int64)))
         self._heights.append(len(row_numbers))
 
@@ -196,7 +209,8 @@ class TableBuilder:
         lists, cells = any(one.lists for one in stored.values()), Cells(chunks)
         filled = [stored.get(index) for index, height in enumerate(self._heights) if height]
         integers = cells.cast(pl.Int64()) if all(one and one.integers for one in filled) else None
-        return Column(header, cells.cast(pl.String()), kind, lists, integers)
+        rounded = any(one.rounded for one in stored.values())
+        return Column(header, cells.cast(pl.String()), kind, lists, integers, rounded)
 
 
 def _nulls(height: int) -> Callable[[], pl.Series]:

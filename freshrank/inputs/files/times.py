@@ -26,6 +26,7 @@ _DATE_AS_DIGITS = r"^(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d(?:[0-2]\d[0-5]\d(?:[0
 
 def read_times(table: Table, name: str) -> Cells:
     column = table.column(name)
+    table.refuse_rounded(name)
     numbers = column.integers or _read_numbers(table, name)
     if column.cells.matches(_DATE_AS_DIGITS).all():
         table.refuse(name, column.cells.filled(), f"that looks like a date in digits; {_FORMS}")

@@ -32,6 +32,7 @@ PARQUET_ROWS = 1 << 17  # in a chunk
 
 _KINDS = {str: Kind.TEXT, int: Kind.NUMBER, float: Kind.NUMBER, bool: Kind.BOOLEAN}
 _DTYPES = {str: pl.String, int: pl.Int64, bool: pl.Boolean}
+_EXACT_BELOW = {pl.Float16(): 2**11, pl.Float32(): 2**24}  # the whole numbers that each holds
 _UNUSED = Piece(pl.Series([], dtype=pl.String))
 
 
@@ -154,7 +155,18 @@ def _from_series(series: pl.Series, is_slate: bool) -> Piece:
     else:
         cells = pl.select(as_text(pl.lit(series))).to_series()
     kind = Kind.NUMBER if dtype.is_numeric() else Kind.BOOLEAN if dtype == pl.Boolean else Kind.TEXT
-    return Piece.of(cells, [kind], series.dtype == pl.List)
+    return Piece.of(cells, [kind], series.dtype == pl.List)._replace(rounded=_is_rounded(series))
+
+
+def _is_rounded(series: pl.Series) -> bool:
+    is_list = isinstance(series.dtype, pl.List)
+    limit = _EXACT_BELOW.get(
+        series.dtype.inner if isinstance(series.dtype, pl.List) else series.dtype
+    )
+    if limit is None:
+        return False
+    sizes = (series.list.explode() if is_list else series).fill_nan(None).abs()
+    return bool((sizes >= limit).any())
 
 
 def _are_plain(numbers: pl.Series) -> bool:
