@@ -8,6 +8,7 @@ import numpy as np
 
 from freshrank.config import load_settings
 from freshrank.config.feedback import FeedbackKind
+from freshrank.core.bundle import count_dropped
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, concat, flatten, length, take
@@ -30,7 +31,6 @@ from freshrank.testing.rows import (
 _ROUNDING = 1e-4  # float32 sums differ with the shape of a matrix product
 # Before a BatchNorm, a bias has only rounding errors for a gradient, and Adam follows them.
 _DRIFT = 5e-3
-_DROPPED = "dropped", "network.dropped"
 _ROW_ALONE = "In eval mode, a row's logits must depend on that row alone."
 _ALL_STATE = "Keep all state in parameters and persistent buffers, and draw only from torch."
 
@@ -89,8 +89,7 @@ def _same(found: dict[str, bytes], expected: dict[str, bytes], advice: str) -> N
 
 
 def _none_dropped(model: Model) -> None:
-    counters = [table for name, table in model.tables().items() if name in _DROPPED]
-    dropped = sum(int(table.read(np.arange(1))[0]) for table in counters)
+    dropped = count_dropped(model.tables())
     _demand(not dropped, f"{dropped} steps were dropped, as a gradient or a buffer was not finite.")
 
 

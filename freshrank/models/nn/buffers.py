@@ -1,4 +1,5 @@
 """The part of a module's state that no optimiser trains: its buffers and frozen parameters."""
+# mypy: allow-untyped-calls
 
 from functools import reduce
 

@@ -35,7 +35,7 @@ def outcomes_of(linear: Array, labels: Array, on_time: Array) -> Outcomes[Array]
     log_late = is_known * np.log(np.maximum(1 - on_time, _NEVER))
     known = np.ones(linear.shape, np.float32)
     known[:, : labels.shape[1]] = is_known
-    return Outcomes(*(column.astype(np.float32) for column in (linear, kept, log_late)), known)
+    return Outcomes(*(column.astype(np.float32) for column in (linear, kept, log_late, known)))
 
 
 def logits_and_labels(own: Tensor, outcomes: Outcomes[Tensor]) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 Both work on groups of `width` rows that share a history, and run several modules at once, since
 at these sizes an operation costs more to launch than to do. A mask is false on padding.
 """
+# mypy: allow-untyped-calls
 
 import math
 from collections.abc import Sequence
@@ -61,7 +62,9 @@ class SelfAttentions(NamedTuple):
         )
 
     def only(self, sequences: slice) -> "SelfAttentions":
-        return self if sequences == slice(None) else self._make(one[sequences] for one in self)
+        return (
+            self if sequences == slice(None) else SelfAttentions(*(one[sequences] for one in self))
+        )
 
     def attend(self, target: Tensor, history: Tensor, mask: Tensor) -> Tensor:
         """The mean output over each target and its history, [sequences, groups, width, size].
@@ -107,7 +110,7 @@ class SelfAttentions(NamedTuple):
     def alone(self, target: Tensor) -> Tensor:
         """What `attend` gives for empty histories, in which a target attends only to itself."""
         outputs = self.outputs.unflatten(1, (-1, target.shape[2])).sum(1)
-        return (target.flatten(0, 1) @ outputs).unflatten(1, target.shape[:2])
+        return torch.unflatten(target.flatten(0, 1) @ outputs, 1, target.shape[:2])
 
     def of_target(self, target: Tensor, history: Tensor, mask: Tensor) -> Tensor:
         """The target's own weights over the history alone, averaged over the heads:

@@ -1,4 +1,5 @@
 """The Deep Feedback Network (Xie et al., IJCAI 2020). `docs/ranking.md` lists our departures."""
+# mypy: allow-untyped-calls
 
 from dataclasses import replace
 from typing import cast
