@@ -75,6 +75,7 @@ class Learner(calls.EventCalls):
     """
 
     _shell: Embedded | None  # None once it is closed
+    _doubts: list[str]  # about the last log
 
     def __init__(self, settings: Settings | None = None, /, **given: Any) -> None:
         if not isinstance(settings, Settings | None):
@@ -308,7 +309,7 @@ class Learner(calls.EventCalls):
     def _open(self, settings: Settings, source: tuple[Path, Saved] | None = None) -> None:
         self._lock = RLock()
         self._broken_by: str | None = None
-        self._doubts: list[str] = []
+        self._doubts = []
         scratch = Path(tempfile.mkdtemp(prefix="freshrank-"))
         try:
             users = scratch / "users"

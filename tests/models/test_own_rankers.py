@@ -76,6 +76,20 @@ class Forgot(Ranker):
         (ranker_with(lambda s, x: plain(s, x).cumsum(0).flip(0)), "on that row alone"),
         (ranker_with(lambda s, x: nn.functional.dropout(plain(s, x))), "training=self.training"),
         (ranker_with(plain, wide=lambda _: nn.Linear(1, 1).double()), "float64 parameter wide"),
+        (
+            ranker_with(lambda s, x: s.own[0](plain(s, x)), own=lambda _: [nn.Linear(2, 2)]),
+            r"not among its parameters.* \[2, 2\].*nn.ModuleList",
+        ),
+        (
+            ranker_with(lambda s, x: plain(s, x).sigmoid().mul_(2)),
+            "failed to train .*modified by an inplace operation",
+        ),
+        (
+            ranker_with(plain, loss=lambda _: nn.functional.binary_cross_entropy),
+            "failed to train .*between 0 and 1",
+        ),
+        (ranker_with(plain, loss=lambda _: lambda z, y: (z - y).sum().item()), "no gradient"),
+        (ranker_with(plain, loss=lambda _: lambda z, y: (z.detach() - y) ** 2), "no gradient"),
     ],
 )
 def test_a_faulty_ranker_is_refused_at_the_start_with_the_cause(model, message):

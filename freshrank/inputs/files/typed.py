@@ -32,7 +32,7 @@ PARQUET_ROWS = 1 << 17  # in a chunk
 
 _KINDS = {str: Kind.TEXT, int: Kind.NUMBER, float: Kind.NUMBER, bool: Kind.BOOLEAN}
 _DTYPES = {str: pl.String, int: pl.Int64, bool: pl.Boolean}
-_EXACT_BELOW = {pl.Float16(): 2**11, pl.Float32(): 2**24}  # the whole numbers that each holds
+_EXACT_BELOW: dict[object, int] = {pl.Float16(): 2**11, pl.Float32(): 2**24}  # whole numbers
 _UNUSED = Piece(pl.Series([], dtype=pl.String))
 
 

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from freshrank.config.models import GIVEN_CLASSES
 from freshrank.errors import FreshrankError
@@ -67,6 +67,8 @@ def build_ranker(name: str, spec: Spec, seed: int) -> Built:
 
     with seeded(0), torch.inference_mode(False):
         ranker = build(spec.heads)
+        if name not in _CLASSES:
+            _try_training(build(spec.heads), name)
         if spec.heads == len(BUILT_IN):
             return Built(ranker, {}, _layout(ranker))
         try:
@@ -114,6 +116,42 @@ def _try_out(ranker: Ranker, name: str) -> None:
             "mode they must depend on that row alone: let BatchNorm track its running statistics, "
             "and pass training=self.training to dropout."
         )
+
+
+def _try_training(spare: Ranker, name: str) -> None:
+    """One forward and backward pass in train mode, which may change the ranker's buffers."""
+    rows, heads = SAMPLE_ROWS, spare.spec.heads
+    labels = (torch.arange(rows * heads, dtype=torch.float32) % 3 / 2).view(rows, heads)
+    # As large as the linear models' logits can be, so that they cannot pass for chances.
+    linear = (8 * labels[:, :1] - 4).requires_grad_()
+    with _blaming(name, "failed to train on made-up rows"), torch.enable_grad():
+        spare.train()
+        logits = checked_logits(spare, spare(sample_inputs(spare.spec)), rows)
+        loss = spare.loss(logits + linear, labels)
+        leaves = _leaves(loss) if isinstance(loss, Tensor) else set()
+        if linear not in leaves:
+            raise FreshrankError(
+                f"model = {name!r} has a loss with no gradient, so it would learn nothing. Return "
+                "a tensor that is made from `logits`, without item(), detach() or numpy."
+            )
+        loss.sum().backward()  # type: ignore[no-untyped-call]
+    if strays := {one for one in leaves if isinstance(one, nn.Parameter)} - {*spare.parameters()}:
+        raise FreshrankError(
+            f"model = {name!r} uses weights that are not among its parameters, such as one of "
+            f"shape {max(list(one.shape) for one in strays)}, so they would be neither trained nor "
+            "saved. Make layers in __init__, and keep several in nn.ModuleList or nn.ModuleDict, "
+            "not in a list or a dict. Freeze any that are constant with requires_grad_(False)."
+        )
+
+
+def _leaves(result: Tensor) -> set[Tensor]:
+    """The tensors that `backward` would give a gradient."""
+    seen, waiting = set(), [result.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 def _layout(ranker: Ranker) -> dict[str, list[int]]:
