@@ -59,7 +59,7 @@ class Action(Struct, frozen=True, omit_defaults=True, gc=False):
     user: Id
     item: Id
     value: float | None = None
-    undo: bool = False
+    undo: bool | None = False
     ts: Timestamp | None = None
     id: Id | None = None
     impression: Id | None = None

@@ -240,6 +240,13 @@ def test_a_bad_action_is_refused_with_its_cause_and_spoils_no_other(fields, reas
     assert decoded.events.rows["offset"].tolist() == [1]
 
 
+def test_an_actions_optional_fields_may_be_null():
+    nulls = dict.fromkeys(["value", "undo", "ts", "id", "impression"])
+    plain, padded = actions({"type": "like"}), actions({"type": "like"} | nulls)
+    rows = [decode_events(ACTION, one, NOW, HEADS).events.rows.tolist() for one in (plain, padded)]
+    assert rows[0] == rows[1] != []
+
+
 def test_of_refused_actions_only_a_dislike_blocks():
     sent = {"type": "like"}, {"type": "dislike", "undo": "yes"}, {"type": "dislike", "ts": -1}, {}
     assert blocks_of(actions(*sent), ACTION).rows["offset"].tolist() == [2]

@@ -21,7 +21,7 @@ from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.topics import control
 from freshrank.streams.topics.intake import consumer_at
-from freshrank.streams.topics.layout import ensure_topics
+from freshrank.streams.topics.layout import FORGET_HEADER, ensure_topics
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker import changelog
 from freshrank.streams.worker.offsets import OFFSETS_KEY, CommittedOffsets
@@ -52,10 +52,11 @@ class Owner:
         finally:
             await task.close()
 
-    async def catch_up(self, task):
+    async def catch_up(self, task, at_least_once=False):
         self.client.flush()
         async with consumer_at(self.settings, self.every_input()) as consumer:
-            while task.inputs.merge.quiet_ms() is None or self.status().lag:
+            while at_least_once or task.inputs.merge.quiet_ms() is None or self.status().lag:
+                at_least_once = False
                 for tp, found in (await fetch(consumer, task.inputs.wanted(), 0.1)).items():
                     task.inputs.read(tp.topic, found, asyncio.get_running_loop().time())
                 await task.commit(task.advance(), SerialExecutor())
@@ -164,6 +165,23 @@ def test_live_traffic_grows_the_changelog_by_under_20_times_its_bytes(owner, bro
             assert values_of(folder) == values_of("disk")
 
     asyncio.run(work())
+
+
+def test_no_delta_of_the_offsets_keeps_the_id_of_an_erased_user(owner):
+    async def work():
+        async with owner.task("state") as task:
+            for user in "ann", "ZQXWVKJY":  # no list is made, so the offsets name them
+                owner.client.dislike(user, "item")
+                await owner.catch_up(task)
+            with closing(Sender(owner.settings)) as sender:
+                sender.send(owner.topics.users, user, None, headers=[(FORGET_HEADER, b"")])
+            while task.present([user]).blocked:
+                await owner.catch_up(task, at_least_once=True)
+
+    asyncio.run(work())
+    latest = {one.key: one.value for one in read(owner.settings, owner.topics.changelog)}
+    assert latest[b"user:ann"] and latest[b"user:ZQXWVKJY"] is None
+    assert not [key for key, value in latest.items() if value and b"ZQXWVKJY" in key + value]
 
 
 def test_a_worker_that_has_its_store_writes_a_cut_changelog_again(owner):

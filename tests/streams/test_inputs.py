@@ -1,13 +1,17 @@
 """How a worker reads `actions` beside the other topics of a partition."""
 
+from contextlib import closing
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from freshrank.config import load_settings
+from freshrank.core.joining.partition import Partition
 from freshrank.core.serving.queue import Cause
 from freshrank.schema.events import ACTION, BLOCK
 from freshrank.schema.formats import USERS
+from freshrank.state.store import Store
 from freshrank.streams.kafka.fetching import Slice
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics.layout import Layout
@@ -67,10 +71,11 @@ def test_a_dislike_deep_in_a_backlog_of_actions_blocks_before_any_list_and_count
     assert not len(inputs.unapplied(["ann"]).rows)
 
 
-def test_a_dislike_and_its_undo_are_urgent_and_other_actions_count_as_clicks():
+def test_a_dislike_and_its_undo_are_urgent_and_declared_kinds_wait_behind_clicks():
     inputs = opened(feedback=LIKES)
     actions = [
         event(1, "liking", type="like"),
+        event(1, "clicking", type="click"),
         event(2, "disliking", type="dislike"),
         event(3, "undoing", type="dislike", undo=True),
         event("never", "untimely", type="dislike"),
@@ -79,8 +84,47 @@ def test_a_dislike_and_its_undo_are_urgent_and_other_actions_count_as_clicks():
     for _ in range(2):
         fetch(inputs, {"actions": actions})
     assert inputs.queue.first(Cause.DISLIKED, 9) == ["disliking", "undoing", "untimely"]
-    assert inputs.queue.first(Cause.CLICKED, 9) == ["liking"]
+    assert inputs.queue.first(Cause.CLICKED, 9) == ["clicking"]
+    assert inputs.queue.first(Cause.OTHER, 9) == ["liking"]
     assert (inputs.offsets().dead_letters, inputs.offsets().dislike_ms) == (2, 3)
+
+
+@pytest.mark.parametrize(
+    "runs", [(LIKES, {}), ({}, LIKES), ({}, {}), (LIKES, {}, LIKES), ({}, LIKES, {})], ids=str
+)
+def test_an_action_that_waits_while_the_kinds_change_counts_once(runs):
+    actions = [event(1, type="click"), event(2, type="like"), event("never", type="dislike")]
+    committed, counted = CommittedOffsets(USERS.version), []
+    for feedback in runs:  # each stops while the click still waits in the merge
+        inputs = opened(committed=committed, feedback=feedback)
+        for _ in range(2):
+            fetch(inputs, {"actions": actions})
+        counted += [msgspec.json.decode(one.value)["offset"] for one in inputs.release()[1]]
+        committed = msgspec.convert(msgspec.to_builtins(inputs.offsets()), CommittedOffsets)
+        assert committed.applied[ACTION] == 0
+    fetch(inputs, {"actions": actions}, now=10)
+    rows = inputs.release()[0].rows
+    assert sorted(counted + rows["offset"][rows["kind"] != BLOCK].tolist()) == [0, 1, 2]
+    assert rows["offset"][rows["kind"] == BLOCK].tolist() == [2]
+    assert not inputs.offsets().judged
+
+
+@pytest.mark.parametrize(("later_ms", "blocked"), [(-500, 1), (500, 0)])
+def test_a_refused_dislike_stands_against_undos_from_before_it_was_sent(
+    tmp_path, later_ms, blocked
+):
+    inputs, sent_ms = opened(), 1_700_000_000_000
+    undone_at = sent_ms + later_ms
+    undo = event(undone_at, type="dislike", undo=True)
+    inputs.read("dislikes", Slice(0, 1, [record(event("never"), stamp=sent_ms)], at_end=True), 0)
+    for now in 0, 0, 10:
+        fetch(inputs, {"actions": [undo], "dislikes": [None]}, now)
+    with closing(Store(tmp_path)) as store:
+        partition = Partition(store, load_settings())
+        assert partition.present(["ann"], inputs.unapplied(["ann"])).blocked == blocked
+        partition.apply(inputs.release()[0], inputs.merge.clock)
+        assert inputs.merge.clock == undone_at
+        assert partition.present(["ann"]).blocked == blocked
 
 
 @pytest.mark.parametrize(

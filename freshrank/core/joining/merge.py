@@ -8,7 +8,7 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, concat, take
 from freshrank.kernels.jit import kernel
-from freshrank.schema.events import BEGINNING, NO_EVENTS, Events
+from freshrank.schema.events import BEGINNING, BLOCK, NO_EVENTS, Events
 
 MAX_WAITING = 50_000  # rows of one source, beyond which the shell stops reading it
 
@@ -94,7 +94,8 @@ class Merge:
             return NO_EVENTS
         events = in_order(released)
         # Left as it is, an absurd timestamp would stay its user's newest moment for good.
-        events.rows["ts"] = np.minimum(events.rows["ts"], events.rows["at"])
+        rows = events.rows
+        np.minimum(rows["ts"], rows["at"], out=rows["ts"], where=rows["kind"] != BLOCK)
         return events
 
     def waiting(self) -> int:
@@ -169,7 +170,7 @@ def _stamp(rows: Array, clock: int, horizon_ms: int) -> int:
     start = 0
     while start < len(rows):
         stop = start + max(rows[start].slate, 1)
-        ts = rows[start].ts
+        ts = 0 if rows[start].kind == BLOCK else rows[start].ts  # that is no event time
         if stop < len(rows) and at - horizon_ms <= rows[stop].ts < ts - horizon_ms:
             ts = rows[stop].ts
         if stop < len(rows) or ts <= at + horizon_ms:

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from freshrank.messages import DAY_MS
-from freshrank.schema.events import BEGINNING, DISLIKE
+from freshrank.schema.events import ACTION, BEGINNING, DISLIKE
 
 MAX_WAITING = 200_000  # past it, users are not queued for a click, nor for an impression
 MAX_LIVE_CLICKS = 256  # more than these in one fetch of one partition are a backlog
@@ -22,7 +22,7 @@ class Cause(IntEnum):
 
     DISLIKED = 0
     CLICKED = 1
-    OTHER = 2  # an impression, or a click from a backlog, which must not hold up new ones
+    OTHER = 2  # an impression, a declared kind or a backlog's click: none may hold up new clicks
     STALE = 3  # nothing has happened, but their list is from an outdated model or has shrunk
 
 
@@ -43,9 +43,10 @@ class ScoringQueue:
         return any(user in line for line in self._waiting)
 
     def note_feedback(self, kind: int, users: Sequence[str], sent_ms: Sequence[int]) -> None:
-        """Feedback always asks for a list."""
+        """Feedback always asks for a list. A declared kind changes no sequence, so it can wait."""
         disliked, clicked, others, stale = self._waiting
-        line = disliked if kind == DISLIKE else others if len(users) > MAX_LIVE_CLICKS else clicked
+        can_wait = kind == ACTION or len(users) > MAX_LIVE_CLICKS
+        line = disliked if kind == DISLIKE else others if can_wait else clicked
         for user, sent in zip(users, sent_ms, strict=True):
             if line is not disliked and len(line) >= MAX_WAITING:
                 return

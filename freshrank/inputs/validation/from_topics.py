@@ -124,7 +124,7 @@ class _Collector:
         if not isinstance(event, Impression):
             kind, key, undo = CLICK if section == "clicks" else DISLIKE, 0, False
             if isinstance(event, Action):
-                (kind, key), undo = kind_and_key(head_of(event, self._heads)), event.undo
+                (kind, key), undo = kind_and_key(head_of(event, self._heads)), bool(event.undo)
             named = as_text(event.impression)
             self._rows.append((kind, user, str(event.item), ts, own_id, named, None, key, undo))
         else:

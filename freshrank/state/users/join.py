@@ -133,10 +133,10 @@ def _walk(
         if event.kind == PROFILE:
             user.head[0].sizes[ATTRIBUTES] = copy(own, 0, user.attributes, 0, len(own))
         elif event.kind == BLOCK:
-            # Its time is unknown, so it overrules every undo so far.
+            # Its `ts` is only when it was sent, so it also overrules every undo so far.
             undone_at = blocking.decided_at(user.blocked, user.head[0].sizes[BLOCKED], event.item)
-            _block(user, event, max(event.at, undone_at))
-            user.head[0].as_of = max(user.head[0].as_of, event.ts)
+            _block(user, event, max(event.ts, event.at, undone_at))
+            user.head[0].as_of = max(user.head[0].as_of, 0)
         else:
             # A window is inclusive: feedback at its last instant comes before it closes.
             _pass_time(user, event.at - (event.kind != IMPRESSION), out)

@@ -57,6 +57,8 @@ class ChangelogWriter:
     def records(self, *, is_behind: bool) -> list[Outgoing]:
         """For `store.uncommitted`, which must not change until `confirm`."""
         changes = self._store.uncommitted
+        if None in changes.values():  # older offsets may name a user who is now erased
+            self._whole.add(OFFSETS_KEY)
         in_bulk = (is_behind or self._was_behind) and len(changes) >= _MIN_BULK_CHANGES
         self._encoded = deltas.encode(self._store, in_bulk=in_bulk, whole=self._whole)
         self._whole, self._was_behind = {k for k in self._whole if k not in changes}, is_behind

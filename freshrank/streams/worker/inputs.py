@@ -1,7 +1,7 @@
 """One partition of the user-keyed topics: decoded, checked, and held until it can be merged."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from functools import partial
 from itertools import compress
 
@@ -31,11 +31,12 @@ from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.kafka.upstream import UpstreamStalls
 from freshrank.streams.topics.dead_letters import dead_letter
-from freshrank.streams.topics.headers import BLOCK_HEADER, has_header
+from freshrank.streams.topics.headers import has_header
 from freshrank.streams.topics.layout import FORGET_HEADER, Layout
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker.hidden_dislikes import HiddenDislikes
 from freshrank.streams.worker.input_records import decode_records, times_sent_ms
+from freshrank.streams.worker.judged_actions import JudgedActions
 from freshrank.streams.worker.offsets import CommittedOffsets, worker_inputs
 
 _MERGED = (CLICK, DISLIKE, IMPRESSION, ACTION)
@@ -78,6 +79,7 @@ class Inputs:
             for kind, offset in self._next.items()
             if kind in (DISLIKE, ACTION)
         }
+        self._judged = JudgedActions(committed, self._heads)
         self._has_ended: set[int] = set()
         self._lagging: set[int] = set()
         self._profiles: list[Events] = []
@@ -193,6 +195,8 @@ class Inputs:
             waiting = None if kind == PROFILE else self.merge.first_waiting_offset(kind)
             committed.applied[kind] = offset if waiting is None else waiting
             committed.checked[kind] = max(offset, committed.checked.get(kind, 0))
+        if ACTION in self._next:
+            committed.judged = self._judged.to_commit(committed.applied[ACTION], self._next[ACTION])
         if not self._layout.routed:
             last = self._last_dislikes.items()
             waiting_ms = [ts for kind, (offset, ts) in last if offset >= committed.applied[kind]]
@@ -252,8 +256,12 @@ class Inputs:
         self, kind: int, records: list[ConsumerRecord]
     ) -> tuple[Decoded[ConsumerRecord], int | None]:
         """Stops short of an event in the wrong partition, and returns its offset too. Here it
-        would never meet its impression or its feedback."""
-        decode = partial(decode_records, kind, heads=self._heads, now_ms=now_ms())
+        would never meet its impression or its feedback. Only new dead letters are `refused`."""
+        now, checked = now_ms(), self._committed.checked.get(kind, 0)
+        lettered: Container[int] = range(checked)
+        if kind == ACTION:
+            records, lettered = self._judged.sift(records, now)
+        decode = partial(decode_records, kind, heads=self._heads, now_ms=now, lettered=lettered)
         decoded = decode(records)
         if self._layout.routed:
             return decoded, None
@@ -268,10 +276,8 @@ class Inputs:
         """Everything but the merge."""
         (events, accepted, refused, received), committed = decoded, self._committed
         for record, reason in refused:
-            is_new = record.offset >= committed.checked.get(kind, 0)
-            if is_new and not has_header(record, BLOCK_HEADER):
-                committed.dead_letters += 1
-                self._letters.append(dead_letter(self._layout.topics, record, reason))
+            committed.dead_letters += 1
+            self._letters.append(dead_letter(self._layout.topics, record, reason))
         users = events.user_names.tolist()
         if kind == IMPRESSION:
             self.queue.note_shown(users, now)
@@ -288,9 +294,9 @@ class Inputs:
     def _note_feedback(self, source: int, events: Events, sent_ms: list[int]) -> None:
         """A dislike, or the undo of one, is urgent whichever topic it came on."""
         rows = events.rows
-        is_urgent = (rows["kind"] == DISLIKE) | (rows["kind"] == BLOCK)
-        for kind, chosen in (DISLIKE, is_urgent), (CLICK, ~is_urgent):
-            if chosen.any():
+        kinds = np.where(rows["kind"] == BLOCK, DISLIKE, rows["kind"])
+        for kind in DISLIKE, CLICK, ACTION:
+            if (chosen := kinds == kind).any():
                 users = events.user_names[chosen].tolist()
                 self.queue.note_feedback(kind, users, list(compress(sent_ms, chosen)))
         if len(dislikes := rows[rows["kind"] == DISLIKE]):

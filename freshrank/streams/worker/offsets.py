@@ -16,6 +16,7 @@ from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import Handover, announce
 
 OFFSETS_KEY = b"inputs"
+Judged = tuple[int, dict[str, bool]]  # actions before this offset, under these declared kinds
 
 
 def kinds_by_topic(topics: Topics) -> dict[str, int]:
@@ -40,6 +41,7 @@ class CommittedOffsets(msgspec.Struct):
     format: int
     applied: dict[int, int] = {}  # the first record whose events the state does not reflect
     checked: dict[int, int] = {}  # the first that has not had its chance to be a dead letter
+    judged: list[Judged] = []  # for the actions between those two
     dead_letters: int = 0
     expired: int = 0  # offsets that left Kafka before they were applied
     disliked: list[str] = []  # users whose published list may still hold a disliked item

@@ -184,7 +184,7 @@ class _RepartitionerSession:
             self._next[tp] = fetched.end
 
     def _entry(self, record: ConsumerRecord, now: int) -> Entry[_Payload]:
-        topics = self._layout.topics
+        topics, sent_ms = self._layout.topics, received_ms(record.timestamp, now)
         if record.value is None and has_header(record, NUDGE_HEADER):
             return Entry(BEGINNING, record.offset, now, [])
         try:
@@ -192,11 +192,10 @@ class _RepartitionerSession:
         except BadRecordError as reason:
             checked = self._report.checked.get(record.topic, {}).get(record.partition, 0)
             letters = [dead_letter(topics, record, reason)] if record.offset >= checked else []
-            blocks = map(self._block, self._translator.disliked(record))
+            blocks = [self._block(one, sent_ms) for one in self._translator.disliked(record)]
             return Entry(BEGINNING, record.offset, now, [*letters, *blocks])
         if not found:
             return Entry(BEGINNING, record.offset, now, None)
-        sent_ms = received_ms(record.timestamp, now)
         payload = [self._outgoing(one, sent_ms) for one in found]
         times = (one.ts for _, one, _ in found if isinstance(one, Impression | Feedback | Action))
         ts = min((int(one or 0) for one in times), default=BEGINNING)
@@ -219,12 +218,13 @@ class _RepartitionerSession:
         headers = [(SENT_HEADER, sent_ms.to_bytes(8))] if is_feedback else None
         return Outgoing(topic, user.encode(), None if is_blank else value, number, headers)
 
-    def _block(self, disliked: Disliked) -> Outgoing:
+    def _block(self, disliked: Disliked, sent_ms: int) -> Outgoing:
         """A worker refuses this time as the router did the original's."""
         user = str(disliked.user)
         value = msgspec.json.encode(Feedback(user, disliked.item, ts=-1))
         number = partition_of(user, self._layout.partitions)
-        return Outgoing(self._outputs.dislikes, user.encode(), value, number, [(BLOCK_HEADER, b"")])
+        headers = [(BLOCK_HEADER, b""), (SENT_HEADER, sent_ms.to_bytes(8))]
+        return Outgoing(self._outputs.dislikes, user.encode(), value, number, headers)
 
     async def _commit(self, payloads: list[_Payload]) -> None:
         report, now = self._report, time.monotonic()
