@@ -105,10 +105,10 @@ class Deployment:
             self.engine.learn(examples)
         clicks = np.count_nonzero(examples.steps["kind"] == Step.CLICKED)
         users = self.latest_users(USERS)
-        present, delta = self.engine.partition.present(users), self.delta()
+        serving, delta = self.engine.partition.present(users), self.delta()
         loading = cpu_ms(self.load, delta)
-        first, again = (self.list_ms(self.scorer, users[:1], present, 1) for _ in range(2))
-        self.list_ms(self.plain_scorer, users[:1], present, 1)  # it too has to catch up
+        first, again = (self.list_ms(self.scorer, users[:1], serving, 1) for _ in range(2))
+        self.list_ms(self.plain_scorer, users[:1], serving, 1)  # it too has to catch up
         figures = {
             "Training retrieval, µs a click": 1000 * sum(learning) / clicks,
             "A delta, MB": sum(array.nbytes for array in delta.values()) / 1e6,
@@ -117,27 +117,27 @@ class Deployment:
         }
         for name, scorer in (("with", self.scorer), ("without", self.plain_scorer)):
             for together in (1, TOGETHER):
-                each_ms = self.list_ms(scorer, users, present, together)
+                each_ms = self.list_ms(scorer, users, serving, together)
                 figures[f"A list {name} UniRec, {together} at a time, ms"] = each_ms
         return figures
 
     def list_ms(
-        self, scorer: Scorer, users: list[str], present: ServingFeatures, together: int
+        self, scorer: Scorer, users: list[str], serving: ServingFeatures, together: int
     ) -> float:
         total = 0.0
         with timing(self.replica.model, "predict") as predicting:
             for start in range(0, len(users), together):
                 some = users[start : start + together]
-                total += cpu_ms(scorer.rank, some, take(present, start + np.arange(len(some))))
+                total += cpu_ms(scorer.rank, some, take(serving, start + np.arange(len(some))))
         return (total - sum(predicting)) / len(users)
 
     def recall(self) -> float:
         """The share of exact search's items that UniRec's source holds."""
         settings, catalogue = self.engine.settings, self.engine.catalogue
         users = self.latest_users(TOGETHER)
-        present = self.engine.partition.present(users)
+        serving = self.engine.partition.present(users)
         usual, exact = (
-            Candidates(self.replica, catalogue, search).sources(present, settings.candidates).unirec
+            Candidates(self.replica, catalogue, search).sources(serving, settings.candidates).unirec
             for search in (
                 settings.unirec,
                 replace(settings.unirec, exact_up_to=settings.max_items),

@@ -56,13 +56,13 @@ def one_pass(settings: Settings, clicks: Events, sample: Array) -> tuple[Array, 
 
             asked = sample[known == stop]
             _, first, owners = np.unique(users[asked], return_index=True, return_inverse=True)
-            present = engine.partition.present(clicks.user_names[asked[first]].tolist())
+            serving = engine.partition.present(clicks.user_names[asked[first]].tolist())
             # A worker leaves out only a user's last 50 clicks; this protocol leaves out all.
             excluded = Ragged.of([clicked[user] for user in users[asked[first]]])
-            present = present._replace(excluded=excluded)
+            serving = serving._replace(excluded=excluded)
             sources, walked = (
-                candidates.sources(present, COUNT),
-                walking.sources(present, COUNT).unirec,
+                candidates.sources(serving, COUNT),
+                walking.sources(serving, COUNT).unirec,
             )
             shared += map(np.isin, sources.unirec[:, :COUNT], walked[:, :COUNT])
             lists = sources.unirec, walked, sources.coclick, sources.trending, sources.blend(COUNT)

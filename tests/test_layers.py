@@ -73,6 +73,20 @@ def test_the_top_level_holds_only_the_public_api():
     assert {file.stem for file in PACKAGE.glob("*.py")} <= PUBLIC
 
 
+def test_every_module_and_public_class_says_what_it_is():
+    silent = []
+    for module, file in sorted(FILES.items()):
+        tree = ast.parse(file.read_text(encoding="utf-8"))
+        classes = {
+            f"{module}.{node.name}": node
+            for node in ast.walk(tree)
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+        }
+        named = {module: tree} | classes
+        silent += [name for name, node in named.items() if not ast.get_docstring(node)]
+    assert not silent, "\n".join(silent)
+
+
 def test_no_files_import_each_other_in_a_circle():
     assert set(TopologicalSorter(IMPORTS).static_order()) == set(FILES)
 

@@ -187,7 +187,7 @@ class Settings(BaseSettings):
     unirec: UniRecOptions = UniRecOptions()
     """The retrieval model; see docs/retrieval.md."""
     explore_share: Annotated[float, Field(ge=0, le=1)] = 0.05
-    """The chance that a place in a list goes to a random item, which is published with its
+    """The chance that a position in a list goes to a random item, which is published with its
     propensity."""
     dislike_weight: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 10.0
     """How many unclicks a dislike counts for in `score`. At least 1."""

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 _PATH = re.compile(r"[^.\[\]]+(\[\d*\])*(\.[^.\[\]]+(\[\d*\])*)*")
 _STEP = re.compile(r"([^.\[\]]+)|\[(\d*)\]")
-_Step = str | int | None  # a field, a place in a list, or every place
+_Step = str | int | None  # a field, an index in a list, or every index
 
 
 class Path:
+    """A parsed path, which finds its value in a record."""
+
     def __init__(self, text: str) -> None:
         if not _PATH.fullmatch(text):
             raise ValueError(

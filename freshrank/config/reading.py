@@ -52,11 +52,6 @@ def read_file() -> dict[str, Any]:
         raise FreshrankError(f"{file} is not valid TOML: {error}") from None
 
 
-def is_given(root: type[BaseSettings], name: str) -> bool:
-    """Whether the file or a variable sets it."""
-    return name in read_file() or name in Variables(root)()
-
-
 class Variables(EnvSettingsSource):
     """The `FRESHRANK_*` variables. One that names no setting is refused, and not passed over."""
 

@@ -7,6 +7,8 @@ from freshrank.config.models import Options
 
 @dataclass(frozen=True)
 class UniRecOptions(Options):
+    """The settings of the UniRec retrieval model, under `[unirec]`."""
+
     may_be_zero = (
         "dropout",
         "popular_share",

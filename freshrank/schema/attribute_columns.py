@@ -15,8 +15,10 @@ from freshrank.schema.vocabulary import MAX_VALUES_OF_A_FIELD, VOCABULARY
 
 
 class Field(NamedTuple):
+    """One attribute's column: its distinct cells, and which of them each row has."""
+
     values: list[Value | list[Value]]  # None is an empty cell
-    codes: Array  # each row's index into them
+    codes: Array  # [rows] indices into them
 
 
 class AttributeColumns(Mapping[str, Attributes]):

@@ -229,6 +229,8 @@ class _Unopened(faust.Schema[Any, Any]):
 
 class _App(faust.App):
     class BootStrategy(BaseBootStrategy):
+        """Which of Faust's services start."""
+
         enable_kafka_producer = False  # roles bring their own; this one would ignore [security]
 
     def __init__(self, role: Role, settings: Settings, folder: Path) -> None:

@@ -62,8 +62,8 @@ def trained(examples, **chosen):
     return trainer
 
 
-def retrieved(bundle, present, count=5):
-    return Candidates(bundle, Catalogue(1024)).sources(present, count).unirec[:, :count].tolist()
+def retrieved(bundle, serving, count=5):
+    return Candidates(bundle, Catalogue(1024)).sources(serving, count).unirec[:, :count].tolist()
 
 
 def state(bundle):
@@ -71,8 +71,8 @@ def state(bundle):
 
 
 def test_it_learns_what_comes_next_from_clicks_alone(walks):
-    examples, present, following = walks
-    found = retrieved(trained(examples).bundle, present)
+    examples, serving, following = walks
+    found = retrieved(trained(examples).bundle, serving)
     hits = [key_of(str(item)) in keys for item, keys in zip(following, found, strict=True)]
     assert np.mean(hits) > 0.9  # chance is 0.06
 
@@ -104,7 +104,7 @@ def test_a_restored_trainer_carries_on_exactly(walks):
 
 
 def test_a_replica_follows_by_deltas_of_the_served_tables_through_evictions(walks):
-    examples, present, _ = walks
+    examples, serving, _ = walks
     trainer = Trainer(small(max_items=64), Catalogue(1024))
     replica, served = (
         ModelBundle(small(max_items=64, seed=1), "cpu"),
@@ -117,8 +117,8 @@ def test_a_replica_follows_by_deltas_of_the_served_tables_through_evictions(walk
         tables.mark_shipped(served, delta)
         tables.load(replica.served_tables(), delta, whole=False)
         replica.version += 1
-        found = candidates.sources(present, 5).unirec[:, :5].tolist()
-        assert found == retrieved(trainer.bundle, present)
+        found = candidates.sources(serving, 5).unirec[:, :5].tolist()
+        assert found == retrieved(trainer.bundle, serving)
     assert "unirec.sums" not in served
 
 
@@ -149,32 +149,32 @@ def test_retrieving_changes_no_state_and_nothing_draws_from_torch(walks):
 
 @pytest.mark.parametrize("search", [OPTIONS, replace(WALKING, walk_steps=200)])
 def test_a_scan_and_a_walk_that_reaches_every_item_are_exact(walks, search):
-    bundle, present, catalogue = (
+    bundle, serving, catalogue = (
         trained(walks[0].between(0, 2000)).bundle,
         walks[1],
         Catalogue(9),
     )
     catalogue.update(ItemUpdate("3", removed=True))
-    found = Candidates(bundle, catalogue, search).sources(present, RING // 2).unirec
+    found = Candidates(bundle, catalogue, search).sources(serving, RING // 2).unirec
     model, keys = bundle.unirec, keys_of(map(str, range(RING)))
-    slots, queries = bundle.items.slots(keys), model.queries(Histories.of(present.views))
+    slots, queries = bundle.items.slots(keys), model.queries(Histories.of(serving.views))
     chances = model.prior().chances(bundle.items.trend_levels(slots))
     scores = queries @ model.vectors.on_host()[slots].T + np.log(chances)
     for row in range(0, USERS, 7):
         naive = dict(zip(keys, scores[row], strict=True))
-        for key in (key_of("3"), *present.excluded.row(row)):
+        for key in (key_of("3"), *serving.excluded.row(row)):
             naive.pop(key, None)
         best = sorted(naive.values(), reverse=True)
         assert [naive[key] for key in found[row] if key] == pytest.approx(best, abs=1e-4)
 
 
 def test_a_short_walk_finds_what_comes_next_outside_the_trending_items(walks):
-    examples, present, following = walks
+    examples, serving, following = walks
     bundle, wanted = trained(examples).bundle, keys_of(map(str, following))[:, None]
 
     def hit_rate(steps):
         candidates = Candidates(bundle, Catalogue(1), replace(WALKING, walk_steps=steps))
-        return (candidates.sources(present, 5).unirec[:, :5] == wanted).any(1).mean()
+        return (candidates.sources(serving, 5).unirec[:, :5] == wanted).any(1).mean()
 
     assert hit_rate(0) < 0.3 < 0.9 < hit_rate(WALK + 2)
 
@@ -224,8 +224,8 @@ def test_each_switch_changes_what_is_learned(walks, switch):
 def test_the_papers_sizes_train_and_serve(walks):
     trainer = trained(walks[0].between(0, 100), unirec=PAPER_OPTIONS, history=PAPER_HISTORY)
     trainer.flush()
-    present = walks[1]._replace(excluded=Ragged.blank(USERS))
-    assert np.all(retrieved(trainer.bundle, present))
+    serving = walks[1]._replace(excluded=Ragged.blank(USERS))
+    assert np.all(retrieved(trainer.bundle, serving))
 
 
 @pytest.fixture

@@ -84,16 +84,16 @@ class Reader:
     """A partition's inputs, under a wall clock that the test moves."""
 
     def __init__(self, monkeypatch):
-        self.wall_ms, self._offset, self._bookmark = NOW_MS, 0, CommittedOffsets(USERS.version)
+        self.wall_ms, self._offset, self._committed = NOW_MS, 0, CommittedOffsets(USERS.version)
         monkeypatch.setattr("freshrank.streams.worker.inputs.now_ms", lambda: self.wall_ms)
         self.restart(BEGINNING)
 
     def restart(self, clock):
-        stored = msgspec.msgpack.encode(self._bookmark)
-        self._bookmark = msgspec.msgpack.decode(stored, type=CommittedOffsets)
-        self._bookmark.applied = dict.fromkeys(range(4), self._offset)
+        stored = msgspec.msgpack.encode(self._committed)
+        self._committed = msgspec.msgpack.decode(stored, type=CommittedOffsets)
+        self._committed.applied = dict.fromkeys(range(4), self._offset)
         layout = Layout(Topics.under(""), 1, "id")
-        self.inputs = Inputs(load_settings(), layout, 0, self._bookmark, clock)
+        self.inputs = Inputs(load_settings(), layout, 0, self._committed, clock)
 
     def read(self, ts, received_ms=None, at_end=True):
         click = {"user": "ann", "item": "a", "ts": ts}

@@ -106,10 +106,10 @@ def ranking_at_the_clock(sample, folder):
     with closing(Store(folder)) as store:
         restore_users(store, sample)
         settings = load_settings(**sample.settings)
-        present = Partition(store, settings).present(["u0"])
+        serving = Partition(store, settings).present(["u0"])
     replica = Replica(settings)
     replica.read(SimpleNamespace(topic="models", value=v) for _, v in sample.topics["models"])
-    return Scorer(settings, replica.bundle, Catalogue(1)).rank(["u0"], present)[0]
+    return Scorer(settings, replica.bundle, Catalogue(1)).rank(["u0"], serving)[0]
 
 
 def main():

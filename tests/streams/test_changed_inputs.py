@@ -22,7 +22,7 @@ JAVA = {"partitioner": "murmur2_random"}
     [
         (None, range(4, 9), None, "a", 4, 0, ""),
         (5, range(9), "a", "a", 5, 0, ""),
-        (5, range(9), None, "a", 5, 0, ""),  # a bookmark from before ids were kept
+        (5, range(9), None, "a", 5, 0, ""),  # offsets from before ids were kept
         (5, range(9), "a", None, 5, 0, ""),
         (5, range(9), "a", "b", 0, 0, "was re-created"),
         (5, range(5), "a", "b", 0, 0, "was re-created"),
@@ -40,11 +40,11 @@ def test_where_reading_goes_on(stored, held, was, now, offset, expired, said):
 
 
 def test_events_that_waited_when_their_topic_went_count_as_expired_once():
-    bookmark = CommittedOffsets(USERS.version, {0: 5}, {0: 8}, topic_ids={"clicks": "a"})
+    committed = CommittedOffsets(USERS.version, {0: 5}, {0: 8}, topic_ids={"clicks": "a"})
     for _ in range(2):
-        bookmark.reconcile(0, ("clicks", 0), "b", range(20))
-        assert (bookmark.applied, bookmark.checked, bookmark.expired) == ({0: 0}, {0: 0}, 3)
-        assert len(bookmark.notices) == 1
+        committed.reconcile(0, ("clicks", 0), "b", range(20))
+        assert (committed.applied, committed.checked, committed.expired) == ({0: 0}, {0: 0}, 3)
+        assert len(committed.notices) == 1
 
 
 class Traffic:

@@ -25,8 +25,8 @@ def round_trip(settings, topic):
         await writer.fence()
         await writer.commit([Outgoing(topic, b"key", VALUE, 0)], {})
         await writer.close()
-        async with TopicReader(settings, topic) as follower:
-            caught_up = follower.catch_up(past_open_transactions=True)
+        async with TopicReader(settings, topic) as reader:
+            caught_up = reader.catch_up(past_open_transactions=True)
             return [record.value async for records in caught_up for record in records]
 
     assert asyncio.run(commit_and_follow()) == [VALUE, VALUE]

@@ -54,14 +54,14 @@ def test_both_libraries_outlive_their_tokens_and_log_no_secret(
     async def use(client, reader):
         topic, writer = client.topics.clicks, TransactionalProducer(settings, prefix, prefix, 30)
         await writer.fence()
-        async with TopicReader(settings, topic) as follower:
+        async with TopicReader(settings, topic) as topic_reader:
             for _ in range(3):
                 client.click("sent", "story")
                 await asyncio.to_thread(client.flush)
                 await writer.commit([Outgoing(topic, b"committed", b"", 0)], {})
                 followed = []
                 while len(followed) < 2:
-                    followed += [record.key for record in await follower.poll(0.1)]
+                    followed += [record.key for record in await topic_reader.poll(0.1)]
                 assert followed == [next(reader).key, next(reader).key] == [b"sent", b"committed"]
                 await asyncio.sleep(0.6 * endpoint.lifetime_s)
         await writer.close()

@@ -31,13 +31,13 @@ def settings(broker, prefix):
     return Settings(kafka=broker.address, prefix=prefix)
 
 
-async def all_values(follower):
-    return [record.value async for records in follower.catch_up() for record in records]
+async def all_values(topic_reader):
+    return [record.value async for records in topic_reader.catch_up() for record in records]
 
 
 async def followed(settings, topic):
-    async with TopicReader(settings, topic) as follower:
-        return await all_values(follower)
+    async with TopicReader(settings, topic) as topic_reader:
+        return await all_values(topic_reader)
 
 
 async def committed(settings, *records):
@@ -93,13 +93,13 @@ def test_clients_follow_the_brokers_to_new_addresses_and_never_create_a_topic(tm
         sender.flush()
 
     async def follow(sender, reader):
-        async with TopicReader(settings, "items") as follower:
-            assert await all_values(follower) == [next(reader).value] == [b"before"]
+        async with TopicReader(settings, "items") as topic_reader:
+            assert await all_values(topic_reader) == [next(reader).value] == [b"before"]
             await asyncio.to_thread(before.stop)
             await asyncio.to_thread(after.start)
             await asyncio.to_thread(send, sender, b"after")
             async with asyncio.timeout(60):
-                while not (records := await follower.poll(0.1)):
+                while not (records := await topic_reader.poll(0.1)):
                     pass
             assert [record.value for record in records] == [next(reader).value] == [b"after"]
             reader.close()
@@ -108,7 +108,7 @@ def test_clients_follow_the_brokers_to_new_addresses_and_never_create_a_topic(tm
             await asyncio.to_thread(delete, settings, "items")
             async with asyncio.timeout(60):
                 while "The topic items is gone" not in caplog.text:
-                    await follower.poll(0.2)
+                    await topic_reader.poll(0.2)
             assert not partition_counts(settings, ["items"])
 
     try:

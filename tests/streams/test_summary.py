@@ -48,8 +48,8 @@ def followed(settings, topic):
     """The topic as a process's start reads it, and how many records that gave."""
 
     async def follow():
-        async with TopicReader(settings, topic) as follower:
-            caught_up = follower.catch_up(past_open_transactions=True)
+        async with TopicReader(settings, topic) as topic_reader:
+            caught_up = topic_reader.catch_up(past_open_transactions=True)
             return [record async for records in caught_up for record in records]
 
     found, records = Control(), asyncio.run(follow())

@@ -11,8 +11,8 @@ from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, Outgoing, Transa
 
 
 async def committed(settings, topic):
-    async with TopicReader(settings, topic) as follower:
-        whole = follower.catch_up(past_open_transactions=True)
+    async with TopicReader(settings, topic) as reader:
+        whole = reader.catch_up(past_open_transactions=True)
         return [record.value async for records in whole for record in records]
 
 

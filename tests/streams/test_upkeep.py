@@ -23,7 +23,7 @@ from freshrank.streams.worker.role import Worker
 from tests.deployment import PATIENCE_S
 from tests.driver import small_settings
 
-SHARDS, TOP_K = 3, 8
+PARTITIONS, TOP_K = 3, 8
 ITEMS = [f"i{number}" for number in range(30)]
 USERS = [f"u{number}" for number in range(24)]
 
@@ -61,7 +61,7 @@ class Rig:
         return {user for user in self.lists if item in self.items_of(user)}
 
     @asynccontextmanager
-    async def working(self, tasks=range(SHARDS)):
+    async def working(self, tasks=range(PARTITIONS)):
         """A new worker with an empty disk, which ends as if it were killed."""
         self.flush()
         folder = self.folder / str(time.time_ns())
@@ -69,8 +69,8 @@ class Rig:
         self.records, self._scores = [], TopicReader(self.settings, self.topics.scores)
         self._inputs = AIOKafkaConsumer(**consumer_options(self.settings))
         async with self._inputs, self._scores:
-            places = [(topic, n) for topic in self.worker.topics for n in range(SHARDS)]
-            self._inputs.assign([TopicPartition(*place) for place in places])
+            partitions = [(topic, n) for topic in self.worker.topics for n in range(PARTITIONS)]
+            self._inputs.assign([TopicPartition(*one) for one in partitions])
             try:
                 await self.worker.start()
                 await self.worker.assign(set(tasks))
@@ -104,13 +104,13 @@ class Rig:
     async def until_stored(self):
         """Until all that was sent has been committed, and the scores topic has been read."""
         self.flush()
-        places = [(topic, n) for topic in self.worker.topics for n in range(SHARDS)]
-        ends = await self._scores.offset_ranges(places)
+        partitions = [(topic, n) for topic in self.worker.topics for n in range(PARTITIONS)]
+        ends = await self._scores.offset_ranges(partitions)
         tasks = self.worker._tasks
 
         def is_stored():
             reports = {n: task._report(task.inputs._committed) for n, task in tasks.items()}
-            return len(tasks) == SHARDS and all(
+            return len(tasks) == PARTITIONS and all(
                 reports[n].offsets[topic] >= held.stop for (topic, n), held in ends.items()
             )
 
@@ -128,9 +128,9 @@ class Rig:
 def make_rig(broker, prefix, tmp_path):
     rigs = []
 
-    def make(scores_partitions=SHARDS, **given):
+    def make(scores_partitions=PARTITIONS, **given):
         quick = {"settle": "100ms", "commit_interval": "200ms", "session_timeout": "60s"}
-        own = {"kafka": broker.address, "prefix": prefix, "partitions": SHARDS, "top_k": TOP_K}
+        own = {"kafka": broker.address, "prefix": prefix, "partitions": PARTITIONS, "top_k": TOP_K}
         settings = small_settings(model="ftrl", learned_retrieval=False, **quick | own | given)
         with admin_client(settings) as admin:
             shape = {"num_partitions": scores_partitions, "replication_factor": 1}
@@ -147,7 +147,7 @@ def without(planted, *items):
     return planted | {"items": [one for one in planted["items"] if one["item"] not in items]}
 
 
-@pytest.mark.parametrize("scores_partitions", [SHARDS, 2, 6])
+@pytest.mark.parametrize("scores_partitions", [PARTITIONS, 2, 6])
 def test_a_removed_item_leaves_every_list_and_nothing_else_changes(make_rig, scores_partitions):
     rig = make_rig(scores_partitions)
     for user in USERS:
@@ -159,7 +159,7 @@ def test_a_removed_item_leaves_every_list_and_nothing_else_changes(make_rig, sco
     rig.sender.send(rig.topics.scores, "junk", b"not a list")
     for item in "i0", "i10":
         rig.client.remove_item(item)
-    others = {user for user in USERS if partition_of(user, SHARDS) == 2}
+    others = {user for user in USERS if partition_of(user, PARTITIONS) == 2}
 
     async def work():
         async with rig.working(tasks=[0, 1]):
@@ -234,7 +234,7 @@ def test_a_mended_list_replaces_neither_a_newer_one_nor_a_tombstone(make_rig, mo
             await rig.until(lambda: not rig.worker._upkeep.has_work)
             monkeypatch.setattr(ScoresReader, "read", slow)
             rig.client.remove_item("i1")
-            await rig.until(lambda: len(asked) == SHARDS)  # every old list is being fetched
+            await rig.until(lambda: len(asked) == PARTITIONS)  # every old list is being fetched
             rig.client.click("u1", "i5")
             await rig.until(lambda: rig.lists["u1"]["model_version"] == 0)
             rig.sender.send(rig.topics.users, "u0", None, [(FORGET_HEADER, b"")])
@@ -305,7 +305,7 @@ def test_outdated_lists_are_made_anew_for_the_most_recently_active_first(make_ri
 
     written = asyncio.run(work())
     assert len(written) == len(USERS) + 1
-    for number in range(SHARDS):
+    for number in range(PARTITIONS):
         order = [USERS.index(user) for at, user, value in written if at == number and value]
         assert max(order) in order[:2] and min(order) in order[-2:]
 
@@ -341,8 +341,8 @@ def test_a_list_left_behind_by_a_grown_topic_is_withdrawn_and_made_anew(make_rig
         rig.plant(user, ITEMS[:8], version=7)
     rig.flush()
     with admin_client(rig.settings) as admin:
-        admin.create_partitions({rig.topics.scores: 2 * SHARDS})
-        while len(admin.describe_topics([rig.topics.scores])[0]["partitions"]) == SHARDS:
+        admin.create_partitions({rig.topics.scores: 2 * PARTITIONS})
+        while len(admin.describe_topics([rig.topics.scores])[0]["partitions"]) == PARTITIONS:
             time.sleep(0.1)
 
     def standing():
@@ -353,7 +353,7 @@ def test_a_list_left_behind_by_a_grown_topic_is_withdrawn_and_made_anew(make_rig
         async with rig.working():
             await rig.until_stored()
             rig.client.remove_item("i0")
-            homes = {(partition_of(user, 2 * SHARDS), user) for user in USERS}
+            homes = {(partition_of(user, 2 * PARTITIONS), user) for user in USERS}
             await rig.until(
                 lambda: (
                     standing().keys() == homes

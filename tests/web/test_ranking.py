@@ -33,7 +33,7 @@ def names(answer):
 
 def test_candidates_on_topics_that_the_user_dislikes_sink(site):
     url, feed, _ = site
-    items, places = [update.item for update in feed.catalogue()], []
+    items, positions = [update.item for update in feed.catalogue()], []
     for profile in feed.profiles():
         ranked = call(url, "/rank", {"user": profile.user, "items": items}).json
         scores = [entry["score"] for entry in ranked["items"]]
@@ -42,8 +42,8 @@ def test_candidates_on_topics_that_the_user_dislikes_sink(site):
         unwelcome = np.isin(
             list(map(feed.topic_of, names(ranked))), feed.disliked_topics(profile.user)
         )
-        places += list(np.flatnonzero(unwelcome) / len(scores))
-    assert np.mean(places) > 0.6  # by chance, 0.5
+        positions += list(np.flatnonzero(unwelcome) / len(scores))
+    assert np.mean(positions) > 0.6  # by chance, 0.5
 
 
 def test_scores_are_the_published_list_and_rank_agrees_with_them(site):

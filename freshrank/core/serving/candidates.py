@@ -78,23 +78,23 @@ class Candidates:
         if self._search:
             self._search.catch_up()
 
-    def sources(self, present: ServingFeatures, count: int, users: Sequence[str] = ()) -> Sources:
+    def sources(self, serving: ServingFeatures, count: int, users: Sequence[str] = ()) -> Sources:
         """What to blend `count` candidates from, without what each user must not be offered.
 
         Only a team's own sources need the `users`' ids.
         """
         items, eligible = self._items, self.eligible
-        excluded, depth = present.excluded, _DEPTH * count
+        excluded, depth = serving.excluded, _DEPTH * count
         reach = depth + excluded.sizes  # so far down a source, exclusions leave `depth` keys
         deepest = int(reach.max(initial=0))
         if self._search:
-            retrieved = self._search.best(Histories.of(present.views), excluded, depth)
+            retrieved = self._search.best(Histories.of(serving.views), excluded, depth)
         else:
             retrieved = np.zeros((len(reach), depth), np.int64)
-        coclicked = items.coclicked(present.views.history[:, CLICKS], deepest)
+        coclicked = items.coclicked(serving.views.history[:, CLICKS], deepest)
         coclicked *= eligible.live[items.slots(coclicked)]
         trending = items.table.keys[eligible.trends.top(deepest)]
-        custom = [(one.keys(users, present, eligible, count), one.share) for one in self._custom]
+        custom = [(one.keys(users, serving, eligible, count), one.share) for one in self._custom]
         return Sources(
             retrieved,
             _allowed(coclicked, reach, excluded, depth),

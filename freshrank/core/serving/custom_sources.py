@@ -45,12 +45,12 @@ class CustomSource:
         return None
 
     def keys(
-        self, users: Sequence[str], present: ServingFeatures, eligible: EligibleItems, count: int
+        self, users: Sequence[str], serving: ServingFeatures, eligible: EligibleItems, count: int
     ) -> Array:
         """[users, any] its items towards `count` candidates, with 0 for an ineligible one."""
-        counts = _SPARE * held_for(self.share, count) + present.excluded.sizes
+        counts = _SPARE * held_for(self.share, count) + serving.excluded.sizes
         found = np.zeros((len(users), counts.max(initial=0)), np.int64)
-        for row, (user, history) in enumerate(zip(users, present.views.history, strict=True)):
+        for row, (user, history) in enumerate(zip(users, serving.views.history, strict=True)):
             clicks, dislikes, unclicks = (
                 tuple(filter(None, eligible.names(history[sequence][history[sequence] != 0])))
                 for sequence in (CLICKS, DISLIKES, UNCLICKS)

@@ -9,12 +9,17 @@ _PATIENCE_S = 300  # for a trainer that does not catch up
 
 
 class Outdated(msgspec.Struct, frozen=True):
+    """The last model version that made all earlier lists outdated."""
+
     below: int = 0  # lists from earlier versions are outdated
     impressions: int = 0  # learned by that version
 
 
 class Outdating:
-    """Each raise costs a list for every user, so raises come only as learning doubles."""
+    """Decides which model versions outdate the published lists.
+
+    Each costs a list for every user, so they come only as learning doubles.
+    """
 
     def __init__(self, last: Outdated) -> None:
         self.last = last

@@ -34,14 +34,14 @@ class RequestHandler:
         self._scorer = scorer
 
     def answer(
-        self, question: Question, present: ServingFeatures, *, explain: bool = False
+        self, question: Question, serving: ServingFeatures, *, explain: bool = False
     ) -> Answer:
-        """`present` has one row."""
+        """`serving` has one row."""
         user = str(question.user)
-        views, newest = present.views, int(present.as_of[0])
+        views, newest = serving.views, int(serving.as_of[0])
         as_of = None if newest == BEGINNING else newest
         # The rest of the excluded items are clicks, which may be ranked.
-        blocked = set(present.excluded.row(0)[: present.blocked[0]].tolist())
+        blocked = set(serving.excluded.row(0)[: serving.blocked[0]].tolist())
         if isinstance(question, Inspect):
             return self._describe(user, views, as_of, len(blocked))
 
@@ -53,7 +53,7 @@ class RequestHandler:
             names, dropped = self._screen(question, blocked)
             entries = self._scorer.order_given(views, names)
         else:
-            entries = self._scorer.rank([user], present)[0].items
+            entries = self._scorer.rank([user], serving)[0].items
         if explain and entries:
             entries[:MAX_EXPLAINED] = self._explained(user, views, entries[:MAX_EXPLAINED])
         return Ranked(user, entries, self._bundle.version, as_of, dropped)

@@ -52,30 +52,30 @@ class Scorer:
         """Do now what the first list after a change to the model would have to."""
         self._candidates.catch_up()
 
-    def rank(self, users: Sequence[str], present: ServingFeatures) -> list[Ranking]:
-        return self.order(users, self.shortlist(present, users))
+    def rank(self, users: Sequence[str], serving: ServingFeatures) -> list[Ranking]:
+        return self.order(users, self.gather(serving, users))
 
-    def shortlist(self, present: ServingFeatures, users: Sequence[str]) -> CandidateSet:
+    def gather(self, serving: ServingFeatures, users: Sequence[str]) -> CandidateSet:
         """The first half of `rank`. Nothing may be learned or loaded before the second."""
-        present = present._replace(views=present.views.with_history(self._settings.history))
+        serving = serving._replace(views=serving.views.with_history(self._settings.history))
         count = self._settings.candidates
-        sources = self._candidates.sources(present, count, users)
+        sources = self._candidates.sources(serving, count, users)
         candidates = sources.blend(count)
         draws = exploration.draw(
             candidates,
             sources.new,
             self._candidates.eligible,
-            present.excluded,
-            self._seeds(present),
+            serving.excluded,
+            self._seeds(serving),
             self._settings.top_k,
             self._settings.explore_share,
         )
         keys = np.hstack([candidates, draws.keys])
-        return CandidateSet(present.views, keys, draws.propensities, present.as_of)
+        return CandidateSet(serving.views, keys, draws.propensities, serving.as_of)
 
-    def order(self, users: Sequence[str], shortlist: CandidateSet) -> list[Ranking]:
+    def order(self, users: Sequence[str], gathered: CandidateSet) -> list[Ranking]:
         """The second half of `rank`."""
-        (views, keys, chances, newest), version = shortlist, self._bundle.version
+        (views, keys, chances, newest), version = gathered, self._bundle.version
         count, positions = self._settings.candidates, self._settings.top_k
         scored = keys.nonzero()
         scores = self.predict(self.batch(views, scored[0], keys[scored]))
@@ -122,9 +122,9 @@ class Scorer:
         """Every eligible item has one."""
         return self._candidates.eligible.names(keys)
 
-    def _seeds(self, present: ServingFeatures) -> Array:
+    def _seeds(self, serving: ServingFeatures) -> Array:
         """The state and not the time, so that asking again rolls the same dice."""
-        seeds = np.empty((len(present.as_of), 4), np.int64)
+        seeds = np.empty((len(serving.as_of), 4), np.int64)
         seeds[:, :2] = self._settings.seed, self._bundle.version
-        seeds[:, 2], seeds[:, 3] = present.views.facts["user"], present.as_of
+        seeds[:, 2], seeds[:, 3] = serving.views.facts["user"], serving.as_of
         return seeds

@@ -16,7 +16,10 @@ class Anchor(msgspec.Struct):
 
 
 class ServingTime:
-    """For live traffic this is the wall time. For an old log it goes on from the log's end."""
+    """The clock by which a worker makes lists and answers requests.
+
+    For live traffic this is the wall time. For an old log it goes on from the log's end.
+    """
 
     def __init__(self, anchor: Anchor, clock: int, wall_ms: int) -> None:
         if anchor.stream_ms < clock:  # as after a warm start

@@ -140,14 +140,14 @@ class Engine:
 
     def _update(self, tape: Tape, outcomes: Outcomes[Tensor]) -> None:
         """A step that is not finite leaves both the weights and the buffers as they were."""
-        of_weights, *of_embedded = self._gradients(tape, outcomes)
+        grad_weights, *grad_embedded = self._gradients(tape, outcomes)
         pace = math.sqrt(max(len(tape.logits) / self._minibatch, 1))
         if self.buffers:
-            of_weights = of_weights.where(self.buffers.collect(), torch.nan)
-            self.buffers.keep_if(self.adam.apply(of_weights, pace))
+            grad_weights = grad_weights.where(self.buffers.collect(), torch.nan)
+            self.buffers.keep_if(self.adam.apply(grad_weights, pace))
         else:
-            self.adam.apply(of_weights, pace)
-        for embedded, gradient in zip(tape.reading.embedded, of_embedded, strict=True):
+            self.adam.apply(grad_weights, pace)
+        for embedded, gradient in zip(tape.reading.embedded, grad_embedded, strict=True):
             embedded.train(gradient)
 
     @contextmanager
@@ -172,14 +172,14 @@ class Engine:
         kinds = [head.column for head in heads[len(BUILT_IN) :]]
         named = self.ranker.named_parameters()
         trained = [owners[name].ravel() for name, one in named if owners and one.requires_grad]
-        of_weights = np.concatenate(trained) if trained else None
+        weight_owners = np.concatenate(trained) if trained else None
         tables: dict[str, Table] = {
-            **divide("weights", self.adam.weights, of_weights, kinds),
-            **divide("moments", self.adam.moments, of_weights, kinds),
+            **divide("weights", self.adam.weights, weight_owners, kinds),
+            **divide("moments", self.adam.moments, weight_owners, kinds),
             "steps": self.adam.steps,
             "dropped": self.adam.dropped,
         }
         if self.buffers:
-            of_buffers = self.buffers.by_byte(owners) if owners else None
-            tables |= divide("buffers", self.buffers.table, of_buffers, kinds)
+            buffer_owners = self.buffers.by_byte(owners) if owners else None
+            tables |= divide("buffers", self.buffers.table, buffer_owners, kinds)
         return tables

@@ -17,9 +17,10 @@ _IN_FLIGHT = 3
 
 
 class Staging:
-    """Each array fills a corner of its tensor, and the rest is zeros.
+    """Tensors of fixed shapes on a device, which arrays from the host are copied into.
 
-    All the tensors lie in one block of memory, which crosses the bus in one copy.
+    Each array fills a corner of its tensor, and the rest is zeros. All the tensors lie in one block
+    of memory, which crosses the bus in one copy.
     """
 
     def __init__(

@@ -34,7 +34,7 @@ class SelfAttention(nn.Module):
 
 
 class SelfAttentions(NamedTuple):
-    """Several of them, each for its own sequence, with their weights multiplied together.
+    """One `SelfAttention` for each sequence, with their weights multiplied together.
 
     No queries, keys or values are made. A head's score is query·(QᵀK)·key, and as only the mean of
     the outputs is wanted, the attention weights are averaged first, and V is applied last.
@@ -145,7 +145,7 @@ class ExternalAttention(nn.Module):
 
 
 class ExternalAttentions(NamedTuple):
-    """Several of them, each for its own summary.
+    """One `ExternalAttention` for each summary, to be run together.
 
     Given the summary a, a first layer on a ‖ b ‖ a−b ‖ a⊙b is a matrix and a bias for each b.
     """

@@ -30,7 +30,7 @@ class Estimate:
 class Draws(NamedTuple):
     """A figure on the log itself, then on each resample; NaN where it is undefined."""
 
-    auc: Array
+    auc: Array  # [1 + resamples], like the other
     log_loss: Array
 
 
@@ -55,7 +55,7 @@ def draws(labels: Array, probabilities: Array, users: Array, weights: Array) -> 
 class MeanDraws(NamedTuple):
     """`Draws` for a kind of feedback that is a number."""
 
-    mean_predicted: Array
+    mean_predicted: Array  # [1 + resamples], like the other
     rmse: Array
 
 

@@ -102,17 +102,17 @@ class TransactionalProducer:
     async def _by_partition(
         self, records: Iterable[Outgoing]
     ) -> dict[tuple[str, int], list[Outgoing]]:
-        placed: defaultdict[tuple[str, int], list[Outgoing]] = defaultdict(list)
+        grouped: defaultdict[tuple[str, int], list[Outgoing]] = defaultdict(list)
         for (topic, number), run in groupby(records, attrgetter("topic", "partition")):
             own = list(run)
             if number is not None:
-                placed[topic, number] += own
+                grouped[topic, number] += own
                 continue
             count = len(await self._producer.partitions_for(topic))
             numbers = partitions_of([record.key or b"" for record in own], count)
             for number, record in zip(numbers.tolist(), own, strict=True):
-                placed[topic, number].append(record)
-        return placed
+                grouped[topic, number].append(record)
+        return grouped
 
     async def close(self) -> None:
         await close_producer(self._producer)

@@ -43,7 +43,7 @@ class Listed(NamedTuple):
 
     users: Array  # [lists] keys
     lists: Array  # [lists] LIST
-    items: Ragged
+    items: Ragged  # a row of keys for each list
 
     @staticmethod
     def of(lists: Sequence[Ranking | Outline], offsets: Sequence[int]) -> "Listed":

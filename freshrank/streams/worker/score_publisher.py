@@ -125,7 +125,7 @@ class ScorePublisher:
         rankings: list[Ranking] = []
         for some in _evenly(chosen, jobs.retrieved):
             features = await run(partial(_present, some))
-            candidates = await run(partial(scorer.shortlist, features, [user for _, user in some]))
+            candidates = await run(partial(scorer.gather, features, [user for _, user in some]))
             for rows in _evenly(list(range(len(some))), jobs.ordered):
                 users, own = [some[row][1] for row in rows], take(candidates, np.array(rows))
                 rankings += await run(partial(scorer.order, users, own))
@@ -134,13 +134,13 @@ class ScorePublisher:
     async def _publish(self, rankings: list[Ranking]) -> None:
         keys = [one.user.encode() for one in rankings]
         numbers = partitions_of(keys, await self._writer.partitions()).tolist()
-        placed: defaultdict[int, list[Ranking]] = defaultdict(list)
+        by_partition: defaultdict[int, list[Ranking]] = defaultdict(list)
         records: defaultdict[int, list[Outgoing]] = defaultdict(list)
         for number, key, ranking in zip(numbers, keys, rankings, strict=True):
-            placed[number].append(ranking)
+            by_partition[number].append(ranking)
             records[number].append(Outgoing(self._writer.topic, key, msgspec.json.encode(ranking)))
         for number, offsets in (await self._writer.send(records)).items():
-            self._upkeep.note_ranked(number, placed[number], offsets)
+            self._upkeep.note_ranked(number, by_partition[number], offsets)
 
 
 def _by_task(chosen: _Chosen) -> list[tuple[PartitionTask, list[str]]]:

@@ -10,7 +10,7 @@ const list = document.getElementById("list");
 const field = document.getElementById("user");
 let user = null;
 let playable = false;
-let places = []; // the items as they were last drawn
+let drawn = []; // the items as they were last drawn
 let opened = null; // the item whose explanation is showing
 let asked = 0;
 
@@ -36,15 +36,15 @@ function why({ p_click, p_dislike, explored, predicted, explanation }) {
   );
 }
 
-function movement({ item, explored }, place) {
-  const was = places.indexOf(item);
+function movement({ item, explored }, position) {
+  const was = drawn.indexOf(item);
   if (explored) return element("span.move.warn", {}, "exploring");
-  if (!places.length || was === place) return null;
+  if (!drawn.length || was === position) return null;
   if (was < 0) return element("span.move.other", {}, "new");
-  return element(`span.move.${was > place ? "good" : "faint"}`, {}, `${was > place ? "▲" : "▼"}${Math.abs(was - place)}`);
+  return element(`span.move.${was > position ? "good" : "faint"}`, {}, `${was > position ? "▲" : "▼"}${Math.abs(was - position)}`);
 }
 
-function entry(scored, place, all) {
+function entry(scored, position, all) {
   const { item, score } = scored;
   const scores = all.map((one) => one.score);
   const [least, most] = [Math.min(0, ...scores), Math.max(1, ...scores)];
@@ -60,14 +60,14 @@ function entry(scored, place, all) {
   const row = element(
     "div.row",
     {},
-    element("span.place", {}, `${place + 1}`),
+    element("span.position", {}, `${position + 1}`),
     name,
-    movement(scored, place),
+    movement(scored, position),
     meter((score - least) / (most - least), "good"),
     element("span.score", {}, figure(score)),
     button("Why", "faint", toggle),
-    playable && button("Click", "good", () => react("click", place)),
-    playable && button("Dislike", "bad", () => react("dislike", place)),
+    playable && button("Click", "good", () => react("click", position)),
+    playable && button("Dislike", "bad", () => react("dislike", position)),
   );
   return element("li", {}, row, details);
 }
@@ -99,22 +99,22 @@ async function show(first) {
     fill("facts", [element("span.pill.other", {}, id(state.user)), ...facts(state).map((text) => element("span.pill.faint", {}, text))]);
     fill("list", items.map(entry));
     fill("sequences", Object.keys(SEQUENCES).map((name) => sequence(name, state[name])));
-    places = items.map(({ item }) => item);
-    if (!places.includes(opened)) opened = null;
+    drawn = items.map(({ item }) => item);
+    if (!drawn.includes(opened)) opened = null;
   } catch (error) {
     if (own === asked) fill("trouble", [error.message]);
   }
 }
 
-async function react(kind, place) {
+async function react(kind, position) {
   if (list.ariaBusy) return; // these buttons belong to a list that is being replaced
   list.ariaBusy = "true";
-  await show(json(`demo/${kind}`, { user, item: places[place], passed: places.slice(0, place) }));
+  await show(json(`demo/${kind}`, { user, item: drawn[position], passed: drawn.slice(0, position) }));
   list.ariaBusy = null;
 }
 
 function inspect(name) {
-  [user, places, opened, field.value] = [name, [], null, name];
+  [user, drawn, opened, field.value] = [name, [], null, name];
   for (const part of ["facts", "list", "sequences"]) fill(part, []);
   if (!playable) fill("hint", []);
   show();
