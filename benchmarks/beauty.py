@@ -78,8 +78,10 @@ def split(clicks: Events, settings: Settings) -> Split:
         store = Store(Path(folder))
         partition = Partition(store, settings)
         examples = partition.apply(training, end)
-        for_validation = Histories.of(partition.present(users).views)
-        longer = Histories.of(partition.present(users, take(clicks, np.sort(validation))).views)
+        for_validation = Histories.of(partition.serving_features(users).views)
+        longer = Histories.of(
+            partition.serving_features(users, take(clicks, np.sort(validation))).views
+        )
         store.close()
     for_test = for_validation._replace(keys=longer.keys, times_s=longer.times_s)
 

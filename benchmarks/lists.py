@@ -105,7 +105,7 @@ class Deployment:
             self.engine.learn(examples)
         clicks = np.count_nonzero(examples.steps["kind"] == Step.CLICKED)
         users = self.latest_users(USERS)
-        serving, delta = self.engine.partition.present(users), self.delta()
+        serving, delta = self.engine.partition.serving_features(users), self.delta()
         loading = cpu_ms(self.load, delta)
         first, again = (self.list_ms(self.scorer, users[:1], serving, 1) for _ in range(2))
         self.list_ms(self.plain_scorer, users[:1], serving, 1)  # it too has to catch up
@@ -135,7 +135,7 @@ class Deployment:
         """The share of exact search's items that UniRec's source holds."""
         settings, catalogue = self.engine.settings, self.engine.catalogue
         users = self.latest_users(TOGETHER)
-        serving = self.engine.partition.present(users)
+        serving = self.engine.partition.serving_features(users)
         usual, exact = (
             Candidates(self.replica, catalogue, search).sources(serving, settings.candidates).unirec
             for search in (

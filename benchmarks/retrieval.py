@@ -56,7 +56,7 @@ def one_pass(settings: Settings, clicks: Events, sample: Array) -> tuple[Array, 
 
             asked = sample[known == stop]
             _, first, owners = np.unique(users[asked], return_index=True, return_inverse=True)
-            serving = engine.partition.present(clicks.user_names[asked[first]].tolist())
+            serving = engine.partition.serving_features(clicks.user_names[asked[first]].tolist())
             # A worker leaves out only a user's last 50 clicks; this protocol leaves out all.
             excluded = Ragged.of([clicked[user] for user in users[asked[first]]])
             serving = serving._replace(excluded=excluded)

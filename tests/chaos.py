@@ -25,7 +25,7 @@ from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, NEVER, k
 from freshrank.state.store import Store
 from freshrank.state.users.cache import USER_PREFIX
 from freshrank.state.users.record import MAX_SEQUENCE
-from freshrank.state.users.sequences import present
+from freshrank.state.users.sequences import serving_features
 from freshrank.streams.topics.control import read_control
 from freshrank.streams.topics.layout import ensure_topics
 from tests.changelog import restored
@@ -234,7 +234,7 @@ def _final_status(deployment, expected):
 def _in_changelog(deployment, users):
     latest = restored(deployment.settings, deployment.topics.changelog)
     records = Ragged.from_words([latest[USER_PREFIX + user.encode()] for user in users])
-    return present(records, keys_of(users), MAX_SEQUENCE).views
+    return serving_features(records, keys_of(users), MAX_SEQUENCE).views
 
 
 def _undisturbed(deployment, events, users):
@@ -251,4 +251,4 @@ def _undisturbed(deployment, events, users):
     partition.apply(in_order(sources), events[-1][1].ts, quiet_ms=NEVER)
     records = Ragged.from_words(store.get_many([USER_PREFIX + user.encode() for user in users]))
     store.close()
-    return present(records, keys_of(users), MAX_SEQUENCE).views
+    return serving_features(records, keys_of(users), MAX_SEQUENCE).views

@@ -175,15 +175,15 @@ class Feed:
 
     def now(self, user: str, at: float | None = None) -> View:
         """The user as the scorer sees them, events that wait in the merge included."""
-        return self._view(self._present(user, at).views, 0)
+        return self._view(self._serving_features(user, at).views, 0)
 
     def excluded(self, user: str) -> set[str]:
-        return {self._names[key] for key in self._present(user).excluded.row(0).tolist()}
+        return {self._names[key] for key in self._serving_features(user).excluded.row(0).tolist()}
 
-    def _present(self, user: str, at: float | None = None) -> Any:
+    def _serving_features(self, user: str, at: float | None = None) -> Any:
         self._know(user)
         waiting = self.merge.waiting_from(keys_of([user]))
-        return self.partition.present([user], waiting, None if at is None else ms(at))
+        return self.partition.serving_features([user], waiting, None if at is None else ms(at))
 
     def _start(self) -> None:
         settings = self.settings

@@ -164,14 +164,14 @@ class Embedded:
         return self.trainer.learn(examples)
 
     def rank(self, users: Sequence[str]) -> list[Ranking]:
-        return self._scorer.rank(users, self.partition.present(users))
+        return self._scorer.rank(users, self.partition.serving_features(users))
 
     def published(self, user: str) -> Ranking | None:
-        is_known = self.partition.present([user]).as_of[0] != BEGINNING
+        is_known = self.partition.serving_features([user]).as_of[0] != BEGINNING
         return self.lists.get(user, self.clock) if is_known else None
 
     def answer(self, question: Question, *, explain: bool = False) -> Answer:
-        features = self.partition.present([str(question.user)])
+        features = self.partition.serving_features([str(question.user)])
         return self._handler.answer(question, features, explain=explain)
 
     def status(self) -> Status:

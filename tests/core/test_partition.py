@@ -46,7 +46,7 @@ def test_an_absurd_timestamp_closes_no_window_and_leaves_no_mark_on_its_user(fee
     feed.click("ann", "a", at=10**9)
     feed.click("ann", "b", at=5)
     feed.advance_to(10)
-    assert (feed.labels(), feed.partition.present(["ann"]).as_of[0]) == ([], 5000)
+    assert (feed.labels(), feed.partition.serving_features(["ann"]).as_of[0]) == ([], 5000)
     feed.advance_to(60)
     assert feed.labels() == [("ann", "a", CLICKED), ("ann", "b", CLICKED)]
 
@@ -104,7 +104,7 @@ def test_users_of_several_partitions_ranked_together_each_keep_their_own_exclusi
     feed.dislike("ann", "a", at=0)
     feed.dislike("bob", "b", at=0)
     feed.advance_to(1)
-    excluded = concat([feed.partition.present([user]) for user in ("ann", "bob")]).excluded
+    excluded = concat([feed.partition.serving_features([user]) for user in ("ann", "bob")]).excluded
     assert [excluded.row(row).tolist() for row in (0, 1)] == [[key_of("a")], [key_of("b")]]
 
 
@@ -138,5 +138,5 @@ def test_what_is_stored_of_users_depends_on_no_model_setting(new_feed):
         feed.advance_to(300)
         stored.append(dict(feed.store.committed_items(b"")))
     assert stored[0] == stored[1]
-    longer = Partition(feed.store, small_settings(history=20)).present(["ann"])
+    longer = Partition(feed.store, small_settings(history=20)).serving_features(["ann"])
     assert np.count_nonzero(longer.views.history[0], axis=1).tolist() == [20, 10, 20]

@@ -52,7 +52,7 @@ def walks(tmp_path_factory):
     events.rows["at"] = events.rows["ts"]
     store = Store(tmp_path_factory.mktemp("users"))
     partition = Partition(store, small())
-    yield partition.apply(events, int(ts.max())), partition.present(users), items[:, WALK]
+    yield partition.apply(events, int(ts.max())), partition.serving_features(users), items[:, WALK]
     store.close()
 
 

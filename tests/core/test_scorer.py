@@ -51,7 +51,7 @@ def listed(engine, user):
 
 def sources(engine, user, count=20):
     candidates = Candidates(engine.trainer.bundle, engine.catalogue)
-    return candidates.sources(engine.partition.present([user]), count)
+    return candidates.sources(engine.partition.serving_features([user]), count)
 
 
 def test_with_no_items_a_list_is_empty(start):

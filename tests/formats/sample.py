@@ -106,7 +106,7 @@ def ranking_at_the_clock(sample, folder):
     with closing(Store(folder)) as store:
         restore_users(store, sample)
         settings = load_settings(**sample.settings)
-        serving = Partition(store, settings).present(["u0"])
+        serving = Partition(store, settings).serving_features(["u0"])
     replica = Replica(settings)
     replica.read(SimpleNamespace(topic="models", value=v) for _, v in sample.topics["models"])
     return Scorer(settings, replica.bundle, Catalogue(1)).rank(["u0"], serving)[0]

@@ -90,7 +90,7 @@ def test_the_users_and_the_models_topic_give_the_list_of_that_time(sample, engin
     records = [SimpleNamespace(topic="models", value=value) for _, value in sample.topics["models"]]
     replica.read(records)
     scorer = Scorer(engine.settings, replica.bundle, Catalogue(1))
-    assert_same_list(scorer.rank(["u0"], engine.partition.present(["u0"]))[0], sample)
+    assert_same_list(scorer.rank(["u0"], engine.partition.serving_features(["u0"]))[0], sample)
 
 
 def test_a_trainer_with_other_rates_and_a_new_kind_can_roll_back_to_the_checkpoint(sample, engine):
@@ -124,7 +124,7 @@ def test_a_trainer_comes_back_from_the_models_topic_alone(sample, engine, broker
     trainer = Trainer(changed_settings(sample), Catalogue(1))
     carry_over.restore(trainer, Stored(last.fingerprint, tally, last.rows, last.number))
     scorer = Scorer(trainer.bundle.settings, trainer.bundle, Catalogue(1))
-    assert_same_list(scorer.rank(["u0"], engine.partition.present(["u0"]))[0], sample)
+    assert_same_list(scorer.rank(["u0"], engine.partition.serving_features(["u0"]))[0], sample)
 
 
 def test_the_examples_and_the_offsets_account_for_every_event(sample, tmp_path):

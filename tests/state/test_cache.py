@@ -38,7 +38,7 @@ def run(folder, cache_mb, step, *, reopen_at=None):
                 partition.save()
                 store.commit()
                 partition = Partition(store, settings, of=SHARES_OF_A_MEGABYTE)
-            preview = partition.present([USERS[0], USERS[-1], "nobody"], batch[0])
+            preview = partition.serving_features([USERS[0], USERS[-1], "nobody"], batch[0])
             examples = step(partition, *batch)
             store.commit()
             arrays = flatten(preview, "now") | flatten(examples.views, "views")

@@ -76,12 +76,12 @@ def apply(partition, after_ms, through_ms):
 def all_that_follows(store):
     """What a partition serves and tells the trainer from the stop on, and what it counts."""
     partition = Partition(store, small_settings(**SETTINGS))
-    before = partition.present(USERS)
+    before = partition.serving_features(USERS)
     assert before.views.facts["open"].all()
     assert before.blocked.all()
     told = before, apply(partition, STOP_MS, END_MS), partition.apply(NO_EVENTS, END_MS, NEVER)
     arrays = [before, *(part for one in told[1:] for part in (one.steps, one.views))]
-    arrays.append(partition.present(USERS))
+    arrays.append(partition.serving_features(USERS))
     raw = [[part.tobytes() for part in flatten(one, "").values()] for one in arrays]
     skipped = {why: count for why, count in partition.progress.skipped.items() if count}
     return raw, msgspec.structs.replace(partition.progress, skipped=skipped)

@@ -140,4 +140,4 @@ def test_several_users_are_presented_in_the_order_asked(feed):
     for n, user in enumerate(users):
         feed.click(user, "a", at=n)
     feed.advance_to(10)
-    assert feed.partition.present(users).as_of.tolist() == list(range(0, 8000, 1000))
+    assert feed.partition.serving_features(users).as_of.tolist() == list(range(0, 8000, 1000))

@@ -121,10 +121,10 @@ def test_a_refused_dislike_stands_against_undos_from_before_it_was_sent(
         fetch(inputs, {"actions": [undo], "dislikes": [None]}, now)
     with closing(Store(tmp_path)) as store:
         partition = Partition(store, load_settings())
-        assert partition.present(["ann"], inputs.unapplied(["ann"])).blocked == blocked
+        assert partition.serving_features(["ann"], inputs.unapplied(["ann"])).blocked == blocked
         partition.apply(inputs.release()[0], inputs.merge.clock)
         assert inputs.merge.clock == undone_at
-        assert partition.present(["ann"]).blocked == blocked
+        assert partition.serving_features(["ann"]).blocked == blocked
 
 
 @pytest.mark.parametrize(

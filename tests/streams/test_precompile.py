@@ -82,7 +82,7 @@ def do_the_work_of_both_roles(settings, folder):
             users = list(service.lists)[: number + 1]
             item = service.lists[users[0]].items[0].item
             waiting = as_events(CLICK, [Feedback(users[0], item, ts=service.now_ms())])
-            scorer.rank(users, engine.partition.present(users, waiting))
+            scorer.rank(users, engine.partition.serving_features(users, waiting))
         engine.update_items([ItemUpdate(item, removed=True)])
         for user in users[0], "a stranger":
             engine.answer(Inspect(user))

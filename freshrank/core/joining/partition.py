@@ -26,7 +26,7 @@ from freshrank.state.users.cache import USER_PREFIX, RecordCache
 from freshrank.state.users.eviction import UserEviction
 from freshrank.state.users.join import join
 from freshrank.state.users.outbox import SKIP_REASONS, Outbox, Timing
-from freshrank.state.users.sequences import ServingFeatures, filled_views, present
+from freshrank.state.users.sequences import ServingFeatures, filled_views, serving_features
 
 _PREVIEWED_ROWS = 1000
 PROGRESS_KEY = b"progress"
@@ -105,14 +105,14 @@ class Partition:
             self._store.uncommitted[PROGRESS_KEY] = msgspec.msgpack.encode(self.progress)
             self._is_saved = True
 
-    def present(
+    def serving_features(
         self, users: Sequence[str], unapplied: Events = NO_EVENTS, now_ms: int | None = None
     ) -> ServingFeatures:
         """These distinct users as an impression would see them that is shown after the unapplied
         events, at `now_ms` or else at the clock. Changes nothing."""
         keys, now_ms = keys_of(users), self.progress.clock if now_ms is None else now_ms
         records = self._preview(users, keys, unapplied, now_ms)
-        return present(records, keys, self._settings.history, now_ms)
+        return serving_features(records, keys, self._settings.history, now_ms)
 
     def records(self, users: Sequence[str], unapplied: Events = NO_EVENTS) -> Ragged:
         """Their records after the unapplied events. One who has never been seen has no words."""

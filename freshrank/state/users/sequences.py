@@ -32,12 +32,14 @@ class ServingFeatures(NamedTuple):
     as_of: Array = _NOBODY  # [users]: each one's newest event
 
 
-def present(records: Ragged, keys: Array, history: int, now_ms: int = BEGINNING) -> ServingFeatures:
+def serving_features(
+    records: Ragged, keys: Array, history: int, now_ms: int = BEGINNING
+) -> ServingFeatures:
     """At `now_ms`, or at a user's newest event if that is later. Windows stay as they are."""
     excluded = Ragged(np.zeros(len(keys) + 1, np.int64), np.empty_like(records.values))
     blocked, as_of = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
     out = ServingFeatures(room_for_views(len(keys), history), excluded, blocked, as_of)
-    _present(records, keys, now_ms, SCRATCH.user, nothing_hidden(), out)
+    _serving_features(records, keys, now_ms, SCRATCH.user, nothing_hidden(), out)
     # Spare room at the end would shift the rows of any batch that is joined on after this one.
     excluded = excluded._replace(values=excluded.values[: excluded.starts[-1]])
     return ServingFeatures(filled_views(out.views, len(keys)), excluded, blocked, as_of)
@@ -194,7 +196,7 @@ def _gap_variance(entries: Array, size: int, hidden: int) -> float:
 
 
 @kernel
-def _present(
+def _serving_features(
     records: Ragged, keys: Array, now_ms: int, user: User, hidden: Array, out: ServingFeatures
 ) -> None:
     excluded = out.excluded

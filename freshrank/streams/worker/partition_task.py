@@ -131,8 +131,8 @@ class PartitionTask:
     def _proof_interval_s(self) -> float:
         return self._settings.session_timeout.seconds / 3
 
-    def present(self, users: Sequence[str]) -> ServingFeatures:
-        return self._partition.present(
+    def serving_features(self, users: Sequence[str]) -> ServingFeatures:
+        return self._partition.serving_features(
             users, self.inputs.unapplied(users), self.inputs.serving_ms()
         )
 

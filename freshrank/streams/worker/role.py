@@ -103,7 +103,7 @@ class Worker:
                 raise HttpError(503, f"this user's partition, {number}, is being restored")
             if not self._replica.has_ranker and not isinstance(question, Inspect):
                 raise HttpError(503, "this worker lacks the published model's custom ranker")
-            features = task.present([str(question.user)])
+            features = task.serving_features([str(question.user)])
             return self._handler.answer(question, features, explain=explain)
 
         return await self._executor.visit(work)

@@ -124,7 +124,7 @@ class ScorePublisher:
         """In several jobs, so that a request waits for only one of them."""
         rankings: list[Ranking] = []
         for some in _evenly(chosen, jobs.retrieved):
-            features = await run(partial(_present, some))
+            features = await run(partial(_serving_features, some))
             candidates = await run(partial(scorer.gather, features, [user for _, user in some]))
             for rows in _evenly(list(range(len(some))), jobs.ordered):
                 users, own = [some[row][1] for row in rows], take(candidates, np.array(rows))
@@ -155,8 +155,8 @@ def _is_ready(task: PartitionTask) -> bool:
     return not task.inputs.queue.is_empty and task.may_publish
 
 
-def _present(chosen: _Chosen) -> ServingFeatures:
-    return concat([task.present(users) for task, users in _by_task(chosen)])
+def _serving_features(chosen: _Chosen) -> ServingFeatures:
+    return concat([task.serving_features(users) for task, users in _by_task(chosen)])
 
 
 def _evenly(whole: list[_Part], most: int) -> list[list[_Part]]:

@@ -249,7 +249,7 @@ class Watch:
         pairs, excluded = items.values ^ listed.users.repeat(items.sizes), []
         for number, task in self.tasks.items():
             if len(rows := np.flatnonzero(numbers == number)):
-                own = task.present([names[row] for row in rows.tolist()]).excluded
+                own = task.serving_features([names[row] for row in rows.tolist()]).excluded
                 excluded.append(own.values ^ listed.users[rows].repeat(own.sizes))
         return np.isin(pairs, np.concatenate([_NO_OFFSETS, *excluded]))
 
@@ -293,7 +293,7 @@ class Watch:
 
 def _queue_known(task: PartitionTask, users: list[str]) -> Array:
     """Return which of these distinct users were queued: those of whom the task has an event."""
-    is_known = task.present(users).as_of != BEGINNING if users else np.zeros(0, bool)
+    is_known = task.serving_features(users).as_of != BEGINNING if users else np.zeros(0, bool)
     for user in compress(users, is_known):
         task.inputs.queue.note_stale(user)
     return is_known
