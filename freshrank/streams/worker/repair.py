@@ -105,10 +105,10 @@ def _offsets_from(report: PartitionReport, topics: Topics) -> CommittedOffsets:
     offsets = {kind: report.offsets[name] for name, kind in kinds.items() if name in report.offsets}
     return CommittedOffsets(
         USERS.version,
-        offsets,
-        dict(offsets),
-        report.dead_letters,
-        report.skipped.get("expired", 0),
+        applied=offsets,
+        checked=dict(offsets),
+        dead_letters=report.dead_letters,
+        expired=report.skipped.get("expired", 0),
         handover=report.handover,
         notices=report.notices,
         commits=report.commits,
