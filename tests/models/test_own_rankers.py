@@ -191,6 +191,17 @@ def test_an_overridden_loss_is_the_one_that_trains():
     assert (first != last).tolist() == [True, False]
 
 
+def test_a_ranker_that_replaces_its_weights_memory_still_trains_and_loads():
+    def max_norm(self, inputs):
+        self.output.weight.data = self.output.weight.data.renorm(2, 0, 1000)
+        return plain(self, inputs)
+
+    replacing, expected = ranker_with(max_norm), logits(trained(ranker_with(plain)))
+    engine = trained(replacing)
+    np.testing.assert_array_equal(logits(engine), expected)
+    np.testing.assert_array_equal(logits(loaded(trained(replacing, [5]), engine)), expected)
+
+
 def test_lazy_layers_and_a_ranker_with_no_parameters_train():
     class Bare(Ranker):
         def forward(self, inputs):

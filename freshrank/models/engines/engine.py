@@ -126,7 +126,12 @@ class Engine:
             self._update(tape, to_device(outcomes, self.device))
 
     def _logits(self, inputs: Inputs) -> Tensor:
-        return checked_logits(self.ranker, self.ranker(inputs), len(inputs.dense))
+        logits = self._forward(inputs)
+        self.adam.reclaim()
+        return checked_logits(self.ranker, logits, len(inputs.dense))
+
+    def _forward(self, inputs: Inputs) -> object:
+        return self.ranker(inputs)
 
     def _record(self, reading: Reading) -> Tape:
         if self.buffers:

@@ -20,7 +20,7 @@ from freshrank.models.engines.reader import Minibatch
 from freshrank.models.engines.staging import Shape, Staging
 from freshrank.models.nn.losses import Outcomes
 from freshrank.models.rankers.base import Inputs
-from freshrank.models.rankers.building import Built, checked_logits
+from freshrank.models.rankers.building import Built
 from freshrank.schema.heads import Heads
 
 _HEADROOM = 1.25
@@ -92,13 +92,13 @@ class GraphedEngine(Engine):
         captured.outcomes.send(outcomes)
         captured.update()
 
-    def _logits(self, inputs: Inputs) -> Tensor:
+    def _forward(self, inputs: Inputs) -> object:
         if not self._is_capturing:  # shapes that vary would each be compiled anew
-            return super()._logits(inputs)
+            return super()._forward(inputs)
         # A cached cast would be left out of the graph, and the weights in it would never change.
         kind = "cuda" if self.device.type == "cuda" else "cpu"
         with torch.autocast(kind, torch.bfloat16, self.bfloat16, cache_enabled=False):
-            return checked_logits(self.ranker, self.compiled(inputs), len(inputs.dense))
+            return self.compiled(inputs)
 
     def _graphs_for(self, minibatch: Minibatch) -> _Captured | None:
         if not self.uses_graphs or len(minibatch.dense) > self.rows_at_once:

@@ -63,6 +63,7 @@ class Adam:
         self._parameters = trained or [nn.Parameter(torch.zeros(1, device=device).float())]
         flat = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
         nn.utils.vector_to_parameters(flat, self._parameters)
+        self._views = [parameter.data for parameter in self._parameters]
         steps, dropped = (flat.new_zeros(1, dtype=torch.int64) for _ in range(2))
         self.weights = TensorTable(flat[None])
         self.moments = TensorTable(flat.new_zeros(1, 2, len(flat)), served=False)
@@ -70,6 +71,16 @@ class Adam:
         self.dropped = TensorTable(dropped, served=False, trained=False)
         self._state = flat, *self.moments.values[0]
         self.weights.dirty[:] = CHANGED
+
+    def reclaim(self) -> None:
+        """Take back the parameters whose memory a forward pass has replaced, with their values.
+
+        `weight.data = ...` does that, and so does an RNN's `flatten_parameters` on a GPU.
+        """
+        for parameter, view in zip(self._parameters, self._views, strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                view.copy_(parameter.detach())
+                parameter.data = view
 
     def gradients(self, loss: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         """Of all the weights, as `apply` takes it, and then of each of the other tensors."""
