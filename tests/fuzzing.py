@@ -6,7 +6,8 @@ from collections import Counter, namedtuple
 
 import numpy as np
 
-from freshrank.schema.decoding import BadRecordError, decode_events, decode_item
+from freshrank.schema.decoding import BadRecordError, decode_item
+from freshrank.schema.event_batches import decode_events
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, PROFILE
 
 Raw = namedtuple("Raw", "key value offset timestamp")

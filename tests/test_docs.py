@@ -14,7 +14,8 @@ from freshrank.cli import app
 from freshrank.localkafka.broker import free_port
 from freshrank.messages import DeadLetter, ItemStats, Ranking
 from freshrank.runtime.status import Status
-from freshrank.schema.decoding import decode_event, decode_item, to_events
+from freshrank.schema.decoding import decode_event, decode_item
+from freshrank.schema.event_batches import to_events
 from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, PROFILE
 from freshrank.schema.heads import heads_with
 from freshrank.state.users.record import MAX_SEQUENCE

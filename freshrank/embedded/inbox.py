@@ -9,7 +9,8 @@ from freshrank.core.joining.merge import in_order
 from freshrank.errors import FreshrankError, InvalidEventError
 from freshrank.kernels.columns import concat, take
 from freshrank.messages import Action, Impression
-from freshrank.schema.decoding import BadRecordError, UserEvent, checked, to_events
+from freshrank.schema.decoding import BadRecordError, UserEvent, checked
+from freshrank.schema.event_batches import to_events
 from freshrank.schema.events import ACTION, IMPRESSION, NEVER, Events
 from freshrank.schema.heads import BUILT_IN, Heads
 

@@ -1,13 +1,10 @@
-"""From JSON messages to columns of events, or to the reason why a record is a dead letter."""
+"""From JSON to one checked message, or to the reason why a record is a dead letter."""
 
-from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 
-from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.messages import (
     DAY_MS,
     MAX_ID_LENGTH,
@@ -26,16 +23,10 @@ from freshrank.messages import (
 )
 from freshrank.schema.events import (
     ACTION,
-    BLOCK,
     CLICK,
     DISLIKE,
     IMPRESSION,
-    NO_EVENTS,
     PROFILE,
-    Events,
-    keys_of,
-    kind_and_key,
-    tokens_of,
 )
 from freshrank.schema.features import NO_POSITION
 from freshrank.schema.heads import BUILT_IN, Head, Heads
@@ -75,27 +66,6 @@ class _Intent(msgspec.Struct, frozen=True):
 _DISLIKED, _INTENT = msgspec.json.Decoder(Disliked), msgspec.json.Decoder(_Intent)
 
 
-class RawRecord(Protocol):
-    """A Kafka record, as far as decoding needs it."""
-
-    key: bytes | None
-    value: bytes | None
-    offset: int
-    timestamp: int
-
-
-_Record = TypeVar("_Record", bound=RawRecord)
-
-
-class Decoded(NamedTuple, Generic[_Record]):
-    """A batch of records, sorted into events and dead letters."""
-
-    events: Events
-    accepted: Sequence[_Record]
-    refused: list[tuple[_Record, BadRecordError]]
-    received_ms: list[int]  # of the accepted
-
-
 def decode_event(kind: int, key: bytes | None, value: bytes | None) -> UserEvent:
     if kind == PROFILE and value is None:
         return UserUpdate(_tombstone_id(key))
@@ -107,7 +77,7 @@ def decode_item(key: bytes | None, value: bytes | None) -> ItemUpdate:
     if value is None:
         return ItemUpdate(_tombstone_id(key), removed=True)
     update: ItemUpdate = _decode(_ITEM_UPDATE, value)
-    _check_size("attributes", update.attributes)
+    check_size("attributes", update.attributes)
     return update
 
 
@@ -125,15 +95,6 @@ def decode_disliked(value: bytes | None, kind: int = DISLIKE) -> Disliked | None
     return disliked
 
 
-def blocks_of(records: Iterable[RawRecord], kind: int = DISLIKE) -> Events:
-    """A row for each of these records that is a dislike with a user and an item. It only blocks."""
-    found = {one.offset: named for one in records if (named := decode_disliked(one.value, kind))}
-    users, items = [str(x.user) for x in found.values()], [str(x.item) for x in found.values()]
-    events = Events.of(BLOCK, users, items, 0)
-    events.rows["offset"] = list(found)
-    return events
-
-
 def received_ms(stamp: int | None, now_ms: int) -> int:
     """A record's Kafka timestamp, which its producer may have left out or set ahead."""
     return min(stamp, now_ms) if stamp and stamp > 0 else now_ms
@@ -142,15 +103,15 @@ def received_ms(stamp: int | None, now_ms: int) -> int:
 def checked(message: _Message, received_ms: int, heads: Heads = BUILT_IN) -> _Message:
     """Refuse now what a worker would, and give an event the time that it would have there."""
     if isinstance(message, ItemUpdate | UserUpdate):
-        _check_size("attributes", message.attributes)
+        check_size("attributes", message.attributes)
         return message
     if isinstance(message, Impression):
-        _slate(message)
-        _check_size("context", message.context)
+        slate_of(message)
+        check_size("context", message.context)
     if isinstance(message, Action):
         head_of(message, heads)
     assert isinstance(message, Impression | Feedback | Action)
-    return msgspec.structs.replace(message, ts=_event_time(message.ts, received_ms))
+    return msgspec.structs.replace(message, ts=event_time(message.ts, received_ms))
 
 
 def head_of(action: Action, heads: Heads) -> Head:
@@ -170,95 +131,6 @@ def head_of(action: Action, heads: Heads) -> Head:
     elif not 0 <= action.value <= MAX_VALUE:
         raise BadRecordError(f"`value` is {action.value}; it must be from 0 to {MAX_VALUE}")
     return head
-
-
-def decode_events(
-    kind: int, records: Sequence[_Record], now_ms: int, heads: Heads = BUILT_IN
-) -> Decoded[_Record]:
-    """Nearly every batch is clean, so its records are tried one by one only once it has failed."""
-    try:
-        return _decode_clean(kind, records, now_ms, heads)
-    except BadRecordError:
-        accepted, refused = [], []
-    for record in records:
-        try:
-            message = decode_event(kind, record.key, record.value)
-            checked(message, received_ms(record.timestamp, now_ms), heads)
-            accepted.append(record)
-        except BadRecordError as reason:
-            refused.append((record, reason))
-    return _decode_clean(kind, accepted, now_ms, heads)._replace(refused=refused)
-
-
-def to_events(
-    kind: int,
-    messages: Sequence[Any],
-    offsets: Sequence[int],
-    received: Sequence[int],
-    heads: Heads = BUILT_IN,
-) -> Events:
-    """Messages of one kind, a column at a time. `received` has their Kafka timestamps.
-
-    An ACTION of the type click or dislike becomes a CLICK or a DISLIKE.
-    """
-    if not messages:
-        return NO_EVENTS
-    users = [str(one.user) for one in messages]
-    if kind == PROFILE:
-        events = Events.of(kind, users, [""] * len(users), received)
-        events.rows["offset"] = offsets
-        attributes = [one.attributes for one in messages]
-        return events._replace(tokens=_tokens("user", attributes))
-    times = [_event_time(one.ts, stamp) for one, stamp in zip(messages, received, strict=True)]
-    slates = list(map(_slate, messages)) if kind == IMPRESSION else []
-    items = [shown[0] for shown, _ in slates] or [one.item for one in messages]
-    events = Events.of(kind, users, list(map(str, items)), times)
-    events.rows["offset"], events.rows["id"] = offsets, _keys([one.id for one in messages])
-    if kind == ACTION:
-        kinds = [head_of(one, heads) for one in messages]
-        columns = {head: kind_and_key(head) for head in heads}
-        events.rows["kind"], events.rows["head"] = np.transpose([columns[one] for one in kinds])
-        events.rows["undo"] = [one.undo for one in messages]
-        events.rows["value"] = [0 if one.undo else one.value or 0 for one in messages]
-    if kind != IMPRESSION:
-        events.rows["impression"] = _keys([one.impression for one in messages])
-        return events
-    contexts = _tokens("context", [one.context for one in messages])
-    return _spread(events._replace(tokens=contexts), slates)
-
-
-def _decode_clean(
-    kind: int, records: Sequence[_Record], now_ms: int, heads: Heads
-) -> Decoded[_Record]:
-    messages = [decode_event(kind, record.key, record.value) for record in records]
-    received = [received_ms(record.timestamp, now_ms) for record in records]
-    events = to_events(kind, messages, [record.offset for record in records], received, heads)
-    return Decoded(events, records, [], received)
-
-
-def _spread(first_items: Events, slates: list[tuple[list[Id], int]]) -> Events:
-    """From a row for each impression to a row for each item that it shows."""
-    sizes = np.array([len(shown) for shown, _ in slates])
-    first_items.rows["position"] = [position for _, position in slates]
-    if sizes.max() == 1:
-        return first_items
-    owners = np.repeat(np.arange(len(slates)), sizes)
-    ranks = np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners]
-    events, items = take(first_items, owners), [str(item) for shown, _ in slates for item in shown]
-    events.rows["position"] += ranks
-    events.rows["slate"] = np.where(ranks == 0, sizes[owners], 0)
-    events.rows["item"], events.item_names[:] = keys_of(items), items
-    return events
-
-
-def _tokens(side: Literal["user", "context"], objects: list[Attributes | None]) -> Ragged:
-    """A feed has few distinct contexts, so each is made into tokens once."""
-    name = "attributes" if side == "user" else side
-    texts = list(map(msgspec.json.encode, objects))
-    distinct = dict(zip(texts, objects, strict=True))
-    tokens = Ragged.of([tokens_of(side, _check_size(name, one)) for one in distinct.values()])
-    rows = {text: row for row, text in enumerate(distinct)}
-    return take(tokens, np.array([rows[text] for text in texts]))
 
 
 def _decode(decoder: msgspec.json.Decoder[Any], value: bytes | None) -> Any:
@@ -281,12 +153,7 @@ def _tombstone_id(key: bytes | None) -> str:
     return name
 
 
-def _keys(ids: list[Id | None]) -> Array:
-    """0 where there is no id."""
-    return np.where([one is None for one in ids], 0, keys_of(map(str, ids)))
-
-
-def _slate(impression: Impression) -> tuple[list[Id], int]:
+def slate_of(impression: Impression) -> tuple[list[Id], int]:
     if impression.item is not None and impression.items is None:
         position = impression.position
         return [impression.item], NO_POSITION if position is None else position
@@ -295,13 +162,13 @@ def _slate(impression: Impression) -> tuple[list[Id], int]:
     return impression.items, impression.position or 0
 
 
-def _check_size(name: str, values: Attributes | None) -> Attributes | None:
+def check_size(name: str, values: Attributes | None) -> Attributes | None:
     if (count := count_values(values)) > MAX_VALUES:
         raise BadRecordError(f"`{name}` has {count} values; the limit is {MAX_VALUES}")
     return values
 
 
-def _event_time(ts: Timestamp | None, received_ms: int) -> int:
+def event_time(ts: Timestamp | None, received_ms: int) -> int:
     if type(ts) is int and ts <= received_ms <= 1000 * ts - DAY_MS:  # no doubt below applies
         return ts
     if ts is None:

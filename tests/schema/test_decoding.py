@@ -6,14 +6,8 @@ from hypothesis import strategies as st
 
 from freshrank.kernels.columns import concat, flatten
 from freshrank.messages import MAX_MESSAGE_BYTES, MAX_SLATE, MAX_VALUES, ItemUpdate, UserUpdate
-from freshrank.schema.decoding import (
-    BadRecordError,
-    blocks_of,
-    decode_event,
-    decode_events,
-    decode_item,
-    to_events,
-)
+from freshrank.schema.decoding import BadRecordError, decode_event, decode_item
+from freshrank.schema.event_batches import blocks_of, decode_events, to_events
 from freshrank.schema.events import (
     ACTION,
     CLICK,

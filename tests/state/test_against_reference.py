@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from freshrank.kernels.columns import concat
 from freshrank.messages import Action, Impression
-from freshrank.schema.decoding import to_events
+from freshrank.schema.event_batches import to_events
 from freshrank.schema.events import ACTION, IMPRESSION, NEVER, NO_EVENTS, kind_and_key
 from freshrank.schema.examples import Step
 from freshrank.schema.heads import heads_with

@@ -157,7 +157,7 @@ class Trainer:
         self.open.add(unflatten(snapshot, "open", self._no_rows))
         self.recent = unflatten(snapshot, "recent", self._no_labels)
         self.tally, self._pending = tally, pending.PendingFeedback(self._heads)
-        lost = self._pending.load(snapshot.get("pending", np.zeros(0, np.uint8)))
+        lost = self._pending.load(snapshot["pending"])
         tally.skip("unknown_kind", lost)
         tally.keep_kinds(self._heads)
 

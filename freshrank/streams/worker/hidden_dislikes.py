@@ -12,7 +12,7 @@ from aiokafka import ConsumerRecord, TopicPartition
 
 from freshrank.config import Settings
 from freshrank.kernels.columns import Array, concat, take
-from freshrank.schema.decoding import blocks_of
+from freshrank.schema.event_batches import blocks_of
 from freshrank.schema.events import NO_EVENTS, Events
 from freshrank.streams.kafka.fetching import MAX_RECORDS
 from freshrank.streams.topics.intake import consumer_at

@@ -6,7 +6,8 @@ import numpy as np
 from aiokafka import ConsumerRecord
 
 from freshrank.kernels.columns import concat, take
-from freshrank.schema.decoding import Decoded, blocks_of, decode_events, received_ms
+from freshrank.schema.decoding import received_ms
+from freshrank.schema.event_batches import Decoded, blocks_of, decode_events
 from freshrank.schema.events import ACTION, BLOCK, DISLIKE, PROFILE
 from freshrank.schema.heads import Heads
 from freshrank.streams.topics.headers import BLOCK_HEADER, NUDGE_HEADER, has_header

@@ -13,7 +13,7 @@ from freshrank.core.joining.merge import Merge
 from freshrank.core.serving.queue import Cause, ScoringQueue
 from freshrank.core.serving.serving_time import ServingTime
 from freshrank.kernels.columns import concat
-from freshrank.schema.decoding import Decoded
+from freshrank.schema.event_batches import Decoded
 from freshrank.schema.events import (
     ACTION,
     BLOCK,

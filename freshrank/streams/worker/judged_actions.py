@@ -6,7 +6,8 @@ that was waiting in the merge would then count twice, or never.
 
 from aiokafka import ConsumerRecord
 
-from freshrank.schema.decoding import decode_disliked, decode_events
+from freshrank.schema.decoding import decode_disliked
+from freshrank.schema.event_batches import decode_events
 from freshrank.schema.events import ACTION
 from freshrank.schema.heads import BUILT_IN, Heads, heads_with
 from freshrank.streams.worker.offsets import CommittedOffsets, Judged

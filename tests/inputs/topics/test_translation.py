@@ -17,7 +17,8 @@ from freshrank.inputs.topics.outage import RegistryUnavailableError
 from freshrank.inputs.topics.translation import Translator
 from freshrank.localkafka.broker import free_port
 from freshrank.messages import Action, Feedback, Impression, ItemUpdate, UserUpdate
-from freshrank.schema.decoding import BadRecordError, Disliked, decode_event, to_events
+from freshrank.schema.decoding import BadRecordError, Disliked, decode_event
+from freshrank.schema.event_batches import to_events
 from freshrank.schema.events import IMPRESSION
 from freshrank.streams.kafka.names import Topics
 from tests.foreign import NOW_MS, LocalRegistry, record
