@@ -7,6 +7,7 @@ import shutil
 import signal
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -105,11 +106,12 @@ def run(deployment, cluster, rows, faults, *, seed=0, calm_s=3.0, **options):
     undos = [one.undo for kind, one in events if kind == ACTION]
     everything = Learned(*totals(log), {"like": undos.count(False)}, undos.count(True))
     status = _final_status(deployment, everything)
-    counts = status.learned, status.open_impressions, status.skipped.get("inconsistent", 0)
+    counts = _accounted(status), status.open_impressions, status.skipped.get("inconsistent", 0)
     assert counts == (everything, 0, 0), f"the counts are wrong: {status}"
-    assert {reason: n for reason, n in status.skipped.items() if n} == {
-        "duplicate": len(sent) - len(events)
-    }
+    overtaken = status.skipped.get("undone", 0)
+    assert Counter(status.skipped) == Counter(
+        duplicate=len(sent) - len(events), undone=overtaken, nothing_to_undo=overtaken
+    )
     users = log["user"].unique().to_list()
     found, expected = _in_changelog(deployment, users), _undisturbed(deployment, events, users)
     assert np.array_equal(found.history, expected.history)
@@ -212,6 +214,12 @@ def _wait_until_all_have_joined(deployment):
     deployment.wait_for(lambda: all(map(has_joined, ROLES)))
 
 
+def _accounted(status):
+    """A fault can hold a dislike up until its undo has come, and then both are skipped."""
+    learned, overtaken = status.learned, status.skipped.get("undone", 0)
+    return replace(learned, dislikes=learned.dislikes + overtaken, undos=learned.undos + overtaken)
+
+
 def _final_status(deployment, expected):
     """Once all is learned, or something has gone wrong that no waiting would mend."""
     last, since = None, time.monotonic()
@@ -222,8 +230,8 @@ def _final_status(deployment, expected):
         is_busy = (
             status.lag or not status.live_trainer or status.live_partitions < status.partitions
         )
-        if is_busy or last != (status.learned, status.open_impressions):
-            last, since = (status.learned, status.open_impressions), time.monotonic()
+        if is_busy or last != (_accounted(status), status.open_impressions):
+            last, since = (_accounted(status), status.open_impressions), time.monotonic()
         is_done = not status.lag and last == (expected, 0)
         is_wrong = status.learned.events > expected.events or status.skipped.get("inconsistent")
         return (is_done or is_wrong or time.monotonic() - since > _STILL_S) and status

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 import uuid
+from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -92,10 +93,17 @@ _JVM_FLAGS = [
 _TETHER = ["/bin/sh", "-c", 'exec 3<&0; (read _ <&3; kill 0) & exec "$@"', "tether"]
 
 
+_GIVEN_PORTS: deque[int] = deque(maxlen=1000)
+
+
 def free_port() -> int:
-    """A loopback port that nothing listens on just now."""
-    with socket.create_server((_HOST, 0)) as probe:
-        return int(probe.getsockname()[1])
+    """A loopback port that nothing listens on just now, and that was not lately given out."""
+    while True:
+        with socket.create_server((_HOST, 0)) as probe:
+            port = int(probe.getsockname()[1])
+        if port not in _GIVEN_PORTS:
+            _GIVEN_PORTS.append(port)
+            return port
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import sys
 import polars as pl
 import pytest
 
+from freshrank.core.training.progress import Learned
 from freshrank.kernels.quality import measure
 from freshrank.streams.kafka.admin import admin_client
 from tests.simulated_log import simulated_log, totals
@@ -22,7 +23,7 @@ def test_replay_writes_predictions_in_the_order_of_a_shuffled_log():
     done = freshrank("replay", "log.csv", "--model", "ftrl", "--json", "--predictions", "out.csv")
 
     summary, predictions = json.loads(done.stdout), pl.read_csv("out.csv")
-    assert tuple(summary["learned"].values()) == totals(log)
+    assert Learned(**summary["learned"]) == Learned(*totals(log))
     assert predictions.columns == ["p_click", "p_dislike", "score"]
     again = measure(
         log["click"].to_numpy(), predictions["p_click"].to_numpy(), log["ts"].to_numpy()

@@ -7,7 +7,7 @@ from freshrank.streams.topics.reports import now_ms
 def test_open_windows_waiting_events_and_removals_reach_the_deployment(deployment, monkeypatch):
     for name, value in deployment.environment().items():
         monkeypatch.setenv(name, value)
-    users, now = [f"u{n}" for n in range(12)], now_ms()
+    users, now = [f"u{n}" for n in range(12)], now_ms() - 1000  # so that no event is ahead
     with Learner() as learner:
         for item in "abcd":
             learner.item(item, {"tag": item})
