@@ -26,7 +26,7 @@ test: .venv/.installed-dev
 # The core's tests again, on kernels that raise IndexError where they would stray from an array.
 test-bounds: .venv/.installed-dev
 	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest -n 2 --dist loadfile tests/core tests/state tests/models \
-		tests/kernels/test_bounds_checks.py tests/kernels/test_columns.py tests/kernels/test_quality.py \
+		tests/kernels/test_bounds_checks.py tests/kernels/test_diff.py tests/kernels/test_columns.py tests/kernels/test_quality.py \
 		tests/schema/test_fuzzing.py tests/kernels/test_key_index.py tests/inputs/files/test_plain.py \
 		--ignore tests/models/test_gpu_benchmark.py
 

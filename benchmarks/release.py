@@ -12,6 +12,7 @@ import json
 import os
 import resource
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -32,10 +33,10 @@ _LONG = Traffic(120_000, user_count=2400, item_count=20_000)
 CASES = {
     "`ftrl`": ("ftrl", Traffic(500_000)),
     "`wide-deep`": ("wide-deep", Traffic(300_000)),
-    "The default models": ("dfn+unirec", Traffic(120_000)),
-    "The same, slates of ten": ("dfn+unirec", Traffic(120_000, slate=10)),
+    "The default models": ("dfn+unirec", Traffic(200_000)),
+    "The default models, slates of ten": ("dfn+unirec", Traffic(200_000, slate=10)),
     "The default models, long histories": ("dfn+unirec", _LONG),
-    "The same, slates of ten and 5% clicks": (
+    "The default models, long histories, slates, 5% clicks": (
         "dfn+unirec",
         replace(_LONG, slate=10, click_rate=0.05),
     ),
@@ -61,6 +62,7 @@ def replays(tree: Path, scratch: Path, cases: list[str]) -> Figures:
         settings = {f"FRESHRANK_{key.upper()}": str(value) for key, value in MODELS[model].items()}
         folders = warm_up, traffic.write(scratch / "traffic")
         printed = released.run(tree, *folders, code=_TIMED_REPLAY, env=os.environ | settings)
+        name = name.replace("The default models", "`dfn`")  # a replay leaves UniRec out
         *_, figures, spent_s = printed.splitlines()
         yield f"{name}: events per CPU second", sum(traffic.counts) / float(spent_s)
         yield f"{name}: log-loss", json.loads(figures)["click"]["log_loss"]
@@ -121,6 +123,7 @@ def main() -> None:
             for tree in trees * given.rounds:
                 for name, figure in PARTS[part](tree, Path(scratch), cases):
                     found[name][tree].append(figure)
+                    print(f"{tree.name}: {name} {figure:.4f}", file=sys.stderr)
         rows = []
         for name, own in found.items():
             then, now = (statistics.median(own[tree]) for tree in trees)

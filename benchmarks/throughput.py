@@ -86,6 +86,7 @@ def drain(
             details[f"CPU µs an event, {role}"].append(1e6 * spent_s / learned)
             details[f"Peak MB, {role}"].append(cluster.peak_megabytes(pid))
         status = deployment.status()
+        status.skipped.pop("already_labelled", 0)  # a simulated slate may hold an item twice
         assert not any(status.skipped.values()) and not status.dead_letters, status
         assert all("trouble" not in deployment.log(role) for role in roles), deployment.log(
             roles[0]
