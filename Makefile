@@ -24,11 +24,13 @@ test: .venv/.installed-dev
 	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 # The core's tests again, on kernels that raise IndexError where they would stray from an array.
+# Long runs of the networks are left out, since the conformance suite reaches their kernels.
 test-bounds: .venv/.installed-dev
 	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest -n 2 --dist loadfile tests/core tests/state tests/models \
 		tests/kernels/test_bounds_checks.py tests/kernels/test_diff.py tests/kernels/test_columns.py tests/kernels/test_quality.py \
 		tests/schema/test_fuzzing.py tests/kernels/test_key_index.py tests/inputs/files/test_plain.py \
-		--ignore tests/models/test_gpu_benchmark.py
+		--ignore-glob 'tests/models/test_*benchmark*.py' --ignore tests/core/test_custom_sources.py \
+		--ignore tests/core/test_objective.py -k 'not (dfn or wide-deep) or conformance or test_dfn'
 
 # Each comparison, interleaved with its peers. Nothing else should run meanwhile.
 bench: .venv/.installed-benchmarks

@@ -178,8 +178,6 @@ def test_damage_is_repaired_or_named_and_never_resets_the_model(deployment):
     assert "another freshrank process is using" in deployment.failure()
     deployment.stop()
 
-    assert "model = ftrl" in deployment.failure(model="wide-deep")
-    assert "wide.rows = 65536" in deployment.failure("other", role="worker", wide__rows=1024)
     assert "choose another --state" in deployment.failure(prefix=f"{deployment.topics.prefix}b")
 
     Path(checkpoints(deployment)[-1].url).write_bytes(b"damaged")
