@@ -1,9 +1,9 @@
 """Today's speed beside the released commit's, through the interfaces that users call.
 
-    python -m benchmarks.release [replay] [kafka] [compile] [--rounds 2]
+    python -m benchmarks.release [replay] [kafka] [rank] [compile] [--rounds 2]
 
 `replay` gives events per CPU second of the command, without imports and compilation. `kafka` gives
-events a second from the topics to published weights, as `benchmarks.throughput` does, and then
+events a second from the topics to published weights, as `benchmarks.throughput` does. `rank` gives
 the median time of `POST /rank`. `compile` gives the CPU time that an empty cache adds to the demo.
 """
 
@@ -25,7 +25,6 @@ from benchmarks.rounds import print_rows
 from benchmarks.throughput import MODELS, drain
 from benchmarks.traffic import Traffic
 from tests import released
-from tests.deployment import Deployment
 from tests.web.calls import call
 
 # Each user has about 50 impressions, so that most histories are full.
@@ -33,14 +32,15 @@ _LONG = Traffic(120_000, user_count=2400, item_count=20_000)
 CASES = {
     "`ftrl`": ("ftrl", Traffic(500_000)),
     "`wide-deep`": ("wide-deep", Traffic(300_000)),
-    "The default models": ("dfn+unirec", Traffic(200_000)),
-    "The default models, slates of ten": ("dfn+unirec", Traffic(200_000, slate=10)),
+    "The default models": ("dfn+unirec", Traffic(120_000)),
+    "The default models, slates of ten": ("dfn+unirec", Traffic(120_000, slate=10)),
     "The default models, long histories": ("dfn+unirec", _LONG),
     "The default models, long histories, slates, 5% clicks": (
         "dfn+unirec",
         replace(_LONG, slate=10, click_rate=0.05),
     ),
 }
+ROLES = ["worker", "trainer"]
 _TIMED_REPLAY = """
 import time
 from freshrank.cli import app
@@ -69,31 +69,37 @@ def replays(tree: Path, scratch: Path, cases: list[str]) -> Figures:
 
 
 def drains(tree: Path, _: Path, cases: list[str]) -> Figures:
+    """Versions come seconds apart in a backlog, so a run must be long, and must end early."""
     with cluster.local_broker() as address:
         for name in cases:
             model, traffic = CASES[name]
-            settings, events = MODELS[model] | {"window": "10s"}, int(0.8 * sum(traffic.counts))
-            ranks_ms: list[float] = []
-            rate = drain(
-                *(address, traffic, events, ["worker", "trainer"], settings, defaultdict(list)),
-                program=released.program(tree),
-                then=lambda done, own=traffic, out=ranks_ms: out.extend(time_ranks(done, own)),
-            )
+            events = 2 * traffic.impressions
+            longer = replace(traffic, impressions=int(1.2 * events / (1 + traffic.click_rate)))
+            settings, details = MODELS[model] | {"window": "10s"}, defaultdict(list)
+            rate = drain(address, longer, events, ROLES, settings, details, released.program(tree))
             yield f"{name}: events a second", rate
-            yield f"{name}: ms to rank 100", statistics.median(ranks_ms)
+            yield f"{name}: the trainer's CPU µs an event", details["CPU µs an event, trainer"][0]
 
 
-def time_ranks(deployment: Deployment, traffic: Traffic) -> Iterator[float]:
-    """For the most active users, once the worker has nothing else to do."""
-    deployment.kill("trainer")
-    cluster.wait_until_still(deployment, deployment.topics.scores)
-    url, items = deployment.url("worker"), traffic.log["item"].unique(maintain_order=True)
-    for number, user in enumerate(traffic.log["user"].value_counts(sort=True)["user"][:300]):
-        body = {"user": user, "items": items[number : number + 100].to_list()}
-        started = time.perf_counter()
-        answer = call(url, "/rank", body)
-        yield 1000 * (time.perf_counter() - started)
-        assert answer.status == 200, answer.text
+def ranks(tree: Path, _: Path, __: list[str]) -> Figures:
+    """With the default models and full histories, once the worker has nothing else to do."""
+    traffic = Traffic(30_000, user_count=300, item_count=5000)
+    with cluster.local_broker() as address, cluster.deployment_on(address, window="2s") as made:
+        cluster.send_attributes(made, traffic)
+        messages = cluster.messages_of(traffic.log, delay_ms=1000)
+        cluster.send(cluster.producer_for(address), made.topics.prefix, messages)
+        cluster.start_roles(made, ROLES, released.program(tree))
+        made.wait_until_learned(*traffic.counts)
+        made.stop("trainer")
+        cluster.wait_until_still(made, made.topics.scores)
+        url, times_ms = made.url("worker"), []
+        for number in range(2000):
+            body = {"user": number % traffic.user_count, "items": [*range(number, number + 100)]}
+            started = time.perf_counter()
+            answer = call(url, "/rank", body)
+            times_ms.append(1000 * (time.perf_counter() - started))
+            assert answer.status == 200, answer.text
+    yield "`POST /rank` of 100 candidates, ms", statistics.median(times_ms)
 
 
 def compiles(tree: Path, scratch: Path, _: list[str]) -> Figures:
@@ -107,7 +113,7 @@ def compiles(tree: Path, scratch: Path, _: list[str]) -> Figures:
     yield "A later demo: CPU seconds", spent_s[1]
 
 
-PARTS = {"replay": replays, "kafka": drains, "compile": compiles}
+PARTS = {"replay": replays, "kafka": drains, "rank": ranks, "compile": compiles}
 
 
 def main() -> None:
@@ -127,7 +133,7 @@ def main() -> None:
         rows = []
         for name, own in found.items():
             then, now = (statistics.median(own[tree]) for tree in trees)
-            shown = [f"{one:,.{0 if one > 1000 else 1 if one > 1 else 4}f}" for one in (then, now)]
+            shown = [f"{one:,.{0 if one > 1000 else 2 if one > 1 else 4}f}" for one in (then, now)]
             rows.append([name, *shown, f"{now / then:.2f}"])
         print_rows([part, "0.1.0", "Now", "Ratio"], rows)
 

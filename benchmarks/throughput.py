@@ -27,7 +27,6 @@ from benchmarks.traffic import Traffic, settings_for
 from benchmarks.usual_pipeline import REPORT_EVERY
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics.control import Control
-from tests.deployment import Deployment
 
 PEER = "the usual pipeline"
 MODELS = {
@@ -52,9 +51,7 @@ def drain(
     settings: dict[str, object],
     details: Details,
     program: Sequence[str] = cluster.PROGRAM,
-    then: Callable[[Deployment], object] = bool,
 ) -> float:
-    """Events a second. `then` is given the deployment once they are learned."""
     with cluster.deployment_on(address, **settings, **settings_for(traffic)) as deployment:
         topics, control = deployment.topics, Control()
         cluster.send_attributes(deployment, traffic)
@@ -91,7 +88,6 @@ def drain(
         assert all("trouble" not in deployment.log(role) for role in roles), deployment.log(
             roles[0]
         )
-        then(deployment)
     return learned / elapsed
 
 
