@@ -8,7 +8,7 @@ from freshrank.core.serving import explanations
 from freshrank.core.serving.scorer import Scorer
 from freshrank.kernels.columns import Ragged
 from freshrank.messages import ScoredItem
-from freshrank.schema.events import BEGINNING, key_of, keys_of, tokens_of
+from freshrank.schema.events import BEGINNING, keys_of, tokens_of
 from freshrank.schema.features import UserFeatures
 from freshrank.schema.queries import (
     MAX_EXPLAINED,
@@ -59,11 +59,13 @@ class RequestHandler:
         return Ranked(user, entries, self._bundle.version, as_of, dropped)
 
     def _screen(self, question: Rank, blocked: set[int]) -> tuple[list[str], list[Dropped]]:
-        names, dropped = [], []
-        for name in dict.fromkeys(map(str, question.items)):
-            if (key := key_of(name)) in blocked:
+        names, dropped, asked = [], [], list(dict.fromkeys(map(str, question.items)))
+        keys = keys_of(asked)
+        removed = self._catalogue.removed.rows(keys) >= 0
+        for name, key, is_removed in zip(asked, keys.tolist(), removed.tolist(), strict=True):
+            if key in blocked:
                 dropped.append(Dropped(name, "disliked"))
-            elif key in self._catalogue.removed:
+            elif is_removed:
                 dropped.append(Dropped(name, "removed"))
             else:
                 names.append(name)
