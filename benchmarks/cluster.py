@@ -19,10 +19,9 @@ from freshrank.streams.topics.configs import configs_of
 from freshrank.streams.topics.control import TRAINER_KEY, Control
 from freshrank.streams.topics.layout import ensure_topics
 from freshrank.streams.topics.trainer_report import TrainerReport
-from tests.deployment import Deployment
+from tests.deployment import PROGRAM, Deployment
 
 PARTITIONS = 8
-PROGRAM = "-m", "freshrank"
 
 
 @contextmanager

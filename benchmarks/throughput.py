@@ -27,6 +27,7 @@ from benchmarks.traffic import Traffic, settings_for
 from benchmarks.usual_pipeline import REPORT_EVERY
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics.control import Control
+from tests.deployment import PROGRAM
 
 PEER = "the usual pipeline"
 MODELS = {
@@ -50,7 +51,7 @@ def drain(
     roles: list[str],
     settings: dict[str, object],
     details: Details,
-    program: Sequence[str] = cluster.PROGRAM,
+    program: Sequence[str] = PROGRAM,
 ) -> float:
     with cluster.deployment_on(address, **settings, **settings_for(traffic)) as deployment:
         topics, control = deployment.topics, Control()

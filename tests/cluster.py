@@ -38,9 +38,7 @@ class Cluster:
     """`nodes` holds each `Node` by its id. The cluster goes on working with any one down."""
 
     def __init__(self, folder, properties=None):
-        ports = set()
-        while len(ports) < 2 * len(NODES):
-            ports.add(free_port())
+        ports = [free_port() for _ in range(2 * len(NODES))]
         controllers = {number: f"127.0.0.1:{ports.pop()}" for number in NODES}
         voters = ",".join(f"{number}@{address}" for number, address in controllers.items())
         self.nodes = {}

@@ -16,6 +16,7 @@ from freshrank.inputs.send import send_log
 from freshrank.streams.admin.status import read_status
 
 PATIENCE_S = 180  # the first process on a new install compiles the kernels
+PROGRAM = "-m", "freshrank"
 
 QUICK = {
     "model": "ftrl",
@@ -53,14 +54,14 @@ class Deployment:
 
     def command(self, *arguments, **settings):
         return subprocess.run(
-            [sys.executable, "-m", "freshrank", *map(str, arguments)],
+            [sys.executable, *PROGRAM, *map(str, arguments)],
             env=self.environment(**settings),
             capture_output=True,
             text=True,
             timeout=PATIENCE_S,
         )
 
-    def start(self, name="main", program=("-m", "freshrank"), **settings):
+    def start(self, name="main", program=PROGRAM, **settings):
         with (self.folder / f"{name}.log").open("a") as log:
             self.processes[name] = subprocess.Popen(
                 [sys.executable, *program, "run", "--state", self.folder / name],

@@ -92,9 +92,7 @@ class GuardedBroker:
         ca, self.ca_file = trustme.CA(), folder / "ca.pem"
         ca.cert_pem.write_to_path(self.ca_file)
         self.endpoint = TokenEndpoint(ca)
-        ports = set()
-        while len(ports) < 3:
-            ports.add(free_port())
+        ports = [free_port() for _ in range(3)]
         self.open_address, self.address, controller = (f"127.0.0.1:{port}" for port in ports)
         server = ca.issue_cert("127.0.0.1")
         (folder / "server.pem").write_bytes(pkcs8(server) + server.cert_chain_pems[0].bytes())
