@@ -59,11 +59,6 @@ def summing_routine(function: Function) -> Function:
     return _for_kernels(function, _nrt=False, fastmath={"reassoc", "contract"})
 
 
-def allocator(function: Function) -> Function:
-    """Compile a helper that only kernels call, and that returns arrays."""
-    return _for_kernels(function)
-
-
 def _for_python(function: Function, **options: Any) -> Function:
     _kernels.add(function)
     return cast(Function, cached_njit(function, nogil=True, **_OPTIONS, **options))

@@ -24,7 +24,7 @@ def reader():
 
 ROUTINE, INLINED = jit.routine(reader()), jit.inlined(reader())
 SPLICED = jit.spliced(reader())
-SUMMING, ALLOCATOR = jit.summing_routine(reader()), jit.allocator(reader())
+SUMMING = jit.summing_routine(reader())
 
 # The last element that each one touches is number `at`.
 USES = {
@@ -34,7 +34,6 @@ USES = {
     "inlined": jit.loop(lambda values, at: INLINED(values, at)),
     "spliced": jit.loop(lambda values, at: SPLICED(values, at)),
     "summing": jit.loop(lambda values, at: SUMMING(values, at)),
-    "allocator": jit.kernel(lambda values, at: ALLOCATOR(values, at)),
     "copy from": jit.loop(lambda values, at: jit.copy(values, at - 1, values, 0, 2)),
     "copy to": jit.loop(lambda values, at: jit.copy(values, 0, values, at - 1, 2)),
     "vector": jit.loop(
