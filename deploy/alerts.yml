@@ -117,6 +117,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Predicted and observed click rates differ by more than a factor of 1.25.
+      - alert: FreshrankListsMiscalibrated
+        expr: >-
+          abs(ln(max by (job) (freshrank_served_calibration))) > 0.223
+          and max by (job) (freshrank_served_clicks) > 100
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The p_click served in first place and its clicks differ by more than a factor of 1.25.
+            Check whether lists are cached, or are shown again before new ones are read.
       - alert: FreshrankFeedbackMiscalibrated  # a rarer kind's figure is mostly noise
         expr: >-
           abs(ln(max by (job, head) (freshrank_calibration{head!="click"}))) > 0.405

@@ -41,6 +41,8 @@ def status(
             print(f"{printable(kind):15} none is coming")
         elif kind in now.calibration:
             print(f"{printable(kind):15} loss {loss}, predicted over observed {ratio}")
+    if now.served_calibration is not None:
+        print(f"{'first place':16}p_click as served over observed {now.served_calibration:.2f}")
     notices = {
         "The inputs are re-keyed before the workers read them.": now.rekeyed,
         f"Re-keying waits: {printable(now.rekeying_waits)}.": now.rekeying_waits,

@@ -24,7 +24,7 @@ from freshrank.messages import ItemUpdate, Ranking, UserUpdate
 from freshrank.runtime.status import Status
 from freshrank.schema.events import BEGINNING, NEVER, NO_EVENTS, PROFILE, Events
 from freshrank.schema.examples import Examples
-from freshrank.schema.queries import Answer, Question
+from freshrank.schema.queries import Answer, Question, Ranked
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.store import Store
 
@@ -164,7 +164,9 @@ class Embedded:
         return self.trainer.learn(examples)
 
     def rank(self, users: Sequence[str]) -> list[Ranking]:
-        return self._scorer.rank(users, self.partition.serving_features(users))
+        rankings = self._scorer.rank(users, self.partition.serving_features(users))
+        self.partition.served.note(rankings)
+        return rankings
 
     def published(self, user: str) -> Ranking | None:
         is_known = self.partition.serving_features([user]).as_of[0] != BEGINNING
@@ -172,7 +174,10 @@ class Embedded:
 
     def answer(self, question: Question, *, explain: bool = False) -> Answer:
         features = self.partition.serving_features([str(question.user)])
-        return self._handler.answer(question, features, explain=explain)
+        answer = self._handler.answer(question, features, explain=explain)
+        if isinstance(answer, Ranked):
+            self.partition.served.note([answer])
+        return answer
 
     def status(self) -> Status:
         trainer, progress = self.trainer, self.partition.progress
@@ -180,6 +185,7 @@ class Embedded:
         items, frequent_items = bundle.count_items()
         return Status.of(
             tally,
+            self.partition.served.clicks,
             at_ms=max(self.clock, 0),
             model=self.settings.model,
             model_version=bundle.version,

@@ -23,6 +23,8 @@ _GAUGES = {  # metric: its field of the status, and its help
     "open_impressions": ("open_impressions", "Impressions whose window is still open."),
     "log_loss": ("log_loss", "Of recent click predictions, each made before its label."),
     "relative_log_loss": ("relative_log_loss", "Over that of always predicting the click rate."),
+    "served_calibration": ("served_calibration", "First places' served p_click over clicks."),
+    "served_clicks": ("served_clicks", "The recent clicks on which served_calibration rests."),
     "model_version": ("model_version", "The version that the trainer published last."),
     "partitions": ("partitions", "User partitions."),
     "live_partitions": ("live_partitions", "Partitions whose worker has reported lately."),
@@ -49,6 +51,7 @@ class Point(msgspec.Struct, frozen=True):
     lag: int
     log_loss: float | None
     calibration: dict[str, float]
+    served_calibration: float | None
     feedback_to_list_s: float | None
     window_to_weights_s: float | None
 
@@ -121,6 +124,7 @@ class Metrics(Collector):
                 status.lag,
                 status.log_loss,
                 status.calibration,
+                status.served_calibration,
                 self.feedback_to_list.pop_median(),
                 self.window_to_weights.pop_median(),
             )

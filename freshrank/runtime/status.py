@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import msgspec
 
+from freshrank.core.serving.calibration import ServedClicks
 from freshrank.core.training.progress import Learned, Tally
 from freshrank.runtime.notice import Notice
 
@@ -32,6 +33,8 @@ class Status(msgspec.Struct, frozen=True):
     overall_log_loss: float | None
     losses: dict[str, float]  # by kind of feedback
     calibration: dict[str, float]  # by kind of feedback, predicted over observed
+    served_calibration: float | None  # the same, of the p_click served in first place
+    served_clicks: float  # the recent clicks on which that rests
     stopped: list[str]  # declared kinds
     users: int
     uniform_users: int
@@ -61,7 +64,7 @@ class Status(msgspec.Struct, frozen=True):
     simulated: bool = False
 
     @classmethod
-    def of(cls, tally: Tally, **others: Any) -> Self:
+    def of(cls, tally: Tally, served: ServedClicks, **others: Any) -> Self:
         """With all that the trainer's tally holds, as it is now, but for `skipped`."""
         overall = tally.summed_log_loss / tally.predictions if tally.predictions else None
         return cls(
@@ -71,6 +74,8 @@ class Status(msgspec.Struct, frozen=True):
             overall_log_loss=overall,
             losses=tally.live_losses(),
             calibration=tally.calibration(),
+            served_calibration=served.calibration,
+            served_clicks=served.observed,
             stopped=list(tally.stopped),
             click_fall=tally.click_fall,
             label_wait_ms=tally.label_wait_ms,

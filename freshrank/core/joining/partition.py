@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from freshrank.config import Settings
+from freshrank.core.serving.calibration import ServedCalibration
 from freshrank.kernels.columns import Array, Ragged, concat, order_by, take
 from freshrank.kernels.key_index import numbered
 from freshrank.migration.users import upgrade_store
@@ -60,6 +61,7 @@ class Partition:
         self._store = store
         self._settings = settings
         self.progress = stored_progress(store, number)
+        self.served = ServedCalibration(of)
         self._cache = RecordCache(store, (settings.user_cache_mb << 20) // of)
         self._eviction = UserEviction(store, self._cache, max(settings.max_users // of, 1))
         self._is_saved = True
@@ -88,6 +90,7 @@ class Partition:
         joined = self._join(extents, owners[: len(events.rows)], events, clock, quiet_ms)
         examples = self._examples(joined, extents, events)
         cache.write(slots, extents)
+        self.served.observe(examples)
 
         progress.clock = clock
         progress.next_serial += len(events.rows)
@@ -143,7 +146,10 @@ class Partition:
         self._cache.erase(self._cache.slots(keys_of(users), np.array(users, object)))
         self._is_saved = False
         self.save()
-        return Examples.none(self._settings.history)._replace(steps=steps)
+        examples = Examples.none(self._settings.history)._replace(steps=steps)
+        self.served.observe(examples)
+        self.served.forget(users)
+        return examples
 
     def _preview(self, users: Sequence[str], keys: Array, unapplied: Events, now_ms: int) -> Ragged:
         cache, arena = self._cache, self._cache.arena

@@ -6,6 +6,7 @@ from operator import attrgetter
 import msgspec
 
 from freshrank.config import Settings
+from freshrank.core.serving.calibration import ServedClicks
 from freshrank.runtime.status import Status
 from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.admin import offset_ranges, partition_counts
@@ -54,6 +55,7 @@ def status_of(
     notices = [notice for one in everyone for notice in one.notices]
     return Status.of(
         tally,
+        ServedClicks.total(worker.served for worker in workers),
         at_ms=now_ms(),
         uniform_users=sum(worker.uniform_users for worker in workers),
         items=trainer.items,

@@ -6,6 +6,7 @@ import time
 import msgspec
 
 from freshrank.config import Settings
+from freshrank.core.serving.calibration import ServedClicks
 from freshrank.runtime.notice import Notice
 
 _ALIVE_SESSIONS = 2
@@ -57,6 +58,7 @@ class PartitionReport(Report):
     clock: int | None = None
     stalls: list[str] = []  # what holds it up now, each as a sentence
     notices: list[Notice] = []  # the latest few
+    served: ServedClicks = ServedClicks()
 
 
 class RouterReport(Report):

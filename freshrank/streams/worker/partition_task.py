@@ -71,6 +71,7 @@ class PartitionTask:
             committed.hand_over(layout.topics)
         self._reconcile(committed)
         self._partition = Partition(store, settings, number, layout.partitions)
+        self.served = self._partition.served
         self.inputs = Inputs(settings, layout, number, committed, self._partition.progress.clock)
         self._note_missing(identities)
         self._announced: tuple[int, bool] | None = None
@@ -244,6 +245,7 @@ class PartitionTask:
             clock=progress.clock,
             stalls=self.inputs.stalls.sentences() + self.model_stalls,
             notices=committed.notices,
+            served=self.served.clicks,
         )
 
     def _reconcile(self, committed: CommittedOffsets) -> None:

@@ -17,7 +17,7 @@ from freshrank.core.serving.scorer import Scorer
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.runtime.http_error import HttpError
 from freshrank.runtime.metrics import Metrics
-from freshrank.schema.queries import Answer, Inspect, Question
+from freshrank.schema.queries import Answer, Inspect, Question, Ranked
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.kafka.fetching import TopicReader
@@ -104,7 +104,10 @@ class Worker:
             if not self._replica.has_ranker and not isinstance(question, Inspect):
                 raise HttpError(503, "this worker lacks the published model's custom ranker")
             features = task.serving_features([str(question.user)])
-            return self._handler.answer(question, features, explain=explain)
+            answer = self._handler.answer(question, features, explain=explain)
+            if isinstance(answer, Ranked):
+                task.served.note([answer])
+            return answer
 
         return await self._executor.visit(work)
 

@@ -89,6 +89,8 @@ class ScorePublisher:
         if not chosen or not all(task.may_publish for task, _ in by_task):
             return
         await self._publish(rankings)
+        for (task, _), ranking in zip(chosen, rankings, strict=True):
+            task.served.note([ranking])
         for task, users in by_task:
             self._served_at[task.number] = now = time.monotonic()
             self._freshness.stop(task.inputs.queue.served(users, now))

@@ -38,6 +38,7 @@ const CHARTS = [
     series: [
       { name: "click", colour: "good", read: (point) => point.calibration.click },
       { name: "dislike", colour: "bad", read: (point) => point.calibration.dislike },
+      { name: "served first", colour: "other", read: (point) => point.served_calibration },
     ],
   },
 ];
