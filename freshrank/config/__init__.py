@@ -175,9 +175,12 @@ class Settings(BaseSettings):
     candidate_sources: dict[str, SourceOptions] = {}
     """Your own sources of candidates, each a table such as `[candidate_sources.picks]`; see
     docs/extending.md."""
-    list_lifetime: Span = Duration(300_000)
-    """An impression asks for a new list only if the user's last is older than this. Feedback always
-    asks for one."""
+    list_lifetime: Span = Duration(180_000)
+    """An idle user's published list is made anew after this long, and after 4, 9, 16 times as long
+    and so on, if the model or the catalogue has changed."""
+    list_refresh_rate: Annotated[float, Field(ge=0, le=1e6)] = 50.0
+    """The most lists a second that a worker makes anew for idle users, the most recently active
+    first. With 0, it makes none."""
     lists_when_behind: Count = 250
     """The lists a second that a worker publishes while it drains a backlog, as long as they take
     no more than two thirds of its time."""

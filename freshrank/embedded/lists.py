@@ -53,9 +53,12 @@ class PublishedLists:
         self._queue = ScoringQueue((), settings.list_lifetime.seconds)
         self._changed_items = Reader(catalogue.changes)
         self._outdating = Outdating(Outdated())
+        self._is_read = False  # until it is, no list is made
 
     def note(self, events: Events) -> None:
         """These impressions and this feedback have been applied."""
+        if not self._is_read:
+            return
         kinds = events.rows["kind"]
         shown = (kinds == IMPRESSION) & (events.rows["slate"] > 0)
         for user, at in zip(events.user_names[shown], events.rows["at"][shown], strict=True):
@@ -86,6 +89,10 @@ class PublishedLists:
             for ranking in self._rank([user for _, user in chosen[start:][:_RANKED_AT_ONCE]]):
                 self._put(ranking, clock)
 
+    def begin(self) -> None:
+        """Keep lists from now on."""
+        self._is_read = True
+
     def get(self, user: str, clock: int) -> Ranking:
         """The list of a user who has had an event."""
         self._drop_removed_items(clock)
@@ -96,15 +103,18 @@ class PublishedLists:
 
     def kept(self, clock: int) -> dict[str, Ranking]:
         """By user, the lists that need not be made first."""
+        self.begin()
         self._drop_removed_items(clock)
         return {user: own.ranking for user, own in self._lists.items() if user not in self._queue}
 
     def saved(self, clock: int) -> SavedLists:
-        lists = [(own, self._lists[user].made_ms) for user, own in self.kept(clock).items()]
+        kept = self.kept(clock) if self._is_read else {}
+        lists = [(own, self._lists[user].made_ms) for user, own in kept.items()]
         return SavedLists(lists, self._outdating.last)
 
     def restore(self, saved: SavedLists) -> None:
         self._outdating = Outdating(saved.outdated)
+        self._is_read = bool(saved.lists)
         for ranking, made_ms in saved.lists:
             self._put(ranking, made_ms)
 

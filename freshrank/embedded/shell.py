@@ -169,6 +169,7 @@ class Embedded:
         return rankings
 
     def published(self, user: str) -> Ranking | None:
+        self.lists.begin()
         is_known = self.partition.serving_features([user]).as_of[0] != BEGINNING
         return self.lists.get(user, self.clock) if is_known else None
 

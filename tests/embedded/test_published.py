@@ -14,6 +14,7 @@ def learner(new_learner):
     """It has learned so much that no test's events outdate its lists."""
     learner = new_learner(top_k=8, explore_share=0, list_lifetime="5m")
     learner.learn(simulated_log(300))
+    learner.published("nobody")
     return learner
 
 

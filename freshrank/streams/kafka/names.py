@@ -18,6 +18,7 @@ class Topics:
     items: str
     users: str
     scores: str
+    default_scores: str
     item_stats: str
     dead_letters: str
     examples: str
@@ -39,6 +40,7 @@ class Topics:
             items=f"{prefix}items",
             users=f"{prefix}users",
             scores=f"{prefix}scores",
+            default_scores=f"{prefix}default-scores",
             item_stats=f"{prefix}item-stats",
             dead_letters=f"{prefix}dead-letters",
             examples=f"{prefix}examples",
@@ -50,6 +52,10 @@ class Topics:
     def name(self, base: str) -> str:
         """Any other name in this deployment, such as a group id or a transactional id."""
         return self.prefix + base
+
+    def scores_of(self, surface: str) -> str:
+        """The topic of a surface's lists."""
+        return self.scores if surface == "default" else f"{self.scores}-{surface}"
 
     def worker_id(self, number: int) -> str:
         """The transactional id of a partition's owner."""
