@@ -55,7 +55,7 @@ class Recorder:
         shown = examples.steps[examples.steps["kind"] == Step.SHOWN]
         item, position = shown["item"].copy(), shown["position"].astype(np.int64)
         views = take(examples.views, shown["view_row"])
-        batch = Batch(views, item, position, self._catalogue.attributes(item))
+        batch = Batch.of(views, item, position, self._catalogue.attributes(item))
         learn = np.full(len(rows), Operation.LEARN, np.int8)
         schedule = Schedule(learn, np.arange(len(rows)), self._labels[rows])
         self.parts.append((self._encoder.shown(batch, schedule), schedule))

@@ -29,7 +29,7 @@ def rows(count: int, history: int, seed: int, heads: int = 2) -> tuple[Batch, Ar
     )
     chances = np.outer(0.2 + 0.2 * (item % 3), [1, 0.05, *[0.5] * (heads - 2)])
     labels = (random.random((count, heads)) < chances).astype(np.float32)
-    return Batch(views, item, batch.position, _tokens(item, _ATTRIBUTES, first_field=20)), labels
+    return Batch.of(views, item, batch.position, _tokens(item, _ATTRIBUTES, first_field=20)), labels
 
 
 def schedule(labels: Array, lag: int) -> Schedule:

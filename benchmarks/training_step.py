@@ -61,7 +61,7 @@ def latest_rows(traffic: Traffic, count: int) -> tuple[Batch, np.ndarray]:
         context=tokens("context", rows.select(pl.col("context.tab").cast(str))),
         profile=tokens("user", traffic.users[rows["user"]].drop("user")),
     )
-    batch = Batch(views, keys_of(rows["item"].cast(str)), batch.position, tokens("item", items))
+    batch = Batch.of(views, keys_of(rows["item"].cast(str)), batch.position, tokens("item", items))
     return batch, rows.select("click", "dislike").to_numpy().astype(np.float32)
 
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 MAX_MESSAGE_BYTES = 256 * 1024
 MAX_ID_LENGTH = 512
 MAX_SLATE = 1000
-MAX_VALUES = 256  # in one `attributes` or `context` object, each entry of a list counted
+MAX_VALUES = 256  # in one `attributes`, `context` or `features`, each entry of a list counted
 MAX_POSITION = 1_000_000
 DAY_MS = 86_400_000
 
@@ -30,11 +30,24 @@ def looks_like_seconds(ts: float, now_ms: int) -> bool:
     return -DAY_MS < now_ms - 1000 * ts < 3653 * DAY_MS and 1000 * ts > now_ms / 2
 
 
+class Candidate(Struct, frozen=True, omit_defaults=True, gc=False):
+    """An item with `features` that hold for this showing alone, such as a retrieval score."""
+
+    item: Id
+    features: Attributes | None = None
+
+    def __str__(self) -> str:
+        return str(self.item)
+
+
+Entry = Id | Candidate  # of `items`. For each, `str` gives the item's id.
+
+
 class Impression(Struct, frozen=True, omit_defaults=True, gc=False):
     """What a user was shown: `items` in order, or one `item` at a `position` counted from 0."""
 
     user: Id
-    items: Annotated[list[Id], Meta(max_length=MAX_SLATE)] | None = None
+    items: Annotated[list[Entry], Meta(max_length=MAX_SLATE)] | None = None
     item: Id | None = None
     position: Annotated[int, Meta(ge=0, le=MAX_POSITION)] | None = None
     ts: Timestamp | None = None

@@ -87,10 +87,10 @@ def _mean_p_clicks(settings, models, examples, from_ms):
     """Of each version, on the impressions that were shown last before it was published."""
     batches, times = [], []
     for record in examples:
-        steps, views, _ = wire.decode_examples(record.value, settings.history, "examples").examples
+        steps, views, *_ = wire.decode_examples(record.value, settings.history, "examples").examples
         shown = steps[steps["kind"] == Step.SHOWN]
         rows, item = shown["view_row"].astype(np.int64), shown["item"].copy()
-        batches.append(Batch(take(views, rows), item, 0 * item, Ragged.blank(len(rows))))
+        batches.append(Batch.of(take(views, rows), item, 0 * item, Ragged.blank(len(rows))))
         times.append(shown["at"])
     order = np.argsort(times := np.concatenate(times))
     everything, replica = concat(batches), Replica(settings)

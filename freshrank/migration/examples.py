@@ -3,6 +3,7 @@
 import numpy as np
 
 from freshrank.schema.examples import NO_VIEW, STEP, Step
+from freshrank.schema.features import CLICKS
 from freshrank.schema.formats import Fields
 
 _STEP_1 = np.dtype(
@@ -23,7 +24,10 @@ _USER_STATS_1 = np.dtype({"names": ["user"], "formats": ["<i8"], "itemsize": 64}
 
 
 def upgrade_examples(message: Fields) -> Fields:
-    """Its views are as they were. Its steps declare no kind, as its worker knew none."""
+    """Its views are as they were. Its steps declare no kind, as its worker knew none.
+
+    What a step's user had seen of its item is taken from the sequences in its view.
+    """
     columns = message["columns"]
     old = np.frombuffer(columns["steps"], _STEP_1)
     steps = np.zeros(len(old), STEP)
@@ -33,4 +37,15 @@ def upgrade_examples(message: Fields) -> Fields:
     viewed = old["view_row"] != NO_VIEW
     users = np.frombuffer(columns["views.facts"], _USER_STATS_1)["user"]
     steps["user"][viewed] = users[old["view_row"][viewed]]
-    return message | {"columns": columns | {"steps": steps.tobytes()}}
+    steps["since_shown_s"] = steps["since_clicked_s"] = -1
+    shape = len(users), 3, message["history"]
+    history = np.frombuffer(columns["views.history"], np.int64).reshape(shape)
+    ages_s = np.frombuffer(columns["views.ages_s"], np.float32).reshape(shape)
+    rows = old["view_row"][viewed]
+    is_own = history[rows] == old["item"][viewed, None, None]
+    since_s = np.where(is_own, ages_s[rows], np.inf).min(2, initial=np.inf)
+    steps["shown"][viewed] = is_own.sum((1, 2))
+    for name, own in ("since_shown_s", since_s.min(1)), ("since_clicked_s", since_s[:, CLICKS]):
+        steps[name][viewed] = np.where(np.isinf(own), -1, own)
+    added = {"steps": steps.tobytes(), "features.starts": bytes(16), "features.values": b""}
+    return message | {"columns": columns | added}

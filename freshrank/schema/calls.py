@@ -15,6 +15,7 @@ from freshrank.messages import (
     MAX_MESSAGE_BYTES,
     MAX_VALUES,
     Action,
+    Candidate,
     Feedback,
     Impression,
     ItemUpdate,
@@ -27,6 +28,7 @@ from freshrank.messages import (
 Id = str | int | np.integer[Any]
 Time = int | float | np.number[Any] | datetime | np.datetime64
 Attributes = Mapping[str, Value | Sequence[Value]]
+Entry = Id | Candidate | Mapping[str, Any]
 Message = Impression | Feedback | Action | ItemUpdate | UserUpdate
 Topic = Literal["impressions", "clicks", "dislikes", "actions", "items", "users"]
 
@@ -45,20 +47,24 @@ class EventCalls(ABC):
     def impression(
         self,
         user: Id,
-        items: Id | Iterable[Id],
+        items: Entry | Iterable[Entry],
         *,
         ts: Time | None = None,
         id: Id | None = None,
         context: Attributes | None = None,
         position: int | None = None,
     ) -> None:
-        """`user` was shown `items` in this order, or one item at a `position` counted from 0."""
+        """`user` was shown `items` in this order, or one item at a `position` counted from 0.
+
+        An item may be `{"item": "a", "features": {"retrieval_score": 0.9}}`.
+        """
         shown = as_list(items)
         if not shown:
             raise InvalidEventError("an impression needs at least one item")
         if position is not None and len(shown) > 1:
             raise InvalidEventError("position is for one item; in a list, the order gives it")
-        slate = {"items": shown} if position is None else {"item": shown[0], "position": position}
+        is_one_id = position is not None and not isinstance(shown[0], Candidate | Mapping)
+        slate = {"position": position} | ({"item": shown[0]} if is_one_id else {"items": shown})
         self._send("impressions", Impression, ts, user=user, id=id, context=context, **slate)
 
     def show(self, impression: Impression) -> None:
@@ -142,8 +148,11 @@ class EventCalls(ABC):
         if isinstance(message, Action):
             if message.value is not None and not 0 <= message.value < math.inf:
                 raise InvalidEventError(f"value must be finite and 0 or more, not {message.value}")
+        elif isinstance(message, Impression):
+            check_count(message.context)
+            check_features(message.items or ())
         elif not isinstance(message, Feedback):
-            check_count(message.context if isinstance(message, Impression) else message.attributes)
+            check_count(message.attributes)
         self._accept(topic, message, encoded)
 
 
@@ -165,13 +174,22 @@ def check_count(values: Any) -> None:
         raise InvalidEventError(f"the event has {count} values, and the limit is {MAX_VALUES}")
 
 
-def as_list(items: Id | Iterable[Id]) -> list[object]:
-    """One id stands for a list of it."""
+def check_features(entries: Iterable[object]) -> None:
+    """Refuse a candidate with too many values."""
+    for entry in entries:
+        if isinstance(entry, Candidate) and (count := count_values(entry.features)) > MAX_VALUES:
+            raise InvalidEventError(
+                f"the features of {entry.item!r} have {count} values, and the limit is {MAX_VALUES}"
+            )
+
+
+def as_list(items: Entry | Iterable[Entry]) -> list[object]:
+    """One item stands for a list of it."""
     if hasattr(items, "columns"):  # whose iteration gives its columns, not its rows
         raise InvalidEventError(
             'items must be ids, not a data frame; give a column, as frame["item"]'
         )
-    is_many = isinstance(items, Iterable) and not isinstance(items, str | bytes)
+    is_many = isinstance(items, Iterable) and not isinstance(items, str | bytes | Mapping)
     return list(items) if is_many else [items]  # type: ignore[arg-type]
 
 

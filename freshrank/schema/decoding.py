@@ -12,6 +12,8 @@ from freshrank.messages import (
     MAX_VALUES,
     Action,
     Attributes,
+    Candidate,
+    Entry,
     Feedback,
     Id,
     Impression,
@@ -106,7 +108,9 @@ def checked(message: _Message, received_ms: int, heads: Heads = BUILT_IN) -> _Me
         check_size("attributes", message.attributes)
         return message
     if isinstance(message, Impression):
-        slate_of(message)
+        for entry in slate_of(message)[0]:
+            if isinstance(entry, Candidate):
+                check_size("features", entry.features)
         check_size("context", message.context)
     if isinstance(message, Action):
         head_of(message, heads)
@@ -153,7 +157,7 @@ def _tombstone_id(key: bytes | None) -> str:
     return name
 
 
-def slate_of(impression: Impression) -> tuple[list[Id], int]:
+def slate_of(impression: Impression) -> tuple[list[Entry], int]:
     if impression.item is not None and impression.items is None:
         position = impression.position
         return [impression.item], NO_POSITION if position is None else position

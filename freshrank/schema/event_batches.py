@@ -1,13 +1,14 @@
 """From a batch of records or messages to columns of events."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged, take
-from freshrank.messages import Attributes, Id
+from freshrank.messages import Attributes, Candidate, Entry, Id
 from freshrank.schema.decoding import (
     BadRecordError,
     check_size,
@@ -119,6 +120,14 @@ def to_events(
     return _spread(events._replace(tokens=contexts), slates)
 
 
+def features_of(entries: Sequence[Entry]) -> Ragged:
+    """The tokens of each entry's own features."""
+    if Candidate not in set(map(type, entries)):
+        return Ragged.blank(len(entries))
+    features = (one.features if isinstance(one, Candidate) else None for one in entries)
+    return Ragged.of([tokens_of("candidate", check_size("features", one)) for one in features])
+
+
 def _decode_clean(
     kind: int, records: Sequence[_Record], now_ms: int, heads: Heads
 ) -> Decoded[_Record]:
@@ -128,19 +137,20 @@ def _decode_clean(
     return Decoded(events, records, [], received)
 
 
-def _spread(first_items: Events, slates: list[tuple[list[Id], int]]) -> Events:
+def _spread(first_items: Events, slates: list[tuple[list[Entry], int]]) -> Events:
     """From a row for each impression to a row for each item that it shows."""
     sizes = np.array([len(shown) for shown, _ in slates])
     first_items.rows["position"] = [position for _, position in slates]
+    entries = list(chain.from_iterable(shown for shown, _ in slates))
     if sizes.max() == 1:
-        return first_items
+        return first_items._replace(features=features_of(entries))
     owners = np.repeat(np.arange(len(slates)), sizes)
     ranks = np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners]
-    events, items = take(first_items, owners), [str(item) for shown, _ in slates for item in shown]
+    events, items = take(first_items, owners), list(map(str, entries))
     events.rows["position"] += ranks
     events.rows["slate"] = np.where(ranks == 0, sizes[owners], 0)
     events.rows["item"], events.item_names[:] = keys_of(items), items
-    return events
+    return events._replace(features=features_of(entries))
 
 
 def _tokens(side: Literal["user", "context"], objects: list[Attributes | None]) -> Ragged:

@@ -21,7 +21,7 @@ ACTION = -1  # feedback of a declared kind
 CLICK, DISLIKE, IMPRESSION, PROFILE = range(4)
 BLOCK = 4  # a dislike that cannot be learned, such as a dead letter, and only blocks its item
 
-Side = Literal["item", "user", "context"]
+Side = Literal["item", "user", "context", "candidate"]
 
 MAX_TOKENS = 2 * MAX_VALUES
 BEGINNING, NEVER = -(1 << 61), 1 << 61  # times before and after every event
@@ -52,6 +52,7 @@ class Events(NamedTuple):
     tokens: Ragged  # an impression's context, or a user's attributes
     user_names: Array  # [rows] str
     item_names: Array  # [rows] str
+    features: Ragged  # tokens of a shown item's own features
 
     @staticmethod
     def of(kind: int, users: Sequence[str], items: Sequence[str], ts: ArrayLike) -> "Events":
@@ -60,7 +61,7 @@ class Events(NamedTuple):
         rows["kind"], rows["slate"], rows["position"], rows["ts"] = kind, 1, NO_POSITION, ts
         rows["user"], rows["item"] = keys_of(users), keys_of(items)
         names = np.array(users, object), np.array(items, object)
-        return Events(rows, Ragged.blank(len(rows)), *names)
+        return Events(rows, Ragged.blank(len(rows)), *names, Ragged.blank(len(rows)))
 
 
 def kind_and_key(head: Head) -> tuple[int, int]:

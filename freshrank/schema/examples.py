@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.kernels.columns import Array, concat, length, order_by, take
+from freshrank.kernels.columns import Array, Ragged, concat, length, order_by, take
 from freshrank.kernels.key_index import numbered
-from freshrank.schema.features import UserFeatures
+from freshrank.schema.features import EXPOSURE, UserFeatures
 from freshrank.schema.heads import BUILT_IN, Head, Heads
 
 NO_VIEW = UNKNOWN_HEAD = -1
+NO_FEATURES = 0  # this row of `Examples.features` is always empty
 SERIAL_BITS = 50  # below the partition's number, so that serials are unique across partitions
 BUILT_IN_LABELS = len(BUILT_IN)
 
@@ -40,6 +41,8 @@ STEP = np.dtype(
         ("item", "<i8"),
         ("declared", "<i8"),  # the `signature` of the kinds that its worker accepts
         ("view_row", "<i4"),  # the rows of a slate share one; a label has none
+        ("features_row", "<i4"),
+        *EXPOSURE.descr,  # in a SHOWN or CORRECTED step, as it was when the item was shown
         ("position", "<i4"),
         ("head", "<i4"),  # the `Head.key` of the declared kind whose label changes, or 0
         ("change", "<f4"),  # by how much that label changes
@@ -63,6 +66,14 @@ def shown_without(steps: Array, head: Head) -> Array:
     return np.flatnonzero((steps["kind"] == Step.SHOWN) & (steps["declared"] & bits != bits))
 
 
+def exposure_in(steps: Array) -> Array:
+    """[steps] EXPOSURE."""
+    exposure = np.empty(len(steps), EXPOSURE)
+    for name in EXPOSURE.names or ():
+        exposure[name] = steps[name]
+    return exposure
+
+
 def head_columns(steps: Array, heads: Heads) -> Array:
     """For each step, the column of the declared kind that it changes, UNKNOWN_HEAD, or else 0."""
     keys = steps["head"].copy()
@@ -78,6 +89,7 @@ class Examples(NamedTuple):
     steps: Array  # [steps] STEP
     views: UserFeatures
     item_names: dict[int, str]
+    features: Ragged = Ragged.blank(1)  # tokens of the shown items' own features
 
     @staticmethod
     def none(history: int) -> "Examples":
@@ -89,21 +101,23 @@ class Examples(NamedTuple):
         if len(parts) == 1:
             return parts[0]
         steps = concat([part.steps for part in parts])
-        first_views = np.cumsum([0, *(length(part.views) for part in parts[:-1])])
-        shift = np.repeat(first_views, [len(part.steps) for part in parts])
-        steps["view_row"] += np.where(steps["view_row"] == NO_VIEW, 0, shift).astype(np.int32)
+        views, features = [part.views for part in parts], [part.features for part in parts]
+        pointers = ("view_row", NO_VIEW, views), ("features_row", NO_FEATURES, features)
+        for name, none, pointed in pointers:
+            firsts = np.cumsum([0, *map(length, pointed[:-1])])
+            shift = np.repeat(firsts, [len(part.steps) for part in parts])
+            steps[name] += np.where(steps[name] == none, 0, shift).astype(np.int32)
         names: dict[int, str] = {}
         for part in parts:
             names |= part.item_names
-        return Examples(
-            take(steps, order_by(steps["at"])), concat([part.views for part in parts]), names
-        )
+        return Examples(take(steps, order_by(steps["at"])), concat(views), names, concat(features))
 
     def malformed(self) -> Array:
         """Which steps no worker can have meant: kernels would read out of bounds for them."""
         kinds, rows = self.steps["kind"], self.steps["view_row"]
         needs_view = _NEEDS_VIEW.take(kinds, mode="clip")
         fits = np.where(needs_view, (rows >= 0) & (rows < length(self.views)), rows == NO_VIEW)
+        fits &= self.steps["features_row"].astype(np.uint32) < length(self.features)
         marked: Array = ~fits | (kinds < 0) | (kinds >= len(Step))
         if len(actions := np.flatnonzero(self.steps["head"] != 0)):
             own = take(self.steps, actions)
@@ -125,7 +139,7 @@ class Examples(NamedTuple):
         )
 
     def between(self, start: int, stop: int) -> "Examples":
-        """Those steps, with only the views and names that they use."""
+        """Those steps, with only the views, names and features that they use."""
         if start == 0 and stop >= len(self.steps):
             return self
         steps = self.steps[start:stop].copy()
@@ -135,4 +149,7 @@ class Examples(NamedTuple):
         # A label, which has no view, needs no name either: its impression brought that.
         known, items = self.item_names, steps["item"][viewed].tolist()
         names = {item: known[item] for item in items if item in known}
-        return Examples(steps, take(self.views, views[firsts]), names)
+        featured = np.flatnonzero(steps["features_row"] != NO_FEATURES)
+        features = take(self.features, np.append(NO_FEATURES, steps["features_row"][featured]))
+        steps["features_row"][featured] = 1 + np.arange(len(featured))
+        return Examples(steps, take(self.views, views[firsts]), names, features)

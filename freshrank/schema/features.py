@@ -26,6 +26,17 @@ USER_STATS = np.dtype(
     ]
 )
 
+# One user's past with one item. The times are -1 for never.
+EXPOSURE = np.dtype([("shown", "<i4"), ("since_shown_s", "<f4"), ("since_clicked_s", "<f4")])
+SEEN = np.dtype([("item", "<i8"), *EXPOSURE.descr])
+
+
+def unexposed(rows: int) -> Array:
+    """[rows] EXPOSURE of items that were never shown or clicked."""
+    exposure = np.zeros(rows, EXPOSURE)
+    exposure["since_shown_s"] = exposure["since_clicked_s"] = -1
+    return exposure
+
 
 class UserFeatures(NamedTuple):
     """A batch of users' features, each as of one time."""
@@ -64,11 +75,19 @@ class Batch(NamedTuple):
     item: Array  # [rows] keys
     position: Array  # [rows], from 0, or NO_POSITION
     attributes: Ragged  # tokens of the item's attributes
+    exposure: Array  # [rows] EXPOSURE, from before this showing
+    features: Ragged  # tokens of the features that came with this candidate
+
+    @staticmethod
+    def of(views: UserFeatures, item: Array, position: Array, attributes: Ragged) -> "Batch":
+        """First showings, with no features of their own."""
+        rows = len(item)
+        return Batch(views, item, position, attributes, unexposed(rows), Ragged.blank(rows))
 
     @staticmethod
     def blank(rows: int, history: int) -> "Batch":
         zeros = np.zeros(rows, np.int64)
-        return Batch(UserFeatures.blank(rows, history), zeros, zeros.copy(), Ragged.blank(rows))
+        return Batch.of(UserFeatures.blank(rows, history), zeros, zeros.copy(), Ragged.blank(rows))
 
 
 class Operation(IntEnum):

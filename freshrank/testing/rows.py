@@ -54,7 +54,7 @@ def random_rows(count: int, heads: int, history: int, seed: int) -> Rows:
     tokens = Ragged.of([tokens_of("item", one) for one in attributes])
     chances = _CHANCES[item % 3][:, np.minimum(np.arange(heads), 2)]
     labels = (random.random((count, heads)) < chances).astype(np.float32)
-    batch = Batch(views, ITEMS[item], random.integers(3, size=count), tokens)
+    batch = Batch.of(views, ITEMS[item], random.integers(3, size=count), tokens)
     return Rows(batch, np.ascontiguousarray(labels), chances, item % 3)
 
 

@@ -109,7 +109,7 @@ class Scorer:
     def batch(self, views: UserFeatures, users: Array, items: Array) -> Batch:
         """A row for each of `items`, with that row of `views` which `users` names."""
         attributes = self._catalogue.attributes(items)
-        return Batch(take(views, users), items, np.zeros_like(items), attributes)
+        return Batch.of(take(views, users), items, np.zeros_like(items), attributes)
 
     def predict(self, batch: Batch) -> Scores:
         """The model's predictions, with the score of this process's objective."""

@@ -7,8 +7,8 @@ import numpy as np
 from freshrank.core.training.open_impressions import Shown
 from freshrank.kernels.columns import Array, Columns, concat, gather, take
 from freshrank.kernels.key_index import KeyIndex
-from freshrank.schema.examples import Step
-from freshrank.schema.features import Batch, Operation, UserFeatures
+from freshrank.schema.examples import Examples, Step, exposure_in
+from freshrank.schema.features import Batch, Operation
 from freshrank.state.items.catalogue import Catalogue
 
 OPERATIONS = np.full(len(Step), -1, np.int8)  # by a step's kind
@@ -33,13 +33,16 @@ def paired(steps: Array) -> tuple[Array, Array, Array]:
 
 def rows_of(
     steps: Array,
-    views: UserFeatures,
+    examples: Examples,
     says: Array,
     older: list[tuple[Shown, Array]],
     catalogue: Catalogue,
     like: Shown,
 ) -> Shown:
-    """A row for each step, then the older ones. Views are most of the bytes, and move once."""
+    """A row for each of `steps`, which point into `examples`, and then the older ones.
+
+    Views are most of the bytes, and move once.
+    """
 
     def ending(fresh: Columns, column: Callable[[Shown], Columns]) -> Columns:
         return concat([fresh, *(take(column(part), rows) for part, rows in older)])
@@ -47,10 +50,12 @@ def rows_of(
     item, position = steps["item"].copy(), steps["position"].astype(np.int64)
     older_views = [(part.batch.views, rows) for part, rows in older]
     batch = Batch(
-        gather([(views, steps["view_row"].astype(np.int64)), *older_views]),
+        gather([(examples.views, steps["view_row"].astype(np.int64)), *older_views]),
         ending(item, lambda part: part.batch.item),
         ending(position, lambda part: part.batch.position),
         ending(catalogue.attributes(item), lambda part: part.batch.attributes),
+        ending(exposure_in(steps), lambda part: part.batch.exposure),
+        ending(take(examples.features, steps["features_row"]), lambda part: part.batch.features),
     )
     logged = np.zeros((len(steps), like.logged.shape[1]), np.float32)
     return Shown(

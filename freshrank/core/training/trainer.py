@@ -29,7 +29,7 @@ from freshrank.schema.examples import (
     head_columns,
     shown_without,
 )
-from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule, UserFeatures
+from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
 from freshrank.schema.heads import BUILT_IN, Head
 from freshrank.state.items.catalogue import Catalogue
 
@@ -75,18 +75,17 @@ class Trainer:
         says[closed] = says[matches]
         says[closed[is_older]] = self.open.says(steps["serial"][closed[is_older]])
         released = self.guard.release(steps, says, columns, examples.views.facts["ts"].copy())
-        return self._take(examples.views, released)
+        return self._take(examples, released)
 
     def wait(self, quiet_ms: int) -> bool:
         """No examples have come for so long. Return whether any window that waited for late
         feedback has now been dealt with; if so, call again for the next ones."""
         if not len(self.guard):
             return False
-        steps, views, _ = self._no_examples
-        none = np.zeros(0, np.int64)
+        steps, none = self._no_examples.steps, np.zeros(0, np.int64)
         released = self.guard.release(steps, np.zeros(0, np.int8), none, none, quiet_ms)
         if len(released.steps):
-            self._take(views, released)
+            self._take(self._no_examples, released)
         self._report_guard()
         return len(released.steps) > 0
 
@@ -116,7 +115,7 @@ class Trainer:
         done = serials[closed][~np.isin(serials[closed], held)]
         self._drop(done)
         if len(still_open := take(steps, shown[~np.isin(serials[shown], done)])):
-            rows = self._rows(examples.views, still_open, np.full(len(still_open), SHARED), [])
+            rows = self._rows(examples, still_open, np.full(len(still_open), SHARED), [])
             self.open_anew(rows.serial, rows.batch, rows.say, self.guard.added)
             self._mark_undeclared(still_open)
         # A correction to an impression that is open even now has reached it while it was held.
@@ -208,7 +207,7 @@ class Trainer:
         self._pending.add(joined, head_columns(joined, self._heads))
         return take(released, np.flatnonzero(~is_joined))
 
-    def _take(self, views: UserFeatures, released: Released) -> Predictions:
+    def _take(self, examples: Examples, released: Released) -> Predictions:
         released = self._gather_feedback(released)
         steps = released.steps
         operation = OPERATIONS.take(steps["kind"])
@@ -223,7 +222,7 @@ class Trainer:
         older = self.open.pop(steps["serial"][closed_older])
         row[closed.compress(~is_older)] = row[matches]
         row[closed_older[older.order]] = len(fresh) + np.arange(len(older.order))
-        rows = self._rows(views, take(steps, fresh), released.says[fresh], older.parts)
+        rows = self._rows(examples, take(steps, fresh), released.says[fresh], older.parts)
 
         fates = released.fates
         fates[(fates == LEARNED) & (steps["kind"] == Step.FORGOTTEN)] = pending.FORGOTTEN
@@ -246,9 +245,9 @@ class Trainer:
         return Predictions(rows.serial[new], scores)
 
     def _rows(
-        self, views: UserFeatures, steps: Array, says: Array, older: list[tuple[Shown, Array]]
+        self, examples: Examples, steps: Array, says: Array, older: list[tuple[Shown, Array]]
     ) -> Shown:
-        return rows_of(steps, views, says, older, self._catalogue, self._no_rows)
+        return rows_of(steps, examples, says, older, self._catalogue, self._no_rows)
 
     def _measure(self, rows: Shown, schedule: Schedule) -> None:
         tally = self.tally

@@ -27,7 +27,8 @@ def profiles(users: Mapping[str, Attributes]) -> Iterator[Events]:
         rows = np.zeros(len(own), EVENT)
         rows["kind"], rows["slate"], rows["position"] = PROFILE, 1, NO_POSITION
         rows["user"] = keys_of(names[own])
-        yield Events(rows, take(tokens, own), names[own], np.full(len(own), "", object))
+        no_items = np.full(len(own), "", object)
+        yield Events(rows, take(tokens, own), names[own], no_items, Ragged.blank(len(own)))
 
 
 def batches(log: Log, feedback_delay_ms: int, first_id: int) -> Iterator[tuple[Events, Array]]:
@@ -70,7 +71,7 @@ class _Converter:
             rows["id"], rows["impression"] = _keys(events["id"]), _keys(events["impression"])
             rows["slate"] = events["slate"].to_numpy()
         tokens = take(self._contexts, (events["context"].to_numpy().astype(np.int64) + 1) * shown)
-        return Events(rows, tokens, user_names, item_names), numbers
+        return Events(rows, tokens, user_names, item_names, Ragged.blank(len(rows))), numbers
 
 
 class _Ids:

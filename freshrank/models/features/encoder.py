@@ -43,11 +43,10 @@ class Encoder:
     def candidates(self, batch: Batch) -> tuple[Batch, Features]:
         """Encode rows as if each stood at the top, so that position bias cannot order them."""
         bucket, views = self._quantiles.bucket, batch.views
-        batch = Batch(
-            views._replace(context=bucket(views.context), profile=bucket(views.profile)),
-            batch.item,
-            np.full(length(batch), self._top.values[0] + NO_POSITION),
-            bucket(batch.attributes),
+        batch = batch._replace(
+            views=views._replace(context=bucket(views.context), profile=bucket(views.profile)),
+            position=np.full(length(batch), self._top.values[0] + NO_POSITION),
+            attributes=bucket(batch.attributes),
         )
         return batch, crosses(batch, self._crossed_clicks)
 

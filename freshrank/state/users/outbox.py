@@ -6,7 +6,7 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, Record
 from freshrank.kernels.jit import inlined
-from freshrank.schema.examples import BUILT_IN_LABELS, STEP
+from freshrank.schema.examples import BUILT_IN_LABELS, NO_FEATURES, STEP
 from freshrank.schema.features import UserFeatures
 from freshrank.state.users import sequences
 from freshrank.state.users.record import User
@@ -75,6 +75,7 @@ def add_step(
     step.kind, step.at, step.serial, step.view_row = kind, at, serial, view
     step.user, step.item, step.position = user.head[0].user, entry.item, entry.position
     step.declared = step.head = step.change = step.total = step.undo = 0
+    step.features_row, step.shown, step.since_shown_s, step.since_clicked_s = NO_FEATURES, 0, -1, -1
     for label in range(BUILT_IN_LABELS):
         step.labels[label] = 0
     return index

@@ -8,7 +8,7 @@ from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import copy, inlined, kernel, routine
 from freshrank.schema.events import BEGINNING, MAX_TOKENS
 from freshrank.schema.examples import BUILT_IN_LABELS
-from freshrank.schema.features import CLICKS, USER_STATS, UserFeatures
+from freshrank.schema.features import CLICKS, SEEN, USER_STATS, UserFeatures
 from freshrank.state.users.record import (
     ATTRIBUTES,
     BLOCKED,
@@ -30,6 +30,7 @@ class ServingFeatures(NamedTuple):
     excluded: Ragged  # the items that each has disliked, and then those recently clicked
     blocked: Array = _NOBODY  # [users]: how many of them are disliked
     as_of: Array = _NOBODY  # [users]: each one's newest event
+    seen: Ragged = Ragged.sized(_NOBODY, np.zeros(0, SEEN))  # each one's items, sorted by key
 
 
 def serving_features(
@@ -42,7 +43,8 @@ def serving_features(
     _serving_features(records, keys, now_ms, SCRATCH.user, nothing_hidden(), out)
     # Spare room at the end would shift the rows of any batch that is joined on after this one.
     excluded = excluded._replace(values=excluded.values[: excluded.starts[-1]])
-    return ServingFeatures(filled_views(out.views, len(keys)), excluded, blocked, as_of)
+    seen = Ragged.sized(0 * blocked, np.zeros(0, SEEN))
+    return ServingFeatures(filled_views(out.views, len(keys)), excluded, blocked, as_of, seen)
 
 
 def nothing_hidden() -> Array:

@@ -35,6 +35,7 @@ def encode_examples(announced: Announced) -> Iterator[bytes]:
     """One message or, for many examples, several."""
     examples, steps = announced.examples, len(announced.examples.steps)
     arrays = flatten(examples.steps, "steps") | flatten(examples.views, "views")
+    arrays |= flatten(examples.features, "features")
     size = sum(array.nbytes for array in arrays.values())
     if steps <= 1 or (steps <= _MAX_STEPS and size <= _MAX_BYTES):
         columns: dict[str, Any] = {name: array.data for name, array in arrays.items()}  # no copy
@@ -64,8 +65,9 @@ def decode_examples(raw: bytes | None, history: int, topic: str) -> Announced:
     arrays = {name: np.frombuffer(column, np.uint8) for name, column in message.columns.items()}
     like = Examples.none(message.history)
     steps, views = unflatten(arrays, "steps", like.steps), unflatten(arrays, "views", like.views)
+    features = unflatten(arrays, "features", like.features)
     return Announced(
-        Examples(steps, views.with_history(history), message.item_names),
+        Examples(steps, views.with_history(history), message.item_names, features),
         message.clock,
         message.idle,
     )
