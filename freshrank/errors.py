@@ -7,3 +7,7 @@ class FreshrankError(Exception):
 
 class InvalidEventError(FreshrankError, ValueError):
     """An event or a request that breaks the message format. It has had no effect."""
+
+
+class RuleError(FreshrankError, ValueError):
+    """A rule for a list that cannot be used, or a surface that does not exist."""

@@ -16,6 +16,7 @@ LAYERS = [
     "errors messages",
     "kernels",
     "schema",
+    "rules",
     "config",
     "state localkafka",
     "migration",

@@ -2,7 +2,6 @@
 
 import ipaddress
 import re
-from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,7 +15,10 @@ from pydantic_settings import (
 )
 
 from freshrank.config.candidates import SourceOptions, check_sources
+from freshrank.config.durations import Duration as Duration
+from freshrank.config.durations import Span
 from freshrank.config.feedback import FeedbackKind, check_kinds, check_objective
+from freshrank.config.lists import Rules, Surface, check_surfaces, resolved
 from freshrank.config.logs import LogOptions
 from freshrank.config.models import DeepOptions, DeviceName, DfnOptions, WideOptions, model_name
 from freshrank.config.presets import DEFAULT_MODEL, Preset, with_preset
@@ -31,38 +33,7 @@ Role = Literal["all", "worker", "trainer"]
 Compression = Literal["none", "gzip", "snappy", "lz4", "zstd"]
 
 # A keyword for one of these replaces the file's table. Other sections are merged key by key.
-GIVEN_WHOLE = {"candidate_sources", "feedback", "objective"}
-
-_UNIT_MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
-_LONGEST_MS = 3650 * _UNIT_MS["d"]
-
-
-class Duration(int):
-    """Milliseconds, written by people as `250ms`, `10s`, `5m`, `1h` or `2d`."""
-
-    @classmethod
-    def parse(cls, text: object) -> "Duration":
-        if isinstance(text, Duration):
-            return text
-        if isinstance(text, timedelta):
-            text = f"{text // timedelta(milliseconds=1)}ms"
-        if text in (0, "0"):
-            return cls(0)
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d)", str(text).strip())
-        if not match:
-            raise ValueError(f"{text!r} is not a duration; write it like 250ms, 10s, 5m, 1h or 2d")
-        ms = float(match[1]) * _UNIT_MS[match[2]]
-        if ms > _LONGEST_MS:
-            raise ValueError(f"{text!r} is longer than ten years")
-        return cls(round(ms))
-
-    @property
-    def seconds(self) -> float:
-        return self / 1000
-
-    def __str__(self) -> str:
-        unit = next(unit for unit, ms in reversed(_UNIT_MS.items()) if self % ms == 0)
-        return f"{self // _UNIT_MS[unit]}{unit}" if self else "0s"
+GIVEN_WHOLE = {"candidate_sources", "feedback", "objective", "surfaces"}
 
 
 def is_loopback(host: str) -> bool:
@@ -87,7 +58,6 @@ def _origin(text: object) -> object:
     return str(text).removesuffix("/") if text else None
 
 
-Span = Annotated[Duration, BeforeValidator(Duration.parse)]
 Count = Annotated[int, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 
@@ -170,6 +140,11 @@ class Settings(BaseSettings):
 
     top_k: Annotated[int, Field(gt=0, le=1000)] = 20
     """The items in each published list. At most 1,000."""
+    lists: Rules = Rules()
+    """The rules of the default surface's lists; see docs/rules.md."""
+    surfaces: dict[str, Surface] = {}
+    """Further places where lists are shown, each a table such as `[surfaces.related]` with its own
+    rules, context and objective; see docs/rules.md."""
     candidates: Count = 100
     """The items retrieved for the ranker to choose a list from. At least `top_k`."""
     candidate_sources: dict[str, SourceOptions] = {}
@@ -244,6 +219,11 @@ class Settings(BaseSettings):
         """Every kind of feedback, in the order of the columns of labels and predictions."""
         return heads_with({name: kind.value for name, kind in self.feedback.items()})
 
+    @property
+    def all_surfaces(self) -> dict[str, Surface]:
+        """By name, the default first. Each has the `top_k` and `objective` that apply to it."""
+        return resolved(self.lists, self.surfaces, self.top_k, self.objective)
+
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -283,6 +263,7 @@ class Settings(BaseSettings):
         check_kinds(self.feedback, self.top_k)
         check_sources(self.candidate_sources, self.candidates)
         check_objective(self.objective, self.heads, type(self).model_fields)
+        check_surfaces(self.surfaces, self.feedback, self.heads, type(self).model_fields)
         self.log.check_names(self.heads)
         self.sources.check_kinds(self.heads)
         return self
