@@ -40,7 +40,9 @@ def deployment_on(address: str, **settings: object) -> Iterator[Deployment]:
             ensure_topics(deployment.settings)
             yield deployment
         with admin_client(deployment.settings) as admin:
-            admin.delete_topics(list(configs_of(deployment.topics)))
+            admin.delete_topics(
+                list(configs_of(deployment.topics, deployment.settings.published_surfaces))
+            )
 
 
 def start_roles(deployment: Deployment, roles: list[str], program: Sequence[str] = PROGRAM) -> None:

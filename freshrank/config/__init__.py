@@ -224,6 +224,11 @@ class Settings(BaseSettings):
         """By name, the default first. Each has the `top_k` and `objective` that apply to it."""
         return resolved(self.lists, self.surfaces, self.top_k, self.objective)
 
+    @property
+    def published_surfaces(self) -> list[str]:
+        """The names of those whose lists go to a topic, the default first."""
+        return [name for name, surface in self.all_surfaces.items() if surface.publish]
+
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, given: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 from kafka.admin import ConfigResource, OffsetSpec
 
 from freshrank.config import Settings
+from freshrank.config.saving import with_changes
 from freshrank.errors import FreshrankError
 from freshrank.localkafka.broker import free_port
 from freshrank.streams.kafka.admin import admin_client, topic_ids, trim
@@ -18,6 +19,7 @@ from freshrank.streams.kafka.batch_partitioning import partitions_of
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.topics.layout import ensure_topics
+from tests.topics import configs_now
 
 
 @pytest.fixture
@@ -81,8 +83,18 @@ def test_every_topic_is_created_once(settings, admin, prefix):
         **dict.fromkeys([*public, "actions", "dead-letters", "examples", "user-changelog"], 2),
         "models": 1,
         "control": 1,
+        "default-scores": 1,
     }
     assert ensure_topics(settings.model_copy(update={"partitions": 5})) == layout
+
+
+def test_each_published_surface_gains_a_topic_like_scores(settings, admin, prefix):
+    scores = ensure_topics(settings).topics.scores
+    surfaces = {"related": {}, "search": {"publish": False}}
+    ensure_topics(with_changes(settings, {"surfaces": surfaces, "partitions": 5}))
+    counts = partition_counts(admin, prefix)
+    assert counts["scores-related"] == 2 and "scores-search" not in counts
+    assert configs_now(settings, f"{scores}-related") == configs_now(settings, scores)
 
 
 def test_state_is_compacted_and_examples_never_expire(settings, admin):

@@ -145,6 +145,12 @@ def counts_of(admin: KafkaAdminClient, names: Iterable[str]) -> dict[str, int]:
     return {name: one.partitions for name, one in identities(admin, names).items()}
 
 
+def is_allowed(admin: KafkaAdminClient, name: str, *operations: str) -> bool:
+    """On a topic that exists. A broker that does not list the login's rights is trusted."""
+    (topic,) = admin.describe_topics([name])
+    return set(operations) <= set(topic.get("authorized_operations") or operations)
+
+
 def require_visible(admin: KafkaAdminClient, names: Iterable[str]) -> None:
     for topic in admin.describe_topics(sorted(names)):
         if topic["error_code"] == TopicAuthorizationFailedError.errno:

@@ -11,18 +11,12 @@ from kafka import KafkaAdminClient
 
 from freshrank.config import Settings
 from freshrank.messages import Action
-from freshrank.streams.kafka.admin import counts_of, describe_configs
+from freshrank.streams.kafka.admin import counts_of, describe_configs, is_allowed
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.topics.configs import was_made_by_freshrank
 
 _SAMPLE = 200  # records
-
-
-def may_read(admin: KafkaAdminClient, name: str) -> bool:
-    """Of a topic that exists. A broker that does not list the login's rights is trusted."""
-    (topic,) = admin.describe_topics([name])
-    return "READ" in (topic.get("authorized_operations") or ["READ"])
 
 
 def is_ours(settings: Settings, admin: KafkaAdminClient, name: str) -> bool | None:
@@ -38,7 +32,7 @@ def is_ours(settings: Settings, admin: KafkaAdminClient, name: str) -> bool | No
         return True
     control = Topics.under(settings.prefix).control
     if counts_of(admin, [control]):
-        if not may_read(admin, control):
+        if not is_allowed(admin, control, "READ"):
             return None
         if any(topic == name for topic, _ in read_control(settings).progress()):
             return True

@@ -10,7 +10,13 @@ from kafka.admin import ConfigResource
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.kafka.admin import TopicConfig, admin_client, describe_configs, offset_ranges
+from freshrank.streams.kafka.admin import (
+    TopicConfig,
+    admin_client,
+    counts_of,
+    describe_configs,
+    offset_ranges,
+)
 from freshrank.streams.kafka.limits import alter_command
 from freshrank.streams.topics.configs import (
     Configs,
@@ -60,8 +66,10 @@ def check_topics(settings: Settings, layout: Layout) -> None:
     topics, wanted = layout.topics, wanted_configs(settings, layout.topics, routed=layout.routed)
     wanted = {name: configs for name, configs in wanted.items() if name not in layout.unread}
     stateful = {topics.changelog, topics.control, topics.examples, topics.models}
-    internal = stateful | (wanted.keys() - configs_of(topics).keys())
+    internal = stateful | (wanted.keys() - configs_of(topics, settings.published_surfaces).keys())
     with admin_client(settings) as admin:
+        if not counts_of(admin, [topics.default_scores]):
+            del wanted[topics.default_scores]
         found = [_Topic(*topic) for topic in describe_configs(admin, wanted)]
         replicas = _replicas(admin, list(wanted))
         for topic in found:

@@ -1,5 +1,7 @@
 """The retention, compaction and size limits that each topic should have."""
 
+from collections.abc import Iterable
+
 from freshrank.messages import DAY_MS
 from freshrank.streams.kafka.admin import TopicConfig
 from freshrank.streams.kafka.limits import MAX_INTERNAL_BYTES
@@ -21,7 +23,9 @@ SEGMENTS: Configs = {"segment.bytes": 64 * _MIB, "segment.ms": _HOUR_MS}
 ESSENTIAL = "cleanup.policy", "retention.ms", "retention.bytes", "max.message.bytes"
 
 
-def configs_of(topics: Topics, *, maps_items: bool = False) -> dict[str, Configs]:
+def configs_of(
+    topics: Topics, surfaces: Iterable[str] = (), *, maps_items: bool = False
+) -> dict[str, Configs]:
     compacted = SEGMENTS | {"cleanup.policy": "compact"}
     # Compaction alone would keep a key for every user and item there has ever been.
     fading = SEGMENTS | {"cleanup.policy": "compact,delete", "retention.ms": 30 * DAY_MS}
@@ -43,7 +47,10 @@ def configs_of(topics: Topics, *, maps_items: bool = False) -> dict[str, Configs
         topics.dead_letters: {},
         topics.items: compacted | removals,
         topics.users: compacted | _erasing(TOMBSTONE_RETENTION_MS),
-        topics.scores: fading | _erasing(DAY_MS),
+        **dict.fromkeys(
+            [topics.scores, *map(topics.scores_of, surfaces)], fading | _erasing(DAY_MS)
+        ),
+        topics.default_scores: compacted,
         topics.item_stats: fading,
         topics.examples: kept,
         topics.models: kept,

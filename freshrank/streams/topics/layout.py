@@ -12,6 +12,7 @@ from freshrank.streams.kafka.admin import (
     MissingRightError,
     admin_client,
     counts_of,
+    is_allowed,
     require_visible,
 )
 from freshrank.streams.kafka.names import KEYED_INPUTS, Topics
@@ -25,7 +26,6 @@ FORGET_HEADER = "freshrank-forget"
 SENT_HEADER = "freshrank-sent"
 
 _INPUTS = *KEYED_INPUTS, "items"
-_NO_READ = "this login may not read that topic; see docs/security.md"
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
     with admin_client(settings) as admin:
         topics, counts, obstacle = _survey(admin, settings)
         configs = wanted_configs(settings, topics, routed=False)
-        require_visible(admin, configs.keys() - counts - {topics.actions})
+        require_visible(admin, configs.keys() - counts - {topics.actions, topics.default_scores})
         if topics.changelog not in counts:
             # One topic goes first, so that racing processes with different settings follow the
             # winner's partition count, and do not each create some of the topics.
@@ -76,6 +76,9 @@ def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
         _check_counts(topics, counts)
         routed = routed or _must_route(settings, topics, counts)
         configs = wanted_configs(settings, topics, routed=routed)
+        if topics.default_scores not in counts:
+            _create_optional(admin, topics.default_scores, 1, configs, "WRITE")
+        del configs[topics.default_scores]  # the worker that writes it says if it cannot
         optional = {topics.actions}
         if not settings.sources.yields_actions(settings.heads):
             optional.add(topics.rekeyed().actions)
@@ -86,7 +89,7 @@ def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
             create(admin, required, configs)
         unread = {topics.actions: obstacle} if obstacle else {}
         for name in sorted(missing.keys() & optional - unread.keys()):
-            if refusal := _create_for_reading(admin, name, count, configs):
+            if refusal := _create_optional(admin, name, count, configs, "READ"):
                 unread |= dict.fromkeys([topics.actions, name], refusal)
         admin.wait_for_topics(list(configs.keys() - unread), timeout_ms=LEADER_TIMEOUT_MS)
         deployment = _identity(admin, topics.changelog)
@@ -97,7 +100,7 @@ def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
 def wanted_configs(settings: Settings, topics: Topics, *, routed: bool) -> dict[str, Configs]:
     """Every topic that the deployment needs, with its settings."""
     copies = configs_of(topics.rekeyed()) if routed else {}
-    return copies | configs_of(topics, maps_items=maps_items(settings))
+    return copies | configs_of(topics, settings.published_surfaces, maps_items=maps_items(settings))
 
 
 def maps_items(settings: Settings) -> bool:
@@ -129,16 +132,37 @@ def is_outdated(settings: Settings, layout: Layout) -> bool:
     return _must_route(settings, topics, counts)
 
 
-def _create_for_reading(
-    admin: KafkaAdminClient, name: str, count: int, configs: dict[str, Configs]
+def prepare_default_scores(settings: Settings, topics: Topics) -> str:
+    """Create that topic if it is missing. Return why it cannot be written, if it cannot."""
+    name = topics.default_scores
+    with admin_client(settings) as admin:
+        if counts_of(admin, [name]):
+            return _refusal(admin, name, "WRITE")
+        return _create_optional(admin, name, 1, configs_of(topics), "WRITE")
+
+
+def can_mend(settings: Settings, name: str) -> bool:
+    """Whether this topic of lists exists, and this login may read and write it."""
+    with admin_client(settings) as admin:
+        return bool(counts_of(admin, [name])) and is_allowed(admin, name, "READ", "WRITE")
+
+
+def _create_optional(
+    admin: KafkaAdminClient, name: str, count: int, configs: dict[str, Configs], operation: str
 ) -> str:
-    """Return what stood in the way, if anything did."""
+    """Return what stands in the way of that operation on it, if anything does."""
     try:
         require_visible(admin, [name])
         create(admin, {name: count}, configs)
     except FreshrankError as refusal:
         return str(refusal)
-    return "" if actions.may_read(admin, name) else _NO_READ
+    return _refusal(admin, name, operation)
+
+
+def _refusal(admin: KafkaAdminClient, name: str, operation: str) -> str:
+    if is_allowed(admin, name, operation):
+        return ""
+    return f"this login may not {operation.lower()} that topic; see docs/security.md"
 
 
 def _identity(admin: KafkaAdminClient, changelog: str) -> str:
@@ -155,18 +179,18 @@ def _survey(admin: KafkaAdminClient, settings: Settings) -> Survey:
     that not even a process without the mapping writes to the team's topic."""
     usual, mapped = Topics.under(settings.prefix), set(settings.sources.topics())
     spare = {role: usual.name(f"native-{role}") for role in _INPUTS}
-    counts = counts_of(admin, [*configs_of(usual), *configs_of(usual.rekeyed()), *spare.values()])
+    counts = counts_of(admin, [*wanted_configs(settings, usual, routed=True), *spare.values()])
     taken = [role for role in _INPUTS if getattr(usual, role) in mapped or spare[role] in counts]
     topics = replace(usual, **{role: spare[role] for role in taken})
-    if clashes := sorted(mapped & {*configs_of(topics), *configs_of(topics.rekeyed())}):
+    if clashes := sorted(mapped & wanted_configs(settings, topics, routed=True).keys()):
         raise FreshrankError(
             f"[sources] names {clashes[0]}, which freshrank would write to; choose another --prefix"
         )
     if topics.actions not in counts:
         return Survey(topics, counts)
     without = {name: count for name, count in counts.items() if name != topics.actions}
-    if not actions.may_read(admin, topics.actions):
-        return Survey(topics, without, _NO_READ)
+    if refusal := _refusal(admin, topics.actions, "READ"):
+        return Survey(topics, without, refusal)
     is_ours = "actions" in taken or actions.is_ours(settings, admin, topics.actions)
     if is_ours is False:
         return Survey(replace(topics, actions=spare["actions"]), without)
