@@ -16,9 +16,11 @@ from typing import Self, TypeVar
 import msgspec
 
 from freshrank.config import Settings, load_settings
-from freshrank.errors import InvalidEventError
+from freshrank.config.lists import DEFAULT_SURFACE
+from freshrank.errors import FreshrankError, InvalidEventError
 from freshrank.messages import DeadLetter, ItemStats, ItemUpdate, Ranking
 from freshrank.schema.calls import EventCalls, Id, Message, Topic
+from freshrank.streams.kafka.admin import partition_counts
 from freshrank.streams.kafka.reading import Record, read
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.topics.layout import topics_for_client
@@ -68,16 +70,29 @@ class Client(EventCalls):
         self,
         user: Id | None = None,
         *,
+        surface: str = DEFAULT_SURFACE,
         follow: bool = True,
         from_start: bool = True,
         timeout: float | None = None,
     ) -> Generator[Ranking, None, None]:
-        """The rankings of one user or of all, each user's oldest first.
+        """A surface's rankings of one user or of all, each user's oldest first.
 
         Without `from_start`, only those published after this call; without `follow`, only those
         published before it. `timeout` ends the iteration after that many seconds without one.
         """
-        return self._read(self.topics.scores, Ranking, user, follow, from_start, timeout)
+        return self._read(self._topic_of(surface), Ranking, user, follow, from_start, timeout)
+
+    def default_scores(
+        self,
+        surface: str = DEFAULT_SURFACE,
+        *,
+        follow: bool = True,
+        from_start: bool = True,
+        timeout: float | None = None,
+    ) -> Generator[Ranking, None, None]:
+        """A surface's rankings for users who have none. The options are those of `scores`."""
+        self._topic_of(surface)  # a mistyped name must not pass for a surface with no list yet
+        return self._read(self.topics.default_scores, Ranking, surface, follow, from_start, timeout)
 
     def item_stats(
         self,
@@ -99,6 +114,15 @@ class Client(EventCalls):
     def _accept(self, topic: Topic, message: Message, encoded: bytes) -> None:
         key = message.item if isinstance(message, ItemUpdate) else message.user
         self._sender.send(getattr(self.topics, topic), str(key), encoded)
+
+    def _topic_of(self, surface: str) -> str:
+        topic = self.topics.scores_of(surface)
+        if surface != DEFAULT_SURFACE and not partition_counts(self.settings, [topic]):
+            raise FreshrankError(
+                f"the surface {surface!r} has no topic {topic} that this login can see; check its "
+                "name, and that the workers publish it"
+            )
+        return topic
 
     def _read(
         self,

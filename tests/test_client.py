@@ -9,6 +9,7 @@ import msgspec
 import pytest
 from kafka import KafkaProducer
 
+from freshrank.cli.scores import scores
 from freshrank.client import Client, InvalidEventError
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
@@ -155,6 +156,26 @@ def test_scores_of_everyone_or_of_one_user(client, publish):
     assert sorted(everyone, key=lambda each: (each.model_version, each.user)) == rankings
     assert list(client.scores(0, follow=False)) == [ranking("0", 1), ranking("0", 2)]
     assert list(client.scores("nobody", timeout=0.3)) == []
+
+
+def test_a_surfaces_lists_and_its_default_list_are_read_by_its_name(
+    broker, prefix, publish, capsys
+):
+    settings = Settings(kafka=broker.address, prefix=prefix, partitions=1, surfaces={"rail": {}})
+    with Client(settings) as client:
+        for version, surface in enumerate(["default", "rail"]):
+            publish(client.topics.scores_of(surface), "ann", ranking("ann", version))
+            publish(client.topics.default_scores, surface, ranking("", version))
+        assert list(client.default_scores(follow=False)) == [ranking("", 0)]
+        for reader in client.scores, client.default_scores:
+            with pytest.raises(FreshrankError, match="surface 'rial' has no topic"):
+                reader(surface="rial")
+    for default, start in (False, "ann (model 1)"), (True, "anyone (model 1)"):
+        scores(broker.address, surface="rail", default=default, follow=False, prefix=prefix)
+        (line,) = capsys.readouterr().out.splitlines()
+        assert line.startswith(start)
+    with pytest.raises(FreshrankError, match="for no user"):
+        scores(user="ann", default=True)
 
 
 def test_a_subscriber_misses_nothing_published_after_it_asked(client, publish):

@@ -8,6 +8,8 @@ from typer import Option
 from freshrank.cli import options
 from freshrank.cli.output import print_json, printable
 from freshrank.config import load_settings
+from freshrank.config.lists import DEFAULT_SURFACE
+from freshrank.errors import FreshrankError
 from freshrank.messages import Ranking
 
 _SHOWN = 5
@@ -16,17 +18,27 @@ _SHOWN = 5
 def scores(
     kafka: options.Kafka = None,
     user: Annotated[str | None, Option(help="Only this user's lists.")] = None,
+    surface: Annotated[str, Option(help="The surface whose lists to print.")] = DEFAULT_SURFACE,
+    default: Annotated[
+        bool, Option("--default", help="Print the list for users who have none.")
+    ] = False,
     follow: Annotated[bool, Option(help="Keep waiting for new lists.")] = True,
     as_json: options.Json = False,
     prefix: options.Prefix = None,
 ) -> None:
-    """Print the lists on the scores topic, one to a line."""
+    """Print the published lists, one to a line."""
     from freshrank.client import Client
 
+    if default and user is not None:
+        raise FreshrankError("the default list is for no user; leave out --user or --default")
     with (
         suppress(KeyboardInterrupt),
         Client(load_settings(kafka=kafka, prefix=prefix)) as client,
-        closing(client.scores(user, follow=follow)) as rankings,
+        closing(
+            client.default_scores(surface, follow=follow)
+            if default
+            else client.scores(user, surface=surface, follow=follow)
+        ) as rankings,
     ):
         for ranking in rankings:
             if as_json:
@@ -39,4 +51,4 @@ def _line(ranking: Ranking) -> str:
     listed = [f"{scored.item} {scored.score:.3f}" for scored in ranking.items[:_SHOWN]]
     if len(ranking.items) > _SHOWN:
         listed.append(f"and {len(ranking.items) - _SHOWN} more")
-    return f"{ranking.user} (model {ranking.model_version}): {', '.join(listed)}"
+    return f"{ranking.user or 'anyone'} (model {ranking.model_version}): {', '.join(listed)}"
