@@ -16,7 +16,7 @@ from freshrank.core.joining.merge import Merge
 from freshrank.embedded.inbox import as_events
 from freshrank.embedded.shell import Embedded
 from freshrank.kernels.columns import length
-from freshrank.messages import Action, Feedback, Impression, UserUpdate
+from freshrank.messages import Action, Entry, Feedback, Impression, UserUpdate
 from freshrank.schema.decoding import UserEvent
 from freshrank.schema.events import (
     ACTION,
@@ -30,7 +30,7 @@ from freshrank.schema.events import (
     keys_of,
 )
 from freshrank.schema.examples import NO_VIEW, Examples, Step
-from freshrank.schema.features import UserFeatures
+from freshrank.schema.features import EXPOSURE, UserFeatures
 
 UNCLICKED, CLICKED, DISLIKED, BOTH = (0, 0), (1, 0), (0, 1), (1, 1)
 TOPICS = (IMPRESSION, CLICK, DISLIKE, ACTION)
@@ -75,6 +75,8 @@ class Told(NamedTuple):
     position: int
     labels: tuple[int, int]
     view: View | None
+    exposure: tuple[int, float, float]
+    features: list[int]
 
 
 class Feed:
@@ -89,8 +91,8 @@ class Feed:
         self._wall_s = 0.0
         self._start()
 
-    def show(self, user: str, *items: str, at: float, **fields: Any) -> None:
-        self._know(user, *items)
+    def show(self, user: str, *items: Entry, at: float, **fields: Any) -> None:
+        self._know(user, *map(str, items))
         self._topics[IMPRESSION].append(Impression(user, list(items), ts=ms(at), **fields))
 
     def click(self, user: str, item: str, *, at: float, **fields: Any) -> None:
@@ -180,6 +182,11 @@ class Feed:
     def excluded(self, user: str) -> set[str]:
         return {self._names[key] for key in self._serving_features(user).excluded.row(0).tolist()}
 
+    def seen(self, user: str, at: float | None = None) -> dict[str, tuple[int, float, float]]:
+        """Each item's showings, and the seconds since the last one and since its last click."""
+        seen = self._serving_features(user, at).seen.row(0).tolist()
+        return {self._names[key]: tuple(exposure) for key, *exposure in seen}
+
     def _serving_features(self, user: str, at: float | None = None) -> Any:
         self._know(user)
         waiting = self.merge.waiting_from(keys_of([user]))
@@ -200,11 +207,13 @@ class Feed:
         for examples in self.examples:
             views = [self._view(examples.views, row) for row in range(length(examples.views))]
             fields = ["at", "serial", "item", "view_row", "position", "kind", "labels"]
-            for at, serial, item, row, position, kind, labels in examples.steps[fields].tolist():
+            own = examples.steps[[*fields, "features_row", *EXPOSURE.names]].tolist()
+            for at, serial, item, row, position, kind, labels, features_row, *exposure in own:
                 view = None if row == NO_VIEW else views[row]
                 user = owners.setdefault(serial, view.user) if view else owners[serial]
                 named, labels = self._names[item], tuple(labels.tolist())
-                yield Told(Step(kind), at, serial, user, named, position, labels, view)
+                shown_with = tuple(exposure), examples.features.row(features_row).tolist()
+                yield Told(Step(kind), at, serial, user, named, position, labels, view, *shown_with)
 
     def _view(self, views: UserFeatures, row: int) -> View:
         sequences = [[self._names[k] for k in keys if k] for keys in views.history[row].tolist()]

@@ -1,6 +1,7 @@
 """The join's rules once more, in plain slow Python: one event at a time, for all users at once."""
 
 import math
+from bisect import insort
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -12,6 +13,7 @@ from freshrank.schema.examples import Step
 from freshrank.schema.heads import BUILT_IN, Head
 from freshrank.state.users.journal import MIN_JOURNAL
 from freshrank.state.users.record import MAX_SEQUENCE
+from freshrank.state.users.sightings import KEPT_APART
 from freshrank.state.users.uniformity import BINS_PER_DOUBLING, DECAY, EPOCH_CLICKS, HYSTERESIS
 
 CLICKS, DISLIKES, UNCLICKS = range(3)
@@ -29,6 +31,7 @@ class Message(NamedTuple):
     head: Head | None = None  # of feedback
     value: float | None = None
     undo: bool = False
+    scores: tuple[float | None, ...] = ()  # the one feature of each item, if it has any
 
 
 @dataclass(eq=False)
@@ -56,6 +59,9 @@ class User:
     sequences: tuple[list[Entry], ...] = field(default_factory=lambda: ([], [], []))
     classes: list[bool] = field(default_factory=list)  # after each click
     verdicts: dict[str, tuple[int, bool]] = field(default_factory=dict)  # item: (ts, is disliked)
+    # By item: the [time, count] of its showings, and the time of each click, the oldest first.
+    shown: dict[str, list[list[int]]] = field(default_factory=lambda: defaultdict(list))
+    clicked: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
 
     @property
     def blocked(self) -> set[str]:
@@ -73,11 +79,27 @@ class User:
         return [row for row in self.alike(feedback) if row.message.undo and row.message.ts > ts]
 
     def retract(self, sequence: int, item: str, since: float, through: int) -> bool:
+        if sequence == CLICKS and (own := [t for t in self.clicked[item] if since <= t <= through]):
+            self.clicked[item].remove(own[-1])
         entries = self.sequences[sequence]
         found = [one for one in entries if one.item == item and since <= one.ts <= through]
         if found:
             entries.remove(found[-1])
         return bool(found)
+
+    def exposure(self, item: str, ts: int, hidden_clicks=()) -> tuple:
+        shown = [(time, count) for time, count in self.shown[item] if time <= ts]
+        clicks = Counter(time for time in self.clicked[item] if time <= ts) - Counter(hidden_clicks)
+        latest = max(dict(shown), default=None), max(clicks, default=None)
+        since_s = (-1 if time is None else (ts - time) / 1000 for time in latest)
+        return sum(count for _, count in shown), *since_s
+
+    def count_showing(self, item: str, ts: int) -> None:
+        entries = self.shown[item]
+        insort(entries, [ts, 1], key=lambda entry: entry[0])
+        if len(entries) > KEPT_APART:
+            _, count = entries.pop(0)
+            entries[0][1] += count
 
 
 def identity(row: Row) -> tuple:
@@ -99,6 +121,7 @@ class Reference:
         self.users: defaultdict[str, User] = defaultdict(User)
         self.steps: list[tuple] = []  # (at, kind, serial, item, labels, key, change, total, undo)
         self.views: dict[int, tuple] = {}  # serial: (sequences, variance, uniform)
+        self.shown_with: dict[int, tuple] = {}  # serial: (exposure, score)
         self.skipped: Counter[str] = Counter()
         self._open: list[Row] = []
         self._waiting: list[Row] = []
@@ -114,7 +137,7 @@ class Reference:
             Row(one, item, n, 0) for one in (message, *instant) for n, item in enumerate(one.items)
         ]
         self.pass_time(message.at if message.kind == IMPRESSION else message.at - 1)
-        user, view = self.users[message.user], None
+        user, view, exposures = self.users[message.user], None, {}
         for position, item in enumerate(message.items):
             row = Row(message, item, position, self._serial)
             self._serial += 1
@@ -123,6 +146,10 @@ class Reference:
                 continue
             if message.kind == IMPRESSION:
                 view = self.views[row.serial] = view or self._as_shown(user, message)
+                if item not in exposures:
+                    exposures[item] = user.exposure(item, message.ts, self._own_clicks(row))
+                    user.count_showing(item, message.ts)
+                self.shown_with[row.serial] = exposures[item], message.scores[position]
                 self._show(row)
                 user.journal.append(row)
             else:
@@ -193,6 +220,17 @@ class Reference:
         unseen = [n for n, click in enumerate(clicks) if click not in visible[CLICKS]]
         classes = user.classes[: unseen[0] - len(clicks)] if unseen else user.classes
         return self._names(visible), variance(visible[CLICKS]), bool(classes and classes[-1])
+
+    def _own_clicks(self, shown: Row) -> list[int]:
+        """The times of those that have outrun the impression."""
+        own = shown.message
+        return [
+            row.message.ts
+            for row in self._waiting
+            if (row.message.kind, row.message.undo) == (CLICK, False)
+            and (row.message.user, row.item) == (own.user, shown.item)
+            and (row.message.ts == own.ts or self._may_label(row, own, shown.item))
+        ]
 
     def _show(self, row: Row) -> None:
         self._open.append(row)
@@ -311,6 +349,8 @@ class Reference:
         entries.append(Entry(row.item, row.message.ts))
         entries.sort(key=lambda entry: entry.ts)
         del entries[:-MAX_SEQUENCE]
+        if sequence == CLICKS:
+            insort(self.users[row.message.user].clicked[row.item], row.message.ts)
 
     def _names(self, sequences: list[list[Entry]]) -> list[list[str]]:
         return [[m.item for m in reversed(entries)][: self.history] for entries in sequences]

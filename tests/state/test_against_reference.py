@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from freshrank.kernels.columns import concat
-from freshrank.messages import Action, Impression
+from freshrank.messages import Action, Candidate, Impression
 from freshrank.schema.event_batches import to_events
-from freshrank.schema.events import ACTION, IMPRESSION, NEVER, NO_EVENTS, kind_and_key
+from freshrank.schema.events import ACTION, IMPRESSION, NEVER, NO_EVENTS, kind_and_key, tokens_of
 from freshrank.schema.examples import Step
 from freshrank.schema.heads import heads_with
 from tests.driver import Feed
@@ -35,10 +35,11 @@ def unruly_stream(random: Random, size: int, users: int, items: int, mess: float
         kind = kind_and_key(head)[0] if head else IMPRESSION
         value = random.choice([0, 250, 1000, 8100]) if head == WATCH and not undo else None
         own_id = None if random.random() < 0.3 else f"e{len(messages)}"
+        scores = tuple(random.choice([None, None, random.random()]) for _ in shown)
         for _ in range(1 + (random.random() < mess)):
             delay = random.choice([1, 3, 10, 60]) if random.random() < mess else 0
             message = Message(1000 * (ts + delay), kind, 1000 * ts, user, shown, own_id, names)
-            messages.append(message._replace(head=head, value=value, undo=undo))
+            messages.append(message._replace(head=head, value=value, undo=undo, scores=scores))
         return own_id
 
     for _ in range(size):
@@ -64,7 +65,9 @@ def unruly_stream(random: Random, size: int, users: int, items: int, mess: float
 def as_rows(message: Message):
     user, items, ts = message.user, list(message.items), message.ts
     if message.kind == IMPRESSION:
-        kind, sent = IMPRESSION, Impression(user, items, ts=ts, id=message.id)
+        scored = zip(items, message.scores, strict=True)
+        entries = [item if x is None else Candidate(item, {"score": x}) for item, x in scored]
+        kind, sent = IMPRESSION, Impression(user, entries, ts=ts, id=message.id)
     else:
         fields = message.value, message.undo, ts, message.id, message.names
         kind, sent = ACTION, Action(message.head.name, user, items[0], *fields)
@@ -103,6 +106,9 @@ def check(stream: list[Message], random: Random, cuts: float) -> Reference:
         for name, user in reference.users.items():
             clicked = {click.item for click in user.sequences[CLICKS]}
             assert feed.excluded(name) == user.blocked | clicked
+            now = feed.now(name).facts["ts"]
+            seen = {item: user.exposure(item, now) for item in {*user.shown, *user.clicked}}
+            assert feed.seen(name) == {item: x for item, x in seen.items() if x != (0, -1, -1)}
 
     rows = concat([examples.steps for examples in feed.examples])
     changes = rows[["head", "change", "total", "undo"]].tolist()
@@ -112,6 +118,10 @@ def check(stream: list[Message], random: Random, cuts: float) -> Reference:
     assert told == sorted(reference.steps, key=lambda step: step[:3])
     assert skipped == +reference.skipped
     for step in steps:
+        if step.kind in (Step.SHOWN, Step.CORRECTED):
+            exposure, score = reference.shown_with[step.serial]
+            assert step.exposure == exposure
+            assert step.features == tokens_of("candidate", {"score": score})
         if step.kind in (Step.SHOWN, Step.CLICKED):
             (sequences, variance, uniform), view = reference.views[step.serial], step.view
             assert [view.clicks, view.dislikes, view.unclicks] == sequences

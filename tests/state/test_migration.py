@@ -18,8 +18,10 @@ from freshrank.kernels.columns import flatten
 from freshrank.messages import Feedback, Impression, UserUpdate
 from freshrank.migration import users as migration
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NEVER, NO_EVENTS, PROFILE
+from freshrank.schema.features import EXPOSURE
 from freshrank.state import deltas
 from freshrank.state.store import FORMAT_KEY, Store
+from freshrank.state.users.exposure import exposure_of
 from tests import released
 from tests.changelog import values_in
 from tests.driver import small_settings
@@ -80,8 +82,10 @@ def all_that_follows(store):
     assert before.views.facts["open"].all()
     assert before.blocked.all()
     told = before, apply(partition, STOP_MS, END_MS), partition.apply(NO_EVENTS, END_MS, NEVER)
-    arrays = [before, *(part for one in told[1:] for part in (one.steps, one.views))]
-    arrays.append(partition.serving_features(USERS))
+    for one in told[1:]:  # format 1 knew too little for these
+        one.steps[list(EXPOSURE.names)] = 0
+    arrays = [part for one in told[1:] for part in (one.steps, one.views)]
+    arrays += (one._replace(seen=one.as_of) for one in (before, partition.serving_features(USERS)))
     raw = [[part.tobytes() for part in flatten(one, "").values()] for one in arrays]
     skipped = {why: count for why, count in partition.progress.skipped.items() if count}
     return raw, msgspec.structs.replace(partition.progress, skipped=skipped)
@@ -122,6 +126,25 @@ def test_a_folder_goes_on_as_if_it_were_new_wherever_its_upgrade_is_killed(
             migration.upgrade_store(old)
     with closing(Store(Path(shutil.copytree(old.folder, "killed")))) as store:
         assert all_that_follows(store) == expected
+
+
+def test_an_old_record_remembers_the_showings_and_clicks_that_it_held(old):
+    with closing(Store(Path("new"))) as store:
+        apply(partition := Partition(store, small_settings(**SETTINGS)), 0, STOP_MS)
+        whole = partition.serving_features(USERS)
+    served = Partition(old, small_settings(**SETTINGS)).serving_features(USERS)
+    for user in range(len(USERS)):
+        truth, seen = whole.seen.row(user), served.seen.row(user)
+        assert np.isin(served.views.history[user, ::2], [0, *seen["item"]]).all()
+        recent = truth[(truth["shown"] > 0) & (truth["since_shown_s"] < 100)]
+        found = exposure_of(served.seen, np.full(len(recent), user), recent["item"])
+        assert len(recent) > 30
+        assert (found["since_shown_s"] == recent["since_shown_s"]).all()
+        assert ((found["shown"] >= 1) & (found["shown"] <= recent["shown"])).all()
+        assert found["shown"].max() > 1
+        clicked = truth[(truth["since_clicked_s"] >= 0) & (truth["since_clicked_s"] < 200)]
+        found = exposure_of(served.seen, np.full(len(clicked), user), clicked["item"])
+        assert (found["since_clicked_s"] == clicked["since_clicked_s"]).all()
 
 
 def test_new_deltas_build_on_old_records_in_one_changelog(old):

@@ -181,7 +181,9 @@ class Partition:
         views = filled_views(joined.views, joined.counts[0]["views"])
         named = numbered(events.rows["item"]).firsts
         items, names = events.rows["item"][named].tolist(), events.item_names[named].tolist()
-        return Examples(steps, views, dict(zip(items, names, strict=True)))
+        return Examples(
+            steps, views, dict(zip(items, names, strict=True)), joined.filled_features()
+        )
 
     def _classify(self, joined: Outbox, extents: Array) -> tuple[Array, bytes, int]:
         """Classes compare users with each other, so they are settled here, in time order.

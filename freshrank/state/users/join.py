@@ -10,6 +10,7 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged, Record
 from freshrank.kernels.jit import copy, inlined, kernel, loop, routine, spliced
+from freshrank.messages import MAX_VALUES
 from freshrank.schema.events import (
     ACTION,
     BEGINNING,
@@ -23,7 +24,7 @@ from freshrank.schema.events import (
 )
 from freshrank.schema.examples import BUILT_IN_LABELS, NO_VIEW, Step
 from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS
-from freshrank.state.users import blocking, journal, labelling, sequences
+from freshrank.state.users import blocking, exposure, journal, labelling, notes, sequences
 from freshrank.state.users.arena import Arena, expect, put
 from freshrank.state.users.outbox import (
     DUPLICATE,
@@ -31,6 +32,7 @@ from freshrank.state.users.outbox import (
     TOO_LATE,
     Outbox,
     Timing,
+    add_features,
     add_step,
     add_view,
     skip,
@@ -49,6 +51,8 @@ from freshrank.state.users.record import (
 )
 
 _AHEAD = 2  # users, whose records are on their way from memory
+_MOST_FEATURES = 2 * MAX_VALUES  # tokens of one row
+_EVENT_WORDS = ENTRY_WORDS + 9  # with two entries of sequences or blocks, a sighting and a note
 
 
 class _Rest(NamedTuple):
@@ -73,15 +77,17 @@ def join(
     `owners` has each event's row in `extents`. The steps come out user by user.
     """
     size, words = len(owners), int(extents["size"].sum())
-    growth = (ENTRY_WORDS + 4) * size + len(events.tokens.values) + HEAD_WORDS * len(extents)
-    arena.reserve(words + growth)
+    rows, tokens, scratch = events.rows, (events.tokens, events.features), SCRATCH.user
+    growth = _EVENT_WORDS * size + sum(len(one.values) for one in tokens)
+    arena.reserve(words + growth + HEAD_WORDS * len(extents))
+    feedback = int(np.count_nonzero(rows["kind"] != IMPRESSION))
     out = Outbox.with_room(
         timing,
         steps=2 * size + words // ENTRY_WORDS,
-        views=size + int(np.count_nonzero(events.rows["kind"] == CLICK)),  # a late click has two
+        views=size + int(np.count_nonzero(rows["kind"] == CLICK)),  # a late click has two
+        features=len(events.features.values) + _MOST_FEATURES * feedback,
         history_length=history_length,
     )
-    rows, tokens, scratch = events.rows, events.tokens, SCRATCH.user
     chains = _chained(owners, len(extents))
     arena.end = _join(
         arena.words, arena.end, extents, chains, rows, tokens, first_serial, scratch, out
@@ -96,7 +102,7 @@ def _join(
     extents: Array,
     chains: tuple[Array, Array],
     events: Array,
-    tokens: Ragged,
+    tokens: tuple[Ragged, Ragged],
     first_serial: int,
     user: User,
     out: Outbox,
@@ -124,12 +130,21 @@ def _chained(owners: Array, users: int) -> tuple[Array, Array]:
 
 @spliced
 def _walk(
-    user: User, events: Array, tokens: Ragged, row: int, following: Array, serial: int, out: Outbox
+    user: User,
+    events: Array,
+    tokens: tuple[Ragged, Ragged],
+    row: int,
+    following: Array,
+    serial: int,
+    out: Outbox,
 ) -> None:
     """Apply one user's events, from `row` on. `serial` is that of row 0."""
-    view, slate = NO_VIEW, events[:0]
+    view, slate, slate_serial = NO_VIEW, events[:0], serial
     while row >= 0:
-        event, own = events[row], tokens.values[tokens.starts[row] : tokens.starts[row + 1]]
+        event, own = (
+            events[row],
+            tokens[0].values[tokens[0].starts[row] : tokens[0].starts[row + 1]],
+        )
         if event.kind == PROFILE:
             user.head[0].sizes[ATTRIBUTES] = copy(own, 0, user.attributes, 0, len(own))
         elif event.kind == BLOCK:
@@ -141,12 +156,17 @@ def _walk(
             # A window is inclusive: feedback at its last instant comes before it closes.
             _pass_time(user, event.at - (event.kind != IMPRESSION), out)
             if event.slate:
-                view, slate = NO_VIEW, events[row : row + event.slate]
+                view, slate, slate_serial = NO_VIEW, events[row : row + event.slate], serial + row
             is_new, rest = _admit(user, event, len(own), out), _Rest(events, following, row)
             if is_new and event.kind == IMPRESSION:
                 if view == NO_VIEW:
                     view = _view_for_slate(user, event, slate, own, out)
-                _show(user, event, serial + row, view, own, rest, out)
+                step = out.steps[_show(user, event, serial + row, view, own, out)]
+                exposure.show(user, event, slate_serial, out.timing.window_ms, step)
+                features = tokens[1].values[tokens[1].starts[row] : tokens[1].starts[row + 1]]
+                notes.keep(user, step, features[:_MOST_FEATURES])
+                add_features(step, features[:_MOST_FEATURES], out)
+                _attach_early_feedback(user, event.at, rest, out)
             elif is_new:
                 _react(user, event, serial + row, own, rest, out)
         row = following[row]
@@ -242,17 +262,22 @@ def _view_for_slate(user: User, shown: Record, slate: Array, context: Array, out
 
 
 @spliced
-def _show(
-    user: User, event: Record, serial: int, view: int, context: Array, rest: _Rest, out: Outbox
-) -> None:
+def _show(user: User, event: Record, serial: int, view: int, context: Array, out: Outbox) -> int:
+    """Open its window, and return the index of its step."""
     head, timing = user.head[0], out.timing
-    index = journal.append(user, event, serial, context)
-    shown = user.journal[index]
+    shown = user.journal[journal.append(user, event, serial, context)]
     shown.pending = True
     head.open += 1
     head.due = min(head.due, event.at + timing.window_ms)
     head.last_shown = max(head.last_shown, event.ts)
-    add_step(user, out, Step.SHOWN.value, event.at, serial, shown, view)
+    return add_step(user, out, Step.SHOWN.value, event.at, serial, shown, view)
+
+
+@spliced
+def _attach_early_feedback(user: User, at: int, rest: _Rest, out: Outbox) -> None:
+    """To the impression that has just been shown."""
+    index, timing = user.head[0].sizes[JOURNAL] - 1, out.timing
+    shown = user.journal[index]
     for i in range(journal.first_pending(user), index):
         early = user.journal[i]
         if (
@@ -266,7 +291,7 @@ def _show(
             if early.ts - shown.ts > timing.horizon_ms:
                 early.stale = True
             else:
-                labelling.attach(user, early, shown, event.at, out)
+                labelling.attach(user, early, shown, at, out)
 
 
 @spliced

@@ -4,6 +4,7 @@ from freshrank.kernels.columns import Array, Record
 from freshrank.kernels.jit import copy, inlined, routine
 from freshrank.schema.events import ACTION, IMPRESSION
 from freshrank.schema.examples import BUILT_IN_LABELS
+from freshrank.state.users import notes
 from freshrank.state.users.record import (
     CONTEXTS,
     EARLY,
@@ -116,6 +117,7 @@ def forget(user: User, count: int) -> None:
             shown = impression_numbered(user.journal[: head.sizes[JOURNAL]], entry.link, i)
             if shown >= 0:
                 user.journal[shown].stale = True
+    notes.forget(user, user.journal[:count])
     head.sizes[JOURNAL] = copy(user.journal, count, user.journal, 0, head.sizes[JOURNAL] - count)
     user.settled[0] = max(user.settled[0] - count, 0)
     unused = head.sizes[CONTEXTS] - head.latest_context

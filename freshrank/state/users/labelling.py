@@ -12,18 +12,19 @@ from freshrank.schema.events import ACTION, BEGINNING, CLICK, DISLIKE
 from freshrank.schema.examples import NO_VIEW, Step
 from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS
 from freshrank.schema.heads import CLICK_HEAD, DISLIKE_HEAD
-from freshrank.state.users import journal, sequences
+from freshrank.state.users import journal, notes, sequences
 from freshrank.state.users.outbox import (
     ALREADY_LABELLED,
     ALREADY_UNDONE,
     NOTHING_TO_UNDO,
     TOO_LATE,
     Outbox,
+    add_features,
     add_step,
     add_view,
     skip,
 )
-from freshrank.state.users.record import EARLY, JOINED, JOURNAL, UNDO, UNDONE, User
+from freshrank.state.users.record import EARLY, JOINED, JOURNAL, NOTES, UNDO, UNDONE, User
 
 _OUTCOME_BITS = 63
 
@@ -106,6 +107,9 @@ def _relabel(
         kind, view = Step.CORRECTED.value, add_view(user, shown.ts, context, out)
     step = out.steps[add_step(user, out, kind, at, shown.link, shown, view)]
     step.undo = is_undo
+    if not shown.pending:
+        start, stop = notes.recall(user.notes[: user.head[0].sizes[NOTES]], shown.link, step)
+        add_features(step, user.features[start:stop], out)
     if feedback.kind == ACTION:
         step.head, step.change, step.total = feedback.number, after - before, after
         return

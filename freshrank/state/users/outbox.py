@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.kernels.columns import Array, Record
+from freshrank.kernels.columns import Array, Ragged, Record
 from freshrank.kernels.jit import inlined
 from freshrank.schema.examples import BUILT_IN_LABELS, NO_FEATURES, STEP
 from freshrank.schema.features import UserFeatures
@@ -20,7 +20,14 @@ SKIP_REASONS = (
     "nothing_to_undo",
 )
 DUPLICATE, TOO_LATE, NO_IMPRESSION, ALREADY_LABELLED, ALREADY_UNDONE, NOTHING_TO_UNDO = range(6)
-_COUNTS = np.dtype([("steps", "<i8"), ("views", "<i8"), ("skipped", "<i8", (len(SKIP_REASONS),))])
+_COUNTS = np.dtype(
+    [
+        ("steps", "<i8"),
+        ("views", "<i8"),
+        ("features", "<i8"),
+        ("skipped", "<i8", (len(SKIP_REASONS),)),
+    ]
+)
 
 
 class Timing(NamedTuple):
@@ -39,22 +46,30 @@ class Outbox(NamedTuple):
     counts: Array  # one row
     steps: Array  # [room] STEP
     views: UserFeatures
+    features: Ragged  # as in `Examples`; its count leaves out the empty first row
     clicks_ago: Array  # for each view, as `sequences.write_view` returned it
     owners: Array  # for each view, its user's number in the batch
     hidden: Array  # from the next view
 
     @staticmethod
-    def with_room(timing: Timing, steps: int, views: int, history_length: int) -> "Outbox":
-        """Nothing checks these bounds while the kernel writes."""
+    def with_room(
+        timing: Timing, steps: int, views: int, features: int, history_length: int
+    ) -> "Outbox":
+        """Nothing checks these bounds while the kernel writes. `features` counts tokens."""
         return Outbox(
             timing,
             np.zeros(1, _COUNTS),
             np.empty(steps, STEP),
             sequences.room_for_views(views, history_length),
+            Ragged(np.zeros(views + 2, np.int64), np.empty(features, np.int64)),
             np.empty(views, np.int64),
             np.empty(views, np.int64),
             sequences.nothing_hidden(),
         )
+
+    def filled_features(self) -> Ragged:
+        starts = self.features.starts[: self.counts[0]["features"] + 2]
+        return Ragged(starts, self.features.values[: starts[-1]].copy())
 
 
 @inlined
@@ -79,6 +94,14 @@ def add_step(
     for label in range(BUILT_IN_LABELS):
         step.labels[label] = 0
     return index
+
+
+@inlined
+def add_features(step: Record, tokens: Array, out: Outbox) -> None:
+    if len(tokens):
+        out.counts[0].features += 1
+        step.features_row = out.counts[0].features
+        sequences.write_row(out.features, step.features_row, tokens)
 
 
 @inlined

@@ -5,7 +5,6 @@ whose sections have room to grow up to their caps.
 """
 
 import threading
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import copy, inlined
 from freshrank.schema.events import BEGINNING, MAX_TOKENS, NEVER
 from freshrank.schema.examples import BUILT_IN_LABELS
+from freshrank.schema.features import EXPOSURE
 from freshrank.schema.formats import USERS
 
 # A view shows up to 51 entries. The spare ones stand in for those that it must not show.
@@ -21,9 +21,12 @@ MAX_SEQUENCE = 63  # a bit for each fits one word
 MAX_JOURNAL = 8192
 MAX_CONTEXTS = 32_768  # tokens, over all the impressions in the journal
 MAX_BLOCKED = 10_000
+MAX_FEATURES = 32_768  # tokens, over all the impressions in the journal
+# So many of the latest are always remembered. Beyond the spare room, the oldest go all at once.
+REMEMBERED_ITEMS, REMEMBERED_CLICKS, SPARE_SIGHTINGS = 2048, 4096, 256
 
 # Sections 0 to 2 are the click, dislike and unclick sequences.
-JOURNAL, CONTEXTS, BLOCKED, ATTRIBUTES, SECTIONS = range(3, 8)
+JOURNAL, CONTEXTS, BLOCKED, SHOWN, CLICKED, NOTES, FEATURES, ATTRIBUTES, SECTIONS = range(3, 12)
 
 HEAD = np.dtype(
     [
@@ -49,6 +52,10 @@ HEAD = np.dtype(
 SEQUENCE_ENTRY = np.dtype([("item", "<i8"), ("ts", "<i8")])
 # When an item was last disliked. If that has been undone, it has `~item` and the undo's time.
 BLOCK_ENTRY = SEQUENCE_ENTRY
+# Showings or a click of an item. The stamp has the time, above so many bits that count them.
+SIGHTING, COUNT_BITS = np.dtype([("item", "<i8"), ("stamp", "<i8")]), 16
+# What an impression was shown with. Its `tokens` follow the last note's in FEATURES.
+NOTE = np.dtype([("serial", "<i8"), *EXPOSURE.descr, ("tokens", "<i4")])
 
 # The journal holds the user's recent events, to join feedback and to recognise resends.
 ENTRY = np.dtype(
@@ -76,10 +83,20 @@ UNDO, JOINED, UNDONE, EARLY = 1, 2, 4, 8  # EARLY: it stands before the impressi
 
 _FORMAT_WORD = -USERS.version
 HEAD_WORDS, ENTRY_WORDS = HEAD.itemsize // 8, ENTRY.itemsize // 8
-_UNIT_WORDS = np.array([2, 2, 2, ENTRY_WORDS, 1, 2, 1])
-_CAPS = np.array([*[MAX_SEQUENCE] * 3, MAX_JOURNAL, MAX_CONTEXTS, MAX_BLOCKED, MAX_TOKENS])
+_TOKEN = np.dtype("<i8")
+_LAYOUT = [  # each section's unit, and its cap
+    *[(SEQUENCE_ENTRY, MAX_SEQUENCE)] * 3,
+    (ENTRY, MAX_JOURNAL),
+    (_TOKEN, MAX_CONTEXTS),
+    (BLOCK_ENTRY, MAX_BLOCKED),
+    (SIGHTING, REMEMBERED_ITEMS + SPARE_SIGHTINGS),
+    (SIGHTING, REMEMBERED_CLICKS + SPARE_SIGHTINGS),
+    (NOTE, MAX_JOURNAL),
+    (_TOKEN, MAX_FEATURES),
+    (_TOKEN, MAX_TOKENS),
+]
+_UNIT_WORDS, _CAPS = np.array([(unit.itemsize // 8, cap) for unit, cap in _LAYOUT]).T.copy()
 _STARTS = HEAD_WORDS + np.cumsum([0, *_CAPS * _UNIT_WORDS])
-_SPANS = [slice(*span) for span in pairwise(_STARTS[JOURNAL:].tolist())]
 
 
 class User(NamedTuple):
@@ -91,6 +108,10 @@ class User(NamedTuple):
     journal: Array  # [MAX_JOURNAL] ENTRY
     contexts: Array  # [MAX_CONTEXTS] tokens
     blocked: Array  # [MAX_BLOCKED] BLOCK_ENTRY, the oldest first
+    shown: Array  # SIGHTING, as `sightings` keeps them
+    clicked: Array  # the same, one for each click
+    notes: Array  # [MAX_JOURNAL] NOTE, in the journal's order
+    features: Array  # [MAX_FEATURES] tokens
     attributes: Array  # [MAX_TOKENS] tokens
     settled: Array  # one number, not stored: so many entries lead the journal and are not pending
 
@@ -98,10 +119,12 @@ class User(NamedTuple):
     def blank() -> "User":
         words = np.empty(_STARTS[-1], np.int64)
         recent = words[HEAD_WORDS : _STARTS[JOURNAL]].view(SEQUENCE_ENTRY).reshape(3, MAX_SEQUENCE)
-        journal, contexts, blocked, attributes = (words[span] for span in _SPANS)
-        head, entries = words[:HEAD_WORDS].view(HEAD), journal.view(ENTRY)
-        blocks, settled = blocked.view(BLOCK_ENTRY), np.zeros(1, np.int64)
-        return User(words, head, recent, entries, contexts, blocks, attributes, settled)
+        rest = [
+            words[_STARTS[section] : _STARTS[section + 1]].view(_LAYOUT[section][0])
+            for section in range(JOURNAL, SECTIONS)
+        ]
+        head, settled = words[:HEAD_WORDS].view(HEAD), np.zeros(1, np.int64)
+        return User._make([words, head, recent, *rest, settled])
 
 
 class _Scratch(threading.local):
@@ -128,7 +151,8 @@ def unpack(record: Array, key: int, user: User) -> None:
     at = copy(record, 0, user.words, 0, HEAD_WORDS)
     for section in range(SECTIONS):
         size = user.head[0].sizes[section] * _UNIT_WORDS[section]
-        at += copy(record, at, user.words, _STARTS[section], size)
+        if size:
+            at += copy(record, at, user.words, _STARTS[section], size)
 
 
 @inlined
@@ -144,7 +168,8 @@ def pack(user: User, out: Array, at: int) -> None:
     at += copy(user.words, 0, out, at, HEAD_WORDS)
     for section in range(SECTIONS):
         size = user.head[0].sizes[section] * _UNIT_WORDS[section]
-        at += copy(user.words, _STARTS[section], out, at, size)
+        if size:
+            at += copy(user.words, _STARTS[section], out, at, size)
 
 
 def journal_of(record: Array) -> Array:

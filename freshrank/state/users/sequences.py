@@ -9,12 +9,15 @@ from freshrank.kernels.jit import copy, inlined, kernel, routine
 from freshrank.schema.events import BEGINNING, MAX_TOKENS
 from freshrank.schema.examples import BUILT_IN_LABELS
 from freshrank.schema.features import CLICKS, SEEN, USER_STATS, UserFeatures
+from freshrank.state.users import exposure, sightings
 from freshrank.state.users.record import (
     ATTRIBUTES,
     BLOCKED,
+    CLICKED,
     CONTEXTS,
     MAX_SEQUENCE,
     SCRATCH,
+    SHOWN,
     User,
     unpack,
 )
@@ -39,11 +42,11 @@ def serving_features(
     """At `now_ms`, or at a user's newest event if that is later. Windows stay as they are."""
     excluded = Ragged(np.zeros(len(keys) + 1, np.int64), np.empty_like(records.values))
     blocked, as_of = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
-    out = ServingFeatures(room_for_views(len(keys), history), excluded, blocked, as_of)
+    seen = Ragged(excluded.starts.copy(), np.empty(len(records.values) // 2, SEEN))
+    out = ServingFeatures(room_for_views(len(keys), history), excluded, blocked, as_of, seen)
     _serving_features(records, keys, now_ms, SCRATCH.user, nothing_hidden(), out)
     # Spare room at the end would shift the rows of any batch that is joined on after this one.
-    excluded = excluded._replace(values=excluded.values[: excluded.starts[-1]])
-    seen = Ragged.sized(0 * blocked, np.zeros(0, SEEN))
+    excluded, seen = (Ragged(starts, values[: starts[-1]]) for starts, values in (excluded, seen))
     return ServingFeatures(filled_views(out.views, len(keys)), excluded, blocked, as_of, seen)
 
 
@@ -77,6 +80,8 @@ def filled_views(views: UserFeatures, rows: int) -> UserFeatures:
 def remember(user: User, sequence: int, item: int, ts: int) -> None:
     """Insert by time, not by arrival. A full sequence loses its oldest entry."""
     entries, sizes = user.sequences[sequence], user.head[0].sizes
+    if sequence == CLICKS:
+        sizes[CLICKED] = sightings.add(user.clicked, sizes[CLICKED], item, ts, False)
     if sizes[sequence] == MAX_SEQUENCE:
         if ts < entries[0].ts:
             return
@@ -95,6 +100,8 @@ def remember(user: User, sequence: int, item: int, ts: int) -> None:
 def retract(user: User, sequence: int, item: int, since: int, through: int) -> bool:
     """Remove the item's newest entry between those times. Return whether there was one."""
     entries, sizes = user.sequences[sequence], user.head[0].sizes
+    if sequence == CLICKS:
+        sizes[CLICKED] = sightings.remove(user.clicked, sizes[CLICKED], item, since, through)
     for at in range(sizes[sequence] - 1, -1, -1):
         if entries[at].item == item and since <= entries[at].ts <= through:
             _drop(user, sequence, at)
@@ -132,8 +139,8 @@ def write_view(
         items, ages_s = views.history[row, sequence], views.ages_s[row, sequence]
         entries = user.sequences[sequence, : head.sizes[sequence]]
         hidden[sequence] = _write_entries(entries, ts, hidden[sequence], items, ages_s)
-    _write_row(views.context, row, context)
-    _write_row(views.profile, row, user.attributes[: head.sizes[ATTRIBUTES]])
+    write_row(views.context, row, context)
+    write_row(views.profile, row, user.attributes[: head.sizes[ATTRIBUTES]])
 
     clicks_ago = 0
     if hidden[CLICKS]:
@@ -165,7 +172,7 @@ def _write_entries(entries: Array, ts: int, hidden: int, items: Array, ages_s: A
 
 
 @inlined
-def _write_row(ragged: Ragged, row: int, values: Array) -> None:
+def write_row(ragged: Ragged, row: int, values: Array) -> None:
     start = ragged.starts[row]
     ragged.starts[row + 1] = start + copy(values, 0, ragged.values, start, len(values))
 
@@ -201,12 +208,17 @@ def _gap_variance(entries: Array, size: int, hidden: int) -> float:
 def _serving_features(
     records: Ragged, keys: Array, now_ms: int, user: User, hidden: Array, out: ServingFeatures
 ) -> None:
-    excluded = out.excluded
+    excluded, seen = out.excluded, out.seen
     for row, key in enumerate(keys):
         unpack(records.values[records.starts[row] : records.starts[row + 1]], key, user)
         head = user.head[0]
         context = user.contexts[head.sizes[CONTEXTS] - head.latest_context : head.sizes[CONTEXTS]]
-        write_view(user, max(now_ms, head.as_of), context, hidden, out.views, row)
+        ts = max(now_ms, head.as_of)
+        write_view(user, ts, context, hidden, out.views, row)
+        shown, clicked = user.shown[: head.sizes[SHOWN]], user.clicked[: head.sizes[CLICKED]]
+        seen.starts[row + 1] = exposure.write_seen(
+            shown, clicked, ts, seen.values, seen.starts[row]
+        )
         end = excluded.starts[row]
         for at in range(head.sizes[BLOCKED]):
             excluded.values[end] = user.blocked[at].item
