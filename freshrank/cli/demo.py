@@ -11,11 +11,12 @@ from typer import Option
 from freshrank.cli import options
 from freshrank.cli.output import notes, out, printable
 from freshrank.config import load_settings
+from freshrank.demo.worlds import WORLDS
 from freshrank.errors import FreshrankError
 from freshrank.messages import ScoredItem
 
 if TYPE_CHECKING:
-    from freshrank.demo.loop import DislikeStory, Rates
+    from freshrank.demo.loop import DislikeStory, Outcome
 
 _VISITORS = 100
 _LINES = 10
@@ -26,6 +27,7 @@ def demo(
         str | None, Option(metavar="HOST:PORT", help="Run the feed against this broker.")
     ] = None,
     rounds: Annotated[int, Option(min=1, help=f"Each has {_VISITORS} visitors.")] = 31,
+    world: Annotated[str, Option(help=f"The kind of feed: {', '.join(WORLDS)}.")] = "news",
     serve: Annotated[
         bool | None,
         Option(help="Then serve a dashboard to play in, until Ctrl-C. [default: on a terminal]"),
@@ -37,6 +39,8 @@ def demo(
 ) -> None:
     """Watch freshrank learn from a simulated feed. It needs no broker."""
     settings = load_settings(kafka=kafka, model=model, device=device, seed=seed, prefix=prefix)
+    if world not in WORLDS:
+        raise FreshrankError(f"there is no world {world!r}; choose from {', '.join(WORLDS)}")
     if serve and kafka:
         raise FreshrankError(
             "--serve is for the demo without a broker; with --kafka, open the dashboard of a "
@@ -45,47 +49,52 @@ def demo(
     if serve is None:
         serve = not kafka and sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
     out.print("A simulated feed: made-up users react to the lists that freshrank serves them.")
+    out.print("Gain is 0 for random lists, and 1 for an oracle that knows each user's mind.")
     notes.print("(The first run after an install also compiles the kernels.)\n")
 
     from freshrank.demo import web
     from freshrank.demo.loop import (
-        REACTION_MS,
         InProcess,
-        Service,
+        Outcome,
+        demo_world,
         dislike_top_item,
         in_process,
         play,
+        yardsticks,
     )
-    from freshrank.demo.over_kafka import over_kafka
+    from freshrank.demo.over_kafka import OverKafka, over_kafka
     from freshrank.demo.simulation import Feed
     from freshrank.web.listening import listen, url_of
 
-    feed = Feed(settings.seed, reaction_ms=REACTION_MS)
+    feed = Feed(demo_world(world, _VISITORS), settings.seed)
     with ExitStack() as stack:
         listener = stack.enter_context(listen(settings)) if serve else None
-        service: Service
+        service: InProcess | OverKafka
         if kafka:
             service = stack.enter_context(over_kafka(settings, notes.print))
         else:
             service = stack.enter_context(in_process(settings))
-        played, done = play(feed, service, rounds, _VISITORS), 0
-        out.print(f"{'rounds':>8}  {'click rate':<36}dislike rate")
-        # The first round stands alone: nobody has a list yet, so it shows the rates of chance.
+        played, done = play(feed, service, rounds), 0
+        others = yardsticks(feed.world, settings.seed, rounds)
+        out.print(f"{'rounds':>8}  {'click rate':<36}{'dislike rate':<24}gain")
+        # The first round stands alone: nothing has been learned, so it shows the rates of chance.
         while group := list(islice(played, -(-rounds // _LINES) if done else 1)):
-            _print_rates(done, group)
+            own = Outcome.total(group)
+            random, oracle = map(Outcome.total, zip(*islice(others, len(group)), strict=True))
+            _print_rates(range(done + 1, done + len(group) + 1), own, own.gain(random, oracle))
             done += len(group)
-        _print_story(dislike_top_item(service))
+        _print_story(dislike_top_item(service, feed.visitors[0]))
         if listener and isinstance(service, InProcess):
             out.print(f"\nThe feed goes on. Play a user at {url_of(listener)} (Ctrl-C stops).")
-            web.serve(feed, service, _VISITORS, listener)
+            web.serve(feed, service, listener)
 
 
-def _print_rates(done: int, group: "list[Rates]") -> None:
-    shown, clicks, dislikes = map(sum, zip(*group, strict=True))
-    span = f"{done + 1}-{done + len(group)}" if len(group) > 1 else str(done + 1)
-    click_bar, dislike_bar = "#" * round(100 * clicks / shown), "#" * round(400 * dislikes / shown)
+def _print_rates(rounds: range, outcome: "Outcome", gain: float) -> None:
+    clicks, dislikes = outcome.clicks / outcome.shown, outcome.dislikes / outcome.shown
+    span = f"{rounds[0]}-{rounds[-1]}" if len(rounds) > 1 else str(rounds[0])
+    click_bar, dislike_bar = "#" * round(120 * clicks), "#" * round(500 * dislikes)
     out.print(
-        f"{span:>8}  {clicks / shown:5.1%} {click_bar:30}{dislikes / shown:5.1%} {dislike_bar}"
+        f"{span:>8}  {clicks:5.1%} {click_bar:30.29}{dislikes:5.1%} {dislike_bar:17.16}{gain:5.2f}"
     )
 
 

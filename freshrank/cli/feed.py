@@ -22,5 +22,5 @@ def feed(
     with suppress(KeyboardInterrupt):
         from freshrank.demo.over_kafka import feed_endlessly
 
-        for shown, clicks, dislikes in feed_endlessly(settings, visitors):
+        for shown, clicks, dislikes, *_ in feed_endlessly(settings, visitors):
             print(f"{shown:,} items shown, {clicks:,} clicks, {dislikes:,} dislikes", flush=True)

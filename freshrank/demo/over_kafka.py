@@ -14,10 +14,10 @@ from threading import Event, Thread
 
 from freshrank.client import Client
 from freshrank.config import Settings
-from freshrank.demo.loop import REACTION_MS, WINDOW_MS, Rates, describe, play, send
+from freshrank.demo.loop import WINDOW_MS, Outcome, Policy, demo_world, describe, play, send
 from freshrank.demo.simulation import TOPICS, Activity, Feed
 from freshrank.errors import FreshrankError
-from freshrank.messages import ItemUpdate, Ranking, UserUpdate
+from freshrank.messages import ItemUpdate, Ranking, ScoredItem, UserUpdate
 from freshrank.streams.admin.status import read_status
 from freshrank.streams.kafka.admin import admin_client
 from freshrank.streams.kafka.names import Topics
@@ -30,8 +30,8 @@ _ROUNDS_PER_TOTAL = 100
 _SIMULATED_ITEM = re.compile(rf'"author":"({"|".join(TOPICS)})-author-\d"'.encode())
 
 
-class OverKafka:
-    """The public client, in wall time."""
+class OverKafka(Policy):
+    """A deployment as a policy: the public client, in wall time, and the lists on its topics."""
 
     def __init__(self, client: Client) -> None:
         self._lists: dict[str, Ranking] = {}
@@ -48,9 +48,8 @@ class OverKafka:
 
         Thread(target=listen, daemon=True).start()
 
-    @property
-    def lists(self) -> dict[str, Ranking]:
-        return self._lists.copy()
+    def lists(self, users: Sequence[str]) -> list[Sequence[ScoredItem]]:
+        return [ranking.items if ranking else () for ranking in map(self._lists.get, users)]
 
     def now_ms(self) -> int:
         return time.time_ns() // 1_000_000
@@ -59,16 +58,22 @@ class OverKafka:
         describe(self._client, items, users)
 
     def deliver(self, activity: Activity, until_ms: int) -> None:
-        time.sleep(max(until_ms - self.now_ms(), 0) / 1000)  # send nothing before it has happened
+        parts = activity.impressions, activity.clicks, activity.dislikes
+        # Nothing is sent before it has happened.
+        self._sleep_until(max(int(part[-1].ts or 0) for part in parts if part))
         send(self._client, activity, self._run)
         self._client.flush()
         if not self._lists:
             self._wait_for_a_list()
+        self._sleep_until(until_ms)
 
     def list_as_of(self, user: str, ts: int) -> Ranking:
-        while self._lists[user].as_of < ts:
+        while user not in self._lists or self._lists[user].as_of < ts:
             self._wait_for_a_list()
         return self._lists[user]
+
+    def _sleep_until(self, ms: int) -> None:
+        time.sleep(max(ms - self.now_ms(), 0) / 1000)
 
     def _wait_for_a_list(self) -> None:
         if not self._heard.wait(_PATIENCE_S):
@@ -89,7 +94,7 @@ def over_kafka(settings: Settings, say: Callable[[str], None]) -> Iterator[OverK
         yield OverKafka(stack.enter_context(Client(settings)))
 
 
-def feed_endlessly(settings: Settings, visitors: int) -> Iterator[Rates]:
+def feed_endlessly(settings: Settings, visitors: int) -> Iterator[Outcome]:
     """Feed a deployment that has no real traffic, and give the totals of each minute."""
     deadline = time.monotonic() + _PATIENCE_S
     while not _is_running(settings):
@@ -106,10 +111,10 @@ def feed_endlessly(settings: Settings, visitors: int) -> Iterator[Rates]:
         )
     with Client(settings) as client:
         _withdraw_simulated_items(client)
-        feed = Feed(settings.seed, reaction_ms=REACTION_MS)
-        rounds = play(feed, OverKafka(client), sys.maxsize, visitors)
+        feed = Feed(demo_world(visitors=visitors), settings.seed)
+        rounds = play(feed, OverKafka(client), sys.maxsize)
         while group := list(islice(rounds, _ROUNDS_PER_TOTAL)):
-            yield Rates(*map(sum, zip(*group, strict=True)))
+            yield Outcome.total(group)
 
 
 def _withdraw_simulated_items(client: Client) -> None:

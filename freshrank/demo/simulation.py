@@ -4,47 +4,33 @@ It knows nothing of any ranker, and a ranker sees only the messages that a real 
 Its tastes are made up, so it shows that learning works, not how well it does on people.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from freshrank.messages import Feedback, Impression, ItemUpdate, UserUpdate
+from freshrank.demo.worlds import World
+from freshrank.kernels.columns import Array
+from freshrank.messages import Attributes, Feedback, Impression, ItemUpdate, UserUpdate
 
 TOPICS = (
-    "cooking",
-    "travel",
-    "music",
-    "sports",
-    "science",
-    "politics",
-    "gaming",
-    "fashion",
-    "finance",
-    "movies",
-    "gardening",
-    "pets",
+    *("cooking", "travel", "music", "sports", "science", "politics", "gaming", "fashion"),
+    *("finance", "movies", "gardening", "pets", "history", "health", "cars", "books"),
 )
-_COUNTRIES = ("BR", "DE", "IN", "JP", "US")
+_COUNTRIES = ("BR", "DE", "IN", "JP", "US")  # they say nothing about a taste
 _AGES = ("18-24", "25-39", "40-59", "60+")
-_AUTHORS_PER_TOPIC = 5
-
-# The log-odds of a click in the first position: this base, plus taste and quality, each of
-# which has unit variance.
-_CLICK_BASE = -2.0
-_TASTE_WEIGHT = 1.2
-_QUALITY_WEIGHT = 0.6
-_POSITION_DECAY = 0.3  # attention is (1 + position) ** -decay
-_CLICK_AGAIN = 0.03  # what is left of an item's click chance once the user has reacted to it
-_CLICK_ON_DISLIKED_TOPIC = 0.005
-_DISLIKE_ON_DISLIKED_TOPIC = 0.36
-_DISLIKE_ELSEWHERE = 0.005
+_AUTHORS_PER_TOPIC = 7
+_DIMENSIONS = 10  # of the space of tastes
+_MATCH_SCALE = 0.8  # tastes lie along the topics, which widens their match with items
+_OWN_SHARE = 0.25  # of a vector's variance, beside that from its topics
+_AUTHOR_SHARE, _LENGTH_SHARE = 0.3, 0.05  # of the variance of quality; clicks must reveal the rest
+_STRAY_DISLIKE = 0.002
 
 
 @dataclass(frozen=True)
 class Activity:
-    """One round's messages, each list in time order. Apply `items` before the others."""
+    """One round's messages, each list in time order. `items` come and go as the round ends."""
 
     items: list[ItemUpdate]
     impressions: list[Impression]
@@ -52,199 +38,189 @@ class Activity:
     dislikes: list[Feedback]
 
 
-class Feed:
-    """A catalogue and its audience. The same seed and calls give the same messages.
+class Truth(NamedTuple):
+    """What was hidden behind a round's pages. Each array is [visitors, slate]."""
 
-    Args:
-        seed: decides the users, the items and every reaction.
-        users: the size of the audience.
-        items: the number of live items, which stays the same as they come and go.
-        slate: how many items a visitor is shown.
-        reaction_ms: feedback follows its impression by at least 1 ms and at most this.
-        spread_ms: a round's visits fall in the `spread_ms` from its `now_ms` on.
-        drift: how far a taste moves in one visit; it is mostly new after `2 / drift**2` visits.
-        turnover: the mean number of new items for each visit. Each replaces the oldest.
+    click: Array  # the chance, at that place on the page
+    dislike: Array
+    is_repeat: Array  # whether the user had been shown the item before
+
+
+class Feed:
+    """A catalogue and its audience, under the rules of a `World`.
+
+    The seed decides the users, the items, and who visits in what mood, whatever is served. Live
+    items sit in a ring of slots, so memory stays the same however long the feed runs.
     """
 
-    def __init__(
-        self,
-        seed: int,
-        users: int = 300,
-        items: int = 600,
-        slate: int = 10,
-        *,
-        reaction_ms: int = 3000,
-        spread_ms: int = 100,
-        drift: float = 0.05,
-        turnover: float = 0.05,
-    ) -> None:
-        if min(users, slate, reaction_ms, spread_ms) < 1 or items < slate:
-            raise ValueError("users, slate and the times must be positive, and items >= slate")
-        if not (0 <= drift <= 1 and turnover >= 0):
-            raise ValueError("drift must be from 0 to 1, and turnover must not be negative")
-        self._rng = rng = np.random.default_rng(seed)
-        self._slate, self._reaction_ms, self._spread_ms = slate, reaction_ms, spread_ms
-        self._drift, self._turnover = drift, turnover
-        self._visits = 0
+    def __init__(self, world: World, seed: int = 0) -> None:
+        self.world = world
+        self._rng, self._reactions = rng, _ = np.random.default_rng(seed).spawn(2)
+        topics = rng.standard_normal((len(TOPICS), _DIMENSIONS))
+        self._topics = _unit(topics - topics.mean(0))
 
+        users = world.users
         self._users = [f"user-{number:03d}" for number in range(users)]
-        self._user_index = {user: number for number, user in enumerate(self._users)}
+        self._activity = np.arange(1.0, users + 1) ** -world.skew
         self._country = rng.integers(len(_COUNTRIES), size=users)
         self._age = rng.integers(len(_AGES), size=users)
-        # An age group shares part of its taste, so attributes say something about a new user.
-        shared = rng.standard_normal((len(_AGES), len(TOPICS)))[self._age]
-        self._taste = 0.4 * shared + np.sqrt(1 - 0.4**2) * rng.standard_normal(shared.shape)
-        least_liked = self._taste.argsort(axis=1).argsort(axis=1)
-        self._dislikes = least_liked < rng.integers(1, 3, size=(users, 1))
+        favourites = _unit(self._topics[rng.integers(len(TOPICS), size=(users, 2))].sum(1))
+        own = _mixed(favourites, self._directions(users), _OWN_SHARE)
+        self._tastes = _unit(_mixed(own, self._directions(len(_AGES))[self._age], world.profiled))
+        least_liked = (self._tastes @ self._topics.T).argsort(1).argsort(1)
+        self._hates = least_liked < rng.integers(1, 3, size=(users, 1))
 
-        # Live items sit in a ring of slots, so memory stays the same however long the feed runs.
-        self._author_quality = rng.standard_normal((len(TOPICS), _AUTHORS_PER_TOPIC))
-        self._topic = np.zeros(items, np.int64)
-        self._quality = np.zeros(items)
-        self._reacted = np.zeros((users, items), np.bool_)
+        self.items = [""] * world.items  # the live ones, by slot
         self._slots: dict[str, int] = {}
-        self._live: dict[int, ItemUpdate] = {}
-        self._published = 0
-        for _ in range(items):
+        self._attributes: list[Attributes] = [{}] * world.items
+        self._author_quality = rng.standard_normal((len(TOPICS), _AUTHORS_PER_TOPIC))
+        self._topic, self._number = np.zeros((2, world.items), np.int64)
+        self._quality = np.zeros(world.items)
+        self._vectors = np.zeros((world.items, _DIMENSIONS))
+        self._interest = np.ones((users, world.items), np.float32)  # what showings have left
+        self._was_shown = np.zeros((users, world.items), np.bool_)
+        self._published = self._pages = 0
+        for _ in range(world.items):
             self._publish()
+
+        self._present, self._moods = np.zeros((2, 0), np.int64)
+        self._turn_sessions()
+
+    @property
+    def visitors(self) -> list[str]:
+        """Who sees a page in the next round, those in the longest sessions first."""
+        return [self._users[user] for user in self._present.tolist()]
 
     def catalogue(self) -> list[ItemUpdate]:
         """The items that are live now, oldest first."""
-        return list(self._live.values())
+        return [ItemUpdate(item, self._attributes[slot]) for item, slot in self._slots.items()]
 
     def profiles(self) -> list[UserUpdate]:
         return [
             UserUpdate(user, {"country": _COUNTRIES[country], "age": _AGES[age]})
             for user, country, age in zip(self._users, self._country, self._age, strict=True)
+            if self.world.profiled
         ]
 
     def topic_of(self, item: str) -> str:
-        """The topic of any item that the feed has made, live or removed."""
+        """Hidden truth: the topic of any item that the feed has made, live or removed."""
         return item.rpartition("-")[0]
 
     def disliked_topics(self, user: str) -> list[str]:
         """Hidden truth, for reports and tests."""
-        return [TOPICS[topic] for topic in np.flatnonzero(self._dislikes[self._user_index[user]])]
+        return [TOPICS[topic] for topic in np.flatnonzero(self._hates[self._users.index(user)])]
 
-    def click_chances(self, user: str) -> dict[str, float]:
-        """Hidden truth: the chance of a click on each live item, were it shown first."""
-        slots = np.fromiter(self._slots.values(), np.int64)
-        chances = self._click_chances(np.array([self._user_index[user]]), slots)
-        return dict(zip(self._slots, chances.tolist(), strict=True))
+    def click_chances(self) -> Array:
+        """Hidden truth, [visitors, items]: the chance of a click, were that item shown first."""
+        world, users = self.world, self._present
+        life_left = (self._number - self._published) / world.items + 1
+        own = world.base + world.quality * self._quality + world.ageing * (life_left - 0.5)
+        logits = world.taste * self._tastes[users] @ self._vectors.T + own
+        logits += world.mood * (self._topic == self._moods[:, None])
+        return np.asarray(self._interest[users] / (1 + np.exp(-logits)))
 
-    def round(self, now_ms: int, lists: Mapping[str, Sequence[str]], visitors: int) -> Activity:
-        """Let `visitors` distinct users see the top of their list in `lists`, and react.
+    def round(self, now_ms: int, lists: Sequence[Sequence[str]]) -> tuple[Activity, Truth]:
+        """Each of `visitors` sees the top of their list soon after `now_ms`, and reacts.
 
         Removed and unknown items are passed over, and random live ones fill a short list.
         """
-        if not 0 <= visitors <= len(self._users):
-            raise ValueError(f"visitors must be from 0 to {len(self._users)}, not {visitors}")
-        rng = self._rng
-        arrivals = min(rng.poisson(self._turnover * visitors), len(self._topic))
-        updates = [update for _ in range(arrivals) for update in self._publish()]
+        world, users, rng = self.world, self._present[:, None], self._reactions
+        slots = np.array([self._fill(served) for served in lists])
+        attention = np.arange(1.0, world.slate + 1) ** -world.position_bias
+        click = attention * np.take_along_axis(self.click_chances(), slots, 1)
+        is_hated = self._hates[users, self._topic[slots]]
+        dislike = attention * (1 - click) * np.where(is_hated, world.hatred, _STRAY_DISLIKE)
+        truth = Truth(click, dislike, self._was_shown[users, slots])
 
-        users = rng.choice(len(self._users), visitors, replace=False)
-        shown_ms = now_ms + np.sort(rng.integers(self._spread_ms, size=visitors))
-        slates = [self._fill(lists.get(self._users[user], ())) for user in users]
-        slots = np.array(slates, np.int64).reshape(visitors, self._slate)
+        luck = rng.random(slots.shape)
+        reacted, clicked = luck < click + dislike, luck < click
+        self._interest[users, slots] *= np.where(reacted, 0, world.fatigue)
+        self._was_shown[users, slots] = True
+
+        shown_ms = now_ms + 1 + np.sort(rng.integers(world.reaction_ms // 4, size=len(slots)))
+        pages = zip(self.visitors, slots.tolist(), shown_ms.tolist(), strict=True)
         impressions = [
-            Impression(
-                self._users[user],
-                items=[self._live[slot].item for slot in slate],
-                ts=ts,
-                id=f"visit-{self._visits + number}",
-            )
-            for number, (user, slate, ts) in enumerate(
-                zip(users, slates, shown_ms.tolist(), strict=True)
-            )
+            Impression(user, [self.items[slot] for slot in page], ts=ts, id=f"visit-{number}")
+            for number, (user, page, ts) in enumerate(pages, self._pages)
         ]
-        self._visits += visitors
+        self._pages += len(slots)
+        reacted_ms = shown_ms[:, None] + 1 + rng.integers(world.reaction_ms, size=slots.shape)
+        clicks = self._feedback(clicked, reacted_ms, slots, impressions)
+        dislikes = self._feedback(reacted & ~clicked, reacted_ms, slots, impressions)
 
-        clicked, disliked = self._react(users, slots)
-        # Keeps each taste's variance, so that users change without growing more extreme.
-        self._taste[users] *= np.sqrt(1 - self._drift**2)
-        self._taste[users] += self._drift * rng.standard_normal((visitors, len(TOPICS)))
-        return Activity(
-            updates,
-            impressions,
-            self._feedback("click", clicked, impressions, slots, shown_ms),
-            self._feedback("dislike", disliked, impressions, slots, shown_ms),
-        )
+        arrivals = self._rng.poisson(world.turnover * len(slots))
+        updates = [update for _ in range(arrivals) for update in self._publish()]
+        self._turn_sessions()
+        return Activity(updates, impressions, clicks, dislikes), truth
+
+    def _directions(self, count: int) -> Array:
+        return _unit(self._rng.standard_normal((count, _DIMENSIONS)))
 
     def _publish(self) -> list[ItemUpdate]:
-        """Make an item, and remove the oldest if the catalogue is full."""
-        rng, slot = self._rng, self._published % len(self._topic)
-        updates = []
-        if oldest := self._live.pop(slot, None):
-            del self._slots[str(oldest.item)]
-            updates.append(ItemUpdate(oldest.item, removed=True))
-        topic, author = rng.integers(len(TOPICS)), rng.integers(_AUTHORS_PER_TOPIC)
-        length = rng.standard_normal()
-        # Authors and length give part of an item's quality away; clicks must reveal the rest.
-        known = 0.6 * self._author_quality[topic, author] - 0.3 * length
-        self._quality[slot] = known + np.sqrt(1 - 0.6**2 - 0.3**2) * rng.standard_normal()
-        self._topic[slot] = topic
-        self._reacted[:, slot] = False
-        item = f"{TOPICS[topic]}-{self._published:04d}"
+        """Make an item, in the place of the oldest if the catalogue is full."""
+        rng, slot = self._rng, self._published % self.world.items
+        topic, stray, author = rng.integers([len(TOPICS), len(TOPICS), _AUTHORS_PER_TOPIC]).tolist()
+        length, luck = rng.standard_normal(2).tolist()
+        own = _mixed(luck, -length, _LENGTH_SHARE / (1 - _AUTHOR_SHARE))
+        self._quality[slot] = _mixed(own, self._author_quality[topic, author], _AUTHOR_SHARE)
+        # At this length, a vector's match with a taste has a variance of about 1.
+        vector = _mixed(self._topics[topic], self._directions(1)[0], _OWN_SHARE)
+        self._vectors[slot] = vector * (_DIMENSIONS * _MATCH_SCALE) ** 0.5
+        self._topic[slot], self._number[slot] = topic, self._published
+        self._interest[:, slot], self._was_shown[:, slot] = 1, False
+
+        attributes: Attributes = {
+            "topic": TOPICS[topic if rng.random() < self.world.tagged else stray],
+            "author": f"{TOPICS[topic]}-author-{author}",
+            "length_s": round(90 * 2**length),
+        }
+        self._attributes[slot] = attributes if self.world.tagged else {}
+        oldest, item = self.items[slot], f"{TOPICS[topic]}-{self._published:04d}"
+        self._slots.pop(oldest, None)
+        self.items[slot], self._slots[item] = item, slot
         self._published += 1
-        self._slots[item] = slot
-        self._live[slot] = ItemUpdate(
-            item,
-            {
-                "topic": TOPICS[topic],
-                "author": f"{TOPICS[topic]}-author-{author}",
-                "length_s": round(90 * float(np.exp(0.7 * length))),
-            },
-        )
-        return [*updates, self._live[slot]]
+        return [ItemUpdate(oldest, removed=True), ItemUpdate(item, self._attributes[slot])]
+
+    def _turn_sessions(self) -> None:
+        """Some sessions end, and as many begin."""
+        world, rng, present = self.world, self._rng, self._present
+        moved = _mixed(self._tastes[present], self._directions(len(present)), world.drift**2)
+        self._tastes[present] = _unit(moved)
+        stays = rng.random(len(present)) < world.staying
+        weights = self._activity.copy()
+        weights[present[stays]] = 0
+        count = world.visitors - int(stays.sum())
+        begun = rng.choice(world.users, count, False, weights / weights.sum()) if count else []
+        self._present = np.append(present[stays], begun).astype(np.int64)
+        self._moods = np.append(self._moods[stays], rng.integers(len(TOPICS), size=count))
 
     def _fill(self, served: Sequence[str]) -> list[int]:
+        size = self.world.slate
         slots = dict.fromkeys(self._slots[item] for item in served if item in self._slots)
-        if len(slots) < self._slate:
-            random = self._rng.choice(len(self._topic), self._slate, replace=False)
-            slots.update(dict.fromkeys(random.tolist()))
-        return list(slots)[: self._slate]
-
-    def _click_chances(
-        self, users: NDArray[np.int64], slots: NDArray[np.int64]
-    ) -> NDArray[np.float64]:
-        topics = self._topic[slots]
-        taste, quality = self._taste[users, topics], self._quality[slots]
-        chance = 1 / (1 + np.exp(-_CLICK_BASE - _TASTE_WEIGHT * taste - _QUALITY_WEIGHT * quality))
-        chance = np.where(self._dislikes[users, topics], _CLICK_ON_DISLIKED_TOPIC, chance)
-        return np.where(self._reacted[users, slots], _CLICK_AGAIN * chance, chance)
-
-    def _react(
-        self, users: NDArray[np.int64], slots: NDArray[np.int64]
-    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        users = users[:, None]
-        attention = np.arange(1.0, self._slate + 1) ** -_POSITION_DECAY
-        clicked = self._rng.random(slots.shape) < attention * self._click_chances(users, slots)
-        unwelcome = self._dislikes[users, self._topic[slots]]
-        chance = np.where(unwelcome, _DISLIKE_ON_DISLIKED_TOPIC, _DISLIKE_ELSEWHERE)
-        disliked = ~clicked & (self._rng.random(slots.shape) < chance)
-        self._reacted[users, slots] |= clicked | disliked
-        return clicked, disliked
+        if len(slots) < size:
+            slots |= dict.fromkeys(self._reactions.choice(len(self.items), size, False).tolist())
+        return list(slots)[:size]
 
     def _feedback(
-        self,
-        kind: str,
-        happened: NDArray[np.bool_],
-        impressions: list[Impression],
-        slots: NDArray[np.int64],
-        shown_ms: NDArray[np.int64],
+        self, happened: Array, times: Array, slots: Array, impressions: list[Impression]
     ) -> list[Feedback]:
-        visits, positions = np.nonzero(happened)
-        times = shown_ms[visits] + self._rng.integers(1, self._reaction_ms + 1, size=len(visits))
+        found = np.c_[times[happened], np.argwhere(happened), slots[happened]]
         return [
             Feedback(
-                impressions[visit].user,
-                self._live[slots[visit, position]].item,
+                impressions[page].user,
+                self.items[slot],
                 ts=ts,
-                id=f"{impressions[visit].id}-{kind}-{position}",
-                impression=impressions[visit].id,
+                id=f"{impressions[page].id}-{place}",
+                impression=impressions[page].id,
             )
-            for ts, visit, position in sorted(
-                zip(times.tolist(), visits.tolist(), positions.tolist(), strict=True)
-            )
+            for ts, page, place, slot in sorted(found.tolist())
         ]
+
+
+def _unit(vectors: Array) -> Array:
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True))
+
+
+def _mixed(first: Array | float, second: Array | float, share: float) -> Array:
+    """Two independent things of equal variance as one, of which the second explains `share`."""
+    return np.asarray((1 - share) ** 0.5 * first + share**0.5 * second)

@@ -11,7 +11,7 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
-from freshrank.demo.loop import ROUND_MS, InProcess, play
+from freshrank.demo.loop import InProcess, demo_world, play
 from freshrank.demo.simulation import Activity, Feed
 from freshrank.messages import MAX_SLATE, Feedback, Id, Impression
 from freshrank.runtime.executor import SerialExecutor
@@ -19,6 +19,8 @@ from freshrank.schema.queries import Answer, Question, Ranked, Recommend
 from freshrank.web.operations import Operation, read_body
 from freshrank.web.replies import reply
 from freshrank.web.server import serving
+
+_ROUND_S = demo_world().round_ms / 1000
 
 
 class Reaction(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -56,7 +58,7 @@ class Playground:
                     await self._executor.take(lambda: next(rounds, None))
                     # On a slow machine the feed slows down, so that the visitor need not wait.
                     spent = loop.time() - started
-                    await asyncio.sleep(max(ROUND_MS / 1000 - spent, 2 * spent))
+                    await asyncio.sleep(max(_ROUND_S - spent, 2 * spent))
         finally:
             await self._executor.wait()  # the store is closed next
 
@@ -89,11 +91,11 @@ class Playground:
         return reply(await self._executor.visit(deliver))
 
 
-def serve(feed: Feed, service: InProcess, visitors: int, listener: socket.socket) -> None:
+def serve(feed: Feed, service: InProcess, listener: socket.socket) -> None:
     """Until Ctrl-C or SIGTERM."""
 
     async def until_stopped() -> None:
-        rounds = play(feed, service, sys.maxsize, visitors)
+        rounds = play(feed, service, sys.maxsize)
         running = asyncio.create_task(Playground(service).serve(listener, rounds))
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, running.cancel)

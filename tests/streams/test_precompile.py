@@ -13,7 +13,7 @@ from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.scorer import Scorer
 from freshrank.core.training import checkpoint
 from freshrank.core.training.gate import Gate
-from freshrank.demo.loop import REACTION_MS, in_process, play
+from freshrank.demo.loop import demo_world, in_process, play
 from freshrank.demo.simulation import Feed
 from freshrank.embedded.inbox import as_events
 from freshrank.kernels import jit, tables
@@ -76,11 +76,11 @@ def do_the_work_of_both_roles(settings, folder):
         engine, gate, replica = service.engine, Gate(settings), ModelBundle(settings, "cpu")
         scorer, trainer = Scorer(settings, replica, engine.catalogue), engine.trainer
         learn_over_the_wire(engine)
-        feed = Feed(0, reaction_ms=REACTION_MS)
-        for number, _ in enumerate(play(feed, service, rounds=6, visitors=60)):
+        feed = Feed(demo_world(visitors=60))
+        for number, _ in enumerate(play(feed, service, rounds=6)):
             publish(trainer, gate, replica, whole=not number)
-            users = list(service.lists)[: number + 1]
-            item = service.lists[users[0]].items[0].item
+            users = feed.visitors[: number + 1]
+            item = service.list_as_of(users[0], 0).items[0].item
             waiting = as_events(CLICK, [Feedback(users[0], item, ts=service.now_ms())])
             scorer.rank(users, engine.partition.serving_features(users, waiting))
         engine.update_items([ItemUpdate(item, removed=True)])
@@ -93,7 +93,7 @@ def do_the_work_of_both_roles(settings, folder):
         checksum = checkpoint.save(trainer, url)
         checkpoint.restore(trainer, url, checksum)
         trainer.roll_back(checkpoint.load(url, checksum).rows, trainer.tally.learned)
-        list(play(feed, service, rounds=2, visitors=10))
+        list(play(feed, service, rounds=2))
 
 
 @pytest.mark.parametrize("model", ["ftrl", "wide-deep", "dfn"])

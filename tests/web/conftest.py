@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from threading import Thread
 
 import pytest
@@ -7,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from freshrank.config import load_settings
 from freshrank.config.models import DeepOptions, WideOptions
-from freshrank.demo.loop import REACTION_MS, in_process, play
+from freshrank.demo.loop import demo_world, in_process, play
 from freshrank.demo.simulation import Feed
 from freshrank.demo.web import Playground
 from freshrank.messages import ItemUpdate
@@ -26,8 +27,8 @@ SMALL = {
 def _site(rounds, **given):
     settings = load_settings(**{"model": "ftrl", "http_port": 0, **SMALL, **given})
     with in_process(settings) as service, listen(settings) as listener:
-        feed = Feed(0, users=30, items=200, reaction_ms=REACTION_MS, turnover=0)
-        list(play(feed, service, rounds, 30))
+        feed = Feed(replace(demo_world(visitors=30), users=30, items=200, turnover=0))
+        list(play(feed, service, rounds))
         updates = [ItemUpdate("gone", removed=True), ItemUpdate(MARKUP, {MARKUP: MARKUP})]
         service.describe(updates, [])
         loop = asyncio.new_event_loop()
