@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import astuple
 from itertools import islice
@@ -25,6 +25,7 @@ from freshrank.streams.kafka.reading import read
 from freshrank.streams.topics.layout import ensure_topics
 
 _ID_PREFIX = "simulated-"
+_NOBODY = ""  # the user of the default list
 _PATIENCE_S = 180
 _ROUNDS_PER_TOTAL = 100
 _SIMULATED_ITEM = re.compile(rf'"author":"({"|".join(TOPICS)})-author-\d"'.encode())
@@ -38,18 +39,12 @@ class OverKafka(Policy):
         self._client = client
         self._heard = Event()
         self._run = f"{_ID_PREFIX}{self.now_ms()}-"  # or a second demo would be taken for a resend
-        rankings = client.scores(from_start=False)
-
-        def listen() -> None:
-            with closing(rankings):
-                for ranking in rankings:
-                    self._lists[ranking.user] = ranking
-                    self._heard.set()
-
-        Thread(target=listen, daemon=True).start()
+        for rankings in client.scores(from_start=False), client.default_scores():
+            Thread(target=self._listen, args=[rankings], daemon=True).start()
 
     def lists(self, users: Sequence[str]) -> list[Sequence[ScoredItem]]:
-        return [ranking.items if ranking else () for ranking in map(self._lists.get, users)]
+        rankings = (self._lists.get(user) or self._lists.get(_NOBODY) for user in users)
+        return [ranking.items if ranking else () for ranking in rankings]
 
     def now_ms(self) -> int:
         return time.time_ns() // 1_000_000
@@ -71,6 +66,12 @@ class OverKafka(Policy):
         while user not in self._lists or self._lists[user].as_of < ts:
             self._wait_for_a_list()
         return self._lists[user]
+
+    def _listen(self, rankings: Generator[Ranking, None, None]) -> None:
+        with closing(rankings):
+            for ranking in rankings:
+                self._lists[ranking.user] = ranking
+                self._heard.set()
 
     def _sleep_until(self, ms: int) -> None:
         time.sleep(max(ms - self.now_ms(), 0) / 1000)

@@ -7,49 +7,60 @@ import pytest
 from freshrank import Learner
 from freshrank.config import load_settings
 from freshrank.core.serving import explanations
+from freshrank.demo.loop import InProcess, play
+from freshrank.demo.simulation import Feed
+from freshrank.demo.worlds import World
 from freshrank.errors import FreshrankError
 from freshrank.messages import Ranking
 from freshrank.web.operations import Operation, openapi
 from tests.driver import small_settings
 
 KINDS = {"like": {}, "watch_ms": {"value": True}}
-ITEMS = [f"item-{n}" for n in range(60)]
-CLICKBAIT = set(ITEMS[::4])
-START, SLATE = 1_767_225_600_000, 5
+SLATE = 5
+# Only an item's own appeal counts, and the most clicked quarter are the clickbait.
+WORLD = World(
+    users=200,
+    items=60,
+    visitors=40,
+    slate=SLATE,
+    base=-1.2,
+    quality=1,
+    fatigue=1,
+    skew=0,
+    **dict.fromkeys(["turnover", "taste", "mood", "ageing", "tagged", "profiled", "hatred"], 0),
+)
+ITEMS = [Feed(WORLD).items[slot] for slot in np.argsort(-Feed(WORLD).click_chances()[0])]
+CLICKBAIT = set(ITEMS[:15])
 
 
-def visit(learner, user, items, ts, random):
-    """Clickbait is clicked over twice as often, and watched for a tenth as long."""
-    learner.impression(user, items, ts=ts)
-    for item in items:
-        is_bait = item in CLICKBAIT
-        if random.random() < (0.45 if is_bait else 0.2):
-            learner.click(user, item, ts=ts + 500)
+class Watched(InProcess):
+    """Clickbait is loud, is watched for a tenth as long, and is never liked."""
+
+    def describe(self, items, users):
+        for one in items:
+            self.learner.item(one.item, {"style": "loud" if one.item in CLICKBAIT else "calm"})
+
+    def deliver(self, activity, until_ms):
+        random = np.random.default_rng(until_ms)
+        for click in activity.clicks:
+            is_bait, ts = click.item in CLICKBAIT, click.ts + 400
             watched = random.lognormal(np.log(2000 if is_bait else 20_000), 1)
-            learner.action(user, item, "watch_ms", value=watched, ts=ts + 900)
+            self.learner.action(click.user, click.item, "watch_ms", value=watched, ts=ts)
             if not is_bait and random.random() < 0.3:
-                learner.action(user, item, "like", ts=ts + 900)
+                self.learner.action(click.user, click.item, "like", ts=ts)
+        super().deliver(activity, until_ms)
 
 
 @pytest.fixture(scope="module", params=["ftrl", "dfn"])
 def folder(request, tmp_path_factory):
     """A model that has learned from its own lists, which were made for clicks."""
-    random, folder = np.random.default_rng(0), tmp_path_factory.mktemp("saved") / "state"
-    chosen = {"window": "1s", "top_k": SLATE, "candidates": 40, "explore_share": 0.3}
+    folder = tmp_path_factory.mktemp("saved") / "state"
+    chosen = {"top_k": SLATE, "candidates": 40, "explore_share": 0.3}
     settings = small_settings(
         model=request.param, learned_retrieval=False, feedback=KINDS, **chosen
     )
     with Learner(settings) as learner:
-        for n, item in enumerate(ITEMS):
-            learner.item(
-                item, {"style": "loud" if item in CLICKBAIT else "calm", "topic": f"t{n % 7}"}
-            )
-        for round_ in range(20):
-            now = START + 5000 * round_
-            for user in (f"user-{round_ % 5}-{n}" for n in range(40)):
-                listed = [entry.item for entry in learner.recommend(user).items]
-                visit(learner, user, listed, now, random)
-            learner.advance(now + 4000)
+        list(play(Feed(WORLD), Watched(learner, learner.recommend), 20))
         learner.drain()
         learner.save(folder)
     return folder

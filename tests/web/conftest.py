@@ -27,7 +27,8 @@ SMALL = {
 def _site(rounds, **given):
     settings = load_settings(**{"model": "ftrl", "http_port": 0, **SMALL, **given})
     with in_process(settings) as service, listen(settings) as listener:
-        feed = Feed(replace(demo_world(visitors=30), users=30, items=200, turnover=0))
+        plain = {"turnover": 0, "fatigue": 1, "mood": 0, "ageing": 0, "tagged": 1, "hatred": 1}
+        feed = Feed(replace(demo_world(visitors=30), users=30, items=200, **plain))
         list(play(feed, service, rounds))
         updates = [ItemUpdate("gone", removed=True), ItemUpdate(MARKUP, {MARKUP: MARKUP})]
         service.describe(updates, [])
