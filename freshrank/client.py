@@ -18,8 +18,9 @@ import msgspec
 from freshrank.config import Settings, load_settings
 from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.errors import FreshrankError, InvalidEventError
-from freshrank.messages import DeadLetter, ItemStats, ItemUpdate, Ranking
+from freshrank.messages import MAX_VALUES, Attributes, DeadLetter, ItemStats, ItemUpdate, Ranking
 from freshrank.schema.calls import EventCalls, Id, Message, Topic
+from freshrank.schema.content import Declared
 from freshrank.streams.kafka.admin import partition_counts
 from freshrank.streams.kafka.reading import Record, read
 from freshrank.streams.kafka.sending import Sender
@@ -110,6 +111,16 @@ class Client(EventCalls):
     ) -> Generator[DeadLetter, None, None]:
         """The records that freshrank could not use. The options are those of `scores`."""
         return self._read(self.topics.dead_letters, DeadLetter, None, follow, from_start, timeout)
+
+    def _declared(self, values: Attributes) -> Declared:
+        """A producer need not have the deployment's settings, so it lets embeddings through."""
+        declared = self.settings.declared
+        unknown = {
+            name.lower()
+            for name, value in values.items()
+            if isinstance(value, list) and len(value) > MAX_VALUES and float in map(type, value)
+        }
+        return declared._replace(vectors=declared.vectors | unknown)
 
     def _accept(self, topic: Topic, message: Message, encoded: bytes) -> None:
         key = message.item if isinstance(message, ItemUpdate) else message.user

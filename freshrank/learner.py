@@ -34,6 +34,7 @@ from freshrank.messages import Action, Feedback, ItemUpdate, Ranking, UserUpdate
 from freshrank.runtime.status import Status
 from freshrank.schema import calls
 from freshrank.schema.calls import Attributes, Id, Message, Time, Topic
+from freshrank.schema.content import Declared
 from freshrank.schema.events import BEGINNING
 from freshrank.schema.queries import Inspect, Rank, Ranked, Recommend, UserState
 from freshrank.state.folder import REPLAYS, claim
@@ -160,10 +161,11 @@ class Learner(calls.EventCalls):
         (200, True)
         """
         options, names = self.settings.log, [context] if isinstance(context, str) else context
+        declared = self.settings.declared
         try:
-            read = read_log(log, names, options, self.settings.heads)
-            of_items = {} if items is None else read_attributes(items, "item", options)
-            of_users = {} if users is None else read_attributes(users, "user", options)
+            read = read_log(log, names, options, self.settings.heads, declared)
+            of_items = {} if items is None else read_attributes(items, "item", options, declared)
+            of_users = {} if users is None else read_attributes(users, "user", options, declared)
         except FreshrankError as error:
             error.args = (for_python(str(error)),)
             raise
@@ -247,7 +249,7 @@ class Learner(calls.EventCalls):
         """
         fields = {"user": user, "items": calls.as_list(items), "context": context}
         question, _ = calls.well_formed(Rank, fields, "request")
-        calls.check_count(question.context)
+        self._check_values("context", question.context)
         with self._lock:
             answer = self.shell.answer(question, explain=explain)
         assert isinstance(answer, Ranked)
@@ -341,6 +343,9 @@ class Learner(calls.EventCalls):
             except BaseException as error:
                 self._broken_by = type(error).__name__
                 raise
+
+    def _declared(self, values: object) -> Declared:
+        return self.settings.declared
 
     def _accept(self, topic: Topic, message: Message, encoded: bytes) -> None:
         if isinstance(message, Feedback):

@@ -10,6 +10,7 @@ from freshrank.config.logs import LogOptions
 from freshrank.inputs.files import EventLog, Log, read_attributes, read_log
 from freshrank.inputs.files.doubts import doubts
 from freshrank.messages import Attributes
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.heads import BUILT_IN, Heads
 
 
@@ -29,13 +30,14 @@ def read_files(
     options: LogOptions | None = None,
     feedback_delay: str | None = None,
     heads: Heads = BUILT_IN,
+    declared: Declared = UNDECLARED,
 ) -> Files:
     """`feedback_delay` is the flag, if it was given."""
-    log = read_log(path, split_commas(context), options, heads)
+    log = read_log(path, split_commas(context), options, heads, declared)
     files = Files(
         log,
-        read_attributes(items, "item", options) if items else {},
-        read_attributes(users, "user", options) if users else {},
+        read_attributes(items, "item", options, declared) if items else {},
+        read_attributes(users, "user", options, declared) if users else {},
     )
     for doubt in doubts(*files):
         notes.print(printable(doubt))

@@ -77,7 +77,9 @@ def replay(
     # The `state` setting is the live deployment's; only the flag makes a replay keep state.
     settings = settings.model_copy(update={"state": state})
     _check_outputs([predictions, report], [log, items, users, settings_file()], state)
-    files = read_files(log, items, users, context, settings.log, feedback_delay, settings.heads)
+    files = read_files(
+        log, items, users, context, settings.log, feedback_delay, settings.heads, settings.declared
+    )
     comparison = None
     with progress_bar() as bar:
         advance = partial(bar.advance, bar.add_task("Replaying", total=files.log.counts.shown))

@@ -35,7 +35,9 @@ def send(
     settings = load_settings(kafka=kafka, feedback_delay=feedback_delay, prefix=prefix, log=mapped)
     if speed is not None and not speed > 0:
         raise FreshrankError(f"--speed must be above 0, not {speed}")
-    files = read_files(log, items, users, context, settings.log, feedback_delay, settings.heads)
+    files = read_files(
+        log, items, users, context, settings.log, feedback_delay, settings.heads, settings.declared
+    )
     shown, clicks, dislikes = files.log.counts
     with Client(settings) as client, progress_bar() as bar:
         task = bar.add_task("Sending", total=shown)

@@ -39,7 +39,12 @@ def validate(
         from freshrank.inputs.validation.from_file import sample_file
 
         found = sample_file(
-            log, options.split_commas(context), settings.log, sample, settings.heads
+            log,
+            options.split_commas(context),
+            settings.log,
+            sample,
+            settings.heads,
+            settings.declared,
         )
     elif mapped or context:
         raise FreshrankError("those flags describe a file; topics are mapped under [sources]")

@@ -14,6 +14,7 @@ from pydantic_settings import (
     SettingsError,
 )
 
+from freshrank.config.attributes import AttributeTypes
 from freshrank.config.candidates import SourceOptions, check_sources
 from freshrank.config.durations import Duration as Duration
 from freshrank.config.durations import Span
@@ -27,13 +28,14 @@ from freshrank.config.security import Security
 from freshrank.config.sources import Registry, Sources
 from freshrank.config.unirec import UniRecOptions
 from freshrank.errors import FreshrankError
+from freshrank.schema.content import Declared
 from freshrank.schema.heads import Heads, heads_with
 
 Role = Literal["all", "worker", "trainer"]
 Compression = Literal["none", "gzip", "snappy", "lz4", "zstd"]
 
 # A keyword for one of these replaces the file's table. Other sections are merged key by key.
-GIVEN_WHOLE = {"candidate_sources", "feedback", "objective", "surfaces"}
+GIVEN_WHOLE = {"attributes", "candidate_sources", "feedback", "objective", "surfaces"}
 
 
 def is_loopback(host: str) -> bool:
@@ -104,6 +106,9 @@ class Settings(BaseSettings):
     objective: dict[str, Annotated[float, Field(allow_inf_nan=False)]] = {}
     """A weight for each kind of feedback: `score` is the sum of weight times prediction. Without
     it, `score` weighs clicks against dislikes by `dislike_weight`."""
+    attributes: AttributeTypes = {}
+    """The attributes that hold text or an embedding, as `title = "text"` or `emb = "vector"`; see
+    docs/attributes.md."""
     window: Span = Duration(60_000)
     """How long an impression waits for feedback before it is learned."""
     horizon: Span = Duration(3_600_000)
@@ -213,6 +218,11 @@ class Settings(BaseSettings):
     http_advertise: Annotated[str | None, BeforeValidator(_origin)] = None
     """Where other processes reach this one, as `http://HOST:PORT`, if not at the address that it
     logs."""
+
+    @property
+    def declared(self) -> Declared:
+        """The names of the attributes that hold text, and of those that hold vectors."""
+        return Declared.of(self.attributes)
 
     @property
     def heads(self) -> Heads:

@@ -27,6 +27,8 @@ _SEE_THE_LIST = "docs/configuration.md lists those that exist"
 _FORMS: dict[Name, str] = {
     ("feedback",): "give each kind a table, as [feedback.like], with value = true in it if it is "
     "a number, and nothing else; weights go under [objective]",
+    ("attributes",): 'under [attributes], write title = "text" or emb = "vector"; categories and '
+    "numbers need no declaring",
     ("objective",): "under [objective], give each kind of feedback a number, as like = 4",
 }
 

@@ -13,7 +13,7 @@ _HEADING = """\
 # its "#", and that of its [section] if it has one. Durations are like 250ms, 10s, 5m, 1h or 2d."""
 
 # These are tables of the user's own names, so an example says more than their empty default.
-BY_EXAMPLE = {("feedback",), ("objective",)}
+BY_EXAMPLE = {("feedback",), ("objective",), ("attributes",)}
 EXAMPLES = """
 # Kinds of feedback beside clicks and dislikes, each a table; see docs/feedback.md. These two are
 # examples. The first happens or not, and its chance is predicted.
@@ -30,6 +30,12 @@ EXAMPLES = """
 #dislike = -10
 #like = 4
 #watch_ms = 0.00002
+
+# Attributes that hold text or an embedding, by name; see docs/attributes.md. Any other is a
+# category or a number.
+#[attributes]
+#title = "text"
+#emb = "vector"
 """
 
 

@@ -49,6 +49,8 @@ def fingerprint_of(settings: Settings, layout: Mapping[str, object] | None = Non
     names = ["model", "history", "max_items", "learned_retrieval", *_HALF_LIVES]
     found = {name: getattr(settings, name) for name in names}
     found["feedback"] = {name: kind.value for name, kind in settings.feedback.items()}
+    if settings.attributes:
+        found["attributes"] = settings.attributes
     options: dict[str, Iterable[str]] = {
         "wide": ("rows", "crossed_clicks"),
         "deep": _DEEP_SIZES if settings.model != "ftrl" else (),
@@ -139,6 +141,7 @@ def settings_for(fingerprint: Fingerprint, local: Settings) -> Settings:
         }
         update[section] = msgspec.convert(fields, type(options))
     update["feedback"] = {k: FeedbackKind(value=v) for k, v in fingerprint["feedback"].items()}
+    update["attributes"] = fingerprint.get("attributes", {})
     shared = {head.name for head in heads_of(fingerprint) if head in local.heads}
     objective = {name: weight for name, weight in local.objective.items() if name in shared}
     update["objective"] = objective if any(objective.values()) else {}

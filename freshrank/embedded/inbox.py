@@ -9,6 +9,7 @@ from freshrank.core.joining.merge import in_order
 from freshrank.errors import FreshrankError, InvalidEventError
 from freshrank.kernels.columns import concat, take
 from freshrank.messages import Action, Impression
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.decoding import BadRecordError, UserEvent, checked
 from freshrank.schema.event_batches import to_events
 from freshrank.schema.events import ACTION, IMPRESSION, NEVER, Events
@@ -29,16 +30,16 @@ class Waiting(msgspec.Struct):
 class Inbox:
     """A buffer that takes messages in any order, and gives them back in that of their times."""
 
-    def __init__(self, heads: Heads) -> None:
+    def __init__(self, heads: Heads, declared: Declared = UNDECLARED) -> None:
         self.waiting = Waiting()
         self.rows = 0
         self.newest_ms = 0
-        self._heads = heads
+        self._heads, self._declared = heads, declared
 
     def add(self, message: Impression | Action) -> None:
         """Refuses now what a worker would make a dead letter. The message has its time."""
         try:
-            message = checked(message, _RECEIVED_MS, self._heads)
+            message = checked(message, _RECEIVED_MS, self._heads, self._declared)
         except BadRecordError as error:
             raise InvalidEventError(f"not a valid event: {error}") from None
         rows = len(message.items) if isinstance(message, Impression) and message.items else 1
@@ -69,7 +70,7 @@ class Inbox:
 
     def pop(self) -> Iterator[Events]:
         """All of them, in batches that keep the events of one instant together."""
-        shown = as_events(IMPRESSION, self.waiting.impressions)
+        shown = as_events(IMPRESSION, self.waiting.impressions, declared=self._declared)
         events = concat([shown, as_events(ACTION, self.waiting.actions, self._heads)])
         self.waiting, self.rows, self.newest_ms = Waiting(), 0, 0
         events.rows["at"] = events.rows["ts"]
@@ -81,7 +82,14 @@ class Inbox:
             start = int(stop)
 
 
-def as_events(kind: int, messages: Iterable[UserEvent], heads: Heads = BUILT_IN) -> Events:
+def as_events(
+    kind: int,
+    messages: Iterable[UserEvent],
+    heads: Heads = BUILT_IN,
+    declared: Declared = UNDECLARED,
+) -> Events:
     """Messages of one kind as columns. Each must have its time."""
     listed = list(messages)
-    return to_events(kind, listed, range(len(listed)), [_RECEIVED_MS] * len(listed), heads)
+    return to_events(
+        kind, listed, range(len(listed)), [_RECEIVED_MS] * len(listed), heads, declared
+    )

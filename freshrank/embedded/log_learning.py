@@ -46,7 +46,7 @@ def learn_log(
     """
     shell.advance()
     shell.listings.update_all(items)
-    for events in profiles(users):
+    for events in profiles(users, shell.settings.declared):
         shell.apply(events, shell.clock)
     if observer:
         observer.begin(shell)

@@ -40,12 +40,12 @@ class Embedded:
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.settings = settings
-        self.catalogue = Catalogue(settings.max_catalogue)
+        self.catalogue = Catalogue(settings.max_catalogue, settings.declared)
         self.listings = Listings(self.catalogue, settings.max_catalogue)
         self.trainer = Trainer(settings, self.catalogue)
         self._scorer = Scorer(settings, self.trainer.bundle, self.catalogue)
         self._handler = RequestHandler(self.trainer.bundle, self.catalogue, self._scorer)
-        self.inbox = Inbox(settings.heads)
+        self.inbox = Inbox(settings.heads, settings.declared)
         self.lists = PublishedLists(settings, self.catalogue, self.rank)
         self.last_row_ms = 0  # a log must not begin before this
         self.last_logs: list[str] = []  # the digests of logs that lie wholly in that instant
@@ -91,7 +91,7 @@ class Embedded:
         """The users, with every update of their attributes applied."""
         if self._profiles:
             updates, self._profiles = self._profiles, []
-            self.apply(as_events(PROFILE, updates), self.clock)
+            self.apply(as_events(PROFILE, updates, declared=self.settings.declared), self.clock)
         return self._partition
 
     @property

@@ -19,6 +19,7 @@ from freshrank.models.linear.blocks import blocks_of
 from freshrank.models.linear.ftrl import Wide
 from freshrank.models.linear.targets import Targets, TargetScaler
 from freshrank.models.nn.losses import outcomes_of
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
 from freshrank.schema.heads import BUILT_IN, Heads
 
@@ -55,9 +56,10 @@ class Joint:
         deep: DeepOptions,
         heads: Heads,
         dislike_weight: float,
+        declared: Declared = UNDECLARED,
     ) -> None:
         self._engine = engine
-        self._encoder = Encoder(wide)
+        self._encoder = Encoder(wide, declared)
         self._heads = len(heads)
         self._scaler = TargetScaler(heads)
         self._wide = Wide(wide, heads, _WIDE_PACE)

@@ -7,6 +7,7 @@ from freshrank.models.base import Model
 from freshrank.models.engines.devices import resolve_device as resolve_device
 from freshrank.models.engines.devices import torch_threads
 from freshrank.models.linear.ftrl import Ftrl
+from freshrank.schema.content import Declared
 from freshrank.schema.heads import Heads
 
 if TYPE_CHECKING:
@@ -31,15 +32,25 @@ class ModelSettings(Protocol):
     @property
     def heads(self) -> Heads: ...
 
+    @property
+    def declared(self) -> Declared: ...
+
 
 def build_model(settings: ModelSettings, device: DeviceName) -> Model:
     if settings.model == "ftrl":
-        return Ftrl(settings.wide, settings.heads, settings.dislike_weight)
+        return Ftrl(settings.wide, settings.heads, settings.dislike_weight, settings.declared)
 
     from freshrank.models.joint import Joint
 
     engine = build_engine(settings, resolve_device(device))
-    return Joint(engine, settings.wide, settings.deep, settings.heads, settings.dislike_weight)
+    return Joint(
+        engine,
+        settings.wide,
+        settings.deep,
+        settings.heads,
+        settings.dislike_weight,
+        settings.declared,
+    )
 
 
 def build_engine(

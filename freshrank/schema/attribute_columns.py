@@ -1,6 +1,7 @@
 """The attributes of many items or users, column by column: each distinct cell is read once."""
 
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from types import NoneType
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from freshrank.kernels.columns import Array, Ragged, concat, length, take
 from freshrank.messages import Attributes, Value
 from freshrank.schema import tokens
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.events import Side, key_of, keys_of, tokens_of
 from freshrank.schema.vocabulary import MAX_VALUES_OF_A_FIELD, VOCABULARY
 
@@ -50,16 +52,29 @@ def as_dicts(fields: Mapping[str, Field], rows: Array) -> list[Attributes]:
     return records
 
 
-def tokens_of_each(side: Side, records: Mapping[str, Attributes]) -> Ragged:
+def tokens_of_each(
+    side: Side, records: Mapping[str, Attributes], declared: Declared = UNDECLARED
+) -> Ragged:
     """A row of `tokens_of` for each id."""
     if not isinstance(records, AttributeColumns) or not records.fields:
-        return Ragged.of([tokens_of(side, record) for record in records.values()])
+        return _of_records(side, records.values(), declared)
     fields = sorted(records.fields.items())
-    distinct = [_tokens_of_values(side, name, field.values) for name, field in fields]
+    plain = {name: field for name, field in fields if not declared.holds(name)}
+    distinct = [_tokens_of_values(side, name, field.values) for name, field in plain.items()]
+    codes = [field.codes for field in plain.values()]
+    if content := {name: field for name, field in fields if name not in plain}:
+        codes.append(np.arange(len(records)))
+        distinct.append(_of_records(side, as_dicts(content, codes[-1]), declared))
     offsets = np.cumsum([0, *map(length, distinct[:-1])])
-    codes = np.column_stack([field.codes for _, field in fields]) + offsets
-    cells = take(concat(distinct), codes.ravel())
-    return Ragged(cells.starts[:: len(fields)].copy(), cells.values)
+    cells = take(concat(distinct), (np.column_stack(codes) + offsets).ravel())
+    return Ragged(cells.starts[:: len(codes)].copy(), cells.values)
+
+
+def _of_records(side: Side, records: Iterable[Attributes], declared: Declared) -> Ragged:
+    """As bytes meanwhile, which take a fifth of the room of Python's integers."""
+    return Ragged.from_words(
+        [array("q", tokens_of(side, one, declared)).tobytes() for one in records]
+    )
 
 
 def _tokens_of_values(side: Side, field: str, values: list[Value | list[Value]]) -> Ragged:

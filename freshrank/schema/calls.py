@@ -5,11 +5,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from typing import Any, Literal, SupportsFloat, TypeVar
 
 import msgspec
 import numpy as np
 
+from freshrank import messages
 from freshrank.errors import InvalidEventError
 from freshrank.messages import (
     MAX_MESSAGE_BYTES,
@@ -24,6 +26,7 @@ from freshrank.messages import (
     count_values,
     looks_like_seconds,
 )
+from freshrank.schema.content import Declared, vector_of
 
 Id = str | int | np.integer[Any]
 Time = int | float | np.number[Any] | datetime | np.datetime64
@@ -133,6 +136,31 @@ class EventCalls(ABC):
     def _accept(self, topic: Topic, message: Message, encoded: bytes) -> None:
         """Take a well-formed message of that topic. `encoded` is its JSON."""
 
+    @abstractmethod
+    def _declared(self, values: messages.Attributes) -> Declared:
+        """Which of these attributes to take for text and for vectors."""
+
+    def _check_values(self, side: str, values: messages.Attributes | None) -> None:
+        """Refuse too many values, a bad vector, and one of another length than those before it."""
+        if not values:
+            return
+        declared = self._declared(values)
+        if fault := declared.fault("the event", values):
+            raise InvalidEventError(fault)
+        vectors = (name for name in values if name.lower() in declared.vectors)
+        lengths = {f"{side}.{name.lower()}": len(vector_of(values[name])) for name in vectors}
+        for name, length in lengths.items():
+            if length and length != (before := self._lengths.get(name, length)):
+                raise InvalidEventError(
+                    f"{name} has {length} numbers, but those before it had {before}; give all one "
+                    "length, and give another embedding a name of its own"
+                )
+        self._lengths |= {name: length for name, length in lengths.items() if length}
+
+    @cached_property
+    def _lengths(self) -> dict[str, int]:
+        return {}
+
     def _send(self, topic: Topic, kind: type[Message], ts: Time | None, **fields: object) -> None:
         fields["ts"] = None if ts is None else epoch_ms(ts)
         self._check_and_accept(topic, kind, fields)
@@ -149,10 +177,10 @@ class EventCalls(ABC):
             if message.value is not None and not 0 <= message.value < math.inf:
                 raise InvalidEventError(f"value must be finite and 0 or more, not {message.value}")
         elif isinstance(message, Impression):
-            check_count(message.context)
+            self._check_values("context", message.context)
             check_features(message.items or ())
         elif not isinstance(message, Feedback):
-            check_count(message.attributes)
+            self._check_values(topic.removesuffix("s"), message.attributes)
         self._accept(topic, message, encoded)
 
 
@@ -166,12 +194,6 @@ def well_formed(
         return message, msgspec.json.encode(message)
     except (msgspec.MsgspecError, TypeError, ValueError) as error:
         raise InvalidEventError(f"not a valid {name}: {error}") from error
-
-
-def check_count(values: Any) -> None:
-    """Refuse attributes or a context with too many values."""
-    if values and (count := count_values(values)) > MAX_VALUES:
-        raise InvalidEventError(f"the event has {count} values, and the limit is {MAX_VALUES}")
 
 
 def check_features(entries: Iterable[object]) -> None:

@@ -9,7 +9,6 @@ from freshrank.messages import (
     DAY_MS,
     MAX_ID_LENGTH,
     MAX_MESSAGE_BYTES,
-    MAX_VALUES,
     Action,
     Attributes,
     Candidate,
@@ -20,9 +19,9 @@ from freshrank.messages import (
     ItemUpdate,
     Timestamp,
     UserUpdate,
-    count_values,
     looks_like_seconds,
 )
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.events import (
     ACTION,
     CLICK,
@@ -75,11 +74,13 @@ def decode_event(kind: int, key: bytes | None, value: bytes | None) -> UserEvent
     return event
 
 
-def decode_item(key: bytes | None, value: bytes | None) -> ItemUpdate:
+def decode_item(
+    key: bytes | None, value: bytes | None, declared: Declared = UNDECLARED
+) -> ItemUpdate:
     if value is None:
         return ItemUpdate(_tombstone_id(key), removed=True)
     update: ItemUpdate = _decode(_ITEM_UPDATE, value)
-    check_size("attributes", update.attributes)
+    check_size("attributes", update.attributes, declared)
     return update
 
 
@@ -102,16 +103,18 @@ def received_ms(stamp: int | None, now_ms: int) -> int:
     return min(stamp, now_ms) if stamp and stamp > 0 else now_ms
 
 
-def checked(message: _Message, received_ms: int, heads: Heads = BUILT_IN) -> _Message:
+def checked(
+    message: _Message, received_ms: int, heads: Heads = BUILT_IN, declared: Declared = UNDECLARED
+) -> _Message:
     """Refuse now what a worker would, and give an event the time that it would have there."""
     if isinstance(message, ItemUpdate | UserUpdate):
-        check_size("attributes", message.attributes)
+        check_size("attributes", message.attributes, declared)
         return message
     if isinstance(message, Impression):
         for entry in slate_of(message)[0]:
             if isinstance(entry, Candidate):
                 check_size("features", entry.features)
-        check_size("context", message.context)
+        check_size("context", message.context, declared)
     if isinstance(message, Action):
         head_of(message, heads)
     assert isinstance(message, Impression | Feedback | Action)
@@ -166,9 +169,11 @@ def slate_of(impression: Impression) -> tuple[list[Entry], int]:
     return impression.items, impression.position or 0
 
 
-def check_size(name: str, values: Attributes | None) -> Attributes | None:
-    if (count := count_values(values)) > MAX_VALUES:
-        raise BadRecordError(f"`{name}` has {count} values; the limit is {MAX_VALUES}")
+def check_size(
+    name: str, values: Attributes | None, declared: Declared = UNDECLARED
+) -> Attributes | None:
+    if values and (fault := declared.fault(f"`{name}`", values)):
+        raise BadRecordError(fault)
     return values
 
 

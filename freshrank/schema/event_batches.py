@@ -9,6 +9,7 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.messages import Attributes, Candidate, Entry, Id
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.decoding import (
     BadRecordError,
     check_size,
@@ -66,21 +67,25 @@ def blocks_of(records: Iterable[RawRecord], kind: int = DISLIKE) -> Events:
 
 
 def decode_events(
-    kind: int, records: Sequence[_Record], now_ms: int, heads: Heads = BUILT_IN
+    kind: int,
+    records: Sequence[_Record],
+    now_ms: int,
+    heads: Heads = BUILT_IN,
+    declared: Declared = UNDECLARED,
 ) -> Decoded[_Record]:
     """Nearly every batch is clean, so its records are tried one by one only once it has failed."""
     try:
-        return _decode_clean(kind, records, now_ms, heads)
+        return _decode_clean(kind, records, now_ms, heads, declared)
     except BadRecordError:
         accepted, refused = [], []
     for record in records:
         try:
             message = decode_event(kind, record.key, record.value)
-            checked(message, received_ms(record.timestamp, now_ms), heads)
+            checked(message, received_ms(record.timestamp, now_ms), heads, declared)
             accepted.append(record)
         except BadRecordError as reason:
             refused.append((record, reason))
-    return _decode_clean(kind, accepted, now_ms, heads)._replace(refused=refused)
+    return _decode_clean(kind, accepted, now_ms, heads, declared)._replace(refused=refused)
 
 
 def to_events(
@@ -89,6 +94,7 @@ def to_events(
     offsets: Sequence[int],
     received: Sequence[int],
     heads: Heads = BUILT_IN,
+    declared: Declared = UNDECLARED,
 ) -> Events:
     """Messages of one kind, a column at a time. `received` has their Kafka timestamps.
 
@@ -101,7 +107,7 @@ def to_events(
         events = Events.of(kind, users, [""] * len(users), received)
         events.rows["offset"] = offsets
         attributes = [one.attributes for one in messages]
-        return events._replace(tokens=_tokens("user", attributes))
+        return events._replace(tokens=_tokens("user", attributes, declared))
     times = [event_time(one.ts, stamp) for one, stamp in zip(messages, received, strict=True)]
     slates = list(map(slate_of, messages)) if kind == IMPRESSION else []
     items = [shown[0] for shown, _ in slates] or [one.item for one in messages]
@@ -116,7 +122,7 @@ def to_events(
     if kind != IMPRESSION:
         events.rows["impression"] = _keys([one.impression for one in messages])
         return events
-    contexts = _tokens("context", [one.context for one in messages])
+    contexts = _tokens("context", [one.context for one in messages], declared)
     return _spread(events._replace(tokens=contexts), slates)
 
 
@@ -129,11 +135,13 @@ def features_of(entries: Sequence[Entry]) -> Ragged:
 
 
 def _decode_clean(
-    kind: int, records: Sequence[_Record], now_ms: int, heads: Heads
+    kind: int, records: Sequence[_Record], now_ms: int, heads: Heads, declared: Declared
 ) -> Decoded[_Record]:
     messages = [decode_event(kind, record.key, record.value) for record in records]
     received = [received_ms(record.timestamp, now_ms) for record in records]
-    events = to_events(kind, messages, [record.offset for record in records], received, heads)
+    events = to_events(
+        kind, messages, [record.offset for record in records], received, heads, declared
+    )
     return Decoded(events, records, [], received)
 
 
@@ -153,12 +161,16 @@ def _spread(first_items: Events, slates: list[tuple[list[Entry], int]]) -> Event
     return events._replace(features=features_of(entries))
 
 
-def _tokens(side: Literal["user", "context"], objects: list[Attributes | None]) -> Ragged:
+def _tokens(
+    side: Literal["user", "context"], objects: list[Attributes | None], declared: Declared
+) -> Ragged:
     """A feed has few distinct contexts, so each is made into tokens once."""
     name = "attributes" if side == "user" else side
     texts = list(map(msgspec.json.encode, objects))
     distinct = dict(zip(texts, objects, strict=True))
-    tokens = Ragged.of([tokens_of(side, check_size(name, one)) for one in distinct.values()])
+    tokens = Ragged.of(
+        [tokens_of(side, check_size(name, one, declared), declared) for one in distinct.values()]
+    )
     rows = {text: row for row, text in enumerate(distinct)}
     return take(tokens, np.array([rows[text] for text in texts]))
 

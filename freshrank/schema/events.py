@@ -11,7 +11,8 @@ from xxhash import xxh3_64_intdigest
 
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.messages import MAX_VALUES, Attributes, Value
-from freshrank.schema import tokens
+from freshrank.schema import content, tokens
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.features import NO_POSITION
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, DISLIKE_HEAD, Head
 from freshrank.schema.vocabulary import VOCABULARY
@@ -23,7 +24,7 @@ BLOCK = 4  # a dislike that cannot be learned, such as a dead letter, and only b
 
 Side = Literal["item", "user", "context", "candidate"]
 
-MAX_TOKENS = 2 * MAX_VALUES
+MAX_TOKENS = 2 * MAX_VALUES + content.MAX_TOKENS
 BEGINNING, NEVER = -(1 << 61), 1 << 61  # times before and after every event
 
 EVENT = np.dtype(
@@ -82,13 +83,23 @@ def keys_of(names: Iterable[str]) -> Array:
 NO_EVENTS = Events.of(IMPRESSION, [], [], [])
 
 
-def tokens_of(side: Side, values: Attributes | None) -> list[int]:
-    """Sorted by field name, so that the order of a JSON object's keys means nothing."""
+def tokens_of(side: Side, values: Attributes | None, declared: Declared = UNDECLARED) -> list[int]:
+    """Sorted by field name, so that the order of a JSON object's keys means nothing.
+
+    Those of `declared` attributes come last.
+    """
     found: list[int] = []
+    has_content = False
     for field, value in sorted((values or {}).items()):
+        if declared.holds(field):
+            has_content = True
+            continue
         for one in value if isinstance(value, list) else (value,):
             found += _tokens_of_value(side, field, one)
-    return found[:MAX_TOKENS]  # the kernels have room for no more
+    del found[2 * MAX_VALUES :]  # the kernels have room for no more
+    return (
+        found + content.content_tokens(side, values, declared) if values and has_content else found
+    )
 
 
 @lru_cache(maxsize=1 << 14, typed=True)

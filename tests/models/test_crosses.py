@@ -24,10 +24,11 @@ def row_with(contexts, attributes, profile, clicked):
 def test_a_row_has_each_cross_up_to_the_caps(sizes, crossed_clicks, crossed, clicks):
     contexts, attributes, profile, _ = sizes
     expected = [1] * 5 + [contexts] * 3 + [attributes] * 2 + [crossed, profile, clicks] + [1] * 5
+    expected += [profile * min(attributes, 32), profile]
     features = crosses.crosses(row_with(*sizes), crossed_clicks)
     assert features.starts.tolist() == [0, sum(expected), 2 * sum(expected)]
     for groups in np.split(features.groups, 2):
-        assert np.bincount(groups).tolist() == expected
+        assert np.bincount(groups, minlength=len(expected)).tolist() == expected
 
 
 def test_a_crowded_group_shares_out_its_speed():

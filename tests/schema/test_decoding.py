@@ -13,7 +13,6 @@ from freshrank.schema.events import (
     CLICK,
     DISLIKE,
     IMPRESSION,
-    MAX_TOKENS,
     PROFILE,
     key_of,
     tokens_of,
@@ -137,7 +136,7 @@ def test_tokens_ignore_how_the_same_attributes_were_written():
 
 
 def test_no_attributes_make_more_tokens_than_the_kernels_have_room_for():
-    assert len(tokens_of("user", {"seen": list(range(1000))})) == MAX_TOKENS
+    assert len(tokens_of("user", {"seen": list(range(1000))})) == 2 * MAX_VALUES
 
 
 texts = st.text(st.characters(), max_size=6) | st.sampled_from(["\ud800", "\0", "²", "٣", "7"])

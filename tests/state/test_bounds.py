@@ -3,7 +3,7 @@
 from freshrank.embedded.inbox import as_events
 from freshrank.embedded.shell import Embedded
 from freshrank.messages import MAX_SLATE, MAX_VALUES, Impression
-from freshrank.schema.events import IMPRESSION, MAX_TOKENS, tokens_of
+from freshrank.schema.events import IMPRESSION, tokens_of
 from freshrank.schema.examples import Step
 from freshrank.state.users import record
 from freshrank.state.users.cache import USER_PREFIX
@@ -46,7 +46,7 @@ def test_a_flood_of_dislikes_keeps_the_newest_blocked_and_counts_them_all(feed):
 
 
 def test_the_largest_contexts_push_out_old_entries_and_spoil_nothing_else(feed):
-    count = 2 * record.MAX_CONTEXTS // MAX_TOKENS
+    count = record.MAX_CONTEXTS // MAX_VALUES
     contexts = [{"seen": list(range(n, n + MAX_VALUES))} for n in range(count)]
     feed.describe("ann", **contexts[0])
     feed.dislike("ann", "blocked", at=0)

@@ -10,15 +10,24 @@ from freshrank.kernels.jit import kernel
 from freshrank.messages import Attended, Contribution, Explanation, SequenceName
 from freshrank.models.base import Model, Reasons
 from freshrank.models.features import crosses
+from freshrank.schema.content import BLOCK
 from freshrank.schema.features import CLICKS, Batch
 from freshrank.schema.heads import BUILT_IN, Heads
-from freshrank.schema.tokens import mix
+from freshrank.schema.tokens import VALUE_MASK, mix
 from freshrank.schema.vocabulary import VOCABULARY
 
 LARGEST = 6
 MOST_ATTENDED = 2  # of each sequence
 _SEQUENCES: tuple[SequenceName, ...] = ("clicks", "dislikes", "unclicks")
 _CONSTANT = [crosses.BIAS, crosses.POSITION]  # the same for every item and user
+# These have a feature for each number of a vector, which says nothing by itself.
+_SUMMED = {
+    crosses.TOPIC: "topics",
+    crosses.VECTOR: "vectors",
+    crosses.USER_TOPIC: "user × topics",
+    crosses.TRAIT_TOPIC: "attributes × topics",
+}
+_OF_A_VECTOR = {crosses.MATCH: "vector · item's vector", crosses.PROFILE_ITEM: "topics × item"}
 
 Names = list[str | None]
 
@@ -49,6 +58,7 @@ def explain(
         attributes = _name_tokens(
             "item", batch.attributes.row(row), reasons.batch.attributes.row(row)
         )
+        traits = profile | context
         # What each group crosses. A user and an item may share an id, and so a key.
         sides = {
             crosses.USER: (alone, person),
@@ -62,12 +72,21 @@ def explain(
             crosses.CONTEXT_ATTRIBUTE: (context, attributes),
             crosses.PROFILE: (alone, profile),
             crosses.CLICKED_ITEM: (clicked, item),
+            crosses.PROFILE_ATTRIBUTE: (profile, attributes),
+            crosses.PROFILE_ITEM: (profile, item),
+            crosses.MATCH: (alone, _name_matches(traits, attributes)),
+            crosses.WORD: (alone, traits | attributes),
+            crosses.USER_WORD: (person, attributes),
+            crosses.TRAIT_WORD: (traits, attributes),
         }
         chosen, logits = _largest(reasons, row)
         wide = list(
             map(
                 Contribution,
-                (_name_feature(key, group, *sides[group]) for key, group in chosen),
+                (
+                    _SUMMED.get(group) or _name_feature(key, group, *sides[group])
+                    for key, group in chosen
+                ),
                 *logits[:, : len(BUILT_IN)].T.tolist(),
                 by_declared_kind(logits, heads),
             )
@@ -79,7 +98,16 @@ def explain(
 
 def _name_tokens(side: str, raw: Array, bucketed: Array) -> dict[int, str]:
     pairs = zip(raw.tolist(), bucketed.tolist(), strict=True)
-    return {seen: VOCABULARY.name(token, side) for token, seen in pairs}
+    return {seen: VOCABULARY.name(token, side) for token, seen in pairs if not BLOCK <= token < 0}
+
+
+def _name_matches(traits: dict[int, str], attributes: dict[int, str]) -> dict[int, str]:
+    return {
+        crosses.pair_of_fields(left, right): f"{ours.split('=')[0]} = {theirs.split('=')[0]}"
+        for left, ours in traits.items()
+        for right, theirs in attributes.items()
+        if not (left ^ right) & VALUE_MASK
+    }
 
 
 def _largest(reasons: Reasons, row: int) -> tuple[list[tuple[int, int]], Array]:
@@ -87,8 +115,11 @@ def _largest(reasons: Reasons, row: int) -> tuple[list[tuple[int, int]], Array]:
     features = reasons.features
     own = np.arange(features.starts[row], features.starts[row + 1])
     # An item that was clicked twice makes the same cross twice.
-    keys, first, counts = np.unique(features.keys[own], return_index=True, return_counts=True)
-    groups, logits = features.groups[own[first]], reasons.logits[own[first]] * counts[:, None]
+    keys, groups = features.keys[own], features.groups[own]
+    keys = np.where(np.isin(groups, list(_SUMMED)), groups, keys)
+    keys, first, which = np.unique(keys, return_index=True, return_inverse=True)
+    groups, logits = groups[first], np.zeros((len(keys), reasons.logits.shape[1]))
+    np.add.at(logits, which, reasons.logits[own])
     sizes = np.abs(logits).max(1) * ~np.isin(groups, _CONSTANT)
     chosen = np.argsort(-sizes, kind="stable")[: min(LARGEST, np.count_nonzero(sizes))]
     return list(zip(keys[chosen].tolist(), groups[chosen].tolist(), strict=True)), logits[chosen]
@@ -96,6 +127,8 @@ def _largest(reasons: Reasons, row: int) -> tuple[list[tuple[int, int]], Array]:
 
 def _name_feature(key: int, group: int, lefts: dict[int, str], rights: dict[int, str]) -> str:
     left, right = _factors(key, group, np.fromiter(lefts, np.int64), np.fromiter(rights, np.int64))
+    if not right and group in _OF_A_VECTOR:
+        return _OF_A_VECTOR[group]
     return f"{lefts[left]} × {rights[right]}" if lefts[left] else rights[right]
 
 
@@ -115,4 +148,4 @@ def _factors(key: int, group: int, lefts: Array, rights: Array) -> tuple[int, in
         for right in rights:
             if mix(left + group, right) == key:
                 return left, right
-    raise ValueError("a feature is not the cross that its group names")
+    return 0, 0

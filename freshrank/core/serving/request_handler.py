@@ -49,7 +49,11 @@ class RequestHandler:
         dropped: list[Dropped] = []
         if isinstance(question, Rank):
             if question.context is not None:
-                views = views._replace(context=Ragged.of([tokens_of("context", question.context)]))
+                views = views._replace(
+                    context=Ragged.of(
+                        [tokens_of("context", question.context, self._catalogue.declared)]
+                    )
+                )
             names, dropped = self._screen(question, blocked)
             entries = self._scorer.order_given(views, names)
         else:

@@ -108,7 +108,7 @@ class Scorer:
 
     def batch(self, views: UserFeatures, users: Array, items: Array) -> Batch:
         """A row for each of `items`, with that row of `views` which `users` names."""
-        attributes = self._catalogue.attributes(items)
+        attributes = self._catalogue.tokens(items)
         return Batch.of(take(views, users), items, np.zeros_like(items), attributes)
 
     def predict(self, batch: Batch) -> Scores:

@@ -53,7 +53,7 @@ def rows_of(
         gather([(examples.views, steps["view_row"].astype(np.int64)), *older_views]),
         ending(item, lambda part: part.batch.item),
         ending(position, lambda part: part.batch.position),
-        ending(catalogue.attributes(item), lambda part: part.batch.attributes),
+        ending(catalogue.tokens(item), lambda part: part.batch.attributes),
         ending(exposure_in(steps), lambda part: part.batch.exposure),
         ending(take(examples.features, steps["features_row"]), lambda part: part.batch.features),
     )

@@ -17,12 +17,16 @@ from freshrank.inputs.files.table import Kind, Table, Wanted
 from freshrank.inputs.files.values import read_fields
 from freshrank.kernels.key_index import numbered
 from freshrank.schema.attribute_columns import AttributeColumns
+from freshrank.schema.content import UNDECLARED, Declared
 
 _log = logging.getLogger(__name__)
 
 
 def read_attributes(
-    source: Source, key: Literal["item", "user"], options: LogOptions | None = None
+    source: Source,
+    key: Literal["item", "user"],
+    options: LogOptions | None = None,
+    declared: Declared = UNDECLARED,
 ) -> AttributeColumns:
     """Each id's attributes, without its empty cells. The last row for an id wins."""
     options = options or LogOptions()
@@ -52,7 +56,7 @@ def read_attributes(
         names = _own(table, id_column)
     from_end = numbered(keys_of_cells(ids)[::-1]).firsts
     rows = pl.Series(len(ids) - 1 - from_end[::-1])
-    fields = read_fields(table, names, rows)
+    fields = read_fields(table, names, rows, declared)
     return AttributeColumns(ids.gather(rows).cast(pl.String).to_list(), fields)
 
 

@@ -13,6 +13,7 @@ from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.kernels.key_index import KeyIndex
 from freshrank.messages import Attributes
 from freshrank.schema.attribute_columns import tokens_of_each
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.events import EVENT, IMPRESSION, PROFILE, Events, keys_of, tokens_of
 from freshrank.schema.features import NO_POSITION
 
@@ -20,8 +21,8 @@ BATCH_EVENTS = 32_768
 REMEMBERED_IDS = 1 << 20
 
 
-def profiles(users: Mapping[str, Attributes]) -> Iterator[Events]:
-    names, tokens = np.array(list(users), object), tokens_of_each("user", users)
+def profiles(users: Mapping[str, Attributes], declared: Declared = UNDECLARED) -> Iterator[Events]:
+    names, tokens = np.array(list(users), object), tokens_of_each("user", users, declared)
     for start in range(0, len(names), BATCH_EVENTS):
         own = np.arange(start, min(start + BATCH_EVENTS, len(names)))
         rows = np.zeros(len(own), EVENT)
@@ -53,7 +54,9 @@ def batches(log: Log, feedback_delay_ms: int, first_id: int) -> Iterator[tuple[E
 
 class _Converter:
     def __init__(self, log: Log, first_id: int) -> None:
-        self._contexts = Ragged.of([[], *(tokens_of("context", one) for one in log.contexts)])
+        self._contexts = Ragged.of(
+            [[], *(tokens_of("context", one, log.declared) for one in log.contexts)]
+        )
         self._is_flat, self._first_id = isinstance(log, FlatLog), first_id
         self._users, self._items = _Ids(), _Ids()
 

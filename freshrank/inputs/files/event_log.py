@@ -112,7 +112,7 @@ def read_events(table: Table, mapping: Mapping) -> EventLog:
     names = mapping.contexts(table, fields)
     for column in names.values():
         table = _without(table, column, shown.map(pl.Series.not_))
-    contexts, indices = read_contexts(table, names)
+    contexts, indices = read_contexts(table, names, mapping.declared)
 
     def optional_ids(name: str) -> Cells:
         if name not in fields:
@@ -136,7 +136,7 @@ def read_events(table: Table, mapping: Mapping) -> EventLog:
         table.refuse_rounded(fields["items"])
         messages = _with_slates(table, fields["items"], messages)
     unused = unused_columns(table, [*fields.values(), *names.values()])
-    return EventLog(kept(messages), contexts, unused, mapping.heads)
+    return EventLog(kept(messages), contexts, unused, mapping.heads, mapping.declared)
 
 
 def _read_meanings(table: Table, name: str, mapping: Mapping) -> Cells:

@@ -80,7 +80,7 @@ def read_flat(table: Table, mapping: Mapping) -> FlatLog:
     if not table.height:
         raise FreshrankError(f"{table.path} has no rows; give a log with a row for each impression")
     names = mapping.contexts(table, fields)
-    contexts, indices = read_contexts(table, names)
+    contexts, indices = read_contexts(table, names, mapping.declared)
     clicks, dislikes = _rated(table, mapping.rating) if mapping.rating else _labelled(table, fields)
     positions = read_positions(table, fields.get("position"))
     columns = {  # in the order that the digest has them
@@ -96,7 +96,7 @@ def read_flat(table: Table, mapping: Mapping) -> FlatLog:
         cells = read_feedback(table, fields[head.name], numeric=head.numeric)
         columns[FEEDBACK + head.name] = cells.map(lambda own: own.cast(pl.Float64).fill_null(0))
     unused = unused_columns(table, [*fields.values(), *names.values()])
-    return FlatLog(kept(columns), contexts, unused, mapping.heads)
+    return FlatLog(kept(columns), contexts, unused, mapping.heads, mapping.declared)
 
 
 def _labelled(table: Table, fields: dict[str, str]) -> tuple[Cells, Cells]:

@@ -17,6 +17,7 @@ from freshrank.inputs.files.table import Table
 from freshrank.inputs.files.values import read_fields
 from freshrank.messages import Attributes
 from freshrank.schema.attribute_columns import as_dicts
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.heads import BUILT_IN, Heads
 
 _IDS = ("user", "item")
@@ -46,6 +47,7 @@ class Log(ABC):
     contexts: list[Attributes]
     unused: list[str]
     heads: Heads = BUILT_IN
+    declared: Declared = UNDECLARED
 
     @property
     @abstractmethod
@@ -138,7 +140,9 @@ def unused_columns(table: Table, used: Iterable[str]) -> list[str]:
     return [column.header for name, column in table.columns.items() if name not in names]
 
 
-def read_contexts(table: Table, names: dict[str, str]) -> tuple[list[Attributes], Cells]:
+def read_contexts(
+    table: Table, names: dict[str, str], declared: Declared
+) -> tuple[list[Attributes], Cells]:
     """The distinct contexts in order of first use, and each row's index into them."""
     if not names:
         return [{}], constant(table, 0, pl.UInt32())
@@ -159,9 +163,10 @@ def read_contexts(table: Table, names: dict[str, str]) -> tuple[list[Attributes]
 
     # Cells that differ, such as 1 and 1.0, can still be one context.
     seen: dict[str, tuple[int, Attributes]] = {}
+    fields = read_fields(table, names, distinct["row"], declared)
     indices = [
         seen.setdefault(repr(values), (len(seen), values))[0]
-        for values in as_dicts(read_fields(table, names, distinct["row"]), np.arange(len(distinct)))
+        for values in as_dicts(fields, np.arange(len(distinct)))
     ]
     distinct = distinct.with_columns(row=pl.Series(indices, dtype=pl.UInt32))
 

@@ -6,6 +6,7 @@ from freshrank.config.logs import CONTEXT, EVENT_FIELDS, FLAT_FIELDS, LogOptions
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files.publishers import PUBLISHERS
 from freshrank.inputs.files.table import Table, Wanted
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.heads import BUILT_IN, Heads
 
 
@@ -13,9 +14,13 @@ class Mapping:
     """Each field's column: that of its own name, unless the format or a setting names another."""
 
     def __init__(
-        self, options: LogOptions, context: Sequence[str], heads: Heads = BUILT_IN
+        self,
+        options: LogOptions,
+        context: Sequence[str],
+        heads: Heads = BUILT_IN,
+        declared: Declared = UNDECLARED,
     ) -> None:
-        self.options, self.heads = options, heads
+        self.options, self.heads, self.declared = options, heads, declared
         self.kinds = heads[len(BUILT_IN) :]  # the declared ones
         self._publisher = PUBLISHERS[options.format]
         published, names = self._publisher.feedback, [head.name for head in self.kinds]

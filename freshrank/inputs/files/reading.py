@@ -10,6 +10,7 @@ from freshrank.inputs.files.frames import Source
 from freshrank.inputs.files.log import Log
 from freshrank.inputs.files.mapping import Mapping
 from freshrank.inputs.files.opening import read_table
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.heads import BUILT_IN, Heads
 
 
@@ -18,9 +19,10 @@ def read_log(
     context: Sequence[str] = (),
     options: LogOptions | None = None,
     heads: Heads = BUILT_IN,
+    declared: Declared = UNDECLARED,
 ) -> Log:
     """`context` names columns to use beside those called `context.*`; `heads`, what to read."""
-    mapping = Mapping(options or LogOptions(), context, heads)
+    mapping = Mapping(options or LogOptions(), context, heads, declared)
     table = read_table(source, mapping.wanted())
     for name in list(table.columns)[:1]:
         refuse_totals(table, name)

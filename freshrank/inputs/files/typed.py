@@ -110,6 +110,11 @@ def _from_values(values: list[Any], is_slate: bool) -> Piece:
             piece = _from_series(series, is_slate)
             return Piece(piece.cells) if types == {str} and not any(values) else piece
     cells = [value if type(value) is list else [value] for value in values]
+    if types == {list} and not is_slate and _are_fractions(values):  # vectors, which are many
+        texts = [own and msgspec.json.encode(own).decode()[1:-1] for own in values]
+        listed = pl.Series([text or None for text in texts], dtype=pl.String)
+        listed = listed.str.replace_all(",", SEVERAL, literal=True)
+        return Piece.of(listed, [Kind.NUMBER], True)
     kinds = {
         _KINDS.get(type(value), Kind.UNREADABLE)
         for value in chain.from_iterable(cells)
@@ -125,6 +130,10 @@ def _from_values(values: list[Any], is_slate: bool) -> Piece:
         for value, cell in zip(values, cells, strict=True)
     ]
     return Piece.of(pl.Series(texts, dtype=pl.String), kinds, list in types)
+
+
+def _are_fractions(lists: list[Any]) -> bool:
+    return set(map(type, chain.from_iterable(filter(None, lists)))) == {float}
 
 
 def _text(value: str | bool | int | float) -> str:

@@ -10,8 +10,9 @@ from freshrank.inputs.files.fields import in_ascii, keys_of_cells
 from freshrank.inputs.files.spill import Cells
 from freshrank.inputs.files.table import SEVERAL, Kind, Table
 from freshrank.kernels.key_index import numbered
-from freshrank.messages import MAX_MESSAGE_BYTES, MAX_VALUES, Attributes, Value
+from freshrank.messages import MAX_MESSAGE_BYTES, MAX_VALUES, Attributes, Value, count_values
 from freshrank.schema.attribute_columns import Field, as_dicts
+from freshrank.schema.content import Declared, embedding_advice, vector_of
 
 # Leaves room in a message for its ids and field names.
 _MAX_BYTES = MAX_MESSAGE_BYTES - 16 * 1024
@@ -25,10 +26,16 @@ _ACCOUNTING = r"^(?:\([0-9][0-9.,]*\)|[0-9][0-9.,]*-)$"  # negative, as (3.5) or
 _WITH_UNIT = r"^\p{Sc} ?-?[0-9][0-9.,]*$|^-?[0-9][0-9.,]*(?:\s\p{L}{1,4}|\s?[%\p{Sc}])$"
 
 
-def read_fields(table: Table, names: Mapping[str, str], rows: pl.Series) -> dict[str, Field]:
+def read_fields(
+    table: Table, names: Mapping[str, str], rows: pl.Series, declared: Declared
+) -> dict[str, Field]:
     """The attributes in each of `rows`; `names` gives the column that holds each attribute."""
     fields, size = {}, np.zeros(len(rows), np.int64)
     for attribute, name in names.items():
+        if declared.holds(attribute):
+            fields[attribute] = _content(table, name, rows, attribute.lower() in declared.vectors)
+            size += table.column(name).cells.gather(rows).str.len_bytes().fill_null(0).to_numpy()
+            continue
         integers = table.column(name).integers
         column, convert = (integers, None) if integers else _interpret(table, name)
         cells = column.gather(rows)
@@ -43,8 +50,28 @@ def read_fields(table: Table, names: Mapping[str, str], rows: pl.Series) -> dict
     # Each value takes two bytes or more, so short rows are within both limits.
     long = np.flatnonzero(size > MAX_VALUES)
     for row, record in zip(rows.gather(long), as_dicts(fields, long), strict=True):
-        _check_limits(table, row, record)
+        _check_limits(table, row, record, declared)
     return fields
+
+
+def _content(table: Table, name: str, rows: pl.Series, is_vector: bool) -> Field:
+    """Text or vectors, each cell as it stands. Numbers take less room so than in Python's lists."""
+    cells = table.column(name).cells.gather(rows)
+    codes, firsts = numbered(keys_of_cells(cells))
+    values, header, usual = cells.gather(firsts).to_list(), table.column(name).header, 0
+    for row, value in zip(rows.gather(firsts), values if is_vector else (), strict=False):
+        try:
+            length = len(vector_of(value))
+        except ValueError as error:
+            table.fail(row, f"{header} is declared as a vector, but {error}")
+        usual = usual or length
+        if length not in (0, usual):
+            table.fail(
+                row,
+                f"{header} has {length} numbers, but the rows before it have {usual}; give all one "
+                "length, with no NaN or gap",
+            )
+    return Field(values, codes)
 
 
 def _interpret(table: Table, name: str) -> tuple[Cells, Callable[[str], Value]]:
@@ -131,10 +158,12 @@ def _number(text: str) -> Value:
     return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
-def _check_limits(table: Table, row: int, record: Attributes) -> None:
-    count = sum(len(value) if isinstance(value, list) else 1 for value in record.values())
-    if count > MAX_VALUES:
-        table.fail(row, f"the row has {count} values; keep to {MAX_VALUES}")
+def _check_limits(table: Table, row: int, record: Attributes, declared: Declared) -> None:
+    plain = {name: value for name, value in record.items() if not declared.holds(name)}
+    if (count := count_values(plain)) > MAX_VALUES:
+        table.fail(
+            row, f"the row has {count} values; keep to {MAX_VALUES}{embedding_advice(plain)}"
+        )
     size = len(msgspec.json.encode(record))
     if size > _MAX_BYTES:
         table.fail(row, f"the row's values take {size:,} bytes; keep to {_MAX_BYTES:,}")

@@ -29,6 +29,7 @@ from freshrank.messages import (
     UserUpdate,
 )
 from freshrank.schema.calls import Message
+from freshrank.schema.content import Declared
 from freshrank.schema.decoding import (
     BadRecordError,
     Disliked,
@@ -87,9 +88,12 @@ class Translator:
         native = {getattr(own, section): section for section in _KINDS}
         self._native = {topic: section for topic, section in native.items() if topic not in unread}
         self._heads = heads = settings.heads
+        self._declared = declared = settings.declared
         self._own_items = own.items
         self._payloads = Payloads(settings.registry)
-        self._readers = [_Reader(mapping, heads) for mapping in settings.sources.mappings(heads)]
+        self._readers = [
+            _Reader(mapping, heads, declared) for mapping in settings.sources.mappings(heads)
+        ]
         self._mapped = {
             topic: [reader for reader in self._readers if topic in reader.mapping.topics]
             for topic in settings.sources.topics()
@@ -105,9 +109,9 @@ class Translator:
         received = received_ms(record.timestamp, now_ms)
         if section := self._native.get(record.topic):
             event = decode_event(_KINDS[section], record.key, record.value)
-            return [Translated.of(section, checked(event, received, self._heads))]
+            return [Translated.of(section, checked(event, received, self._heads, self._declared))]
         if record.topic == self._own_items:
-            return [Translated.of("items", decode_item(record.key, record.value))]
+            return [Translated.of("items", decode_item(record.key, record.value, self._declared))]
         readers = self._mapped[record.topic]
         if record.value is None and not any(reader.needs_value for reader in readers):
             return [self._tombstone(readers[0].mapping.section, record)]
@@ -167,13 +171,13 @@ class Translator:
 class _Reader:
     """One section of `[sources]`."""
 
-    def __init__(self, mapping: Mapping, heads: Heads) -> None:
+    def __init__(self, mapping: Mapping, heads: Heads, declared: Declared) -> None:
         self.mapping = mapping
         self.count = 0
         self.missed: Counter[str] = Counter()
         self.needs_value = bool(mapping.when) or mapping.section not in ("items", "users")
         self.needs_key = "'@key" in repr((mapping.when, mapping.undo_when, mapping.fields))
-        self._heads = heads
+        self._heads, self._declared = heads, declared
         self._numeric = [head.name for head in heads if head.numeric]
         self._kind = mapping.kind or _BUILT_IN_KINDS.get(mapping.section)
         self._when, self._undo_when = Condition(mapping.when), Condition(mapping.undo_when)
@@ -212,7 +216,9 @@ class _Reader:
             if fields.get("value") == 0 and fields.get("type") not in self._numeric:
                 del fields["value"]  # an Avro schema gives every kind the field
         try:
-            message = checked(msgspec.convert(fields, _TYPES[section]), received, self._heads)
+            message = checked(
+                msgspec.convert(fields, _TYPES[section]), received, self._heads, self._declared
+            )
         except (msgspec.ValidationError, BadRecordError) as error:
             raise BadRecordError(self._explained(str(error), fields)) from error
         return Translated.of(section, message)

@@ -13,15 +13,21 @@ from freshrank.inputs.files.log import FEEDBACK
 from freshrank.inputs.files.mapping import Mapping
 from freshrank.inputs.files.opening import read_table
 from freshrank.inputs.validation.sample import EVENTS, BadRecords, Sample, as_columns
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.events import IMPRESSION
 from freshrank.schema.heads import BUILT_IN, Heads
 
 
 def sample_file(
-    path: Path, context: Sequence[str], options: LogOptions, size: int, heads: Heads = BUILT_IN
+    path: Path,
+    context: Sequence[str],
+    options: LogOptions,
+    size: int,
+    heads: Heads = BUILT_IN,
+    declared: Declared = UNDECLARED,
 ) -> Sample:
     try:
-        log = read_log(path, context, options, heads)
+        log = read_log(path, context, options, heads, declared)
     except FreshrankError as error:  # `replay` and `send` would stop here too
         return Sample(bad=[BadRecords(str(error), 1, str(path))])
     hashes = np.concatenate([chunk["user"].hash().to_numpy() for chunk in log.chunks()])

@@ -8,7 +8,7 @@ import numpy as np
 from freshrank.kernels.columns import Array, Record, as_bytes
 from freshrank.kernels.jit import inlined, loop, prefetch
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table
-from freshrank.models.features.crosses import GROUPS, IS_OWN, LASTING, Features
+from freshrank.models.features.crosses import IS_OWN, LASTING, Features, amount
 from freshrank.models.features.slots import AHEAD, Slots, locate
 from freshrank.models.linear import bayesian_lr
 from freshrank.models.linear.bayesian_lr import Label, Posterior
@@ -62,6 +62,7 @@ class _Tables(NamedTuple):
 class _Row(NamedTuple):
     keys: Array
     groups: Array
+    values: Array
     buckets: Array  # and after them those of the next rows
     now_s: int
 
@@ -86,7 +87,7 @@ class Counters:
         """
         values, priors, columns = self.table.values, self._priors, self.block.columns
         tables = _Tables(values, as_bytes(values), self.table.dirty, priors.values)
-        buckets = locate(features, targets.schedule.row, self._buckets, GROUPS)
+        buckets = locate(features, targets.schedule.row, self._buckets, True)
         most = buckets.widest
         scratch = np.empty(most, np.int64), np.empty((most, 3, len(columns)), np.float32)
         if targets.schedule.operation.any():
@@ -114,7 +115,8 @@ def _walk(
     for step, at in enumerate(schedule.row):
         first, last = features.starts[at], features.starts[at + 1]
         own, own_logged = buckets.values[buckets.starts[step] :], logged[at][first_column:]
-        row = _Row(features.keys[first:last], features.groups[first:last], own, seconds[at])
+        keys, groups = features.keys[first:last], features.groups[first:last]
+        row = _Row(keys, groups, features.values[first:last], own, seconds[at])
         operation = schedule.operation[step] & ~OWN_ONLY
         if operation == Operation.PREDICT:
             _describe(tables, row, own_logged, zero)
@@ -150,8 +152,10 @@ def _describe(tables: _Tables, row: _Row, logged: Array, zero: Lanes) -> None:
     for i in range(len(row.keys)):
         slot, group = _find(tables, row, i), row.groups[i]
         own = bayesian_lr.recall(tables.counters, slot, tables.priors, group, row.now_s, zero)
-        bayesian_lr.add_to_group(own, tables.priors, group, lines)
-        means, variance = means + own.weighted_mean * own.variance, variance + own.variance
+        size = amount(group, row.values[i])
+        bayesian_lr.add_to_group(own, size, tables.priors, group, lines)
+        means += own.weighted_mean * own.variance * size
+        variance += own.variance * (size * size)
         if slot >= 0 and group < LASTING:
             counter, at = tables.counters[slot], group * (1 + heads)
             logged[at] += counter.seen
@@ -191,7 +195,9 @@ def _learn(
         if slot < 0 and is_new and is_taught:
             slot = _admit(table, tables.dirty, row.buckets[i] * _WAYS, row.keys[i], zero)
         own = bayesian_lr.recall(table, slot, tables.priors, group, row.now_s, zero)
-        means, variance = means + own.weighted_mean * own.variance, variance + own.variance
+        size = amount(group, row.values[i])
+        means += own.weighted_mean * own.variance * size
+        variance += own.variance * (size * size)
         slots[i] = slot if is_taught else -1
         for part in range(len(own)):
             store(held[i], part * heads, own[part])
@@ -206,7 +212,8 @@ def _learn(
                 load(kept, 0, zero), load(kept, heads, zero), load(kept, 2 * heads, zero)
             )
             if sound:
-                bayesian_lr.update(table[slots[i]], own, evidence, row.now_s)
+                size = amount(row.groups[i], row.values[i])
+                bayesian_lr.update(table[slots[i]], own, size, evidence, row.now_s)
             _count(table[slots[i]], label.value, is_new)
             tables.dirty[slots[i]] = CHANGED
     return sound

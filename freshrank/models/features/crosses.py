@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.kernels.columns import Array
+from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import inlined, kernel, loop, prefetch
+from freshrank.schema.content import BLOCK
 from freshrank.schema.features import CLICKS, Batch
-from freshrank.schema.tokens import mix
+from freshrank.schema.tokens import FIELD_MASK, NUMBER, VALUE_MASK, mix
 
-GROUPS = 18
+GROUPS = 28
 (
     BIAS,
     POSITION,
@@ -25,26 +26,47 @@ GROUPS = 18
     CONTEXT_ATTRIBUTE,
     PROFILE,
     CLICKED_ITEM,
-    # The rest repeat a feature above, for the Bayesian model to forget at different speeds.
+    # These five repeat a feature above, for the Bayesian model to forget at different speeds.
     USER_NOW,
     USER_TODAY,
     USER_LATELY,
     ITEM_TODAY,
     BIAS_NOW,
+    # From here on a feature has an amount: its value over its group's. None of them is counted.
+    PROFILE_ATTRIBUTE,
+    PROFILE_ITEM,
+    MATCH,  # two attributes whose values are equal, whatever those are
+    # `models/content/` makes the rest. A trait is an attribute of the user or of the context.
+    WORD,
+    TOPIC,
+    VECTOR,
+    USER_WORD,
+    USER_TOPIC,
+    TRAIT_WORD,
+    TRAIT_TOPIC,
 ) = range(GROUPS)
 LASTING = USER_NOW  # the groups before the repeats
+_REPEATS = BIAS_NOW + 1 - LASTING  # a row's last features
 
 # The groups whose weights reach no list but their own user's.
 IS_OWN = np.isin(
     np.arange(GROUPS),
     [USER, USER_ITEM, USER_CONTEXT, USER_ATTRIBUTE, USER_NOW, USER_TODAY, USER_LATELY],
-)
+) | np.isin(np.arange(GROUPS), [USER_WORD, USER_TOPIC])
 
 # A feature's value sets how fast its group learns. The wide part leaves out the repeats.
-_VALUES = np.array([1.0, 1.0, 2.0, 1.5, 0.5, 1.0, 0.7, 0.7, 0.5, 0.5, 0.3, 0.3, 0.2] + [0] * 5)
+VALUES = np.array(
+    [1.0, 1.0, 2.0, 1.5, 0.5, 1.0, 0.7, 0.7, 0.5, 0.5, 0.3, 0.3, 0.2]
+    + [0] * _REPEATS
+    + [0.5, 0.4, 0.7, 0.7, 0.7, 1.5, 0.4, 1.5, 0.3, 0.7]
+)
+_PER_VALUE = 1 / np.where(VALUES, VALUES, 1)
 # A group with more features than this shares out their speed, or one step would overshoot.
-_CROWD = np.array([1, 1, 1, 1, 1, 3, 3, 3, 10, 10, 20, 10, 10] + [1] * 5)
+_CROWD = np.array([1, 1, 1, 1, 1, 3, 3, 3, 10, 10, 20, 10, 10] + [1] * _REPEATS + [8, 3, 8])
 _CROSSED_CONTEXT, _CROSSED_ATTRIBUTES = 8, 32
+_PROFILE_PAIRS = 256
+_MOST_MATCHES = 16
+_LEAST_HASH = 1 << 16  # a smaller value is a number's quantile
 _ROWS_AHEAD = 8  # histories lie too far apart for the processor to guess the next one
 
 
@@ -58,7 +80,7 @@ class Features(NamedTuple):
 
 
 def crosses(batch: Batch, crossed_clicks: int) -> Features:
-    """Cross the shown item with the user, their context and their latest clicks."""
+    """Cross the shown item with the user, their profile, their context and their latest clicks."""
     crossed_clicks = min(crossed_clicks, batch.views.history.shape[2])
     starts = _starts(batch, crossed_clicks)
     total = starts[-1]
@@ -72,13 +94,17 @@ def crosses(batch: Batch, crossed_clicks: int) -> Features:
 @kernel
 def _starts(batch: Batch, crossed_clicks: int) -> Array:
     views, starts = batch.views, np.zeros(len(batch.item) + 1, np.int64)
+    scratch = np.empty(_MOST_MATCHES, np.int64)
     for row in range(len(batch.item)):
         prefetch(views.history, row + _ROWS_AHEAD)
-        contexts = views.context.starts[row + 1] - views.context.starts[row]
-        attributes = batch.attributes.starts[row + 1] - batch.attributes.starts[row]
-        size = CONTEXT + 3 * contexts + 2 * attributes + GROUPS - LASTING
+        contexts = _plain(views.context, row)
+        attributes, profile = _plain(batch.attributes, row), _plain(views.profile, row)
+        size = CONTEXT + 3 * contexts + 2 * attributes + _REPEATS
         size += min(contexts, _CROSSED_CONTEXT) * min(attributes, _CROSSED_ATTRIBUTES)
-        size += views.profile.starts[row + 1] - views.profile.starts[row]
+        crossed = min(attributes, _CROSSED_ATTRIBUTES)
+        size += profile + min(profile, _CROSSED_ATTRIBUTES)
+        size += min(profile, _PROFILE_PAIRS // max(crossed, 1)) * crossed
+        size += _matches(batch, row, scratch)
         for position in range(crossed_clicks):
             size += views.history[row, CLICKS, position] != 0
         starts[row + 1] = starts[row] + size
@@ -91,10 +117,10 @@ def _fill(out: Features, batch: Batch, crossed_clicks: int) -> None:
     for row, item in enumerate(batch.item):
         prefetch(views.history, row + _ROWS_AHEAD)
         user = views.facts[row].user
-        context = views.context.values[views.context.starts[row] : views.context.starts[row + 1]]
-        profile = views.profile.values[views.profile.starts[row] : views.profile.starts[row + 1]]
-        first, last = batch.attributes.starts[row], batch.attributes.starts[row + 1]
-        attributes = batch.attributes.values[first:last]
+        context = views.context.values[views.context.starts[row] :][: _plain(views.context, row)]
+        profile = views.profile.values[views.profile.starts[row] :][: _plain(views.profile, row)]
+        own = batch.attributes
+        attributes = own.values[own.starts[row] :][: _plain(own, row)]
 
         at = _add(out, out.starts[row], BIAS, 0, 0, 1)
         at = _add(out, at, POSITION, 0, batch.position[row], 1)
@@ -114,6 +140,15 @@ def _fill(out: Features, batch: Batch, crossed_clicks: int) -> None:
                 at = _add(out, at, CONTEXT_ATTRIBUTE, left, right, len(context) * len(attributes))
         for token in profile:
             at = _add(out, at, PROFILE, 0, token, len(profile))
+        for token in profile[:_CROSSED_ATTRIBUTES]:
+            at = _add(out, at, PROFILE_ITEM, token, item, min(len(profile), _CROSSED_ATTRIBUTES))
+        profile = profile[: _PROFILE_PAIRS // max(len(attributes), 1)]
+        for left in profile:
+            for right in attributes:
+                at = _add(out, at, PROFILE_ATTRIBUTE, left, right, len(profile) * len(attributes))
+        matches = _matches(batch, row, out.keys[at:])
+        for _ in range(matches):
+            at = _add(out, at, MATCH, 0, out.keys[at], matches)
         for earlier in views.history[row, CLICKS, :crossed_clicks]:
             if earlier:
                 at = _add(out, at, CLICKED_ITEM, earlier, item, crossed_clicks)
@@ -124,8 +159,46 @@ def _fill(out: Features, batch: Batch, crossed_clicks: int) -> None:
 
 
 @inlined
+def _plain(tokens: Ragged, row: int) -> int:
+    """How many of a row's tokens come before its words and vectors."""
+    first, last = tokens.starts[row], tokens.starts[row + 1]
+    while last > first and tokens.values[last - 1] < 0:
+        last -= 1
+    return int(last - first)
+
+
+@inlined
+def pair_of_fields(left: int, right: int) -> int:
+    return left & FIELD_MASK | (right & FIELD_MASK) >> 32
+
+
+@inlined
+def _matches(batch: Batch, row: int, found: Array) -> int:
+    """Note which fields share a value or a word with the item's, and return how many times.
+
+    Of the context only words count, such as a query's.
+    """
+    own, count = batch.attributes, 0
+    for is_profile, traits in ((True, batch.views.profile), (False, batch.views.context)):
+        for left in traits.values[traits.starts[row] : traits.starts[row + 1]]:
+            if left & NUMBER or left & VALUE_MASK < _LEAST_HASH or not (is_profile or left < BLOCK):
+                continue
+            for right in own.values[own.starts[row] : own.starts[row + 1]]:
+                if not (left ^ right) & (NUMBER | VALUE_MASK) and count < _MOST_MATCHES:
+                    found[count] = pair_of_fields(left, right)
+                    count += 1
+    return count
+
+
+@inlined
+def amount(group: int, value: float) -> float:
+    """How much of a feature its row has."""
+    return np.float32(value * _PER_VALUE[group] if group > BIAS_NOW else 1)  # type: ignore[return-value]
+
+
+@inlined
 def _add(out: Features, at: int, group: int, left: int, right: int, peers: int) -> int:
-    value = _VALUES[group]
+    value = VALUES[group]
     if peers > _CROWD[group]:
         value *= math.sqrt(_CROWD[group] / peers)
     offset = np.uint64(at)  # a signed index is checked for counting from the end

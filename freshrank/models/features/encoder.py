@@ -3,20 +3,24 @@
 import numpy as np
 
 from freshrank.config.models import WideOptions
-from freshrank.kernels.columns import length
+from freshrank.kernels.columns import Array, length
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table
+from freshrank.models.content.crosses import with_content
+from freshrank.models.content.encoding import ContentEncoder
 from freshrank.models.features.crosses import Features, crosses
 from freshrank.models.features.quantiles import Quantiles
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.features import NO_POSITION, OWN_ONLY, Batch, Schedule
 
 
 class Encoder:
-    """Makes a batch's hashed features: it buckets numbers and crosses tokens.
+    """Makes a batch's hashed features: it buckets numbers, encodes vectors and crosses tokens.
 
     It also learns which position is the top of this feed.
     """
 
-    def __init__(self, options: WideOptions) -> None:
+    def __init__(self, options: WideOptions, declared: Declared = UNDECLARED) -> None:
+        self._content = ContentEncoder(declared) if declared != UNDECLARED else None
         self._crossed_clicks = options.crossed_clicks
         self._quantiles = Quantiles()
         # Feeds count from 0, from 1, or not at all. Held as an offset from NO_POSITION.
@@ -25,7 +29,7 @@ class Encoder:
     def shown(self, batch: Batch, schedule: Schedule) -> Features:
         """Encode rows that users saw, and learn from those that the schedule shares.
 
-        Their numbers are bucketed in place, for good.
+        Their numbers are bucketed and their vectors encoded in place, for good.
         """
         is_sampled = np.zeros(length(batch), np.bool_)
         is_sampled[schedule.row[schedule.operation < OWN_ONLY]] = True
@@ -34,11 +38,12 @@ class Encoder:
         known = np.append(batch.position[is_sampled] - NO_POSITION, self._top.values)
         if known.any():
             self._top.values[0], self._top.dirty[0] = known[known > 0].min(), CHANGED
-        return crosses(batch, self._crossed_clicks)
+        return self._encode(batch, is_sampled)
 
     def shown_before(self, batch: Batch) -> Features:
         """Encode again rows that have been through `shown`."""
-        return crosses(batch, self._crossed_clicks)
+        features = crosses(batch, self._crossed_clicks)
+        return with_content(batch, features) if self._content else features
 
     def candidates(self, batch: Batch) -> tuple[Batch, Features]:
         """Encode rows as if each stood at the top, so that position bias cannot order them."""
@@ -48,7 +53,13 @@ class Encoder:
             position=np.full(length(batch), self._top.values[0] + NO_POSITION),
             attributes=bucket(batch.attributes),
         )
-        return batch, crosses(batch, self._crossed_clicks)
+        return batch, self._encode(batch, np.zeros(length(batch), np.bool_))
 
     def tables(self) -> dict[str, Table]:
-        return {"quantiles": self._quantiles.table, "top_position": self._top}
+        content = self._content.tables() if self._content else {}
+        return {"quantiles": self._quantiles.table, "top_position": self._top, **content}
+
+    def _encode(self, batch: Batch, is_sampled: Array) -> Features:
+        if self._content:
+            self._content.encode(batch, is_sampled)
+        return self.shown_before(batch)

@@ -55,7 +55,7 @@ def _bags(
 def _add_bag(starts: Array, values: Array, bag: int, keys: Array, table_rows: int) -> int:
     at = starts[bag]
     for i in range(len(keys)):
-        if keys[i]:
+        if keys[i] > 0:  # words and vectors reach a network through the linear models
             values[at] = row_of(keys[i], table_rows)
             at += 1
     starts[bag + 1] = at

@@ -22,7 +22,8 @@ def attribute_rows(tokens: Ragged, rows: Array, table_rows: int) -> Array:
     for i, row in enumerate(rows):
         first = tokens.starts[row]
         for j in range(min(tokens.starts[row + 1] - first, MAX_ATTRIBUTES)):
-            attributes[i, j] = row_of(tokens.values[first + j], table_rows)
+            if tokens.values[first + j] >= 0:  # not a word or a vector
+                attributes[i, j] = row_of(tokens.values[first + j], table_rows)
     return attributes
 
 

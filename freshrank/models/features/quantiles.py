@@ -39,7 +39,7 @@ def _bucket(fields: Array, dirty: Array, starts: Array, tokens: Array, is_sample
     row = 0
     for i in range(starts[0], starts[-1]):
         token = tokens[i]
-        if not token & NUMBER:
+        if token < NUMBER:
             continue
         while starts[row + 1] <= i:
             row += 1

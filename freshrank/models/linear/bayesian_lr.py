@@ -13,7 +13,7 @@ import numpy as np
 from freshrank.kernels.columns import Array, Record
 from freshrank.kernels.jit import inlined
 from freshrank.kernels.tables import CHANGED, ArrayTable
-from freshrank.models.features.crosses import GROUPS, LASTING
+from freshrank.models.features.crosses import BIAS_NOW, GROUPS, LASTING
 from freshrank.models.linear.vectors import (
     Lanes,
     count_not_finite,
@@ -33,10 +33,31 @@ INPUT_LINES = _GRADIENTS = GROUPS + 2
 LINES = INPUT_LINES + GROUPS
 
 # The prior variances that each group starts from, and how long its weights take to drift away.
-_VARIANCES = np.array(
-    [1, 0.1, 0.5, 0.5, 0.1, 0.1, 0.1, 0.05, 0.03, 0.05, 0.01, 0.01, 0.01, 0.2, 0.1, 0.1, 0.05, 0.01]
+_VARIANCES = np.append(
+    [
+        1,
+        0.1,
+        0.5,
+        0.5,
+        0.1,
+        0.1,
+        0.1,
+        0.05,
+        0.03,
+        0.05,
+        0.01,
+        0.01,
+        0.01,
+        0.2,
+        0.1,
+        0.1,
+        0.05,
+        0.01,
+    ],
+    [0.05, 0.02, 0.1, 0.05, 0.05, 0.2, 0.02, 0.3, 0.01, 0.05],
 )
-DRIFT_S = np.array([math.inf] * LASTING + [300, 86_400, 60 * 86_400, 86_400, 3600])
+DRIFT_S = np.full(GROUPS, math.inf)
+DRIFT_S[LASTING : BIAS_NOW + 1] = 300, 86_400, 60 * 86_400, 86_400, 3600
 
 PRECISION = 0  # a prior's first column; the second is its optimiser's sum of squared gradients
 _TUNING_RATE = 0.1
@@ -103,7 +124,7 @@ def recall(
             load(entry.precision, 0, zero),
             load(entry.weighted_mean, 0, zero),
         )
-        if group >= LASTING and entry.at_s < now_s:
+        if LASTING <= group <= BIAS_NOW and entry.at_s < now_s:
             # The mean shrinks by `kept`, and the variance returns to the prior's.
             kept = math.exp((float(entry.at_s) - now_s) / DRIFT_S[group])
             left = kept * prior / (prior + precision * (1 - kept * kept))
@@ -118,9 +139,11 @@ def logit(summed_means: Lanes, variance: Lanes) -> Lanes:
 
 
 @inlined
-def add_to_group(posterior: Posterior, priors: Array, group: int, logged: Array) -> None:
+def add_to_group(
+    posterior: Posterior, amount: float, priors: Array, group: int, logged: Array
+) -> None:
     """Add a feature to its group's logged features."""
-    mean = posterior.weighted_mean * posterior.variance
+    mean = posterior.weighted_mean * posterior.variance * amount
     # How the mean would move with the log of the prior's variance.
     gradient = mean * posterior.variance * load_columns(priors, group, mean)[PRECISION]
     at = (MEANS + group) * width(mean)
@@ -139,12 +162,15 @@ def evidence(logit: Lanes, variance: Lanes, label: Label, is_new: bool) -> Evide
 
 
 @inlined
-def update(entry: Record, posterior: Posterior, evidence: Evidence, now_s: int) -> None:
+def update(
+    entry: Record, posterior: Posterior, amount: float, evidence: Evidence, now_s: int
+) -> None:
     """One Newton step for a weight, discounted by the variance of all the others."""
     precision, weighted_mean, variance = posterior
-    share = 1 / (1 + evidence.curvature * (evidence.variance - variance))
-    step = evidence.added_precision * weighted_mean * variance + evidence.error
-    store(entry.precision, 0, precision + share * evidence.added_precision)
+    share = 1 / (1 + evidence.curvature * (evidence.variance - variance * (amount * amount)))
+    added = evidence.added_precision * (amount * amount)
+    step = added * weighted_mean * variance + evidence.error * amount
+    store(entry.precision, 0, precision + share * added)
     store(entry.weighted_mean, 0, weighted_mean + share * step)
     entry.at_s = max(entry.at_s, now_s)
 

@@ -15,7 +15,7 @@ from freshrank.kernels.columns import Array, length
 from freshrank.kernels.jit import inlined, loop, prefetch
 from freshrank.kernels.tables import CHANGED, ArrayTable, DroppedUpdates, Table
 from freshrank.models.base import Reasons, Scores
-from freshrank.models.features.crosses import IS_OWN, LASTING, Features
+from freshrank.models.features.crosses import IS_OWN, Features
 from freshrank.models.features.encoder import Encoder
 from freshrank.models.features.slots import AHEAD, Slots, locate
 from freshrank.models.linear.blocks import blocks_of
@@ -32,6 +32,7 @@ from freshrank.models.linear.vectors import (
     store_columns,
     width,
 )
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
 from freshrank.schema.heads import Heads
 
@@ -87,7 +88,7 @@ class Wide:
         if offsets is None:
             offsets = np.zeros((len(features.starts) - 1, self._heads), np.float32)
         logits, rates = np.empty((length(schedule), self._heads)), self._rates()
-        slots = locate(features, schedule.row, self._options.rows, LASTING)
+        slots = locate(features, schedule.row, self._options.rows, False)
         for block, table in self.sums.items():
             weights = np.empty((slots.widest, len(block.columns)), table.values.dtype)  # one row's
             state = table.values, table.dirty, block.columns, rates
@@ -126,8 +127,14 @@ class Ftrl:
 
     logged_width = 0
 
-    def __init__(self, options: WideOptions, heads: Heads, dislike_weight: float) -> None:
-        self._encoder = Encoder(options)
+    def __init__(
+        self,
+        options: WideOptions,
+        heads: Heads,
+        dislike_weight: float,
+        declared: Declared = UNDECLARED,
+    ) -> None:
+        self._encoder = Encoder(options, declared)
         self._scaler = TargetScaler(heads)
         self._wide = Wide(options, heads)
         self._dislike_weight = dislike_weight

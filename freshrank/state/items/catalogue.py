@@ -9,6 +9,7 @@ from freshrank.kernels.jit import kernel
 from freshrank.kernels.key_queue import KeyQueue
 from freshrank.messages import Attributes, ItemUpdate
 from freshrank.schema.attribute_columns import tokens_of_each
+from freshrank.schema.content import UNDECLARED, Declared, plain_tokens
 from freshrank.schema.events import MAX_TOKENS, key_of, keys_of, tokens_of
 from freshrank.schema.tokens import mix
 from freshrank.state.items.changes import Changes
@@ -23,8 +24,8 @@ class Catalogue:
     Updates append to arrays, which are packed anew with as much room again when they are full.
     """
 
-    def __init__(self, cap: int) -> None:
-        self._cap = cap
+    def __init__(self, cap: int, declared: Declared = UNDECLARED) -> None:
+        self._cap, self.declared = cap, declared
         self.removed = KeyQueue(_NO_KEYS)
         self.changes = Changes(cap // 4 + 1)  # the keys that came or went, listed or removed
         self._tokens: Array = np.empty(MAX_TOKENS, np.int64)
@@ -39,7 +40,7 @@ class Catalogue:
             return
         kept = np.arange(len(items))[-self._cap :]
         names = np.array(list(items), object)[kept]
-        starts, self._tokens = tokens_of_each("item", items)
+        starts, self._tokens = tokens_of_each("item", items, self.declared)
         self._store(keys_of(names), names, np.column_stack([starts[kept], starts[kept + 1]]))
         self._pack_tokens()
         self.changes.extend(self.listed.used)
@@ -53,13 +54,19 @@ class Catalogue:
         else:
             if self.removed:
                 self._leave(self.removed, self.removed.row(key))
-            row, tokens = self._enter(self.listed, key), tokens_of("item", update.attributes)
+            tokens = tokens_of("item", update.attributes, self.declared)
+            row = self._enter(self.listed, key)
             start, self._used = self._used, self._used + len(tokens)
             self._tokens[start : self._used] = tokens
             self._names[row], self._spans[row, 0], self._spans[row, 1] = name, start, self._used
         self._tidy()
 
     def attributes(self, items: Array) -> Ragged:
+        """The items' plain tokens, without their words and vectors."""
+        tokens = self.tokens(items)
+        return tokens if self.declared == UNDECLARED else plain_tokens(tokens)
+
+    def tokens(self, items: Array) -> Ragged:
         rows = self.listed.rows(np.ascontiguousarray(items))
         return Ragged(*_gather(self._spans, self._tokens, rows))
 

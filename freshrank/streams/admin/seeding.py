@@ -212,7 +212,8 @@ class Seeding:
             async for records in topic.catch_up():
                 for record in records:
                     with suppress(BadRecordError):
-                        lacking.pop(str(decode_item(record.key, record.value).item), None)
+                        update = decode_item(record.key, record.value, self._settings.declared)
+                        lacking.pop(str(update.item), None)
         return lacking
 
     async def _send(self, groups: Iterable[list[Outgoing]]) -> None:

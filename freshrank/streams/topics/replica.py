@@ -106,7 +106,7 @@ def read_items(
     # Kafka's timestamps tell which items are new, across partitions; offsets decide the rest.
     for record in heapq.merge(*partitions, key=attrgetter("timestamp")):
         try:
-            catalogue.update(decode_item(record.key, record.value))
+            catalogue.update(decode_item(record.key, record.value, catalogue.declared))
         except BadRecordError as reason:
             refused.append((record, reason))
     return refused

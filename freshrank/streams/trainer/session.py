@@ -63,7 +63,7 @@ class TrainerSession:
     ) -> None:
         self._settings = settings
         self._topics = layout.topics
-        self._catalogue = Catalogue(settings.max_catalogue)
+        self._catalogue = Catalogue(settings.max_catalogue, settings.declared)
         self._items = TopicReader(settings, layout.topics.items)
         self._commands = TopicReader(settings, layout.topics.control)
         self._control = control.Control()

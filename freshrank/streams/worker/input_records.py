@@ -6,6 +6,7 @@ import numpy as np
 from aiokafka import ConsumerRecord
 
 from freshrank.kernels.columns import concat, take
+from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.decoding import received_ms
 from freshrank.schema.event_batches import Decoded, blocks_of, decode_events
 from freshrank.schema.events import ACTION, BLOCK, DISLIKE, PROFILE
@@ -15,7 +16,12 @@ from freshrank.streams.topics.layout import SENT_HEADER
 
 
 def decode_records(
-    kind: int, records: list[ConsumerRecord], heads: Heads, now_ms: int, lettered: Container[int]
+    kind: int,
+    records: list[ConsumerRecord],
+    heads: Heads,
+    now_ms: int,
+    lettered: Container[int],
+    declared: Declared = UNDECLARED,
 ) -> Decoded[ConsumerRecord]:
     """A refused dislike that can block its item is among the accepted as well.
 
@@ -23,7 +29,7 @@ def decode_records(
     """
     if kind == PROFILE:
         records = [one for one in records if one.value or not has_header(one, NUDGE_HEADER)]
-    decoded = decode_events(kind, records, now_ms, heads)
+    decoded = decode_events(kind, records, now_ms, heads, declared)
     refused = [
         (record, reason)
         for record, reason in decoded.refused

@@ -261,7 +261,14 @@ class Inputs:
         lettered: Container[int] = range(checked)
         if kind == ACTION:
             records, lettered = self._judged.sift(records, now)
-        decode = partial(decode_records, kind, heads=self._heads, now_ms=now, lettered=lettered)
+        decode = partial(
+            decode_records,
+            kind,
+            heads=self._heads,
+            now_ms=now,
+            lettered=lettered,
+            declared=self._settings.declared,
+        )
         decoded = decode(records)
         if self._layout.routed:
             return decoded, None

@@ -54,7 +54,7 @@ class Worker:
         self._adopt(layout)
         self._folder = folder
         self._metrics = metrics
-        self._catalogue = Catalogue(settings.max_catalogue)
+        self._catalogue = Catalogue(settings.max_catalogue, settings.declared)
         self._replica = Replica(settings)
         metrics.served_version.set_function(lambda: self._replica.bundle.version)
         self._serve_replica()
