@@ -2,13 +2,14 @@ import asyncio
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from threading import Thread
+from unittest.mock import patch
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from freshrank.config import load_settings
 from freshrank.config.models import DeepOptions, WideOptions
-from freshrank.demo.loop import demo_world, in_process, play
+from freshrank.demo.loop import Policy, demo_world, in_process, play
 from freshrank.demo.simulation import Feed
 from freshrank.demo.web import Playground
 from freshrank.messages import ItemUpdate
@@ -21,15 +22,18 @@ SMALL = {
     "wide": WideOptions(rows=1 << 20),
     "deep": DeepOptions(counter_rows=1 << 16, embedding_rows=1 << 12),
 }
+# Only tastes count, and they are strong.
+_ABSENT = dict.fromkeys(["turnover", "quality", "mood", "ageing", "position_bias"], 0)
+WORLD = replace(demo_world(), users=30, visitors=30, items=200, fatigue=1, hatred=1, **_ABSENT)
 
 
 @contextmanager
 def _site(rounds, **given):
     settings = load_settings(**{"model": "ftrl", "http_port": 0, **SMALL, **given})
     with in_process(settings) as service, listen(settings) as listener:
-        plain = {"turnover": 0, "fatigue": 1, "mood": 0, "ageing": 0, "tagged": 1, "hatred": 1}
-        feed = Feed(replace(demo_world(visitors=30), users=30, items=200, **plain))
-        list(play(feed, service, rounds))
+        feed = Feed(WORLD)
+        with patch.object(service, "lists", Policy().lists):  # so that users meet every topic
+            list(play(feed, service, rounds))
         updates = [ItemUpdate("gone", removed=True), ItemUpdate(MARKUP, {MARKUP: MARKUP})]
         service.describe(updates, [])
         loop = asyncio.new_event_loop()
