@@ -40,6 +40,12 @@ def schedule(labels: Array, lag: int) -> Schedule:
     return Schedule(operation[order], row[order], np.vstack([0 * labels, labels])[order])
 
 
+def attributes(items: Array) -> Ragged:
+    """Key 0, which is no item, has none."""
+    tokens = _tokens(items[items != 0], _ATTRIBUTES, first_field=20)
+    return Ragged.sized((items != 0) * len(_ATTRIBUTES), tokens.values)
+
+
 def clicks(batch: Batch) -> Clicks:
     return Clicks(batch.item, Histories.of(batch.views))
 
@@ -51,6 +57,9 @@ class Items:
 
     def slots(self, keys: Array) -> Array:
         return np.where(keys == 0, NO_SLOT, keys - 1)
+
+    def keys(self, slots: Array) -> Array:
+        return slots + 1
 
     def census(self) -> tuple[int, float]:
         return ITEMS, 1.0

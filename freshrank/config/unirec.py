@@ -12,6 +12,9 @@ class UniRecOptions(Options):
     may_be_zero = (
         "dropout",
         "popular_share",
+        "attribute_rate",
+        "leaning_rate",
+        "coclick_weight",
         "weight_floor",
         "transfer_after",
         "exact_up_to",
@@ -29,6 +32,8 @@ class UniRecOptions(Options):
     popular_share: float = 0.7
     learning_rate: float = 0.0005
     embedding_rate: float = 0.15
+    attribute_rate: float = 0.05
+    leaning_rate: float = 0.2
 
     sequence_enhancement: bool = True
     item_enhancement: bool = True
@@ -51,6 +56,7 @@ class UniRecOptions(Options):
     transfer_after: float = 0.02
     weight_floor: float = 0.1
 
+    coclick_weight: float = 0.05
     exact_up_to: int = 16_384
     scanned: int = 4096
     walk_steps: int = 128

@@ -24,6 +24,7 @@ from freshrank.messages import ItemUpdate
 from freshrank.models.unirec.inputs import Histories
 from freshrank.replay.run import replay
 from freshrank.schema.events import CLICK, Events, key_of, keys_of
+from freshrank.schema.features import CLICKS
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.stats import Items
 from freshrank.state.store import Store
@@ -159,9 +160,15 @@ def test_a_scan_and_a_walk_that_reaches_every_item_are_exact(walks, search):
     model, keys = bundle.unirec, keys_of(map(str, range(RING)))
     slots, queries = bundle.items.slots(keys), model.queries(Histories.of(serving.views))
     chances = model.prior().chances(bundle.items.trend_levels(slots))
-    scores = queries @ model.vectors.on_host()[slots].T + np.log(chances)
+    tastes = queries @ model.vectors.on_host()[slots].T
     for row in range(0, USERS, 7):
-        naive = dict(zip(keys, scores[row], strict=True))
+        strengths, clicked = np.zeros(RING), serving.views.history[row, CLICKS]
+        for age, slot in enumerate(bundle.items.slots(clicked[clicked != 0])):
+            near = bundle.items.neighbours.values[slot]
+            shares = near["weight"] / (1 + near["weight"].sum())
+            strengths += (keys[:, None] == near["key"]) @ shares / np.sqrt(1 + age)
+        linked = search.coclick_weight * strengths * np.exp(tastes[row] / 2)
+        naive = dict(zip(keys, np.log(chances * np.exp(tastes[row]) + linked), strict=True))
         for key in (key_of("3"), *serving.excluded.row(row)):
             naive.pop(key, None)
         best = sorted(naive.values(), reverse=True)
@@ -173,7 +180,8 @@ def test_a_short_walk_finds_what_comes_next_outside_the_trending_items(walks):
     bundle, wanted = trained(examples).bundle, keys_of(map(str, following))[:, None]
 
     def hit_rate(steps):
-        candidates = Candidates(bundle, Catalogue(1), replace(WALKING, walk_steps=steps))
+        search = replace(WALKING, walk_steps=steps, coclick_weight=0)
+        candidates = Candidates(bundle, Catalogue(1), search)
         return (candidates.sources(serving, 5).unirec[:, :5] == wanted).any(1).mean()
 
     assert hit_rate(0) < 0.3 < 0.9 < hit_rate(WALK + 2)

@@ -1,5 +1,8 @@
 """UniRec's best items for a query: exactly among few, and by a walk among many.
 
+An item scores log(prior · e^taste + strength · e^(taste/2)). Its taste is query·vector, and its
+strength is that of its co-clicks with the user's history, which know a pair from one sighting.
+
 Among many, the most trending are all scored, since the prior gives them a long lead. An item
 outside them can win only by its vector, which it earned by being clicked near items with like
 vectors. So the walk follows co-clicks, from the user's own clicks and then from whatever best suits
@@ -19,7 +22,7 @@ from freshrank.kernels.jit import loop, prefetch, routine, spliced, summing_rout
 from freshrank.kernels.keysets import cell_of, cells_for
 from freshrank.models.unirec.inputs import Histories, Prior
 from freshrank.state.items import buckets
-from freshrank.state.items.coclicks import NEIGHBOURS, prefetch_list
+from freshrank.state.items.coclicks import NEIGHBOURS, gather, prefetch_list
 from freshrank.state.items.stats import Items
 
 if TYPE_CHECKING:
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 
 _AHEAD = 8  # vectors on their way from memory
 _PER_CACHE_LINE = 16  # of a vector's elements
+_LINKED = 256  # a user's strongest co-clicked items; any other has strength 0
 
 
 class _Head(NamedTuple):
@@ -43,6 +47,14 @@ class _Tables(NamedTuple):
     vectors: Array
     trend_levels: Array  # 0 if the item is not eligible
     neighbours: Array
+
+
+class _Linked(NamedTuple):
+    """Each user's clicks, and the items that were clicked near those."""
+
+    clicked: Array  # [users, length] slots, padded with -1
+    slots: Array  # [users, _LINKED], with -1 for one that is not eligible
+    strengths: Array
 
 
 class Search:
@@ -65,10 +77,15 @@ class Search:
             return np.zeros((0, count), np.int64)
         queries = model.queries(histories)
         clicked = items.slots(histories.keys)
+        weight = self._options.coclick_weight
+        keys, strengths = gather(items.neighbours.values, clicked, _LINKED if weight else 0)
+        slots = items.slots(keys)
+        slots[~self._eligible.live[slots]] = -1
+        linked = _Linked(clicked, slots, strengths * weight)
         barred = Ragged(excluded.starts, items.slots(excluded.values))
         found = np.empty((len(queries), count), np.int64)
         scratch = _Scratch.with_room(self._head, clicked.shape[1], barred, count)
-        _search(self._tables, self._head, model.prior(), queries, clicked, barred, scratch, found)
+        _search(self._tables, self._head, model.prior(), queries, linked, barred, scratch, found)
         return items.keys(found)
 
     def catch_up(self) -> None:
@@ -103,13 +120,13 @@ class _Scratch(NamedTuple):
 
     @staticmethod
     def with_room(head: _Head, clicks: int, excluded: Ragged, count: int) -> "_Scratch":
-        room = len(head.slots) + clicks + head.steps * NEIGHBOURS
+        room = len(head.slots) + clicks + _LINKED + head.steps * NEIGHBOURS
         return _Scratch(
             np.empty(count),
             np.empty(count, np.int64),
             np.empty(room),
             np.empty(room, np.int64),
-            np.empty(cells_for(excluded.sizes.max()), np.int64),
+            np.empty(cells_for(excluded.sizes.max() + _LINKED), np.int64),
             np.empty(cells_for(head.steps * NEIGHBOURS), np.int64),
             np.empty(NEIGHBOURS, np.int64),
         )
@@ -121,12 +138,12 @@ def _search(
     head: _Head,
     prior: Prior,
     queries: Array,
-    clicked: Array,
+    linked: _Linked,
     excluded: Ragged,
     scratch: _Scratch,
     found: Array,
 ) -> None:
-    """`clicked` and `excluded` hold slots, as will `found`, [users, count], padded with -1."""
+    """`excluded` holds slots, as will `found`, [users, count], padded with -1."""
     count = found.shape[1]
     for user in range(len(queries)):
         for i in range(count):
@@ -136,8 +153,11 @@ def _search(
                 cells[i] = 0
         for slot in excluded.values[excluded.starts[user] : excluded.starts[user + 1]]:
             scratch.barred[cell_of(scratch.barred, slot + 1)] = slot + 1
-        waiting = _scan(tables.vectors, head, queries[user], scratch)
-        for slot in clicked[user]:
+        waiting = _link(
+            tables, prior, queries[user], linked.slots[user], linked.strengths[user], scratch
+        )
+        waiting = _scan(tables.vectors, head, queries[user], scratch, waiting)
+        for slot in linked.clicked[user]:
             if slot >= 0:
                 waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, np.inf, slot)
         _walk(tables, head, prior, queries[user], scratch, waiting)
@@ -146,9 +166,28 @@ def _search(
 
 
 @spliced
-def _scan(vectors: Array, head: _Head, query: Array, scratch: _Scratch) -> int:
+def _link(
+    tables: _Tables, prior: Prior, query: Array, slots: Array, strengths: Array, scratch: _Scratch
+) -> int:
+    """Score the co-clicked items, and bar them from being admitted again without their strength."""
+    waiting = 0
+    for i, slot in enumerate(slots):
+        _prefetch_vector(tables.vectors, slots[min(i + _AHEAD, len(slots) - 1)])
+        if slot >= 0:
+            taste = np.float64(_dot(query, tables.vectors[slot]))
+            chance = _chance(prior, tables.trend_levels[slot])
+            score = taste + math.log(chance + strengths[i] * math.exp(-taste / 2))
+            if score > -scratch.worst[0]:
+                _admit(scratch, slot, score)
+                waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, taste, slot)
+            scratch.barred[cell_of(scratch.barred, slot + 1)] = slot + 1
+    return waiting
+
+
+@spliced
+def _scan(vectors: Array, head: _Head, query: Array, scratch: _Scratch, waiting: int) -> int:
     """Return the size of the frontier, which gains whatever was for a time among the best."""
-    slots, waiting = head.slots, 0
+    slots = head.slots
     for i in range(len(slots)):
         _prefetch_vector(vectors, slots[min(i + _AHEAD, len(slots) - 1)])
         taste = np.float64(_dot(query, vectors[slots[i]]))
@@ -171,8 +210,7 @@ def _walk(
         for i in range(_step(tables, start, head.below_level, scratch.seen, scratch.reached)):
             slot = scratch.reached[i]
             taste = np.float64(_dot(query, tables.vectors[slot]))
-            share = 2.0 ** (tables.trend_levels[slot] - prior.total_level)
-            score = taste + math.log(prior.by_trend * share + prior.floor)
+            score = taste + math.log(_chance(prior, tables.trend_levels[slot]))
             if score > -scratch.worst[0]:
                 _admit(scratch, slot, score)
             waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, taste, slot)
@@ -208,6 +246,12 @@ def _admit(scratch: _Scratch, slot: int, score: float) -> None:
     if not scratch.barred[cell_of(scratch.barred, slot + 1)]:
         heaps.pop(scratch.worst, scratch.best, len(scratch.best))
         heaps.push(scratch.worst, scratch.best, len(scratch.best) - 1, -score, slot)
+
+
+@routine
+def _chance(prior: Prior, level: float) -> Any:
+    """As `Prior.chances`."""
+    return prior.by_trend * 2.0 ** (level - prior.total_level) * (level > 0) + prior.floor
 
 
 @summing_routine

@@ -25,7 +25,7 @@ def learn_items(bundle: ModelBundle, examples: Examples) -> None:
     while start < len(steps):
         now, clicks = np.split(clicks, [unirec.room])
         stop = now[-1] + 1 if len(now) == unirec.room else len(steps)
-        unirec.vectors.reset(count_items(bundle.items, examples, steps[start:stop]))
+        unirec.admit(count_items(bundle.items, examples, steps[start:stop]))
         if len(now):
             before = Histories.of(examples.views, steps["view_row"][now])
             unirec.learn(Clicks(steps["item"][now], before))

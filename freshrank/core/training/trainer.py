@@ -47,6 +47,8 @@ class Trainer:
     def __init__(self, settings: Settings, catalogue: Catalogue) -> None:
         heads = self._heads = settings.heads
         self.bundle = ModelBundle(settings, settings.device)
+        if self.bundle.unirec:
+            self.bundle.unirec.read_attributes_from(catalogue.attributes)
         self.tally = Tally()
         self.open = OpenImpressions()
         self.guard = LabelGuard(settings.window, settings.horizon, heads)

@@ -1,5 +1,6 @@
 """A training step of UniRec: on the host, or on a GPU as one CUDA graph."""
 
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from freshrank.models.engines import graphs
 from freshrank.models.engines.staging import Staging
 from freshrank.models.nn.optimisers import Adam
 from freshrank.models.nn.tensors import leaves, to_device, with_leaves
+from freshrank.models.unirec.leanings import Leanings
 from freshrank.models.unirec.noise import Noise
 from freshrank.models.unirec.objective import Objective
 from freshrank.models.unirec.sampling import TrainingBatch, largest_shapes
@@ -25,6 +27,7 @@ class Engine:
         self, objective: Objective, vectors: ItemVectors, options: UniRecOptions, history: int
     ) -> None:
         self.adam = Adam(objective, options.learning_rate)
+        self.leanings = Leanings(options.leaning_rate, vectors.device)
         self._objective = objective
         self._vectors = vectors
         self._noise = Noise(vectors.device)
@@ -33,15 +36,24 @@ class Engine:
     def learn(self, batch: TrainingBatch[Array], random: np.random.Generator) -> None:
         self._step(batch, random)
         self._vectors.mark(batch.items[1:] - 1)
+        self._vectors.inheritance.mark(batch.items - 1, batch.traits)
         self.adam.mark()
+        self.leanings.mark()
 
     def _step(self, batch: TrainingBatch[Array], random: np.random.Generator) -> None:
-        slots = batch.items[1:] - 1
-        self._vectors.begin_on_host(slots, random)
+        vectors, slots = self._vectors, batch.items[1:] - 1
+        tensors = to_device(batch, vectors.device)
+        vectors.begin_on_host(slots, random)
+        if batch.traits.size:
+            vectors.inherit(tensors.items - 1, tensors.traits)
         self._reseed(random)
-        grad_weights, grad_vectors = self._gradients(to_device(batch, self._vectors.device))
+        grad_weights, grad_leanings, grad_vectors = self._gradients(tensors)
         self.adam.apply(grad_weights)
-        self._vectors.step_on_host(slots, grad_vectors[1:].numpy())
+        vectors.step_on_host(slots, grad_vectors[1:].numpy())
+        if batch.passed.size:
+            self.leanings.step(grad_leanings)
+        if batch.traits.size:
+            vectors.inheritance.step_on_host(tensors.traits, grad_vectors)
 
     def _reseed(self, random: np.random.Generator) -> None:
         self._noise.generator.manual_seed(int(random.integers(1 << 62)))
@@ -49,8 +61,11 @@ class Engine:
     def _gradients(self, batch: TrainingBatch[Tensor]) -> tuple[Tensor, ...]:
         """Autograd starts from the rows that are read, so no gradient is as large as the table."""
         vectors = self._vectors.at(batch.items - 1).requires_grad_()
+        leanings = self.leanings.weights.values.clone().requires_grad_()
+        shifts = partial(self.leanings.shifts, weights=leanings)
         with torch.enable_grad():
-            return self.adam.gradients(self._objective(batch, vectors, self._noise), vectors)
+            loss = self._objective(batch, vectors, shifts, self._noise)
+            return self.adam.gradients(loss, leanings, vectors)
 
 
 class GraphedEngine(Engine):
@@ -75,9 +90,12 @@ class GraphedEngine(Engine):
         def step() -> None:
             slots = batch.items - 1
             vectors.begin(slots, self._noise)
-            grad_weights, grad_vectors = self._gradients(batch)
+            vectors.inherit(slots, batch.traits)
+            grad_weights, grad_leanings, grad_vectors = self._gradients(batch)
             self.adam.apply(grad_weights)
+            self.leanings.step(grad_leanings)
             vectors.step(slots, grad_vectors)
+            vectors.inheritance.step(batch.traits, grad_vectors)
 
         (self._replay,) = graphs.capture(
             device, lambda: self._gradients(batch), step, random=self._noise.generator

@@ -6,28 +6,34 @@ import numpy as np
 
 from freshrank.config.unirec import UniRecOptions
 from freshrank.kernels.columns import Array
-from freshrank.schema.features import CLICKS, UserFeatures
+from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS, UserFeatures
 from freshrank.state.items.coclicks import Links
 
 NO_SLOT = -1
+PASSED = 10  # the dislikes that a query reads, and the unclicks
 
 
 class Histories(NamedTuple):
-    """Some users' recent clicks."""
+    """Some users' recent clicks, and the items that they passed over."""
 
     keys: Array  # [users, length] clicked items, the newest first, padded with 0
     times_s: Array  # the same shape, in epoch seconds
     variance: Array  # [users] of the user's click gaps; negative while unknown
     uniform: Array  # [users] bool
+    passed: Array  # [users, 2, up to PASSED] disliked items, then unclicked ones, like `keys`
 
     @staticmethod
     def of(views: UserFeatures, rows: Array | slice = slice(None)) -> "Histories":
         """Only the clicks' own times are kept: a list is made before the next click's is known."""
         facts = views.facts[rows]
         times_s = facts["ts"][:, None] / 1000 - views.ages_s[rows, CLICKS]
-        return Histories(
-            views.history[rows, CLICKS], times_s, facts["variance"], facts["uniform"] > 0
-        )
+        keys, uniform = views.history[rows, CLICKS], facts["uniform"] > 0
+        passed = views.history[rows, DISLIKES : UNCLICKS + 1, :PASSED]
+        return Histories(keys, times_s, facts["variance"], uniform, passed)
+
+    def passed_slots(self, items: "LiveItems") -> Array:
+        """`passed`, without the padding that all users have."""
+        return items.slots(self.passed[:, :, : np.count_nonzero(self.passed.any((0, 1)))])
 
 
 class Clicks(NamedTuple):
@@ -79,6 +85,8 @@ class LiveItems(Protocol):
     def capacity(self) -> int: ...
 
     def slots(self, keys: Array) -> Array: ...
+
+    def keys(self, slots: Array) -> Array: ...
 
     def census(self) -> tuple[int, float]: ...
 

@@ -1,13 +1,13 @@
 """UniRec as an online learner: clicks in, and a query for each user out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from freshrank.config.unirec import UniRecOptions
-from freshrank.kernels.columns import Array, concat, length, take
+from freshrank.kernels.columns import Array, Ragged, concat, distinct, length, take
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table, prefixed
 from freshrank.models.engines.devices import torch_threads
 from freshrank.models.nn.tensors import to_device
@@ -43,7 +43,9 @@ class UniRec:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             objective = Objective(options, history).to(device)
-        self.vectors = ItemVectors(items.capacity, options.size, options.embedding_rate, device)
+        self.vectors = ItemVectors(
+            items.capacity, options.size, options.embedding_rate, device, options.attribute_rate
+        )
         self._sampler = BatchSampler(options, items)
         self.engine = (engine or engine_for(device))(objective, self.vectors, options, history)
         self._encoder = objective.encoder
@@ -54,6 +56,18 @@ class UniRec:
     def room(self) -> int:
         """How many more clicks fill the minibatch."""
         return self.options.minibatch - sum(map(length, self._waiting))
+
+    def read_attributes_from(self, attributes: Callable[[Array], Ragged]) -> None:
+        """`attributes` gives the tokens of items by their keys. Only training needs them."""
+        self._sampler.attributes = attributes
+
+    def admit(self, slots: Array) -> None:
+        """These slots have gone to new items, which start with what their attributes give them."""
+        if len(slots):
+            slots = distinct(slots)
+            self.vectors.reset(slots)
+            with torch_threads(self._threads):
+                self.vectors.endow(slots, self._sampler.traits(slots))
 
     def learn(self, clicks: Clicks) -> None:
         start = 0
@@ -79,6 +93,9 @@ class UniRec:
         timeline = to_device(timeline_of(sequences, self.options), self.vectors.device)
         with torch.inference_mode(), torch_threads(self._threads):
             queries: Tensor = self._encoder(self.vectors[sequences.slots], timeline)
+            if (passed := histories.passed_slots(self._items)).size:
+                leanings = self.engine.leanings
+                queries += leanings.shifts(self.vectors[passed], leanings.weights.values)
         return queries.cpu().numpy()
 
     def prior(self) -> Prior:
@@ -90,6 +107,8 @@ class UniRec:
         return {
             **prefixed("network", self.engine.adam.tables()),
             **self.vectors.tables(),
+            **self.vectors.inheritance.tables(),
+            **self.engine.leanings.tables(),
             "variances": self._sampler.variances.table,
             "learned": self._learned,
         }

@@ -3,6 +3,8 @@
 No shape depends on a value, and nothing is read back to the host.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -23,13 +25,23 @@ class Objective(nn.Module):
         self.encoder = Encoder(options, history)
         self.alignment = enhancement.Alignment(options)
 
-    def forward(self, batch: TrainingBatch[Tensor], vectors: Tensor, noise: Noise) -> Tensor:
-        """`vectors` has a row for each of the batch's items."""
-        clicked, right, wrong, own, near = _gather(
-            vectors, batch.clicked, batch.targets, batch.negatives, batch.centres, batch.neighbours
+    def forward(
+        self,
+        batch: TrainingBatch[Tensor],
+        vectors: Tensor,
+        shifts: Callable[[Tensor], Tensor],
+        noise: Noise,
+    ) -> Tensor:
+        """`vectors` has a row for each of the batch's items. `shifts` is as in `Leanings`."""
+        clicked, passed, right, wrong, own, near = _gather(
+            vectors,
+            *(batch.clicked, batch.passed, batch.targets, batch.negatives),
+            *(batch.centres, batch.neighbours),
         )
         encoded = self.encoder(clicked, batch.timeline, noise)
         queries, full, thinned = _gather(encoded, batch.asking, batch.full, batch.thinned)
+        if passed.numel():
+            queries = queries + shifts(passed)
         offsets = batch.repeats.log().where(~batch.spared, _SPARED)
         enhanced = enhancement.with_neighbours(own, near, batch.neighbours > 0)
         return (

@@ -1,16 +1,18 @@
 """The host's half of a training step: what to compare with what, and how much it weighs."""
 
+from collections.abc import Callable
 from typing import Generic, NamedTuple
 
 import numpy as np
 
 from freshrank.config.unirec import UniRecOptions
-from freshrank.kernels.columns import Array, concat, distinct, take
+from freshrank.kernels.columns import Array, Ragged, concat, distinct, take
 from freshrank.kernels.key_index import numbered
 from freshrank.models.nn.tensors import Column
 from freshrank.models.unirec import enhancement
+from freshrank.models.unirec.attributes import MOST_TRAITS, trait_count, traits_of
 from freshrank.models.unirec.encoder import Timeline, timeline_of
-from freshrank.models.unirec.inputs import NO_SLOT, Clicks, LiveItems, Prior, Sequences
+from freshrank.models.unirec.inputs import NO_SLOT, PASSED, Clicks, LiveItems, Prior, Sequences
 from freshrank.models.unirec.times import FIELDS, HARMONICS, MOST_CODES
 
 
@@ -21,10 +23,12 @@ class TrainingBatch(NamedTuple, Generic[Column]):
     """
 
     items: Column  # [items] each one's slot plus 1. The first is 0, which is no item.
+    traits: Column  # [items, traits] as `traits_of` gives them
     clicked: Column  # [histories, length]
     timeline: Timeline[Column]
 
     asking: Column  # [views, clicks] the history before each click
+    passed: Column  # [clicks, 2, length] the dislikes and unclicks before it
     targets: Column  # [clicks]
     negatives: Column  # [negatives]
     repeats: Column  # [negatives] how often each was drawn
@@ -43,12 +47,13 @@ class TrainingBatch(NamedTuple, Generic[Column]):
 def largest_shapes(options: UniRecOptions, history: int) -> list[tuple[int, ...]]:
     """Of a batch's columns, in order."""
     clicks, negatives, views = options.minibatch, options.negatives, _views(options)
-    items = 1 + clicks * (history + 1 + options.neighbours) + negatives
+    items = 1 + clicks * (history + 2 * PASSED + 1 + options.neighbours) + negatives
     by_position, by_click = ((views + 1) * clicks, history), (clicks,)
     return [
-        *((items,), by_position, by_position, by_position),
+        *((items,), (items, MOST_TRAITS), by_position, by_position, by_position),
         *((MOST_CODES,), (MOST_CODES, HARMONICS, 1), (clicks * history, len(FIELDS))),
-        *((views, clicks), by_click, (negatives,), (negatives,), (clicks, negatives)),
+        *((views, clicks), (clicks, 2, PASSED), by_click),
+        *((negatives,), (negatives,), (clicks, negatives)),
         *(by_click, by_click, by_click),
         *(by_click, (clicks, options.neighbours), by_click, by_click),
     ]
@@ -61,6 +66,7 @@ class BatchSampler:
         self._options = options
         self._items = items
         self.variances = enhancement.Variances()
+        self.attributes: Callable[[Array], Ragged] | None = None  # the tokens of items, by key
 
     def sample(
         self, clicks: Clicks, prior: Prior, progress: float, random: np.random.Generator
@@ -75,15 +81,22 @@ class BatchSampler:
         centres, neighbours = self._neighbours(targets, random)
         frequent = self._items.are_frequent(centres)
 
-        slots, (clicked, right, wrong, own, near) = _renumber(
-            sequences.slots, targets, negatives, centres, neighbours
+        slots, (clicked, passed, right, wrong, own, near) = _renumber(
+            sequences.slots,
+            clicks.before.passed_slots(self._items),
+            targets,
+            negatives,
+            centres,
+            neighbours,
         )
         asking = np.arange(len(views) * len(targets)).reshape(len(views), -1)
         return TrainingBatch(
             slots + 1,
+            self.traits(slots),
             clicked,
             timeline_of(sequences, options),
             asking,
+            passed,
             right,
             wrong,
             repeats.astype(np.float32),
@@ -95,6 +108,13 @@ class BatchSampler:
             near,
             frequent,
             self._item_weights(centres, frequent, progress).astype(np.float32),
+        )
+
+    def traits(self, slots: Array) -> Array:
+        if not (self.attributes and self._options.attribute_rate):
+            return np.zeros((len(slots), 0), np.int64)
+        return traits_of(
+            self.attributes(self._items.keys(slots)), trait_count(self._items.capacity)
         )
 
     def _negatives(self, prior: Prior, random: np.random.Generator) -> Array:

@@ -10,11 +10,12 @@ from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.tables import CHANGED, Table
 from freshrank.models.nn.optimisers import RowAdagrad, TensorTable
 from freshrank.models.nn.tensors import rows_of
+from freshrank.models.unirec.attributes import Inheritance
 from freshrank.models.unirec.inputs import NO_SLOT
 from freshrank.models.unirec.noise import Noise
 
 INITIAL_SPREAD = 0.02
-INITIAL_SUM = 0.03  # is stored, so that a sum of 0 means that the item has no vector yet
+INITIAL_SUM = 0.003  # is stored, so that a sum of 0 means that the item has not been trained
 MAX_SUM = 100.0
 _EPSILON = 1e-12  # for NO_SLOT, whose sum stays 0
 
@@ -47,16 +48,19 @@ class _MirroredTable(TensorTable):
 class ItemVectors:
     """The items' vectors, by slot, with their optimiser.
 
-    An item that was never trained has zeros, as does NO_SLOT, which has the last row to itself.
+    An item that was never trained has only what it inherits. NO_SLOT has the last row, of zeros.
     Given tensors of slots, only NO_SLOT may stand twice, and the host must `mark` what changed.
     """
 
-    def __init__(self, slots: int, size: int, rate: float, device: torch.device) -> None:
+    def __init__(
+        self, slots: int, size: int, rate: float, device: torch.device, attribute_rate: float = 0
+    ) -> None:
         self.device = device
         self._rows, self._size = slots + 1, size
         untouched = np.zeros((slots + 1, size), np.float32)  # takes no memory until it is written
         self._vectors = _MirroredTable(torch.as_tensor(untouched, device=device))
         self._adagrad = RowAdagrad(self._vectors, rate, _EPSILON, MAX_SUM)
+        self.inheritance = Inheritance(self._vectors, attribute_rate)
 
     def __getitem__(self, slots: Array) -> Tensor:
         return self.at(torch.from_numpy(slots).to(self.device))
@@ -70,7 +74,7 @@ class ItemVectors:
         return self._vectors.host if self.device.type == "cpu" else self._vectors.mirrored()
 
     def begin(self, slots: Tensor, noise: Noise) -> None:
-        """Give a random vector to each of these items that has none."""
+        """Add a random vector to each of these items that has not been trained."""
         rows, sums = slots % self._rows, self._adagrad.sums.values
         fresh = (sums[rows] == 0) & (slots != NO_SLOT)
         drawn = noise.normal(len(slots), self._size) * (INITIAL_SPREAD * fresh[:, None])
@@ -82,9 +86,12 @@ class ItemVectors:
         sums = self._adagrad.sums
         if len(fresh := slots[sums.read(slots) == 0]):
             drawn = random.standard_normal((len(fresh), self._size), np.float32)
-            self._vectors.write(fresh, INITIAL_SPREAD * drawn)
+            self._vectors.write(fresh, self._vectors.read(fresh) + INITIAL_SPREAD * drawn)
             sums.write(fresh, np.full(len(fresh), INITIAL_SUM, np.float32))
             self.mark(fresh)
+
+    def inherit(self, slots: Tensor, traits: Tensor) -> None:
+        self.inheritance.renew(slots % self._rows, traits)
 
     def step(self, slots: Tensor, gradient: Tensor) -> None:
         self._adagrad.apply(slots % self._rows, gradient.where((slots != NO_SLOT)[:, None], 0))
@@ -96,6 +103,16 @@ class ItemVectors:
         self._adagrad.mark(slots)
         self._vectors.stale[slots] = True
 
+    def endow(self, slots: Array, traits: Array) -> None:
+        """Give distinct new items what they inherit, ahead of any step that reads them."""
+        described = np.flatnonzero(traits[:, :1].any(1))
+        if len(slots := slots[described]):
+            self.inherit(
+                *(torch.from_numpy(one).to(self.device) for one in (slots, traits[described]))
+            )
+            self._vectors.dirty[slots] = self.inheritance.shares.dirty[slots] = CHANGED
+            self._vectors.stale[slots] = True
+
     def reset(self, slots: Array) -> None:
         for table in self.tables().values():
             if len(written := slots[table.dirty[slots] > 0]):
@@ -103,4 +120,9 @@ class ItemVectors:
                 table.dirty[written] = CHANGED
 
     def tables(self) -> dict[str, Table]:
-        return {"vectors": self._vectors, "sums": self._adagrad.sums}
+        """Those that are by slot."""
+        return {
+            "vectors": self._vectors,
+            "sums": self._adagrad.sums,
+            "shares": self.inheritance.shares,
+        }

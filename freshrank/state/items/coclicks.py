@@ -15,7 +15,6 @@ PAIRED_CLICKS = 4  # a click is paired with this many before it, the nearer the 
 NEIGHBOUR = np.dtype([("key", "<i8"), ("weight", "<f4"), ("gap_s", "<f4")])
 
 _DECAY = np.float32(0.998)  # of a whole list, each time that it gains a pair
-_RECENCY = 0.8  # how much less each older click of a user counts towards their candidates
 _PER_CACHE_LINE = 64 // NEIGHBOUR.itemsize
 _AHEAD = 2  # clicks whose lists are on their way from memory
 
@@ -45,8 +44,10 @@ def pair(
 
 
 @kernel
-def gather(table: Array, slots: Array, count: int) -> Array:
-    """Sum the neighbours of each row's clicks, and keep the strongest `count`, padded with 0."""
+def gather(table: Array, slots: Array, count: int) -> tuple[Array, Array]:
+    """Sum the neighbours of each row's clicks. Return the strongest `count` keys, padded with 0,
+    and their strengths: shares of each click's list, in which the nth newest click counts 1/√n."""
+    summed = np.zeros((len(slots), count))
     found, most = np.zeros((len(slots), count), np.int64), slots.shape[1] * NEIGHBOURS
     seen, sums = np.zeros(cells_for(most), np.int64), np.zeros(cells_for(most))
     cells, strengths, keys = np.empty(most, np.int64), np.empty(most), np.empty(most, np.int64)
@@ -56,8 +57,9 @@ def gather(table: Array, slots: Array, count: int) -> Array:
             heaps.push(strengths, keys, i, sums[cells[i]], seen[cells[i]])
             seen[cells[i]] = sums[cells[i]] = 0
         for i in range(min(count, size)):
+            summed[row, i] = strengths[0]
             found[row, i] = heaps.pop(strengths, keys, size - i)
-    return found
+    return found, summed
 
 
 @routine
@@ -79,7 +81,7 @@ def _sum_lists(table: Array, clicks: Array, seen: Array, sums: Array, cells: Arr
         neighbours, total = table[slot], 1.0
         for i in range(NEIGHBOURS):
             total += neighbours[i].weight
-        scale = _RECENCY**age / total
+        scale = 1 / (np.sqrt(1 + age) * total)
         for i in range(NEIGHBOURS):
             if not neighbours[i].key:
                 break

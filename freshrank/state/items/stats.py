@@ -143,7 +143,7 @@ class Items:
 
     def coclicked(self, recent_clicks: Array, count: int) -> Array:
         """For each row of clicked items, the keys most often clicked near them, padded with 0."""
-        return coclicks.gather(self.neighbours.values, self.slots(recent_clicks), count)
+        return coclicks.gather(self.neighbours.values, self.slots(recent_clicks), count)[0]
 
     def stats(self, slots: Array) -> Iterator[ItemStats]:
         classes = _CLASSES.take(self.table.high[slots])

@@ -13,7 +13,7 @@ from freshrank.models.nn.tensors import leaves
 from freshrank.models.unirec.engines import Engine, GraphedEngine, engine_for
 from freshrank.models.unirec.inputs import NO_SLOT
 from freshrank.models.unirec.model import UniRec
-from freshrank.models.unirec.sampling import BatchSampler, largest_shapes
+from freshrank.models.unirec.sampling import largest_shapes
 from freshrank.models.unirec.vectors import INITIAL_SPREAD, ItemVectors
 from tests.models.graphs import Operations, simulate_graphs
 
@@ -38,7 +38,9 @@ def clicks(count, longest=HISTORY, seed=0):
 
 
 def model_of(options, engine, device=CPU):
-    return UniRec(options, gpu_rows.Items(), HISTORY, 0, device, engine)
+    model = UniRec(options, gpu_rows.Items(), HISTORY, 0, device, engine)
+    model.read_attributes_from(gpu_rows.attributes)
+    return model
 
 
 def trained(model):
@@ -62,10 +64,10 @@ def test_a_graph_learns_what_the_host_does(monkeypatch, name):
 
 
 def test_a_graph_begins_and_marks_the_items_that_it_reads_and_no_others(monkeypatch):
-    model = model_of(replace(SMALL, embedding_rate=1e-9), GraphedEngine)
+    model = model_of(replace(SMALL, embedding_rate=1e-9, attribute_rate=0), GraphedEngine)
     simulate_graphs(monkeypatch, model.tables())
     model.learn(clicks(48))
-    vectors, sums = model.vectors.tables().values()
+    vectors, sums, _ = model.vectors.tables().values()
     read = vectors.dirty == CHANGED
     assert (read == vectors.values.any(1).numpy()).all() and (read == sums.host.astype(bool)).all()
     assert not read[NO_SLOT]
@@ -87,13 +89,13 @@ def test_a_graph_reads_nothing_back_and_uses_no_host_memory():
 def test_the_most_varied_batch_fits_the_largest_shapes(name):
     options, random = OPTIONS[name], np.random.default_rng(0)
     varied = gpu_rows.clicks(gpu_rows.rows(options.minibatch, HISTORY, 0)[0])
-    for keys in (varied.item, varied.before.keys):
+    for keys in (varied.item, varied.before.keys, varied.before.passed):
         keys[:] = random.integers(1, gpu_rows.ITEMS, keys.shape)
     varied.before.times_s[:] = -np.sort(-random.uniform(0, 1e10, varied.before.keys.shape))
-    prior = model_of(options, Engine).prior()
+    model = model_of(options, Engine)
     for uniform in (False, True):
         varied.before.uniform[:] = uniform
-        batch = BatchSampler(options, gpu_rows.Items()).sample(varied, prior, 0.5, random)
+        batch = model._sampler.sample(varied, model.prior(), 0.5, random)
         for column, shape in zip(leaves(batch), largest_shapes(options, HISTORY), strict=True):
             assert np.less_equal(column.shape, shape).all()
 

@@ -159,7 +159,8 @@ def test_stored_weights_keep_their_meaning(options, expected):
     values[NO_SLOT] = 0
     keys = np.array([[0] * 6, [3, 1, 4, 0, 0, 0], [5, 9, 2, 6, 5, 3]])
     times_s = np.tile(1.7e9 - 900 * np.arange(6) ** 3, (3, 1))
-    histories = Histories(keys, times_s, np.zeros(3), uniform=np.array([False, True, False]))
+    passed = np.tile([[7, 0], [8, 2]], (3, 1, 1))  # which format 1 did not read
+    histories = Histories(keys, times_s, np.zeros(3), np.array([False, True, False]), passed)
     assert model.queries(histories) == approx(np.array(expected), abs=2e-4)
 
 
