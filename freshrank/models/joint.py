@@ -17,6 +17,7 @@ from freshrank.models.features.crosses import Features
 from freshrank.models.features.encoder import Encoder
 from freshrank.models.linear.blocks import blocks_of
 from freshrank.models.linear.ftrl import Wide
+from freshrank.models.linear.lift import Lift
 from freshrank.models.linear.targets import Targets, TargetScaler
 from freshrank.models.nn.losses import outcomes_of
 from freshrank.schema.content import UNDECLARED, Declared
@@ -64,7 +65,8 @@ class Joint:
         self._scaler = TargetScaler(heads)
         self._wide = Wide(wide, heads, _WIDE_PACE)
         self._dense = dense.Dense(deep.counter_rows, heads, self._wide.dropped)
-        self.logged_width = self._dense.logged_width
+        self._lift = Lift(heads)
+        self.logged_width = self._dense.logged_width + self._lift.logged_width
         self._positives = {  # on time, and late
             block: ArrayTable((2, len(block.columns)), np.float64, served=False, trained=True)
             for block in blocks_of(heads)
@@ -102,6 +104,7 @@ class Joint:
             predictions.append(self._learn_part(part, fills, features, rows, deep, offsets))
         logits = np.concatenate(predictions, dtype=np.float64)
         self._dense.stack(targets, logits, logged)
+        self._lift.learn(batch, targets, logits, logged)
         units = targets.unit.take(schedule.taking(Operation.PREDICT), axis=0)
         return Scores.from_logits(logits, units, self._dislike_weight)
 
@@ -118,6 +121,7 @@ class Joint:
             **self._scaler.tables(),
             **self._wide.tables(),
             **self._dense.tables(),
+            **self._lift.tables(),
             "label_counts": self._label_counts,
             **{block.table("positives"): table for block, table in self._positives.items()},
             **self._engine.tables(),
@@ -134,6 +138,7 @@ class Joint:
         deep = self._infer(self._rows(batch, logged), np.arange(length(batch)))
         logits = _joint(self._wide.walk(features, predicting), deep)
         self._dense.stack(predicting, logits, logged)
+        self._lift.predict(batch, predicting, logits, logged)
         return Scores.from_logits(logits, predicting.unit, self._dislike_weight)
 
     def _rows(self, batch: Batch, logged: Array) -> _Rows:

@@ -55,6 +55,8 @@ def random_rows(count: int, heads: int, history: int, seed: int) -> Rows:
     chances = _CHANCES[item % 3][:, np.minimum(np.arange(heads), 2)]
     labels = (random.random((count, heads)) < chances).astype(np.float32)
     batch = Batch.of(views, ITEMS[item], random.integers(3, size=count), tokens)
+    scores = ({"score": n + 0.5} if n % 2 else None for n in range(count))
+    batch = batch._replace(features=Ragged.of([tokens_of("candidate", one) for one in scores]))
     return Rows(batch, np.ascontiguousarray(labels), chances, item % 3)
 
 
@@ -98,4 +100,4 @@ def _figures(scores: Scores) -> Array:
 
 
 def _token_columns(batch: Batch) -> tuple[Ragged, ...]:
-    return batch.attributes, batch.views.context, batch.views.profile
+    return batch.attributes, batch.views.context, batch.views.profile, batch.features

@@ -5,9 +5,10 @@ from random import Random
 import numpy as np
 import pytest
 
+from freshrank.embedded.inbox import as_events
 from freshrank.kernels.columns import concat, take
-from freshrank.messages import MAX_SLATE, MAX_VALUES, Candidate
-from freshrank.schema.events import keys_of, tokens_of
+from freshrank.messages import MAX_SLATE, MAX_VALUES, Candidate, Impression, UserUpdate
+from freshrank.schema.events import IMPRESSION, PROFILE, keys_of, tokens_of
 from freshrank.schema.examples import Step
 from freshrank.state.users import record
 from freshrank.state.users.exposure import exposure_of
@@ -80,6 +81,14 @@ def test_each_row_is_looked_up_in_its_own_users_items(feed):
     assert found.tolist() == [NEVER_SEEN, (1, 7, -1), NEVER_SEEN, (1, 10, -1), NEVER_SEEN]
     with pytest.raises(IndexError):
         exposure_of(seen, np.array([3]), keys_of("a"))
+
+
+def test_a_change_of_attributes_is_served_before_it_is_applied_even_behind_a_flood(feed):
+    changed = as_events(PROFILE, [UserUpdate("ann", {"age": 12})])
+    flood = as_events(IMPRESSION, [Impression("ann", range(MAX_SLATE), ts=0)] * 2)
+    feed.describe("ann", age=30)
+    served = feed.partition.serving_features(["ann"], concat([changed, flood]), 0)
+    assert served.views.profile.row(0).tolist() == tokens_of("user", {"age": 12})
 
 
 def test_an_erased_user_starts_afresh(feed):

@@ -11,7 +11,7 @@ from freshrank.core.training.progress import Cursor
 from freshrank.embedded.inbox import as_events
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import flatten, take
-from freshrank.messages import Impression
+from freshrank.messages import Candidate, Impression
 from freshrank.schema.events import IMPRESSION
 from freshrank.schema.examples import NO_VIEW, Examples
 from freshrank.state.store import Store
@@ -20,7 +20,8 @@ from freshrank.streams.topics import wire
 
 
 def shown_at(folder, times, context=None):
-    messages = [Impression(f"u{ts % 7}", [f"i{ts}"], ts=ts, context=context) for ts in times]
+    shown = {ts: Candidate(f"i{ts}", {"rank": ts} if ts % 3 else None) for ts in times}
+    messages = [Impression(f"u{ts % 7}", [shown[ts]], ts=ts, context=context) for ts in times]
     events = as_events(IMPRESSION, messages)
     events.rows["at"] = events.rows["ts"]
     store = Store(folder)
@@ -32,6 +33,7 @@ def shown_at(folder, times, context=None):
 def content(examples):
     rows = examples.steps["view_row"]
     views = flatten(take(examples.views, rows[rows != NO_VIEW]), "views")
+    views |= flatten(take(examples.features, examples.steps["features_row"]), "features")
     steps = examples.steps[["at", "serial", "item", "kind"]].tolist()
     return steps, {name: raw.tobytes() for name, raw in views.items()}, examples.item_names
 

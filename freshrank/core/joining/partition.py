@@ -17,6 +17,7 @@ from freshrank.schema.events import (
     DISLIKE,
     IMPRESSION,
     NO_EVENTS,
+    PROFILE,
     Events,
     keys_of,
 )
@@ -211,15 +212,16 @@ class Partition:
 
 
 def _worth_previewing(events: Events, users: Array) -> tuple[Array, Events]:
-    """Their latest events and all their dislikes, so that one user's flood delays nobody's list.
+    """Their latest events, so that one user's flood delays nobody's list, and all that rules need.
 
     First comes the number of each one's user among `users`, who are distinct.
     """
     owners = numbered(np.concatenate([users, events.rows["user"]])).numbers[len(users) :]
     chosen = owners < len(users)
     if np.count_nonzero(chosen) > _PREVIEWED_ROWS:
+        is_optional = ~np.isin(events.rows["kind"], (DISLIKE, BLOCK, PROFILE))
         for owner in range(len(users)):
-            own = (owners == owner) & ~np.isin(events.rows["kind"], (DISLIKE, BLOCK))
+            own = (owners == owner) & is_optional
             chosen[np.flatnonzero(own)[:-_PREVIEWED_ROWS]] = False
     if chosen.all():
         return owners, events

@@ -18,7 +18,8 @@ _FIELD = np.dtype([("field", "<i8"), ("seen", "<i8"), ("sample", "<u4", (SAMPLE,
 class Quantiles:
     """A sorted reservoir sample for each numeric field."""
 
-    def __init__(self) -> None:
+    def __init__(self, levels: int = QUANTILES) -> None:
+        self._levels = levels
         self.table = ArrayTable(MAX_FIELDS, _FIELD)
 
     def bucket(self, tokens: Ragged) -> Ragged:
@@ -31,11 +32,13 @@ class Quantiles:
         """Sample those rows' numbers, or all, and replace every one by its quantile in place."""
         if is_sampled is None:
             is_sampled = np.ones(length(tokens), np.bool_)
-        _bucket(self.table.values, self.table.dirty, *tokens, is_sampled)
+        _bucket(self.table.values, self.table.dirty, *tokens, is_sampled, self._levels)
 
 
 @loop
-def _bucket(fields: Array, dirty: Array, starts: Array, tokens: Array, is_sampled: Array) -> None:
+def _bucket(
+    fields: Array, dirty: Array, starts: Array, tokens: Array, is_sampled: Array, levels: int
+) -> None:
     row = 0
     for i in range(starts[0], starts[-1]):
         token = tokens[i]
@@ -52,7 +55,7 @@ def _bucket(fields: Array, dirty: Array, starts: Array, tokens: Array, is_sample
                 _sample(field, value)
                 dirty[slot] = CHANGED
             size = min(field.seen, SAMPLE)
-            quantile = _rank(field.sample, size, value) * QUANTILES // (size + 1)
+            quantile = _rank(field.sample, size, value) * levels // (size + 1)
         tokens[i] = token & FIELD_MASK | quantile
 
 

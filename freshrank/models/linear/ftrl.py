@@ -4,7 +4,6 @@ One departure: `n` stops growing at `max_n`, so that no learning rate sinks to z
 """
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +13,10 @@ from freshrank.config.models import WideOptions
 from freshrank.kernels.columns import Array, length
 from freshrank.kernels.jit import inlined, loop, prefetch
 from freshrank.kernels.tables import CHANGED, ArrayTable, DroppedUpdates, Table
-from freshrank.models.base import Reasons, Scores
 from freshrank.models.features.crosses import IS_OWN, Features
-from freshrank.models.features.encoder import Encoder
 from freshrank.models.features.slots import AHEAD, Slots, locate
 from freshrank.models.linear.blocks import blocks_of
-from freshrank.models.linear.targets import Targets, TargetScaler
+from freshrank.models.linear.targets import Targets
 from freshrank.models.linear.vectors import (
     Lanes,
     count_not_finite,
@@ -32,8 +29,7 @@ from freshrank.models.linear.vectors import (
     store_columns,
     width,
 )
-from freshrank.schema.content import UNDECLARED, Declared
-from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
+from freshrank.schema.features import OWN_ONLY, Operation, Schedule
 from freshrank.schema.heads import Heads
 
 Z, N = range(2)  # the columns of a row, which has a line for each head of its block
@@ -120,54 +116,6 @@ class Wide:
             threshold = within / old.l1 if old.l1 else np.sign(z)
             beyond = (z - within) * new.divisor(n) / old.divisor(n)
             table.values[rows, :, Z], table.dirty[rows] = beyond + threshold * new.l1, CHANGED
-
-
-class Ftrl:
-    """The ranker `ftrl`: the wide part alone."""
-
-    logged_width = 0
-
-    def __init__(
-        self,
-        options: WideOptions,
-        heads: Heads,
-        dislike_weight: float,
-        declared: Declared = UNDECLARED,
-    ) -> None:
-        self._encoder = Encoder(options, declared)
-        self._scaler = TargetScaler(heads)
-        self._wide = Wide(options, heads)
-        self._dislike_weight = dislike_weight
-
-    def predict(self, batch: Batch) -> Scores:
-        return self._score(self._encoder.candidates(batch)[1])
-
-    def explain(self, batch: Batch) -> Reasons:
-        batch, features = self._encoder.candidates(batch)
-        return Reasons(batch, features, self._wide.parts(features), None)
-
-    def log_features(self, batch: Batch, logged: Array) -> Scores:
-        return self._score(self._encoder.shown(batch, Schedule.predicting(0)))
-
-    def rescore(self, batch: Batch, logged: Array) -> Scores:
-        return self._score(self._encoder.shown_before(batch))
-
-    def learn(self, batch: Batch, logged: Array, schedule: Schedule) -> Scores:
-        targets, shown = self._scaler.walk(schedule), schedule.taking(Operation.PREDICT)
-        logits = self._wide.walk(self._encoder.shown(batch, schedule), targets)
-        units = targets.unit.take(shown, axis=0)
-        return Scores.from_logits(logits.take(shown, axis=0), units, self._dislike_weight)
-
-    def flush(self) -> None:
-        """Nothing waits here: each label is learned as it arrives."""
-
-    def tables(self) -> Mapping[str, Table]:
-        return self._encoder.tables() | self._scaler.tables() | self._wide.tables()
-
-    def _score(self, features: Features) -> Scores:
-        targets = self._scaler.predicting(len(features.starts) - 1)
-        logits = self._wide.walk(features, targets)
-        return Scores.from_logits(logits, targets.unit, self._dislike_weight)
 
 
 @loop

@@ -1,0 +1,129 @@
+"""A last logistic regression over the features that come with a candidate.
+
+It adds to the logits that the rest of the model gave, and the rest never sees those features. So a
+row without any, as in freshrank's own lists, is scored exactly as if none had ever been sent. In
+one joint model, it would lack the share of the bias and of each item's worth that they had taken.
+"""
+
+import math
+
+import numpy as np
+
+from freshrank.config.models import WideOptions
+from freshrank.kernels.columns import Array, Ragged, take
+from freshrank.kernels.jit import inlined, kernel, loop
+from freshrank.kernels.tables import CHANGED, ArrayTable, Table, prefixed
+from freshrank.models.base import odds_of
+from freshrank.models.features.crosses import ATTRIBUTE, USER_ATTRIBUTE, Features
+from freshrank.models.features.quantiles import SAMPLE, Quantiles
+from freshrank.models.linear.ftrl import Wide
+from freshrank.models.linear.targets import Targets
+from freshrank.schema.features import OWN_ONLY, Batch, Operation
+from freshrank.schema.heads import CLICK_HEAD, Heads
+from freshrank.schema.tokens import FIELD_MASK, VALUE_MASK, mix
+
+_OPTIONS = WideOptions(rows=1 << 17)
+_CONSTANTS, _MOST_OF_A_TOKEN = 2, 5  # inputs
+_CROWD = 6  # a row with more tokens shares out their speed, or one step would overshoot
+_MEMORY = 2000  # rows, for the usual logit
+
+
+class Lift:
+    """What a candidate's own features add to its logits.
+
+    A number enters by smooth curves over its rank, so it can order any two candidates. Each curve
+    averages 0, so a number that is left out counts as a usual one. The click logit so far is an
+    input too: a retrieval score and the model often know the same thing, which must count once.
+    """
+
+    def __init__(self, heads: Heads) -> None:
+        # The last columns of `logged`: the logits so far less the baseline, and the click's input.
+        self.logged_width = len(heads) + 1
+        self._quantiles = Quantiles(levels=SAMPLE)
+        self._wide = Wide(_OPTIONS, heads)
+        self._usual = ArrayTable((1, 2), np.float64, trained=True)  # sums of p and of p × logit
+
+    def predict(self, batch: Batch, predicting: Targets, logits: Array, logged: Array) -> None:
+        """Add to the [rows, outputs] `logits`, without changing any state."""
+        if len(batch.features.values):
+            batch = batch._replace(features=self._quantiles.bucket(batch.features))
+            self._walk(batch, predicting, logits, logged, np.zeros(len(logged), np.bool_))
+
+    def learn(self, batch: Batch, targets: Targets, logits: Array, logged: Array) -> None:
+        """Learn the labels, and add to `logits`, which has a row for each PREDICT step.
+
+        The rows' numbers become their ranks, for good.
+        """
+        if len(batch.features.values):
+            schedule, is_sampled = targets.schedule, np.zeros(len(logged), np.bool_)
+            is_sampled[schedule.row[schedule.operation == Operation.PREDICT]] = True
+            self._quantiles.observe(batch.features, is_sampled)
+            self._walk(batch, targets, logits, logged, is_sampled)
+
+    def tables(self) -> dict[str, Table]:
+        own = {"quantiles": self._quantiles.table, "usual": self._usual}
+        return prefixed("lift", own | self._wide.tables())
+
+    def _walk(
+        self, batch: Batch, targets: Targets, logits: Array, logged: Array, is_sampled: Array
+    ) -> None:
+        schedule, own = targets.schedule, logged[:, -self.logged_width :]
+        steps = np.flatnonzero(batch.features.sizes[schedule.row])
+        is_shown = schedule.operation[steps] & ~OWN_ONLY == Operation.PREDICT
+        lines = np.searchsorted(schedule.taking(Operation.PREDICT), steps[is_shown])
+        targets, heads = take(targets, steps), self.logged_width - 1
+        rows, baseline = targets.schedule.row[is_shown], targets.baseline[is_shown]
+
+        clicks = logits[lines, CLICK_HEAD]
+        _centre(self._usual.values[0], self._usual.dirty, clicks, is_sampled[rows])
+        own[rows, :heads], own[rows, heads] = logits[lines, :heads] - baseline, clicks
+
+        inputs = _inputs(batch.features, batch.views.facts["user"].copy(), own[:, heads].copy())
+        added = self._wide.walk(inputs, targets, own[:, :heads].copy())
+        logits[lines, :heads] += added[is_shown] - baseline
+
+
+@loop
+def _centre(sums: Array, dirty: Array, logits: Array, is_sampled: Array) -> None:
+    """Subtract the mean logit of the rows that get clicked.
+
+    A correction comes with no logged features, and so stands at that very mean.
+    """
+    for i, logit in enumerate(logits):
+        if is_sampled[i] and math.isfinite(logit):
+            chance = 1 / (1 + odds_of(-logit))
+            sums[0] += chance - sums[0] / _MEMORY
+            sums[1] += chance * logit - sums[1] / _MEMORY
+            dirty[0] = CHANGED
+        logits[i] = logit - sums[1] / sums[0] if sums[0] else 0
+
+
+@kernel
+def _inputs(tokens: Ragged, users: Array, click_logits: Array) -> Features:
+    room = _CONSTANTS * len(users) + _MOST_OF_A_TOKEN * len(tokens.values)
+    starts, keys = np.zeros(len(users) + 1, np.int64), np.empty(room, np.int64)
+    out, at = Features(starts, keys, np.empty(room, np.int8), np.empty(room, np.float32)), 0
+    for row, user in enumerate(users):
+        own = tokens.values[tokens.starts[row] : tokens.starts[row + 1]]
+        pace = math.sqrt(_CROWD / max(len(own), _CROWD))
+        at = _add(out, at, ATTRIBUTE, mix(0, 0), 1.0)
+        at = _add(out, at, ATTRIBUTE, mix(0, 1), click_logits[row])
+        for token in own:
+            if token & VALUE_MASK >= SAMPLE:  # a hash, and no rank
+                at = _add(out, at, ATTRIBUTE, mix(token, 0), pace)
+                at = _add(out, at, USER_ATTRIBUTE, mix(token, user), 0.5 * pace)
+                continue
+            field, x = token & FIELD_MASK, (2 * (token & VALUE_MASK) + 1) / SAMPLE - 1
+            # Legendre's polynomials, and a curve that is steep at both ends as most numbers are.
+            tails = min(max(math.atanh(x), -2.5), 2.5)
+            for curve, value in enumerate((1.5 * x, tails, 1.5 * x * x - 0.5, x**3 - 0.6 * x)):
+                at = _add(out, at, ATTRIBUTE, mix(field, curve), pace * value)
+            at = _add(out, at, USER_ATTRIBUTE, mix(field, user), 0.5 * pace * x)
+        starts[row + 1] = at
+    return Features(starts, keys[:at], out.groups[:at], out.values[:at])
+
+
+@inlined
+def _add(out: Features, at: int, group: int, key: int, value: float) -> int:
+    out.keys[at], out.groups[at], out.values[at] = key, group, value
+    return at + 1
