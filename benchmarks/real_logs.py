@@ -8,4 +8,4 @@ from freshrank.cli.files import Files, read_files
 def read_folder(folder: Path) -> Files:
     items, users = (folder / f"{name}.csv" for name in ("items", "users"))
     given = (file if file.exists() else None for file in (items, users))
-    return read_files(folder / "log.csv", *given, None)
+    return read_files(min(folder.glob("log.csv*")), *given, None)

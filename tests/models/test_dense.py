@@ -20,6 +20,17 @@ def test_a_row_gets_the_average_bias_of_its_users_earlier_items():
     np.testing.assert_allclose(averages[:, :2], [[0, 0], [1, 1], [0, 0], [2, 1.2]])
 
 
+def test_an_item_gets_the_averages_of_the_users_that_it_was_shown_to():
+    exposure, batch = ExposureStats(64), Batch.blank(5, 1)
+    batch.views.facts["user"], batch.item[:] = [1, 1, 2, 1, 3], [11, 12, 12, 12, 12]
+    layout = LoggedLayout(2)
+    logged = np.zeros((5, layout.width), np.float32)
+    logged[:, layout.line(bayesian_lr.MEANS + ITEM)] = 6
+    # A mean that begins with one imagined 0. User 2 is new, and the fourth row has no say.
+    averages = exposure.walk(batch, np.arange(5), logged, np.array([2, 2, 2, 1, 2]))
+    np.testing.assert_allclose(averages[:, -1], [0, 0, 3, 2, 2])
+
+
 def whitened(sample):
     whitening = Whitening(sample().shape[1], torch.device("cpu"))
     for _ in range(128):

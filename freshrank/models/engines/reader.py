@@ -55,8 +55,9 @@ class Reader:
     def gather(self, batch: Batch, dense: Array, rows: Array, *, share: bool) -> Minibatch:
         """`dense` has a row for each of the batch's. If `share`, rows may share a history."""
         views, table_rows, dense = batch.views, self.embeddings.rows, dense.take(rows, axis=0)
+        fields = field_bags(batch, rows, table_rows, self._read)
         if not self._attributes:
-            return Minibatch(dense, [field_bags(batch, rows, table_rows, self._read)])
+            return Minibatch(dense, [fields])
         items, sequences, lengths = number_items(
             views.history, views.ages_s, rows, self._read, share=share
         )
@@ -66,7 +67,6 @@ class Reader:
         dense = np.concatenate([dense, overlaps(own, group, sequences.item, lengths, recalled)], 1)
 
         items, made_of = np.concatenate([items, batch.item[rows]]), np.concatenate([recalled, own])
-        fields = field_bags(batch, rows, table_rows, self._read[:0])
         bags = [fields, Ragged(*item_bags(items, made_of, table_rows))]
         return Minibatch(dense, bags, sequences, lengths)
 

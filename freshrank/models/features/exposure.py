@@ -15,9 +15,13 @@ from freshrank.schema.features import Batch
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD
 
 _RATES = np.array([[0.5, 0.1], [0.05, 0.05]])  # of a user's two moving averages, and an item's
-WIDTH = _RATES.size
+_LEAST_RATE = 0.02  # of the second-hand averages, which are plain means until then
+_FIRST_HAND = _RATES.size
+WIDTH = 2 * _FIRST_HAND
 
-_ENTRY = np.dtype([("key", "<i8"), ("averages", "<f4", (2,))])
+_ENTRY = np.dtype(
+    [("key", "<i8"), ("averages", "<f4", (2,)), ("second_hand", "<f4", (2,)), ("seen", "<f4")]
+)
 _LOGGED = LoggedLayout(len(BUILT_IN))
 # Where the logged features have the click weights that make up an item's bias, and a user's.
 _ITEM, _ATTRIBUTES, _USER, _LATELY = (
@@ -30,7 +34,11 @@ _ROWS_AHEAD = 8
 
 class ExposureStats:
     """Moving averages of the bias of a user's items, and of the bias and activity of an item's
-    users."""
+    users.
+
+    Each side also averages the other's averages, second hand: an item that is shown to users who
+    are shown good items is likely good too.
+    """
 
     def __init__(self, rows: int) -> None:
         self.table = ArrayTable(rows, _ENTRY, trained=True)
@@ -53,15 +61,22 @@ def _walk(
         item_bias = logged[row, _ITEM] + logged[row, _ATTRIBUTES]
         user_bias = logged[row, _USER] + logged[row, _LATELY]
         values = item_bias, item_bias, user_bias, logged[row, _ACTIVITY]
+        own = out[at]
         for side in range(2):
             prefetch(table, keys[min(at + _ROWS_AHEAD, len(rows) - 1), side] % len(table))
+            entry = table[keys[at, side] % len(table)]
+            known = entry.key == keys[at, side]
+            for i in range(2):
+                own[2 * side + i] = entry.averages[i] if known else 0.0
+                own[_FIRST_HAND + 2 * side + i] = entry.second_hand[i] if known else 0.0
+        for side in range(sides[at]):
             slot = keys[at, side] % len(table)
             entry, known = table[slot], table[slot].key == keys[at, side]
-            shown = side < sides[at]
+            entry.seen = entry.seen + 1 if known else 1
             for i in range(2):
-                average = out[at, 2 * side + i] = entry.averages[i] if known else 0.0
-                if shown:
-                    rate = _RATES[side, i] if known else 1.0
-                    entry.averages[i] = average + rate * (values[2 * side + i] - average)
-            if shown:
-                entry.key, dirty[slot] = keys[at, side], CHANGED
+                first, second = own[2 * side + i], own[_FIRST_HAND + 2 * side + i]
+                rate = _RATES[side, i] if known else 1.0
+                entry.averages[i] = first + rate * (values[2 * side + i] - first)
+                rate = max(1 / (entry.seen + 1), _LEAST_RATE)
+                entry.second_hand[i] = second + rate * (own[2 * (1 - side) + i] - second)
+            entry.key, dirty[slot] = keys[at, side], CHANGED

@@ -12,8 +12,8 @@ SEQUENCES = 3  # clicks, dislikes and unclicks
 
 
 def field_bags(batch: Batch, rows: Array, table_rows: int, read: Array) -> Ragged:
-    """Row after row: a bag for each of the FIELDS, then one for each sequence that has an entry in
-    `read`. Where that is false, the bag is empty."""
+    """Row after row: a bag for each of the FIELDS, then one for the ids of each sequence,
+    which is empty unless it is `read`."""
     views = batch.views
     tokens = batch.attributes, views.context, views.profile
     bags = _bags(views.facts, batch.item, tokens, views.history, read, rows, table_rows)

@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from freshrank.models.features.fields import SEQUENCES
+from freshrank.models.features.fields import FIELDS, SEQUENCES
 from freshrank.models.nn.tensors import rows_of
 from freshrank.models.rankers.attention import (
     ExternalAttention,
@@ -24,7 +24,7 @@ from freshrank.schema.heads import CLICK_HEAD, DISLIKE_HEAD
 
 SUMMARIES = 5  # f_c, f_d, f_u, f_uc and f_ud
 # These start each part's inputs at about the size of the dense ones, which sets their speed.
-MATCH_GAIN, FM_GAIN, FEATURE_GAIN = 12.0, 0.1, 0.5
+MATCH_GAIN, FM_GAIN, FIELD_GAIN, SUMMARY_GAIN, GATE_GAIN = 12.0, 0.1, 2.0, 0.5, 3.0
 
 
 class Dfn(Ranker):
@@ -46,6 +46,9 @@ class Dfn(Ranker):
         nn.init.eye_(self.behaviour.weight)
         self.positions = nn.Parameter(torch.zeros(SEQUENCES, spec.history, size))
         self.ageing = nn.Parameter(torch.zeros(SEQUENCES, size))
+        # On each summary, and on its match with the target. They begin closed: where the sequences
+        # say little, the summaries' random signatures would be only noise to the layers.
+        self.gates = nn.Parameter(torch.zeros(2, SUMMARIES))
         self.internal = nn.ModuleList(
             SelfAttention(size, options.heads, spec.history) for _ in range(SEQUENCES)
         )
@@ -53,7 +56,8 @@ class Dfn(Ranker):
             ExternalAttention(size, options.attention_units) for _ in (CLICKS, DISLIKES)
         )
         inputs = spec.dense_width + (spec.fields + SUMMARIES) * size + SUMMARIES
-        self.layers = Layers(spec, inputs, spec.heads + 1, direct=spec.fields + size + SUMMARIES)
+        direct = spec.fields + size + SUMMARIES
+        self.layers = Layers(spec, inputs, spec.heads + 1, direct, gated=True)
         self._attention_weights = [*self.internal.parameters(), *self.external.parameters()]
         self._kept: tuple[list[bytes], tuple[SelfAttentions, ExternalAttentions]] | None = None
 
@@ -63,10 +67,13 @@ class Dfn(Ranker):
         target = rows_of(vectors, histories.target)
         summaries = histories.ungroup(self._summaries(histories, vectors, histories.group(target)))
         fields, wide = inputs.fields.split([size, 1], 2)
-        features = torch.cat([fields, summaries], 1)
-        matches = (summaries * target[:, None]).sum(2) * (MATCH_GAIN / size)
-        deep = torch.cat([inputs.dense, FEATURE_GAIN * features.flatten(1), matches], 1)
-        logits: Tensor = self.layers(deep, wide.flatten(1), FM_GAIN * pairs(features), matches)
+        of_summaries, of_matches = (GATE_GAIN * self.gates).unbind()
+        matches = (summaries * target[:, None]).sum(2) * (MATCH_GAIN / size * of_matches)
+        summaries = summaries * of_summaries[:, None]
+        fm = FM_GAIN * pairs(torch.cat([fields[:, :FIELDS], summaries], 1))
+        features = (FIELD_GAIN * fields).flatten(1), (SUMMARY_GAIN * summaries).flatten(1)
+        deep = torch.cat([inputs.dense, *features, matches], 1)
+        logits: Tensor = self.layers(deep, wide.flatten(1), fm, matches)
         return logits
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class Spec:
     layers: tuple[int, ...]  # the setting `deep.layers`
     dislike_weight: float
     dfn: DfnOptions
-    pooled: bool = False  # whether each sequence comes only as its mean, in one more field
+    pooled: bool = False  # whether each sequence comes only as its mean, which is a field
     read: tuple[bool, ...] = (True,) * SEQUENCES  # a sequence that is not read comes empty
 
     @property
@@ -33,7 +33,7 @@ class Spec:
 
     @property
     def fields(self) -> int:
-        return FIELDS + SEQUENCES * self.pooled
+        return FIELDS + SEQUENCES
 
     @property
     def dense_width(self) -> int:
@@ -77,7 +77,8 @@ class Inputs(NamedTuple):
     """
 
     dense: Tensor  # [rows, dense_width] counts, rates and times, centred and decorrelated
-    fields: Tensor  # [rows, fields, embedding_size] user, item, its attributes, context, profile
+    # [rows, fields, embedding_size] user, item, its attributes, context, profile, each sequence
+    fields: Tensor
     shared: Histories | None
 
     @property
