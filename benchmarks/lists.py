@@ -137,7 +137,9 @@ class Deployment:
         users = self.latest_users(TOGETHER)
         serving = self.engine.partition.serving_features(users)
         usual, exact = (
-            Candidates(self.replica, catalogue, search).sources(serving, settings.candidates).unirec
+            Candidates(self.replica, catalogue, search).sources(serving, settings.candidates)[
+                "unirec"
+            ]
             for search in (
                 settings.unirec,
                 replace(settings.unirec, exact_up_to=settings.max_items),

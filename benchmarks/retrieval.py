@@ -62,10 +62,16 @@ def one_pass(settings: Settings, clicks: Events, sample: Array) -> tuple[Array, 
             serving = serving._replace(excluded=excluded)
             sources, walked = (
                 candidates.sources(serving, COUNT),
-                walking.sources(serving, COUNT).unirec,
+                walking.sources(serving, COUNT)["unirec"],
             )
-            shared += map(np.isin, sources.unirec[:, :COUNT], walked[:, :COUNT])
-            lists = sources.unirec, walked, sources.coclick, sources.trending, sources.blend(COUNT)
+            shared += map(np.isin, sources["unirec"][:, :COUNT], walked[:, :COUNT])
+            lists = (
+                sources["unirec"],
+                walked,
+                sources["coclick"],
+                sources["trending"],
+                candidates.blend(sources, COUNT),
+            )
             hits.append([(keys[owners, :COUNT] == items[asked, None]).any(1) for keys in lists])
     return np.hstack(hits).T, float(np.mean(shared))
 

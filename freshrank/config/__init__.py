@@ -19,7 +19,7 @@ from freshrank.config.candidates import SourceOptions, check_sources
 from freshrank.config.durations import Duration as Duration
 from freshrank.config.durations import Span
 from freshrank.config.feedback import FeedbackKind, check_kinds, check_objective
-from freshrank.config.lists import Rules, Surface, check_surfaces, resolved
+from freshrank.config.lists import Rules, Surface, check_rules, check_surfaces, resolved
 from freshrank.config.logs import LogOptions
 from freshrank.config.models import DeepOptions, DeviceName, DfnOptions, WideOptions, model_name
 from freshrank.config.presets import DEFAULT_MODEL, Preset, with_preset
@@ -278,7 +278,10 @@ class Settings(BaseSettings):
         check_kinds(self.feedback, self.top_k)
         check_sources(self.candidate_sources, self.candidates)
         check_objective(self.objective, self.heads, type(self).model_fields)
-        check_surfaces(self.surfaces, self.feedback, self.heads, type(self).model_fields)
+        check_rules(self.lists, self.surfaces, self.declared)
+        check_surfaces(
+            self.surfaces, self.feedback, self.heads, self.declared, type(self).model_fields
+        )
         self.log.check_names(self.heads)
         self.sources.check_kinds(self.heads)
         return self

@@ -1,15 +1,17 @@
 """The `[lists]` and `[surfaces.NAME]` settings: the rules that a list must keep."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat
 
 from freshrank.config.durations import Duration, Span
 from freshrank.config.feedback import FeedbackKind, check_kinds, check_objective
-from freshrank.messages import DAY_MS, MAX_VALUES, Attributes, count_values
+from freshrank.errors import RuleError
+from freshrank.messages import DAY_MS, Attributes
 from freshrank.rules.tree import Condition, fields_of
+from freshrank.schema.content import Declared
 from freshrank.schema.heads import Heads
 
 DEFAULT_SURFACE = "default"
@@ -26,6 +28,14 @@ def condition_of(where: str | None) -> Condition:
     from freshrank.rules.parsing import parse  # sqlglot takes a sixth of a second to import
 
     return parse(where)
+
+
+def check_readable(names: Iterable[str], declared: Declared) -> None:
+    if unreadable := sorted(filter(declared.holds, names)):
+        raise RuleError(
+            f"`{unreadable[0]}` is declared under [attributes] as text or a vector, which no rule "
+            "can read; send what the rule needs as an attribute of its own"
+        )
 
 
 def _valid(where: str | None) -> str | None:
@@ -114,10 +124,21 @@ def resolved(
     }
 
 
+def check_rules(lists: Rules, surfaces: Mapping[str, Surface], declared: Declared) -> None:
+    tables = {"lists": lists} | {f"surfaces.{name}": one for name, one in surfaces.items()}
+    for table, rules in tables.items():
+        named = (field.name for field in fields_of(condition_of(rules.where)))
+        try:
+            check_readable({*named, *rules.item_fields}, declared)
+        except RuleError as error:
+            raise ValueError(f"{table}: {error}") from None
+
+
 def check_surfaces(
     surfaces: Mapping[str, Surface],
     kinds: Mapping[str, FeedbackKind],
     heads: Heads,
+    declared: Declared,
     settings: Collection[str],
 ) -> None:
     if len(surfaces) > MAX_SURFACES:
@@ -131,8 +152,8 @@ def check_surfaces(
                 "small letters, digits, - and _"
             )
         try:
-            if count_values(surface.context) > MAX_VALUES:
-                raise ValueError(f"context has more than {MAX_VALUES} values")
+            if fault := declared.fault("context", surface.context):
+                raise ValueError(fault)
             check_objective(surface.objective, heads, settings)
             check_kinds(kinds, surface.top_k)
         except ValueError as error:

@@ -59,6 +59,14 @@ class Generation(NamedTuple):
         """The catalogue, which no checkpoint holds."""
         return _read_json(self.folder / "items.json", Listed)
 
+    def read_listing_times(self) -> dict[str, int]:
+        """Format 1 kept none."""
+        file = self.folder / "listing-times.json"
+        return _read_json(file, dict[str, int]) if file.exists() else {}
+
+    def write_listing_times(self, times: dict[str, int]) -> None:
+        (self.folder / "listing-times.json").write_bytes(msgspec.json.encode(times))
+
     def read_lists(self) -> SavedLists:
         return _read_json(self.folder / "lists.json", SavedLists)
 

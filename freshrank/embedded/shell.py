@@ -41,7 +41,7 @@ class Embedded:
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.settings = settings
         self.catalogue = Catalogue(settings.max_catalogue, settings.declared)
-        self.listings = Listings(self.catalogue, settings.max_catalogue)
+        self.listings = Listings(self.catalogue, settings.max_catalogue, lambda: self.clock)
         self.trainer = Trainer(settings, self.catalogue)
         self._scorer = Scorer(settings, self.trainer.bundle, self.catalogue)
         self._handler = RequestHandler(self.trainer.bundle, self.catalogue, self._scorer)
@@ -63,7 +63,7 @@ class Embedded:
         folder.chmod(0o700)  # `state` may be read-only
         shell = cls(settings, folder)
         try:
-            shell.listings.restore(generation.read_items())
+            shell.listings.restore(generation.read_items(), generation.read_listing_times())
             earlier_models.resume(shell.trainer, generation.checkpoint, saved.checksum, folder)
             if saved.has_lists and saved.settings == to_save(settings):
                 shell.lists.restore(generation.read_lists())
@@ -151,6 +151,8 @@ class Embedded:
 
     def join(self, events: Events, clock: int, quiet_ms: int = 0) -> Examples:
         """A worker's half of `apply`."""
+        if self.clock == BEGINNING < clock:
+            self.listings.begin(int(events.rows["at"].min(initial=clock)))
         examples = self.partition.advance(events, clock, quiet_ms)
         if self.store.uncommitted:  # the records for which the cache has no room
             self.store.commit()
@@ -224,6 +226,7 @@ class Embedded:
             if (earlier := self.store.folder / earlier_models.FOLDER).exists():
                 shutil.copytree(earlier, new.folder / earlier_models.FOLDER)
             new.write(self.listings.saved(), self.lists.saved(self.clock), self.inbox.waiting)
+            new.write_listing_times(self.listings.saved_times())
             saved.checksum = checkpoint.save(self.trainer, str(new.checkpoint))
 
     def _copy_users(self, folder: Path) -> None:

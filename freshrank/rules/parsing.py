@@ -87,7 +87,7 @@ def _condition(node: Any, depth: int) -> Condition:
         case exp.Column():
             return Predicate("true", (_field(node),))
         case exp.EQ() | exp.NEQ():
-            equal = Predicate("in", (_operand(node.this, depth), _operand(node.expression, depth)))
+            equal = _equal(_operand(node.this, depth), _operand(node.expression, depth))
             return equal if isinstance(node, exp.EQ) else Logic("not", (equal,))
         case exp.LT() | exp.LTE() | exp.GT() | exp.GTE():
             sides = _number(node.this, depth), _number(node.expression, depth)
@@ -113,10 +113,19 @@ def _among(node: Any, depth: int) -> Condition:
     if not given:
         raise _refusal(node, "has an empty list; give it a value, or leave the condition out")
     value, choices = _operand(node.this, depth), [_operand(one, depth) for one in given]
+    if isinstance(value, Arithmetic):
+        raise _refusal(node, "is not supported; compare arithmetic by =, or by BETWEEN")
     written = tuple(v for one in choices if isinstance(one, Written) for v in one.values)
     sets: list[Operand] = [one for one in choices if not isinstance(one, Written)]
     sets += [Written(written)] if written else []
-    return Logic("or", tuple(Predicate("in", (value, one)) for one in sets))
+    return Logic("or", tuple(_equal(value, one) for one in sets))
+
+
+def _equal(left: Operand, right: Operand) -> Condition:
+    if not (isinstance(left, Arithmetic) or isinstance(right, Arithmetic)):
+        return Predicate("in", (left, right))
+    both_ways = Predicate("less_equal", (left, right)), Predicate("less_equal", (right, left))
+    return Logic("and", both_ways)
 
 
 def _is(node: Any, depth: int) -> Condition:

@@ -25,10 +25,10 @@ class Written:
 
 @dataclass(frozen=True)
 class Known:
-    """What a part of a rule comes to for one user. No values at all is a missing one."""
+    """Values that are the same for every item. With none, the value is missing."""
 
-    identities: tuple[int, ...]
-    number: float | None
+    identities: tuple[int, ...] = ()
+    numbers: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -63,3 +63,11 @@ def fields_of(node: Condition | Operand) -> frozenset[Field]:
     if isinstance(node, Arithmetic | Predicate | Logic):
         return frozenset[Field]().union(*map(fields_of, node.parts))
     return frozenset([node] if isinstance(node, Field) else [])
+
+
+def ordered_fields(node: Condition | Operand) -> frozenset[Field]:
+    """Those whose size matters, and not only what they equal."""
+    if isinstance(node, Logic) or (isinstance(node, Predicate) and node.operator in ("in", "null")):
+        inner = (part for part in node.parts if not isinstance(part, Field))
+        return frozenset[Field]().union(*map(ordered_fields, inner))
+    return fields_of(node)

@@ -12,7 +12,7 @@ import pytest
 
 import freshrank
 from freshrank.config import load_settings
-from freshrank.core.serving.candidates import Sources
+from freshrank.core.serving.candidates import fuse
 from freshrank.core.serving.custom_sources import PATIENCE
 from freshrank.errors import FreshrankError
 from tests.driver import small_settings
@@ -195,11 +195,11 @@ def test_a_saved_learner_keeps_its_sources(tmp_path):
 
 
 def test_sources_share_the_blend_and_what_one_leaves_goes_to_the_others():
-    built_in = np.array([[[1, 2, 3, 4]], [[0] * 4], [[0] * 4], [[9, 8, 0, 0]]])
-    first, second = np.array([[[5, 1, 6, 7]], [[5, 0, 0, 0]]])
-    blended = Sources(*built_in, custom=((first, 0.4), (second, 0.4))).blend(5)
+    built_in = np.array([[[1, 2, 3, 4], [9, 8, 0, 0]]])
+    own, weights = np.array([[[5, 1, 6, 7], [5, 0, 0, 0]]]), np.array([1, 0.02, 0.02, 0.02])
+    blended = fuse(np.hstack([built_in, own]), weights, np.array([0, 1, 2, 2]), 5)
     assert blended.tolist() == [[2, 3, 5, 1, 9]]
-    alone = Sources(*0 * built_in, custom=((first, 0.2),)).blend(5)
+    alone = fuse(np.hstack([0 * built_in, own[:, :1]]), weights, np.array([0, 1, 1]), 5)
     assert alone.tolist() == [[1, 6, 7, 5, 0]]
 
 

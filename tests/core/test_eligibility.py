@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from freshrank.core.bundle import ModelBundle
-from freshrank.core.serving.candidates import Candidates, Sources
+from freshrank.core.serving.candidates import Candidates, fuse
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Ragged
 from freshrank.messages import ItemUpdate
@@ -43,10 +43,11 @@ def test_a_replica_offers_the_right_items_through_evictions_removals_and_snapsho
 
         eligible, table = candidates.eligible, source.table.values
         live = table[[key != 0 and key not in catalogue.removed for key in table["key"]]]
-        for tree, field in ((eligible.trends, "trend"), (eligible.arrivals, "arrival")):
+        for top, field in ((eligible.trending, "trend"), (eligible.arrivals, "arrival")):
             expected = np.sort(live[live[field] > 0], order=field)["key"][::-1]
-            assert replica.items.keys(tree.top(128)).tolist() == expected.tolist()
+            assert replica.items.keys(top(128)).tolist() == expected.tolist()
         everything = {*live["key"], *catalogue.newest(100)}
+        assert sorted(eligible.keys) == sorted(everything)
         assert len(eligible) == len(everything)
         assert eligible.holds(np.array(list(NAMES))).tolist() == [k in everything for k in NAMES]
         assert replica.count_items() == (np.count_nonzero(table["key"]), table["high"].sum())
@@ -73,7 +74,7 @@ def test_coclicks_are_summed_by_share_and_recency_without_the_excluded():
             for key, weight, _ in neighbours:
                 sums[key] += (1 + age) ** -0.5 * weight / (1 + sum(one[1] for one in neighbours))
         best = [sums[key] for key, _ in sums.most_common() if key and key not in barred]
-        assert [sums[key] for key in unpadded(found.coclick[user])] == pytest.approx(best[:20])
+        assert [sums[key] for key in unpadded(found["coclick"][user])] == pytest.approx(best[:20])
 
 
 @pytest.mark.parametrize("count", [1, 7, 25])
@@ -81,11 +82,13 @@ def test_the_blend_matches_a_plain_fusion(count):
     random = np.random.default_rng(count)
     keys = random.random((4, 30, 60)).argsort()[:, :, : 2 * count] + 1
     keys *= np.arange(2 * count) < random.integers(2 * count + 1, size=(4, 30, 1))
-    for user, found in enumerate(Sources(*keys).blend(count)):
+    weights, for_new = np.array([1, 0.35, 0.1, 0.02]), count // 7
+    blended = fuse(np.stack(keys, axis=1), weights, np.array([0, 0, 0, for_new]), count)
+    for user, found in enumerate(blended):
         fused = defaultdict(float)
-        for weight, source in zip((1, 0.35, 0.1, 0.02), keys[:, user], strict=True):
+        for weight, source in zip(weights, keys[:, user], strict=True):
             for rank, key in enumerate(unpadded(source), 20):
                 fused[key] += weight / rank
-        held = unpadded(keys[3, user])[: {1: 0, 7: 1, 25: 3}[count]]
+        held = unpadded(keys[3, user])[:for_new]
         others = [key for key in sorted(fused, key=fused.get, reverse=True) if key not in held]
         assert unpadded(found) == others[: count - len(held)] + held

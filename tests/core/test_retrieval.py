@@ -64,7 +64,7 @@ def trained(examples, **chosen):
 
 
 def retrieved(bundle, serving, count=5):
-    return Candidates(bundle, Catalogue(1024)).sources(serving, count).unirec[:, :count].tolist()
+    return Candidates(bundle, Catalogue(1024)).sources(serving, count)["unirec"][:, :count].tolist()
 
 
 def state(bundle):
@@ -118,7 +118,7 @@ def test_a_replica_follows_by_deltas_of_the_served_tables_through_evictions(walk
         tables.mark_shipped(served, delta)
         tables.load(replica.served_tables(), delta, whole=False)
         replica.version += 1
-        found = candidates.sources(serving, 5).unirec[:, :5].tolist()
+        found = candidates.sources(serving, 5)["unirec"][:, :5].tolist()
         assert found == retrieved(trainer.bundle, serving)
     assert "unirec.sums" not in served
 
@@ -156,7 +156,7 @@ def test_a_scan_and_a_walk_that_reaches_every_item_are_exact(walks, search):
         Catalogue(9),
     )
     catalogue.update(ItemUpdate("3", removed=True))
-    found = Candidates(bundle, catalogue, search).sources(serving, RING // 2).unirec
+    found = Candidates(bundle, catalogue, search).sources(serving, RING // 2)["unirec"]
     model, keys = bundle.unirec, keys_of(map(str, range(RING)))
     slots, queries = bundle.items.slots(keys), model.queries(Histories.of(serving.views))
     chances = model.prior().chances(bundle.items.trend_levels(slots))
@@ -182,7 +182,7 @@ def test_a_short_walk_finds_what_comes_next_outside_the_trending_items(walks):
     def hit_rate(steps):
         search = replace(WALKING, walk_steps=steps, coclick_weight=0)
         candidates = Candidates(bundle, Catalogue(1), search)
-        return (candidates.sources(serving, 5).unirec[:, :5] == wanted).any(1).mean()
+        return (candidates.sources(serving, 5)["unirec"][:, :5] == wanted).any(1).mean()
 
     assert hit_rate(0) < 0.3 < 0.9 < hit_rate(WALK + 2)
 

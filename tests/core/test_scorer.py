@@ -8,7 +8,8 @@ import pytest
 from freshrank.config import Settings
 from freshrank.config.models import WideOptions
 from freshrank.core.serving import exploration
-from freshrank.core.serving.candidates import Candidates, Sources
+from freshrank.core.serving.candidates import Candidates
+from freshrank.core.serving.retrieval import Query
 from freshrank.embedded.shell import Embedded
 from freshrank.kernels.columns import Ragged
 from freshrank.messages import ItemUpdate, ScoredItem
@@ -92,7 +93,7 @@ def test_removed_items_take_no_positions_in_a_source(start):
     engine = warm(start())
     engine.update_items(ItemUpdate(item, removed=True) for item in ITEMS[:20])
     found = sources(engine, "ann")
-    assert np.count_nonzero(found.unirec) == np.count_nonzero(found.trending) == 40
+    assert np.count_nonzero(found["unirec"]) == np.count_nonzero(found["trending"]) == 40
 
 
 def test_an_item_listed_again_returns(start):
@@ -110,10 +111,12 @@ def test_a_new_item_is_a_candidate_at_once(start):
     assert "fresh" in listed(engine, "user-1")
 
 
-def test_the_blend_favours_agreement_and_keeps_a_position_for_the_new():
-    agreeing = Sources(*np.array([[[1, 2, 3]], [[4, 3, 0]], [[5, 3, 0]], [[9, 8, 0]]]))
-    assert agreeing.blend(3).tolist() == [[3, 1, 9]]
-    assert Sources(*np.array([[[0, 0]]] * 3 + [[[9, 8]]])).blend(4).tolist() == [[8, 9, 0, 0]]
+def test_the_blend_favours_agreement_and_keeps_a_position_for_the_new(start):
+    engine, names = start(), ("unirec", "coclick", "trending", "new")
+    blend = Candidates(engine.trainer.bundle, engine.catalogue).blend
+    agreeing = np.array([[[1, 2, 3]], [[4, 3, 0]], [[5, 3, 0]], [[9, 8, 0]]])
+    assert blend(dict(zip(names, agreeing, strict=True)), 3).tolist() == [[3, 1, 9]]
+    assert blend({"new": np.array([[9, 8]])}, 4).tolist() == [[8, 9, 0, 0]]
 
 
 def test_a_list_is_the_same_alone_in_company_and_asked_twice(start):
@@ -177,9 +180,12 @@ def test_propensities_by_hand(start, new, chances):
     engine, keys, users = start(), keys_of(ITEMS[:4]), 200
     engine.update_items(map(ItemUpdate, ITEMS[:4]))
     offer = Candidates(engine.trainer.bundle, engine.catalogue).eligible
-    pools = np.tile(keys[:2], (users, 1)), np.tile(keys[new], (users, 1))
-    excluded, seeds = Ragged.of([keys[3:]] * users), np.arange(users)[:, None]
-    draws = exploration.draw(*pools, offer, excluded, seeds, 2, 0.5)
+    serving = engine.partition.serving_features(["ann"])._replace(
+        excluded=Ragged.of([keys[3:]] * users)
+    )
+    query = Query([], serving, offer, [(offer, np.arange(users))])
+    pools = np.tile(keys[:2], (users, 1)), np.tile(np.append(keys[new], 0), (users, 1))
+    draws = exploration.draw(*pools, query, np.arange(users)[:, None], 2, 0.5)
     assert set(draws.keys.flat) == {0, *keys[:3]}
     for key, chance in zip(keys, 0.5 * np.array(chances), strict=False):
         positions = np.nonzero(draws.keys == key)[1]

@@ -9,40 +9,29 @@ from freshrank.config.candidates import SourceOptions, held_for
 from freshrank.config.unirec import UniRecOptions
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.custom_sources import CustomSource
-from freshrank.core.serving.eligibility import EligibleItems
+from freshrank.core.serving.eligibility import EligibleItems, View
+from freshrank.core.serving.retrieval import Coclicked, New, Query, Source, Trending
 from freshrank.core.serving.search import Search
 from freshrank.kernels import heaps
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import kernel
 from freshrank.kernels.keysets import cell_of, cells_for
-from freshrank.models.unirec.inputs import Histories
-from freshrank.schema.features import CLICKS
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.users.sequences import ServingFeatures
 
 _RANK_OFFSET = 20  # of reciprocal-rank fusion
-_WEIGHTS = (1.0, 0.35, 0.1, 0.02)  # in the order of Sources
 _CUSTOM_WEIGHT = 0.02  # so that beyond its share, a source fills only what the others leave
 _DEPTH = 2  # sources go this much deeper than the blend, where they may still agree
-_NEW_EVERY = 10  # one candidate in this many is held for a new item, which no click vouches for
+
+Found = dict[str, Array]  # by source: [users, depth] keys, the best first, padded with 0
 
 
-class Sources(NamedTuple):
-    """What each source offers some users: [users, depth] keys, the best first, padded with 0."""
+class Blended(NamedTuple):
+    """A source, and its part in the blend."""
 
-    unirec: Array
-    coclick: Array
-    trending: Array
-    new: Array  # the newest that nobody has clicked
-    custom: tuple[tuple[Array, float], ...] = ()  # each with its share
-
-    def blend(self, count: int) -> Array:
-        """[users, count] keys: those that are held for a source, after the best of the rest."""
-        keys = self.unirec, self.coclick, self.trending, self.new, *(one for one, _ in self.custom)
-        weights = [*_WEIGHTS, *(_CUSTOM_WEIGHT for _ in self.custom)]
-        for_new = -(-count // _NEW_EVERY) if count > 1 else 0
-        held = [0, 0, 0, for_new, *(held_for(share, count) for _, share in self.custom)]
-        return _fuse(np.stack(keys, axis=1), np.array(weights), np.array(held), count)
+    source: Source
+    weight: float
+    share: float = 0  # of the candidates, which is held for its first keys
 
 
 class Candidates:
@@ -57,11 +46,16 @@ class Candidates:
     ) -> None:
         """`search` overrides the options by which UniRec searches."""
         items, model = bundle.items, bundle.unirec
-        self._items = items
-        self._catalogue = catalogue
         self._eligible = EligibleItems(items, catalogue)
-        self._search = model and Search(model, items, self._eligible, search or model.options)
-        self._custom = [CustomSource(name, options) for name, options in (custom or {}).items()]
+        self._custom = {name: CustomSource(name, own) for name, own in (custom or {}).items()}
+        self._sources: dict[str, Blended] = {}
+        if model:
+            self._sources["unirec"] = Blended(Search(model, items, search or model.options), 1.0)
+        self._sources["coclick"] = Blended(Coclicked(items), 0.35)
+        self._sources["trending"] = Blended(Trending(items), 0.1)
+        self._sources["new"] = Blended(New(items), 0.02, 0.1)  # since no click vouches for them
+        for name, source in self._custom.items():
+            self._sources[f"custom.{name}"] = Blended(source, _CUSTOM_WEIGHT, source.share)
 
     @property
     def eligible(self) -> EligibleItems:
@@ -71,61 +65,44 @@ class Candidates:
     @property
     def troubles(self) -> list[str]:
         """A sentence for each source that is failing."""
-        return [trouble for source in self._custom if (trouble := source.trouble)]
+        return [trouble for source in self._custom.values() if (trouble := source.trouble)]
 
-    def catch_up(self) -> None:
-        self._eligible.catch_up()
-        if self._search:
-            self._search.catch_up()
+    def catch_up(self, view: View) -> None:
+        for blended in self._sources.values():
+            if catch_up := getattr(blended.source, "catch_up", None):
+                catch_up(view)
 
-    def sources(self, serving: ServingFeatures, count: int, users: Sequence[str] = ()) -> Sources:
-        """What to blend `count` candidates from, without what each user must not be offered.
+    def sources(self, serving: ServingFeatures, count: int, users: Sequence[str] = ()) -> Found:
+        """As `find`, under no rule."""
+        everyone = [(self.eligible, np.arange(len(serving.views.facts)))]
+        return self.find(Query(users, serving, self.eligible, everyone), count)
 
-        Only a team's own sources need the `users`' ids.
-        """
-        items, eligible = self._items, self.eligible
-        excluded, depth = serving.excluded, _DEPTH * count
-        reach = depth + excluded.sizes  # so far down a source, exclusions leave `depth` keys
-        deepest = int(reach.max(initial=0))
-        if self._search:
-            retrieved = self._search.best(Histories.of(serving.views), excluded, depth)
-        else:
-            retrieved = np.zeros((len(reach), depth), np.int64)
-        coclicked = items.coclicked(serving.views.history[:, CLICKS], deepest)
-        coclicked *= eligible.live[items.slots(coclicked)]
-        trending = items.table.keys[eligible.trends.top(deepest)]
-        custom = [(one.keys(users, serving, eligible, count), one.share) for one in self._custom]
-        return Sources(
-            retrieved,
-            _allowed(coclicked, reach, excluded, depth),
-            _allowed(trending[None], reach, excluded, depth),
-            _allowed(self._new(deepest)[None], 2 * reach, excluded, depth),
-            tuple((_allowed(keys, reach, excluded, depth), share) for keys, share in custom),
-        )
+    def find(self, query: Query, count: int) -> Found:
+        """What to blend `count` candidates from, without what each user must not be offered."""
+        depth = _DEPTH * count
+        return {
+            name: _allowed(blended.source.keys(query, depth), query.excluded, depth)
+            for name, blended in self._sources.items()
+        }
 
-    def _new(self, count: int) -> Array:
-        """The last listed and the last first shown, in turns, with 0 for any that was clicked.
-
-        A listing thus counts before a model has heard of it.
-        """
-        table, keys = self._items.table, np.zeros((count, 2), np.int64)
-        listed, shown = self._catalogue.newest(count), self._eligible.arrivals.top(count)
-        slots = self._items.slots(listed)
-        keys[: len(listed), 0] = listed * ((slots < 0) | ~table.clicked[slots])
-        keys[: len(shown), 1] = table.keys[shown] * ~table.clicked[shown]
-        return keys.ravel()
+    def blend(self, found: Found, count: int) -> Array:
+        """[users, count] keys: those that are held for a source, after the best of the rest."""
+        parts = [self._sources[name] for name in found]
+        held = [max(held_for(one.share, count), int(one.share > 0 and count > 1)) for one in parts]
+        weights = np.array([one.weight for one in parts])
+        return fuse(np.stack(list(found.values()), axis=1), weights, np.array(held), count)
 
 
 @kernel
-def _allowed(keys: Array, reach: Array, excluded: Ragged, count: int) -> Array:
-    """For each user, the first distinct keys within reach. All may share one row of `keys`."""
-    allowed = np.zeros((len(reach), count), np.int64)
-    for user in range(len(reach)):
+def _allowed(keys: Array, excluded: Ragged, count: int) -> Array:
+    """For each user, the first distinct keys that are not excluded. All may share one row."""
+    allowed = np.zeros((len(excluded.starts) - 1, count), np.int64)
+    for user in range(len(allowed)):
         barred = excluded.values[excluded.starts[user] : excluded.starts[user + 1]]
         seen, size = np.zeros(cells_for(len(barred) + count), np.int64), 0
         for key in barred:
             seen[cell_of(seen, key)] = key
-        for key in keys[user % len(keys), : reach[user]]:
+        for key in keys[user % len(keys)]:
             cell = cell_of(seen, key)
             if key and not seen[cell] and size < count:
                 seen[cell] = allowed[user, size] = key
@@ -134,7 +111,7 @@ def _allowed(keys: Array, reach: Array, excluded: Ragged, count: int) -> Array:
 
 
 @kernel
-def _fuse(sources: Array, weights: Array, held: Array, count: int) -> Array:
+def fuse(sources: Array, weights: Array, held: Array, count: int) -> Array:
     """Reciprocal-rank fusion of [users, sources, depth] keys. Ties go to the key met first.
 
     Each source's first `held` keys end the row. If not all fit, the last sources' do.

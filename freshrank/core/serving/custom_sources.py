@@ -2,22 +2,21 @@
 
 import logging
 import pkgutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import islice
 
 import numpy as np
 
 from freshrank.config.candidates import SourceOptions, held_for
-from freshrank.core.serving.eligibility import EligibleItems
+from freshrank.core.serving.retrieval import Query
 from freshrank.core.serving.sources import CandidateRequest, CandidateSource
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import Array
 from freshrank.schema.events import keys_of
 from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS
-from freshrank.state.users.sequences import ServingFeatures
 
 PATIENCE = 100  # requests in a row, before a source counts as mended or as useless
-_SPARE = 2  # times its share is read from a source, for its items that are removed or unknown
+_DEEPEST_UNDER_A_RULE = 20  # times what is usually read from a source
 
 _log = logging.getLogger(__name__)
 
@@ -44,22 +43,26 @@ class CustomSource:
             return f"{self._title} offers only removed or unknown items; list its items in `items`."
         return None
 
-    def keys(
-        self, users: Sequence[str], serving: ServingFeatures, eligible: EligibleItems, count: int
-    ) -> Array:
-        """[users, any] its items towards `count` candidates, with 0 for an ineligible one."""
-        counts = _SPARE * held_for(self.share, count) + serving.excluded.sizes
-        found = np.zeros((len(users), counts.max(initial=0)), np.int64)
-        for row, (user, history) in enumerate(zip(users, serving.views.history, strict=True)):
+    def keys(self, query: Query, count: int) -> Array:
+        """Its share of `count` is asked for. An item that a user's view lacks becomes 0."""
+        counts, eligible = held_for(self.share, count) + query.excluded.sizes, query.eligible
+        # A rule that few items pass would otherwise leave nothing of the share.
+        for view, rows in query.groups:
+            deeper = min(len(eligible) // max(len(view), 1), _DEEPEST_UNDER_A_RULE)
+            counts[rows] += held_for(self.share, count) * max(deeper - 1, 0)
+        found = np.zeros((len(counts), counts.max(initial=0)), np.int64)
+        for row, (user, history) in enumerate(zip(query.users, query.views.history, strict=True)):
+            if not user:  # the default list is nobody's
+                continue
             clicks, dislikes, unclicks = (
                 tuple(filter(None, eligible.names(history[sequence][history[sequence] != 0])))
                 for sequence in (CLICKS, DISLIKES, UNCLICKS)
             )
             keys = self._ask(CandidateRequest(user, int(counts[row]), clicks, dislikes, unclicks))
             if len(keys):
-                found[row, : len(keys)] = keys * eligible.holds(keys)
-                self._useless = 0 if found[row].any() else self._useless + 1
-        return found
+                found[row, : len(keys)] = keys
+                self._useless = 0 if eligible.holds(keys).any() else self._useless + 1
+        return query.only_held(found)
 
     def _ask(self, request: CandidateRequest) -> Array:
         try:

@@ -1,5 +1,9 @@
 """The items that a list may hold: those that are live or listed, and not removed."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
 import numpy as np
 
 from freshrank.kernels.columns import Array, distinct
@@ -8,23 +12,96 @@ from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.changes import Reader
 from freshrank.state.items.stats import Items
 
+Derived = TypeVar("Derived")
 
-class EligibleItems:
-    """The items that may be offered to anyone, with their names, trends and arrivals.
+
+class View(ABC):
+    """The items that one user may be offered, before what is excluded for that user alone.
+
+    An item is *live* if it has a slot in the model. A listed item that has none has only its key.
+    """
+
+    trend_levels: Array  # by slot. All views share it, so a slot counts only if it is `live`.
+
+    def __init__(self, items: Items, catalogue: Catalogue) -> None:
+        self._items = items
+        self._catalogue = catalogue
+        self._derived: dict[Hashable, Any] = {}
+        self.revision = 0  # rises when its items, their attributes or their trends have changed
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def live(self) -> Array:
+        """[slots + 1] bool, false at -1."""
+
+    @property
+    @abstractmethod
+    def slots(self) -> Array:
+        """Of all the live items."""
+
+    @property
+    @abstractmethod
+    def keys(self) -> Array:
+        """Of all the items."""
+
+    @abstractmethod
+    def holds(self, keys: Array) -> Array:
+        """Whether each of a row of keys is one of them."""
+
+    @abstractmethod
+    def trending(self, count: int) -> Array:
+        """The slots of the clicked items whose trend is highest, the highest first."""
+
+    @abstractmethod
+    def arrivals(self, count: int) -> Array:
+        """The slots that were taken last, the last first."""
+
+    @abstractmethod
+    def newest(self, count: int) -> Array:
+        """The keys that were listed last, the last first."""
+
+    @abstractmethod
+    def draw(self, seeds: Array) -> Array:
+        """A key for each seed, all equally likely. There must be one."""
+
+    def names(self, keys: Array) -> list[str | None]:
+        """Every eligible item has one."""
+        names = self._items.names(keys)
+        if all(names):
+            return names
+        pairs = zip(keys.tolist(), names, strict=True)
+        return [name or self._catalogue.name(key) for key, name in pairs]
+
+    def derived(self, name: Hashable, make: Callable[[], Derived]) -> Derived:
+        """What `make` returns, kept under that name until the next revision."""
+        if name not in self._derived:
+            self._derived[name] = make()
+        made: Derived = self._derived[name]
+        return made
+
+    def _revise(self) -> None:
+        self.revision += 1
+        self._derived.clear()
+
+
+class EligibleItems(View):
+    """The view with no rule.
 
     It follows the items and the catalogue by their changes, never by reading either whole.
     """
 
     def __init__(self, items: Items, catalogue: Catalogue) -> None:
-        self._items = items
-        self._catalogue = catalogue
+        super().__init__(items, catalogue)
         self._changed_slots = Reader(items.table.changes)
         self._changed_keys = Reader(catalogue.changes)
-        self.revision = 0  # rises when any of the following may have changed
-        self.live: Array = np.zeros(items.capacity + 1, bool)  # by slot; false at -1
-        self.trends = MaxTree(items.capacity)
-        self.arrivals = MaxTree(items.capacity)
+        self._live: Array = np.zeros(items.capacity + 1, bool)
+        self._trends = MaxTree(items.capacity)
+        self._arrivals = MaxTree(items.capacity)
         self._unlisted = SumTree(items.capacity)
+        self.trend_levels, self.arrival_numbers = self._trends.leaves, self._arrivals.leaves
 
     def catch_up(self) -> None:
         if not (self._changed_slots.is_behind or self._changed_keys.is_behind):
@@ -36,25 +113,39 @@ class EligibleItems:
             slots = distinct(np.append(slots, self._items.slots(keys)))
         if len(slots := slots[slots >= 0]):
             self._review(slots)
+        self._revise()
 
     def __len__(self) -> int:
         return int(self._unlisted.root) + len(self._catalogue.listed)
 
+    @property
+    def live(self) -> Array:
+        return self._live
+
+    @property
+    def slots(self) -> Array:
+        return self.derived("slots", lambda: np.flatnonzero(self._live))
+
+    @property
+    def keys(self) -> Array:
+        listed = self._catalogue.listed.used
+        unlisted = self._items.keys(np.flatnonzero(self._unlisted.leaves))
+        return np.append(unlisted, listed[listed != 0])
+
     def holds(self, keys: Array) -> Array:
-        """Whether each key is one of them."""
         held: Array = self.live[self._items.slots(keys)] | (self._catalogue.listed.rows(keys) >= 0)
         return held
 
-    def names(self, keys: Array) -> list[str | None]:
-        """Every eligible item has one."""
-        names = self._items.names(keys)
-        if all(names):
-            return names
-        pairs = zip(keys.tolist(), names, strict=True)
-        return [name or self._catalogue.name(key) for key, name in pairs]
+    def trending(self, count: int) -> Array:
+        return self._trends.top(count)
+
+    def arrivals(self, count: int) -> Array:
+        return self._arrivals.top(count)
+
+    def newest(self, count: int) -> Array:
+        return self._catalogue.newest(count)
 
     def draw(self, seeds: Array) -> Array:
-        """A key for each seed, all equally likely."""
         unlisted, indices = int(self._unlisted.root), seeds % len(self)
         keys, listed = np.empty_like(seeds), indices >= unlisted
         keys[listed] = self._catalogue.draw(seeds[listed])
@@ -64,7 +155,6 @@ class EligibleItems:
     def _review(self, slots: Array) -> None:
         items, keys = self._items.table.read(slots), self._items.keys(slots)
         live = self.live[slots] = (keys != 0) & (self._catalogue.removed.rows(keys) < 0)
-        self.trends.set(slots, items["trend"] * live)
-        self.arrivals.set(slots, items["arrival"] * live)
+        self._trends.set(slots, items["trend"] * live)
+        self._arrivals.set(slots, items["arrival"] * live)
         self._unlisted.set(slots, live & (self._catalogue.listed.rows(keys) < 0))
-        self.revision += 1

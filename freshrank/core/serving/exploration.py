@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.core.serving.eligibility import EligibleItems
-from freshrank.kernels.columns import Array, Ragged
+from freshrank.core.serving.eligibility import View
+from freshrank.core.serving.retrieval import Query
+from freshrank.core.serving.variety import Variety
+from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel, routine
 from freshrank.schema.tokens import mix
 
@@ -20,25 +22,60 @@ class Draws(NamedTuple):
     propensities: Array  # the chance that this item was drawn for this position
 
 
+class _Pools(NamedTuple):
+    """What one user's draws come from. Each pool is as likely, and so is each key within one."""
+
+    view: View
+    own: list[Array]  # keys: their candidates and, if there are any, their new items
+
+    def pick(self, dice: Array) -> int:
+        if not (pool := dice[_WHICH_POOL] % (len(self.own) + 1)):
+            return int(self.view.draw(dice[_WHICH_KEY:])[0])
+        keys = self.own[pool - 1]
+        return int(keys[dice[_WHICH_KEY] % len(keys)])
+
+    def chance(self, in_view: int, in_own: list[Array]) -> float:
+        """That a pick is one of some items, given their count in the view, and pools' masks."""
+        own = sum(np.count_nonzero(mask) / len(mask) for mask in in_own)
+        return float(in_view / len(self.view) + own) / (len(self.own) + 1)
+
+
 def draw(
     candidates: Array,
     new: Array,
-    eligible: EligibleItems,
-    excluded: Ragged,
+    query: Query,
     seeds: Array,
     positions: int,
     share: float,
+    variety: Variety | None = None,
 ) -> Draws:
     """Each position, with chance `share`, picks one of three pools and then one of its keys.
 
-    The pools are the user's candidates, their new items and all eligible items. The positions draw
-    independently, and only an item's first draw counts. A draw that cannot be used is void and
-    never made again, which would change the other items' chances.
+    The pools are the user's candidates, their new items and all the items of their view. The
+    positions draw independently, and only an item's first draw counts. Under `max_per`, only the
+    first of any that share a value does. A draw that cannot be used is void and never made again,
+    which would change the other items' chances.
     """
     dice, exploring = _roll(seeds, candidates, positions, share)
     draws = Draws(np.zeros(exploring.shape, np.int64), np.zeros(exploring.shape))
-    draws.keys[exploring] = eligible.draw(dice[exploring, _WHICH_KEY])
-    _settle(draws, dice, candidates, new, len(eligible), excluded, share)
+    picks: dict[int, tuple[_Pools, list[int]]] = {}
+    views = {user: view for view, rows in query.groups for user in rows.tolist()}
+    for user, position in np.argwhere(exploring).tolist():
+        if user not in picks:
+            own = [keys[keys != 0] for keys in (candidates[user], new[user]) if keys[0]]
+            picks[user] = _Pools(views[user], own), []
+        pools, earlier = picks[user]
+        key = pools.pick(dice[user, position])
+        is_void = key in earlier or key in query.excluded.row(user)
+        chance = spoiling = share * pools.chance(1, [keys == key for keys in pools.own])
+        if variety and position and not is_void:
+            is_void = variety.alike(key, np.array(earlier, np.int64)).any()
+            alike = [variety.alike(key, keys) for keys in pools.own]
+            spoiling = share * pools.chance(variety.count_alike(key, pools.view), alike)
+        earlier.append(key)
+        if not is_void:
+            draws.keys[user, position] = key
+            draws.propensities[user, position] = chance * (1 - spoiling) ** position
     return draws
 
 
@@ -56,37 +93,6 @@ def _roll(seeds: Array, candidates: Array, positions: int, share: float) -> tupl
                 dice[user, position, die] = mix(state, 3 * position + die)
             exploring[user, position] = dice[user, position, _WHETHER] / _SIDES < share
     return dice, exploring
-
-
-@kernel
-def _settle(
-    draws: Draws,
-    dice: Array,
-    candidates: Array,
-    new: Array,
-    eligible: int,
-    excluded: Ragged,
-    share: float,
-) -> None:
-    """Each exploring position comes with an eligible item, should it pick that pool."""
-    for user in range(len(dice)):
-        keys = draws.keys[user]
-        barred = excluded.values[excluded.starts[user] : excluded.starts[user + 1]]
-        own = candidates[user, : _size(candidates[user])], new[user, : _size(new[user])]
-        pools = 3 if len(own[1]) else 2
-        for position in range(len(keys)):
-            key, picked = keys[position], dice[user, position, _WHICH_POOL] % pools
-            if not key:
-                continue
-            if picked:
-                key = own[picked - 1][dice[user, position, _WHICH_KEY] % len(own[picked - 1])]
-            chance = 1 / eligible
-            for pool in own:
-                chance += 1 / len(pool) if _holds(pool, key) else 0
-            chance *= share / pools
-            void = _holds(barred, key) or _holds(keys[:position], key)
-            keys[position] = 0 if void else key
-            draws.propensities[user, position] = 0 if void else chance * (1 - chance) ** position
 
 
 @kernel

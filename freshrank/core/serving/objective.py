@@ -12,7 +12,7 @@ from freshrank.schema.heads import BUILT_IN, Heads
 
 def score_of(scores: Scores, objective: Mapping[str, float], heads: Heads) -> Array:
     """[rows]: the sum of weight times prediction or, with no objective, the model's own score."""
-    if not objective:
+    if not any(objective.get(head.name) for head in heads):  # a published model may lack a kind
         return scores.score
     total = np.zeros(len(scores.score))
     for column, head in enumerate(heads):  # a matrix product would round a row by its position

@@ -5,10 +5,10 @@ import numpy as np
 
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving import explanations
+from freshrank.core.serving.list_request import ListRequest
 from freshrank.core.serving.scorer import Scorer
-from freshrank.kernels.columns import Ragged
 from freshrank.messages import ScoredItem
-from freshrank.schema.events import BEGINNING, keys_of, tokens_of
+from freshrank.schema.events import BEGINNING, keys_of
 from freshrank.schema.features import UserFeatures
 from freshrank.schema.queries import (
     MAX_EXPLAINED,
@@ -45,21 +45,16 @@ class RequestHandler:
         if isinstance(question, Inspect):
             return self._describe(user, views, as_of, len(blocked))
 
-        views = views.with_history(self._bundle.settings.history)
+        request = ListRequest(context=question.context if isinstance(question, Rank) else None)
         dropped: list[Dropped] = []
         if isinstance(question, Rank):
-            if question.context is not None:
-                views = views._replace(
-                    context=Ragged.of(
-                        [tokens_of("context", question.context, self._catalogue.declared)]
-                    )
-                )
             names, dropped = self._screen(question, blocked)
-            entries = self._scorer.order_given(views, names)
+            entries = self._scorer.order_given(serving, names, request)
         else:
             entries = self._scorer.rank([user], serving)[0].items
         if explain and entries:
-            entries[:MAX_EXPLAINED] = self._explained(user, views, entries[:MAX_EXPLAINED])
+            first = entries[:MAX_EXPLAINED]
+            entries[:MAX_EXPLAINED] = self._explained(user, serving, request, first)
         return Ranked(user, entries, self._bundle.version, as_of, dropped)
 
     def _screen(self, question: Rank, blocked: set[int]) -> tuple[list[str], list[Dropped]]:
@@ -76,11 +71,11 @@ class RequestHandler:
         return names, dropped
 
     def _explained(
-        self, user: str, views: UserFeatures, entries: list[ScoredItem]
+        self, user: str, serving: ServingFeatures, request: ListRequest, entries: list[ScoredItem]
     ) -> list[ScoredItem]:
         names, bundle = [entry.item for entry in entries], self._bundle
-        history = [self._scorer.names(keys[keys != 0]) for keys in views.history[0]]
-        batch = self._scorer.batch(views, np.zeros(len(names), np.int64), keys_of(names))
+        batch = self._scorer.batch(serving, np.zeros(len(names), np.int64), keys_of(names), request)
+        history = [self._scorer.names(keys[keys != 0]) for keys in batch.views.history[0]]
         found = explanations.explain(
             bundle.model, bundle.settings.heads, batch, user, names, history
         )

@@ -10,27 +10,36 @@ from freshrank.config import Settings
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving import exploration
 from freshrank.core.serving.candidates import Candidates
+from freshrank.core.serving.eligibility import View
+from freshrank.core.serving.list_request import DEFAULT, ListRequest
 from freshrank.core.serving.objective import entries, score_of
-from freshrank.kernels.columns import Array, length, take
+from freshrank.core.serving.retrieval import Query
+from freshrank.core.serving.surface_rules import SurfaceRules
+from freshrank.core.serving.surfaces import Surfaces
+from freshrank.kernels.columns import Array, Ragged, length, take
+from freshrank.kernels.key_index import numbered
 from freshrank.messages import Ranking, ScoredItem
 from freshrank.models.base import Scores
 from freshrank.schema.events import keys_of
-from freshrank.schema.features import Batch, UserFeatures
+from freshrank.schema.features import Batch
 from freshrank.state.items.catalogue import Catalogue
-from freshrank.state.users.sequences import ServingFeatures
+from freshrank.state.users.exposure import exposure_of
+from freshrank.state.users.sequences import ServingFeatures, serving_features
 
 
 class CandidateSet(NamedTuple):
     """The items that are to be scored for some users' lists."""
 
-    views: UserFeatures
-    keys: Array  # [users, candidates + top_k]: then what exploration drew for each position
-    propensities: Array  # [users, top_k] of those draws
-    as_of: Array  # [users] the time of each one's newest event
+    serving: ServingFeatures  # as on this surface, with all that is excluded for each
+    keys: Array  # [users, candidates + k]: then what exploration drew for each position
+    propensities: Array  # [users, k] of those draws
 
 
 class Scorer:
-    """Makes lists: it gathers each user's candidates, scores them and keeps the best."""
+    """Makes lists: it gathers each user's candidates, scores them and keeps the best.
+
+    A request with a bad `where` or an unknown surface raises a `RuleError`.
+    """
 
     def __init__(self, settings: Settings, bundle: ModelBundle, catalogue: Catalogue) -> None:
         self._settings = settings
@@ -38,6 +47,7 @@ class Scorer:
         self._bundle = bundle
         self._catalogue = catalogue
         self._candidates = Candidates(bundle, catalogue, custom=settings.candidate_sources)
+        self._surfaces = Surfaces(settings, bundle, catalogue, self._candidates.eligible)
 
     @property
     def knows_items(self) -> bool:
@@ -45,45 +55,80 @@ class Scorer:
 
     @property
     def stalls(self) -> list[str]:
-        """A sentence for each source of candidates that is failing."""
-        return self._candidates.troubles
+        """A sentence for each source of candidates that is failing, and each rule that is."""
+        return self._candidates.troubles + self._surfaces.troubles
 
     def catch_up(self) -> None:
         """Do now what the first list after a change to the model would have to."""
-        self._candidates.catch_up()
+        eligible = self._candidates.eligible
+        self._surfaces.catch_up()
+        self._candidates.catch_up(eligible)
 
-    def rank(self, users: Sequence[str], serving: ServingFeatures) -> list[Ranking]:
-        return self.order(users, self.gather(serving, users))
+    def check(self, request: ListRequest) -> None:
+        self._surfaces.rules(request)
 
-    def gather(self, serving: ServingFeatures, users: Sequence[str]) -> CandidateSet:
+    def nobody(self, now_ms: int) -> ServingFeatures:
+        """One user with no id, no attributes and no past."""
+        nobody = np.zeros(1, np.int64)
+        return serving_features(Ragged.blank(1), nobody, self._settings.history, now_ms)
+
+    def default_list(self, now_ms: int, request: ListRequest = DEFAULT) -> Ranking:
+        """The list for anyone who has none. It explores nothing, since everyone would see that."""
+        return self.rank([""], self.nobody(now_ms), request)[0]
+
+    def rank(
+        self, users: Sequence[str], serving: ServingFeatures, request: ListRequest = DEFAULT
+    ) -> list[Ranking]:
+        return self.order(users, self.gather(serving, users, request), request) if users else []
+
+    def gather(
+        self, serving: ServingFeatures, users: Sequence[str], request: ListRequest = DEFAULT
+    ) -> CandidateSet:
         """The first half of `rank`. Nothing may be learned or loaded before the second."""
-        serving = serving._replace(views=serving.views.with_history(self._settings.history))
+        rules, eligible = self._surfaces.rules(request), self._candidates.eligible
+        serving = serving._replace(
+            views=rules.features(serving.views), excluded=rules.excluded(serving)
+        )
+        query = Query(users, serving, eligible, rules.groups(serving.views, eligible))
+        self._surfaces.note(request, query)
         count = self._settings.candidates
-        sources = self._candidates.sources(serving, count, users)
-        candidates = sources.blend(count)
+        count = count if rules.k <= self._settings.top_k else max(count, 2 * rules.k)
+        found = self._candidates.find(query, count)
+        candidates = self._candidates.blend(found, count)
+        if rules.variety:
+            spare = self._candidates.blend(found, sum(keys.shape[1] for keys in found.values()))
+            _vary(candidates, spare, query, rules)
+        explores = all(users) and not len(rules.earlier)
         draws = exploration.draw(
             candidates,
-            sources.new,
-            self._candidates.eligible,
-            serving.excluded,
+            found["new"],
+            query,
             self._seeds(serving),
-            self._settings.top_k,
-            self._settings.explore_share,
+            rules.k,
+            self._settings.explore_share * explores,
+            rules.variety,
         )
-        keys = np.hstack([candidates, draws.keys])
-        return CandidateSet(serving.views, keys, draws.propensities, serving.as_of)
+        return CandidateSet(serving, np.hstack([candidates, draws.keys]), draws.propensities)
 
-    def order(self, users: Sequence[str], gathered: CandidateSet) -> list[Ranking]:
+    def order(
+        self, users: Sequence[str], gathered: CandidateSet, request: ListRequest = DEFAULT
+    ) -> list[Ranking]:
         """The second half of `rank`."""
-        (views, keys, chances, newest), version = gathered, self._bundle.version
-        count, positions = self._settings.candidates, self._settings.top_k
-        scored = keys.nonzero()
-        scores = self.predict(self.batch(views, scored[0], keys[scored]))
+        (serving, keys, chances), rules = gathered, self._surfaces.rules(request)
+        count, scored = keys.shape[1] - rules.k, keys.nonzero()
+        scores = self.predict(self._rows(serving, scored[0], keys[scored]), request)
         # Padding gets NaN, which sorts last.
         score, score_row = np.full(keys.shape, np.nan), np.zeros(keys.shape, np.int64)
         score[scored], score_row[scored] = scores.score, np.arange(len(scores.score))
-        best = np.argsort(-score[:, :count], kind="stable")[:, :positions].copy()
-        columns = exploration.interleave(best, keys, count)
+        ranked = np.argsort(-score[:, :count], kind="stable")
+        if rules.variety:
+            keys = keys.copy()
+            if self._keep_varied(ranked, keys, serving, rules):
+                return self.order(users, gathered._replace(keys=keys), request)
+            for row in np.flatnonzero(keys[:, count:].any(1)):
+                best = ranked[row, : np.count_nonzero(keys[row, :count])]
+                best[:] = best[rules.variety.make_room(keys[row, best], keys[row, count:])]
+        columns = exploration.interleave(ranked[:, : rules.k].copy(), keys, count)
 
         filled = columns >= 0
         rows, columns = filled.nonzero()[0], columns[filled]
@@ -93,34 +138,104 @@ class Scorer:
             self._heads,
             np.where(columns >= count, chances[filled], np.nan),
         )
+        sizes = zip(users, filled.sum(1).tolist(), serving.as_of.tolist(), strict=True)
         return [
-            Ranking(user, list(islice(listed, size)), version, as_of)
-            for user, size, as_of in zip(
-                users, filled.sum(1).tolist(), newest.tolist(), strict=True
-            )
+            Ranking(user, list(islice(listed, size)), self._bundle.version, as_of)
+            for user, size, as_of in sizes
         ]
 
-    def order_given(self, views: UserFeatures, names: Sequence[str]) -> list[ScoredItem]:
+    def order_given(
+        self,
+        serving: ServingFeatures,
+        names: Sequence[str],
+        request: ListRequest = DEFAULT,
+        features: Ragged | None = None,
+    ) -> list[ScoredItem]:
         """For one user. Ties keep the caller's order, so an untrained model changes nothing."""
-        scores = self.predict(self.batch(views, np.zeros(len(names), np.int64), keys_of(names)))
+        rows = np.zeros(len(names), np.int64)
+        scores = self.predict(self.batch(serving, rows, keys_of(names), request, features), request)
         listed = entries(names, scores, self._heads, np.full(len(names), np.nan))
         return sorted(listed, key=lambda entry: -entry.score)
 
-    def batch(self, views: UserFeatures, users: Array, items: Array) -> Batch:
-        """A row for each of `items`, with that row of `views` which `users` names."""
-        attributes = self._catalogue.tokens(items)
-        return Batch.of(take(views, users), items, np.zeros_like(items), attributes)
+    def breaches(
+        self,
+        serving: ServingFeatures,
+        lists: Ragged,
+        request: ListRequest = DEFAULT,
+        *,
+        given: bool = False,
+    ) -> Array:
+        """The `Breach` of each key, as int8, in lists that have a row for each user.
 
-    def predict(self, batch: Batch) -> Scores:
-        """The model's predictions, with the score of this process's objective."""
+        Lists are `given` if the caller chose their items. Those keep clicked items, unless the
+        surface sets `clicked_for`.
+        """
+        return self._surfaces.rules(request).breaches(serving, lists, given=given)
+
+    def expiries(self, keys: Array, request: ListRequest = DEFAULT) -> Array:
+        """The epoch millisecond from which each item is past `max_age`, or NEVER."""
+        return self._surfaces.rules(request).expiries(keys)
+
+    def births(self, keys: Array) -> Array:
+        """The epoch millisecond from which each item's age counts, or NEVER if it is unknown."""
+        return self._surfaces.views.table.some(keys).births()
+
+    def view(self, serving: ServingFeatures, request: ListRequest = DEFAULT) -> View:
+        """The items that pass `where` and `max_age` for one user, until anything next changes."""
+        return self._surfaces.rules(request).groups(serving.views, self._candidates.eligible)[0][0]
+
+    def batch(
+        self,
+        serving: ServingFeatures,
+        users: Array,
+        items: Array,
+        request: ListRequest = DEFAULT,
+        features: Ragged | None = None,
+    ) -> Batch:
+        """A row for each of `items`, for that row of `serving` which `users` names."""
+        serving = serving._replace(views=self._surfaces.rules(request).features(serving.views))
+        batch = self._rows(serving, users, items)
+        return batch if features is None else batch._replace(features=features)
+
+    def predict(self, batch: Batch, request: ListRequest = DEFAULT) -> Scores:
+        """The model's predictions, with the score of the surface's objective."""
         if not length(batch):
             return Scores(np.zeros((0, len(self._heads))), np.zeros(0))
         scores = self._bundle.model.predict(batch)
-        return scores._replace(score=score_of(scores, self._settings.objective, self._heads))
+        objective = self._surfaces.named(request.surface).objective
+        return scores._replace(score=score_of(scores, objective, self._heads))
 
     def names(self, keys: Array) -> list[str | None]:
         """Every eligible item has one."""
         return self._candidates.eligible.names(keys)
+
+    def _rows(self, serving: ServingFeatures, users: Array, items: Array) -> Batch:
+        views, attributes = take(serving.views, users), self._catalogue.tokens(items)
+        exposure, no_features = exposure_of(serving.seen, users, items), Ragged.blank(len(items))
+        return Batch(views, items, np.zeros_like(items), attributes, exposure, no_features)
+
+    def _keep_varied(
+        self, ranked: Array, keys: Array, serving: ServingFeatures, rules: SurfaceRules
+    ) -> bool:
+        """Blank the candidates that `max_per` leaves out, and rank those last.
+
+        Return whether a list was short, and has gained keys that are yet to be scored.
+        """
+        assert rules.variety
+        has_gained, count = False, ranked.shape[1]
+        for row, (order, own) in enumerate(zip(ranked, keys[:, :count], strict=True)):
+            tally, offered = rules.variety.tally(rules.earlier), own[order[own[order] != 0]]
+            kept = rules.variety.admitted(offered, tally, rules.k)
+            order[:] = np.append(order[kept], np.delete(order, kept))
+            own[order[len(kept) :]] = 0
+            if len(kept) < rules.k:
+                user = take(serving.views, np.array([row]))
+                [(view, _)] = rules.groups(user, self._candidates.eligible)
+                barred = np.append(serving.excluded.row(row), offered)
+                more = rules.variety.more(view, tally, barred, rules.k - len(kept))
+                own[order[len(kept) : len(kept) + len(more)]] = more
+                has_gained |= bool(more)
+        return has_gained
 
     def _seeds(self, serving: ServingFeatures) -> Array:
         """The state and not the time, so that asking again rolls the same dice."""
@@ -128,3 +243,20 @@ class Scorer:
         seeds[:, :2] = self._settings.seed, self._bundle.version
         seeds[:, 2], seeds[:, 3] = serving.views.facts["user"], serving.as_of
         return seeds
+
+
+def _vary(candidates: Array, spare: Array, query: Query, rules: SurfaceRules) -> None:
+    """Give no value more of the candidates than its share of the list, and go deeper for others."""
+    assert rules.variety
+    count = candidates.shape[1]
+    for view, rows in query.groups:
+        for row in rows:
+            tally = rules.variety.tally(times=-(-count // max(rules.k, 1)))
+            offered = np.append(candidates[row], spare[row])
+            offered = offered[numbered(offered).firsts]
+            offered = offered[offered != 0]
+            kept = offered[rules.variety.admitted(offered, tally, count)].tolist()
+            if len(kept) < count:
+                barred = np.append(query.excluded.row(row), offered)
+                kept += rules.variety.more(view, tally, barred, count - len(kept))
+            candidates[row] = kept + [0] * (count - len(kept))

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from freshrank.config.unirec import UniRecOptions
-from freshrank.core.serving.eligibility import EligibleItems
+from freshrank.core.serving.eligibility import View
+from freshrank.core.serving.retrieval import Query
 from freshrank.kernels import heaps
-from freshrank.kernels.columns import Array, Ragged
+from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.kernels.jit import loop, prefetch, routine, spliced, summing_routine
 from freshrank.kernels.keysets import cell_of, cells_for
 from freshrank.models.unirec.inputs import Histories, Prior
@@ -45,7 +46,8 @@ class _Head(NamedTuple):
 class _Tables(NamedTuple):
     keys: Array
     vectors: Array
-    trend_levels: Array  # 0 if the item is not eligible
+    trend_levels: Array
+    live: Array  # whether the view holds the item
     neighbours: Array
 
 
@@ -58,53 +60,50 @@ class _Linked(NamedTuple):
 
 
 class Search:
-    """Finds the eligible items that score highest for users' queries."""
+    """Finds the items of each user's view that score highest for their query."""
 
-    def __init__(
-        self, model: "UniRec", items: Items, eligible: EligibleItems, options: UniRecOptions
-    ) -> None:
+    def __init__(self, model: "UniRec", items: Items, options: UniRecOptions) -> None:
         self._model = model
         self._items = items
-        self._eligible = eligible
         self._options = options
-        self._refresh()
 
-    def best(self, histories: Histories, excluded: Ragged, count: int) -> Array:
-        """Each user's best `count` keys, without those `excluded` for them, padded with 0."""
-        items, model = self._items, self._model
-        self.catch_up()
-        if not len(histories.keys):
-            return np.zeros((0, count), np.int64)
-        queries = model.queries(histories)
-        clicked = items.slots(histories.keys)
+    def keys(self, query: Query, count: int) -> Array:
+        """Each user's best `count` keys, without those excluded for them, padded with 0."""
+        items, model, histories = self._items, self._model, Histories.of(query.views)
+        queries, clicked = model.queries(histories), items.slots(histories.keys)
         weight = self._options.coclick_weight
         keys, strengths = gather(items.neighbours.values, clicked, _LINKED if weight else 0)
-        slots = items.slots(keys)
-        slots[~self._eligible.live[slots]] = -1
-        linked = _Linked(clicked, slots, strengths * weight)
-        barred = Ragged(excluded.starts, items.slots(excluded.values))
-        found = np.empty((len(queries), count), np.int64)
-        scratch = _Scratch.with_room(self._head, clicked.shape[1], barred, count)
-        _search(self._tables, self._head, model.prior(), queries, linked, barred, scratch, found)
-        return items.keys(found)
+        everyones = _Linked(clicked, items.slots(keys), strengths * weight)
+        excluded = Ragged(query.excluded.starts, items.slots(query.excluded.values))
+        vectors, prior = model.vectors.on_host(), model.prior()
 
-    def catch_up(self) -> None:
-        if self._revision != self._eligible.revision:
-            self._refresh()
+        def find(view: View, rows: Array) -> Array:
+            head, barred, linked = self._head(view), take(excluded, rows), take(everyones, rows)
+            linked.slots[~view.live[linked.slots]] = -1
+            tables = _Tables(
+                items.table.keys, vectors, view.trend_levels, view.live, items.neighbours.values
+            )
+            found = np.empty((len(rows), count), np.int64)
+            scratch = _Scratch.with_room(head, clicked.shape[1], barred, count)
+            _search(tables, head, prior, queries[rows], linked, barred, scratch, found)
+            return items.keys(found)
 
-    def _refresh(self) -> None:
-        items, eligible, options = self._items, self._eligible, self._options
-        vectors = self._model.vectors.on_host()
-        self._tables = _Tables(
-            items.table.keys, vectors, eligible.trends.leaves, items.neighbours.values
-        )
-        exact = np.count_nonzero(eligible.live) <= options.exact_up_to
-        slots = np.flatnonzero(eligible.live) if exact else eligible.trends.top(options.scanned)
-        levels = eligible.trends.leaves[slots]
-        log_priors = np.log(self._model.prior().chances(levels))
-        steps = 0 if exact else options.walk_steps
-        self._head = _Head(slots, log_priors, levels.min(initial=np.inf), steps)
-        self._revision: int = eligible.revision
+        return query.by_view(count, find)
+
+    def catch_up(self, view: View) -> None:
+        self._head(view)
+
+    def _head(self, view: View) -> _Head:
+        def make() -> _Head:
+            options = self._options
+            exact = np.count_nonzero(view.live) <= options.exact_up_to
+            slots = view.slots if exact else view.trending(options.scanned)
+            levels = view.trend_levels[slots]
+            log_priors = np.log(self._model.prior().chances(levels))
+            steps = 0 if exact else options.walk_steps
+            return _Head(slots, log_priors, levels.min(initial=np.inf), steps)
+
+        return view.derived(self, make)
 
 
 class _Scratch(NamedTuple):
@@ -234,7 +233,7 @@ def _step(tables: _Tables, start: int, below_level: float, seen: Array, reached:
         prefetch(tables.trend_levels, reached[i])
     count = 0
     for slot in reached[:unseen]:
-        if slot >= 0 and 0 < tables.trend_levels[slot] < below_level:
+        if tables.live[slot] and 0 < tables.trend_levels[slot] < below_level:
             _prefetch_vector(tables.vectors, slot)
             reached[count] = slot
             count += 1

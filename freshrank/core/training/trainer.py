@@ -9,6 +9,7 @@ from freshrank.config import Settings
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.training import pending, tallying
 from freshrank.core.training.assembly import NO_ROW, OPERATIONS, paired, rows_of
+from freshrank.core.training.births import Births
 from freshrank.core.training.gate_sample import Labelled, sampled
 from freshrank.core.training.influence import PRIVATE, SHARED, Influence
 from freshrank.core.training.item_learning import learn_items
@@ -55,6 +56,7 @@ class Trainer:
         self._pending = pending.PendingFeedback(heads)
         self._influence = Influence(settings.max_items, heads)
         self._catalogue = catalogue
+        self._births = Births(self.bundle, catalogue)
         self._no_examples = Examples.none(settings.history)
         nothing = Batch.blank(0, settings.history)
         self._no_rows = Shown.of(
@@ -71,6 +73,7 @@ class Trainer:
         steps, columns, says = self._judged(examples, self.tally)
         shared = take(steps, np.flatnonzero(says != PRIVATE))
         learn_items(self.bundle, examples._replace(steps=shared))
+        self._births.note(steps)
 
         _, closed, matches = paired(steps)
         is_older = matches == NO_ROW

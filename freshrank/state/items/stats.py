@@ -10,11 +10,13 @@ from freshrank.kernels.columns import Array, distinct
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table
 from freshrank.kernels.trees import LevelSumTree, SumTree
 from freshrank.messages import ItemStats
+from freshrank.schema.events import NEVER
 from freshrank.state.items import buckets, coclicks
 from freshrank.state.items.changes import Reader
 from freshrank.state.items.coclicks import Links
 
 HYSTERESIS = 0.05  # a class changes only this far beyond the cut, as a share of clicked items
+_BIRTH = np.dtype([("key", "<i8"), ("ms", "<i8")])  # the key tells if the slot has changed hands
 _CLASSES = np.array(["low", "high"], object)
 
 
@@ -45,6 +47,7 @@ class Items:
         self.table = buckets.ItemTable(slots)
         self.neighbours = ArrayTable((slots, coclicks.NEIGHBOURS), coclicks.NEIGHBOUR)
         self._names = _Names(slots)
+        self._births = ArrayTable(slots, _BIRTH)
         self._totals = ArrayTable(1, buckets.TOTALS)
         self._half_lives = (float(settings.frequency_half_life), float(settings.trending_half_life))
         self._frequent_share = settings.frequent_share
@@ -82,6 +85,19 @@ class Items:
         gaps_s[:] = 0 if ages_s is None else ages_s
         slots, earlier_slots = self.slots(items), self.slots(earlier)
         coclicks.pair(table.values, table.dirty, items, slots, earlier, earlier_slots, gaps_s)
+
+    def note_births(self, slots: Array, at_ms: Array) -> None:
+        """The items in these distinct slots were first listed or shown then."""
+        births = self._births.values
+        births["key"][slots], births["ms"][slots] = self.table.keys[slots], at_ms
+        self._births.dirty[slots] = self.table.dirty[slots] = CHANGED
+        self.table.note(slots)
+
+    def births(self, slots: Array) -> Array:
+        """As noted, or NEVER."""
+        births = self._births.read(slots)
+        is_noted = (slots >= 0) & (births["key"] == self.table.keys[slots])
+        return np.where(is_noted, births["ms"], NEVER)
 
     def convert(self, frequency_half_life: int, trending_half_life: int) -> None:
         """Restate levels that were counted under those half-lives, keeping each present count."""
@@ -174,6 +190,7 @@ class Items:
             "names": self._names,
             "neighbours": self.neighbours,
             "totals": self._totals,
+            "births": self._births,
         }
 
     def _mark(self, slots: Array) -> None:

@@ -2,6 +2,7 @@
 
 import heapq
 import logging
+import time
 from collections.abc import Iterable
 from itertools import groupby
 from operator import attrgetter
@@ -13,7 +14,7 @@ from freshrank.config import Settings
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.fingerprint import Fingerprint, Part, differences, settings_for
 from freshrank.kernels import tables
-from freshrank.schema.decoding import BadRecordError, decode_item
+from freshrank.schema.decoding import BadRecordError, decode_item, received_ms
 from freshrank.schema.features import Batch
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.topics.versions import Version, VersionReader
@@ -102,11 +103,12 @@ def read_items(
 ) -> list[tuple[ConsumerRecord, BadRecordError]]:
     """Update the catalogue, and return the records that it could not use."""
     partitions = [list(own) for _, own in groupby(records, attrgetter("partition"))]
-    refused = []
+    refused, now_ms = [], time.time_ns() // 1_000_000
     # Kafka's timestamps tell which items are new, across partitions; offsets decide the rest.
     for record in heapq.merge(*partitions, key=attrgetter("timestamp")):
         try:
-            catalogue.update(decode_item(record.key, record.value, catalogue.declared))
+            update = decode_item(record.key, record.value, catalogue.declared)
+            catalogue.update(update, received_ms(record.timestamp, now_ms))
         except BadRecordError as reason:
             refused.append((record, reason))
     return refused

@@ -1,0 +1,88 @@
+"""The surfaces by name, and what to tell an operator whose rules leave lists empty."""
+
+from collections import Counter
+
+from freshrank.config import Settings
+from freshrank.config.lists import DEFAULT_SURFACE, PUBLISHED, Surface
+from freshrank.core.bundle import ModelBundle
+from freshrank.core.serving.eligibility import EligibleItems
+from freshrank.core.serving.list_request import ListRequest
+from freshrank.core.serving.retrieval import Query
+from freshrank.core.serving.ruled_view import Views
+from freshrank.core.serving.surface_rules import SurfaceRules
+from freshrank.errors import RuleError
+from freshrank.rules.columns import ID
+from freshrank.state.items.catalogue import Catalogue
+
+PATIENCE = 20  # lists in a row with no item that passes, before that is reported
+
+
+class Surfaces:
+    """Gives the rules for each request. All of them share one cache of views."""
+
+    def __init__(
+        self, settings: Settings, bundle: ModelBundle, catalogue: Catalogue, eligible: EligibleItems
+    ) -> None:
+        self._settings = settings
+        self._bundle = bundle
+        self._catalogue = catalogue
+        self._surfaces = settings.all_surfaces
+        self.views = Views(bundle.items, catalogue, eligible)
+        self._plain = {name: self._rules(ListRequest(name)) for name in self._surfaces}
+        self._fields = {name: own.item_fields for name, own in self._surfaces.items()}
+        self._empty = Counter[str]()
+        self._why_empty: dict[str, str] = {}
+        catalogue.watch(set[str]().union(*self._fields.values()))
+
+    @property
+    def troubles(self) -> list[str]:
+        """It only reads, so it may be asked while a list is being made."""
+        knows_items = self._bundle.version or len(self._catalogue.listed)
+        return [
+            f"The rules of {_title(name)} read item.{field}, which no item has. Check its "
+            "spelling, and that `items` has it."
+            for name, fields in self._fields.items()
+            for field in sorted(fields - {ID, PUBLISHED})
+            if knows_items and not self._catalogue.has_met(field)
+        ] + list(self._why_empty.copy().values())
+
+    def named(self, name: str) -> Surface:
+        if name not in self._surfaces:
+            known = ", ".join(self._surfaces)
+            raise RuleError(f"there is no surface {name[:40]!r}; the surfaces are {known}")
+        return self._surfaces[name]
+
+    def rules(self, request: ListRequest) -> SurfaceRules:
+        if request.surface in self._plain and request == ListRequest(request.surface):
+            return self._plain[request.surface]
+        return self._rules(request)
+
+    def catch_up(self) -> None:
+        if any(self._fields.values()):
+            self.views.table.catch_up()
+
+    def note(self, request: ListRequest, query: Query) -> None:
+        """These users are getting their lists."""
+        name = request.surface
+        if request.where is not None or not all(query.users) or not len(query.eligible):
+            return
+        if any(len(view) for view, _ in query.groups):
+            self._empty[name] = 0
+            self._why_empty.pop(name, None)
+            return
+        self._empty[name] += len(query.users)
+        if self._empty[name] >= PATIENCE:
+            lacking = " or ".join(map(str, self.rules(request).unreadable(query.views)))
+            hint = f"The last user has no usable {lacking}, and a missing value fails the rule."
+            self._why_empty[name] = (
+                f"The lists of {_title(name)} are empty, since no item passes its rules. "
+                f"{hint if lacking else 'Check `where` and `max_age`.'}"
+            )
+
+    def _rules(self, request: ListRequest) -> SurfaceRules:
+        surface = self.named(request.surface)
+        return SurfaceRules(self._settings, surface, request, self._catalogue, self.views)
+
+
+def _title(name: str) -> str:
+    return "[lists]" if name == DEFAULT_SURFACE else f"[surfaces.{name}]"

@@ -1,0 +1,132 @@
+"""`max_per`: how many items of a list may share a value, and where to find others."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+
+import numpy as np
+
+from freshrank.core.serving.eligibility import View
+from freshrank.core.serving.ruled_view import RuledView, greatest
+from freshrank.kernels.columns import Array, Ragged
+from freshrank.rules.columns import field_bits
+from freshrank.rules.tree import Field
+from freshrank.schema.tokens import FIELD_MASK, VALUE_MASK
+from freshrank.state.items.catalogue import Catalogue
+
+_TRIED_FOR_EACH = 4  # item that is missing, of the most trending and again of all the others
+
+
+class Tally:
+    """The values that one list has so far. Each is a word of `rules.columns`."""
+
+    def __init__(self, limits: Mapping[int, int]) -> None:
+        self._limits = limits  # by a field's bits
+        self._counts = Counter[int]()
+        self.full: set[int] = set()
+
+    def add(self, values: Iterable[int]) -> None:
+        for value in values:
+            self._counts[value] += 1
+            if self._counts[value] >= self._limits[value & FIELD_MASK]:
+                self.full.add(value)
+
+    def admit(self, values: list[int]) -> bool:
+        """Add an item's values if there is room for all of them."""
+        if has_room := self.full.isdisjoint(values):
+            self.add(values)
+        return has_room
+
+
+class Variety:
+    """One surface's `max_per`. An item counts towards each value that it has, and may have none."""
+
+    def __init__(self, max_per: Mapping[str, int], catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+        self._fields = {field_bits(Field("item", name)): Field("item", name) for name in max_per}
+        self._limits = dict(zip(self._fields, max_per.values(), strict=True))
+
+    def tally(self, earlier: Array | None = None, times: int = 1) -> Tally:
+        """That of a list which begins with those keys, under limits so many times as high."""
+        tally = Tally({bits: times * limit for bits, limit in self._limits.items()})
+        if earlier is not None and len(earlier):
+            tally.add(self._values(earlier).values.tolist())
+        return tally
+
+    def admitted(self, keys: Array, tally: Tally, most: int) -> list[int]:
+        """The indices of the first `most` keys that fit in turn, which the tally gains."""
+        found: list[int] = []
+        for index, values in enumerate(self._each(keys)):
+            if len(found) == most:
+                break
+            if tally.admit(values):
+                found.append(index)
+        return found
+
+    def more(self, view: View, tally: Tally, barred: Array, count: int) -> list[int]:
+        """Up to `count` keys of the view that fit. If they are fewer, no other does."""
+        assert isinstance(view, RuledView)
+        table, found = view.table, list[int]()
+        left, dropped = view.mask.copy(), set[int]()
+        left[table.rows(barred)] = False
+        while len(found) < count:
+            left &= ~self._having(tally.full - dropped, view)
+            dropped |= tally.full
+            if not len(rows := np.flatnonzero(left)):
+                break
+            tried, slots = _TRIED_FOR_EACH * count, table.slots[rows]
+            trending = greatest(rows, view.trend_levels[slots] * (slots >= 0), tried)
+            # One author may lead the trends by thousands of items, so look all over as well.
+            rows = np.append(trending, rows[:: -max(len(rows) // tried, 1)])
+            keys = table.keys[list(dict.fromkeys(rows.tolist()))]
+            found += keys[self.admitted(keys, tally, count - len(found))].tolist()
+            left[rows] = False
+        return found
+
+    def make_room(self, chosen: Array, drawn: Array) -> Array:
+        """Reorder a list's keys, which fit, so that its draws fit too once its last ones go.
+
+        Return that order. A draw that would have to displace more than one entry becomes 0. That
+        depends on no other draw, and no two share a value, so their propensities stay exact.
+        """
+        positions, tally = np.flatnonzero(drawn[: len(chosen)]), self.tally(chosen)
+        entries, is_displaced = self._each(chosen), np.zeros(len(chosen), bool)
+        for position, values in zip(positions, self._each(drawn[positions]), strict=True):
+            full = tally.full.intersection(values)
+            if len(full) > 1 or drawn[position] in chosen:
+                drawn[position] = 0
+            elif full:
+                is_displaced[max(at for at, own in enumerate(entries) if full & set(own))] = True
+        return np.argsort(is_displaced, kind="stable")
+
+    def alike(self, key: int, keys: Array) -> Array:
+        """Which of the keys are this one, or share a value with it."""
+        values, alike = self._values(np.append(key, keys)), keys == key
+        owners = np.arange(-1, len(keys)).repeat(values.sizes)
+        shared = (values.values[:, None] == values.row(0)).any(1)
+        alike[owners[shared & (owners >= 0)]] = True
+        found: Array = alike
+        return found
+
+    def count_alike(self, key: int, view: View) -> int:
+        """Of the view's items, which this is one of."""
+        assert isinstance(view, RuledView)
+        values = set(self._values(np.array([key])).values.tolist())
+        return max(int(np.count_nonzero(self._having(values, view) & view.mask)), 1)
+
+    def _having(self, values: set[int], view: RuledView) -> Array:
+        """By row of the view's table."""
+        having = np.zeros(len(view.mask), bool)
+        for bits, field in self._fields.items():
+            if own := [value & VALUE_MASK for value in values if value & FIELD_MASK == bits]:
+                having |= view.table.column(field).has(own)
+        return having
+
+    def _values(self, keys: Array) -> Ragged:
+        starts, words = self._catalogue.values(keys)
+        is_capped = ((words[::2] & FIELD_MASK)[:, None] == list(self._fields)).any(1)
+        return Ragged(np.append(0, is_capped.cumsum())[starts // 2], words[::2][is_capped])
+
+    def _each(self, keys: Array) -> list[list[int]]:
+        starts, values = (column.tolist() for column in self._values(keys))
+        return [values[start:stop] for start, stop in pairwise(starts)]
