@@ -69,6 +69,7 @@ class Reasons(NamedTuple):
     features: Features
     logits: Array  # [features, heads]: what each adds through the wide part
     attention: Array | None  # shaped like the history: each item's share of its sequence
+    lifts: Array  # [tokens of `batch.features`, heads]: what each adds in the last stage
 
 
 class Model(Protocol):

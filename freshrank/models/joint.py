@@ -88,7 +88,8 @@ class Joint:
 
     def explain(self, batch: Batch) -> Reasons:
         batch, features = self._encoder.candidates(batch)
-        return Reasons(batch, features, self._wide.parts(features), self._engine.attention(batch))
+        parts, attention = self._wide.parts(features), self._engine.attention(batch)
+        return Reasons(batch, features, parts, attention, self._lift.parts(batch))
 
     def rescore(self, batch: Batch, logged: Array) -> Scores:
         predicting = self._scaler.predicting(length(batch))

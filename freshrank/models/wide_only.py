@@ -41,7 +41,7 @@ class Ftrl:
 
     def explain(self, batch: Batch) -> Reasons:
         batch, features = self._encoder.candidates(batch)
-        return Reasons(batch, features, self._wide.parts(features), None)
+        return Reasons(batch, features, self._wide.parts(features), None, self._lift.parts(batch))
 
     def log_features(self, batch: Batch, logged: Array) -> Scores:
         return self._score(batch, self._encoder.shown(batch, Schedule.predicting(0)), logged)

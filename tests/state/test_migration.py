@@ -16,12 +16,15 @@ from freshrank.embedded.inbox import as_events
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import flatten
 from freshrank.messages import Feedback, Impression, UserUpdate
+from freshrank.migration import examples as examples_migration
 from freshrank.migration import users as migration
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NEVER, NO_EVENTS, PROFILE
-from freshrank.schema.features import EXPOSURE
+from freshrank.schema.examples import exposure_in
+from freshrank.schema.features import EXPOSURE, UserFeatures
 from freshrank.state import deltas
 from freshrank.state.store import FORMAT_KEY, Store
 from freshrank.state.users.exposure import exposure_of
+from freshrank.streams.topics import wire
 from tests import released
 from tests.changelog import values_in
 from tests.driver import small_settings
@@ -145,6 +148,19 @@ def test_an_old_record_remembers_the_showings_and_clicks_that_it_held(old):
         clicked = truth[(truth["since_clicked_s"] >= 0) & (truth["since_clicked_s"] < 200)]
         found = exposure_of(served.seen, np.full(len(clicked), user), clicked["item"])
         assert (found["since_clicked_s"] == clicked["since_clicked_s"]).all()
+
+
+def test_an_old_example_gets_the_exposure_that_its_view_shows():
+    views = UserFeatures.blank(1, 2)
+    views.history[0], views.ages_s[0] = [[7, 0], [0, 0], [8, 7]], [[30, 0], [0, 0], [5, 20]]
+    steps = np.zeros(3, examples_migration._STEP_1)
+    steps["kind"], steps["item"] = 3, [7, 8, 9]
+    columns = {name: raw.tobytes() for name, raw in flatten(views, "views").items()}
+    old = {"format": 1, "clock": 0, "idle": False, "history": 2, "item_names": {}}
+    raw = msgspec.msgpack.encode(old | {"columns": columns | {"steps": steps.tobytes()}})
+    examples = wire.decode_examples(raw, 2, "examples").examples
+    assert exposure_in(examples.steps).tolist() == [(2, 20, 30), (1, 5, -1), (0, -1, -1)]
+    assert not examples.malformed().any()
 
 
 def test_new_deltas_build_on_old_records_in_one_changelog(old):

@@ -80,15 +80,16 @@ def explain(
             crosses.TRAIT_WORD: (traits, attributes),
         }
         chosen, logits = _largest(reasons, row)
+        names = [_SUMMED.get(at) or _name_feature(key, at, *sides[at]) for key, at in chosen]
+        names += (VOCABULARY.name(one, "candidate") for one in batch.features.row(row).tolist())
+        logits = np.vstack([logits, reasons.lifts[slice(*batch.features.starts[row : row + 2])]])
+        order = _by_size(logits)
         wide = list(
             map(
                 Contribution,
-                (
-                    _SUMMED.get(group) or _name_feature(key, group, *sides[group])
-                    for key, group in chosen
-                ),
-                *logits[:, : len(BUILT_IN)].T.tolist(),
-                by_declared_kind(logits, heads),
+                (names[at] for at in order),
+                *logits[order, : len(BUILT_IN)].T.tolist(),
+                by_declared_kind(logits[order], heads),
             )
         )
         attention = [] if reasons.attention is None else _attended(reasons.attention[row], history)
@@ -120,9 +121,13 @@ def _largest(reasons: Reasons, row: int) -> tuple[list[tuple[int, int]], Array]:
     keys, first, which = np.unique(keys, return_index=True, return_inverse=True)
     groups, logits = groups[first], np.zeros((len(keys), reasons.logits.shape[1]))
     np.add.at(logits, which, reasons.logits[own])
-    sizes = np.abs(logits).max(1) * ~np.isin(groups, _CONSTANT)
-    chosen = np.argsort(-sizes, kind="stable")[: min(LARGEST, np.count_nonzero(sizes))]
+    chosen = _by_size(logits * ~np.isin(groups, _CONSTANT)[:, None])
     return list(zip(keys[chosen].tolist(), groups[chosen].tolist(), strict=True)), logits[chosen]
+
+
+def _by_size(logits: Array) -> Array:
+    sizes = np.abs(logits).max(1)
+    return np.argsort(-sizes, kind="stable")[: min(LARGEST, np.count_nonzero(sizes))]
 
 
 def _name_feature(key: int, group: int, lefts: dict[int, str], rights: dict[int, str]) -> str:

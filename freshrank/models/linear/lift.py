@@ -60,6 +60,14 @@ class Lift:
             self._quantiles.observe(batch.features, is_sampled)
             self._walk(batch, targets, logits, logged, is_sampled)
 
+    def parts(self, batch: Batch) -> Array:
+        """[tokens, heads]: what each token of the rows' features adds to the logits."""
+        ranked, users = self._quantiles.bucket(batch.features), batch.views.facts["user"].copy()
+        inputs, owners = _inputs(ranked, users, np.zeros(len(users), np.float32))
+        sums = np.zeros((len(ranked.values) + 1, self.logged_width - 1))
+        np.add.at(sums, owners, self._wide.parts(inputs))
+        return sums[:-1]
+
     def tables(self) -> dict[str, Table]:
         own = {"quantiles": self._quantiles.table, "usual": self._usual}
         return prefixed("lift", own | self._wide.tables())
@@ -78,7 +86,7 @@ class Lift:
         _centre(self._usual.values[0], self._usual.dirty, clicks, is_sampled[rows])
         own[rows, :heads], own[rows, heads] = logits[lines, :heads] - baseline, clicks
 
-        inputs = _inputs(batch.features, batch.views.facts["user"].copy(), own[:, heads].copy())
+        inputs, _ = _inputs(batch.features, batch.views.facts["user"].copy(), own[:, heads].copy())
         added = self._wide.walk(inputs, targets, own[:, :heads].copy())
         logits[lines, :heads] += added[is_shown] - baseline
 
@@ -99,28 +107,35 @@ def _centre(sums: Array, dirty: Array, logits: Array, is_sampled: Array) -> None
 
 
 @kernel
-def _inputs(tokens: Ragged, users: Array, click_logits: Array) -> Features:
+def _inputs(tokens: Ragged, users: Array, click_logits: Array) -> tuple[Features, Array]:
+    """The rows' inputs, and for each of these the index of its token, or -1."""
     room = _CONSTANTS * len(users) + _MOST_OF_A_TOKEN * len(tokens.values)
     starts, keys = np.zeros(len(users) + 1, np.int64), np.empty(room, np.int64)
     out, at = Features(starts, keys, np.empty(room, np.int8), np.empty(room, np.float32)), 0
+    owners = np.full(room, -1)
     for row, user in enumerate(users):
-        own = tokens.values[tokens.starts[row] : tokens.starts[row + 1]]
-        pace = math.sqrt(_CROWD / max(len(own), _CROWD))
+        first, last = tokens.starts[row], tokens.starts[row + 1]
+        pace = math.sqrt(_CROWD / max(last - first, _CROWD))
         at = _add(out, at, ATTRIBUTE, mix(0, 0), 1.0)
         at = _add(out, at, ATTRIBUTE, mix(0, 1), click_logits[row])
-        for token in own:
-            if token & VALUE_MASK >= SAMPLE:  # a hash, and no rank
-                at = _add(out, at, ATTRIBUTE, mix(token, 0), pace)
-                at = _add(out, at, USER_ATTRIBUTE, mix(token, user), 0.5 * pace)
-                continue
-            field, x = token & FIELD_MASK, (2 * (token & VALUE_MASK) + 1) / SAMPLE - 1
-            # Legendre's polynomials, and a curve that is steep at both ends as most numbers are.
-            tails = min(max(math.atanh(x), -2.5), 2.5)
-            for curve, value in enumerate((1.5 * x, tails, 1.5 * x * x - 0.5, x**3 - 0.6 * x)):
-                at = _add(out, at, ATTRIBUTE, mix(field, curve), pace * value)
-            at = _add(out, at, USER_ATTRIBUTE, mix(field, user), 0.5 * pace * x)
+        for index in range(first, last):
+            start, at = at, _add_token(out, at, tokens.values[index], user, pace)
+            owners[start:at] = index
         starts[row + 1] = at
-    return Features(starts, keys[:at], out.groups[:at], out.values[:at])
+    return Features(starts, keys[:at], out.groups[:at], out.values[:at]), owners[:at]
+
+
+@inlined
+def _add_token(out: Features, at: int, token: int, user: int, pace: float) -> int:
+    if token & VALUE_MASK >= SAMPLE:  # a hash, and no rank
+        at = _add(out, at, ATTRIBUTE, mix(token, 0), pace)
+        return _add(out, at, USER_ATTRIBUTE, mix(token, user), 0.5 * pace)
+    field, x = token & FIELD_MASK, (2 * (token & VALUE_MASK) + 1) / SAMPLE - 1
+    # Legendre's polynomials, and a curve that is steep at both ends as most numbers are.
+    tails = min(max(math.atanh(x), -2.5), 2.5)
+    for curve, value in enumerate((1.5 * x, tails, 1.5 * x * x - 0.5, x**3 - 0.6 * x)):
+        at = _add(out, at, ATTRIBUTE, mix(field, curve), pace * value)
+    return _add(out, at, USER_ATTRIBUTE, mix(field, user), 0.5 * pace * x)
 
 
 @inlined
