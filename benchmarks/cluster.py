@@ -1,5 +1,6 @@
 """What the benchmarks on Kafka share: a deployment with the defaults, and traffic as messages."""
 
+import math
 import os
 import tempfile
 import time
@@ -88,9 +89,11 @@ def records_in(deployment: Deployment, topic: str) -> int:
     return sum(held.stop for held in ranges.values())
 
 
-def wait_until_still(deployment: Deployment, topic: str) -> None:
-    last = None
-    while last != (last := records_in(deployment, topic)):
+def wait_for_lists(deployment: Deployment) -> None:
+    """Until no more are being made than the budget for idle users allows, which may never end."""
+    most, last = 2 * deployment.settings.list_refresh_rate, -math.inf
+    while (made := records_in(deployment, deployment.topics.scores)) - last > most:
+        last = made
         time.sleep(1)
 
 

@@ -1,10 +1,13 @@
 """From feedback to its list under open-loop load, beside a bare Kafka echo.
 
-    python -m benchmarks.freshness
+    python -m benchmarks.freshness [--quick]
 
 A worker and a trainer run the default models, and first learn a backlog. The window is 10 s, so
 that labels flow at each load's own pace by the time that measuring begins. A delay counts from when
 the event was due to be sent. The echo answers every event with an empty list, through librdkafka.
+
+Every impression brings a list too, and the backlog's users fall idle meanwhile, so that their lists
+are refreshed. `--quick` is one short round at 500 events a second, with no echo.
 """
 
 import argparse
@@ -54,7 +57,8 @@ def window_to_weights_ms(
 
 def feedback_delays(played: Played) -> dict[str, np.ndarray]:
     since_ms = played.messages["ts"][0] + 1000 * _LEAD_IN_S
-    delays = {topic: played.freshness_ms(topic, since_ms) for topic in ("clicks", "dislikes")}
+    topics = "clicks", "dislikes", "impressions"
+    delays = {topic: played.freshness_ms(topic, since_ms) for topic in topics}
     if len(played.requests):
         delays["POST /rank"] = played.requests.filter(pl.col("ts") >= since_ms)["delay"].to_numpy()
     return delays
@@ -83,6 +87,11 @@ def main() -> None:
     parser.add_argument("--items", type=int, default=100_000)
     parser.add_argument("--backlog", type=int, default=100_000, help="impressions")
     parser.add_argument("--roles", nargs="+", default=["worker", "trainer"], help="or: all")
+    parser.add_argument("--quick", action="store_true", help="other defaults, for under 2 minutes")
+    if parser.parse_args().quick:
+        parser.set_defaults(
+            rounds=1, seconds=20, loads=[], backlog=5000, users=20_000, items=20_000
+        )
     given = parser.parse_args()
     seconds, loads = _LEAD_IN_S + given.seconds, [TARGET_LOAD] * given.rounds + given.loads
     traffic = Traffic(
@@ -101,18 +110,28 @@ def main() -> None:
         closing(cluster.consumer_for(address, own.topics.control)) as reports,
         multiprocessing.get_context("spawn").Pool(1) as pool,
     ):
-        pool.apply_async(echo, (address, bare.topics))
+        if not given.quick:
+            pool.apply_async(echo, (address, bare.topics))
         cluster.send_attributes(own, traffic)
         cluster.start_roles(own, given.roles)
+        print("The roles are ready; sending the backlog.", flush=True)
         player, echoed = (Player(address, one.topics, traffic) for one in (own, bare))
         player.send_past(given.backlog)
         control, learned_by_version = Control(), {}
         for number, load in enumerate(loads):
             own.wait_for(lambda: own.status().learned.impressions == player.shown)
-            cluster.wait_until_still(own, own.topics.scores)
-            learned_before = player.shown
+            cluster.wait_for_lists(own)
+            print(f"Playing {load:,} events a second for {seconds} s.", flush=True)
+            learned_before, pid = player.shown, own.processes[given.roles[0]].pid
+            cpu_before = cluster.cpu_seconds(pid)
             played = player.play(load, seconds, own.url(given.roles[0]))
             delays = feedback_delays(played)
+            print(
+                f"{len(played.lists) / seconds:,.0f} lists a second, in "
+                f"{cluster.cpu_seconds(pid) - cpu_before:.0f} s of the worker's CPU; a click to "
+                f"its list took {quantile(delays['clicks'], 0.99)} ms at p99.",
+                flush=True,
+            )
             for report in cluster.trainer_reports(reports, control, wait_s=1):
                 learned_by_version.setdefault(report.version, report.tally.learned.impressions)
             delays["window to weights"] = window_to_weights_ms(
@@ -122,8 +141,9 @@ def main() -> None:
                 figures = (f"{quantile(d, 0.5)} / {quantile(d, 0.99)}" for d in delays.values())
                 curve.append([f"{load:,}", f"{len(played.lists) / seconds:,.0f}", *figures])
                 continue
-            bare_delays = feedback_delays(echoed.play(load, seconds, None))
-            delays["Kafka echo"] = np.concatenate(list(bare_delays.values()))
+            if not given.quick:
+                bare_delays = feedback_delays(echoed.play(load, seconds, None))
+                delays["Kafka echo"] = np.concatenate(list(bare_delays.values()))
             for name, values in delays.items():
                 rounds[name].append(values)
     print_rounds(rounds)

@@ -93,7 +93,10 @@ def start_trained(deployment: Deployment, traffic: Traffic, roles: list[str]) ->
 
 def removal(address: str, users: int) -> None:
     traffic, doomed, rows = Traffic(2000, users, 10_000), ["0", "1"], []
-    with cluster.deployment_on(address, window="5s") as own, closing(Latest(own)) as latest:
+    with (
+        cluster.deployment_on(address, window="5s", list_refresh_rate=0) as own,
+        closing(Latest(own)) as latest,
+    ):
         start_trained(own, traffic, ["worker", "trainer"])
         while latest.read(1):
             pass
@@ -238,7 +241,7 @@ def flood(address: str, users: int, seconds: int, events_per_s: int, roles: list
     ):
         start_trained(own, traffic, roles)
         url = own.url(roles[0])
-        while latest.read(1):
+        while len(latest.read(1)) > 2 * own.settings.list_refresh_rate:
             pass
         for callers in (0, 8):
             answers = pool.apply_async(crowd, (url, users, seconds + 2, callers))

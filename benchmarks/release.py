@@ -91,7 +91,7 @@ def ranks(tree: Path, _: Path, __: list[str]) -> Figures:
         cluster.start_roles(made, ROLES, released.program(tree))
         made.wait_until_learned(*traffic.counts)
         made.stop("trainer")
-        cluster.wait_until_still(made, made.topics.scores)
+        cluster.wait_for_lists(made)
         url, times_ms = made.url("worker"), []
         for number in range(2000):
             body = {"user": number % traffic.user_count, "items": [*range(number, number + 100)]}

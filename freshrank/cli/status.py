@@ -27,6 +27,8 @@ def status(
         "dead letters": f"{now.dead_letters:,}",
         "lag": f"{now.lag:,} records",
         "users": f"{now.users:,}",
+        "lists": f"{now.waiting_for_lists:,} users wait for new ones"
+        + (f"; surfaces: default, {', '.join(now.surfaces)}" if now.surfaces else ""),
         "model": f"{now.model}, version {now.model_version}" if now.model else "none yet",
         "recent log-loss": figure(now.log_loss),
         "relative loss": figure(now.relative_log_loss),

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Self
 
 from freshrank.config import Settings
+from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.config.saving import to_save
 from freshrank.core.joining.merge import in_order
 from freshrank.core.joining.partition import Partition
+from freshrank.core.serving.list_request import DEFAULT, ListRequest
 from freshrank.core.serving.request_handler import RequestHandler
 from freshrank.core.serving.scorer import Scorer
 from freshrank.core.training import checkpoint
@@ -18,7 +20,7 @@ from freshrank.core.training.trainer import Predictions, Trainer
 from freshrank.embedded import earlier_models
 from freshrank.embedded.inbox import BATCH_EVENTS, Inbox, as_events
 from freshrank.embedded.listings import Listings
-from freshrank.embedded.lists import PublishedLists
+from freshrank.embedded.lists import PublishedLists, Serving
 from freshrank.embedded.saved_state import Generation, Saved, next_generation
 from freshrank.messages import ItemUpdate, Ranking, UserUpdate
 from freshrank.runtime.status import Status
@@ -27,6 +29,7 @@ from freshrank.schema.examples import Examples
 from freshrank.schema.queries import Answer, Question, Ranked
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.store import Store
+from freshrank.state.users.sequences import ServingFeatures
 
 _USERS_AT_ONCE = 4096
 
@@ -46,7 +49,8 @@ class Embedded:
         self._scorer = Scorer(settings, self.trainer.bundle, self.catalogue)
         self._handler = RequestHandler(self.trainer.bundle, self.catalogue, self._scorer)
         self.inbox = Inbox(settings.heads, settings.declared)
-        self.lists = PublishedLists(settings, self.catalogue, self.rank)
+        serving = Serving(self.catalogue, self._scorer, self._serving_features, self.rank)
+        self.lists = PublishedLists(settings, serving)
         self.last_row_ms = 0  # a log must not begin before this
         self.last_logs: list[str] = []  # the digests of logs that lie wholly in that instant
         self._last_step_ms = BEGINNING
@@ -66,7 +70,7 @@ class Embedded:
             shell.listings.restore(generation.read_items(), generation.read_listing_times())
             earlier_models.resume(shell.trainer, generation.checkpoint, saved.checksum, folder)
             if saved.has_lists and saved.settings == to_save(settings):
-                shell.lists.restore(generation.read_lists())
+                shell.lists.restore(generation.read_lists(), shell.clock)
             if saved.waiting:
                 unknown = shell.inbox.restore(generation.read_waiting())
                 shell.trainer.tally.skip("unknown_kind", unknown)
@@ -110,7 +114,8 @@ class Embedded:
             self.apply(NO_EVENTS, self.clock)
 
     def advance(self, until_ms: int = BEGINNING) -> None:
-        """Apply the inbox and make the lists that it asks for; then let time pass in silence."""
+        """Apply the inbox and make the lists that it asks for; then let time pass in silence, with
+        a stop wherever lists come due."""
         if self.inbox.rows:
             for events in self.inbox.pop():
                 events.rows["at"] = events.rows["ts"].clip(min=self.clock)
@@ -118,10 +123,10 @@ class Embedded:
                 self.lists.note(events)
                 self.note_time(int(events.rows["ts"][-1]))
             self._publish()
-        if until_ms > self.clock:
-            self.apply(NO_EVENTS, until_ms)
-            self._wait(until_ms - self._last_step_ms)
-            self.note_time(until_ms)
+        for stop_ms in self.lists.stops(self.clock, until_ms) if until_ms > self.clock else ():
+            self.apply(NO_EVENTS, stop_ms)
+            self._wait(stop_ms - self._last_step_ms)
+            self.note_time(stop_ms)
             self._publish()
 
     def drain(self) -> None:
@@ -154,6 +159,7 @@ class Embedded:
         if self.clock == BEGINNING < clock:
             self.listings.begin(int(events.rows["at"].min(initial=clock)))
         examples = self.partition.advance(events, clock, quiet_ms)
+        self.lists.note_profiles(events)
         if self.store.uncommitted:  # the records for which the cache has no room
             self.store.commit()
         return examples
@@ -165,15 +171,14 @@ class Embedded:
             self._last_step_ms = min(int(examples.steps["at"][-1]), self.clock)
         return self.trainer.learn(examples)
 
-    def rank(self, users: Sequence[str]) -> list[Ranking]:
-        rankings = self._scorer.rank(users, self.partition.serving_features(users))
+    def rank(self, users: Sequence[str], request: ListRequest = DEFAULT) -> list[Ranking]:
+        rankings = self._scorer.rank(users, self._serving_features(users), request)
         self.partition.served.note(rankings)
         return rankings
 
-    def published(self, user: str) -> Ranking | None:
-        self.lists.begin()
-        is_known = self.partition.serving_features([user]).as_of[0] != BEGINNING
-        return self.lists.get(user, self.clock) if is_known else None
+    def published(self, user: str, surface: str = DEFAULT_SURFACE) -> Ranking | None:
+        clock = self.partition.progress.clock  # with the users' attributes applied
+        return self.lists.of(surface, clock).get(user, clock, self.trainer.bundle.version)
 
     def answer(self, question: Question, *, explain: bool = False) -> Answer:
         features = self.partition.serving_features([str(question.user)])
@@ -235,6 +240,9 @@ class Embedded:
             while batch := dict(islice(stored, _USERS_AT_ONCE)):
                 copied.write(batch)
 
+    def _serving_features(self, users: Sequence[str]) -> ServingFeatures:
+        return self.partition.serving_features(users)
+
     def _wait(self, quiet_ms: int) -> None:
         while quiet_ms and self.trainer.wait(quiet_ms):
             self.trainer.bundle.version += 1
@@ -244,4 +252,4 @@ class Embedded:
 
     def _publish(self) -> None:
         self._note_learned()
-        self.lists.publish(self.clock)
+        self.lists.publish(self.clock, self.trainer.bundle.version)

@@ -11,11 +11,10 @@ from freshrank.embedded.inbox import as_events
 from freshrank.embedded.shell import Embedded
 from freshrank.kernels.diff import diff
 from freshrank.kernels.key_index import KeyIndex
-from freshrank.messages import Action, Feedback, Impression, ItemUpdate
+from freshrank.messages import Action, Candidate, Feedback, Impression, ItemUpdate
 from freshrank.models.engines.devices import resolve_device
 from freshrank.schema.events import ACTION, CLICK, IMPRESSION
 from freshrank.schema.queries import Rank
-from freshrank.state.published import Published
 from freshrank.streams.kafka.batch_partitioning import partitions_of
 
 
@@ -34,7 +33,9 @@ def devices_in_use(settings: Settings) -> set[str]:
 
 
 def _exercise(settings: Settings) -> None:
-    shown = as_events(IMPRESSION, [Impression("user", ["a", "b", "c"], ts=0)])
+    shown = as_events(
+        IMPRESSION, [Impression("user", ["a", "b", Candidate("c", {"score": 0.5})], ts=0)]
+    )
     clicked = as_events(CLICK, [Feedback("user", "a", ts=1), Feedback("user", "b", ts=2)])
     undone = as_events(ACTION, [Action("click", "user", "b", undo=True, ts=3)])
     merge = Merge([IMPRESSION], 0, settings.horizon, 0)
@@ -42,7 +43,6 @@ def _exercise(settings: Settings) -> None:
     merge.waiting_from(shown.rows["user"].copy())
     partitions_of([b"user"], 1)
     diff(b"old", b"new")
-    Published(1).flag_holders(np.ones(1, np.int64))
     KeyIndex().add(np.arange(2))  # it grows, as an index does only under load
     with tempfile.TemporaryDirectory() as scratch, Embedded(settings, Path(scratch)) as engine:
         engine.update_items([ItemUpdate("a"), ItemUpdate("d"), ItemUpdate("d", removed=True)])
@@ -50,3 +50,8 @@ def _exercise(settings: Settings) -> None:
         engine.drain()
         engine.rank(["user"])
         engine.answer(Rank("user", ["a", "c"], {}), explain=True)
+        for removed in "b", "c":  # the lists are made, and then mended
+            engine.update_items([ItemUpdate(removed, removed=True)])
+            for surface in settings.published_surfaces:
+                engine.published("user", surface)
+                engine.published("nobody", surface)

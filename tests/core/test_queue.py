@@ -6,39 +6,49 @@ def waiting(queue):
     return [queue.first(cause, 10) for cause in Cause if cause != Cause.STALE]
 
 
+def show(queue, users):
+    queue.note_shown(users, now=0)
+    queue.release_shown(now=1)
+
+
 def test_each_user_waits_once_and_for_their_most_urgent_cause():
-    queue = ScoringQueue([], list_lifetime_s=300)
-    queue.note_shown(["dee", "bob", "eve"], now=0)
+    queue = ScoringQueue()
+    show(queue, ["dee", "bob", "eve"])
     queue.note_feedback(CLICK, ["ann", "bob", "ann", "cy"], [1, 2, 3, 4])
     queue.note_feedback(DISLIKE, ["cy", "eve"], [5, 6])
     queue.note_feedback(CLICK, ["cy"], [7])
-    queue.note_shown(["ann", "cy"], now=0)
+    show(queue, ["ann", "cy"])
     assert waiting(queue) == [["cy", "eve"], ["ann", "bob"], ["dee"]]
 
 
 def test_a_backlog_of_clicks_does_not_hold_up_a_new_one():
-    queue = ScoringQueue([], list_lifetime_s=300)
+    queue = ScoringQueue()
     queue.note_feedback(CLICK, ["cy"], [1])
     backlog = ["ann", "bob", "cy"] * MAX_LIVE_CLICKS
     queue.note_feedback(CLICK, backlog, range(2, 2 + len(backlog)))
     queue.note_feedback(CLICK, ["dee", "bob"], [9000, 9001])
     assert waiting(queue) == [[], ["cy", "dee", "bob"], ["ann"]]
-    assert queue.served(["ann", "bob", "cy", "dee"], now=0) == [2, 3, 1, 9000]
+    assert queue.served(["ann", "bob", "cy", "dee"]) == [2, 3, 1, 9000]
     assert queue.is_empty
 
 
-def test_an_impression_asks_for_a_list_only_if_the_user_has_no_recent_one():
-    queue = ScoringQueue([], list_lifetime_s=300)
-    queue.served(["ann"], now=0)
-    queue.note_shown(["ann", "bob"], now=299)
-    assert waiting(queue) == [[], [], ["bob"]]
-    queue.note_shown(["ann"], now=301)
-    assert waiting(queue) == [[], [], ["bob", "ann"]]
+def test_every_impression_asks_for_a_list_but_one_serves_a_page_and_its_quick_click():
+    queue = ScoringQueue()
+    for now in 0, 10:
+        queue.note_shown(["ann", "bob"], now)
+        queue.note_shown(["ann", "cy"], now + 0.4)
+        queue.release_shown(now + 0.4)
+        assert queue.is_empty and len(queue) == 3
+        queue.note_feedback(CLICK, ["bob"], [1])
+        queue.release_shown(now + 0.6)
+        assert waiting(queue) == [[], ["bob"], ["ann"]]
+        queue.served(["ann", "bob", "cy"])
+        assert not len(queue)
 
 
 def test_a_round_takes_feedback_first_and_starves_nobody():
-    queues = {name: ScoringQueue([], list_lifetime_s=300) for name in "ab"}
-    queues["a"].note_shown(["s1", "s2", "s3", "s4"], now=0)
+    queues = {name: ScoringQueue() for name in "ab"}
+    show(queues["a"], ["s1", "s2", "s3", "s4"])
     queues["a"].note_feedback(CLICK, ["c1", "c2"], [1, 2])
     queues["b"].note_feedback(DISLIKE, ["d1"], [3])
     busy = choose(queues, most=2, filled_to=2)
@@ -48,12 +58,12 @@ def test_a_round_takes_feedback_first_and_starves_nobody():
 
 
 def test_stale_lists_go_last_and_give_way_to_any_other_cause():
-    queue = ScoringQueue([], list_lifetime_s=300)
+    queue = ScoringQueue()
     queue.note_feedback(CLICK, ["c1"], [1])
     for user in ("c1", "o1", "d1", "o2", "s1", "o3"):
         queue.note_stale(user)
     queue.note_feedback(DISLIKE, ["d1"], [2])
-    queue.note_shown(["s1"], now=0)
+    show(queue, ["s1"])
     busy, roomy = ([user for _, user in choose({0: queue}, 32, filled)] for filled in (2, 32))
     assert busy == ["d1", "c1", "s1", "o1"]
     assert roomy == ["d1", "c1", "s1", "o1", "o2", "o3"]
@@ -77,15 +87,15 @@ def test_slow_lists_get_two_thirds_of_the_time():
 
 def test_one_fetch_cannot_pass_the_bound_but_a_dislike_can(monkeypatch):
     monkeypatch.setattr("freshrank.core.serving.queue.MAX_WAITING", 2)
-    queue = ScoringQueue([], list_lifetime_s=300)
-    queue.note_shown(["s1", "s2", "s3"], now=0)
+    queue = ScoringQueue()
+    show(queue, ["s1", "s2", "s3"])
     queue.note_feedback(CLICK, ["c1", "c2", "c3"], [1, 2, 3])
     queue.note_feedback(DISLIKE, ["d1", "d2", "d3"], [4, 5, 6])
     assert waiting(queue) == [["d1", "d2", "d3"], ["c1", "c2"], ["s1", "s2"]]
 
 
 def test_the_end_of_a_line_keeps_its_order():
-    queue = ScoringQueue(["ann", "bob"], list_lifetime_s=300)
+    queue = ScoringQueue(["ann", "bob"])
     queue.note_feedback(DISLIKE, ["cy"], [1])
     assert queue.last(Cause.DISLIKED, 2) == ["bob", "cy"]
     assert queue.last(Cause.DISLIKED, 9) == ["ann", "bob", "cy"]

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from freshrank.kernels.columns import Ragged
 from freshrank.schema.events import keys_of
-from freshrank.state.published import LIST, Flag, Published
+from freshrank.state.published import LIST, Listed, Published
 
 
 def keys(numbers):
@@ -16,7 +16,8 @@ def put(index, users, offsets, items=None, **columns):
     lists["offset"] = offsets
     for name, values in columns.items():
         lists[name] = values
-    index.put(keys(users), lists, Ragged.of([keys(own) for own in items or [[]] * len(users)]))
+    held = Ragged.of([keys(own) for own in items or [[]] * len(users)])
+    index.put(Listed(keys(users), np.array(list(users), object), lists, held))
 
 
 lists = st.none() | st.lists(st.integers(0, 30), max_size=6)
@@ -24,7 +25,7 @@ batches = st.lists(st.dictionaries(st.integers(0, 150), lists, min_size=1, max_s
 
 
 @given(batches, st.sets(st.integers(0, 30), max_size=4))
-def test_the_unfit_lists_are_the_latest_that_hold_a_removed_item(batches, removed):
+def test_the_holders_of_an_item_are_among_the_latest_lists(batches, removed):
     index, latest, offset = Published(cap=1000), {}, 0
     for batch in batches:
         for user, items in batch.items():
@@ -33,9 +34,13 @@ def test_the_unfit_lists_are_the_latest_that_hold_a_removed_item(batches, remove
         users = [user for user in batch if user not in gone]
         index.drop(keys(gone), np.array([latest[user][0] for user in gone]))
         put(index, users, [latest[user][0] for user in users], [batch[user] for user in users])
-    index.flag_holders(keys(removed))
-    standing = sorted(one for one in latest.values() if one[1] is not None)
-    assert index.unfit().tolist() == [at for at, items in standing if removed & set(items)]
+    standing, holds = (
+        {u: one for u, one in latest.items() if one[1] is not None},
+        index.holders(keys(removed)),
+    )
+    assert dict(zip(index.names[holds], index.lists["offset"][holds], strict=True)) == {
+        user: at for user, (at, items) in standing.items() if removed & set(items)
+    }
     assert len(index) == len(standing)
 
 
@@ -44,16 +49,16 @@ def test_an_earlier_record_changes_nothing():
     put(index, ["ann"], [7], [["new"]])
     put(index, ["ann"], [5], [["old"]])
     index.drop(keys(["ann"]), np.array([6]))
-    index.flag_holders(keys(["old"]))
     assert index.get(keys(["ann", "bob"]))["offset"].tolist() == [7, -1]
-    assert not len(index.unfit())
+    assert not index.holders(keys(["old"])).any()
 
 
-def test_stale_lists_of_the_most_recently_active_users_come_first():
+def test_the_lists_of_the_most_recently_active_users_come_first():
     index = Published(cap=10)
-    versions, flags = [0, 4, 5, 5, 0], [0, 0, 0, Flag.STALE, Flag.QUEUED]
-    put(index, range(5), range(5), version=versions, as_of=[1, 3, 9, 2, 9], flags=flags)
-    assert [index.stale(5, most).tolist() for most in (1, 2, 9)] == [[1], [1, 3], [0, 1, 3]]
+    put(index, range(5), range(5), as_of=[1, 3, 9, 2, 9])
+    index.drop(keys([4]), 4)
+    chosen = np.arange(5) != 2
+    assert [index.most_recent(chosen, n).tolist() for n in (1, 2, 9)] == [[1], [1, 3], [1, 3, 0]]
 
 
 def test_past_the_cap_the_idlest_users_lists_must_go():

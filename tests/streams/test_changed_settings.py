@@ -19,9 +19,9 @@ from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics import control
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.topics.versions import Version, encode_version
+from tests.rig import ITEMS
 from tests.simulated_log import simulated_log, totals
 from tests.streams.test_recovery import assert_exact, told, with_sessions
-from tests.streams.test_upkeep import ITEMS, make_rig  # noqa: F401
 from tests.web.calls import call
 
 
@@ -121,7 +121,7 @@ async def test_a_held_model_stays_held_through_a_new_rate_but_not_a_new_ranker(
 
 
 def test_a_worker_without_the_published_class_spoils_no_list_and_imports_nothing(
-    make_rig,  # noqa: F811
+    make_rig,
     tmp_path,
     monkeypatch,
 ):

@@ -19,7 +19,7 @@ from freshrank.streams.kafka.transactions import (
     raise_if_final,
 )
 from freshrank.streams.topics.checks import check_topics
-from freshrank.streams.topics.layout import ensure_topics, is_outdated
+from freshrank.streams.topics.layout import ensure_topics, is_outdated, prepare_default_scores
 from tests.deployment import Deployment
 from tests.topics import (
     codecs_on_disk,
@@ -81,7 +81,9 @@ def test_every_role_works_with_its_documented_rights(
     for role, operation in [("worker", "READ"), ("trainer", "DESCRIBE"), ("operator", "DESCRIBE")]:
         guarded.allow(role, {*documented(role, prefix), (operation, "TOPIC", theirs)})
     workers = {*documented("worker", prefix), ("READ", "TOPIC", theirs)}
-    guarded.allow("worker", workers - {("READ", "TOPIC", f"{prefix}-actions")})  # as before it
+    newer = {("READ", "TOPIC", f"{prefix}-actions"), ("WRITE", "TOPIC", f"{prefix}-default-scores")}
+    guarded.allow("worker", workers - newer)  # as before those topics
+    monkeypatch.setenv("FRESHRANK_SURFACES", '{"related": {}}')
     monkeypatch.setenv("FRESHRANK_COMPRESSION", "gzip")
     monkeypatch.setenv("FRESHRANK_SOURCES__ITEMS__TOPIC", theirs)
     monkeypatch.setattr(guarded.endpoint, "lifetime_s", 10)
@@ -104,11 +106,15 @@ def test_every_role_works_with_its_documented_rights(
         produce(unguarded, topics.items, [b"for the trainer to refuse"])
         deployment.wait_until_learned(3, clicks=1, dislikes=1)
         assert "are not read: this login may not read" in deployment.log("worker")
+        (notice,) = deployment.wait_for(lambda: deployment.status().notices)
+        assert f"{topics.default_scores}: this login may not write" in notice.text
         app.action("ann", "c", "dislike", undo=True, ts=1300)
         app.flush()
         guarded.allow("worker", workers)
         deployment.wait_until(Learned(3, 1, 1, undos=1))
         assert next(app.scores("ann", timeout=120)).user == "ann"
+        assert next(app.scores("ann", surface="related", timeout=120)).user == "ann"
+        assert next(app.default_scores("related", timeout=120)).items
         assert next(app.item_stats(timeout=120)).item
         deployment.wait_for(lambda: len(list(app.dead_letters(follow=False))) == 2)
         for topic in topics.impressions, topics.scores, topics.changelog:
@@ -173,24 +179,27 @@ def test_a_commit_of_offsets_that_may_not_be_read_is_final(prefix, as_user, ungu
 
 
 @pytest.mark.parametrize("routed", [False, True])
-def test_a_login_that_may_not_create_or_see_actions_goes_on_without(
+def test_a_login_that_may_not_create_or_see_the_newer_topics_goes_on_without(
     prefix, as_user, unguarded, routed
 ):
     create_as_first_released(unguarded, routed)
     rights, names = documented("worker", prefix), {f"{prefix}-actions"}
     names |= {f"{prefix}-rekeyed-actions"} if routed else set()
-    named = {right for right in rights if right[2] not in (f"{prefix}-*", f"{prefix}-actions")}
+    newer = [f"{prefix}-{base}" for base in ("*", "actions", "default-scores")]
+    named = {right for right in rights if right[2] not in newer}
     for granted in named, rights:
         settings = as_user("ann", granted | {("DESCRIBE", "TOPIC", f"{prefix}-item-stats")})
         layout = ensure_topics(settings)
         assert (layout.unread, layout.routed) == (names, routed)
         assert not is_outdated(settings, layout)
+        assert "this login" in prepare_default_scores(settings, layout.topics)
     assert "this login may not create it" in layout.why_unread
     check_topics(settings, layout)
 
     ensure_topics(unguarded)
     assert is_outdated(settings, layout)
     assert not ensure_topics(settings).unread
+    assert not prepare_default_scores(settings, layout.topics)
 
 
 def test_a_client_needs_only_the_topics_that_it_uses(prefix, as_user, unguarded):

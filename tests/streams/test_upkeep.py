@@ -1,146 +1,18 @@
-"""A real worker on the real broker, whose loop the test turns by hand. There is no trainer."""
+"""Mending and replacing the lists on `scores`, with a real worker and broker, and no trainer."""
 
 import asyncio
 import json
 import time
-from contextlib import asynccontextmanager
 
 import pytest
-from aiokafka import AIOKafkaConsumer, TopicPartition
 
-from freshrank.client import Client
 from freshrank.core.serving.scorer import Scorer
-from freshrank.runtime.metrics import Metrics
-from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.kafka.admin import admin_client
-from freshrank.streams.kafka.fetching import TopicReader, consumer_options, fetch
 from freshrank.streams.kafka.partitioning import partition_of
-from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.topics.layout import FORGET_HEADER, ensure_topics
 from freshrank.streams.topics.scores import ScoresReader
 from freshrank.streams.worker import upkeep, watch
-from freshrank.streams.worker.role import Worker
-from tests.deployment import PATIENCE_S
-from tests.driver import small_settings
-
-PARTITIONS, TOP_K = 3, 8
-ITEMS = [f"i{number}" for number in range(30)]
-USERS = [f"u{number}" for number in range(24)]
-
-
-class Rig:
-    def __init__(self, settings, folder):
-        self.settings, self.folder = settings, folder
-        self.client, self.sender = Client(settings), Sender(settings)
-        self.layout = ensure_topics(settings)
-        self.topics = self.layout.topics
-        self.records = []  # all of `scores`, as (partition, user, list or None)
-        for item in ITEMS:
-            self.client.item(item, {})
-
-    def close(self):
-        self.client.close()
-        self.sender.close()
-
-    def plant(self, user, items, version=0, as_of=None):
-        """A list as any earlier process may have left it."""
-        entries = [{"item": item, "score": 0.25, "p_click": 0.5, "p_dislike": 0} for item in items]
-        as_of = as_of or int(1000 * time.time())
-        planted = {"user": user, "items": entries, "model_version": version, "as_of": as_of}
-        self.sender.send(self.topics.scores, user, json.dumps(planted).encode())
-        return planted
-
-    @property
-    def lists(self):
-        return {user: value for _, user, value in self.records}
-
-    def items_of(self, user):
-        return [entry["item"] for entry in (self.lists.get(user) or {}).get("items", [])]
-
-    def holders(self, item):
-        return {user for user in self.lists if item in self.items_of(user)}
-
-    @asynccontextmanager
-    async def working(self, tasks=range(PARTITIONS)):
-        """A new worker with an empty disk, which ends as if it were killed."""
-        self.flush()
-        folder = self.folder / str(time.time_ns())
-        self.worker = Worker(self.settings, self.layout, folder, Metrics(folder))
-        self.records, self._scores = [], TopicReader(self.settings, self.topics.scores)
-        self._inputs = AIOKafkaConsumer(**consumer_options(self.settings))
-        async with self._inputs, self._scores:
-            partitions = [(topic, n) for topic in self.worker.topics for n in range(PARTITIONS)]
-            self._inputs.assign([TopicPartition(*one) for one in partitions])
-            try:
-                await self.worker.start()
-                await self.worker.assign(set(tasks))
-                async for records in self._scores.catch_up():
-                    self._note(records)
-                yield
-            finally:
-                await self.worker.close(drain=False)
-
-    def flush(self):
-        self.client.flush()
-        self.sender.flush()
-
-    async def until(self, condition):
-        self.flush()
-        deadline = time.monotonic() + PATIENCE_S
-        while not condition():
-            assert time.monotonic() < deadline, self.lists
-            slices = await fetch(self._inputs, self.worker.wanted(), 0.01)
-            await self.worker.handle(Bundle(slices, time.monotonic()))
-            self._note(await self._scores.poll(0.01))
-
-    async def store_users(self, users):
-        """Each has an impression in the state, and waits for no list."""
-        for user in users:
-            self.client.impression(user, ["seen"])
-        async with self.working():
-            await self.until(lambda: len(self.lists) == len(users))
-            await self.until_stored()
-
-    async def until_stored(self):
-        """Until all that was sent has been committed, and the scores topic has been read."""
-        self.flush()
-        partitions = [(topic, n) for topic in self.worker.topics for n in range(PARTITIONS)]
-        ends = await self._scores.offset_ranges(partitions)
-        tasks = self.worker._tasks
-
-        def is_stored():
-            reports = {n: task._report(task.inputs._committed) for n, task in tasks.items()}
-            return len(tasks) == PARTITIONS and all(
-                reports[n].offsets[topic] >= held.stop for (topic, n), held in ends.items()
-            )
-
-        await self.until(is_stored)
-        await self.worker._commit_all()
-
-    def _note(self, records):
-        for record in records:
-            if record.value is None or record.value.startswith(b"{"):
-                value = record.value and json.loads(record.value)
-                self.records.append((record.partition, record.key.decode(), value))
-
-
-@pytest.fixture
-def make_rig(broker, prefix, tmp_path):
-    rigs = []
-
-    def make(scores_partitions=PARTITIONS, **given):
-        quick = {"settle": "100ms", "commit_interval": "200ms", "session_timeout": "60s"}
-        own = {"kafka": broker.address, "prefix": prefix, "partitions": PARTITIONS, "top_k": TOP_K}
-        settings = small_settings(model="ftrl", learned_retrieval=False, **quick | own | given)
-        with admin_client(settings) as admin:
-            shape = {"num_partitions": scores_partitions, "replication_factor": 1}
-            admin.create_topics({f"{prefix}-scores": shape})
-        rigs.append(Rig(settings, tmp_path))
-        return rigs[-1]
-
-    yield make
-    for rig in rigs:
-        rig.close()
+from tests.rig import ITEMS, PARTITIONS, TOP_K, USERS
 
 
 def without(planted, *items):
@@ -231,7 +103,7 @@ def test_a_mended_list_replaces_neither_a_newer_one_nor_a_tombstone(make_rig, mo
     async def work():
         async with rig.working():
             await rig.until(lambda: not rig.holders("i0"))
-            await rig.until(lambda: not rig.worker._upkeep.has_work)
+            await rig.until(lambda: not rig.worker._list_topics.has_work)
             monkeypatch.setattr(ScoresReader, "read", slow)
             rig.client.remove_item("i1")
             await rig.until(lambda: len(asked) == PARTITIONS)  # every old list is being fetched

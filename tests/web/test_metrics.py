@@ -41,9 +41,9 @@ def test_calibration_is_predicted_over_observed_and_forgets():
 
 
 def test_freshness_counts_from_the_oldest_unanswered_feedback():
-    queue = ScoringQueue([], 60)
+    queue = ScoringQueue()
     queue.note_shown(["ann", "bob"], 0)
     for kind, sent_ms in ((CLICK, 5), (CLICK, 6), (DISLIKE, 7), (DISLIKE, 8)):
         queue.note_feedback(kind, ["ann"], [sent_ms])
-    assert queue.served(["ann", "bob"], 1) == [5]
-    assert queue.served(["ann"], 2) == []
+    assert queue.served(["ann", "bob"]) == [5]
+    assert queue.served(["ann"]) == []

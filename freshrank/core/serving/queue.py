@@ -4,15 +4,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from freshrank.messages import DAY_MS
-from freshrank.schema.events import ACTION, BEGINNING, DISLIKE
+from freshrank.schema.events import ACTION, DISLIKE
 
 MAX_WAITING = 200_000  # past it, users are not queued for a click, nor for an impression
 MAX_LIVE_CLICKS = 256  # more than these in one fetch of one partition are a backlog
-_SHORT_BELOW = 0.75  # of `top_k`
-_IDLE_AFTER_MS = 30 * DAY_MS
+SHOWN_WAIT_S = 0.5  # for the rest of a page that is sent an item at a time, and for quick feedback
 
 Owner = TypeVar("Owner")
 
@@ -23,7 +21,7 @@ class Cause(IntEnum):
     DISLIKED = 0
     CLICKED = 1
     OTHER = 2  # an impression, a declared kind or a backlog's click: none may hold up new clicks
-    STALE = 3  # nothing has happened, but their list is from an outdated model or has shrunk
+    STALE = 3  # nothing has happened, but their list is outdated, has shrunk or is due
 
 
 _KEPT = {Cause.OTHER: 2, Cause.STALE: 1}  # lists in every round
@@ -32,15 +30,17 @@ _KEPT = {Cause.OTHER: 2, Cause.STALE: 1}  # lists in every round
 class ScoringQueue:
     """The users of one partition who wait for a new list, in a line for each `Cause`."""
 
-    def __init__(self, disliked: Iterable[str], list_lifetime_s: float) -> None:
+    def __init__(self, disliked: Iterable[str] = ()) -> None:
         # For each user, when their oldest unanswered feedback was sent, if that is known.
         self._waiting: list[OrderedDict[str, int | None]] = [OrderedDict() for _ in Cause]
         self._waiting[Cause.DISLIKED].update(dict.fromkeys(disliked))
-        self._listed_at: OrderedDict[str, float] = OrderedDict()
-        self._lifetime_s = list_lifetime_s
+        self._shown: OrderedDict[str, float] = OrderedDict()  # in no line yet, and since when
+
+    def __len__(self) -> int:
+        return len(self._shown) + sum(map(len, self._waiting))
 
     def __contains__(self, user: str) -> bool:
-        return any(user in line for line in self._waiting)
+        return user in self._shown or any(user in line for line in self._waiting)
 
     def note_feedback(self, kind: int, users: Sequence[str], sent_ms: Sequence[int]) -> None:
         """Feedback always asks for a list. A declared kind changes no sequence, so it can wait."""
@@ -55,17 +55,23 @@ class ScoringQueue:
             earlier = None if line is others else clicked.pop(user, None) or others.pop(user, None)
             line[user] = earlier or sent
             stale.pop(user, None)
+            self._shown.pop(user, None)
 
     def note_shown(self, users: Sequence[str], now: float) -> None:
-        """An impression asks for one only if the user has no recent one."""
-        (disliked, clicked, others, stale), listed = self._waiting, self._listed_at
-        self._expire(now)
+        """Every impression asks for a list too, but first waits for `release_shown`."""
+        (disliked, clicked, others, stale), shown = self._waiting, self._shown
         for user in users:
-            if len(others) >= MAX_WAITING:
+            if len(others) + len(shown) >= MAX_WAITING:
                 return
-            if not (user in clicked or user in others or user in listed or user in disliked):
-                others[user] = None
+            if not (user in shown or user in clicked or user in others or user in disliked):
+                shown[user] = now
                 stale.pop(user, None)
+
+    def release_shown(self, now: float) -> None:
+        """Those whose first unanswered impression has waited long enough join their line."""
+        shown, others = self._shown, self._waiting[Cause.OTHER]
+        while shown and now - next(iter(shown.values())) >= SHOWN_WAIT_S:
+            others[shown.popitem(last=False)[0]] = None
 
     def note_stale(self, user: str) -> None:
         stale = self._waiting[Cause.STALE]
@@ -78,17 +84,15 @@ class ScoringQueue:
     def first(self, cause: Cause, count: int) -> list[str]:
         return list(islice(self._waiting[cause], count))
 
-    def served(self, users: Sequence[str], now: float) -> list[int]:
+    def served(self, users: Sequence[str]) -> list[int]:
         """Return when the feedback was sent that these lists answer."""
         sent_ms = [waiting.get(user) for user in users for waiting in self._waiting]
         self.drop(users)
-        self._expire(now)
-        self._listed_at.update(dict.fromkeys(users, now))
         return list(filter(None, sent_ms))
 
     def drop(self, users: Iterable[str]) -> None:
         for user in users:
-            self._listed_at.pop(user, None)
+            self._shown.pop(user, None)
             for line in self._waiting:
                 line.pop(user, None)
 
@@ -97,16 +101,12 @@ class ScoringQueue:
 
     @property
     def is_empty(self) -> bool:
+        """Whether nobody stands in a line."""
         return not any(self._waiting)
 
     @property
     def has_feedback(self) -> bool:
         return bool(self._waiting[Cause.DISLIKED] or self._waiting[Cause.CLICKED])
-
-    def _expire(self, now: float) -> None:
-        listed = self._listed_at
-        while listed and now - next(iter(listed.values())) > self._lifetime_s:
-            listed.popitem(last=False)
 
 
 def choose(
@@ -123,16 +123,6 @@ def choose(
         for owner, queue in queues.items():
             chosen += [(owner, user) for user in queue.first(cause, limit - len(chosen))]
     return chosen
-
-
-def idle_until(clock: int) -> int:
-    """A user with no event after this gets no new list unasked, so that theirs expires at last."""
-    return max(clock - _IDLE_AFTER_MS, BEGINNING)
-
-
-def has_shrunk(entries: Any, as_of: Any, top_k: int, clock: int) -> Any:
-    """Whether a list that has lost items is worth making anew. Numbers or arrays of them."""
-    return (entries < _SHORT_BELOW * top_k) & (as_of > idle_until(clock))
 
 
 class RateLimiter:

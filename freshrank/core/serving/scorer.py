@@ -74,7 +74,8 @@ class Scorer:
 
     def default_list(self, now_ms: int, request: ListRequest = DEFAULT) -> Ranking:
         """The list for anyone who has none. It explores nothing, since everyone would see that."""
-        return self.rank([""], self.nobody(now_ms), request)[0]
+        (made,) = self.rank([""], self.nobody(now_ms), request)
+        return Ranking("", made.items, made.model_version, as_of=0)
 
     def rank(
         self, users: Sequence[str], serving: ServingFeatures, request: ListRequest = DEFAULT

@@ -59,6 +59,8 @@ class PartitionReport(Report):
     stalls: list[str] = []  # what holds it up now, each as a sentence
     notices: list[Notice] = []  # the latest few
     served: ServedClicks = ServedClicks()
+    surfaces: list[str] = []  # the named ones on whose topics its users may have lists
+    waiting_for_lists: int = 0  # users
 
 
 class RouterReport(Report):

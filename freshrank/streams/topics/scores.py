@@ -1,12 +1,14 @@
-"""Writing lists to the `scores` topic, outside any transaction, and reading them back."""
+"""Writing lists to a topic such as `scores`, outside any transaction, and reading them back."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 
 from freshrank.config import Settings
 from freshrank.streams.kafka.aiokafka_patches import close_consumer, close_producer
+from freshrank.streams.kafka.batch_partitioning import partitions_of
 from freshrank.streams.kafka.connection import codec_of, connection_options
 from freshrank.streams.kafka.fetching import Slice, consumer_options
 from freshrank.streams.kafka.transactions import Outgoing, batches
@@ -45,6 +47,20 @@ class ScoresWriter:
             start = first.offset if first.offset >= 0 else -batch.record_count()
             offsets[number] += range(start, start + batch.record_count())
         return offsets
+
+    async def send_keyed(
+        self, names: Sequence[str], values: Sequence[bytes | None]
+    ) -> dict[int, tuple[list[int], list[int]]]:
+        """Each to its name's partition. Return, by partition, which went there, and the offsets."""
+        keys = list(map(str.encode, names))
+        rows: defaultdict[int, list[int]] = defaultdict(list)
+        for row, number in enumerate(partitions_of(keys, await self.partitions()).tolist()):
+            rows[number].append(row)
+        records = {
+            number: [Outgoing(self.topic, keys[row], values[row]) for row in own]
+            for number, own in rows.items()
+        }
+        return {number: (rows[number], at) for number, at in (await self.send(records)).items()}
 
     async def disconnect(self) -> None:
         """At once, so that no list still held here can land after a newer one."""

@@ -78,7 +78,9 @@ def nudge(settings: Settings, layout: Layout, number: int) -> str | None:
     The changelog gets the offsets instead. Returns a notice if this fails, which stops nothing.
     """
     topics = layout.topics
-    names = sorted({topics.scores, topics.users, layout.inputs.users})
+    names = sorted(
+        {*map(topics.scores_of, settings.published_surfaces), topics.users, layout.inputs.users}
+    )
     try:
         with closing(Sender(settings)) as sender:
             for topic, count in partition_counts(settings, names).items():

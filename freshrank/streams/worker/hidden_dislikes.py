@@ -5,6 +5,7 @@ Some may yet be aborted, so nothing is stored: each is dropped once ordinary rea
 """
 
 import asyncio
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,6 +20,8 @@ from freshrank.streams.topics.intake import consumer_at
 
 _MAX_HELD = 50_000
 _TIMEOUT_S = 5
+_BACKLOG = 500  # records in a fetch that is not the last
+_SEARCH_EVERY_S = 0.5
 
 
 class HiddenDislikes:
@@ -26,6 +29,8 @@ class HiddenDislikes:
 
     def __init__(self, kind: int, offset: int) -> None:
         self.next = offset  # the first that has not been searched
+        self.is_searching = False  # whether fetches look ahead, and ordinary reading waits
+        self._search_after = -math.inf
         self._kind = kind
         self._blocks = NO_EVENTS
 
@@ -37,6 +42,14 @@ class HiddenDislikes:
         if not len(self._blocks.rows):
             return NO_EVENTS
         return take(self._blocks, np.flatnonzero(np.isin(self._blocks.rows["user"], users)))
+
+    def note_lag(self, records: int, now: float) -> None:
+        """A fetch of so many has not reached the end. In a backlog, searches take turns with it."""
+        if records >= _BACKLOG:
+            self.is_searching = now >= self._search_after
+
+    def end_search(self, now: float) -> None:
+        self.is_searching, self._search_after = False, now + _SEARCH_EVERY_S
 
     def drop_before(self, offset: int) -> None:
         """Ordinary reading has come this far."""

@@ -12,7 +12,7 @@ from freshrank.config import Settings
 from freshrank.core.joining.merge import Merge
 from freshrank.core.serving.queue import Cause, ScoringQueue
 from freshrank.core.serving.serving_time import ServingTime
-from freshrank.kernels.columns import concat
+from freshrank.kernels.columns import concat, take
 from freshrank.schema.event_batches import Decoded
 from freshrank.schema.events import (
     ACTION,
@@ -37,13 +37,11 @@ from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker.hidden_dislikes import HiddenDislikes
 from freshrank.streams.worker.input_records import decode_records, times_sent_ms
 from freshrank.streams.worker.judged_actions import JudgedActions
-from freshrank.streams.worker.offsets import CommittedOffsets, worker_inputs
+from freshrank.streams.worker.offsets import CommittedOffsets, DislikeTimes, worker_inputs
 
 _MERGED = (CLICK, DISLIKE, IMPRESSION, ACTION)
 _MAX_REMEMBERED_DISLIKES = 2000
 _IDLE_AFTER_S = 60  # with no kind declared, `actions` holds nothing back once it is silent so long
-_BACKLOG = 500  # records in a fetch that is not the last
-_SEARCH_EVERY_S = 0.5
 
 Peeked = dict[int, list[ConsumerRecord]]  # by the kind of their topic
 
@@ -65,7 +63,7 @@ class Inputs:
         self._kinds = worker_inputs(layout)
         self._merged = [kind for kind in _MERGED if kind in self._kinds.values()]
         self.merge = Merge(self._merged, clock, settings.horizon, settings.settle.seconds)
-        self.queue = ScoringQueue(committed.disliked, settings.list_lifetime.seconds)
+        self.queue = ScoringQueue(committed.disliked)
         self.misplaced: str | None = None  # where the first record in a wrong partition stands
         self.stalls = UpstreamStalls(settings, "Lists go on; learning waits for any events.")
         self.missing: set[str] = set()  # topics that have been deleted
@@ -84,10 +82,8 @@ class Inputs:
         self._lagging: set[int] = set()
         self._profiles: list[Events] = []
         self._letters: list[Outgoing] = []
-        self._last_dislikes: dict[int, tuple[int, int]] = {}  # by source: offset, time
-        self._newest_dislike_ms = 0
-        self._is_searching = False
-        self._search_after = self._idle_after = -math.inf
+        self._dislikes = DislikeTimes()
+        self._idle_after = -math.inf  # of `actions`
         self._time = ServingTime(committed.anchor, clock, now_ms())
         is_expected = settings.feedback and not settings.sources.yields_actions(self._heads)
         has_come = ACTION not in self._next and committed.applied.get(ACTION)
@@ -98,7 +94,7 @@ class Inputs:
     def knows_dislikes(self) -> bool:
         """After a handover, the end of the router's topic is not yet the end of the dislikes."""
         awaited = self._committed.dislike_ms if self._layout.routed else 0
-        has_come = not awaited or max(self._newest_dislike_ms, self.merge.clock) >= awaited
+        has_come = not awaited or max(self._dislikes.newest_ms, self.merge.clock) >= awaited
         return self._hidden.keys() <= self._has_ended and has_come
 
     @property
@@ -163,9 +159,11 @@ class Inputs:
     def unapplied(self, users: Sequence[str]) -> Events:
         """What is known of these users that their records do not yet reflect."""
         keys = keys_of(users)
-        waiting = self.merge.waiting_from(keys)
-        hidden = [found for one in self._hidden.values() if len((found := one.of(keys)).rows)]
-        return concat([waiting, *hidden]) if hidden else waiting
+        parts = [
+            take(one, np.flatnonzero(np.isin(one.rows["user"], keys))) for one in self._profiles
+        ]
+        parts += self.merge.waiting_from(keys), *(one.of(keys) for one in self._hidden.values())
+        return concat([one for one in parts if len(one.rows)] or [NO_EVENTS])
 
     def release(self) -> tuple[Events, list[Outgoing]]:
         """The events that can be applied now, and the dead letters found since the last call."""
@@ -198,9 +196,7 @@ class Inputs:
         if ACTION in self._next:
             committed.judged = self._judged.to_commit(committed.applied[ACTION], self._next[ACTION])
         if not self._layout.routed:
-            last = self._last_dislikes.items()
-            waiting_ms = [ts for kind, (offset, ts) in last if offset >= committed.applied[kind]]
-            committed.dislike_ms = max(waiting_ms, default=0)
+            committed.dislike_ms = self._dislikes.unapplied_ms(committed.applied)
         committed.disliked = self.queue.last(Cause.DISLIKED, _MAX_REMEMBERED_DISLIKES)
         return committed
 
@@ -222,8 +218,8 @@ class Inputs:
             self._lagging.discard(kind)
         elif fetched.records:
             self._lagging.add(kind)
-            if kind == ACTION and len(fetched.records) >= _BACKLOG:
-                self._is_searching = now >= self._search_after
+            if kind == ACTION:
+                self._hidden[kind].note_lag(len(fetched.records), now)
         if kind != PROFILE:
             self._merge(kind, events, at_end=fetched.at_end, now=now)
             if received:
@@ -239,13 +235,13 @@ class Inputs:
         """Whether this topic's next fetch looks ahead for dislikes."""
         if kind != ACTION or self._hidden[kind].is_full:
             return False
-        return self._is_searching or self.merge.is_full(kind)
+        return self._hidden[kind].is_searching or self.merge.is_full(kind)
 
     def _search(self, fetched: Slice, now: float) -> None:
         self._queue_hidden(self._hidden[ACTION].add(fetched.records, fetched.end))
         if fetched.at_end or fetched.behind_open_transaction:
             self._has_ended.add(ACTION)
-            self._is_searching, self._search_after = False, now + _SEARCH_EVERY_S
+            self._hidden[ACTION].end_search(now)
 
     def _queue_hidden(self, users: list[str]) -> None:
         if not self._layout.routed:  # the partition that it belongs in makes a stray's list
@@ -306,6 +302,4 @@ class Inputs:
             if (chosen := kinds == kind).any():
                 users = events.user_names[chosen].tolist()
                 self.queue.note_feedback(kind, users, list(compress(sent_ms, chosen)))
-        if len(dislikes := rows[rows["kind"] == DISLIKE]):
-            self._last_dislikes[source] = int(dislikes["offset"][-1]), int(dislikes["ts"][-1])
-            self._newest_dislike_ms = max(self._newest_dislike_ms, int(dislikes["ts"][-1]))
+        self._dislikes.note(source, rows)

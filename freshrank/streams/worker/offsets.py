@@ -6,6 +6,7 @@ from typing import Self
 import msgspec
 
 from freshrank.core.serving.serving_time import Anchor
+from freshrank.kernels.columns import Array
 from freshrank.runtime.notice import Notice
 from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, PROFILE
 from freshrank.schema.formats import USERS
@@ -35,6 +36,23 @@ def worker_inputs(layout: Layout) -> dict[str, int]:
     return {topic: kind for topic, kind in kinds.items() if topic not in layout.unread}
 
 
+class DislikeTimes:
+    """The times of the last dislikes that were read, by which a handover loses sight of none."""
+
+    def __init__(self) -> None:
+        self.newest_ms = 0
+        self._last: dict[int, tuple[int, int]] = {}  # by source: offset, time
+
+    def note(self, source: int, events: Array) -> None:
+        if len(dislikes := events[events["kind"] == DISLIKE]):
+            self._last[source] = int(dislikes["offset"][-1]), int(dislikes["ts"][-1])
+            self.newest_ms = max(self.newest_ms, int(dislikes["ts"][-1]))
+
+    def unapplied_ms(self, applied: dict[int, int]) -> int:
+        """The time of the last that is at or beyond these offsets, or 0."""
+        return max((ts for kind, (at, ts) in self._last.items() if at >= applied[kind]), default=0)
+
+
 class CommittedOffsets(msgspec.Struct):
     """A partition's input offsets, by kind of event, and all else that is committed with them."""
 
@@ -57,6 +75,7 @@ class CommittedOffsets(msgspec.Struct):
     nudged_ms: int = 0  # the last write that made the compacted topics close a segment
     commits: int = 0  # to the changelog; the partition's report has the same count
     rewound_ms: int = 0  # when the changelog was last found to have lost its end
+    surfaces: list[str] = []  # the named ones on whose topics its users may have lists
     whole_from: int = 0  # the changelog's records from this offset on hold the whole state
 
     @classmethod

@@ -10,8 +10,10 @@ import msgspec
 from aiokafka import TopicPartition
 
 from freshrank.config import Settings
+from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.core.joining.partition import Partition
 from freshrank.runtime.executor import SerialExecutor
+from freshrank.schema.events import PROFILE
 from freshrank.schema.examples import Examples
 from freshrank.schema.formats import CONTROL
 from freshrank.state import deltas
@@ -39,7 +41,8 @@ class Commit(NamedTuple):
 
     records: list[Outgoing]
     consumed: dict[TopicPartition, int]
-    nudges: bool = False  # whether an `erasure.nudge` follows it
+    nudges: bool  # whether an `erasure.nudge` follows it
+    profiled: list[str]  # the users whose attributes it changes
 
 
 class _Opened(NamedTuple):
@@ -70,6 +73,10 @@ class PartitionTask:
         if layout.routed and not committed.handover:
             committed.hand_over(layout.topics)
         self._reconcile(committed)
+        published = settings.published_surfaces
+        self._list_topics = list(map(layout.topics.scores_of, published))
+        self.retired = set(committed.surfaces) - set(published)  # whose lists must be withdrawn
+        committed.surfaces = sorted(self.retired.union(published) - {DEFAULT_SURFACE})
         self._partition = Partition(store, settings, number, layout.partitions)
         self.served = self._partition.served
         self.inputs = Inputs(settings, layout, number, committed, self._partition.progress.clock)
@@ -140,6 +147,15 @@ class PartitionTask:
     def stored_users(self, start: str, count: int) -> dict[str, int]:
         return self._partition.stored_users(start, count)
 
+    def note_withdrawn(self, surface: str) -> None:
+        """None of its users has a list of that retired surface any more."""
+        self.retired.discard(surface)
+        self._committed.surfaces = [name for name in self._committed.surfaces if name != surface]
+
+    def announce_once(self, text: str) -> None:
+        if all(notice.text != text for notice in self._committed.notices):
+            announce(self._committed.notices, text)
+
     def advance(self) -> Commit:
         """Apply what the clock allows. The result must be committed before the next call; reading
         and scoring may go on meanwhile."""
@@ -150,7 +166,9 @@ class PartitionTask:
         examples = self._partition.apply(events, merge.clock, quiet_ms or 0)
         if users := self.inputs.pop_forgotten():
             examples = Examples.merged([examples, self._partition.forget(users)])
-            records += (Outgoing(topics.scores, user.encode(), None) for user in users)
+            records += (
+                Outgoing(to, user.encode(), None) for to in self._list_topics for user in users
+            )
             erasure.note_erasure(self._committed, now_ms())
 
         state = merge.clock, quiet_ms is not None
@@ -171,7 +189,8 @@ class PartitionTask:
             report = msgspec.msgpack.encode(self._report(committed))
             records.append(Outgoing(topics.control, control.partition_key(self.number), report, 0))
         consumed = {TopicPartition(topic, self.number): at for topic, at in offsets.items()}
-        return Commit(records, consumed, nudges)
+        profiled = events.user_names[events.rows["kind"] == PROFILE].tolist()
+        return Commit(records, consumed, nudges, profiled)
 
     async def commit(self, commit: Commit, executor: SerialExecutor) -> None:
         """Kafka first, then the disk. If this raises, the task must be closed and opened anew.
@@ -246,6 +265,8 @@ class PartitionTask:
             stalls=self.inputs.stalls.sentences() + self.model_stalls,
             notices=committed.notices,
             served=self.served.clicks,
+            surfaces=committed.surfaces,
+            waiting_for_lists=len(self.inputs.queue),
         )
 
     def _reconcile(self, committed: CommittedOffsets) -> None:

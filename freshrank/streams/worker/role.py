@@ -25,12 +25,12 @@ from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S, raise_i
 from freshrank.streams.kafka.waiting import cancel, finish_all
 from freshrank.streams.topics.layout import Layout, ensure_topics, is_outdated
 from freshrank.streams.topics.replica import Replica, Update, read_items
-from freshrank.streams.topics.scores import ScoresWriter
+from freshrank.streams.worker.list_topics import ListTopics
 from freshrank.streams.worker.offsets import worker_inputs
 from freshrank.streams.worker.partition_task import HandedOverError, PartitionTask
 from freshrank.streams.worker.repartitioner import Repartitioner
 from freshrank.streams.worker.score_publisher import ScorePublisher
-from freshrank.streams.worker.upkeep import Upkeep
+from freshrank.streams.worker.upkeep import Serving
 
 _PACE_S = 0.02  # the least time between two fetches, while nothing waits
 _SURVEY_SESSIONS = 3  # between two looks at whether actions can be read by now
@@ -59,10 +59,10 @@ class Worker:
         metrics.served_version.set_function(lambda: self._replica.bundle.version)
         self._serve_replica()
         self._executor = SerialExecutor()
-        self._scores = scores = ScoresWriter(settings, layout.topics.scores)
-        self._upkeep = Upkeep(settings, layout.partitions, self._catalogue, scores, self._executor)
+        serving = Serving(self._catalogue, self._replica, lambda: self._scorer)
+        self._list_topics = ListTopics(settings, layout, serving, self._executor)
         self._lists = ScorePublisher(
-            settings, scores, self._upkeep, self._executor, metrics.feedback_to_list
+            settings, self._list_topics, self._executor, metrics.feedback_to_list
         )
         self._knows_items = False
         self._items = TopicReader(settings, layout.topics.items)
@@ -116,9 +116,8 @@ class Worker:
         return {tp: offset for task in tasks for tp, offset in task.inputs.wanted().items()}
 
     def patience_s(self) -> float:
-        can_rank = self._knows_items and self._replica.has_ranker
-        owes_lists = can_rank and self._lists.are_owed(self._tasks.values())
-        return 0 if owes_lists or self._upkeep.has_work or self._due_tasks() else 0.1
+        owes_lists = self._can_rank and self._lists.are_owed(self._tasks.values())
+        return 0 if owes_lists or self._list_topics.has_work or self._due_tasks() else 0.1
 
     async def assign(self, partitions: set[int]) -> None:
         self._assigned, self._has_joined, self._survey_after = partitions, True, 0.0
@@ -151,7 +150,7 @@ class Worker:
                 self._lists.mend_instead(self._tasks.values())
             elif self._knows_items:
                 await self._lists.publish_round(self._tasks.values(), self._scorer)
-            await self._upkeep.step(self._tasks, self._assigned, self._replica.outdates)
+            await self._list_topics.step(self._tasks, self._assigned, can_rank=self._can_rank)
             await self._begin_commits()
             await self._rest(bundle)
         except KAFKA_TROUBLE as trouble:
@@ -173,10 +172,13 @@ class Worker:
             await self._items.stop()
             await self._models.stop()
 
+    @property
+    def _can_rank(self) -> bool:
+        return self._knows_items and self._replica.has_ranker
+
     async def _let_go(self) -> None:
         await self._drop({*self._tasks, *self._opening})
-        await self._scores.disconnect()
-        await self._upkeep.disconnect()
+        await self._list_topics.disconnect()
 
     def _adopt(self, layout: Layout) -> None:
         self._layout, self.topics = layout, tuple(worker_inputs(layout))
@@ -283,7 +285,7 @@ class Worker:
             commit = await self._executor.take(task.advance)
             committing = asyncio.create_task(task.commit(commit, self._executor))
             self._committing[task.number] = committing
-            self._upkeep.note_commit(task, commit.records, committing)
+            self._list_topics.note_commit(task, commit, committing)
 
     async def _rest(self, bundle: Bundle) -> None:
         """Fetching again at once would spend all spare time, the broker's too, on tiny rounds."""

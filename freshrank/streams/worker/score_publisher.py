@@ -1,17 +1,16 @@
 """Chooses whose lists a worker makes next, and publishes them outside any transaction."""
 
 import time
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
-import msgspec
 import numpy as np
 
 from freshrank.config import Settings
+from freshrank.core.serving.list_request import ListRequest
 from freshrank.core.serving.queue import Cause, RateLimiter, choose
 from freshrank.core.serving.scorer import Scorer
 from freshrank.kernels.columns import concat, take
@@ -19,11 +18,9 @@ from freshrank.messages import Ranking
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.runtime.metrics import Clock
 from freshrank.state.users.sequences import ServingFeatures
-from freshrank.streams.kafka.batch_partitioning import partitions_of
-from freshrank.streams.kafka.transactions import Outgoing
-from freshrank.streams.topics.scores import ScoresWriter
+from freshrank.streams.kafka.waiting import finish_all
+from freshrank.streams.worker.list_topics import ListTopics
 from freshrank.streams.worker.partition_task import PartitionTask
-from freshrank.streams.worker.upkeep import Upkeep
 
 
 class _Jobs(NamedTuple):
@@ -40,27 +37,30 @@ _LIVE, _QUIET, _BEHIND = _Jobs(8, 4), _Jobs(16, 4), _Jobs(32, 32)
 _QUIET_AFTER_S = 2.0  # without live feedback, after which all rounds are full
 
 _Chosen = list[tuple[PartitionTask, str]]
+_Made = dict[str, list[Ranking]]  # by surface, a list for each who was chosen
 _Run = Callable[[Callable[[], Any]], Awaitable[Any]]
 _Part = TypeVar("_Part")
 
 
 class ScorePublisher:
-    """Makes and publishes a round of lists at a time, for the users who wait in the queues."""
+    """Makes and publishes a round of lists at a time, for the users who wait in the queues.
+
+    Each gets a list of every published surface, so with more of those a round has fewer users.
+    """
 
     def __init__(
         self,
         settings: Settings,
-        writer: ScoresWriter,
-        upkeep: Upkeep,
+        list_topics: ListTopics,
         executor: SerialExecutor,
         freshness: Clock,
     ) -> None:
-        self._settings = settings
-        self._writer = writer
-        self._upkeep = upkeep
+        self._list_topics = list_topics
+        self._each = len(list_topics.published)  # lists for one user
         self._executor = executor
         self._freshness = freshness
-        self._limiter = RateLimiter(settings.lists_when_behind)
+        self._users_when_behind = max(settings.lists_when_behind // self._each, 1)
+        self._limiter = RateLimiter(self._users_when_behind)
         self._served_at: dict[int, float] = {}
         self._quiet_from = 0.0
 
@@ -69,80 +69,79 @@ class ScorePublisher:
         return not _is_behind(tasks) and any(map(_is_ready, tasks))
 
     def mend_instead(self, tasks: Collection[PartitionTask]) -> None:
-        """For a worker with no ranker: have what users have just disliked or clicked taken out of
-        their lists. They wait on for new ones."""
+        """For a worker with no ranker: have what users have just disliked, clicked or seen too
+        often taken out of their lists. They wait on for new ones."""
         for queue in (task.inputs.queue for task in tasks):
-            for cause in Cause.DISLIKED, Cause.CLICKED:
+            queue.release_shown(time.monotonic())
+            for cause in Cause.DISLIKED, Cause.CLICKED, Cause.OTHER:
                 if users := queue.first(cause, _MENDED_IN_A_ROUND):
-                    self._upkeep.recheck(users)
+                    self._list_topics.recheck(users)
                     queue.drop(users)
                     for user in users:
                         queue.note_stale(user)
 
     async def publish_round(self, tasks: Collection[PartitionTask], scorer: Scorer) -> None:
-        if _is_behind(tasks):
-            chosen, rankings = await self._limited_round(tasks, scorer)
-        else:
-            chosen, rankings = await self._live_round(tasks, scorer)
+        for task in tasks:
+            task.inputs.queue.release_shown(time.monotonic())
+        make = self._limited_round if _is_behind(tasks) else self._live_round
+        chosen, made = await make(tasks, scorer)
         by_task = _by_task(chosen)
         # A process that was frozen while it ranked may have lost its partitions.
         if not chosen or not all(task.may_publish for task, _ in by_task):
             return
-        await self._publish(rankings)
-        for (task, _), ranking in zip(chosen, rankings, strict=True):
-            task.served.note([ranking])
+        await finish_all(
+            [one.publish(made[name]) for name, one in self._list_topics.published.items()]
+        )
+        for (task, _), *lists in zip(chosen, *made.values(), strict=True):
+            task.served.note(lists)
         for task, users in by_task:
-            self._served_at[task.number] = now = time.monotonic()
-            self._freshness.stop(task.inputs.queue.served(users, now))
+            self._served_at[task.number] = time.monotonic()
+            self._freshness.stop(task.inputs.queue.served(users))
 
     async def _live_round(
         self, tasks: Collection[PartitionTask], scorer: Scorer
-    ) -> tuple[_Chosen, list[Ranking]]:
+    ) -> tuple[_Chosen, _Made]:
         if any(task.inputs.queue.has_feedback for task in tasks):
             self._quiet_from = time.monotonic() + _QUIET_AFTER_S
         is_quiet = time.monotonic() >= self._quiet_from
         jobs, filled_to = (_QUIET, _LISTS_IN_A_ROUND) if is_quiet else (_LIVE, _LIVE.retrieved)
-        chosen = self._choose(tasks, _LISTS_IN_A_ROUND, filled_to)
+        chosen = self._choose(tasks, -(-_LISTS_IN_A_ROUND // self._each), filled_to // self._each)
         return chosen, await self._rank(scorer, chosen, jobs, self._executor.take_briefly)
 
     async def _limited_round(
         self, tasks: Collection[PartitionTask], scorer: Scorer
-    ) -> tuple[_Chosen, list[Ranking]]:
+    ) -> tuple[_Chosen, _Made]:
         started = time.monotonic()
         room = self._limiter.available(started)
-        if room < min(_BEHIND.retrieved, self._settings.lists_when_behind):
-            return [], []
+        if room < min(_BEHIND.retrieved, self._users_when_behind):
+            return [], {}
         chosen = self._choose(tasks, room, room)
-        rankings = await self._rank(scorer, chosen, _BEHIND, self._executor.take)
+        made = await self._rank(scorer, chosen, _BEHIND, self._executor.take)
         self._limiter.spend(len(chosen), started, time.monotonic())
-        return chosen, rankings
+        return chosen, made
 
     def _choose(self, tasks: Collection[PartitionTask], most: int, filled_to: int) -> _Chosen:
         """From the task that has gone unserved for longest."""
         ready = sorted(filter(_is_ready, tasks), key=lambda t: self._served_at.get(t.number, 0))
         return choose({task: task.inputs.queue for task in ready}, most, filled_to)
 
-    async def _rank(self, scorer: Scorer, chosen: _Chosen, jobs: _Jobs, run: _Run) -> list[Ranking]:
+    async def _rank(self, scorer: Scorer, chosen: _Chosen, jobs: _Jobs, run: _Run) -> _Made:
         """In several jobs, so that a request waits for only one of them."""
-        rankings: list[Ranking] = []
+        made: _Made = {name: [] for name in self._list_topics.published}
         for some in _evenly(chosen, jobs.retrieved):
-            features = await run(partial(_serving_features, some))
-            candidates = await run(partial(scorer.gather, features, [user for _, user in some]))
-            for rows in _evenly(list(range(len(some))), jobs.ordered):
-                users, own = [some[row][1] for row in rows], take(candidates, np.array(rows))
-                rankings += await run(partial(scorer.order, users, own))
-        return rankings
-
-    async def _publish(self, rankings: list[Ranking]) -> None:
-        keys = [one.user.encode() for one in rankings]
-        numbers = partitions_of(keys, await self._writer.partitions()).tolist()
-        by_partition: defaultdict[int, list[Ranking]] = defaultdict(list)
-        records: defaultdict[int, list[Outgoing]] = defaultdict(list)
-        for number, key, ranking in zip(numbers, keys, rankings, strict=True):
-            by_partition[number].append(ranking)
-            records[number].append(Outgoing(self._writer.topic, key, msgspec.json.encode(ranking)))
-        for number, offsets in (await self._writer.send(records)).items():
-            self._upkeep.note_ranked(number, by_partition[number], offsets)
+            users, features = (
+                [user for _, user in some],
+                await run(partial(_serving_features, some)),
+            )
+            for name, rankings in made.items():
+                request = ListRequest(name)
+                candidates = await run(partial(scorer.gather, features, users, request))
+                for rows in _evenly(list(range(len(some))), jobs.ordered):
+                    own = take(candidates, np.array(rows))
+                    rankings += await run(
+                        partial(scorer.order, [users[at] for at in rows], own, request)
+                    )
+        return made
 
 
 def _by_task(chosen: _Chosen) -> list[tuple[PartitionTask, list[str]]]:

@@ -1,8 +1,4 @@
-"""Keeps the published lists fit to show, those of idle users too.
-
-A list that holds a removed item is written again without it, which is far cheaper than ranking. One
-from an outdated model, or one that has lost much, goes to the back of its task's queue.
-"""
+"""Keeps one surface's published lists fit to show, and fresh, those of idle users too."""
 
 import asyncio
 import math
@@ -12,22 +8,37 @@ from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
+import msgspec
+
 from freshrank.config import Settings
+from freshrank.core.serving.scorer import Scorer
+from freshrank.core.serving.upkeep import ListKeeper
 from freshrank.messages import Ranking
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.kafka.fetching import Slice
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.kafka.waiting import cancel
+from freshrank.streams.topics.layout import Layout
+from freshrank.streams.topics.replica import Replica
 from freshrank.streams.topics.scores import ScoresReader, ScoresWriter
-from freshrank.streams.worker.partition_task import PartitionTask
+from freshrank.streams.worker.partition_task import Commit, PartitionTask
 from freshrank.streams.worker.watch import Mending, ScoresPartition, Watch
 
 _LOOK_EVERY_S = 1.0  # for records that others wrote
-_CHECK_EVERY_S = 1.0  # for removed items
+_CHECK_EVERY_S = 1.0  # for lists that have become unfit, or due
+_MAX_BUDGET_S = 10.0  # that one check may spend
 _MAX_SCAN_SHARE = 0.1  # of the worker's time
 _SCAN_AT_ONCE_S = 0.01
 _BRIEF_BELOW = 200_000  # lists in an index
+
+
+class Serving(NamedTuple):
+    """What a worker makes lists from. Its scorer is replaced when the model is."""
+
+    catalogue: Catalogue
+    replica: Replica
+    scorer: Callable[[], Scorer]
 
 
 class _Ends(NamedTuple):
@@ -39,7 +50,7 @@ class _Ends(NamedTuple):
 
 
 class Upkeep:
-    """Mends and refreshes the lists that a worker's users already have on `scores`.
+    """Writes a worker's lists of one surface, and mends those that its users already have.
 
     Its steps run between the rounds of new lists, never beside one, so that a mended list cannot
     land after a newer one.
@@ -48,16 +59,15 @@ class Upkeep:
     def __init__(
         self,
         settings: Settings,
-        user_partitions: int,
-        catalogue: Catalogue,
-        writer: ScoresWriter,
+        layout: Layout,
+        serving: Serving,
         executor: SerialExecutor,
+        surface: str,
     ) -> None:
-        self._settings = settings
-        self._user_partitions = user_partitions
-        self._catalogue = catalogue
-        self._writer = writer
-        self._reader = ScoresReader(settings, writer.topic)
+        self._settings, self._serving, self._surface = settings, serving, surface
+        self._user_partitions = layout.partitions
+        self._writer = ScoresWriter(settings, layout.topics.scores_of(surface))
+        self._reader = ScoresReader(settings, self._writer.topic)
         self._executor = executor
         self._watches: dict[int, Watch] = {}
         self._arranged_for: object = None
@@ -69,23 +79,31 @@ class Upkeep:
     def has_work(self) -> bool:
         return any(watch.has_work for watch in self._ready())
 
-    def note_ranked(self, number: int, rankings: Sequence[Ranking], offsets: list[int]) -> None:
-        if (watch := self._watches.get(number)) is not None:
-            watch.note_ranked(rankings, offsets)
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is sure that no list stands in the partitions that it watches."""
+        return all(watch.is_current and not len(watch) for watch in self._watches.values())
+
+    async def publish(self, rankings: Sequence[Ranking]) -> None:
+        users, values = [one.user for one in rankings], list(map(msgspec.json.encode, rankings))
+        for number, (rows, offsets) in (await self._writer.send_keyed(users, values)).items():
+            if (watch := self._watches.get(number)) is not None:
+                watch.note_ranked([rankings[row] for row in rows], offsets)
 
     def recheck(self, users: Sequence[str]) -> None:
         for watch in self._watches.values():
             watch.recheck(users)
 
-    def note_commit(
-        self, task: PartitionTask, records: list[Outgoing], commit: asyncio.Task[None]
-    ) -> None:
+    def note_commit(self, task: PartitionTask, commit: Commit, running: asyncio.Task[None]) -> None:
         """If it forgets a user, nothing is mended until its tombstone has been read."""
-        if any(record.topic == self._writer.topic for record in records):
-            self._erasing[task.number] = commit
+        if any(record.topic == self._writer.topic for record in commit.records):
+            self._erasing[task.number] = running
+        for watch in self._watches.values():
+            if commit.profiled and task.number in watch.tasks:
+                watch.note_profiles(commit.profiled)
 
     async def step(
-        self, tasks: Mapping[int, PartitionTask], assigned: Collection[int], outdates: int
+        self, tasks: Mapping[int, PartitionTask], assigned: Collection[int], *, refreshes: bool
     ) -> None:
         await self._arrange(tasks, assigned)
         self._doubt_erasers()
@@ -93,8 +111,8 @@ class Upkeep:
         for number, watch in self._watches.items():
             if watch.is_void:
                 self._watches[number] = self._watch(watch.partition, watch.tasks)
-            self._watches[number].outdate(outdates)
-        await self._check_removals()
+            self._watches[number].outdate(self._serving.replica.outdates)
+        await self._check(refreshes)
         wanted = {}
         for watch in self._ready():
             if watch.must_plan:
@@ -106,6 +124,7 @@ class Upkeep:
 
     async def disconnect(self) -> None:
         """After trouble with Kafka, nobody knows which lists landed, so all are read anew."""
+        await self._writer.disconnect()
         await self._stop_looking()
         self._watches, self._erasing, self._arranged_for = {}, {}, None
         await self._reader.disconnect()
@@ -129,7 +148,11 @@ class Upkeep:
         await (self._reader.assign(watches) if watches else self._reader.disconnect())
 
     def _watch(self, partition: ScoresPartition, tasks: Mapping[int, PartitionTask]) -> Watch:
-        return Watch(self._settings, self._catalogue, partition, tasks)
+        settings, (catalogue, _, scorer) = self._settings, self._serving
+        cap = settings.max_users * 5 // 4 // partition.total + 1000
+        return Watch(
+            partition, tasks, partial(ListKeeper, settings, self._surface, cap, catalogue, scorer)
+        )
 
     def _ready(self) -> list[Watch]:
         return [watch for watch in self._watches.values() if _may_publish(watch)]
@@ -165,15 +188,19 @@ class Upkeep:
         looking, self._looking = self._looking, None
         await cancel(looking)
 
-    async def _check_removals(self) -> None:
-        """The removals of a second or more share one pass over each index."""
+    async def _check(self, refreshes: bool) -> None:
+        """The changes of a second or more share one pass over each index. Each partition is a
+        random sample of the users, and so gets an equal share of the budget."""
         started, spent_s = time.monotonic(), 0.0
         if started < self._scan_after:
             return
         for watch in sorted(self._watches.values(), key=attrgetter("checked_at")):
             if started - watch.checked_at < _CHECK_EVERY_S or spent_s > _SCAN_AT_ONCE_S:
                 break
-            spent_s += await self._take_for_index(watch, watch.check_removals)
+            budget_s = min(started - watch.checked_at, _MAX_BUDGET_S) / len(self._watches)
+            budget_s *= refreshes and _may_publish(watch)
+            checking = partial(watch.check, self._serving.replica.bundle.version, budget_s)
+            spent_s += await self._take_for_index(watch, checking)
         self._scan_after = started + spent_s / _MAX_SCAN_SHARE
 
     async def _take_for_index(self, watch: Watch, job: Callable[[], None]) -> float:

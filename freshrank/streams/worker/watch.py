@@ -1,23 +1,24 @@
-"""Watches the lists of a worker's users in one partition of `scores`, and says how to mend them."""
+"""Watches the lists of a worker's users in one partition of a surface's topic."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.config import Settings
-from freshrank.core.serving.queue import Cause, has_shrunk, idle_until
-from freshrank.kernels.columns import Array, Ragged, take
+from freshrank.core.serving.queue import Cause
+from freshrank.core.serving.refreshing import idle_until
+from freshrank.core.serving.upkeep import Features, ListKeeper
+from freshrank.kernels.columns import Array, concat, take
 from freshrank.messages import Ranking
 from freshrank.schema.events import BEGINNING, keys_of
-from freshrank.state.items.catalogue import Catalogue
-from freshrank.state.items.changes import Reader
-from freshrank.state.published import Flag, Published, is_stale
+from freshrank.state.published import Listed
+from freshrank.state.users.sequences import ServingFeatures
 from freshrank.streams.kafka.batch_partitioning import partitions_of
 from freshrank.streams.kafka.fetching import Slice
-from freshrank.streams.topics.list_records import Listed, count_by_row, outline, with_only
+from freshrank.streams.topics.list_records import outline, with_only
+from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker.partition_task import PartitionTask
 
 REFRESHED_AT_ONCE = 256  # users of one partition
@@ -26,10 +27,10 @@ _NO_OFFSETS = np.zeros(0, np.int64)
 
 
 class ScoresPartition(NamedTuple):
-    """A partition of `scores`, with the counts that say whose lists belong in it."""
+    """A partition of a topic of lists, with the counts that say whose lists belong in it."""
 
     number: int
-    total: int  # of `scores`
+    total: int  # of that topic
     user_partitions: int  # of the deployment
 
 
@@ -42,7 +43,7 @@ class Mending(NamedTuple):
 
 
 class Watch:
-    """An index of the lists in one partition of `scores`, which finds those to mend.
+    """Keeps a `ListKeeper` in step with one partition of a topic, and carries out what it decides.
 
     The topic is the truth. The index has every record before `position`, and all that this worker
     has written since the watch began; those it never reads back.
@@ -53,26 +54,21 @@ class Watch:
 
     def __init__(
         self,
-        settings: Settings,
-        catalogue: Catalogue,
         partition: ScoresPartition,
         tasks: Mapping[int, PartitionTask],
+        make_keeper: Callable[[Features], ListKeeper],
     ) -> None:
         self.partition, self.tasks = partition, tasks
         self.position = 0
         self.end: int | None = None  # of the partition, unless records may have come since
         self.is_void = False  # its offsets mean nothing, as when the topic has been made anew
         self.doubted_at = self.checked_at = time.monotonic()
-        self._removals = Reader(catalogue.changes)
-        self._removals.pop()  # each list is checked against the earlier ones as it is read
-        self._top_k = settings.top_k
-        self._catalogue = catalogue
-        self._index = Published(settings.max_users * 5 // 4 // partition.total + 1000)
+        self._keeper = make_keeper(self._features)
+        self._index = self._keeper.index
         self._unindexed: dict[str, tuple[Ranking, int]] = {}
         self._sweep: Array = _NO_OFFSETS  # of the lists to fetch again, in order
-        self._outdates = 0
-        self._census = dict.fromkeys(tasks, "")  # by task, the next user who may lack a list
-        self._may_have_unfit = self._may_have_stale = False
+        self._census: dict[int, str] = {}  # by task, the next user who may lack a list
+        self._begin_census()
 
     def __len__(self) -> int:
         return len(self._index)
@@ -92,17 +88,16 @@ class Watch:
     def must_plan(self) -> bool:
         if not self.is_current or len(self._sweep):
             return False
-        may_need_ranking = self._may_have_stale or bool(self._census)
-        return self._may_have_unfit or (may_need_ranking and self._has_room())
+        may_need_ranking = self._keeper.may_have_stale or bool(self._census)
+        return self._keeper.may_have_unfit or (may_need_ranking and self._has_room())
 
     def doubt(self) -> None:
         """Something may have been written that the index lacks."""
         self.end, self.doubted_at = None, time.monotonic()
 
     def outdate(self, version: int) -> None:
-        if version > self._outdates:
-            self._may_have_stale, self._census = True, dict.fromkeys(self.tasks, "")
-        self._outdates = version
+        if not self._keeper.is_retired and self._keeper.outdate(version):
+            self._begin_census()
 
     def note_ranked(self, rankings: Sequence[Ranking], offsets: Sequence[int]) -> None:
         """They are indexed later, with many others."""
@@ -114,38 +109,35 @@ class Watch:
         mending.listed.lists["offset"] = offsets
         is_gone = np.array([value is None for value in mending.values])
         self._index.drop(mending.listed.users[is_gone], mending.listed.lists["offset"][is_gone])
-        self._put(take(mending.listed, np.flatnonzero(~is_gone)))
+        self._keeper.note_mended(take(mending.listed, np.flatnonzero(~is_gone)))
         self._passed(offsets)
 
-    def check_removals(self) -> None:
-        """Flag the lists that hold an item removed since the last call. It scans the index."""
+    def note_profiles(self, users: Sequence[str]) -> None:
         self._index_ranked()
-        self.checked_at = time.monotonic()
-        keys, removed = self._removals.pop(), self._catalogue.removed
-        keys = removed.used if keys is None else keys
-        if len(keys := keys[removed.rows(keys) >= 0]):
-            self._index.flag_holders(keys)
-            self._may_have_unfit = True
+        self._keeper.note_profiles(users)
 
     def recheck(self, users: Sequence[str]) -> None:
-        """Flag these users' lists, which may hold an item that they have disliked or clicked."""
         self._index_ranked()
-        lists = self._index.get(keys := keys_of(users))
-        if (known := lists["offset"] >= 0).any():
-            self._index.set_flags(keys[known], lists["flags"][known] | Flag.UNFIT | Flag.MISSED)
-            self._may_have_unfit = True
+        self._keeper.recheck(users)
+
+    def check(self, version: int, budget_s: float) -> None:
+        """Flag the lists that have become unfit, and queue the users of those that are due, as far
+        as the budget for so many seconds goes. It scans the index."""
+        self._index_ranked()
+        self.checked_at = time.monotonic()
+        self._keeper.scan(self._now_ms())
+        if self.is_current and not any(task.inputs.is_behind for task in self.tasks.values()):
+            self._renew(self._keeper.pop_due(version, budget_s, self._waiting()))
 
     def plan(self) -> None:
-        """Choose the lists to fetch again: all that are unfit, or else a few that are stale."""
+        """Choose all unfit lists to fetch again, or else queue a few users who need a new one."""
         self._index_ranked()
-        if self._may_have_unfit:
-            self._sweep = self._index.unfit()
-            self._may_have_unfit = bool(len(self._sweep))
-        if not len(self._sweep) and self._may_have_stale and self._has_room():
-            self._sweep = self._index.stale(self._outdates, REFRESHED_AT_ONCE)
-            self._may_have_stale = bool(len(self._sweep))
-        if not len(self._sweep) and self._census and self._has_room():
-            self._queue_the_listless()
+        if self._keeper.may_have_unfit:
+            self._sweep = np.sort(self._index.lists["offset"][self._keeper.unfit()])
+        if not len(self._sweep) and self._has_room():
+            self._renew(self._keeper.pop_stale(REFRESHED_AT_ONCE))
+            if self._census and self._has_room():
+                self._queue_the_listless()
 
     def wanted(self, reader_at: int | None) -> int | None:
         """The offset to read from next, if any."""
@@ -162,22 +154,22 @@ class Watch:
         latest = {record.key: record for record in fetched.records if record.key}
         keys, offsets = list(latest), np.array([one.offset for one in latest.values()], np.int64)
         users = keys_of(key.decode(errors="replace") for key in keys)
-        is_own = np.isin(self._user_partitions_of(keys), list(self.tasks))
+        is_own = np.isin(partitions_of(keys, self.partition.user_partitions), list(self.tasks))
         is_watched = is_own | self._are_strays(keys)
         rows = np.flatnonzero(is_watched & (offsets > self._index.get(users)["offset"]))
-        outlines = [outline(keys[row], latest[keys[row]].value) for row in rows.tolist()]
+        records = [latest[keys[row]] for row in rows.tolist()]
+        outlines = [outline(record.key, record.value) for record in records]
         is_list = np.array([found is not None for found in outlines], bool)
         self._index.drop(users[rows[~is_list]], offsets[rows[~is_list]])
         if lists := list(filter(None, outlines)):
-            listed = Listed.of(lists, offsets[rows[is_list]].tolist())
-            missed = count_by_row(listed.items, self._missed([one.user for one in lists], listed))
-            listed.lists["flags"][missed > 0] |= Flag.UNFIT | Flag.MISSED | Flag.STALE
-            self._flag_short(listed)
-            self._put(listed)
+            self._keeper.now_ms = self._now_ms()
+            ages_ms = now_ms() - np.array([record.timestamp for record in records])[is_list]
+            listed = Listed.of(lists, offsets[rows[is_list]])
+            self._keeper.note_found(listed, self._keeper.now_ms - ages_ms)
         self.position = max(self.position, fetched.end)
 
     def mend(self, fetched: Slice) -> Mending | None:
-        """Deal with the lists that `plan` chose among these, and queue the stale ones' users."""
+        """Deal with the lists that `plan` chose among these."""
         self._index_ranked()
         due, self._sweep = np.split(self._sweep, [self._sweep.searchsorted(fetched.end)])
         awaited = set(due.tolist())
@@ -188,112 +180,88 @@ class Watch:
         listed = Listed.of([found for _, found in read], [record.offset for record, _ in read])
         known = self._index.get(listed.users)
         rows = np.flatnonzero(known["offset"] == listed.lists["offset"])
-        if not len(rows):
-            return None
-        listed, read = take(listed._replace(lists=known), rows), [read[at] for at in rows.tolist()]
-        keys, names = [record.key for record, _ in read], [found.user for _, found in read]
-
-        flags, items = listed.lists["flags"], listed.items
-        barred = self._catalogue.removed.rows(items.values) >= 0
-        if (flags & Flag.MISSED).any():
-            barred |= self._missed(names, listed)
-        lost = count_by_row(items, barred)
-        is_due, is_stray = is_stale(listed.lists, self._outdates), self._are_strays(keys)
-        is_surplus, is_withdrawn = flags & Flag.SURPLUS != 0, is_stray & (is_due | (lost > 0))
-        # A sweep for unfit lists may meet any number of stale ones. They keep until their turn.
-        is_queued = ~is_surplus & (is_withdrawn | (is_due & (flags & Flag.UNFIT == 0)))
-        is_withdrawn |= is_surplus | self._queue(names, listed, is_queued)
-        flags[is_queued] |= Flag.QUEUED.value
-        flags &= Flag.STALE | Flag.QUEUED
-        is_written = is_withdrawn | (lost > 0)
-        self._index.set_flags(listed.users[~is_written], flags[~is_written])
-        self._may_have_stale |= bool(is_stale(listed.lists, self._outdates).any())
-        if not len(rows := np.flatnonzero(is_written)):
+        mended = self._keeper.mend(take(listed._replace(lists=known), rows))
+        if not (records := [read[row][0] for row in rows[mended.rows].tolist()]):
             return None
 
-        kept, starts, gone = (~barred).tolist(), items.starts.tolist(), is_withdrawn.tolist()
+        keys = [record.key for record in records]
+        is_stray = self._are_strays(keys)
+        if not self._keeper.is_retired:
+            self._queue(mended.listed.names[is_stray].tolist())
         values = [
-            None if gone[at] else with_only(read[at][0].value, kept[starts[at] : starts[at + 1]])
-            for at in rows.tolist()
+            None if is_gone else with_only(records[at].value, mended.kept.row(at).tolist())
+            for at, is_gone in enumerate((mended.is_withdrawn | is_stray).tolist())
         ]
-        listed = listed._replace(items=Ragged.sized(items.sizes - lost, items.values[~barred]))
-        self._flag_short(listed)
-        return Mending([keys[at] for at in rows.tolist()], values, take(listed, rows))
+        return Mending(keys, values, mended.listed)
+
+    def _renew(self, users: list[str]) -> None:
+        """A stray is withdrawn before it is made anew. So, for good, is the list of a user who is
+        unknown, since nothing is left to rank it from."""
+        if users:
+            is_stray = self._are_strays(list(map(str.encode, users)))
+            queued = set(self._queue(list(compress(users, ~is_stray))))
+            self._keeper.withdraw([user for user in users if user not in queued])
+
+    def _queue(self, users: list[str]) -> list[str]:
+        """Return those who were queued: all of whom a task has an event."""
+        queued = []
+        for number, rows in self._by_task(users).items():
+            if task := self.tasks.get(number):
+                own = [users[row] for row in rows.tolist()]
+                for user in compress(own, task.serving_features(own).as_of != BEGINNING):
+                    task.inputs.queue.note_stale(user)
+                    queued.append(user)
+        return queued
+
+    def _begin_census(self) -> None:
+        self._census = {} if self._keeper.is_retired else dict.fromkeys(self.tasks, "")
 
     def _queue_the_listless(self) -> None:
         """Among the next few stored users. A queue that is lost or full leaves some without."""
         number, start = self._census.popitem()
-        task = self.tasks[number]
-        newest = task.stored_users(start, REFRESHED_AT_ONCE)
+        newest = self.tasks[number].stored_users(start, REFRESHED_AT_ONCE)
         if len(newest) == REFRESHED_AT_ONCE:
             self._census[number] = next(reversed(newest)) + "\0"
-        names = [name for name, as_of in newest.items() if as_of > idle_until(self._clock())]
+        idle_ms = idle_until(self._now_ms())
+        names = [name for name, as_of in newest.items() if as_of > idle_ms]
         has_none = self._index.get(keys_of(names))["offset"] < 0
         is_here = ~self._are_strays(list(map(str.encode, names)))
-        _queue_known(task, list(compress(names, has_none & is_here)))
+        self._queue(list(compress(names, has_none & is_here)))
 
-    def _queue(self, names: list[str], listed: Listed, chosen: Array) -> Array:
-        """Return which of the chosen are unknown: nothing is left to rank their lists from."""
-        rows, is_unknown = np.flatnonzero(chosen), chosen.copy()
-        rows = rows[np.argsort(-listed.lists["as_of"][rows], kind="stable")]
-        numbers = self._user_partitions_of([names[row].encode() for row in rows.tolist()])
-        for number, task in self.tasks.items():
-            own = rows[numbers == number]
-            is_unknown[own] = ~_queue_known(task, [names[row] for row in own.tolist()])
-        return is_unknown
+    def _features(self, users: Sequence[str]) -> ServingFeatures:
+        """Another worker's user, whose list has strayed here, is one who has never been seen."""
+        groups, any_task = self._by_task(users), next(iter(self.tasks.values()))
+        parts = [
+            self.tasks.get(number, any_task).serving_features([users[row] for row in rows.tolist()])
+            for number, rows in groups.items()
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return take(concat(parts), np.concatenate(list(groups.values())).argsort())
 
-    def _missed(self, names: list[str], listed: Listed) -> Array:
-        """For each entry, whether its user has disliked or clicked it."""
-        items, numbers = listed.items, self._user_partitions_of([name.encode() for name in names])
-        # Keys are hashes, so each pair of a user and an item has its own exclusive or.
-        pairs, excluded = items.values ^ listed.users.repeat(items.sizes), []
-        for number, task in self.tasks.items():
-            if len(rows := np.flatnonzero(numbers == number)):
-                own = task.serving_features([names[row] for row in rows.tolist()]).excluded
-                excluded.append(own.values ^ listed.users[rows].repeat(own.sizes))
-        return np.isin(pairs, np.concatenate([_NO_OFFSETS, *excluded]))
+    def _by_task(self, users: Sequence[str]) -> dict[int, Array]:
+        numbers = partitions_of(list(map(str.encode, users)), self.partition.user_partitions)
+        return {number: np.flatnonzero(numbers == number) for number in set(numbers.tolist())}
 
-    def _flag_short(self, listed: Listed) -> None:
-        shrunk = has_shrunk(listed.items.sizes, listed.lists["as_of"], self._top_k, self._clock())
-        listed.lists["flags"][shrunk] |= Flag.STALE.value
-
-    def _clock(self) -> int:
-        return max(task.inputs.merge.clock for task in self.tasks.values())
+    def _now_ms(self) -> int:
+        return max(task.inputs.serving_ms() for task in self.tasks.values())
 
     def _index_ranked(self) -> None:
         if self._unindexed:
             rankings, offsets = zip(*self._unindexed.values(), strict=True)
             self._unindexed = {}
-            self._put(Listed.of(rankings, offsets))
-
-    def _put(self, listed: Listed) -> None:
-        """A list may have been on its way while one of its items was removed."""
-        users, lists, items = listed
-        removed = count_by_row(items, self._catalogue.removed.rows(items.values) >= 0)
-        lists["flags"][removed > 0] |= Flag.UNFIT.value
-        self._index.put(users, lists, items)
-        self._may_have_unfit |= self._index.is_full or bool((lists["flags"] & Flag.UNFIT).any())
-        self._may_have_stale |= bool(is_stale(lists, self._outdates).any())
+            self._keeper.note_made(Listed.of(rankings, offsets), self._keeper.now_ms)
 
     def _passed(self, offsets: Sequence[int]) -> None:
         self.is_void |= min(offsets) < self.position
         for offset in offsets:
             self.position += offset == self.position
 
-    def _has_room(self) -> bool:
-        waiting = sum(task.inputs.queue.count(Cause.STALE) for task in self.tasks.values())
-        return waiting < REFRESHED_AT_ONCE
+    def _waiting(self) -> int:
+        return sum(task.inputs.queue.count(Cause.STALE) for task in self.tasks.values())
 
-    def _user_partitions_of(self, keys: list[bytes]) -> Array:
-        return partitions_of(keys, self.partition.user_partitions)
+    def _has_room(self) -> bool:
+        return self._waiting() < REFRESHED_AT_ONCE
 
     def _are_strays(self, keys: list[bytes]) -> Array:
         return np.asarray(partitions_of(keys, self.partition.total) != self.partition.number)
-
-
-def _queue_known(task: PartitionTask, users: list[str]) -> Array:
-    """Return which of these distinct users were queued: those of whom the task has an event."""
-    is_known = task.serving_features(users).as_of != BEGINNING if users else np.zeros(0, bool)
-    for user in compress(users, is_known):
-        task.inputs.queue.note_stale(user)
-    return is_known

@@ -1,0 +1,209 @@
+"""Which published lists must be mended, and which are worth making anew. Both shells obey it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from freshrank.config import Settings
+from freshrank.config.lists import Surface
+from freshrank.core.serving.list_request import Breach, ListRequest
+from freshrank.core.serving.refreshing import Schedule, idle_until
+from freshrank.core.serving.scorer import Scorer
+from freshrank.kernels.columns import Array, Ragged, take
+from freshrank.schema.events import BEGINNING, NEVER, keys_of
+from freshrank.state.items.catalogue import Catalogue
+from freshrank.state.items.changes import Reader
+from freshrank.state.published import Flag, Listed, Published
+from freshrank.state.users.sequences import ServingFeatures
+
+_SHORT_BELOW = 0.75  # of `top_k`
+_UNANSWERED = Breach.DISLIKED, Breach.CLICKED, Breach.REPEATED
+
+Features = Callable[[Sequence[str]], ServingFeatures]  # of distinct users, now
+
+
+class Mended(NamedTuple):
+    """The lists that must be written again or withdrawn, of those that were checked."""
+
+    rows: Array  # [lists] among those checked
+    listed: Listed  # with only the entries that stay
+    kept: Ragged  # for each list, whether each of its former entries stays
+    is_withdrawn: Array  # [lists]
+
+
+class ListKeeper:
+    """Decides what becomes of some users' published lists of one surface.
+
+    A list that may break a rule is *unfit*: the shell fetches it for `mend`, which takes out the
+    entries that do, at far less cost than ranking. One that has lost much, or is from an outdated
+    model, is *stale* and is made anew. Any other comes *due* by the `Schedule`, within a budget.
+
+    All lists of a surface that is no longer published are withdrawn.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        surface: str,
+        cap: int,
+        catalogue: Catalogue,
+        scorer: Callable[[], Scorer],
+        features: Features,
+    ) -> None:
+        self.is_retired = surface not in settings.published_surfaces
+        self.index = Published(0 if self.is_retired else cap)
+        self.now_ms = BEGINNING  # the serving time
+        self.may_have_unfit = self.may_have_stale = False
+        rules = settings.all_surfaces.get(surface, Surface())
+        self._top_k, self._max_age = rules.top_k, rules.max_age
+        self._reads_user, self._reads_items = rules.reads_user, bool(rules.item_fields)
+        self._request = ListRequest(surface)
+        self._catalogue, self._scorer, self._features = catalogue, scorer, features
+        self._schedule = Schedule(settings)
+        self._users_per_s = settings.list_refresh_rate / len(settings.published_surfaces)
+        self._credit = 0.0
+        self._outdates = 0
+        self._restricted = Reader(catalogue.restricted)
+        self._restricted.pop()  # a list that is made or found from now on answers to those
+
+    def note_made(self, listed: Listed, made_ms: Array | int) -> None:
+        """These were made then, and nothing that they depend on has changed since the last scan."""
+        lists = listed.lists
+        lists["due"] = self._schedule.first_after(lists["as_of"], made_ms)
+        lists["changes"] = lists["version"] + self._catalogue.changes.count
+        self.note_mended(listed)
+
+    def note_found(self, listed: Listed, made_ms: Array) -> None:
+        """Another process left these, perhaps in a crash or under other rules."""
+        if not self.is_retired:
+            flags, features = listed.lists["flags"], self._features(listed.names.tolist())
+            breaches = self._scorer().breaches(features, listed.items, self._request)
+            flags[listed.count_each(breaches != Breach.NONE) > 0] |= Flag.UNFIT | Flag.PERSONAL
+            is_owed = features.as_of > listed.lists["as_of"].clip(min=idle_until(self.now_ms))
+            is_owed |= listed.count_each(np.isin(breaches, _UNANSWERED)) > 0
+            flags[is_owed | self._is_short(listed)] |= Flag.STALE.value
+        self.note_made(listed, made_ms)
+
+    def note_mended(self, listed: Listed) -> None:
+        """These stand as `mend` left them."""
+        lists, items = listed.lists, listed.items
+        lists["expires"] = NEVER
+        if self._max_age:
+            owners = np.arange(len(lists)).repeat(items.sizes)
+            np.minimum.at(
+                lists["expires"], owners, self._scorer().expiries(items.values, self._request)
+            )
+        self.index.put(listed)
+        self.may_have_unfit |= self.index.is_full or bool((lists["flags"] & Flag.UNFIT).any())
+        self.may_have_stale |= bool(self._is_stale(lists).any())
+
+    def note_profiles(self, users: Sequence[str]) -> None:
+        """These users' attributes have changed."""
+        if self._reads_user:
+            self.recheck(users)
+
+    def recheck(self, users: Sequence[str]) -> None:
+        """Their lists may hold an item that they, and not everybody, must not be shown."""
+        self.may_have_unfit |= self.index.flag(keys_of(users), Flag.UNFIT | Flag.PERSONAL)
+
+    def withdraw(self, users: Sequence[str]) -> None:
+        self.may_have_unfit |= self.index.flag(keys_of(users), Flag.UNFIT | Flag.SURPLUS)
+
+    def outdate(self, version: int) -> bool:
+        """Lists from earlier versions are stale. Return whether that is news."""
+        is_news, self._outdates = version > self._outdates, version
+        self.may_have_stale |= is_news
+        return is_news
+
+    def scan(self, now_ms: int) -> None:
+        """Flag the lists that hold an item which has gone, changed or grown too old."""
+        self.now_ms = now_ms
+        lists, removed = self.index.lists, self._catalogue.removed
+        if self._max_age:
+            self._suspect(self.index.live & (lists["expires"] <= now_ms))
+        if not self._restricted.is_behind:
+            return
+        keys = self._restricted.pop()
+        if not self._reads_items:
+            keys = removed.used if keys is None else keys
+            keys = keys[removed.rows(keys) >= 0]
+        if keys is None:  # too many to remember
+            self._suspect(self.index.live)
+        elif len(keys):
+            self._suspect(self.index.holders(keys))
+
+    def unfit(self) -> Array:
+        """The rows of the index to give to `mend`."""
+        rows = self.index.unfit()
+        self.may_have_unfit = bool(len(rows))
+        return rows
+
+    def mend(self, listed: Listed) -> Mended:
+        """Check these unfit lists. Those that come back stay unfit until `note_mended`."""
+        flags, items = listed.lists["flags"], listed.items
+        is_withdrawn, kept = flags & Flag.SURPLUS != 0, np.ones(len(items.values), bool)
+        if not is_withdrawn.all():
+            scorer = self._scorer()
+            if self._reads_user or (flags & Flag.PERSONAL).any():
+                features = self._features(listed.names.tolist())
+            else:  # which spares reading an idle user's record
+                features = take(scorer.nobody(self.now_ms), np.zeros(len(flags), np.int64))
+            kept = scorer.breaches(features, items, self._request) == Breach.NONE
+        mended = listed._replace(items=Ragged.sized(listed.count_each(kept), items.values[kept]))
+        flags &= Flag.STALE | Flag.QUEUED
+        flags[self._is_short(mended)] |= Flag.STALE.value
+        is_written = is_withdrawn | (mended.items.sizes < items.sizes)
+        self.note_mended(take(mended, np.flatnonzero(~is_written)))
+        rows = np.flatnonzero(is_written)
+        return Mended(
+            rows, take(mended, rows), take(items._replace(values=kept), rows), is_withdrawn[rows]
+        )
+
+    def pop_stale(self, most: int) -> list[str]:
+        """The users of stale lists, the most recently active first. They must get new ones."""
+        users = self._pop(self._is_stale(self.index.lists), most) if self.may_have_stale else []
+        self.may_have_stale = len(users) == most
+        return users
+
+    def pop_due(self, version: int, seconds: float, waiting: int = 0) -> list[str]:
+        """The same for lists that are due, as far as the budget for so many more seconds goes.
+
+        So many users are still `waiting` for theirs. Budget that is not used is not saved up.
+        """
+        most, self._credit = divmod(self._credit + seconds * self._users_per_s, 1)
+        if most <= waiting:
+            return []
+        lists = self.index.lists
+        has_changed = lists["changes"] < version + self._catalogue.changes.count
+        is_active = lists["as_of"] > idle_until(self.now_ms)
+        is_due = (lists["due"] <= self.now_ms) & has_changed & is_active
+        return self._pop(is_due & (lists["flags"] & Flag.QUEUED == 0), int(most) - waiting)
+
+    def skip_to(self, until_ms: int) -> Array:
+        """Nobody can read a list before then, so each need be made only when it is last due.
+
+        Return those times.
+        """
+        lists = self.index.lists
+        rows = np.flatnonzero(self.index.live & (lists["due"] <= until_ms))
+        lists["due"][rows] = self._schedule.last_until(lists["as_of"][rows], until_ms)
+        return np.asarray(lists["due"][rows])
+
+    def _pop(self, chosen: Array, most: int) -> list[str]:
+        rows = self.index.most_recent(chosen, most)
+        self.index.lists["flags"][rows] |= Flag.QUEUED.value
+        return list(self.index.names[rows])
+
+    def _suspect(self, chosen: Array) -> None:
+        self.index.lists["flags"][chosen] |= Flag.UNFIT.value
+        self.may_have_unfit |= bool(chosen.any())
+
+    def _is_stale(self, lists: Array) -> Array:
+        """And does not yet wait to be made anew."""
+        is_stale = (lists["version"] < self._outdates) | (lists["flags"] & Flag.STALE != 0)
+        return np.asarray(is_stale & (lists["flags"] & Flag.QUEUED == 0))
+
+    def _is_short(self, listed: Listed) -> Array:
+        is_active = listed.lists["as_of"] > idle_until(self.now_ms)
+        return np.asarray((listed.items.sizes < _SHORT_BELOW * self._top_k) & is_active)

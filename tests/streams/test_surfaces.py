@@ -1,0 +1,118 @@
+"""Surfaces, their rules, default lists and refreshes, with a real worker and broker."""
+
+import asyncio
+import time
+
+from freshrank.config.saving import with_changes
+from freshrank.streams.admin.status import read_status
+from freshrank.streams.topics.layout import FORGET_HEADER
+from tests.rig import ITEMS, TOP_K, USERS
+
+RULES = {"where": "item.stock > 0 AND item.min_age <= user.age"}
+RAIL = {"max_age": "1h", "max_per": {"author": 1}, "top_k": 4}
+HOUR_S = 3600
+
+
+def test_rules_bind_the_waiting_lists_of_every_surface_through_restarts(make_rig):
+    rig = make_rig(lists=RULES, surfaces={"rail": RAIL}, explore_share=0)
+    rail, defaults = rig.topics.scores_of("rail"), rig.topics.default_scores
+    catalogue, users = {}, USERS[:9]
+
+    def describe(item, **changed):
+        usual = {"stock": 1, "min_age": 18 * (ITEMS.index(item) % 2), "author": item}
+        catalogue[item] = catalogue.get(item, usual) | changed
+        rig.client.item(item, catalogue[item])
+
+    def held(topic, key):
+        return [entry["item"] for entry in (rig.others.get((topic, key)) or {}).get("items", [])]
+
+    def rails():
+        return [*(held(rail, user) for user in users), held(defaults, "rail")]
+
+    def are_full():
+        sizes = {len(rig.items_of(user)) for user in users}, set(map(len, rails()))
+        return sizes == ({TOP_K}, {4})
+
+    def ages_of(user):
+        return {catalogue[item]["min_age"] for item in rig.items_of(user)}
+
+    def working():
+        return rig.working(also=[rail, defaults])
+
+    async def changes_while_running():
+        await rig.until(lambda: are_full() and (defaults, "default") in rig.others)
+        assert rig.others[defaults, "default"]["items"] == []  # nobody has no age
+
+        sold, (kept, twin, old, _) = rig.items_of("u0")[0], held(rail, "u0")
+        assert ages_of("u1") == {0, 18} and old in held(defaults, "rail")
+        describe(sold, stock=0)
+        describe(twin, author=kept)
+        describe(old, published=int(1000 * (time.time() - HOUR_S + 2)))
+        rig.client.user("u1", {"age": 12})
+        await rig.until(
+            lambda: (
+                not rig.holders(sold)
+                and not any(old in own or {kept, twin} <= {*own} for own in rails())
+                and (ages_of("u1"), len(rig.items_of("u1"))) == ({0}, TOP_K)
+                and len(held(rail, "u0")) == 4
+            )
+        )
+
+        rig.sender.send(rig.topics.users, "u2", None, [(FORGET_HEADER, b"")])
+        await rig.until(lambda: rig.lists["u2"] is None and rig.others[rail, "u2"] is None)
+        users.remove("u2")
+        await rig.until_stored()
+        assert read_status(rig.settings).surfaces == ["rail"]
+
+    async def work():
+        async with working():
+            await changes_while_running()
+
+        # While no worker runs, an item and a user change, and so do the rail's rules.
+        sold, barred = rig.items_of("u0")[0], held(rail, "u0")[0]
+        describe(sold, stock=0)
+        rig.client.user("u3", {})
+        rule = {"where": f"item.author <> '{catalogue[barred]['author']}'"}
+        rig.settings = with_changes(rig.settings, {"surfaces": {"rail": RAIL | rule}})
+        async with working():
+            await rig.until(
+                lambda: (
+                    not rig.holders(sold)
+                    and not rig.items_of("u3")
+                    and all(own and barred not in own for own in rails())
+                )
+            )
+
+        rig.settings = rig.settings.model_copy(update={"surfaces": {}})
+        async with working():
+            keys = [(defaults, "rail"), *((rail, user) for user in users)]
+            await rig.until(lambda: all(rig.others.get(key, True) is None for key in keys))
+            await rig.until(lambda: not read_status(rig.settings).surfaces)
+            assert rig.items_of("u0")
+
+    for item in ITEMS:
+        describe(item)
+    for user in users:
+        rig.client.user(user, {"age": 30})
+        rig.client.impression(user, ["seen"])
+    asyncio.run(work())
+
+
+def test_every_page_brings_a_list_and_an_idle_users_follows_the_catalogue(make_rig):
+    rig = make_rig(list_lifetime="1s", lists={"max_repeats": 1}, explore_share=0)
+
+    async def work():
+        async with rig.working():
+            for _ in range(2):
+                page = rig.items_of("ann") or ITEMS[:TOP_K]
+                rig.client.impression("ann", page)
+                await rig.until(lambda page=page: {*(rig.items_of("ann") or page)}.isdisjoint(page))
+            assert len(rig.records) == 2
+
+            overdue_at = time.monotonic() + 2
+            await rig.until(lambda: time.monotonic() > overdue_at)
+            assert len(rig.records) == 2  # nothing has changed
+            rig.client.item("new", {})
+            await rig.until(lambda: "new" in rig.items_of("ann"))
+
+    asyncio.run(work())
