@@ -194,6 +194,7 @@ def measure_unirec(
 def unirec_steps(model: UniRec, minibatches: list[Clicks]) -> Callable[[], None]:
     """From sampled batches on the host to updated weights."""
     sampler, random = BatchSampler(model.options, gpu_rows.Items()), np.random.default_rng(0)
+    sampler.attributes = gpu_rows.attributes
     batches = [sampler.sample(clicks, model.prior(), 0.5, random) for clicks in minibatches]
 
     def work() -> None:

@@ -20,6 +20,7 @@ from freshrank.models.engines.reader import Minibatch
 from freshrank.models.features import dense
 from freshrank.models.joint import Joint
 from freshrank.models.nn.losses import Outcomes, outcomes_of
+from freshrank.models.rankers.dfn import GATE_GAIN, Dfn
 from freshrank.models.registry import build_engine
 from freshrank.models.unirec import engines
 from freshrank.models.unirec.inputs import Clicks
@@ -96,6 +97,8 @@ class Ranking:
         sizes = {"max_minibatch": self.deep.minibatch, "counter_rows": 1 << 19}
         deep = replace(self.deep, tuned_cuda=tuned, **sizes)
         engine = build_engine(replace(self, deep=deep), device, kind)
+        if isinstance(engine.ranker, Dfn):  # closed, they would hide any fault in its attention
+            engine.ranker.gates.data.fill_(1 / GATE_GAIN)
         return Joint(engine, self.wide, deep, self.heads, self.dislike_weight), engine
 
     def learn(
@@ -150,7 +153,9 @@ class Retriever:
     history: int = HISTORY
 
     def build(self, kind: type[engines.Engine], device: torch.device) -> UniRec:
-        return UniRec(self.options, gpu_rows.Items(), self.history, 0, device, kind)
+        model = UniRec(self.options, gpu_rows.Items(), self.history, 0, device, kind)
+        model.read_attributes_from(gpu_rows.attributes)
+        return model
 
     def without_draws(self, kind: type[engines.Engine], device: torch.device) -> UniRec:
         """Each device makes its own draws. So this has no dropout, and begins every vector."""

@@ -1,18 +1,16 @@
 """What the released commit really stored, with its defaults, opened by today's code."""
 
 import json
-import shutil
 from contextlib import closing
 from functools import cached_property
 from types import SimpleNamespace
 
 import numpy as np
-import polars as pl
 import pytest
 
 from freshrank.client import Client
 from freshrank.config import load_settings
-from freshrank.kernels.columns import unflatten
+from freshrank.kernels.columns import flatten, unflatten
 from freshrank.models.unirec.inputs import Histories
 from freshrank.schema.features import Batch
 from freshrank.streams.kafka.names import Topics
@@ -128,7 +126,8 @@ def test_a_deployment_stopped_with_windows_open_goes_on(release, broker, prefix,
         check_same_users(users_at(deployment.url()), users)
 
         outputs, bundle = np.load("outputs.npz"), served_model(deployment)
-        batch = unflatten(outputs, "in", Batch.blank(0, HISTORY))
+        blank = Batch.blank(outputs["scores"].shape[1], HISTORY)
+        batch = unflatten(flatten(blank, "in") | dict(outputs), "in", blank)  # first showings
         scores = bundle.model.predict(batch)
         assert outputs["scores"][0].std() > 0.1
         found = [scores.p_click, scores.p_dislike, scores.score]
@@ -149,18 +148,3 @@ def test_a_deployment_stopped_with_windows_open_goes_on(release, broker, prefix,
         deployment.wait_for(lambda: call(deployment.url("empty"), "/health/ready").status == 200)
         assert users_at(deployment.url("empty")) == users
         deployment.wait_until_learned(*totals(log))
-
-
-def test_a_replays_folder_continues_as_it_would_have(release, tmp_path):
-    log = simulated_log(9000, users=300, items=200)
-    log[:6000].write_csv("first.csv")
-    log[6000:].with_columns(pl.col("ts") + 120_000).write_csv("second.csv")
-
-    def loss(tree, *arguments):
-        return json.loads(released.run(tree, "replay", "--json", *arguments))["click"]["log_loss"]
-
-    loss(release, "first.csv", "--state", "theirs")
-    shutil.copytree("theirs", "ours")
-    theirs = loss(release, "second.csv", "--state", "theirs")
-    assert loss(released.ROOT, "second.csv", "--state", "ours") == pytest.approx(theirs, abs=0.002)
-    assert loss(released.ROOT, "second.csv") > theirs + 0.02

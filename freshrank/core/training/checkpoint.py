@@ -20,6 +20,7 @@ from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.kernels.tables import Snapshot
 from freshrank.migration import models as migration
+from freshrank.migration.weights import upgrade_rows
 from freshrank.schema.formats import MODELS
 from freshrank.schema.tensor_file import pieces
 
@@ -95,7 +96,7 @@ def read(url: str, checksum: str) -> tuple[Manifest, Snapshot]:
     rows = safetensors.numpy.load(verified(url, checksum))
     fields = msgspec.json.decode(rows.pop("manifest").tobytes())
     if MODELS.is_older(fields["format"], f"the checkpoint {url}"):
-        rows, fields = migration.upgrade_rows(rows, fields), migration.upgrade_manifest(fields)
+        rows, fields = upgrade_rows(rows, fields), migration.upgrade_manifest(fields)
     return msgspec.convert(fields, Manifest), rows
 
 

@@ -19,7 +19,7 @@ _LEAST_RATE = 0.02  # of the second-hand averages, which are plain means until t
 _FIRST_HAND = _RATES.size
 WIDTH = 2 * _FIRST_HAND
 
-_ENTRY = np.dtype(
+ENTRY = np.dtype(
     [("key", "<i8"), ("averages", "<f4", (2,)), ("second_hand", "<f4", (2,)), ("seen", "<f4")]
 )
 _LOGGED = LoggedLayout(len(BUILT_IN))
@@ -41,7 +41,7 @@ class ExposureStats:
     """
 
     def __init__(self, rows: int) -> None:
-        self.table = ArrayTable(rows, _ENTRY, trained=True)
+        self.table = ArrayTable(rows, ENTRY, trained=True)
 
     def walk(self, batch: Batch, rows: Array, logged: Array, sides: Array) -> Array:
         """Describe those rows in order. Each then joins the averages of as many `sides` as it has:

@@ -10,6 +10,7 @@ from aiokafka import ConsumerRecord
 from freshrank.core.fingerprint import Fingerprint
 from freshrank.kernels.tables import Snapshot
 from freshrank.migration import models as migration
+from freshrank.migration.weights import upgrade_rows
 from freshrank.schema.formats import MODELS, Versioned
 from freshrank.schema.tensor_file import pieces
 
@@ -88,7 +89,7 @@ def _joined(chunks: list[ModelChunk], last_record: ConsumerRecord) -> Version:
     rows = safetensors.numpy.load(b"".join(chunk.content for chunk in chunks))
     header, last = msgspec.msgpack.decode(last_record.value), chunks[-1]
     if MODELS.is_older(header["format"], last_record.topic):
-        rows = migration.upgrade_rows(rows, header)
+        rows = upgrade_rows(rows, header)
     return Version(
         last.version, last.base, last.fingerprint, rows, last.closed_ms, last.outdates, last.report
     )
