@@ -10,35 +10,47 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from threading import RLock
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from freshrank.config import Settings, load_settings
+from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.config.logs import for_python
 from freshrank.config.saving import from_saved, with_changes
 from freshrank.core.fingerprint import settings_for
-from freshrank.core.serving.similarity import Similarity
+from freshrank.core.serving.similarity import item_vectors
 from freshrank.core.training import checkpoint
 from freshrank.embedded.figures import Figures
 from freshrank.embedded.log_learning import check_continues, learn_log
 from freshrank.embedded.saved_state import Generation, Saved, read_saved, require_saved
 from freshrank.embedded.shell import Embedded
 from freshrank.embedded.signals import signals_held
-from freshrank.errors import FreshrankError, InvalidEventError
+from freshrank.errors import FreshrankError
 from freshrank.inputs.files import Source, read_attributes, read_log
 from freshrank.inputs.files.doubts import doubts
 from freshrank.messages import Action, Feedback, ItemUpdate, Ranking, UserUpdate
 from freshrank.runtime.status import Status
 from freshrank.schema import calls
-from freshrank.schema.calls import Attributes, Id, Message, Time, Topic
+from freshrank.schema.calls import Attributes, Entry, Id, Message, Time, Topic
 from freshrank.schema.content import Declared
 from freshrank.schema.events import BEGINNING
-from freshrank.schema.queries import Inspect, Rank, Ranked, Recommend, UserState
+from freshrank.schema.queries import (
+    DEFAULT_SIMILAR,
+    FindSimilar,
+    Inspect,
+    Question,
+    Rank,
+    Ranked,
+    Recommend,
+    SimilarItems,
+    UserState,
+)
 from freshrank.state.folder import REPLAYS, claim
 
+_Kind = TypeVar("_Kind", bound=msgspec.Struct)
 _log = logging.getLogger(__name__)
 
 
@@ -202,44 +214,65 @@ class Learner(calls.EventCalls):
         with self._learning() as shell:
             shell.drain()
 
-    def recommend(self, user: Id) -> Ranking:
-        """A list for this user, known or not, made as of the clock.
+    def recommend(
+        self,
+        user: Id,
+        k: int | None = None,
+        *,
+        surface: str | None = None,
+        context: Attributes | None = None,
+        anchor: Id | None = None,
+        where: str | None = None,
+        exclude: Iterable[Id] | None = None,
+        explain: bool = False,
+    ) -> Ranking:
+        """A list for this user, known or not, made as of the clock, as `POST /recommend` makes it.
+
+        `where` is one more rule, beside the surface's. With an `anchor`, the list is of items that
+        are related to that one. For a next page, put all that you have served in `exclude`.
 
         >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
         ...     learner.item("a", {"author": "kim"})
-        ...     [scored.item for scored in learner.recommend("ann").items]
+        ...     learner.item("b", {"author": "lee"})
+        ...     [one.item for one in learner.recommend("ann", where="item.author = 'kim'").items]
         ['a']
         """
-        name = _name_of(user)
-        with self._lock:
-            (ranking,) = self.shell.rank([name])
-        return msgspec.structs.replace(ranking, as_of=max(ranking.as_of, 0))
+        served = None if exclude is None else calls.as_list(exclude)
+        options = {"surface": surface, "context": context, "anchor": anchor, "where": where}
+        question = _question(Recommend, user=user, k=k, exclude=served, **options)
+        answer = self._answer(question, Ranked, explain=explain)
+        return Ranking(answer.user, answer.items, answer.model_version, answer.as_of or 0)
 
-    def published(self, user: Id) -> Ranking | None:
-        """The list that would now wait for this user on the `scores` topic, if any.
+    def published(self, user: Id, surface: str = DEFAULT_SURFACE) -> Ranking | None:
+        """The list that would now wait for this user on the surface's topic.
+
+        A user who has none gets the default list, whose `user` is empty, or None while no item is
+        known. Lists are kept from the first call on.
 
         >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
         ...     learner.impression("ann", ["a", "b"], ts=0)
         ...     learner.dislike("ann", "a", ts=1)
         ...     learner.advance()
-        ...     [scored.item for scored in learner.published("ann").items], learner.published("bob")
-        (['b'], None)
+        ...     [one.item for one in learner.published("ann").items], learner.published("bob").user
+        (['b'], '')
         """
-        name = _name_of(user)
+        name = str(_question(Inspect, user=user).user)
         with self._lock:
-            return self.shell.published(name)
+            return self.shell.published(name, surface)
 
     def rank(
         self,
         user: Id,
-        items: Iterable[Id],
+        items: Iterable[Entry],
         *,
+        surface: str | None = None,
         context: Attributes | None = None,
         explain: bool = False,
     ) -> Ranked:
         """These items for this user, the best first, as `POST /rank` answers.
 
-        Disliked and removed items go to `dropped`. Without `context`, the user's latest is used.
+        An item may be `{"item": "a", "features": {...}}`. Those that are disliked or removed, or
+        break a rule of the surface, go to `dropped`. Without `context`, the user's latest is used.
         `explain` gives each entry its `explanation`.
 
         >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
@@ -247,24 +280,25 @@ class Learner(calls.EventCalls):
         ...     learner.rank("ann", ["a", "b"]).dropped
         [Dropped(item='b', reason='removed')]
         """
-        fields = {"user": user, "items": calls.as_list(items), "context": context}
-        question, _ = calls.well_formed(Rank, fields, "request")
-        self._check_values("context", question.context)
-        with self._lock:
-            answer = self.shell.answer(question, explain=explain)
-        assert isinstance(answer, Ranked)
-        return answer
+        entries = calls.as_list(items)
+        question = _question(Rank, user=user, items=entries, context=context, surface=surface)
+        return self._answer(question, Ranked, explain=explain)
 
     def inspect(self, user: Id) -> UserState:
         """What the models see of this user: their latest clicks, dislikes and unclicks."""
-        question = Inspect(_name_of(user))
-        with self._lock:
-            answer = self.shell.answer(question)
-        assert isinstance(answer, UserState)
-        return answer
+        return self._answer(_question(Inspect, user=user), UserState)
 
-    def similar(self, item: Id, k: int = 10) -> list[Similar]:
+    def similar(
+        self,
+        item: Id,
+        k: int = DEFAULT_SIMILAR,
+        *,
+        surface: str | None = None,
+        where: str | None = None,
+    ) -> list[Similar]:
         """Up to `k` items that are most like this one, the nearest first; none for an unknown one.
+
+        They keep the surface's rules and `where`, as in `GET /items/{id}/similar`.
 
         >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
         ...     for n in range(20):
@@ -274,17 +308,14 @@ class Learner(calls.EventCalls):
         ...     [similar.item for similar in learner.similar("tea")]
         ['milk']
         """
-        update, _ = calls.well_formed(ItemUpdate, {"item": item}, "request")
-        if isinstance(k, bool) or not isinstance(k, int | np.integer) or k < 1:
-            raise InvalidEventError(f"k must be a whole number, 1 or more, not {k!r}")
-        with self._lock:
-            found = self._similarity().similar(str(update.item), int(k))
-        return [Similar(*pair) for pair in found]
+        question = _question(FindSimilar, item=item, k=k, surface=surface, where=where)
+        found = self._answer(question, SimilarItems).items
+        return [Similar(one.item, one.similarity) for one in found]
 
     def item_vectors(self) -> ItemVectors:
         """A copy of the vector of each item that the retrieval model has learned."""
         with self._lock:
-            return ItemVectors(*self._similarity().item_vectors())
+            return ItemVectors(*item_vectors(self.shell.trainer.bundle, self.shell.catalogue))
 
     def status(self) -> Status:
         """The live figures, as the dashboard has them. `lag` counts what waits for `advance`."""
@@ -361,8 +392,13 @@ class Learner(calls.EventCalls):
             else:
                 shell.inbox.add(message)
 
-    def _similarity(self) -> Similarity:
-        return Similarity(self.shell.trainer.bundle, self.shell.catalogue)
+    def _answer(self, question: Question, kind: type[_Kind], *, explain: bool = False) -> _Kind:
+        with self._lock:
+            if isinstance(question, Rank | Recommend):
+                self._check_values("context", question.context)
+            answer = self.shell.answer(question, explain=explain)
+        assert isinstance(answer, kind)
+        return answer
 
 
 def _settings_of(state: Path, saved: Saved) -> Settings:
@@ -372,8 +408,8 @@ def _settings_of(state: Path, saved: Saved) -> Settings:
     return settings_for(checkpoint.load(str(file), saved.checksum).fingerprint, load_settings())
 
 
-def _name_of(user: Id) -> str:
-    return str(calls.well_formed(Recommend, {"user": user}, "request")[0].user)
+def _question(kind: type[_Kind], **fields: object) -> _Kind:
+    return calls.well_formed(kind, fields, "request")[0]
 
 
 def _clean_up(shell: Embedded, scratch: Path, owner: int) -> None:

@@ -26,7 +26,7 @@ from freshrank.messages import ItemUpdate, Ranking, UserUpdate
 from freshrank.runtime.status import Status
 from freshrank.schema.events import BEGINNING, NEVER, NO_EVENTS, PROFILE, Events
 from freshrank.schema.examples import Examples
-from freshrank.schema.queries import Answer, Question, Ranked
+from freshrank.schema.queries import Answer, FindSimilar, Question, Ranked
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.store import Store
 from freshrank.state.users.sequences import ServingFeatures
@@ -181,6 +181,8 @@ class Embedded:
         return self.lists.of(surface, clock).get(user, clock, self.trainer.bundle.version)
 
     def answer(self, question: Question, *, explain: bool = False) -> Answer:
+        if isinstance(question, FindSimilar):
+            return self._handler.similar(question, self.clock)
         features = self.partition.serving_features([str(question.user)])
         answer = self._handler.answer(question, features, explain=explain)
         if isinstance(answer, Ranked):

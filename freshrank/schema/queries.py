@@ -1,26 +1,49 @@
-"""What can be asked about one user, and the answers. The docstrings go into the OpenAPI page."""
+"""What can be asked about a user or an item, and the answers. The OpenAPI page shows these."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from freshrank.messages import MAX_SLATE, Attributes, Id, ScoredItem
+from freshrank.messages import MAX_SLATE, Attributes, Entry, Id, ScoredItem
+from freshrank.schema.calls import check_features
 
 MAX_EXPLAINED = 50  # entries of one answer
+MAX_K = 500
+MAX_EXCLUDED = 5000
+DEFAULT_SIMILAR = 10
+
+Reason = Literal["disliked", "removed", "clicked", "repeated", "where", "max_age", "max_per"]
 
 
-class Rank(Struct, frozen=True, forbid_unknown_fields=True):
-    """Order these items for this user. Without `context`, the user's latest one is used."""
+class Rank(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Order these items for this user, under the rules and objective of a `surface`.
+
+    Without `context`, the user's latest one is used.
+    """
 
     user: Id
-    items: Annotated[list[Id], Meta(max_length=MAX_SLATE)]
+    items: Annotated[list[Entry], Meta(max_length=MAX_SLATE)]
     context: Attributes | None = None
+    surface: str | None = None
+
+    def __post_init__(self) -> None:
+        check_features(self.items)
 
 
-class Recommend(Struct, frozen=True):
-    """Make this user a list from freshrank's own candidates."""
+class Recommend(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Make this user a list of `k` of freshrank's own candidates, for a `surface`.
+
+    `where` is one more rule, beside the surface's. With an `anchor`, the list is of items that are
+    related to that one. For a next page, put all that you have served in `exclude`.
+    """
 
     user: Id
+    k: Annotated[int, Meta(ge=1, le=MAX_K)] | None = None
+    surface: str | None = None
+    context: Attributes | None = None
+    anchor: Id | None = None
+    where: str | None = None
+    exclude: Annotated[list[Id], Meta(max_length=MAX_EXCLUDED)] | None = None
 
 
 class Inspect(Struct, frozen=True):
@@ -29,14 +52,24 @@ class Inspect(Struct, frozen=True):
     user: Id
 
 
-Question = Rank | Recommend | Inspect
+class FindSimilar(Struct, frozen=True):
+    """Find the items that are most like this one, among those that the rules allow anyone."""
+
+    item: Id
+    k: Annotated[int, Meta(ge=1)] = DEFAULT_SIMILAR
+    surface: str | None = None
+    where: str | None = None
+
+
+AboutUser = Rank | Recommend | Inspect
+Question = AboutUser | FindSimilar
 
 
 class Dropped(Struct, frozen=True):
-    """A candidate that must not be shown."""
+    """A candidate that must not be shown, and the first rule that it breaks."""
 
     item: str
-    reason: Literal["disliked", "removed"]
+    reason: Reason
 
 
 class Ranked(Struct, frozen=True, omit_defaults=True):
@@ -76,4 +109,19 @@ class UserState(Struct, frozen=True, rename={"user_class": "class"}):
     blocked_items: int
 
 
-Answer = Ranked | UserState
+class SimilarItem(Struct, frozen=True):
+    """An item that is like another, and how much: 1 at most."""
+
+    item: str
+    similarity: float
+
+
+class SimilarItems(Struct, frozen=True):
+    """The items that are most like `item`, the nearest first."""
+
+    item: str
+    items: list[SimilarItem]
+    model_version: int
+
+
+Answer = Ranked | UserState | SimilarItems

@@ -14,7 +14,7 @@ from freshrank.kernels.key_index import KeyIndex
 from freshrank.messages import Action, Candidate, Feedback, Impression, ItemUpdate
 from freshrank.models.engines.devices import resolve_device
 from freshrank.schema.events import ACTION, CLICK, IMPRESSION
-from freshrank.schema.queries import Rank
+from freshrank.schema.queries import FindSimilar, Rank
 from freshrank.streams.kafka.batch_partitioning import partitions_of
 
 
@@ -50,6 +50,7 @@ def _exercise(settings: Settings) -> None:
         engine.drain()
         engine.rank(["user"])
         engine.answer(Rank("user", ["a", "c"], {}), explain=True)
+        engine.answer(FindSimilar("a"))
         for removed in "b", "c":  # the lists are made, and then mended
             engine.update_items([ItemUpdate(removed, removed=True)])
             for surface in settings.published_surfaces:

@@ -1,9 +1,11 @@
 """The Kafka shell, as the HTTP server sees it."""
 
+from itertools import product
+
 from freshrank.config import Settings
 from freshrank.runtime.http_error import HttpError
 from freshrank.runtime.metrics import Metrics
-from freshrank.schema.queries import Answer, Question
+from freshrank.schema.queries import Answer, FindSimilar, Question
 from freshrank.streams.admin.observer import Observer
 from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.topics.control import partition_key
@@ -35,11 +37,18 @@ class Process:
         return None if self.metrics.status else "reading where the other workers are"
 
     async def answer(self, question: Question, *, explain: bool) -> Answer | Elsewhere:
-        number = partition_of(str(question.user), self._partitions)
-        for role in self.roles:
+        if isinstance(question, FindSimilar):  # any worker will do; the item spreads the load
+            first = partition_of(str(question.item), self._partitions)
+            numbers = [*range(first, self._partitions), *range(first)]
+            wanted = "any partition"
+        else:
+            numbers = [partition_of(str(question.user), self._partitions)]
+            wanted = f"this user's partition, {numbers[0]}"
+        for role, number in product(self.roles, numbers):
             if isinstance(role, Worker) and role.is_assigned(number):
                 return await role.answer(number, question, explain=explain)
-        report = self.observer.control.partitions.get(partition_key(number))
-        if report is None or not report.address or not report.is_recent(self._settings):
-            raise HttpError(503, f"no worker is serving this user's partition, {number}")
-        return Elsewhere(report.address)
+        for number in numbers:
+            report = self.observer.control.partitions.get(partition_key(number))
+            if report and report.address and report.is_recent(self._settings):
+                return Elsewhere(report.address)
+        raise HttpError(503, f"no worker is serving {wanted}")

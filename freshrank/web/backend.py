@@ -7,7 +7,7 @@ from freshrank.schema.queries import Answer, Question
 
 
 class Elsewhere(NamedTuple):
-    """The address of the process that a request's user belongs to."""
+    """The address of the process that can answer a request."""
 
     url: str
 
@@ -22,4 +22,4 @@ class Backend(Protocol):
         """Why this process should not be sent requests yet, if it should not."""
 
     async def answer(self, question: Question, *, explain: bool) -> Answer | Elsewhere:
-        """Raises `HttpError` if no process can answer just now."""
+        """Raises `HttpError` if no process can answer just now, and `RuleError` for a bad rule."""

@@ -1,4 +1,4 @@
-"""Passes a request on to the worker that owns its user, which alone knows their dislikes."""
+"""Passes a request on to a worker: for a user, to the one that knows their dislikes."""
 
 from aiohttp import ClientError, ClientSession, ClientTimeout, TCPConnector, web
 from yarl import URL
@@ -27,11 +27,11 @@ class Forwarder:
     def check_sender(self, request: web.Request) -> None:
         """A dead worker's port may since have gone to a process with other users."""
         if request.headers.get(_HEADER, self._deployment) != self._deployment:
-            raise HttpError(503, "the address of this user's worker leads to another deployment")
+            raise HttpError(503, "the address of the worker leads to another deployment")
 
     async def forward(self, request: web.Request, owner: str) -> web.Response:
         if _HEADER in request.headers:  # one hop at most, so that stale reports make no loop
-            raise HttpError(503, "this user's partition is moving between workers")
+            raise HttpError(503, "a partition is moving between workers")
         if self._in_flight >= MAX_FORWARDED:
             raise HttpError(503, f"{MAX_FORWARDED} requests are already with other workers")
         headers = {_HEADER: self._deployment}
@@ -48,15 +48,15 @@ class Forwarder:
         except (ClientError, TimeoutError) as error:
             raise HttpError(
                 503,
-                f"this user's worker does not answer at {owner} ({type(error).__name__}). If it "
+                f"the worker does not answer at {owner} ({type(error).__name__}). If it "
                 "has stopped, another will take over; if it runs, check its http_advertise",
             ) from error
         finally:
             self._in_flight -= 1
-        if not is_json or status not in (200, 503):
+        if not is_json or status not in (200, 400, 503):
             raise HttpError(
                 503,
-                f"this user's worker at {owner} answered {status}; check its log, its "
+                f"the worker at {owner} answered {status}; check its log, its "
                 "http_advertise, and that all processes have the same http_token",
             )
         return reply_with(content, status)

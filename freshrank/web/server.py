@@ -13,6 +13,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
 from freshrank.config import Settings
+from freshrank.errors import RuleError
 from freshrank.messages import MAX_MESSAGE_BYTES
 from freshrank.runtime.http_error import HttpError
 from freshrank.web import access, ranking, watching
@@ -43,7 +44,8 @@ async def serving(
     backend: Backend, settings: Settings, listener: socket.socket, extra: Sequence[Operation] = ()
 ) -> AsyncIterator[None]:
     forwarder = Forwarder(backend.deployment)
-    operations = [*ranking.operations(backend, forwarder), *extra, *watching.operations(backend)]
+    questions = ranking.operations(backend, forwarder, settings.declared)
+    operations = [*questions, *extra, *watching.operations(backend)]
     # The pages hold no data, so they need no token; they ask the person for it.
     pages = _pages(operations)
     public = {page.path for page in pages} | {one.path for one in operations if one.public}
@@ -96,6 +98,8 @@ def _gatekeeper(
             response = await handler(request)
         except HttpError as refused:
             response = reply(ErrorBody(str(refused)), refused.status)
+        except RuleError as error:
+            response = reply(ErrorBody(str(error)), 400)
         except web.HTTPClientError as error:
             response = reply(ErrorBody(error.text or error.reason), error.status)
             if "Allow" in error.headers:

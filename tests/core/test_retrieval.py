@@ -14,7 +14,9 @@ from freshrank.config.unirec import PAPER_HISTORY, PAPER_OPTIONS, UniRecOptions
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.joining.partition import Partition
 from freshrank.core.serving.candidates import Candidates
-from freshrank.core.serving.similarity import Similarity
+from freshrank.core.serving.request_handler import RequestHandler
+from freshrank.core.serving.scorer import Scorer
+from freshrank.core.serving.similarity import item_vectors
 from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files import read_log
@@ -25,6 +27,7 @@ from freshrank.models.unirec.inputs import Histories
 from freshrank.replay.run import replay
 from freshrank.schema.events import CLICK, Events, key_of, keys_of
 from freshrank.schema.features import CLICKS
+from freshrank.schema.queries import FindSimilar
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.stats import Items
 from freshrank.state.store import Store
@@ -264,15 +267,21 @@ def test_a_plain_ftrl_replay_never_imports_torch(log):
 @pytest.mark.parametrize("learned", [True, False])
 def test_the_items_most_like_one_are_beside_it_on_the_ring(walks, learned):
     catalogue = Catalogue(9)
-    similarity = Similarity(trained(walks[0], learned_retrieval=learned).bundle, catalogue)
+    bundle = trained(walks[0], learned_retrieval=learned).bundle
+    handler = RequestHandler(bundle, catalogue, Scorer(bundle.settings, bundle, catalogue))
+
+    def similar(item, k=10):
+        found = handler.similar(FindSimilar(item, k), 0).items
+        return [(one.item, one.similarity) for one in found]
+
     for item in range(0, RING, 9):
-        names, scores = zip(*similarity.similar(str(item), 3), strict=True)
+        names, scores = zip(*similar(str(item), 3), strict=True)
         assert all(0 < min((int(n) - item) % RING, (item - int(n)) % RING) <= 4 for n in names)
         assert 1 >= scores[0] >= scores[1] >= scores[2] > 0
-    before = similarity.similar("50", 4)
+    before = similar("50", 4)
     catalogue.update(ItemUpdate(before[0][0], removed=True))
-    assert dict(similarity.similar("50", 3)) == pytest.approx(dict(before[1:]))
-    assert similarity.similar("unknown") == []
+    assert dict(similar("50", 3)) == pytest.approx(dict(before[1:]))
+    assert similar("unknown") == []
 
 
 def test_item_vectors_are_copies_of_those_of_the_clicked_items_that_are_not_removed(walks):
@@ -282,10 +291,10 @@ def test_item_vectors_are_copies_of_those_of_the_clicked_items_that_are_not_remo
     bundle.unirec.vectors.begin_on_host(
         bundle.items.slots(keys_of(["shown"])), np.random.default_rng(0)
     )
-    names, vectors = Similarity(bundle, catalogue).item_vectors()
+    names, vectors = item_vectors(bundle, catalogue)
     assert sorted(map(int, names)) == [n for n in range(RING) if n != 3]
     table = bundle.unirec.vectors.on_host()
     assert np.array_equal(vectors, table[bundle.items.slots(keys_of(names))])
     assert not np.shares_memory(vectors, table)
     with pytest.raises(FreshrankError, match="learned_retrieval"):
-        Similarity(ModelBundle(small(learned_retrieval=False), "cpu"), catalogue).item_vectors()
+        item_vectors(ModelBundle(small(learned_retrieval=False), "cpu"), catalogue)

@@ -90,7 +90,7 @@ def test_bad_input_raises_at_once_and_loses_nothing(new_learner):
         (r"\$\.user", lambda: learner.recommend(None)),
         (r"\$\.user", lambda: learner.published(1.5)),
         (r"\$\.item", lambda: learner.similar(["a"])),
-        ("k must be", lambda: learner.similar("a", k=0)),
+        (r">= 1 - at `\$\.k", lambda: learner.similar("a", k=0)),
         (r"\$\.items", lambda: learner.rank("ann", range(1001))),
         ("257 values", lambda: learner.rank("ann", ["a"], context={"n": list(range(257))})),
         (r"\$\.attributes", lambda: learner.item("a", {"nested": {"a": 1}})),

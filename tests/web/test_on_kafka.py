@@ -1,6 +1,8 @@
 import re
+from contextlib import closing
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import quote
 
 from kafka import KafkaProducer
@@ -13,11 +15,13 @@ from tests.web.calls import MARKUP, call, samples
 
 TOKEN = "a-token-for-this-test"
 MANUAL = Path(__file__).parents[2] / "docs" / "http.md"
+SERVING = MANUAL.with_name("serving.md").read_text()
 
 
-def test_two_workers_give_the_same_answers_and_figures_until_one_dies(deployment):
+def test_two_workers_give_the_same_answers_and_figures_until_one_dies(deployment, monkeypatch):
     """One story, since every process costs seconds."""
     deployment.common["http_token"] = TOKEN
+    Path("freshrank.toml").write_text(*re.findall(r"```toml\n(.*?)```", SERVING, re.DOTALL))
     deployment.start("first")
     first = deployment.url("first")
     assert call(first, "/health/live").status == 200
@@ -72,20 +76,67 @@ def test_two_workers_give_the_same_answers_and_figures_until_one_dies(deployment
         deployment.topics.clicks
     ]
 
-    check_answers(deployment, log, first, second)
-    assert deployment.stop("first") == 0
+    for name in "kafka", "prefix", "http_token":
+        monkeypatch.setenv(f"FRESHRANK_{name.upper()}", deployment.common[name])
+    manual = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", SERVING, re.DOTALL)), manual)
+    manual |= {"URL": first, "TIMEOUT_S": 60}
+    with manual["client"], closing(manual["consumer"]):
+        users = users_by_owner(deployment, log)
+        assert users.keys() == {first, second}
+        check_the_manual(deployment, SimpleNamespace(**manual), users)
+        check_answers(deployment, log, users, first, second)
+        assert deployment.stop("first") == 0
+        for user in users[first], "stranger":  # now from the cache
+            assert manual["page"](user) == manual["cached"](user)[:10] != []
     logs = deployment.log("first") + deployment.log("second")
     assert TOKEN not in logs
     assert "Traceback" not in logs
 
 
-def check_answers(deployment, log, first, second):
+def users_by_owner(deployment, log):
     reports = read_control(deployment.settings).partitions
-    users = {
+    return {
         reports[partition_key(partition_of(user, 3))].address: user
         for user in [*map(str, log["user"].unique().sort()), *(f"{MARKUP}{n}" for n in range(20))]
     }
-    assert users.keys() == {first, second}
+
+
+def check_the_manual(deployment, manual, users):
+    """Each user is asked about at the first worker, so one user's requests are forwarded."""
+    for number in range(24):
+        stock = {"stock": int(number < 22), "shelf": f"s{number % 2}", "author": f"a{number // 3}"}
+        deployment.client.item(f"sku/{number}", stock)
+    deployment.client.flush()
+    for url in users:  # each answers by itself, or it would refuse a forwarded request
+        headers = {"Freshrank-Forwarded": ensure_topics(deployment.settings).deployment}
+        similar = partial(call, url, "/items/sku%2F23/similar", token=TOKEN, headers=headers)
+        deployment.wait_for(lambda similar=similar: similar().json["items"])
+    same_shelf = {f"sku/{number}" for number in range(0, 22, 2)}
+    assert len(set(manual.like_this("sku/0")) & same_shelf) >= 4
+
+    for user in users.values():
+        related = manual.like_this_for(user, "sku/0")
+        assert len(related) == 6 and set(related) <= {f"sku/{n}" for n in range(1, 22)}
+        pages = list(manual.pages(user))
+        served = [item for page in pages for item in page]
+        assert len(served) == len(set(served)) > 50 and list(map(len, pages[:4])) == [10] * 4
+        for url in users:
+            refused = call(url, "/recommend", {"user": user, "surface": "rail"}, token=TOKEN)
+            assert (refused.status, "shop, related" in refused.json["error"]) == (400, True)
+
+        manual.client.click(user, pages[0][0], impression=manual.show(user, pages[0]))
+        manual.client.flush()
+        key = deployment.topics.scores, user
+        deployment.wait_for(
+            lambda key=key, clicked=pages[0][0]: (
+                manual.follow() or clicked not in manual.cache.get(key, [clicked])
+            )
+        )
+    deployment.wait_for(lambda: manual.follow() or manual.cached("stranger"))
+
+
+def check_answers(deployment, log, users, first, second):
     items = [str(item) for item in log["item"].unique().sort()]
 
     def rank(url, user):

@@ -1,7 +1,7 @@
 import json
 import re
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import msgspec
 import numpy as np
@@ -51,7 +51,7 @@ def test_scores_are_the_published_list_and_rank_agrees_with_them(site):
     listed = call(url, "/users/user-003/scores").json
     assert listed == msgspec.to_builtins(service.engine.rank(["user-003"])[0])
     ranked = call(url, "/rank", {"user": "user-003", "items": names(listed)[::-1]}).json
-    assert ranked == listed
+    assert ranked == listed == call(url, "/recommend", {"user": "user-003"}).json
 
 
 def test_disliked_and_removed_items_are_dropped_and_clicked_ones_are_not(url):
@@ -95,6 +95,42 @@ def test_the_context_decides_and_defaults_to_the_latest(make_site):
         )
 
 
+def test_a_surface_gives_its_context_objective_and_size_to_every_call(make_site):
+    surfaces = {
+        "sport": {"context": {"tab": "sport"}, "top_k": 1},
+        "worst": {"context": {"tab": "sport"}, "objective": {"click": -1}},
+    }
+    with make_site(0, surfaces=surfaces, explore_share=0) as (url, _, service):
+        for number in range(40):
+            now, (tab, liked) = service.now_ms(), [("news", "a"), ("sport", "b")][number % 2]
+            shown = [Impression(number, ["a", "b"], ts=now, context={"tab": tab})]
+            service.deliver(Activity([], shown, [Feedback(number, liked, now + 1)], []), now + 2000)
+        bodies = {"/recommend": {"where": "item.id IN ('a', 'b')"}, "/rank": {"items": ["a", "b"]}}
+        for path, body in bodies.items():
+
+            def ask(path=path, body=body, **options):
+                return call(url, f"{path}?explain=true", {"user": "ann"} | body | options).json
+
+            assert names(ask(surface="sport")) == (["b", "a"] if path == "/rank" else ["b"])
+            assert names(ask(surface="sport", context={"tab": "news"}))[0] == "a"
+            assert names(ask(surface="worst")) == ["a", "b"]
+            wide = ask(surface="sport")["items"][0]["explanation"]["wide"]
+            assert "item=b × context.tab=sport" in [one["feature"] for one in wide]
+
+
+def test_similar_items_are_found_whatever_their_ids_hold(make_site):
+    ids = [MARKUP, "a/b/similar", "https://x.example/a?b=c#d", "..", "a b+c", "100%", "a\nb", "7"]
+    with make_site(0) as (url, _, service):
+        for number, name in enumerate(ids):
+            for twin in name, f"twin-{number}":
+                service.learner.item(twin, {"pair": f"p{number}"})
+        for number, name in enumerate(ids):
+            found = call(url, f"/items/{quote(name, safe='')}/similar?k=1").json
+            assert (found["item"], names(found)) == (name, [f"twin-{number}"])
+            assert found["items"] == [one._asdict() for one in service.learner.similar(name, 1)]
+        assert call(url, "/items/unheard-of/similar").json["items"] == []
+
+
 def test_the_inspector_gives_sequences_variance_and_class(make_site):
     with make_site(0) as (url, _, service):
         start = service.now_ms()
@@ -128,6 +164,26 @@ def test_the_inspector_gives_sequences_variance_and_class(make_site):
         ("/rank", {"user": "u", "items": list(range(1001))}, 400, "<= 1000"),
         ("/rank", {"user": "u", "items": [], "context": {"a": [1] * 257}}, 400, "limit is 256"),
         ("/rank", {"user": "u", "items": ["x" * 500] * 600}, 413, "262144"),
+        ("/rank", {"user": "u", "items": [], "surface": "rail"}, 400, "no surface 'rail'"),
+        ("/rank", {"user": "u", "items": [{"features": {}}]}, 400, "`item`"),
+        ("/rank", {"user": "u", "items": [{"item": 1, "features": {"a": [1] * 257}}]}, 400, "256"),
+        ("/recommend", {"k": 1}, 400, "`user`"),
+        ("/recommend", {"user": "u", "page": 2}, 400, "unknown field `page`"),
+        ("/recommend", {"user": "u", "k": 0}, 400, ">= 1 - at `$.k`"),
+        ("/recommend", {"user": "u", "k": 501}, 400, "<= 500 - at `$.k`"),
+        ("/recommend", {"user": "u", "exclude": [1] * 5001}, 400, "<= 5000 - at `$.exclude`"),
+        ("/recommend", {"user": "u", "surface": ""}, 400, "the surfaces are default"),
+        ("/recommend", {"user": "u", "surface": "rail", "anchor": 1}, 400, "no surface 'rail'"),
+        ("/recommend", {"user": "u", "where": "item.price <"}, 400, "where: "),
+        ("/recommend", {"user": "u", "where": "shop.price < 3", "anchor": 1}, 400, "shop"),
+        ("/recommend", {"user": "u", "where": "(" * 100_000}, 400, "where: "),
+        ("/recommend", {"user": "u", "context": {"a": [1] * 257}}, 400, "limit is 256"),
+        ("/items/a/similar?k=few", None, 400, "`$.k`"),
+        ("/items/a/similar?k=0", None, 400, ">= 1"),
+        ("/items/a/similar?k=501", None, 400, "limit is 500"),
+        ("/items/a/similar?surface=rail", None, 400, "no surface 'rail'"),
+        ("/items/a/similar?where=item.price%3C", None, 400, "where: "),
+        ("/items/a/similar?item=b", None, 400, "takes only `k`, `surface`, `where`"),
         ("/rank", None, 405, "Not Allowed"),
         ("/users/u/scores?explain=maybe", None, 400, "true or false"),
         ("/users/" + "u" * 513, None, 400, "limit is 512"),
@@ -153,10 +209,17 @@ def test_a_request_at_every_limit_is_answered(url):
 def test_the_openapi_document_is_valid_and_true(url):
     document = call(url, "/openapi.json").json
     validate(document)
+    texts = {"surface": "default", "where": "item.topic <> 'news'"}
     for path, methods in document["paths"].items():
         (operation,) = methods.values()
         media = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
-        query = "&".join(f"{p['name']}=1" for p in operation["parameters"] if p["in"] == "query")
+        query = urlencode(
+            {
+                p["name"]: texts.get(p["name"], 1)
+                for p in operation["parameters"]
+                if p["in"] == "query"
+            }
+        )
         answer = call(url, path.replace("{id}", "user-001") + f"?{query}", media.get("example"))
         assert answer.status == 200
         schema = operation["responses"]["200"]["content"][answer.headers.get_content_type()][
@@ -179,4 +242,4 @@ def test_the_manuals_calls_are_answered(url):
         r"^curl '?http://[^/]+([^\s']+)'?(?: .*-d '(.*)')?", MANUAL.read_text(), re.M
     )
     statuses = [call(url, path, json.loads(body or "null")).status for path, body in calls]
-    assert statuses == [200] * 4
+    assert statuses == [200] * 6

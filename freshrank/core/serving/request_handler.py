@@ -1,80 +1,148 @@
-"""Answers a question about one user from how they stand now. It changes nothing."""
+"""Answers a question about one user or item from how things stand now. It changes nothing."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
 
 import msgspec
 import numpy as np
 
+from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving import explanations
-from freshrank.core.serving.list_request import ListRequest
+from freshrank.core.serving.list_request import Breach, ListRequest
 from freshrank.core.serving.scorer import Scorer
-from freshrank.messages import ScoredItem
-from freshrank.schema.events import BEGINNING, keys_of
+from freshrank.core.serving.similarity import Similarity
+from freshrank.kernels.columns import Array, Ragged
+from freshrank.messages import Entry, Id, ScoredItem
+from freshrank.schema.event_batches import features_of
+from freshrank.schema.events import BEGINNING, key_of, keys_of
 from freshrank.schema.features import UserFeatures
 from freshrank.schema.queries import (
     MAX_EXPLAINED,
+    AboutUser,
     Answer,
     Dropped,
+    FindSimilar,
     Inspect,
-    Question,
     Rank,
     Ranked,
+    Recommend,
     SequenceEntry,
+    SimilarItem,
+    SimilarItems,
     UserState,
 )
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.users.sequences import ServingFeatures
 
+_CHOICE = 2  # the ranker picks from at most this many related items for each place
+_CLOSE = 0.5  # of the nearest item's similarity; one below that is taken only to fill a place
+_DEPTHS = 2, 32  # times the related items wanted: first as if the rules barred few, then many
+
 
 class RequestHandler:
-    """Answers `/rank` and the questions about a user, over HTTP or from a `Learner`."""
+    """Answers the questions that come over HTTP or from a `Learner`."""
 
     def __init__(self, bundle: ModelBundle, catalogue: Catalogue, scorer: Scorer) -> None:
         self._bundle = bundle
-        self._catalogue = catalogue
         self._scorer = scorer
+        self._similarity = Similarity(bundle, catalogue)
 
     def answer(
-        self, question: Question, serving: ServingFeatures, *, explain: bool = False
+        self, question: AboutUser, serving: ServingFeatures, *, explain: bool = False
     ) -> Answer:
         """`serving` has one row."""
-        user = str(question.user)
-        views, newest = serving.views, int(serving.as_of[0])
+        user, newest = str(question.user), int(serving.as_of[0])
         as_of = None if newest == BEGINNING else newest
-        # The rest of the excluded items are clicks, which may be ranked.
-        blocked = set(serving.excluded.row(0)[: serving.blocked[0]].tolist())
         if isinstance(question, Inspect):
-            return self._describe(user, views, as_of, len(blocked))
+            return self._describe(user, serving.views, as_of, int(serving.blocked[0]))
 
-        request = ListRequest(context=question.context if isinstance(question, Rank) else None)
+        request = ListRequest(_surface_of(question), context=question.context)
+        given: dict[str, Entry] = {}
         dropped: list[Dropped] = []
         if isinstance(question, Rank):
-            names, dropped = self._screen(question, blocked)
-            entries = self._scorer.order_given(serving, names, request)
+            for entry in question.items:
+                given.setdefault(str(entry), entry)
+            entries, dropped = self._rank(given, serving, request)
         else:
-            entries = self._scorer.rank([user], serving)[0].items
-        if explain and entries:
-            first = entries[:MAX_EXPLAINED]
-            entries[:MAX_EXPLAINED] = self._explained(user, serving, request, first)
+            entries = self._recommend(question, serving, request)
+        if explain and (first := entries[:MAX_EXPLAINED]):
+            features = features_of([given.get(one.item, one.item) for one in first])
+            entries[:MAX_EXPLAINED] = self._explained(user, serving, request, first, features)
         return Ranked(user, entries, self._bundle.version, as_of, dropped)
 
-    def _screen(self, question: Rank, blocked: set[int]) -> tuple[list[str], list[Dropped]]:
-        names, dropped, asked = [], [], list(dict.fromkeys(map(str, question.items)))
-        keys = keys_of(asked)
-        removed = self._catalogue.removed.rows(keys) >= 0
-        for name, key, is_removed in zip(asked, keys.tolist(), removed.tolist(), strict=True):
-            if key in blocked:
-                dropped.append(Dropped(name, "disliked"))
-            elif is_removed:
-                dropped.append(Dropped(name, "removed"))
-            else:
-                names.append(name)
-        return names, dropped
+    def similar(self, question: FindSimilar, now_ms: int) -> SimilarItems:
+        request = ListRequest(_surface_of(question), where=question.where)
+        keys, scores = self._related(
+            question.item, self._scorer.nobody(now_ms), request, question.k
+        )
+        found = list(map(SimilarItem, self._names(keys), scores.tolist()))
+        return SimilarItems(str(question.item), found, self._bundle.version)
+
+    def _rank(
+        self, given: dict[str, Entry], serving: ServingFeatures, request: ListRequest
+    ) -> tuple[list[ScoredItem], list[Dropped]]:
+        """The rules come after the order, so that `max_per` keeps the best."""
+        features = features_of(list(given.values()))
+        entries = self._scorer.order_given(serving, list(given), request, features)
+        names = [entry.item for entry in entries]
+        breaches = self._scorer.breaches(serving, _one_list(keys_of(names)), request, given=True)
+        broken = dict(zip(names, breaches.tolist(), strict=True))
+        dropped = [
+            Dropped(name, Breach(broken[name]).name.lower()) for name in given if broken[name]
+        ]
+        return list(compress(entries, breaches == Breach.NONE)), dropped
+
+    def _recommend(
+        self, question: Recommend, serving: ServingFeatures, request: ListRequest
+    ) -> list[ScoredItem]:
+        user, exclude = str(question.user), list(map(str, question.exclude or ()))
+        request = replace(request, k=question.k, where=question.where, exclude=exclude)
+        if question.anchor is None:
+            return self._scorer.rank([user], serving, request)[0].items
+
+        # Likeness chooses the candidates, since the ranker knows nothing of the anchor.
+        self._scorer.check(request)
+        k = question.k or self._bundle.settings.all_surfaces[request.surface].top_k
+        keys, scores = self._related(question.anchor, serving, request, _CHOICE * k)
+        close = int(np.count_nonzero(scores >= _CLOSE * scores.max(initial=0)))
+        names = self._names(keys[scores > 0][: max(k, close)])
+        entries = self._scorer.order_given(serving, names, request)[:k]
+        if len(entries) < k:
+            exclude = [*exclude, str(question.anchor)]
+            rest = replace(request, k=k - len(entries), exclude=exclude, earlier=names)
+            entries += self._scorer.rank([user], serving, rest)[0].items
+        return entries
+
+    def _related(
+        self, item: Id, serving: ServingFeatures, request: ListRequest, count: int
+    ) -> tuple[Array, Array]:
+        """Up to `count` keys that keep the rules together, the nearest first, and how near."""
+        key, view = key_of(str(item)), self._scorer.view(serving, request)
+        for depth in _DEPTHS:
+            reach = min(depth * count + len(request.exclude), len(view))
+            keys, scores = self._similarity.nearest(key, view, reach)
+            breaches = self._scorer.breaches(serving, _one_list(keys[:reach]), request)
+            kept = np.flatnonzero(breaches == Breach.NONE)[:count]
+            if len(kept) == count or len(keys) < reach:
+                break
+        return keys[kept], scores[kept]
+
+    def _names(self, keys: Array) -> list[str]:
+        return list(map(str, self._scorer.names(keys)))
 
     def _explained(
-        self, user: str, serving: ServingFeatures, request: ListRequest, entries: list[ScoredItem]
+        self,
+        user: str,
+        serving: ServingFeatures,
+        request: ListRequest,
+        entries: Sequence[ScoredItem],
+        features: Ragged,
     ) -> list[ScoredItem]:
         names, bundle = [entry.item for entry in entries], self._bundle
-        batch = self._scorer.batch(serving, np.zeros(len(names), np.int64), keys_of(names), request)
+        rows = np.zeros(len(names), np.int64)
+        batch = self._scorer.batch(serving, rows, keys_of(names), request, features)
         history = [self._scorer.names(keys[keys != 0]) for keys in batch.views.history[0]]
         found = explanations.explain(
             bundle.model, bundle.settings.heads, batch, user, names, history
@@ -106,3 +174,11 @@ class RequestHandler:
             "uniform" if views.facts["uniform"][0] else "non_uniform",
             blocked,
         )
+
+
+def _surface_of(question: Rank | Recommend | FindSimilar) -> str:
+    return DEFAULT_SURFACE if question.surface is None else question.surface
+
+
+def _one_list(keys: Array) -> Ragged:
+    return Ragged(np.array([0, len(keys)]), keys)

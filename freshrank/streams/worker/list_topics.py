@@ -54,7 +54,7 @@ class ListTopics:
             await self._default_lists.stop()
         else:
             scorer = self._serving.scorer() if can_rank else None
-            await self._default_lists.step(tasks[0], scorer, partial(_serving_ms, tasks.values()))
+            await self._default_lists.step(tasks[0], scorer, partial(serving_ms, tasks.values()))
         for name, upkeep in self.published.items():
             # A user who is queued gets a list on every surface, so one of them says who is due.
             await upkeep.step(tasks, assigned, refreshes=name == DEFAULT_SURFACE)
@@ -92,7 +92,7 @@ class ListTopics:
         return is_done
 
 
-def _serving_ms(tasks: Collection[PartitionTask]) -> int:
+def serving_ms(tasks: Collection[PartitionTask]) -> int:
     """Before any event, items age by the wall time."""
     newest_ms = max(task.inputs.serving_ms() for task in tasks)
     return now_ms() if newest_ms == BEGINNING else newest_ms

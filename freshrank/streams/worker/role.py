@@ -17,7 +17,7 @@ from freshrank.core.serving.scorer import Scorer
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.runtime.http_error import HttpError
 from freshrank.runtime.metrics import Metrics
-from freshrank.schema.queries import Answer, Inspect, Question, Ranked
+from freshrank.schema.queries import Answer, FindSimilar, Inspect, Question, Ranked
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.kafka.fetching import TopicReader
@@ -25,7 +25,7 @@ from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S, raise_i
 from freshrank.streams.kafka.waiting import cancel, finish_all
 from freshrank.streams.topics.layout import Layout, ensure_topics, is_outdated
 from freshrank.streams.topics.replica import Replica, Update, read_items
-from freshrank.streams.worker.list_topics import ListTopics
+from freshrank.streams.worker.list_topics import ListTopics, serving_ms
 from freshrank.streams.worker.offsets import worker_inputs
 from freshrank.streams.worker.partition_task import HandedOverError, PartitionTask
 from freshrank.streams.worker.repartitioner import Repartitioner
@@ -98,9 +98,11 @@ class Worker:
         """On the same terms as publishing a list: as the owner, and knowing the dislikes."""
 
         def work() -> Answer:
+            if isinstance(question, FindSimilar) and self._tasks:  # it needs only their clock
+                return self._handler.similar(question, serving_ms(self._tasks.values()))
             task = self._tasks.get(number)
-            if task is None or not task.may_publish:
-                raise HttpError(503, f"this user's partition, {number}, is being restored")
+            if isinstance(question, FindSimilar) or task is None or not task.may_publish:
+                raise HttpError(503, f"partition {number} is being restored")
             if not self._replica.has_ranker and not isinstance(question, Inspect):
                 raise HttpError(503, "this worker lacks the published model's custom ranker")
             features = task.serving_features([str(question.user)])
