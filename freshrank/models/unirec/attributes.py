@@ -49,7 +49,7 @@ class Inheritance:
     def __init__(self, items: TensorTable, rate: float) -> None:
         (slots, size), device = items.values.shape, items.values.device
         self._items = items
-        self._traits = TensorTable.zeros((trait_count(slots - 1), size), device, served=False)
+        self._traits = TensorTable.zeros((1 + trait_count(slots - 1), size), device, served=False)
         self._adagrad = RowAdagrad(self._traits, rate, _INITIAL_SUM, _MAX_SUM)
         self.shares = TensorTable.zeros((slots, size), device, served=False)
 
