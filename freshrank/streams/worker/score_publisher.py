@@ -33,8 +33,9 @@ class _Jobs(NamedTuple):
 # New feedback waits for the round in progress, and a request for the job in progress.
 _LISTS_IN_A_ROUND = 32
 _MENDED_IN_A_ROUND = 1000
-_LIVE, _QUIET, _BEHIND = _Jobs(8, 4), _Jobs(16, 4), _Jobs(32, 32)
-_QUIET_AFTER_S = 2.0  # without live feedback, after which all rounds are full
+_LIVE, _BEHIND = _Jobs(16, 8), _Jobs(32, 32)
+_FILLED_WHEN_BUSY, _FILLED_WHEN_QUIET = 8, 16  # lists, to which other causes bring a round
+_QUIET_AFTER_S = 2.0  # without live feedback
 
 _Chosen = list[tuple[PartitionTask, str]]
 _Made = dict[str, list[Ranking]]  # by surface, a list for each who was chosen
@@ -104,9 +105,9 @@ class ScorePublisher:
         if any(task.inputs.queue.has_feedback for task in tasks):
             self._quiet_from = time.monotonic() + _QUIET_AFTER_S
         is_quiet = time.monotonic() >= self._quiet_from
-        jobs, filled_to = (_QUIET, _LISTS_IN_A_ROUND) if is_quiet else (_LIVE, _LIVE.retrieved)
+        filled_to = _FILLED_WHEN_QUIET if is_quiet else _FILLED_WHEN_BUSY
         chosen = self._choose(tasks, -(-_LISTS_IN_A_ROUND // self._each), filled_to // self._each)
-        return chosen, await self._rank(scorer, chosen, jobs, self._executor.take_briefly)
+        return chosen, await self._rank(scorer, chosen, _LIVE, self._executor.take_briefly)
 
     async def _limited_round(
         self, tasks: Collection[PartitionTask], scorer: Scorer
