@@ -182,6 +182,8 @@ class InProcess(Policy):
         self.metrics.served_version.set_function(lambda: self.engine.trainer.bundle.version)
 
     def lists(self, users: Sequence[str]) -> list[Sequence[ScoredItem]]:
+        if self.learner.clock is None:  # as on Kafka, the first pages come before any list
+            return super().lists(users)
         return [ranking.items if ranking else () for ranking in map(self._serve, users)]
 
     def describe(self, items: Sequence[ItemUpdate], users: Sequence[UserUpdate]) -> None:
