@@ -190,8 +190,9 @@ class Feed:
         weights = self._activity.copy()
         weights[present[stays]] = 0
         count = world.visitors - int(stays.sum())
-        begun = rng.choice(world.users, count, False, weights / weights.sum()) if count else []
-        self._present = np.append(present[stays], begun).astype(np.int64)
+        if count:
+            begun = rng.choice(world.users, count, replace=False, p=weights / weights.sum())
+            self._present = np.append(present[stays], begun)
         self._moods = np.append(self._moods[stays], rng.integers(len(TOPICS), size=count))
 
     def _fill(self, served: Sequence[str]) -> list[int]:

@@ -13,11 +13,12 @@ from freshrank.schema.examples import Examples, Step
 from freshrank.schema.heads import CLICK_HEAD
 
 # These three are shared out among the partitions.
-_MAX_USERS = 8192
+_MAX_USERS = 4096
 _MAX_IMPRESSIONS = 32_768  # open ones, and as many closed ones that a late click may correct
 _MEMORY_CLICKS = 1000
 
-_LISTS_OF_A_USER = 16  # later lists are made before the impression of an earlier one is applied
+# Before an impression is applied, it and its clicks have brought new lists on every surface.
+_LISTS_OF_A_USER = 32
 _IDLE_MS = 7 * DAY_MS
 _FEWEST_CLICKS = 10
 _LABELLING = np.isin(list(Step), [Step.CLOSED, Step.CLOSED_EARLY, Step.CORRECTED, Step.FORGOTTEN])
