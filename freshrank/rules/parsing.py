@@ -65,6 +65,8 @@ def _read(text: str) -> Any:
     except TokenError:
         raise RuleError("a quote or a comment is never closed") from None
     except ParseError as error:
+        if isinstance(error.__cause__, RecursionError):
+            raise RuleError(_TOO_DEEP) from None
         near = "".join(one["highlight"] or "" for one in error.errors[:1]) or text
         raise RuleError(f"it is not valid SQL at `{_short(near)}`; {_SUPPORTED}") from None
     if len(found) != 1 or found[0] is None:

@@ -29,7 +29,7 @@ class Births:
             names = {key: str(self._catalogue.name(key)) for key in keys.tolist()}
             taken = items.observe(keys, np.zeros(len(keys), bool), names)
             if self._bundle.unirec:
-                self._bundle.unirec.vectors.reset(taken)
+                self._bundle.unirec.admit(taken)
             self._date(keys, np.full(len(keys), NEVER))
 
     def _date(self, keys: Array, seen_ms: Array) -> None:
