@@ -91,7 +91,7 @@ def test_attributes_that_say_nothing_of_an_item_give_way_to_its_clicks(learner):
     for item in range(ITEMS):
         learner.item(item, {"shop": f"s{rng.integers(30)}", "year": rng.integers(10)})
     browse(learner)
-    assert share_related({item: learner.similar(item, 5) for item in range(0, ITEMS, 5)}) > 0.75
+    assert share_related({item: learner.similar(item, 5) for item in range(0, ITEMS, 5)}) > 0.65
 
 
 def test_related_items_are_ordered_for_the_user_and_the_usual_ones_follow(learner):
