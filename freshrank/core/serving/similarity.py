@@ -10,6 +10,7 @@ from freshrank.kernels.columns import Array, distinct
 from freshrank.state.items.catalogue import Catalogue
 
 _SCANNED = 8192  # vectors; among more items, the most trending and those within two co-clicks
+_SPARE = 256  # more items that are near by clicks, which their content may lift
 _SECOND_STEP = 3  # an item's own co-clicks are few, so those of its neighbours say more
 _EVEN_AT = (
     8.0  # the weight of an item's co-clicks, about 3 a click, that counts as its content does
@@ -28,15 +29,15 @@ class Similarity:
     def nearest(self, key: int, view: View, count: int) -> tuple[Array, Array]:
         """Other keys of the view, the nearest first, and their similarities, which are 1 at most.
 
-        There are `count` or more, if so many can be compared with this item. The cost does not
-        grow with the number of items.
+        There are `count` or more, if so many can be compared with this item.
         """
         by_clicks, closeness, evidence = self._by_clicks(key, view)
         content = ContentIndex.of(self._catalogue)
         by_content = content.like(key, view, count)
-        keys = distinct(np.concatenate([by_clicks, by_content]))
-        scores = np.zeros(len(keys))
-        scores[keys.searchsorted(by_clicks)] = closeness
+        shortlist = by_clicks[np.argsort(-closeness)[: count + _SPARE]]
+        keys = distinct(np.append(shortlist, by_content))
+        scores, is_kept = np.zeros(len(keys)), np.isin(by_clicks, keys)
+        scores[keys.searchsorted(by_clicks[is_kept])] = closeness[is_kept]
         if len(by_content):
             share = min(evidence / (evidence + _EVEN_AT), _MOST_BY_CLICKS)
             scores = share * scores + (1 - share) * content.likeness(key, keys)
