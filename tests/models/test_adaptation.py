@@ -5,10 +5,13 @@ import pytest
 
 from freshrank.config import load_settings
 from freshrank.config.models import ModelName
+from freshrank.kernels.columns import Ragged
 from freshrank.models.linear.ftrl import N, Z
 from freshrank.models.registry import build_model
+from freshrank.schema.content import Declared, content_tokens
 from freshrank.schema.features import CLICKS, Batch, Schedule
 from freshrank.schema.heads import BUILT_IN
+from freshrank.testing.rows import random_rows, schedule_of, train
 
 ITEMS = np.array([11, 12])
 AGE = 1e7
@@ -51,3 +54,25 @@ def test_an_old_model_follows_a_reversal_of_taste(name):
     assert teach(model, 2000, [0.8, 0.2]) == pytest.approx([0.8, 0.2], abs=0.1)
     grow_old(model, settings.wide.max_n)
     assert teach(model, 12_000, [0.2, 0.8]) == pytest.approx([0.2, 0.8], abs=0.1)
+
+
+def test_inputs_that_were_always_zero_wake_without_harm():
+    """A feed begins to send titles, which say nothing."""
+    deep = {"embedding_rows": 64, "counter_rows": 1 << 16, "minibatch": 32}
+    attributes, random = {"title": "text"}, np.random.default_rng(0)
+    settings = load_settings(model="wide-deep", history=1, deep=deep, attributes=attributes)
+    early, late = (random_rows(count, 2, 1, seed) for seed, count in enumerate([8000, 4000]))
+    titles = [{"title": " ".join(map(str, random.integers(50, size=5)))} for _ in late.labels]
+    titled = Ragged.of(
+        [
+            [*late.batch.attributes.row(row), *content_tokens("item", one, Declared.of(attributes))]
+            for row, one in enumerate(titles)
+        ]
+    )
+    errors = []
+    for batch in (late.batch, late.batch._replace(attributes=titled)):
+        model = build_model(settings, "cpu")
+        train(model, early.batch, schedule_of(early.labels))
+        found = train(model, batch, schedule_of(late.labels))
+        errors.append(np.abs(found[:, :2] - late.chances).reshape(8, -1).mean(1))
+    assert (errors[1] != errors[0]).all() and (errors[1] < errors[0] + 0.02).all()

@@ -13,7 +13,16 @@ from freshrank.models.rankers.dfn import pairs
 from freshrank.models.rankers.passes import plan_passes
 from freshrank.models.registry import build_model
 from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS, Batch, Schedule
-from tests.models.networks import HISTORY, TOPICS, gathered, random_batch, random_engine, showing
+from tests.models.networks import (
+    HISTORY,
+    TOPICS,
+    gathered,
+    new_engine,
+    random_batch,
+    random_engine,
+    showing,
+    step,
+)
 
 SMALL = {"wide": {"rows": 1 << 16}, "deep": {"embedding_rows": 1 << 14, "counter_rows": 1 << 16}}
 
@@ -104,6 +113,21 @@ def test_the_loss_reaches_every_part_that_is_switched_on(external):
     for name, parameter in engine.ranker.named_parameters():
         reached = parameter.grad is not None and bool(parameter.grad.any())
         assert reached == (external or not name.startswith("external")), name
+
+
+def test_a_new_network_reads_the_sequences_means_and_none_of_its_attention():
+    engine, batch = new_engine("dfn"), random_batch(20)
+    before = outputs(engine, batch)
+    for weight in (engine.ranker.behaviour.weight, engine.ranker.positions):
+        weight.data.normal_()
+    torch.testing.assert_close(outputs(engine, batch), before)
+    step(engine, batch)
+    assert engine.ranker.gates.all()
+
+    engine.ranker.gates.data.zero_()
+    before, only_there = outputs(engine, batch), np.setdiff1d(batch.views.history, batch.item)
+    engine.reader.embeddings.vectors.values[1 + only_there] += 1
+    assert (outputs(engine, batch) != before).float().mean() > 0.8
 
 
 def padded(*embedding_rows):
