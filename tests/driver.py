@@ -180,7 +180,10 @@ class Feed:
         return self._view(self._serving_features(user, at).views, 0)
 
     def excluded(self, user: str) -> set[str]:
-        return {self._names[key] for key in self._serving_features(user).excluded.row(0).tolist()}
+        """The items that they have disliked or clicked."""
+        disliked = self._serving_features(user).excluded.row(0).tolist()
+        clicked = {item for item, (*_, since_s) in self.seen(user).items() if since_s >= 0}
+        return {self._names[key] for key in disliked} | clicked
 
     def seen(self, user: str, at: float | None = None) -> dict[str, tuple[int, float, float]]:
         """Each item's showings, and the seconds since the last one and since its last click."""

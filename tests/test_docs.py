@@ -18,7 +18,7 @@ from freshrank.schema.decoding import decode_event, decode_item
 from freshrank.schema.event_batches import to_events
 from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, PROFILE
 from freshrank.schema.heads import heads_with
-from freshrank.state.users.record import MAX_SEQUENCE
+from freshrank.state.users.record import REMEMBERED_CLICKS, REMEMBERED_ITEMS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -108,9 +108,10 @@ docker compose exec trainer freshrank status \\
     assert unknown_in(page) == ["statsu", "--jsno", "stats", "--verison", "--stat"]
 
 
-def test_the_number_of_clicks_left_out_of_a_list_is_the_codes():
-    for name in ("events.md", "retrieval.md"):
-        assert set(re.findall(r"last\s(\d+)\sclicks", text(name))) == {str(MAX_SEQUENCE)}
+def test_the_docs_say_how_much_a_record_remembers():
+    for name in ("events.md", "operations.md"):
+        assert re.search(f"{REMEMBERED_ITEMS:,} (shown )?items", text(name))
+        assert f"{REMEMBERED_CLICKS:,} clicks" in text(name)
 
 
 @every_page

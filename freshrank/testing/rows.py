@@ -55,7 +55,7 @@ def random_rows(count: int, heads: int, history: int, seed: int) -> Rows:
     chances = _CHANCES[item % 3][:, np.minimum(np.arange(heads), 2)]
     labels = (random.random((count, heads)) < chances).astype(np.float32)
     batch = Batch.of(views, ITEMS[item], random.integers(3, size=count), tokens)
-    scores = ({"score": n + 0.5} if n % 2 else None for n in range(count))
+    scores: list[Attributes] = [{"score": n + 0.5} if n % 2 else {} for n in range(count)]
     batch = batch._replace(features=Ragged.of([tokens_of("candidate", one) for one in scores]))
     return Rows(batch, np.ascontiguousarray(labels), chances, item % 3)
 

@@ -17,7 +17,7 @@ from freshrank.schema.events import ACTION, IMPRESSION, NEVER, NO_EVENTS, kind_a
 from freshrank.schema.examples import Step
 from freshrank.schema.heads import heads_with
 from tests.driver import Feed
-from tests.state.reference import CLICKS, Message, Reference
+from tests.state.reference import Message, Reference
 
 WINDOW_S, HORIZON_S = 4, 20
 SHARE = 0.5731  # no count of users lands exactly on the cut
@@ -104,7 +104,7 @@ def check(stream: list[Message], random: Random, cuts: float) -> Reference:
         run(feed, stream, random, cuts)
         steps, skipped = feed.steps(), feed.skipped()
         for name, user in reference.users.items():
-            clicked = {click.item for click in user.sequences[CLICKS]}
+            clicked = {item for item, times in user.clicked.items() if times}
             assert feed.excluded(name) == user.blocked | clicked
             now = feed.now(name).facts["ts"]
             seen = {item: user.exposure(item, now) for item in {*user.shown, *user.clicked}}

@@ -83,7 +83,7 @@ def all_that_follows(store):
     partition = Partition(store, small_settings(**SETTINGS))
     before = partition.serving_features(USERS)
     assert before.views.facts["open"].all()
-    assert before.blocked.all()
+    assert before.excluded.sizes.all()
     told = before, apply(partition, STOP_MS, END_MS), partition.apply(NO_EVENTS, END_MS, NEVER)
     for one in told[1:]:  # format 1 knew too little for these
         one.steps[list(EXPOSURE.names)] = 0

@@ -72,7 +72,7 @@ class Owner:
                 for user in disliking:
                     self.client.dislike(user, "item")
                 await self.catch_up(task)
-                return task.serving_features(["a", "b", "c"]).blocked.tolist()
+                return task.serving_features(["a", "b", "c"]).excluded.sizes.tolist()
 
         return asyncio.run(work())
 
@@ -175,7 +175,7 @@ def test_no_delta_of_the_offsets_keeps_the_id_of_an_erased_user(owner):
                 await owner.catch_up(task)
             with closing(Sender(owner.settings)) as sender:
                 sender.send(owner.topics.users, user, None, headers=[(FORGET_HEADER, b"")])
-            while task.serving_features([user]).blocked:
+            while task.serving_features([user]).excluded.sizes:
                 await owner.catch_up(task, at_least_once=True)
 
     asyncio.run(work())

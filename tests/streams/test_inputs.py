@@ -121,10 +121,11 @@ def test_a_refused_dislike_stands_against_undos_from_before_it_was_sent(
         fetch(inputs, {"actions": [undo], "dislikes": [None]}, now)
     with closing(Store(tmp_path)) as store:
         partition = Partition(store, load_settings())
-        assert partition.serving_features(["ann"], inputs.unapplied(["ann"])).blocked == blocked
+        previewed = partition.serving_features(["ann"], inputs.unapplied(["ann"]))
+        assert previewed.excluded.sizes == blocked
         partition.apply(inputs.release()[0], inputs.merge.clock)
         assert inputs.merge.clock == undone_at
-        assert partition.serving_features(["ann"]).blocked == blocked
+        assert partition.serving_features(["ann"]).excluded.sizes == blocked
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class RequestHandler:
         user, newest = str(question.user), int(serving.as_of[0])
         as_of = None if newest == BEGINNING else newest
         if isinstance(question, Inspect):
-            return self._describe(user, serving.views, as_of, int(serving.blocked[0]))
+            return self._describe(user, serving.views, as_of, len(serving.excluded.row(0)))
 
         request = ListRequest(_surface_of(question), context=question.context)
         given: dict[str, Entry] = {}

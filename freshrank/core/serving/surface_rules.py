@@ -84,7 +84,7 @@ class SurfaceRules:
 
     def excluded(self, serving: ServingFeatures) -> Ragged:
         """The keys that each user must not be offered, whatever their view holds."""
-        seen, parts = serving.seen, [_disliked(serving)]
+        seen, parts = serving.seen, [serving.excluded]
         if (is_barred := self._spent(seen.values, given=False) != Breach.NONE).any():
             starts = np.append(0, is_barred.cumsum())[seen.starts]
             parts.append(Ragged(starts, seen.values["item"][is_barred]))
@@ -95,7 +95,7 @@ class SurfaceRules:
 
     def breaches(self, serving: ServingFeatures, lists: Ragged, *, given: bool) -> Array:
         keys, owners = lists.values, np.arange(length(lists)).repeat(lists.sizes)
-        disliked, users = _disliked(serving), np.arange(length(lists))
+        disliked, users = serving.excluded, np.arange(length(lists))
         # Keys are hashes, so each pair of a row and an item has its own sum.
         pairs = disliked.values + users.repeat(disliked.sizes)
         found = np.zeros(len(keys), np.int8)
@@ -184,9 +184,3 @@ def _both(own: str | None, asked: str | None, declared: Declared) -> Condition:
         return Logic("and", (condition_of(own), condition_of(asked)))
     except RuleError as error:
         raise RuleError(f"where: {error}") from None
-
-
-def _disliked(serving: ServingFeatures) -> Ragged:
-    starts, keys = serving.excluded
-    halves = np.append(np.column_stack([starts[:-1], starts[:-1] + serving.blocked]), starts[-1])
-    return take(Ragged(halves, keys), 2 * np.arange(len(serving.blocked)))

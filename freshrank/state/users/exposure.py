@@ -14,7 +14,8 @@ from freshrank.state.users.sightings import count_of, time_of
 def exposure_of(seen: Ragged, users: Array, items: Array) -> Array:
     """[rows] EXPOSURE of `items`, each for that row of `ServingFeatures.seen` which `users` has."""
     exposure = unexposed(len(items))
-    _look_up(seen, *(np.ascontiguousarray(one, np.int64) for one in (users, items)), exposure)
+    users, items = (np.ascontiguousarray(one, np.int64) for one in (users, items))
+    _look_up(seen, users, items, exposure)
     return exposure
 
 

@@ -18,17 +18,15 @@ from freshrank.schema.events import (
     CLICK,
     DISLIKE,
     IMPRESSION,
-    NEVER,
     PROFILE,
     Events,
 )
-from freshrank.schema.examples import BUILT_IN_LABELS, NO_VIEW, Step
-from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS
-from freshrank.state.users import blocking, exposure, journal, labelling, notes, sequences
+from freshrank.schema.examples import NO_VIEW, Step
+from freshrank.schema.features import CLICKS, DISLIKES
+from freshrank.state.users import blocking, exposure, journal, labelling, notes, sequences, windows
 from freshrank.state.users.arena import Arena, expect, put
 from freshrank.state.users.outbox import (
     DUPLICATE,
-    NO_IMPRESSION,
     TOO_LATE,
     Outbox,
     Timing,
@@ -154,7 +152,7 @@ def _walk(
             user.head[0].as_of = max(user.head[0].as_of, 0)
         else:
             # A window is inclusive: feedback at its last instant comes before it closes.
-            _pass_time(user, event.at - (event.kind != IMPRESSION), out)
+            windows.pass_time(user, event.at - (event.kind != IMPRESSION), out)
             if event.slate:
                 view, slate, slate_serial = NO_VIEW, events[row : row + event.slate], serial + row
             is_new, rest = _admit(user, event, len(own), out), _Rest(events, following, row)
@@ -170,44 +168,7 @@ def _walk(
             elif is_new:
                 _react(user, event, serial + row, own, rest, out)
         row = following[row]
-    _pass_time(user, out.timing.clock + out.timing.quiet_ms, out)
-
-
-@inlined
-def _pass_time(user: User, through: int, out: Outbox) -> None:
-    head, timing = user.head[0], out.timing
-    if head.due > through:
-        return
-    head.due = NEVER
-    for i in range(journal.first_pending(user), head.sizes[JOURNAL]):
-        entry = user.journal[i]
-        if entry.pending:
-            due = entry.at + (timing.window_ms if entry.kind == IMPRESSION else timing.horizon_ms)
-            if due <= through:
-                # Ahead of the clock, it must still follow impressions shown at that very time.
-                kind = Step.CLOSED.value if due <= timing.clock else Step.CLOSED_EARLY.value
-                _settle(user, entry, kind, min(due, timing.clock), out)
-            else:
-                head.due = min(head.due, due)
-
-
-@inlined
-def _settle(user: User, entry: Record, kind: int, at: int, out: Outbox) -> None:
-    """Close an impression's window, or stop waiting for the impression of some feedback."""
-    head = user.head[0]
-    entry.pending = False
-    if entry.kind != IMPRESSION:
-        skip(out, TOO_LATE if entry.stale else NO_IMPRESSION)
-        return
-    step = out.steps[add_step(user, out, kind, at, entry.link, entry, NO_VIEW)]
-    for label in range(BUILT_IN_LABELS):
-        step.labels[label] = entry.labels[label]
-        head.outcomes[label] = head.outcomes[label] << 1 | entry.labels[label]
-    entry.number = head.closed
-    head.closed += 1
-    head.open -= 1
-    if labelling.is_unclick(entry):
-        sequences.remember(user, UNCLICKS, entry.item, entry.ts)
+    windows.pass_time(user, out.timing.clock + out.timing.quiet_ms, out)
 
 
 @inlined
@@ -230,7 +191,7 @@ def _admit(user: User, event: Record, context_size: int, out: Outbox) -> bool:
     )
     for i in range(leaving):
         if user.journal[i].pending:
-            _settle(user, user.journal[i], Step.CLOSED_EARLY.value, event.at, out)
+            windows.settle(user, user.journal[i], Step.CLOSED_EARLY.value, event.at, out)
     journal.forget(user, leaving)
     return True
 

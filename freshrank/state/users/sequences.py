@@ -30,8 +30,7 @@ class ServingFeatures(NamedTuple):
     """Users as an impression shown now would see them, for scoring."""
 
     views: UserFeatures
-    excluded: Ragged  # the items that each has disliked, and then those recently clicked
-    blocked: Array = _NOBODY  # [users]: how many of them are disliked
+    excluded: Ragged  # the items that each has disliked; a surface's rules add to them
     as_of: Array = _NOBODY  # [users]: each one's newest event
     seen: Ragged = Ragged.sized(_NOBODY, np.zeros(0, SEEN))  # each one's items, sorted by key
 
@@ -41,13 +40,13 @@ def serving_features(
 ) -> ServingFeatures:
     """At `now_ms`, or at a user's newest event if that is later. Windows stay as they are."""
     excluded = Ragged(np.zeros(len(keys) + 1, np.int64), np.empty_like(records.values))
-    blocked, as_of = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
+    as_of = np.empty(len(keys), np.int64)
     seen = Ragged(excluded.starts.copy(), np.empty(len(records.values) // 2, SEEN))
-    out = ServingFeatures(room_for_views(len(keys), history), excluded, blocked, as_of, seen)
+    out = ServingFeatures(room_for_views(len(keys), history), excluded, as_of, seen)
     _serving_features(records, keys, now_ms, SCRATCH.user, nothing_hidden(), out)
     # Spare room at the end would shift the rows of any batch that is joined on after this one.
     excluded, seen = (Ragged(starts, values[: starts[-1]]) for starts, values in (excluded, seen))
-    return ServingFeatures(filled_views(out.views, len(keys)), excluded, blocked, as_of, seen)
+    return ServingFeatures(filled_views(out.views, len(keys)), excluded, as_of, seen)
 
 
 def nothing_hidden() -> Array:
@@ -223,7 +222,4 @@ def _serving_features(
         for at in range(head.sizes[BLOCKED]):
             excluded.values[end] = user.blocked[at].item
             end += user.blocked[at].item >= 0
-        out.blocked[row], out.as_of[row] = end - excluded.starts[row], head.as_of
-        for at in range(head.sizes[CLICKS]):
-            excluded.values[end + at] = user.sequences[CLICKS, at].item
-        excluded.starts[row + 1] = end + head.sizes[CLICKS]
+        excluded.starts[row + 1], out.as_of[row] = end, head.as_of
