@@ -56,7 +56,9 @@ def walks(tmp_path_factory):
     events.rows["at"] = events.rows["ts"]
     store = Store(tmp_path_factory.mktemp("users"))
     partition = Partition(store, small())
-    yield partition.apply(events, int(ts.max())), partition.serving_features(users), items[:, WALK]
+    examples, serving = partition.apply(events, int(ts.max())), partition.serving_features(users)
+    clicked = Ragged(serving.seen.starts, serving.seen.values["item"].copy())
+    yield examples, serving._replace(excluded=clicked), items[:, WALK]
     store.close()
 
 
