@@ -13,7 +13,7 @@ from freshrank.core.serving.list_request import ListRequest
 from freshrank.core.serving.outdating import Outdated, Outdating
 from freshrank.core.serving.queue import Cause, ScoringQueue, choose
 from freshrank.core.serving.scorer import Scorer
-from freshrank.core.serving.upkeep import Features, ListKeeper
+from freshrank.core.serving.upkeep import Features, ListKeeper, as_published
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import Array, take
 from freshrank.messages import Ranking
@@ -154,7 +154,7 @@ class SurfaceLists:
         """The user's own list, or else the default list, if there is any item to put in it."""
         self._mend(clock)
         is_missing = user not in self._lists
-        if user in self._queue or (is_missing and self._is_known(user)):
+        if user in self._queue or (is_missing and self._deserves_list(user)):
             self._make([user], clock)
         found = self._lists[user][0] if user in self._lists else self._default_list(clock, version)
         return found and msgspec.structs.replace(found, items=found.items.copy())
@@ -179,9 +179,9 @@ class SurfaceLists:
     def _make(self, users: list[str], clock: int) -> None:
         for start in range(0, len(users), _RANKED_AT_ONCE):
             rankings = self._serving.rank(users[start : start + _RANKED_AT_ONCE], self._request)
-            self.put(rankings, [clock] * len(rankings))
-            if evicted := [one.user for one in rankings if one.as_of == BEGINNING]:
-                self.forget(evicted)
+            self.put(list(map(as_published, rankings)), [clock] * len(rankings))
+            eventless = [one.user for one in rankings if one.as_of == BEGINNING]
+            self.forget([user for user in eventless if not self._deserves_list(user)])
 
     def _mend(self, clock: int) -> None:
         keeper, index = self.keeper, self.keeper.index
@@ -198,8 +198,8 @@ class SurfaceLists:
         for user in keeper.pop_stale(len(index) + 1):
             self._queue.note_stale(user)
 
-    def _is_known(self, user: str) -> bool:
-        return bool(self._serving.features([user]).as_of[0] != BEGINNING)
+    def _deserves_list(self, user: str) -> bool:
+        return bool(self.keeper.deserve_lists(self._serving.features([user]))[0])
 
     def _default_list(self, clock: int, version: int) -> Ranking | None:
         catalogue, scorer, *_ = self._serving

@@ -53,6 +53,12 @@ def test_the_default_list_keeps_each_surfaces_rules_and_follows_the_model(new_le
     )
     assert {*names(learner.published("ann", surface="open"))} == {"liked", "newest"}
 
+    learner.user("adult", {"age": 30})
+    own = learner.published("adult", surface="adults")
+    assert (own.user, own.as_of, len(own.items)) == ("adult", 0, 2)
+    learner.user("adult", {})
+    assert learner.published("adult", surface="adults").user == ""
+
     for n in range(50):
         learner.impression(n, ["newest", "adult", "liked"], ts=START_MS + n)
         learner.click(n, "liked", ts=START_MS + 1000)

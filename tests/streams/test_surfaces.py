@@ -48,12 +48,14 @@ def test_rules_bind_the_waiting_lists_of_every_surface_through_restarts(make_rig
         describe(sold, stock=0)
         describe(twin, author=kept)
         describe(old, published=int(1000 * (time.time() - HOUR_S + 2)))
-        rig.client.user("u1", {"age": 12})
+        for child in "u1", "newcomer":
+            rig.client.user(child, {"age": 12})
         await rig.until(
             lambda: (
                 not rig.holders(sold)
                 and not any(old in own or {kept, twin} <= {*own} for own in rails())
-                and (ages_of("u1"), len(rig.items_of("u1"))) == ({0}, TOP_K)
+                and ages_of("u1") == ages_of("newcomer") == {0}
+                and len(rig.items_of("u1")) == TOP_K
                 and len(held(rail, "u0")) == 4
             )
         )
@@ -62,6 +64,7 @@ def test_rules_bind_the_waiting_lists_of_every_surface_through_restarts(make_rig
         await rig.until(lambda: rig.lists["u2"] is None and rig.others[rail, "u2"] is None)
         users.remove("u2")
         await rig.until_stored()
+        assert (rig.lists["u2"], rig.lists["newcomer"]["as_of"]) == (None, 0)
         assert read_status(rig.settings).surfaces == ["rail"]
 
     async def work():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from freshrank.config import Settings
@@ -11,6 +12,7 @@ from freshrank.core.serving.list_request import Breach, ListRequest
 from freshrank.core.serving.refreshing import Schedule, idle_until
 from freshrank.core.serving.scorer import Scorer
 from freshrank.kernels.columns import Array, Ragged, take
+from freshrank.messages import Ranking
 from freshrank.schema.events import BEGINNING, NEVER, keys_of
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.changes import Reader
@@ -39,6 +41,9 @@ class ListKeeper:
     entries that do, at far less cost than ranking. One that has lost much, or is from an outdated
     model, is *stale* and is made anew. Any other comes *due* by the `Schedule`, within a budget.
 
+    A *newcomer* has attributes and no event yet. The default list serves them, unless a rule reads
+    the user: then they need their own, whose `as_of` is 0.
+
     All lists of a surface that is no longer published are withdrawn.
     """
 
@@ -58,6 +63,9 @@ class ListKeeper:
         rules = settings.all_surfaces.get(surface, Surface())
         self._top_k, self._max_age = rules.top_k, rules.max_age
         self._reads_user, self._reads_items = rules.reads_user, bool(rules.item_fields)
+        self.lists_newcomers = any(
+            one.publish and one.reads_user for one in settings.all_surfaces.values()
+        )
         self._request = ListRequest(surface)
         self._catalogue, self._scorer, self._features = catalogue, scorer, features
         self._schedule = Schedule(settings)
@@ -66,6 +74,11 @@ class ListKeeper:
         self._outdates = 0
         self._restricted = Reader(catalogue.restricted)
         self._restricted.pop()  # a list that is made or found from now on answers to those
+
+    def deserve_lists(self, features: ServingFeatures) -> Array:
+        """Which of these users should have one."""
+        is_newcomer = self.lists_newcomers & (features.views.profile.sizes > 0)
+        return np.asarray((features.as_of != BEGINNING) | is_newcomer)
 
     def note_made(self, listed: Listed, made_ms: Array | int) -> None:
         """These were made then, and nothing that they depend on has changed since the last scan."""
@@ -205,5 +218,11 @@ class ListKeeper:
         return np.asarray(is_stale & (lists["flags"] & Flag.QUEUED == 0))
 
     def _is_short(self, listed: Listed) -> Array:
-        is_active = listed.lists["as_of"] > idle_until(self.now_ms)
-        return np.asarray((listed.items.sizes < _SHORT_BELOW * self._top_k) & is_active)
+        as_of = listed.lists["as_of"]
+        is_expected = (as_of > idle_until(self.now_ms)) | (as_of == 0)
+        return np.asarray((listed.items.sizes < _SHORT_BELOW * self._top_k) & is_expected)
+
+
+def as_published(ranking: Ranking) -> Ranking:
+    """With a newcomer's `as_of` as readers see it."""
+    return ranking if ranking.as_of != BEGINNING else msgspec.structs.replace(ranking, as_of=0)

@@ -42,7 +42,7 @@ class Commit(NamedTuple):
     records: list[Outgoing]
     consumed: dict[TopicPartition, int]
     nudges: bool  # whether an `erasure.nudge` follows it
-    profiled: list[str]  # the users whose attributes it changes
+    profiled: dict[str, bool]  # the users whose attributes it changes, and whether each has any
 
 
 class _Opened(NamedTuple):
@@ -164,7 +164,10 @@ class PartitionTask:
         events, records = self.inputs.release()
         quiet_ms = merge.quiet_ms()
         examples = self._partition.apply(events, merge.clock, quiet_ms or 0)
+        rows = events.rows["kind"] == PROFILE
+        profiled = dict(zip(events.user_names[rows], events.tokens.sizes[rows] > 0, strict=True))
         if users := self.inputs.pop_forgotten():
+            profiled |= dict.fromkeys(users, False)
             examples = Examples.merged([examples, self._partition.forget(users)])
             records += (
                 Outgoing(to, user.encode(), None) for to in self._list_topics for user in users
@@ -189,7 +192,6 @@ class PartitionTask:
             report = msgspec.msgpack.encode(self._report(committed))
             records.append(Outgoing(topics.control, control.partition_key(self.number), report, 0))
         consumed = {TopicPartition(topic, self.number): at for topic, at in offsets.items()}
-        profiled = events.user_names[events.rows["kind"] == PROFILE].tolist()
         return Commit(records, consumed, nudges, profiled)
 
     async def commit(self, commit: Commit, executor: SerialExecutor) -> None:

@@ -12,7 +12,7 @@ import msgspec
 
 from freshrank.config import Settings
 from freshrank.core.serving.scorer import Scorer
-from freshrank.core.serving.upkeep import ListKeeper
+from freshrank.core.serving.upkeep import ListKeeper, as_published
 from freshrank.messages import Ranking
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.state.items.catalogue import Catalogue
@@ -85,6 +85,7 @@ class Upkeep:
         return all(watch.is_current and not len(watch) for watch in self._watches.values())
 
     async def publish(self, rankings: Sequence[Ranking]) -> None:
+        rankings = list(map(as_published, rankings))
         users, values = [one.user for one in rankings], list(map(msgspec.json.encode, rankings))
         for number, (rows, offsets) in (await self._writer.send_keyed(users, values)).items():
             if (watch := self._watches.get(number)) is not None:
@@ -100,7 +101,7 @@ class Upkeep:
             self._erasing[task.number] = running
         for watch in self._watches.values():
             if commit.profiled and task.number in watch.tasks:
-                watch.note_profiles(commit.profiled)
+                watch.note_profiles(task, commit.profiled)
 
     async def step(
         self, tasks: Mapping[int, PartitionTask], assigned: Collection[int], *, refreshes: bool

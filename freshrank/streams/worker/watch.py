@@ -112,9 +112,13 @@ class Watch:
         self._keeper.note_mended(take(mending.listed, np.flatnonzero(~is_gone)))
         self._passed(offsets)
 
-    def note_profiles(self, users: Sequence[str]) -> None:
-        self._index_ranked()
-        self._keeper.note_profiles(users)
+    def note_profiles(self, task: PartitionTask, profiled: Mapping[str, bool]) -> None:
+        """These users' attributes have changed, and each has some now or has none."""
+        if self._keeper.lists_newcomers:
+            self._index_ranked()
+            self._keeper.note_profiles(list(profiled))
+            for user in self._listless(list(compress(profiled, profiled.values()))):
+                task.inputs.queue.note_stale(user)
 
     def recheck(self, users: Sequence[str]) -> None:
         self._index_ranked()
@@ -203,12 +207,12 @@ class Watch:
             self._keeper.withdraw([user for user in users if user not in queued])
 
     def _queue(self, users: list[str]) -> list[str]:
-        """Return those who were queued: all of whom a task has an event."""
+        """Return those who were queued: all who are known well enough."""
         queued = []
         for number, rows in self._by_task(users).items():
             if task := self.tasks.get(number):
                 own = [users[row] for row in rows.tolist()]
-                for user in compress(own, task.serving_features(own).as_of != BEGINNING):
+                for user in compress(own, self._keeper.deserve_lists(task.serving_features(own))):
                     task.inputs.queue.note_stale(user)
                     queued.append(user)
         return queued
@@ -222,11 +226,15 @@ class Watch:
         newest = self.tasks[number].stored_users(start, REFRESHED_AT_ONCE)
         if len(newest) == REFRESHED_AT_ONCE:
             self._census[number] = next(reversed(newest)) + "\0"
-        idle_ms = idle_until(self._now_ms())
-        names = [name for name, as_of in newest.items() if as_of > idle_ms]
-        has_none = self._index.get(keys_of(names))["offset"] < 0
-        is_here = ~self._are_strays(list(map(str.encode, names)))
-        self._queue(list(compress(names, has_none & is_here)))
+        as_of = np.array(list(newest.values()), np.int64)
+        is_newcomer = self._keeper.lists_newcomers & (as_of == BEGINNING)
+        is_expected = (as_of > idle_until(self._now_ms())) | is_newcomer
+        self._queue(self._listless(list(compress(newest, is_expected))))
+
+    def _listless(self, users: list[str]) -> list[str]:
+        """Those whose lists belong in this partition, and are not in it."""
+        has_none = self._index.get(keys_of(users))["offset"] < 0
+        return list(compress(users, has_none & ~self._are_strays(list(map(str.encode, users)))))
 
     def _features(self, users: Sequence[str]) -> ServingFeatures:
         """Another worker's user, whose list has strayed here, is one who has never been seen."""
