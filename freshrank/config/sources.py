@@ -28,6 +28,7 @@ _METARANK: dict[Section, dict[str, Any]] = {
         **_VISIT,
         "when": {"event": "ranking"},
         "items": "items[].id",
+        "features": "items[].fields",
         "context": "fields",
     },
     "clicks": {
@@ -109,6 +110,8 @@ class Impressions(_Event, _Source):
     """The number of the top position: 0 or 1. Unset, it is 0."""
     context: _Values | None = None
     """The path to an object, or a table of names and paths."""
+    features: _Values | None = None
+    """The same for each shown item's own features, such as `{ score = "cards[].score" }`."""
 
 
 class Feedback(_Event, _Source):
@@ -236,11 +239,15 @@ class Sources(_Event):
         given |= own.model_dump(exclude_none=True) if own else {}
         undo_when = given.pop("undo") if isinstance(given.get("undo"), dict) else {}
         keys = preset | given
-        fields = {name: keys[name] for name in (*_FIELDS[section], "undo") if name in keys}
+        fields = {
+            name: keys[name] for name in (*_FIELDS[section], "undo", "features") if name in keys
+        }
         # `item = "id"` must not leave `id` to be read as the event's own id as well.
         taken = {path for paths in fields.values() for path in several(paths) if type(path) is str}
         if "item" in given:
             fields.pop("items", None)
+        if given.keys() & {"item", "items"} and "features" not in given:
+            fields.pop("features", None)  # a preset's belong to its own items
         if fields.keys() & {"item", "items"}:
             taken |= {"item", "items"}
         when = preset.get("when", {}) | given.get("when", {})

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from itertools import compress
 
+import msgspec
 import numpy as np
 
 from freshrank.messages import Attributes, ItemUpdate
@@ -62,9 +63,19 @@ class Listings:
     def _note(self, name: str, attributes: Attributes | None) -> None:
         if attributes is None or self._listed.get(name) is None:  # it goes to the end
             self._listed.pop(name, None)
-        self._listed[name] = attributes
+        self._listed[name] = attributes and self._compact(attributes)
         if len(self._listed) > 3 * self._cap:  # the catalogue holds `cap` items and removals each
             self._prune()
+
+    def _compact(self, attributes: Attributes) -> Attributes:
+        """A vector takes far less room as text than as a list, and means the same."""
+        if not (vectors := self._catalogue.declared.vectors):
+            return attributes
+        return attributes | {
+            name: msgspec.json.encode(value).decode()
+            for name, value in attributes.items()
+            if name.lower() in vectors and isinstance(value, list)
+        }
 
     def _prune(self) -> None:
         keys, catalogue = keys_of(self._listed), self._catalogue

@@ -10,9 +10,10 @@ import polars as pl
 
 from freshrank.client import Client
 from freshrank.inputs.files import FlatLog, Log
+from freshrank.inputs.files.features import entry_of
 from freshrank.inputs.files.log import with_text_ids
 from freshrank.inputs.files.timeline import timeline
-from freshrank.messages import Attributes, Impression
+from freshrank.messages import Attributes, Entry, Impression
 from freshrank.schema.events import ACTION, IMPRESSION, kind_and_key
 from freshrank.schema.features import NO_POSITION
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Head
@@ -34,6 +35,7 @@ class _Event(NamedTuple):
     head: int
     value: float
     undo: bool
+    features: str | None
 
 
 def send_log(
@@ -60,7 +62,8 @@ def send_log(
             started = started or time.monotonic()  # once the sorting is done
             time.sleep(max(started + due - time.monotonic(), 0))
         if event.kind == IMPRESSION:
-            slate = [event.item, *(other.item for other in islice(events, event.slate - 1))]
+            shown = event, *islice(events, event.slate - 1)
+            slate = [entry_of(one.item, one.features) for one in shown]
             client.show(_impression(event, slate, log.contexts[event.context]))
             on_rows(len(slate))
         else:
@@ -86,6 +89,8 @@ def _events(log: Log, feedback_delay_ms: int) -> Iterator[_Event]:
     for stretch in map(with_text_ids, timeline(log, feedback_delay_ms)):
         if "head" not in stretch.columns:
             stretch = stretch.with_columns(head=0, value=0.0, undo=False)
+        if "features" not in stretch.columns:
+            stretch = stretch.with_columns(features=None)
         if isinstance(log, FlatLog):
             stretch = stretch.with_columns(id=derived, impression=name, slate=1)
         else:
@@ -93,12 +98,13 @@ def _events(log: Log, feedback_delay_ms: int) -> Iterator[_Event]:
         yield from map(_Event._make, stretch.select(_Event._fields).iter_rows())
 
 
-def _impression(first: _Event, slate: list[str], context: Attributes) -> Impression:
+def _impression(first: _Event, slate: list[Entry], context: Attributes) -> Impression:
     """A lone item goes as `item`, since in a list it would have a position that the log lacks."""
+    is_list = len(slate) > 1 or first.features is not None
     return Impression(
         first.user,
-        items=[*slate] if len(slate) > 1 else None,
-        item=None if len(slate) > 1 else first.item,
+        items=slate if is_list else None,
+        item=None if is_list else first.item,
         position=None if first.position == NO_POSITION else first.position,
         ts=first.ts,
         id=first.id,

@@ -21,7 +21,8 @@ from freshrank.streams.kafka.batch_partitioning import partitions_of
 def compile_kernels(settings: Settings) -> None:
     """A team's own sources are left out: they bring no kernels, and must meet no made-up user."""
     for device in devices_in_use(settings):
-        _exercise(settings.model_copy(update={"device": device, "candidate_sources": {}}))
+        changes = {"device": device, "candidate_sources": {}, "attributes": {"_emb": "vector"}}
+        _exercise(settings.model_copy(update=changes))
 
 
 def devices_in_use(settings: Settings) -> set[str]:
@@ -34,7 +35,7 @@ def devices_in_use(settings: Settings) -> set[str]:
 
 def _exercise(settings: Settings) -> None:
     shown = as_events(
-        IMPRESSION, [Impression("user", ["a", "b", Candidate("c", {"score": 0.5})], ts=0)]
+        IMPRESSION, [Impression("user", ["a", "b", "a", "c", Candidate("c", {"score": 0.5})], ts=0)]
     )
     clicked = as_events(CLICK, [Feedback("user", "a", ts=1), Feedback("user", "b", ts=2)])
     undone = as_events(ACTION, [Action("click", "user", "b", undo=True, ts=3)])
@@ -45,7 +46,8 @@ def _exercise(settings: Settings) -> None:
     diff(b"old", b"new")
     KeyIndex().add(np.arange(2))  # it grows, as an index does only under load
     with tempfile.TemporaryDirectory() as scratch, Embedded(settings, Path(scratch)) as engine:
-        engine.update_items([ItemUpdate("a"), ItemUpdate("d"), ItemUpdate("d", removed=True)])
+        engine.update_items(ItemUpdate(name, {"_emb": [1, n]}) for n, name in enumerate("abc"))
+        engine.update_items([ItemUpdate("d"), ItemUpdate("d", removed=True)])
         engine.merge_and_apply([merge.release(), clicked, undone], clock=3)
         engine.drain()
         engine.rank(["user"])

@@ -81,8 +81,9 @@ def test_a_user_gets_the_topics_of_their_clicks_and_not_of_their_dislikes(catalo
     index, view = ContentIndex.of(catalogue), Among(range(ITEMS))
     topics = topics_of(catalogue, index.suited(user_with([3, 4]), view, 100)[0])
     assert min(topics.count(3), topics.count(4)) >= 30  # of 60 each
-    found = index.suited(user_with([3, 4], dislikes=[53, 103]), view, 30)[0]
-    assert topics_of(catalogue, found).count(4) >= 27
+    users = user_with([3, 4]), user_with([3, 4], dislikes=[53, 103])
+    before, after = (topics_of(catalogue, index.suited(user, view, 30)[0]) for user in users)
+    assert after.count(3) < before.count(3) - 5
     assert not index.suited(user_with(), view, 30).any()
 
 

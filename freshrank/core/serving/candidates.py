@@ -8,6 +8,7 @@ import numpy as np
 from freshrank.config.candidates import SourceOptions, held_for
 from freshrank.config.unirec import UniRecOptions
 from freshrank.core.bundle import ModelBundle
+from freshrank.core.serving.content_source import ByContent
 from freshrank.core.serving.custom_sources import CustomSource
 from freshrank.core.serving.eligibility import EligibleItems, View
 from freshrank.core.serving.retrieval import Coclicked, New, Query, Source, Trending
@@ -52,6 +53,7 @@ class Candidates:
         if model:
             self._sources["unirec"] = Blended(Search(model, items, search or model.options), 1.0)
         self._sources["coclick"] = Blended(Coclicked(items), 0.35)
+        self._sources["content"] = Blended(ByContent(catalogue), 0.1, 0.1)
         self._sources["trending"] = Blended(Trending(items), 0.1)
         self._sources["new"] = Blended(New(items), 0.02, 0.1)  # since no click vouches for them
         for name, source in self._custom.items():

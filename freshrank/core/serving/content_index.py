@@ -85,6 +85,8 @@ class ContentIndex:
         """[users, count] keys of the view, the best first, padded with 0."""
         self.catch_up()
         found, rows = np.zeros((len(users.facts), count), np.int64), self._rows_of(view)
+        if not len(self._keys):
+            return found
         history = users.with_history(len(_CLICKS)).history
         keys = np.hstack([history[:, CLICKS], history[:, DISLIKES, : len(_DISLIKES)]])
         own = self._keys.rows(keys.ravel()).reshape(keys.shape)
@@ -108,7 +110,7 @@ class ContentIndex:
         changed = changed[changed != 0]
         self._changes_left -= len(changed)
         redone = _REDONE
-        if self._changes_left < 0:
+        if self._changes_left < 0 or self._sketcher.declared != self._catalogue.declared:
             sample = np.random.default_rng(0).choice(listed, min(len(listed), _SAMPLE), False)
             tokens = self._catalogue.tokens(sample[sample != 0])
             self._sketcher = Sketcher(tokens, self._catalogue.declared)
@@ -160,7 +162,7 @@ class ContentIndex:
         bits = np.unpackbits(wanted[:, :_HALF].copy().view(np.uint8), axis=1)
         lead = (weights @ bits - weights.sum() / 2) / weights.max()
         vote = np.packbits(lead > _DITHER).view(np.uint64)
-        count, size = max(_SHORTLIST, 2 * count), len(self._keys.used)
+        count, size = max(_SHORTLIST, count + 1), len(self._keys.used)
         if rows is not None:
             own: Array = rows[_nearest(self._halves[0, rows], vote, count)]
             return own

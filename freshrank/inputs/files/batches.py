@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import polars as pl
 
+from freshrank.inputs.files.features import entry_of
 from freshrank.inputs.files.fields import keys_of_cells
 from freshrank.inputs.files.flat import FlatLog
 from freshrank.inputs.files.log import Log
@@ -14,6 +15,7 @@ from freshrank.kernels.key_index import KeyIndex
 from freshrank.messages import Attributes
 from freshrank.schema.attribute_columns import tokens_of_each
 from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.event_batches import features_of
 from freshrank.schema.events import EVENT, IMPRESSION, PROFILE, Events, keys_of, tokens_of
 from freshrank.schema.features import NO_POSITION
 
@@ -74,7 +76,11 @@ class _Converter:
             rows["id"], rows["impression"] = _keys(events["id"]), _keys(events["impression"])
             rows["slate"] = events["slate"].to_numpy()
         tokens = take(self._contexts, (events["context"].to_numpy().astype(np.int64) + 1) * shown)
-        return Events(rows, tokens, user_names, item_names, Ragged.blank(len(rows))), numbers
+        features = Ragged.blank(len(rows))
+        if "features" in events.columns:
+            own = events["features"].set(pl.Series(~shown), None)
+            features = features_of([entry_of("", text) for text in own])
+        return Events(rows, tokens, user_names, item_names, features), numbers
 
 
 class _Ids:

@@ -10,6 +10,7 @@ import polars as pl
 
 from freshrank.config.logs import EVENT_FIELDS
 from freshrank.errors import FreshrankError
+from freshrank.inputs.files.features import feature_columns, read_entry_features, read_features
 from freshrank.inputs.files.fields import (
     constant,
     read_compact_ids,
@@ -21,7 +22,7 @@ from freshrank.inputs.files.fields import (
 from freshrank.inputs.files.log import Counts, Log, kept, read_contexts, unused_columns
 from freshrank.inputs.files.mapping import Mapping
 from freshrank.inputs.files.spill import Cells
-from freshrank.inputs.files.table import OWN_BAR, SEVERAL, Table
+from freshrank.inputs.files.table import OF_ENTRIES, OWN_BAR, SEVERAL, Table
 from freshrank.inputs.files.times import read_times
 from freshrank.messages import MAX_MESSAGE_BYTES, MAX_SLATE
 from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, kind_and_key
@@ -110,7 +111,9 @@ def read_events(table: Table, mapping: Mapping) -> EventLog:
         blank = shown if name == "impression" else shown.map(pl.Series.not_)
         table = _without(table, fields[name], blank)
     names = mapping.contexts(table, fields)
-    for column in names.values():
+    used = [*fields.values(), *names.values()]
+    features = feature_columns(table, used)
+    for column in (*names.values(), *features.values()):
         table = _without(table, column, shown.map(pl.Series.not_))
     contexts, indices = read_contexts(table, names, mapping.declared)
 
@@ -131,11 +134,14 @@ def read_events(table: Table, mapping: Mapping) -> EventLog:
         "slate": constant(table, 1, pl.Int16()),
     }
     messages |= _read_actions(table, fields, meanings, mapping.heads)
+    if features:
+        messages["features"] = read_features(table, features)
     _check_items(table, fields, shown)
     if "items" in fields:
         table.refuse_rounded(fields["items"])
         messages = _with_slates(table, fields["items"], messages)
-    unused = unused_columns(table, [*fields.values(), *names.values()])
+        used.append(fields["items"] + OF_ENTRIES)
+    unused = unused_columns(table, [*used, *features.values()])
     return EventLog(kept(messages), contexts, unused, mapping.heads, mapping.declared)
 
 
@@ -253,6 +259,9 @@ def _with_slates(table: Table, name: str, messages: dict[str, Cells]) -> dict[st
     )
     listed, rank = read_ids(one_by_one, name, optional=True), sizes.map(ranks)
     rows = {field: own.map(repeat, sizes) for field, own in messages.items()}
+    if name + OF_ENTRIES in table.columns:
+        own = read_entry_features(table, name + OF_ENTRIES, parts)
+        rows["features"] = own.map(pl.Series.fill_null, rows.get("features", own))
     return rows | {
         "item": rows["item"].map(pl.Series.fill_null, listed),
         "position": rows["position"].map(position, listed, rank),

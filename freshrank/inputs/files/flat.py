@@ -7,6 +7,7 @@ import polars as pl
 
 from freshrank.config.logs import FLAT_FIELDS
 from freshrank.errors import FreshrankError
+from freshrank.inputs.files.features import feature_columns, read_features
 from freshrank.inputs.files.fields import (
     LABEL_FORMS,
     constant,
@@ -95,7 +96,10 @@ def read_flat(table: Table, mapping: Mapping) -> FlatLog:
     for head in mapping.kinds:
         cells = read_feedback(table, fields[head.name], numeric=head.numeric)
         columns[FEEDBACK + head.name] = cells.map(lambda own: own.cast(pl.Float64).fill_null(0))
-    unused = unused_columns(table, [*fields.values(), *names.values()])
+    used = [*fields.values(), *names.values()]
+    if features := feature_columns(table, used):
+        columns["features"] = read_features(table, features)
+    unused = unused_columns(table, [*used, *features.values()])
     return FlatLog(kept(columns), contexts, unused, mapping.heads, mapping.declared)
 
 

@@ -38,7 +38,8 @@ class Log(ABC):
 
     Among `columns` are user and item (String), ts (Int64, epoch milliseconds), position (Int32,
     -1 where absent) and context (UInt32, an index into `contexts`). `contexts` are distinct; a log
-    without any has the one empty context. `unused` lists the file's other columns.
+    without any has the one empty context. `unused` lists the file's other columns. If any shown
+    item has features of its own, they are in the column features (String), as JSON.
 
     Ids that are all whole numbers are Int64 in `columns` and `events`, and text everywhere else.
     """
@@ -110,7 +111,8 @@ class Log(ABC):
         height = sum(map(len, self.columns["ts"]))
         digest = hashlib.sha256(json.dumps([height, self.contexts], sort_keys=True).encode())
         for name, compact in self.columns.items():
-            if name.startswith(FEEDBACK):  # so a kind that is declared later can be sent alone
+            # So a kind that is declared later can be sent alone, and features make no row new.
+            if name.startswith(FEEDBACK) or name == "features":
                 continue
             cells = compact.cast(pl.String()) if name in _IDS else compact
             if (dtype := next(iter(cells)).dtype) != pl.String:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from freshrank.config.logs import CONTEXT, EVENT_FIELDS, FLAT_FIELDS, LogOptions
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files.publishers import PUBLISHERS
-from freshrank.inputs.files.table import Table, Wanted
+from freshrank.inputs.files.table import FEATURES, OF_ENTRIES, Table, Wanted
 from freshrank.schema.content import UNDECLARED, Declared
 from freshrank.schema.heads import BUILT_IN, Heads
 
@@ -38,10 +38,11 @@ class Mapping:
     def wanted(self) -> Wanted:
         names = {*map(self._source, FLAT_FIELDS + EVENT_FIELDS), *self._columns.values()}
         names |= {*self._asked, *filter(None, [self.rating]), *(head.name for head in self.kinds)}
+        names.add(self._source("items") + OF_ENTRIES)
         return Wanted(
             keys=frozenset([self._source("user")]),
-            needs=lambda name: name in names or name.startswith(CONTEXT),
-            nested=frozenset({"context"}.union(*map(parents, names))),
+            needs=lambda name: name in names or name.startswith((CONTEXT, FEATURES)),
+            nested=frozenset({"context", "features"}.union(*map(parents, names))),
             slate=self._source("items"),
         )
 

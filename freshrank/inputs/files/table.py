@@ -14,6 +14,8 @@ from freshrank.inputs.files.spill import Cells, Spill
 
 SEVERAL = "|"  # separates the values in one cell
 OWN_BAR = "\0"  # stands for a `|` that is part of an id in a list
+FEATURES = "features."  # begins the name of a column of the shown items' own features
+OF_ENTRIES = "[].features"  # ends that of the column that a reader makes of a slate's entries
 MAX_DIGITS = 18  # of a whole number that is kept as one
 _log = logging.getLogger(__name__)
 

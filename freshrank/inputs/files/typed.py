@@ -17,6 +17,7 @@ import polars as pl
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files.table import (
     MAX_DIGITS,
+    OF_ENTRIES,
     OWN_BAR,
     SEVERAL,
     Kind,
@@ -81,6 +82,8 @@ def series_pieces(
         name = header.strip().lower()
         if series.dtype == pl.Struct and name in wanted.nested:
             yield from series_pieces(series.struct.unnest(), wanted, f"{header}.")
+        elif name == wanted.slate and getattr(series.dtype, "inner", None) == pl.Struct:
+            yield from json_pieces(series.to_frame().to_dicts(), wanted, prefix)
         elif wanted.needs(name):
             yield header, _from_series(series, name == wanted.slate)
         else:
@@ -99,7 +102,26 @@ def json_pieces(
             values = [None if type(value) is dict else value for value in values]
             if not any(values):
                 continue
+        if name == wanted.slate and any(map(_has_entries, values)):
+            slates = [own if type(own) is list else () for own in values]
+            features = [[_features(entry) for entry in own] for own in slates]
+            yield header + OF_ENTRIES, _from_values(features, is_slate=True)
+            values = [list(map(_id, own)) if type(own) is list else own for own in values]
         yield header, _from_values(values, name == wanted.slate) if wanted.needs(name) else _UNUSED
+
+
+def _has_entries(slate: object) -> bool:
+    return type(slate) is list and dict in map(type, slate)
+
+
+def _id(entry: object) -> object:
+    """An object that has no `item` stays, to be refused."""
+    return entry.get("item", entry) if type(entry) is dict else entry
+
+
+def _features(entry: object) -> str | None:
+    own = entry.get("features") if type(entry) is dict else None
+    return None if own is None else msgspec.json.encode(own, enc_hook=str).decode()
 
 
 def _from_values(values: list[Any], is_slate: bool) -> Piece:

@@ -12,7 +12,7 @@ from freshrank.inputs.files.table import SEVERAL, Kind, Table
 from freshrank.kernels.key_index import numbered
 from freshrank.messages import MAX_MESSAGE_BYTES, MAX_VALUES, Attributes, Value, count_values
 from freshrank.schema.attribute_columns import Field, as_dicts
-from freshrank.schema.content import Declared, embedding_advice, vector_of
+from freshrank.schema.content import Declared, embedding_advice, how_to_declare, vector_of
 
 # Leaves room in a message for its ids and field names.
 _MAX_BYTES = MAX_MESSAGE_BYTES - 16 * 1024
@@ -23,6 +23,8 @@ _GROUPED = r"^-?[1-9][0-9]{0,2}(?:[,.' \u00a0\u202f][0-9]{3})+(?:[.,][0-9]+)?$"
 _NO_NUMBER = r"(?i)^(?:n/?a|<na>|nan|null|none|-|#n/a|#name\?|#(?:div/0|value|ref|num|null)!)$"
 _INFINITE = r"(?i)^[+-]?inf(?:inity)?$"
 _ACCOUNTING = r"^(?:\([0-9][0-9.,]*\)|[0-9][0-9.,]*-)$"  # negative, as (3.5) or 3.5-
+# Eight numbers or more, and a fraction among the first.
+_EMBEDDING = r"^[\[({]?\s*(?:[-0-9e]+[\s,;|]+){0,8}-?[0-9]*\.(?:[-+0-9.eE]+[\s,;|]+){7}"
 _WITH_UNIT = r"^\p{Sc} ?-?[0-9][0-9.,]*$|^-?[0-9][0-9.,]*(?:\s\p{L}{1,4}|\s?[%\p{Sc}])$"
 
 
@@ -37,6 +39,9 @@ def read_fields(
             size += table.column(name).cells.gather(rows).str.len_bytes().fill_null(0).to_numpy()
             continue
         integers = table.column(name).integers
+        if not integers and _looks_like_vectors(cells := table.column(name).cells):
+            advice = f"if it is an embedding, {how_to_declare(attribute)}"
+            table.warn(name, cells.matches(_EMBEDDING), f"its numbers' order is lost; {advice}")
         column, convert = (integers, None) if integers else _interpret(table, name)
         cells = column.gather(rows)
         codes, firsts = numbered(keys_of_cells(cells))
@@ -52,6 +57,11 @@ def read_fields(
     for row, record in zip(rows.gather(long), as_dicts(fields, long), strict=True):
         _check_limits(table, row, record, declared)
     return fields
+
+
+def _looks_like_vectors(cells: Cells) -> bool:
+    first = next(filter(len, cells), None)
+    return first is not None and first.drop_nulls().head(20).str.contains(_EMBEDDING).any()
 
 
 def _content(table: Table, name: str, rows: pl.Series, is_vector: bool) -> Field:

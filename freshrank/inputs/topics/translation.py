@@ -19,6 +19,7 @@ from freshrank.inputs.topics.values import (
     compile_paths,
     find_first,
     is_number,
+    with_features,
 )
 from freshrank.messages import (
     MAX_MESSAGE_BYTES,
@@ -216,6 +217,7 @@ class _Reader:
             if fields.get("value") == 0 and fields.get("type") not in self._numeric:
                 del fields["value"]  # an Avro schema gives every kind the field
         try:
+            self._attach_features(fields)
             message = checked(
                 msgspec.convert(fields, _TYPES[section]), received, self._heads, self._declared
             )
@@ -226,6 +228,14 @@ class _Reader:
     def disliked(self, record: dict[str, object]) -> Disliked:
         names = Disliked.__struct_fields__
         return msgspec.convert({n: as_json(self._find(n, record)) for n in names}, Disliked)
+
+    def _attach_features(self, fields: dict[str, object]) -> None:
+        if (features := fields.pop("features", None)) is None:
+            return
+        if isinstance(items := fields.get("items"), list):
+            fields["items"] = with_features(items, features)
+        elif "item" in fields:
+            fields["items"] = with_features([fields.pop("item")], [features])
 
     def _find(self, name: str, record: dict[str, object]) -> object:
         return find_first(self._paths.get(name, ()), record)

@@ -69,6 +69,26 @@ def as_attributes(value: object) -> object:
     return dict(_flattened(value, "", _MAX_DEPTH)) if isinstance(value, dict) else value
 
 
+def with_features(items: list[object], features: object) -> list[object]:
+    """The entries of a slate. `features` has those of each, or a list of values for each name."""
+    if isinstance(features, dict):
+        columns = {name: _one_each(own, len(items)) for name, own in features.items()}
+        features = [
+            {name: own[at] for name, own in columns.items() if own[at] is not None}
+            for at in range(len(items))
+        ]
+    return [
+        {"item": item, "features": as_attributes(own)} if own else item
+        for item, own in zip(items, _one_each(features, len(items)), strict=True)
+    ]
+
+
+def _one_each(values: object, count: int) -> list[object]:
+    if not isinstance(values, list) or len(values) != count:
+        raise BadRecordError(f"`features` needs a list with an entry for each of the {count} items")
+    return values
+
+
 def _flattened(values: dict[str, object], prefix: str, depth: int) -> Iterator[tuple[str, object]]:
     for name, value in values.items():
         if isinstance(value, dict) and depth:

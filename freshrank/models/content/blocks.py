@@ -22,6 +22,8 @@ from freshrank.schema.tokens import FIELD_MASK, VALUE_MASK, mix
 
 _LANE_MASK, _SIGN = (1 << LANE_BITS) - 1, 1 << LANE_BITS - 1
 _UNIT = 2.0**-11  # of an encoded lane
+# An encoded header has its space's era here, so that a space that begins anew gets new weights.
+_ERA_SHIFT, _ERA_MASK = 26, (1 << 13) - 1
 _CROWD = 8  # words; a longer text shares out the speed of so many
 
 
@@ -103,11 +105,11 @@ def read_vectors(tokens: Ragged, blocks: Blocks) -> tuple[Array, Array]:
 
 
 @loop
-def write_encoded(tokens: Array, blocks: Blocks, lanes: Array) -> None:
+def write_encoded(tokens: Array, blocks: Blocks, lanes: Array, eras: Array) -> None:
     """Put [blocks, ROOM + the widest] in place of the blocks' numbers."""
     for i, at in enumerate(blocks.at):
         count = ROOM + _width(tokens[at])
-        tokens[at] |= ENCODED
+        tokens[at] |= ENCODED | (eras[i] & _ERA_MASK) << _ERA_SHIFT
         for first in range(0, count, LANES):
             token = BLOCK
             for lane in range(first, min(first + LANES, count)):
@@ -125,10 +127,10 @@ def lane_terms(tokens: Ragged, blocks: Blocks, first: int, stop: int) -> Terms:
     keys, amounts, count = np.empty(most, np.int64), np.empty(most, np.float32), 0
     for i, at in enumerate(blocks.at):
         header, before = tokens.values[at], count
-        name = header & (FIELD_MASK | LENGTH_MASK)
+        name = header & (FIELD_MASK | _ERA_MASK << _ERA_SHIFT | LENGTH_MASK)
         for lane in range(first, min(stop, ROOM + _width(header)) if header & ENCODED else first):
             amounts[count] = _lane(tokens.values, at, lane) * _UNIT
-            keys[count] = name | lane << POWER_SHIFT + 8
+            keys[count] = name | lane << POWER_SHIFT
             count += amounts[count] != 0
         starts[blocks.row[i] + 1] += count - before
     return Terms(np.cumsum(starts), keys[:count], amounts[:count])

@@ -51,7 +51,7 @@ class ContentEncoder:
                     for other, item in of_items.items():
                         _add_dots(dots[:, key_of(other) % dots.shape[1]], found, item)
                 lanes = np.hstack([found.encoded.topics, dots, found.encoded.white])
-                write_encoded(tokens.values, own, lanes)
+                write_encoded(tokens.values, own, lanes, found.encoded.era)
 
     def tables(self) -> dict[str, Table]:
         """A name is hashed, as it may hold anything, and parts of tables' names have meanings."""

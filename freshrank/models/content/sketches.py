@@ -33,7 +33,7 @@ class Sketcher:
     """Makes sketches, by how common each value is in a sample of the items and by their means."""
 
     def __init__(self, sample: Ragged, declared: Declared) -> None:
-        self._names = sorted(declared.vectors)
+        self.declared, self._names = declared, sorted(declared.vectors)
         self._size = max(length(sample), 1)
         keys = np.concatenate([[WORD], *(terms.keys for terms in _terms(sample))])
         self._keys, self._counts = np.unique(keys, return_counts=True)

@@ -36,7 +36,7 @@ _FIT = np.dtype(
         ("dot_scale", "<f4"),
     ]
 )
-_PROGRESS = np.dtype([(name, "<i8") for name in ("length", "others", "new", "fitted")])
+_PROGRESS = np.dtype([(name, "<i8") for name in ("length", "others", "new", "fitted", "era")])
 _SAMPLED = np.dtype([("key", "<i8"), ("vector", "<f4", (MAX_WIDTH,))])
 
 _log = logging.getLogger(__name__)
@@ -48,6 +48,7 @@ class Encoded(NamedTuple):
     white: Array  # [rows, width]: about uncorrelated, and about 1 long
     topics: Array  # [rows, TOPICS]: about 1 long
     centred: Array  # [rows, width]: the dot product of two such has a spread of about 1
+    era: Array  # [rows]: the key of the vector that began the space
 
 
 class Space:
@@ -65,14 +66,15 @@ class Space:
         A row's result depends only on the rows before it, however they were cut into calls.
         """
         topics = np.zeros((len(vectors), TOPICS), np.float32)
-        out, start = Encoded(np.zeros_like(vectors), topics, np.zeros_like(vectors)), 0
+        out = Encoded(np.zeros_like(vectors), topics, np.zeros_like(vectors), np.zeros_like(keys))
+        start = 0
         while start < len(vectors):
             length = int(self._progress.values["length"][0])
             stop, is_due = self._take(vectors, lengths, keys, start)
             if length:
                 self._encode(vectors, start + np.flatnonzero(lengths[start:stop] == length), out)
             if is_due and lengths[stop - 1] != length:
-                self._begin(int(lengths[stop - 1]))
+                self._begin(lengths[stop - 1], keys[stop - 1])
             elif is_due:
                 self._refit()
             start = stop
@@ -90,7 +92,7 @@ class Space:
         rows = start + np.flatnonzero(keys[start:])
         if not len(rows):
             return len(vectors), False
-        length, others, new, fitted = self._progress.values[0].tolist()
+        length, others, new, fitted, era = self._progress.values[0].tolist()
         held, width = self._sample.values["key"], self._width
         due, is_due = max(min(int(fitted * _GROWTH), fitted + _LONGEST_WAIT), fitted + 2), False
         for row in rows:
@@ -107,7 +109,8 @@ class Space:
                     is_due = new >= due
             if is_due:
                 break
-        self._progress.values[0], self._progress.dirty[0] = (length, others, new, fitted), CHANGED
+        self._progress.values[0] = length, others, new, fitted, era
+        self._progress.dirty[0] = CHANGED
         return (row + 1 if is_due else len(vectors)), is_due
 
     def _warn(self, length: int, other: int) -> None:
@@ -118,12 +121,12 @@ class Space:
             *(self._name, length, other),
         )
 
-    def _begin(self, length: int) -> None:
+    def _begin(self, length: int, era: int) -> None:
         for table in (self._fit, self._sample):
             rows = np.flatnonzero(table.dirty)
             table.clear(rows)
             table.dirty[rows] = CHANGED
-        self._progress.values[0] = length, 0, 0, 0
+        self._progress.values[0] = length, 0, 0, 0, era
 
     def _encode(self, vectors: Array, rows: Array, out: Encoded) -> None:
         if not len(rows):
@@ -134,6 +137,7 @@ class Space:
             scaled = (centred * scale).clip(-1e9, 1e9)
         scaled = _pulled_in(scaled, 1.0)
         along = scaled @ fit["basis"][:width]
+        out.era[rows] = self._progress.values["era"][0]
         out.topics[rows] = along * fit["topic_scale"]
         scaled_back = scaled / np.where(scale, scale, 1)
         out.centred[rows, :width] = scaled_back * fit["dot_scale"]

@@ -16,7 +16,7 @@ from freshrank.errors import FreshrankError
 from freshrank.inputs.topics.outage import RegistryUnavailableError
 from freshrank.inputs.topics.translation import Translator
 from freshrank.localkafka.broker import free_port
-from freshrank.messages import Action, Feedback, Impression, ItemUpdate, UserUpdate
+from freshrank.messages import Action, Candidate, Feedback, Impression, ItemUpdate, UserUpdate
 from freshrank.schema.decoding import BadRecordError, Disliked, decode_event
 from freshrank.schema.event_batches import to_events
 from freshrank.schema.events import IMPRESSION
@@ -385,3 +385,34 @@ def test_metaranks_interactions_are_the_binary_kinds_of_their_names():
 def test_a_kind_that_is_mapped_wrongly_is_refused_with_the_remedy(feedback, cause):
     with pytest.raises(FreshrankError, match=cause):
         with_kinds(feedback=feedback)
+
+
+@pytest.mark.parametrize("features", [{"s": "cards[].own.s"}, "cards[].own"])
+def test_each_shown_item_gets_its_own_features(features):
+    reader = translator(impressions={"items": "cards[].id", "features": features})
+    cards = [{"id": "a", "own": {"s": 0.5}}, {"id": "b"}]
+    ((_, shown),) = messages(reader, {"user": "ann", "cards": cards})
+    assert shown.items == [Candidate("a", {"s": 0.5}), "b"]
+
+
+def test_features_may_belong_to_a_lone_item_and_must_fit_a_slate():
+    section = {"features": {"s": "score"}}
+    reader = translator(impressions=section)
+    ((_, shown),) = messages(reader, {"user": "ann", "item": "a", "score": 1})
+    assert shown.items == [Candidate("a", {"s": 1})]
+    with pytest.raises(BadRecordError, match="an entry for each of the 2 items"):
+        messages(reader, {"user": "ann", "items": ["a", "b"], "score": [1]})
+
+
+def test_metaranks_fields_give_features_and_declared_vectors():
+    sources = {"topic": "events", "preset": "metarank"}
+    reader = Translator(
+        load_settings(sources=sources, attributes={"e": "vector"}), Topics.under("")
+    )
+    items = [{"id": "a", "fields": [{"name": "relevancy", "value": 2}]}, {"id": "b", "fields": []}]
+    ((_, shown),) = messages(reader, {"event": "ranking", "user": "ann", "items": items})
+    assert shown.items == [Candidate("a", {"relevancy": 2}), "b"]
+    listed = {"event": "item", "item": "a", "fields": [{"name": "e", "value": [0.5] * 384}]}
+    assert messages(reader, listed) == [("items", ItemUpdate("a", {"e": [0.5] * 384}))]
+    with pytest.raises(BadRecordError, match='declare e = "vector"'):
+        messages(translator(preset="metarank"), listed)
