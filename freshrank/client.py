@@ -20,7 +20,7 @@ from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.errors import FreshrankError, InvalidEventError
 from freshrank.messages import MAX_VALUES, Attributes, DeadLetter, ItemStats, ItemUpdate, Ranking
 from freshrank.schema.calls import EventCalls, Id, Message, Topic
-from freshrank.schema.content import Declared
+from freshrank.schema.declared import Declared
 from freshrank.streams.kafka.admin import partition_counts
 from freshrank.streams.kafka.reading import Record, read
 from freshrank.streams.kafka.sending import Sender

@@ -35,7 +35,7 @@ from freshrank.messages import Action, Feedback, ItemUpdate, Ranking, UserUpdate
 from freshrank.runtime.status import Status
 from freshrank.schema import calls
 from freshrank.schema.calls import Attributes, Entry, Id, Message, Time, Topic
-from freshrank.schema.content import Declared
+from freshrank.schema.declared import Declared
 from freshrank.schema.events import BEGINNING
 from freshrank.schema.queries import (
     DEFAULT_SIMILAR,

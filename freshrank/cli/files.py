@@ -10,7 +10,7 @@ from freshrank.config.logs import LogOptions
 from freshrank.inputs.files import EventLog, Log, read_attributes, read_log
 from freshrank.inputs.files.doubts import doubts
 from freshrank.messages import Attributes
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.heads import BUILT_IN, Heads
 
 

@@ -28,7 +28,7 @@ from freshrank.config.security import Security
 from freshrank.config.sources import Registry, Sources
 from freshrank.config.unirec import UniRecOptions
 from freshrank.errors import FreshrankError
-from freshrank.schema.content import Declared
+from freshrank.schema.declared import Declared
 from freshrank.schema.heads import Heads, heads_with
 
 Role = Literal["all", "worker", "trainer"]

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from freshrank.schema.content import MAX_VECTORS, AttributeType
+from freshrank.schema.declared import MAX_VECTORS, AttributeType
 
 
 def _checked(given: dict[str, AttributeType]) -> dict[str, AttributeType]:

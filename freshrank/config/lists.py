@@ -11,7 +11,7 @@ from freshrank.config.feedback import FeedbackKind, check_kinds, check_objective
 from freshrank.errors import RuleError
 from freshrank.messages import DAY_MS, Attributes
 from freshrank.rules.tree import Condition, fields_of
-from freshrank.schema.content import Declared
+from freshrank.schema.declared import Declared
 from freshrank.schema.heads import Heads
 
 DEFAULT_SURFACE = "default"

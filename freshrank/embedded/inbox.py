@@ -9,7 +9,7 @@ from freshrank.core.joining.merge import in_order
 from freshrank.errors import FreshrankError, InvalidEventError
 from freshrank.kernels.columns import concat, take
 from freshrank.messages import Action, Impression
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.decoding import BadRecordError, UserEvent, checked
 from freshrank.schema.event_batches import to_events
 from freshrank.schema.events import ACTION, IMPRESSION, NEVER, Events

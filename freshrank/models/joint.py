@@ -20,7 +20,7 @@ from freshrank.models.linear.ftrl import Wide
 from freshrank.models.linear.lift import Lift
 from freshrank.models.linear.targets import Targets, TargetScaler
 from freshrank.models.nn.losses import outcomes_of
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
 from freshrank.schema.heads import BUILT_IN, Heads
 

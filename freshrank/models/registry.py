@@ -7,7 +7,7 @@ from freshrank.models.base import Model
 from freshrank.models.engines.devices import resolve_device as resolve_device
 from freshrank.models.engines.devices import torch_threads
 from freshrank.models.wide_only import Ftrl
-from freshrank.schema.content import Declared
+from freshrank.schema.declared import Declared
 from freshrank.schema.heads import Heads
 
 if TYPE_CHECKING:

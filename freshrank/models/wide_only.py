@@ -13,7 +13,7 @@ from freshrank.models.features.encoder import Encoder
 from freshrank.models.linear.ftrl import Wide
 from freshrank.models.linear.lift import Lift
 from freshrank.models.linear.targets import TargetScaler
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.features import Batch, Operation, Schedule
 from freshrank.schema.heads import Heads
 

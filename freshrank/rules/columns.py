@@ -17,7 +17,7 @@ from freshrank.messages import Attributes, Value
 from freshrank.rules.tree import Field, Side
 from freshrank.rules.values import number_in, text_of
 from freshrank.schema.attribute_columns import AttributeColumns
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.events import key_of
 from freshrank.schema.tokens import FIELD_MASK, VALUE_MASK
 

@@ -11,7 +11,7 @@ import numpy as np
 from freshrank.kernels.columns import Array, Ragged, concat, length, take
 from freshrank.messages import Attributes, Value
 from freshrank.schema import tokens
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.events import Side, key_of, keys_of, tokens_of
 from freshrank.schema.vocabulary import MAX_VALUES_OF_A_FIELD, VOCABULARY
 

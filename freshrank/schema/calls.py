@@ -26,7 +26,7 @@ from freshrank.messages import (
     count_values,
     looks_like_seconds,
 )
-from freshrank.schema.content import Declared, vector_of
+from freshrank.schema.declared import Declared, vector_of
 
 Id = str | int | np.integer[Any]
 Time = int | float | np.number[Any] | datetime | np.datetime64

@@ -21,7 +21,7 @@ from freshrank.messages import (
     UserUpdate,
     looks_like_seconds,
 )
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.events import (
     ACTION,
     CLICK,

@@ -9,7 +9,7 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.messages import Attributes, Candidate, Entry, Id
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.decoding import (
     BadRecordError,
     check_size,

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.messages import MAX_VALUES, Attributes, Value
 from freshrank.schema import content, tokens
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.features import NO_POSITION
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, DISLIKE_HEAD, Head
 from freshrank.schema.vocabulary import VOCABULARY

@@ -5,7 +5,7 @@ from aiohttp import web
 
 from freshrank.messages import MAX_ID_LENGTH, MAX_MESSAGE_BYTES
 from freshrank.runtime.http_error import HttpError
-from freshrank.schema.content import Declared
+from freshrank.schema.declared import Declared
 from freshrank.schema.queries import (
     DEFAULT_SIMILAR,
     MAX_EXPLAINED,

@@ -7,7 +7,7 @@ from freshrank.core.serving import content_index
 from freshrank.core.serving.content_index import ContentIndex
 from freshrank.kernels.columns import Ragged
 from freshrank.messages import ItemUpdate
-from freshrank.schema.content import Declared
+from freshrank.schema.declared import Declared
 from freshrank.schema.events import key_of, keys_of, tokens_of
 from freshrank.schema.features import CLICKS, DISLIKES, UserFeatures
 from freshrank.state.items.catalogue import Catalogue

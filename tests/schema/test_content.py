@@ -5,7 +5,8 @@ from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import Ragged
 from freshrank.models.content.blocks import find_blocks, read_vectors
-from freshrank.schema.content import BLOCK, MAX_WORDS, Declared, words_of
+from freshrank.schema.content import BLOCK, MAX_WORDS, words_of
+from freshrank.schema.declared import Declared
 from freshrank.schema.events import MAX_TOKENS, tokens_of
 
 DECLARED = Declared.of({"title": "text", "body": "text"} | dict.fromkeys("abcd", "vector"))

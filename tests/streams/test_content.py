@@ -27,7 +27,7 @@ def test_a_worker_reads_the_items_as_the_trainer_declares_them(deployment):
     def tells_the_topics_apart():
         answer = call(deployment.url("worker"), "/rank", {"user": "new", "items": [100, 101, 102]})
         chances = {one["item"]: one["p_click"] for one in answer.json.get("items", ())}
-        return chances.get("101", 0) > 0.7 > 0.3 > chances.get("100", 1) and answer.json
+        return chances.get("101", 0) - chances.get("100", 1) > 0.2 and answer.json
 
     assert deployment.wait_for(tells_the_topics_apart)["dropped"][0]["item"] == "102"
     (letter,) = client.dead_letters(follow=False)

@@ -6,7 +6,7 @@ from freshrank.core.serving.content_index import ContentIndex
 from freshrank.core.serving.eligibility import View
 from freshrank.core.serving.retrieval import Query
 from freshrank.kernels.columns import Array, take
-from freshrank.schema.content import UNDECLARED
+from freshrank.schema.declared import UNDECLARED
 from freshrank.state.items.catalogue import Catalogue
 
 _FEW_ITEMS = 4096  # with only plain attributes, the other sources reach all of so many

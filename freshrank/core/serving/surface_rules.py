@@ -19,7 +19,7 @@ from freshrank.rules.columns import ID, field_bits, side_by_side, words_of
 from freshrank.rules.evaluation import bound, passing
 from freshrank.rules.recovery import words_in
 from freshrank.rules.tree import Condition, Field, Logic, fields_of, ordered_fields
-from freshrank.schema.content import Declared
+from freshrank.schema.declared import Declared
 from freshrank.schema.events import NEVER, keys_of, tokens_of
 from freshrank.schema.features import UserFeatures
 from freshrank.schema.tokens import FIELD_MASK, VALUE_MASK

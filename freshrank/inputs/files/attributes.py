@@ -17,7 +17,7 @@ from freshrank.inputs.files.table import Kind, Table, Wanted
 from freshrank.inputs.files.values import read_fields
 from freshrank.kernels.key_index import numbered
 from freshrank.schema.attribute_columns import AttributeColumns
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 
 _log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.kernels.key_index import KeyIndex
 from freshrank.messages import Attributes
 from freshrank.schema.attribute_columns import tokens_of_each
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.event_batches import features_of
 from freshrank.schema.events import EVENT, IMPRESSION, PROFILE, Events, keys_of, tokens_of
 from freshrank.schema.features import NO_POSITION

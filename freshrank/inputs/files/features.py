@@ -9,7 +9,7 @@ from freshrank.inputs.files.log import read_contexts
 from freshrank.inputs.files.spill import Cells
 from freshrank.inputs.files.table import FEATURES, OWN_BAR, SEVERAL, Table
 from freshrank.messages import Attributes, Candidate, Entry
-from freshrank.schema.content import UNDECLARED
+from freshrank.schema.declared import UNDECLARED
 
 _DECODER = msgspec.json.Decoder(Attributes)
 

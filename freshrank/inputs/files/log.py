@@ -17,7 +17,7 @@ from freshrank.inputs.files.table import Table
 from freshrank.inputs.files.values import read_fields
 from freshrank.messages import Attributes
 from freshrank.schema.attribute_columns import as_dicts
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.heads import BUILT_IN, Heads
 
 _IDS = ("user", "item")

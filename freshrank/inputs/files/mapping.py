@@ -6,7 +6,7 @@ from freshrank.config.logs import CONTEXT, EVENT_FIELDS, FLAT_FIELDS, LogOptions
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files.publishers import PUBLISHERS
 from freshrank.inputs.files.table import FEATURES, OF_ENTRIES, Table, Wanted
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.heads import BUILT_IN, Heads
 
 

@@ -10,7 +10,7 @@ from freshrank.inputs.files.frames import Source
 from freshrank.inputs.files.log import Log
 from freshrank.inputs.files.mapping import Mapping
 from freshrank.inputs.files.opening import read_table
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.heads import BUILT_IN, Heads
 
 

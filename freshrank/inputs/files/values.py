@@ -12,7 +12,7 @@ from freshrank.inputs.files.table import SEVERAL, Kind, Table
 from freshrank.kernels.key_index import numbered
 from freshrank.messages import MAX_MESSAGE_BYTES, MAX_VALUES, Attributes, Value, count_values
 from freshrank.schema.attribute_columns import Field, as_dicts
-from freshrank.schema.content import Declared, embedding_advice, how_to_declare, vector_of
+from freshrank.schema.declared import Declared, embedding_advice, how_to_declare, vector_of
 
 # Leaves room in a message for its ids and field names.
 _MAX_BYTES = MAX_MESSAGE_BYTES - 16 * 1024

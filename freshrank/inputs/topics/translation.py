@@ -30,7 +30,7 @@ from freshrank.messages import (
     UserUpdate,
 )
 from freshrank.schema.calls import Message
-from freshrank.schema.content import Declared
+from freshrank.schema.declared import Declared
 from freshrank.schema.decoding import (
     BadRecordError,
     Disliked,

@@ -13,7 +13,7 @@ from freshrank.inputs.files.log import FEEDBACK
 from freshrank.inputs.files.mapping import Mapping
 from freshrank.inputs.files.opening import read_table
 from freshrank.inputs.validation.sample import EVENTS, BadRecords, Sample, as_columns
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.events import IMPRESSION
 from freshrank.schema.heads import BUILT_IN, Heads
 

@@ -8,7 +8,8 @@ from freshrank.kernels.columns import Array, Ragged, length
 from freshrank.kernels.tables import Table, prefixed
 from freshrank.models.content.blocks import Blocks, find_blocks, read_vectors, write_encoded
 from freshrank.models.content.space import TOPICS, Encoded, Space
-from freshrank.schema.content import LENGTH_MASK, MAX_WIDTH, ROOM, WORDS, Declared, field_of
+from freshrank.schema.content import LENGTH_MASK, MAX_WIDTH, ROOM, WORDS, field_of
+from freshrank.schema.declared import Declared
 from freshrank.schema.events import key_of
 from freshrank.schema.features import Batch
 

@@ -13,14 +13,8 @@ import numpy as np
 from freshrank.kernels.columns import Array, Ragged, length
 from freshrank.kernels.jit import kernel
 from freshrank.models.content.blocks import Terms, find_blocks, read_vectors, token_terms
-from freshrank.schema.content import (
-    LENGTH_MASK,
-    MAX_WIDTH,
-    MAX_WORDS,
-    WORD,
-    Declared,
-    field_of,
-)
+from freshrank.schema.content import LENGTH_MASK, MAX_WIDTH, MAX_WORDS, WORD, field_of
+from freshrank.schema.declared import Declared
 from freshrank.schema.tokens import FIELD_MASK, NUMBER, VALUE_MASK, mix
 
 BITS = MAX_WIDTH

@@ -9,7 +9,7 @@ from freshrank.models.content.crosses import with_content
 from freshrank.models.content.encoding import ContentEncoder
 from freshrank.models.features.crosses import Features, crosses
 from freshrank.models.features.quantiles import Quantiles
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.features import NO_POSITION, OWN_ONLY, Batch, Schedule
 
 

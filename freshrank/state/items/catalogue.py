@@ -11,7 +11,8 @@ from freshrank.messages import Attributes, ItemUpdate
 from freshrank.rules.columns import field_bits, words_of, words_of_each
 from freshrank.rules.tree import Field
 from freshrank.schema.attribute_columns import tokens_of_each
-from freshrank.schema.content import UNDECLARED, Declared, plain_tokens
+from freshrank.schema.content import plain_tokens
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.events import NEVER, key_of, keys_of, tokens_of
 from freshrank.schema.tokens import FIELD_MASK, mix
 from freshrank.state.items.changes import Changes

@@ -6,7 +6,7 @@ import numpy as np
 from aiokafka import ConsumerRecord
 
 from freshrank.kernels.columns import concat, take
-from freshrank.schema.content import UNDECLARED, Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.decoding import received_ms
 from freshrank.schema.event_batches import Decoded, blocks_of, decode_events
 from freshrank.schema.events import ACTION, BLOCK, DISLIKE, PROFILE

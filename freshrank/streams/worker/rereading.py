@@ -4,7 +4,7 @@ from functools import partial
 
 from freshrank.config import Settings
 from freshrank.runtime.executor import SerialExecutor
-from freshrank.schema.content import Declared
+from freshrank.schema.declared import Declared
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.topics.replica import read_items

@@ -29,6 +29,7 @@ from freshrank.streams.worker.list_topics import ListTopics, serving_ms
 from freshrank.streams.worker.offsets import worker_inputs
 from freshrank.streams.worker.partition_task import HandedOverError, PartitionTask
 from freshrank.streams.worker.repartitioner import Repartitioner
+from freshrank.streams.worker.rereading import ItemRereader
 from freshrank.streams.worker.score_publisher import ScorePublisher
 from freshrank.streams.worker.upkeep import Serving
 
@@ -66,6 +67,9 @@ class Worker:
         )
         self._knows_items = False
         self._items = TopicReader(settings, layout.topics.items)
+        self._rereader = ItemRereader(
+            settings, layout.topics.items, self._catalogue, self._executor
+        )
         self._models = TopicReader(settings, layout.topics.models)
         self._has_joined = False
         self._assigned: set[int] = set()
@@ -83,6 +87,7 @@ class Worker:
         async for records in self._models.catch_up():
             for update in await asyncio.to_thread(self._replica.decode, records):
                 self._load(update)
+        await self._rereader.follow(self._replica.bundle.settings.declared)
 
     def unready(self) -> str | None:
         if not self._has_joined:
@@ -253,6 +258,7 @@ class Worker:
             await executor.take(partial(self._load, update))
             closed_ms = update.version.closed_ms
             self._metrics.window_to_weights.stop([closed_ms] if closed_ms else [])
+        await self._rereader.follow(self._replica.bundle.settings.declared)
         for task in self._tasks.values():
             task.model_stalls = self._replica.stalls + self._scorer.stalls
         if items or updates or not self._knows_items:

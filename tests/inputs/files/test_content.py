@@ -17,7 +17,7 @@ from freshrank.inputs.send import send_log
 from freshrank.kernels.columns import concat
 from freshrank.messages import Candidate
 from freshrank.schema.attribute_columns import tokens_of_each
-from freshrank.schema.content import Declared
+from freshrank.schema.declared import Declared
 from freshrank.schema.events import tokens_of
 
 DECLARED = Declared.of({"title": "text", "emb": "vector"})
