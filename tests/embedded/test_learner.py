@@ -38,7 +38,13 @@ def test_calls_in_any_order_and_any_batches_teach_what_the_log_does(
     assert (learned.impressions, learned.clicks, learned.dislikes) == totals(LOG)
     assert learned.actions == {"like": LOG["like"].sum(), "watch_ms": (LOG["watch_ms"] > 0).sum()}
     assert learned == whole.status().learned
-    assert called.rank("u1", ITEMS).items == whole.rank("u1", ITEMS).items
+    ours, theirs = (
+        {one.item: [one.score, one.p_click, *one.predicted.values()] for one in ranked.items}
+        for ranked in (called.rank("u1", ITEMS), whole.rank("u1", ITEMS))
+    )
+    assert list(ours) == list(theirs)
+    # A network's products round by the size of their batch.
+    np.testing.assert_allclose([*ours.values()], [*theirs.values()], 1e-6 * (model == "dfn"))
 
 
 def test_the_clock_goes_to_the_later_of_the_target_and_the_newest_event_and_never_back(learner):

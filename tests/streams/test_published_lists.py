@@ -1,6 +1,7 @@
 """What stands on `scores` for idle users, with real processes and simulated events."""
 
 import shutil
+from functools import partial
 
 import msgspec
 
@@ -8,6 +9,7 @@ from freshrank.messages import Ranking
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.topics.control import read_control
 from tests.simulated_log import simulated_log, totals
+from tests.web.calls import call
 
 
 def standing(deployment):
@@ -43,6 +45,10 @@ def test_untrained_lists_and_removed_items_go_through_kills_and_a_lost_disk(depl
     lists = deployment.wait_for(all_are_trained)
     assert len(lists) == users
     assert max(entry.p_dislike for one in lists for entry in one.items) < 0.4  # untrained is .5
+
+    # A trainer serves no items itself, and passes the question to a worker.
+    similar = partial(call, deployment.url("trainer"), f"/items/{log['item'][0]}/similar")
+    assert len(deployment.wait_for(lambda: similar().json.get("items"))) == 10
 
     def holders(item):
         return [one for one in standing(deployment) if item in [e.item for e in one.items]]

@@ -83,4 +83,10 @@ def test_markup_in_ids_and_attributes_stays_text_behind_a_token(make_site, page)
         page.locator("#rank").get_by_label("Body").fill('{"user": "<b>", "items": ["<img>"]}')
         page.locator("#rank").get_by_role("button", name="Send").click()
         expect(page.locator("#rank pre")).to_contain_text('"item": "<img>"')
+        for name in "recommend", "similar":
+            page.locator(f"#{name} summary").click()
+            if name == "similar":
+                page.locator("#similar [name=id]").fill(MARKUP)
+            page.locator(f"#{name}").get_by_role("button", name="Send").click()
+            expect(page.locator(f"#{name} pre")).to_contain_text(re.compile(r'^200.*"items"', re.S))
         assert page.locator("main img, main b").count() == 0

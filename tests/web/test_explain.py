@@ -57,6 +57,38 @@ def test_every_wide_feature_is_named_and_they_add_up(make_site, monkeypatch):
             )
 
 
+def test_words_vectors_profiles_repeats_and_own_features_are_named(make_site, monkeypatch):
+    monkeypatch.setattr(explanations, "LARGEST", 1000)
+    rng = np.random.default_rng(0)
+    with make_site(0, attributes={"title": "text", "bio": "text", "emb": "vector"}) as site:
+        url, learner = site[0], site[2].learner
+        for n in range(20):
+            genre, own = ["jazz", "rock"][n % 2], {"lang": "de", "emb": n % 2 + rng.normal(size=8)}
+            learner.item(n, {"title": f"{genre} night {n}", **own})
+            learner.user(f"u{n}", {"bio": f"likes {genre} {n}", **own})
+        for step in range(300):
+            user, items = rng.integers(20), rng.choice(20, 4, False)
+            shown = [{"item": item, "features": {"source": "editor"}} for item in items]
+            learner.impression(f"u{user}", shown, ts=60_000 * step)
+            for item in items[items % 2 == user % 2]:
+                learner.click(f"u{user}", item, ts=60_000 * step + 1000)
+        learner.user("ann", {"bio": "likes jazz", "lang": "de", "emb": rng.normal(size=8)})
+        for minute in 300, 301:
+            learner.impression("ann", [0], ts=60_000 * minute)
+        learner.click("ann", 0, ts=60_000 * 303)
+        learner.advance(60_000 * 306)
+        entries = explained(url, "ann", [{"item": 0, "features": {"source": "editor"}}, 1])
+
+    named = {one["feature"] for entry in entries.values() for one in entry["explanation"]["wide"]}
+    assert named >= {
+        *("item.title=jazz", "user=ann × item.title=jazz", "user.bio = item.title"),
+        *("user.lang=de × item.lang=de", "user.lang=de × item=0", "user.lang = item.lang"),
+        *("topics", "vectors", "user × topics", "vector · item's vector"),
+        "candidate.source=editor",
+    }
+    assert not [name for name in named if "#" in name]
+
+
 @pytest.mark.parametrize("candidates", [["jazz-new"], ["jazz-new", "a", "b"]])
 def test_dfn_attends_to_the_click_that_is_like_the_candidate(make_site, candidates):
     with make_site(0, model="dfn") as (url, _, service):
