@@ -128,7 +128,10 @@ def words_of_each(items: Mapping[str, Attributes], declared: Declared) -> Ragged
         )
         for name, field in items.fields.items()
     ]
-    return side_by_side(cells)
+    joined = take(
+        concat(cells), np.arange(len(cells) * len(items)).reshape(len(cells), -1).T.ravel()
+    )
+    return Ragged(joined.starts[:: len(cells)].copy(), joined.values)
 
 
 @lru_cache(maxsize=1 << 14, typed=True)
@@ -136,13 +139,6 @@ def _words_of_value(side: Side, name: str, value: Value) -> tuple[int, ...]:
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ()
     return field_bits(Field(side, name.lower())) | identity_of(value), bits_of(number_in(value))
-
-
-def side_by_side(parts: Sequence[Ragged]) -> Ragged:
-    """Each row has that row's values from all the parts."""
-    order = np.arange(len(parts) * length(parts[0])).reshape(len(parts), -1).T.ravel()
-    joined = take(concat(parts), order)
-    return Ragged(joined.starts[:: len(parts)].copy(), joined.values)
 
 
 def _among(values: Array, wanted: Sequence[float] | Array) -> Array:

@@ -3,10 +3,9 @@
 import math
 from contextlib import suppress
 from functools import lru_cache
-from itertools import accumulate
 from typing import Any, cast, get_args
 
-from sqlglot import Dialect, TokenType, exp
+from sqlglot import Dialect, Token, TokenType, exp
 from sqlglot.errors import ParseError, TokenError
 
 from freshrank.errors import RuleError
@@ -33,6 +32,12 @@ _ARITHMETIC: dict[type, Any] = {
     exp.Div: "divide",
 }
 _NESTING = {TokenType.L_PAREN: 1, TokenType.R_PAREN: -1}
+_WORDS = "AND OR NOT IN IS BETWEEN NULL TRUE FALSE STRING NUMBER"
+_SIGNS = "EQ NEQ LT LTE GT GTE PLUS DASH STAR SLASH COMMA DOT L_PAREN R_PAREN"
+_ALLOWED = {TokenType[name] for name in f"{_WORDS} {_SIGNS}".split()}
+_NO_ATTRIBUTE = (
+    "is no attribute; write item.NAME, user.NAME or context.NAME, and put text in single quotes"
+)
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep; write it flatter"
 _SUPPORTED = "use =, <>, <, <=, >, >=, IN, BETWEEN, IS NULL, AND, OR, NOT, +, -, * and /"
 
@@ -54,12 +59,7 @@ def parse(text: str) -> Condition:
 def _read(text: str) -> Any:
     sql = Dialect()
     try:
-        tokens = sql.tokenize(text)
-        if (
-            max(accumulate(_NESTING.get(one.token_type, 0) for one in tokens), default=0)
-            > MAX_DEPTH
-        ):
-            raise RuleError(_TOO_DEEP)
+        _screen(tokens := sql.tokenize(text))
         # Parsed as a condition, the text cannot be taken for a statement.
         found = sql.parser().parse_into(exp.Condition, tokens, text)
     except TokenError:
@@ -72,6 +72,22 @@ def _read(text: str) -> Any:
     if len(found) != 1 or found[0] is None:
         raise RuleError("it must be one condition, such as item.lang = user.lang")
     return found[0]
+
+
+def _screen(tokens: list[Token]) -> None:
+    """The parser must see nothing else: over some SQL, such as nested casts, it takes hours."""
+    kinds, depth = [None, *(token.token_type for token in tokens), None], 0
+    for before, token, after in zip(kinds, tokens, kinds[2:], strict=False):
+        kind, shown = token.token_type, f"`{_short(token.text)}`"
+        if (depth := depth + _NESTING.get(kind, 0)) > MAX_DEPTH:
+            raise RuleError(_TOO_DEEP)
+        is_name = before == TokenType.DOT and after != TokenType.L_PAREN
+        is_side = after == TokenType.DOT and token.text.lower() in get_args(Side)
+        if is_name or is_side or kind in _ALLOWED:
+            continue
+        if kind in (TokenType.VAR, TokenType.IDENTIFIER) and after != TokenType.L_PAREN:
+            raise RuleError(f"{shown} {_NO_ATTRIBUTE}")
+        raise RuleError(f"{shown} is not supported; {_SUPPORTED}")
 
 
 def _condition(node: Any, depth: int) -> Condition:
@@ -181,11 +197,7 @@ def _numeral(node: Any, sign: int) -> int | float:
 def _field(node: Any) -> Field:
     side = node.table.lower()
     if side not in get_args(Side) or node.db or not isinstance(node.this, exp.Identifier):
-        raise _refusal(
-            node,
-            "is no attribute; write item.NAME, user.NAME or context.NAME, and put text in "
-            "single quotes",
-        )
+        raise _refusal(node, _NO_ATTRIBUTE)
     return Field(cast(Side, side), node.name.lower())
 
 

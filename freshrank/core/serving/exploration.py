@@ -58,6 +58,8 @@ def draw(
     """
     dice, exploring = _roll(seeds, candidates, positions, share)
     draws = Draws(np.zeros(exploring.shape, np.int64), np.zeros(exploring.shape))
+    if not exploring.any():
+        return draws
     picks: dict[int, tuple[_Pools, list[int]]] = {}
     views = {user: view for view, rows in query.groups for user in rows.tolist()}
     for user, position in np.argwhere(exploring).tolist():
@@ -69,9 +71,10 @@ def draw(
         is_void = key in earlier or key in query.excluded.row(user)
         chance = spoiling = share * pools.chance(1, [keys == key for keys in pools.own])
         if variety and position and not is_void:
-            is_void = variety.alike(key, np.array(earlier, np.int64)).any()
-            alike = [variety.alike(key, keys) for keys in pools.own]
-            spoiling = share * pools.chance(variety.count_alike(key, pools.view), alike)
+            alike = variety.alike(key, np.concatenate([*pools.own, np.array(earlier, np.int64)]))
+            *in_own, in_earlier = np.split(alike, np.cumsum(list(map(len, pools.own))))
+            is_void = in_earlier.any()
+            spoiling = share * pools.chance(variety.count_alike(key, pools.view), in_own)
         earlier.append(key)
         if not is_void:
             draws.keys[user, position] = key

@@ -16,7 +16,8 @@ from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.changes import Changes, Reader
 from freshrank.state.items.stats import Items
 
-_COLUMNS_KEPT = 64
+_COLUMNS_KEPT, _COLUMNS_KEPT_OF_MANY = 64, 16  # of 16 bytes a row
+_MANY_ROWS = 250_000
 # As milliseconds, the first is in 1973 and the second in 5138.
 _SECONDS_BELOW, _MILLISECONDS_BELOW = 1e11, 1e14
 
@@ -101,7 +102,8 @@ class AllItems:
                 rows = distinct(rows)
                 column = column.with_rows(rows, self.some(self.keys[rows]).column(field))
         self._columns[field] = column, reader
-        if len(self._columns) > _COLUMNS_KEPT:
+        is_large = len(self.keys) > _MANY_ROWS
+        if len(self._columns) > (_COLUMNS_KEPT_OF_MANY if is_large else _COLUMNS_KEPT):
             del self._columns[next(iter(self._columns))]
         return column
 

@@ -1,6 +1,7 @@
 """From a user's present state to their list: gather candidates, rank them, keep the best."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,10 +15,9 @@ from freshrank.core.serving.eligibility import View
 from freshrank.core.serving.list_request import DEFAULT, ListRequest
 from freshrank.core.serving.objective import entries, score_of
 from freshrank.core.serving.retrieval import Query
-from freshrank.core.serving.surface_rules import SurfaceRules
 from freshrank.core.serving.surfaces import Surfaces
+from freshrank.core.serving.varied_lists import narrow, widen
 from freshrank.kernels.columns import Array, Ragged, length, take
-from freshrank.kernels.key_index import numbered
 from freshrank.messages import Ranking, ScoredItem
 from freshrank.models.base import Scores
 from freshrank.schema.events import keys_of
@@ -97,8 +97,8 @@ class Scorer:
         found = self._candidates.find(query, count)
         candidates = self._candidates.blend(found, count)
         if rules.variety:
-            spare = self._candidates.blend(found, sum(keys.shape[1] for keys in found.values()))
-            _vary(candidates, spare, query, rules)
+            spare = cache(partial(self._candidates.blend, found, count * 2 * len(found)))
+            widen(candidates, spare, query, rules)
         explores = all(users) and not len(rules.earlier)
         draws = exploration.draw(
             candidates,
@@ -124,11 +124,8 @@ class Scorer:
         ranked = np.argsort(-score[:, :count], kind="stable")
         if rules.variety:
             keys = keys.copy()
-            if self._keep_varied(ranked, keys, serving, rules):
+            if narrow(ranked, keys, serving, rules, self._candidates.eligible):
                 return self.order(users, gathered._replace(keys=keys), request)
-            for row in np.flatnonzero(keys[:, count:].any(1)):
-                best = ranked[row, : np.count_nonzero(keys[row, :count])]
-                best[:] = best[rules.variety.make_room(keys[row, best], keys[row, count:])]
         columns = exploration.interleave(ranked[:, : rules.k].copy(), keys, count)
 
         filled = columns >= 0
@@ -215,49 +212,9 @@ class Scorer:
         exposure, no_features = exposure_of(serving.seen, users, items), Ragged.blank(len(items))
         return Batch(views, items, np.zeros_like(items), attributes, exposure, no_features)
 
-    def _keep_varied(
-        self, ranked: Array, keys: Array, serving: ServingFeatures, rules: SurfaceRules
-    ) -> bool:
-        """Blank the candidates that `max_per` leaves out, and rank those last.
-
-        Return whether a list was short, and has gained keys that are yet to be scored.
-        """
-        assert rules.variety
-        has_gained, count = False, ranked.shape[1]
-        for row, (order, own) in enumerate(zip(ranked, keys[:, :count], strict=True)):
-            tally, offered = rules.variety.tally(rules.earlier), own[order[own[order] != 0]]
-            kept = rules.variety.admitted(offered, tally, rules.k)
-            order[:] = np.append(order[kept], np.delete(order, kept))
-            own[order[len(kept) :]] = 0
-            if len(kept) < rules.k:
-                user = take(serving.views, np.array([row]))
-                [(view, _)] = rules.groups(user, self._candidates.eligible)
-                barred = np.append(serving.excluded.row(row), offered)
-                more = rules.variety.more(view, tally, barred, rules.k - len(kept))
-                own[order[len(kept) : len(kept) + len(more)]] = more
-                has_gained |= bool(more)
-        return has_gained
-
     def _seeds(self, serving: ServingFeatures) -> Array:
         """The state and not the time, so that asking again rolls the same dice."""
         seeds = np.empty((len(serving.as_of), 4), np.int64)
         seeds[:, :2] = self._settings.seed, self._bundle.version
         seeds[:, 2], seeds[:, 3] = serving.views.facts["user"], serving.as_of
         return seeds
-
-
-def _vary(candidates: Array, spare: Array, query: Query, rules: SurfaceRules) -> None:
-    """Give no value more of the candidates than its share of the list, and go deeper for others."""
-    assert rules.variety
-    count = candidates.shape[1]
-    for view, rows in query.groups:
-        for row in rows:
-            tally = rules.variety.tally(times=-(-count // max(rules.k, 1)))
-            offered = np.append(candidates[row], spare[row])
-            offered = offered[numbered(offered).firsts]
-            offered = offered[offered != 0]
-            kept = offered[rules.variety.admitted(offered, tally, count)].tolist()
-            if len(kept) < count:
-                barred = np.append(query.excluded.row(row), offered)
-                kept += rules.variety.more(view, tally, barred, count - len(kept))
-            candidates[row] = kept + [0] * (count - len(kept))

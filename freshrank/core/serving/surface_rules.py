@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from freshrank.core.serving.variety import Variety
 from freshrank.errors import RuleError
 from freshrank.kernels.columns import Array, Ragged, length, take
 from freshrank.messages import MAX_VALUES, Attributes
-from freshrank.rules.columns import ID, field_bits, side_by_side, words_of
+from freshrank.rules.columns import ID, field_bits, words_of
 from freshrank.rules.evaluation import bound, passing
 from freshrank.rules.recovery import words_in
 from freshrank.rules.tree import Condition, Field, Logic, fields_of, ordered_fields
@@ -84,20 +84,19 @@ class SurfaceRules:
 
     def excluded(self, serving: ServingFeatures) -> Ragged:
         """The keys that each user must not be offered, whatever their view holds."""
-        seen, parts = serving.seen, [serving.excluded]
-        if (is_barred := self._spent(seen.values, given=False) != Breach.NONE).any():
-            starts = np.append(0, is_barred.cumsum())[seen.starts]
-            parts.append(Ragged(starts, seen.values["item"][is_barred]))
-        if len(self._excluded):
-            shared = Ragged(np.array([0, len(self._excluded)]), self._excluded)
-            parts.append(take(shared, np.zeros(length(parts[0]), np.int64)))
-        return side_by_side(parts) if len(parts) > 1 else parts[0]
+        seen = serving.seen
+        spent = Ragged(seen.starts, seen.values["item"] * (self._spent(seen.values) != 0))
+        rows = [
+            np.concatenate([serving.excluded.row(row), own[own != 0], self._excluded])
+            for row, own in enumerate(map(spent.row, range(length(seen))))
+        ]
+        return Ragged(np.array([0, *accumulate(map(len, rows))]), np.concatenate(rows))
 
     def breaches(self, serving: ServingFeatures, lists: Ragged, *, given: bool) -> Array:
         keys, owners = lists.values, np.arange(length(lists)).repeat(lists.sizes)
-        disliked, users = serving.excluded, np.arange(length(lists))
         # Keys are hashes, so each pair of a row and an item has its own sum.
-        pairs = disliked.values + users.repeat(disliked.sizes)
+        disliked = serving.excluded
+        pairs = disliked.values + np.arange(length(lists)).repeat(disliked.sizes)
         found = np.zeros(len(keys), np.int8)
         # Of several breaches the first is given, so it is written last.
         found[self.expiries(keys) <= serving.views.facts["ts"][owners]] = Breach.MAX_AGE
@@ -135,7 +134,7 @@ class SurfaceRules:
             if field_bits(field) not in (fields[~is_text] if field in self._ordered else fields)
         ]
 
-    def _spent(self, exposure: Array, *, given: bool) -> Array:
+    def _spent(self, exposure: Array, *, given: bool = False) -> Array:
         """For each EXPOSURE, the rule that it breaks, as int8."""
         surface, clicked_s = self.surface, exposure["since_clicked_s"]
         clicked_for = surface.clicked_for

@@ -6,12 +6,13 @@ from freshrank.config import Settings
 from freshrank.config.lists import DEFAULT_SURFACE, PUBLISHED, Surface
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.eligibility import EligibleItems
-from freshrank.core.serving.list_request import ListRequest
+from freshrank.core.serving.list_request import DEFAULT, ListRequest
 from freshrank.core.serving.retrieval import Query
 from freshrank.core.serving.ruled_view import Views
 from freshrank.core.serving.surface_rules import SurfaceRules
 from freshrank.errors import RuleError
 from freshrank.rules.columns import ID
+from freshrank.rules.tree import Field
 from freshrank.state.items.catalogue import Catalogue
 
 PATIENCE = 20  # lists in a row with no item that passes, before that is reported
@@ -29,6 +30,7 @@ class Surfaces:
         self._surfaces = settings.all_surfaces
         self.views = Views(bundle.items, catalogue, eligible)
         self._plain = {name: self._rules(ListRequest(name)) for name in self._surfaces}
+        self._last = DEFAULT, self._plain[DEFAULT_SURFACE]
         self._fields = {name: own.item_fields for name, own in self._surfaces.items()}
         self._empty = Counter[str]()
         self._why_empty: dict[str, str] = {}
@@ -53,18 +55,26 @@ class Surfaces:
         return self._surfaces[name]
 
     def rules(self, request: ListRequest) -> SurfaceRules:
-        if request.surface in self._plain and request == ListRequest(request.surface):
-            return self._plain[request.surface]
-        return self._rules(request)
+        if request is not self._last[0]:  # each step of making a list asks again
+            plain = (
+                self._plain.get(request.surface)
+                if request == ListRequest(request.surface)
+                else None
+            )
+            self._last = request, plain or self._rules(request)
+        return self._last[1]
 
     def catch_up(self) -> None:
         if any(self._fields.values()):
             self.views.table.catch_up()
+            for name in set[str]().union(*self._fields.values()) - {PUBLISHED}:
+                self.views.table.column(Field("item", name))
 
     def note(self, request: ListRequest, query: Query) -> None:
         """These users are getting their lists."""
         name = request.surface
-        if request.where is not None or not all(query.users) or not len(query.eligible):
+        is_ruled = self._surfaces[name].where or self._surfaces[name].max_age
+        if not is_ruled or request.where or not all(query.users) or not len(query.eligible):
             return
         if any(len(view) for view, _ in query.groups):
             self._empty[name] = 0

@@ -1,8 +1,9 @@
 """`max_per`: how many items of a list may share a value, and where to find others."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
 from itertools import pairwise
+from operator import or_
 
 import numpy as np
 
@@ -22,20 +23,15 @@ class Tally:
 
     def __init__(self, limits: Mapping[int, int]) -> None:
         self._limits = limits  # by a field's bits
-        self._counts = Counter[int]()
+        self._room: dict[int, int] = {}
         self.full: set[int] = set()
 
     def add(self, values: Iterable[int]) -> None:
+        room, limits = self._room, self._limits
         for value in values:
-            self._counts[value] += 1
-            if self._counts[value] >= self._limits[value & FIELD_MASK]:
+            room[value] = (room[value] if value in room else limits[value & FIELD_MASK]) - 1
+            if room[value] <= 0:
                 self.full.add(value)
-
-    def admit(self, values: list[int]) -> bool:
-        """Add an item's values if there is room for all of them."""
-        if has_room := self.full.isdisjoint(values):
-            self.add(values)
-        return has_room
 
 
 class Variety:
@@ -53,13 +49,22 @@ class Variety:
             tally.add(self._values(earlier).values.tolist())
         return tally
 
+    def may_exceed(self, lists: Array, times: int = 1) -> Array:
+        """A quick sieve of [lists, any] keys: false only for one within the limits so raised."""
+        values, least = self._values(lists.ravel()), times * min(self._limits.values())
+        owners = np.arange(len(lists)).repeat(np.diff(values.starts[:: max(lists.shape[1], 1)]))
+        ordered = values.values[np.lexsort((values.values, owners))]
+        is_over = (ordered[least:] == ordered[:-least]) & (owners[least:] == owners[:-least])
+        return np.bincount(owners[least:][is_over], minlength=len(lists)) > 0
+
     def admitted(self, keys: Array, tally: Tally, most: int) -> list[int]:
         """The indices of the first `most` keys that fit in turn, which the tally gains."""
         found: list[int] = []
         for index, values in enumerate(self._each(keys)):
             if len(found) == most:
                 break
-            if tally.admit(values):
+            if tally.full.isdisjoint(values):
+                tally.add(values)
                 found.append(index)
         return found
 
@@ -83,20 +88,20 @@ class Variety:
             left[rows] = False
         return found
 
-    def make_room(self, chosen: Array, drawn: Array) -> Array:
-        """Reorder a list's keys, which fit, so that its draws fit too once its last ones go.
+    def make_room(self, chosen: Array, drawn: Array, tally: Tally) -> Array:
+        """Reorder a list, whose tally this is, so that its draws fit once its last keys go.
 
         Return that order. A draw that would have to displace more than one entry becomes 0. That
         depends on no other draw, and no two share a value, so their propensities stay exact.
         """
-        positions, tally = np.flatnonzero(drawn[: len(chosen)]), self.tally(chosen)
-        entries, is_displaced = self._each(chosen), np.zeros(len(chosen), bool)
+        positions, is_displaced = np.flatnonzero(drawn[: len(chosen)]), np.zeros(len(chosen), bool)
         for position, values in zip(positions, self._each(drawn[positions]), strict=True):
             full = tally.full.intersection(values)
             if len(full) > 1 or drawn[position] in chosen:
                 drawn[position] = 0
             elif full:
-                is_displaced[max(at for at, own in enumerate(entries) if full & set(own))] = True
+                entries = enumerate(self._each(chosen))
+                is_displaced[max(at for at, own in entries if not full.isdisjoint(own))] = True
         return np.argsort(is_displaced, kind="stable")
 
     def alike(self, key: int, keys: Array) -> Array:
@@ -124,9 +129,10 @@ class Variety:
 
     def _values(self, keys: Array) -> Ragged:
         starts, words = self._catalogue.values(keys)
-        is_capped = ((words[::2] & FIELD_MASK)[:, None] == list(self._fields)).any(1)
-        return Ragged(np.append(0, is_capped.cumsum())[starts // 2], words[::2][is_capped])
+        fields = words[::2] & FIELD_MASK
+        own = np.flatnonzero(reduce(or_, (fields == bits for bits in self._fields)))
+        return Ragged(own.searchsorted(starts >> 1), words[2 * own])
 
-    def _each(self, keys: Array) -> list[list[int]]:
+    def _each(self, keys: Array) -> Iterator[list[int]]:
         starts, values = (column.tolist() for column in self._values(keys))
-        return [values[start:stop] for start, stop in pairwise(starts)]
+        return (values[start:stop] for start, stop in pairwise(starts))
