@@ -61,7 +61,7 @@ def _folded(operator: Any, parts: list[Condition]) -> Condition:
         if isinstance(parts[0], Logic | Predicate):
             return Logic(operator, tuple(parts))
         return None if parts[0] is None else not parts[0]
-    decisive = operator == "or"
+    decisive = bool(operator == "or")
     if decisive in parts:
         return decisive
     if len(parts := [part for part in parts if part is not (not decisive)]) > 1:

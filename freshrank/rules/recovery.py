@@ -51,13 +51,13 @@ def _whole(near: np.float32, identity: int) -> float:
         runs = (range(start, min(start + _HASHED_AT_ONCE, high)) for start in starts)
         for run in (range(low + -low % 1000, high, 1000), *runs):
             if len(found := np.flatnonzero(keys_of(map(str, run)) & VALUE_MASK == identity)):
-                return run[found[0]]
+                return run[int(found[0])]
     return float(near)
 
 
 def _number_written_as(identity: int) -> float:
     identities, numbers = _usual_numerals()
-    at = min(identities.searchsorted(identity), len(identities) - 1)
+    at = min(int(identities.searchsorted(identity)), len(identities) - 1)
     return float(numbers[at]) if identities[at] == identity else math.nan
 
 

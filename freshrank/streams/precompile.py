@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from freshrank.config import Settings
+from freshrank.config.lists import Rules
 from freshrank.core.joining.merge import Merge
+from freshrank.core.serving.eligibility import EligibleItems
 from freshrank.embedded.inbox import as_events
 from freshrank.embedded.shell import Embedded
 from freshrank.kernels.diff import diff
@@ -19,10 +21,13 @@ from freshrank.streams.kafka.batch_partitioning import partitions_of
 
 
 def compile_kernels(settings: Settings) -> None:
-    """A team's own sources are left out: they bring no kernels, and must meet no made-up user."""
+    """A team's own sources are left out: they bring no kernels, and must meet no made-up user.
+
+    So are the rules, which would leave the made-up lists empty.
+    """
     for device in devices_in_use(settings):
         changes = {"device": device, "candidate_sources": {}, "attributes": {"_emb": "vector"}}
-        _exercise(settings.model_copy(update=changes))
+        _exercise(settings.model_copy(update=changes | {"lists": Rules()}))
 
 
 def devices_in_use(settings: Settings) -> set[str]:
@@ -51,6 +56,9 @@ def _exercise(settings: Settings) -> None:
         engine.merge_and_apply([merge.release(), clicked, undone], clock=3)
         engine.drain()
         engine.rank(["user"])
+        eligible = EligibleItems(engine.trainer.bundle.items, engine.catalogue)
+        eligible.catch_up()
+        eligible.draw(np.arange(2))  # as a list does only now and then
         engine.answer(Rank("user", ["a", "c"], {}), explain=True)
         engine.answer(FindSimilar("a"))
         for removed in "b", "c":  # the lists are made, and then mended

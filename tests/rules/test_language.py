@@ -3,6 +3,8 @@
 import re
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -216,3 +218,13 @@ def test_settings_import_no_parser_without_a_rule():
 load(); assert "sqlglot" not in sys.modules
 load(lists={"where": "item.a"}); assert "sqlglot" in sys.modules"""
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_the_manuals_examples_load():
+    manual = (Path(__file__).parents[2] / "docs" / "rules.md").read_text(encoding="utf-8")
+    settings = load_settings(**tomllib.loads(re.search(r"```toml\n(.*?)```", manual, re.S)[1]))
+    assert settings.lists.reads_user and not settings.surfaces["shop"].reads_user
+    examples = re.findall(r"`([^`\n]*item\.[^`\n]* [^`\n]*)`", manual.split("## Age")[0])
+    assert len(examples) > 10
+    for example in examples:
+        parse(example.removeprefix("OR "))

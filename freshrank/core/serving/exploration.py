@@ -73,7 +73,7 @@ def draw(
         if variety and position and not is_void:
             alike = variety.alike(key, np.concatenate([*pools.own, np.array(earlier, np.int64)]))
             *in_own, in_earlier = np.split(alike, np.cumsum(list(map(len, pools.own))))
-            is_void = in_earlier.any()
+            is_void = bool(in_earlier.any())
             spoiling = share * pools.chance(variety.count_alike(key, pools.view), in_own)
         earlier.append(key)
         if not is_void:

@@ -109,7 +109,8 @@ class New:
 
         found = query.by_view(2 * reach, find)
         # Each user looks only as deep as they would alone.
-        return found * (np.arange(found.shape[1]) < 2 * (count + query.excluded.sizes[:, None]))
+        depths = 2 * (count + query.excluded.sizes[:, None])
+        return np.where(np.arange(found.shape[1]) < depths, found, 0)
 
     def _of(self, view: View, count: int) -> Array:
         table, keys = self._items.table, np.zeros((count, 2), np.int64)

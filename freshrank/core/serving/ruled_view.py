@@ -122,7 +122,8 @@ class RuledView(View):
         return self._top("newest", count, self._eligible.newest, self.holds, among_own)
 
     def draw(self, seeds: Array) -> Array:
-        return self.table.keys.take(self._members.rows[seeds % len(self)])
+        keys: Array = self.table.keys[self._members.rows[seeds % len(self)]]
+        return keys
 
     def _top_slots(
         self, name: str, count: int, among_all: Callable[[int], Array], by_slot: Array

@@ -26,7 +26,7 @@ class CandidateSource(ABC):
     """The base class of a source of candidates, which `[candidate_sources.NAME]` switches on.
 
     The class is called with that table's `options` as keywords. The ranker orders its items with
-    all the others, and those that are disliked, recently clicked, removed or unknown are left out.
+    all the others, and those that are disliked, removed, unknown or against a rule are left out.
 
     >>> import freshrank
     >>> class NextEpisode(freshrank.CandidateSource):

@@ -14,6 +14,7 @@ class WordRows:
 
     def __init__(self, first: Ragged, room: int) -> None:
         self._spans: Array = np.zeros((room + 1, 2), np.int64)
+        self._used = 0  # of the words
         self._fill(first, 0)
 
     def put(self, row: int, words: list[int]) -> None:
