@@ -139,7 +139,9 @@ def _network(old: Array, power: int, sizes: Fields, inputs: Array, width: int) -
     embedded = (_FIELDS + _SEQUENCES) * sizes["deep.embedding_size"]
     columns, units = np.append(inputs, width + np.arange(embedded)), [*layers, _HEADS][0]
     first, rest = np.split(old, [units * len(columns)])
-    return np.append(_spread(first.reshape(units, -1), columns, width + embedded, fill), rest)
+    first = _spread(first.reshape(units, -1), columns, width + embedded, fill)
+    shortcut = np.full(_HEADS * (width + embedded), fill)
+    return np.concatenate([first, rest, shortcut], axis=None, dtype=np.float32)
 
 
 def _dfn(old: Array, power: int, fill: float, sizes: Fields, inputs: Array, width: int) -> Array:
@@ -169,6 +171,7 @@ def _dfn(old: Array, power: int, fill: float, sizes: Fields, inputs: Array, widt
         _spread(first.reshape(units, len(deep)) * gains, deep, deep_width, fill),
         later_layers,
         _spread(output, read, read[-1] + 1, fill),
+        np.full((_HEADS + 1) * deep_width, fill),  # the shortcut
         np.full(units * (deep_width + 1), fill),  # the first layer's gate
     ]
     return np.concatenate(parts, axis=None, dtype=np.float32)

@@ -70,9 +70,12 @@ class Dfn(Ranker):
         of_summaries, of_matches = (GATE_GAIN * self.gates).unbind()
         matches = (summaries * target[:, None]).sum(2) * (MATCH_GAIN / size * of_matches)
         summaries = summaries * of_summaries[:, None]
-        fm = FM_GAIN * pairs(torch.cat([fields[:, :FIELDS], summaries], 1))
-        features = (FIELD_GAIN * fields).flatten(1), (SUMMARY_GAIN * summaries).flatten(1)
-        deep = torch.cat([inputs.dense, *features, matches], 1)
+        fields, means = fields.split([FIELDS, SEQUENCES], 1)
+        fm = FM_GAIN * pairs(torch.cat([fields, summaries], 1))
+        # A longer sequence says more, but its mean is smaller.
+        roots = histories.for_each_row(histories.mask.sum(2, keepdim=True).sqrt())
+        features = FIELD_GAIN * fields, FIELD_GAIN * roots * means, SUMMARY_GAIN * summaries
+        deep = torch.cat([inputs.dense, *(one.flatten(1) for one in features), matches], 1)
         logits: Tensor = self.layers(deep, wide.flatten(1), fm, matches)
         return logits
 

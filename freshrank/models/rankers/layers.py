@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from freshrank.models.rankers.inputs import Spec
 from freshrank.schema.heads import BUILT_IN
 
+_SHORTCUT_GAIN = 0.3  # it has many weights, and each of their steps moves the logit at once
+
 
 class Layers(nn.Module):
-    """ReLU layers, and an output that also reads `direct` other inputs.
+    """ReLU layers, and an output that also reads their inputs, and `direct` other ones.
 
     If `gated`, a second reading of the inputs scales each unit of the first layer by 0 to 2. That
     finds products of inputs, such as a rate times its count, in fewer steps than ReLUs do.
@@ -25,6 +27,8 @@ class Layers(nn.Module):
         self.output = nn.Linear(direct + widths[-1], outputs, bias=False)
         nn.init.normal_(self.output.weight, std=0.01)  # begin as the linear models alone
         nn.init.zeros_(self.output.weight[len(BUILT_IN) : spec.heads])
+        self.shortcut = nn.Linear(inputs, outputs, bias=False)
+        nn.init.zeros_(self.shortcut.weight)
         self.gate = nn.Linear(inputs, widths[1]) if gated and spec.layers else None
 
     def forward(self, deep: Tensor, *direct: Tensor) -> Tensor:
@@ -34,8 +38,12 @@ class Layers(nn.Module):
             deep = layer(deep).relu_()
             if self.gate is not None and not depth:
                 deep = 2 * self.gate(inputs).sigmoid_() * deep
-        last, weight = torch.cat([*direct, deep], 1) if direct else deep, self.output.weight
-        if deep.dtype == weight.dtype:
-            return nn.functional.linear(last, weight)
+        last = torch.cat([*direct, deep], 1) if direct else deep
+        if deep.dtype == self.output.weight.dtype:
+            return self._logits(last, inputs)
         with torch.autocast(deep.device.type, enabled=False):  # 8 bits would show in a probability
-            return nn.functional.linear(last.float(), weight)
+            return self._logits(last.float(), inputs.float())
+
+    def _logits(self, last: Tensor, inputs: Tensor) -> Tensor:
+        logits = nn.functional.linear(last, self.output.weight)
+        return logits.addmm(inputs, self.shortcut.weight.T, alpha=_SHORTCUT_GAIN)

@@ -1,7 +1,8 @@
 """The deep half of Wide & Deep (Cheng et al., 2016); `ftrl.Wide` is the other half.
 
 Departures: ids are hashed instead of admitted by count, a number's quantile is embedded like any
-category, live counters join the dense inputs, and the layers train under Adam.
+category, live counters join the dense inputs, the output also reads the inputs, and the layers
+train under Adam.
 """
 
 from dataclasses import replace
