@@ -40,7 +40,7 @@ def upgrade_rows(rows: Snapshot, header: Fields) -> Snapshot:
         rows["recent.weights"] = as_bytes(np.ones(len(rows["recent.shown.say"])))
     for table, (dtype, upgrade) in _upgrades(sizes).items():
         if count := len(rows.get(f"model.{table}.rows", ())):
-            values = rows[f"model.{table}.values"].view(dtype).reshape(count, -1)
+            values: Array = rows[f"model.{table}.values"].view(dtype).reshape(count, -1)
             rows[f"model.{table}.values"] = as_bytes(upgrade(values))
     # FTRL's sums now travel with the rates that they were made under.
     rates = [float(header["shape"][f"wide.{name}"]) for name in RATES]
