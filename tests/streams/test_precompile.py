@@ -20,7 +20,7 @@ from freshrank.kernels import jit, tables
 from freshrank.messages import Feedback, ItemUpdate
 from freshrank.schema.events import CLICK
 from freshrank.schema.examples import Examples
-from freshrank.schema.queries import Inspect, Rank
+from freshrank.schema.queries import FindSimilar, Inspect, Rank, Recommend
 from freshrank.streams.precompile import compile_kernels, devices_in_use
 from freshrank.streams.topics import wire
 from freshrank.streams.topics.versions import Version, VersionReader, encode_version
@@ -87,6 +87,8 @@ def do_the_work_of_both_roles(settings, folder):
         for user in users[0], "a stranger":
             engine.answer(Inspect(user))
             engine.answer(Rank(user, [item, "new", "newer"], {"hour": 3}), explain=True)
+            engine.answer(Recommend(user, 30, anchor=item, exclude=["new"]), explain=True)
+        engine.answer(FindSimilar(item))
         engine.learn(engine.partition.forget(users))
         engine.save_users()
         url = str(folder / "checkpoint")

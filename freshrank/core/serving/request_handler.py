@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
+from typing import cast
 
 import msgspec
 import numpy as np
@@ -27,6 +28,7 @@ from freshrank.schema.queries import (
     Inspect,
     Rank,
     Ranked,
+    Reason,
     Recommend,
     SequenceEntry,
     SimilarItem,
@@ -90,7 +92,9 @@ class RequestHandler:
         breaches = self._scorer.breaches(serving, _one_list(keys_of(names)), request, given=True)
         broken = dict(zip(names, breaches.tolist(), strict=True))
         dropped = [
-            Dropped(name, Breach(broken[name]).name.lower()) for name in given if broken[name]
+            Dropped(name, cast(Reason, Breach(broken[name]).name.lower()))
+            for name in given
+            if broken[name]
         ]
         return list(compress(entries, breaches == Breach.NONE)), dropped
 
