@@ -22,6 +22,7 @@ from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker.partition_task import PartitionTask
 
 REFRESHED_AT_ONCE = 256  # users of one partition
+_BUSY_ABOVE = 32  # users of one partition whose impressions wait for a list
 _NEAR = 128  # offsets, which are cheaper to read through than to seek past
 _NO_OFFSETS = np.zeros(0, np.int64)
 
@@ -130,7 +131,7 @@ class Watch:
         self._index_ranked()
         self.checked_at = time.monotonic()
         self._keeper.scan(self._now_ms())
-        if self.is_current and not any(task.inputs.is_behind for task in self.tasks.values()):
+        if self.is_current and not any(map(_is_busy, self.tasks.values())):
             self._renew(self._keeper.pop_due(version, budget_s, self._waiting()))
 
     def plan(self) -> None:
@@ -273,3 +274,8 @@ class Watch:
 
     def _are_strays(self, keys: list[bytes]) -> Array:
         return np.asarray(partitions_of(keys, self.partition.total) != self.partition.number)
+
+
+def _is_busy(task: PartitionTask) -> bool:
+    """Idle users' lists can wait until those of active users are made."""
+    return task.inputs.is_behind or task.inputs.queue.count(Cause.OTHER) > _BUSY_ABOVE
