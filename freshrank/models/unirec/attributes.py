@@ -12,8 +12,8 @@ from freshrank.models.nn.tensors import rows_of
 from freshrank.schema.tokens import NUMBER, mix
 
 MOST_TRAITS = 12  # of an item
-# A number is two traits: it to within about a fifth, and to within about 0.3%.
-_DROPPED_BITS = (21, 15)
+# Categories come first, then each number to within about a fifth, then to within about 0.3%.
+_DROPPED_BITS = (0, 21, 15)
 _INITIAL_SUM, _MAX_SUM = 0.03, 1e4
 _LEAST_ROWS, _SLOTS_PER_ROW = 1024, 4
 
@@ -28,11 +28,10 @@ def traits_of(tokens: Ragged, table_rows: int) -> Array:
     traits, most = np.zeros((len(tokens.starts) - 1, MOST_TRAITS), np.int64), 0
     for item in range(len(traits)):
         count = 0
-        for token in tokens.values[tokens.starts[item] : tokens.starts[item + 1]]:
-            for level in range(len(_DROPPED_BITS) if token & NUMBER else 1):
-                if count < MOST_TRAITS:
-                    trait = token >> _DROPPED_BITS[level] if token & NUMBER else token
-                    traits[item, count] = row_of(mix(trait, level), table_rows)
+        for dropped in _DROPPED_BITS:
+            for token in tokens.values[tokens.starts[item] : tokens.starts[item + 1]]:
+                if count < MOST_TRAITS and (token & NUMBER != 0) == (dropped != 0):
+                    traits[item, count] = row_of(mix(token >> dropped, dropped), table_rows)
                     count += 1
         most = max(most, count)
     return traits[:, :most].copy()
