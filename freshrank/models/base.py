@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from freshrank.kernels.tables import Table
 from freshrank.models.features.crosses import Features
 from freshrank.schema.features import Batch, Schedule
 from freshrank.schema.heads import CLICK_HEAD, DISLIKE_HEAD
+
+if TYPE_CHECKING:
+    from freshrank.models.prescoring import Prescorer
 
 
 class Scores(NamedTuple):
@@ -81,6 +84,10 @@ class Model(Protocol):
     @property
     def logged_width(self) -> int:
         """How many features the model logs about a row when it is shown, to learn from later."""
+
+    @property
+    def prescorer(self) -> "Prescorer | None":
+        """Its first pass over many items, if it has one."""
 
     def predict(self, batch: Batch) -> Scores:
         """Score candidates for the first position, without changing any state."""

@@ -8,8 +8,9 @@ import numpy as np
 from freshrank.config.models import DeepOptions, WideOptions
 from freshrank.kernels.columns import Array, concat, length, take
 from freshrank.kernels.jit import kernel
-from freshrank.kernels.tables import CHANGED, ArrayTable, Table
+from freshrank.kernels.tables import CHANGED, ArrayTable, Table, prefixed
 from freshrank.models.base import Reasons, Scores
+from freshrank.models.calibration import Calibration
 from freshrank.models.engines.engine import Engine
 from freshrank.models.engines.reader import Minibatch
 from freshrank.models.features import dense
@@ -20,9 +21,10 @@ from freshrank.models.linear.ftrl import Wide
 from freshrank.models.linear.lift import Lift
 from freshrank.models.linear.targets import Targets, TargetScaler
 from freshrank.models.nn.losses import outcomes_of
+from freshrank.models.prescoring import Prescorer
 from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
-from freshrank.schema.heads import BUILT_IN, Heads
+from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Heads
 
 _BUSY_MS = 1000
 _LATENESS_MEMORY = 200  # positive labels
@@ -34,6 +36,7 @@ class _Rows(NamedTuple):
     batch: Batch
     dense: Array  # [rows, dense.WIDTH]
     bayesian: Array  # [rows, heads] logits
+    taste: Array  # [rows] the factorisation's part of the click's logit
 
 
 class _Waiting(NamedTuple):
@@ -65,6 +68,8 @@ class Joint:
         self._scaler = TargetScaler(heads)
         self._wide = Wide(wide, heads, _WIDE_PACE)
         self._dense = dense.Dense(deep.counter_rows, heads, self._wide.dropped)
+        self._calibration = Calibration(self._wide.dropped)
+        self.prescorer = Prescorer(self._dense, self._encoder.bucket, self._wide.dropped)
         self._lift = Lift(heads)
         self.logged_width = self._dense.logged_width + self._lift.logged_width
         self._positives = {  # on time, and late
@@ -105,6 +110,9 @@ class Joint:
             predictions.append(self._learn_part(part, fills, features, rows, deep, offsets))
         logits = np.concatenate(predictions, dtype=np.float64)
         self._dense.stack(targets, logits, logged)
+        self._calibration.note_lateness(targets)
+        self._calibration.walk(batch, targets, logits, logged)
+        self.prescorer.learn(targets, logged)
         self._lift.learn(batch, targets, logits, logged)
         units = targets.unit.take(schedule.taking(Operation.PREDICT), axis=0)
         return Scores.from_logits(logits, units, self._dislike_weight)
@@ -122,6 +130,8 @@ class Joint:
             **self._scaler.tables(),
             **self._wide.tables(),
             **self._dense.tables(),
+            **prefixed("calibration", self._calibration.tables()),
+            **prefixed("prescorer", self.prescorer.tables()),
             **self._lift.tables(),
             "label_counts": self._label_counts,
             **{block.table("positives"): table for block, table in self._positives.items()},
@@ -139,11 +149,13 @@ class Joint:
         deep = self._infer(self._rows(batch, logged), np.arange(length(batch)))
         logits = _joint(self._wide.walk(features, predicting), deep)
         self._dense.stack(predicting, logits, logged)
+        self._calibration.walk(batch, predicting, logits, logged)
         self._lift.predict(batch, predicting, logits, logged)
         return Scores.from_logits(logits, predicting.unit, self._dislike_weight)
 
     def _rows(self, batch: Batch, logged: Array) -> _Rows:
-        return _Rows(batch, dense.inputs(batch, logged), self._dense.bayesian_logits(logged))
+        inputs, taste = dense.inputs(batch, logged), logged[:, dense.TASTE].copy()
+        return _Rows(batch, inputs, self._dense.bayesian_logits(logged), taste)
 
     def _learn_part(
         self,
@@ -200,7 +212,7 @@ class Joint:
         return logits
 
     def _from_bayesian(self, rows: _Rows, chosen: Array) -> Array:
-        """The Bayesian model's share of those rows' logits, [rows, the network's outputs].
+        """The Bayesian model's share of those rows' logits, and taste: [rows, outputs].
 
         A row that was shown before any label gets the overall odds. The other parts would learn
         those in its place, and they would count twice once the Bayesian model has them.
@@ -212,6 +224,7 @@ class Joint:
             logits[is_blank, : len(BUILT_IN)] = np.log(true / false)
         shares = np.zeros((len(chosen), self._engine.outputs), np.float32)
         shares[:, : self._heads] = _BAYESIAN_SHARE * logits
+        shares[:, CLICK_HEAD] += rows.taste[chosen]
         return shares
 
     def _train(

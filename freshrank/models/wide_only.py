@@ -21,6 +21,8 @@ from freshrank.schema.heads import Heads
 class Ftrl:
     """The ranker `ftrl`: the wide part alone."""
 
+    prescorer = None
+
     def __init__(
         self,
         options: WideOptions,

@@ -11,6 +11,7 @@ from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.content_source import ByContent
 from freshrank.core.serving.custom_sources import CustomSource
 from freshrank.core.serving.eligibility import EligibleItems, View
+from freshrank.core.serving.prescored import Prescored
 from freshrank.core.serving.retrieval import Coclicked, New, Query, Source, Trending
 from freshrank.core.serving.search import Search
 from freshrank.kernels import heaps
@@ -50,6 +51,8 @@ class Candidates:
         self._eligible = EligibleItems(items, catalogue)
         self._custom = {name: CustomSource(name, own) for name, own in (custom or {}).items()}
         self._sources: dict[str, Blended] = {}
+        if prescorer := bundle.model.prescorer:
+            self._sources["prescored"] = Blended(Prescored(prescorer, bundle, catalogue), 2.0, 0.5)
         if model:
             self._sources["unirec"] = Blended(Search(model, items, search or model.options), 1.0)
         self._sources["coclick"] = Blended(Coclicked(items), 0.35)

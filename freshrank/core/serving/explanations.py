@@ -26,6 +26,7 @@ _SUMMED = {
     crosses.VECTOR: "vectors",
     crosses.USER_TOPIC: "user × topics",
     crosses.TRAIT_TOPIC: "attributes × topics",
+    crosses.REPEAT: "repeats",
 }
 _OF_A_VECTOR = {crosses.MATCH: "vector · item's vector", crosses.PROFILE_ITEM: "topics × item"}
 

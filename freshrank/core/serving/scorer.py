@@ -15,6 +15,7 @@ from freshrank.core.serving.eligibility import View
 from freshrank.core.serving.list_request import DEFAULT, ListRequest
 from freshrank.core.serving.objective import entries, score_of
 from freshrank.core.serving.retrieval import Query
+from freshrank.core.serving.surface_rules import SurfaceRules
 from freshrank.core.serving.surfaces import Surfaces
 from freshrank.core.serving.varied_lists import narrow, widen
 from freshrank.kernels.columns import Array, Ragged, length, take
@@ -99,14 +100,13 @@ class Scorer:
         if rules.variety:
             spare = cache(partial(self._candidates.blend, found, count * 2 * len(found)))
             widen(candidates, spare, query, rules)
-        explores = all(users) and not len(rules.earlier)
         draws = exploration.draw(
             candidates,
             found["new"],
             query,
             self._seeds(serving),
             rules.k,
-            self._settings.explore_share * explores,
+            self._settings.explore_share * self._explores(users, rules),
             rules.variety,
         )
         return CandidateSet(serving, np.hstack([candidates, draws.keys]), draws.propensities)
@@ -121,6 +121,9 @@ class Scorer:
         # Padding gets NaN, which sorts last.
         score, score_row = np.full(keys.shape, np.nan), np.zeros(keys.shape, np.int64)
         score[scored], score_row[scored] = scores.score, np.arange(len(scores.score))
+        if self._explores(users, rules) and (prescorer := self._bundle.model.prescorer):
+            hopes = self._settings.optimism * prescorer.deviations(keys[scored])
+            score[scored] = exploration.optimistic(scores, hopes)
         ranked = np.argsort(-score[:, :count], kind="stable")
         if rules.variety:
             keys = keys.copy()
@@ -211,6 +214,9 @@ class Scorer:
         views, attributes = take(serving.views, users), self._catalogue.tokens(items)
         exposure, no_features = exposure_of(serving.seen, users, items), Ragged.blank(len(items))
         return Batch(views, items, np.zeros_like(items), attributes, exposure, no_features)
+
+    def _explores(self, users: Sequence[str], rules: SurfaceRules) -> bool:
+        return self._settings.explore_share > 0 and all(users) and not len(rules.earlier)
 
     def _seeds(self, serving: ServingFeatures) -> Array:
         """The state and not the time, so that asking again rolls the same dice."""

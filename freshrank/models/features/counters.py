@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.kernels.columns import Array, Record, as_bytes
-from freshrank.kernels.jit import inlined, loop, prefetch
+from freshrank.kernels.jit import inlined, loop, prefetch, routine
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table
 from freshrank.models.features.crosses import IS_OWN, LASTING, Features, amount
 from freshrank.models.features.slots import AHEAD, Slots, locate
@@ -24,6 +24,7 @@ from freshrank.models.linear.vectors import (
     width,
 )
 from freshrank.schema.features import OWN_ONLY, Operation
+from freshrank.schema.heads import CLICK_HEAD, DISLIKE_HEAD
 
 _WAYS = 4  # counters in a bucket; a new feature evicts the least seen of them
 _CACHE_LINE = 64
@@ -56,6 +57,13 @@ class _Tables(NamedTuple):
     counters: Array
     as_bytes: Array  # the same memory
     dirty: Array
+    priors: Array
+
+
+class Weights(NamedTuple):
+    """The built-in heads' Bayesian weights, for `click_weight`."""
+
+    counters: Array
     priors: Array
 
 
@@ -94,6 +102,10 @@ class Counters:
             priors.dirty[:] = CHANGED
         rows = features, buckets, (ts // 1000).astype(np.uint32)
         return _walk(tables, columns, *rows, targets, logged, self.first_column, scratch)
+
+    @property
+    def weights(self) -> "Weights":
+        return Weights(self.table.values, self._priors.values)
 
     def tables(self) -> dict[str, Table]:
         return {self.block.table("counters"): self.table, self.block.table("priors"): self._priors}
@@ -134,6 +146,15 @@ def _walk(
         if is_new and is_shared:
             dropped += not bayesian_lr.tune(tables.priors, own_logged[_counted(zero) :], label)
     return dropped
+
+
+@routine
+def click_weight(weights: Weights, key: int, group: int, now_s: int) -> tuple[float, float]:
+    """The mean and the variance of one feature's weight for clicks."""
+    slot = _slot(weights.counters, key % (len(weights.counters) // _WAYS), key)
+    zero = lanes_for((CLICK_HEAD, DISLIKE_HEAD), np.float32(0))
+    own = bayesian_lr.recall(weights.counters, slot, weights.priors, group, now_s, zero)
+    return (own.weighted_mean * own.variance)[CLICK_HEAD], own.variance[CLICK_HEAD]
 
 
 @inlined
@@ -225,9 +246,14 @@ def _find(tables: _Tables, row: _Row, i: int) -> int:
     size = _WAYS * tables.counters.itemsize
     for line in range(3):  # as many as a bucket of the built-in heads can span
         prefetch(tables.as_bytes, row.buckets[i + AHEAD] * size + min(line * _CACHE_LINE, size - 1))
-    first, found = row.buckets[i] * _WAYS, -1
+    return _slot(tables.counters, row.buckets[i], row.keys[i])
+
+
+@inlined
+def _slot(counters: Array, bucket: int, key: int) -> int:
+    first, found = bucket * _WAYS, -1
     for way in range(_WAYS - 1, -1, -1):  # no early exit, which would be mispredicted
-        if tables.counters[first + way].check == row.keys[i] >> 32:
+        if counters[first + way].check == key >> 32:
             found = first + way
     return found
 

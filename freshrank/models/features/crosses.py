@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.kernels.columns import Array, Ragged
+from freshrank.kernels.columns import Array, Ragged, Record
 from freshrank.kernels.jit import inlined, kernel, loop, prefetch
 from freshrank.schema.content import BLOCK
 from freshrank.schema.features import CLICKS, Batch
 from freshrank.schema.tokens import FIELD_MASK, NUMBER, VALUE_MASK, mix
 
-GROUPS = 28
+GROUPS = 30
 (
     BIAS,
     POSITION,
@@ -26,7 +26,7 @@ GROUPS = 28
     CONTEXT_ATTRIBUTE,
     PROFILE,
     CLICKED_ITEM,
-    # These five repeat a feature above, for the Bayesian model to forget at different speeds.
+    # Five copies of features above, for the Bayesian model to forget at different speeds.
     USER_NOW,
     USER_TODAY,
     USER_LATELY,
@@ -44,27 +44,33 @@ GROUPS = 28
     USER_TOPIC,
     TRAIT_WORD,
     TRAIT_TOPIC,
+    REPEAT,  # this user has been shown the item before, or has clicked it
+    USER_ATTRIBUTE_NOW,  # one more copy, for the mood of a session
 ) = range(GROUPS)
-LASTING = USER_NOW  # the groups before the repeats
-_REPEATS = BIAS_NOW + 1 - LASTING  # a row's last features
+LASTING = USER_NOW  # the groups before the copies
+_COPIES = BIAS_NOW + 1 - LASTING
 
 # The groups whose weights reach no list but their own user's.
 IS_OWN = np.isin(
     np.arange(GROUPS),
     [USER, USER_ITEM, USER_CONTEXT, USER_ATTRIBUTE, USER_NOW, USER_TODAY, USER_LATELY],
-) | np.isin(np.arange(GROUPS), [USER_WORD, USER_TOPIC])
+) | np.isin(np.arange(GROUPS), [USER_WORD, USER_TOPIC, USER_ATTRIBUTE_NOW])
 
-# A feature's value sets how fast its group learns. The wide part leaves out the repeats.
+# A feature's value sets how fast its group learns. The wide part leaves out the copies.
 VALUES = np.array(
     [1.0, 1.0, 2.0, 1.5, 0.5, 1.0, 0.7, 0.7, 0.5, 0.5, 0.3, 0.3, 0.2]
-    + [0] * _REPEATS
-    + [0.5, 0.4, 0.7, 0.7, 0.7, 1.5, 0.4, 1.5, 0.3, 0.7]
+    + [0] * _COPIES
+    + [0.5, 0.4, 0.7, 0.7, 0.7, 1.5, 0.4, 1.5, 0.3, 0.7, 1.0, 0]
 )
 _PER_VALUE = 1 / np.where(VALUES, VALUES, 1)
 # A group with more features than this shares out their speed, or one step would overshoot.
-_CROWD = np.array([1, 1, 1, 1, 1, 3, 3, 3, 10, 10, 20, 10, 10] + [1] * _REPEATS + [8, 3, 8])
+_CROWD = np.array([1, 1, 1, 1, 1, 3, 3, 3, 10, 10, 20, 10, 10] + [1] * _COPIES + [8, 3, 8])
+_CROWD = np.pad(_CROWD, (0, GROUPS - len(_CROWD)), constant_values=1)
 _CROSSED_CONTEXT, _CROSSED_ATTRIBUTES = 8, 32
 _PROFILE_PAIRS = 256
+_MOOD_ATTRIBUTES = 8
+_MOST_SHOWINGS, _SINCE_SHOWN, _SINCE_CLICKED = 12, 100, 200
+REPEAT_FEATURES = 4  # at most
 _MOST_MATCHES = 16
 _LEAST_HASH = 1 << 16  # a smaller value is a number's quantile
 _ROWS_AHEAD = 8  # histories lie too far apart for the processor to guess the next one
@@ -99,12 +105,13 @@ def _starts(batch: Batch, crossed_clicks: int) -> Array:
         prefetch(views.history, row + _ROWS_AHEAD)
         contexts = _plain(views.context, row)
         attributes, profile = _plain(batch.attributes, row), _plain(views.profile, row)
-        size = CONTEXT + 3 * contexts + 2 * attributes + _REPEATS
+        size = CONTEXT + 3 * contexts + 2 * attributes + _COPIES
         size += min(contexts, _CROSSED_CONTEXT) * min(attributes, _CROSSED_ATTRIBUTES)
         crossed = min(attributes, _CROSSED_ATTRIBUTES)
         size += profile + min(profile, _CROSSED_ATTRIBUTES)
         size += min(profile, _PROFILE_PAIRS // max(crossed, 1)) * crossed
-        size += _matches(batch, row, scratch)
+        size += _matches(batch, row, scratch) + min(attributes, _MOOD_ATTRIBUTES)
+        size += 3 * (batch.exposure[row].shown > 0) + (batch.exposure[row].since_clicked_s >= 0)
         for position in range(crossed_clicks):
             size += views.history[row, CLICKS, position] != 0
         starts[row + 1] = starts[row] + size
@@ -152,10 +159,34 @@ def _fill(out: Features, batch: Batch, crossed_clicks: int) -> None:
         for earlier in views.history[row, CLICKS, :crossed_clicks]:
             if earlier:
                 at = _add(out, at, CLICKED_ITEM, earlier, item, crossed_clicks)
+        at = add_repeats(out, at, batch.exposure[row])
+        for token in attributes[:_MOOD_ATTRIBUTES]:
+            at = _add(out, at, USER_ATTRIBUTE_NOW, user, token, 1)
         for group in range(USER_NOW, USER_LATELY + 1):
             at = _add(out, at, group, 0, user, 1)
         at = _add(out, at, ITEM_TODAY, 0, item, 1)
         _add(out, at, BIAS_NOW, 0, 0, 1)
+
+
+@inlined
+def add_repeats(out: Features, at: int, exposure: Record) -> int:
+    """How often and how long ago the item was shown, and how long ago it was clicked."""
+    if exposure.shown:
+        shown = min(exposure.shown, _MOST_SHOWINGS)
+        at = _add(out, at, REPEAT, 0, -1, 1)
+        # A slope, so that a count which is rarely reached does not pass for a first showing.
+        out.values[at - 1] *= shown / 4
+        at = _add(out, at, REPEAT, 0, shown, 1)
+        at = _add(out, at, REPEAT, 0, _SINCE_SHOWN + _time_bucket(exposure.since_shown_s), 1)
+    if exposure.since_clicked_s >= 0:
+        at = _add(out, at, REPEAT, 0, _SINCE_CLICKED + _time_bucket(exposure.since_clicked_s), 1)
+    return at
+
+
+@inlined
+def _time_bucket(seconds: float) -> int:
+    """Under a minute, 7 minutes, an hour, 8 hours, 3 days, and so on."""
+    return int(math.log2(1 + max(seconds, 0) / 8) / 3)
 
 
 @inlined
@@ -193,7 +224,8 @@ def _matches(batch: Batch, row: int, found: Array) -> int:
 @inlined
 def amount(group: int, value: float) -> float:
     """How much of a feature its row has."""
-    return np.float32(value * _PER_VALUE[group] if group > BIAS_NOW else 1)  # type: ignore[return-value]
+    has_amount = BIAS_NOW < group < USER_ATTRIBUTE_NOW
+    return np.float32(value * _PER_VALUE[group] if has_amount else 1)  # type: ignore[return-value]
 
 
 @inlined

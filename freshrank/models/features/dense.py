@@ -1,4 +1,4 @@
-"""A network's dense inputs, from the counters, the exposure statistics and the user's recent past.
+"""A network's dense inputs, from the counters, the exposure, the factors and the recent past.
 
 They describe clicks and dislikes alone, so that a network's shape does not depend on the declared
 kinds. Those reach a joint logit through the Bayesian model and `stacking`.
@@ -9,7 +9,8 @@ from collections import ChainMap
 import numpy as np
 
 from freshrank.kernels.columns import Array, length
-from freshrank.kernels.tables import DroppedUpdates, Table
+from freshrank.kernels.tables import DroppedUpdates, Table, prefixed
+from freshrank.models.factors import model as factors
 from freshrank.models.features import exposure, recency
 from freshrank.models.features.counters import Counters, LoggedLayout
 from freshrank.models.features.crosses import Features
@@ -17,16 +18,20 @@ from freshrank.models.linear import bayesian_lr, stacking
 from freshrank.models.linear.blocks import blocks_of
 from freshrank.models.linear.targets import Targets
 from freshrank.schema.features import OWN_ONLY, Batch, Operation
-from freshrank.schema.heads import BUILT_IN, Heads
+from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Heads
 
-# A row's logged features: the built-in heads' counters, the exposure, then each declared kind's.
+# A row's logged features: the built-in heads' counters, the exposure, the factors' signals, the
+# click's logit before its last stage, and then each declared kind's.
 _BUILT_IN = LoggedLayout(len(BUILT_IN))
 _COUNTED = slice(0, _BUILT_IN.line(bayesian_lr.INPUT_LINES))
 _EXPOSURE = slice(_BUILT_IN.width, _BUILT_IN.width + exposure.WIDTH)
+FACTORS = slice(_EXPOSURE.stop, _EXPOSURE.stop + factors.WIDTH)
+TASTE, CLICK_LOGIT = FACTORS.start + factors.TASTE, FACTORS.stop
 
-WIDTH = _COUNTED.stop + exposure.WIDTH + recency.WIDTH
+WIDTH = _COUNTED.stop + exposure.WIDTH + recency.WIDTH + factors.WIDTH + recency.REPEATS
 LABELS_SEEN = 0  # by the bias, which every row has
 _COUNTERS_PER_ID = 4  # a user or an item has at least this many features
+_COUNTERS_PER_VECTOR, _COUNTERS_PER_LABEL = 8, 3
 
 
 class Dense:
@@ -35,10 +40,14 @@ class Dense:
     def __init__(self, counter_rows: int, heads: Heads, dropped: DroppedUpdates) -> None:
         self._dropped = dropped
         self._exposure = exposure.ExposureStats(max(counter_rows // _COUNTERS_PER_ID, 1))
+        self.factors = factors.Factors(
+            counter_rows // _COUNTERS_PER_VECTOR, counter_rows // _COUNTERS_PER_LABEL, dropped
+        )
         built_in, *declared = blocks_of(heads)
         self._counters = [Counters(counter_rows, built_in)]
         self._stackers: list[stacking.Stacker] = []
-        self.logged_width = _EXPOSURE.stop
+        self.weights = self._counters[0].weights
+        self.logged_width = CLICK_LOGIT + 1
         for block in declared:
             first, self.logged_width = self.logged_width, self.logged_width + stacking.WIDTH
             self._counters.append(Counters(counter_rows, block, first))
@@ -72,11 +81,16 @@ class Dense:
 
     def tables(self) -> dict[str, Table]:
         parts = [own.tables() for own in self._counters] + [own.tables() for own in self._stackers]
+        parts.append(prefixed("factors", self.factors.tables()))
         return {"company": self._exposure.table, **ChainMap(*parts)}
 
     def _walk(
         self, batch: Batch, features: Features, targets: Targets, logged: Array, sides: Array
     ) -> None:
+        self.factors.walk(batch, targets.schedule, logged, FACTORS.start)
+        # On top of taste, or an item would get the credit for being shown to those whom it suits.
+        targets = targets._replace(baseline=targets.baseline.copy())
+        targets.baseline[:, CLICK_HEAD] += logged[targets.schedule.row, TASTE]
         for counters in self._counters:
             if dropped := counters.walk(features, batch.views.facts["ts"], targets, logged):
                 self._dropped.add(dropped)
@@ -86,4 +100,15 @@ class Dense:
 
 def inputs(batch: Batch, logged: Array) -> Array:
     """[rows, WIDTH] float32, as of when the rows were shown."""
-    return np.hstack([logged[:, _COUNTED], logged[:, _EXPOSURE], recency.describe(batch.views)])
+    past, repeats = recency.describe(batch.views), recency.repeats(batch.exposure)
+    return np.hstack([logged[:, _COUNTED], logged[:, _EXPOSURE], past, logged[:, FACTORS], repeats])
+
+
+def click_column(line: int) -> int:
+    """Where a line of the Bayesian model is logged for clicks."""
+    return _BUILT_IN.line(line) + CLICK_HEAD
+
+
+def seen_column(group: int) -> int:
+    """Where it is logged how often a lasting group's features were seen."""
+    return _BUILT_IN.seen(group)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from freshrank.config.models import WideOptions
-from freshrank.kernels.columns import Array, length
+from freshrank.kernels.columns import Array, Ragged, length
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table
 from freshrank.models.content.crosses import with_content
 from freshrank.models.content.encoding import ContentEncoder
@@ -47,13 +47,17 @@ class Encoder:
 
     def candidates(self, batch: Batch) -> tuple[Batch, Features]:
         """Encode rows as if each stood at the top, so that position bias cannot order them."""
-        bucket, views = self._quantiles.bucket, batch.views
+        bucket, views = self.bucket, batch.views
         batch = batch._replace(
             views=views._replace(context=bucket(views.context), profile=bucket(views.profile)),
             position=np.full(length(batch), self._top.values[0] + NO_POSITION),
             attributes=bucket(batch.attributes),
         )
         return batch, self._encode(batch, np.zeros(length(batch), np.bool_))
+
+    def bucket(self, tokens: Ragged) -> Ragged:
+        """A copy in which each number is replaced by its quantile."""
+        return self._quantiles.bucket(tokens)
 
     def tables(self) -> dict[str, Table]:
         content = self._content.tables() if self._content else {}

@@ -12,6 +12,15 @@ from freshrank.schema.heads import BUILT_IN
 _SPANS = np.array([1, 3, 8, 20, 60])  # closed impressions
 _OUTCOMES = len(BUILT_IN)  # a user's record keeps those of clicks and dislikes
 WIDTH = _OUTCOMES * len(_SPANS) + 8
+REPEATS = 3
+
+
+def repeats(exposure: Array) -> Array:
+    """[rows, REPEATS]: how often the item was shown to this user, and how lately it was shown and
+    clicked. All are 0 for a first showing."""
+    out = np.empty((len(exposure), REPEATS), np.float32)
+    _repeats(exposure, out)
+    return out
 
 
 def describe(views: UserFeatures) -> Array:
@@ -37,6 +46,14 @@ def _describe(facts: Array, history: Array, ages_s: Array, out: Array) -> None:
         for kind in range(3):
             rest[3 + kind] = _log_scale(ages_s[row, kind, 0] if history[row, kind, 0] else -1)
         rest[6], rest[7] = _log_of_next(fact.closed) / 3, _log_of_next(fact.open)
+
+
+@loop
+def _repeats(exposure: Array, out: Array) -> None:
+    for row, own in enumerate(exposure):
+        out[row, 0] = _log_of_next(own.shown)
+        out[row, 1] = (3 - _log_scale(own.since_shown_s)) / 4
+        out[row, 2] = (3 - _log_scale(own.since_clicked_s)) / 4
 
 
 @routine

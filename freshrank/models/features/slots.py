@@ -9,7 +9,7 @@ import numpy as np
 
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import high_product, kernel
-from freshrank.models.features.crosses import BIAS_NOW, LASTING, Features
+from freshrank.models.features.crosses import Features
 
 AHEAD = 64  # features between a prefetch and its use: some hundred nanoseconds of work
 
@@ -23,12 +23,12 @@ class Slots(NamedTuple):
 
 
 @kernel
-def locate(features: Features, rows: Array, size: int, repeats: bool) -> Slots:
-    """`key % size` for each of those rows' features, with or without the repeats that end them."""
+def locate(features: Features, rows: Array, size: int, copies: bool) -> Slots:
+    """`key % size` for each of those rows' features, with or without the copies that end them."""
     starts, widest = np.zeros(len(rows) + 1, np.int64), 0
     for step, row in enumerate(rows):
         first, last = features.starts[row], features.starts[row + 1]
-        while not repeats and last > first and LASTING <= features.groups[last - 1] <= BIAS_NOW:
+        while not copies and last > first and not features.values[last - 1]:
             last -= 1
         starts[step + 1], widest = starts[step] + last - first, max(widest, last - first)
 

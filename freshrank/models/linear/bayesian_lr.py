@@ -13,7 +13,7 @@ import numpy as np
 from freshrank.kernels.columns import Array, Record
 from freshrank.kernels.jit import inlined
 from freshrank.kernels.tables import CHANGED, ArrayTable
-from freshrank.models.features.crosses import BIAS_NOW, GROUPS, LASTING
+from freshrank.models.features.crosses import BIAS_NOW, GROUPS, LASTING, USER_ATTRIBUTE_NOW
 from freshrank.models.linear.vectors import (
     Lanes,
     count_not_finite,
@@ -33,31 +33,16 @@ INPUT_LINES = _GRADIENTS = GROUPS + 2
 LINES = INPUT_LINES + GROUPS
 
 # The prior variances that each group starts from, and how long its weights take to drift away.
-_VARIANCES = np.append(
+_VARIANCES = np.concatenate(
     [
-        1,
-        0.1,
-        0.5,
-        0.5,
-        0.1,
-        0.1,
-        0.1,
-        0.05,
-        0.03,
-        0.05,
-        0.01,
-        0.01,
-        0.01,
-        0.2,
-        0.1,
-        0.1,
-        0.05,
-        0.01,
-    ],
-    [0.05, 0.02, 0.1, 0.05, 0.05, 0.2, 0.02, 0.3, 0.01, 0.05],
+        [1, 0.1, 0.5, 0.5, 0.1, 0.1, 0.1, 0.05, 0.03, 0.05, 0.01, 0.01, 0.01],
+        [0.2, 0.1, 0.1, 0.05, 0.01],
+        [0.05, 0.02, 0.1, 0.05, 0.05, 0.2, 0.02, 0.3, 0.01, 0.05, 0.3, 0.02],
+    ]
 )
 DRIFT_S = np.full(GROUPS, math.inf)
 DRIFT_S[LASTING : BIAS_NOW + 1] = 300, 86_400, 60 * 86_400, 86_400, 3600
+DRIFT_S[USER_ATTRIBUTE_NOW] = 400
 
 PRECISION = 0  # a prior's first column; the second is its optimiser's sum of squared gradients
 _TUNING_RATE = 0.1
@@ -124,7 +109,7 @@ def recall(
             load(entry.precision, 0, zero),
             load(entry.weighted_mean, 0, zero),
         )
-        if LASTING <= group <= BIAS_NOW and entry.at_s < now_s:
+        if DRIFT_S[group] < math.inf and entry.at_s < now_s:
             # The mean shrinks by `kept`, and the variance returns to the prior's.
             kept = math.exp((float(entry.at_s) - now_s) / DRIFT_S[group])
             left = kept * prior / (prior + precision * (1 - kept * kept))

@@ -1,0 +1,91 @@
+"""The last stage for clicks: a small regression that weighs the model's parts anew.
+
+A feed that serves our lists shows the items on which the parts erred upwards, and they learn that
+slowly. This learns it in a few thousand labels, from predictions as they were made. It also bends
+the logit by position and by repeats, which scale a chance and not its odds.
+"""
+
+import math
+
+import numpy as np
+
+from freshrank.kernels.columns import Array
+from freshrank.kernels.jit import kernel, loop
+from freshrank.kernels.tables import CHANGED, ArrayTable, DroppedUpdates, Table
+from freshrank.models.base import odds_of
+from freshrank.models.features import crosses, dense
+from freshrank.models.features.dense import CLICK_LOGIT, TASTE
+from freshrank.models.linear import bayesian_lr
+from freshrank.models.linear.kalman import Prior, Regression
+from freshrank.models.linear.targets import Targets
+from freshrank.schema.features import Batch, Operation
+from freshrank.schema.heads import CLICK_HEAD
+
+_ITEM_SEEN, _USER_SEEN = dense.seen_column(crosses.ITEM), dense.seen_column(crosses.USER)
+_MOOD = dense.click_column(bayesian_lr.MEANS + crosses.USER_ATTRIBUTE_NOW)
+_READ = np.array(
+    [
+        *map(dense.click_column, range(bayesian_lr.INPUT_LINES)),
+        *range(dense.FACTORS.start, CLICK_LOGIT + 1),
+        *(_ITEM_SEEN, _USER_SEEN),
+    ]
+)
+_DERIVED = 8
+_PRIOR = Prior(variance=0.02, drift=1e-6)
+_RECENT_CLICKS, _MOST_CORRECTED = 200, 0.3
+
+
+class Calibration:
+    """Corrects the click's logit, which the other parts never see."""
+
+    def __init__(self, dropped: DroppedUpdates) -> None:
+        self._regression = Regression(len(_READ) + _DERIVED, CLICK_HEAD, _PRIOR, dropped)
+        # Moving sums of the clicks on time, of the corrections, and of their sizes.
+        self._clicks = ArrayTable((1, 3), np.float64, served=False, trained=True)
+
+    def note_lateness(self, targets: Targets) -> None:
+        """Fill in `on_time` for clicks."""
+        _note_lateness(self._clicks.values[0], targets)
+        self._clicks.dirty[:] = CHANGED
+
+    def walk(self, batch: Batch, targets: Targets, logits: Array, logged: Array) -> None:
+        """Add to `logits`, which has a row for each PREDICT step, and learn the labels."""
+        shown = targets.schedule.row[targets.schedule.taking(Operation.PREDICT)]
+        logged[shown, CLICK_LOGIT] = logits[:, CLICK_HEAD]
+        inputs = _inputs(logged, batch.position, batch.exposure)
+        logits[:, CLICK_HEAD] += self._regression.walk(targets, inputs, logged[:, CLICK_LOGIT])
+
+    def tables(self) -> dict[str, Table]:
+        own = self._regression
+        return {"weights": own.weights, "covariance": own.learned, "clicks": self._clicks}
+
+
+@kernel
+def _inputs(logged: Array, positions: Array, exposure: Array) -> Array:
+    inputs = np.empty((len(logged), len(_READ) + _DERIVED), np.float32)
+    for row, own in enumerate(logged):
+        for i, column in enumerate(_READ):
+            inputs[row, i] = own[column]
+        chance = 4 / (1 + odds_of(-own[CLICK_LOGIT]))
+        depth, repeats = math.log(1 + max(positions[row], 0)), math.log(1 + exposure[row].shown)
+        rest = inputs[row, len(_READ) :]
+        rest[0], rest[1], rest[2] = chance, depth, depth * chance
+        rest[3], rest[4], rest[5] = repeats, repeats * chance, exposure[row].shown > 0
+        rest[6], rest[7] = max(own[_MOOD], 0) ** 2, own[TASTE] * own[_ITEM_SEEN]
+    return inputs
+
+
+@loop
+def _note_lateness(sums: Array, targets: Targets) -> None:
+    for step, operation in enumerate(targets.schedule.operation):
+        label = targets.schedule.labels[step, CLICK_HEAD]
+        if operation in (Operation.LEARN.value, Operation.CORRECT.value) and abs(label) > 0:
+            for i in range(len(sums)):
+                sums[i] -= sums[i] / _RECENT_CLICKS
+            if operation == Operation.LEARN:
+                sums[0] += label
+            else:
+                sums[1], sums[2] = sums[1] + label, sums[2] + abs(label)
+        total = sums[0] + sums[1] + 1
+        is_prompt = sums[2] < _MOST_CORRECTED * total
+        targets.on_time[step, CLICK_HEAD] = (sums[0] + 1) / total if is_prompt else 0

@@ -1,0 +1,1 @@
+"""A factorisation of clicks against unclicks: the ranker's collaborative signal."""
