@@ -173,7 +173,7 @@ class World:
         self.shown, self.clicked, self.disliked = defaultdict(list), {}, set()
 
     def fault(self, surface, user, item, where=ALWAYS, context=None, given=False):
-        """Which rule, other than `max_per`, keeps this item from this user. None is nobody."""
+        """Which rule, other than `max_per`, keeps this item from this user."""
         attributes = self.items.get(item, {})
         shown, clicked = self.shown[user, item], self.clicked.get((user, item))
         clicked_for = surface.clicked_for

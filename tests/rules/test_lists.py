@@ -174,8 +174,7 @@ def test_no_list_by_any_path_breaks_a_rule(new_learner, seed):
         for name, surface in surfaces.items():
             for who in [*USERS, "stranger"]:
                 if waiting := learner.published(who, surface=name):
-                    path = "published" if waiting.user else "default"
-                    check(path, surface, waiting.user or None, names(waiting))
+                    check("published" if waiting.user else "default", surface, who, names(waiting))
     assert min(checked[path] for path in ("recommend", "anchored", "rank", "published")) > 20
 
 
