@@ -26,24 +26,26 @@ from urllib.request import Request, urlopen
 
 import msgspec
 
-from benchmarks.cluster import local_broker, start_roles
+from benchmarks.cluster import local_broker
 from benchmarks.policies import HAND_BUILT
 from freshrank import Client, Learner
 from freshrank.demo.loop import InProcess, Oracle, Outcome, Policy, play, yardsticks
 from freshrank.demo.over_kafka import OverKafka
 from freshrank.demo.simulation import Activity, Feed
 from freshrank.demo.worlds import WORLDS, World
+from freshrank.errors import FreshrankError
 from freshrank.messages import ScoredItem
 from freshrank.schema.queries import Ranked
 from tests.deployment import Deployment
 
 PAGES = 28_000  # at size 1
+_ROLES = ("Worker", "Trainer")
 OURS = ("request", "topic", "untold")
 
 # A worker serves by wall time, and closes a quiet stream's windows by it. So the loop on Kafka runs
 # in wall time, and its twin at the same pace on a simulated clock. The timers are short enough for
 # a round to be learned before the next begins, as it is with rounds of minutes and the defaults.
-BRISK_WORLD = {"visitors": 40, "round_ms": 1000, "reaction_ms": 80}
+BRISK_WORLD = {"users": 200, "items": 400, "visitors": 40, "round_ms": 1000, "reaction_ms": 80}
 BRISK_SETTINGS = {
     "window": "200ms",
     **dict.fromkeys(("settle", "commit_interval", "flush_interval", "publish_interval"), "100ms"),
@@ -96,9 +98,10 @@ def deployed(name: str, address: str, settings: dict[str, Any]) -> Iterator[Poli
             key: value if isinstance(value, str) else json.dumps(value)
             for key, value in settings.items()
         }
-        start_roles(deployment, ["all"])
+        deployment.start()
+        deployment.wait_for(lambda: all(f"{role} ready" in deployment.log() for role in _ROLES))
         client = deployment.client
-        yield OverKafka(client) if name == "topic" else OverHttp(client, deployment.url("all"))
+        yield OverKafka(client) if name == "topic" else OverHttp(client, deployment.url())
 
 
 def second_half(outcomes: Sequence[Outcome]) -> Outcome:
@@ -148,7 +151,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add, pairs = parser.add_argument, {"nargs": "+", "type": assignment, "metavar": "NAME=VALUE"}
-    add("--worlds", nargs="+", choices=WORLDS, help="all, or video with --kafka")
+    add("--worlds", nargs="+", choices=WORLDS, help="all, or news with --kafka")
     add("--policies", nargs="+", choices=["random", "oracle", *HAND_BUILT, *OURS])
     add("--seeds", nargs="+", type=int, default=[0])
     add("--size", type=float, help=f"1 is {PAGES:,} pages; 0.05 with --kafka")
@@ -163,10 +166,14 @@ def main() -> None:
     names = args.policies or [*(() if args.kafka else HAND_BUILT), "request", "topic"]
     varied = (BRISK_WORLD if args.kafka else {}) | dict(args.vary)
     settings = (BRISK_SETTINGS if args.kafka else {}) | dict(args.set)
+    chosen = args.worlds or (["news"] if args.kafka else WORLDS)
+    try:
+        worlds = {name: replace(WORLDS[name].scaled(size), **varied) for name in chosen}
+    except FreshrankError as error:
+        parser.error(str(error))
     with ExitStack() as stack:
         address = stack.enter_context(local_broker()) if args.kafka else None
-        for name in args.worlds or (["video"] if args.kafka else WORLDS):
-            world = replace(WORLDS[name].scaled(size), **varied)
+        for name, world in worlds.items():
             rounds = max(round(size * PAGES / world.visitors), 2)
             for seed in args.seeds:
                 print(f"{name}, simulated, seed {seed}: {rounds} rounds of {world.visitors} pages")
