@@ -85,6 +85,7 @@ def test_words_vectors_profiles_repeats_and_own_features_are_named(make_site, mo
         *("user.lang=de × item.lang=de", "user.lang=de × item=0", "user.lang = item.lang"),
         *("topics", "vectors", "user × topics", "vector · item's vector"),
         "candidate.source=editor",
+        "shown 2 times, last 0:05:00 ago; clicked 0:03:00 ago",
     }
     assert not [name for name in named if "#" in name]
 

@@ -1,6 +1,7 @@
 """Puts a model's reasons into words: hashed features get their names back."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from datetime import timedelta
 
 import numpy as np
 
@@ -26,7 +27,6 @@ _SUMMED = {
     crosses.VECTOR: "vectors",
     crosses.USER_TOPIC: "user × topics",
     crosses.TRAIT_TOPIC: "attributes × topics",
-    crosses.REPEAT: "repeats",
 }
 _OF_A_VECTOR = {crosses.MATCH: "vector · item's vector", crosses.PROFILE_ITEM: "topics × item"}
 
@@ -80,8 +80,9 @@ def explain(
             crosses.USER_WORD: (person, attributes),
             crosses.TRAIT_WORD: (traits, attributes),
         }
-        chosen, logits = _largest(reasons, row)
-        names = [_SUMMED.get(at) or _name_feature(key, at, *sides[at]) for key, at in chosen]
+        summed = _SUMMED | {crosses.REPEAT: _name_repeats(*batch.exposure[row].tolist())}
+        chosen, logits = _largest(reasons, row, summed)
+        names = [summed.get(at) or _name_feature(key, at, *sides[at]) for key, at in chosen]
         names += (VOCABULARY.name(one, "candidate") for one in batch.features.row(row).tolist())
         logits = np.vstack([logits, reasons.lifts[slice(*batch.features.starts[row : row + 2])]])
         order = _by_size(logits)
@@ -112,13 +113,25 @@ def _name_matches(traits: dict[int, str], attributes: dict[int, str]) -> dict[in
     }
 
 
-def _largest(reasons: Reasons, row: int) -> tuple[list[tuple[int, int]], Array]:
+def _name_repeats(shown: int, since_shown_s: float, since_clicked_s: float) -> str:
+    parts = []
+    if shown:
+        times = "once" if shown == 1 else f"{shown} times"
+        parts.append(f"shown {times}, last {timedelta(seconds=round(since_shown_s))} ago")
+    if since_clicked_s >= 0:
+        parts.append(f"clicked {timedelta(seconds=round(since_clicked_s))} ago")
+    return "; ".join(parts)
+
+
+def _largest(
+    reasons: Reasons, row: int, summed: Collection[int]
+) -> tuple[list[tuple[int, int]], Array]:
     """The key and group of the features that move any head the most, and their logits."""
     features = reasons.features
     own = np.arange(features.starts[row], features.starts[row + 1])
     # An item that was clicked twice makes the same cross twice.
     keys, groups = features.keys[own], features.groups[own]
-    keys = np.where(np.isin(groups, list(_SUMMED)), groups, keys)
+    keys = np.where(np.isin(groups, list(summed)), groups, keys)
     keys, first, which = np.unique(keys, return_index=True, return_inverse=True)
     groups, logits = groups[first], np.zeros((len(keys), reasons.logits.shape[1]))
     np.add.at(logits, which, reasons.logits[own])
