@@ -22,7 +22,7 @@ from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.users.sequences import ServingFeatures
 
 _RANK_OFFSET = 20  # of reciprocal-rank fusion
-_CUSTOM_WEIGHT = 0.02  # so that beyond its share, a source fills only what the others leave
+_CUSTOM_WEIGHT = 0.005  # so that beyond its share, a source fills only what the others leave
 _DEPTH = 2  # sources go this much deeper than the blend, where they may still agree
 
 Found = dict[str, Array]  # by source: [users, depth] keys, the best first, padded with 0
@@ -55,10 +55,10 @@ class Candidates:
             self._sources["prescored"] = Blended(Prescored(prescorer, bundle, catalogue), 2.0, 0.5)
         if model:
             self._sources["unirec"] = Blended(Search(model, items, search or model.options), 1.0)
-        self._sources["coclick"] = Blended(Coclicked(items), 0.35)
+        self._sources["coclick"] = Blended(Coclicked(items), 0.1)  # UniRec's score has them too
         self._sources["content"] = Blended(ByContent(catalogue), 0.1, 0.1)
-        self._sources["trending"] = Blended(Trending(items), 0.1)
-        self._sources["new"] = Blended(New(items), 0.02, 0.1)  # since no click vouches for them
+        self._sources["trending"] = Blended(Trending(items), 0.03)
+        self._sources["new"] = Blended(New(items), 0.005, 0.1)  # since no click vouches for them
         for name, source in self._custom.items():
             self._sources[f"custom.{name}"] = Blended(source, _CUSTOM_WEIGHT, source.share)
 
