@@ -45,7 +45,9 @@ OURS = ("request", "topic", "untold")
 # A worker serves by wall time, and closes a quiet stream's windows by it. So the loop on Kafka runs
 # in wall time, and its twin at the same pace on a simulated clock. The timers are short enough for
 # a round to be learned before the next begins, as it is with rounds of minutes and the defaults.
-BRISK_WORLD = {"users": 200, "items": 400, "visitors": 40, "round_ms": 1000, "reaction_ms": 80}
+BRISK_WORLD = {"round_ms": 1000, "reaction_ms": 80}
+# Users click more, or luck would decide so short a run.
+BRISK_WORLD |= {"users": 200, "items": 900, "visitors": 40, "base": -2.0}
 BRISK_SETTINGS = {
     "window": "200ms",
     **dict.fromkeys(("settle", "commit_interval", "flush_interval", "publish_interval"), "100ms"),

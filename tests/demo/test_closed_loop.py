@@ -1,5 +1,7 @@
 """Policies in the closed loop. The worlds are simulated, and small."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks import closed_loop
@@ -23,6 +25,14 @@ def test_the_yardsticks_are_0_and_1_and_the_hand_built_policies_lie_between():
     assert oracle.repeats > 0.2 * oracle.shown  # in a shop, they pay
     assert oracle.new_p_click == pytest.approx(oracle.new_chance)
     assert oracle.repeat_p_click == pytest.approx(oracle.repeat_chance)
+
+
+def test_the_lists_that_wait_beat_trending_with_the_default_settings():
+    keen = {"base": -2.2, "taste": 1.4, "quality": 0.4, "hatred": 0.5}
+    world = replace(WORLDS["news"], users=80, items=600, visitors=30, **keen)
+    (theirs, trending), (ours, topic) = compare(world, 36, "trending", "topic").values()
+    assert ours > theirs + 0.05
+    assert topic.expected_dislikes < 0.7 * trending.expected_dislikes
 
 
 @pytest.mark.parametrize("name", ["request", "untold"])
