@@ -163,8 +163,8 @@ def test_the_manuals_table_is_what_topics_get():
     for row in rows:
         names, *cells = (cell.strip() for cell in row.strip("|").split("|"))
         values = [int(Duration.parse(c)) if re.fullmatch(r"\d+[mhd]", c) else c for c in cells]
-        documented |= dict.fromkeys(re.findall(r"`(.*?)`", names), tuple(map(str, values)))
-    wanted = wanted_configs(Settings(), Topics.under(""), routed=True)
+        documented |= dict.fromkeys(re.findall(r"`(.*?)`", names.lower()), tuple(map(str, values)))
+    wanted = wanted_configs(Settings(surfaces={"name": {}}), Topics.under(""), routed=True)
     assert documented == {
         name: tuple(str(own.get(k, "")) for k in keys) for name, own in wanted.items()
     }
