@@ -194,12 +194,22 @@ def clicked(learner, items):
 def test_a_rule_that_one_in_a_hundred_pass_fills_the_list(new_learner, learned_retrieval):
     rules = {"where": "item.lang = user.lang"}
     learner = new_learner(lists=rules, learned_retrieval=learned_retrieval, max_items=8192)
-    listed(learner, 3000, lambda n: {"lang": n % 100})
+    listed(learner, 5000, lambda n: {"lang": n % 100})
     clicked(learner, [f"i{n}" for n in range(900) if n % 100 != 7 or n < 300])
     for lang in (7, 8):
         learner.user("ann", {"lang": lang})
         served = names(learner.recommend("ann"))
         assert len(served) == 20 and {int(item[1:]) % 100 for item in served} == {lang}
+
+
+@pytest.mark.parametrize("most", [300, 4000])
+def test_a_personal_rule_binds_every_source_in_a_large_catalogue(new_learner, most):
+    learner = new_learner(lists={"where": "item.n < user.most"}, max_items=8192)
+    listed(learner, 5000, lambda n: {"n": n, "topic": n % 7})
+    clicked(learner, [f"i{n}" for n in range(4000, 5000)])
+    learner.user("fan1", {"most": most})
+    served = names(learner.recommend("fan1", 200))
+    assert len(set(served)) == 200 and max(int(item[1:]) for item in served) < most
 
 
 def test_max_per_goes_deeper_when_all_the_best_share_an_author(new_learner):

@@ -81,23 +81,30 @@ class ContentIndex:
         cosines: Array = self._sketches(keys) @ self._sketches(np.array([key]))[0]
         return cosines.clip(-1, 1)
 
-    def suited(self, users: UserFeatures, view: Allowed, count: int) -> Array:
-        """[users, count] keys of the view, the best first, padded with 0."""
+    def wanted(self, users: UserFeatures) -> Array:
+        """[users, clicks, dislikes and traits, words] signatures, which no view changes."""
         self.catch_up()
-        found, rows = np.zeros((len(users.facts), count), np.int64), self._rows_of(view)
-        if not len(self._keys):
-            return found
         history = users.with_history(len(_CLICKS)).history
         keys = np.hstack([history[:, CLICKS], history[:, DISLIKES, : len(_DISLIKES)]])
         own = self._keys.rows(keys.ravel()).reshape(keys.shape)
         sides = {"user": users.profile, "context": users.context}
         traits = [signatures(self._sketcher.of_traits(*side))[:, None] for side in sides.items()]
-        wanted = np.hstack([np.concatenate(self._halves[:, own], axis=2), *traits])
-        for user, weights in enumerate(_WEIGHTS * wanted.any(2)):
+        return np.hstack([np.concatenate(self._halves[:, own], axis=2), *traits])
+
+    def suited(
+        self, users: UserFeatures, view: Allowed, count: int, wanted: Array | None = None
+    ) -> Array:
+        """[users, count] keys of the view, the best first, padded with 0."""
+        wanted = self.wanted(users) if wanted is None else wanted
+        found, weighing = np.zeros((len(wanted), count), np.int64), _WEIGHTS * wanted.any(2)
+        if not len(self._keys) or weighing.max(initial=0) <= 0:
+            return found
+        rows = self._rows_of(view)
+        for user, (own, weights) in enumerate(zip(wanted, weighing, strict=True)):
             if weights.max() > 0:
                 start = int(users.facts["user"][user] ^ users.facts["ts"][user] // 1000 * _SCANNED)
-                shortlist = self._shortlist(wanted[user], weights, rows, start, _SCANNED, count)
-                best = self._best(shortlist, wanted[user], weights, view)[:count]
+                shortlist = self._shortlist(own, weights, rows, start, _SCANNED, count)
+                best = self._best(shortlist, own, weights, view)[:count]
                 found[user, : len(best)] = best
         return found
 

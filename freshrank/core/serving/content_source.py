@@ -26,10 +26,12 @@ class ByContent:
     def keys(self, query: Query, count: int) -> Array:
         if not self._is_needed():
             return np.zeros((1, 0), np.int64)
-        reach = query.reach(count)
-        return query.by_view(
-            reach, lambda view, rows: self._index.suited(take(query.views, rows), view, reach)
-        )
+        reach, wanted = query.reach(count), self._index.wanted(query.views)
+
+        def find(view: View, rows: Array) -> Array:
+            return self._index.suited(take(query.views, rows), view, reach, wanted[rows])
+
+        return query.by_view(reach, find)
 
     def _is_needed(self) -> bool:
         return self._catalogue.declared != UNDECLARED or len(self._catalogue.listed) > _FEW_ITEMS

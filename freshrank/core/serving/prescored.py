@@ -1,5 +1,6 @@
 """The ranker's own source: the best, by its first pass, of a few thousand items."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,9 @@ from freshrank.models.prescoring import Pool, Prescorer
 from freshrank.state.items.catalogue import Catalogue
 
 POOL = 4096  # items. A larger view gives its trending ones, its newest, and a sample of the rest.
+# A view that may serve only one list cannot pay for such a pool. It takes its part of the pool of
+# all items if that part is no smaller than this, and otherwise makes a pool of this size.
+SMALL_POOL = 256
 OPTIMISM = 1.0
 
 
@@ -33,25 +37,45 @@ class Prescored:
     def keys(self, query: Query, count: int) -> Array:
         def find(view: View, rows: Array) -> Array:
             own = query.serving if len(query.groups) == 1 else take(query.serving, rows)
-            return self._prescorer.best(
-                self.catch_up(view), own.views, own.seen, own.excluded, count
+            is_personal = query.is_personal and view is not query.eligible
+            pool = self._cheap(view, query.eligible) if is_personal else self.catch_up(view)
+            # The worse part of a small pool is no better than the rest of its view.
+            depth = (
+                count
+                if len(pool.keys) >= min(len(view), SMALL_POOL + 1)
+                else min(count, SMALL_POOL // 4)
             )
+            return self._prescorer.best(pool, own.views, own.seen, own.excluded, depth)
 
         return query.by_view(count, find)
 
     def catch_up(self, view: View) -> Pool:
-        kept = view.derived(self, _Kept)
+        return self._kept(view, POOL, lambda: self._pool(view, POOL))
+
+    def _cheap(self, view: View, eligible: View) -> Pool:
+        def make() -> Pool:
+            shared = self.catch_up(eligible)
+            if np.count_nonzero(held := view.holds(shared.keys)) < min(len(view), SMALL_POOL):
+                return self._pool(view, SMALL_POOL)
+            return shared._replace(scores=np.where(held, shared.scores, -np.inf))
+
+        return self._kept(view, SMALL_POOL, make)
+
+    def _kept(self, view: View, size: int, make: Callable[[], Pool]) -> Pool:
+        kept = view.derived((self, size), _Kept)
         if kept.pool is None or kept.version != self._bundle.version:
-            keys = view.keys if len(view) <= POOL else self._some(view)
-            kept.version = self._bundle.version
-            kept.pool = self._prescorer.pool(keys, self._catalogue.attributes(keys), OPTIMISM)
+            kept.version, kept.pool = self._bundle.version, make()
         return kept.pool
 
-    def _some(self, view: View) -> Array:
+    def _pool(self, view: View, size: int) -> Pool:
+        keys = view.keys if len(view) <= size else self._some(view, size)
+        return self._prescorer.pool(keys, self._catalogue.attributes(keys), OPTIMISM)
+
+    def _some(self, view: View, size: int) -> Array:
         """The sample changes with each version, so that every item has its turn."""
-        slots = np.append(view.trending(POOL // 2), view.arrivals(POOL // 8))
-        keys = np.append(self._bundle.items.keys(slots), view.newest(POOL // 8))
-        dice = np.random.default_rng(self._bundle.version).integers(2**63, size=POOL - len(keys))
+        slots = np.append(view.trending(size // 2), view.arrivals(size // 8))
+        keys = np.append(self._bundle.items.keys(slots), view.newest(size // 8))
+        dice = np.random.default_rng(self._bundle.version).integers(2**63, size=size - len(keys))
         keys = np.append(keys, view.draw(dice))
         distinct: Array = keys[numbered(keys).firsts]
         return distinct

@@ -20,6 +20,7 @@ class Query(NamedTuple):
     serving: ServingFeatures
     eligible: EligibleItems  # under no rule
     groups: Sequence[tuple[View, Array]]  # each view, with the rows of the users who have it
+    is_personal: bool = False  # whether a view may serve only one list, and so must cost little
 
     @property
     def views(self) -> UserFeatures:

@@ -91,7 +91,8 @@ class Scorer:
         serving = serving._replace(
             views=rules.features(serving.views), excluded=rules.excluded(serving)
         )
-        query = Query(users, serving, eligible, rules.groups(serving.views, eligible))
+        groups = rules.groups(serving.views, eligible)
+        query = Query(users, serving, eligible, groups, rules.is_personal)
         self._surfaces.note(request, query)
         count = self._settings.candidates
         count = count if rules.k <= self._settings.top_k else max(count, 2 * rules.k)

@@ -52,6 +52,7 @@ class SurfaceRules:
         self._context: Attributes = {name.lower(): value for name, value in given.items()}
         self._rule = _both(surface.where, request.where, catalogue.declared)
         self._read = sorted(one for one in fields_of(self._rule) if one.side != "item")
+        self.is_personal = bool(self._read or request.where)
         self._ordered = ordered_fields(self._rule)
 
     def features(self, views: UserFeatures) -> UserFeatures:
