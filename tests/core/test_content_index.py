@@ -101,6 +101,14 @@ def test_a_view_that_few_items_pass_is_searched_whole(catalogue, monkeypatch):
     assert catalogue.name(ContentIndex.of(catalogue).like(key_of("7"), view, 1)[0]) == "2957"
 
 
+def test_a_common_category_counts_for_less_than_a_vector():
+    catalogue = Catalogue(ITEMS, DECLARED)
+    items = {str(n): described("emb", n % TOPICS) | {"size": f"s{n % 3}"} for n in range(900)}
+    catalogue.update_all(items)
+    found = ContentIndex.of(catalogue).like(key_of("7"), Among(range(900)), 15)
+    assert topics_of(catalogue, found) == [7] * 15
+
+
 def test_it_follows_listings_changes_and_removals():
     catalogue, view = catalogue_of("emb", 0), Among(range(1000))
     index = ContentIndex.of(catalogue)

@@ -24,7 +24,8 @@ _LANE_MASK, _SIGN = (1 << LANE_BITS) - 1, 1 << LANE_BITS - 1
 _UNIT = 2.0**-11  # of an encoded lane
 # An encoded header has its space's era here, so that a space that begins anew gets new weights.
 _ERA_SHIFT, _ERA_MASK = 26, (1 << 13) - 1
-_CROWD = 8  # words; a longer text shares out the speed of so many
+# More words than this each count for less, or a description would act as its item's second id.
+_CROWD, _DAMPING = 6, 0.75
 
 
 class Blocks(NamedTuple):
@@ -150,7 +151,7 @@ def token_terms(tokens: Ragged, words: bool, most: int) -> Terms:
         first = starts[row]
         for end in range(first + 1, count + 1):  # each text by itself, or all the plain tokens
             if end == count or (words and (keys[end] ^ keys[first]) & FIELD_MASK):
-                amounts[first:end] = math.sqrt(min(_CROWD / (end - first), 1))
+                amounts[first:end] = min(_CROWD / (end - first), 1) ** _DAMPING
                 first = end
         starts[row + 1] = count
     return Terms(starts, keys[:count], amounts[:count])

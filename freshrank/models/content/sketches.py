@@ -75,7 +75,7 @@ class Sketcher:
 
     def _add_terms(self, sketches: Array, terms: Terms, counts: Array) -> None:
         rarity = -np.log(np.maximum(counts, 1) / self._size + _RAREST)
-        weights = terms.amounts * rarity.clip(_LEAST_WEIGHT) * (terms.keys < NUMBER)
+        weights = np.sqrt(terms.amounts) * rarity.clip(_LEAST_WEIGHT) * (terms.keys < NUMBER)
         _add_codes(sketches, terms._replace(amounts=weights.astype(np.float32)), _pieces())
 
     def _add_vectors(self, sketches: Array, rows: Array, vectors: Array, name: str) -> None:
@@ -123,11 +123,14 @@ def _pieces() -> Array:
 
 @kernel
 def _add_codes(sketches: Array, terms: Terms, pieces: Array) -> None:
-    """Add each row's terms, with a length of about 1 in all. A term is some random pieces."""
+    """Add each row's terms, each as some random pieces.
+
+    They have a length of about 1 in all, or less if they say less than one rare value does.
+    """
     size = pieces.shape[1]
     for row, sketch in enumerate(sketches):
         first, last = terms.starts[row], terms.starts[row + 1]
-        total = BITS * np.square(terms.amounts[first:last]).sum()
+        total = BITS * max(np.square(terms.amounts[first:last]).sum(), np.log(_RAREST) ** 2)
         for term in range(first, last):
             weight = np.float32(terms.amounts[term] / np.sqrt(total))
             for part in range(BITS // size if terms.amounts[term] else 0):
