@@ -19,13 +19,13 @@ from freshrank.models.linear import bayesian_lr
 from freshrank.models.linear.lift import Lift
 from freshrank.schema.features import unexposed
 from freshrank.schema.formats import Fields
-from freshrank.schema.heads import BUILT_IN
+from freshrank.schema.heads import BUILT_IN, CLICK_HEAD
 
 _HEADS, _GROUPS, _COUNTED_GROUPS, _EXPOSURE, _RECENCY, _OVERLAPS = 2, 18, 13, 4, 18, 15
 _FIELDS, _SEQUENCES, _SUMMARIES = 5, 3, 5
 _FIELD_GAIN = 0.5  # of dfn
 _EXPOSURE_BYTES = 16
-_TIGHT = 10_000.0  # a prior's precision
+_TIGHT = 1e8  # a prior's precision, which its first label brings within the usual limits
 _SHARED = 1  # a user's usual say in the shared weights
 
 _LAYOUT = LoggedLayout(_HEADS)
@@ -75,14 +75,17 @@ def _upgrades(sizes: Fields) -> dict[str, tuple[type, Callable[[Array], Array]]]
 def _impressions(rows: Snapshot, name: str, model: str) -> Snapshot:
     """Each counts once, and is taken for a first showing."""
     count, notes = len(rows[f"{name}.serial"]) // 8, rows.pop(f"{name}.notes").view(np.float32)
-    columns, width = np.arange(0), Lift(BUILT_IN).logged_width
+    logged = np.zeros((count, Lift(BUILT_IN).logged_width), np.float32)
     if model != "ftrl":
         gradients = _lines(bayesian_lr.INPUT_LINES + np.arange(_GROUPS))
         columns = np.concatenate([_counted(), gradients, _LAYOUT.width + np.arange(_EXPOSURE)])
-        width += dense.Dense(1, BUILT_IN, DroppedUpdates()).logged_width
+        width = dense.Dense(1, BUILT_IN, DroppedUpdates()).logged_width + logged.shape[1]
+        logged = _spread(notes.reshape(count, len(columns)), columns, width)
+        p_click = rows[f"{name}.predicted"].view(np.float64)[CLICK_HEAD::_HEADS]
+        logged[:, dense.CLICK_LOGIT] = np.log(p_click / (1 - p_click))
     return {
         f"{name}.say": np.full(count, _SHARED, np.uint8),
-        f"{name}.logged": as_bytes(_spread(notes.reshape(count, len(columns)), columns, width)),
+        f"{name}.logged": as_bytes(logged),
         f"{name}.batch.exposure": as_bytes(unexposed(count)),
         **flatten(Ragged.blank(count), f"{name}.batch.features"),
     }
@@ -112,10 +115,13 @@ def _spread(old: Array, columns: Array, width: int, fill: float = 0) -> Array:
 
 def _priors(old: Array) -> Array:
     """A new group that an old feed's rows already have begins tight, or its variance
-    would flatten every prediction. Its prior widens as it proves right."""
+    would flatten every prediction. Its prior widens as it proves right.
+
+    Repeats are the exception: lists would go on repeating themselves meanwhile.
+    """
     priors = bayesian_lr.Priors(_HEADS).values
-    is_content = np.isin(np.arange(crosses.GROUPS), range(crosses.WORD, crosses.TRAIT_TOPIC + 1))
-    priors[0, ~is_content, :, bayesian_lr.PRECISION] = _TIGHT
+    usual = [*range(crosses.WORD, crosses.TRAIT_TOPIC + 1), crosses.REPEAT]
+    priors[0, np.delete(np.arange(crosses.GROUPS), usual), :, bayesian_lr.PRECISION] = _TIGHT
     priors[0, :_GROUPS] = old.reshape(_GROUPS, _HEADS, -1)
     return priors
 

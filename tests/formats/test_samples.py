@@ -17,7 +17,7 @@ from freshrank.core.training.trainer import Trainer
 from freshrank.embedded.shell import Embedded
 from freshrank.kernels import tables
 from freshrank.messages import Ranking
-from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION
+from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, keys_of
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.store import Store
 from freshrank.streams.kafka.sending import Sender
@@ -65,12 +65,21 @@ def changed_settings(sample):
     return load_settings(**sample.settings | {"wide": wide, "feedback": feedback})
 
 
-def assert_same_list(found, sample):
+def assert_same_list(found, sample, engine):
+    """Format 1 knew nothing of repeats. Their new features bring variance, which flattens a score,
+    and in tables this small they share FTRL's weights with older features."""
     then = msgspec.json.decode(sample.ranking, type=Ranking)
     assert len(then.items) > 10
     assert (found.as_of, found.model_version) == (then.as_of, then.model_version)
     scores = {one.item: one.score for one in then.items}
-    assert {one.item: one.score for one in found.items} == pytest.approx(scores, abs=1e-5)
+    now = {one.item: one.score for one in found.items}
+    if b"fingerprint" not in sample.checkpoint:
+        assert now == pytest.approx(scores, abs=0.02)
+        seen = engine.partition.serving_features(["u0"]).seen.values["item"]
+        scores = {item: scores[item] for item in scores if keys_of([item])[0] not in seen}
+        assert len(scores) >= 10
+        now = {item: now[item] for item in scores}
+    assert now == pytest.approx(scores, abs=1e-5)
     predicted = {one.item: one.predicted for one in found.items}
     for one in then.items:
         for kind, value in (one.predicted or {}).items():
@@ -82,7 +91,7 @@ def test_the_users_and_the_checkpoint_give_the_list_of_that_time(sample, engine)
     report = control_of(sample).trainer
     checkpoint.restore(engine.trainer, "checkpoint", report.checkpoints[-1].checksum)
     assert engine.trainer.tally.learned == report.tally.learned
-    assert_same_list(engine.rank(["u0"])[0], sample)
+    assert_same_list(engine.rank(["u0"])[0], sample, engine)
 
 
 def test_the_users_and_the_models_topic_give_the_list_of_that_time(sample, engine):
@@ -90,7 +99,9 @@ def test_the_users_and_the_models_topic_give_the_list_of_that_time(sample, engin
     records = [SimpleNamespace(topic="models", value=value) for _, value in sample.topics["models"]]
     replica.read(records)
     scorer = Scorer(engine.settings, replica.bundle, Catalogue(1))
-    assert_same_list(scorer.rank(["u0"], engine.partition.serving_features(["u0"]))[0], sample)
+    assert_same_list(
+        scorer.rank(["u0"], engine.partition.serving_features(["u0"]))[0], sample, engine
+    )
 
 
 def test_a_trainer_with_other_rates_and_a_new_kind_can_roll_back_to_the_checkpoint(sample, engine):
@@ -124,7 +135,9 @@ def test_a_trainer_comes_back_from_the_models_topic_alone(sample, engine, broker
     trainer = Trainer(changed_settings(sample), Catalogue(1))
     carry_over.restore(trainer, Stored(last.fingerprint, tally, last.rows, last.number))
     scorer = Scorer(trainer.bundle.settings, trainer.bundle, Catalogue(1))
-    assert_same_list(scorer.rank(["u0"], engine.partition.serving_features(["u0"]))[0], sample)
+    assert_same_list(
+        scorer.rank(["u0"], engine.partition.serving_features(["u0"]))[0], sample, engine
+    )
 
 
 def test_the_examples_and_the_offsets_account_for_every_event(sample, tmp_path):
