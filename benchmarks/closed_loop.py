@@ -103,7 +103,9 @@ def deployed(name: str, address: str, settings: dict[str, Any]) -> Iterator[Poli
         deployment.start()
         deployment.wait_for(lambda: all(f"{role} ready" in deployment.log() for role in _ROLES))
         client = deployment.client
-        yield OverKafka(client) if name == "topic" else OverHttp(client, deployment.url())
+        policy = OverKafka(client) if name == "topic" else OverHttp(client, deployment.url())
+        with closing(policy):
+            yield policy
 
 
 def second_half(outcomes: Sequence[Outcome]) -> Outcome:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import astuple
-from itertools import islice
+from itertools import islice, takewhile
 from tempfile import TemporaryDirectory
 from threading import Event, Thread
 
@@ -37,7 +37,7 @@ class OverKafka(Policy):
     def __init__(self, client: Client) -> None:
         self._lists: dict[str, Ranking] = {}
         self._client = client
-        self._heard = Event()
+        self._heard, self._closed = Event(), Event()
         self._run = f"{_ID_PREFIX}{self.now_ms()}-"  # or a second demo would be taken for a resend
         for rankings in client.scores(from_start=False), client.default_scores():
             Thread(target=self._listen, args=[rankings], daemon=True).start()
@@ -67,11 +67,19 @@ class OverKafka(Policy):
             self._wait_for_a_list()
         return self._lists[user]
 
+    def close(self) -> None:
+        """Stop listening, so that the topics or the broker may go."""
+        self._closed.set()
+
     def _listen(self, rankings: Generator[Ranking, None, None]) -> None:
-        with closing(rankings):
-            for ranking in rankings:
-                self._lists[ranking.user] = ranking
-                self._heard.set()
+        try:
+            with closing(rankings):
+                for ranking in takewhile(lambda _: not self._closed.is_set(), rankings):
+                    self._lists[ranking.user] = ranking
+                    self._heard.set()
+        except FreshrankError:
+            if not self._closed.is_set():
+                raise
 
     def _sleep_until(self, ms: int) -> None:
         time.sleep(max(ms - self.now_ms(), 0) / 1000)
@@ -92,7 +100,7 @@ def over_kafka(settings: Settings, say: Callable[[str], None]) -> Iterator[OverK
             settings = settings.model_copy(update={"prefix": f"demo-{time.time_ns():x}"})
             say(f"Running a deployment under --prefix {settings.prefix}, until the demo ends.\n")
             stack.enter_context(_deployment(settings))
-        yield OverKafka(stack.enter_context(Client(settings)))
+        yield stack.enter_context(closing(OverKafka(stack.enter_context(Client(settings)))))
 
 
 def feed_endlessly(settings: Settings, visitors: int) -> Iterator[Outcome]:

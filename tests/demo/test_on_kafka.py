@@ -23,5 +23,8 @@ def test_the_default_list_is_served_and_lists_by_topic_and_by_request_are_gauged
 
     by_topic = gauged_after(waiting, 10)
     assert by_topic.served_calibration > 0
-    gauged_after(OverHttp(deployment.client, deployment.url()), by_topic.served_clicks + 10)
+    asking = OverHttp(deployment.client, deployment.url())
+    gauged_after(asking, by_topic.served_clicks + 10)
+    for policy in waiting, asking:
+        policy.close()
     assert "p_click as served over observed" in deployment.command("status").stdout
