@@ -96,7 +96,8 @@ def record(deployment):
     sample = Sample(SETTINGS, stored, checkpoint, b"")
     ranking = ranking_at_the_clock(sample, deployment.folder / "users")
     scores = [{one.item: one.score for one in own.items} for own in (ranking, published)]
-    assert scores[0] == pytest.approx(scores[1], abs=0.005)
+    # A few seconds can move a repeat into another bucket of time since it was shown.
+    assert scores[0] == pytest.approx(scores[1], abs=0.03)
     sample.ranking = msgspec.json.encode(ranking)
     return sample
 
