@@ -1,7 +1,7 @@
 """Which attributes are declared as text or as vectors, and what makes a value of theirs bad."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -69,7 +69,7 @@ def how_to_declare(name: str) -> str:
 
 def vector_of(value: Value | list[Value]) -> NDArray[np.float64]:
     """A list of numbers, or text that lists them. It is empty for none. Raises `ValueError`."""
-    parts: list[Value] | list[str]
+    parts: Sequence[Value]
     if isinstance(value, str):
         text = value.strip().strip("[](){}").strip()
         parts = text.split(next((mark for mark in "|;," if mark in text), None))

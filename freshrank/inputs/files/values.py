@@ -39,9 +39,9 @@ def read_fields(
             size += table.column(name).cells.gather(rows).str.len_bytes().fill_null(0).to_numpy()
             continue
         integers = table.column(name).integers
-        if not integers and _looks_like_vectors(cells := table.column(name).cells):
+        if not integers and _looks_like_vectors(whole := table.column(name).cells):
             advice = f"if it is an embedding, {how_to_declare(attribute)}"
-            table.warn(name, cells.matches(_EMBEDDING), f"its numbers' order is lost; {advice}")
+            table.warn(name, whole.matches(_EMBEDDING), f"its numbers' order is lost; {advice}")
         column, convert = (integers, None) if integers else _interpret(table, name)
         cells = column.gather(rows)
         codes, firsts = numbered(keys_of_cells(cells))

@@ -40,8 +40,8 @@ def sample_file(
     unused: dict[str, pl.Series | None] = dict.fromkeys(log.unused)
     labels = None
     if isinstance(log, FlatLog):
-        declared = {head.name: pl.col(FEEDBACK + head.name) > 0 for head in heads[len(BUILT_IN) :]}
-        labels = rows.select("click", "dislike", **declared)
+        kinds = {head.name: pl.col(FEEDBACK + head.name) > 0 for head in heads[len(BUILT_IN) :]}
+        labels = rows.select("click", "dislike", **kinds)
         absent = pl.lit(None, pl.String)
         rows = rows.with_columns(kind=pl.lit(IMPRESSION, pl.Int8), id=absent, impression=absent)
         if unused:

@@ -83,7 +83,8 @@ def with_content(batch: Batch, plain: Features) -> Features:
     if not own:
         return plain
     starts = plain.starts.copy()
-    starts[1:] += sum(np.diff(one.left.starts) * np.diff(one.right.starts) for one in own).cumsum()
+    for cross in own:
+        starts[1:] += (np.diff(cross.left.starts) * np.diff(cross.right.starts)).cumsum()
     features = Features(starts, *(np.empty(starts[-1], column.dtype) for column in plain[1:]))
     ends = starts[:-1].copy()
     for cross in own:

@@ -111,7 +111,7 @@ class Space:
                 break
         self._progress.values[0] = length, others, new, fitted, era
         self._progress.dirty[0] = CHANGED
-        return (row + 1 if is_due else len(vectors)), is_due
+        return (int(row) + 1 if is_due else len(vectors)), is_due
 
     def _warn(self, length: int, other: int) -> None:
         self._has_warned = True
