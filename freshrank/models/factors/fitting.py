@@ -5,7 +5,7 @@ recent labels are kept in a ring, each linked to the one before of its user and 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,11 +39,11 @@ LABEL = np.dtype(
 CHAIN = np.dtype([("latest", "<i8"), ("fresh", "<i8")])
 
 MOST_LABELS = 1024  # that one vector is fitted to
-_REFITS = 16, 8  # by side: a vector is fitted again once its labels grow by one part in so many
-_BIAS_PRECISION, _LEAST_PRECISION = 3.0, 2.0
+_REFITS = 12, 8  # by side: a vector is fitted again once its labels grow by one part in so many
+_BIAS_PRECISION, _LEAST_PRECISION, _NOISE = 3.0, 1.5, 1.2
 _LONGEST_STEP = 1.0
 _SEED = 0.1  # the spread of users' priors, without which all vectors would stay at zero
-_ATTRIBUTE_RATE, _ATTRIBUTE_DECAY = 0.007, 0.05
+_ATTRIBUTE_RATE, _ATTRIBUTE_DECAY = 0.015, 0.05
 
 
 class Tables(NamedTuple):
@@ -137,7 +137,7 @@ def fit(tables: Tables, side: int, row: int, attributes: Array, is_shared: bool)
         _sum_labels(tables, side, row, found, fresh)
     _write_mean(tables.rows, side, entry.key, attributes, mean)
     # Noise grows with the root of the evidence, and must never pass for a factor.
-    precision = _LEAST_PRECISION + math.sqrt(scale * weight)
+    precision = _LEAST_PRECISION + _NOISE * math.sqrt(scale * weight)
     for i in range(SIZE):
         own = _BIAS_PRECISION if i < BIASES else precision
         for j in range(SIZE):
@@ -196,14 +196,14 @@ def _sum_labels(tables: Tables, side: int, row: int, most: int, pulling: int) ->
         partner = tables.rows[label.rows[1 - side]]
         if _check(partner.key) != label.checks[1 - side]:
             continue
-        logit = np.float32(offsets[0] + offsets[label.offsets[0]] + offsets[label.offsets[1]])
+        logit = offsets[0] + offsets[label.offsets[0]] + offsets[label.offsets[1]]
         for i in range(SIZE):
             other[i] = partner.vector[i]
             logit += vector[i] * partner.vector[i]
-        p = np.float32(1 / (1 + math.exp(-logit)))
-        error, variance = np.float32((label.clicked - p) * (found <= pulling)), p - p * p
-        weight += variance
-        _add_label(hessian, gradient, other, error, variance)
+        p: Any = np.float32(1 / (1 + math.exp(-logit)))
+        error: Any = np.float32((label.clicked - p) * (found <= pulling))
+        weight += p - p * p
+        _add_label(hessian, gradient, other, error, p - p * p)
     return found, weight
 
 

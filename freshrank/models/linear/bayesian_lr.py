@@ -13,7 +13,7 @@ import numpy as np
 from freshrank.kernels.columns import Array, Record
 from freshrank.kernels.jit import inlined
 from freshrank.kernels.tables import CHANGED, ArrayTable
-from freshrank.models.features.crosses import BIAS_NOW, GROUPS, LASTING, USER_ATTRIBUTE_NOW
+from freshrank.models.features.crosses import BIAS_NOW, GROUPS, ITEM, LASTING, USER_ATTRIBUTE_NOW
 from freshrank.models.linear.vectors import (
     Lanes,
     count_not_finite,
@@ -47,7 +47,10 @@ DRIFT_S[USER_ATTRIBUTE_NOW] = 400
 PRECISION = 0  # a prior's first column; the second is its optimiser's sum of squared gradients
 _TUNING_RATE = 0.1
 _MAX_SQUARES = 1000.0  # keeps a floor under that rate
-_LEAST_PRECISION, _MOST_PRECISION = 0.25, 10_000.0
+_LEAST_PRECISION, _MOST_PRECISION = 0.25, np.full(GROUPS, 10_000.0)
+# A feed keeps showing the items that were lucky. Judged on those, items would all seem alike, and
+# a new one would need too many clicks to rise.
+_MOST_PRECISION[ITEM] = 2.2
 
 
 def fields(heads: int) -> list[tuple[object, ...]]:
@@ -179,6 +182,6 @@ def tune(priors: Array, logged: Array, label: Label) -> bool:
         gradient = error * load(logged, (_GRADIENTS + group) * heads, value)
         squares = min(squares + gradient * gradient, _MAX_SQUARES)
         step = _TUNING_RATE * gradient / math.sqrt(single(squares) + 1e-4)
-        precision = min(max(precision - precision * step, _LEAST_PRECISION), _MOST_PRECISION)
+        precision = min(max(precision - precision * step, _LEAST_PRECISION), _MOST_PRECISION[group])
         store_columns(priors, group, precision, squares)
     return True
