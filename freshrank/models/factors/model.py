@@ -1,6 +1,7 @@
 """The factorisation as a ranker uses it: a few signals for each row, learned from its clicks."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -61,7 +62,7 @@ class Factors:
         own = self.rows, self._chains, self._labels
         columns = (column for table in own for column in (table.values, table.dirty))
         tables = Tables._make([*columns, self._totals.values, np.empty((SIZE + 3, SIZE), "f4")])
-        scratch = np.empty((4, SIZE), np.float32)
+        scratch = np.empty((5, SIZE), np.float32)
         if dropped := _walk(tables, batch, schedule, logged, first_column, scratch):
             self._dropped.add(dropped)
         if schedule.operation.any():
@@ -91,6 +92,10 @@ def _walk(
         elif operation == Operation.CORRECT and abs(label) > 0:
             user = batch.views.facts[row].user
             fitting.relabel(tables, user, batch.item[row], label > 0, is_shared)
+            if is_shared:  # its signals as shown are gone, so those of now stand in
+                _describe_user(tables.rows, batch, row, scratch)
+                _describe(tables, batch, row, scratch, scratch[-1])
+                _learn_totals(tables.totals, _offsets_of(batch, row), label, False, scratch[-1])
     return dropped
 
 
@@ -133,16 +138,14 @@ def _describe(tables: Tables, batch: Batch, row: int, scratch: Array, signals: A
 def _learn(
     tables: Tables, batch: Batch, row: int, clicked: bool, is_shared: bool, signals: Array
 ) -> int:
-    totals, facts, exposure = tables.totals[0], batch.views.facts[row], batch.exposure[row]
+    totals, facts, offsets = tables.totals[0], batch.views.facts[row], _offsets_of(batch, row)
     totals.labels += 1
     at, now_s = totals.labels % len(tables.labels), max(facts.ts // 1000, 0)
     label, totals.now_s = tables.labels[at], max(totals.now_s, now_s)
-    repeats = _REPEATS if exposure.since_clicked_s >= 0 else min(exposure.shown, _REPEATS - 1)
-    label.offsets[0] = 1 + min(max(batch.position[row], 0), _POSITIONS - 1)
-    label.offsets[1] = 1 + _POSITIONS + repeats
+    label.offsets[0], label.offsets[1] = offsets
     label.clicked, tables.labels_dirty[at] = clicked, CHANGED
     if is_shared:
-        _learn_totals(tables.totals, label.offsets, clicked, signals)
+        _learn_totals(tables.totals, offsets, np.float32(clicked), True, signals)
 
     profile, own = attributes_of(batch.views.profile, row), attributes_of(batch.attributes, row)
     user = fitting.link(tables, USER, ~facts.user, profile, now_s, True)
@@ -158,10 +161,19 @@ def _learn(
 
 
 @inlined
-def _learn_totals(table: Array, chosen: Array, clicked: bool, signals: Array) -> None:
+def _offsets_of(batch: Batch, row: int) -> tuple[int, int]:
+    exposure = batch.exposure[row]
+    repeats = _REPEATS if exposure.since_clicked_s >= 0 else min(exposure.shown, _REPEATS - 1)
+    return 1 + min(max(batch.position[row], 0), _POSITIONS - 1), 1 + _POSITIONS + repeats
+
+
+@routine
+def _learn_totals(
+    table: Array, chosen: tuple[int, int], label: Any, is_new: bool, signals: Array
+) -> None:
     """The offsets and the scale answer to what the vectors said before they knew the label."""
     totals, taste = table[0], signals[TASTE]
-    own = 0, np.int64(chosen[0]), np.int64(chosen[1])
+    own = 0, chosen[0], chosen[1]
     logit, variance = taste + signals[ITEM_BIAS] + signals[USER_BIAS], 0.0
     if not math.isfinite(logit):
         return
@@ -169,7 +181,7 @@ def _learn_totals(table: Array, chosen: Array, clicked: bool, signals: Array) ->
         logit += totals.offsets[at]
         variance += 1 / (1 + totals.precisions[at])
     p = 1 / (1 + odds_of(-logit))
-    error, curvature = clicked - p, p * (1 - p)
+    error, curvature = label - p * is_new, p * (1 - p) * is_new
     for at in own:
         totals.offsets[at] += error / (1 + totals.precisions[at]) / (1 + curvature * variance)
         totals.precisions[at] = min(totals.precisions[at] + curvature, _MOST_PRECISION)
