@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import msgspec
 
-from freshrank.core.serving.calibration import ServedClicks
+from freshrank.core.serving.served_clicks import ServedClicks
 from freshrank.core.training.progress import Learned, Tally
 from freshrank.runtime.notice import Notice
 

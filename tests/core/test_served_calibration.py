@@ -5,7 +5,7 @@ import pytest
 
 from freshrank import Learner
 from freshrank.core.serving import calibration
-from freshrank.core.serving.calibration import ServedClicks
+from freshrank.core.serving.served_clicks import ServedClicks
 from freshrank.messages import DAY_MS, Ranking, ScoredItem
 from tests.driver import small_settings
 from tests.simulated_log import START_MS

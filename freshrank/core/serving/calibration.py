@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from freshrank.core.serving.served_clicks import ServedClicks
 from freshrank.messages import DAY_MS, ScoredItem
 from freshrank.schema.events import BEGINNING, key_of
 from freshrank.schema.examples import Examples, Step
@@ -20,7 +21,6 @@ _MEMORY_CLICKS = 1000
 # Before an impression is applied, it and its clicks have brought new lists on every surface.
 _LISTS_OF_A_USER = 32
 _IDLE_MS = 7 * DAY_MS
-_FEWEST_CLICKS = 10
 _LABELLING = np.isin(list(Step), [Step.CLOSED, Step.CLOSED_EARLY, Step.CORRECTED, Step.FORGOTTEN])
 
 
@@ -33,22 +33,6 @@ class ServedList(Protocol):
     def items(self) -> Sequence[ScoredItem]: ...
     @property
     def as_of(self) -> int | None: ...
-
-
-class ServedClicks(NamedTuple):
-    """Decayed sums over the first places of served lists that were then shown."""
-
-    predicted: float = 0.0
-    observed: float = 0.0
-
-    @staticmethod
-    def total(parts: Iterable["ServedClicks"]) -> "ServedClicks":
-        return ServedClicks(*map(sum, zip(*parts, strict=True)))
-
-    @property
-    def calibration(self) -> float | None:
-        """Predicted over observed, once there is enough of either to tell."""
-        return self.predicted / max(self.observed, 1) if max(self) >= _FEWEST_CLICKS else None
 
 
 class _First(NamedTuple):

@@ -6,7 +6,7 @@ from operator import attrgetter
 import msgspec
 
 from freshrank.config import Settings
-from freshrank.core.serving.calibration import ServedClicks
+from freshrank.core.serving.served_clicks import ServedClicks
 from freshrank.runtime.status import Status
 from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.admin import offset_ranges, partition_counts

@@ -6,7 +6,7 @@ import time
 import msgspec
 
 from freshrank.config import Settings
-from freshrank.core.serving.calibration import ServedClicks
+from freshrank.core.serving.served_clicks import ServedClicks
 from freshrank.runtime.notice import Notice
 
 _ALIVE_SESSIONS = 2
