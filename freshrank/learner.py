@@ -107,10 +107,12 @@ class Learner(calls.EventCalls):
         The folder is only read. Load only one that you trust, since its settings may name classes
         to import.
 
-        >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
-        ...     learner.save("state")
-        >>> with Learner.load("state", objective={"click": 1, "dislike": -5}) as loaded:
-        ...     loaded.settings.model, loaded.settings.objective
+        >>> from tempfile import TemporaryDirectory
+        >>> with TemporaryDirectory() as folder:
+        ...     with Learner(model="ftrl", learned_retrieval=False) as learner:
+        ...         learner.save(folder)
+        ...     with Learner.load(folder, objective={"click": 1, "dislike": -5}) as loaded:
+        ...         loaded.settings.model, loaded.settings.objective
         ('ftrl', {'click': 1.0, 'dislike': -5.0})
         """
         state = Path(folder)
