@@ -142,13 +142,13 @@ def test_exploring_keeps_the_order_of_the_other_entries(start):
     assert all(entry.explored == (entry.propensity is not None) for entry in entries)
 
 
-def test_the_default_explores_about_a_twentieth_all_over_the_list(start):
+def test_the_default_explores_about_a_hundredth_all_over_the_list(start):
     engine = start(top_k=10, candidates=100)
     engine.update_items(ItemUpdate(f"item-{n}") for n in range(500))
-    rankings = engine.rank([f"user-{n}" for n in range(1000)])
+    rankings = engine.rank([f"user-{n}" for n in range(3000)])
     explored = np.array([[entry.explored for entry in one.items] for one in rankings])
-    assert 0.04 < explored.mean() < 0.055
-    assert explored.mean(0).min() > 0.025
+    assert 0.008 < explored.mean() < 0.011
+    assert explored.mean(0).min() > 0.004
     reached = {entry.item for one in rankings for entry in one.items}
     assert any(f"item-{n}" in reached for n in range(100))  # far from the candidates
 

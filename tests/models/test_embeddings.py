@@ -74,8 +74,9 @@ def test_a_bag_reads_as_the_mean_of_its_rows_and_an_item_as_their_signed_sum(siz
 
 
 def test_each_field_and_sequence_of_the_chosen_rows_gets_a_bag():
-    batch = Batch.blank(2, 3)._replace(item=np.array([0, 2]), attributes=Ragged.of([[], [3, 12]]))
-    batch.views.facts["user"], batch.views.history[1, 0, :2] = 2, [-8, 7]
+    attributes = Ragged.of([[], [3, 12, -5]])  # a word or a vector is negative, and has no row
+    batch = Batch.blank(2, 3)._replace(item=np.array([0, 2]), attributes=attributes)
+    batch.views.facts["user"], batch.views.history[1, 0, :2] = 2, [8, 7]
     bags = field_bags(batch, np.array([1, 0]), ROWS, np.array([True]))
     rows = [bags.row(bag).tolist() for bag in range(12)]
     assert rows[:6] == [[6], [3], [4, 5], [], [], [1, 8]]
