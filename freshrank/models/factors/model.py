@@ -182,8 +182,10 @@ def _learn_totals(
         variance += 1 / (1 + totals.precisions[at])
     p = 1 / (1 + odds_of(-logit))
     error, curvature = label - p * is_new, p * (1 - p) * is_new
+    # The vectors are fitted without the scale. Offsets that had it would drive all biases up.
+    surprise = label - is_new / (1 + odds_of(taste - taste / math.exp(totals.log_scale) - logit))
     for at in own:
-        totals.offsets[at] += error / (1 + totals.precisions[at]) / (1 + curvature * variance)
+        totals.offsets[at] += surprise / (1 + totals.precisions[at]) / (1 + curvature * variance)
         totals.precisions[at] = min(totals.precisions[at] + curvature, _MOST_PRECISION)
     totals.scale_precision = min(totals.scale_precision + curvature * taste**2, _MOST_PRECISION)
     moved = totals.log_scale + error * taste / (_SCALE_PRIOR + totals.scale_precision)
