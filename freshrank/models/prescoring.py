@@ -14,6 +14,7 @@ from freshrank.kernels import heaps
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import inlined, kernel, routine
 from freshrank.kernels.keysets import cell_of, cells_for
+from freshrank.kernels.selection import floor_of_best
 from freshrank.kernels.tables import DroppedUpdates, Table
 from freshrank.models.factors import model as factors
 from freshrank.models.factors import vectors
@@ -57,6 +58,7 @@ _COLUMNS = np.array(
 )
 _PRIOR = Prior(variance=0.02, drift=1e-6)
 _MOST_TOKENS = 256  # the commonest attributes of a pool are looked up for each user
+_KEPT_TRAITS = 509  # a prime
 
 
 class Pool(NamedTuple):
@@ -70,6 +72,10 @@ class Pool(NamedTuple):
     holders: Ragged  # for each of those, the items that have it
     cells: Array  # the keys as a set
     items: Array  # by cell
+    traits: (
+        Array  # [_KEPT_TRAITS] a cache of the tokens of profiles and contexts, which users share
+    )
+    trait_weights: Array  # [_KEPT_TRAITS, tokens] float32
 
 
 class _Model(NamedTuple):
@@ -106,7 +112,10 @@ class Prescorer:
         order = np.argsort(which, kind="stable")
         owners = np.arange(len(keys)).repeat(attributes.sizes)[order[np.isin(which[order], kept)]]
         holders = Ragged.sized(counts[kept], owners)
-        return Pool(keys, scores, own, inverse_lengths, tokens[kept], holders, *_index(keys))
+        cache = np.zeros(_KEPT_TRAITS, np.int64), np.empty((_KEPT_TRAITS, len(kept)), np.float32)
+        return Pool(
+            keys, scores, own, inverse_lengths, tokens[kept], holders, *_index(keys), *cache
+        )
 
     def best(
         self, pool: Pool, users: UserFeatures, seen: Ragged, excluded: Ragged, count: int
@@ -189,7 +198,7 @@ def _best(
         np.empty(count, np.int64),
         np.empty((2, SIZE), np.float32),
     )
-    room = crosses.REPEAT_FEATURES
+    totals, room = np.empty(len(pool.tokens)), crosses.REPEAT_FEATURES
     keys, groups, values = (
         np.empty(room, np.int64),
         np.empty(room, np.int8),
@@ -197,7 +206,7 @@ def _best(
     )
     for user in range(len(found)):
         _start_from_vectors(model, pool, users, user, queries, scores)
-        _add_attributes(model, pool, users, user, scores)
+        _add_attributes(model, pool, users, user, totals, scores)
         own = seen.values[seen.starts[user] : seen.starts[user + 1]]
         _add_repeats(model, pool, own, Features(keys, keys, groups, values), scores)
         for at in range(excluded.starts[user], excluded.starts[user + 1]):
@@ -206,8 +215,9 @@ def _best(
                 scores[item] = -math.inf
         for i in range(count):
             worst[i], best[i] = math.inf, -1
+        floor = floor_of_best(scores, count)
         for item in range(len(scores)):
-            if scores[item] > -worst[0]:
+            if scores[item] >= floor and scores[item] > -worst[0]:
                 heaps.pop(worst, best, count)
                 heaps.push(worst, best, count - 1, -np.float64(scores[item]), item)
         for size in range(count, 0, -1):
@@ -237,20 +247,32 @@ def _start_from_vectors(
 
 @routine
 def _add_attributes(
-    model: _Model, pool: Pool, users: UserFeatures, user: int, scores: Array
+    model: _Model, pool: Pool, users: UserFeatures, user: int, totals: Array, scores: Array
 ) -> None:
     weights, _, worth, _ = model
     key, now_s = users.facts[user].user, max(users.facts[user].ts // 1000, 0)
-    profile, context = attributes_of(users.profile, user), attributes_of(users.context, user)
     for i, token in enumerate(pool.tokens):
-        total = worth[_LIKED] * _mean(weights, crosses.USER_ATTRIBUTE, key, token, now_s)
-        total += worth[_MOOD] * _mean(weights, crosses.USER_ATTRIBUTE_NOW, key, token, now_s)
-        for trait in profile:
-            total += worth[_TRAITS] * _mean(weights, crosses.PROFILE_ATTRIBUTE, trait, token, now_s)
-        for trait in context:
-            total += worth[_TRAITS] * _mean(weights, crosses.CONTEXT_ATTRIBUTE, trait, token, now_s)
+        totals[i] = worth[_LIKED] * _mean(weights, crosses.USER_ATTRIBUTE, key, token, now_s)
+        totals[i] += worth[_MOOD] * _mean(weights, crosses.USER_ATTRIBUTE_NOW, key, token, now_s)
+    for trait in attributes_of(users.profile, user):
+        _add_trait(model, pool, crosses.PROFILE_ATTRIBUTE, trait, totals)
+    for trait in attributes_of(users.context, user):
+        _add_trait(model, pool, crosses.CONTEXT_ATTRIBUTE, trait, totals)
+    for i, total in enumerate(totals):
         for at in range(pool.holders.starts[i], pool.holders.starts[i + 1] if total else 0):
             scores[pool.holders.values[at]] += total
+
+
+@routine
+def _add_trait(model: _Model, pool: Pool, group: int, trait: int, totals: Array) -> None:
+    row = trait % _KEPT_TRAITS
+    own = pool.trait_weights[row]
+    if pool.traits[row] != trait or not trait:
+        pool.traits[row] = trait
+        for i, token in enumerate(pool.tokens):
+            own[i] = model.worth[_TRAITS] * _mean(model.weights, group, trait, token, model.now_s)
+    for i in range(len(totals)):
+        totals[i] += own[i]
 
 
 @routine

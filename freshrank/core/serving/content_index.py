@@ -68,7 +68,7 @@ class ContentIndex:
         own = signatures(self._sketches(np.array([key])))
         rows = self._rows_of(view)
         shortlist = self._shortlist(own, np.ones(1), rows, 0, len(self._keys.used), count)
-        keys = self._best(shortlist, own, np.ones(1), view)
+        keys = self._best(shortlist, own, np.ones(1), view, 4 * count + 1)
         keys = keys[keys != key][: 4 * count]
         likeness = self.likeness(key, keys)
         best = np.argsort(-likeness, kind="stable")[:count]
@@ -84,8 +84,10 @@ class ContentIndex:
     def wanted(self, users: UserFeatures) -> Array:
         """[users, clicks, dislikes and traits, words] signatures, which no view changes."""
         self.catch_up()
-        history = users.with_history(len(_CLICKS)).history
-        keys = np.hstack([history[:, CLICKS], history[:, DISLIKES, : len(_DISLIKES)]])
+        history = users.with_history(max(len(_CLICKS), users.history.shape[2])).history
+        keys = np.hstack(
+            [history[:, CLICKS, : len(_CLICKS)], history[:, DISLIKES, : len(_DISLIKES)]]
+        )
         own = self._keys.rows(keys.ravel()).reshape(keys.shape)
         sides = {"user": users.profile, "context": users.context}
         traits = [signatures(self._sketcher.of_traits(*side))[:, None] for side in sides.items()]
@@ -104,7 +106,7 @@ class ContentIndex:
             if weights.max() > 0:
                 start = int(users.facts["user"][user] ^ users.facts["ts"][user] // 1000 * _SCANNED)
                 shortlist = self._shortlist(own, weights, rows, start, _SCANNED, count)
-                best = self._best(shortlist, own, weights, view)[:count]
+                best = self._best(shortlist, own, weights, view, count)
                 found[user, : len(best)] = best
         return found
 
@@ -180,12 +182,14 @@ class ContentIndex:
         stretches = ((first, self._halves[0, first : first + half]) for first in firsts)
         return np.concatenate([first + _nearest(own, vote, count // 2) for first, own in stretches])
 
-    def _best(self, rows: Array, wanted: Array, weights: Array, view: Allowed) -> Array:
+    def _best(self, rows: Array, wanted: Array, weights: Array, view: Allowed, count: int) -> Array:
         scores, keys = _scores(self._halves, rows, wanted, weights), self._keys.keys[rows]
-        order = np.argsort(-scores, kind="stable")
-        keys = keys[order[scores[order] > 0]]
-        best: Array = keys[(keys != 0) & view.holds(keys)]
-        return best
+        # A positive float's bits sort as it does, and distinct integers need no stable sort.
+        bits = scores.astype(np.float32).view(np.int32).astype(np.int64)
+        order = np.sort((np.arange(len(rows)) - (bits << 32))[(scores > 0) & (keys != 0)])
+        keys = keys[order & 0xFFFFFFFF]
+        best: Array = keys[:count]
+        return best if view.holds(best).all() else keys[view.holds(keys)][:count]
 
 
 @intrinsic

@@ -21,6 +21,7 @@ from freshrank.kernels import heaps
 from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.kernels.jit import loop, prefetch, routine, spliced, summing_routine
 from freshrank.kernels.keysets import cell_of, cells_for
+from freshrank.kernels.selection import floor_of_best
 from freshrank.models.unirec.inputs import Histories, Prior
 from freshrank.state.items import buckets
 from freshrank.state.items.coclicks import NEIGHBOURS, gather, prefetch_list
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 _AHEAD = 8  # vectors on their way from memory
 _PER_CACHE_LINE = 16  # of a vector's elements
+_TOGETHER = 8  # users, for whom each vector of the head is read once
 _LINKED = 256  # a user's strongest co-clicked items; any other has strength 0
 
 
@@ -116,6 +118,8 @@ class _Scratch(NamedTuple):
     barred: Array  # a set of slots, each plus 1
     seen: Array  # a set of keys
     reached: Array  # the slots that one step finds
+    head_tastes: Array  # [_TOGETHER, head] float32, for the users of the present turn
+    head_scores: Array  # [head] float32
 
     @staticmethod
     def with_room(head: _Head, clicks: int, excluded: Ragged, count: int) -> "_Scratch":
@@ -128,6 +132,8 @@ class _Scratch(NamedTuple):
             np.empty(cells_for(excluded.sizes.max() + _LINKED), np.int64),
             np.empty(cells_for(head.steps * NEIGHBOURS), np.int64),
             np.empty(NEIGHBOURS, np.int64),
+            np.empty((_TOGETHER, len(head.slots)), np.float32),
+            np.empty(len(head.slots), np.float32),
         )
 
 
@@ -145,6 +151,10 @@ def _search(
     """`excluded` holds slots, as will `found`, [users, count], padded with -1."""
     count = found.shape[1]
     for user in range(len(queries)):
+        if not user % _TOGETHER:
+            _taste(
+                tables.vectors, head.slots, queries[user : user + _TOGETHER], scratch.head_tastes
+            )
         for i in range(count):
             scratch.worst[i], scratch.best[i] = np.inf, -1
         for cells in (scratch.barred, scratch.seen):
@@ -155,7 +165,8 @@ def _search(
         waiting = _link(
             tables, prior, queries[user], linked.slots[user], linked.strengths[user], scratch
         )
-        waiting = _scan(tables.vectors, head, queries[user], scratch, waiting)
+        reach = count + excluded.starts[user + 1] - excluded.starts[user]
+        waiting = _scan(head, scratch.head_tastes[user % _TOGETHER], reach, scratch, waiting)
         for slot in linked.clicked[user]:
             if slot >= 0:
                 waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, np.inf, slot)
@@ -183,16 +194,27 @@ def _link(
     return waiting
 
 
-@spliced
-def _scan(vectors: Array, head: _Head, query: Array, scratch: _Scratch, waiting: int) -> int:
-    """Return the size of the frontier, which gains whatever was for a time among the best."""
-    slots = head.slots
+@routine
+def _taste(vectors: Array, slots: Array, queries: Array, tastes: Array) -> None:
     for i in range(len(slots)):
         _prefetch_vector(vectors, slots[min(i + _AHEAD, len(slots) - 1)])
-        taste = np.float64(_dot(query, vectors[slots[i]]))
-        if taste + head.log_priors[i] > -scratch.worst[0]:
+        for user in range(len(queries)):
+            tastes[user, i] = _dot(queries[user], vectors[slots[i]])
+
+
+@spliced
+def _scan(head: _Head, tastes: Array, reach: int, scratch: _Scratch, waiting: int) -> int:
+    """Return the size of the frontier, which gains whatever was for a time among the best."""
+    slots, scores = head.slots, scratch.head_scores
+    for i in range(len(slots)):
+        scores[i] = tastes[i] + head.log_priors[i]
+    floor = -np.inf if head.steps else floor_of_best(scores, reach)
+    for i in range(len(slots)):
+        taste = np.float64(tastes[i])
+        if scores[i] >= floor and taste + head.log_priors[i] > -scratch.worst[0]:
             _admit(scratch, slots[i], taste + head.log_priors[i])
-            waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, taste, slots[i])
+            if head.steps:
+                waiting = heaps.push(scratch.tastes, scratch.frontier, waiting, taste, slots[i])
     return waiting
 
 
