@@ -4,9 +4,11 @@ import asyncio
 import time
 
 from freshrank.config.saving import with_changes
+from freshrank.schema.queries import Recommend
 from freshrank.streams.admin.status import read_status
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.topics.layout import FORGET_HEADER
-from tests.rig import ITEMS, TOP_K, USERS
+from tests.rig import ITEMS, PARTITIONS, TOP_K, USERS
 
 RULES = {"where": "item.stock > 0 AND item.min_age <= user.age"}
 RAIL = {"max_age": "1h", "max_per": {"author": 1}, "top_k": 4}
@@ -117,5 +119,21 @@ def test_every_page_brings_a_list_and_an_idle_users_follows_the_catalogue(make_r
             assert len(rig.records) == 2  # nothing has changed
             rig.client.item("new", {})
             await rig.until(lambda: "new" in rig.items_of("ann"))
+
+    asyncio.run(work())
+
+
+def test_items_age_in_a_partition_that_has_had_no_event(make_rig):
+    rig = make_rig(lists={"max_age": "1h", "where": "user.age > 0"}, top_k=len(ITEMS))
+    rig.client.item(ITEMS[0], {"published": int(1000 * (time.time() - 2 * HOUR_S))})
+    rig.client.user("ann", {"age": 30})
+
+    async def work():
+        async with rig.working():
+            await rig.until(lambda: rig.items_of("ann"))
+            answer = await rig.worker.answer(
+                partition_of("ann", PARTITIONS), Recommend("ann"), explain=False
+            )
+            assert {one.item for one in answer.items} == {*rig.items_of("ann")} == {*ITEMS[1:]}
 
     asyncio.run(work())

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -44,9 +43,7 @@ class DefaultLists:
         self._written: dict[str, tuple[int, list[str]] | None] = {}
         self._retired: set[str] = set()
 
-    async def step(
-        self, task: PartitionTask, scorer: Scorer | None, now_ms: Callable[[], int]
-    ) -> None:
+    async def step(self, task: PartitionTask, scorer: Scorer | None) -> None:
         """With no `scorer`, as when the worker cannot rank, the lists are withdrawn."""
         self._retired |= task.retired
         if self._news:
@@ -65,7 +62,7 @@ class DefaultLists:
         lists: dict[str, Ranking | None] = dict.fromkeys([*self._retired, *surfaces])
         if scorer:
             for name in surfaces:
-                making = partial(scorer.default_list, now_ms(), ListRequest(name))
+                making = partial(scorer.default_list, task.worker_ms(), ListRequest(name))
                 lists[name] = await self._executor.take_briefly(making)
         changed = {
             name: own for name, own in lists.items() if _gist(own) != self._written.get(name, ())

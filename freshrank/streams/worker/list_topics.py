@@ -8,10 +8,8 @@ from functools import partial
 from freshrank.config import Settings
 from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.runtime.executor import SerialExecutor
-from freshrank.schema.events import BEGINNING
 from freshrank.streams.kafka.waiting import finish_all
 from freshrank.streams.topics.layout import Layout, can_mend
-from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker.default_lists import DefaultLists
 from freshrank.streams.worker.partition_task import Commit, PartitionTask
 from freshrank.streams.worker.upkeep import Serving, Upkeep
@@ -54,7 +52,7 @@ class ListTopics:
             await self._default_lists.stop()
         else:
             scorer = self._serving.scorer() if can_rank else None
-            await self._default_lists.step(tasks[0], scorer, partial(serving_ms, tasks.values()))
+            await self._default_lists.step(tasks[0], scorer)
         for name, upkeep in self.published.items():
             # A user who is queued gets a list on every surface, so one of them says who is due.
             await upkeep.step(tasks, assigned, refreshes=name == DEFAULT_SURFACE)
@@ -90,9 +88,3 @@ class ListTopics:
             await self._retired.pop(name).disconnect()
             _log.info("The surface %s is no longer published, and its lists are withdrawn.", name)
         return is_done
-
-
-def serving_ms(tasks: Collection[PartitionTask]) -> int:
-    """Before any event, items age by the wall time."""
-    newest_ms = max(task.inputs.serving_ms() for task in tasks)
-    return now_ms() if newest_ms == BEGINNING else newest_ms

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -13,7 +13,7 @@ from freshrank.config import Settings
 from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.core.joining.partition import Partition
 from freshrank.runtime.executor import SerialExecutor
-from freshrank.schema.events import PROFILE
+from freshrank.schema.events import BEGINNING, PROFILE
 from freshrank.schema.examples import Examples
 from freshrank.schema.formats import CONTROL
 from freshrank.state import deltas
@@ -59,6 +59,7 @@ class PartitionTask:
     def __init__(self, settings: Settings, layout: Layout, number: int, opened: _Opened) -> None:
         self.number = number
         self.model_stalls: list[str] = []  # the worker's, for this partition's report
+        self.worker_ms: Callable[[], int] = now_ms  # the serving time of all its worker's tasks
         self._settings, self._layout, self._topics = settings, layout, layout.inputs
         self._kinds = worker_inputs(layout)
         self._writer, self._watch, identities, restored, committed = opened
@@ -139,10 +140,14 @@ class PartitionTask:
     def _proof_interval_s(self) -> float:
         return self._settings.session_timeout.seconds / 3
 
+    def serving_ms(self) -> int:
+        """A partition that has had no event has no time of its own, but its items must age."""
+        own = self.inputs.serving_ms()
+        return self.worker_ms() if own == BEGINNING and not self.inputs.merge.waiting() else own
+
     def serving_features(self, users: Sequence[str]) -> ServingFeatures:
-        return self._partition.serving_features(
-            users, self.inputs.unapplied(users), self.inputs.serving_ms()
-        )
+        unapplied = self.inputs.unapplied(users)
+        return self._partition.serving_features(users, unapplied, self.serving_ms())
 
     def stored_users(self, start: str, count: int) -> dict[str, int]:
         return self._partition.stored_users(start, count)

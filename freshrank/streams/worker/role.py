@@ -17,6 +17,7 @@ from freshrank.core.serving.scorer import Scorer
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.runtime.http_error import HttpError
 from freshrank.runtime.metrics import Metrics
+from freshrank.schema.events import BEGINNING
 from freshrank.schema.queries import Answer, FindSimilar, Inspect, Question, Ranked
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.faust_driver import Bundle
@@ -25,7 +26,8 @@ from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S, raise_i
 from freshrank.streams.kafka.waiting import cancel, finish_all
 from freshrank.streams.topics.layout import Layout, ensure_topics, is_outdated
 from freshrank.streams.topics.replica import Replica, Update, read_items
-from freshrank.streams.worker.list_topics import ListTopics, serving_ms
+from freshrank.streams.topics.reports import now_ms
+from freshrank.streams.worker.list_topics import ListTopics
 from freshrank.streams.worker.offsets import worker_inputs
 from freshrank.streams.worker.partition_task import HandedOverError, PartitionTask
 from freshrank.streams.worker.repartitioner import Repartitioner
@@ -104,7 +106,7 @@ class Worker:
 
         def work() -> Answer:
             if isinstance(question, FindSimilar) and self._tasks:  # it needs only their clock
-                return self._handler.similar(question, serving_ms(self._tasks.values()))
+                return self._handler.similar(question, self._serving_ms())
             task = self._tasks.get(number)
             if isinstance(question, FindSimilar) or task is None or not task.may_publish:
                 raise HttpError(503, f"partition {number} is being restored")
@@ -183,6 +185,11 @@ class Worker:
     def _can_rank(self) -> bool:
         return self._knows_items and self._replica.has_ranker
 
+    def _serving_ms(self) -> int:
+        """Before any event, items age by the wall time."""
+        times = [task.inputs.serving_ms() for task in list(self._tasks.values())]
+        return max((at_ms for at_ms in times if at_ms != BEGINNING), default=now_ms())
+
     async def _let_go(self) -> None:
         await self._drop({*self._tasks, *self._opening})
         await self._list_topics.disconnect()
@@ -226,7 +233,8 @@ class Worker:
                 self._opening[number] = asyncio.create_task(opening)
         opened = [number for number, task in self._opening.items() if task.done()]
         for number in opened:
-            self._tasks[number] = self._opening.pop(number).result()
+            task = self._opening.pop(number).result()
+            task.worker_ms, self._tasks[number] = self._serving_ms, task
         if opened and not self._opening:
             _log.info("Worker ready on partitions %s.", ", ".join(map(str, sorted(self._tasks))))
         if self._layout.routed and 0 in self._tasks and not self._repartitioner:

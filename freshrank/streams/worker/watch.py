@@ -253,7 +253,7 @@ class Watch:
         return {number: np.flatnonzero(numbers == number) for number in set(numbers.tolist())}
 
     def _now_ms(self) -> int:
-        return max(task.inputs.serving_ms() for task in self.tasks.values())
+        return max(task.serving_ms() for task in self.tasks.values())
 
     def _index_ranked(self) -> None:
         if self._unindexed:
