@@ -17,6 +17,7 @@ LIST = np.dtype(
         ("offset", "<i8"),  # in its partition
         ("version", "<i8"),  # of the model
         ("as_of", "<i8"),
+        ("idle_since", "<i8"),  # that or, for a user with no event, when their first was made
         ("due", "<i8"),  # when it is next worth making anew
         ("changes", "<i8"),  # how many the model and the catalogue had had when it was made
         ("expires", "<i8"),  # when the first of its items passes `max_age`

@@ -215,3 +215,18 @@ def test_no_waiting_list_breaks_a_rule_whatever_changes(new_learner, seed):
             assert all(items[one]["level"] < 2 for one in fresh)
             assert all(now - items[one]["published"] <= 10 * MINUTE for one in fresh)
     assert entries > 1000
+
+
+def test_a_newcomers_empty_list_fills_when_items_come_that_pass(new_learner):
+    learner = new_learner(lists={"where": "item.lang = user.lang"})
+    learner.advance(START_MS)
+    learner.item("english", {"lang": "en"})
+    learner.user("ann", {"lang": "de"})
+    assert names(learner.published("ann")) == []
+    for minutes, item in (2, "first"), (4, "second"):
+        learner.item(item, {"lang": "de"})
+        learner.advance(START_MS + minutes * MINUTE)
+        assert item in names(learner.published("ann"))
+    learner.item("third", {"lang": "de"})
+    learner.advance(START_MS + 11 * MINUTE)
+    assert "third" not in names(learner.published("ann"))  # the gaps grow, as for any idle user

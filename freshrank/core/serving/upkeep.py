@@ -42,7 +42,7 @@ class ListKeeper:
     model, is *stale* and is made anew. Any other comes *due* by the `Schedule`, within a budget.
 
     A *newcomer* has attributes and no event yet. The default list serves them, unless a rule reads
-    the user: then they need their own, whose `as_of` is 0.
+    the user: then they need their own, whose `as_of` is 0. They are idle from their first list on.
 
     All lists of a surface that is no longer published are withdrawn.
     """
@@ -82,8 +82,11 @@ class ListKeeper:
 
     def note_made(self, listed: Listed, made_ms: Array | int) -> None:
         """These were made then, and nothing that they depend on has changed since the last scan."""
-        lists = listed.lists
-        lists["due"] = self._schedule.first_after(lists["as_of"], made_ms)
+        lists, before = listed.lists, self.index.get(listed.users)
+        is_dated = (before["offset"] >= 0) & (before["idle_since"] > 0)
+        first_ms = np.where(is_dated, before["idle_since"], made_ms)
+        lists["idle_since"] = np.where(lists["as_of"] == 0, first_ms, lists["as_of"])
+        lists["due"] = self._schedule.first_after(lists["idle_since"], made_ms)
         lists["changes"] = lists["version"] + self._catalogue.changes.count
         self.note_mended(listed)
 
@@ -189,8 +192,7 @@ class ListKeeper:
             return []
         lists = self.index.lists
         has_changed = lists["changes"] < version + self._catalogue.changes.count
-        is_active = lists["as_of"] > idle_until(self.now_ms)
-        is_due = (lists["due"] <= self.now_ms) & has_changed & is_active
+        is_due = (lists["due"] <= self.now_ms) & has_changed & self._is_expected(lists)
         return self._pop(is_due & (lists["flags"] & Flag.QUEUED == 0), int(most) - waiting)
 
     def skip_to(self, until_ms: int) -> Array:
@@ -200,7 +202,7 @@ class ListKeeper:
         """
         lists = self.index.lists
         rows = np.flatnonzero(self.index.live & (lists["due"] <= until_ms))
-        lists["due"][rows] = self._schedule.last_until(lists["as_of"][rows], until_ms)
+        lists["due"][rows] = self._schedule.last_until(lists["idle_since"][rows], until_ms)
         return np.asarray(lists["due"][rows])
 
     def _pop(self, chosen: Array, most: int) -> list[str]:
@@ -218,9 +220,12 @@ class ListKeeper:
         return np.asarray(is_stale & (lists["flags"] & Flag.QUEUED == 0))
 
     def _is_short(self, listed: Listed) -> Array:
-        as_of = listed.lists["as_of"]
-        is_expected = (as_of > idle_until(self.now_ms)) | (as_of == 0)
-        return np.asarray((listed.items.sizes < _SHORT_BELOW * self._top_k) & is_expected)
+        is_short = listed.items.sizes < _SHORT_BELOW * self._top_k
+        return np.asarray(is_short & self._is_expected(listed.lists))
+
+    def _is_expected(self, lists: Array) -> Array:
+        """Whether each one's user may well come."""
+        return np.asarray((lists["as_of"] > idle_until(self.now_ms)) | (lists["as_of"] == 0))
 
 
 def as_published(ranking: Ranking) -> Ranking:
