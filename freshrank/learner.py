@@ -31,7 +31,7 @@ from freshrank.embedded.signals import signals_held
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files import Source, read_attributes, read_log
 from freshrank.inputs.files.doubts import doubts
-from freshrank.messages import Action, Feedback, ItemUpdate, Ranking, UserUpdate
+from freshrank.messages import Action, Feedback, ItemUpdate, Ranking, ScoredItem, UserUpdate
 from freshrank.runtime.status import Status
 from freshrank.schema import calls
 from freshrank.schema.calls import Attributes, Entry, Id, Message, Time, Topic
@@ -225,7 +225,7 @@ class Learner(calls.EventCalls):
         context: Attributes | None = None,
         anchor: Id | None = None,
         where: str | None = None,
-        exclude: Iterable[Id] | None = None,
+        exclude: Iterable[Id | ScoredItem] | None = None,
         explain: bool = False,
     ) -> Ranking:
         """A list for this user, known or not, made as of the clock, as `POST /recommend` makes it.
@@ -239,7 +239,8 @@ class Learner(calls.EventCalls):
         ...     [one.item for one in learner.recommend("ann", where="item.author = 'kim'").items]
         ['a']
         """
-        served = None if exclude is None else calls.as_list(exclude)
+        entries = calls.as_list(() if exclude is None else exclude)
+        served = [one.item if isinstance(one, ScoredItem) else one for one in entries]
         options = {"surface": surface, "context": context, "anchor": anchor, "where": where}
         question = _question(Recommend, user=user, k=k, exclude=served, **options)
         answer = self._answer(question, Ranked, explain=explain)

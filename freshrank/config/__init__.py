@@ -299,10 +299,14 @@ class Settings(BaseSettings):
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         replaced = GIVEN_WHOLE & init_settings().keys()
-        others = (
+        others = [
             {name: value for name, value in source.items() if name not in replaced}
             for source in (Variables(cls)(), read_file())
-        )
+        ]
+        if isinstance(rules := init_settings().get("lists"), dict) and "max_per" in rules:
+            for values in others:  # or the two tables of limits would be merged
+                if isinstance(values.get("lists"), dict):
+                    values["lists"].pop("max_per", None)
         return init_settings, *(InitSettingsSource(cls, values) for values in others)
 
 

@@ -10,7 +10,7 @@ from freshrank.config.durations import Duration, Span
 from freshrank.config.feedback import FeedbackKind, check_kinds, check_objective
 from freshrank.errors import RuleError
 from freshrank.messages import DAY_MS, Attributes
-from freshrank.rules.tree import Condition, fields_of
+from freshrank.rules.tree import PUBLISHED, Condition, fields_of, ordered_fields
 from freshrank.schema.declared import Declared
 from freshrank.schema.heads import Heads
 
@@ -18,7 +18,7 @@ DEFAULT_SURFACE = "default"
 MAX_SURFACES = 16
 MAX_CAPPED = 8  # attributes in one `max_per`
 CLICKED_FOR = Duration(30 * DAY_MS)
-PUBLISHED = "published"  # the attribute that an item's age counts from
+REPEATS_FOR = Duration(7 * DAY_MS)
 
 
 def condition_of(where: str | None) -> Condition:
@@ -48,6 +48,8 @@ def _by_name(caps: dict[str, int]) -> dict[str, int]:
     named = {name.lower().removeprefix("item."): most for name, most in caps.items()}
     if len(named) < len(caps):
         raise ValueError("names an attribute twice; case means nothing in a name")
+    if any(name.startswith(("user.", "context.")) for name in named):
+        raise ValueError("limits only items' attributes, as in { author = 2 }")
     return named
 
 
@@ -78,7 +80,7 @@ class Rules(BaseModel):
     max_repeats: Annotated[int, Field(gt=0)] | None = None
     """An item that a user was shown this often, and has not clicked, is left out. With 1, nothing
     that was passed over comes again."""
-    repeats_for: Annotated[Span, AfterValidator(_not_zero)] = Duration(7 * DAY_MS)
+    repeats_for: Annotated[Span, AfterValidator(_not_zero)] = REPEATS_FOR
     """How long after its last showing such an item is left out."""
     clicked_for: Span | None = None
     """How long a clicked item is left out. Unset, that is `30d`, but `/rank` keeps it. With `0s`
@@ -94,6 +96,12 @@ class Rules(BaseModel):
         """The attributes of items that these rules read."""
         named = {one.name for one in fields_of(condition_of(self.where)) if one.side == "item"}
         return named | set(self.max_per) | ({PUBLISHED} if self.max_age else set())
+
+    @property
+    def ordered_item_fields(self) -> set[str]:
+        """Those of them that must hold a number, a truth or a time."""
+        named = {one.name for one in ordered_fields(condition_of(self.where)) if one.side == "item"}
+        return named | ({PUBLISHED} if self.max_age else set())
 
 
 class Surface(Rules):
@@ -127,6 +135,8 @@ def resolved(
 def check_rules(lists: Rules, surfaces: Mapping[str, Surface], declared: Declared) -> None:
     tables = {"lists": lists} | {f"surfaces.{name}": one for name, one in surfaces.items()}
     for table, rules in tables.items():
+        if rules.repeats_for != REPEATS_FOR and not rules.max_repeats:
+            raise ValueError(f"{table}: repeats_for does nothing alone; set max_repeats too")
         named = (field.name for field in fields_of(condition_of(rules.where)))
         try:
             check_readable({*named, *rules.item_fields}, declared)

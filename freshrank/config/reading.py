@@ -31,6 +31,12 @@ _FORMS: dict[Name, str] = {
     "numbers need no declaring",
     ("objective",): "under [objective], give each kind of feedback a number, as like = 4",
 }
+_SURFACE_FORM = "give each surface a table of its own, as [surfaces.shop]"
+_RULE_FORMS = {
+    "where": "write one condition as text, and join several with AND",
+    "max_per": "give each attribute a whole number, as max_per = { author = 2 }",
+    "context": 'give each name a text, a number or a list, as context = { page = "shop" }',
+}
 
 
 def settings_file() -> Path:
@@ -98,8 +104,18 @@ def explain(root: type, error: ValidationError) -> str:
             reason = f"no such setting; {_suggest(root, name)}"
         elif name[:1] in _FORMS and problem["type"].endswith(("_type", "_parsing")):
             reason = _misplaced(root, name) or _FORMS[name[:1]]
+        elif name[:1] in (("lists",), ("surfaces",)) and problem["type"].endswith("_type"):
+            name, reason = _rule_form(name, reason)
         problems.append(f"{'.'.join(name)}: {reason}" if name else reason)
-    return "; ".join(problems)
+    return "; ".join(dict.fromkeys(problems))
+
+
+def _rule_form(name: Name, reason: str) -> tuple[Name, str]:
+    """For a value of the wrong type, the setting that it stands in and how that is written."""
+    depth = 2 if name[0] == "lists" else 3
+    if len(name) < depth:
+        return name, _SURFACE_FORM if name[0] == "surfaces" else reason
+    return name[:depth], _RULE_FORMS.get(name[depth - 1], reason)
 
 
 def _misplaced(root: type, name: Name) -> str | None:
@@ -114,6 +130,8 @@ def _suggest(root: type, wrong: Name) -> str:
         form = _FORMS.get(wrong[:1], f"the keys here are {', '.join(keys)}")
         return _misplaced(root, wrong) or form
     meant = likeliest(root, wrong)
+    if wrong[:-1] == ("lists",) and (meant is None or meant[:-1] not in ((), ("lists",))):
+        return f"[lists] holds only the default surface's rules; {_SURFACE_FORM}"
     if meant is None:
         return _SEE_THE_LIST
     *section, key = meant

@@ -14,8 +14,8 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged, concat, length, take
 from freshrank.messages import Attributes, Value
-from freshrank.rules.tree import Field, Side
-from freshrank.rules.values import number_in, text_of
+from freshrank.rules.tree import PUBLISHED, Field, Side
+from freshrank.rules.values import as_meant, number_in, text_of, time_in
 from freshrank.schema.attribute_columns import AttributeColumns
 from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.events import key_of
@@ -23,6 +23,7 @@ from freshrank.schema.tokens import FIELD_MASK, VALUE_MASK
 
 MISSING = -1
 ID = "id"  # of an item or a user who has no attribute of that name, their own id
+BIRTH = Field("item", PUBLISHED.upper())  # `published` as epoch ms; no rule can name it
 
 _FEW = 3  # wanted values, up to which a pass for each is quickest
 _SIEVE = 1 << 16
@@ -138,7 +139,10 @@ def words_of_each(items: Mapping[str, Attributes], declared: Declared) -> Ragged
 def _words_of_value(side: Side, name: str, value: Value) -> tuple[int, ...]:
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ()
-    return field_bits(Field(side, name.lower())) | identity_of(value), bits_of(number_in(value))
+    field, meant = Field(side, name.lower()), as_meant(value) if isinstance(value, float) else value
+    words = field_bits(field) | identity_of(meant), bits_of(number_in(meant))
+    is_birth = field == ("item", PUBLISHED)
+    return (*words, field_bits(BIRTH), bits_of(time_in(value))) if is_birth else words
 
 
 def _among(values: Array, wanted: Sequence[float] | Array) -> Array:

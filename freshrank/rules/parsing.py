@@ -1,6 +1,7 @@
 """From the SQL of a `where` to its tree. Only what is named here gets through."""
 
 import math
+import re
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, cast, get_args
@@ -40,6 +41,12 @@ _NO_ATTRIBUTE = (
 )
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep; write it flatter"
 _SUPPORTED = "use =, <>, <, <=, >, >=, IN, BETWEEN, IS NULL, AND, OR, NOT, +, -, * and /"
+_INSTEAD = {
+    "NOW|CURRENT_(DATE|TIMESTAMP)": "a rule has no clock, so use max_age, or write out the time",
+    "COALESCE|IFNULL": "allow for a missing value as in user.age IS NULL OR user.age >= 18",
+    "ANY|CONTAINS|ARRAY_CONTAINS": "look in a list as in 'sale' IN item.tags",
+}
+_UNQUOTED_DATE = re.compile(r"\d{4} - \d\d - \d\d")
 
 
 @lru_cache(maxsize=1024)
@@ -77,14 +84,20 @@ def _read(text: str) -> Any:
 def _screen(tokens: list[Token]) -> None:
     """The parser must see nothing else: over some SQL, such as nested casts, it takes hours."""
     kinds, depth = [None, *(token.token_type for token in tokens), None], 0
-    for before, token, after in zip(kinds, tokens, kinds[2:], strict=False):
+    for at, (before, token, after) in enumerate(zip(kinds, tokens, kinds[2:], strict=False)):
         kind, shown = token.token_type, f"`{_short(token.text)}`"
+        run = [one.text for one in tokens[at : at + 5]]
+        if kind == TokenType.NUMBER and _UNQUOTED_DATE.fullmatch(" ".join(run)):
+            raise RuleError(f"`{''.join(run)}` is a subtraction; put a date in single quotes")
         if (depth := depth + _NESTING.get(kind, 0)) > MAX_DEPTH:
             raise RuleError(_TOO_DEEP)
         is_name = before == TokenType.DOT and after != TokenType.L_PAREN
         is_side = after == TokenType.DOT and token.text.lower() in get_args(Side)
         if is_name or is_side or kind in _ALLOWED:
             continue
+        for words, advice in _INSTEAD.items():
+            if kind != TokenType.IDENTIFIER and re.fullmatch(words, token.text.upper()):
+                raise RuleError(f"{shown} is not supported; {advice}")
         if kind in (TokenType.VAR, TokenType.IDENTIFIER) and after != TokenType.L_PAREN:
             raise RuleError(f"{shown} {_NO_ATTRIBUTE}")
         raise RuleError(f"{shown} is not supported; {_SUPPORTED}")

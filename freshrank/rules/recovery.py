@@ -63,10 +63,12 @@ def _number_written_as(identity: int) -> float:
 
 @cache
 def _usual_numerals() -> tuple[Array, Array]:
-    """A text leaves only its hash. These are the sorted hashes of truths, counts and prices."""
+    """A text leaves only its hash. These are the sorted hashes of truths, counts, prices, days."""
     truths = [*("true", "True", "TRUE"), *("false", "False", "FALSE")]
     texts = [*map(str, range(-999, 100_000)), *(f"{n / 10:.1f}" for n in range(10_000))]
     texts += (f"{n // 100}.{n % 100:02}" for n in range(100_000))
-    identities = keys_of(truths + texts) & VALUE_MASK
+    days = np.arange("1900-01-01", "2100-01-01", dtype="datetime64[D]")
+    identities = keys_of(truths + texts + days.astype(str).tolist()) & VALUE_MASK
+    numbers = [*map(number_in, truths), *map(float, texts)]
     order = identities.argsort()
-    return identities[order], np.array([*map(number_in, truths), *map(float, texts)])[order]
+    return identities[order], np.append(numbers, days.astype("datetime64[ms]").astype(float))[order]

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 Side = Literal["item", "user", "context"]
 
+PUBLISHED = "published"  # the attribute that an item's age counts from
+
 
 class Field(NamedTuple):
     """An attribute, such as `item.price`. Its name is in small letters."""

@@ -123,3 +123,5 @@ def test_pages_stay_full_and_never_repeat_up_to_the_limit(new_learner, anchor):
     assert len(set(served)) == len(served) and all(int(item) % 2 for item in served)
     with pytest.raises(FreshrankError, match=f"<= {MAX_EXCLUDED}"):
         learner.recommend(3, exclude=served)
+    first = learner.recommend(3)
+    assert {*names(learner.recommend(3, exclude=first.items))}.isdisjoint(names(first))

@@ -160,6 +160,7 @@ class Surface(NamedTuple):
         given = self._asdict() | {"where": self.where[0]}
         for name in ("max_age", "repeats_for", "clicked_for"):
             given[name] = None if given[name] is None else f"{given[name]}ms"
+        given["repeats_for"] = self.max_repeats and given["repeats_for"]
         return {name: value for name, value in given.items() if value not in (None, {})}
 
 

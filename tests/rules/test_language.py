@@ -82,6 +82,9 @@ MS = 1_767_225_600_000  # 2026-01-01
         ("item.x >= user.y", -20_260_101, [-20_260_101], [-20_260_102]),
         ("item.x AND user.y = 16777216", 16_777_217, [], [True]),
         ("item.x > '2026-01-01'", None, [MS + 1, "2026-01-01T00:00:01Z"], [MS, "2025-12-31"]),
+        ("item.x > user.y", "2026-01-01", [MS + 1, "2026-01-02"], [MS, "1999-12-31"]),
+        ("item.x = 19.99", None, [float(np.float32(19.99)), " 19.99 "], [19.9899997]),
+        ("item.x > 600000.1", None, [600000.125], [600000.1]),
         ("item.x = 20", None, [20, 20.0, "20", "20.00", [3, 20]], [20.5, "twenty"]),
         ("item.x = '1.10'", None, ["1.10"], ["1.1", 1.1]),
         ("item.x = 'It''s'", None, ["It's"], ["it's"]),
@@ -143,6 +146,10 @@ def test_a_file_of_items_and_the_last_of_many_values_are_read_too(bundle):
         ("item.a IN ()", "empty list"),
         ("item.a = NULL", "write IS NULL"),
         ("item.rating <= 'PG'", "`'PG'` is no number"),
+        ("item.starts >= 2026-01-01", "`2026-01-01` is a subtraction"),
+        ("item.ends > now()", "a rule has no clock"),
+        ("coalesce(user.age, 0) > 1", "user.age IS NULL OR"),
+        ("item.tags CONTAINS 'sale'", "'sale' IN item.tags"),
         ("item.a < 1e999", "is no number"),
         ("item.a + 1", "is a value"),
         ("(" * 1000 + "item.a" + ")" * 1000, "nested more than"),
@@ -190,6 +197,12 @@ def test_any_soup_of_sql_is_a_rule_or_is_refused(bundle):
         ({"lists": {"max_age": "0s"}}, "lists.max_age: must be at least 1ms"),
         ({"lists": {"max_age": 2}}, "lists.max_age: 2 is not a duration"),
         ({"lists": {"max_per": {"author": 0}}}, "lists.max_per.author"),
+        ({"lists": {"max_per": {"item": {"author": 2}}}}, "lists.max_per: give each attribute"),
+        ({"lists": {"max_per": {"user.id": 2}}}, "limits only items' attributes"),
+        ({"lists": {"repeats_for": "1d"}}, "set max_repeats too"),
+        ({"lists": {"context": {}}}, "a table of its own, as [surfaces.shop]"),
+        ({"surfaces": {"where": "item.a"}}, "surfaces.where: give each surface a table"),
+        ({"surfaces": {"rail": {"context": {"a": {}}}}}, "surfaces.rail.context: give each name"),
         ({"lists": {"maxage": "2d"}}, "did you mean max_age?"),
         ({"surfaces": {"default": {}}}, "go under [lists]"),
         ({"surfaces": {"My Rail": {}}}, "cannot name a surface"),
@@ -208,6 +221,7 @@ def test_surfaces_are_saved_and_inherit_only_their_size_and_objective(monkeypatc
     rail = {"clicked_for": "0s", "max_age": "36h"}
     settings = load_settings(top_k=7, objective={"click": 2}, surfaces={"rail": rail})
     assert from_saved(to_save(settings)) == settings
+    assert load_settings(lists={"max_per": {"tags": 3}}).lists.max_per == {"tags": 3}
     default, rail = settings.all_surfaces.values()
     assert (default.max_per, default.max_age) == ({"author": 2}, None)
     assert (rail.max_per, rail.top_k, rail.objective) == ({}, 7, {"click": 2})

@@ -278,7 +278,11 @@ def test_a_surface_has_its_own_objective_size_and_context(new_learner):
 
 
 @pytest.mark.parametrize(
-    "published", [START, START / 1000, START * 10**6, str(START), "2023-11-14T23:13:20+01:00"]
+    "published",
+    [
+        *(START, START / 1000, START * 10**6, str(START), "2023-11-14T23:13:20+01:00"),
+        *("2023-11-14 22:13:20 UTC", "2023-11-14 23:13:20 +0100", "Tue, 14 Nov 2023 17:13:20 EST"),
+    ],
 )
 def test_an_age_counts_from_published_in_any_usual_form(new_learner, published):
     learner = new_learner(lists={"max_age": "1d"})
@@ -287,6 +291,26 @@ def test_an_age_counts_from_published_in_any_usual_form(new_learner, published):
     assert names(learner.recommend("ann")) == ["a"]
     learner.advance(START + DAY + 1)
     assert names(learner.recommend("ann")) == []
+
+
+def test_a_written_time_has_no_unit_to_guess_and_a_truth_is_no_time(new_learner):
+    learner = new_learner(lists={"max_age": "1d"})
+    listed(learner, 2, lambda n: {"published": ["1972-03-24", True][n]})
+    assert names(learner.recommend("ann")) == ["i1"]
+    assert learner.status().stalls == []
+
+
+def test_values_that_a_rule_cannot_read_are_reported_until_they_are_mended(new_learner):
+    learner = new_learner(lists={"where": "item.price < 9 AND item.tag <> 'x'", "max_age": "1d"})
+    good = {"price": "5.00", "tag": "a", "published": START}
+    listed(learner, 3, lambda n: good | [{}, {"price": "$5"}, {"published": "14/11/2023"}][n])
+    assert sorted(names(learner.recommend("ann"))) == ["i0", "i2"]
+    price, published = learner.status().stalls
+    assert "item.price is no number" in price and "'i1'" in price and "'i2'" in published
+    learner.item("i1", good)
+    learner.remove_item("i2")
+    learner.recommend("ann")
+    assert learner.status().stalls == []
 
 
 def test_an_age_outlasts_updates_saving_and_a_compacted_topic(new_learner, tmp_path):

@@ -4,11 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
-from freshrank.config.lists import PUBLISHED
 from freshrank.core.serving.eligibility import EligibleItems
 from freshrank.kernels.columns import Array, Ragged, distinct
 from freshrank.kernels.key_index import KeyIndex
-from freshrank.rules.columns import ID, MISSING, Column
+from freshrank.rules.columns import BIRTH, ID, MISSING, Column
 from freshrank.rules.tree import Field
 from freshrank.schema.events import NEVER
 from freshrank.schema.tokens import VALUE_MASK
@@ -18,8 +17,6 @@ from freshrank.state.items.stats import Items
 
 _COLUMNS_KEPT, _COLUMNS_KEPT_OF_MANY = 64, 16  # of 16 bytes a row
 _MANY_ROWS = 250_000
-# As milliseconds, the first is in 1973 and the second in 5138.
-_SECONDS_BELOW, _MILLISECONDS_BELOW = 1e11, 1e14
 
 
 class SomeItems:
@@ -45,12 +42,9 @@ class SomeItems:
         """[keys] epoch ms: `published`, or else the first listing or showing, or else NEVER."""
         noted = self._items.births(self._items.slots(self._keys))
         births: Array = np.minimum(noted, self._catalogue.listed_ms(self._keys))
-        published = self.column(Field("item", PUBLISHED)).numbers
-        own = published[is_given := np.isfinite(published)]
-        own[abs(own) < _SECONDS_BELOW] *= 1000
-        for _ in ("microseconds", "nanoseconds"):
-            own[abs(own) >= _MILLISECONDS_BELOW] /= 1000
-        births[is_given] = own.clip(-_MILLISECONDS_BELOW, _MILLISECONDS_BELOW).round()
+        published = self.column(BIRTH).numbers
+        is_given = np.isfinite(published)
+        births[is_given] = published[is_given]
         return births
 
 

@@ -2,8 +2,10 @@
 
 from collections import Counter
 
+import numpy as np
+
 from freshrank.config import Settings
-from freshrank.config.lists import DEFAULT_SURFACE, PUBLISHED, Surface
+from freshrank.config.lists import DEFAULT_SURFACE, Surface
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.eligibility import EligibleItems
 from freshrank.core.serving.list_request import DEFAULT, ListRequest
@@ -11,11 +13,12 @@ from freshrank.core.serving.retrieval import Query
 from freshrank.core.serving.ruled_view import Views
 from freshrank.core.serving.surface_rules import SurfaceRules
 from freshrank.errors import RuleError
-from freshrank.rules.columns import ID
-from freshrank.rules.tree import Field
+from freshrank.rules.columns import ID, MISSING
+from freshrank.rules.tree import PUBLISHED, Field
 from freshrank.state.items.catalogue import Catalogue
 
 PATIENCE = 20  # lists in a row with no item that passes, before that is reported
+_ODD_ONE_IN = 100  # of an attribute's values that cannot be read, from which that is reported
 
 
 class Surfaces:
@@ -34,6 +37,11 @@ class Surfaces:
         self._fields = {name: own.item_fields for name, own in self._surfaces.items()}
         self._empty = Counter[str]()
         self._why_empty: dict[str, str] = {}
+        self._ordered = {
+            name for own in self._surfaces.values() for name in own.ordered_item_fields
+        }
+        self._odd: list[str] = []
+        self._look_at = 0, 0  # the table's epoch and count of changes
         catalogue.watch(set[str]().union(*self._fields.values()))
 
     @property
@@ -46,7 +54,7 @@ class Surfaces:
             for name, fields in self._fields.items()
             for field in sorted(fields - {ID, PUBLISHED})
             if knows_items and not self._catalogue.has_met(field)
-        ] + list(self._why_empty.copy().values())
+        ] + [*self._odd, *self._why_empty.copy().values()]
 
     def named(self, name: str) -> Surface:
         if name not in self._surfaces:
@@ -72,6 +80,7 @@ class Surfaces:
 
     def note(self, request: ListRequest, query: Query) -> None:
         """These users are getting their lists."""
+        self._look_for_odd_values()
         name = request.surface
         is_ruled = self._surfaces[name].where or self._surfaces[name].max_age
         if not is_ruled or request.where or not all(query.users) or not len(query.eligible):
@@ -88,6 +97,28 @@ class Surfaces:
                 f"The lists of {_title(name)} are empty, since no item passes its rules. "
                 f"{hint if lacking else 'Check `where` and `max_age`.'}"
             )
+
+    def _look_for_odd_values(self) -> None:
+        """It takes a pass over the items, so it waits until a thousandth of them have changed."""
+        table = self.views.table
+        if not (self._ordered and table.epoch):
+            return
+        table.catch_up()
+        if (table.epoch, table.changes.count) < self._look_at:
+            return
+        self._look_at = table.epoch, table.changes.count + 1 + len(table.keys) // 1000
+        found = []
+        for name in sorted(self._ordered - {ID}):
+            column = table.column(Field("item", name))
+            is_given = (column.identities != MISSING) & (table.keys != 0)
+            odd = table.keys[is_given & np.isnan(column.numbers)]
+            if _ODD_ONE_IN * len(odd) >= max(np.count_nonzero(is_given), 1):
+                effect = "age from their first listing" if name == PUBLISHED else "fail"
+                found.append(
+                    f"item.{name} is no number, truth or ISO 8601 time in {len(odd):,} items, such "
+                    f"as {self._catalogue.name(int(odd[0]))!r}. Under the rules, they {effect}."
+                )
+        self._odd = found
 
     def _rules(self, request: ListRequest) -> SurfaceRules:
         surface = self.named(request.surface)
