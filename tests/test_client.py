@@ -100,7 +100,7 @@ def test_invalid_events_raise_at_once_and_send_nothing(client):
         ("with a zone", {"ts": datetime(2026, 1, 1)}),
         ("looks like epoch seconds", {"ts": time.time()}),
         ("epoch milliseconds", {"ts": float("nan")}),
-        (r"\$\.context", {"context": {"nested": {"a": 1}}}),
+        ("`nested` is nested", {"context": {"nested": {"a": 1}}}),
         ("257 values", {"context": {"tags": list(range(256)), "tab": "home"}}),
         ("bytes, and the limit", {"context": {"text": "x" * 300_000}}),
     ]:

@@ -188,12 +188,23 @@ def well_formed(
     kind: type[_Struct], fields: Mapping[str, object], name: str
 ) -> tuple[_Struct, bytes]:
     """These fields as a message that shares nothing with them, and its JSON."""
+    plain = {}
     try:
         plain = msgspec.to_builtins(fields, builtin_types=(bytes,), enc_hook=to_plain)
         message = msgspec.convert(plain, kind)
         return message, msgspec.json.encode(message)
     except (msgspec.MsgspecError, TypeError, ValueError) as error:
-        raise InvalidEventError(f"not a valid {name}: {error}") from error
+        raise InvalidEventError(f"not a valid {name}: {_nesting(plain) or error}") from error
+
+
+def _nesting(fields: Mapping[str, object]) -> str | None:
+    """msgspec's own error does not say which attribute is at fault."""
+    tables = (fields.get("attributes"), fields.get("context"))
+    for name, value in (pair for one in tables if isinstance(one, dict) for pair in one.items()):
+        inner = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(one, dict | list | tuple) for one in inner):
+            return f"`{name}` is nested; give one value or one flat list for each name"
+    return None
 
 
 def check_features(entries: Iterable[object]) -> None:
@@ -205,7 +216,7 @@ def check_features(entries: Iterable[object]) -> None:
             )
 
 
-def as_list(items: Entry | Iterable[Entry]) -> list[object]:
+def as_list(items: Entry | Iterable[object]) -> list[object]:
     """One item stands for a list of it."""
     if hasattr(items, "columns"):  # whose iteration gives its columns, not its rows
         raise InvalidEventError(

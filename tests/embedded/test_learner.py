@@ -99,7 +99,7 @@ def test_bad_input_raises_at_once_and_loses_nothing(new_learner):
         (r">= 1 - at `\$\.k", lambda: learner.similar("a", k=0)),
         (r"\$\.items", lambda: learner.rank("ann", range(1001))),
         ("257 values", lambda: learner.rank("ann", ["a"], context={"n": list(range(257))})),
-        (r"\$\.attributes", lambda: learner.item("a", {"nested": {"a": 1}})),
+        ("`nested` is nested", lambda: learner.item("a", {"nested": {"a": 1}})),
         ("got `object`", lambda: learner.user("ann", {"a": object()})),
         ("epoch seconds", lambda: learner.advance(time.time())),
         ("check its unit", lambda: learner.click("ann", "a", ts=1000 * START_MS)),

@@ -3,6 +3,7 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
@@ -125,3 +126,17 @@ def test_the_empty_cells_of_pandas_are_left_out_of_attributes(learner):
 def test_a_folder_or_a_dict_in_place_of_keywords_is_explained(given):
     with pytest.raises(FreshrankError, match=r"as keywords.*Learner\.load"):
         Learner(given)
+
+
+@pytest.mark.parametrize("value", [{"id": 1}, np.ones((1, 4))], ids=["table", "matrix"])
+def test_a_nested_attribute_is_refused_by_name(new_learner, value):
+    with pytest.raises(InvalidEventError, match="`odd` is nested"):
+        new_learner().item("a", {"tags": ["x"], "odd": value})
+
+
+def test_a_list_that_pandas_printed_into_a_cell_is_warned_of(new_learner, tmp_path, caplog):
+    pd.DataFrame({"item": ["i0"], "tags": [["sale", "new"]]}).to_csv(
+        tmp_path / "i.csv", index=False
+    )
+    new_learner().learn(LOG, items=tmp_path / "i.csv")
+    assert "write several as a|b" in caplog.text

@@ -112,7 +112,7 @@ class Surfaces:
             column = table.column(Field("item", name))
             is_given = (column.identities != MISSING) & (table.keys != 0)
             odd = table.keys[is_given & np.isnan(column.numbers)]
-            if _ODD_ONE_IN * len(odd) >= max(np.count_nonzero(is_given), 1):
+            if _ODD_ONE_IN * len(odd) >= max(int(is_given.sum()), 1):
                 effect = "age from their first listing" if name == PUBLISHED else "fail"
                 found.append(
                     f"item.{name} is no number, truth or ISO 8601 time in {len(odd):,} items, such "

@@ -25,6 +25,7 @@ _INFINITE = r"(?i)^[+-]?inf(?:inity)?$"
 _ACCOUNTING = r"^(?:\([0-9][0-9.,]*\)|[0-9][0-9.,]*-)$"  # negative, as (3.5) or 3.5-
 # Eight numbers or more, and a fraction among the first.
 _EMBEDDING = r"^[\[({]?\s*(?:[-0-9e]+[\s,;|]+){0,8}-?[0-9]*\.(?:[-+0-9.eE]+[\s,;|]+){7}"
+_PRINTED_LIST = r"""^\[\s*(?:'.*'|".*")\s*\]$"""  # as pandas writes a list of words
 _WITH_UNIT = r"^\p{Sc} ?-?[0-9][0-9.,]*$|^-?[0-9][0-9.,]*(?:\s\p{L}{1,4}|\s?[%\p{Sc}])$"
 
 
@@ -142,6 +143,9 @@ def _check_is_text(
 ) -> None:
     """One odd cell makes a whole column text. That may be right, as with the sizes 38, 40 and XL,
     but it must not happen in silence."""
+    if distinct.str.contains(_PRINTED_LIST).any():
+        advice = f"that is one value; write several as a{SEVERAL}b, or use Parquet"
+        table.warn(name, cells.matches(_PRINTED_LIST), advice)
     if (numeric | distinct.str.contains(_ACCOUNTING)).all():
         table.refuse(name, cells.matches(_ACCOUNTING), "write a negative number as -3.5")
     odd = distinct.filter(~numeric & ~distinct.str.contains(r"^[0-9]+$|[|]"))  # not codes or lists
