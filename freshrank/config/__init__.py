@@ -172,7 +172,7 @@ class Settings(BaseSettings):
     explore_share: Annotated[float, Field(ge=0, le=1)] = 0.01
     """The chance that a position in a list goes to a random item, which is published with its
     propensity. At 0, nothing is explored, by `optimism` either."""
-    optimism: Annotated[float, Field(ge=0, le=10)] = 0.7
+    optimism: Annotated[float, Field(ge=0, le=10)] = 0.6
     """A list is ordered as if each item's log-odds of a click were higher by so many of their
     standard deviations. So items get tried for as long as they might be good."""
     dislike_weight: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 10.0

@@ -42,7 +42,7 @@ _VARIANCES = np.concatenate(
 )
 DRIFT_S = np.full(GROUPS, math.inf)
 DRIFT_S[LASTING : BIAS_NOW + 1] = 300, 86_400, 60 * 86_400, 86_400, 3600
-DRIFT_S[USER_ATTRIBUTE_NOW] = 400
+DRIFT_S[USER_ATTRIBUTE_NOW] = 600
 
 PRECISION = 0  # a prior's first column; the second is its optimiser's sum of squared gradients
 _TUNING_RATE = 0.1
