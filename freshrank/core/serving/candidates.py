@@ -10,7 +10,7 @@ from freshrank.config.unirec import UniRecOptions
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.content_source import ByContent
 from freshrank.core.serving.custom_sources import CustomSource
-from freshrank.core.serving.eligibility import EligibleItems, View
+from freshrank.core.serving.eligibility import EligibleItems, ItemView
 from freshrank.core.serving.prescored import Prescored
 from freshrank.core.serving.retrieval import Coclicked, New, Query, Source, Trending
 from freshrank.core.serving.search import Search
@@ -72,7 +72,7 @@ class Candidates:
         """A sentence for each source that is failing."""
         return [trouble for source in self._custom.values() if (trouble := source.trouble)]
 
-    def catch_up(self, view: View) -> None:
+    def catch_up(self, view: ItemView) -> None:
         for blended in self._sources.values():
             if catch_up := getattr(blended.source, "catch_up", None):
                 catch_up(view)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from freshrank.core.serving.content_index import ContentIndex
-from freshrank.core.serving.eligibility import View
+from freshrank.core.serving.eligibility import ItemView
 from freshrank.core.serving.retrieval import Query
 from freshrank.kernels.columns import Array, take
 from freshrank.schema.declared import UNDECLARED
@@ -19,7 +19,7 @@ class ByContent:
         self._catalogue = catalogue
         self._index = ContentIndex.of(catalogue)
 
-    def catch_up(self, view: View) -> None:
+    def catch_up(self, view: ItemView) -> None:
         if self._is_needed():
             self._index.catch_up()
 
@@ -28,7 +28,7 @@ class ByContent:
             return np.zeros((1, 0), np.int64)
         reach, wanted = query.reach(count), self._index.wanted(query.views)
 
-        def find(view: View, rows: Array) -> Array:
+        def find(view: ItemView, rows: Array) -> Array:
             return self._index.suited(take(query.views, rows), view, reach, wanted[rows])
 
         return query.by_view(reach, find)

@@ -15,10 +15,11 @@ from freshrank.state.items.stats import Items
 Derived = TypeVar("Derived")
 
 
-class View(ABC):
+class ItemView(ABC):
     """The items that one user may be offered, before what is excluded for that user alone.
 
     An item is *live* if it has a slot in the model. A listed item that has none has only its key.
+    A `view` of this kind has nothing to do with the `views` of a batch, which are users' features.
     """
 
     trend_levels: Array  # by slot. All views share it, so a slot counts only if it is `live`.
@@ -87,7 +88,7 @@ class View(ABC):
         self._derived.clear()
 
 
-class EligibleItems(View):
+class EligibleItems(ItemView):
     """The view with no rule.
 
     It follows the items and the catalogue by their changes, never by reading either whole.

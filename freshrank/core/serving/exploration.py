@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.core.serving.eligibility import View
+from freshrank.core.serving.eligibility import ItemView
 from freshrank.core.serving.retrieval import Query
 from freshrank.core.serving.variety import Variety
 from freshrank.kernels.columns import Array
@@ -26,7 +26,7 @@ class Draws(NamedTuple):
 class _Pools(NamedTuple):
     """What one user's draws come from. Each pool is as likely, and so is each key within one."""
 
-    view: View
+    view: ItemView
     own: list[Array]  # keys: their candidates and, if there are any, their new items
 
     def pick(self, dice: Array) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from freshrank.core.bundle import ModelBundle
-from freshrank.core.serving.eligibility import View
+from freshrank.core.serving.eligibility import ItemView
 from freshrank.core.serving.retrieval import Query
 from freshrank.kernels.columns import Array, take
 from freshrank.kernels.key_index import numbered
@@ -35,7 +35,7 @@ class Prescored:
         self._catalogue = catalogue
 
     def keys(self, query: Query, count: int) -> Array:
-        def find(view: View, rows: Array) -> Array:
+        def find(view: ItemView, rows: Array) -> Array:
             own = query.serving if len(query.groups) == 1 else take(query.serving, rows)
             is_personal = query.is_personal and view is not query.eligible
             pool = self._cheap(view, query.eligible) if is_personal else self.catch_up(view)
@@ -49,10 +49,10 @@ class Prescored:
 
         return query.by_view(count, find)
 
-    def catch_up(self, view: View) -> Pool:
+    def catch_up(self, view: ItemView) -> Pool:
         return self._kept(view, POOL, lambda: self._pool(view, POOL))
 
-    def _cheap(self, view: View, eligible: View) -> Pool:
+    def _cheap(self, view: ItemView, eligible: ItemView) -> Pool:
         def make() -> Pool:
             shared = self.catch_up(eligible)
             if np.count_nonzero(held := view.holds(shared.keys)) < min(len(view), SMALL_POOL):
@@ -61,17 +61,17 @@ class Prescored:
 
         return self._kept(view, SMALL_POOL, make)
 
-    def _kept(self, view: View, size: int, make: Callable[[], Pool]) -> Pool:
+    def _kept(self, view: ItemView, size: int, make: Callable[[], Pool]) -> Pool:
         kept = view.derived((self, size), _Kept)
         if kept.pool is None or kept.version != self._bundle.version:
             kept.version, kept.pool = self._bundle.version, make()
         return kept.pool
 
-    def _pool(self, view: View, size: int) -> Pool:
+    def _pool(self, view: ItemView, size: int) -> Pool:
         keys = view.keys if len(view) <= size else self._some(view, size)
         return self._prescorer.pool(keys, self._catalogue.attributes(keys), OPTIMISM)
 
-    def _some(self, view: View, size: int) -> Array:
+    def _some(self, view: ItemView, size: int) -> Array:
         """The sample changes with each version, so that every item has its turn."""
         slots = np.append(view.trending(size // 2), view.arrivals(size // 8))
         keys = np.append(self._bundle.items.keys(slots), view.newest(size // 8))

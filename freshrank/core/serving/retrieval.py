@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from freshrank.core.serving.eligibility import EligibleItems, View
+from freshrank.core.serving.eligibility import EligibleItems, ItemView
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.schema.features import CLICKS, UserFeatures
 from freshrank.state.items.coclicks import NEIGHBOURS
@@ -19,7 +19,7 @@ class Query(NamedTuple):
     users: Sequence[str]  # their ids; "" is nobody, whose list is the default one
     serving: ServingFeatures
     eligible: EligibleItems  # under no rule
-    groups: Sequence[tuple[View, Array]]  # each view, with the rows of the users who have it
+    groups: Sequence[tuple[ItemView, Array]]  # each view, with the rows of the users who have it
     is_personal: bool = False  # whether a view may serve only one list, and so must cost little
 
     @property
@@ -35,7 +35,7 @@ class Query(NamedTuple):
         """So far down a source, any user's exclusions leave `count` keys."""
         return count + int(self.excluded.sizes.max(initial=0))
 
-    def by_view(self, count: int, find: Callable[[View, Array], Array]) -> Array:
+    def by_view(self, count: int, find: Callable[[ItemView, Array], Array]) -> Array:
         """What `find` gives for each view and its users' rows: [rows or 1, up to `count`] keys."""
         if len(self.groups) == 1:
             return np.ascontiguousarray(find(*self.groups[0]))
@@ -48,7 +48,7 @@ class Query(NamedTuple):
     def only_held(self, keys: Array) -> Array:
         """[users, any] keys, with 0 for each that its user's view does not hold."""
 
-        def held(view: View, rows: Array) -> Array:
+        def held(view: ItemView, rows: Array) -> Array:
             own: Array = keys[rows]
             own *= view.holds(own.ravel()).reshape(own.shape)
             return own
@@ -105,7 +105,7 @@ class New:
         reach = query.reach(count)
         size = 1 << reach.bit_length()  # so that few sizes are kept
 
-        def find(view: View, _: Array) -> Array:
+        def find(view: ItemView, _: Array) -> Array:
             return view.derived((self, size), lambda: self._of(view, size))[None, : 2 * reach]
 
         found = query.by_view(2 * reach, find)
@@ -113,7 +113,7 @@ class New:
         depths = 2 * (count + query.excluded.sizes[:, None])
         return np.where(np.arange(found.shape[1]) < depths, found, 0)
 
-    def _of(self, view: View, count: int) -> Array:
+    def _of(self, view: ItemView, count: int) -> Array:
         table, keys = self._items.table, np.zeros((count, 2), np.int64)
         listed, shown = view.newest(count), view.arrivals(count)
         slots = self._items.slots(listed)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from freshrank.core.serving.eligibility import EligibleItems, View
+from freshrank.core.serving.eligibility import EligibleItems, ItemView
 from freshrank.core.serving.item_columns import AllItems
 from freshrank.kernels.columns import Array, distinct
 from freshrank.rules.evaluation import passing
@@ -42,7 +42,7 @@ class _Members:
         return live
 
 
-class RuledView(View):
+class RuledView(ItemView):
     """The eligible items that pass one rule, in which the user's values already stand."""
 
     def __init__(

@@ -11,7 +11,7 @@ from freshrank.config import Settings
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving import exploration
 from freshrank.core.serving.candidates import Candidates
-from freshrank.core.serving.eligibility import View
+from freshrank.core.serving.eligibility import ItemView
 from freshrank.core.serving.list_request import DEFAULT, ListRequest
 from freshrank.core.serving.objective import entries, score_of
 from freshrank.core.serving.retrieval import Query
@@ -182,7 +182,7 @@ class Scorer:
         """The epoch millisecond from which each item's age counts, or NEVER if it is unknown."""
         return self._surfaces.views.table.some(keys).births()
 
-    def view(self, serving: ServingFeatures, request: ListRequest = DEFAULT) -> View:
+    def view(self, serving: ServingFeatures, request: ListRequest = DEFAULT) -> ItemView:
         """The items that pass `where` and `max_age` for one user, until anything next changes."""
         return self._surfaces.rules(request).groups(serving.views, self._candidates.eligible)[0][0]
 

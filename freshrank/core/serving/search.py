@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from freshrank.config.unirec import UniRecOptions
-from freshrank.core.serving.eligibility import View
+from freshrank.core.serving.eligibility import ItemView
 from freshrank.core.serving.retrieval import Query
 from freshrank.kernels import heaps
 from freshrank.kernels.columns import Array, Ragged, take
@@ -79,7 +79,7 @@ class Search:
         excluded = Ragged(query.excluded.starts, items.slots(query.excluded.values))
         vectors, prior = model.vectors.on_host(), model.prior()
 
-        def find(view: View, rows: Array) -> Array:
+        def find(view: ItemView, rows: Array) -> Array:
             head, barred, linked = self._head(view), take(excluded, rows), take(everyones, rows)
             linked.slots[~view.live[linked.slots]] = -1
             tables = _Tables(
@@ -92,10 +92,10 @@ class Search:
 
         return query.by_view(count, find)
 
-    def catch_up(self, view: View) -> None:
+    def catch_up(self, view: ItemView) -> None:
         self._head(view)
 
-    def _head(self, view: View) -> _Head:
+    def _head(self, view: ItemView) -> _Head:
         def make() -> _Head:
             options = self._options
             exact = np.count_nonzero(view.live) <= options.exact_up_to

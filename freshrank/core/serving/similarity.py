@@ -4,7 +4,7 @@ import numpy as np
 
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.content_index import ContentIndex
-from freshrank.core.serving.eligibility import View
+from freshrank.core.serving.eligibility import ItemView
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import Array, distinct
 from freshrank.state.items.catalogue import Catalogue
@@ -26,7 +26,7 @@ class Similarity:
         self._unirec = bundle.unirec
         self._catalogue = catalogue
 
-    def nearest(self, key: int, view: View, count: int) -> tuple[Array, Array]:
+    def nearest(self, key: int, view: ItemView, count: int) -> tuple[Array, Array]:
         """Other keys of the view, the nearest first, and their similarities, which are 1 at most.
 
         There are `count` or more, if so many can be compared with this item.
@@ -45,7 +45,7 @@ class Similarity:
         order = order[(keys[order] != key) & (scores[order] != 0)]
         return keys[order], scores[order].clip(-1, 1)
 
-    def _by_clicks(self, key: int, view: View) -> tuple[Array, Array, float]:
+    def _by_clicks(self, key: int, view: ItemView) -> tuple[Array, Array, float]:
         """Keys of the view, how alike clicks make each, and the weight of the item's co-clicks."""
         items, own = self._items, self._items.slots(np.array([key]))
         if own[0] < 0 or not items.table.clicked[own[0]]:
@@ -91,5 +91,5 @@ def item_vectors(bundle: ModelBundle, catalogue: Catalogue) -> tuple[list[str], 
     return [str(name) for name in items.names(items.keys(slots))], table[slots]
 
 
-def _to_scan(view: View) -> Array:
+def _to_scan(view: ItemView) -> Array:
     return view.slots if len(view) <= _SCANNED else view.trending(_SCANNED // 2)

@@ -8,7 +8,7 @@ import numpy as np
 
 from freshrank.config import Settings
 from freshrank.config.lists import CLICKED_FOR, Surface, check_readable, condition_of
-from freshrank.core.serving.eligibility import EligibleItems, View
+from freshrank.core.serving.eligibility import EligibleItems, ItemView
 from freshrank.core.serving.list_request import Breach, ListRequest
 from freshrank.core.serving.ruled_view import Views
 from freshrank.core.serving.variety import Variety
@@ -37,7 +37,7 @@ class SurfaceRules:
         surface: Surface,
         request: ListRequest,
         catalogue: Catalogue,
-        views: Views,
+        item_views: Views,
     ) -> None:
         self.surface = surface
         self.k = surface.top_k if request.k is None else request.k
@@ -45,7 +45,7 @@ class SurfaceRules:
         self.variety = Variety(surface.max_per, catalogue) if surface.max_per else None
         self._history = settings.history
         self._catalogue = catalogue
-        self._views = views
+        self._item_views = item_views
         self._excluded = np.append(keys_of(request.exclude), self.earlier)
         self._keeps_context = request.context is None
         given = {**surface.context, **(request.context or {})}
@@ -71,15 +71,12 @@ class SurfaceRules:
             merged.append([*(one for one in given if one >= 0), *kept][: 2 * MAX_VALUES] + content)
         return views._replace(context=Ragged.of(merged))
 
-    def groups(self, views: UserFeatures, eligible: EligibleItems) -> list[tuple[View, Array]]:
+    def groups(self, views: UserFeatures, eligible: EligibleItems) -> list[tuple[ItemView, Array]]:
         """Each view that some of the users have, with their rows."""
         max_age, now_ms = self.surface.max_age, int(views.facts["ts"].max())
-        is_plain = not max_age and not self.variety
+        is_plain, cached = not max_age and not self.variety, self._item_views.get
         return [
-            (
-                eligible if rule is True and is_plain else self._views.get(rule, max_age, now_ms),
-                rows,
-            )
+            (eligible if rule is True and is_plain else cached(rule, max_age, now_ms), rows)
             for rule, rows in self._by_rule(views)
         ]
 
@@ -104,7 +101,7 @@ class SurfaceRules:
         for rule, rows in self._by_rule(serving.views):
             if rule is not True:
                 own = take(Ragged(lists.starts, np.arange(len(keys))), rows).values
-                passed = passing(rule, self._views.table.some(keys[own]).column, len(own))
+                passed = passing(rule, self._item_views.table.some(keys[own]).column, len(own))
                 found[own[~passed]] = Breach.WHERE
         spent = self._spent(exposure_of(serving.seen, owners, keys), given=given)
         found = np.where(spent != Breach.NONE, spent, found)
@@ -122,7 +119,7 @@ class SurfaceRules:
         """The first millisecond in which each item is too old, or NEVER."""
         if not self.surface.max_age:
             return np.full(len(keys), NEVER)
-        births = self._views.table.some(keys).births()
+        births = self._item_views.table.some(keys).births()
         return np.where(births < NEVER, births + int(self.surface.max_age) + 1, NEVER)
 
     def unreadable(self, views: UserFeatures) -> list[Field]:

@@ -7,7 +7,7 @@ from operator import or_
 
 import numpy as np
 
-from freshrank.core.serving.eligibility import View
+from freshrank.core.serving.eligibility import ItemView
 from freshrank.core.serving.ruled_view import RuledView, greatest
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.rules.columns import field_bits
@@ -68,7 +68,7 @@ class Variety:
                 found.append(index)
         return found
 
-    def more(self, view: View, tally: Tally, barred: Array, count: int) -> list[int]:
+    def more(self, view: ItemView, tally: Tally, barred: Array, count: int) -> list[int]:
         """Up to `count` keys of the view that fit. If they are fewer, no other does."""
         assert isinstance(view, RuledView)
         table, found = view.table, list[int]()
@@ -113,7 +113,7 @@ class Variety:
         found: Array = alike
         return found
 
-    def count_alike(self, key: int, view: View) -> int:
+    def count_alike(self, key: int, view: ItemView) -> int:
         """Of the view's items, which this is one of."""
         assert isinstance(view, RuledView)
         values = set(self._values(np.array([key])).values.tolist())
