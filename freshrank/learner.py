@@ -6,69 +6,40 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from threading import RLock
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from freshrank.config import Settings, load_settings
-from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.config.logs import for_python
 from freshrank.config.saving import from_saved, with_changes
 from freshrank.core.fingerprint import settings_for
-from freshrank.core.serving.similarity import item_vectors
 from freshrank.core.training import checkpoint
 from freshrank.embedded.figures import Figures
 from freshrank.embedded.log_learning import check_continues, learn_log
+from freshrank.embedded.questions import QuestionCalls
 from freshrank.embedded.saved_state import Generation, Saved, read_saved, require_saved
 from freshrank.embedded.shell import Embedded
 from freshrank.embedded.signals import signals_held
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files import Source, read_attributes, read_log
 from freshrank.inputs.files.doubts import doubts
-from freshrank.messages import Action, Feedback, ItemUpdate, Ranking, ScoredItem, UserUpdate
+from freshrank.messages import Action, Feedback, ItemUpdate, UserUpdate
 from freshrank.runtime.status import Status
 from freshrank.schema import calls
-from freshrank.schema.calls import Attributes, Entry, Id, Message, Time, Topic
+from freshrank.schema.calls import Message, Time, Topic
 from freshrank.schema.declared import Declared
 from freshrank.schema.events import BEGINNING
-from freshrank.schema.queries import (
-    DEFAULT_SIMILAR,
-    FindSimilar,
-    Inspect,
-    Question,
-    Rank,
-    Ranked,
-    Recommend,
-    SimilarItems,
-    UserState,
-)
 from freshrank.state.folder import REPLAYS, claim
 
-_Kind = TypeVar("_Kind", bound=msgspec.Struct)
 _log = logging.getLogger(__name__)
 
 
-class Similar(NamedTuple):
-    """An item that is like another, and how much: 1 at most."""
-
-    item: str
-    similarity: float
-
-
-class ItemVectors(NamedTuple):
-    """What the retrieval model has learned of each item: `vectors` is [items, size]."""
-
-    items: list[str]
-    vectors: NDArray[np.float32]
-
-
-class Learner(calls.EventCalls):
+class Learner(QuestionCalls):
     """freshrank in one object: events or data frames go in, and lists come out.
 
     It runs what a deployment runs, on a clock that moves only when it is told to. Any setting is a
@@ -87,7 +58,6 @@ class Learner(calls.EventCalls):
     ['good', 'dull']
     """
 
-    _shell: Embedded | None  # None once it is closed
     _doubts: list[str]  # about the last log
 
     def __init__(self, settings: Settings | None = None, /, **given: Any) -> None:
@@ -144,13 +114,6 @@ class Learner(calls.EventCalls):
     def clock(self) -> int | None:
         """The stream time in epoch milliseconds, or None before any has passed."""
         return None if self.shell.clock == BEGINNING else self.shell.clock
-
-    @property
-    def shell(self) -> Embedded:
-        """The parts, for freshrank's own commands. They may change in any release."""
-        if self._shell is None:
-            raise FreshrankError("this Learner is closed; make another, or load a saved one")
-        return self._shell
 
     def learn(
         self,
@@ -215,110 +178,6 @@ class Learner(calls.EventCalls):
         """Apply all events, close every window and train on all that waits for a full minibatch."""
         with self._learning() as shell:
             shell.drain()
-
-    def recommend(
-        self,
-        user: Id,
-        k: int | None = None,
-        *,
-        surface: str | None = None,
-        context: Attributes | None = None,
-        anchor: Id | None = None,
-        where: str | None = None,
-        exclude: Iterable[Id | ScoredItem] | None = None,
-        explain: bool = False,
-    ) -> Ranking:
-        """A list for this user, known or not, made as of the clock, as `POST /recommend` makes it.
-
-        `where` is one more rule, beside the surface's. With an `anchor`, the list is of items that
-        are related to that one. For a next page, put all that you have served in `exclude`.
-
-        >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
-        ...     learner.item("a", {"author": "kim"})
-        ...     learner.item("b", {"author": "lee"})
-        ...     [one.item for one in learner.recommend("ann", where="item.author = 'kim'").items]
-        ['a']
-        """
-        entries = calls.as_list(() if exclude is None else exclude)
-        served = [one.item if isinstance(one, ScoredItem) else one for one in entries]
-        options = {"surface": surface, "context": context, "anchor": anchor, "where": where}
-        question = _question(Recommend, user=user, k=k, exclude=served, **options)
-        answer = self._answer(question, Ranked, explain=explain)
-        return Ranking(answer.user, answer.items, answer.model_version, answer.as_of or 0)
-
-    def published(self, user: Id, surface: str = DEFAULT_SURFACE) -> Ranking | None:
-        """The list that would now wait for this user on the surface's topic.
-
-        A user who has none gets the default list, whose `user` is empty, or None while no item is
-        known. Lists are kept from the first call on.
-
-        >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
-        ...     learner.impression("ann", ["a", "b"], ts=0)
-        ...     learner.dislike("ann", "a", ts=1)
-        ...     learner.advance()
-        ...     [one.item for one in learner.published("ann").items], learner.published("bob").user
-        (['b'], '')
-        """
-        name = str(_question(Inspect, user=user).user)
-        with self._lock:
-            return self.shell.published(name, surface)
-
-    def rank(
-        self,
-        user: Id,
-        items: Iterable[Entry],
-        *,
-        surface: str | None = None,
-        context: Attributes | None = None,
-        explain: bool = False,
-    ) -> Ranked:
-        """These items for this user, the best first, as `POST /rank` answers.
-
-        An item may be `{"item": "a", "features": {...}}`. Those that are disliked or removed, or
-        break a rule of the surface, go to `dropped`. Without `context`, the user's latest is used.
-        `explain` gives each entry its `explanation`.
-
-        >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
-        ...     learner.remove_item("b")
-        ...     learner.rank("ann", ["a", "b"]).dropped
-        [Dropped(item='b', reason='removed')]
-        """
-        entries = calls.as_list(items)
-        question = _question(Rank, user=user, items=entries, context=context, surface=surface)
-        return self._answer(question, Ranked, explain=explain)
-
-    def inspect(self, user: Id) -> UserState:
-        """What the models see of this user: their latest clicks, dislikes and unclicks."""
-        return self._answer(_question(Inspect, user=user), UserState)
-
-    def similar(
-        self,
-        item: Id,
-        k: int = DEFAULT_SIMILAR,
-        *,
-        surface: str | None = None,
-        where: str | None = None,
-    ) -> list[Similar]:
-        """Up to `k` items that are most like this one, the nearest first; none for an unknown one.
-
-        They keep the surface's rules and `where`, as in `GET /items/{id}/similar`.
-
-        >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
-        ...     for n in range(20):
-        ...         learner.click(n, "tea", ts=1000 * n)
-        ...         learner.click(n, "milk", ts=1000 * n + 1)
-        ...     learner.drain()
-        ...     [similar.item for similar in learner.similar("tea")]
-        ['milk']
-        """
-        question = _question(FindSimilar, item=item, k=k, surface=surface, where=where)
-        found = self._answer(question, SimilarItems).items
-        return [Similar(one.item, one.similarity) for one in found]
-
-    def item_vectors(self) -> ItemVectors:
-        """A copy of the vector of each item that the retrieval model has learned."""
-        with self._lock:
-            return ItemVectors(*item_vectors(self.shell.trainer.bundle, self.shell.catalogue))
 
     def status(self) -> Status:
         """The live figures, as the dashboard has them. `lag` counts what waits for `advance`."""
@@ -395,24 +254,12 @@ class Learner(calls.EventCalls):
             else:
                 shell.inbox.add(message)
 
-    def _answer(self, question: Question, kind: type[_Kind], *, explain: bool = False) -> _Kind:
-        with self._lock:
-            if isinstance(question, Rank | Recommend):
-                self._check_values("context", question.context)
-            answer = self.shell.answer(question, explain=explain)
-        assert isinstance(answer, kind)
-        return answer
-
 
 def _settings_of(state: Path, saved: Saved) -> Settings:
     if saved.settings is not None:
         return from_saved(saved.settings)
     file = Generation.numbered(state, saved.generation).checkpoint  # which tells its sizes
     return settings_for(checkpoint.load(str(file), saved.checksum).fingerprint, load_settings())
-
-
-def _question(kind: type[_Kind], **fields: object) -> _Kind:
-    return calls.well_formed(kind, fields, "request")[0]
 
 
 def _clean_up(shell: Embedded, scratch: Path, owner: int) -> None:

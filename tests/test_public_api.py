@@ -30,7 +30,11 @@ def test_every_name_is_a_documented_class_and_no_other_exists():
 
 
 def test_the_examples_in_the_docstrings_run():
-    modules = {getattr(freshrank, name).__module__ for name in OFFERED}
-    results = {name: doctest.testmod(import_module(name)) for name in sorted(modules)}
+    classes = [getattr(freshrank, name) for name in OFFERED] + [*freshrank.Learner.__bases__]
+    results = {
+        name: doctest.testmod(import_module(name), extraglobs={"Learner": freshrank.Learner})
+        for name in sorted({one.__module__ for one in classes})
+    }
     assert not [name for name, result in results.items() if result.failed]
     assert results["freshrank.learner"].attempted
+    assert results["freshrank.embedded.questions"].attempted
