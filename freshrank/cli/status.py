@@ -17,7 +17,7 @@ def status(
     if as_json:
         print_json(now)
         return
-    learned = now.learned
+    learned, late = now.learned, now.overdue_for_lists
     totals = {name: getattr(learned, name) for name in ("impressions", "clicks", "dislikes")}
     totals |= learned.actions | ({"undos": learned.undos} if learned.undos else {})
     lines = {
@@ -28,6 +28,7 @@ def status(
         "lag": f"{now.lag:,} records",
         "users": f"{now.users:,}",
         "lists": f"{now.waiting_for_lists:,} users wait for new ones"
+        + (f", {late:,} of them overdue (add workers if this lasts)" if late else "")
         + (f"; surfaces: default, {', '.join(now.surfaces)}" if now.surfaces else ""),
         "model": f"{now.model}, version {now.model_version}" if now.model else "none yet",
         "recent log-loss": figure(now.log_loss),

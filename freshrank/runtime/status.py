@@ -59,6 +59,7 @@ class Status(msgspec.Struct, frozen=True):
     last_drift_ms: int | None = None
     surfaces: list[str] = []
     waiting_for_lists: int = 0
+    overdue_for_lists: int = 0
     rekeyed: bool = False
     rekeying_waits: str = ""
     stalls: list[str] = []

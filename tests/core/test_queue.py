@@ -1,9 +1,17 @@
-from freshrank.core.serving.queue import MAX_LIVE_CLICKS, Cause, RateLimiter, ScoringQueue, choose
-from freshrank.schema.events import CLICK, DISLIKE
+from freshrank.core.serving.queue import (
+    MAX_LIVE_CLICKS,
+    Cause,
+    RateLimiter,
+    RoundBudget,
+    ScoringQueue,
+    choose,
+)
+from freshrank.schema.events import ACTION, CLICK, DISLIKE
 
 
 def waiting(queue):
-    return [queue.first(cause, 10) for cause in Cause if cause != Cause.STALE]
+    disliked, clicked, *rest = (queue.first(cause, 10) for cause in Cause if cause != Cause.STALE)
+    return [disliked, clicked, [user for line in rest for user in line]]
 
 
 def show(queue, users):
@@ -52,9 +60,9 @@ def test_a_round_takes_feedback_first_and_starves_nobody():
     queues["a"].note_feedback(CLICK, ["c1", "c2"], [1, 2])
     queues["b"].note_feedback(DISLIKE, ["d1"], [3])
     busy = choose(queues, most=2, filled_to=2)
-    assert busy == [("b", "d1"), ("a", "c1"), ("a", "s1"), ("a", "s2")]
+    assert busy == [("b", "d1"), ("a", "c1"), ("a", "s4"), ("a", "s3")]
     roomy = [user for _, user in choose(queues, most=32, filled_to=6)]
-    assert roomy == ["d1", "c1", "c2", "s1", "s2", "s3"]
+    assert roomy == ["d1", "c1", "c2", "s4", "s3", "s2"]
 
 
 def test_stale_lists_go_last_and_give_way_to_any_other_cause():
@@ -67,6 +75,56 @@ def test_stale_lists_go_last_and_give_way_to_any_other_cause():
     busy, roomy = ([user for _, user in choose({0: queue}, 32, filled)] for filled in (2, 32))
     assert busy == ["d1", "c1", "s1", "o1"]
     assert roomy == ["d1", "c1", "s1", "o1", "o2", "o3"]
+
+
+def test_the_newest_impressions_of_every_partition_go_first_but_after_other_feedback():
+    queues = {name: ScoringQueue() for name in "ab"}
+    show(queues["a"], ["a1", "a2", "a3", "a4"])
+    show(queues["b"], ["b1", "b2", "b3"])
+    queues["b"].note_feedback(ACTION, ["liking"], [1])
+    show(queues["a"], ["a1"])
+    assert [user for _, user in choose(queues, 32, 5)] == ["liking", "a1", "a4", "b3", "b2"]
+
+
+def test_of_those_passed_over_a_user_with_no_list_gets_one_however_busy_the_worker():
+    queue = ScoringQueue()
+    show(queue, ["new", "old", "short", "back"])
+    assert queue.pass_over(now=1.9, most=9) == []
+    queue.note_shown(["s1", "s2", "s3"], now=1)
+    queue.release_shown(now=2)
+    assert queue.pass_over(now=2, most=9) == ["new", "old", "short", "back"]
+    queue.note_listless(["new", "s1"])
+    queue.note_stale("short")
+    queue.note_shown(["back"], now=2)
+    queue.release_shown(now=3)
+    busy, roomy = ([user for _, user in choose({0: queue}, 32, filled)] for filled in (0, 32))
+    assert busy == ["back", "s3", "new", "short"]
+    assert roomy == ["back", "s3", "s2", "s1", "new", "short", "old"]
+    assert queue.served(roomy) == [] and not len(queue)
+
+
+def test_a_full_queue_gives_up_overdue_lists_before_first_ones(monkeypatch):
+    monkeypatch.setattr("freshrank.core.serving.queue.MAX_WAITING", 3)
+    queue = ScoringQueue()
+    show(queue, ["new", "older", "old"])
+    queue.pass_over(now=9, most=9)
+    queue.note_listless(["new"])
+    show(queue, ["ann"])
+    assert waiting(queue)[2] == ["ann", "new", "old"]
+
+
+def test_a_round_is_as_long_as_its_time_allows_less_any_other_work():
+    budget = RoundBudget()
+    for _ in range(100):
+        budget.note_round(10, 0.0095)
+    assert budget.users_in(0.02) == 21
+    budget.note_other_work(0.015)
+    assert budget.users_in(0.02) == 5
+    budget.note_round(10, 30)  # a pause
+    assert budget.users_in(0.02) == 16
+    for _ in range(100):
+        budget.note_round(2, 0.1)
+    assert budget.users_in(0.02) == 0
 
 
 def test_a_rate_limit_builds_up_for_a_second_at_most():
@@ -91,7 +149,7 @@ def test_one_fetch_cannot_pass_the_bound_but_a_dislike_can(monkeypatch):
     show(queue, ["s1", "s2", "s3"])
     queue.note_feedback(CLICK, ["c1", "c2", "c3"], [1, 2, 3])
     queue.note_feedback(DISLIKE, ["d1", "d2", "d3"], [4, 5, 6])
-    assert waiting(queue) == [["d1", "d2", "d3"], ["c1", "c2"], ["s1", "s2"]]
+    assert waiting(queue) == [["d1", "d2", "d3"], ["c1", "c2"], ["s3", "s2"]]
 
 
 def test_the_end_of_a_line_keeps_its_order():

@@ -102,9 +102,10 @@ class ContentIndex:
         if not len(self._keys) or weighing.max(initial=0) <= 0:
             return found
         rows = self._rows_of(view)
-        for user, (own, weights) in enumerate(zip(wanted, weighing, strict=True)):
+        each = zip(users.facts, wanted, weighing, strict=True)
+        for user, (facts, own, weights) in enumerate(each):
             if weights.max() > 0:
-                start = int(users.facts["user"][user] ^ users.facts["ts"][user] // 1000 * _SCANNED)
+                start = int(facts["user"]) ^ int(facts["ts"]) // 1000 * _SCANNED
                 shortlist = self._shortlist(own, weights, rows, start, _SCANNED, count)
                 best = self._best(shortlist, own, weights, view, count)
                 found[user, : len(best)] = best

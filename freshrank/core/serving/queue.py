@@ -1,16 +1,17 @@
 """Who needs a new list, and how soon. A user with many waiting events is scored once."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
-from itertools import islice
+from itertools import islice, takewhile
 from typing import TypeVar
 
 from freshrank.schema.events import ACTION, DISLIKE
 
-MAX_WAITING = 200_000  # past it, users are not queued for a click, nor for an impression
+MAX_WAITING = 200_000  # users: in a line of feedback, and in all those of impressions
 MAX_LIVE_CLICKS = 256  # more than these in one fetch of one partition are a backlog
 SHOWN_WAIT_S = 0.5  # for the rest of a page that is sent an item at a time, and for quick feedback
+OVERDUE_AFTER_S = 2.0
 
 Owner = TypeVar("Owner")
 
@@ -20,20 +21,28 @@ class Cause(IntEnum):
 
     DISLIKED = 0
     CLICKED = 1
-    OTHER = 2  # an impression, a declared kind or a backlog's click: none may hold up new clicks
-    STALE = 3  # nothing has happened, but their list is outdated, has shrunk or is due
+    OTHER = 2  # a declared kind or a backlog's click: neither may hold up new clicks
+    SHOWN = 3
+    LISTLESS = 4  # overdue, and they have no list at all
+    STALE = 5  # nothing has happened, but their list is outdated, has shrunk or is due
+    OVERDUE = 6  # their impression was passed over for newer ones
 
 
-_KEPT = {Cause.OTHER: 2, Cause.STALE: 1}  # lists in every round
+FEEDBACK = Cause.DISLIKED, Cause.CLICKED, Cause.OTHER
+# These lines go newest first, since whoever saw a page last is the likeliest to ask for another.
+IMPRESSIONS = Cause.SHOWN, Cause.LISTLESS, Cause.OVERDUE
+# Lists in every round.
+_KEPT = {Cause.OTHER: 2, Cause.SHOWN: 2, Cause.LISTLESS: 2, Cause.STALE: 1, Cause.OVERDUE: 0}
 
 
 class ScoringQueue:
-    """The users of one partition who wait for a new list, in a line for each `Cause`."""
+    """The users of one partition who wait for a new list, each in the line of one `Cause`."""
 
     def __init__(self, disliked: Iterable[str] = ()) -> None:
-        # For each user, when their oldest unanswered feedback was sent, if that is known.
-        self._waiting: list[OrderedDict[str, int | None]] = [OrderedDict() for _ in Cause]
-        self._waiting[Cause.DISLIKED].update(dict.fromkeys(disliked))
+        # For each user, when their oldest unanswered feedback was sent, if that is known. In the
+        # line SHOWN, when their impression was noted.
+        self._waiting: list[OrderedDict[str, int]] = [OrderedDict() for _ in Cause]
+        self._waiting[Cause.DISLIKED].update(dict.fromkeys(disliked, 0))
         self._shown: OrderedDict[str, float] = OrderedDict()  # in no line yet, and since when
 
     def __len__(self) -> int:
@@ -44,7 +53,7 @@ class ScoringQueue:
 
     def note_feedback(self, kind: int, users: Sequence[str], sent_ms: Sequence[int]) -> None:
         """Feedback always asks for a list. A declared kind changes no sequence, so it can wait."""
-        disliked, clicked, others, stale = self._waiting
+        disliked, clicked, others, *lower = self._waiting
         can_wait = kind == ACTION or len(users) > MAX_LIVE_CLICKS
         line = disliked if kind == DISLIKE else others if can_wait else clicked
         for user, sent in zip(users, sent_ms, strict=True):
@@ -52,41 +61,62 @@ class ScoringQueue:
                 return
             if line.get(user) or user in disliked or (user in clicked and line is not disliked):
                 continue
-            earlier = None if line is others else clicked.pop(user, None) or others.pop(user, None)
+            earlier = 0 if line is others else clicked.pop(user, 0) or others.pop(user, 0)
             line[user] = earlier or sent
-            stale.pop(user, None)
             self._shown.pop(user, None)
+            for other in lower:
+                other.pop(user, None)
 
     def note_shown(self, users: Sequence[str], now: float) -> None:
         """Every impression asks for a list too, but first waits for `release_shown`."""
-        (disliked, clicked, others, stale), shown = self._waiting, self._shown
+        (disliked, clicked, others, shown, listless, stale, overdue) = self._waiting
         for user in users:
-            if len(others) + len(shown) >= MAX_WAITING:
-                return
-            if not (user in shown or user in clicked or user in others or user in disliked):
-                shown[user] = now
-                stale.pop(user, None)
+            if user in self._shown or user in clicked or user in others or user in disliked:
+                continue
+            if user in shown:
+                shown[user] = int(1000 * now)
+                shown.move_to_end(user)
+            else:
+                self._shown[user] = now
+                for line in listless, stale, overdue:
+                    line.pop(user, None)
+        self._shed()
 
     def release_shown(self, now: float) -> None:
         """Those whose first unanswered impression has waited long enough join their line."""
-        shown, others = self._shown, self._waiting[Cause.OTHER]
+        shown, line = self._shown, self._waiting[Cause.SHOWN]
         while shown and now - next(iter(shown.values())) >= SHOWN_WAIT_S:
-            others[shown.popitem(last=False)[0]] = None
+            user, noted = shown.popitem(last=False)
+            line[user] = int(1000 * noted)
+
+    def pass_over(self, now: float, most: int) -> list[str]:
+        """Move up to so many whose impressions have become overdue to that line. Return them."""
+        shown, until_ms = self._waiting[Cause.SHOWN], 1000 * (now - OVERDUE_AFTER_S)
+        users = list(takewhile(lambda user: shown[user] <= until_ms, islice(shown, most)))
+        self._move(users, Cause.SHOWN, Cause.OVERDUE)
+        return users
+
+    def note_listless(self, users: Iterable[str]) -> None:
+        """These have no list, so those of them who are overdue move up."""
+        self._move(users, Cause.OVERDUE, Cause.LISTLESS)
 
     def note_stale(self, user: str) -> None:
         stale = self._waiting[Cause.STALE]
-        if len(stale) < MAX_WAITING and user not in self:
-            stale[user] = None
+        if len(stale) < MAX_WAITING:
+            self._waiting[Cause.OVERDUE].pop(user, None)
+            if user not in self:
+                stale[user] = 0
 
-    def count(self, cause: Cause) -> int:
-        return len(self._waiting[cause])
+    def count(self, *causes: Cause) -> int:
+        return sum(len(self._waiting[cause]) for cause in causes)
 
     def first(self, cause: Cause, count: int) -> list[str]:
-        return list(islice(self._waiting[cause], count))
+        line = self._waiting[cause]
+        return list(islice(reversed(line) if cause in IMPRESSIONS else line, count))
 
     def served(self, users: Sequence[str]) -> list[int]:
         """Return when the feedback was sent that these lists answer."""
-        sent_ms = [waiting.get(user) for user in users for waiting in self._waiting]
+        sent_ms = [self._waiting[cause].get(user) for user in users for cause in FEEDBACK]
         self.drop(users)
         return list(filter(None, sent_ms))
 
@@ -97,6 +127,7 @@ class ScoringQueue:
                 line.pop(user, None)
 
     def last(self, cause: Cause, count: int) -> list[str]:
+        """The latest to have joined that line, in the order in which they did."""
         return list(islice(reversed(self._waiting[cause]), count))[::-1]
 
     @property
@@ -108,21 +139,76 @@ class ScoringQueue:
     def has_feedback(self) -> bool:
         return bool(self._waiting[Cause.DISLIKED] or self._waiting[Cause.CLICKED])
 
+    def _move(self, users: Iterable[str], source: Cause, target: Cause) -> None:
+        for user in users:
+            if self._waiting[source].pop(user, None) is not None:
+                self._waiting[target][user] = 0
+
+    def _shed(self) -> None:
+        """Past the bound, the least useful of the impressions' lists are given up."""
+        excess = len(self._shown) + self.count(*IMPRESSIONS) - MAX_WAITING
+        for line in *(self._waiting[cause] for cause in reversed(IMPRESSIONS)), self._shown:
+            while excess > 0 and line:
+                line.popitem(last=False)
+                excess -= 1
+
 
 def choose(
     queues: Mapping[Owner, ScoringQueue], most: int, filled_to: int
 ) -> list[tuple[Owner, str]]:
     """Up to `most` users with feedback, by cause and then in the order of `queues`.
 
-    Others fill the round to `filled_to`. They always get a few lists, so that a new user's first
-    list comes however many are clicking. So do stale lists, after those.
+    Others fill the round to `filled_to`. Most causes always get a few lists, so that a new user's
+    first list comes however many are clicking.
     """
+    waiting = {cause: sum(queue.count(cause) for queue in queues.values()) for cause in Cause}
+    kept = {cause: min(count, waiting[cause]) for cause, count in _KEPT.items()}
     chosen: list[tuple[Owner, str]] = []
     for cause in Cause:
-        limit = max(filled_to, len(chosen) + _KEPT[cause]) if cause in _KEPT else most
-        for owner, queue in queues.items():
-            chosen += [(owner, user) for user in queue.first(cause, limit - len(chosen))]
+        if cause in kept:
+            least = kept.pop(cause)
+            count = max(least, filled_to - len(chosen) - sum(kept.values()))
+        else:
+            count = most - len(chosen)
+        if waiting[cause]:
+            chosen += _in_turns(queues, cause, count)
     return chosen
+
+
+def _in_turns(
+    queues: Mapping[Owner, ScoringQueue], cause: Cause, count: int
+) -> list[tuple[Owner, str]]:
+    """The first of that line in every queue, then the second, and so on; grouped by queue."""
+    lines = {owner: queue.first(cause, count) for owner, queue in queues.items()}
+    turns = (owner for at in range(count) for owner, line in lines.items() if at < len(line))
+    taken = Counter(islice(turns, count))
+    return [(owner, user) for owner, line in lines.items() for user in line[: taken[owner]]]
+
+
+class RoundBudget:
+    """How many users a round can take, so that feedback which comes meanwhile waits only briefly.
+
+    It goes by what lists have lately cost, less the time of other work since the last round.
+    """
+
+    _MEMORY = 8  # rounds
+
+    def __init__(self) -> None:
+        self._each_s = 0.003
+        self._spent_s = 0.0
+
+    def users_in(self, seconds: float) -> int:
+        return max(int((seconds - self._spent_s) / self._each_s), 0)
+
+    def note_other_work(self, seconds: float) -> None:
+        self._spent_s += seconds
+
+    def note_round(self, users: int, seconds: float) -> None:
+        """One pause, as for compiling or swapping, must not shrink many rounds."""
+        self._spent_s = 0.0
+        if users:
+            each_s = min(max(seconds / users, 1e-5), 3 * self._each_s)
+            self._each_s += (each_s - self._each_s) / self._MEMORY
 
 
 class RateLimiter:

@@ -82,6 +82,7 @@ def status_of(
         last_drift_ms=trainer.last_drift_ms,
         surfaces=sorted({name for worker in workers for name in worker.surfaces}),
         waiting_for_lists=sum(one.waiting_for_lists for one in workers if one.is_recent(settings)),
+        overdue_for_lists=sum(one.overdue_for_lists for one in workers if one.is_recent(settings)),
         rekeyed=bool(reports.handovers()),
         rekeying_waits=router.waiting_for,
         stalls=list(dict.fromkeys(stalls)),

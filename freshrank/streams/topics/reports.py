@@ -61,6 +61,7 @@ class PartitionReport(Report):
     served: ServedClicks = ServedClicks()
     surfaces: list[str] = []  # the named ones on whose topics its users may have lists
     waiting_for_lists: int = 0  # users
+    overdue_for_lists: int = 0  # those of them whose impressions were passed over
 
 
 class RouterReport(Report):

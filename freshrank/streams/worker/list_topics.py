@@ -41,6 +41,13 @@ class ListTopics:
         for upkeep in self.published.values():
             upkeep.recheck(users)
 
+    def note_overdue(self, task: PartitionTask, users: list[str]) -> None:
+        """New lists for these users will be late, so the old ones are held to `max_repeats`."""
+        self.published[DEFAULT_SURFACE].note_overdue(task, users)
+        for name, upkeep in self.published.items():
+            if self._settings.all_surfaces[name].max_repeats:
+                upkeep.recheck(users)
+
     def note_commit(self, task: PartitionTask, commit: Commit, running: asyncio.Task[None]) -> None:
         for upkeep in self.published.values():
             upkeep.note_commit(task, commit, running)

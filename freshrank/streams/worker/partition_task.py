@@ -12,6 +12,7 @@ from aiokafka import TopicPartition
 from freshrank.config import Settings
 from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.core.joining.partition import Partition
+from freshrank.core.serving.queue import Cause
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.schema.events import BEGINNING, PROFILE
 from freshrank.schema.examples import Examples
@@ -274,6 +275,7 @@ class PartitionTask:
             served=self.served.clicks,
             surfaces=committed.surfaces,
             waiting_for_lists=len(self.inputs.queue),
+            overdue_for_lists=self.inputs.queue.count(Cause.LISTLESS, Cause.OVERDUE),
         )
 
     def _reconcile(self, committed: CommittedOffsets) -> None:

@@ -147,7 +147,7 @@ class Worker:
                 await self._open_assigned()
             except HandedOverError:
                 return await self._switch(routed=True)
-            await self._read_shared()
+            await self._read_items()
             await self._read_events(bundle)
             if misplaced := [
                 t.inputs.misplaced for t in self._tasks.values() if t.inputs.misplaced
@@ -159,8 +159,7 @@ class Worker:
                 self._lists.mend_instead(self._tasks.values())
             elif self._knows_items:
                 await self._lists.publish_round(self._tasks.values(), self._scorer)
-            await self._list_topics.step(self._tasks, self._assigned, can_rank=self._can_rank)
-            await self._begin_commits()
+            await self._do_chores()
             await self._rest(bundle)
         except KAFKA_TROUBLE as trouble:
             raise_if_final(trouble)
@@ -255,11 +254,27 @@ class Worker:
         await self._executor.wait()  # a request may still be reading one of them
         await finish_all([task.close() for task in tasks])
 
-    async def _read_shared(self) -> None:
+    async def _do_chores(self) -> None:
+        """After the round, so that feedback which has been read waits for none of them. The next
+        round is so much the shorter, and a commit that can wait does not follow a new version."""
+        started = time.monotonic()
+        has_loaded = await self._read_models()
+        await self._lists.pass_over(self._tasks.values())
+        await self._list_topics.step(self._tasks, self._assigned, can_rank=self._can_rank)
+        await self._begin_commits(only_overdue=has_loaded)
+        self._lists.budget.note_other_work(time.monotonic() - started)
+
+    async def _read_items(self) -> None:
         """What a poll returns is applied before the next can fail, or it would be lost."""
         executor = self._executor
         if items := await self._items.poll():  # the trainer writes their dead letters
             await executor.take_for(len(items), lambda: read_items(self._catalogue, items))
+        if items or not self._knows_items:
+            self._knows_items = await executor.take(lambda: self._scorer.knows_items)
+
+    async def _read_models(self) -> bool:
+        """Return whether a version was loaded."""
+        executor = self._executor
         models = await self._models.poll()
         updates = await asyncio.to_thread(self._replica.decode, models) if models else []
         for update in updates:
@@ -269,10 +284,10 @@ class Worker:
         await self._rereader.follow(self._replica.bundle.settings.declared)
         for task in self._tasks.values():
             task.model_stalls = self._replica.stalls + self._scorer.stalls
-        if items or updates or not self._knows_items:
-            self._knows_items = await executor.take(lambda: self._scorer.knows_items)
         if updates:
             await executor.take(self._scorer.catch_up)
+            self._knows_items = await executor.take_briefly(lambda: self._scorer.knows_items)
+        return bool(updates)
 
     def _load(self, update: Update) -> None:
         before = self._replica.bundle
@@ -293,11 +308,12 @@ class Worker:
 
         await self._executor.take_for(sum(len(one.records) for one in bundle.slices.values()), read)
 
-    async def _begin_commits(self) -> None:
+    async def _begin_commits(self, *, only_overdue: bool) -> None:
         """One task at a time, so that no list waits for many joins, unless more are overdue: a
         commit is also the proof that a task may publish."""
         due = sorted(self._due_tasks(), key=attrgetter("commit_due_ratio"), reverse=True)
-        for task in due[:1] + [task for task in due[1:] if task.commit_due_ratio >= _OVERDUE]:
+        overdue = [task for task in due if task.commit_due_ratio >= _OVERDUE]
+        for task in overdue if overdue or only_overdue else due[:1]:
             commit = await self._executor.take(task.advance)
             committing = asyncio.create_task(task.commit(commit, self._executor))
             self._committing[task.number] = committing

@@ -1,5 +1,6 @@
 """Chooses whose lists a worker makes next, and publishes them outside any transaction."""
 
+import math
 import time
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 
 from freshrank.config import Settings
 from freshrank.core.serving.list_request import ListRequest
-from freshrank.core.serving.queue import Cause, RateLimiter, choose
+from freshrank.core.serving.queue import FEEDBACK, IMPRESSIONS, RateLimiter, RoundBudget, choose
 from freshrank.core.serving.scorer import Scorer
 from freshrank.kernels.columns import concat, take
 from freshrank.messages import Ranking
@@ -33,9 +34,11 @@ class _Jobs(NamedTuple):
 # New feedback waits for the round in progress, and a request for the job in progress.
 _LISTS_IN_A_ROUND = 32
 _MENDED_IN_A_ROUND = 1000
-_LIVE, _BEHIND = _Jobs(16, 8), _Jobs(32, 32)
-_FILLED_WHEN_BUSY, _FILLED_WHEN_QUIET = 8, 16  # lists, to which other causes bring a round
+_LIVE, _BEHIND = _Jobs(16, 12), _Jobs(32, 32)
+_ROUND_WHEN_BUSY_S, _ROUND_WHEN_QUIET_S = 0.02, 0.04  # to which other causes bring a round
 _QUIET_AFTER_S = 2.0  # without live feedback
+_BEHIND_AFTER_S = 1.0  # a briefer lag is no backlog, and must not bring a backlog's long rounds
+_PASS_OVER_EVERY_S, _PASSED_OVER_AT_ONCE = 1.0, 2000  # for each partition
 
 _Chosen = list[tuple[PartitionTask, str]]
 _Made = dict[str, list[Ranking]]  # by surface, a list for each who was chosen
@@ -63,7 +66,9 @@ class ScorePublisher:
         self._users_when_behind = max(settings.lists_when_behind // self._each, 1)
         self._limiter = RateLimiter(self._users_when_behind)
         self._served_at: dict[int, float] = {}
-        self._quiet_from = 0.0
+        self._passed_over_at: dict[int, float] = {}
+        self._quiet_from, self._behind_from = 0.0, math.inf
+        self.budget = RoundBudget()
 
     def are_owed(self, tasks: Collection[PartitionTask]) -> bool:
         """Whether a round would have work to do, that need not wait for the rate limit."""
@@ -74,7 +79,7 @@ class ScorePublisher:
         often taken out of their lists. They wait on for new ones."""
         for queue in (task.inputs.queue for task in tasks):
             queue.release_shown(time.monotonic())
-            for cause in Cause.DISLIKED, Cause.CLICKED, Cause.OTHER:
+            for cause in *FEEDBACK, *IMPRESSIONS:
                 if users := queue.first(cause, _MENDED_IN_A_ROUND):
                     self._list_topics.recheck(users)
                     queue.drop(users)
@@ -82,9 +87,12 @@ class ScorePublisher:
                         queue.note_stale(user)
 
     async def publish_round(self, tasks: Collection[PartitionTask], scorer: Scorer) -> None:
+        now = time.monotonic()
         for task in tasks:
-            task.inputs.queue.release_shown(time.monotonic())
-        make = self._limited_round if _is_behind(tasks) else self._live_round
+            task.inputs.queue.release_shown(now)
+        behind_from = min(self._behind_from, now + _BEHIND_AFTER_S)
+        self._behind_from = behind_from if _is_behind(tasks) else math.inf
+        make = self._limited_round if now >= self._behind_from else self._live_round
         chosen, made = await make(tasks, scorer)
         by_task = _by_task(chosen)
         # A process that was frozen while it ranked may have lost its partitions.
@@ -99,15 +107,29 @@ class ScorePublisher:
             self._served_at[task.number] = time.monotonic()
             self._freshness.stop(task.inputs.queue.served(users))
 
+    async def pass_over(self, tasks: Collection[PartitionTask]) -> None:
+        """Deal with one partition's users whose impressions have waited too long for a list."""
+        now, passed_at = time.monotonic(), self._passed_over_at
+        for task in () if _is_behind(tasks) else tasks:
+            if now - passed_at.get(task.number, 0) >= _PASS_OVER_EVERY_S:
+                passed_at[task.number] = now
+                if users := task.inputs.queue.pass_over(now, _PASSED_OVER_AT_ONCE):
+                    noting = partial(self._list_topics.note_overdue, task, users)
+                    await self._executor.take_briefly(noting)
+                    return
+
     async def _live_round(
         self, tasks: Collection[PartitionTask], scorer: Scorer
     ) -> tuple[_Chosen, _Made]:
         if any(task.inputs.queue.has_feedback for task in tasks):
             self._quiet_from = time.monotonic() + _QUIET_AFTER_S
         is_quiet = time.monotonic() >= self._quiet_from
-        filled_to = _FILLED_WHEN_QUIET if is_quiet else _FILLED_WHEN_BUSY
-        chosen = self._choose(tasks, -(-_LISTS_IN_A_ROUND // self._each), filled_to // self._each)
-        return chosen, await self._rank(scorer, chosen, _LIVE, self._executor.take_briefly)
+        room = self.budget.users_in(_ROUND_WHEN_QUIET_S if is_quiet else _ROUND_WHEN_BUSY_S)
+        most, started = -(-_LISTS_IN_A_ROUND // self._each), time.monotonic()
+        chosen = self._choose(tasks, most, min(room, most))
+        made = await self._rank(scorer, chosen, _LIVE, self._executor.take_briefly)
+        self.budget.note_round(len(chosen), time.monotonic() - started)
+        return chosen, made
 
     async def _limited_round(
         self, tasks: Collection[PartitionTask], scorer: Scorer
@@ -124,7 +146,8 @@ class ScorePublisher:
     def _choose(self, tasks: Collection[PartitionTask], most: int, filled_to: int) -> _Chosen:
         """From the task that has gone unserved for longest."""
         ready = sorted(filter(_is_ready, tasks), key=lambda t: self._served_at.get(t.number, 0))
-        return choose({task: task.inputs.queue for task in ready}, most, filled_to)
+        chosen = choose({task: task.inputs.queue for task in ready}, most, filled_to)
+        return sorted(chosen, key=lambda one: one[0].number)  # so that each task is read once
 
     async def _rank(self, scorer: Scorer, chosen: _Chosen, jobs: _Jobs, run: _Run) -> _Made:
         """In several jobs, so that a request waits for only one of them."""

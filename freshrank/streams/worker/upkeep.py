@@ -95,6 +95,11 @@ class Upkeep:
         for watch in self._watches.values():
             watch.recheck(users)
 
+    def note_overdue(self, task: PartitionTask, users: list[str]) -> None:
+        for watch in self._watches.values():
+            if task.number in watch.tasks:
+                watch.note_overdue(task, users)
+
     def note_commit(self, task: PartitionTask, commit: Commit, running: asyncio.Task[None]) -> None:
         """If it forgets a user, nothing is mended until its tombstone has been read."""
         if any(record.topic == self._writer.topic for record in commit.records):
@@ -114,10 +119,10 @@ class Upkeep:
                 self._watches[number] = self._watch(watch.partition, watch.tasks)
             self._watches[number].outdate(self._serving.replica.outdates)
         await self._check(refreshes)
-        wanted = {}
-        for watch in self._ready():
-            if watch.must_plan:
-                await self._take_for_index(watch, watch.plan)
+        wanted, spent_s = {}, 0.0
+        for watch in sorted(self._ready(), key=attrgetter("planned_at")):
+            if watch.must_plan and spent_s < _SCAN_AT_ONCE_S:
+                spent_s += await self._take_for_index(watch, watch.plan)
             number = watch.partition.number
             if (offset := watch.wanted(self._reader.position(number))) is not None:
                 wanted[number] = offset

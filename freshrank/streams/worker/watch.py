@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from freshrank.core.serving.queue import Cause
+from freshrank.core.serving.queue import IMPRESSIONS, Cause
 from freshrank.core.serving.refreshing import idle_until
 from freshrank.core.serving.upkeep import Features, ListKeeper
 from freshrank.kernels.columns import Array, concat, take
@@ -63,7 +63,7 @@ class Watch:
         self.position = 0
         self.end: int | None = None  # of the partition, unless records may have come since
         self.is_void = False  # its offsets mean nothing, as when the topic has been made anew
-        self.doubted_at = self.checked_at = time.monotonic()
+        self.doubted_at = self.checked_at = self.planned_at = time.monotonic()
         self._keeper = make_keeper(self._features)
         self._index = self._keeper.index
         self._unindexed: dict[str, tuple[Ranking, int]] = {}
@@ -125,6 +125,12 @@ class Watch:
         self._index_ranked()
         self._keeper.recheck(users)
 
+    def note_overdue(self, task: PartitionTask, users: list[str]) -> None:
+        """These users' impressions were passed over. Any who has no list at all moves up."""
+        if self.is_current:
+            self._index_ranked()
+            task.inputs.queue.note_listless(self._listless(users))
+
     def check(self, version: int, budget_s: float) -> None:
         """Flag the lists that have become unfit, and queue the users of those that are due, as far
         as the budget for so many seconds goes. It scans the index."""
@@ -137,6 +143,7 @@ class Watch:
     def plan(self) -> None:
         """Choose all unfit lists to fetch again, or else queue a few users who need a new one."""
         self._index_ranked()
+        self.planned_at = time.monotonic()
         if self._keeper.may_have_unfit:
             self._sweep = np.sort(self._index.lists["offset"][self._keeper.unfit()])
         if not len(self._sweep) and self._has_room():
@@ -278,4 +285,5 @@ class Watch:
 
 def _is_busy(task: PartitionTask) -> bool:
     """Idle users' lists can wait until those of active users are made."""
-    return task.inputs.is_behind or task.inputs.queue.count(Cause.OTHER) > _BUSY_ABOVE
+    waiting = task.inputs.queue.count(Cause.OTHER, *IMPRESSIONS)
+    return task.inputs.is_behind or waiting > _BUSY_ABOVE
