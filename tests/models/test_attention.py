@@ -105,3 +105,4 @@ def test_passes_cover_each_sequence_once_and_spare_most_of_the_padding():
     is_disliked = [one.kinds == DISLIKED for one in passes]
     assert is_disliked == sorted(is_disliked, reverse=True)
     assert plan_passes(lengths[:, :3]) == [(ALL, None, lengths[:, :3].max())]
+    assert len(plan_passes(lengths, width=100)) > len(passes)

@@ -135,7 +135,8 @@ class Dfn(Ranker):
     def _summaries(self, histories: Histories, vectors: Tensor, target: Tensor) -> Tensor:
         """[groups, width, SUMMARIES, size]"""
         (internal, external), lengths = self._attentions(), histories.lengths
-        passes = [Pass(ALL, None, self.spec.history)] if lengths is None else plan_passes(lengths)
+        whole = [Pass(ALL, None, self.spec.history)]
+        passes = whole if lengths is None else plan_passes(lengths, target.shape[1])
         pooled = target.new_zeros(*target.shape[:2], len(self.external), target.shape[2])
         own = internal.alone(target) if not passes or passes[0].groups is not None else target
         for part in passes:

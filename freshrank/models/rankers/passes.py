@@ -12,7 +12,8 @@ from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS
 ALL = slice(None)
 DISLIKED, SEEN = slice(DISLIKES, DISLIKES + 1), slice(CLICKS, None, UNCLICKS - CLICKS)
 
-_PASS_COST = 1500  # to launch a pass takes about as long as to attend to this many items
+_PASS_COST = 1500  # to launch a pass takes about as long as one row's attention to so many items
+_HISTORY_COST = 3  # rows, whose work on an item is as much as that of the history itself
 
 
 class Pass(NamedTuple):
@@ -23,18 +24,20 @@ class Pass(NamedTuple):
     length: int
 
 
-def plan_passes(lengths: Array) -> list[Pass]:
+def plan_passes(lengths: Array, width: int = 1) -> list[Pass]:
     """`lengths` is [3, groups]. Each sequence that is not empty is in one pass, the dislikes first.
 
-    Most users have no dislikes, and most histories are far shorter than the longest.
+    Most users have no dislikes, and most histories are far shorter than the longest. Padding costs
+    more in groups of many rows, such as a list's candidates.
     """
     longest = max(int(lengths.max()), 1)
-    if lengths.size * longest - lengths.sum() < 2 * _PASS_COST:
+    cost = _PASS_COST * (_HISTORY_COST + 1) / (_HISTORY_COST + width)
+    if lengths.size * longest - lengths.sum() < 2 * cost:
         return [Pass(ALL, None, longest)]
-    return [one for kinds in (DISLIKED, SEEN) for one in _by_length(kinds, lengths[kinds])]
+    return [one for kinds in (DISLIKED, SEEN) for one in _by_length(kinds, lengths[kinds], cost)]
 
 
-def _by_length(kinds: slice, lengths: Array) -> list[Pass]:
+def _by_length(kinds: slice, lengths: Array, cost: float) -> list[Pass]:
     """Longest first, cut wherever a shorter pass saves more than it costs."""
     needed = lengths.max(0)
     groups = np.argsort(-needed, kind="stable")[: np.count_nonzero(needed)]
@@ -42,7 +45,7 @@ def _by_length(kinds: slice, lengths: Array) -> list[Pass]:
     while spans:
         start, stop = spans.pop()
         saved = len(lengths) * (needed[start] - needed[start:stop]) * np.arange(stop - start, 0, -1)
-        if saved.max() > _PASS_COST:
+        if saved.max() > cost:
             cut = start + int(saved.argmax())
             spans += [(start, cut), (cut, stop)]
         else:

@@ -34,7 +34,7 @@ class _Jobs(NamedTuple):
 # New feedback waits for the round in progress, and a request for the job in progress.
 _LISTS_IN_A_ROUND = 32
 _MENDED_IN_A_ROUND = 1000
-_LIVE, _BEHIND = _Jobs(16, 12), _Jobs(32, 32)
+_LIVE, _BEHIND = _Jobs(16, 15), _Jobs(32, 32)
 _ROUND_WHEN_BUSY_S, _ROUND_WHEN_QUIET_S = 0.02, 0.04  # to which other causes bring a round
 _QUIET_AFTER_S = 2.0  # without live feedback
 _BEHIND_AFTER_S = 1.0  # a briefer lag is no backlog, and must not bring a backlog's long rounds
