@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Protocol, get_args
 
 from freshrank.config.models import DeepOptions, DeviceName, DfnOptions, ModelName, WideOptions
-from freshrank.models.base import Model
 from freshrank.models.engines.devices import resolve_device as resolve_device
 from freshrank.models.engines.devices import torch_threads
+from freshrank.models.protocol import Model
 from freshrank.models.wide_only import Ftrl
 from freshrank.schema.declared import Declared
 from freshrank.schema.heads import Heads

@@ -12,7 +12,7 @@ from freshrank.core.bundle import count_dropped
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, concat, flatten, length, take
-from freshrank.models.base import Model
+from freshrank.models.protocol import Model
 from freshrank.models.registry import build_model
 from freshrank.schema.events import keys_of
 from freshrank.schema.features import Batch

@@ -9,7 +9,8 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged, length, take
 from freshrank.messages import Attributes
-from freshrank.models.base import Model, Scores
+from freshrank.models.base import Scores
+from freshrank.models.protocol import Model
 from freshrank.schema.events import keys_of, tokens_of
 from freshrank.schema.features import Batch, Operation, Schedule
 

@@ -9,8 +9,9 @@ from freshrank.core.serving.objective import by_declared_kind
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel
 from freshrank.messages import Attended, Contribution, Explanation, SequenceName
-from freshrank.models.base import Model, Reasons
+from freshrank.models.base import Reasons
 from freshrank.models.features import crosses
+from freshrank.models.protocol import Model
 from freshrank.schema.content import BLOCK
 from freshrank.schema.features import CLICKS, Batch
 from freshrank.schema.heads import BUILT_IN, Heads

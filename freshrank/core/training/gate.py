@@ -7,8 +7,9 @@ from freshrank.core.training.gate_kinds import KindSample
 from freshrank.core.training.gate_sample import STANDARD_ERRORS, Labelled, is_clearly_worse
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, length
-from freshrank.models.base import Model, Scores
+from freshrank.models.base import Scores
 from freshrank.models.linear.targets import recent_labels
+from freshrank.models.protocol import Model
 from freshrank.models.registry import build_model
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD
 

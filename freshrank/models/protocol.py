@@ -1,0 +1,50 @@
+"""The contract of a ranking model."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from freshrank.kernels.columns import Array
+from freshrank.kernels.tables import Table
+from freshrank.models.base import Reasons, Scores
+from freshrank.models.prescoring import Prescorer
+from freshrank.schema.features import Batch, Schedule
+
+
+class Model(Protocol):
+    """A whole ranking model, as the trainer and the workers use it.
+
+    `logged` is always [rows, `logged_width`] float32.
+    """
+
+    @property
+    def logged_width(self) -> int:
+        """How many features the model logs about a row when it is shown, to learn from later."""
+
+    @property
+    def prescorer(self) -> Prescorer | None:
+        """Its first pass over many items, if it has one."""
+
+    def predict(self, batch: Batch) -> Scores:
+        """Score candidates for the first position, without changing any state."""
+
+    def explain(self, batch: Batch) -> Reasons:
+        """The parts of `predict` that can be read, likewise without changing any state."""
+
+    def log_features(self, batch: Batch, logged: Array) -> Scores:
+        """Fill in rows and `logged` as `learn` does when they are shown, and change nothing."""
+
+    def rescore(self, batch: Batch, logged: Array) -> Scores:
+        """Score rows as they stood when `learn` predicted them, with the weights of now."""
+
+    def learn(self, batch: Batch, logged: Array, schedule: Schedule) -> Scores:
+        """Walk the schedule, and return a score for each of its PREDICT steps.
+
+        A prediction depends only on the steps before it, however they were cut into calls.
+        Predicting fills in the row and `logged`; pass both back when its labels arrive.
+        """
+
+    def flush(self) -> None:
+        """Train on a minibatch that is not yet full, so that the tables hold all there is."""
+
+    def tables(self) -> Mapping[str, Table]:
+        """All of the model's state."""
