@@ -174,7 +174,7 @@ class RuledView(ItemView):
         return bool(passed or self._passing[rows].any())
 
 
-class Views:
+class ItemViews:
     """The views that were used last. Each catches up when it is next asked for."""
 
     def __init__(self, items: Items, catalogue: Catalogue, eligible: EligibleItems) -> None:

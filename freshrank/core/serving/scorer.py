@@ -180,7 +180,7 @@ class Scorer:
 
     def births(self, keys: Array) -> Array:
         """The epoch millisecond from which each item's age counts, or NEVER if it is unknown."""
-        return self._surfaces.views.table.some(keys).births()
+        return self._surfaces.item_views.table.some(keys).births()
 
     def view(self, serving: ServingFeatures, request: ListRequest = DEFAULT) -> ItemView:
         """The items that pass `where` and `max_age` for one user, until anything next changes."""

@@ -10,7 +10,7 @@ from freshrank.config import Settings
 from freshrank.config.lists import CLICKED_FOR, Surface, check_readable, condition_of
 from freshrank.core.serving.eligibility import EligibleItems, ItemView
 from freshrank.core.serving.list_request import Breach, ListRequest
-from freshrank.core.serving.ruled_view import Views
+from freshrank.core.serving.ruled_view import ItemViews
 from freshrank.core.serving.variety import Variety
 from freshrank.errors import RuleError
 from freshrank.kernels.columns import Array, Ragged, length, take
@@ -37,7 +37,7 @@ class SurfaceRules:
         surface: Surface,
         request: ListRequest,
         catalogue: Catalogue,
-        item_views: Views,
+        item_views: ItemViews,
     ) -> None:
         self.surface = surface
         self.k = surface.top_k if request.k is None else request.k

@@ -10,7 +10,7 @@ from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.eligibility import EligibleItems
 from freshrank.core.serving.list_request import DEFAULT, ListRequest
 from freshrank.core.serving.retrieval import Query
-from freshrank.core.serving.ruled_view import Views
+from freshrank.core.serving.ruled_view import ItemViews
 from freshrank.core.serving.surface_rules import SurfaceRules
 from freshrank.errors import RuleError
 from freshrank.rules.columns import ID, MISSING
@@ -31,7 +31,7 @@ class Surfaces:
         self._bundle = bundle
         self._catalogue = catalogue
         self._surfaces = settings.all_surfaces
-        self.views = Views(bundle.items, catalogue, eligible)
+        self.item_views = ItemViews(bundle.items, catalogue, eligible)
         self._plain = {name: self._rules(ListRequest(name)) for name in self._surfaces}
         self._last = DEFAULT, self._plain[DEFAULT_SURFACE]
         self._fields = {name: own.item_fields for name, own in self._surfaces.items()}
@@ -74,9 +74,9 @@ class Surfaces:
 
     def catch_up(self) -> None:
         if any(self._fields.values()):
-            self.views.table.catch_up()
+            self.item_views.table.catch_up()
             for name in set[str]().union(*self._fields.values()) - {PUBLISHED}:
-                self.views.table.column(Field("item", name))
+                self.item_views.table.column(Field("item", name))
 
     def note(self, request: ListRequest, query: Query) -> None:
         """These users are getting their lists."""
@@ -100,7 +100,7 @@ class Surfaces:
 
     def _look_for_odd_values(self) -> None:
         """It takes a pass over the items, so it waits until a thousandth of them have changed."""
-        table = self.views.table
+        table = self.item_views.table
         if not (self._ordered and table.epoch):
             return
         table.catch_up()
@@ -122,7 +122,7 @@ class Surfaces:
 
     def _rules(self, request: ListRequest) -> SurfaceRules:
         surface = self.named(request.surface)
-        return SurfaceRules(self._settings, surface, request, self._catalogue, self.views)
+        return SurfaceRules(self._settings, surface, request, self._catalogue, self.item_views)
 
 
 def _title(name: str) -> str:
