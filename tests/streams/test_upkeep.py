@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from freshrank.core.serving import queue
 from freshrank.core.serving.scorer import Scorer
 from freshrank.streams.kafka.admin import admin_client
 from freshrank.streams.kafka.partitioning import partition_of
@@ -136,6 +137,35 @@ def test_a_dislike_that_a_crash_left_unanswered_leaves_its_list(make_rig):
 
     asyncio.run(work())
     assert not rig.holders("i3")
+
+
+def test_a_worker_with_no_time_for_impressions_still_serves_clicks_newcomers_and_rules(
+    make_rig, monkeypatch
+):
+    rig = make_rig(lists={"max_repeats": 1})
+    monkeypatch.setattr(queue.RoundBudget, "users_in", lambda *_: 0)
+    monkeypatch.setitem(queue._KEPT, queue.Cause.SHOWN, 0)
+    monkeypatch.setattr(queue, "OVERDUE_AFTER_S", 0)
+    planted = {user: rig.plant(user, ITEMS[:9], version=7) for user in ("u0", "u1")}
+    rig.client.remove_item("i8")
+
+    def overdue():
+        tasks = rig.worker._tasks.values()
+        return sum(task._report(task.inputs._committed).overdue_for_lists for task in tasks)
+
+    async def work():
+        async with rig.working():
+            await rig.until(lambda: not rig.holders("i8") and not rig.worker._list_topics.has_work)
+            for user in "u0", "u1", "new":
+                rig.client.impression(user, ["i0"])
+            await rig.until(lambda: "new" in rig.lists and not rig.holders("i0"))
+            assert overdue() == 2
+            rig.client.click("u1", "i0")
+            await rig.until(lambda: rig.lists["u1"]["model_version"] == 0)
+            assert overdue() == 1
+
+    asyncio.run(work())
+    assert rig.lists["u0"] == without(planted["u0"], "i0", "i8")
 
 
 def test_users_whom_a_crash_left_without_a_list_get_one(make_rig, monkeypatch):
