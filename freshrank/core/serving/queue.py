@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from itertools import islice, takewhile
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from freshrank.schema.events import ACTION, DISLIKE
 
@@ -147,7 +147,8 @@ class ScoringQueue:
     def _shed(self) -> None:
         """Past the bound, the least useful of the impressions' lists are given up."""
         excess = len(self._shown) + self.count(*IMPRESSIONS) - MAX_WAITING
-        for line in *(self._waiting[cause] for cause in reversed(IMPRESSIONS)), self._shown:
+        lines: list[OrderedDict[str, Any]] = [self._waiting[cause] for cause in IMPRESSIONS]
+        for line in *reversed(lines), self._shown:
             while excess > 0 and line:
                 line.popitem(last=False)
                 excess -= 1
