@@ -158,10 +158,12 @@ def fit(tables: Tables, side: int, row: int, attributes: Array, is_shared: bool)
 
 @inlined
 def _teach(tables: Tables, attributes: Array, own: Array, rate: float) -> None:
+    """Not their biases. Those would follow the few items that a feed keeps showing, and then lift
+    all that are like them, until one topic filled the feed."""
     for token in attributes:
         row = admit(tables, attribute_key(token), 0)
         vector = tables.rows[row].own
-        for i in range(SIZE):
+        for i in range(BIASES, SIZE):
             vector[i] += rate * (own[i] - _ATTRIBUTE_DECAY * vector[i])
         tables.chains[row].latest = tables.totals[0].labels
         tables.rows_dirty[row] = tables.chains_dirty[row] = CHANGED
