@@ -98,6 +98,12 @@ class Prescorer:
     def learn(self, targets: Targets, logged: Array) -> None:
         self._regression.walk(targets, *_parts(logged))
 
+    @property
+    def liking_deviation(self) -> float:
+        """How much this feed's users differ in their liking for one attribute, in log-odds."""
+        priors = self._weights.priors[0, [crosses.USER_ATTRIBUTE, crosses.USER_ATTRIBUTE_NOW]]
+        return math.sqrt((1 / priors[:, CLICK_HEAD, bayesian_lr.PRECISION]).sum())
+
     def deviations(self, items: Array) -> Array:
         """The standard deviation of each item's own log-odds of a click."""
         return _deviations(self._weights, np.ascontiguousarray(items), self._factors.now_s)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from freshrank import Learner
-from freshrank.core.serving.exploration import optimistic
+from freshrank.core.serving.optimism import order_hopefully
 from freshrank.demo.loop import InProcess, Outcome, play
 from freshrank.demo.simulation import Feed
 from freshrank.demo.worlds import WORLDS
+from freshrank.kernels.columns import Ragged
 from freshrank.models.base import Scores
 from freshrank.schema.events import keys_of
 
@@ -61,10 +62,24 @@ def test_a_page_counts_against_its_items_while_its_window_is_still_open(shop):
     assert 0.3 < ratio() / before < 0.75  # the truth is 0.49
 
 
-def test_optimism_raises_a_score_as_it_would_the_chance_of_a_click():
-    scores = Scores(np.array([[0.2, 0], [0.2, 0], [0.5, 0]]), np.array([0.2, -1, 3]))
-    raised = optimistic(scores, np.log([4, 4, 1]))  # odds of 1 to 4 become even
-    assert raised == pytest.approx([0.5, 0.5, 3])
+def hopeful(scores, hopes, topics, attribute_hope):
+    """The order of one user's candidates, after one place that is empty."""
+    scores = Scores(np.full((len(scores), 2), 0.2), np.array(scores, float))
+    rows, tags = np.arange(-1, len(hopes))[None], Ragged.of([[topic] for topic in topics])
+    return (order_hopefully(rows, scores, np.log(hopes), tags, attribute_hope, 10)[0] - 1).tolist()
+
+
+def test_hope_raises_a_score_as_it_would_the_chance_of_a_click():
+    # Odds of 1 to 4 become even, so 0.2 becomes 0.5, and -1 becomes 0.5 too.
+    assert hopeful([0.49, 0.2, 0.51], [1, 4, 1], [1, 2, 3], 0) == [2, 1, 0, -1]
+    assert hopeful([0.49, -1, 0.51], [1, 4, 1], [1, 2, 3], 0) == [2, 1, 0, -1]
+
+
+def test_each_entry_spends_some_of_the_hope_in_its_topic():
+    # With 0.5 at stake, the second of a topic keeps 89% of its score, and the third 81%.
+    scores, topics = [1, 0.99, 0.98, 0.85], [1, 1, 1, 2]
+    assert hopeful(scores, [1] * 4, topics, 0.5) == [0, 1, 3, 2, -1]
+    assert hopeful(scores, [1] * 4, topics, 0) == [0, 1, 2, 3, -1]
 
 
 @pytest.mark.parametrize(("off", "is_sorted"), [({}, False), ({"optimism": 0}, True)])

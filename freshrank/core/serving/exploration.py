@@ -1,4 +1,4 @@
-"""Exploration: optimism about little-known items, and random ones whose chances are exact."""
+"""Exploration: a few positions of each list go to random items, whose chances are exact."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ from freshrank.core.serving.retrieval import Query
 from freshrank.core.serving.variety import Variety
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel, routine
-from freshrank.models.base import Scores
 from freshrank.schema.tokens import mix
 
 _WHETHER, _WHICH_POOL, _WHICH_KEY = range(3)  # the dice of one position
@@ -39,14 +38,6 @@ class _Pools(NamedTuple):
         """That a pick is one of some items, given their count in the view, and pools' masks."""
         own = sum(np.count_nonzero(mask) / len(mask) for mask in in_own)
         return float(in_view / len(self.view) + own) / (len(self.own) + 1)
-
-
-def optimistic(scores: Scores, hopes: Array) -> Array:
-    """Each score, raised by the share that its click chance would gain from `hopes` in log-odds."""
-    odds = np.exp(hopes)
-    gain = odds / (1 + scores.p_click * (odds - 1)) - 1
-    raised: Array = scores.score + np.abs(scores.score) * gain
-    return raised
 
 
 def draw(

@@ -14,6 +14,7 @@ from freshrank.core.serving.candidates import Candidates
 from freshrank.core.serving.eligibility import ItemView
 from freshrank.core.serving.list_request import DEFAULT, ListRequest
 from freshrank.core.serving.objective import entries, score_of
+from freshrank.core.serving.optimism import order_hopefully
 from freshrank.core.serving.retrieval import Query
 from freshrank.core.serving.surface_rules import SurfaceRules
 from freshrank.core.serving.surfaces import Surfaces
@@ -118,14 +119,10 @@ class Scorer:
         """The second half of `rank`."""
         (serving, keys, chances), rules = gathered, self._surfaces.rules(request)
         count, scored = keys.shape[1] - rules.k, keys.nonzero()
-        scores = self.predict(self._rows(serving, scored[0], keys[scored]), request)
-        # Padding gets NaN, which sorts last.
-        score, score_row = np.full(keys.shape, np.nan), np.zeros(keys.shape, np.int64)
-        score[scored], score_row[scored] = scores.score, np.arange(len(scores.score))
-        if self._explores(users, rules) and (prescorer := self._bundle.model.prescorer):
-            hopes = self._settings.optimism * prescorer.deviations(keys[scored])
-            score[scored] = exploration.optimistic(scores, hopes)
-        ranked = np.argsort(-score[:, :count], kind="stable")
+        batch, score_row = self._rows(serving, scored[0], keys[scored]), np.full(keys.shape, -1)
+        scores, score_row[scored] = self.predict(batch, request), np.arange(len(batch.item))
+        optimism = self._settings.optimism * self._explores(users, rules)
+        ranked = self._ranked(score_row[:, :count].copy(), batch, scores, optimism, rules.k)
         if rules.variety:
             keys = keys.copy()
             if narrow(ranked, keys, serving, rules, self._candidates.eligible):
@@ -215,6 +212,16 @@ class Scorer:
         views, attributes = take(serving.views, users), self._catalogue.tokens(items)
         exposure, no_features = exposure_of(serving.seen, users, items), Ragged.blank(len(items))
         return Batch(views, items, np.zeros_like(items), attributes, exposure, no_features)
+
+    def _ranked(self, rows: Array, batch: Batch, scores: Scores, optimism: float, k: int) -> Array:
+        """The order of each user's candidates, whose `rows` are -1 for none."""
+        if not optimism or not (prescorer := self._bundle.model.prescorer):
+            return np.argsort(
+                -np.append(scores.score, np.nan)[rows], kind="stable"
+            )  # NaN goes last
+        hopes, of_liking = prescorer.deviations(batch.item), prescorer.liking_deviation
+        hopes *= optimism
+        return order_hopefully(rows, scores, hopes, batch.attributes, optimism * of_liking, k)
 
     def _explores(self, users: Sequence[str], rules: SurfaceRules) -> bool:
         return self._settings.explore_share > 0 and all(users) and not len(rules.earlier)
