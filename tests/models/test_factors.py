@@ -111,3 +111,17 @@ def test_a_user_who_has_had_their_say_moves_nobody_else():
     teach(factors, own, np.ones(500), [OWN_ONLY + Operation.PREDICT, OWN_ONLY + Operation.LEARN])
     assert np.array_equal(signals(factors, others), before)
     assert signals(factors, own)[0, model.USER_BIAS] > own_before[model.USER_BIAS] + 1
+
+
+def test_attributes_that_everyone_has_do_not_run_away_with_the_offsets():
+    random, count = np.random.default_rng(0), 150_000
+    users, items = random.integers(20_000, size=count), random.integers(1000, size=count)
+    common = Ragged.sized(np.full(count, 8), np.tile(np.arange(1, 9), count))
+    batch = rows_of(0 * users, items)._replace(attributes=common)
+    batch.views.facts["user"] = keys_of(map(str, users))
+    batch = batch._replace(
+        views=batch.views._replace(profile=common._replace(values=common.values + 9))
+    )
+    keenness = random.normal(size=20_000)[users] + random.normal(size=1000)[items]
+    logged = teach(new_factors(1 << 16, 1 << 18), batch, random.logistic(size=count) < keenness)
+    assert np.abs(logged[-5000:, model.TASTE]).mean() < 0.2

@@ -20,6 +20,7 @@ from freshrank.models.factors.vectors import (
     WAYS,
     attribute_key,
     bucket_of,
+    centre_key,
     find,
     write_prior,
 )
@@ -44,6 +45,8 @@ _BIAS_PRECISION, _LEAST_PRECISION, _NOISE = 3.0, 1.5, 1.2
 _LONGEST_STEP = 1.0
 _SEED = 0.1  # the spread of users' priors, without which all vectors would stay at zero
 _ATTRIBUTE_RATE, _ATTRIBUTE_DECAY = 0.015, 0.05
+_CROWD = 3  # more attributes than this share out their rate
+_CENTRING_RATE = 0.01
 
 
 class Tables(NamedTuple):
@@ -147,31 +150,34 @@ def fit(tables: Tables, side: int, row: int, attributes: Array, is_shared: bool)
     if not _solve(hessian, step):
         return False
 
-    write_prior(tables.rows, attributes, mean)
+    write_prior(tables.rows, entry.key, attributes, mean)
     for i in range(SIZE):
         vector[i] += min(max(step[i], -_LONGEST_STEP), _LONGEST_STEP)
         entry.own[i] = step[i] = 0 if i == side else vector[i] - mean[i]
-    if is_shared:
-        _teach(tables, attributes, step, _ATTRIBUTE_RATE * fresh / labels)
+    if is_shared and len(attributes):
+        # What all users share, times what all items do, could grow for ever against the offsets.
+        _move(tables, centre_key(entry.key), mean, -_CENTRING_RATE, 0.0)
+        rate = _ATTRIBUTE_RATE * fresh / labels * min(_CROWD / len(attributes), 1)
+        for token in attributes:
+            _move(tables, attribute_key(token), step, rate, _ATTRIBUTE_DECAY)
     return True
 
 
-@inlined
-def _teach(tables: Tables, attributes: Array, own: Array, rate: float) -> None:
-    """Not their biases. Those would follow the few items that a feed keeps showing, and then lift
-    all that are like them, until one topic filled the feed."""
-    for token in attributes:
-        row = admit(tables, attribute_key(token), 0)
-        vector = tables.rows[row].own
-        for i in range(BIASES, SIZE):
-            vector[i] += rate * (own[i] - _ATTRIBUTE_DECAY * vector[i])
-        tables.chains[row].latest = tables.totals[0].labels
-        tables.rows_dirty[row] = tables.chains_dirty[row] = CHANGED
+@routine
+def _move(tables: Tables, key: int, towards: Array, rate: float, decay: float) -> None:
+    """Step an attribute's vector, but not its bias. That would follow the few items that a feed
+    keeps showing, and then lift all that are like them, until one topic filled the feed."""
+    row = admit(tables, key, 0)
+    vector = tables.rows[row].own
+    for i in range(BIASES, SIZE):
+        vector[i] += rate * (towards[i] - decay * vector[i])
+    tables.chains[row].latest = tables.totals[0].labels
+    tables.rows_dirty[row] = tables.chains_dirty[row] = CHANGED
 
 
 @routine
 def _write_mean(rows: Array, side: int, key: int, attributes: Array, out: Array) -> None:
-    write_prior(rows, attributes, out)
+    write_prior(rows, key, attributes, out)
     out[side] = 1
     if side == USER:
         signs = mix(key, 0)

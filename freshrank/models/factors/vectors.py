@@ -51,6 +51,12 @@ def attribute_key(token: int) -> int:
     return mix(token, 1)
 
 
+@inlined
+def centre_key(key: int) -> int:
+    """Of the row that centres the priors of all users, or of all items."""
+    return mix(int(key < 0), 2)
+
+
 @spliced  # as no routine may return a slice
 def attributes_of(tokens: Ragged, row: int) -> Array:
     """The first few of a row's tokens, without its words and vectors."""
@@ -61,12 +67,12 @@ def attributes_of(tokens: Ragged, row: int) -> Array:
 
 
 @routine
-def write_prior(rows: Array, attributes: Array, out: Array) -> None:
-    """The sum of the attributes' vectors."""
+def write_prior(rows: Array, key: int, attributes: Array, out: Array) -> None:
+    """The sum of the vectors of a user's or an item's attributes, less the usual such sum."""
     for i in range(SIZE):
         out[i] = 0
-    for token in attributes:
-        row = find(rows, attribute_key(token))
+    for at in range(len(attributes) + 1 if len(attributes) else 0):
+        row = find(rows, attribute_key(attributes[at]) if at < len(attributes) else centre_key(key))
         if row >= 0:
             for i in range(SIZE):
                 out[i] += rows[row].own[i]
@@ -75,7 +81,7 @@ def write_prior(rows: Array, attributes: Array, out: Array) -> None:
 @routine
 def write_vector(rows: Array, key: int, attributes: Array, out: Array) -> int:
     """A user's or an item's vector, with the attributes that it has now. Return its row, or -1."""
-    write_prior(rows, attributes, out)
+    write_prior(rows, key, attributes, out)
     row = find(rows, key)
     if row >= 0:
         for i in range(SIZE):
