@@ -121,7 +121,7 @@ class Explanation(Struct, frozen=True):
 
 
 class ScoredItem(Struct, frozen=True, omit_defaults=True, gc=False):
-    """One entry of a list. `score` orders it, and under an objective may be any number.
+    """One entry of a list. `score` is its worth, and under an objective may be any number.
 
     The probabilities are calibrated. `predicted` has each declared kind's chance, or its mean in
     its own unit. An `explored` entry was placed by chance: `propensity` is that of this item here.

@@ -71,7 +71,7 @@ class DeepOptions(Options):
     learning_rate: float = 0.001
     embedding_rows: int = 1 << 19
     embedding_size: int = 8
-    embedding_rate: float = 0.05
+    embedding_rate: float = 0.025
     counter_rows: int = 3 << 20
     tuned_cuda: bool = False
 
