@@ -18,7 +18,7 @@ from freshrank.models.features.dense import CLICK_LOGIT, TASTE
 from freshrank.models.linear import bayesian_lr
 from freshrank.models.linear.kalman import Prior, Regression
 from freshrank.models.linear.targets import Targets
-from freshrank.schema.features import Batch, Operation
+from freshrank.schema.features import OWN_ONLY, Batch, Operation
 from freshrank.schema.heads import CLICK_HEAD
 
 _ITEM_SEEN, _USER_SEEN = dense.seen_column(crosses.ITEM), dense.seen_column(crosses.USER)
@@ -33,6 +33,10 @@ _READ = np.array(
 _DERIVED = 8
 _PRIOR = Prior(variance=0.02, drift=1e-6)
 _RECENT_CLICKS, _MOST_CORRECTED = 200, 0.3
+_LABELS_SEEN = dense.seen_column(crosses.BIAS)
+_DOUBLING = math.log(2) / 4  # of a count, as it is logged
+_SEEN, _TRUST = range(2)
+_TRUSTED_CLICKS = 200
 
 
 class Calibration:
@@ -42,22 +46,37 @@ class Calibration:
         self._regression = Regression(len(_READ) + _DERIVED, CLICK_HEAD, _PRIOR, dropped)
         # Moving sums of the clicks on time, of the corrections, and of their sizes.
         self._clicks = ArrayTable((1, 3), np.float64, served=False, trained=True)
+        # The labels that the model had seen at the latest showing, as logged, and the trust.
+        self._experience = ArrayTable((1, 2), np.float64, trained=True)
 
-    def note_lateness(self, targets: Targets) -> None:
-        """Fill in `on_time` for clicks."""
+    def predict(self, batch: Batch, predicting: Targets, logits: Array, logged: Array) -> None:
+        """Add to the [rows, outputs] `logits`, without changing any state."""
+        self._walk(batch, predicting, logits, logged, self._experience.values[0, _TRUST])
+
+    def learn(self, batch: Batch, targets: Targets, logits: Array, logged: Array) -> None:
+        """Learn the labels, and add to `logits`, which has a row for each PREDICT step.
+
+        It fills in the targets' `on_time` for clicks.
+        """
         _note_lateness(self._clicks.values[0], targets)
-        self._clicks.dirty[:] = CHANGED
-
-    def walk(self, batch: Batch, targets: Targets, logits: Array, logged: Array) -> None:
-        """Add to `logits`, which has a row for each PREDICT step, and learn the labels."""
-        shown = targets.schedule.row[targets.schedule.taking(Operation.PREDICT)]
-        logged[shown, CLICK_LOGIT] = logits[:, CLICK_HEAD]
-        inputs = _inputs(logged, batch.position, batch.exposure)
-        logits[:, CLICK_HEAD] += self._regression.walk(targets, inputs, logged[:, CLICK_LOGIT])
+        targets, trust = targets._replace(weight=targets.weight.copy()), np.empty(len(logits))
+        _note_experience(self._experience.values[0], targets, logged, trust)
+        self._clicks.dirty[:] = self._experience.dirty[:] = CHANGED
+        self._walk(batch, targets, logits, logged, trust)
 
     def tables(self) -> dict[str, Table]:
         own = self._regression
-        return {"weights": own.weights, "covariance": own.learned, "clicks": self._clicks}
+        counts = {"clicks": self._clicks, "experience": self._experience}
+        return {"weights": own.weights, "covariance": own.learned, **counts}
+
+    def _walk(
+        self, batch: Batch, targets: Targets, logits: Array, logged: Array, trust: Array
+    ) -> None:
+        shown = targets.schedule.row[targets.schedule.taking(Operation.PREDICT)]
+        logged[shown, CLICK_LOGIT] = logits[:, CLICK_HEAD]
+        inputs = _inputs(logged, batch.position, batch.exposure)
+        added = self._regression.walk(targets, inputs, logged[:, CLICK_LOGIT])
+        logits[:, CLICK_HEAD] += trust * added
 
 
 @kernel
@@ -89,3 +108,22 @@ def _note_lateness(sums: Array, targets: Targets) -> None:
         total = sums[0] + sums[1] + 1
         is_prompt = sums[2] < _MOST_CORRECTED * total
         targets.on_time[step, CLICK_HEAD] = (sums[0] + 1) / total if is_prompt else 0
+
+
+@loop
+def _note_experience(experience: Array, targets: Targets, logged: Array, trust: Array) -> None:
+    """Give each PREDICT step its share of the correction, which is only noise at first.
+
+    A label gets no weight if the model has doubled its labels since the row was shown. The parts
+    have outgrown that error by themselves, and it would be corrected twice.
+    """
+    schedule, shown = targets.schedule, 0
+    for step, operation in enumerate(schedule.operation):
+        seen = logged[schedule.row[step], _LABELS_SEEN]
+        if operation & ~OWN_ONLY == Operation.PREDICT:
+            experience[_SEEN], trust[shown] = seen, experience[_TRUST]
+            shown += 1
+        elif not seen or seen < experience[_SEEN] - _DOUBLING:
+            targets.weight[step, CLICK_HEAD] = 0
+        elif operation == Operation.LEARN and schedule.labels[step, CLICK_HEAD] > 0:
+            experience[_TRUST] = min(experience[_TRUST] + 1 / _TRUSTED_CLICKS, 1)

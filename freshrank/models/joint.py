@@ -110,8 +110,7 @@ class Joint:
             predictions.append(self._learn_part(part, fills, features, rows, deep, offsets))
         logits = np.concatenate(predictions, dtype=np.float64)
         self._dense.stack(targets, logits, logged)
-        self._calibration.note_lateness(targets)
-        self._calibration.walk(batch, targets, logits, logged)
+        self._calibration.learn(batch, targets, logits, logged)
         self.prescorer.learn(targets, logged)
         self._lift.learn(batch, targets, logits, logged)
         units = targets.unit.take(schedule.taking(Operation.PREDICT), axis=0)
@@ -149,7 +148,7 @@ class Joint:
         deep = self._infer(self._rows(batch, logged), np.arange(length(batch)))
         logits = _joint(self._wide.walk(features, predicting), deep)
         self._dense.stack(predicting, logits, logged)
-        self._calibration.walk(batch, predicting, logits, logged)
+        self._calibration.predict(batch, predicting, logits, logged)
         self._lift.predict(batch, predicting, logits, logged)
         return Scores.from_logits(logits, predicting.unit, self._dislike_weight)
 
