@@ -86,7 +86,8 @@ def test_an_objective_on_watch_time_more_than_halves_clickbait_with_no_retrainin
 
 def test_the_score_is_the_weighted_sum_and_orders_a_list_even_below_zero(folder):
     weights = {"click": -3, "dislike": -10, "like": 4, "watch_ms": -0.01}
-    with Learner.load(folder, objective=weights, top_k=30, explore_share=0.5) as learner:
+    exploring = {"explore_share": 0.5, "optimism": 0}  # with it, a list is not strictly by score
+    with Learner.load(folder, objective=weights, top_k=30, **exploring) as learner:
         listed, ranked = learner.recommend("ann"), learner.rank("ann", ITEMS).items
     assert len(listed.items) == 30
     assert msgspec.json.decode(msgspec.json.encode(listed), type=Ranking) == listed
