@@ -94,23 +94,25 @@ def record(deployment):
     for name in "control", "models":
         stored[name] = [(k, v.replace(folder, b"/" * len(folder))) for k, v in stored[name]]
     sample = Sample(SETTINGS, stored, checkpoint, b"")
-    ranking = ranking_at_the_clock(sample, deployment.folder / "users")
-    scores = [{one.item: one.score for one in own.items} for own in (ranking, published)]
-    # A few seconds can move a repeat into another bucket of time since it was shown.
-    assert scores[0] == pytest.approx(scores[1], abs=0.03)
-    sample.ranking = msgspec.json.encode(ranking)
+    # A worker's list is for a serving time some seconds past the clock, which is not stored.
+    # That is enough to move a repeat into another bucket of time since it was shown.
+    rankings = rankings_at(sample, deployment.folder / "users", range(last, last + 120_000, 500))
+    wanted, *found = ({one.item: one.score for one in own.items} for own in (published, *rankings))
+    assert pytest.approx(wanted, abs=0.001) in found
+    sample.ranking = msgspec.json.encode(rankings[0])
     return sample
 
 
-def ranking_at_the_clock(sample, folder):
-    """A worker's list is for a serving time a few seconds later, which is not stored."""
+def rankings_at(sample, folder, times_ms):
     with closing(Store(folder)) as store:
         restore_users(store, sample)
         settings = load_settings(**sample.settings)
-        serving = Partition(store, settings).serving_features(["u0"])
+        partition = Partition(store, settings)
+        features = [partition.serving_features(["u0"], now_ms=now_ms) for now_ms in times_ms]
     replica = Replica(settings)
     replica.read(SimpleNamespace(topic="models", value=v) for _, v in sample.topics["models"])
-    return Scorer(settings, replica.bundle, Catalogue(1)).rank(["u0"], serving)[0]
+    scorer = Scorer(settings, replica.bundle, Catalogue(1))
+    return [scorer.rank(["u0"], serving)[0] for serving in features]
 
 
 def main():
