@@ -250,8 +250,9 @@ def test_trimming_leaves_a_new_worker_all_that_it_needs(deployment):
     assert all(offsets.start > 0 for offsets in held.values())
 
     deployment.start("new", role="worker")
-    deployment.client.dislike("u1", "nothing")
-    ranking = deployment.wait_for_list("u1", as_of=log["ts"].max() + 10_000)
+    later = log["ts"].max() + 3_600_000  # while the clicked items are still left out
+    deployment.client.dislike("u1", "nothing", ts=later)
+    ranking = deployment.wait_for_list("u1", as_of=later)
     assert ranking.model_version == deployment.status().model_version
     clicked = log.filter(user="u1", click=1)["item"]
     assert len(ranking.items) == 20

@@ -88,9 +88,10 @@ def test_two_workers_started_together_go_on_from_the_replay(deployment, settings
 
     users = [f"u{n}" for n in range(12)]
     assert {partition_of(user, 3) for user in users} == {0, 1, 2}
+    later = LOG["ts"].max() + 3_600_000  # while the clicked items are still left out
     for user in users:
-        client.impression(user, ["i3", "i4"])
-    client.click("u0", "i3")
+        client.impression(user, ["i3", "i4"], ts=later)
+    client.click("u0", "i3", ts=later + 1)
     shown, clicks, dislikes = totals(LOG)
     status = deployment.wait_until_learned(shown + 24, clicks + 1, dislikes)
     assert (status.users, status.skipped["too_late"]) == (80, 1)
@@ -98,7 +99,7 @@ def test_two_workers_started_together_go_on_from_the_replay(deployment, settings
     reacted = LOG.filter((pl.col("click") + pl.col("dislike")) > 0)
     assert reacted.filter(pl.col("user").is_in(users))["dislike"].sum() > 5
     for user in users:
-        ranking = deployment.wait_for_list(user, as_of=LOG["ts"].max() + 1000)
+        ranking = deployment.wait_for_list(user, as_of=later)
         listed = {scored.item for scored in ranking.items}
         assert len(listed) == 20
         assert not listed & {"i1", *reacted.filter(user=user)["item"]}
@@ -134,7 +135,7 @@ def test_one_that_is_cut_short_holds_everyone_back_and_is_then_finished(settings
             patch.setattr(seeding.Seeding, "_lacking_items", die)  # after the users are written
             await warm_start(settings, layout, folder)
         with pytest.raises(KAFKA_TROUBLE):
-            await early.commit(Commit([early_record], {}), SerialExecutor())
+            await early.commit(Commit([early_record], {}, False, {}), SerialExecutor())
         await early.close()
         with pytest.raises(control.WarmStartPendingError, match="warm on "):
             await PartitionTask.open(settings, layout, 0, Path("other"))
