@@ -87,13 +87,18 @@ def test_a_correction_turns_a_miss_into_nearly_a_click():
     np.testing.assert_allclose(posterior(late, rows[0]), posterior(on_time, rows[0]), atol=0.05)
 
 
-def test_priors_widen_for_a_group_that_predicts_and_narrow_for_noise():
+@pytest.mark.parametrize(
+    ("telling", "noise", "least", "most"),
+    [(ITEM, USER, 0, 0.25), (USER, ITEM, 0.4, 0.5)],  # items' has a floor, so new ones can rise
+)
+def test_priors_widen_for_a_group_that_predicts_and_narrow_for_noise(telling, noise, least, most):
     counters, random = Counters(1 << 14, BLOCK), np.random.default_rng(0)
     pairs = random.integers(300, size=(6000, 2))
     clicks = random.random(len(pairs)) < np.where(pairs[:, 0] % 2, 0.9, 0.1)
-    rows = [{USER: user, ITEM: item} for user, item in pairs]
+    rows = [{telling: first, noise: second} for first, second in pairs]
     teach(counters, rows, clicks, [Operation.PREDICT, Operation.LEARN])
-    assert prior_variance(counters, USER) > 1 > 0.25 > prior_variance(counters, ITEM)  # from 0.5
+    assert prior_variance(counters, telling) > 1  # from 0.5
+    assert least < prior_variance(counters, noise) < most
 
 
 def test_labels_that_arrive_together_do_not_vouch_for_each_other():

@@ -25,6 +25,7 @@ def test_a_row_has_each_cross_up_to_the_caps(sizes, crossed_clicks, crossed, cli
     contexts, attributes, profile, _ = sizes
     expected = [1] * 5 + [contexts] * 3 + [attributes] * 2 + [crossed, profile, clicks] + [1] * 5
     expected += [profile * min(attributes, 32), profile]
+    expected += [0] * (crosses.USER_ATTRIBUTE_NOW - len(expected)) + [min(attributes, 8)]
     features = crosses.crosses(row_with(*sizes), crossed_clicks)
     assert features.starts.tolist() == [0, sum(expected), 2 * sum(expected)]
     for groups in np.split(features.groups, 2):
