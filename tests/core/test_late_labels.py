@@ -166,7 +166,7 @@ def test_the_wait_follows_the_clicks_and_ends_when_they_are_punctual_again(new_e
 def test_late_dislikes_are_learned_and_hold_the_clicks_up_only_briefly(
     new_engine, model, late_minutes, is_awaited
 ):
-    log = live_feed(minutes=4 * late_minutes, per_s=30)
+    log = live_feed(minutes=4 * late_minutes, per_s=150 // late_minutes)
     shown, clicks = sources(log, 2000)
     _, dislikes = sources(log.with_columns(click="dislike"), late_minutes * MINUTE)
     dislikes.rows["kind"] = DISLIKE
