@@ -30,7 +30,7 @@ class Ftrl:
         dislike_weight: float,
         declared: Declared = UNDECLARED,
     ) -> None:
-        self._encoder = Encoder(options, declared)
+        self._encoder = Encoder(options, declared, has_priors=False)
         self._scaler = TargetScaler(heads)
         self._wide = Wide(options, heads)
         self._lift = Lift(heads)

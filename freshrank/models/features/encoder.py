@@ -7,7 +7,13 @@ from freshrank.kernels.columns import Array, Ragged, length
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table
 from freshrank.models.content.crosses import with_content
 from freshrank.models.content.encoding import ContentEncoder
-from freshrank.models.features.crosses import Features, crosses
+from freshrank.models.features.crosses import (
+    PROFILE_ATTRIBUTE,
+    PROFILE_ITEM,
+    VALUES,
+    Features,
+    crosses,
+)
 from freshrank.models.features.quantiles import Quantiles
 from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.features import NO_POSITION, OWN_ONLY, Batch, Schedule
@@ -19,7 +25,12 @@ class Encoder:
     It also learns which position is the top of this feed.
     """
 
-    def __init__(self, options: WideOptions, declared: Declared = UNDECLARED) -> None:
+    def __init__(
+        self, options: WideOptions, declared: Declared = UNDECLARED, *, has_priors: bool = True
+    ) -> None:
+        """A model that learns no priors cannot quiet a profile's crosses where they mean nothing.
+        For it, a crowd of them shares out their speed twice over."""
+        self._has_priors = has_priors
         self._content = ContentEncoder(declared) if declared != UNDECLARED else None
         self._crossed_clicks = options.crossed_clicks
         self._quantiles = Quantiles()
@@ -43,6 +54,10 @@ class Encoder:
     def shown_before(self, batch: Batch) -> Features:
         """Encode again rows that have been through `shown`."""
         features = crosses(batch, self._crossed_clicks)
+        if not self._has_priors and len(batch.views.profile.values):
+            for group in PROFILE_ATTRIBUTE, PROFILE_ITEM:
+                crossed = np.flatnonzero(features.groups == group)
+                features.values[crossed] *= features.values[crossed] / VALUES[group]
         return with_content(batch, features) if self._content else features
 
     def candidates(self, batch: Batch) -> tuple[Batch, Features]:
