@@ -105,3 +105,24 @@ def test_a_bad_entry_is_refused_by_a_call_and_in_a_topic(learner, entry, complai
         raise reason
     assert events.item_names.tolist() == ["7", "8", "c"]
     assert events.features.sizes.tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("model", ["ftrl", "wide-deep"])
+def test_after_a_cold_start_features_do_not_learn_the_click_rate_again(new_learner, model):
+    """A whole window's rows are shown before the first label, and predicted at one half."""
+    learner, random = new_learner(model=model, window="1m"), np.random.default_rng(0)
+
+    def entries(items):
+        return [{"item": a, "features": {"noise": random.random()}} for a in items]
+
+    for n in range(360):
+        user, ts, items = f"user-{n}", 333 * n, random.choice(ITEMS, 10, replace=False).tolist()
+        learner.impression(user, entries(items), ts=ts)
+        for at in np.flatnonzero(random.random(10) < 0.1):
+            learner.click(user, items[at], ts=ts + 1)
+    learner.advance(ts)
+    with_features, without = (
+        np.mean([one.p_click for one in learner.rank("ann", given).items])
+        for given in (entries(range(ITEMS)), list(range(ITEMS)))
+    )
+    assert without < 0.2 and with_features == pytest.approx(without, rel=0.25)

@@ -26,6 +26,7 @@ _OPTIONS = WideOptions(rows=1 << 17)
 _CONSTANTS, _MOST_OF_A_TOKEN = 2, 5  # inputs
 _CROWD = 6  # a row with more tokens shares out their speed, or one step would overshoot
 _MEMORY = 2000  # rows, for the usual logit
+_GROWN = 20_000  # labels, beyond which the rest of the model changes slowly
 
 
 class Lift:
@@ -37,8 +38,10 @@ class Lift:
     """
 
     def __init__(self, heads: Heads) -> None:
-        # The last columns of `logged`: the logits so far less the baseline, and the click's input.
-        self.logged_width = len(heads) + 1
+        # The last columns of `logged`: the logits so far less the baseline, the click's input,
+        # and how many labels the model had learned.
+        self._heads, self.logged_width = len(heads), len(heads) + 2
+        self._labels = ArrayTable(1, np.int64, served=False, trained=True)
         self._quantiles = Quantiles(levels=SAMPLE)
         self._wide = Wide(_OPTIONS, heads)
         self._usual = ArrayTable((1, 2), np.float64, trained=True)  # sums of p and of p × logit
@@ -47,15 +50,26 @@ class Lift:
         """Add to the [rows, outputs] `logits`, without changing any state."""
         if len(batch.features.values):
             batch = batch._replace(features=self._quantiles.bucket(batch.features))
+            logged[:, -1] = self._labels.values[0]
             self._walk(batch, predicting, logits, logged, np.zeros(len(logged), np.bool_))
 
     def learn(self, batch: Batch, targets: Targets, logits: Array, logged: Array) -> None:
         """Learn the labels, and add to `logits`, which has a row for each PREDICT step.
 
-        The rows' numbers become their ranks, for good.
+        The rows' numbers become their ranks, for good. A label is left out if the model has doubled
+        its labels since the row was shown: it has outgrown that error, which would count twice.
         """
+        schedule, before = targets.schedule, self._labels.values[0]
+        labels = np.minimum(before + np.cumsum(schedule.operation == Operation.LEARN), _GROWN)
+        if len(labels) and labels[-1] > before:
+            self._labels.values[0], self._labels.dirty[0] = labels[-1], CHANGED
         if len(batch.features.values):
-            schedule, is_sampled = targets.schedule, np.zeros(len(logged), np.bool_)
+            shown = schedule.taking(Operation.PREDICT)
+            logged[schedule.row[shown], -1] = labels[shown]
+            is_label = schedule.operation & ~OWN_ONLY == Operation.LEARN
+            is_outgrown = is_label & (2 * logged[schedule.row, -1] < labels)
+            targets = targets._replace(weight=targets.weight * ~is_outgrown[:, None])
+            is_sampled = np.zeros(len(logged), np.bool_)
             is_sampled[schedule.row[schedule.operation == Operation.PREDICT]] = True
             self._quantiles.observe(batch.features, is_sampled)
             self._walk(batch, targets, logits, logged, is_sampled)
@@ -64,12 +78,12 @@ class Lift:
         """[tokens, heads]: what each token of the rows' features adds to the logits."""
         ranked, users = self._quantiles.bucket(batch.features), batch.views.facts["user"].copy()
         inputs, owners = _inputs(ranked, users, np.zeros(len(users), np.float32))
-        sums = np.zeros((len(ranked.values) + 1, self.logged_width - 1))
+        sums = np.zeros((len(ranked.values) + 1, self._heads))
         np.add.at(sums, owners, self._wide.parts(inputs))
         return sums[:-1]
 
     def tables(self) -> dict[str, Table]:
-        own = {"quantiles": self._quantiles.table, "usual": self._usual}
+        own = {"quantiles": self._quantiles.table, "usual": self._usual, "labels": self._labels}
         return prefixed("lift", own | self._wide.tables())
 
     def _walk(
@@ -79,7 +93,7 @@ class Lift:
         steps = np.flatnonzero(batch.features.sizes[schedule.row])
         is_shown = schedule.operation[steps] & ~OWN_ONLY == Operation.PREDICT
         lines = np.searchsorted(schedule.taking(Operation.PREDICT), steps[is_shown])
-        targets, heads = take(targets, steps), self.logged_width - 1
+        targets, heads = take(targets, steps), self._heads
         rows, baseline = targets.schedule.row[is_shown], targets.baseline[is_shown]
 
         clicks = logits[lines, CLICK_HEAD]
