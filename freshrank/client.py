@@ -21,6 +21,7 @@ from freshrank.errors import FreshrankError, InvalidEventError
 from freshrank.messages import MAX_VALUES, Attributes, DeadLetter, ItemStats, ItemUpdate, Ranking
 from freshrank.schema.calls import EventCalls, Id, Message, Topic
 from freshrank.schema.declared import Declared
+from freshrank.schema.spelling import normal_name
 from freshrank.streams.kafka.admin import partition_counts
 from freshrank.streams.kafka.reading import Record, read
 from freshrank.streams.kafka.sending import Sender
@@ -116,7 +117,7 @@ class Client(EventCalls):
         """A producer need not have the deployment's settings, so it lets embeddings through."""
         declared = self.settings.declared
         unknown = {
-            name.lower()
+            normal_name(name)
             for name, value in values.items()
             if isinstance(value, list) and len(value) > MAX_VALUES and float in map(type, value)
         }

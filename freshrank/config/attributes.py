@@ -5,12 +5,13 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from freshrank.schema.declared import MAX_VECTORS, AttributeType
+from freshrank.schema.spelling import normal_name
 
 
 def _checked(given: dict[str, AttributeType]) -> dict[str, AttributeType]:
     """As in messages and files, the case of a name means nothing."""
-    types = {name.lower(): kind for name, kind in given.items()}
-    if any(types[name.lower()] != kind for name, kind in given.items()):
+    types = {normal_name(name): kind for name, kind in given.items()}
+    if any(types[normal_name(name)] != kind for name, kind in given.items()):
         raise ValueError("declares a name as both text and vector; case means nothing in names")
     for name in types:
         side, dot, own = name.partition(".")

@@ -13,6 +13,7 @@ from freshrank.messages import DAY_MS, Attributes
 from freshrank.rules.tree import PUBLISHED, Condition, fields_of, ordered_fields
 from freshrank.schema.declared import Declared
 from freshrank.schema.heads import Heads
+from freshrank.schema.spelling import normal_name
 
 DEFAULT_SURFACE = "default"
 MAX_SURFACES = 16
@@ -45,7 +46,7 @@ def _valid(where: str | None) -> str | None:
 
 
 def _by_name(caps: dict[str, int]) -> dict[str, int]:
-    named = {name.lower().removeprefix("item."): most for name, most in caps.items()}
+    named = {normal_name(name).removeprefix("item."): most for name, most in caps.items()}
     if len(named) < len(caps):
         raise ValueError("names an attribute twice; case means nothing in a name")
     if any(name.startswith(("user.", "context.")) for name in named):

@@ -8,6 +8,7 @@ import numpy as np
 
 from freshrank.messages import Attributes, ItemUpdate
 from freshrank.schema.events import BEGINNING, NEVER, keys_of
+from freshrank.schema.spelling import normal_name
 from freshrank.state.items.catalogue import Catalogue
 
 Listed = dict[str, Attributes | None]  # in the order of their listing; None is a removed item
@@ -74,7 +75,7 @@ class Listings:
         return attributes | {
             name: msgspec.json.encode(value).decode()
             for name, value in attributes.items()
-            if name.lower() in vectors and isinstance(value, list)
+            if normal_name(name) in vectors and isinstance(value, list)
         }
 
     def _prune(self) -> None:

@@ -19,6 +19,7 @@ from freshrank.rules.values import as_meant, number_in, text_of, time_in
 from freshrank.schema.attribute_columns import AttributeColumns
 from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.events import key_of
+from freshrank.schema.spelling import normal_name
 from freshrank.schema.tokens import FIELD_MASK, VALUE_MASK
 
 MISSING = -1
@@ -98,6 +99,13 @@ def identity_of(value: str | float) -> int:
     return key_of(text_of(value)) & VALUE_MASK
 
 
+def identities_of(value: str | float) -> tuple[int, ...]:
+    """Of a value that may name an item, whose id keeps its spelling: also as it is written."""
+    if isinstance(value, str) and value != text_of(value):
+        return identity_of(value), key_of(value) & VALUE_MASK
+    return (identity_of(value),)
+
+
 def bits_of(number: float) -> int:
     bits: int = struct.unpack("<q", struct.pack("<d", number + 0.0))[0]  # which is never -0
     return bits
@@ -139,8 +147,15 @@ def words_of_each(items: Mapping[str, Attributes], declared: Declared) -> Ragged
 def _words_of_value(side: Side, name: str, value: Value) -> tuple[int, ...]:
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ()
-    field, meant = Field(side, name.lower()), as_meant(value) if isinstance(value, float) else value
-    words = field_bits(field) | identity_of(meant), bits_of(number_in(meant))
+    field, meant = (
+        Field(side, normal_name(name)),
+        as_meant(value) if isinstance(value, float) else value,
+    )
+    number = number_in(meant)
+    if side == "context" and math.isnan(number):
+        each = (field_bits(field) | one for one in identities_of(meant))
+        return tuple(word for one in each for word in (one, bits_of(number)))
+    words = field_bits(field) | identity_of(meant), bits_of(number)
     is_birth = field == ("item", PUBLISHED)
     return (*words, field_bits(BIRTH), bits_of(time_in(value))) if is_birth else words
 

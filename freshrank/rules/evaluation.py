@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged
-from freshrank.rules.columns import MISSING, Column, identity_of
+from freshrank.rules.columns import MISSING, Column, identities_of
 from freshrank.rules.tree import (
     Arithmetic,
     Condition,
@@ -91,7 +91,8 @@ def _written(written: Written, by_text: bool) -> Known:
         numbers = map(number_in, written.values)
         return Known(numbers=tuple(one for one in numbers if not math.isnan(one)))
     exact = (one for one in written.values if not isinstance(one, str) and abs(one) < _EXACT)
-    return Known(tuple(map(identity_of, written.values)), tuple(float(one) + 0 for one in exact))
+    identities = (one for value in written.values for one in identities_of(value))
+    return Known(tuple(identities), tuple(float(one) + 0 for one in exact))
 
 
 def _is(wanted: bool, node: Condition, columns: Columns) -> Any:

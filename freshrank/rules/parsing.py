@@ -21,6 +21,7 @@ from freshrank.rules.tree import (
     Written,
 )
 from freshrank.rules.values import number_in
+from freshrank.schema.spelling import normal_name
 
 MAX_LENGTH = 4000
 MAX_DEPTH = 16
@@ -211,7 +212,7 @@ def _field(node: Any) -> Field:
     side = node.table.lower()
     if side not in get_args(Side) or node.db or not isinstance(node.this, exp.Identifier):
         raise _refusal(node, _NO_ATTRIBUTE)
-    return Field(cast(Side, side), node.name.lower())
+    return Field(cast(Side, side), normal_name(node.name))
 
 
 def _bare(node: Any) -> Any:

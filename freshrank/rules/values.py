@@ -8,6 +8,8 @@ from email.utils import parsedate_to_datetime
 
 import numpy as np
 
+from freshrank.schema.spelling import normal_text
+
 _NUMERAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
 _MAIL_DATE = re.compile(r"([A-Z]{3}, )?\d\d? [A-Z]{3} \d{4} ", re.ASCII | re.IGNORECASE)
@@ -28,7 +30,7 @@ def as_meant(value: float) -> float:
 def text_of(value: str | float) -> str:
     """The same for 7, 7.0 and "7", and for true and "true"."""
     if isinstance(value, str):
-        return value
+        return normal_text(value)
     if isinstance(value, bool):
         return str(value).lower()
     return str(int(value)) if value == int(value) else repr(float(value))
@@ -39,7 +41,7 @@ def number_in(value: str | float) -> float:
     with suppress(ValueError, OverflowError):
         if not isinstance(value, str):
             return float(value)
-        if len(text := value.strip()) <= _MAX_ORDERED:
+        if len(text := normal_text(value).strip()) <= _MAX_ORDERED:
             if _NUMERAL.fullmatch(text):
                 return float(text)
             return _TRUTHS[text.lower()] if text.lower() in _TRUTHS else _written_time(text)

@@ -13,6 +13,7 @@ from freshrank.messages import Attributes, Value
 from freshrank.schema import tokens
 from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.events import Side, key_of, keys_of, tokens_of
+from freshrank.schema.spelling import normal_name, normal_text
 from freshrank.schema.vocabulary import MAX_VALUES_OF_A_FIELD, VOCABULARY
 
 
@@ -86,10 +87,13 @@ def _tokens_of_values(side: Side, field: str, values: list[Value | list[Value]])
     if NoneType in types:
         filled = [value for value in values if value is not None]
         is_filled = np.array([value is not None for value in values])
-    field_key = key_of(f"{side}.{field.lower()}")
-    each = [field_key & tokens.FIELD_MASK | keys_of(map(str, filled)) & tokens.VALUE_MASK]
-    for token, value in zip(each[0][:MAX_VALUES_OF_A_FIELD].tolist(), filled, strict=False):
-        VOCABULARY.note(token, f"{side}.{field.lower()}", str(value))
+    name = f"{side}.{normal_name(field)}"
+    field_key, texts = key_of(name), list(map(str, filled))
+    if not all(map(str.isascii, texts)):
+        texts = list(map(normal_text, texts))
+    each = [field_key & tokens.FIELD_MASK | keys_of(texts) & tokens.VALUE_MASK]
+    for token, text in zip(each[0][:MAX_VALUES_OF_A_FIELD].tolist(), texts, strict=False):
+        VOCABULARY.note(token, name, text)
     if int in types:
         bits = np.array(filled, np.float64).astype(np.float32).view(np.int32).astype(np.int64)
         each.append(tokens.number(field_key, 0) + np.where(bits < 0, -(bits & 0x7FFFFFFF), bits))

@@ -27,6 +27,7 @@ from freshrank.messages import (
     looks_like_seconds,
 )
 from freshrank.schema.declared import Declared, vector_of
+from freshrank.schema.spelling import normal_name
 
 Id = str | int | np.integer[Any]
 Time = int | float | np.number[Any] | datetime | np.datetime64
@@ -147,8 +148,8 @@ class EventCalls(ABC):
         declared = self._declared(values)
         if fault := declared.fault("the event", values):
             raise InvalidEventError(fault)
-        vectors = (name for name in values if name.lower() in declared.vectors)
-        lengths = {f"{side}.{name.lower()}": len(vector_of(values[name])) for name in vectors}
+        vectors = (name for name in values if normal_name(name) in declared.vectors)
+        lengths = {f"{side}.{normal_name(name)}": len(vector_of(values[name])) for name in vectors}
         for name, length in lengths.items():
             if length and length != (before := self._lengths.get(name, length)):
                 raise InvalidEventError(

@@ -18,6 +18,7 @@ from xxhash import xxh3_64_intdigest
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.messages import Attributes, Value
 from freshrank.schema.declared import MAX_LENGTH, MAX_VECTORS, Declared, vector_of
+from freshrank.schema.spelling import normal_name, normal_text
 from freshrank.schema.tokens import FIELD_MASK, NUMBER, VALUE_MASK
 from freshrank.schema.vocabulary import VOCABULARY
 
@@ -47,13 +48,13 @@ def words_of(value: Value | list[Value]) -> list[str]:
     """The distinct words of a text's beginning, without their case."""
     parts = value if isinstance(value, list) else [value]
     text = " ".join(str(part) for part in parts if part is not None and part == part)
-    text = unicodedata.normalize("NFKC", text[:_MAX_CHARACTERS]).casefold()
+    text = unicodedata.normalize("NFKC", normal_text(text[:_MAX_CHARACTERS])).casefold()
     return list(dict.fromkeys(map("".join, _WORDS.findall(text))))
 
 
 def content_tokens(side: str, values: Attributes, declared: Declared) -> list[int]:
     """Of the declared attributes among `values`. A vector that has a fault gets none."""
-    own = sorted({name.lower(): value for name, value in values.items()}.items())
+    own = sorted({normal_name(name): value for name, value in values.items()}.items())
     texts = [
         [_word(f"{side}.{name}", word) for word in words_of(value)[:MAX_WORDS]]
         for name, value in own

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from freshrank.messages import MAX_VALUES, Attributes, Value
+from freshrank.schema.spelling import normal_name
 
 AttributeType = Literal["text", "vector"]
 
@@ -18,7 +19,7 @@ _LARGEST = 1e30
 
 
 class Declared(NamedTuple):
-    """The lower-case names of the attributes that hold text, and of those that hold vectors."""
+    """The normal names of the attributes that hold text, and of those that hold vectors."""
 
     texts: frozenset[str] = frozenset()
     vectors: frozenset[str] = frozenset()
@@ -29,7 +30,9 @@ class Declared(NamedTuple):
         return Declared(texts, frozenset(types) - texts)
 
     def holds(self, name: str) -> bool:
-        return name.lower() in self.texts or name.lower() in self.vectors
+        if not (self.texts or self.vectors):
+            return False
+        return (own := normal_name(name)) in self.texts or own in self.vectors
 
     def fault(self, what: str, values: Attributes | None) -> str | None:
         """Why these attributes or this context, which are called `what`, cannot be used."""
@@ -37,7 +40,7 @@ class Declared(NamedTuple):
         for name, value in (values or {}).items():
             if not self.holds(name):
                 count += len(value) if isinstance(value, list) else 1
-            elif name.lower() in self.vectors:
+            elif normal_name(name) in self.vectors:
                 try:
                     vector_of(value)
                 except ValueError as error:

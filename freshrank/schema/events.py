@@ -15,6 +15,7 @@ from freshrank.schema import content, tokens
 from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.features import NO_POSITION
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, DISLIKE_HEAD, Head
+from freshrank.schema.spelling import normal_name, normal_text
 from freshrank.schema.vocabulary import VOCABULARY
 
 # An event's kind. At equal times they apply in this order. Records and offsets store the numbers.
@@ -107,9 +108,9 @@ def _tokens_of_value(side: str, field: str, value: Value) -> tuple[int, ...]:
     """A whole number may be an author's id or a duration, so it is both a category and a number."""
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ()
-    name = f"{side}.{field.lower()}"  # as in a file's header, case means nothing
+    name = f"{side}.{normal_name(field)}"
     if isinstance(value, str | bool):
-        text = value if isinstance(value, str) else str(value).lower()
+        text = normal_text(value) if isinstance(value, str) else str(value).lower()
         return (_category(name, text),)
     number = tokens.number(key_of(name), value)
     VOCABULARY.note(number, name)

@@ -123,6 +123,8 @@ class Reference:
         self.views: dict[int, tuple] = {}  # serial: (sequences, variance, uniform)
         self.shown_with: dict[int, tuple] = {}  # serial: (exposure, score)
         self.skipped: Counter[str] = Counter()
+        self.joined = 0
+        self.unjoined: Counter[str] = Counter()
         self._open: list[Row] = []
         self._waiting: list[Row] = []
         self._incomplete: set[Row] = set()  # impressions with an action that has left the journal
@@ -164,6 +166,15 @@ class Reference:
         for row in [row for row in self._waiting if row.message.at + self.horizon <= through]:
             self._waiting.remove(row)
             self.skipped[row.reason] += 1
+            if row.reason == "no_impression":
+                self.unjoined[self._why_unjoined(row)] += 1
+
+    def _why_unjoined(self, row: Row) -> str:
+        message, shown = row.message, self.users[row.message.user].shown
+        if not shown[row.item]:
+            return "item_not_shown" if any(shown.values()) else "user_not_shown"
+        is_near = any(abs(ts - message.ts) <= self.horizon for ts, _ in shown[row.item])
+        return "other_impression" if message.names and is_near else "other_time"
 
     def _is_new(self, user: User, row: Row) -> bool:
         message = row.message
@@ -305,6 +316,7 @@ class Reference:
         if message.kind == ACTION and shown in self._incomplete:
             self.skipped["too_late"] += 1
             return
+        self.joined += 1
         row.joined, own = shown, [one for one in user.counted(row) if one.joined is shown]
         if message.undo:
             covered = [one for one in own if one.message.ts <= message.ts]

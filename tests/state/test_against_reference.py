@@ -103,6 +103,7 @@ def check(stream: list[Message], random: Random, cuts: float) -> Reference:
     ):
         run(feed, stream, random, cuts)
         steps, skipped = feed.steps(), feed.skipped()
+        progress = feed.partition.progress
         for name, user in reference.users.items():
             clicked = {item for item, times in user.clicked.items() if times}
             assert feed.excluded(name) == user.blocked | clicked
@@ -117,6 +118,8 @@ def check(stream: list[Message], random: Random, cuts: float) -> Reference:
     ]
     assert told == sorted(reference.steps, key=lambda step: step[:3])
     assert skipped == +reference.skipped
+    assert (progress.joined, progress.unjoined) == (reference.joined, reference.unjoined)
+    assert reference.unjoined.total() == skipped["no_impression"]
     for step in steps:
         if step.kind in (Step.SHOWN, Step.CORRECTED):
             exposure, score = reference.shown_with[step.serial]

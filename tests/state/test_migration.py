@@ -81,6 +81,7 @@ def apply(partition, after_ms, through_ms):
 def all_that_follows(store):
     """What a partition serves and tells the trainer from the stop on, and what it counts."""
     partition = Partition(store, small_settings(**SETTINGS))
+    partition.progress.joined, partition.progress.unjoined = 0, {}  # format 1 did not count these
     before = partition.serving_features(USERS)
     assert before.views.facts["open"].all()
     assert before.excluded.sizes.all()

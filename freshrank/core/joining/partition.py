@@ -7,7 +7,7 @@ import numpy as np
 
 from freshrank.config import Settings
 from freshrank.core.serving.calibration import ServedCalibration
-from freshrank.kernels.columns import Array, Ragged, concat, order_by, take
+from freshrank.kernels.columns import Array, Ragged, Record, concat, order_by, take
 from freshrank.kernels.key_index import numbered
 from freshrank.migration.users import upgrade_store
 from freshrank.schema.events import (
@@ -27,7 +27,7 @@ from freshrank.state.users import record, uniformity
 from freshrank.state.users.cache import USER_PREFIX, RecordCache
 from freshrank.state.users.eviction import UserEviction
 from freshrank.state.users.join import join
-from freshrank.state.users.outbox import SKIP_REASONS, Outbox, Timing
+from freshrank.state.users.outbox import SKIP_REASONS, UNJOINED_CAUSES, Outbox, Timing
 from freshrank.state.users.sequences import ServingFeatures, filled_views, serving_features
 
 _PREVIEWED_ROWS = 1000
@@ -43,6 +43,17 @@ class Progress(msgspec.Struct):
     uniform_users: int = 0
     skipped: dict[str, int] = {}
     variances: bytes = bytes(uniformity.HISTOGRAM.itemsize)
+    joined: int = 0  # feedback that found its impression, whether or not it changed a label
+    unjoined: dict[str, int] = {}  # that skipped as `no_impression`, by its likely cause
+
+    def count(self, counts: Record) -> None:
+        """Add those of one run of the join."""
+        self.joined += int(counts["joined"])
+        for reason, count in zip(SKIP_REASONS, counts["skipped"].tolist(), strict=True):
+            self.skipped[reason] = self.skipped.get(reason, 0) + count
+        for cause, count in zip(UNJOINED_CAUSES, counts["unjoined"].tolist(), strict=True):
+            if count:
+                self.unjoined[cause] = self.unjoined.get(cause, 0) + count
 
 
 def stored_progress(store: Store, number: int = 0) -> Progress:
@@ -95,8 +106,7 @@ class Partition:
 
         progress.clock = clock
         progress.next_serial += len(events.rows)
-        for reason, count in zip(SKIP_REASONS, joined.counts[0]["skipped"].tolist(), strict=True):
-            progress.skipped[reason] = progress.skipped.get(reason, 0) + count
+        progress.count(joined.counts[0])
         self._count_out(self._eviction.evict(progress.users, active=extents["user"]))
         cache.trim()
         self._is_saved = False

@@ -71,6 +71,8 @@ class Split:
                 users=int(users[number]),
                 uniform_users=int(self._uniform[number]),
                 skipped={} if number else whole.skipped,
+                joined=0 if number else whole.joined,
+                unjoined={} if number else whole.unjoined,
                 variances=self._histograms[number].tobytes(),
             )
             for number in range(len(users))

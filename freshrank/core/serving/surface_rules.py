@@ -22,6 +22,7 @@ from freshrank.rules.tree import Condition, Field, Logic, fields_of, ordered_fie
 from freshrank.schema.declared import Declared
 from freshrank.schema.events import NEVER, keys_of, tokens_of
 from freshrank.schema.features import UserFeatures
+from freshrank.schema.spelling import normal_name
 from freshrank.schema.tokens import FIELD_MASK, VALUE_MASK
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.users.exposure import exposure_of
@@ -49,7 +50,7 @@ class SurfaceRules:
         self._excluded = np.append(keys_of(request.exclude), self.earlier)
         self._keeps_context = request.context is None
         given = {**surface.context, **(request.context or {})}
-        self._context: Attributes = {name.lower(): value for name, value in given.items()}
+        self._context: Attributes = {normal_name(name): value for name, value in given.items()}
         self._rule = _both(surface.where, request.where, catalogue.declared)
         self._read = sorted(one for one in fields_of(self._rule) if one.side != "item")
         self.is_personal = bool(self._read or request.where)

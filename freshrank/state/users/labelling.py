@@ -50,6 +50,7 @@ def attach(user: User, feedback: Record, shown: Record, at: int, out: Outbox) ->
     entries, feedback.link = user.journal[: user.head[0].sizes[JOURNAL]], shown.link
     before = _total(entries, feedback) if feedback.kind == ACTION else _built_in(shown, feedback)
     feedback.flags |= JOINED | EARLY * was_waiting
+    out.counts[0].joined += 1
     if feedback.flags & UNDO:
         taken, after = _take_back(user, feedback), _total(entries, feedback)
         if after >= before:

@@ -20,12 +20,17 @@ SKIP_REASONS = (
     "nothing_to_undo",
 )
 DUPLICATE, TOO_LATE, NO_IMPRESSION, ALREADY_LABELLED, ALREADY_UNDONE, NOTHING_TO_UNDO = range(6)
+# Why feedback was skipped as `no_impression`.
+UNJOINED_CAUSES = ("user_not_shown", "item_not_shown", "other_impression", "other_time")
+USER_NOT_SHOWN, ITEM_NOT_SHOWN, OTHER_IMPRESSION, OTHER_TIME = range(4)
 _COUNTS = np.dtype(
     [
         ("steps", "<i8"),
         ("views", "<i8"),
         ("features", "<i8"),
         ("skipped", "<i8", (len(SKIP_REASONS),)),
+        ("joined", "<i8"),
+        ("unjoined", "<i8", (len(UNJOINED_CAUSES),)),
     ]
 )
 

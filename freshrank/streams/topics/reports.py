@@ -62,6 +62,8 @@ class PartitionReport(Report):
     surfaces: list[str] = []  # the named ones on whose topics its users may have lists
     waiting_for_lists: int = 0  # users
     overdue_for_lists: int = 0  # those of them whose impressions were passed over
+    joined: int = 0  # feedback that found its impression
+    unjoined: dict[str, int] = {}  # that skipped as `no_impression`, by its likely cause
 
 
 class RouterReport(Report):

@@ -265,6 +265,8 @@ class PartitionTask:
             committed.dead_letters,
             len(committed.forgetting),
             uniform_users=progress.uniform_users,
+            joined=progress.joined,
+            unjoined=dict(progress.unjoined),
             handover=committed.handover,
             address=self._settings.http_advertise,
             commits=committed.commits,

@@ -123,6 +123,7 @@ def _recount(store: Store, report: PartitionReport | None, number: int) -> tuple
         progress.next_serial = max(progress.next_serial, report.next_serial)
         progress.clock = progress.clock if report.clock is None else report.clock
         progress.skipped = {why: n for why, n in report.skipped.items() if why != "expired"}
+        progress.joined, progress.unjoined = report.joined, dict(report.unjoined)
     raw = b"".join(record[: HEAD.itemsize] for _, record in store.committed_items(USER_PREFIX))
     had, heads = progress.users, np.frombuffer(raw, HEAD)
     progress.users, progress.uniform_users = len(heads), int(np.count_nonzero(heads["classes"] & 1))
