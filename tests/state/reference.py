@@ -43,6 +43,7 @@ class Row:
     labels: Counter[Head] = field(default_factory=Counter)
     joined: "Row | None" = None  # the impression of feedback
     is_undone: bool = False
+    has_waited: bool = False  # for the impression that it has joined
     reason: str = "no_impression"  # why feedback is skipped if it waits in vain
 
 
@@ -218,8 +219,13 @@ class Reference:
 
     def _as_shown(self, user: User, shown: Message) -> tuple:
         visible = [[m for m in entries if m.ts <= shown.ts] for entries in user.sequences]
-        for row in self._waiting:
-            if row.message.kind == ACTION or row.message.undo:
+        just_joined = [
+            row
+            for row in user.journal
+            if row.has_waited and (row.message.at, row.message.ts) == (shown.at, shown.ts)
+        ]
+        for row in self._waiting + just_joined:
+            if row.message.kind == ACTION or row.message.undo or row.is_undone:
                 continue
             same_instant = (row.message.user, row.message.ts) == (shown.user, shown.ts)
             if same_instant or any(self._may_label(row, shown, item) for item in shown.items):
@@ -253,6 +259,7 @@ class Reference:
                 early.reason = "too_late"
             else:
                 self._waiting.remove(early)
+                early.has_waited = True
                 self._attach(early, row, row.message.at)
 
     def _react(self, user: User, row: Row) -> None:

@@ -159,5 +159,5 @@ def test_short_streams_match_the_reference_and_every_event_counts_once(
 def test_streams_that_fill_the_sequences_and_age_the_histogram_match_too(users, cuts):
     random = Random(users)
     reference = check(unruly_stream(random, 900, users, 10, mess=0.15), random, cuts)
-    assert len(+reference.skipped) == 6
+    assert len(+reference.skipped) == 6 and len(reference.unjoined) >= 2
     assert {uniform for *_, uniform in reference.views.values()} == {False, True}

@@ -31,6 +31,55 @@ def test_a_click_in_the_second_of_a_showing_belongs_to_that_showing(feed, clock)
     assert [step.view.clicks for step in feed.steps(Step.SHOWN)] == [[], ["a"]]
 
 
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("kind", ["click", "dislike", "like"])
+@pytest.mark.parametrize("messages", [["abc"], ["a", "b", "c"]])
+def test_no_item_of_a_slate_sees_the_feedback_of_its_own_second(new_feed, messages, kind, named):
+    feed = new_feed(feedback={"like": {}})
+    for at in (0, 1800):
+        for items in messages:
+            feed.show("ann", *items, at=at, id=f"page-{at}")
+        feed.act("ann", "b", kind, at=at, impression=f"page-{at}" if named else None)
+    feed.drain()
+    label = {"click": CLICKED, "dislike": DISLIKED, "like": UNCLICKED}[kind]
+    assert [labels for *_, labels in feed.labels()] == [UNCLICKED, label, UNCLICKED] * 2
+    shown = feed.steps(Step.SHOWN)
+    liked = [step.serial for step in feed.steps(Step.JOINED, Step.JOINED_EARLY, Step.CORRECTED)]
+    assert liked == ([shown[1].serial, shown[4].serial] if kind == "like" else [])
+    earlier = [] if kind == "like" else ["b"]
+    assert [step.view.clicks + step.view.dislikes for step in shown] == [[]] * 3 + [earlier] * 3
+    assert (feed.partition.progress.joined, feed.skipped()) == (2, {})
+
+
+@pytest.mark.parametrize(
+    ("shown_id", "user", "item", "at", "named", "cause"),
+    [
+        ("i1", "ANN", "101", 1, "i1", "user_not_shown"),
+        ("i1", "ann", "101.0", 1, "i1", "item_not_shown"),
+        ("i1", "ann", "101", 1, "1", "other_impression"),
+        (None, "ann", "101", 1, "i1", "other_impression"),
+        ("i1", "ann", "101", -2 * HOUR, None, "other_time"),
+        ("i1", "ann", "101", 2 * HOUR, "i2", "other_time"),
+    ],
+)
+def test_feedback_that_never_joins_is_counted_by_its_cause(
+    feed, shown_id, user, item, at, named, cause
+):
+    start = 10 * HOUR
+    feed.show("ann", "101", "102", at=start, id=shown_id)
+    feed.click("ann", "102", at=start + 1)
+    feed.advance_to(start + 1)
+    feed.click(user, item, at=start + at, impression=named)
+    # By the time that it stops waiting, these have pushed the impression out of the journal.
+    feed.show("ann", *map(str, range(MIN_JOURNAL + 2)), at=start + max(at, 1) + HOUR - 0.5)
+    feed.show("ann", "last", at=start + max(at, 1) + HOUR - 0.25)
+    feed.drain()
+    feed.crash_and_restore()
+    progress = feed.partition.progress
+    assert (progress.joined, progress.unjoined) == (1, {cause: 1})
+    assert feed.skipped() == {"no_impression": 1}
+
+
 def test_feedback_enters_the_sequences_before_the_window_closes(feed):
     feed.show("ann", "story-1", "story-2", at=0)
     feed.click("ann", "story-1", at=5)

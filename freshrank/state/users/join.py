@@ -38,12 +38,14 @@ from freshrank.state.users.outbox import (
 from freshrank.state.users.record import (
     ATTRIBUTES,
     BLOCKED,
+    EARLY,
     ENTRY_WORDS,
     HEAD_WORDS,
     JOURNAL,
     MAX_JOURNAL,
     SCRATCH,
     UNDO,
+    UNDONE,
     User,
     unpack,
 )
@@ -207,12 +209,19 @@ def _block(user: User, event: Record, ts: int) -> None:
 
 @inlined
 def _view_for_slate(user: User, shown: Record, slate: Array, context: Array, out: Outbox) -> int:
-    """The user as shown, without feedback at this very time that has outrun its impression."""
-    for i in range(journal.first_pending(user), user.head[0].sizes[JOURNAL]):
+    """The user as shown, without feedback at this very time that has outrun its impression.
+
+    A slate may come as a message for each item, so that impression may have just been shown.
+    """
+    start = journal.first_pending(user)
+    while start and user.journal[start - 1].at == shown.at:
+        start -= 1
+    for i in range(start, user.head[0].sizes[JOURNAL]):
         entry = user.journal[i]
-        if entry.pending and entry.kind in (CLICK, DISLIKE) and not entry.flags & UNDO:
+        is_early = entry.pending or (entry.flags & EARLY and entry.at == shown.at)
+        if is_early and entry.kind in (CLICK, DISLIKE) and not entry.flags & (UNDO | UNDONE):
             own = entry.ts == shown.ts
-            for row in range(len(slate)):
+            for row in range(len(slate) if entry.pending else 0):
                 own |= journal.answers(
                     entry.ts, entry.item, entry.link, shown, slate[row].item, out.timing.window_ms
                 )
