@@ -4,6 +4,8 @@ import base64
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, unquote
+from uuid import UUID
 
 from aiokafka import ConsumerRecord
 from confluent_kafka import Producer
@@ -47,7 +49,10 @@ def events_of(log, feedback_delay_ms=500):
 
 
 class LocalRegistry(ThreadingHTTPServer):
-    """The part of the REST API that serializers use. Set `failure` to a status to fail with."""
+    """The part of the REST API that serializers use. Set `failure` to a status to fail with.
+
+    An answer under a path and a subject, as in another context, goes before one under the path.
+    """
 
     def __init__(self, login=None, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -56,6 +61,7 @@ class LocalRegistry(ThreadingHTTPServer):
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.authorization = login and "Basic " + base64.b64encode(login.encode()).decode()
         self.answers, self.requests, self.failure = {}, 0, None
+        self.subjects, self.ids, self.serializes = {}, {}, True
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def register(self, schema, **more):
@@ -63,6 +69,20 @@ class LocalRegistry(ThreadingHTTPServer):
         number = len(self.answers) + 1
         self.answers[f"/schemas/ids/{number}"] = {"schema": json.dumps(schema), **more}
         return b"\0" + number.to_bytes(4)
+
+    def store(self, subject, schema):
+        """As a serializer registers or looks up a schema."""
+        versions = self.subjects.setdefault(subject, [])
+        if schema not in versions:
+            versions.append(schema)
+        number = self.ids.setdefault(json.dumps(schema), len(self.answers) + 1)
+        use = {"subject": subject, "version": versions.index(schema) + 1}
+        answer = schema | use | {"id": number, "guid": str(UUID(int=number))}
+        self.answers[f"/schemas/ids/{number}"] = answer
+        self.answers[f"/schemas/guids/{answer['guid']}"] = answer
+        self.answers[f"/subjects/{subject}/versions/{use['version']}"] = answer
+        self.answers.setdefault(f"/schemas/ids/{number}/versions", []).append(use)
+        return answer
 
     def close(self):
         self.shutdown()
@@ -73,12 +93,24 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         registry, given = self.server, self.headers["Authorization"]
         registry.requests += 1
+        path, _, query = self.path.partition("?")
+        path, query = unquote(path), dict(parse_qsl(query))
         if registry.failure or given != registry.authorization:
             self._answer(registry.failure or 401, {"error_code": 1, "message": f"you sent {given}"})
-        elif found := registry.answers.get(self.path.partition("?")[0]):
+        elif found := registry.answers.get(
+            (path, query.get("subject")), registry.answers.get(path)
+        ):
+            is_binary = registry.serializes and query.get("format") == "serialized"
+            if "schemaType" in found and found["schemaType"] == "PROTOBUF" and not is_binary:
+                found = found | {"schema": 'syntax = "proto3";'}  # it would be the .proto text
             self._answer(200, found)
         else:
             self._answer(404, {"error_code": 40403, "message": "Schema not found"})
+
+    def do_POST(self):
+        schema = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        subject = unquote(self.path.partition("?")[0].split("/")[2])
+        self._answer(200, self.server.store(subject, schema))
 
     def _answer(self, status, body):
         self.send_response(status)

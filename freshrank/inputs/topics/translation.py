@@ -148,6 +148,8 @@ class Translator:
 
     def _fields(self, record: ConsumerRecord, readers: list["_Reader"]) -> dict[str, object]:
         fields, schema = self._payloads.value(record)
+        if isinstance(fields, list):
+            raise BadRecordError("the value is a list, not an object")
         fields["@schema"] = schema
         if record.headers:
             headers = ((name, value or b"") for name, value in record.headers)
