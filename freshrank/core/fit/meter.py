@@ -1,0 +1,180 @@
+"""Measures the `Fit` of what goes through one partition's join."""
+
+import math
+import time
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+
+import msgspec
+import numpy as np
+
+from freshrank.config import Settings
+from freshrank.core.fit.findings import Coverage, Fit, Joining
+from freshrank.core.fit.lookalikes import SAMPLE, Lookalike, Side, lookalikes
+from freshrank.core.joining.partition import Progress
+from freshrank.kernels.columns import Array
+from freshrank.messages import Attributes
+from freshrank.schema.declared import Declared
+from freshrank.schema.events import IMPRESSION, PROFILE, Events
+from freshrank.schema.examples import Examples, Step
+from freshrank.state.items.catalogue import Catalogue
+
+LEAST = 30  # shown items, impressions or pieces of feedback, before live traffic is judged
+_MEMORY, _FEEDBACK_MEMORY = 2000, 500  # of the same, in a whole deployment
+_LOOKED_UP = 512  # of a live batch's shown items
+_LEAST_RECORDS = 5
+_JUDGING_SHARE = 0.001  # of the time
+
+
+class Meter:
+    """Counts all that it is shown, exactly. It begins where `progress` stands now."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.fit = Fit()
+        self._progress = progress
+        self._counted = self._feedback()
+
+    def note(self, events: Events, examples: Examples, catalogue: Catalogue) -> None:
+        """After each run of the join."""
+        fit, kinds = self.fit, events.rows["kind"]
+        if not fit.users.is_given and events.tokens.sizes[kinds == PROFILE].any():
+            fit.users = Coverage(is_given=True)  # those before could not have had any
+        if len(shown := np.flatnonzero(kinds == IMPRESSION)):
+            self._note_items(events, shown, catalogue)
+            self._note_users(events, examples)
+        before, self._counted = self._counted, self._feedback()
+        if self._counted != before:
+            counts = self._counted.unjoined.items()
+            added = {cause: count - before.unjoined.get(cause, 0) for cause, count in counts}
+            self._note_feedback(Joining(self._counted.joined - before.joined, added))
+
+    def _note_items(self, events: Events, shown: Array, catalogue: Catalogue) -> None:
+        if not self.fit.items.is_given and len(catalogue.listed):
+            newest = catalogue.newest(SAMPLE)
+            if len(described := newest[catalogue.describes(newest)]):
+                self.fit.items = Coverage(is_given=True, given=catalogue.name(described[0]) or "")
+        rows = self._looked_up(shown)
+        keys = events.rows["item"][rows]
+        # An item that has been removed since did match.
+        has = catalogue.describes(keys) | (catalogue.removed.rows(keys) >= 0)
+        self._add(self.fit.items, len(shown), has.mean())
+        if not has.all():
+            self.fit.items.missing = events.item_names[rows[has.argmin()]]
+
+    def _note_users(self, events: Events, examples: Examples) -> None:
+        steps, views = examples.steps, examples.views
+        is_shown = np.zeros(len(views.facts), bool)
+        is_shown[steps["view_row"][steps["kind"] == Step.SHOWN]] = True
+        if len(has := views.profile.sizes[is_shown] > 0):
+            self._add(self.fit.users, len(has), has.mean())
+            self._name_user(events, views.facts["user"][is_shown][~has])
+
+    def _name_user(self, events: Events, missing: Array) -> None:
+        if len(missing):
+            self.fit.users.missing = events.user_names[(events.rows["user"] == missing[0]).argmax()]
+
+    def _looked_up(self, shown: Array) -> Array:
+        return shown
+
+    def _add(self, coverage: Coverage, count: float, share: float) -> None:
+        coverage.count += count
+        coverage.described += round(count * share)
+
+    def _note_feedback(self, added: Joining) -> None:
+        self.fit.feedback = Joining.total([self.fit.feedback, added])
+
+    def _feedback(self) -> Joining:
+        late = {"too_late": self._progress.skipped.get("too_late", 0)}
+        return Joining(self._progress.joined, {**self._progress.unjoined, **late})
+
+
+class LiveMeter(Meter):
+    """Follows the recent traffic of one partition among `of`, and names no user.
+
+    It goes on from `earlier`, which it had reported before a restart.
+    """
+
+    def __init__(
+        self, progress: Progress, settings: Settings, of: int = 1, earlier: Fit | None = None
+    ) -> None:
+        super().__init__(progress)
+        self.fit = earlier or self.fit
+        self._of, self._horizon_ms, self._clock = of, int(settings.horizon), progress.clock
+        self.values = RecentValues(settings.declared, self.fit.lookalikes)
+
+    def report(self) -> Fit:
+        return msgspec.structs.replace(self.fit, lookalikes=self.values.lookalikes())
+
+    def _name_user(self, events: Events, missing: Array) -> None:
+        """Reports and logs outlast an erasure."""
+
+    def _looked_up(self, shown: Array) -> Array:
+        if len(shown) <= _LOOKED_UP:
+            return shown
+        # Even steps would fall on the same places of every slate.
+        return shown[np.random.default_rng(0).integers(len(shown), size=_LOOKED_UP)]
+
+    def _add(self, coverage: Coverage, count: float, share: float) -> None:
+        memory = _MEMORY / self._of
+        kept = math.exp(-count / memory)
+        weight = min(count, memory)
+        coverage.count = kept * coverage.count + weight
+        coverage.described = kept * coverage.described + weight * float(share)
+
+    def _note_feedback(self, added: Joining) -> None:
+        """Feedback is known not to join only a horizon later, and must then still be weighed
+        against what did. So the past fades no faster than time passes."""
+        passed_ms, self._clock = self._progress.clock - self._clock, self._progress.clock
+        fading = min(added.count * self._of / _FEEDBACK_MEMORY, 2 * passed_ms / self._horizon_ms)
+        kept, (joined, unjoined) = math.exp(-fading), msgspec.structs.astuple(self.fit.feedback)
+        faded = Joining(kept * joined, {cause: kept * count for cause, count in unjoined.items()})
+        self.fit.feedback = Joining.total([faded, added])
+
+
+class _Values(msgspec.Struct):
+    attributes: Attributes | None = None
+    context: Attributes | None = None
+
+
+class RecentValues:
+    """The latest few attributes and contexts. They are read only when they are judged, which takes
+    a small share of the time. What was found `earlier` stands until there are enough of its side.
+    """
+
+    def __init__(self, declared: Declared, earlier: Iterable[Lookalike] = ()) -> None:
+        self._declared, self._found = declared, list(earlier)
+        self._latest: dict[Side, dict[Hashable, Attributes | bytes]] = {}
+        self._changed: set[Side] = set()
+        self._judge_after = 0.0
+
+    def add(self, side: Side, key: Hashable, values: Attributes | bytes | None) -> None:
+        """Attributes, or a message in JSON that holds them. They replace those of that key."""
+        latest = self._latest.setdefault(side, {})
+        latest.pop(key, None)
+        if values:
+            latest[key] = values
+        if len(latest) > SAMPLE:
+            del latest[next(iter(latest))]
+        self._changed.add(side)
+
+    def lookalikes(self, *, at_once: bool = False) -> list[Lookalike]:
+        if self._changed and (at_once or time.monotonic() >= self._judge_after):
+            started, changed, self._changed = time.thread_time(), self._changed, set()
+            for side in sorted(changed):
+                if len(self._latest[side]) >= _LEAST_RECORDS:
+                    self._found = [one for one in self._found if one.side != side]
+                    self._found += self._judge(side)
+            self._judge_after = time.monotonic() + (time.thread_time() - started) / _JUDGING_SHARE
+        return self._found
+
+    def _judge(self, side: Side) -> list[Lookalike]:
+        records = []
+        for values in self._latest[side].values():
+            with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                if isinstance(values, bytes):
+                    read = msgspec.json.decode(values, type=_Values)
+                    values = (read.context if side == "context" else read.attributes) or {}
+                records.append(values)
+        found = lookalikes(side, records, self._declared)
+        # Users' values may be personal.
+        return [one if side == "item" else Lookalike(side, one.field, one.shape) for one in found]
