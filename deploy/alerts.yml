@@ -154,6 +154,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Records keep being refused. The dead-letters topic gives each one's reason.
+      - alert: FreshrankInputsDoNotFit
+        expr: max by (job) (freshrank_misfits) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Some input is not read as it was meant. `freshrank status` names it.
       - alert: FreshrankFeedbackUnjoined
         expr: >-
           sum by (job) (max by (job, reason)

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from threading import RLock
@@ -18,6 +18,7 @@ from freshrank.config import Settings, load_settings
 from freshrank.config.logs import for_python
 from freshrank.config.saving import from_saved, with_changes
 from freshrank.core.fingerprint import settings_for
+from freshrank.core.fit.findings import gist
 from freshrank.core.training import checkpoint
 from freshrank.embedded.figures import Figures
 from freshrank.embedded.log_learning import check_continues, learn_log
@@ -26,8 +27,8 @@ from freshrank.embedded.saved_state import Generation, Saved, read_saved, requir
 from freshrank.embedded.shell import Embedded
 from freshrank.embedded.signals import signals_held
 from freshrank.errors import FreshrankError
+from freshrank.inputs.doubts import doubts
 from freshrank.inputs.files import Source, read_attributes, read_log
-from freshrank.inputs.files.doubts import doubts
 from freshrank.messages import Action, Feedback, ItemUpdate, UserUpdate
 from freshrank.runtime.status import Status
 from freshrank.schema import calls
@@ -58,7 +59,7 @@ class Learner(QuestionCalls):
     ['good', 'dull']
     """
 
-    _doubts: list[str]  # about the last log
+    _doubts: list[str]  # the gist of each, about the last log
 
     def __init__(self, settings: Settings | None = None, /, **given: Any) -> None:
         if not isinstance(settings, Settings | None):
@@ -148,12 +149,12 @@ class Learner(QuestionCalls):
             raise
         with self._lock:
             check_continues(self._whole(), read)
-            said, self._doubts = self._doubts, list(doubts(read, of_items, of_users))
-            for doubt in self._doubts:
-                if doubt not in said:  # a loop over like frames hears it once
-                    _log.warning("%s", for_python(doubt))
+            said, self._doubts = self._doubts, []
+            self._warn(doubts(read, of_items, of_users), said)
             with self._learning() as shell:
-                return learn_log(shell, read, of_items, of_users)
+                figures = learn_log(shell, read, of_items, of_users)
+            self._warn(figures.misfits, said)
+            return figures
 
     def advance(self, until: Time | None = None) -> None:
         """Apply all events sent so far in the order of their times, and move the clock.
@@ -216,6 +217,13 @@ class Learner(QuestionCalls):
             raise
         self._shell = shell
         self._clean_up = weakref.finalize(self, _clean_up, shell, scratch, os.getpid())
+
+    def _warn(self, found: Iterable[str], said: list[str]) -> None:
+        """A loop over like frames hears each doubt once."""
+        for doubt in found:
+            if gist(doubt) not in said + self._doubts:
+                _log.warning("%s", for_python(doubt))
+            self._doubts.append(gist(doubt))
 
     def _whole(self) -> Embedded:
         shell = self.shell

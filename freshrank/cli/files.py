@@ -7,8 +7,8 @@ from typing import NamedTuple
 from freshrank.cli.options import split_commas
 from freshrank.cli.output import notes, printable
 from freshrank.config.logs import LogOptions
+from freshrank.inputs.doubts import doubts
 from freshrank.inputs.files import EventLog, Log, read_attributes, read_log
-from freshrank.inputs.files.doubts import doubts
 from freshrank.messages import Attributes
 from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.heads import BUILT_IN, Heads

@@ -28,3 +28,7 @@ def figure(value: float | None, form: str = ".4f") -> str:
 
 def counts(by_name: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in by_name.items() if count) or "none"
+
+
+def with_attributes(items: float | None, users: float | None) -> str:
+    return f"{figure(items, '.1%')} of shown items and {figure(users, '.1%')} of users have some"

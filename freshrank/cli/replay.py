@@ -10,7 +10,16 @@ from rich.table import Table
 from typer import Option
 
 from freshrank.cli import options
-from freshrank.cli.output import counts, figure, out, print_json, printable, progress_bar
+from freshrank.cli.output import (
+    counts,
+    figure,
+    out,
+    print_json,
+    printable,
+    progress_bar,
+    with_attributes,
+)
+from freshrank.cli.output import notes as stderr
 from freshrank.config import Settings, load_settings
 from freshrank.config.reading import settings_file
 from freshrank.errors import FreshrankError
@@ -57,6 +66,7 @@ def replay(
 ) -> None:
     """Learn from a log, with no broker, predicting each row before learning it."""
     from freshrank.cli.files import read_files
+    from freshrank.inputs.doubts import doubts
     from freshrank.replay.comparison.contest import run_contest
     from freshrank.replay.comparison.results import judge
     from freshrank.replay.run import replay as run_replay
@@ -88,6 +98,10 @@ def replay(
             comparison = judge(outcome, settings.seed)
         else:
             result = run_replay(settings, *files, advance)
+    said = set(doubts(*files))
+    for misfit in result.misfits:
+        if misfit not in said:
+            stderr.print(printable(misfit))
     if predictions:
         _write_predictions(result, predictions)
     if report and comparison:
@@ -169,6 +183,10 @@ def _summary(settings: Settings, result: "Figures") -> dict[str, object]:
         "feedback": result.feedback,
         "learned": result.learned,
         "skipped": result.skipped,
+        "items_with_attributes": result.items_with_attributes,
+        "users_with_attributes": result.users_with_attributes,
+        "join_rate": result.join_rate,
+        "misfits": result.misfits,
     }
 
 
@@ -187,6 +205,8 @@ def _print_table(settings: Settings, result: "Figures") -> None:
     out.print(chances)
     if means.row_count:
         out.print(means)
+    shares = result.items_with_attributes, result.users_with_attributes
+    out.print(f"Attributes: {with_attributes(*shares)}")
     if any(result.skipped.values()):
         out.print(f"Skipped: {counts(result.skipped)}")
 

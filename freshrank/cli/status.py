@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from freshrank.cli import options
-from freshrank.cli.output import counts, figure, print_json, printable
+from freshrank.cli.output import counts, figure, print_json, printable, with_attributes
 from freshrank.config import load_settings
 
 
@@ -24,6 +24,8 @@ def status(
         "learned": ", ".join(f"{count:,} {name}" for name, count in totals.items()),
         "open windows": f"{now.open_impressions:,}",
         "skipped": counts(now.skipped),
+        "join rate": f"{figure(now.join_rate, '.1%')} of recent feedback meets its impression",
+        "attributes": with_attributes(now.items_with_attributes, now.users_with_attributes),
         "dead letters": f"{now.dead_letters:,}",
         "lag": f"{now.lag:,} records",
         "users": f"{now.users:,}",
@@ -65,6 +67,8 @@ def status(
             print(notice)
     for stall in now.stalls:
         print(f"Stalled: {printable(stall)}")
+    for misfit in now.misfits:
+        print(f"Does not fit: {printable(misfit)}")
     for past in now.notices:
         at = datetime.fromtimestamp(past.at_ms // 1000, UTC)
         print(f"{at:%Y-%m-%d %H:%M:%S} UTC: {printable(past.text)}")

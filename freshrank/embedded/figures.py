@@ -37,6 +37,8 @@ class Figures:
     `click` and `dislike` have `auc`, `log_loss` and more, as do the binary kinds in `feedback`. The
     counts include all that was learned before. `scores` and `labels` have a row for each shown
     item, in the input's order; a resend is not predicted, and has NaN.
+
+    The three shares, and the sentences in `misfits`, say how well this log and its attributes fit.
     """
 
     rows: int
@@ -45,6 +47,10 @@ class Figures:
     feedback: dict[str, Quality | MeanQuality]
     learned: Learned
     skipped: dict[str, int]
+    items_with_attributes: float | None
+    users_with_attributes: float | None
+    join_rate: float | None
+    misfits: list[str]
     heads: Heads = field(repr=False)
     scores: Scores = field(repr=False, compare=False)
     labels: Array = field(repr=False, compare=False)  # [rows, heads] float32

@@ -6,10 +6,12 @@ from typing import Protocol
 
 import numpy as np
 
+from freshrank.core.fit.meter import Meter
 from freshrank.core.serving.objective import score_of
 from freshrank.embedded.figures import Figures, MeanQuality, measure_means
 from freshrank.embedded.shell import Embedded
 from freshrank.errors import FreshrankError
+from freshrank.inputs.doubts import misread, unmet
 from freshrank.inputs.files import FlatLog, Log
 from freshrank.inputs.files.batches import batches, profiles
 from freshrank.inputs.files.spill import zeros
@@ -53,11 +55,14 @@ def learn_log(
     settings, progress = shell.settings, shell.partition.progress
     heads = settings.heads
     results = _Results(log, heads, progress.next_serial)
+    meter, telling, most_unjoined = Meter(progress), NO_EVENTS, -1.0
     # A flat log's rows need ids that no other log's have. Serials never repeat.
     for events, own_rows in batches(log, settings.feedback_delay, progress.next_serial):
         events.rows["at"] = events.rows["ts"].clip(min=progress.clock)
         first_serial = progress.next_serial
         examples = shell.join(events, int(events.rows["at"][-1]))
+        if (unjoined := meter.note(events, examples, shell.catalogue)) > most_unjoined:
+            telling, most_unjoined = events, unjoined
         predictions = shell.learn(examples)
         shell.lists.withdraw(events.user_names)
         shell.note_time(min(progress.clock, log.span[1]))
@@ -70,6 +75,7 @@ def learn_log(
             observer.observe(examples, rows)
         on_rows(shown)
     closing = shell.join(NO_EVENTS, progress.clock, quiet_ms=NEVER)
+    meter.note(NO_EVENTS, closing, shell.catalogue)
     shell.learn(closing)
     shell.drain()
     results.note_labels(closing)
@@ -86,6 +92,8 @@ def learn_log(
         feedback={head.name: own for head, own in zip(heads[len(BUILT_IN) :], others, strict=True)},
         learned=copy.deepcopy(tally.learned),
         skipped=progress.skipped | tally.skipped,
+        misfits=[*misread(log, items, users), *unmet(meter.fit, log, items, users, telling)],
+        **meter.fit.shares(),
         heads=heads,
         scores=results.scores,
         labels=results.labels,

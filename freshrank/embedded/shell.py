@@ -10,6 +10,8 @@ from typing import Self
 from freshrank.config import Settings
 from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.config.saving import to_save
+from freshrank.core.fit.lookalikes import SAMPLE
+from freshrank.core.fit.meter import LiveMeter, RecentValues
 from freshrank.core.joining.merge import in_order
 from freshrank.core.joining.partition import Partition
 from freshrank.core.serving.list_request import DEFAULT, ListRequest
@@ -57,6 +59,8 @@ class Embedded:
         self._profiles: list[UserUpdate] = []
         self.store = Store(folder)
         self._partition = Partition(self.store, settings)
+        self.values = RecentValues(settings.declared)
+        self._meter = LiveMeter(self._partition.progress, settings)
 
     @classmethod
     def restored(cls, settings: Settings, folder: Path, state: Path, saved: Saved) -> Self:
@@ -106,10 +110,13 @@ class Embedded:
     def update_items(self, updates: Iterable[ItemUpdate]) -> None:
         for update in updates:
             self.listings.update(update)
+            self.values.add("item", update.item, update.attributes)
 
     def update_users(self, updates: Iterable[UserUpdate]) -> None:
         """They are joined in batches, before anything can tell."""
-        self._profiles += updates
+        for update in updates:
+            self._profiles.append(update)
+            self.values.add("user", update.user, update.attributes)
         if len(self._profiles) >= BATCH_EVENTS:
             self.apply(NO_EVENTS, self.clock)
 
@@ -117,6 +124,8 @@ class Embedded:
         """Apply the inbox and make the lists that it asks for; then let time pass in silence, with
         a stop wherever lists come due."""
         if self.inbox.rows:
+            for shown in self.inbox.waiting.impressions[-SAMPLE:]:
+                self.values.add("context", (shown.user, shown.ts), shown.context)
             for events in self.inbox.pop():
                 events.rows["at"] = events.rows["ts"].clip(min=self.clock)
                 self.apply(events, int(events.rows["at"][-1]))
@@ -159,6 +168,7 @@ class Embedded:
         if self.clock == BEGINNING < clock:
             self.listings.begin(int(events.rows["at"].min(initial=clock)))
         examples = self.partition.advance(events, clock, quiet_ms)
+        self._meter.note(events, examples, self.catalogue)
         self.lists.note_profiles(events)
         if self.store.uncommitted:  # the records for which the cache has no room
             self.store.commit()
@@ -196,6 +206,7 @@ class Embedded:
         return Status.of(
             tally,
             self.partition.served.clicks,
+            self._meter.report(self.values.lookalikes(at_once=True)),
             at_ms=max(self.clock, 0),
             model=self.settings.model,
             model_version=bundle.version,

@@ -25,6 +25,9 @@ _GAUGES = {  # metric: its field of the status, and its help
     "relative_log_loss": ("relative_log_loss", "Over that of always predicting the click rate."),
     "served_calibration": ("served_calibration", "First places' served p_click over clicks."),
     "served_clicks": ("served_clicks", "The recent clicks on which served_calibration rests."),
+    "items_with_attributes": ("items_with_attributes", "Their share of recently shown items."),
+    "users_with_attributes": ("users_with_attributes", "Their share of recent impressions."),
+    "join_rate": ("join_rate", "The share of recent feedback that met its impression."),
     "model_version": ("model_version", "The version that the trainer published last."),
     "partitions": ("partitions", "User partitions."),
     "live_partitions": ("live_partitions", "Partitions whose worker has reported lately."),
@@ -150,6 +153,7 @@ class Metrics(Collector):
         yield _gauge(
             "stalls", "Things that hold a role up; `status` names them.", len(status.stalls)
         )
+        yield _gauge("misfits", "Inputs that do not fit; `status` names them.", len(status.misfits))
         yield _gauge(
             "last_notice_timestamp_seconds",
             "Of the last recovery or loss that `status` tells of, or 0.",

@@ -1,10 +1,13 @@
 """The figures that `freshrank status`, `/metrics`, the dashboard and `Learner.status` show."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any, Self
 
 import msgspec
 
+from freshrank.core.fit.findings import Fit
+from freshrank.core.fit.meter import LEAST
 from freshrank.core.serving.served_clicks import ServedClicks
 from freshrank.core.training.progress import Learned, Tally
 from freshrank.runtime.notice import Notice
@@ -44,6 +47,10 @@ class Status(msgspec.Struct, frozen=True):
     click_outage: bool
     click_fall: float | None
     label_wait_ms: int
+    items_with_attributes: float | None  # this and the next two are shares of recent traffic
+    users_with_attributes: float | None
+    join_rate: float | None
+    misfits: list[str]
 
     # The defaults describe the embedded shell, which has no broker and no operator.
     lag: int = 0
@@ -67,8 +74,19 @@ class Status(msgspec.Struct, frozen=True):
     simulated: bool = False
 
     @classmethod
-    def of(cls, tally: Tally, served: ServedClicks, **others: Any) -> Self:
-        """With all that the trainer's tally holds, as it is now, but for `skipped`."""
+    def of(
+        cls,
+        tally: Tally,
+        served: ServedClicks,
+        fit: Fit,
+        unmapped: Iterable[str] = (),
+        **others: Any,
+    ) -> Self:
+        """With all that the trainer's tally holds, as it is now, but for `skipped`.
+
+        `unmapped` has the mapping's own misfits.
+        """
+        others |= fit.shares()
         overall = tally.summed_log_loss / tally.predictions if tally.predictions else None
         return cls(
             learned=copy.deepcopy(tally.learned),
@@ -82,5 +100,6 @@ class Status(msgspec.Struct, frozen=True):
             stopped=list(tally.stopped),
             click_fall=tally.click_fall,
             label_wait_ms=tally.label_wait_ms,
+            misfits=[*unmapped, *fit.misfits(LEAST)],
             **others,
         )

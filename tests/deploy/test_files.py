@@ -95,6 +95,7 @@ HEALTHY = {
     "freshrank_label_wait_seconds": "240x90",
     "freshrank_stalls": "0x90",
     "freshrank_last_notice_timestamp_seconds": "60x90",  # over an hour before the check
+    "freshrank_misfits": "0x90",
     "freshrank_held": "0x90",
     "freshrank_paused": "0x90",
     'freshrank_calibration|head="click"': "1.1x90",
@@ -125,6 +126,7 @@ TROUBLE = {
     "FreshrankClicksFell": ("freshrank_click_fall", "1x70 0.5x20"),
     "FreshrankFeedbackLate": ("freshrank_label_wait_seconds", "900x90"),
     "FreshrankStalled": ("freshrank_stalls", "1x90"),
+    "FreshrankInputsDoNotFit": ("freshrank_misfits", "1x90"),
     "FreshrankNotice": ("freshrank_last_notice_timestamp_seconds", "0x70 4200x20"),
     "FreshrankModelHeld": ("freshrank_held", "1x90"),
     "FreshrankPaused": ("freshrank_paused", "1x90"),

@@ -89,9 +89,10 @@ def test_what_was_not_read_is_said_once(learner, caplog):
     items = pl.DataFrame({"item": [1, 2], "tag": ["a", "b"]})  # the log's are i1 and i2
     for shift in (0, 10**8):
         learner.learn(log.with_columns(pl.col("ts") + shift), items=items, users=users)
-    unused, unmatched = caplog.messages
+    unused, unmatched, *_ = caplog.messages
+    assert len(caplog.messages) == len(set(caplog.messages))
     assert "Unused columns: liked" in unused and "learn(log, context=" in unused
-    assert unmatched.startswith("No item of the log is in the table of items")
+    assert "Only 0.0% of the shown items have attributes" in unmatched
 
 
 def test_an_error_that_names_a_flag_gives_its_keyword(learner):

@@ -60,6 +60,8 @@ def test_markup_in_ids_and_attributes_stays_text_behind_a_token(make_site, page)
         for n in range(10):  # so that the attribute weighs, and the item leads other users' lists
             call(url, "/demo/click", {"user": f"fan-{n}", "item": MARKUP}, token=TOKEN)
         service.engine.drain()
+        for n in range(5):
+            service.engine.values.add("item", n, {"tags": f"['{MARKUP}']"})
         response = page.goto(url)
         assert "script-src 'self';" in response.headers["content-security-policy"]
         for token, words in (("wrong", "http_token"), (TOKEN, "refused")):
@@ -67,6 +69,8 @@ def test_markup_in_ids_and_attributes_stays_text_behind_a_token(make_site, page)
             page.get_by_label("Token").fill(token)
             page.keyboard.press("Enter")
         expect(page.locator("#facts .id")).to_have_text("you")
+        expect(page.locator("#inputs")).to_contain_text("of shown items have attributes")
+        expect(page.locator("#inputs .warn", has_text="'tags'")).to_contain_text("<img src=x")
         page.get_by_role("button", name=f"Why {MARKUP}").click()
         expect(page.locator(".why:visible")).to_contain_text(f"={MARKUP}")
         expect(page.locator(".why:visible")).to_contain_text("item.<img src=x")

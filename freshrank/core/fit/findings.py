@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -16,6 +16,9 @@ Owner = Literal["item", "user"]
 _FEW = {"item": 0.5, "user": 0.25}  # many visitors are anonymous
 _FEW_IF_MISSPELLED = 0.99
 _MOST_UNJOINED = 0.05
+_CHANGING = re.compile(
+    r"""(?<!\w)\d[\d.,]*%?|: ['"].*has(?=\. Check)|, such as .*(?=, but)| For example.*"""
+)
 _CAUSES = {
     "user_not_shown": "its user has had no impression. Check that both write user ids alike, that "
     "no impressions are missing, and that their clocks agree",
@@ -124,7 +127,7 @@ class Fit(msgspec.Struct):
             list(found.values()),
         )
 
-    def shares(self) -> dict[str, float | None]:
+    def shares(self) -> dict[str, Any]:
         """Under the names that every report gives them."""
         return {
             "items_with_attributes": self.items.share,
@@ -144,7 +147,7 @@ class Fit(msgspec.Struct):
 
 def gist(misfit: str) -> str:
     """What stays the same in a sentence while its figure and its examples change."""
-    return re.sub(r"""\d[\d.,]*%?|: ['"].*has(?=\.)|, such as .*(?=, but)""", "", misfit)
+    return _CHANGING.sub("", misfit)
 
 
 def _example(events: Events) -> str:

@@ -1,4 +1,4 @@
-"""Fields whose values look like lists, vectors or sentences, but are not read as such."""
+"""Fields whose values look like lists, vectors, sentences or numbers, but are not read as such."""
 
 import re
 from collections import Counter, defaultdict
@@ -11,7 +11,7 @@ from freshrank.messages import Attributes, Value
 from freshrank.schema.declared import Declared, how_to_declare
 
 Side = Literal["item", "user", "context"]
-Shape = Literal["list", "vector", "sentence"]
+Shape = Literal["list", "vector", "sentence", "number"]
 
 SAMPLE = 100  # records, by which a field is judged
 _MOST_FIELDS, _MOST_REPORTED, _CHARACTERS = 300, 5, 200
@@ -27,6 +27,7 @@ _PRINTED = re.compile(r"""[\[({]\s*['"]|\[[^\[\]]+,[^\[\]]+\]$|\{[^{}:]+,[^{}:]+
 _MARKS = re.compile(r"\s*[,;|]\s*")
 _UNSPACED = re.compile(r"[^\s,;|]+(?:[,;|][^\s,;|]+)+")
 _CODES = re.compile(r"(?=.*(?:[a-z]_?\d|_[a-z]))[a-z\d_]+(?: [a-z\d_]+)+|\d+(?: \d+){2,}")
+_VERSION = re.compile(r"(?i)version|release|build|(^|_)(os|ver|sdk)$")
 _WORD = re.compile(r"(?<!\S)[^\W\d_]+(?:['\u2019-][^\W\d_]+)*[.,:;!?]*(?!\S)")
 _SYLLABLE = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]")  # of unspaced scripts
 
@@ -46,7 +47,9 @@ class Lookalike(msgspec.Struct, frozen=True):
         if self.shape == "vector":
             return f"{found}{example}, but they are not read as vectors; {declare}."
         remedy = declare.replace('= "vector"', '= "text"') + ", or leave it out"
-        if self.shape == "list":
+        if self.shape == "number":
+            remedy = "give them without quotes, so that they have an order"
+        elif self.shape == "list":
             remedy = (
                 "send a JSON array, separate a cell's values with |, or map it as "
                 f"`{self.field} ~ [^,]+`, which finds every match of the pattern"
@@ -65,6 +68,8 @@ def lookalikes(side: Side, records: Iterable[Attributes], declared: Declared) ->
     for name, values in fields.items():
         if not declared.holds(name) and (judged := _judge(values)):
             shape, example = judged
+            if shape == "number" and _VERSION.search(name):
+                continue
             shortened = example if len(example) <= 50 else f"{example[:47]}..."
             found.append(Lookalike(side, name[:60], shape, shortened))
     return found[:_MOST_REPORTED]
@@ -79,6 +84,9 @@ def _judge(values: list[Value | list[Value]]) -> tuple[Shape, str] | None:
     every = [one[:_CHARACTERS].strip() for one in cells if isinstance(one, str) and one]
     if not (texts := list(dict.fromkeys(every))):
         return None
+    if len(texts) > 1 and all(re.fullmatch(_NUMBER, one) for one in texts):
+        fraction = _most(texts, ("." in one for one in texts))  # whole ones may be ids
+        return ("number", fraction) if fraction else None
     if vector := _most(texts, (_NUMBERS.match(one) and "." in one for one in texts)):
         return "vector", vector
     if example := _most(texts, (_PRINTED.match(t) and not _QUANTITY.fullmatch(t) for t in texts)):

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from contextlib import suppress
 
 import msgspec
@@ -22,6 +22,7 @@ from freshrank.state.items.catalogue import Catalogue
 LEAST = 30  # shown items, impressions or pieces of feedback, before live traffic is judged
 _MEMORY, _FEEDBACK_MEMORY = 2000, 500  # of the same, in a whole deployment
 _LOOKED_UP = 512  # of a live batch's shown items
+_NEWEST = 16  # items, among which one with attributes is sought
 _LEAST_RECORDS = 5
 _JUDGING_SHARE = 0.001  # of the time
 
@@ -32,10 +33,10 @@ class Meter:
     def __init__(self, progress: Progress) -> None:
         self.fit = Fit()
         self._progress = progress
-        self._counted = self._feedback()
+        self._counted, self._resends = self._feedback(), progress.skipped.get("duplicate", 0)
 
-    def note(self, events: Events, examples: Examples, catalogue: Catalogue) -> None:
-        """After each run of the join."""
+    def note(self, events: Events, examples: Examples, catalogue: Catalogue) -> float:
+        """After each run of the join. Return how much feedback it has given up on."""
         fit, kinds = self.fit, events.rows["kind"]
         if not fit.users.is_given and events.tokens.sizes[kinds == PROFILE].any():
             fit.users = Coverage(is_given=True)  # those before could not have had any
@@ -43,20 +44,26 @@ class Meter:
             self._note_items(events, shown, catalogue)
             self._note_users(events, examples)
         before, self._counted = self._counted, self._feedback()
+        resends, self._resends = self._resends, self._progress.skipped.get("duplicate", 0)
         if self._counted != before:
             counts = self._counted.unjoined.items()
             added = {cause: count - before.unjoined.get(cause, 0) for cause, count in counts}
+            if len(shown) - np.sum(examples.steps["kind"] == Step.SHOWN) > self._resends - resends:
+                del added["too_late"]  # these are events that a warm start has learned already
             self._note_feedback(Joining(self._counted.joined - before.joined, added))
+            return sum(added.values())
+        return 0
 
     def _note_items(self, events: Events, shown: Array, catalogue: Catalogue) -> None:
-        if not self.fit.items.is_given and len(catalogue.listed):
-            newest = catalogue.newest(SAMPLE)
-            if len(described := newest[catalogue.describes(newest)]):
-                self.fit.items = Coverage(is_given=True, given=catalogue.name(described[0]) or "")
+        newest = catalogue.newest(_NEWEST)
+        if len(described := newest[catalogue.tokens(newest).sizes > 0]):
+            if not self.fit.items.is_given:
+                self.fit.items = Coverage(is_given=True)
+            self.fit.items.given = catalogue.name(int(described[0])) or ""
         rows = self._looked_up(shown)
         keys = events.rows["item"][rows]
         # An item that has been removed since did match.
-        has = catalogue.describes(keys) | (catalogue.removed.rows(keys) >= 0)
+        has = (catalogue.tokens(keys).sizes > 0) | (catalogue.removed.rows(keys) >= 0)
         self._add(self.fit.items, len(shown), has.mean())
         if not has.all():
             self.fit.items.missing = events.item_names[rows[has.argmin()]]
@@ -78,7 +85,7 @@ class Meter:
 
     def _add(self, coverage: Coverage, count: float, share: float) -> None:
         coverage.count += count
-        coverage.described += round(count * share)
+        coverage.described += round(count * float(share))
 
     def _note_feedback(self, added: Joining) -> None:
         self.fit.feedback = Joining.total([self.fit.feedback, added])
@@ -100,10 +107,9 @@ class LiveMeter(Meter):
         super().__init__(progress)
         self.fit = earlier or self.fit
         self._of, self._horizon_ms, self._clock = of, int(settings.horizon), progress.clock
-        self.values = RecentValues(settings.declared, self.fit.lookalikes)
 
-    def report(self) -> Fit:
-        return msgspec.structs.replace(self.fit, lookalikes=self.values.lookalikes())
+    def report(self, found: list[Lookalike]) -> Fit:
+        return msgspec.structs.replace(self.fit, lookalikes=found)
 
     def _name_user(self, events: Events, missing: Array) -> None:
         """Reports and logs outlast an erasure."""
@@ -138,11 +144,11 @@ class _Values(msgspec.Struct):
 
 class RecentValues:
     """The latest few attributes and contexts. They are read only when they are judged, which takes
-    a small share of the time. What was found `earlier` stands until there are enough of its side.
-    """
+    a small share of the time."""
 
-    def __init__(self, declared: Declared, earlier: Iterable[Lookalike] = ()) -> None:
-        self._declared, self._found = declared, list(earlier)
+    def __init__(self, declared: Declared) -> None:
+        self.found: list[Lookalike] = []  # each stands until its side has enough to judge
+        self._declared = declared
         self._latest: dict[Side, dict[Hashable, Attributes | bytes]] = {}
         self._changed: set[Side] = set()
         self._judge_after = 0.0
@@ -162,10 +168,10 @@ class RecentValues:
             started, changed, self._changed = time.thread_time(), self._changed, set()
             for side in sorted(changed):
                 if len(self._latest[side]) >= _LEAST_RECORDS:
-                    self._found = [one for one in self._found if one.side != side]
-                    self._found += self._judge(side)
+                    self.found = [one for one in self.found if one.side != side]
+                    self.found += self._judge(side)
             self._judge_after = time.monotonic() + (time.thread_time() - started) / _JUDGING_SHARE
-        return self._found
+        return self.found
 
     def _judge(self, side: Side) -> list[Lookalike]:
         records = []

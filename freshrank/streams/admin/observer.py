@@ -8,6 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from freshrank.config import Settings
+from freshrank.core.fit.findings import gist
 from freshrank.runtime.metrics import Metrics
 from freshrank.runtime.status import Letter
 from freshrank.streams.admin.status import input_partitions, status_of
@@ -18,6 +19,7 @@ from freshrank.streams.topics.layout import Layout
 
 _INTERVAL_S = 1.0
 _LETTERS, _LETTERS_INTERVAL_S, _LETTERS_WAIT_S = 5, 10.0, 5.0
+_MENDED_AFTER_S = 60  # so that a share near its limit does not fill the log
 _log = logging.getLogger(__name__)
 
 
@@ -30,6 +32,7 @@ class Observer:
         self._layout = layout
         self._metrics = metrics
         self._letters: list[Letter] = []
+        self._misfits: dict[str, tuple[str, float]] = {}  # by gist: as logged, and when last found
 
     async def run(self) -> None:
         """Until cancelled. While Kafka is away the last figures stand, and their age says so."""
@@ -56,6 +59,7 @@ class Observer:
             ranges = await reader.offset_ranges(partitions)
             status = status_of(self._settings, self.control, self._layout.partitions, ranges)
             self._metrics.record(msgspec.structs.replace(status, latest_dead_letters=self._letters))
+            self._log_misfits(status.misfits)
             if status.dead_letters != letters_seen and time.monotonic() >= letters_after:
                 with suppress(*KAFKA_TROUBLE):  # a login may be allowed only to write them
                     async with asyncio.timeout(_LETTERS_WAIT_S):
@@ -63,6 +67,17 @@ class Observer:
                 letters_seen = status.dead_letters
                 letters_after = time.monotonic() + _LETTERS_INTERVAL_S
             await asyncio.sleep(_INTERVAL_S)
+
+    def _log_misfits(self, misfits: list[str]) -> None:
+        now = time.monotonic()
+        for misfit in misfits:
+            if not (known := self._misfits.get(key := gist(misfit))):
+                _log.warning("%s", misfit)
+            self._misfits[key] = known[0] if known else misfit, now
+        for key, (misfit, found_at) in list(self._misfits.items()):
+            if now - found_at > _MENDED_AFTER_S:
+                _log.info("No longer so: %s", misfit)
+                del self._misfits[key]
 
     async def _latest_letters(self) -> list[Letter]:
         async with TopicReader(self._settings, self._layout.topics.dead_letters) as reader:

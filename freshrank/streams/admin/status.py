@@ -6,6 +6,7 @@ from operator import attrgetter
 import msgspec
 
 from freshrank.config import Settings
+from freshrank.core.fit.findings import Fit
 from freshrank.core.serving.served_clicks import ServedClicks
 from freshrank.runtime.status import Status
 from freshrank.schema.formats import CONTROL
@@ -56,6 +57,8 @@ def status_of(
     return Status.of(
         tally,
         ServedClicks.total(worker.served for worker in workers),
+        Fit.total([Fit(lookalikes=trainer.lookalikes), *(worker.fit for worker in workers)]),
+        router.misfits,
         at_ms=now_ms(),
         uniform_users=sum(worker.uniform_users for worker in workers),
         items=trainer.items,

@@ -6,6 +6,7 @@ import time
 import msgspec
 
 from freshrank.config import Settings
+from freshrank.core.fit.findings import Fit
 from freshrank.core.serving.served_clicks import ServedClicks
 from freshrank.runtime.notice import Notice
 
@@ -62,6 +63,7 @@ class PartitionReport(Report):
     surfaces: list[str] = []  # the named ones on whose topics its users may have lists
     waiting_for_lists: int = 0  # users
     overdue_for_lists: int = 0  # those of them whose impressions were passed over
+    fit: Fit = msgspec.field(default_factory=Fit)
     joined: int = 0  # feedback that found its impression
     unjoined: dict[str, int] = {}  # that skipped as `no_impression`, by its likely cause
 
@@ -77,6 +79,7 @@ class RouterReport(Report):
     unmapped: int = 0  # records of a kind that no section takes
     expired: int = 0
     waiting_for: str = ""
+    misfits: list[str] = []  # where the mapping and the records disagree, each as a sentence
     topic_ids: dict[str, str] = {}  # of the topics in which the offsets count
     stalls: list[str] = []  # what holds it up now, each as a sentence
     notices: list[Notice] = []  # the latest few

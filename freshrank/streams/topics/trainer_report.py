@@ -3,6 +3,7 @@
 import msgspec
 
 from freshrank.core.fingerprint import Fingerprint
+from freshrank.core.fit.lookalikes import Lookalike
 from freshrank.core.serving.outdating import Outdated
 from freshrank.core.training.progress import Cursor, Tally
 from freshrank.migration import models as migration
@@ -67,6 +68,7 @@ class TrainerReport(Report):
     topic_ids: dict[str, str | None] = {}  # of the topics in which the offsets count
     examples_lost: bool = False  # so a partition may be empty though its worker is idle
     outdated: Outdated = Outdated()
+    lookalikes: list[Lookalike] = []  # among the items' attributes
     stalls: list[str] = []  # what holds it up now, each as a sentence
     notices: list[Notice] = []  # the latest few
 

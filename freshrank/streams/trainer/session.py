@@ -10,6 +10,8 @@ from typing import NoReturn
 from aiokafka import ConsumerRecord, TopicPartition
 
 from freshrank.config import Settings
+from freshrank.core.fit.lookalikes import SAMPLE
+from freshrank.core.fit.meter import RecentValues
 from freshrank.core.training.backlog import Backlog
 from freshrank.core.training.drift import Drift
 from freshrank.core.training.trainer import Trainer
@@ -65,6 +67,7 @@ class TrainerSession:
         self._topics = layout.topics
         self._catalogue = Catalogue(settings.max_catalogue, settings.declared)
         self._items = TopicReader(settings, layout.topics.items)
+        self._item_values = RecentValues(settings.declared)
         self._commands = TopicReader(settings, layout.topics.control)
         self._control = control.Control()
         self._trainer = Trainer(settings, self._catalogue)
@@ -149,6 +152,7 @@ class TrainerSession:
             with self._flushing.doing():
                 self._trainer.flush()
                 self._publishing.owed = True
+        self._publisher.report.lookalikes = self._item_values.lookalikes()
         self._note_stalls()
 
     def _queue(self, bundle: Bundle) -> None:
@@ -254,6 +258,8 @@ class TrainerSession:
             self._control.note(record.topic, record.key, record.value)
 
     def _read_items(self, records: list[ConsumerRecord]) -> None:
+        for record in records[-SAMPLE:]:
+            self._item_values.add("item", record.key or record.offset, record.value)
         checked = self._publisher.report.items_checked
         for record, reason in read_items(self._catalogue, records):
             if record.offset >= checked.get(record.partition, 0):

@@ -9,6 +9,8 @@ import numpy as np
 from aiokafka import ConsumerRecord, TopicPartition
 
 from freshrank.config import Settings
+from freshrank.core.fit.lookalikes import SAMPLE
+from freshrank.core.fit.meter import RecentValues
 from freshrank.core.joining.merge import Merge
 from freshrank.core.serving.queue import Cause, ScoringQueue
 from freshrank.core.serving.serving_time import ServingTime
@@ -66,6 +68,7 @@ class Inputs:
         self.queue = ScoringQueue(committed.disliked)
         self.misplaced: str | None = None  # where the first record in a wrong partition stands
         self.stalls = UpstreamStalls(settings, "Lists go on; learning waits for any events.")
+        self.values = RecentValues(settings.declared)
         self.missing: set[str] = set()  # topics that have been deleted
         self._settings, self._heads = settings, settings.heads
         self._layout = layout
@@ -284,9 +287,12 @@ class Inputs:
         users = events.user_names.tolist()
         if kind == IMPRESSION:
             self.queue.note_shown(users, now)
+            for record in accepted[-SAMPLE:]:
+                self.values.add("context", record.offset, record.value)
         elif kind == PROFILE:
             self._profiles.append(events)
             for user, record in zip(users, accepted, strict=True):
+                self.values.add("user", user, record.value)
                 if record.value is None and has_header(record, FORGET_HEADER):
                     if not committed.forgetting:
                         committed.forgetting_from = record.offset

@@ -11,6 +11,8 @@ from aiokafka import TopicPartition
 
 from freshrank.config import Settings
 from freshrank.config.lists import DEFAULT_SURFACE
+from freshrank.core.fit.findings import Fit
+from freshrank.core.fit.meter import LiveMeter
 from freshrank.core.joining.partition import Partition
 from freshrank.core.serving.queue import Cause
 from freshrank.runtime.executor import SerialExecutor
@@ -18,6 +20,7 @@ from freshrank.schema.events import BEGINNING, PROFILE
 from freshrank.schema.examples import Examples
 from freshrank.schema.formats import CONTROL
 from freshrank.state import deltas
+from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.users.sequences import ServingFeatures
 from freshrank.streams.kafka.admin import Identity, offset_ranges
 from freshrank.streams.kafka.connection import KafkaUnavailableError
@@ -52,6 +55,7 @@ class _Opened(NamedTuple):
     identities: dict[str, Identity]  # of the inputs that exist
     restored: changelog.Restored
     committed: CommittedOffsets
+    fit: Fit  # as last reported
 
 
 class PartitionTask:
@@ -61,9 +65,10 @@ class PartitionTask:
         self.number = number
         self.model_stalls: list[str] = []  # the worker's, for this partition's report
         self.worker_ms: Callable[[], int] = now_ms  # the serving time of all its worker's tasks
+        self.catalogue = Catalogue(0)  # the worker gives it its own
         self._settings, self._layout, self._topics = settings, layout, layout.inputs
         self._kinds = worker_inputs(layout)
-        self._writer, self._watch, identities, restored, committed = opened
+        self._writer, self._watch, identities, restored, committed, fit = opened
         store, end = restored.store, restored.held.stop
         self._changelog = changelog.ChangelogWriter(store, layout.topics.changelog, number, end)
         self._identities, self._store, self._committed = identities, store, committed
@@ -82,6 +87,8 @@ class PartitionTask:
         self._partition = Partition(store, settings, number, layout.partitions)
         self.served = self._partition.served
         self.inputs = Inputs(settings, layout, number, committed, self._partition.progress.clock)
+        self._meter = LiveMeter(self._partition.progress, settings, layout.partitions, fit)
+        self.inputs.values.found = fit.lookalikes
         self._note_missing(identities)
         self._announced: tuple[int, bool] | None = None
         self._owned_at = time.monotonic()
@@ -107,7 +114,9 @@ class PartitionTask:
             report = await repair.last_report(settings, topics.control, number)
             committed = await repair.repair(settings, restored, report, topics, number, writer)
             identities = await _look_at_inputs(watch, layout)
-            opened = _Opened(writer, watch, identities, restored, committed)
+            opened = _Opened(
+                writer, watch, identities, restored, committed, report.fit if report else Fit()
+            )
             return await asyncio.to_thread(cls, settings, layout, number, opened)
         except BaseException:
             await writer.close()
@@ -170,6 +179,7 @@ class PartitionTask:
         events, records = self.inputs.release()
         quiet_ms = merge.quiet_ms()
         examples = self._partition.apply(events, merge.clock, quiet_ms or 0)
+        self._meter.note(events, examples, self.catalogue)
         rows = events.rows["kind"] == PROFILE
         profiled = dict(zip(events.user_names[rows], events.tokens.sizes[rows] > 0, strict=True))
         if users := self.inputs.pop_forgotten():
@@ -278,6 +288,7 @@ class PartitionTask:
             surfaces=committed.surfaces,
             waiting_for_lists=len(self.inputs.queue),
             overdue_for_lists=self.inputs.queue.count(Cause.LISTLESS, Cause.OVERDUE),
+            fit=self._meter.report(self.inputs.values.lookalikes()),
         )
 
     def _reconcile(self, committed: CommittedOffsets) -> None:

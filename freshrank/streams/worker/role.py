@@ -233,6 +233,7 @@ class Worker:
         opened = [number for number, task in self._opening.items() if task.done()]
         for number in opened:
             task = self._opening.pop(number).result()
+            task.catalogue = self._catalogue
             task.worker_ms, self._tasks[number] = self._serving_ms, task
         if opened and not self._opening:
             _log.info("Worker ready on partitions %s.", ", ".join(map(str, sorted(self._tasks))))

@@ -66,6 +66,7 @@ function state({ overview, age_s, unready }) {
     ...(alarms.length ? alarms : [pill("good", "learning")]),
     overview.warm_up_left > 0 && pill("faint", `a changed model warms up for ${count(overview.warm_up_left)} more impressions`),
     overview.label_wait_ms > 0 && pill("warn", `feedback is ${duration(overview.label_wait_ms / 1000)} late`),
+    overview.misfits.length > 0 && pill("warn", "some inputs do not fit"),
     overview.drifts > 0 && pill("warn", `loss drifts: ${count(overview.drifts)}`),
     overview.dropped_updates > 0 && pill("warn", `dropped updates: ${count(overview.dropped_updates)}`),
   ];
@@ -103,6 +104,17 @@ function kinds({ learned, losses, calibration, stopped }) {
   return [table(["kind", "loss", "predicted over observed"], rows)];
 }
 
+function inputs({ items_with_attributes, users_with_attributes, join_rate, misfits }) {
+  const shares = [
+    [items_with_attributes, "of shown items have attributes"],
+    [users_with_attributes, "of users have attributes"],
+    [join_rate, "of feedback meets its impression"],
+  ].map(([part, words]) =>
+    element("div", {}, element("p", {}, `${part === null ? "–" : percent(part)} `, element("span.faint", {}, words)), meter(part ?? 0, "other")),
+  );
+  return [element("div.trio", {}, ...shares), ...misfits.map((misfit) => element("p.warn", {}, misfit))];
+}
+
 function letters({ dead_letters: total, latest_dead_letters: latest }) {
   return [
     element(total ? "b.bad" : "b", {}, count(total)),
@@ -128,6 +140,7 @@ async function refresh() {
   ]);
   fill("outcomes", outcomes(overview));
   fill("kinds", kinds(overview));
+  fill("inputs", inputs(overview));
   fill("letters", letters(overview));
   if (overview.simulated) play();
 }

@@ -12,7 +12,7 @@ from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files import read_attributes, read_log
 from freshrank.inputs.files.batches import batches
-from freshrank.inputs.files.doubts import doubts
+from freshrank.inputs.doubts import doubts
 from freshrank.inputs.send import send_log
 from freshrank.kernels.columns import concat
 from freshrank.messages import Candidate
@@ -97,7 +97,7 @@ def test_an_event_logs_entries_have_their_features(as_frame, save, any_size):
     log = read_log(pl.read_ndjson(lines) if as_frame else lines)
     first, last = (tokens_of("candidate", own) for own in ({"s": 0.5}, {"by": "x|y"}))
     assert features_by_row(log) == [first, [], [], [], last]
-    assert not list(doubts(log, [], []))
+    assert not list(doubts(log, {}, {}))
 
 
 def test_features_that_are_no_plain_values_are_refused_by_their_line(save):
