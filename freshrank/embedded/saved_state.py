@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from freshrank.core.fit.findings import Fit
 from freshrank.embedded.inbox import Waiting
 from freshrank.embedded.listings import Listed
 from freshrank.embedded.lists import SavedLists
@@ -36,6 +37,7 @@ class Saved(msgspec.Struct):
     settings: dict[str, Any] | None = None
     has_lists: bool = False
     waiting: int = 0  # events that were sent and not applied
+    fit: Fit = msgspec.field(default_factory=Fit)
 
 
 class Generation(NamedTuple):

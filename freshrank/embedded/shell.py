@@ -10,6 +10,7 @@ from typing import Self
 from freshrank.config import Settings
 from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.config.saving import to_save
+from freshrank.core.fit.findings import Fit
 from freshrank.core.fit.lookalikes import SAMPLE
 from freshrank.core.fit.meter import LiveMeter, RecentValues
 from freshrank.core.joining.merge import in_order
@@ -83,6 +84,7 @@ class Embedded:
             raise
         shell.last_row_ms, shell.last_logs = saved.last_row_ms, saved.logs
         shell._last_step_ms = saved.last_step_ms
+        shell._meter.fit, shell.values.found = saved.fit, saved.fit.lookalikes
         return shell
 
     def __enter__(self) -> Self:
@@ -206,7 +208,7 @@ class Embedded:
         return Status.of(
             tally,
             self.partition.served.clicks,
-            self._meter.report(self.values.lookalikes(at_once=True)),
+            self._fit(),
             at_ms=max(self.clock, 0),
             model=self.settings.model,
             model_version=bundle.version,
@@ -238,6 +240,7 @@ class Embedded:
             settings=to_save(self.settings),
             has_lists=True,
             waiting=self.inbox.rows,
+            fit=self._fit(),
         )
         with next_generation(state, saved) as new:
             self._copy_users(new.users)
@@ -255,6 +258,9 @@ class Embedded:
 
     def _serving_features(self, users: Sequence[str]) -> ServingFeatures:
         return self.partition.serving_features(users)
+
+    def _fit(self) -> Fit:
+        return self._meter.report(self.values.lookalikes(at_once=True))
 
     def _wait(self, quiet_ms: int) -> None:
         while quiet_ms and self.trainer.wait(quiet_ms):

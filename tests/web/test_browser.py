@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 
+import msgspec
 import pytest
 from playwright.sync_api import expect
 
@@ -62,6 +63,8 @@ def test_markup_in_ids_and_attributes_stays_text_behind_a_token(make_site, page)
         service.engine.drain()
         for n in range(5):
             service.engine.values.add("item", n, {"tags": f"['{MARKUP}']"})
+        misfits = service.engine.status().misfits
+        service.metrics.record(msgspec.structs.replace(service.metrics.status, misfits=misfits))
         response = page.goto(url)
         assert "script-src 'self';" in response.headers["content-security-policy"]
         for token, words in (("wrong", "http_token"), (TOKEN, "refused")):

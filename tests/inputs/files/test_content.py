@@ -10,9 +10,9 @@ import pytest
 
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
+from freshrank.inputs.doubts import doubts
 from freshrank.inputs.files import read_attributes, read_log
 from freshrank.inputs.files.batches import batches
-from freshrank.inputs.doubts import doubts
 from freshrank.inputs.send import send_log
 from freshrank.kernels.columns import concat
 from freshrank.messages import Candidate
