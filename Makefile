@@ -11,7 +11,7 @@ is_supported = import platform as p, sys; \
 	mac = p.machine() == "arm64" and at_least(p.mac_ver()[0], 14); \
 	sys.exit(not (linux and p.machine() in ("x86_64", "aarch64") or mac))
 
-.PHONY: install demo test test-bounds lint bench constraints
+.PHONY: install demo test test-bounds test-rest lint bench constraints
 
 install: .venv/.installed
 
@@ -21,16 +21,17 @@ demo: install
 test: .venv/.installed-dev
 	@$(BIN)/python -m compileall -q freshrank
 	@$(BIN)/freshrank compile  # once, for all the processes that the tests start
-	$(BIN)/python -m pytest -n 3 --dist worksteal
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(addprefix --ignore=,$(LEFT_OUT))
 
-# The core's tests again, on kernels that raise IndexError where they would stray from an array.
-# Long runs of the networks are left out, since the conformance suite reaches their kernels.
+# The core's tests, on kernels that raise IndexError where they would stray from an array.
+# In one process, since each further one would compile the same kernels.
+CORE_TESTS := $(addprefix tests/,core kernels models schema state)
 test-bounds: .venv/.installed-dev
-	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest -n 2 --dist loadfile tests/core tests/state tests/models \
-		tests/kernels/test_bounds_checks.py tests/kernels/test_diff.py tests/kernels/test_columns.py tests/kernels/test_quality.py \
-		tests/schema/test_fuzzing.py tests/kernels/test_key_index.py tests/inputs/files/test_plain.py \
-		--ignore-glob 'tests/models/test_*benchmark*.py' --ignore tests/core/test_custom_sources.py \
-		--ignore tests/core/test_objective.py -k 'not (dfn or wide-deep) or conformance or test_dfn'
+	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m pytest $(CORE_TESTS)
+
+# All the others, on the kernels that users get.
+test-rest: LEFT_OUT := $(CORE_TESTS)
+test-rest: test
 
 # Each comparison, interleaved with its peers. Nothing else should run meanwhile.
 bench: .venv/.installed-benchmarks

@@ -1,5 +1,6 @@
 """Fixtures for the real broker and the real logs, and the rule that CI skips nothing."""
 
+import gc
 import os
 import shutil
 import uuid
@@ -21,6 +22,9 @@ IN_CI = os.environ.get("CI", "").lower() in ("true", "1")
 # Resolved now, because every test runs in a folder of its own.
 REAL_LOGS = Path(folder).resolve() if (folder := os.environ.get("FRESHRANK_DATA")) else None
 
+# For the processes that tests start: each copy of OpenBLAS would spin a thread as it is loaded.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -29,6 +33,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish() -> None:
+    """Or each full collection would walk all of torch, Numba and the collected tests."""
+    gc.collect()
+    gc.freeze()
 
 
 def _fail_if_skipped_in_ci(report: pytest.TestReport | pytest.CollectReport) -> None:

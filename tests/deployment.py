@@ -16,6 +16,7 @@ from freshrank.inputs.send import send_log
 from freshrank.streams.admin.status import read_status
 
 PATIENCE_S = 180  # the first process on a new install compiles the kernels
+IMPORTING_S = 2.5  # in which a new process learns nothing, and asking only takes its CPU
 PROGRAM = "-m", "freshrank"
 
 QUICK = {
@@ -37,6 +38,8 @@ QUICK = {
 
 
 class Deployment:
+    imported_at = 0
+
     def __init__(self, address, prefix, folder, partitions=3, security=None):
         self.folder = folder
         self.settings = load_settings(
@@ -62,6 +65,7 @@ class Deployment:
         )
 
     def start(self, name="main", program=PROGRAM, **settings):
+        self.imported_at = time.monotonic() + IMPORTING_S
         with (self.folder / f"{name}.log").open("a") as log:
             self.processes[name] = subprocess.Popen(
                 [sys.executable, *program, "run", "--state", self.folder / name],
@@ -128,6 +132,7 @@ class Deployment:
     def wait_until(self, learned):
         """Wait for so many events and for nothing to be outstanding, then demand these counts."""
         self.client.flush()
+        self._wait_for_imports()
 
         def finished():
             status = self.status()
@@ -144,7 +149,11 @@ class Deployment:
                 return next((one for one in rankings if one.as_of >= as_of), None)
 
         self.client.flush()
+        self._wait_for_imports()
         return self.wait_for(newest)
+
+    def _wait_for_imports(self):
+        time.sleep(max(self.imported_at - time.monotonic(), 0))
 
     def close(self):
         for name in list(self.processes):

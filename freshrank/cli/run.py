@@ -1,5 +1,6 @@
 """`freshrank run`."""
 
+import gc
 import logging
 import signal
 import sys
@@ -52,6 +53,9 @@ def run(
     for number in (signal.SIGINT, signal.SIGTERM):  # until the roles start, nothing needs saving
         signal.signal(number, lambda *_: sys.exit(0))
 
+    gc.disable()  # importing makes many objects, and they all stay
     from freshrank.streams.app import run as run_app
 
+    gc.freeze()
+    gc.enable()
     run_app(settings, settings.state)

@@ -209,6 +209,20 @@ def test_users_who_went_with_the_start_of_the_changelog_are_counted_aloud(owner,
     assert "1 of its 1 users are lost" in owner.notices()[-1]
 
 
+def test_the_counts_of_joined_feedback_outlive_the_whole_changelog(owner):
+    start = now_ms() - 10 * 3_600_000
+    owner.client.impression("a", ["shown"], ts=start)
+    for item in "shown", "unshown":
+        owner.client.click("a", item, ts=start + 1)
+    for hours in 2, 3:  # past the horizon
+        owner.client.impression("b", ["shown"], ts=start + hours * 3_600_000)
+    for folder in "disk", "empty":
+        owner.run(folder, "c")
+        report = control.read_control(owner.settings).partitions[control.partition_key(0)]
+        assert (report.joined, report.unjoined) == (1, {"item_not_shown": 1})
+        owner.cut(owner.end())
+
+
 def with_deltas(owner, folder):
     """Give `a` a record that has deltas. Returns an offset between it and them."""
     owner.client.impression("a", [f"item-{number}" for number in range(50)])
