@@ -85,10 +85,10 @@ def test_feedback_that_outruns_its_impression_leaves_no_trace_in_its_view(
 
 def test_hiding_an_impressions_own_click_spares_the_same_click_on_its_twin(feed):
     feed.show("ann", "a", at=0, id="i1")
-    feed.show("ann", "a", at=0, id="i2")
-    feed.click("ann", "a", at=0, impression="i1")
-    feed.click("ann", "a", at=0, impression="i2")
-    feed.advance_to(0)
+    feed.show("ann", "a", at=5, id="i2")
+    feed.click("ann", "a", at=5, impression="i1")
+    feed.click("ann", "a", at=5, impression="i2")
+    feed.advance_to(5)
     assert [step.view.clicks for step in feed.steps(Step.SHOWN)] == [[], ["a"]]
 
 
