@@ -28,7 +28,7 @@ from freshrank.embedded.shell import Embedded
 from freshrank.embedded.signals import signals_held
 from freshrank.errors import FreshrankError
 from freshrank.inputs.doubts import doubts
-from freshrank.inputs.files import Source, read_attributes, read_log
+from freshrank.inputs.files import Source, read_files
 from freshrank.messages import Action, Feedback, ItemUpdate, UserUpdate
 from freshrank.runtime.status import Status
 from freshrank.schema import calls
@@ -138,12 +138,9 @@ class Learner(QuestionCalls):
         >>> figures.learned.clicks, figures.click.auc > 0.9
         (200, True)
         """
-        options, names = self.settings.log, [context] if isinstance(context, str) else context
-        declared = self.settings.declared
+        names = [context] if isinstance(context, str) else context
         try:
-            read = read_log(log, names, options, self.settings.heads, declared)
-            of_items = {} if items is None else read_attributes(items, "item", options, declared)
-            of_users = {} if users is None else read_attributes(users, "user", options, declared)
+            read, of_items, of_users = read_files(log, items, users, self.settings, names)
         except FreshrankError as error:
             error.args = (for_python(str(error)),)
             raise

@@ -55,8 +55,9 @@ def report(target, log, delay_ms=10_000):
     rows = [(f"{row['user']}-{row['ts']}", row) for row in log.iter_rows(named=True)]
     for name, row in rows:
         context = {"tab": row["context.tab"]}
-        target.show(
-            Impression(row["user"], item=row["item"], ts=row["ts"], id=name, context=context)
+        target.send(
+            "impressions",
+            Impression(row["user"], item=row["item"], ts=row["ts"], id=name, context=context),
         )
     for name, row in rows:
         pair, named = (row["user"], row["item"]), {"impression": name, "ts": row["ts"] + delay_ms}

@@ -6,6 +6,7 @@ from typing import Annotated, get_args
 from typer import Argument, Option
 
 from freshrank.config.logs import FormatName
+from freshrank.config.mapping.paths import MATCHING
 from freshrank.errors import FreshrankError
 
 Kafka = Annotated[
@@ -27,7 +28,8 @@ FeedbackDelay = Annotated[
 Seed = Annotated[int | None, Option(help="Decides everything random. [default: 0]")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Log = Annotated[
-    Path, Argument(help="A flat log (user, item, ts, click) or an event log.", metavar="LOG")
+    Path,
+    Argument(help="A flat log (user, item, ts, click), an event log or a dump.", metavar="LOG"),
 ]
 Items = Annotated[Path | None, Option(metavar="FILE", help="Item attributes.")]
 Users = Annotated[Path | None, Option(metavar="FILE", help="User attributes.")]
@@ -37,11 +39,14 @@ Context = Annotated[
 ]
 Format = Annotated[
     str | None,
-    Option("--format", metavar="|".join(get_args(FormatName)), help="A publisher's own files."),
+    Option("--format", metavar="NAME", help=f"A known format: {', '.join(get_args(FormatName))}."),
+]
+Header = Annotated[
+    str | None, Option(metavar="NAME,NAME", help="The columns' names, for a log with no header.")
 ]
 Column = Annotated[
     list[str] | None,
-    Option(metavar="FIELD=COLUMN", help="Where a field is, as in user=uid. Repeat it as needed."),
+    Option(metavar="FIELD=COLUMN", help="Where a field is, as in user=uid or 'click=rating>=4'."),
 ]
 Type = Annotated[
     list[str] | None,
@@ -50,17 +55,23 @@ Type = Annotated[
 
 
 def split_commas(given: list[str] | None) -> list[str]:
-    return [part.strip() for parts in given or [] for part in parts.split(",")]
+    """A pattern may hold commas, so a flag that has one is left whole."""
+    parts = ([text] if MATCHING in text else text.split(",") for text in given or [])
+    return [part.strip() for own in parts for part in own]
 
 
 def log_flags(
-    file_format: str | None, columns: list[str] | None, types: list[str] | None
+    file_format: str | None,
+    columns: list[str] | None,
+    types: list[str] | None,
+    header: str | None = None,
 ) -> dict[str, object] | None:
     """The `log` settings that these flags give; the rest of that section still holds."""
     flags = {
         "format": file_format,
         "columns": _pairs(columns, "--column user=uid"),
-        "types": _pairs(types, "--type tap=click"),
+        "types": {word: x.lower() for word, x in _pairs(types, "--type tap=click").items()},
+        "header": header and split_commas([header]),
     }
     return {name: value for name, value in flags.items() if value} or None
 
@@ -68,7 +79,7 @@ def log_flags(
 def _pairs(given: list[str] | None, example: str) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for pair in split_commas(given):
-        name, equals, value = (part.strip().lower() for part in pair.partition("="))
+        name, equals, value = (part.strip() for part in pair.partition("="))
         if not equals:
             raise FreshrankError(f"{pair!r} has no '='; write it like {example}")
         if pairs.setdefault(name, value) != value:

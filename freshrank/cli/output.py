@@ -1,5 +1,7 @@
 """The terminal. Results go to stdout, everything else to stderr, and ids are never markup."""
 
+from collections.abc import Iterable
+
 import msgspec
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -11,6 +13,11 @@ notes = Console(markup=False, emoji=False, highlight=False, stderr=True, soft_wr
 def printable(text: str) -> str:
     """Spell out control characters, which would otherwise drive the terminal."""
     return text if text.isprintable() else ascii(text)[1:-1]
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        notes.print(printable(warning))
 
 
 def print_json(value: object) -> None:

@@ -17,9 +17,9 @@ from freshrank.cli.output import (
     print_json,
     printable,
     progress_bar,
+    warn,
     with_attributes,
 )
-from freshrank.cli.output import notes as stderr
 from freshrank.config import Settings, load_settings
 from freshrank.config.reading import settings_file
 from freshrank.errors import FreshrankError
@@ -43,6 +43,7 @@ def replay(
     file_format: options.Format = None,
     column: options.Column = None,
     types: options.Type = None,
+    header: options.Header = None,
     model: options.Model = None,
     window: options.Window = None,
     feedback_delay: options.FeedbackDelay = None,
@@ -65,8 +66,8 @@ def replay(
     as_json: options.Json = False,
 ) -> None:
     """Learn from a log, with no broker, predicting each row before learning it."""
-    from freshrank.cli.files import read_files
     from freshrank.inputs.doubts import doubts
+    from freshrank.inputs.files import read_files
     from freshrank.replay.comparison.contest import run_contest
     from freshrank.replay.comparison.results import judge
     from freshrank.replay.run import replay as run_replay
@@ -82,14 +83,15 @@ def replay(
         feedback_delay=feedback_delay,
         device=device,
         seed=seed,
-        log=options.log_flags(file_format, column, types),
+        log=options.log_flags(file_format, column, types, header),
     )
     # The `state` setting is the live deployment's; only the flag makes a replay keep state.
     settings = settings.model_copy(update={"state": state})
     _check_outputs([predictions, report], [log, items, users, settings_file()], state)
-    files = read_files(
-        log, items, users, context, settings.log, feedback_delay, settings.heads, settings.declared
-    )
+    files = read_files(log, items, users, settings, options.split_commas(context))
+    warn(said := list(doubts(*files)))
+    if feedback_delay and not files.log.has_own_feedback:
+        warn([f"--feedback-delay has no effect: the feedback in {log} has its own times."])
     comparison = None
     with progress_bar() as bar:
         advance = partial(bar.advance, bar.add_task("Replaying", total=files.log.counts.shown))
@@ -98,10 +100,7 @@ def replay(
             comparison = judge(outcome, settings.seed)
         else:
             result = run_replay(settings, *files, advance)
-    said = set(doubts(*files))
-    for misfit in result.misfits:
-        if misfit not in said:
-            stderr.print(printable(misfit))
+    warn(misfit for misfit in result.misfits if misfit not in said)
     if predictions:
         _write_predictions(result, predictions)
     if report and comparison:
@@ -160,7 +159,7 @@ def _facts(
         "Model": settings.model,
         "Rows": f"{log.counts.shown:,}",
         "Window": str(settings.window),
-        "Feedback delay": str(settings.feedback_delay) if "click" in log.columns else None,
+        "Feedback delay": str(settings.feedback_delay) if log.has_own_feedback else None,
         "Objective": ", ".join(
             f"{weight:g} × {name}" for name, weight in settings.objective.items()
         ),

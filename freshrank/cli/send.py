@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from freshrank.cli import options
-from freshrank.cli.output import counts, out, progress_bar
+from freshrank.cli.output import counts, out, progress_bar, warn
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
 
@@ -19,6 +19,7 @@ def send(
     file_format: options.Format = None,
     column: options.Column = None,
     types: options.Type = None,
+    header: options.Header = None,
     feedback_delay: options.FeedbackDelay = None,
     speed: Annotated[
         float | None,
@@ -27,17 +28,17 @@ def send(
     prefix: options.Prefix = None,
 ) -> None:
     """Send a log to Kafka as impressions and feedback."""
-    from freshrank.cli.files import read_files
     from freshrank.client import Client
+    from freshrank.inputs.doubts import doubts, unmatched
+    from freshrank.inputs.files import read_files
     from freshrank.inputs.send import send_log
 
-    mapped = options.log_flags(file_format, column, types)
+    mapped = options.log_flags(file_format, column, types, header)
     settings = load_settings(kafka=kafka, feedback_delay=feedback_delay, prefix=prefix, log=mapped)
     if speed is not None and not speed > 0:
         raise FreshrankError(f"--speed must be above 0, not {speed}")
-    files = read_files(
-        log, items, users, context, settings.log, feedback_delay, settings.heads, settings.declared
-    )
+    files = read_files(log, items, users, settings, options.split_commas(context))
+    warn([*doubts(*files), *unmatched(*files)])
     shown, clicks, dislikes = files.log.counts
     with Client(settings) as client, progress_bar() as bar:
         task = bar.add_task("Sending", total=shown)

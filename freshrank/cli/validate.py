@@ -6,18 +6,20 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from freshrank.cli import options
-from freshrank.cli.output import counts, figure, print_json, printable
+from freshrank.cli.output import counts, figure, print_json, printable, with_attributes
 from freshrank.config import Settings, load_settings
 from freshrank.errors import FreshrankError
 
 if TYPE_CHECKING:
-    from freshrank.inputs.validation.report import Report
+    from freshrank.inputs.validation.sample import Report
 
 
 def validate(
     log: Annotated[
         Path | None, Argument(help="A file to check instead of the topics.", metavar="[LOG]")
     ] = None,
+    items: options.Items = None,
+    users: options.Users = None,
     kafka: options.Kafka = None,
     sample: Annotated[
         int, Option(metavar="N", min=1, help="About how many records to look at.")
@@ -27,26 +29,20 @@ def validate(
     file_format: options.Format = None,
     column: options.Column = None,
     types: options.Type = None,
+    header: options.Header = None,
     as_json: options.Json = False,
     prefix: options.Prefix = None,
 ) -> None:
     """Check a sample of the topics, or of a file. Nothing is created or committed."""
     from freshrank.inputs.validation.report import examine
 
-    mapped = options.log_flags(file_format, column, types)
+    mapped = options.log_flags(file_format, column, types, header)
     settings = load_settings(kafka=kafka, window=window, prefix=prefix, log=mapped)
     if log:
         from freshrank.inputs.validation.from_file import sample_file
 
-        found = sample_file(
-            log,
-            options.split_commas(context),
-            settings.log,
-            sample,
-            settings.heads,
-            settings.declared,
-        )
-    elif mapped or context:
+        found = sample_file(settings, sample, (log, items, users), options.split_commas(context))
+    elif mapped or context or items or users:
         raise FreshrankError("those flags describe a file; topics are mapped under [sources]")
     else:
         from freshrank.inputs.validation.from_topics import sample_topics
@@ -69,6 +65,9 @@ def _print(report: "Report", settings: Settings) -> None:
         ("sampled", f"{report.records:,} records"),
         ("found", counts(kinds | {"of no mapped kind": report.unmapped})),
     ]
+    if report.impressions:
+        shares = report.items_with_attributes, report.users_with_attributes
+        lines.append(("attributes", with_attributes(*shares)))
     if report.join_rate is not None:
         lines.append(("join rate", f"{report.join_rate:.1%} of the feedback meets its impression"))
     if report.click_delay_ms:
@@ -90,5 +89,6 @@ def _print(report: "Report", settings: Settings) -> None:
     lines += (("problem", text) for text in report.problems)
     for name, value in lines:
         print(f"{name:13}{printable(value)}")
-    if not report.problems:
+    doubtful = report.advice, report.bad_records, [leak for leak in report.leaks if leak.used]
+    if not report.problems and not any(doubtful):
         print("Nothing stands in the way of learning.")

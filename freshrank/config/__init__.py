@@ -21,6 +21,10 @@ from freshrank.config.durations import Span
 from freshrank.config.feedback import FeedbackKind, check_kinds, check_objective
 from freshrank.config.lists import Rules, Surface, check_rules, check_surfaces, resolved
 from freshrank.config.logs import LogOptions
+from freshrank.config.mapping import Mapping
+from freshrank.config.mapping.from_log import from_log
+from freshrank.config.mapping.from_sources import check_topics, from_sources
+from freshrank.config.mapping.paths import several
 from freshrank.config.models import DeepOptions, DeviceName, DfnOptions, WideOptions, model_name
 from freshrank.config.presets import DEFAULT_MODEL, Preset, with_preset
 from freshrank.config.reading import Variables, explain, read_file
@@ -98,7 +102,7 @@ class Settings(BaseSettings):
     sources: Sources = Sources()
     """Topics to read as they are, with their own names and fields; see docs/connecting.md."""
     registry: Registry = Registry()
-    """The schema registry, for sources in Avro; see docs/connecting.md."""
+    """The schema registry, for sources in Avro or Protobuf; see docs/registry.md."""
 
     feedback: dict[str, FeedbackKind] = {}
     """Kinds of feedback beside clicks and dislikes, each a table such as `[feedback.like]`; see
@@ -233,6 +237,15 @@ class Settings(BaseSettings):
         return heads_with({name: kind.value for name, kind in self.feedback.items()})
 
     @property
+    def mapping(self) -> Mapping:
+        """How the mapped topics are read. `[log]` describes a topic that has no sections."""
+        given = self.sources.model_dump(exclude_defaults=True)
+        if given.keys() != {"topic"} or self.log == LogOptions() or self.log.format == "sources":
+            return from_sources(given, self.heads)
+        mapping, topics = from_log(self.log, self.heads), several(given["topic"])
+        return mapping._replace(sections=tuple(s._replace(topics=topics) for s in mapping.sections))
+
+    @property
     def all_surfaces(self) -> dict[str, Surface]:
         """By name, the default first. Each has the `top_k` and `objective` that apply to it."""
         return resolved(self.lists, self.surfaces, self.top_k, self.objective)
@@ -287,6 +300,10 @@ class Settings(BaseSettings):
         )
         self.log.check_names(self.heads)
         self.sources.check_kinds(self.heads)
+        if self.sources != Sources() and not self.mapping.sections:
+            raise ValueError("sources: add a section such as [sources.impressions], or a preset")
+        if not self.mapping.columns:  # as only `[log]` gives, whose sections cannot clash
+            check_topics(self.mapping)
         return self
 
     @classmethod

@@ -1,16 +1,19 @@
-"""The `log` settings. They are kept apart from the readers, which import polars."""
+"""The `[log]` settings: where a file's fields are, and what its words mean."""
 
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
+from freshrank.config.mapping import Unit
+from freshrank.config.mapping.paths import parse_path
+from freshrank.config.mapping.presets import FileFormat
 from freshrank.schema.heads import Heads
 
-FormatName = Literal["kuairand", "movielens"]
+FormatName = Literal[FileFormat, "sources"]
 
 CONTEXT = "context."
 FLAT_FIELDS = ("user", "item", "ts", "click", "dislike", "position")
-EVENT_FIELDS: tuple[str, ...] = (
+EVENT_FIELDS = (
     "type",
     "user",
     "item",
@@ -19,29 +22,38 @@ EVENT_FIELDS: tuple[str, ...] = (
     "id",
     "impression",
     "position",
+    "value",
+    "undo",
 )
-EVENT_FIELDS += ("value", "undo")
 _FIELDS = (*dict.fromkeys(FLAT_FIELDS + EVENT_FIELDS), "item_key", "user_key")
 
 _IN_PYTHON = {
     "--column": 'Learner(log={"columns": {FIELD: NAME}})',
     "--type": 'Learner(log={"types": {WORD: TYPE}})',
     "--format": 'Learner(log={"format": NAME})',
+    "--header": 'Learner(log={"header": [NAME]})',
     "--context": "learn(log, context=[NAME])",
 }
 
 
 class LogOptions(BaseModel):
-    """How a log's columns and words are read. All are kept in lower case, as headers are."""
+    """How a log's columns and words are read."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
     format: FormatName | None = None
-    """Read a publisher's own files: `kuairand` or `movielens`."""
+    """A known format: `metarank`, `segment`, `rudderstack`, `personalize`, `debezium`, `mind`,
+    `recbole`, `kuairand` or `movielens`. With `sources`, the file is a dump of your topics."""
     columns: dict[str, str] = {}
-    """The column that holds each field, as in { user = "uid", context.tab = "page" }."""
+    """The column that holds each field, as in { user = "uid", click = "rating >= 4" }."""
     types: dict[str, str] = {}
     """What an event log's own words mean, as in { view = "impression", login = "ignore" }."""
+    header: tuple[str, ...] = ()
+    """The names of the columns, for a log that has no header."""
+    ts_unit: Unit | None = None
+    """The unit of a numeric time: `s`, `ms`, `us` or `ns`. Unset, the numbers' size tells it."""
+    ts_format: str | None = None
+    """How a time is written if not in ISO 8601, as in `%d/%m/%Y %H:%M`."""
 
     @field_validator("columns", mode="before")
     @classmethod
@@ -55,16 +67,12 @@ class LogOptions(BaseModel):
     @field_validator("columns")
     @classmethod
     def _check_columns(cls, given: dict[str, str]) -> dict[str, str]:
-        columns = {name.strip().lower(): column.strip().lower() for name, column in given.items()}
+        columns = {name.strip().lower(): column.strip() for name, column in given.items()}
         for name, column in columns.items():
             if not column:
                 raise ValueError(f"{name!r} needs the name of a column")
+            parse_path(column)
         return columns
-
-    @field_validator("types")
-    @classmethod
-    def _lower_types(cls, given: dict[str, str]) -> dict[str, str]:
-        return {word.strip().lower(): meaning for word, meaning in given.items()}
 
     def check_names(self, heads: Heads) -> None:
         """Every field and every meaning must be freshrank's own, or a declared kind of feedback."""

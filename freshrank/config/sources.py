@@ -2,61 +2,46 @@
 
 import re
 from pathlib import Path as File
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    model_validator,
+)
 
-from freshrank.config.paths import Path
+from freshrank.config.mapping import Unit
+from freshrank.config.mapping.conditions import condition_of
+from freshrank.config.mapping.paths import check_path, several
+from freshrank.config.mapping.presets import TopicFormat
 from freshrank.schema.heads import BUILT_IN, Heads
-
-Section = Literal["impressions", "clicks", "dislikes", "actions", "items", "users"]
-Unit = Literal["s", "ms", "us", "ns"]
-
-_FIELDS: dict[Section, tuple[str, ...]] = {
-    "impressions": ("user", "items", "item", "position", "ts", "id", "context"),
-    "clicks": ("user", "item", "ts", "id", "impression"),
-    "dislikes": ("user", "item", "ts", "id", "impression"),
-    "actions": ("user", "item", "ts", "id", "impression", "type", "value", "undo"),
-    "items": ("item", "attributes", "removed"),
-    "users": ("user", "attributes"),
-}
-
-_VISIT = {"user": ("user", "session"), "ts": "timestamp"}
-_METARANK: dict[Section, dict[str, Any]] = {
-    "impressions": {
-        **_VISIT,
-        "when": {"event": "ranking"},
-        "items": "items[].id",
-        "features": "items[].fields",
-        "context": "fields",
-    },
-    "clicks": {
-        **_VISIT,
-        "when": {"event": "interaction", "type": "click"},
-        "impression": "ranking",
-    },
-    "dislikes": {
-        **_VISIT,
-        "when": {"event": "interaction", "type": "dislike"},
-        "impression": "ranking",
-    },
-    "items": {"when": {"event": "item"}, "attributes": "fields"},
-    "users": {"when": {"event": "user"}, "attributes": "fields"},
-}
-
-
-def several(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)
 
 
 def _check_paths(given: Any) -> Any:
     for one in given.values() if isinstance(given, dict) else (given,):
-        if one == ():
-            raise ValueError("an empty list names no field")
+        if not several(one) or not all(isinstance(text, str) for text in several(one)):
+            raise ValueError('give a path in quotes, as "viewer.id", or a list of them')
         for text in several(one):
-            Path(text)
+            check_path(text)
     return given
+
+
+def _check_flag(given: Any) -> Any:
+    for one in several(given):
+        _check_paths([*one] if isinstance(one, dict) and one else one)
+        condition_of(one if isinstance(one, dict) else {})
+    return given
+
+
+def _check_condition(given: Any) -> Any:
+    if not several(given) or not all(isinstance(one, dict) for one in several(given)):
+        raise ValueError('give a table of paths and values, as { type = "click" }')
+    return _check_flag(given)
 
 
 def _check_topics(given: Any) -> Any:
@@ -66,10 +51,11 @@ def _check_topics(given: Any) -> Any:
     return given
 
 
-_Scalar = str | bool | int
-_Paths = Annotated[str | tuple[str, ...], AfterValidator(_check_paths)]
-_Values = Annotated[str | dict[str, str | tuple[str, ...]], AfterValidator(_check_paths)]
-_Condition = dict[str, _Scalar | tuple[_Scalar, ...]]
+_Table = dict[str, Any]
+_Paths = Annotated[str | tuple[str, ...], BeforeValidator(_check_paths)]
+_Values = Annotated[str | tuple[str, ...] | _Table, BeforeValidator(_check_paths)]
+_Condition = Annotated[_Table | tuple[_Table, ...], BeforeValidator(_check_condition)]
+_Flag = Annotated[str | _Table | tuple[str | _Table, ...], BeforeValidator(_check_flag)]
 _Topics = Annotated[str | tuple[str, ...], AfterValidator(_check_topics)]
 
 
@@ -83,7 +69,9 @@ class _Source(_Strict):
     topic: _Topics | None = None
     """The topic to read, or a list of them."""
     when: _Condition | None = None
-    """Take only the records with these values, as in `{ type = "click" }`."""
+    """Take only the records with these values, as in `{ type = "rate", stars = ">= 4" }`."""
+    preset: TopicFormat | None = None
+    """A known format, for this section alone."""
 
 
 class _Event(_Strict):
@@ -92,7 +80,9 @@ class _Event(_Strict):
     ts: _Paths | None = None
     """The path to the event's time."""
     ts_unit: Unit | None = None
-    """The unit of a numeric time: `s`, `ms`, `us` or `ns`. Unset, it is `ms`."""
+    """The unit of a numeric time: `s`, `ms`, `us` or `ns`. Unset, each number's size tells it."""
+    ts_format: str | None = None
+    """How a time is written if not in ISO 8601, as in `%d/%m/%Y %H:%M`."""
     id: _Paths | None = None
     """The path to the event's own id, which tells a resend."""
 
@@ -103,7 +93,7 @@ class Impressions(_Event, _Source):
     items: _Paths | None = None
     """The path to the ids shown, in order, such as `cards[].id`."""
     item: _Paths | None = None
-    """Instead, the path to the one id shown."""
+    """The path to the one id shown, for a record that has no `items`."""
     position: _Paths | None = None
     """The path to that item's position."""
     first_position: Annotated[int, Field(ge=0, le=1)] | None = None
@@ -119,9 +109,11 @@ class Feedback(_Event, _Source):
 
     item: _Paths | None = None
     """The path to the item's id."""
+    items: _Paths | None = None
+    """Instead, the path to a list of ids, each of which gets this feedback."""
     impression: _Paths | None = None
     """The path to the id of the impression that it answers."""
-    undo: _Condition | _Paths | None = None
+    undo: _Flag | None = None
     """The path to a flag that takes the feedback back, or the values that do, as in `when`."""
 
 
@@ -146,8 +138,8 @@ class Items(_Source):
     """The path to the item's id."""
     attributes: _Values | None = None
     """The path to an object, or a table of names and paths."""
-    removed: _Paths | None = None
-    """The path to a flag that withdraws the item."""
+    removed: _Flag | None = None
+    """The path to a flag that withdraws the item, or the values that do, as in `when`."""
 
 
 class Users(_Source):
@@ -159,33 +151,17 @@ class Users(_Source):
     """The path to an object, or a table of names and paths."""
 
 
-class Mapping(NamedTuple):
-    """One section, with the preset, the shared keys and the defaults filled in."""
-
-    section: Section
-    topics: tuple[str, ...]
-    when: dict[str, Any]
-    fields: dict[str, Any]  # by freshrank's name, paths or a table of them
-    named: frozenset[str]  # the fields whose paths the user gave
-    ts_unit: Unit = "ms"
-    first_position: int = 0
-    kind: str | None = None  # of all its feedback, for `[sources.feedback.NAME]`
-    undo_when: dict[str, Any] = {}  # noqa: RUF012
-
-    @property
-    def name(self) -> str:
-        """As the settings spell it."""
-        return f"sources.feedback.{self.kind}" if self.kind else f"sources.{self.section}"
-
-
 class Sources(_Event):
     """A team's own topics. A key given here holds for every section that lacks it."""
 
     topic: _Topics | None = None
     """A topic that holds several kinds of event. Like the keys above, it holds for each section
     below that does not set it."""
-    preset: Literal["metarank"] | None = None
-    """Fills in every section for a known format: `metarank`."""
+    preset: TopicFormat | None = None
+    """Fills in the sections for a known format: `metarank`, `segment`, `rudderstack`,
+    `personalize`, `debezium` or `mind`."""
+    each: Annotated[str, BeforeValidator(_check_paths)] | None = None
+    """The path to a list of events, for records that hold several."""
     impressions: Impressions | None = None
     clicks: Feedback | None = None
     dislikes: Feedback | None = None
@@ -195,26 +171,6 @@ class Sources(_Event):
     keys of `[sources.actions]`, but for `type`."""
     items: Items | None = None
     users: Users | None = None
-
-    def mappings(self, heads: Heads = BUILT_IN) -> list[Mapping]:
-        """A preset maps the binary kinds among `heads` by their names."""
-        presets = _METARANK if self.preset else {}
-        sections = [name for name in _FIELDS if name in presets or getattr(self, name)]
-        kinds = set(self.feedback)
-        if self.preset and not self.actions:
-            kinds |= {head.name for head in heads if head not in BUILT_IN and not head.numeric}
-        return [
-            *(self._mapping(name, getattr(self, name), presets.get(name, {})) for name in sections),
-            *(self._kind_mapping(name) for name in sorted(kinds)),
-        ]
-
-    def topics(self) -> list[str]:
-        return sorted({topic for mapping in self.mappings() for topic in mapping.topics})
-
-    def yields_actions(self, heads: Heads) -> bool:
-        """Whether any mapped record can become an action, as an undo does too."""
-        mappings = self.mappings(heads)
-        return any(m.section == "actions" or m.undo_when or "undo" in m.named for m in mappings)
 
     def check_kinds(self, heads: Heads) -> None:
         declared = {head.name: head for head in heads if head not in BUILT_IN}
@@ -228,75 +184,9 @@ class Sources(_Event):
                     f"sources.feedback.{name} has a value; set value = true under [feedback.{name}]"
                 )
 
-    def _kind_mapping(self, kind: str) -> Mapping:
-        preset = _METARANK["clicks"] | {"when": {"event": "interaction", "type": kind}}
-        mapping = self._mapping("actions", self.feedback.get(kind), preset if self.preset else {})
-        mapping.fields.pop("type", None)
-        return mapping._replace(kind=kind)
-
-    def _mapping(self, section: Section, own: BaseModel | None, preset: dict[str, Any]) -> Mapping:
-        given = self.model_dump(include={"topic", *_Event.model_fields}, exclude_none=True)
-        given |= own.model_dump(exclude_none=True) if own else {}
-        undo_when = given.pop("undo") if isinstance(given.get("undo"), dict) else {}
-        keys = preset | given
-        fields = {
-            name: keys[name] for name in (*_FIELDS[section], "undo", "features") if name in keys
-        }
-        # `item = "id"` must not leave `id` to be read as the event's own id as well.
-        taken = {path for paths in fields.values() for path in several(paths) if type(path) is str}
-        if "item" in given:
-            fields.pop("items", None)
-        if given.keys() & {"item", "items"} and "features" not in given:
-            fields.pop("features", None)  # a preset's belong to its own items
-        if fields.keys() & {"item", "items"}:
-            taken |= {"item", "items"}
-        when = preset.get("when", {}) | given.get("when", {})
-        for path in when.keys() & undo_when.keys():  # "unlike" need not be listed twice
-            when[path] = (*several(when[path]), *several(undo_when[path]))
-        return Mapping(
-            section,
-            several(keys.get("topic", ())),
-            when,
-            {name: name for name in _FIELDS[section] if name not in taken} | fields,
-            frozenset(fields.keys() & given.keys()),
-            keys.get("ts_unit", "ms"),
-            keys.get("first_position", 0),
-            undo_when=undo_when,
-        )
-
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        mappings = self.mappings()
-        if not mappings and self.model_dump(exclude_defaults=True):
-            raise ValueError("add a section such as [sources.impressions], or a preset")
-        if self.impressions and self.impressions.item and self.impressions.items:
-            raise ValueError("impressions has both item and items; keep one")
-        for mapping in mappings:
-            if not mapping.topics:
-                raise ValueError(f"{_short(mapping)} needs a topic")
-            for path in mapping.when | mapping.undo_when:
-                Path(path)
-            for other in mappings:
-                shared = other is not mapping and set(other.topics) & set(mapping.topics)
-                if shared and mapping.when == other.when and not _may_share(mapping, other):
-                    raise ValueError(
-                        f"{_short(mapping)} and {_short(other)} would take the same records of "
-                        f'{min(shared)}; tell them apart, as in when = {{ type = "click" }}'
-                    )
-        return self
-
-
-def _short(mapping: Mapping) -> str:
-    return mapping.name.removeprefix("sources.")
-
-
-def _may_share(*mappings: Mapping) -> bool:
-    """A click may carry its watch time, and a purchase count as a click too."""
-    return any(one.kind and (one.when or "value" in one.named) for one in mappings)
-
 
 class Registry(_Strict):
-    """A Confluent-style Schema Registry, for sources in Avro."""
+    """A Confluent-style Schema Registry, for sources in Avro, Protobuf or JSON Schema."""
 
     url: str | None = None
     """Its address, such as `https://registry:8081`."""

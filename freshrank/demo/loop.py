@@ -163,7 +163,9 @@ def describe(target: EventCalls, items: Sequence[ItemUpdate], users: Sequence[Us
 
 def send(target: EventCalls, activity: Activity, id_prefix: str = "") -> None:
     for shown in activity.impressions:
-        target.show(msgspec.structs.replace(shown, id=shown.id and f"{id_prefix}{shown.id}"))
+        target.send(
+            "impressions", msgspec.structs.replace(shown, id=shown.id and f"{id_prefix}{shown.id}")
+        )
     for react, feedback in ((target.click, activity.clicks), (target.dislike, activity.dislikes)):
         for one in feedback:
             named = one.impression and f"{id_prefix}{one.impression}"

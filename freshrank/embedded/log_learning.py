@@ -1,6 +1,7 @@
 """Learning a whole log in the embedded shell, which predicts each shown item before learning it."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -12,12 +13,12 @@ from freshrank.embedded.figures import Figures, MeanQuality, measure_means
 from freshrank.embedded.shell import Embedded
 from freshrank.errors import FreshrankError
 from freshrank.inputs.doubts import misread, unmet
-from freshrank.inputs.files import FlatLog, Log
+from freshrank.inputs.files import Log
 from freshrank.inputs.files.batches import batches, profiles
 from freshrank.inputs.files.spill import zeros
-from freshrank.kernels.columns import Array
+from freshrank.kernels.columns import Array, concat
 from freshrank.kernels.quality import Quality, measure
-from freshrank.messages import Attributes
+from freshrank.messages import Attributes, ItemUpdate, UserUpdate
 from freshrank.models.base import Scores
 from freshrank.schema.events import IMPRESSION, NEVER, NO_EVENTS, kind_and_key
 from freshrank.schema.examples import Examples
@@ -48,6 +49,8 @@ def learn_log(
     """
     shell.advance()
     shell.listings.update_all(items)
+    for item in getattr(items, "removed", ()):
+        shell.listings.update(ItemUpdate(item, removed=True))
     for events in profiles(users, shell.settings.declared):
         shell.apply(events, shell.clock)
     if observer:
@@ -57,7 +60,12 @@ def learn_log(
     results = _Results(log, heads, progress.next_serial)
     meter, telling, most_unjoined = Meter(progress), NO_EVENTS, -1.0
     # A flat log's rows need ids that no other log's have. Serials never repeat.
+    changes = deque(log.listing.later)
     for events, own_rows in batches(log, settings.feedback_delay, progress.next_serial):
+        if changed := _change_attributes(shell, changes, events.rows["ts"][0]):
+            own = concat(list(profiles(changed, settings.declared)))
+            own.rows["ts"] = events.rows["ts"][0]
+            events, own_rows = concat([own, events]), np.pad(own_rows, (len(changed), 0))
         events.rows["at"] = events.rows["ts"].clip(min=progress.clock)
         first_serial = progress.next_serial
         examples = shell.join(events, int(events.rows["at"][-1]))
@@ -77,6 +85,8 @@ def learn_log(
     closing = shell.join(NO_EVENTS, progress.clock, quiet_ms=NEVER)
     meter.note(NO_EVENTS, closing, shell.catalogue)
     shell.learn(closing)
+    for events in profiles(_change_attributes(shell, changes, NEVER), settings.declared):
+        shell.apply(events, shell.clock)
     shell.drain()
     results.note_labels(closing)
     if log.span[0] == log.span[1]:
@@ -92,12 +102,25 @@ def learn_log(
         feedback={head.name: own for head, own in zip(heads[len(BUILT_IN) :], others, strict=True)},
         learned=copy.deepcopy(tally.learned),
         skipped=progress.skipped | tally.skipped,
-        misfits=[*misread(log, items, users), *unmet(meter.fit, log, items, users, telling)],
+        misfits=[*misread(log, items, users), *unmet(meter.fit, log.name, items, users, telling)],
         **meter.fit.shares(),
         heads=heads,
         scores=results.scores,
         labels=results.labels,
     )
+
+
+def _change_attributes(
+    shell: Embedded, changes: deque[tuple[int, ItemUpdate | UserUpdate]], until_ms: int
+) -> dict[str, Attributes]:
+    """Apply the items' changes that are due, and return the users'."""
+    users = {}
+    while changes and changes[0][0] <= until_ms:
+        if isinstance(update := changes.popleft()[1], ItemUpdate):
+            shell.listings.update(update)
+        else:
+            users[str(update.user)] = update.attributes or {}
+    return users
 
 
 def check_continues(shell: Embedded, log: Log) -> None:
@@ -123,7 +146,7 @@ class _Results:
         self._heads = heads
         self._users = zeros(size, np.int64)
         self._first_serial = first_serial
-        self._rows = None if isinstance(log, FlatLog) else zeros(log.size, np.int64)
+        self._rows = None if log.is_flat else zeros(log.size, np.int64)
 
     def note_events(self, events: Array, rows: Array, first_serial: int) -> int:
         """Return how many of them are shown items."""

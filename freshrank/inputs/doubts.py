@@ -3,14 +3,15 @@
 Each is a sentence or two that begins with the name of its file.
 """
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 import numpy as np
 
-from freshrank.core.fit.findings import Coverage, Fit, Owner
+from freshrank.core.fit.findings import Coverage, Fit
 from freshrank.core.fit.lookalikes import SAMPLE, Side, lookalikes
-from freshrank.inputs.files import FlatLog, Log
+from freshrank.inputs.files import Log
 from freshrank.kernels.columns import Array
 from freshrank.messages import Attributes
 from freshrank.schema.attribute_columns import AttributeColumns, as_dicts
@@ -21,27 +22,24 @@ Described = Mapping[str, Attributes]
 
 def doubts(log: Log, items: Described, users: Described) -> Iterator[str]:
     """All that can be said before the log is joined."""
-    name = _name(log, "the log")
     if log.unused:
         yield (
-            f"{name}: Unused columns: {', '.join(log.unused)}. Name one with --context only "
+            f"{log.name}: Unused columns: {', '.join(log.unused)}. Name one with --context only "
             "if it is known before the item is shown; declare feedback as [feedback.NAME]."
         )
-    counts = {"click": log.counts.clicks, **log.actions}
-    for doubt in (
-        *one_sided(log.counts.shown, log.counts.clicks, isinstance(log, FlatLog)),
-        *absent(counts),
-    ):
-        yield f"{name}: {doubt}"
+    yield from log.notes
+    yield from (f"{log.describe(one)}. Such a record is skipped." for one in log.bad.values())
+    shown, clicks, _ = log.counts
+    yield from _in(log.name, one_sided(shown, clicks, may_be_flat=not log.is_flat))
+    yield from _in(log.name, absent(log.actions))
     yield from misread(log, items, users)
 
 
-def one_sided(shown: int, clicks: int, is_flat: bool) -> Iterator[str]:
+def one_sided(shown: int, clicks: int, *, may_be_flat: bool) -> Iterator[str]:
     """Labels that are all alike teach nothing."""
     if not clicks:
-        yield "There are no clicks, so the model would learn that nobody clicks." + (
-            "" if is_flat else " If a column holds the labels, name it with --column click=NAME."
-        )
+        remedy = " If a column holds the labels, name it with --column click=NAME." * may_be_flat
+        yield f"There are no clicks, so the model would learn that nobody clicks.{remedy}"
     elif clicks >= shown:
         yield (
             "There are no negatives: every shown item is clicked. Add the impressions that were "
@@ -51,48 +49,55 @@ def one_sided(shown: int, clicks: int, is_flat: bool) -> Iterator[str]:
 
 def absent(counts: Mapping[str, int]) -> Iterator[str]:
     for kind, count in counts.items():
-        if not count and kind != "click":
+        if not count:
             yield f"The kind {kind} is declared, but there is none of it."
 
 
 def misread(log: Log, items: Described, users: Described) -> Iterator[str]:
     """What their readers found, and the fields that look like what they are not read as."""
-    yield from getattr(log, "misfits", ())
-    samples: list[tuple[Side, object, list[Attributes]]] = [
-        ("context", log, [log.contexts[row] for row in _spread(len(log.contexts))]),
-        ("item", items, _sample(items)),
-        ("user", users, _sample(users)),
-    ]
-    for side, source, records in samples:
-        yield from getattr(source, "warnings", ())
-        for found in lookalikes(side, records, log.declared):
-            yield f"{_name(source, _name(log, 'the log'))}: {found}"
+    yield from log.misfits
+    contexts = [log.contexts[row] for row in _spread(len(log.contexts))]
+    yield from _in(log.name, lookalikes("context", contexts, log.declared))
+    sides: list[tuple[Side, Described]] = [("item", items), ("user", users)]
+    for side, given in sides:
+        yield from getattr(given, "warnings", ())
+        yield from _in(_name(given, log.name), lookalikes(side, _sample(given), log.declared))
 
 
 def unmet(
-    fit: Fit, log: Log, items: Described, users: Described, events: Events | None = None
+    fit: Fit, name: str, items: Described, users: Described, events: Events | None = None
 ) -> Iterator[str]:
-    """Attributes and feedback that have not met the impressions. `events` may hold an example."""
-    sides: list[tuple[Owner, Coverage, Described]]
-    sides = [("item", fit.items, items), ("user", fit.users, users)]
-    for owner, coverage, given in sides:
-        for misfit in coverage.beside(given).misfits(owner):
-            yield f"{_name(given, _name(log, 'the log'))}: {misfit}"
-    for misfit in fit.feedback.misfits(events=events):
-        yield f"{_name(log, 'the log')}: {misfit}"
+    """Attributes and feedback that have not met the impressions.
+
+    `name` is the log's, if it is a file. `events` may hold an example.
+    """
+    yield from _in(_name(items, name), fit.items.beside(items).misfits("item"))
+    yield from _in(_name(users, name), fit.users.beside(users).misfits("user"))
+    yield from _in(name, fit.feedback.misfits(events=events))
 
 
 def unmatched(log: Log, items: Described, users: Described) -> Iterator[str]:
     """As `unmet`, by its first rows, for a log that is not joined here."""
-    rows, sides = next(log.chunks()), []
-    for ids, given in ((rows["item"], items), (rows["user"], users)):
-        missing = ids.filter(~ids.is_in(list(given))) if given else ids
-        sides.append(Coverage(len(ids), len(ids) - len(missing), missing=next(iter(missing), "")))
-    return unmet(Fit(sides[0], sides[1]), log, items, users)
+    rows = next(log.chunks())
+    fit = Fit(coverage(rows["item"], items), coverage(rows["user"], users))
+    return unmet(fit, log.name, items, users)
+
+
+def coverage(ids: Iterable[str], described: Described) -> Coverage:
+    counts, known = Counter(ids), set(described)
+    missing = [name for name in counts if name not in known]
+    having = counts.total() - sum(map(counts.__getitem__, missing))
+    return Coverage(counts.total(), having, missing=missing[0] if missing else "")
+
+
+def _in(name: str, found: Iterable[object]) -> Iterator[str]:
+    return (f"{name}: {one}" if name else str(one) for one in found)
 
 
 def _sample(described: Described) -> list[Attributes]:
-    if isinstance(described, AttributeColumns):  # which need not make a dict of every row
+    if (
+        isinstance(described, AttributeColumns) and described.fields
+    ):  # which need not make a dict of every row
         return as_dicts(described.fields, _spread(len(described)))
     return list(islice(described.values(), 0, None, len(described) // SAMPLE + 1))
 

@@ -1,41 +1,23 @@
 """Send a log to Kafka, as the events that it stands for."""
 
+import heapq
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from itertools import islice
-from typing import NamedTuple
 
 import polars as pl
 
 from freshrank.client import Client
-from freshrank.inputs.files import FlatLog, Log
-from freshrank.inputs.files.features import entry_of
-from freshrank.inputs.files.log import with_text_ids
+from freshrank.inputs.files import Log
+from freshrank.inputs.files.log import complete_log
 from freshrank.inputs.files.timeline import timeline
-from freshrank.messages import Attributes, Entry, Impression
-from freshrank.schema.events import ACTION, IMPRESSION, kind_and_key
-from freshrank.schema.features import NO_POSITION
-from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Head
+from freshrank.inputs.mapping.batch import encoded
+from freshrank.inputs.mapping.rows import messages_of
+from freshrank.messages import Attributes, Impression, ItemUpdate
+from freshrank.schema.calls import Message, Topic
+from freshrank.schema.events import ACTION, IMPRESSION
 
 # Flushing this often keeps the topics abreast, as live traffic would.
 _MESSAGES_PER_FLUSH = 4000
-
-
-class _Event(NamedTuple):
-    ts: int
-    kind: int
-    user: str
-    item: str
-    id: str
-    impression: str | None
-    position: int
-    context: int
-    slate: int
-    head: int
-    value: float
-    undo: bool
-    features: str | None
 
 
 def send_log(
@@ -50,63 +32,44 @@ def send_log(
     adds nothing."""
     for item, attributes in items.items():
         client.item(item, attributes)
+    for item in getattr(items, "removed", ()):
+        client.remove_item(item)
     for user, attributes in users.items():
         client.user(user, attributes)
     client.flush()
 
+    updates: list[tuple[int, Topic, Message]] = [
+        (ts, "items" if isinstance(one, ItemUpdate) else "users", one)
+        for ts, one in log.listing.later
+    ]
     events, started = _events(log, client.settings.feedback_delay), None
-    heads = {kind_and_key(head): head for head in log.heads}
-    for count, event in enumerate(events, 1):
+    for count, (ts, topic, message) in enumerate(
+        heapq.merge(updates, events, key=lambda x: x[0]), 1
+    ):
         if speed:
-            due = (event.ts - log.span[0]) / 1000 / speed
             started = started or time.monotonic()  # once the sorting is done
-            time.sleep(max(started + due - time.monotonic(), 0))
-        if event.kind == IMPRESSION:
-            shown = event, *islice(events, event.slate - 1)
-            slate = [entry_of(one.item, one.features) for one in shown]
-            client.show(_impression(event, slate, log.contexts[event.context]))
-            on_rows(len(slate))
-        else:
-            _send_feedback(client, event, heads[event.kind, event.head])
+            time.sleep(max(started + (ts - log.span[0]) / 1000 / speed - time.monotonic(), 0))
+        client.send(topic, message)
+        if isinstance(message, Impression):
+            on_rows(len(message.items or [message.item]))
         if count % _MESSAGES_PER_FLUSH == 0:
             client.flush()
     client.flush()
 
 
-def _send_feedback(client: Client, event: _Event, head: Head) -> None:
-    send: Callable[..., None] = client.click if head == BUILT_IN[CLICK_HEAD] else client.dislike
-    if event.kind == ACTION or event.undo:
-        value = event.value if head.numeric and not event.undo else None
-        send = partial(client.action, type=head.name, value=value, undo=event.undo)
-    send(event.user, event.item, ts=event.ts, id=event.id, impression=event.impression)
-
-
-def _events(log: Log, feedback_delay_ms: int) -> Iterator[_Event]:
-    is_shown = pl.col("kind") == IMPRESSION
+def _events(log: Log, feedback_delay_ms: int) -> Iterator[tuple[int, Topic, Message]]:
     name = pl.format(f"{log.digest}-{{}}", "row")
     kind = pl.when(pl.col("kind") == ACTION).then("head").otherwise("kind")
-    derived = pl.when(is_shown).then(name).otherwise(pl.format("{}-{}", name, kind))
-    for stretch in map(with_text_ids, timeline(log, feedback_delay_ms)):
-        if "head" not in stretch.columns:
-            stretch = stretch.with_columns(head=0, value=0.0, undo=False)
-        if "features" not in stretch.columns:
-            stretch = stretch.with_columns(features=None)
-        if isinstance(log, FlatLog):
-            stretch = stretch.with_columns(id=derived, impression=name, slate=1)
-        else:
-            stretch = stretch.with_columns(pl.col("id").fill_null(derived))
-        yield from map(_Event._make, stretch.select(_Event._fields).iter_rows())
-
-
-def _impression(first: _Event, slate: list[Entry], context: Attributes) -> Impression:
-    """A lone item goes as `item`, since in a list it would have a position that the log lacks."""
-    is_list = len(slate) > 1 or first.features is not None
-    return Impression(
-        first.user,
-        items=slate if is_list else None,
-        item=None if is_list else first.item,
-        position=None if first.position == NO_POSITION else first.position,
-        ts=first.ts,
-        id=first.id,
-        context=context or None,
+    derived = (
+        pl.when(pl.col("kind") == IMPRESSION).then(name).otherwise(pl.format("{}-{}", name, kind))
     )
+    contexts = pl.Series(map(encoded, log.contexts))
+    for stretch in map(complete_log, timeline(log, feedback_delay_ms)):
+        rows = stretch.with_columns(
+            record="ts",
+            id=pl.col("id").fill_null(derived),
+            impression=name if log.is_flat else "impression",
+            context=contexts[stretch["context"]],
+            own=False,
+        )
+        yield from messages_of(rows, log.heads)

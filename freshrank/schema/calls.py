@@ -36,6 +36,8 @@ Entry = Id | Candidate | Mapping[str, Any]
 Message = Impression | Feedback | Action | ItemUpdate | UserUpdate
 Topic = Literal["impressions", "clicks", "dislikes", "actions", "items", "users"]
 
+_MESSAGES = {"impressions": Impression, "clicks": Feedback, "dislikes": Feedback}
+_MESSAGES |= {"actions": Action, "items": ItemUpdate, "users": UserUpdate}
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _LATEST_MS = 10**14  # the year 5138; a modern time in microseconds is beyond it
@@ -71,9 +73,11 @@ class EventCalls(ABC):
         slate = {"position": position} | ({"item": shown[0]} if is_one_id else {"items": shown})
         self._send("impressions", Impression, ts, user=user, id=id, context=context, **slate)
 
-    def show(self, impression: Impression) -> None:
-        """Send an impression exactly as it is given."""
-        self._check_and_accept("impressions", Impression, msgspec.structs.asdict(impression))
+    def send(self, topic: Topic, message: Message) -> None:
+        """Send one of `freshrank.messages` exactly as it is given, as an event of that topic."""
+        if type(message) is not _MESSAGES.get(topic):
+            raise InvalidEventError(f"a {type(message).__name__} is no event for {topic}")
+        self._check_and_accept(topic, type(message), msgspec.structs.asdict(message))
 
     def click(
         self,

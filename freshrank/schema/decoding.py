@@ -1,6 +1,5 @@
 """From JSON to one checked message, or to the reason why a record is a dead letter."""
 
-from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import msgspec
@@ -31,6 +30,7 @@ from freshrank.schema.events import (
 )
 from freshrank.schema.features import NO_POSITION
 from freshrank.schema.heads import BUILT_IN, Head, Heads
+from freshrank.schema.times import parse_time
 
 MAX_VALUE = 1e30  # so that the sum of an impression's values fits a 32-bit float
 
@@ -194,12 +194,7 @@ def event_time(ts: Timestamp | None, received_ms: int) -> int:
 
 
 def _parse_time(text: str) -> int:
-    try:
-        if text.isdecimal():
-            return int(text)
-        moment = datetime.fromisoformat(text)
-        return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
-    except (ValueError, OverflowError) as error:
-        raise BadRecordError(
-            f"`ts` is neither epoch milliseconds nor ISO 8601: {text[:40]!r}"
-        ) from error
+    found = int(text) if text.isdecimal() and len(text) < 40 else parse_time(text)
+    if found is None:
+        raise BadRecordError(f"`ts` is neither epoch milliseconds nor ISO 8601: {text[:40]!r}")
+    return found

@@ -45,6 +45,7 @@ SHAPES = {
         [f"{last}, {first}" for first, last in NAMES],
         ["Paris, France", "Austin, TX, USA", "Lyon, France", "Singapore"],
         ["[1,10)", "[10,50)", "(0, 10]", "[0,5]", "500+", "0"],
+        ["[100,1k)", "[1k,5k)", "[1w,10w)", "(-inf, 0]"],
         ["1,234", "$12,000", "3,5", "52.52, 13.40"],
         [f"2026-01-{n} 10:00:00" for n in range(10, 30)],
         ["1.2.3", "1.2.4", "10.0.0.1"],
@@ -114,7 +115,7 @@ def test_live_traffic_is_judged_once_there_is_enough_and_until_it_is_mended(lear
         learner.item(n, {"tags": ["a", f"t{n}"]})
         learner.remove_item(f"{n:03}x")
     for _ in range(6):
-        mended = status_after(500, "{}", {"seen": ["x", "y"]})
+        mended = status_after(500, "{}", None)
     assert mended.misfits == []
     assert min(mended.items_with_attributes, mended.users_with_attributes, mended.join_rate) > 0.9
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,7 @@ def in_file(frame):
 
 
 def test_a_path_and_every_kind_of_frame_give_the_same_figures(new_learner, monkeypatch):
-    monkeypatch.setattr(frames, "PARQUET_ROWS", 64)
+    monkeypatch.setattr(frames, "FRAME_ROWS", 64)
     forms = in_file, lambda frame: Path(in_file(frame)), pl.DataFrame, pl.LazyFrame, in_pandas
     first, *others = (
         new_learner().learn(form(LOG), items=form(ITEMS), users=form(USERS)) for form in forms
@@ -36,7 +37,7 @@ def test_a_path_and_every_kind_of_frame_give_the_same_figures(new_learner, monke
     assert first.rows == first.learned.impressions == LOG.height
     assert first != new_learner().learn(LOG)
     for figures in others:
-        assert figures == first
+        assert replace(figures, misfits=first.misfits) == first  # those name their file
         assert figures.predictions().equals(first.predictions())
 
 
@@ -75,7 +76,7 @@ def test_pandas_lists_arrays_and_gaps_are_attributes_and_slates():
         index=pd.Index([1, 2, 3, 4], name="item"),
     )
     assert dict(read_attributes(items, "item")) == {
-        "1": {"tags": ["a", "b"], "size": 1, "mixed": "1"},
+        "1": {"tags": ["a", "b"], "size": 1, "mixed": 1},
         "2": {"tags": "c", "mixed": "x"},
         "3": {"tags": ["d", "e"], "size": 3},
         "4": {"size": 4},
@@ -97,7 +98,7 @@ def test_a_bad_frame_is_refused_whole_and_its_cell_is_named(learner):
         ("a pandas or polars frame, not list", LOG.to_dicts(), None),
         ("cannot read missing.csv", "missing.csv", None),
         ("the table of items has no 'item' column", LOG, USERS),
-        ("the table of items, row 0: tag is", LOG, in_pandas(ITEMS).assign(tag=object())),
+        ("the table of items, row 0: item is", LOG, in_pandas(ITEMS).assign(item=object())),
     ]:
         with pytest.raises(FreshrankError, match=complaint):
             learner.learn(log, items=items)

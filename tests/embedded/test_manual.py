@@ -17,5 +17,5 @@ def test_the_examples_run_one_after_another():
 
 def test_the_page_names_all_that_the_package_and_a_learner_offer():
     methods = {name for name in dir(freshrank.Learner) if not name.startswith("_")}
-    for name in {*freshrank.__all__, *methods} - {"shell", "show", "settings"}:
+    for name in {*freshrank.__all__, *methods} - {"shell", "settings"}:
         assert re.search(rf"[`.]{name}[`(]", PAGE), name

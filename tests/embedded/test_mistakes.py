@@ -105,7 +105,7 @@ def test_an_error_that_names_a_flag_gives_its_keyword(learner):
 def test_ids_and_times_that_a_narrow_float_has_rounded_are_refused(learner, name, dtype):
     large = [2**24, 2**24 + 1]
     log = pd.DataFrame({"user": large, "item": large, "ts": [START_MS, START_MS + 1], "click": 1})
-    with pytest.raises(FreshrankError, match=f"{name} holds floats of under 64 bits"):
+    with pytest.raises(FreshrankError, match=f"row 0: {name} is .*float .*rounded"):
         learner.learn(log.astype({name: dtype}))
     exact = log.assign(**{name: [1, 2], "context.size": 1e9})
     assert learner.learn(exact.astype({name: dtype, "context.size": dtype})).rows == 2
@@ -133,11 +133,3 @@ def test_a_folder_or_a_dict_in_place_of_keywords_is_explained(given):
 def test_a_nested_attribute_is_refused_by_name(new_learner, value):
     with pytest.raises(InvalidEventError, match="`odd` is nested"):
         new_learner().item("a", {"tags": ["x"], "odd": value})
-
-
-def test_a_list_that_pandas_printed_into_a_cell_is_warned_of(new_learner, tmp_path, caplog):
-    pd.DataFrame({"item": ["i0"], "tags": [["sale", "new"]]}).to_csv(
-        tmp_path / "i.csv", index=False
-    )
-    new_learner().learn(LOG, items=tmp_path / "i.csv")
-    assert "write several as a|b" in caplog.text

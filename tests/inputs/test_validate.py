@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +79,60 @@ def test_a_file_that_cannot_be_read_is_a_problem_with_its_line():
     assert report["problems"]
 
 
+def write_events(rows):
+    frame = pl.DataFrame(rows, ["type", "user", "item", "ts"], orient="row")
+    frame.with_columns(pl.col("ts") + START_MS).write_csv("log.csv")
+
+
+def test_a_click_in_the_second_of_its_showing_joins_that_one_with_no_model_loaded():
+    times = 0, 1_800_000
+    clicked = [(kind, "ann", "a", ts) for ts in times for kind in ("impression", "click")]
+    write_events([*clicked, ("impression", "ann", "b", 5)])
+    report = report_of("log.csv")
+    assert (report["clicks"], report["join_rate"], report["click_delay_ms"]["p99"]) == (2, 1, 0)
+
+    command = sys.executable, "-X", "importtime", "-m", "freshrank", "validate", "log.csv"
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Nothing stands in the way" in done.stdout and " torch\n" not in done.stderr
+
+
+def test_feedback_that_spells_its_item_otherwise_is_shown_beside_its_impression():
+    write_events([("impression", "7", "A101", 0), ("click", "7", "a101.0", 3000)])
+    (problem,) = report_of("log.csv")["problems"]
+    assert problem.startswith("log.csv: Only 0.0% of the feedback")
+    assert "item 'a101.0', and an impression '7' and 'A101'" in problem
+
+
+def test_a_log_needs_negatives_and_a_view_of_the_clicked_page_is_not_one():
+    shown = [("impression", f"u{n}", "a", 1000 * n) for n in range(30)]
+    clicks = [("click", user, item, ts + 4000) for _, user, item, ts in shown]
+    write_events(shown + clicks)
+    assert "no negatives" in report_of("log.csv")["problems"][0]
+    write_events(shown + clicks + [("impression", *click[1:3], click[3] + 300) for click in clicks])
+    (problem,) = report_of("log.csv")["problems"]
+    assert problem.startswith("100% of the clicks are followed at once by an impression")
+
+
+def test_attribute_files_are_held_against_the_log():
+    rows = [(f"u{n % 5}", 100 + n, START_MS + n, n % 2) for n in range(40)]
+    pl.DataFrame(rows, ["user", "item", "ts", "click"], orient="row").write_csv("log.csv")
+    Path("users.csv").write_text("user,name\nu0,Kim Lee\nu1,Ann Park\n")
+    files = "log.csv", "--items", "items.csv", "--users", "users.csv"
+
+    def problems(row):
+        Path("items.csv").write_text("item,tags\n" + "\n".join(map(row.format, range(100, 140))))
+        return (report := report_of(*files))["problems"], report["items_with_attributes"]
+
+    assert problems("{0},a|t{0}") == ([], 1)
+    assert "100.0% of shown items and 40.0% of users" in validate(*files).stdout
+    (unmatched,), share = problems("000{0},a")
+    assert share == 0 and unmatched.startswith("items.csv: Only 0.0% of the shown items")
+    assert "'100' has none, and '000100' has" in unmatched
+    (listed,), _ = problems('{0},"a,t{0}"')
+    assert listed.startswith("items.csv: ") and "`tags ~ [^,]+`" in listed
+    assert "Nothing stands" not in validate(*files).stdout
+
+
 @pytest.fixture
 def settings(broker, prefix, monkeypatch):
     monkeypatch.setenv("FRESHRANK_KAFKA", broker.address)
@@ -104,16 +160,17 @@ def test_a_mixed_topic_is_sampled_without_a_trace(settings, prefix):
 
     report = report_of()
     assert (report["impressions"], report["clicks"], report["dislikes"]) == totals(log)
-    assert (report["join_rate"], report["unmapped"], report["problems"]) == (1, 1, [])
+    assert (report["join_rate"], report["unmapped"]) == (1, 1)
     assert (report["click_delay_ms"]["p95"], report["suggested_window"]) == (20_000, "30s")
     assert [bad["count"] for bad in report["bad_reasons"]] == [2, 1]
-    assert report["advice"] == ["No record has a value at sources.clicks.id; check the path."]
+    (problem,) = report["problems"]
+    assert "sources.clicks.id" in problem
 
     text = validate("--sample", 1000).stdout
     assert "sampled      1,00" in text
     assert "100.0% of the feedback" in text
     assert 'suggested: window = "30s"' in text
-    assert "1 x the record has no `user` (sources.users.user)" in text
+    assert "(sources.users.user) (first: " in text
     with admin_client(settings) as admin:
         assert [name for name in admin.list_topics() if name.startswith(prefix)] == [topic]
         assert prefix not in str(admin.list_groups())
@@ -131,6 +188,21 @@ def test_native_topics_show_misplaced_records_and_feedback_that_joins_nothing(se
     assert "records are not in their user's partition" in report["rekeying"][0]
     assert report["bad_reasons"][0]["first"].startswith(client.topics.items)
     assert report["problems"][-1].startswith("Only 2.0% of the feedback meets an impression.")
+
+
+def test_attributes_count_from_the_whole_of_their_topics_however_small_the_sample(settings):
+    with Client(settings) as client:
+        for n in range(1500):
+            client.item(n, {"kind": "a"})
+        client.user("U0", {"age": 3})
+        for n in range(10):
+            client.impression(f"u{n}", [n, 5000 + n % 2 * -4000], context={"seen": "a,b,c"})
+            client.click(f"u{n}", n)
+    report = report_of("--sample", 10)
+    assert report["records"] < 1000
+    assert (report["items_with_attributes"], report["users_with_attributes"]) == (0.75, 0)
+    listed, unmatched = report["problems"]
+    assert "context field 'seen'" in listed and "'u0' has none, and 'U0' has" in unmatched
 
 
 def test_declared_kinds_are_counted_and_joined_in_files_and_on_topics(broker, prefix):
@@ -154,7 +226,7 @@ def test_declared_kinds_are_counted_and_joined_in_files_and_on_topics(broker, pr
         assert report["actions"] == {"like": 2, "share": 0, "watch_ms": 1}
         assert [report[key] for key in ("clicks", "undos", "resends")] == [1, 1, 0]
         assert report["join_rate"] == 0.75
-        assert report["advice"] == ["The kind share is declared, but the sample has none of it."]
+        assert report["advice"] == ["The kind share is declared, but there is none of it."]
 
     Path("flat.csv").write_text(
         "user,item,ts,click,like,share,watch_ms\nann,a,0,1,1,0,70\nann,b,1,0,1,0,0"

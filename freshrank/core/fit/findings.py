@@ -3,13 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 
 from freshrank.core.fit.lookalikes import Lookalike
-from freshrank.kernels.columns import Array
-from freshrank.schema.events import IMPRESSION, PROFILE, Events
+
+if TYPE_CHECKING:  # clients read these figures in reports, and load no Numba
+    from freshrank.kernels.columns import Array
+    from freshrank.schema.events import Events
 
 Owner = Literal["item", "user"]
 
@@ -98,7 +100,7 @@ class Joining(msgspec.Struct):
             unjoined.update(part.unjoined)
         return cls(sum(part.joined for part in parts), dict(unjoined))
 
-    def misfits(self, least: int = 1, events: Events | None = None) -> Iterator[str]:
+    def misfits(self, least: int = 1, events: "Events | None" = None) -> Iterator[str]:
         """One sentence or none. An example is sought among `events`."""
         if self.count >= least and (share := self.joined / self.count) < 1 - _MOST_UNJOINED:
             cause = max(self.unjoined, key=self.unjoined.__getitem__)
@@ -150,11 +152,13 @@ def gist(misfit: str) -> str:
     return _CHANGING.sub("", misfit)
 
 
-def _example(events: Events) -> str:
+def _example(events: "Events") -> str:
     """Feedback whose user and item are never shown together, best beside a pair much like them."""
+    from freshrank.schema.events import IMPRESSION, PROFILE
+
     kinds = events.rows["kind"]
 
-    def pairs(rows: Array) -> Iterable[tuple[str, str]]:
+    def pairs(rows: "Array") -> Iterable[tuple[str, str]]:
         return zip(events.user_names[rows], events.item_names[rows], strict=True)
 
     shown = dict.fromkeys(pairs(kinds == IMPRESSION))

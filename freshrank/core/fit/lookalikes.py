@@ -20,8 +20,9 @@ _OWNERS = {"item": "items' attribute", "user": "users' attribute", "context": "c
 _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 _NUMBERS = re.compile(rf"(?:array\()?[\[({{]*\s*(?:{_NUMBER}[\s,;|]+){{2}}{_NUMBER}(?![\w.])")
 # A range, a place on the map, or one number with a decimal comma or with thousands.
+_BOUND = rf"(?:[$€£]?{_NUMBER}[^\s,()\[\]]{{0,3}}|[-+]?(?:inf|Inf|∞))"
 _QUANTITY = re.compile(
-    rf"[\[(]?(?:{_NUMBER}|-inf), ?(?:{_NUMBER}|inf)[\])]?|\D?\d{{1,3}}(?:,\d{{3}})+(?:\.\d+)?"
+    rf"[\[(]{_BOUND}, ?{_BOUND}[\])]|{_NUMBER}, ?{_NUMBER}|\D?\d{{1,3}}(?:,\d{{3}})+(?:\.\d+)?"
 )
 _PRINTED = re.compile(r"""[\[({]\s*['"]|\[[^\[\]]+,[^\[\]]+\]$|\{[^{}:]+,[^{}:]+\}$""")
 _MARKS = re.compile(r"\s*[,;|]\s*")

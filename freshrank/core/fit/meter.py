@@ -23,8 +23,12 @@ LEAST = 30  # shown items, impressions or pieces of feedback, before live traffi
 _MEMORY, _FEEDBACK_MEMORY = 2000, 500  # of the same, in a whole deployment
 _LOOKED_UP = 512  # of a live batch's shown items
 _NEWEST = 16  # items, among which one with attributes is sought
-_LEAST_RECORDS = 5
 _JUDGING_SHARE = 0.001  # of the time
+
+
+def joining_of(progress: Progress) -> Joining:
+    late = progress.skipped.get("too_late", 0)
+    return Joining(progress.joined, {**progress.unjoined, "too_late": late})
 
 
 class Meter:
@@ -33,17 +37,17 @@ class Meter:
     def __init__(self, progress: Progress) -> None:
         self.fit = Fit()
         self._progress = progress
-        self._counted, self._resends = self._feedback(), progress.skipped.get("duplicate", 0)
+        self._counted, self._resends = joining_of(progress), progress.skipped.get("duplicate", 0)
 
     def note(self, events: Events, examples: Examples, catalogue: Catalogue) -> float:
         """After each run of the join. Return how much feedback it has given up on."""
         fit, kinds = self.fit, events.rows["kind"]
         if not fit.users.is_given and events.tokens.sizes[kinds == PROFILE].any():
-            fit.users = Coverage(is_given=True)  # those before could not have had any
+            self._note_given(fit.users)
         if len(shown := np.flatnonzero(kinds == IMPRESSION)):
             self._note_items(events, shown, catalogue)
             self._note_users(events, examples)
-        before, self._counted = self._counted, self._feedback()
+        before, self._counted = self._counted, joining_of(self._progress)
         resends, self._resends = self._resends, self._progress.skipped.get("duplicate", 0)
         if self._counted != before:
             counts = self._counted.unjoined.items()
@@ -58,7 +62,7 @@ class Meter:
         newest = catalogue.newest(_NEWEST)
         if len(described := newest[catalogue.tokens(newest).sizes > 0]):
             if not self.fit.items.is_given:
-                self.fit.items = Coverage(is_given=True)
+                self._note_given(self.fit.items)
             self.fit.items.given = catalogue.name(int(described[0])) or ""
         rows = self._looked_up(shown)
         keys = events.rows["item"][rows]
@@ -76,6 +80,9 @@ class Meter:
             self._add(self.fit.users, len(has), has.mean())
             self._name_user(events, views.facts["user"][is_shown][~has])
 
+    def _note_given(self, coverage: Coverage) -> None:
+        coverage.is_given = True
+
     def _name_user(self, events: Events, missing: Array) -> None:
         if len(missing):
             self.fit.users.missing = events.user_names[(events.rows["user"] == missing[0]).argmax()]
@@ -89,10 +96,6 @@ class Meter:
 
     def _note_feedback(self, added: Joining) -> None:
         self.fit.feedback = Joining.total([self.fit.feedback, added])
-
-    def _feedback(self) -> Joining:
-        late = {"too_late": self._progress.skipped.get("too_late", 0)}
-        return Joining(self._progress.joined, {**self._progress.unjoined, **late})
 
 
 class LiveMeter(Meter):
@@ -110,6 +113,10 @@ class LiveMeter(Meter):
 
     def report(self, found: list[Lookalike]) -> Fit:
         return msgspec.structs.replace(self.fit, lookalikes=found)
+
+    def _note_given(self, coverage: Coverage) -> None:
+        """What was shown before the first attributes came could not have had any."""
+        coverage.is_given, coverage.count, coverage.described = True, 0, 0
 
     def _name_user(self, events: Events, missing: Array) -> None:
         """Reports and logs outlast an erasure."""
@@ -146,18 +153,19 @@ class RecentValues:
     """The latest few attributes and contexts. They are read only when they are judged, which takes
     a small share of the time."""
 
-    def __init__(self, declared: Declared) -> None:
+    def __init__(self, declared: Declared, least: int = 5) -> None:
         self.found: list[Lookalike] = []  # each stands until its side has enough to judge
-        self._declared = declared
+        self._declared, self._least = declared, least
         self._latest: dict[Side, dict[Hashable, Attributes | bytes]] = {}
         self._changed: set[Side] = set()
+        self._judged: set[Side] = set()
         self._judge_after = 0.0
 
     def add(self, side: Side, key: Hashable, values: Attributes | bytes | None) -> None:
         """Attributes, or a message in JSON that holds them. They replace those of that key."""
         latest = self._latest.setdefault(side, {})
         latest.pop(key, None)
-        if values:
+        if values is not None:
             latest[key] = values
         if len(latest) > SAMPLE:
             del latest[next(iter(latest))]
@@ -167,7 +175,8 @@ class RecentValues:
         if self._changed and (at_once or time.monotonic() >= self._judge_after):
             started, changed, self._changed = time.thread_time(), self._changed, set()
             for side in sorted(changed):
-                if len(self._latest[side]) >= _LEAST_RECORDS:
+                if side in self._judged or len(self._latest[side]) >= self._least:
+                    self._judged.add(side)
                     self.found = [one for one in self.found if one.side != side]
                     self.found += self._judge(side)
             self._judge_after = time.monotonic() + (time.thread_time() - started) / _JUDGING_SHARE

@@ -1,100 +1,88 @@
-"""Attribute files: a row for each item or user."""
+"""Attribute files: a row for each item or user, or a dump of their topic."""
 
-import logging
-from collections.abc import Mapping
 from typing import Literal
 
-import polars as pl
+import numpy as np
 
-from freshrank.config.logs import LogOptions
+from freshrank.config import Settings
+from freshrank.config.mapping import Mapping
+from freshrank.config.mapping.from_log import for_attributes
+from freshrank.config.mapping.presets import preset_named
 from freshrank.errors import FreshrankError
-from freshrank.inputs.files.fields import keys_of_cells, read_compact_ids, refuse_totals
 from freshrank.inputs.files.frames import Source
-from freshrank.inputs.files.mapping import parents
-from freshrank.inputs.files.opening import read_table
-from freshrank.inputs.files.publishers import PUBLISHERS, Attribute
-from freshrank.inputs.files.table import Kind, Table, Wanted
-from freshrank.inputs.files.values import read_fields
-from freshrank.kernels.key_index import numbered
-from freshrank.schema.attribute_columns import AttributeColumns
-from freshrank.schema.declared import UNDECLARED, Declared
+from freshrank.inputs.files.opening import File
+from freshrank.inputs.files.passes import Listing, Pass
+from freshrank.inputs.files.reading import try_on_opening
+from freshrank.inputs.mapping.rows import Mapped
+from freshrank.messages import MAX_VALUES, Attributes
+from freshrank.schema.attribute_columns import AttributeColumns, Field
 
-_log = logging.getLogger(__name__)
+
+class Described(AttributeColumns):
+    """Each id's attributes, from one file."""
+
+    def __init__(
+        self, name: str, by_id: dict[str, Attributes], removed: set[str], warnings: list[str]
+    ) -> None:
+        names = {name for own in by_id.values() for name in own}
+        fields = {x: _field(by_id, x) for x in sorted(names)} if len(names) <= MAX_VALUES else {}
+        super().__init__(list(by_id), fields)
+        self.name, self._by_id, self.removed, self.warnings = name, by_id, removed, warnings
+
+
+class _Table(Pass):
+    def _begin(self) -> None:
+        self.listing = Listing()
+
+    def _add(self, mapped: Mapped) -> None:
+        self.listing.add(mapped, is_timed=False)
 
 
 def read_attributes(
-    source: Source,
-    key: Literal["item", "user"],
-    options: LogOptions | None = None,
-    declared: Declared = UNDECLARED,
-) -> AttributeColumns:
-    """Each id's attributes, without its empty cells. The last row for an id wins."""
-    options = options or LogOptions()
-    publisher = PUBLISHERS[options.format]
-    published = publisher.columns.get(key)
-    keys = list(filter(None, [options.columns.get(key), published, key]))
-    if own_key := options.columns.get(f"{key}_key"):
-        keys = [own_key]
-    nested = frozenset({"attributes"}.union(*map(parents, keys)))
-    table = read_table(source, Wanted(frozenset(keys), nested=nested), f"the table of {key}s")
-    path = table.path
-    id_column = next((name for name in keys if name in table.columns), keys[0])
-    table.column(id_column, f"add it, or name one of these with --column {key}_key=NAME")
-    ids = read_compact_ids(table, id_column).whole()
-    refuse_totals(table, id_column)
-    if ids.is_empty():
-        _log.warning("%s has no rows, so no %s has attributes.", path, key)
-
-    if id_column == published and (outcomes := publisher.outcomes & table.columns.keys()):
-        raise FreshrankError(
-            f"{path} holds outcomes, such as {min(outcomes)!r}, which would leak the labels; "
-            f"give {options.format}'s file of basic {key} features instead"
-        )
-    if id_column == published and key in publisher.attributes:
-        table, names = _published(table, publisher.attributes[key])
-    else:
-        names = _own(table, id_column)
-    from_end = numbered(keys_of_cells(ids)[::-1]).firsts
-    rows = pl.Series(len(ids) - 1 - from_end[::-1])
-    fields = read_fields(table, names, rows, declared)
-    return AttributeColumns(ids.gather(rows).cast(pl.String).to_list(), fields)
-
-
-def _published(table: Table, attributes: Mapping[str, Attribute]) -> tuple[Table, dict[str, str]]:
-    for name, rewrite in attributes.values():
-        cells = table.column(name, "give the publisher's file unchanged. This one has").cells
-        if rewrite:
-            table = table.with_cells(name, cells.map(rewrite), Kind.UNDECLARED)
-    return table, {attribute: source.column for attribute, source in attributes.items()}
-
-
-def _own(table: Table, id_column: str) -> dict[str, str]:
-    """The column that holds each attribute."""
-    names: dict[str, str] = {}
-    for name, column in table.columns.items():
-        if name == id_column or _is_row_counter(table, name):
-            continue
-        if name in table.unnamed:
-            table.refuse(name, column.cells.filled(), "give that column a header, or remove it")
-        if name == "removed":
-            # On the items topic this takes an item out of every list; as an attribute it would not.
-            table.refuse(
-                name,
-                column.cells.matches(r"(?i)^(?:true|1|yes)$"),
-                "a file cannot remove anything; leave such rows out, or rename the column",
-            )
-        attribute = name.removeprefix("attributes.")
-        if names.setdefault(attribute, name) != name:
+    source: Source, key: Literal["item", "user"], settings: Settings | None = None
+) -> Described:
+    """The last row for an id wins."""
+    settings = settings or Settings.model_construct()
+    file = File(source, f"the table of {key}s", settings.registry)
+    table = _Table(file, _choose(file, key, settings), settings)
+    listing, warnings, publisher = table.listing, table.misfits, settings.log.format
+    by_id = listing.items if key == "item" else listing.users
+    if not table.mapping.columns:
+        for name in sorted(table.headers.keys() & preset_named(publisher).outcomes):
             raise FreshrankError(
-                f"{table.path}: {names[attribute]!r} and {name!r} are the same attribute; "
-                "remove one"
+                f"{file.name} holds outcomes, such as {name!r}, which would leak the labels; "
+                f"give {publisher}'s file of basic {key} features instead"
             )
-    return names
+    if not table.records:
+        warnings.append(f"{file.name} has no rows, so no {key} has attributes.")
+    if listing.replaced and table.mapping.is_tabular:
+        lost = (
+            f"{file.name}: {listing.replaced:,} rows are replaced by later ones for the same {key}"
+        )
+        if any(name.endswith("value") for name in table.headers) and 2 * listing.replaced >= len(
+            by_id
+        ):
+            raise FreshrankError(
+                f"{lost}. It seems to have a row for each property; pivot it, so that it has one "
+                f"row for each {key} and a column for each property"
+            )
+        warnings.append(f"{lost}. To keep several values, put them in one cell, as a|b.")
+    return Described(file.name, by_id, listing.removed, warnings)
 
 
-def _is_row_counter(table: Table, name: str) -> bool:
-    """Whether this is the nameless column in which pandas and R number the rows."""
-    if name not in table.unnamed:
-        return False
-    numbers = table.columns[name].cells.whole().cast(pl.Int64, strict=False)
-    return numbers[0] in (0, 1) and not numbers.has_nulls() and (numbers.diff() == 1).all()
+def _choose(file: File, key: Literal["item", "user"], settings: Settings) -> Mapping:
+    """The first way that finds ids, or else the plain one, which will say what it lacks."""
+    ways, live = for_attributes(settings.log, key, settings.declared), settings.mapping
+    plain, own = ways[-1], tuple(one for one in live.sections if one.role == f"{key}s")
+    if own:
+        ways.insert(0 if any(own[0].when) else len(ways), live._replace(sections=own))
+    tried = ((way, try_on_opening(file, way, settings)) for way in ways if len(ways) > 1)
+    return next((way for way, found in tried if found and found.rows.height), plain)
+
+
+def _field(by_id: dict[str, Attributes], name: str) -> Field:
+    values = [own.get(name) for own in by_id.values()]
+    keys = values if set(map(type, values)) <= {str, int, type(None)} else list(map(repr, values))
+    distinct = dict(zip(keys, values, strict=True))
+    codes = dict(zip(distinct, range(len(distinct)), strict=True))
+    return Field(list(distinct.values()), np.fromiter(map(codes.__getitem__, keys), np.int64))

@@ -1,25 +1,24 @@
 """A log and its users' attributes as batches of `Events`, for a replay."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 import numpy as np
 import polars as pl
 
-from freshrank.inputs.files.features import entry_of
-from freshrank.inputs.files.fields import keys_of_cells
-from freshrank.inputs.files.flat import FlatLog
-from freshrank.inputs.files.log import Log
+from freshrank.inputs.files.log import Log, complete_log
 from freshrank.inputs.files.timeline import timeline
+from freshrank.inputs.mapping.rows import decoded
 from freshrank.kernels.columns import Array, Ragged, take
-from freshrank.kernels.key_index import KeyIndex
+from freshrank.kernels.key_index import KeyIndex, numbered
 from freshrank.messages import Attributes
 from freshrank.schema.attribute_columns import tokens_of_each
 from freshrank.schema.declared import UNDECLARED, Declared
-from freshrank.schema.event_batches import features_of
 from freshrank.schema.events import EVENT, IMPRESSION, PROFILE, Events, keys_of, tokens_of
 from freshrank.schema.features import NO_POSITION
 
 BATCH_EVENTS = 32_768
+LEAST_EVENTS = 256  # of a batch that ends early, where attributes change
 REMEMBERED_IDS = 1 << 20
 
 
@@ -41,17 +40,20 @@ def batches(log: Log, feedback_delay_ms: int, first_id: int) -> Iterator[tuple[E
     stretches were cut makes no difference.
     """
     converter = _Converter(log, first_id)
+    changes = np.array([ts for ts, _ in log.listing.later], np.int64)
     rest: list[pl.DataFrame] = []
-    for stretch in timeline(log, feedback_delay_ms):
-        stretch = pl.concat([*rest, stretch])
-        ts, start = stretch["ts"].to_numpy(), 0
-        while start + BATCH_EVENTS <= len(ts):
-            stop = int(np.searchsorted(ts, ts[start + BATCH_EVENTS - 1], side="right"))
-            yield converter.convert(stretch[start:stop])
+    for stretch in chain(timeline(log, feedback_delay_ms), [None]):
+        events = pl.concat(rest if stretch is None else [*rest, stretch], how="diagonal")
+        ts, start = events["ts"].to_numpy(), 0
+        while start < len(ts):
+            change = changes[changes.searchsorted(ts[start], "right") :][:1]
+            ends = [*ts.searchsorted(change).clip(start + LEAST_EVENTS), start + BATCH_EVENTS]
+            if min(ends) >= len(ts) and stretch is not None:
+                break
+            stop = int(ts.searchsorted(ts[min(*ends, len(ts)) - 1], side="right"))
+            yield converter.convert(complete_log(events[start:stop]))
             start = stop
-        rest = [stretch[start:]]
-    if rest[0].height:
-        yield converter.convert(rest[0])
+        rest = [events[start:]]
 
 
 class _Converter:
@@ -59,12 +61,12 @@ class _Converter:
         self._contexts = Ragged.of(
             [[], *(tokens_of("context", one, log.declared) for one in log.contexts)]
         )
-        self._is_flat, self._first_id = isinstance(log, FlatLog), first_id
+        self._is_flat, self._first_id = log.is_flat, first_id
         self._users, self._items = _Ids(), _Ids()
 
     def convert(self, events: pl.DataFrame) -> tuple[Events, Array]:
         rows, numbers = np.zeros(events.height, EVENT), events["row"].to_numpy()
-        for name in {"kind", "ts", "position", "head", "value", "undo"} & {*events.columns}:
+        for name in ("kind", "ts", "position", "head", "value", "undo"):
             rows[name] = events[name].to_numpy()
         user_names, rows["user"] = self._users.look_up(events["user"])
         item_names, rows["item"] = self._items.look_up(events["item"])
@@ -77,9 +79,10 @@ class _Converter:
             rows["slate"] = events["slate"].to_numpy()
         tokens = take(self._contexts, (events["context"].to_numpy().astype(np.int64) + 1) * shown)
         features = Ragged.blank(len(rows))
-        if "features" in events.columns:
-            own = events["features"].set(pl.Series(~shown), None)
-            features = features_of([entry_of("", text) for text in own])
+        if events["features"].count():
+            codes, firsts = numbered(_hashes(texts := events["features"].fill_null("{}")))
+            distinct = [tokens_of("candidate", decoded(text)) for text in texts[firsts]]
+            features = take(Ragged.of(distinct), codes)
         return Events(rows, tokens, user_names, item_names, features), numbers
 
 
@@ -92,8 +95,8 @@ class _Ids:
     def look_up(self, ids: pl.Series) -> tuple[Array, Array]:
         if len(self._index) + len(ids) > len(self._keys):
             self._clear(room=REMEMBERED_IDS + len(ids))
-        numbers, firsts = self._index.add(keys_of_cells(ids))
-        names = ids.gather(firsts).cast(pl.String).to_list()
+        numbers, firsts = self._index.add(_hashes(ids))
+        names = ids.gather(firsts).to_list()
         new = slice(len(self._index) - len(firsts), len(self._index))
         self._names[new], self._keys[new] = names, keys_of(names)
         return self._names.take(numbers), self._keys.take(numbers)
@@ -109,3 +112,8 @@ def _keys(ids: pl.Series) -> Array:
     keys = np.zeros(len(ids), np.int64)
     keys[ids.is_not_null().to_numpy()] = keys_of(ids.drop_nulls().to_list())
     return keys
+
+
+def _hashes(cells: pl.Series) -> Array:
+    """A number that tells each cell from the different ones, in this process alone."""
+    return cells.hash().to_numpy().view(np.int64)

@@ -1,21 +1,20 @@
-"""pandas and polars data frames, which are read by the rules for a Parquet file.
-
-pandas is never imported, and its columns are taken without pyarrow.
-"""
+"""Parquet files, and polars and pandas frames. pandas is never imported, nor is pyarrow."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO, Any, Protocol
 
 import msgspec
 import numpy as np
 import polars as pl
 
 from freshrank.errors import FreshrankError
-from freshrank.inputs.files.table import Piece, Table, TableBuilder, Wanted
-from freshrank.inputs.files.typed import PARQUET_ROWS, json_pieces, series_pieces
+from freshrank.inputs.mapping.batch import Batch, Column, trimmed
 from freshrank.schema.calls import to_plain
+
+FRAME_ROWS = 1 << 18  # in a batch
+_Columns = Iterator[tuple[str, Callable[[], Column]]]
 
 
 class PandasFrame(Protocol):
@@ -28,61 +27,89 @@ class PandasFrame(Protocol):
     def columns(self) -> Any: ...
 
 
-Frame = pl.DataFrame | pl.LazyFrame | PandasFrame
-Source = str | os.PathLike[str] | Frame
+Source = str | os.PathLike[str] | pl.DataFrame | pl.LazyFrame | PandasFrame
 
 
-def read_frame(frame: Any, name: str, wanted: Wanted) -> Table:
-    """`name` stands for it in messages, which count its rows from 0."""
-    if isinstance(frame, pl.LazyFrame):
-        frame = frame.collect()
-    is_polars = isinstance(frame, pl.DataFrame)
-    if not is_polars:
-        if not (hasattr(frame, "iloc") and hasattr(frame, "columns")):
+def read_parquet(stream: IO[bytes], name: str) -> Iterator[Batch]:
+    def collect(query: pl.LazyFrame) -> pl.DataFrame:
+        try:
+            return query.collect()
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
             raise FreshrankError(
-                f"{name} must be a path, or a pandas or polars frame, not {type(frame).__name__}"
-            )
-        # As after `set_index("item")`. An index with no name only numbers the rows.
-        if levels := [level for level in frame.index.names if level and level not in frame]:
-            frame = frame.reset_index(levels)
-    builder = TableBuilder(name, wanted)
-    for start in range(0, len(frame) or 1, PARQUET_ROWS):
-        rows = slice(start, min(start + PARQUET_ROWS, len(frame)))
-        pieces = (
-            series_pieces(frame[rows], wanted) if is_polars else _pieces(frame.iloc[rows], wanted)
+                f"{name} is not valid Parquet ({error}); export it again"
+            ) from error
+
+    file = pl.scan_parquet(stream)
+    size = collect(file.select(pl.len())).item()
+    return _batches(size, 1, lambda start: _of_polars(file.slice(start, FRAME_ROWS), collect))
+
+
+def read_frame(frame: Any, name: str) -> Iterator[Batch]:
+    if isinstance(frame, pl.DataFrame | pl.LazyFrame):
+        whole = frame.lazy().collect()
+        parts = partial(_of_polars, collect=pl.LazyFrame.collect)
+        return _batches(len(whole), 0, lambda start: parts(whole.slice(start, FRAME_ROWS).lazy()))
+    if not (hasattr(frame, "iloc") and hasattr(frame, "columns")):
+        raise FreshrankError(
+            f"{name} must be a path, or a pandas or polars frame, not {type(frame).__name__}"
         )
-        builder.add(pieces, pl.int_range(rows.start, rows.stop, eager=True), name)
-    return replace(builder.build(), unit="row")
+    # As after `set_index("item")`. An index with no name only numbers the rows.
+    if levels := [level for level in frame.index.names if level and level not in frame]:
+        frame = frame.reset_index(levels)
+
+    def columns(start: int) -> _Columns:
+        part = frame.iloc[start : start + FRAME_ROWS]
+        return ((str(label), partial(_of_pandas, column)) for label, column in part.items())
+
+    return _batches(len(frame), 0, columns)
 
 
-def _pieces(frame: Any, wanted: Wanted) -> Iterator[tuple[str, Piece]]:
-    for label, column in frame.items():
-        header, dtype = str(label), column.dtype
-        if dtype.kind == "M":
-            in_utc = column if column.dt.tz is None else column.dt.tz_convert(None)
-            yield from series_pieces([pl.Series(header, in_utc.to_numpy("datetime64[ms]"))], wanted)
-        elif isinstance(dtype, np.dtype) and dtype.kind in "biufm":
-            numbers = column.to_numpy("timedelta64[ms]" if dtype.kind == "m" else None)
-            yield from series_pieces([pl.Series(header, numbers)], wanted)
-        elif dtype.kind == "f":  # nullable, and its width tells whether it has been rounded
-            numbers = column.to_numpy(f"f{dtype.itemsize}", na_value=np.nan)
-            yield from series_pieces([pl.Series(header, numbers)], wanted)
-        elif column.empty or not _is_wanted(header.strip().lower(), wanted):
-            yield header, Piece(pl.repeat(None, len(column), dtype=pl.String, eager=True))
-        else:
-            values = column.astype(object).where(column.notna(), None).tolist()
-            plain = msgspec.to_builtins(values, enc_hook=_plain_or_unreadable, str_keys=True)
-            listed = (list(value) if type(value) is tuple else value for value in plain)
-            yield from json_pieces([{header: value} for value in listed], wanted)
+def _batches(size: int, first: int, columns: Callable[[int], _Columns]) -> Iterator[Batch]:
+    for start in range(0, size or 1, FRAME_ROWS):
+        origins = pl.int_range(start + first, min(start + FRAME_ROWS, size) + first, eager=True)
+        yield Batch(columns(start), origins, is_caseless=True)
 
 
-def _is_wanted(name: str, wanted: Wanted) -> bool:
-    return name in wanted.nested or wanted.needs(name)
+def _of_polars(rows: pl.LazyFrame, collect: Callable[[pl.LazyFrame], pl.DataFrame]) -> _Columns:
+    """A struct's fields are columns of their own, such as `context.tab`."""
+
+    def read(column: pl.Expr) -> Column:
+        return _plain(collect(rows.select(column)).to_series())
+
+    def leaves(name: str, column: pl.Expr, dtype: Any) -> _Columns:
+        if not isinstance(dtype, pl.Struct):
+            yield name, partial(read, column)
+        for index, field in enumerate(getattr(dtype, "fields", ())):
+            yield from leaves(f"{name}.{field.name}", column.struct[index], field.dtype)
+
+    for index, (name, dtype) in enumerate(rows.collect_schema().items()):
+        yield from leaves(name, pl.nth(index), dtype)
 
 
-def _plain_or_unreadable(value: object) -> object:
-    """The reader refuses an object, and names its cell."""
+def _plain(cells: pl.Series) -> Column:
+    dtype = cells.dtype
+    if dtype in (pl.String, pl.Categorical, pl.Enum, pl.Null):
+        return trimmed(cells.cast(pl.String))
+    if dtype.is_integer() or dtype in (pl.Boolean, pl.Datetime, pl.Date):
+        return cells
+    return cells.fill_nan(None) if dtype.is_float() else cells.to_list()
+
+
+def _of_pandas(column: Any) -> Column:
+    if (dtype := column.dtype).kind == "M":
+        in_utc = column if column.dt.tz is None else column.dt.tz_convert(None)
+        return pl.Series(in_utc.to_numpy("datetime64[ms]"))
+    if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+        return _plain(pl.Series(column.to_numpy()))
+    if dtype.kind == "f":  # nullable, and its width tells whether it has been rounded
+        return _plain(pl.Series(column.to_numpy(f"f{dtype.itemsize}", na_value=np.nan)))
+    plain = msgspec.to_builtins(column.tolist(), enc_hook=_plain_or_nested)
+    return [list(value) if type(value) is tuple else value for value in plain]
+
+
+def _plain_or_nested(value: object) -> object:
+    """What is no value is left out as any nested list is, and its column is named."""
     try:
         return to_plain(value)
     except TypeError:
-        return {"type": type(value).__name__}
+        return [[type(value).__name__]]

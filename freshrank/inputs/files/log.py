@@ -1,27 +1,28 @@
-"""What flat logs and event logs share: checked columns, contexts, and a digest."""
+"""A log that has been read and checked: its events, and the attributes that it holds itself."""
 
 import hashlib
 import json
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from freshrank.inputs.files.fields import constant
-from freshrank.inputs.files.spill import Cells, Spill
-from freshrank.inputs.files.table import Table
-from freshrank.inputs.files.values import read_fields
+from freshrank.inputs.files.passes import Listing, Pass
+from freshrank.inputs.files.spill import Spill
+from freshrank.inputs.mapping.rows import Mapped, complete, decoded
+from freshrank.kernels.columns import Array
 from freshrank.messages import Attributes
-from freshrank.schema.attribute_columns import as_dicts
-from freshrank.schema.declared import UNDECLARED, Declared
-from freshrank.schema.heads import BUILT_IN, Heads
+from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, PROFILE, kind_and_key
+from freshrank.schema.heads import BUILT_IN
 
-_IDS = ("user", "item")
 FEEDBACK = "feedback."  # begins the name of a flat log's column for a declared kind
+SAMPLING = 128  # of so many events, one's time is kept in memory
+_OF_FLAT = ["user", "item", "ts", "click", "dislike", "position", "context"]
+_OF_EVENTS = ["kind", "user", "item", "ts", "id", "impression", "position", "context", "slate"]
+_SHOWN = pl.col("kind") == IMPRESSION
 
 
 class Counts(NamedTuple):
@@ -32,156 +33,135 @@ class Counts(NamedTuple):
     dislikes: int
 
 
-@dataclass(frozen=True)
-class Log(ABC):
-    """A log in the input's order, which need not be the order of time.
+class Log(Pass):
+    """Its events are in the input's order, which need not be the order of time."""
 
-    Among `columns` are user and item (String), ts (Int64, epoch milliseconds), position (Int32,
-    -1 where absent) and context (UInt32, an index into `contexts`). `contexts` are distinct; a log
-    without any has the one empty context. `unused` lists the file's other columns. If any shown
-    item has features of its own, they are in the column features (String), as JSON.
+    def _begin(self) -> None:
+        self.is_flat = self.has_own_feedback = self.mapping.is_flat
+        self.listing, self.notes = Listing(), list[str]()  # remarks that are no warning
+        self.times: list[Array] = []
+        self.span = 2**62, 0  # the earliest and the latest time of a row
+        self.ids = Counter[str]()  # the rows with an `id`, and those that name an `impression`
+        self._found = Counter[tuple[int, int, bool]]()  # by kind, head and undo
+        self._contexts: dict[str, int] = {}
+        self._spill, self._chunks = Spill(), list[Callable[[], pl.DataFrame]]()
 
-    Ids that are all whole numbers are Int64 in `columns` and `events`, and text everywhere else.
-    """
+    def _add(self, mapped: Mapped) -> None:
+        rows, shown = mapped.rows, self.counts.shown
+        if (rows["kind"] >= PROFILE).any():
+            self.listing.add(mapped)
+            rows = rows.filter(pl.col("kind") < PROFILE)
+        if rows.is_empty():
+            return
+        self.listing.latest_ms = rows["ts"][-1]
+        # Shown items are numbered, and a flat log's feedback has its row's number.
+        before = pl.int_range(pl.len()).over(_SHOWN)
+        number = before + pl.when(_SHOWN).then(shown).otherwise(self._found.total() - shown)
+        rows = rows.with_columns(
+            row=pl.col("record").cast(pl.Int64) + shown if self.is_flat else number
+        )
 
-    columns: dict[str, Cells]
-    contexts: list[Attributes]
-    unused: list[str]
-    heads: Heads = BUILT_IN
-    declared: Declared = UNDECLARED
+        own = complete(rows, "context")["context"]
+        used = (own.filter(rows["kind"] == IMPRESSION) if self.is_flat else own).unique(
+            maintain_order=True
+        )
+        indices = np.zeros(len(mapped.objects), np.uint32)
+        for index, text in zip(used, mapped.objects[used], strict=True):
+            indices[index] = self._contexts.setdefault(text, len(self._contexts))
+        rows = rows.with_columns(context=indices[own.to_numpy()]).drop("record")
+        if "features" in rows.columns:
+            rows = rows.with_columns(features=mapped.objects.replace("{}", None)[rows["features"]])
+
+        kinds = (
+            complete(rows.filter(~_SHOWN), "head", "undo").group_by("kind", "head", "undo").len()
+        )
+        self._found.update({(kind, head, undo): count for kind, head, undo, count in kinds.rows()})
+        self._found[IMPRESSION, 0, False] += rows.height - int(kinds["len"].sum())
+        for name, among in (("id", _SHOWN), ("impression", ~_SHOWN)):
+            self.ids[name] += rows.filter(among)[name].count() if name in rows.columns else 0
+        self.has_own_feedback |= "own" in rows.columns and rows["own"].any()
+        times = rows["ts"].to_numpy()
+        self.times.append(times[::SAMPLING].copy())
+        self.span = min(self.span[0], int(times.min())), max(self.span[1], int(times.max()))
+        self._chunks.append(self._spill.put(rows))
 
     @property
-    @abstractmethod
-    def counts(self) -> Counts: ...
+    def counts(self) -> Counts:
+        return Counts(*(self._found[kind, 0, False] for kind in (IMPRESSION, CLICK, DISLIKE)))
 
     @property
-    @abstractmethod
     def actions(self) -> dict[str, int]:
         """How many events there are of each declared kind, and under "undo" of those, if any."""
-
-    @abstractmethod
-    def events(self, feedback_delay_ms: int) -> Iterator[pl.DataFrame]:
-        """Chunks with the columns above, kind, and row, which numbers the shown items.
-
-        If there are `actions`, they also have head (Int32), value (Float64) and undo (Boolean), as
-        in `schema.events.EVENT`.
-        """
+        counts = {x.name: self._found[ACTION, x.key, False] for x in self.heads[len(BUILT_IN) :]}
+        undos = sum(count for (*_, undo), count in self._found.items() if undo)
+        return counts | ({"undo": undos} if undos else {})
 
     @property
     def size(self) -> int:
         """How many events it stands for."""
-        return sum(self.counts) + sum(self.actions.values())
+        return self._found.total() + len(self.listing.later)
+
+    @cached_property
+    def contexts(self) -> list[Attributes]:
+        """The distinct ones, in the order of their first use."""
+        return list(map(decoded, self._contexts))
+
+    def events(self, feedback_delay_ms: int) -> Iterator[pl.DataFrame]:
+        """Chunks with row, and some of `mapping.rows.COLUMNS`. Here context is an index into
+        `contexts`, and features are JSON. Feedback with no time of its own is delayed."""
+        for rows in (chunk() for chunk in self._chunks):
+            is_own = ~_SHOWN if self.is_flat else complete(rows, "own")["own"]
+            yield rows.with_columns(pl.col("ts") + is_own.cast(pl.Int64) * int(feedback_delay_ms))
+
+    def chunks(self) -> Iterator[pl.DataFrame]:
+        """A flat log's rows with their labels, or any other's events, in fixed columns."""
+        has_actions = any(self.actions.values())
+        for rows in map(complete_log, self.events(0)):
+            if not self.is_flat:
+                yield rows.select(*_OF_EVENTS, *(["head", "value", "undo"] if has_actions else []))
+                continue
+            shown, labels = rows.filter(_SHOWN), dict[str, Array]()
+            for head in self.heads:
+                kind, key = kind_and_key(head)
+                own, label = rows.filter(kind=kind, head=key), np.zeros(shown.height)
+                label[own["row"] - shown["row"][0]] = own["value"] if head.numeric else 1
+                labels |= (
+                    {head.name: label > 0} if head in BUILT_IN else {FEEDBACK + head.name: label}
+                )
+            yield shown.with_columns(**labels).select(*dict.fromkeys([*_OF_FLAT, *labels]))
 
     @cached_property
     def rows(self) -> pl.DataFrame:
-        """The whole log in memory. `chunks` serves for a log of any size."""
+        """All of `chunks`, in memory."""
         return pl.concat(self.chunks())
 
     @property
     def shown(self) -> pl.DataFrame:
-        """Those of `rows` that are a shown item."""
-        return self.rows
-
-    def chunks(self) -> Iterator[pl.DataFrame]:
-        return map(with_text_ids, self.compact_chunks())
-
-    def compact_chunks(self) -> Iterator[pl.DataFrame]:
-        for chunk in zip(*self.columns.values(), strict=True):
-            yield pl.DataFrame(dict(zip(self.columns, chunk, strict=True)))
-
-    def timing(self) -> Self:
-        """With only the columns that tell when its events happen."""
-        names = self.columns.keys() & {"ts", "kind", "click", "dislike"}
-        names |= {name for name in self.columns if name.startswith(FEEDBACK)}
-        return replace(self, columns={name: self.columns[name] for name in names})
-
-    @cached_property
-    def span(self) -> tuple[int, int]:
-        """The earliest and the latest time of a row."""
-        times = [chunk.to_numpy() for chunk in self.columns["ts"].map(_extremes) if len(chunk)]
-        return int(min(map(min, times))), int(max(map(max, times)))
+        return self.rows if self.is_flat else self.rows.filter(_SHOWN)
 
     @cached_property
     def digest(self) -> str:
         """Identifies the rows, however the file was saved.
 
         Event ids derive from this, so the bytes hashed are ours and not a library's layout.
-        Changing them would make a log that is sent again count twice.
+        Changing them would make a log that is sent again count twice. Declared kinds are left out,
+        so that one which is declared later can be sent alone.
         """
-        height = sum(map(len, self.columns["ts"]))
+        height, spill = self.counts.shown if self.is_flat else self._found.total(), Spill()
         digest = hashlib.sha256(json.dumps([height, self.contexts], sort_keys=True).encode())
-        for name, compact in self.columns.items():
-            # So a kind that is declared later can be sent alone, and features make no row new.
-            if name.startswith(FEEDBACK) or name == "features":
-                continue
-            cells = compact.cast(pl.String()) if name in _IDS else compact
-            if (dtype := next(iter(cells)).dtype) != pl.String:
-                for chunk in cells:
-                    numbers = chunk.to_numpy().astype("<f8" if dtype.is_float() else "<i8")
-                    digest.update(numbers.tobytes())
-                continue
-            for chunk in cells:
-                digest.update(chunk.str.len_bytes().fill_null(0).to_numpy().astype("<u4").tobytes())
-            for chunk in cells:
-                digest.update(chunk.str.join("").item().encode())
+        chunks = [{x.name: spill.put(x.to_frame()) for x in rows} for rows in self.chunks()]
+        for name in (name for name in chunks[0] if not name.startswith(FEEDBACK)):
+            for cells in (chunk[name]().to_series() for chunk in chunks):
+                if is_text := cells.dtype == pl.String:
+                    cells = cells.str.len_bytes().fill_null(0)
+                form = "<u4" if is_text else "<f8" if cells.dtype.is_float() else "<i8"
+                digest.update(cells.to_numpy().astype(form).tobytes())
+            for chunk in chunks if is_text else ():
+                digest.update(chunk[name]().to_series().str.join("").item().encode())
         return digest.hexdigest()[:16]
 
 
-def with_text_ids(rows: pl.DataFrame) -> pl.DataFrame:
-    return rows.with_columns(pl.col(_IDS).cast(pl.String))
-
-
-def kept(columns: dict[str, Cells]) -> dict[str, Cells]:
-    """In a spill of their own, so that the file's text can go."""
-    spill = Spill()
-    return {name: cells.kept(spill) for name, cells in columns.items()}
-
-
-def unused_columns(table: Table, used: Iterable[str]) -> list[str]:
-    names = set(used)
-    return [column.header for name, column in table.columns.items() if name not in names]
-
-
-def read_contexts(
-    table: Table, names: dict[str, str], declared: Declared
-) -> tuple[list[Attributes], Cells]:
-    """The distinct contexts in order of first use, and each row's index into them."""
-    if not names:
-        return [{}], constant(table, 0, pl.UInt32())
-    first, *others = (table.column(name).compact for name in names.values())
-    keys = list(map(str, range(len(names))))
-
-    def frame(*chunk: pl.Series) -> pl.DataFrame:
-        return pl.DataFrame(dict(zip(keys, chunk, strict=True)))
-
-    parts, start = [], 0
-    for chunk in zip(first, *others, strict=True):
-        rows = pl.int_range(start, start + len(chunk[0]), dtype=pl.Int64)
-        parts.append(_firsts(frame(*chunk).with_columns(row=rows), keys))
-        start += len(chunk[0])
-        if len(parts) == 16:
-            parts = [_firsts(pl.concat(parts), keys)]
-    distinct = _firsts(pl.concat(parts), keys)
-
-    # Cells that differ, such as 1 and 1.0, can still be one context.
-    seen: dict[str, tuple[int, Attributes]] = {}
-    fields = read_fields(table, names, distinct["row"], declared)
-    indices = [
-        seen.setdefault(repr(values), (len(seen), values))[0]
-        for values in as_dicts(fields, np.arange(len(distinct)))
-    ]
-    distinct = distinct.with_columns(row=pl.Series(indices, dtype=pl.UInt32))
-
-    def look_up(*chunk: pl.Series) -> pl.Series:
-        found = frame(*chunk).join(distinct, keys, "left", nulls_equal=True, maintain_order="left")
-        return found["row"]
-
-    return [values for _, values in seen.values()], first.map(look_up, *others)
-
-
-def _firsts(frame: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
-    return frame.unique(keys, keep="first", maintain_order=True)
-
-
-def _extremes(times: pl.Series) -> pl.Series:
-    return pl.Series([times.min(), times.max()], dtype=pl.Int64).drop_nulls()
+def complete_log(events: pl.DataFrame) -> pl.DataFrame:
+    """Some of `Log.events`, with every column."""
+    features = pl.col("features") if "features" in events.columns else pl.lit(None, pl.String)
+    return complete(events, *_OF_EVENTS, "head", "value", "undo").with_columns(features=features)

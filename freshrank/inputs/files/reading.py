@@ -1,29 +1,81 @@
-"""Reads a log, and tells by its columns which sort it is."""
+"""Reads a log, by whichever of the settings' descriptions is meant for it."""
 
 from collections.abc import Sequence
 
-from freshrank.config.logs import LogOptions
-from freshrank.inputs.files.event_log import read_events
-from freshrank.inputs.files.fields import refuse_totals
-from freshrank.inputs.files.flat import read_flat
+from freshrank.config import Settings
+from freshrank.config.mapping import Mapping
+from freshrank.config.mapping.from_log import from_log
+from freshrank.errors import FreshrankError
+from freshrank.inputs.files.dumps import guess_topics
 from freshrank.inputs.files.frames import Source
 from freshrank.inputs.files.log import Log
-from freshrank.inputs.files.mapping import Mapping
-from freshrank.inputs.files.opening import read_table
-from freshrank.schema.declared import UNDECLARED, Declared
-from freshrank.schema.heads import BUILT_IN, Heads
+from freshrank.inputs.files.opening import File
+from freshrank.inputs.mapping.reader import Reader
+from freshrank.inputs.mapping.rows import Mapped
+from freshrank.inputs.mapping.tally import Tally
 
 
-def read_log(
-    source: Source,
-    context: Sequence[str] = (),
-    options: LogOptions | None = None,
-    heads: Heads = BUILT_IN,
-    declared: Declared = UNDECLARED,
-) -> Log:
-    """`context` names columns to use beside those called `context.*`; `heads`, what to read."""
-    mapping = Mapping(options or LogOptions(), context, heads, declared)
-    table = read_table(source, mapping.wanted())
-    for name in list(table.columns)[:1]:
-        refuse_totals(table, name)
-    return read_events(table, mapping) if mapping.is_event_log(table) else read_flat(table, mapping)
+def read_log(source: Source, settings: Settings | None = None, context: Sequence[str] = ()) -> Log:
+    """`context` names columns to use beside those called `context.*`."""
+    settings = settings or Settings.model_construct()
+    file = File(source, "the log", settings.registry)
+    mapping, notes = _choose(file, settings, context)
+    log = Log(file, mapping, settings)
+    log.notes = notes
+    if not log.records:
+        raise FreshrankError(f"{log.name} has no rows; give a log with a row for each impression")
+    if not log.counts.shown:
+        hint = " ".join(log.misfits) or "Put them in one file with their clicks and dislikes."
+        carried = "If a click's row lists what was shown, name that with --column items=NAME."
+        raise FreshrankError(f"{log.name} has no impressions. {hint} {carried}")
+    feedback = log.size - log.counts.shown - len(log.listing.later)
+    if 2 * log.ids["impression"] > feedback and not log.ids["id"]:
+        raise FreshrankError(
+            f"{log.name}: its feedback names impressions, but no impression has an id, so none "
+            "would be learned. Map that with --column id=NAME. If the column `impression` lists "
+            "what was shown, use --column items=impression, or --format personalize"
+        )
+    log.listing.later.sort(key=lambda update: update[0])
+    if log.unmapped and not log.mapping.columns:
+        log.notes.append(
+            f"{log.name}: {log.unmapped:,} of its {log.records:,} records are of no mapped kind."
+        )
+    log.unused = log.unused if mapping.is_tabular else []
+    return log
+
+
+def try_on_opening(file: File, mapping: Mapping, settings: Settings) -> Mapped | None:
+    """What a mapping makes of the file's first records. None if it lacks a column or a header."""
+    try:
+        batch = next(file.batches(mapping))
+    except FreshrankError:
+        return None
+    if not batch.size or any(batch.find(paths) is None for _, paths in mapping.columns):
+        return None
+    guess_topics(batch, mapping)
+    return Reader(mapping, settings.heads, settings.declared, Tally()).read(batch)
+
+
+def _choose(file: File, settings: Settings, context: Sequence[str]) -> tuple[Mapping, list[str]]:
+    """`[log]` has the first say, and `[sources]` reads what that cannot."""
+    options, live = settings.log, settings.mapping
+    is_live_format = options.format == settings.sources.preset is not None
+    if options.format == "sources" or (is_live_format and not options.columns | options.types):
+        if not live.has("impressions"):
+            raise FreshrankError("--format sources needs [sources.impressions] in the settings")
+        return live._replace(header=options.header or live.header), []
+    unsure = from_log(options, settings.heads, (), context)
+    try:
+        own = from_log(options, settings.heads, next(file.batches(unsure)).headers, context)
+    except FreshrankError:
+        if not live.has("impressions") or options.format:
+            raise
+        own = unsure
+    if options.format or not live.has("impressions") or live.columns:
+        return own, []
+    as_log, as_dump = (try_on_opening(file, one, settings) for one in (own, live))
+    is_dump = as_dump is not None and as_dump.rows.height > as_dump.refused.height
+    if (as_log and not as_log.faults) or not (is_dump or (not as_log and not options.columns)):
+        hint = f"{file.name} is read as a plain log; for [sources], add --format sources."
+        return own, [hint] if is_dump else []
+    return live, [f"{file.name} is read as [sources] describes your topics."]

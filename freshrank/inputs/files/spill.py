@@ -1,12 +1,11 @@
-"""Columns of any length: a chunk is in memory while it is worked on, and the rest are on disk."""
+"""Frames and arrays of any size: what does not fit in a fixed allowance waits on disk."""
 
 import io
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import IO
 
 import numpy as np
@@ -25,6 +24,8 @@ def needing_room() -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno is None:  # as for a damaged gzip file
+            raise
         raise FreshrankError(
             f"cannot write temporary files in {tempfile.gettempdir()}: {error.strerror}; "
             "make room there, or set TMPDIR to another folder"
@@ -40,87 +41,19 @@ class Spill:
 
     def put(self, frame: pl.DataFrame) -> Callable[[], pl.DataFrame]:
         """Return what gets the frame back."""
-        texts = sum(not (dtype.is_numeric() or dtype == pl.Boolean) for dtype in frame.dtypes)
+        texts = frame.dtypes.count(pl.String())
         self._room -= int(frame.estimated_size()) + _STRING_HEADER_BYTES * texts * frame.height
         if self._room >= 0:
             return lambda: frame
-        buffer = io.BytesIO()
-        frame.write_ipc(buffer, compression="lz4")
+        # This layout is the smaller, and compressing it would take a quarter of a read's time.
+        frame.write_ipc(buffer := io.BytesIO(), compat_level=pl.CompatLevel.oldest())
         with needing_room():
             if self._file is None:
                 self._file = tempfile.TemporaryFile(prefix="freshrank-")  # noqa: SIM115
                 weakref.finalize(self, self._file.raw.close)
-            start = self._file.tell()
-            size = self._file.write(buffer.getbuffer())
+            start, size = self._file.tell(), self._file.write(buffer.getbuffer())
             self._file.flush()
-        return partial(self._get, self._file.fileno(), start, size)
-
-    def put_series(self, series: pl.Series) -> Callable[[], pl.Series]:
-        get = self.put(series.to_frame())
-        return lambda: get().to_series()
-
-    def _get(self, descriptor: int, start: int, size: int) -> pl.DataFrame:
-        return pl.read_ipc(os.pread(descriptor, size, start))
-
-
-class Cells:
-    """A column in one or more chunks. The columns of a table are cut at the same rows."""
-
-    def __init__(self, chunks: Sequence[Callable[[], pl.Series]]) -> None:
-        self._chunks = chunks
-
-    def __iter__(self) -> Iterator[pl.Series]:
-        return (chunk() for chunk in self._chunks)
-
-    def map(self, change: Callable[..., pl.Series], *others: "Cells") -> "Cells":
-        """Lazy: `change` runs on each chunk, and on those of `others`, whenever it is read."""
-
-        def changed(index: int) -> pl.Series:
-            return change(*(cells._chunks[index]() for cells in (self, *others)))
-
-        return Cells([partial(changed, index) for index in range(len(self._chunks))])
-
-    def kept(self, spill: Spill) -> "Cells":
-        """Worked out now, once."""
-        return Cells.of(self, spill)
-
-    @staticmethod
-    def of(chunks: Iterable[pl.Series], spill: Spill) -> "Cells":
-        return Cells([spill.put_series(chunk) for chunk in chunks])
-
-    def cast(self, dtype: pl.DataType) -> "Cells":
-        return self.map(lambda cells: cells.cast(dtype))
-
-    def matches(self, pattern: str) -> "Cells":
-        return self.map(lambda cells: cells.str.contains(pattern))
-
-    def empty(self) -> "Cells":
-        return self.map(pl.Series.is_null)
-
-    def filled(self) -> "Cells":
-        return self.map(pl.Series.is_not_null)
-
-    def all(self) -> bool:
-        """Empty cells have no say."""
-        return all(chunk.all() for chunk in self)
-
-    def sum(self) -> int:
-        return sum(int(chunk.sum()) for chunk in self)
-
-    def whole(self) -> pl.Series:
-        return pl.concat(list(self))
-
-    def distinct(self) -> pl.Series:
-        return pl.concat([chunk.drop_nulls().unique() for chunk in self]).unique()
-
-    def gather(self, rows: pl.Series) -> pl.Series:
-        """The cells in these rows, which are sorted."""
-        numbers, parts, start = rows.to_numpy(), [], 0
-        for chunk in self:
-            first, last = np.searchsorted(numbers, [start, start + len(chunk)])
-            parts.append(chunk.gather(numbers[first:last] - start))
-            start += len(chunk)
-        return pl.concat(parts)
+        return lambda: pl.read_ipc(os.pread(self._file.fileno(), size, start))  # type: ignore[union-attr]
 
 
 def zeros(size: int, dtype: DTypeLike) -> Array:

@@ -2,81 +2,57 @@
 
 import io
 from collections.abc import Iterator
-from pathlib import Path
+from itertools import chain, repeat
 from typing import IO
 
-import polars as pl
+import numpy as np
 
 from freshrank.errors import FreshrankError
 
 FORMATS = "CSV, TSV, Parquet or JSON Lines"
-BLOCK_CHARACTERS = 4 << 20
+BLOCK_CHARACTERS = 8 << 20
 _LONGEST_LINE = 16 << 20
 
 
-def lines_of(block: str) -> pl.Series:
-    """Without their ends."""
-    return pl.Series([block.removesuffix("\n")]).str.split("\n").explode()
-
-
 class Text:
-    """A stream of UTF-8 text that counts its lines, and names that of a bad byte."""
+    """A stream of text that counts its lines, and names that of a bad byte."""
 
-    def __init__(self, path: Path, stream: IO[bytes]) -> None:
-        self.path = path
-        self.line = 1  # the number of the next one
-        # Bad bytes get through the decoder, so that `_checked` can tell which line they are on.
+    def __init__(self, name: str, stream: IO[bytes]) -> None:
+        self.name, self.line = name, 1  # the number of the next one
+        # Bad bytes get through the decoder, so that `_take` can tell which line they are on.
         self._stream = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
-        self._ahead = ""
 
-    def peek(self, size: int) -> str:
-        """The next `size` characters or more, which stay unread."""
-        if len(self._ahead) < size:
-            self._ahead = self._checked(self._ahead + self._stream.read(size))
-        return self._ahead
-
-    def blocks(self) -> Iterator[tuple[int, str]]:
-        """The number of each block's first line, and its text."""
-        while True:
-            first, block = self.line, self._take(BLOCK_CHARACTERS)
+    def blocks(self, share: float = 1) -> Iterator[tuple[int, bytes]]:
+        """The number of each block's first line, and its bytes. Every line ends in a line feed."""
+        # The first is short, since a reader may want no more than a look.
+        for size in chain([BLOCK_CHARACTERS // 32], repeat(int(share * BLOCK_CHARACTERS))):
+            first, block = self.line, self._take(size)
             if not block:
                 return
             yield first, block
 
     def lines(self) -> Iterator[str]:
-        return iter(lambda: self._take(1), "")
+        return iter(lambda: self._take(0).decode(), "")
 
-    def _take(self, size: int) -> str:
-        """Up to the end of the line that holds the `size`-th character."""
-        text = self._ahead + self._stream.read(max(size - len(self._ahead), 0))
-        if not (end := text.find("\n", size - 1) + 1):
-            rest = self._stream.readline(_LONGEST_LINE)
-            if len(rest) == _LONGEST_LINE:
-                raise FreshrankError(
-                    f"{self._location(text, len(text))}: the line has over {_LONGEST_LINE:,} "
-                    "characters; write one row on each line"
-                )
-            text += rest
-            end = len(text)
-        taken, self._ahead = self._checked(text[:end]), text[end:]
-        self.line += taken.count("\n")
-        return taken
-
-    def _checked(self, text: str) -> str:
+    def _take(self, size: int) -> bytes:
+        text = self._stream.read(size) + (rest := self._stream.readline(_LONGEST_LINE))
         try:
-            text.encode()
+            block, at = text.encode(), text.find("\0")
+            problem = "a NUL byte is not text; save the file as UTF-8"
         except UnicodeEncodeError as error:
-            byte = text[error.start].encode(errors="surrogateescape")[0]
+            at, byte = error.start, text[error.start].encode(errors="surrogateescape")[0]
+            problem = f"byte {byte:#04x} is not UTF-8; save the file as {FORMATS}, in UTF-8"
+        if at < 0 and len(rest) == _LONGEST_LINE:
+            at, problem = len(text), f"the line has over {_LONGEST_LINE:,} characters"
+        if at >= 0:
             raise FreshrankError(
-                f"{self._location(text, error.start)}: byte {byte:#04x} is not UTF-8; "
-                f"save the file as {FORMATS}, with text in UTF-8"
-            ) from error
-        if (index := text.find("\0")) >= 0:
-            raise FreshrankError(
-                f"{self._location(text, index)}: a NUL byte is not text; save the file as UTF-8"
+                f"{self.name}, line {self.line + text.count(chr(10), 0, at)}: {problem}"
             )
-        return text
+        block += b"\n" if block and not block.endswith(b"\n") else b""
+        self.line += count_of("\n", block)
+        return block
 
-    def _location(self, text: str, index: int) -> str:
-        line = self.line + text.count("\n", 0, index)
-        return f"{self.path}, line {line}"
+
+def count_of(mark: str, block: bytes) -> int:
+    """Several times as fast as `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(mark)))

@@ -1,70 +1,47 @@
 """A sample of a file: all the rows of some of its users, so that their events still join."""
 
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from freshrank.config.logs import LogOptions
+from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.inputs.files import FlatLog, read_log
-from freshrank.inputs.files.log import FEEDBACK
-from freshrank.inputs.files.mapping import Mapping
-from freshrank.inputs.files.opening import read_table
-from freshrank.inputs.validation.sample import EVENTS, BadRecords, Sample, as_columns
-from freshrank.schema.declared import UNDECLARED, Declared
-from freshrank.schema.events import IMPRESSION
-from freshrank.schema.heads import BUILT_IN, Heads
+from freshrank.inputs.doubts import misread
+from freshrank.inputs.files import Log, read_files
+from freshrank.inputs.files.batches import batches
+from freshrank.inputs.validation.sample import BadRecords, Report, Sample
+from freshrank.kernels.columns import Array, concat, take
+from freshrank.schema.events import IMPRESSION, keys_of
 
 
 def sample_file(
-    path: Path,
-    context: Sequence[str],
-    options: LogOptions,
-    size: int,
-    heads: Heads = BUILT_IN,
-    declared: Declared = UNDECLARED,
+    settings: Settings, size: int, files: tuple[Path, Path | None, Path | None], context: list[str]
 ) -> Sample:
     try:
-        log = read_log(path, context, options, heads, declared)
+        log, items, users = read_files(*files, settings, context)
     except FreshrankError as error:  # `replay` and `send` would stop here too
-        return Sample(bad=[BadRecords(str(error), 1, str(path))])
-    hashes = np.concatenate([chunk["user"].hash().to_numpy() for chunk in log.chunks()])
-    last = min(size, len(hashes)) - 1
-    chosen = hashes <= np.partition(hashes, last)[last]
-    rows = pl.concat(_chosen(log.chunks(), chosen))
-    if "undo" not in rows.columns:
-        rows = rows.with_columns(head=pl.lit(0, pl.Int32), undo=False)
-
-    unused: dict[str, pl.Series | None] = dict.fromkeys(log.unused)
-    labels = None
-    if isinstance(log, FlatLog):
-        kinds = {head.name: pl.col(FEEDBACK + head.name) > 0 for head in heads[len(BUILT_IN) :]}
-        labels = rows.select("click", "dislike", **kinds)
-        absent = pl.lit(None, pl.String)
-        rows = rows.with_columns(kind=pl.lit(IMPRESSION, pl.Int8), id=absent, impression=absent)
-        if unused:
-            wanted = Mapping(options, context, heads).wanted()._replace(needs=lambda name: True)
-            for column in read_table(path, wanted).columns.values():
-                if column.header in unused:
-                    frames = (chunk.to_frame("cell") for chunk in column.cells)
-                    unused[column.header] = pl.concat(_chosen(frames, chosen))["cell"]
-
-    indices = rows.filter(kind=IMPRESSION)["context"]
-    distinct, inverse = np.unique(indices.to_numpy(), return_inverse=True)
-    contexts = [log.contexts[index] for index in distinct.tolist()]
-    return Sample(
-        rows.select(*EVENTS),
-        rows.height,
-        labels,
-        {name: cells.gather(inverse) for name, cells in as_columns(contexts).items()},
-        unused,
-    )
+        return Sample(Report(bad_reasons=[BadRecords(str(error), 1, str(files[0]))]))
+    report = Report(log.records, unmapped=log.unmapped, problems=[*misread(log, items, users)])
+    report.bad_reasons = [
+        BadRecords(x.fault.reason(), x.count, log.place(x.origin)) for x in log.bad.values()
+    ]
+    keys = np.concatenate([keys_of(chunk["user"].to_list()) for chunk in log.chunks()])
+    highest, parts, rows = np.sort(keys)[:size][-1], [], []
+    for batch, numbers in batches(log, settings.feedback_delay, 0):
+        parts.append(take(batch, chosen := np.flatnonzero(batch.rows["user"] <= highest)))
+        rows.append(numbers[chosen][parts[-1].rows["kind"] == IMPRESSION])
+    if not (log.bad or log.unmapped):  # those are counted in the whole file
+        report.records = log.records * int(np.sum(keys <= highest)) // len(keys)
+    sample = Sample(report, concat(parts), items, users, name=log.name, is_flat=log.is_flat)
+    sample.context, shown = {name for one in log.contexts for name in one}, np.concatenate(rows)
+    sample.unused = {name: _cells(log, name, shown) if log.is_flat else None for name in log.unused}
+    return sample
 
 
-def _chosen(chunks: Iterable[pl.DataFrame], chosen: np.ndarray) -> Iterable[pl.DataFrame]:
-    start = 0
-    for chunk in chunks:
-        yield chunk.filter(chosen[start : start + chunk.height])
-        start += chunk.height
+def _cells(log: Log, column: str, rows: Array) -> pl.Series:
+    parts, start, wanted = [], 0, np.sort(rows)
+    for chunk in log.cells_of(column):
+        parts.append(chunk[wanted[(wanted >= start) & (wanted < start + len(chunk))] - start])
+        start += len(chunk)
+    return pl.Series(pl.concat(parts)).gather(wanted.searchsorted(rows))

@@ -3,145 +3,134 @@
 import asyncio
 import math
 import re
-import time
+from collections import defaultdict
+from typing import Any
 
-import polars as pl
 from aiokafka import ConsumerRecord, TopicPartition
 from aiokafka.errors import KafkaError
 
 from freshrank.config import Settings
+from freshrank.core.fit.lookalikes import Side
+from freshrank.core.fit.meter import RecentValues
+from freshrank.core.joining.merge import in_order
 from freshrank.errors import FreshrankError
-from freshrank.inputs.topics.translation import Translated, Translator
-from freshrank.inputs.validation.sample import EVENTS, BadRecords, Sample, as_columns, as_text
-from freshrank.messages import Action, Attributes, Feedback, Impression, ItemUpdate
-from freshrank.schema.decoding import BadRecordError, head_of
-from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, kind_and_key
-from freshrank.streams.kafka.fetching import fetch
-from freshrank.streams.kafka.names import Topics
+from freshrank.inputs.topics.translation import Translator
+from freshrank.inputs.validation.sample import BadRecords, Report, Sample
+from freshrank.messages import Attributes
+from freshrank.schema.event_batches import to_events
+from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, NEVER
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.partitioning import partition_of
-from freshrank.streams.topics.intake import consumer_at, held_offsets, require_mapped
+from freshrank.streams.topics.intake import held_offsets, require_mapped
 from freshrank.streams.topics.layout import survey
 from freshrank.streams.topics.reports import now_ms
 
 _LEAST = 200  # records of each partition, so that a quiet one is seen too
-_STALL_S = 30
-
-_Row = tuple[int, str, str, int, str | None, str | None, int | None, int, bool]
+_REACH = 5_000_000  # records of one topic, which may hold years of events too
+_KINDS = {"impressions": IMPRESSION, "clicks": CLICK, "dislikes": DISLIKE, "actions": ACTION}
+_SOME: Attributes = {"": True}  # stands for an id's attributes, which need not be kept
 
 
 def sample_topics(settings: Settings, size: int) -> Sample:
     require_mapped(settings)
-    topics, counts, obstacle = survey(settings)
-    collector = _Collector(settings, topics, counts)
-    held = held_offsets(settings, [*collector.translator.topics, topics.items])
-    if not held:
-        raise FreshrankError(
-            f"there is no topic {topics.impressions} at {settings.kafka}; check --kafka and "
-            "--prefix, or name your own topics under [sources]"
-        )
-    share = size / max(sum(map(len, held.values())), 1)
-    starts = {
-        tp: max(offsets.stop - max(math.ceil(share * len(offsets)), _LEAST), offsets.start)
-        for tp, offsets in held.items()
-    }
     try:
-        asyncio.run(_read(settings, starts, collector))
+        asyncio.run((sampler := _Sampler(settings, size)).read())
     except (KafkaError, TimeoutError) as error:
         raise FreshrankError(f"cannot read from Kafka at {settings.kafka}: {error!r}") from error
-
-    sample = collector.finish()
-    if obstacle:
-        sample.advice.append(f"Actions on {topics.actions} would not be read: {obstacle}.")
-    for (tp, kind), ts in collector.earliest.items():
-        # Retention can part feedback from its impression just as sampling can.
-        if starts[tp] > (0 if kind == IMPRESSION else held[tp].start):
-            sample.whole_from = max(sample.whole_from, ts)
-    return sample
+    return sampler.finish()
 
 
-async def _read(
-    settings: Settings, starts: dict[TopicPartition, int], collector: "_Collector"
-) -> None:
-    async with consumer_at(settings, starts) as consumer:
-        ends = await consumer.end_offsets(list(starts))
-        positions, moved_at = dict(starts), time.monotonic()
-        while wanted := {tp: offset for tp, offset in positions.items() if offset < ends[tp]}:
-            for tp, fetched in (await fetch(consumer, wanted, 0.1)).items():
-                for record in fetched.records:
-                    if record.offset < ends[tp]:
-                        collector.add(record)
-                if fetched.end > positions[tp]:
-                    positions[tp], moved_at = fetched.end, time.monotonic()
-            if time.monotonic() - moved_at > _STALL_S:
-                raise TimeoutError(f"nothing came for {_STALL_S} s")
-
-
-class _Collector:
-    def __init__(self, settings: Settings, topics: Topics, counts: dict[str, int]) -> None:
-        self.translator = Translator(settings, topics, {topics.actions} - counts.keys())
-        self.earliest: dict[tuple[TopicPartition, int], int] = {}
+class _Sampler:
+    def __init__(self, settings: Settings, size: int) -> None:
+        topics, counts, obstacle = survey(settings)
         self._settings, self._topics, self._counts = settings, topics, counts
-        self._heads = settings.heads
-        self._sample = Sample()
-        self._rows: list[_Row] = []
-        self._contexts: list[Attributes] = []
+        self._translator = Translator(settings, topics, {topics.actions} - counts.keys())
+        if not (held := held_offsets(settings, [*self._translator.topics, topics.items])):
+            raise FreshrankError(
+                f"there is no topic {topics.impressions} at {settings.kafka}; check --kafka and "
+                "--prefix, or name your own topics under [sources]"
+            )
+        share = size / max(sum(map(len, held.values())), 1)
+        self._ends = {tp: x[-max(math.ceil(share * len(x)), _LEAST) :] for tp, x in held.items()}
+        self._held, self._report, self._misplaced = held, Report(), 0
+        if obstacle:
+            self._report.advice = [f"Actions on {topics.actions} would not be read: {obstacle}."]
+        self._messages: dict[str, list[Any]] = defaultdict(list)  # by section
+        self._described: dict[str, dict[str, Attributes]] = {"items": {}, "users": {}}
+        self._values = RecentValues(settings.declared, least=1)
+        self._earliest: dict[tuple[TopicPartition, str], int] = {}
         self._bad: dict[str, BadRecords] = {}
-        self._misplaced = 0
 
-    def add(self, record: ConsumerRecord) -> None:
-        self._sample.records += 1
-        try:
-            found = self.translator.translate(record, now_ms())
-        except BadRecordError as error:
-            sort = re.sub(r"\d+|'.*'", "", f"{record.topic} {error}")
-            where = f"{record.topic} partition {record.partition} offset {record.offset}"
-            self._bad.setdefault(sort, BadRecords(str(error), 0, where)).count += 1
-            return
-        self._sample.unmapped += not found
-        for translated in found:
-            self._note(record, translated)
+    async def read(self) -> None:
+        """A topic that has attributes is read whole for them, or their share would be wrong."""
+        mapped = (one for one in self._settings.mapping.sections if one.role in self._described)
+        whole = {self._topics.items, self._topics.users}.union(*(one.topics for one in mapped))
+        for topic in sorted({tp.topic for tp in self._held}):
+            offsets = (self._held if topic in whole else self._ends).items()
+            held = {tp: own for tp, own in offsets if tp.topic == topic}
+            reach = {tp: max(_REACH // len(held), len(self._ends[tp])) for tp in held}
+            starts = {tp.partition: own[-reach[tp] :].start for tp, own in held.items()}
+            if any(len(held[tp]) > reach[tp] for tp in held):
+                self._report.advice.append(
+                    f"Only the last {_REACH:,} records of {topic} were searched for attributes, "
+                    "so more items and users may have them."
+                )
+            async with TopicReader(self._settings, topic, starts) as reader:
+                async for records in reader.catch_up():
+                    self._add(records)
 
     def finish(self) -> Sample:
-        sample = self._sample
-        sample.events = pl.DataFrame(self._rows, EVENTS, orient="row")
-        sample.context = as_columns(self._contexts)
-        sample.bad = sorted(self._bad.values(), key=lambda bad: -bad.count)
-        paths = self.translator.never_found()
-        sample.advice = [f"No record has a value at {name}; check the path." for name in paths]
-        sample.rekeying = self._reasons_to_rekey()
+        report, heads, declared = self._report, self._settings.heads, self._settings.declared
+        report.problems = [*self._translator.misfits(), *map(str, self._values.lookalikes())]
+        report.bad_reasons, report.rekeying, parts = [*self._bad.values()], self._why_rekey(), []
+        for name, own in self._messages.items():
+            received = [NEVER >> 1] * len(own)  # their times are settled
+            parts.append(to_events(_KINDS[name], own, range(len(own)), received, heads, declared))
+            parts[-1].rows["at"] = parts[-1].rows["ts"]
+        sample = Sample(report, in_order(parts), self._described["items"], self._described["users"])
+        sample.context = {key for one in self._messages["impressions"] for key in one.context or ()}
+        for (tp, section), ts in self._earliest.items():
+            # Retention can part feedback from its impression just as sampling can.
+            if self._ends[tp].start > (0 if section == "impressions" else self._held[tp].start):
+                sample.whole_from = max(sample.whole_from, ts)
         return sample
 
-    def _note(self, record: ConsumerRecord, translated: Translated) -> None:
-        section, event, _ = translated
-        if isinstance(event, ItemUpdate):
-            return
-        user = str(event.user)
-        if record.topic in self._topics.keyed_inputs:
-            self._misplaced += partition_of(user, self._counts[record.topic]) != record.partition
-        if not isinstance(event, Impression | Feedback | Action):
-            return
-        ts, own_id = int(event.ts or 0), as_text(event.id)
-        if not isinstance(event, Impression):
-            kind, key, undo = CLICK if section == "clicks" else DISLIKE, 0, False
-            if isinstance(event, Action):
-                (kind, key), undo = kind_and_key(head_of(event, self._heads)), bool(event.undo)
-            named = as_text(event.impression)
-            self._rows.append((kind, user, str(event.item), ts, own_id, named, None, key, undo))
-        else:
-            kind = IMPRESSION
-            for position, item in enumerate(event.items or [event.item], event.position or 0):
-                self._rows.append((kind, user, str(item), ts, own_id, None, position, 0, False))
-                self._contexts.append(event.context or {})
-        lane = TopicPartition(record.topic, record.partition), kind
-        self.earliest[lane] = min(self.earliest.get(lane, ts), ts)
+    def _add(self, records: list[ConsumerRecord]) -> None:
+        outcomes = self._translator.translate(records, now_ms()) if records else []
+        for record, outcome in zip(records, outcomes, strict=True):
+            tp, error = TopicPartition(record.topic, record.partition), outcome.error
+            if is_sampled := record.offset in self._ends[tp]:
+                self._report.records += 1
+                self._report.unmapped += not (outcome.messages or error)
+            if is_sampled and error:
+                sort = re.sub(r"\d+|'.*'", "", f"{tp.topic} {error}")
+                where = f"{tp.topic} partition {tp.partition} offset {record.offset}"
+                self._bad.setdefault(sort, BadRecords(str(error), 0, where)).count += 1
+            for section, message, *_ in outcome.messages:
+                if is_sampled or section in self._described:
+                    self._note(tp, section, message)
 
-    def _reasons_to_rekey(self) -> list[str]:
+    def _note(self, tp: TopicPartition, section: str, message: Any) -> None:
+        if tp.topic in self._topics.keyed_inputs:
+            self._misplaced += partition_of(str(message.user), self._counts[tp.topic]) != tp[1]
+        if section in self._described:
+            side: Side = "item" if section == "items" else "user"
+            self._values.add(side, name := str(getattr(message, side)), message.attributes)
+            if message.attributes:
+                self._described[section][name] = _SOME
+            return
+        if section == "impressions":
+            self._values.add("context", self._report.records, message.context)
+        self._messages[section].append(message)
+        self._earliest[tp, section] = min(self._earliest.get((tp, section), NEVER), message.ts)
+
+    def _why_rekey(self) -> list[str]:
         topics, counts = self._topics, self._counts
         sizes = {n: counts[n] for n in (*topics.keyed_inputs, topics.changelog) if n in counts}
         listed = ", ".join(f"{name} has {count}" for name, count in sizes.items())
         reasons = {
             "the deployment has switched already": topics.rekeyed().impressions in counts,
-            "the topics are mapped": self._settings.sources.topics(),
+            "the topics are mapped": self._settings.mapping.topics,
             f"the partition counts differ ({listed})": len(set(sizes.values())) > 1,
             f"{self._misplaced:,} records are not in their user's partition": self._misplaced,
         }

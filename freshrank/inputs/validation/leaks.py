@@ -1,11 +1,15 @@
 """Fields that look like outcomes: known only after the item was shown, and so no use to rank by."""
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
 
+from freshrank.inputs.validation.sample import Leak, Sample
 from freshrank.kernels.quality import measure
+from freshrank.schema import tokens
+from freshrank.schema.events import IMPRESSION, tokens_of
 
 _BINS = 16
 _LEAST = 20  # rows that any evidence must rest on
@@ -19,12 +23,30 @@ _OUTCOME = re.compile(
 )
 
 
-def is_named_like_an_outcome(name: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower()
-    return bool(_OUTCOME.search(words))
+def find(sample: Sample, labels: pl.DataFrame, start_ms: int) -> Iterator[Leak]:
+    """`labels` has a row for each shown item. Those before `start_ms` may lack theirs."""
+    rows, (starts, values) = sample.events.rows, sample.events.tokens
+    is_shown = rows["kind"] == IMPRESSION
+    fields = [(name, False, cells) for name, cells in sample.unused.items()]
+    for name in sorted(sample.context)[:256]:
+        zero = tokens_of("context", {name: 0})[-1]  # less this, a number's token keeps its order
+        (own,) = np.nonzero((values >= 0) & ((values ^ zero) & tokens.FIELD_MASK == 0))
+        cells = pl.Series(values[own] - zero).cast(pl.String)
+        cells = cells if (values[own] & tokens.NUMBER).any() else "#" + cells
+        last = np.full(len(rows), len(own))
+        last[starts.searchsorted(own, "right") - 1] = np.arange(len(own))
+        fields.append((name, True, cells.extend_constant(None, 1).gather(last[is_shown])))
+    is_whole = rows["ts"][is_shown] >= start_ms
+    for name, used, held in fields:
+        if held is not None and (
+            found := _evidence(held.filter(is_whole), labels.filter(is_whole))
+        ):
+            yield Leak(name, used, found, by_name_only=False)
+        elif _OUTCOME.search(re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower()):
+            yield Leak(name, used, "it is named like an outcome", by_name_only=True)
 
 
-def evidence(cells: pl.Series, labels: pl.DataFrame) -> str | None:
+def _evidence(cells: pl.Series, labels: pl.DataFrame) -> str | None:
     """How this field alone gives a label away. Rates are counted on half of the rows and judged
     on the rest, or any id would seem to."""
     buckets = _buckets(cells)

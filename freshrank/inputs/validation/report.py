@@ -1,147 +1,128 @@
-"""The findings about a sample. `docs/connecting.md` explains each."""
+"""The findings about a sample, by the real join."""
 
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import msgspec
+import numpy as np
 import polars as pl
 
 from freshrank.config import Duration, Settings
-from freshrank.inputs.validation import joining, leaks
-from freshrank.inputs.validation.sample import BadRecords, Sample
-from freshrank.schema.events import BEGINNING, CLICK
+from freshrank.core.fit.findings import Fit
+from freshrank.core.fit.meter import joining_of
+from freshrank.core.joining.partition import Partition, Progress
+from freshrank.inputs import doubts
+from freshrank.inputs.validation import leaks
+from freshrank.inputs.validation.sample import Report, Sample
+from freshrank.kernels.columns import Array, take
+from freshrank.schema.events import (
+    ACTION,
+    BEGINNING,
+    CLICK,
+    IMPRESSION,
+    NEVER,
+    Events,
+    kind_and_key,
+)
+from freshrank.schema.examples import Examples
+from freshrank.state.store import Store
 
 _WINDOWS = "5s 10s 15s 30s 1m 2m 5m 10m 15m 30m 1h 2h 6h 12h 1d"
-_PERCENTILES = 50, 90, 95, 99
-_LEAST_CLICKS = 20  # to suggest a window
-_LEAST_JOIN_RATE = 0.5
+_LEAST_CLICKS = 20  # to suggest a window, or to judge what follows them
 _MOST_BAD = 0.01
-_MAX_REASONS = 20
-
-
-class Leak(msgspec.Struct):
-    """A field that may give a label away."""
-
-    name: str
-    used: bool  # as context
-    evidence: str
-    by_name_only: bool
-
-
-class Report(msgspec.Struct):
-    """All that `freshrank validate` has found."""
-
-    records: int
-    impressions: int
-    clicks: int
-    dislikes: int
-    actions: dict[str, int]  # by declared kind
-    undos: int
-    unmapped: int
-    resends: int
-    duplicates_without_id: int
-    bad_records: int
-    bad_reasons: list[BadRecords]
-    rekeying: list[str] | None
-    join_rate: float | None = None
-    click_delay_ms: dict[str, int] = {}
-    within_window: float | None = None
-    suggested_window: str | None = None
-    leaks: list[Leak] = []
-    problems: list[str] = []
-    advice: list[str] = []
+_SAME = "kind", "head", "undo", "user", "item", "position", "ts", "impression"
 
 
 def examine(sample: Sample, settings: Settings) -> Report:
-    events = sample.events
-    if sample.labels is not None:
-        counts = sample.labels.sum().row(0, named=True)
-    else:
-        given = events.filter(undo=False)
-        counts = {head.name: given.filter(joining.is_of(head)).height for head in settings.heads}
-    report = Report(
-        records=sample.records,
-        impressions=sample.shown.height,
-        clicks=counts.pop("click"),
-        dislikes=counts.pop("dislike"),
-        actions=counts,
-        undos=events.filter("undo").height,
-        unmapped=sample.unmapped,
-        resends=events.select(joining.is_resend().sum()).item(),
-        duplicates_without_id=events.select(joining.is_unmarked_copy().sum()).item(),
-        bad_records=sum(bad.count for bad in sample.bad),
-        bad_reasons=sample.bad[:_MAX_REASONS],
-        rekeying=sample.rekeying,
-    )
-    if (labels := sample.labels) is None:
-        feedback, labels = joining.join(events, settings.window, settings.heads)
-        _time_feedback(report, _judgeable(feedback, sample, settings), settings)
-    report.leaks = list(_find_leaks(sample, labels))
-    report.problems = list(_problems(report))
-    report.advice = list(_advice(report, sample, settings))
+    report, rows, heads = sample.report, sample.events.rows, settings.heads
+    rows["at"], start, is_shown = rows["ts"], sample.whole_from, rows["kind"] == IMPRESSION
+    if start > BEGINNING:  # feedback near it may answer an impression from before it
+        start += min(settings.horizon, (rows["ts"].max() - start) // 2)
+    # Undos may come long after, and need no impression.
+    events = take(sample.events, np.flatnonzero(is_shown | (rows["ts"] >= start) & ~rows["undo"]))
+    examples, progress = _join(events, settings)
+    serials, columns, _ = examples.label_changes(heads)
+    shown, frame = np.flatnonzero(events.rows["kind"] == IMPRESSION), pl.DataFrame(rows)
+    labels = {head.name: np.isin(shown, serials[columns == n]) for n, head in enumerate(heads)}
+    report.leaks = list(leaks.find(sample, pl.DataFrame(labels), start))
+
+    given = Counter(frame.filter(undo=False).select("kind", "head").rows())
+    counts = report.actions = {head.name: given[kind_and_key(head)] for head in heads}
+    report.clicks, report.dislikes = counts.pop("click"), counts.pop("dislike")
+    report.impressions, report.undos = len(shown), int(rows["undo"].sum())
+    report.resends, bare = progress.skipped.get("duplicate", 0), frame.filter(pl.col("id") <= 0)
+    report.duplicates_without_id = bare.height - bare.unique(_SAME).height
+    report.bad_records = sum(bad.count for bad in report.bad_reasons)
+    report.bad_reasons = sorted(report.bad_reasons, key=lambda bad: -bad.count)[:20]
+    items = doubts.coverage(events.item_names[shown], sample.items)
+    users = doubts.coverage(events.user_names[shown[events.rows["slate"][shown] > 0]], sample.users)
+    report.items_with_attributes, report.users_with_attributes = items.share, users.share
+    fit = Fit(items, users, joining_of(progress))
+    report.problems += _problems(sample, labels["click"][events.rows["ts"][shown] >= start])
+    report.problems += doubts.unmet(fit, sample.name, sample.items, sample.users, events)
+    report.advice += doubts.absent(report.actions if report.impressions else {})
+    if not sample.is_flat:
+        report.join_rate = fit.feedback.share
+        report.problems += _views_after_clicks(frame)
+        _time_clicks(report, events, settings)
+        if report.duplicates_without_id:
+            report.advice.append("Duplicates without an id are learned twice; give each an id.")
     return report
 
 
-def _judgeable(feedback: pl.DataFrame, sample: Sample, settings: Settings) -> pl.DataFrame:
-    """Feedback near the sample's start may answer an impression from before it."""
-    if sample.whole_from == BEGINNING:
-        return feedback
-    span = sample.events.select(pl.col("ts").max()).item() - sample.whole_from
-    return feedback.filter(pl.col("ts") >= sample.whole_from + min(settings.horizon, span // 2))
+def _join(events: Events, settings: Settings) -> tuple[Examples, Progress]:
+    """As a worker would, until every window has closed. An event's serial is its row."""
+    with TemporaryDirectory(prefix="freshrank-") as folder, closing(Store(Path(folder))) as store:
+        partition = Partition(store, settings.model_copy(update={"history": 1}))
+        clock = int(events.rows["at"].max(initial=0))
+        return partition.advance(events, clock, quiet_ms=NEVER), partition.progress
 
 
-def _time_feedback(report: Report, feedback: pl.DataFrame, settings: Settings) -> None:
-    if feedback.height:
-        report.join_rate = 1 - feedback["row"].null_count() / feedback.height
-    firsts = feedback.filter(kind=CLICK).drop_nulls("row").group_by("row").agg(pl.min("delay"))
-    if not len(delays := firsts["delay"]):
-        return
-    report.click_delay_ms = {
-        f"p{share}": int(delays.quantile(share / 100, "higher") or 0) for share in _PERCENTILES
-    }
-    report.within_window = int((delays <= int(settings.window)).sum()) / len(delays)
-    if len(delays) >= _LEAST_CLICKS:
-        *shorter, longest = _WINDOWS.split()
-        enough = (one for one in shorter if Duration.parse(one) >= report.click_delay_ms["p95"])
-        report.suggested_window = next(enough, longest)
-
-
-def _find_leaks(sample: Sample, labels: pl.DataFrame) -> Iterator[Leak]:
-    labelled = sample.shown["ts"] >= sample.whole_from
-    for used, fields in ((True, sample.context), (False, sample.unused)):
-        for name, cells in fields.items():
-            if cells is not None and (
-                found := leaks.evidence(cells.filter(labelled), labels.filter(labelled))
-            ):
-                yield Leak(name, used, found, by_name_only=False)
-            elif leaks.is_named_like_an_outcome(name):
-                yield Leak(name, used, "it is named like an outcome", by_name_only=True)
-
-
-def _problems(report: Report) -> Iterator[str]:
-    """What would make the model learn something false, or nothing."""
+def _problems(sample: Sample, is_clicked: Array) -> Iterator[str]:
+    report, may_be_flat = sample.report, bool(sample.name) and not sample.is_flat
     if report.bad_records > _MOST_BAD * report.records:
-        share = f"{report.bad_records / report.records:.1%}" if report.records else "Some"
+        share = f"{min(report.bad_records / report.records, 1):.1%}" if report.records else "Some"
         yield f"{share} of the records cannot be used."
     elif not report.impressions:
         yield "There are no impressions."
-    elif not report.clicks:
-        yield "There are no clicks, so the model would learn that nobody clicks."
-    if report.impressions and report.join_rate is not None and report.join_rate < _LEAST_JOIN_RATE:
-        yield (
-            f"Only {report.join_rate:.1%} of the feedback meets an impression. Check that both "
-            "have the same user ids, item ids and impression ids, and times in the same unit."
-        )
+    if report.impressions and (is_clicked.any() or not report.clicks):
+        yield from doubts.one_sided(len(is_clicked), is_clicked.sum(), may_be_flat=may_be_flat)
     for leak in report.leaks:
         if leak.used and not leak.by_name_only:
             yield f"The context field {leak.name} gives the label away; leave it out."
 
 
-def _advice(report: Report, sample: Sample, settings: Settings) -> Iterator[str]:
-    yield from sample.advice
-    for name, count in report.actions.items():
-        if report.impressions and not count:
-            yield f"The kind {name} is declared, but the sample has none of it."
-    if report.duplicates_without_id and not sample.is_flat:
-        yield "Duplicates without an id are learned twice; give every event an id."
-    if report.suggested_window and Duration.parse(report.suggested_window) > settings.horizon:
-        yield f"That window needs a horizon at least as long; it is {settings.horizon} now."
+def _time_clicks(report: Report, events: Events, settings: Settings) -> None:
+    """The join tells when a declared kind meets its impression, so clicks go through it as one."""
+    events = take(events, np.flatnonzero(np.isin(events.rows["kind"], (CLICK, IMPRESSION))))
+    events.rows[["kind", "head"]][events.rows["kind"] == CLICK] = ACTION, 2
+    steps = _join(events, settings.model_copy(update={"horizon": Duration.parse("1d")}))[0].steps
+    joined = steps[steps["head"] != 0]
+    if not len(delays := joined["at"] - events.rows["ts"][joined["serial"]]):
+        return
+    for share in (50, 90, 95, 99):
+        report.click_delay_ms[f"p{share}"] = int(np.percentile(delays, share, method="higher"))
+    report.within_window = float(np.mean(delays <= int(settings.window)))
+    if len(delays) >= _LEAST_CLICKS:
+        enough = (w for w in _WINDOWS.split() if Duration.parse(w) >= report.click_delay_ms["p95"])
+        report.suggested_window = next(enough, "1d")
+        if Duration.parse(report.suggested_window) > settings.horizon:
+            report.advice.append(f"That window is longer than the horizon, {settings.horizon}.")
+
+
+def _views_after_clicks(rows: pl.DataFrame) -> Iterator[str]:
+    def is_shown(step: int, within_ms: int) -> pl.Expr:
+        kind, ts = (pl.col(name).shift(-step) for name in ("kind", "ts"))
+        return (kind == IMPRESSION) & ((ts - pl.col("ts")).abs() <= within_ms)
+
+    is_followed = is_shown(-1, 600_000) & is_shown(1, 10_000) & (pl.col("slate").shift(-1) == 1)
+    rows = rows.filter(pl.col("kind").is_in([CLICK, IMPRESSION]), ~pl.col("undo"))
+    clicks = rows.with_columns(followed=is_followed.over("user", "item")).filter(kind=CLICK)
+    if clicks.height >= _LEAST_CLICKS and (share := clicks["followed"].sum() / clicks.height) > 0.5:
+        yield (
+            f"{share:.0%} of the clicks are followed at once by an impression of that item alone. "
+            "A view of the item's own page is no impression, and is learned as a negative; leave "
+            "such views out of the mapping."
+        )

@@ -1,28 +1,12 @@
-"""What the checks look at, wherever it came from."""
+"""What the checks look at, wherever it came from, and what they find."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
 import msgspec
 import polars as pl
 
-from freshrank.messages import MAX_VALUES, Attributes
-from freshrank.schema.events import BEGINNING, IMPRESSION
-
-EVENTS = pl.Schema(
-    {
-        "kind": pl.Int8(),
-        "user": pl.String(),
-        "item": pl.String(),
-        "ts": pl.Int64(),
-        "id": pl.String(),
-        "impression": pl.String(),
-        "position": pl.Int32(),
-        "head": pl.Int32(),  # as in `Events`
-        "undo": pl.Boolean(),
-    }
-)
+from freshrank.inputs.doubts import Described
+from freshrank.schema.events import BEGINNING, NO_EVENTS, Events
 
 
 class BadRecords(msgspec.Struct):
@@ -33,45 +17,50 @@ class BadRecords(msgspec.Struct):
     first: str
 
 
-@dataclass
-class Sample:
-    """Some of the events of the topics, or of a file.
+class Leak(msgspec.Struct):
+    """A field that may give a label away."""
 
-    `events` has a row for each shown item and each piece of feedback. A flat log has only the first
-    sort, and its `labels` say which had each kind of feedback.
+    name: str
+    used: bool  # as context
+    evidence: str
+    by_name_only: bool
 
-    `context` and `unused` hold text, with a cell for each shown item; None if only the name is
-    known.
-    """
 
-    events: pl.DataFrame = field(default_factory=EVENTS.to_frame)
+class Report(msgspec.Struct):
+    """All that `freshrank validate` has found. `docs/validate.md` explains each field."""
+
     records: int = 0
-    labels: pl.DataFrame | None = None  # Boolean, with a column for each kind by name
-    context: dict[str, pl.Series] = field(default_factory=dict)
-    unused: dict[str, pl.Series | None] = field(default_factory=dict)
-    whole_from: int = BEGINNING  # events before this time may have been left out
-    bad: list[BadRecords] = field(default_factory=list)
+    impressions: int = 0
+    clicks: int = 0
+    dislikes: int = 0
+    actions: dict[str, int] = {}  # by declared kind
+    undos: int = 0
     unmapped: int = 0
-    advice: list[str] = field(default_factory=list)
-    rekeying: list[str] | None = None  # why it will be needed; None for a file
-
-    @property
-    def is_flat(self) -> bool:
-        return self.labels is not None
-
-    @property
-    def shown(self) -> pl.DataFrame:
-        return self.events.filter(kind=IMPRESSION)
-
-
-def as_columns(contexts: Sequence[Attributes]) -> dict[str, pl.Series]:
-    """The commonest fields, as text."""
-    seen = Counter(name for context in contexts for name in context)
-    return {
-        name: pl.Series([as_text(context.get(name)) for context in contexts], dtype=pl.String)
-        for name, _ in seen.most_common(MAX_VALUES)
-    }
+    resends: int = 0
+    duplicates_without_id: int = 0
+    bad_records: int = 0
+    bad_reasons: list[BadRecords] = []
+    rekeying: list[str] | None = None  # None for a file
+    items_with_attributes: float | None = None
+    users_with_attributes: float | None = None
+    join_rate: float | None = None
+    click_delay_ms: dict[str, int] = {}
+    within_window: float | None = None
+    suggested_window: str | None = None
+    leaks: list[Leak] = []
+    problems: list[str] = []
+    advice: list[str] = []
 
 
-def as_text(value: object) -> str | None:
-    return None if value is None else str(value)
+class Sample(msgspec.Struct):
+    """Some of the events of the topics, or of a file, in the order in which they happened."""
+
+    report: Report  # with what reading them has shown
+    events: Events = NO_EVENTS
+    items: Described = {}
+    users: Described = {}
+    context: Iterable[str] = ()  # the names of its fields
+    whole_from: int = BEGINNING  # events before this time may have been left out
+    name: str = ""  # of the file
+    is_flat: bool = False
+    unused: dict[str, pl.Series | None] = {}  # a flat log's text, for each shown item

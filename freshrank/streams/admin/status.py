@@ -26,7 +26,7 @@ def read_status(settings: Settings) -> Status:
 
 def input_partitions(settings: Settings, topics: Topics, reports: Control) -> list[tuple[str, int]]:
     """Wherever an event can be waiting: before the router, or before a worker."""
-    names = [*settings.sources.topics(), *(reports.router.topics if reports.router else ())]
+    names = [*settings.mapping.topics, *(reports.router.topics if reports.router else ())]
     for stage in (topics, topics.rekeyed()):
         names += stage.impressions, stage.clicks, stage.dislikes
     # Until it has been read, `actions` may be another program's.

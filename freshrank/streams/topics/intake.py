@@ -16,7 +16,7 @@ _METADATA_AGE_MS = 500  # a partition that is added must be seen before its even
 
 
 def require_mapped(settings: Settings) -> None:
-    mapped = settings.sources.topics()
+    mapped = settings.mapping.topics
     if mapped and (missing := sorted(set(mapped) - partition_counts(settings, mapped).keys())):
         raise FreshrankError(
             f"[sources] names {', '.join(missing)}, but Kafka at {settings.kafka} has no such "

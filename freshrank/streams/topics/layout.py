@@ -80,7 +80,7 @@ def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
             _create_optional(admin, topics.default_scores, 1, configs, "WRITE")
         del configs[topics.default_scores]  # the worker that writes it says if it cannot
         optional = {topics.actions}
-        if not settings.sources.yields_actions(settings.heads):
+        if not settings.mapping.yields_actions:
             optional.add(topics.rekeyed().actions)
         count, single = counts[topics.changelog], (topics.models, topics.control)
         missing = {name: 1 if name in single else count for name in configs.keys() - counts}
@@ -104,7 +104,7 @@ def wanted_configs(settings: Settings, topics: Topics, *, routed: bool) -> dict[
 
 
 def maps_items(settings: Settings) -> bool:
-    return any(mapping.section == "items" for mapping in settings.sources.mappings())
+    return settings.mapping.has("items")
 
 
 def topics_for_client(settings: Settings) -> Topics:
@@ -177,7 +177,7 @@ def _identity(admin: KafkaAdminClient, changelog: str) -> str:
 def _survey(admin: KafkaAdminClient, settings: Settings) -> Survey:
     """An input whose usual name is a team's topic takes another, and keeps it from then on, so
     that not even a process without the mapping writes to the team's topic."""
-    usual, mapped = Topics.under(settings.prefix), set(settings.sources.topics())
+    usual, mapped = Topics.under(settings.prefix), set(settings.mapping.topics)
     spare = {role: usual.name(f"native-{role}") for role in _INPUTS}
     counts = counts_of(admin, [*wanted_configs(settings, usual, routed=True), *spare.values()])
     taken = [role for role in _INPUTS if getattr(usual, role) in mapped or spare[role] in counts]
@@ -204,7 +204,7 @@ def _survey(admin: KafkaAdminClient, settings: Settings) -> Survey:
 def _must_route(settings: Settings, topics: Topics, counts: dict[str, int]) -> bool:
     sizes = {counts[name] for name in (*topics.keyed_inputs, topics.changelog) if name in counts}
     has_switched = any(name in counts for name in topics.rekeyed().keyed_inputs)
-    return has_switched or len(sizes) > 1 or bool(settings.sources.topics())
+    return has_switched or len(sizes) > 1 or bool(settings.mapping.topics)
 
 
 def _check_counts(topics: Topics, counts: dict[str, int]) -> None:

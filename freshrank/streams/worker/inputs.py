@@ -88,7 +88,7 @@ class Inputs:
         self._dislikes = DislikeTimes()
         self._idle_after = -math.inf  # of `actions`
         self._time = ServingTime(committed.anchor, clock, now_ms())
-        is_expected = settings.feedback and not settings.sources.yields_actions(self._heads)
+        is_expected = settings.feedback and not settings.mapping.yields_actions
         has_come = ACTION not in self._next and committed.applied.get(ACTION)
         if layout.unread and (is_expected or has_come):
             self.stalls.lasting.append(layout.why_unread)

@@ -15,9 +15,9 @@ from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from freshrank.config import Settings
 from freshrank.inputs.topics.ordering import Entry, Ordering
 from freshrank.inputs.topics.outage import RegistryUnavailableError
-from freshrank.inputs.topics.translation import Translated, Translator
+from freshrank.inputs.topics.translation import Outcome, Translated, Translator
 from freshrank.messages import Action, Feedback, Impression, ItemUpdate, UserUpdate
-from freshrank.schema.decoding import BadRecordError, Disliked, received_ms
+from freshrank.schema.decoding import Disliked, received_ms
 from freshrank.schema.events import BEGINNING
 from freshrank.streams.kafka.admin import Identity, offset_ranges
 from freshrank.streams.kafka.connection import KafkaUnavailableError
@@ -44,6 +44,7 @@ from freshrank.streams.worker.repartitioner_offsets import last_report, reconcil
 _TRANSACTION_TIMEOUT_S = 10
 _MAX_RECORDS = 5000  # in one transaction
 _MIN_SPACING_S = 0.1  # between transactions that are not full
+_LEAST_EVIDENCE = 1000  # records, before a path or a value is said to match nothing
 _log = logging.getLogger(__name__)
 
 _Payload = list[Outgoing] | None  # None for a record that no section takes
@@ -175,31 +176,32 @@ class _RepartitionerSession:
         now = now_ms()
         for tp in slices:  # so that those left unread by a failure hold the others back
             self._ordering.add(tp, (), at_end=False)
+        by_topic: dict[str, list[ConsumerRecord]] = {}
+        for tp, fetched in slices.items():  # a call costs milliseconds, however few its records
+            by_topic.setdefault(tp.topic, []).extend(fetched.records)
+        outcomes = {x: iter(self._translator.translate(by_topic[x], now)) for x in by_topic}
         for tp, fetched in slices.items():
-            entries = [self._entry(record, now) for record in fetched.records]
+            entries = [self._entry(one, next(outcomes[tp.topic]), now) for one in fetched.records]
             self._stalls.note(tp, fetched, time.monotonic())
             # To wait any longer would keep every user's dislikes from their lists.
             at_end = fetched.at_end or self._stalls.is_behind_transaction(tp)
             self._ordering.add(tp, entries, at_end=at_end)
             self._next[tp] = fetched.end
 
-    def _entry(self, record: ConsumerRecord, now: int) -> Entry[_Payload]:
+    def _entry(self, record: ConsumerRecord, outcome: Outcome, now: int) -> Entry[_Payload]:
         topics, sent_ms = self._layout.topics, received_ms(record.timestamp, now)
         if record.value is None and has_header(record, NUDGE_HEADER):
             return Entry(BEGINNING, record.offset, now, [])
-        try:
-            found = self._translator.translate(record, now)
-        except BadRecordError as reason:
-            checked = self._report.checked.get(record.topic, {}).get(record.partition, 0)
-            letters = [dead_letter(topics, record, reason)] if record.offset >= checked else []
-            blocks = [self._block(one, sent_ms) for one in self._translator.disliked(record)]
-            return Entry(BEGINNING, record.offset, now, [*letters, *blocks])
-        if not found:
+        if not (found := outcome.messages) and not outcome.error:
             return Entry(BEGINNING, record.offset, now, None)
         payload = [self._outgoing(one, sent_ms) for one in found]
+        if outcome.error:
+            if record.offset >= self._report.checked.get(record.topic, {}).get(record.partition, 0):
+                payload.append(dead_letter(topics, record, outcome.error))
+            payload += [self._block(one, sent_ms) for one in outcome.disliked]
         times = (one.ts for _, one, _ in found if isinstance(one, Impression | Feedback | Action))
         ts = min((int(one or 0) for one in times), default=BEGINNING)
-        is_tombstone = record.topic == topics.users and record.value is None
+        is_tombstone = found and record.topic == topics.users and record.value is None
         if is_tombstone and has_header(record, FORGET_HEADER):
             # It takes its turn, or the user's earlier events would bring them back.
             ts = sent_ms
@@ -244,6 +246,7 @@ class _RepartitionerSession:
         report.unmapped += payloads.count(None)
         report.clock, report.written_ms = self._ordering.clock, now_ms()
         report.stalls = self._stalls.sentences()
+        report.misfits = self._translator.misfits(_LEAST_EVIDENCE)
         for tp, offset in offsets.items():
             report.offsets.setdefault(tp.topic, {})[tp.partition] = offset
         encoded = msgspec.msgpack.encode(report)

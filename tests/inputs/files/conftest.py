@@ -1,6 +1,6 @@
 import pytest
 
-from freshrank.inputs.files import spill, text, timeline, typed
+from freshrank.inputs.files import frames, log, spill, text, timeline
 
 
 @pytest.fixture
@@ -21,8 +21,10 @@ def shrink(monkeypatch):
 
     def shrink(rows=1, memory_bytes=0):
         monkeypatch.setattr(text, "BLOCK_CHARACTERS", 1 + 40 * (rows - 1))
-        monkeypatch.setattr(typed, "PARQUET_ROWS", rows)
+        monkeypatch.setattr(frames, "FRAME_ROWS", rows)
         monkeypatch.setattr(timeline, "STRETCH_EVENTS", rows)
+        monkeypatch.setattr(log, "SAMPLING", 1)
+        monkeypatch.setattr(timeline, "SAMPLING", 1)
         monkeypatch.setattr(spill, "MEMORY_BYTES", memory_bytes)
 
     return shrink

@@ -42,16 +42,16 @@ def test_the_whole_column_decides_what_its_cells_are(save, any_size, cells, valu
     ("text", "warning"),
     [
         ("item,x\na,1\nb,2\nc,about 3\n", "line 4: x is 'about 3'; so the whole column is read as"),
-        ("item,x\na,12 kg\nb,3 kg\n", "line 2: x is '12 kg' (and 1 more like it); so the whole"),
-        ('{"item":"a","x":"0.5"}', "line 1: x is '0.5'; numbers in quotes are categories"),
+        ("item,x\na,12 kg\nb,3 kg\n", "line 2: x is '12 kg'; so the whole"),
+        ("item,tag\na,x\na,y\nb,x\nb,x\n", "1 rows are replaced by later ones for the same item"),
         ("item,x\n", "has no rows"),
         ("item,x,y,z\na,1,1,a\nb,2,2,b\nc,007,3|4,1\n", ""),
     ],
 )
-def test_numbers_do_not_become_text_in_silence(save, caplog, text, warning):
-    read_attributes(save(text), "item")
-    assert warning in caplog.text
-    assert bool(warning) == bool(caplog.text)
+def test_numbers_do_not_become_text_nor_rows_get_lost_in_silence(save, text, warning):
+    said = " ".join(read_attributes(save(text), "item").warnings)
+    assert warning in said
+    assert bool(warning) == bool(said) == ("data.csv" in said)
 
 
 def test_parquet_and_json_keep_their_types(save, any_size, tmp_path):
@@ -67,8 +67,8 @@ def test_parquet_and_json_keep_their_types(save, any_size, tmp_path):
     )
     frame.with_columns(pl.col("ms").fill_null(float("nan"))).write_parquet(tmp_path / "items")
     expected = {
-        "1": {"code": "10", "ms": 8700, "ad": True, "tags": ["x", "y"], "sizes": [1.5, 2]},
-        "2": {"code": ["a", "b"], "ad": False, "sizes": 3},
+        "1": {"ad": True, "code": "10", "ms": 8700, "sizes": [1.5, 2], "tags": ["x", "y"]},
+        "2": {"ad": False, "code": ["a", "b"], "sizes": 3},
     }
     assert repr(dict(read_attributes(tmp_path / "items", "item"))) == repr(expected)
     assert repr(dict(read_attributes(save(frame.write_ndjson()), "item"))) == repr(expected)
@@ -79,8 +79,29 @@ def test_json_may_nest_its_attributes_as_the_items_topic_does(save):
     assert read_attributes(path, "item") == {"a": {"author": "x"}, "b": {}}
 
 
-def test_a_data_frames_row_numbers_are_not_an_attribute(save):
-    assert read_attributes(save(",item,x\n0,a,1\n1,b,2\n"), "item") == {
+@pytest.mark.parametrize(
+    "text",
+    [
+        """item,tags\na,"['x', ""it's""]"\nb,[]\nc,['z']\n""",
+        """item,tags\na,"['x' ""it's""]"\nb,\nc,['z']\n""",
+        """item,tags\na,"[""x"",""it's""]"\nb,NaN\nc,"[""z""]"\n""",
+        "item\ttags:token_seq\na\tx it's\nb\t\nc\tz\n",
+    ],
+    ids=["pandas", "numpy", "json", "recbole"],
+)
+def test_a_list_that_is_printed_in_a_cell_is_a_list(save, any_size, text):
+    expected = {"a": {"tags": ["x", "it's"]}, "b": {}, "c": {"tags": "z"}}
+    assert read_attributes(save(text), "item") == expected
+
+
+def test_a_row_may_remove_its_item(save):
+    items = read_attributes(save("item,x,removed\na,1,\nb,2,no\nb,2,TRUE\nc,3,false\n"), "item")
+    assert (items, items.removed) == ({"a": {"x": 1}, "c": {"x": 3}}, {"b"})
+
+
+@pytest.mark.parametrize("numbers", [(0, 1), (7, 2)])
+def test_a_data_frames_row_numbers_are_not_an_attribute(save, numbers):
+    assert read_attributes(save(",item,x\n{},a,1\n{},b,2\n".format(*numbers)), "item") == {
         "a": {"x": 1},
         "b": {"x": 2},
     }
@@ -107,14 +128,13 @@ REFUSED = {
     "line 2: x is '87.433'; .*may group thousands": "item;x\na;87.433\nb;900\n",
     "line 3: item is 'Total'; remove the row of totals": "item,x\na,1\nTotal,1\n",
     r"line 3: x is '\(3.5\)'; write a negative number": "item,x\na,1\nb,(3.5)\n",
-    "line 3: x is '1.234,5'; .*without grouping its digits": "item;x\na;0,5\nb;1.234,5\n",
+    "line 3: x is '1.234,5'; .*without grouping": "item;x\na;0,5\nb;1.234,5\n",
     "line 3: item is '1.202'; a spreadsheet has grouped": "item;x\n7;1\n1.202;1\n",
     "line 1 has no 'item' column, but line 2": "Ids,Values\nitem,x\na,1\n",
     "line 1: .*JSON has no NaN": '{"item": "a", "x": NaN}',
-    "are the same attribute": "item,x,attributes.x\na,1,2\n",
-    "line 2: the row has 257 values; keep to 256": "item,x\na," + "|".join("x" * 257),
-    "line 2: the row's values take 300,008 bytes": "item,x\na," + "x" * 300_000,
-    "line 2: removed is 'true'": '{"item":"a"}\n{"item":"b","removed":true}',
+    "a row for each property; pivot it": "item,property,value\na,kind,x\na,size,1\n",
+    "line 2: x cannot be kept: the row has 257 values": "item,x\na," + "|".join("x" * 257),
+    "line 2: x .*the row's values take 300,008 bytes": "item,x\na," + "x" * 300_000,
 }
 
 

@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 
 from freshrank.config import load_settings
+from freshrank.core.fit.lookalikes import lookalikes
 from freshrank.errors import FreshrankError
 from freshrank.inputs.doubts import doubts
 from freshrank.inputs.files import read_attributes, read_log
@@ -17,10 +18,11 @@ from freshrank.inputs.send import send_log
 from freshrank.kernels.columns import concat
 from freshrank.messages import Candidate
 from freshrank.schema.attribute_columns import tokens_of_each
-from freshrank.schema.declared import Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.events import tokens_of
 
-DECLARED = Declared.of({"title": "text", "emb": "vector"})
+TYPES = {"title": "text", "emb": "vector"}
+DECLARED = Declared.of(TYPES)
 VECTOR = (np.arange(-150, 150) / 8).tolist()
 ROWS = [
     {"item": "a", "title": "1984 | A Novel", "emb": VECTOR, "year": 1949},
@@ -45,7 +47,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_a_file_gives_the_tokens_of_the_messages(form, save, any_size):
-    items = read_attributes(FORMS[form](save), "item", declared=DECLARED)
+    items = read_attributes(FORMS[form](save), "item", load_settings(attributes=TYPES))
     tokens = tokens_of_each("item", items, DECLARED)
     for row, (name, *_) in enumerate(map(dict.values, ROWS)):
         sent = {key: value for key, value in ROWS[row].items() if key != "item"}
@@ -57,23 +59,25 @@ def test_every_form_of_a_file_gives_the_tokens_of_the_messages(form, save, any_s
     ("cell", "message"),
     [
         ("1|2", "line 3: emb has 2 numbers, but the rows before it have 3"),
-        ("1|nan|3", "line 3: emb is declared as a vector, but it holds nan"),
+        ("1|nan|3", "line 3: emb .* declared as a vector, but it holds nan"),
         ("1||3", "line 3: emb .* no list of numbers"),
     ],
 )
 def test_a_bad_vector_is_refused_by_its_line(cell, message, save):
     with pytest.raises(FreshrankError, match=message):
-        read_attributes(save(f"item,emb\na,1|2|3\nb,{cell}\n"), "item", declared=DECLARED)
+        read_attributes(
+            save(f"item,emb\na,1|2|3\nb,{cell}\n"), "item", load_settings(attributes=TYPES)
+        )
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_an_undeclared_vector_gets_a_message_that_says_how_to_declare_it(form, save, caplog):
+def test_an_undeclared_vector_gets_a_message_that_says_how_to_declare_it(form, save):
     try:
-        read_attributes(FORMS[form](save), "item")
+        items = read_attributes(FORMS[form](save), "item")
     except FreshrankError as error:
         said = str(error)
     else:
-        said = caplog.text
+        said = " ".join(map(str, lookalikes("item", [*items.values()], UNDECLARED)))
     assert 'declare emb = "vector" under [attributes]' in said
 
 
@@ -81,7 +85,7 @@ EVENTS = [
     {"type": "impression", "user": "u", "items": [{"item": "a", "features": {"s": 0.5}}]},
     {"type": "impression", "user": "u", "items": [{"item": "b"}, {"item": "c", "features": {}}]},
     {"type": "click", "user": "u", "item": "a"},
-    {"type": "impression", "user": "u", "items": [{"item": "d", "features": {"by": "x|y"}}]},
+    {"type": "impression", "user": "u", "items": [{"item": "d", "features": {"by": ["x", "y"]}}]},
 ]
 EVENTS = [event | {"ts": 1_767_225_600_000 + n} for n, event in enumerate(EVENTS)]
 
@@ -95,22 +99,23 @@ def features_by_row(log):
 def test_an_event_logs_entries_have_their_features(as_frame, save, any_size):
     lines = save("\n".join(map(json.dumps, EVENTS)), "log.jsonl")
     log = read_log(pl.read_ndjson(lines) if as_frame else lines)
-    first, last = (tokens_of("candidate", own) for own in ({"s": 0.5}, {"by": "x|y"}))
+    first, last = (tokens_of("candidate", own) for own in ({"s": 0.5}, {"by": ["x", "y"]}))
     assert features_by_row(log) == [first, [], [], [], last]
     assert not list(doubts(log, {}, {}))
 
 
-def test_features_that_are_no_plain_values_are_refused_by_their_line(save):
-    bad = EVENTS[0] | {"items": ["a", {"item": "b", "features": {"s": {"t": 1}}}]}
-    with pytest.raises(FreshrankError, match=r"line 2: .* one object of up to 256 plain values"):
-        read_log(save("\n".join(map(json.dumps, [EVENTS[0], bad])), "log.jsonl"))
+def test_features_that_are_no_plain_values_are_left_out_and_named(save):
+    odd = EVENTS[0] | {"items": [{"item": "b", "features": {"s": {"t": 1}, "u": [[2]]}}]}
+    log = read_log(save(json.dumps(odd), "log.jsonl"))
+    assert features_by_row(log) == [tokens_of("candidate", {"s.t": 1})]
+    assert "log.jsonl: The value 'u' is left out" in log.misfits[0]
 
 
 def test_a_flat_logs_features_are_replayed_and_sent(save, any_size):
     rows = "u,a,1767225600,1,0.5\nu,b,1767225700,0,\n"
     log, shown = read_log(save(f"user,item,ts,click,features.s\n{rows}")), []
     assert features_by_row(log) == [tokens_of("candidate", {"s": 0.5}), [], []]
-    client = SimpleNamespace(settings=load_settings(), show=shown.append, flush=list)
-    client.click = lambda *_, **__: None
+    client = SimpleNamespace(settings=load_settings(), flush=list)
+    client.send = lambda topic, message: shown.append(message) if topic == "impressions" else None
     send_log(client, log, {}, {})
     assert [one.items or one.item for one in shown] == [[Candidate("a", {"s": 0.5})], "b"]

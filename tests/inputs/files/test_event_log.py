@@ -3,9 +3,9 @@ import json
 import polars as pl
 import pytest
 
-from freshrank.config.logs import LogOptions
+from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
-from freshrank.inputs.files import EventLog, FlatLog, read_log
+from freshrank.inputs.files import read_log
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION
 
 CSV = """\
@@ -35,7 +35,7 @@ def lines(messages):
 
 def test_a_slate_becomes_a_row_for_each_item(save, any_size):
     log = read_log(save(CSV))
-    assert isinstance(log, EventLog)
+    assert not log.is_flat
     assert log.rows.rows() == [
         (CLICK, "007", "b", 3000, "c1", "i1", -1, 0, 1),
         (IMPRESSION, "007", "a", 1000, "i1", None, 0, 1, 2),
@@ -66,15 +66,15 @@ def test_ids_in_a_list_come_through_unchanged(save, tmp_path, items):
 def test_a_teams_own_types_are_mapped_and_ignored_rows_are_not_checked(save, any_size):
     text = "event,user,ts,item\nView,u,0,a\nlogin,u,never,\ntap,u,1,a\nView,u,x,a\n"
     types = {"view": "impression", "Tap": "click", "login": "ignore"}
-    options = LogOptions(columns={"type": "event"}, types=types)
+    options = load_settings(log={"columns": {"type": "event"}, "types": types})
     with pytest.raises(FreshrankError, match="line 5: ts is 'x';"):
-        read_log(save(text), options=options)
-    assert read_log(save(text.replace(",x,", ",2,")), options=options).counts == (2, 1, 0)
+        read_log(save(text), options)
+    assert read_log(save(text.replace(",x,", ",2,")), options).counts == (2, 1, 0)
 
 
 def test_a_flat_log_may_have_a_column_called_type(save):
     log = read_log(save("user,item,ts,click,type\nu,a,0,1,video\n"), context=["type"])
-    assert isinstance(log, FlatLog)
+    assert log.is_flat
     assert log.contexts == [{"type": "video"}]
 
 
@@ -83,15 +83,15 @@ REFUSED = {
     "line 2: type is 'like'; .*--type": CSV.replace("Click", "like"),
     "line 2: type is empty": CSV.replace("Click", ""),
     "line 2: item is empty; give every row an `item`": CSV.replace("3000,b", "3000,"),
-    "line 2: items is 'b'; give feedback": CSV.replace("3000,b,", "3000,,b"),
+    "line 2: item is empty": CSV.replace("3000,b,", "3000,,b"),
     "line 3: .*`item` or `items`, not both": CSV.replace("1000,", "1000,z"),
     "line 3: .*one of its ids is empty": CSV.replace("a| b", "a||b"),
     "line 3: items is 'a,b'; separate the items": CSV.replace("a| b", '"a,b"'),
-    r"line 3: items is '\[7\]'; separate the items": CSV.replace("a| b", "[7]"),
+    r"line 3: items is '\[a\]'; separate the items": CSV.replace("a| b", "[a]"),
     r"line 6: items is '1.2E\+14'; a spreadsheet": CSV.replace("c|d", "c|1.2E+14"),
     "line 7: ts is empty": CSV.replace("5000", ""),
     "line 1: .*one of its ids is empty": lines([SLATE | {"items": ["a", None, "b"]}]),
-    "line 2: items is empty": lines([SLATE, SLATE | {"items": []}]),
+    "line 2: item is empty; .* a list of `items`": lines([SLATE, SLATE | {"items": []}]),
     "line 1: .*keep to 1000 items": lines([SLATE | {"items": list(range(1001))}]),
     "has no impressions": lines(MESSAGES[:1]),
     "has no 'item' column": "type,user,ts\nclick,u,0\n",

@@ -26,7 +26,7 @@ dislike,ann,5,b,,,1
 
 def read(path, **log):
     settings = load_settings(feedback=KINDS, log=log)
-    return read_log(path, (), settings.log, settings.heads)
+    return read_log(path, settings)
 
 
 def feedback_of(log):
@@ -101,7 +101,7 @@ def test_with_no_declared_kind_a_value_column_is_unused(save):
 
 REFUSED = {
     r"no 'like' column; \[feedback.like\] is declared.*--column like=": FLAT.replace("like", "x"),
-    "line 2: like is '3'; write 1 or 0.*value = true": FLAT.replace("1,8100", "3,8100"),
+    "line 2: like is '3'; write 1 or 0": FLAT.replace("1,8100", "3,8100"),
     "line 2: watch_ms is '-1'; write a number, 0 or more": FLAT.replace("8100", "-1"),
     "watch_ms is 'inf'": FLAT.replace("8100", "inf"),
     "watch_ms is '8 s'": FLAT.replace("8100", "8 s"),
@@ -110,7 +110,7 @@ REFUSED = {
     "type is 'share'; write impression, click, dislike, like or": EVENTS.replace("Like", "share"),
     "line 3: value is '1'; this row's kind is no number": EVENTS.replace("1,a,,,", "1,a,,1,"),
     "line 4: value is empty; this row's kind is a number": EVENTS.replace("8100", ""),
-    "line 4: type is 'watch_ms'.*--column value=": EVENTS.replace("value", "ms"),
+    "line 4: value is empty.*--column value=": EVENTS.replace("value", "ms"),
     "line 2: undo is 'true'; only feedback": EVENTS.replace("7,", "7,true"),
     "undo is 'maybe'": EVENTS.replace("false", "maybe"),
 }
@@ -124,4 +124,4 @@ def test_a_bad_cell_is_refused_with_its_line(save, message):
 
 def test_a_kinds_column_cannot_be_context(save):
     with pytest.raises(FreshrankError, match="cannot be context"):
-        read_log(save(FLAT), ["like"], heads=load_settings(feedback=KINDS).heads)
+        read_log(save(FLAT), load_settings(feedback=KINDS), ["like"])

@@ -91,8 +91,8 @@ REFUSED = {
     "damaged gzip": gzip.compress(CLEAN.encode())[:-9],
     "not valid Parquet": parquet()[:-20],
     "is a JSON array": '[\n{"user": "u"}]',
-    "line 1: the columns 'item' and 'Item' have the same name": CLEAN.replace("ts", "Item"),
-    "has no 'user' column": CLEAN.partition("\n")[2],
+    "the columns 'item' and 'Item' have the same name": CLEAN.replace("ts", "Item"),
+    "has no header: line 1 holds data": CLEAN.partition("\n")[2],
     "line 3: 'zoë,13,1640995201000,0' has 4 cells": CLEAN.replace(",my feed", ""),
     "line 3: .* has 6 cells and the header has 5": CLEAN.replace("my feed", "my,feed"),
     "line 2: cannot read .*end each quoted cell": CLEAN.replace("home", '"home'),
@@ -100,18 +100,13 @@ REFUSED = {
     "line 5: click is 'x'": "Title\n\n" + CLEAN.replace(",0,", ",x,"),
     "line 3: cannot read .*one whole JSON object": JSON_LINES[:-5],
     "line 1: cannot read '# May'.*JSON": "# May\n" + JSON_LINES,
-    "line 4: cannot read '7'": JSON_LINES + "7",
+    "line 4: an event must be a JSON object": JSON_LINES + "7",
     "line 3: click is empty": JSON_LINES.replace('"click":0,', ""),
-    "line 1: context.tab is .*use text": JSON_LINES.replace('"home"', '{"a":1}'),
-    "line 1: item is '12|13'; give one id".replace("|", r"\|"): JSON_LINES.replace(
-        ":12", ":[12,13]"
-    ),
-    "line 1: item is '1.5'; write ids as text": JSON_LINES.replace(":12", ":1.5").replace(
-        '"13"', "13"
-    ),
-    "row 2: item is '13.5'; write ids as text": parquet(item=[12.0, 13.5]),
-    "row 2: item is .*; write ids as text": parquet(item=[12.0, 2.0**53]),
-    "row 1: item is 'Binary'": parquet(item=[b"a", b"b"]),
+    r"line 1: item is '\[12,13\]'; write one id": JSON_LINES.replace(":12", ":[12,13]"),
+    "line 1: item is '1.5'; write one id": JSON_LINES.replace(":12", ":1.5").replace('"13"', "13"),
+    "row 2: item is '13.5'; write one id": parquet(item=[12.0, 13.5]),
+    "row 2: item is .*; write one id": parquet(item=[12.0, 2.0**53]),
+    "line 2: .* has 6 cells": CLEAN.replace("home", "a,b").replace(",my feed", ""),
 }
 
 
@@ -124,6 +119,15 @@ def test_a_broken_file_is_refused_with_the_cause(save, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(FreshrankError, match=r"cannot read .*none\.csv: No such file"):
         read_log(tmp_path / "none.csv")
+
+
+def test_columns_that_are_not_mapped_are_never_refused(save):
+    log = read_log(
+        save(CLEAN.replace("tab\n", "tab,x,X\n").replace("e\n", "e,1,\n").replace("d\n", "d,,2\n"))
+    )
+    assert (log.counts, log.unused) == ((2, 1, 0), ["x"])
+    log = read_log(save(JSON_LINES.replace('"home"', '"home","app":{"os":"ios"},"ads":[{"id":1}]')))
+    assert log.contexts[0] == {"app.os": "ios", "tab": "home"}
 
 
 def test_a_quote_inside_a_bare_cell_is_text(save):

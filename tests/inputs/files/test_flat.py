@@ -54,7 +54,7 @@ def test_two_spellings_of_a_number_are_one_context(save, any_size):
 @pytest.mark.parametrize(
     ("text", "name", "message"),
     [
-        (LOG, "Click", "'click' is one of the log's own fields"),
+        (LOG, "Click", "'Click' is one of the log's own fields"),
         (LOG, "page", "has no 'page' column"),
         (LOG.replace("Dwell", "tab"), "tab", "'tab' and 'context.tab' are the same context"),
     ],

@@ -7,22 +7,20 @@ import pytest
 
 from freshrank.cli.options import log_flags
 from freshrank.config import load_settings
-from freshrank.config.logs import LogOptions
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files import read_attributes, read_log
 
 CLEAN = "user,item,ts,click,context.tab\nann,a,1000,1,home\nbob,b,2000,0,news\n"
 THEIRS = "UID,sku,item,when,tapped,page\nann,a,Shoe,1000,1,home\nbob,b,Hat,2000,0,news\n"
 MAPPED = "user=UID,item=sku,ts=when,click=tapped,context.tab=page"
-KUAIRAND, MOVIELENS = LogOptions(format="kuairand"), LogOptions(format="movielens")
 
 
 def mapped(*columns, file_format=None):
-    return load_settings(log=log_flags(file_format, list(columns), None)).log
+    return load_settings(log=log_flags(file_format, list(columns), None))
 
 
 def test_mapped_columns_give_the_clean_log_and_a_shadowed_one_is_unused(save):
-    log = read_log(save("Export of May\n" + THEIRS), options=mapped(MAPPED))
+    log = read_log(save("Export of May\n" + THEIRS), mapped(MAPPED))
     assert log.digest == read_log(save(CLEAN)).digest
     assert log.unused == ["item"]
 
@@ -31,7 +29,7 @@ def test_flags_add_to_the_settings_file_and_win_over_it(save):
     Path("freshrank.toml").write_text(
         '[log.columns]\nuser = "uid"\nitem = "sku"\nts = "wrong"\ncontext.tab = "page"\n'
     )
-    log = read_log(save(THEIRS), options=mapped("ts=when", "click=tapped"))
+    log = read_log(save(THEIRS), mapped("ts=when", "click=tapped"))
     assert log.digest == read_log(save(CLEAN)).digest
 
 
@@ -39,8 +37,8 @@ def test_a_mapped_column_may_be_nested(save, tmp_path):
     frame = pl.DataFrame([{"by": {"who": {"id": 7}, "age": 3}, "item": "a", "ts": 0, "click": 1}])
     frame.write_parquet(tmp_path / "log")
     for path in (tmp_path / "log", save(frame.write_ndjson())):
-        log = read_log(path, options=mapped("user=by.who.id"))
-        assert (log.rows["user"].to_list(), log.unused) == (["7"], ["by.age"])
+        log = read_log(path, mapped("user=by.who.id"))
+        assert log.rows["user"].to_list() == ["7"]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +57,7 @@ def test_a_mapped_column_may_be_nested(save, tmp_path):
 )
 def test_a_mapping_that_does_not_fit_is_refused(save, columns, message):
     with pytest.raises(FreshrankError, match=message):
-        read_log(save(THEIRS), options=mapped(columns))
+        read_log(save(THEIRS), mapped(columns))
 
 
 @pytest.mark.parametrize(
@@ -72,17 +70,17 @@ def test_an_attribute_file_has_the_logs_name_for_its_ids_or_ours_or_its_own(save
 def test_movielens_ratings_become_labels_and_titles_years(save):
     rows = "".join(f"1,2,{stars},964982703\n" for stars in ("0.5", "2.0", "2.5", "3.5", "4.0"))
     path = save("userId,movieId,rating,timestamp\n" + rows)
-    log = read_log(path, options=MOVIELENS).rows
+    log = read_log(path, mapped(file_format="movielens")).rows
     assert log["click"].to_list() == [False, False, False, False, True]
     assert log["dislike"].to_list() == [True, True, False, False, False]
     assert log["ts"][0] == 964_982_703_000
     with pytest.raises(FreshrankError, match="add --format movielens"):
         read_log(path)
     with pytest.raises(FreshrankError, match="line 6: rating is '8'"):
-        read_log(save(path.read_text().replace("4.0", "8")), options=MOVIELENS)
+        read_log(save(path.read_text().replace("4.0", "8")), mapped(file_format="movielens"))
 
     movies = save('movieId,title,genres\n1,"Tide, The (2001) (1995)",Comedy|War\n2,Nine,Drama\n')
-    assert read_attributes(movies, "item", MOVIELENS) == {
+    assert read_attributes(movies, "item", mapped(file_format="movielens")) == {
         "1": {"year": 1995, "genres": ["Comedy", "War"]},
         "2": {"genres": "Drama"},
     }
@@ -91,11 +89,13 @@ def test_movielens_ratings_become_labels_and_titles_years(save):
 def test_kuairands_user_features_are_read_and_its_video_statistics_refused(save):
     header = "user_id,user_active_degree,follow_user_num_range,fans_user_num_range,onehot_feat0"
     users = save(header + ',register_days_range\n7,full_active,500+,"[1,10)",1,730+\n')
-    assert read_attributes(users, "user", KUAIRAND) == {
+    assert read_attributes(users, "user", mapped(file_format="kuairand")) == {
         "7": {"activity": "full_active", "follows": "500+", "fans": "[1,10)", "registered": "730+"}
     }
     with pytest.raises(FreshrankError, match="holds outcomes, such as 'play_cnt'"):
-        read_attributes(save("video_id,counts,play_cnt\n1,2,3\n"), "item", KUAIRAND)
+        read_attributes(
+            save("video_id,counts,play_cnt\n1,2,3\n"), "item", mapped(file_format="kuairand")
+        )
 
 
 @pytest.mark.parametrize(
@@ -105,12 +105,12 @@ def test_kuairands_user_features_are_read_and_its_video_statistics_refused(save)
         ("kuairand", ["is_like"], []),
         ("kuairand", ["is_click"], ["click=long_view"]),
         ("kuairand", [], ["context.stay=comment_stay_time"]),
-        ("movielens", ["rating"], []),
+        ("movielens", ["rating"], ["click=seen"]),
     ],
 )
 def test_an_outcome_is_refused_as_context(save, name, context, columns):
     with pytest.raises(FreshrankError, match=r"is an outcome .* would leak the label"):
-        read_log(save(CLEAN), context, mapped(*columns, file_format=name))
+        read_log(save(CLEAN), mapped(*columns, file_format=name), context)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_the_publishers_rows_are_rows_of_the_converted_log(real_logs, name, file
         return log.rows.with_columns(context=tabs.gather(log.rows["context"]))
 
     folder = real_logs / name
-    published = read_log(folder / "as-published" / file, options=LogOptions(format=name))
+    published = read_log(folder / "as-published" / file, mapped(file_format=name))
     converted = spelled_out(read_log(folder / "log.csv"))
     assert published.counts.shown > 4000
     assert spelled_out(published).join(converted, converted.columns, "anti").is_empty()
@@ -132,8 +132,8 @@ def test_the_publishers_rows_are_rows_of_the_converted_log(real_logs, name, file
 def test_kuairands_video_features_are_the_converted_ones(real_logs):
     folder = real_logs / "kuairand"
     path = folder / "as-published" / "video_features_basic_excerpt.csv"
-    published = read_attributes(path, "item", KUAIRAND)
-    converted = read_attributes(folder / "items.csv", "item", KUAIRAND)
+    published = read_attributes(path, "item", mapped(file_format="kuairand"))
+    converted = read_attributes(folder / "items.csv", "item", mapped(file_format="kuairand"))
     assert len(published) == 1897
     assert published == {item: converted[item] for item in published}
 

@@ -42,8 +42,8 @@ def test_every_unambiguous_form_becomes_milliseconds(times, cell, after_ms):
     assert times(cell) == [NEW_YEAR + after_ms]
 
 
-def test_numbers_and_iso_times_can_share_a_column(times):
-    assert times(NEW_YEAR, "2022-01-01T00:00Z") == [NEW_YEAR, NEW_YEAR]
+def test_units_and_iso_times_can_share_a_column(times):
+    assert times(NEW_YEAR, NEW_YEAR // 1000, "2022-01-01T00:00Z") == [NEW_YEAR] * 3
 
 
 @pytest.mark.parametrize("days", [1, 20, 400])
@@ -59,8 +59,8 @@ def test_a_made_up_log_may_count_from_zero(times, days):
         (["1969-12-31"], "before 1970"),
         (["9999-01-01"], "in the future"),
         ([NEW_YEAR * 10], "in the future"),
-        ([NEW_YEAR, NEW_YEAR, NEW_YEAR // 1000], "line 4: .*other rows hold epoch milliseconds"),
-        ([NEW_YEAR // 1000] * 20 + [0], "line 22: ts is '0'; other rows hold epoch seconds"),
+        ([NEW_YEAR // 1000] * 20 + [0], "line 22: ts is '0'; other rows hold a modern date"),
+        ([NEW_YEAR, 17], "line 3: ts is '17'; other rows hold a modern date"),
         (["01/02/2022"], "ts is '01/02/2022'; write epoch milliseconds, or ISO 8601"),
         (["2022-02-30"], "ISO 8601"),
         (["2022-01-01 10:00 PST"], "ISO 8601"),

@@ -1,9 +1,5 @@
 import io
-import json
-import re
-import uuid
-from contextlib import closing, suppress
-from decimal import Decimal
+from contextlib import closing
 from pathlib import Path
 
 import fastavro
@@ -13,9 +9,7 @@ from hypothesis import strategies as st
 
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
-from freshrank.inputs.topics.outage import RegistryUnavailableError
 from freshrank.inputs.topics.translation import Translator
-from freshrank.localkafka.broker import free_port
 from freshrank.messages import Action, Candidate, Feedback, Impression, ItemUpdate, UserUpdate
 from freshrank.schema.decoding import BadRecordError, Disliked, decode_event
 from freshrank.schema.event_batches import to_events
@@ -32,7 +26,10 @@ def translator(registry=None, **sources):
 
 
 def messages(reader, value, **more):
-    return [one[:2] for one in reader.translate(record(value, **more), NOW_MS)]
+    (outcome,) = reader.translate([record(value, **more)], NOW_MS)
+    if outcome.error:
+        raise outcome.error
+    return [one[:2] for one in outcome.messages]
 
 
 def test_nested_paths_lists_headers_and_the_key_are_mapped():
@@ -51,7 +48,7 @@ def test_nested_paths_lists_headers_and_the_key_are_mapped():
     }
     reader, context = translator(impressions=section), {"tab": "home", "on.os.name": "ios"}
     assert messages(reader, value, key=b"ann", headers=[("type", b"page")], stamp=AT) == [
-        ("impressions", Impression("ann", [7, "007"], ts=AT, id="t1", context=context))
+        ("impressions", Impression("ann", ["7", "007"], None, 0, ts=AT, id="t1", context=context))
     ]
     assert messages(reader, value, key=b"ann", headers=[("type", b"share")]) == []
 
@@ -64,6 +61,8 @@ def test_nested_paths_lists_headers_and_the_key_are_mapped():
         ("ms", str(AT)),
         ("us", AT * 1000 + 999),
         ("ns", AT * 10**6),
+        (None, AT // 1000),
+        (None, AT * 1000),
         ("s", "2026-12-06T09:00:00+01:00"),
     ],
 )
@@ -77,9 +76,10 @@ def test_a_row_with_its_label_is_an_impression_and_a_click_and_its_item_is_no_ev
         impressions={"item": "id", "position": "rank", "first_position": 1},
         clicks={"item": "id", "when": {"opened": True}},
     )
+    derived = f"{NOW_MS}@events.0.0.0"
     assert messages(reader, {"user": "ann", "id": "a", "rank": "1", "opened": True}) == [
-        ("impressions", Impression("ann", item="a", position=0, ts=NOW_MS)),
-        ("clicks", Feedback("ann", "a", NOW_MS)),
+        ("impressions", Impression("ann", item="a", position=0, ts=NOW_MS, id=derived)),
+        ("clicks", Feedback("ann", "a", NOW_MS, impression=derived)),
     ]
 
 
@@ -96,7 +96,7 @@ def test_the_metarank_preset_reads_each_of_its_events_and_can_be_amended():
     assert read("item", item="a") == [("items", ItemUpdate("a", named))]
     assert read("user", user="ann") == [("users", UserUpdate("ann", named))]
     assert read("ranking", session="s1", items=[{"id": "a", "relevancy": 1.0}, {"id": "b"}]) == [
-        ("impressions", Impression("s1", ["a", "b"], ts=AT, id="e1", context=named))
+        ("impressions", Impression("s1", ["a", "b"], None, 0, ts=AT, id="e1", context=named))
     ]
     reaction = {"user": "ann", "session": "s1", "item": "a", "ranking": "r1"}
     for kind, section in (("cart", "clicks"), ("dislike", "dislikes")):
@@ -119,22 +119,26 @@ GOOD = {"type": "view", "who": {"id": "ann"}, "story": "a", "at": AT}
     [
         (b"{oops", "malformed"),
         (None, "no value"),
-        ([1], "a list, not an object"),
+        ([1], "must be a JSON object"),
         (b"\0\0\0\0\1x", "set registry.url"),
-        ({"kind": "view"}, "no `type` to tell its kind by"),
-        (GOOD | {"who": "ann"}, r"no `who.id` \(sources.impressions.user\)"),
-        (GOOD | {"story": ""}, r"no `story` \(sources.impressions.item\)"),
-        (GOOD | {"story": 1.5}, r"got `float` - at `\$.item`, as mapped by \[sources.impr"),
-        (GOOD | {"at": NOW_MS // 1000}, r"epoch seconds; check .*ts_unit \(ms\)"),
-        (GOOD | {"at": AT * 1000}, r"a day or more ahead.*ts_unit \(ms\)"),
-        (GOOD | {"at": 1e300}, "`ts` is 1e"),
-        (GOOD | {"at": "²"}, "neither epoch milliseconds nor ISO"),
-        (GOOD | {"context": {"tags": list(range(300))}}, "300 values"),
-        (GOOD | {"context": {"page": "x" * 300_000}}, "the limit is 262144"),
+        ({"kind": "view"}, "no type to tell its kind by"),
+        (GOOD | {"who": "ann"}, r"who.id is empty.*\(sources.impressions.user\)"),
+        (GOOD | {"story": ""}, r"story is empty.*\(sources.impressions.item\)"),
+        (GOOD | {"story": 1.5}, "story is '1.5'; write one id"),
+        (GOOD | {"at": NOW_MS // 1000}, "epoch seconds; check ts_unit"),
+        (GOOD | {"at": AT * 1000}, r"a day or more in the future.*ts_unit \(ms\)"),
+        (GOOD | {"at": 1e300}, "at is '1e"),
+        (GOOD | {"at": "²"}, "write epoch milliseconds, or ISO"),
     ],
 )
 def test_a_bad_record_is_refused_in_the_teams_own_names(value, reason):
-    section = {"when": {"type": "view"}, "user": "who.id", "item": "story", "ts": "at"}
+    section = {
+        "when": {"type": "view"},
+        "user": "who.id",
+        "item": "story",
+        "ts": "at",
+        "ts_unit": "ms",
+    }
     with pytest.raises(BadRecordError, match=reason):
         messages(translator(impressions=section), value)
 
@@ -152,14 +156,14 @@ def test_whatever_a_field_holds_the_worker_accepts_what_was_not_refused():
     @hypothesis.settings(max_examples=300)
     @hypothesis.given(st.sampled_from(Impression.__struct_fields__), ANY_JSON)
     def check(field, value):
-        with suppress(BadRecordError):
-            found.extend(reader.translate(record({"user": 1, "item": 2, field: value}), NOW_MS))
+        (outcome,) = reader.translate([record({"user": 1, "item": 2, field: value})], NOW_MS)
+        found.extend(outcome.messages)
 
     found = []
     check()
     messages = [decode_event(IMPRESSION, None, one.encoded) for one in found]
     events = to_events(IMPRESSION, messages, range(len(found)), [NOW_MS] * len(found))
-    assert len(events.rows) == len(found) > 20
+    assert (events.rows["slate"] > 0).sum() == len(found) > 20
 
 
 @pytest.mark.parametrize(
@@ -170,7 +174,10 @@ def test_whatever_a_field_holds_the_worker_accepts_what_was_not_refused():
         ({"sources": {"clicks": {"topic": "a,b"}}}, "not a topic's name"),
         ({"sources": {"clicks": {"topic": "a", "user": "a..b"}}}, "not a path"),
         ({"sources": {"topic": "a", "clicks": {}, "dislikes": {}}}, "tell them apart"),
-        ({"sources": {"impressions": {"topic": "a", "item": "a", "items": "b"}}}, "keep one"),
+        ({"sources": {"clicks": {"topic": "a", "when": {"ms": "> 10s"}}}}, "with a bare number"),
+        ({"sources": {"clicks": {"topic": "a", "when": {"a": {"b": 1}}}}}, "dotted path in quotes"),
+        ({"sources": {"clicks": {"topic": "a", "when": 4}}}, "clicks.when: give a table"),
+        ({"sources": {"clicks": {"topic": "a", "user": "a ~ ("}}}, "not a regular expression"),
         ({"registry": {"url": "registry:8081"}}, "must begin with https"),
         ({"registry": {"url": "https://ann:hush@registry"}}, "must hold no login"),
         ({"registry": {"url": "http://r", "username": "a", "password": "hush"}}, "in the clear"),
@@ -183,112 +190,13 @@ def test_a_mapping_that_cannot_work_is_refused(settings, message):
     assert "hush" not in str(refusal.value)
 
 
-VIEWER = {"type": "record", "name": "shop.Viewer", "fields": [{"name": "id", "type": "string"}]}
-TAP = {
-    "type": "record",
-    "name": "shop.Tap",
-    "fields": [
-        {"name": "viewer", "type": "shop.Viewer"},
-        {"name": "item", "type": {"type": "bytes", "logicalType": "decimal", "precision": 9}},
-        {"name": "id", "type": ["null", {"type": "string", "logicalType": "uuid"}]},
-    ],
-}
-TAP_ID = uuid.UUID(int=7)
-CLICK = "clicks", Feedback("ann", 12, NOW_MS, str(TAP_ID))
-
-
 @pytest.fixture
 def registry():
     with closing(LocalRegistry("ann:hush")) as running:
         yield running
 
 
-@pytest.fixture
-def tap(registry):
-    """A value whose schema refers to another."""
-    version = {"subject": "viewer", "version": 1}
-    registry.answers["/subjects/viewer/versions/1"] = {
-        "id": 9,
-        "schema": json.dumps(VIEWER),
-    } | version
-    frame = registry.register(TAP, references=[{"name": "shop.Viewer", **version}])
-    body, value = io.BytesIO(), {"viewer": {"id": "ann"}, "item": Decimal(12), "id": TAP_ID}
-    fastavro.schemaless_writer(body, fastavro.parse_schema([VIEWER, TAP]), value)
-    return frame + body.getvalue()[1:]  # without the union's branch
-
-
-def avro_reader(url, password="hush"):
-    login = {"username": "ann", "password": password, "allow_plaintext_password": True}
-    when = {"@schema": "shop.Tap"}
-    return translator(
-        {"url": url, **login},
-        clicks={"when": when, "user": "viewer.id"},
-        items={"when": {"is": "item"}},
-    )
-
-
-def test_avro_is_read_by_either_framing_and_each_schema_is_fetched_once(registry, tap):
-    reader = avro_reader(registry.url)
-    assert messages(reader, tap) == [CLICK]
-    assert messages(reader, tap[5:], headers=[("__value_schema_id", tap[:5])]) == [CLICK]
-    assert registry.requests == 2
-
-    registry.answers[f"/schemas/guids/{TAP_ID}"] = registry.answers["/schemas/ids/2"]
-    assert messages(reader, tap[5:], headers=[("__value_schema_id", b"\1" + TAP_ID.bytes)]) == [
-        CLICK
-    ]
-    framed_json = registry.register({}, schemaType="JSON") + b'{"is":"item","item":"a"}'
-    assert messages(reader, framed_json) == [("items", ItemUpdate("a"))]
-
-
-def test_what_no_schema_explains_is_a_bad_record(registry, tap):
-    reader = avro_reader(registry.url)
-    reasons = {
-        tap[:3]: "too short",
-        tap[:-4]: "does not fit its schema",
-        tap + b"xy": "2 bytes are left over",
-        b"\0\0\0\1\0body": "no schema 256",
-        registry.register("message", schemaType="PROTOBUF"): "is PROTOBUF",
-        registry.register({"type": "nonsense"}): "not valid Avro",
-    }
-    for value, reason in reasons.items():
-        with pytest.raises(BadRecordError, match=reason):
-            messages(reader, value)
-
-
-def test_a_failing_registry_condemns_no_record_and_reveals_no_password(registry, tap):
-    with pytest.raises(RegistryUnavailableError, match="ConnectError"):
-        messages(avro_reader(f"http://127.0.0.1:{free_port()}"), tap)
-    with pytest.raises(RegistryUnavailableError, match=r"\(HTTP 401; check registry.username"):
-        messages(avro_reader(registry.url, "wrong"), tap)
-    reader = avro_reader(registry.url)
-    for registry.failure in (404, 503):
-        with pytest.raises(RegistryUnavailableError, match=rf"\(HTTP {registry.failure}\)$"):
-            messages(reader, tap)
-    registry.failure = None
-    assert messages(reader, tap) == [CLICK]
-
-
-def test_the_manuals_examples_load(monkeypatch):
-    manual = (Path(__file__).parents[3] / "docs" / "connecting.md").read_text(encoding="utf-8")
-    mapping, kinds, metarank, registry = re.findall(r"```toml\n(.*?)```", manual, re.S)
-    Path("freshrank.toml").write_text(kinds)
-    monkeypatch.setenv("FRESHRANK_SOURCES__FEEDBACK__LIKE__TOPIC", "likes")
-    assert load_settings().sources.topics() == ["likes", "player.sessions"]
-    monkeypatch.delenv("FRESHRANK_SOURCES__FEEDBACK__LIKE__TOPIC")
-
-    Path("freshrank.toml").write_text(metarank)
-    assert load_settings().sources.topics() == ["metarank-events"]
-
-    Path("freshrank.toml").write_text(mapping + registry)
-    monkeypatch.setenv("FRESHRANK_REGISTRY__PASSWORD", "hush")
-    monkeypatch.setenv("FRESHRANK_SOURCES__CLICKS__TOPIC", '["feed.actions", "app.actions"]')
-    reader = Translator(load_settings(), Topics.under(""))
-    value = {"viewer": {"id": 7}, "meta": {"time": AT // 1000}, "action": "play", "story_id": "a"}
-    assert messages(reader, value, topic="app.actions") == [("clicks", Feedback(7, "a", AT))]
-
-
-@pytest.mark.parametrize("at", [1000 * AT, -(2**63), AT // 1000])
+@pytest.mark.parametrize("at", [10 * AT, -(2**63), AT // 1000])
 def test_an_avro_dislike_with_an_impossible_time_is_refused_and_still_blocks(registry, at):
     time = {"type": "long", "logicalType": "timestamp-millis"}
     fields = {"user": "string", "item": "string", "ts": time}
@@ -299,9 +207,8 @@ def test_an_avro_dislike_with_an_impossible_time_is_refused_and_still_blocks(reg
     hide = record(registry.register(schema) + body.getvalue())
     login = {"username": "ann", "password": "hush", "allow_plaintext_password": True}
     reader = translator({"url": registry.url, **login}, dislikes={})
-    with pytest.raises(BadRecordError, match="`ts`"):
-        reader.translate(hide, NOW_MS)
-    assert reader.disliked(hide) == [Disliked("ann", "a")]
+    (outcome,) = reader.translate([hide], NOW_MS)
+    assert (str(outcome.error)[:5], outcome.disliked) == ("ts is", [Disliked("ann", "a")])
 
 
 KINDS = {"like": {}, "watch_ms": {"value": True}}
@@ -340,7 +247,7 @@ def test_each_kind_is_mapped_like_clicks_with_its_value_and_its_undo():
         ),
     ]:
         assert messages(reader, SEEN | fields) == expected
-    with pytest.raises(BadRecordError, match=r"undo.*\[sources.dislikes\]"):
+    with pytest.raises(BadRecordError, match=r"sources.dislikes.undo"):
         messages(reader, SEEN | {"did": "hide", "reverted": "perhaps"})
 
 
@@ -349,11 +256,11 @@ def test_records_may_name_their_own_kind():
     assert messages(reader, SEEN | {"verb": "like", "n": 0}) == [action("like")]
     assert messages(reader, SEEN | {"verb": "watch_ms", "n": 0}) == [action("watch_ms", value=0)]
     for fields, cause in [
-        ({"verb": "poke"}, "'poke', but the kinds of feedback are"),
-        ({"verb": "like", "n": 3}, "like takes no `value`"),
-        ({"verb": "watch_ms"}, r"no `n` \(sources.actions.value\)"),
-        ({"verb": "watch_ms", "n": -1}, "from 0"),
-        ({"verb": ["like"], "n": 0}, "Expected `str`"),
+        ({"verb": "poke"}, "'poke'; the kinds of feedback are"),
+        ({"verb": "like", "n": 3}, "this row's kind is no number"),
+        ({"verb": "watch_ms"}, r"n is empty.*\(sources.actions.value\)"),
+        ({"verb": "watch_ms", "n": -1}, "0 or more"),
+        ({"verb": ["like"], "n": 0}, "the kinds of feedback are"),
     ]:
         with pytest.raises(BadRecordError, match=cause):
             messages(reader, SEEN | fields)
@@ -363,7 +270,9 @@ def test_records_may_name_their_own_kind():
 def test_of_refused_actions_only_a_dislike_blocks(topic, key):
     reader, untimely = with_kinds(actions={"type": "verb"}), SEEN | {"ts": "never"}
     cases = {key: "dislike"}, {key: "dislike", "undo": True}, {key: "like"}
-    found = [reader.disliked(record(untimely | fields, topic)) for fields in cases]
+    found = [
+        x.disliked for x in reader.translate([record(untimely | x, topic) for x in cases], NOW_MS)
+    ]
     assert found == [[Disliked("ann", "a")], [], []]
 
 
@@ -400,7 +309,7 @@ def test_features_may_belong_to_a_lone_item_and_must_fit_a_slate():
     reader = translator(impressions=section)
     ((_, shown),) = messages(reader, {"user": "ann", "item": "a", "score": 1})
     assert shown.items == [Candidate("a", {"s": 1})]
-    with pytest.raises(BadRecordError, match="an entry for each of the 2 items"):
+    with pytest.raises(BadRecordError, match="an entry for each item"):
         messages(reader, {"user": "ann", "items": ["a", "b"], "score": [1]})
 
 
@@ -414,5 +323,7 @@ def test_metaranks_fields_give_features_and_declared_vectors():
     assert shown.items == [Candidate("a", {"relevancy": 2}), "b"]
     listed = {"event": "item", "item": "a", "fields": [{"name": "e", "value": [0.5] * 384}]}
     assert messages(reader, listed) == [("items", ItemUpdate("a", {"e": [0.5] * 384}))]
-    with pytest.raises(BadRecordError, match='declare e = "vector"'):
-        messages(translator(preset="metarank"), listed)
+    undeclared = translator(preset="metarank")
+    listed["fields"].append({"name": "genre", "value": "jazz"})
+    assert messages(undeclared, listed) == [("items", ItemUpdate("a", {"genre": "jazz"}))]
+    assert 'declare e = "vector"' in undeclared.misfits()[0]

@@ -1,0 +1,47 @@
+"""A dump of several topics' values, which does not say which topic each record is from."""
+
+import numpy as np
+import polars as pl
+
+from freshrank.config.mapping import TOPIC, Mapping, Section
+from freshrank.inputs.mapping.batch import ERROR, Batch, as_list
+from freshrank.inputs.mapping.fields import Fields
+from freshrank.kernels.columns import Array
+
+
+def guess_topics(batch: Batch, mapping: Mapping) -> None:
+    """Give each record the one topic whose sections fit it best. A tie is a fault."""
+    topics = list({repr(mapping.of_topic(topic)): topic for topic in mapping.topics}.values())
+    if len(topics) < 2 or TOPIC in batch.headers or not batch.size:
+        return
+    fields = Fields(batch)
+    fits = np.array(
+        [
+            np.max([_fit(fields, one) for one in mapping.of_topic(topic).sections], 0)
+            for topic in topics
+        ]
+    )
+    best = fits.max(0)
+    errors = as_list(batch.cells((ERROR,)))
+    for record in np.flatnonzero((best > 0) & ((fits == best).sum(0) > 1)):
+        rivals = " or ".join(np.array(topics)[fits[:, record] == best[record]])
+        errors[record] = (
+            f"this could be a record of {rivals}; dump with `kcat -J` or `rpk topic consume`, or "
+            f"give each record its topic in a field {TOPIC}"
+        )
+    batch.put(TOPIC, pl.Series(topics)[fits.argmax(0)].set(pl.Series(best == 0), None))
+    batch.put(ERROR, errors)
+
+
+def _fit(fields: Fields, section: Section) -> Array:
+    """3 if `when` takes a record, 2 if it can judge it, and 1 if it has all that is needed."""
+    batch, paths = fields.batch, section.fields
+    if judged := tuple(term.path for table in section.when for term in table):
+        return np.add(
+            2 * batch.filled(judged).to_numpy(), fields.holds(section.when, None).to_numpy()
+        )
+    needed = [paths.get("user"), paths.get("item", ()) + paths.get("items", ())]
+    if section.role in ("items", "users"):
+        values = tuple(path for _, own in section.values for path in own)
+        needed = [paths[section.role.removesuffix("s")], values]
+    return np.asarray(np.all([batch.filled(own or ()).to_numpy() for own in needed], 0), int)
