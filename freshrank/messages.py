@@ -138,13 +138,17 @@ class ScoredItem(Struct, frozen=True, omit_defaults=True, gc=False):
     explanation: Explanation | None = None
 
 
-class Ranking(Struct, frozen=True):
-    """One user's list, best first. `as_of` is the time of the newest event it reflects."""
+class Ranking(Struct, frozen=True, omit_defaults=True):
+    """One user's list, best first. `as_of` is the time of the newest event it reflects.
+
+    Where arms are set, `arm` names the user's.
+    """
 
     user: str
     items: list[ScoredItem]
     model_version: int
     as_of: int
+    arm: str | None = None
 
 
 class ItemStats(Struct, frozen=True, rename={"frequency_class": "class"}):

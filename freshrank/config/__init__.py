@@ -14,6 +14,7 @@ from pydantic_settings import (
     SettingsError,
 )
 
+from freshrank.config.arms import Arm, check_arms
 from freshrank.config.attributes import AttributeTypes
 from freshrank.config.candidates import SourceOptions, check_sources
 from freshrank.config.durations import Duration as Duration
@@ -32,6 +33,7 @@ from freshrank.config.security import Security
 from freshrank.config.sources import Registry, Sources
 from freshrank.config.unirec import UniRecOptions
 from freshrank.errors import FreshrankError
+from freshrank.schema.assignment import CONTROL_ARM
 from freshrank.schema.declared import Declared
 from freshrank.schema.heads import Heads, heads_with
 
@@ -39,7 +41,7 @@ Role = Literal["all", "worker", "trainer"]
 Compression = Literal["none", "gzip", "snappy", "lz4", "zstd"]
 
 # A keyword for one of these replaces the file's table. Other sections are merged key by key.
-GIVEN_WHOLE = {"attributes", "candidate_sources", "feedback", "objective", "surfaces"}
+GIVEN_WHOLE = {"arms", "attributes", "candidate_sources", "feedback", "objective", "surfaces"}
 
 
 def is_loopback(host: str) -> bool:
@@ -147,6 +149,10 @@ class Settings(BaseSettings):
     dfn: DfnOptions = DfnOptions()
     """The feedback module of `dfn`; see docs/ranking.md."""
 
+    arms: dict[str, Arm] = {}
+    """Other models, objectives or rules to try, each a table such as `[arms.b]` with its `share` of
+    the users; see docs/arms.md."""
+
     top_k: Annotated[int, Field(gt=0, le=1000)] = 20
     """The items in each published list. At most 1,000."""
     lists: Rules = Rules()
@@ -245,6 +251,24 @@ class Settings(BaseSettings):
         mapping, topics = from_log(self.log, self.heads), several(given["topic"])
         return mapping._replace(sections=tuple(s._replace(topics=topics) for s in mapping.sections))
 
+    def of_arm(self, name: str) -> "Settings":
+        """With that arm's changes, and no arms. The control has none."""
+        given = {key: value for key, value in self if key != "arms"}
+        for key, change in ({} if name == CONTROL_ARM else self.arms[name].changes).items():
+            if key == "surfaces":
+                if unknown := sorted(change.keys() - self.surfaces.keys()):
+                    raise ValueError(
+                        f"arms.{name} changes [surfaces.{unknown[0]}], which is not set"
+                    )
+                change = {x: vars(own) | change.get(x, {}) for x, own in self.surfaces.items()}
+            elif isinstance(change, dict) and key not in GIVEN_WHOLE:
+                change = vars(given[key]) | change
+            given[key] = change
+        try:
+            return Settings.model_construct(**dict(Exact(**given)))
+        except ValidationError as error:
+            raise ValueError(f"arms.{name}: {explain(Settings, error)}") from None
+
     @property
     def all_surfaces(self) -> dict[str, Surface]:
         """By name, the default first. Each has the `top_k` and `objective` that apply to it."""
@@ -298,6 +322,9 @@ class Settings(BaseSettings):
         check_surfaces(
             self.surfaces, self.feedback, self.heads, self.declared, type(self).model_fields
         )
+        check_arms(self.arms)
+        for name in self.arms:
+            self.of_arm(name)
         self.log.check_names(self.heads)
         self.sources.check_kinds(self.heads)
         if self.sources != Sources() and not self.mapping.sections:
@@ -325,6 +352,20 @@ class Settings(BaseSettings):
                 if isinstance(values.get("lists"), dict):
                     values["lists"].pop("max_per", None)
         return init_settings, *(InitSettingsSource(cls, values) for values in others)
+
+
+class Exact(Settings):
+    """Settings that no file and no variable adds to."""
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)
 
 
 def load_settings(**flags: Any) -> Settings:

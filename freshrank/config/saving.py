@@ -4,28 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import to_jsonable_python
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
-from freshrank.config import GIVEN_WHOLE, Duration, Settings, load_settings, validated
+from freshrank.config import GIVEN_WHOLE, Duration, Exact, Settings, load_settings, validated
 
 # These belong to the machine, and so come from its own file and variables.
 _OF_THE_MACHINE = {"device", "threads", "user_cache_mb"}
 _OF_A_DEPLOYMENT = {"kafka", "security", "registry", "sources", "state", "checkpoints", "prefix"}
 _OF_A_DEPLOYMENT |= {"role", "http_host", "http_port", "http_token", "http_advertise"}
-
-
-class _Exact(Settings):
-    """Settings that no file and no variable adds to."""
-
-    @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        *args: Any,
-        **kwargs: Any,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return (init_settings,)
 
 
 def to_save(settings: Settings) -> dict[str, Any]:
@@ -54,4 +39,4 @@ def with_changes(settings: Settings, changes: Mapping[str, Any]) -> Settings:
 
 
 def _exactly(given: dict[str, Any]) -> Settings:
-    return Settings.model_construct(**dict(validated(_Exact, given)))
+    return Settings.model_construct(**dict(validated(Exact, given)))
