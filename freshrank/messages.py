@@ -113,9 +113,23 @@ class Attended(Struct, frozen=True):
     weight: float
 
 
-class Explanation(Struct, frozen=True):
-    """The largest wide contributions and, with DFN, the history items most attended to."""
+class ScorePart(Struct, frozen=True):
+    """What one of the model's inputs adds to a score, `mostly` through that kind of feedback."""
 
+    name: str
+    meaning: str
+    part: float
+    mostly: str
+
+
+class Explanation(Struct, frozen=True):
+    """Why an item has its score, which is that of a `typical` item plus the `reasons`' parts.
+
+    `wide` has the largest linear weights, and `attention` the history items that DFN looked at.
+    """
+
+    typical: float
+    reasons: list[ScorePart]
     wide: list[Contribution]
     attention: list[Attended]
 

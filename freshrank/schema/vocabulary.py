@@ -31,10 +31,13 @@ class Vocabulary:
             values[token] = _short(value)
             self._size += 1
 
+    def field(self, token: int, side: str) -> str:
+        key = token & FIELD_MASK
+        return self._fields.get(key, f"{side}.#{key >> VALUE_MASK.bit_length():x}")
+
     def name(self, token: int, side: str) -> str:
         """`≈` marks a number, which the model knows only by its quantile."""
-        key = token & FIELD_MASK
-        field = self._fields.get(key, f"{side}.#{key >> VALUE_MASK.bit_length():x}")
+        key, field = token & FIELD_MASK, self.field(token, side)
         if token & NUMBER:
             rank = (token & VALUE_MASK) - (1 << 31)
             (size,) = struct.unpack("<f", struct.pack("<i", abs(rank)))

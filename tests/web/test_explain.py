@@ -48,7 +48,7 @@ def test_every_wide_feature_is_named_and_they_add_up(make_site, monkeypatch):
     assert clicks["item.topic=jazz"] > 0
     sizes = [max(abs(one["click"]), abs(one["dislike"])) for one in wide]
     assert sizes == sorted(sizes, reverse=True)
-    assert blank["explanation"] == {"wide": [], "attention": []}
+    assert blank["explanation"]["wide"] == blank["explanation"]["attention"] == []
     for entry in entries.values():
         for head in ("click", "dislike"):
             own, base = (math.log(e[f"p_{head}"] / (1 - e[f"p_{head}"])) for e in (entry, blank))

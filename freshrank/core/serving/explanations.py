@@ -1,4 +1,4 @@
-"""Puts a model's reasons into words: hashed features get their names back."""
+"""An explanation's details in words: hashed features and attended items get their names back."""
 
 from collections.abc import Collection, Sequence
 from datetime import timedelta
@@ -8,7 +8,7 @@ import numpy as np
 from freshrank.core.serving.objective import by_declared_kind
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel
-from freshrank.messages import Attended, Contribution, Explanation, SequenceName
+from freshrank.messages import Attended, Contribution, SequenceName
 from freshrank.models.base import Reasons
 from freshrank.models.features import crosses
 from freshrank.models.protocol import Model
@@ -34,14 +34,14 @@ _OF_A_VECTOR = {crosses.MATCH: "vector · item's vector", crosses.PROFILE_ITEM: 
 Names = list[str | None]
 
 
-def explain(
+def details(
     model: Model,
     heads: Heads,
     batch: Batch,
     user: str,
     items: Sequence[str],
     history: Sequence[Names],
-) -> list[Explanation]:
+) -> list[tuple[list[Contribution], list[Attended]]]:
     """The rows of `batch` are `items`, for one user, whose sequences `history` names."""
     reasons = model.explain(batch)
     raw, seen = batch.views, reasons.batch.views
@@ -96,7 +96,7 @@ def explain(
             )
         )
         attention = [] if reasons.attention is None else _attended(reasons.attention[row], history)
-        explanations.append(Explanation(wide, attention))
+        explanations.append((wide, attention))
     return explanations
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from typing import cast
 
@@ -10,12 +11,13 @@ import numpy as np
 
 from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.core.bundle import ModelBundle
-from freshrank.core.serving import explanations
+from freshrank.core.serving import attribution, explanations
+from freshrank.core.serving.input_parts import stages_of
 from freshrank.core.serving.list_request import Breach, ListRequest
 from freshrank.core.serving.scorer import Scorer
 from freshrank.core.serving.similarity import Similarity
-from freshrank.kernels.columns import Array, Ragged
-from freshrank.messages import Entry, Id, ScoredItem
+from freshrank.kernels.columns import Array, Ragged, concat, take
+from freshrank.messages import Entry, Explanation, Id, ScoredItem
 from freshrank.schema.event_batches import features_of
 from freshrank.schema.events import BEGINNING, key_of, keys_of
 from freshrank.schema.features import UserFeatures
@@ -144,16 +146,25 @@ class RequestHandler:
         entries: Sequence[ScoredItem],
         features: Ragged,
     ) -> list[ScoredItem]:
-        names, bundle = [entry.item for entry in entries], self._bundle
-        rows = np.zeros(len(names), np.int64)
-        batch = self._scorer.batch(serving, rows, keys_of(names), request, features)
-        history = [self._scorer.names(keys[keys != 0]) for keys in batch.views.history[0]]
-        found = explanations.explain(
-            bundle.model, bundle.settings.heads, batch, user, names, history
-        )
+        scorer, settings, count = self._scorer, self._bundle.settings, len(entries)
+        names = [entry.item for entry in entries]
+        typical = attribution.typical_items(scorer.view(serving, request))
+        keys = np.append(keys_of(names), typical if len(typical) else keys_of(names))
+        features = concat([features, Ragged.blank(len(keys) - count)])
+        batch = scorer.batch(serving, np.zeros_like(keys), keys, request, features)
+
+        predict = partial(scorer.predict, request=request)
+        objective = settings.all_surfaces[request.surface].objective
+        scoring = attribution.Scoring(predict, settings.heads, objective, settings.dislike_weight)
+        stranger = scorer.nobody(int(serving.views.facts["ts"][0])).views.facts
+        level, reasons = attribution.attribute(scoring, batch, count, stages_of(batch, stranger))
+
+        history = [scorer.names(keys[keys != 0]) for keys in batch.views.history[0]]
+        own = take(batch, np.arange(count))
+        found = explanations.details(self._bundle.model, settings.heads, own, user, names, history)
         return [
-            msgspec.structs.replace(entry, explanation=explanation)
-            for entry, explanation in zip(entries, found, strict=True)
+            msgspec.structs.replace(entry, explanation=Explanation(level, parts, *details))
+            for entry, parts, details in zip(entries, reasons, found, strict=True)
         ]
 
     def _describe(
