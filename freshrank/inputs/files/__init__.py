@@ -8,8 +8,9 @@ from freshrank.inputs.files.attributes import Described, read_attributes
 from freshrank.inputs.files.frames import Source
 from freshrank.inputs.files.log import Log
 from freshrank.inputs.files.reading import read_log
+from freshrank.inputs.mapping.numbers import Number
 
-__all__ = ["Files", "Log", "Source", "read_attributes", "read_files", "read_log"]
+__all__ = ["Files", "Log", "Number", "Source", "read_attributes", "read_files", "read_log"]
 
 
 class Files(NamedTuple):
@@ -26,9 +27,10 @@ def read_files(
     users: Source | None,
     settings: Settings,
     context: Sequence[str] = (),
+    numbers: Sequence[Number] = (),
 ) -> Files:
     """An attribute file adds to the attributes that the log holds itself, and wins over them."""
-    log = read_log(source, settings, context)
+    log = read_log(source, settings, context, numbers)
 
     def described(file: Source | None, key: Literal["item", "user"]) -> Described:
         own, removed = (

@@ -37,9 +37,8 @@ def _fit(fields: Fields, section: Section) -> Array:
     """3 if `when` takes a record, 2 if it can judge it, and 1 if it has all that is needed."""
     batch, paths = fields.batch, section.fields
     if judged := tuple(term.path for table in section.when for term in table):
-        return np.add(
-            2 * batch.filled(judged).to_numpy(), fields.holds(section.when, None).to_numpy()
-        )
+        is_taken = fields.holds(section.when, None)
+        return (2 * batch.filled(judged).cast(pl.Int64) + is_taken.cast(pl.Int64)).to_numpy()
     needed = [paths.get("user"), paths.get("item", ()) + paths.get("items", ())]
     if section.role in ("items", "users"):
         values = tuple(path for _, own in section.values for path in own)

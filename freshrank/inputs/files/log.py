@@ -11,8 +11,8 @@ import numpy as np
 import polars as pl
 
 from freshrank.inputs.files.passes import Listing, Pass
-from freshrank.inputs.files.spill import Spill
-from freshrank.inputs.mapping.rows import Mapped, complete, decoded
+from freshrank.inputs.files.spill import Spill, zeros
+from freshrank.inputs.mapping.rows import NUMBER, Mapped, complete, decoded
 from freshrank.kernels.columns import Array
 from freshrank.messages import Attributes
 from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, PROFILE, kind_and_key
@@ -45,6 +45,7 @@ class Log(Pass):
         self._found = Counter[tuple[int, int, bool]]()  # by kind, head and undo
         self._contexts: dict[str, int] = {}
         self._spill, self._chunks = Spill(), list[Callable[[], pl.DataFrame]]()
+        self._numbers: list[Callable[[], pl.DataFrame]] = []
 
     def _add(self, mapped: Mapped) -> None:
         rows, shown = mapped.rows, self.counts.shown
@@ -83,7 +84,17 @@ class Log(Pass):
         times = rows["ts"].to_numpy()
         self.times.append(times[::SAMPLING].copy())
         self.span = min(self.span[0], int(times.min())), max(self.span[1], int(times.max()))
-        self._chunks.append(self._spill.put(rows))
+        if asked := [name for name in rows.columns if name.startswith(NUMBER)]:
+            self._numbers.append(self._spill.put(rows.filter(_SHOWN).select(asked)))
+        self._chunks.append(self._spill.put(rows.drop(asked)))
+
+    def numbers(self, name: str) -> Array:
+        """What the `Number` of this name has read, by each shown item's `row`."""
+        found, start = zeros(self.counts.shown, np.float64), 0
+        for part in (chunk()[NUMBER + name] for chunk in self._numbers):
+            found[start : start + len(part)] = part.to_numpy()
+            start += len(part)
+        return found
 
     @property
     def counts(self) -> Counts:

@@ -1,7 +1,7 @@
 """One pass of a mapping through a whole file, and all that it finds wrong there."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -17,6 +17,7 @@ from freshrank.inputs.files.spelling import Spellings
 from freshrank.inputs.mapping.batch import Batch
 from freshrank.inputs.mapping.cells import TIME_FORMS, units_of
 from freshrank.inputs.mapping.fields import Fault, quoted
+from freshrank.inputs.mapping.numbers import Number
 from freshrank.inputs.mapping.reader import Reader
 from freshrank.inputs.mapping.rows import Mapped, complete, messages_of
 from freshrank.inputs.mapping.tally import Tally
@@ -80,7 +81,10 @@ class Listing:
 class Pass:
     """Reads a file to its end. A subclass keeps what it wants of each batch."""
 
-    def __init__(self, file: File, mapping: Mapping, settings: Settings) -> None:
+    def __init__(
+        self, file: File, mapping: Mapping, settings: Settings, numbers: Sequence[Number] = ()
+    ) -> None:
+        self._asked = {one.name: one for one in numbers}
         self.name, self.mapping, self.heads, self.declared = (
             file.name,
             mapping,
@@ -115,9 +119,9 @@ class Pass:
         self.records = self.unmapped = self._early = self._modern = 0
         self.bad: dict[object, Bad] = {}
         self._first_early, self._are_dates = "", True
-        reader = Reader(self.mapping, self.heads, self.declared, Tally())
+        reader = Reader(self.mapping, self.heads, self.declared, Tally(), (*self._asked.values(),))
         headers, used = dict[str, str](), set[str]()
-        missing = dict(self.mapping.columns)
+        missing = dict(self.mapping.columns) | {x: one.paths for x, one in self._asked.items()}
         for batch in self._file.batches(self.mapping, spellings):
             headers |= batch.headers
             missing = {x: paths for x, paths in missing.items() if batch.find(paths) is None}
@@ -138,18 +142,11 @@ class Pass:
     def _note(self, batch: Batch, mapped: Mapped) -> None:
         self.records += batch.size
         self.unmapped += mapped.unmapped
-        seen = pl.Series([], dtype=pl.UInt32)
         for fault in mapped.faults:
-            records = fault.records.cast(pl.UInt32).unique()
-            sort = (
-                fault.name,
-                re.sub(r"\d+|'.*'", "", fault.fix) if len(self.bad) < _MAX_REASONS else "",
-            )
-            if count := int((~records.is_in(seen.implode())).sum()):
-                self.bad.setdefault(
-                    sort, Bad(batch.origins[fault.records[0]], fault)
-                ).count += count
-                seen = pl.concat([seen, records])
+            cause = re.sub(r"\d+|'.*'", "", fault.fix) if len(self.bad) < _MAX_REASONS else ""
+            first = Bad(batch.origins[fault.records[0]], fault)
+            sort = fault.name, fault.setting in self._asked, cause
+            self.bad.setdefault(sort, first).count += len(fault.records)
         section = self.mapping.sections[0]
         if self.mapping.is_tabular and "ts" in mapped.rows.columns and not section.ts_format:
             early = mapped.rows["record"].filter(mapped.rows["ts"] < _MODERN_FROM_MS).unique()
@@ -178,6 +175,8 @@ class Pass:
         if bad and (self.mapping.is_tabular or count > _MOST_BAD * self.records):
             first = bad[0] if self.mapping.is_tabular else max(bad, key=lambda one: one.count)
             raise FreshrankError(self.describe(first))
+        for one in (one for one in bad if one.fault.setting in self._asked):
+            raise FreshrankError(self.describe(one))
         if self._early and self._modern:
             fix = "other rows hold a modern date and this does not; correct it, or set ts_unit"
             raise FreshrankError(f"{self._first_early}; {fix}")
@@ -190,6 +189,8 @@ class Pass:
         return f"{self.place(bad.origin)}: {bad.fault.reason(others=bad.count - 1)}"
 
     def _remedy(self, field: str) -> str:
+        if field in self._asked:
+            return f"for {field}, add it or name one of these"
         found = set(map(str.lower, self.headers))
         for name in (name for name in get_args(FileFormat) if name != self._format):
             if (marks := preset_named(name).marks) and found.issuperset(marks):

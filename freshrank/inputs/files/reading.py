@@ -2,25 +2,42 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from freshrank.config import Settings
 from freshrank.config.mapping import Mapping
 from freshrank.config.mapping.from_log import from_log
+from freshrank.config.mapping.paths import parse_path
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files.dumps import guess_topics
 from freshrank.inputs.files.frames import Source
 from freshrank.inputs.files.log import Log
 from freshrank.inputs.files.opening import File
+from freshrank.inputs.mapping.numbers import Number
 from freshrank.inputs.mapping.reader import Reader
 from freshrank.inputs.mapping.rows import Mapped
 from freshrank.inputs.mapping.tally import Tally
 
 
-def read_log(source: Source, settings: Settings | None = None, context: Sequence[str] = ()) -> Log:
-    """`context` names columns to use beside those called `context.*`."""
+def read_log(
+    source: Source,
+    settings: Settings | None = None,
+    context: Sequence[str] = (),
+    numbers: Sequence[Number] = (),
+) -> Log:
+    """`context` names columns to use beside those called `context.*`.
+
+    `numbers` are read for `Log.numbers`, and change nothing that is learned.
+    """
+    for path in (path for one in numbers for path in one.paths):
+        try:
+            parse_path(path)
+        except ValueError as error:
+            raise FreshrankError(str(error)) from None
     settings = settings or Settings.model_construct()
     file = File(source, "the log", settings.registry)
     mapping, notes = _choose(file, settings, context)
-    log = Log(file, mapping, settings)
+    log = Log(file, mapping, settings, numbers)
     log.notes = notes
     if not log.records:
         raise FreshrankError(f"{log.name} has no rows; give a log with a row for each impression")
@@ -28,6 +45,11 @@ def read_log(source: Source, settings: Settings | None = None, context: Sequence
         hint = " ".join(log.misfits) or "Put them in one file with their clicks and dislikes."
         carried = "If a click's row lists what was shown, name that with --column items=NAME."
         raise FreshrankError(f"{log.name} has no impressions. {hint} {carried}")
+    for one in numbers:
+        if one.may_be_empty and np.isnan(log.numbers(one.name)).all():
+            raise FreshrankError(
+                f"{log.name}: {one.paths[0]} is empty for every shown item; {one.form} ({one.name})"
+            )
     feedback = log.size - log.counts.shown - len(log.listing.later)
     if 2 * log.ids["impression"] > feedback and not log.ids["id"]:
         raise FreshrankError(

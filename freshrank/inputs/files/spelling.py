@@ -152,11 +152,10 @@ class UntypedBatch(Batch):
         reading = self._spellings.reading("ids", name, cells.cast(pl.String), origins)
         return cells.cast(pl.String).str.strip_suffix(".0") if reading == "floats" else cells
 
-    def numbers(self, paths: Paths) -> pl.Series:
-        cells = self.cells(paths)
+    def as_numbers(self, paths: Paths, cells: pl.Series, origins: pl.Series) -> pl.Series:
         if not self._spellings.has_decimal_comma or cells.dtype != pl.String:
             return cells
-        self._spellings.reading("amounts", self.header(paths[0]), cells, self.origins)
+        self._spellings.reading("amounts", self.header(paths[0]), cells, origins)
         return cells.str.replace(r"^(-?\d+),(\d+)$", "$1.$2")
 
     def values(self, name: str, column: Column, origins: pl.Series) -> list[Any]:

@@ -96,7 +96,10 @@ class Batch:
         return cells
 
     def numbers(self, paths: Paths) -> pl.Series:
-        return self.cells(paths)
+        return self.as_numbers(paths, self.cells(paths), self.origins)
+
+    def as_numbers(self, paths: Paths, cells: pl.Series, origins: pl.Series) -> pl.Series:
+        return cells
 
     def values(self, name: str, column: Column, origins: pl.Series) -> list[Any]:
         return as_list(column)
@@ -116,16 +119,16 @@ class Batch:
             if type(value) is str and value.startswith(("{", "[")):  # JSON in a cell
                 with suppress(msgspec.DecodeError, RecursionError):
                     value = msgspec.json.decode(value)
-            if type(value) is not (dict if isinstance(step, str) else list):
-                return None
-            if step is None:
-                return [self._walk(one, steps[done:]) for one in value]
-            if isinstance(step, int):
-                value = value[step] if step < len(value) else None
-            elif step in value or not self.is_caseless:
+            if isinstance(value, dict) and isinstance(step, str):
+                if self.is_caseless and step not in value:
+                    step = next((x for x in value if self._fold(x) == step.lower()), step)
                 value = value.get(step)
+            elif not isinstance(value, list) or isinstance(step, str):
+                return None
+            elif step is None:
+                return [self._walk(one, steps[done:]) for one in value]
             else:
-                value = next((value[x] for x in value if self._fold(x) == step.lower()), None)
+                value = value[step] if step < len(value) else None
         return value
 
     def _fold(self, name: str) -> str:

@@ -37,6 +37,20 @@ class Fault(NamedTuple):
         return f"{text} ({self.setting})" if self.setting else text
 
 
+def first_of_each(faults: list[Fault]) -> list[Fault]:
+    """Leave each record only the fault that was found first."""
+    is_first = pl.concat([one.records.cast(pl.UInt32) for one in faults]).is_first_distinct()
+    kept, start = [], 0
+    for fault in faults:
+        own = is_first.slice(start, len(fault.records))
+        start += len(own)
+        if own.any():
+            cells = None if fault.cells is None else fault.cells.filter(own)
+            records = fault.records.filter(own).cast(pl.UInt32)
+            kept.append(fault._replace(records=records, cells=cells))
+    return kept
+
+
 def quoted(text: str) -> str:
     """A value as a message shows it: escaped, and short."""
     return repr(text if len(text) <= 60 else text[:57] + "...")

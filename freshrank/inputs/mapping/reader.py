@@ -10,7 +10,8 @@ import polars as pl
 from freshrank.config.mapping import KEY, TOPIC, Mapping, Section, Values
 from freshrank.inputs.mapping.batch import ERROR, TOMBSTONE, Batch
 from freshrank.inputs.mapping.fields import Fault, Fields
-from freshrank.inputs.mapping.rows import ITEM, Mapped, complete, decoded, link_own_feedback
+from freshrank.inputs.mapping.numbers import Number, read_number
+from freshrank.inputs.mapping.rows import ITEM, NUMBER, Mapped, complete, decoded, link_own_feedback
 from freshrank.inputs.mapping.slates import MISFIT, each_items_own, spread
 from freshrank.inputs.mapping.tally import Tally
 from freshrank.inputs.mapping.values import NESTED, Named, ValueReader, columns_of
@@ -28,13 +29,15 @@ class Reader(NamedTuple):
     heads: Heads
     declared: Declared
     tally: Tally
+    numbers: tuple[Number, ...] = ()
 
     def read(self, batch: Batch) -> Mapped:
         return _Reading(self, batch).result()
 
     def columns_used(self, batch: Batch, *, with_objects: bool = False) -> set[str]:
         """Those in which a path begins. That of a whole object counts only `with_objects`."""
-        paths, below = [], set[str]()
+        paths = [path for one in self.numbers for path in one.paths if with_objects]
+        below = set[str]()
         for one in self.mapping.sections:
             paths += [path for own in one.fields.values() for path in own]
             for name, own in (*one.values, *one.features):
@@ -46,7 +49,7 @@ class Reader(NamedTuple):
 
 class _Reading:
     def __init__(self, reader: Reader, batch: Batch) -> None:
-        self._mapping, self._heads, self._declared, self._tally = reader
+        self._mapping, self._heads, self._declared, self._tally, self._numbers = reader
         self._batch, self._fields = batch, Fields(batch)
         self._used = reader.columns_used(batch)
         self._objects: list[str] = ["{}"]
@@ -185,7 +188,9 @@ class _Reading:
                 position=pl.when(pl.col("size") > 0).then(listed).otherwise(first).cast(pl.Int32),
                 slate=(pl.col("size").clip(1) * (pl.col("rank") == 0)).cast(pl.Int16),
             )
-        return rows.with_columns(kind=pl.lit(IMPRESSION, pl.Int8))
+        numbers = (read_number(self._fields, one, rows) for one in self._numbers)
+        named = (one.alias(NUMBER + one.name) for one in numbers)
+        return rows.with_columns(*named, kind=pl.lit(IMPRESSION, pl.Int8))
 
     def _feedback(self, section: Section, takes: pl.Series) -> pl.DataFrame:
         fields, heads, batch = self._fields, self._heads, self._batch

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 import polars as pl
 
-from freshrank.inputs.mapping.fields import Fault
+from freshrank.inputs.mapping.fields import Fault, first_of_each
 from freshrank.messages import (
     Action,
     Attributes,
@@ -23,6 +23,7 @@ from freshrank.schema.features import NO_POSITION
 from freshrank.schema.heads import Heads
 
 ITEM = 5  # the kind of a row that updates an item, beside those of `schema.events`
+NUMBER = "number."  # begins the name of a column that a `Number` asks for
 
 # Each column's type, and what it holds where a frame lacks it or has a null.
 COLUMNS: dict[str, tuple[Any, Any]] = {
@@ -51,7 +52,7 @@ class Mapped(NamedTuple):
 
     rows: pl.DataFrame  # some of `COLUMNS`, for the sound records
     objects: pl.Series  # contexts, features and attributes, as JSON. The first is empty.
-    faults: list[Fault]
+    faults: list[Fault]  # a record is in one at most
     refused: pl.DataFrame  # as much as could be read of the records at fault
     unmapped: int  # sound records that no section takes
 
@@ -61,7 +62,8 @@ class Mapped(NamedTuple):
     ) -> Self:
         if not faults:
             return cls(rows, pl.Series(objects), [], rows.clear(), int(untaken.sum()))
-        bad = pl.concat([one.records.cast(pl.UInt32) for one in faults]).unique().sort()
+        faults = first_of_each(faults)
+        bad = pl.concat([one.records for one in faults])
         is_bad = rows["record"].is_in(bad.implode())
         unmapped = int(untaken.sum()) - int(untaken[bad].sum())
         return cls(rows.filter(~is_bad), pl.Series(objects), faults, rows.filter(is_bad), unmapped)
@@ -92,7 +94,8 @@ def link_own_feedback(
 ) -> pl.DataFrame:
     """The sections' rows as one frame. Feedback on an item that its own record shows names that
     impression, or else it would go to an earlier showing."""
-    frames = [frame.select(x for x in COLUMNS if x in frame.columns) for frame in frames]
+    kept = pl.selectors.by_name(*COLUMNS, require_all=False) | pl.selectors.starts_with(NUMBER)
+    frames = [frame.select(kept) for frame in frames]
     rows = pl.concat([complete(pl.DataFrame(), "record", "kind").clear(), *frames], how="diagonal")
     if is_flat:
         return rows

@@ -17,6 +17,7 @@ from freshrank.inputs.mapping.values import MAX_BYTES, SEVERAL
 from freshrank.messages import MAX_SLATE
 
 _OTHER_MARKS = re.compile(r"[\[{(].*[\]})]|[^|]*[,;][^|]*", re.DOTALL)
+_QUOTE, _NUMBERS_GAP = re.compile("['\"]"), r"(?<=[\d.])\s+(?=[-\d])"
 MISFIT = object()  # stands for a list that has not one entry for each item
 
 
@@ -36,7 +37,7 @@ def spread(fields: Fields, section: Section, rows: pl.DataFrame, lists: Column) 
             shown = as_cells(taken(lists, records)) if cells is None else cells
             fields.faults.append(Fault(records, batch.header(paths[0]), shown, fix, setting))
 
-    slates = list(map(_entries, as_list(taken(lists, rows["record"]))))
+    slates = list(map(entries_of, as_list(taken(lists, rows["record"]))))
     is_unread = pl.Series([slate is MISFIT for slate in slates], dtype=pl.Boolean)
     fix = f"separate the items with {SEVERAL} alone, or say how they are, as in 'items ~ [^,]+'"
     refuse(rows["record"].filter(is_unread), fix)
@@ -88,7 +89,8 @@ def _entry(value: Any, rank: int, size: int) -> Any:
     return value
 
 
-def _entries(value: Any) -> Any:
+def entries_of(value: Any) -> Any:
+    """A list, however it is written. None for an empty cell, and `MISFIT` for an unknown form."""
     if isinstance(value, str):
         if not _OTHER_MARKS.fullmatch(value := value.strip()):
             return value.split(SEVERAL) if value else None
@@ -100,7 +102,8 @@ def printed_list(text: str) -> list[Any] | None:
     """A list as JSON, pandas or numpy writes it in a cell."""
     if text.startswith("["):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            # numpy leaves the commas out, and Python would join such neighbours.
-            found = ast.literal_eval(re.sub(r"""(?<=[^\s,\[]['"])\s+(?=['"])""", ",", text))
+            # numpy leaves the commas out, and Python would join or subtract such neighbours.
+            gap = r"""(?<=[^\s,\[]['"])\s+(?=['"])""" if _QUOTE.search(text) else _NUMBERS_GAP
+            found = ast.literal_eval(re.sub(gap, ",", text))
             return found if isinstance(found, list) else None
     return None
