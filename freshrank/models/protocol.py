@@ -1,6 +1,6 @@
 """The contract of a ranking model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from freshrank.kernels.columns import Array
@@ -48,3 +48,11 @@ class Model(Protocol):
 
     def tables(self) -> Mapping[str, Table]:
         """All of the model's state."""
+
+
+Teach = Callable[[Model, Batch, Array, Schedule], Scores]
+
+
+def teach(model: Model, batch: Batch, logged: Array, schedule: Schedule) -> Scores:
+    """The plain `Teach`. Any other must have the same effect on its arguments."""
+    return model.learn(batch, logged, schedule)

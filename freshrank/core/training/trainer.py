@@ -21,6 +21,7 @@ from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, flatten, take, unflatten
 from freshrank.kernels.key_index import MISSING, KeyIndex
 from freshrank.models.base import Scores
+from freshrank.models.protocol import Teach, teach
 from freshrank.schema.examples import (
     IS_JOINED,
     SERIAL_BITS,
@@ -50,6 +51,7 @@ class Trainer:
         self.bundle = ModelBundle(settings, settings.device)
         if self.bundle.unirec:
             self.bundle.unirec.read_attributes_from(catalogue.attributes)
+        self.teach: Teach = teach  # a replay puts its own here, to ask more of the ranker
         self.tally = Tally()
         self.open = OpenImpressions()
         self.guard = LabelGuard(settings.window, settings.horizon, heads)
@@ -237,7 +239,7 @@ class Trainer:
         if fates.any():
             schedule = take(schedule, np.flatnonzero(fates == LEARNED))
         schedule.operation[rows.say[schedule.row] == PRIVATE] += OWN_ONLY
-        scores = self.bundle.model.learn(rows.batch, rows.logged, schedule)
+        scores = self.teach(self.bundle.model, rows.batch, rows.logged, schedule)
         new = row[shown]
         rows.predicted[new] = scores.predicted
         is_open = np.zeros(len(steps), bool)
