@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import msgspec
 
+from freshrank.core.experiments.figures import ArmStatus, Comparison, Feed
 from freshrank.core.fit.findings import Fit
 from freshrank.core.fit.meter import LEAST
 from freshrank.core.serving.served_clicks import ServedClicks
@@ -51,6 +52,9 @@ class Status(msgspec.Struct, frozen=True):
     users_with_attributes: float | None
     join_rate: float | None
     misfits: list[str]
+    feed: Feed = Feed()
+    arms: list[ArmStatus] = []  # the control first; none unless `[arms]` has some
+    tests: list[Comparison] = []  # the newest first
 
     # The defaults describe the embedded shell, which has no broker and no operator.
     lag: int = 0
