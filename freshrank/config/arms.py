@@ -48,6 +48,8 @@ class Arm(BaseModel):
     def _check_together(self) -> Self:
         if self.external and self.changes:
             raise ValueError(f"is external, so freshrank has no use for its {min(self.changes)}")
+        if any("publish" in surface for surface in (self.surfaces or {}).values()):
+            raise ValueError("cannot change a surface's publish, since all arms share the topics")
         if abs(self.share * BUCKETS - round(self.share * BUCKETS)) > 1e-6:
             raise ValueError(f"share must be a multiple of {1 / BUCKETS}")
         return self

@@ -1,7 +1,9 @@
 """Everything that spans users. The trainer owns it; each worker holds a replica."""
 
+import copy
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -10,11 +12,21 @@ from freshrank.config.models import DeviceName
 from freshrank.core.fingerprint import fingerprint_of
 from freshrank.kernels.columns import from_bytes
 from freshrank.kernels.tables import Snapshot, Table, load, prefixed
+from freshrank.models.protocol import Model
 from freshrank.models.registry import build_model, ranker_layout, resolve_device
+from freshrank.schema.assignment import CONTROL_ARM, Assignment
 from freshrank.state.items.stats import Items
 
 if TYPE_CHECKING:
     from freshrank.models.unirec.model import UniRec
+
+
+@dataclass
+class _Shared:
+    """What is the same for the bundles of all arms, and changes."""
+
+    version: int = 0
+    assignment: Assignment = field(default_factory=Assignment)
 
 
 class ModelBundle:
@@ -25,8 +37,39 @@ class ModelBundle:
         self.model = build_model(settings, device)
         self.items = Items(settings)
         self.unirec = _build_unirec(settings, self.items, device)
-        self.version = 0
         self.fingerprint = fingerprint_of(settings, ranker_layout(settings))
+        self.arms: dict[str, ModelBundle] = {}  # those that can be served here, but the control
+        self._shared = _Shared()
+
+    @property
+    def version(self) -> int:
+        return self._shared.version
+
+    @version.setter
+    def version(self, number: int) -> None:
+        self._shared.version = number
+
+    @property
+    def assignment(self) -> Assignment:
+        """The split of the users that goes with this version."""
+        return self._shared.assignment
+
+    @assignment.setter
+    def assignment(self, assignment: Assignment) -> None:
+        self._shared.assignment = assignment
+
+    def of_arm(self, name: str) -> "ModelBundle":
+        """It stays the same object until the arm's settings or its ranker are replaced.
+
+        An arm that is external, or that cannot be served here, raises KeyError.
+        """
+        return self if name == CONTROL_ARM else self.arms[name]
+
+    def with_ranker(self, settings: Settings, model: Model) -> Self:
+        """An arm's bundle, which shares the items, UniRec and the version with this one."""
+        arm = copy.copy(self)
+        arm.settings, arm.model, arm.arms = settings, model, {}
+        return arm
 
     def tables(self) -> dict[str, Table]:
         return {

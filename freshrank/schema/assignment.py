@@ -6,6 +6,7 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 CONTROL_ARM = "control"  # the top level's settings, which serve whoever no other arm does
 BUCKETS = 10_000  # users are hashed to these, so a share is a whole number of them
@@ -50,6 +51,14 @@ class Assignment(msgspec.Struct, frozen=True):
             for start, stop in self.reserved.get(name, ()):
                 owners[start:stop] = name
         return owners
+
+    def arm_of(self, user: str) -> str:
+        key = xxh3_64_intdigest(user.encode()) >> 1  # as `events.key_of`, which loads Numba
+        bucket = buckets_of(np.array(key))
+        for name in () if self.promoted else self.serving:
+            if any(start <= bucket < stop for start, stop in self.reserved.get(name, ())):
+                return name
+        return self.promoted or CONTROL_ARM
 
 
 def _spans(is_own: NDArray[np.bool_]) -> Spans:

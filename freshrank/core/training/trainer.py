@@ -17,6 +17,7 @@ from freshrank.core.training.labels.guard import LabelGuard
 from freshrank.core.training.labels.holding import LEARNED, Released
 from freshrank.core.training.open_impressions import OpenImpressions, Shown
 from freshrank.core.training.progress import Learned, Tally
+from freshrank.core.training.roster import Roster
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, flatten, take, unflatten
 from freshrank.kernels.key_index import MISSING, KeyIndex
@@ -53,6 +54,7 @@ class Trainer:
             self.bundle.unirec.read_attributes_from(catalogue.attributes)
         self.teach: Teach = teach  # a replay puts its own here, to ask more of the ranker
         self.tally = Tally()
+        self.roster = Roster()
         self.open = OpenImpressions()
         self.guard = LabelGuard(settings.window, settings.horizon, heads)
         self._pending = pending.PendingFeedback(heads)

@@ -6,8 +6,10 @@ from freshrank.core.fingerprint import Fingerprint
 from freshrank.core.fit.lookalikes import Lookalike
 from freshrank.core.serving.outdating import Outdated
 from freshrank.core.training.progress import Cursor, Tally
+from freshrank.core.training.roster import Roster
 from freshrank.migration import models as migration
 from freshrank.runtime.notice import Notice
+from freshrank.schema.assignment import Assignment
 from freshrank.schema.formats import CONTROL
 from freshrank.streams.topics.reports import Report
 
@@ -71,6 +73,8 @@ class TrainerReport(Report):
     lookalikes: list[Lookalike] = []  # among the items' attributes
     stalls: list[str] = []  # what holds it up now, each as a sentence
     notices: list[Notice] = []  # the latest few
+    roster: Roster = msgspec.field(default_factory=Roster)
+    assignment: Assignment = Assignment()  # of the last version
 
     @staticmethod
     def decode(raw: bytes | None, topic: str) -> "TrainerReport":
