@@ -31,10 +31,14 @@ def looks_like_seconds(ts: float, now_ms: int) -> bool:
 
 
 class Candidate(Struct, frozen=True, omit_defaults=True, gc=False):
-    """An item with `features` that hold for this showing alone, such as a retrieval score."""
+    """An item with `features` that hold for this showing alone, such as a retrieval score.
+
+    `propensity` is the chance with which it took its position. Only `evaluate` reads that.
+    """
 
     item: Id
     features: Attributes | None = None
+    propensity: float | None = None
 
     def __str__(self) -> str:
         return str(self.item)
@@ -53,6 +57,7 @@ class Impression(Struct, frozen=True, omit_defaults=True, gc=False):
     ts: Timestamp | None = None
     id: Id | None = None
     context: Attributes | None = None
+    propensity: float | None = None  # of the one `item`
 
 
 class Feedback(Struct, frozen=True, omit_defaults=True, gc=False):

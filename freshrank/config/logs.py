@@ -25,7 +25,7 @@ EVENT_FIELDS = (
     "value",
     "undo",
 )
-_FIELDS = (*dict.fromkeys(FLAT_FIELDS + EVENT_FIELDS), "item_key", "user_key")
+_FIELDS = (*dict.fromkeys(FLAT_FIELDS + EVENT_FIELDS), "propensity", "item_key", "user_key")
 
 _IN_PYTHON = {
     "--column": 'Learner(log={"columns": {FIELD: NAME}})',

@@ -102,6 +102,8 @@ class Impressions(_Event, _Source):
     """The path to an object, or a table of names and paths."""
     features: _Values | None = None
     """The same for each shown item's own features, such as `{ score = "cards[].score" }`."""
+    propensity: _Paths | None = None
+    """The path to each shown item's chance of its position, such as `cards[].p`, for `evaluate`."""
 
 
 class Feedback(_Event, _Source):

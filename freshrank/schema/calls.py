@@ -21,6 +21,7 @@ from freshrank.messages import (
     Feedback,
     Impression,
     ItemUpdate,
+    ScoredItem,
     UserUpdate,
     Value,
     count_values,
@@ -32,7 +33,7 @@ from freshrank.schema.spelling import normal_name
 Id = str | int | np.integer[Any]
 Time = int | float | np.number[Any] | datetime | np.datetime64
 Attributes = Mapping[str, Value | Sequence[Value]]
-Entry = Id | Candidate | Mapping[str, Any]
+Entry = Id | Candidate | ScoredItem | Mapping[str, Any]
 Message = Impression | Feedback | Action | ItemUpdate | UserUpdate
 Topic = Literal["impressions", "clicks", "dislikes", "actions", "items", "users"]
 
@@ -62,13 +63,15 @@ class EventCalls(ABC):
     ) -> None:
         """`user` was shown `items` in this order, or one item at a `position` counted from 0.
 
-        An item may be `{"item": "a", "features": {"retrieval_score": 0.9}}`.
+        An item may be `{"item": "a", "features": {"retrieval_score": 0.9}}`. An entry of one
+        of freshrank's lists can be given as it is, and then keeps its `propensity`.
         """
         shown = as_list(items)
         if not shown:
             raise InvalidEventError("an impression needs at least one item")
         if position is not None and len(shown) > 1:
             raise InvalidEventError("position is for one item; in a list, the order gives it")
+        shown = [_as_sent(one) if isinstance(one, ScoredItem) else one for one in shown]
         is_one_id = position is not None and not isinstance(shown[0], Candidate | Mapping)
         slate = {"position": position} | ({"item": shown[0]} if is_one_id else {"items": shown})
         self._send("impressions", Impression, ts, user=user, id=id, context=context, **slate)
@@ -184,6 +187,7 @@ class EventCalls(ABC):
         elif isinstance(message, Impression):
             self._check_values("context", message.context)
             check_features(message.items or ())
+            _check_propensities(message)
         elif not isinstance(message, Feedback):
             self._check_values(topic.removesuffix("s"), message.attributes)
         self._accept(topic, message, encoded)
@@ -218,6 +222,22 @@ def check_features(entries: Iterable[object]) -> None:
         if isinstance(entry, Candidate) and (count := count_values(entry.features)) > MAX_VALUES:
             raise InvalidEventError(
                 f"the features of {entry.item!r} have {count} values, and the limit is {MAX_VALUES}"
+            )
+
+
+def _as_sent(entry: ScoredItem) -> str | Candidate:
+    chance = entry.propensity
+    return entry.item if chance is None else Candidate(entry.item, propensity=chance)
+
+
+def _check_propensities(impression: Impression) -> None:
+    if impression.items and impression.propensity is not None:
+        raise InvalidEventError("propensity is for one item; in a list, give each entry its own")
+    for one in (impression, *(x for x in impression.items or () if isinstance(x, Candidate))):
+        if one.propensity is not None and not 0 < one.propensity <= 1:
+            raise InvalidEventError(
+                f"the propensity of {one.item!r} must be above 0 and at most 1, "
+                f"not {one.propensity}"
             )
 
 

@@ -15,7 +15,8 @@ Paths = tuple[str, ...]  # the first that has a value counts
 Values = tuple[tuple[str, Paths], ...]  # by name; under "", an object whose fields all count
 
 KEY, TOPIC, WHOLE = "@key", "@topic", "@value"
-_FIELDS = ("user", "item", "items", "position", "ts", "id", "impression", "type", "value")
+_FIELDS: Paths = ("user", "item", "items", "position", "ts", "id", "impression", "type", "value")
+_FIELDS += ("propensity",)  # which only `evaluate` reads
 
 
 class Section(NamedTuple):
