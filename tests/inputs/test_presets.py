@@ -121,13 +121,14 @@ SEGMENT = [
 
 
 @pytest.mark.parametrize("form", ["segment", "rudderstack"])
-def test_segments_lists_and_views_are_impressions(form):
+def test_segments_lists_are_impressions_and_a_products_own_page_is_none(form):
     for records in (SEGMENT, [{"batch": SEGMENT}]):
         log = read_log(save(records), flags(form))
-        assert events(log, IMPRESSION, "item", "position") == [("a", 2), ("b", 3), ("c", -1)]
-        assert (events(log, CLICK), log.unmapped, log.misfits) == ([("an", "b")], 1, [])
+        assert events(log, IMPRESSION, "item", "position") == [("a", 2), ("b", 3)]
+        assert (events(log, CLICK), log.unmapped, log.misfits) == ([("an", "b")], 2, [])
     assert log.contexts[0] == {"event": "Product List Viewed", "locale": "en"}
-    assert read_log("log", flags(form, types="Product Viewed=ignore")).counts == (2, 1, 0)
+    assert read_log("log", flags(form, types="Product Viewed=impression")).counts == (3, 1, 0)
+    assert read_log("log", flags(form, types="Product Viewed=click")).counts == (2, 2, 0)
 
 
 def test_flags_alone_can_describe_segments_events():
@@ -156,9 +157,9 @@ def test_a_click_may_carry_its_slate_and_is_learned_on_that_one():
     event = {"eventType": "click", "itemId": "b", "sentAt": T, "impression": ["a", "b"]}
     put = save([{"trackingId": "t", "sessionId": "s", "eventList": [event]}])
     assert learned(put, flags("personalize")) == (2, 1, [0, 1])
-    items = save("ITEM_ID,GENRES,PRICE\n11,a|b,2.5\n", "items")
+    items = save(f"ITEM_ID,GENRES,PRICE,CREATION_TIMESTAMP\n11,a|b,2.5,{T}\n", "items")
     assert read_attributes(items, "item", flags("personalize")) == {
-        "11": {"genres": ["a", "b"], "price": 2.5}
+        "11": {"genres": ["a", "b"], "price": 2.5, "published": T}
     }
 
 
@@ -203,6 +204,12 @@ OWN = "user=user_id:token,item=item_id:token,ts=timestamp:float,click=rating:flo
 def test_a_comparison_turns_a_rating_into_labels(text, given, clicks, dislikes):
     rows = read_log(save(text), flags(*given)).rows
     assert (rows["click"].to_list(), rows["dislike"].to_list()) == (clicks, dislikes)
+
+
+@pytest.mark.parametrize("rating", [-1, 8])
+def test_a_rating_on_another_scale_than_recboles_usual_one_is_refused(rating):
+    with pytest.raises(FreshrankError, match=r"line 5.*from 0 to 5"):
+        read_log(save(f"{RECBOLE}4\t11\t{rating}\t891717744\n"), flags("recbole"))
 
 
 def test_recboles_attribute_files_have_their_types_in_the_header():
