@@ -19,6 +19,7 @@ class Number(NamedTuple):
     above: float = -math.inf
     at_most: float = math.inf
     may_be_empty: bool = False  # an empty cell is then NaN
+    is_withheld: bool = False  # from the context and the features, even if it is mapped there
 
     @property
     def form(self) -> str:

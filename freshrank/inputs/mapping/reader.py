@@ -14,7 +14,7 @@ from freshrank.inputs.mapping.numbers import Number, read_number
 from freshrank.inputs.mapping.rows import ITEM, NUMBER, Mapped, complete, decoded, link_own_feedback
 from freshrank.inputs.mapping.slates import MISFIT, each_items_own, spread
 from freshrank.inputs.mapping.tally import Tally
-from freshrank.inputs.mapping.values import NESTED, Named, ValueReader, columns_of
+from freshrank.inputs.mapping.values import NESTED, Named, ValueReader, columns_of, without
 from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.events import IMPRESSION, PROFILE, kind_and_key
 from freshrank.schema.heads import BUILT_IN, Heads
@@ -282,6 +282,8 @@ class _Reading:
         declared: Declared,
     ) -> pl.DataFrame:
         """Add a column of indices into the objects."""
+        hidden = [path for one in self._numbers if one.is_withheld for path in one.paths]
+        columns, withheld = without(columns, hidden if section.role == "impressions" else ())
         if not columns or rows.is_empty():
             return rows
         for one in columns:
@@ -298,6 +300,10 @@ class _Reading:
 
         reader = ValueReader(declared, self._mapping.is_tabular, self._tally.lengths)
         objects, codes = reader.read(self._batch, columns, rows["record"], left_out)
+        if withheld:
+            objects = [
+                {x: y for x, y in one.items() if x.lower() not in withheld} for one in objects
+            ]
         indices = pl.Series(name, codes + len(self._objects), pl.UInt32)
         self._objects += (msgspec.json.encode(one, order="sorted").decode() for one in objects)
         return rows.with_columns(indices)

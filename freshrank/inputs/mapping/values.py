@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from freshrank.config.mapping import WHOLE, Values
+from freshrank.config.mapping.paths import MATCHING
 from freshrank.inputs.mapping.batch import Batch, Column, as_json, as_list, taken
 from freshrank.kernels.columns import Array
 from freshrank.kernels.key_index import numbered
@@ -47,6 +48,19 @@ def columns_of(batch: Batch, values: Values, used: Collection[str]) -> Iterator[
                 if own not in used and not is_apart and (column := batch.find((own,))) is not None:
                     inner = _RECBOLE_TYPE.sub("", inner)
                     yield Named(f"{name}.{inner}" if name else inner, batch.header(own), column)
+
+
+def without(columns: list[Named], paths: Collection[str]) -> tuple[list[Named], set[str]]:
+    """The columns that are not at these paths, and the names, in lower case, of the values in
+    their objects that are."""
+    places, kept, names = [path.partition(MATCHING)[0].lower() for path in paths], [], set()
+    for one in columns:
+        header = one.header.partition(MATCHING)[0].lower()
+        if not any(f"{place}[".startswith(f"{header}[") for place in places):
+            kept.append(one)
+            for inner in filter(None, (f".{x}".partition(f".{header}.")[2] for x in places)):
+                names.add(f"{one.name.lower()}.{inner}" if one.name else inner)
+    return kept, names
 
 
 class ValueReader:

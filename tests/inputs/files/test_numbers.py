@@ -97,3 +97,35 @@ def test_an_empty_cell_is_nan_if_that_is_allowed(save, text):
 def test_a_bad_number_is_refused_with_its_line(save, text, options, message):
     with pytest.raises(FreshrankError, match=message):
         by_item(save(text), **options)
+
+
+def shown(**fields):
+    row = {"type": "impression", "user": "ann", "ts": T} | fields
+    return json.dumps(row) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "path", "context"),
+    [
+        (f"user,item,ts,click,S,context.tab\nann,a,{T},1,0.5,x\n", "s", ["S"]),
+        (f"user,item,ts,click,Context.S,context.tab\nann,a,{T},1,0.5,x\n", "context.s", []),
+        (f"user,item,ts,click,features.s,features.tab\nann,a,{T},1,0.5,x\n", "features.S", []),
+        (shown(item="a", context={"s": 0.5, "tab": "x"}), "context.s", []),
+        (shown(items=["a"], features={"s": [0.5], "tab": ["x"]}), "features.s", []),
+        (
+            shown(items=[{"item": "a", "features": {"s": 0.5, "tab": "x"}}]),
+            "items[].features.s",
+            [],
+        ),
+    ],
+)
+def test_a_withheld_number_leaves_the_context_and_the_features(save, text, path, context):
+    def learned(**options):
+        log = read_log(save(text), None, context, [Number("--baseline", (path,), **options)])
+        assert log.numbers("--baseline").tolist() == [0.5]
+        (events,) = log.events(0)
+        features = events["features"][0] if "features" in events.columns else "{}"
+        return {*log.contexts[0], *json.loads(features)}
+
+    assert learned() == {"s", "tab"}
+    assert learned(is_withheld=True) == {"tab"}
