@@ -50,6 +50,7 @@ class Point(msgspec.Struct, frozen=True):
     """One moment of the curves. The delays are medians since the point before."""
 
     at_ms: int
+    reported_ms: int  # when the trainer last did, and so the time of its figures
     events: int
     lag: int
     log_loss: float | None
@@ -123,6 +124,7 @@ class Metrics(Collector):
         self.points.append(
             Point(
                 status.at_ms,
+                status.trainer_reported_ms,
                 sum(count for (name, _), count in self._totals.items() if name == "learned"),
                 status.lag,
                 status.log_loss,

@@ -27,6 +27,7 @@ class Status(msgspec.Struct, frozen=True):
     """A whole deployment at one moment. `docs/cli.md` explains each field."""
 
     at_ms: int
+    trainer_reported_ms: int  # 0 if none has
     model: str | None
     model_version: int
     learned: Learned
@@ -90,7 +91,7 @@ class Status(msgspec.Struct, frozen=True):
 
         `unmapped` has the mapping's own misfits.
         """
-        others |= fit.shares()
+        others = {"trainer_reported_ms": others["at_ms"]} | others | fit.shares()
         overall = tally.summed_log_loss / tally.predictions if tally.predictions else None
         return cls(
             learned=copy.deepcopy(tally.learned),

@@ -60,6 +60,7 @@ def status_of(
         Fit.total([Fit(lookalikes=trainer.lookalikes), *(worker.fit for worker in workers)]),
         router.misfits,
         at_ms=now_ms(),
+        trainer_reported_ms=trainer.written_ms,
         uniform_users=sum(worker.uniform_users for worker in workers),
         items=trainer.items,
         frequent_items=trainer.frequent_items,
