@@ -19,12 +19,14 @@ from freshrank.config import Settings, load_settings
 from freshrank.config.lists import DEFAULT_SURFACE
 from freshrank.errors import FreshrankError, InvalidEventError
 from freshrank.messages import MAX_VALUES, Attributes, DeadLetter, ItemStats, ItemUpdate, Ranking
-from freshrank.schema.calls import EventCalls, Id, Message, Topic
+from freshrank.schema.calls import EventCalls, Id, Message, Topic, well_formed
 from freshrank.schema.declared import Declared
+from freshrank.schema.queries import Inspect
 from freshrank.schema.spelling import normal_name
 from freshrank.streams.kafka.admin import partition_counts
 from freshrank.streams.kafka.reading import Record, read
 from freshrank.streams.kafka.sending import Sender
+from freshrank.streams.topics.assignment_watch import AssignmentWatch
 from freshrank.streams.topics.layout import topics_for_client
 
 __all__ = ["Client", "InvalidEventError"]
@@ -53,6 +55,7 @@ class Client(EventCalls):
             self.settings = load_settings(**dict(kafka, prefix=prefix))
         self.topics = topics_for_client(self.settings)
         self._sender = Sender(self.settings)
+        self._assignment = AssignmentWatch(self.settings)
 
     def __enter__(self) -> Self:
         return self
@@ -66,7 +69,16 @@ class Client(EventCalls):
 
     def close(self) -> None:
         """Flush and disconnect."""
+        self._assignment.close()
         self._sender.close()
+
+    def arm(self, user: Id) -> str:
+        """The name of any user's arm, known or not. Without arms it is `control`.
+
+        Only the first call waits for Kafka. From then on, a thread follows changes to the split.
+        """
+        question, _ = well_formed(Inspect, {"user": user}, "request")
+        return self._assignment.get().arm_of(str(question.user))
 
     def scores(
         self,

@@ -160,7 +160,8 @@ class ScoredItem(Struct, frozen=True, omit_defaults=True, gc=False):
 class Ranking(Struct, frozen=True, omit_defaults=True):
     """One user's list, best first. `as_of` is the time of the newest event it reflects.
 
-    Where arms are set, `arm` names the user's.
+    Where arms are set, `arm` names the one that made it. If that is `external`, your own system
+    serves the user, and there are no `items`.
     """
 
     user: str
@@ -168,6 +169,7 @@ class Ranking(Struct, frozen=True, omit_defaults=True):
     model_version: int
     as_of: int
     arm: str | None = None
+    external: bool = False
 
 
 class ItemStats(Struct, frozen=True, rename={"frequency_class": "class"}):

@@ -51,4 +51,6 @@ def _line(ranking: Ranking) -> str:
     listed = [f"{scored.item} {scored.score:.3f}" for scored in ranking.items[:_SHOWN]]
     if len(ranking.items) > _SHOWN:
         listed.append(f"and {len(ranking.items) - _SHOWN} more")
-    return f"{ranking.user or 'anyone'} (model {ranking.model_version}): {', '.join(listed)}"
+    arm = f"arm {ranking.arm}, " if ranking.arm else ""
+    held = "served by your own system" if ranking.external else ", ".join(listed)
+    return f"{ranking.user or 'anyone'} ({arm}model {ranking.model_version}): {held}"

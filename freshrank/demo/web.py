@@ -15,6 +15,7 @@ from freshrank.demo.loop import InProcess, demo_world, play
 from freshrank.demo.simulation import Activity, Feed
 from freshrank.messages import MAX_SLATE, Feedback, Id, Impression
 from freshrank.runtime.executor import SerialExecutor
+from freshrank.schema.assignment import Assignment
 from freshrank.schema.queries import Answer, Question, Ranked, Recommend
 from freshrank.web.operations import Operation, read_body
 from freshrank.web.replies import reply
@@ -43,6 +44,9 @@ class Playground:
 
     def unready(self) -> None:
         return None
+
+    def assignment(self) -> Assignment:
+        return self._service.engine.trainer.bundle.assignment
 
     async def answer(self, question: Question, *, explain: bool) -> Answer:
         engine = self._service.engine

@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 
 from freshrank.config import Settings
+from freshrank.core.serving.arms import Arms
 from freshrank.core.serving.list_request import ListRequest
 from freshrank.core.serving.outdating import Outdated, Outdating
 from freshrank.core.serving.queue import Cause, ScoringQueue, choose
-from freshrank.core.serving.scorer import Scorer
 from freshrank.core.serving.upkeep import Features, ListKeeper, as_published
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import Array, take
@@ -39,7 +39,7 @@ class Serving(NamedTuple):
     """The parts of the shell that lists are made with."""
 
     catalogue: Catalogue
-    scorer: Scorer
+    arms: Arms
     features: Features
     rank: Callable[[Sequence[str], ListRequest], list[Ranking]]
 
@@ -123,8 +123,8 @@ class SurfaceLists:
 
     def __init__(self, settings: Settings, surface: str, serving: Serving, clock: int) -> None:
         cap = MAX_ENTRIES // settings.all_surfaces[surface].top_k
-        catalogue, scorer, features, _ = self._serving = serving
-        self.keeper = ListKeeper(settings, surface, cap, catalogue, lambda: scorer, features)
+        catalogue, arms, features, _ = self._serving = serving
+        self.keeper = ListKeeper(settings, surface, cap, catalogue, lambda: arms, features)
         self._request = ListRequest(surface)
         self._lists: dict[str, tuple[Ranking, int]] = {}
         self._queue = ScoringQueue()
@@ -151,11 +151,16 @@ class SurfaceLists:
             self._make(self.keeper.pop_due(version, seconds, waiting), clock)
 
     def get(self, user: str, clock: int, version: int) -> Ranking | None:
-        """The user's own list, or else the default list, if there is any item to put in it."""
+        """The user's own list, or else the default list, if there is any item to put in it.
+
+        An external arm's user has their marker, even before their first event.
+        """
         self._mend(clock)
         is_missing = user not in self._lists
         if user in self._queue or (is_missing and self._deserves_list(user)):
             self._make([user], clock)
+        if user not in self._lists and self._serving.arms.split.of(user).is_external:
+            return as_published(*self._serving.rank([user], self._request))
         found = self._lists[user][0] if user in self._lists else self._default_list(clock, version)
         return found and msgspec.structs.replace(found, items=found.items.copy())
 
@@ -202,10 +207,10 @@ class SurfaceLists:
         return bool(self.keeper.deserve_lists(self._serving.features([user]))[0])
 
     def _default_list(self, clock: int, version: int) -> Ranking | None:
-        catalogue, scorer, *_ = self._serving
-        state = clock, version, catalogue.changes.count
-        if not scorer.knows_items:
+        catalogue, arms, *_ = self._serving
+        state = clock, version, catalogue.changes.count, arms.split
+        if not arms.knows_items:
             return None
         if self._default is None or self._default[0] != state:
-            self._default = state, scorer.default_list(clock, self._request)
+            self._default = state, arms.default_list(clock, self._request)
         return self._default[1]

@@ -85,7 +85,8 @@ class QuestionCalls(calls.EventCalls):
         options = {"surface": surface, "context": context, "anchor": anchor, "where": where}
         question = _question(Recommend, user=user, k=k, exclude=served, **options)
         answer = self._answer(question, Ranked, explain=explain)
-        return Ranking(answer.user, answer.items, answer.model_version, answer.as_of or 0)
+        made = answer.user, answer.items, answer.model_version, answer.as_of or 0
+        return Ranking(*made, answer.arm, answer.external)
 
     def published(self, user: Id, surface: str = DEFAULT_SURFACE) -> Ranking | None:
         """The list that would now wait for this user on the surface's topic.
@@ -131,6 +132,12 @@ class QuestionCalls(calls.EventCalls):
     def inspect(self, user: Id) -> UserState:
         """What the models see of this user: their latest clicks, dislikes and unclicks."""
         return self._answer(_question(Inspect, user=user), UserState)
+
+    def arm(self, user: Id) -> str:
+        """The name of any user's arm, known or not. Without arms it is `control`."""
+        name = str(_question(Inspect, user=user).user)
+        with self._lock:
+            return self.shell.trainer.bundle.assignment.arm_of(name)
 
     def similar(
         self,

@@ -15,9 +15,8 @@ from freshrank.core.fit.lookalikes import SAMPLE
 from freshrank.core.fit.meter import LiveMeter, RecentValues
 from freshrank.core.joining.merge import in_order
 from freshrank.core.joining.partition import Partition
+from freshrank.core.serving.arms import Arms
 from freshrank.core.serving.list_request import DEFAULT, ListRequest
-from freshrank.core.serving.request_handler import RequestHandler
-from freshrank.core.serving.scorer import Scorer
 from freshrank.core.training import checkpoint
 from freshrank.core.training.trainer import Predictions, Trainer
 from freshrank.embedded import earlier_models
@@ -49,10 +48,9 @@ class Embedded:
         self.catalogue = Catalogue(settings.max_catalogue, settings.declared)
         self.listings = Listings(self.catalogue, settings.max_catalogue, lambda: self.clock)
         self.trainer = Trainer(settings, self.catalogue)
-        self._scorer = Scorer(settings, self.trainer.bundle, self.catalogue)
-        self._handler = RequestHandler(self.trainer.bundle, self.catalogue, self._scorer)
+        self._arms = Arms(self.trainer.bundle, self.catalogue)
         self.inbox = Inbox(settings.heads, settings.declared)
-        serving = Serving(self.catalogue, self._scorer, self._serving_features, self.rank)
+        serving = Serving(self.catalogue, self._arms, self._serving_features, self.rank)
         self.lists = PublishedLists(settings, serving)
         self.last_row_ms = 0  # a log must not begin before this
         self.last_logs: list[str] = []  # the digests of logs that lie wholly in that instant
@@ -184,7 +182,7 @@ class Embedded:
         return self.trainer.learn(examples)
 
     def rank(self, users: Sequence[str], request: ListRequest = DEFAULT) -> list[Ranking]:
-        rankings = self._scorer.rank(users, self._serving_features(users), request)
+        rankings = self._arms.rank(users, self._serving_features(users), request)
         self.partition.served.note(rankings)
         return rankings
 
@@ -194,9 +192,9 @@ class Embedded:
 
     def answer(self, question: Question, *, explain: bool = False) -> Answer:
         if isinstance(question, FindSimilar):
-            return self._handler.similar(question, self.clock)
+            return self._arms.similar(question, self.clock)
         features = self.partition.serving_features([str(question.user)])
-        answer = self._handler.answer(question, features, explain=explain)
+        answer = self._arms.answer(question, features, explain=explain)
         if isinstance(answer, Ranked):
             self.partition.served.note([answer])
         return answer
@@ -221,7 +219,7 @@ class Embedded:
             dropped_updates=bundle.dropped_updates(),
             click_outage=trainer.guard.ongoing,
             lag=self.inbox.rows,
-            stalls=trainer.stalls() + self._scorer.stalls,
+            stalls=trainer.stalls() + self._arms.stalls,
         )
 
     def save_users(self) -> None:

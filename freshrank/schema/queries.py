@@ -73,13 +73,19 @@ class Dropped(Struct, frozen=True):
 
 
 class Ranked(Struct, frozen=True, omit_defaults=True):
-    """A list, best first. `as_of` is the newest event it reflects; null for an unknown user."""
+    """A list, best first. `as_of` is the newest event it reflects; null for an unknown user.
+
+    Where arms are set, `arm` names the one that made it. If that is `external`, your own system
+    serves the user, and there are no `items`.
+    """
 
     user: str
     items: list[ScoredItem]
     model_version: int
     as_of: int | None
     dropped: list[Dropped] = []
+    arm: str | None = None
+    external: bool = False
 
 
 class SequenceEntry(Struct, frozen=True):
@@ -92,11 +98,11 @@ class SequenceEntry(Struct, frozen=True):
     age_s: float
 
 
-class UserState(Struct, frozen=True, rename={"user_class": "class"}):
+class UserState(Struct, frozen=True, omit_defaults=True, rename={"user_class": "class"}):
     """What the models see of a user. Each sequence has its newest event first.
 
     `interval_variance` is that of the gaps between clicks, in square seconds; null before the
-    fourth click.
+    fourth click. Where arms are set, `arm` names the user's.
     """
 
     user: str
@@ -107,6 +113,15 @@ class UserState(Struct, frozen=True, rename={"user_class": "class"}):
     interval_variance: float | None
     user_class: Literal["uniform", "non_uniform"]
     blocked_items: int
+    arm: str | None = None
+
+
+class UserArm(Struct, frozen=True):
+    """A user's arm, which is `control` without arms. Your own system serves an `external` one."""
+
+    user: str
+    arm: str
+    external: bool
 
 
 class SimilarItem(Struct, frozen=True):
@@ -116,12 +131,16 @@ class SimilarItem(Struct, frozen=True):
     similarity: float
 
 
-class SimilarItems(Struct, frozen=True):
-    """The items that are most like `item`, the nearest first."""
+class SimilarItems(Struct, frozen=True, omit_defaults=True):
+    """The items that are most like `item`, the nearest first.
+
+    Where arms are set, `arm` names the one whose rules they keep.
+    """
 
     item: str
     items: list[SimilarItem]
     model_version: int
+    arm: str | None = None
 
 
 Answer = Ranked | UserState | SimilarItems

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import kernel
 from freshrank.kernels.key_queue import KeyQueue
 from freshrank.kernels.keysets import cell_of, cells_for
-from freshrank.schema.events import keys_of
+from freshrank.schema.assignment import CONTROL_ARM
+from freshrank.schema.events import key_of, keys_of
 
 LIST = np.dtype(
     [
@@ -21,9 +23,19 @@ LIST = np.dtype(
         ("due", "<i8"),  # when it is next worth making anew
         ("changes", "<i8"),  # how many the model and the catalogue had had when it was made
         ("expires", "<i8"),  # when the first of its items passes `max_age`
+        ("arm", "<i4"),  # the `arm_code` of the arm that it names
         ("flags", "u1"),
     ]
 )
+CONTROL_CODE = 0
+
+
+@lru_cache(64)
+def arm_code(name: str | None, external: bool) -> int:
+    """A number for an arm, which is negative for an external one. No name means the control."""
+    if not name or name == CONTROL_ARM:
+        return CONTROL_CODE
+    return (-1 if external else 1) * (key_of(name) % (2**31 - 1) + 1)
 
 
 class Flag(IntEnum):
@@ -34,6 +46,7 @@ class Flag(IntEnum):
     SURPLUS = 4  # it is to be withdrawn
     STALE = 8  # it is worth making anew, whatever its version
     QUEUED = 16  # its user waits for a new one
+    MOVED = 32  # its user is now in another arm than it names
 
 
 class Listed(NamedTuple):
@@ -51,6 +64,7 @@ class Listed(NamedTuple):
         lists["offset"] = offsets
         lists["version"] = [one.model_version for one in rankings]
         lists["as_of"] = [one.as_of for one in rankings]
+        lists["arm"] = [arm_code(one.arm, one.external) for one in rankings]
         sizes = np.array([len(one.items) for one in rankings], np.int64)
         items = keys_of([entry.item for one in rankings for entry in one.items])
         names = [one.user for one in rankings]
@@ -91,6 +105,11 @@ class Published:
     def names(self) -> Array:
         """[rows]: each one's user."""
         return self._names[: len(self._users.used)]
+
+    @property
+    def users(self) -> Array:
+        """[rows]: each one's user, as a key."""
+        return self._users.used
 
     @property
     def live(self) -> Array:

@@ -5,9 +5,11 @@ from itertools import product
 from freshrank.config import Settings
 from freshrank.runtime.http_error import HttpError
 from freshrank.runtime.metrics import Metrics
+from freshrank.schema.assignment import Assignment
 from freshrank.schema.queries import Answer, FindSimilar, Question
 from freshrank.streams.admin.observer import Observer
 from freshrank.streams.kafka.partitioning import partition_of
+from freshrank.streams.topics.assignment_watch import NO_TRAINER_YET
 from freshrank.streams.topics.control import partition_key
 from freshrank.streams.topics.layout import Layout
 from freshrank.streams.trainer.role import TrainerRole
@@ -35,6 +37,13 @@ class Process:
         if cause := next(filter(None, (role.unready() for role in self.roles)), None):
             return cause
         return None if self.metrics.status else "reading where the other workers are"
+
+    def assignment(self) -> Assignment:
+        if not self.metrics.status:  # until then, the report may be an earlier one
+            raise HttpError(503, "this process is still reading the trainer's report")
+        if not (report := self.observer.control.trainer):
+            raise HttpError(503, NO_TRAINER_YET)
+        return report.assignment
 
     async def answer(self, question: Question, *, explain: bool) -> Answer | Elsewhere:
         if isinstance(question, FindSimilar):  # any worker will do; the item spreads the load

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from freshrank.runtime.metrics import Metrics
+from freshrank.schema.assignment import Assignment
 from freshrank.schema.queries import Answer, Question
 
 
@@ -20,6 +21,9 @@ class Backend(Protocol):
 
     def unready(self) -> str | None:
         """Why this process should not be sent requests yet, if it should not."""
+
+    def assignment(self) -> Assignment:
+        """The split of the users into arms. Raises `HttpError` if it is not known yet."""
 
     async def answer(self, question: Question, *, explain: bool) -> Answer | Elsewhere:
         """Raises `HttpError` if no process can answer just now, and `RuleError` for a bad rule."""

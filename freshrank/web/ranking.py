@@ -17,6 +17,7 @@ from freshrank.schema.queries import (
     Ranked,
     Recommend,
     SimilarItems,
+    UserArm,
     UserState,
 )
 from freshrank.web.backend import Backend, Elsewhere
@@ -40,6 +41,7 @@ _BODY_REFUSALS = _REFUSALS | {
     408: "The body came too slowly.",
     413: f"Over {MAX_MESSAGE_BYTES} bytes.",
 }
+_ARM_REFUSALS = {400: "The id is malformed.", 503: "No report of a trainer has been read yet."}
 _RECOMMEND = Recommend("user-001", k=5, exclude=["music-0012"])
 _RANK = Rank("user-001", ["music-0012", "travel-0340", "pets-0555"], {"tab": "home"})
 
@@ -82,6 +84,12 @@ def operations(backend: Backend, forwarder: Forwarder, declared: Declared) -> li
         """The user's three sequences, interval variance and class."""
         return await ask(request, Inspect(_id(request)))
 
+    async def arm(request: web.Request) -> web.Response:
+        """The arm of any user, known or not. It reads no state, and waits for no worker."""
+        name, assignment = _id(request), backend.assignment()
+        found = assignment.arm_of(name)
+        return reply(UserArm(name, found, found in assignment.external))
+
     async def ask(request: web.Request, question: Question) -> web.Response:
         forwarder.check_sender(request)
         context = question.context if isinstance(question, Rank | Recommend) else None
@@ -97,6 +105,7 @@ def operations(backend: Backend, forwarder: Forwarder, declared: Declared) -> li
         Operation("/rank", rank, Ranked, _RANK, [_EXPLAIN], _BODY_REFUSALS),
         Operation("/items/{id}/similar", similar, SimilarItems, None, _SIMILAR, _REFUSALS),
         Operation("/users/{id}/scores", scores, Ranked, None, [_USER, _EXPLAIN], _REFUSALS),
+        Operation("/users/{id}/arm", arm, UserArm, None, [_USER], _ARM_REFUSALS),
         Operation("/users/{id}", user, UserState, None, [_USER], _REFUSALS),
     ]
 

@@ -10,8 +10,8 @@ import pytest
 
 from freshrank import CandidateSource, Learner
 from freshrank.core.bundle import ModelBundle
+from freshrank.core.serving.item_columns import SomeItems
 from freshrank.core.serving.list_request import ListRequest
-from freshrank.core.serving.scorer import Scorer
 from freshrank.core.serving.surfaces import PATIENCE
 from freshrank.kernels import tables
 from freshrank.messages import ItemUpdate
@@ -345,7 +345,7 @@ def test_an_age_outlasts_updates_saving_and_a_compacted_topic(new_learner, tmp_p
     assert not read_items(catalogue, records)
     replica, served = ModelBundle(settings, "cpu"), learner.shell.trainer.bundle.served_tables()
     tables.load(replica.served_tables(), tables.snapshot(served), whole=True)
-    births = Scorer(settings, replica, catalogue).births(keys_of(items))
+    births = SomeItems(replica.items, catalogue, keys_of(items)).births()
     assert (births - START).tolist() == [0, 1, 1, HOUR]
 
 

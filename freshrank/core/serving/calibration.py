@@ -33,6 +33,8 @@ class ServedList(Protocol):
     def items(self) -> Sequence[ScoredItem]: ...
     @property
     def as_of(self) -> int | None: ...
+    @property
+    def external(self) -> bool: ...
 
 
 class _First(NamedTuple):
@@ -67,6 +69,8 @@ class ServedCalibration:
         """These have been published, or given as answers."""
         for served in lists:
             user = key_of(served.user)
+            if served.external:  # what they see next is not from an earlier list of ours
+                self._firsts.pop(user, None)
             if not served.items or user & self._sample_mask:
                 continue
             entry, as_of = served.items[0], BEGINNING if served.as_of is None else served.as_of

@@ -1,7 +1,8 @@
 """Where a list's candidates come from, and how the sources are blended."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -50,9 +51,8 @@ class Candidates:
         items, model = bundle.items, bundle.unirec
         self._eligible = EligibleItems(items, catalogue)
         self._custom = {name: CustomSource(name, own) for name, own in (custom or {}).items()}
-        self._sources: dict[str, Blended] = {}
-        if prescorer := bundle.model.prescorer:
-            self._sources["prescored"] = Blended(Prescored(prescorer, bundle, catalogue), 2.0, 0.5)
+        self._catalogue = catalogue
+        self._sources = self._of_ranker(bundle)
         if model:
             self._sources["unirec"] = Blended(Search(model, items, search or model.options), 1.0)
         self._sources["coclick"] = Blended(Coclicked(items), 0.1)  # UniRec's score has them too
@@ -71,6 +71,13 @@ class Candidates:
     def troubles(self) -> list[str]:
         """A sentence for each source that is failing."""
         return [trouble for source in self._custom.values() if (trouble := source.trouble)]
+
+    def with_ranker(self, bundle: ModelBundle) -> Self:
+        """The very same sources, but for the first pass, which is that of an arm's ranker."""
+        other = copy(self)
+        shared = {name: one for name, one in self._sources.items() if name != "prescored"}
+        other._sources = self._of_ranker(bundle) | shared
+        return other
 
     def catch_up(self, view: ItemView) -> None:
         for blended in self._sources.values():
@@ -96,6 +103,11 @@ class Candidates:
         held = [max(held_for(one.share, count), int(one.share > 0 and count > 1)) for one in parts]
         weights = np.array([one.weight for one in parts])
         return fuse(np.stack(list(found.values()), axis=1), weights, np.array(held), count)
+
+    def _of_ranker(self, bundle: ModelBundle) -> dict[str, Blended]:
+        if not (prescorer := bundle.model.prescorer):
+            return {}
+        return {"prescored": Blended(Prescored(prescorer, bundle, self._catalogue), 2.0, 0.5)}
 
 
 @kernel

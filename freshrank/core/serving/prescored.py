@@ -17,7 +17,9 @@ POOL = 4096  # items. A larger view gives its trending ones, its newest, and a s
 # A view that may serve only one list cannot pay for such a pool. It takes its part of the pool of
 # all items if that part is no smaller than this, and otherwise makes a pool of this size.
 SMALL_POOL = 256
-OPTIMISM = 0.8
+_BOLDER = (
+    4 / 3
+)  # than the `optimism` that orders a list, so as to offer all that it may favour
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Prescored:
         self._prescorer = prescorer
         self._bundle = bundle
         self._catalogue = catalogue
+        settings = bundle.settings
+        self._optimism = _BOLDER * settings.optimism if settings.explore_share else 0.0
 
     def keys(self, query: Query, count: int) -> Array:
         def find(view: ItemView, rows: Array) -> Array:
@@ -62,14 +66,14 @@ class Prescored:
         return self._kept(view, SMALL_POOL, make)
 
     def _kept(self, view: ItemView, size: int, make: Callable[[], Pool]) -> Pool:
-        kept = view.derived((self, size), _Kept)
+        kept = view.derived((self._prescorer, self._optimism, size), _Kept)  # arms may share it
         if kept.pool is None or kept.version != self._bundle.version:
             kept.version, kept.pool = self._bundle.version, make()
         return kept.pool
 
     def _pool(self, view: ItemView, size: int) -> Pool:
         keys = view.keys if len(view) <= size else self._some(view, size)
-        return self._prescorer.pool(keys, self._catalogue.attributes(keys), OPTIMISM)
+        return self._prescorer.pool(keys, self._catalogue.attributes(keys), self._optimism)
 
     def _some(self, view: ItemView, size: int) -> Array:
         """The sample changes with each version, so that every item has its turn."""

@@ -63,6 +63,13 @@ class RequestHandler:
             return self._describe(user, serving.views, as_of, len(serving.excluded.row(0)))
 
         request = ListRequest(_surface_of(question), context=question.context)
+        if isinstance(question, Recommend):
+            exclude = list(map(str, question.exclude or ()))
+            request = replace(request, k=question.k, where=question.where, exclude=exclude)
+        if self._scorer.is_external:
+            self._scorer.check(request)  # a bad request is refused in every arm
+            return Ranked(user, [], self._bundle.version, as_of, external=True)
+
         given: dict[str, Entry] = {}
         dropped: list[Dropped] = []
         if isinstance(question, Rank):
@@ -72,6 +79,7 @@ class RequestHandler:
         else:
             entries = self._recommend(question, serving, request)
         if explain and (first := entries[:MAX_EXPLAINED]):
+            request = ListRequest(request.surface, context=request.context)
             features = features_of([given.get(one.item, one.item) for one in first])
             entries[:MAX_EXPLAINED] = self._explained(user, serving, request, first, features)
         return Ranked(user, entries, self._bundle.version, as_of, dropped)
@@ -103,20 +111,19 @@ class RequestHandler:
     def _recommend(
         self, question: Recommend, serving: ServingFeatures, request: ListRequest
     ) -> list[ScoredItem]:
-        user, exclude = str(question.user), list(map(str, question.exclude or ()))
-        request = replace(request, k=question.k, where=question.where, exclude=exclude)
+        user = str(question.user)
         if question.anchor is None:
             return self._scorer.rank([user], serving, request)[0].items
 
         # Likeness chooses the candidates, since the ranker knows nothing of the anchor.
         self._scorer.check(request)
-        k = question.k or self._bundle.settings.all_surfaces[request.surface].top_k
+        k = question.k or self._scorer.surfaces[request.surface].top_k
         keys, scores = self._related(question.anchor, serving, request, _CHOICE * k)
         close = int(np.count_nonzero(scores >= _CLOSE * scores.max(initial=0)))
         names = self._names(keys[scores > 0][: max(k, close)])
         entries = self._scorer.order_given(serving, names, request)[:k]
         if len(entries) < k:
-            exclude = [*exclude, str(question.anchor)]
+            exclude = [*request.exclude, str(question.anchor)]
             rest = replace(request, k=k - len(entries), exclude=exclude, earlier=names)
             entries += self._scorer.rank([user], serving, rest)[0].items
         return entries
@@ -154,7 +161,7 @@ class RequestHandler:
         batch = scorer.batch(serving, np.zeros_like(keys), keys, request, features)
 
         predict = partial(scorer.predict, request=request)
-        objective = settings.all_surfaces[request.surface].objective
+        objective = scorer.surfaces[request.surface].objective
         scoring = attribution.Scoring(predict, settings.heads, objective, settings.dislike_weight)
         stranger = scorer.nobody(int(serving.views.facts["ts"][0])).views.facts
         level, reasons = attribution.attribute(scoring, batch, count, stages_of(batch, stranger))

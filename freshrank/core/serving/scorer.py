@@ -16,6 +16,7 @@ from freshrank.core.serving.list_request import DEFAULT, ListRequest
 from freshrank.core.serving.objective import entries, score_of
 from freshrank.core.serving.optimism import order_hopefully
 from freshrank.core.serving.retrieval import Query
+from freshrank.core.serving.ruled_view import ItemViews
 from freshrank.core.serving.surface_rules import SurfaceRules
 from freshrank.core.serving.surfaces import Surfaces
 from freshrank.core.serving.varied_lists import narrow, widen
@@ -43,13 +44,31 @@ class Scorer:
     A request with a bad `where` or an unknown surface raises a `RuleError`.
     """
 
-    def __init__(self, settings: Settings, bundle: ModelBundle, catalogue: Catalogue) -> None:
+    is_external = False
+
+    def __init__(
+        self,
+        settings: Settings,
+        bundle: ModelBundle,
+        catalogue: Catalogue,
+        control: "Scorer | None" = None,
+    ) -> None:
+        """An arm's scorer shares all with the `control`'s that depends on no ranker."""
+        self.arm: str | None = None  # what its lists name
+        self.surfaces = settings.all_surfaces
         self._settings = settings
         self._heads = settings.heads
         self._bundle = bundle
         self._catalogue = catalogue
-        self._candidates = Candidates(bundle, catalogue, custom=settings.candidate_sources)
-        self._surfaces = Surfaces(settings, bundle, catalogue, self._candidates.eligible)
+        self._candidates: Candidates
+        self._item_views: ItemViews
+        if control:
+            self._candidates = control._candidates.with_ranker(bundle)
+            self._item_views = control._item_views
+        else:
+            self._candidates = Candidates(bundle, catalogue, custom=settings.candidate_sources)
+            self._item_views = ItemViews(bundle.items, catalogue, self._candidates.eligible)
+        self._surfaces = Surfaces(settings, bundle, catalogue, self._item_views)
 
     @property
     def knows_items(self) -> bool:
@@ -77,7 +96,7 @@ class Scorer:
     def default_list(self, now_ms: int, request: ListRequest = DEFAULT) -> Ranking:
         """The list for anyone who has none. It explores nothing, since everyone would see that."""
         (made,) = self.rank([""], self.nobody(now_ms), request)
-        return Ranking("", made.items, made.model_version, as_of=0)
+        return Ranking("", made.items, made.model_version, 0, self.arm)
 
     def rank(
         self, users: Sequence[str], serving: ServingFeatures, request: ListRequest = DEFAULT
@@ -139,7 +158,7 @@ class Scorer:
         )
         sizes = zip(users, filled.sum(1).tolist(), serving.as_of.tolist(), strict=True)
         return [
-            Ranking(user, list(islice(listed, size)), self._bundle.version, as_of)
+            Ranking(user, list(islice(listed, size)), self._bundle.version, as_of, self.arm)
             for user, size, as_of in sizes
         ]
 
@@ -174,10 +193,6 @@ class Scorer:
     def expiries(self, keys: Array, request: ListRequest = DEFAULT) -> Array:
         """The epoch millisecond from which each item is past `max_age`, or NEVER."""
         return self._surfaces.rules(request).expiries(keys)
-
-    def births(self, keys: Array) -> Array:
-        """The epoch millisecond from which each item's age counts, or NEVER if it is unknown."""
-        return self._surfaces.item_views.table.some(keys).births()
 
     def view(self, serving: ServingFeatures, request: ListRequest = DEFAULT) -> ItemView:
         """The items that pass `where` and `max_age` for one user, until anything next changes."""

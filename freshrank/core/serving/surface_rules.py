@@ -15,7 +15,7 @@ from freshrank.core.serving.variety import Variety
 from freshrank.errors import RuleError
 from freshrank.kernels.columns import Array, Ragged, length, take
 from freshrank.messages import MAX_VALUES, Attributes
-from freshrank.rules.columns import ID, field_bits, words_of
+from freshrank.rules.columns import ID, MISSING, field_bits, words_of
 from freshrank.rules.evaluation import bound, passing
 from freshrank.rules.recovery import words_in
 from freshrank.rules.tree import Condition, Field, Logic, fields_of, ordered_fields
@@ -52,6 +52,7 @@ class SurfaceRules:
         given = {**surface.context, **(request.context or {})}
         self._context: Attributes = {normal_name(name): value for name, value in given.items()}
         self._rule = _both(surface.where, request.where, catalogue.declared)
+        self._asked = request.where
         self._read = sorted(one for one in fields_of(self._rule) if one.side != "item")
         self.is_personal = bool(self._read or request.where)
         self._ordered = ordered_fields(self._rule)
@@ -76,10 +77,13 @@ class SurfaceRules:
         """Each view that some of the users have, with their rows."""
         max_age, now_ms = self.surface.max_age, int(views.facts["ts"].max())
         is_plain, cached = not max_age and not self.variety, self._item_views.get
-        return [
+        groups = [
             (eligible if rule is True and is_plain else cached(rule, max_age, now_ms), rows)
             for rule, rows in self._by_rule(views)
         ]
+        if self._asked and len(eligible) and not any(len(view) for view, _ in groups):
+            self._check_spelling()
+        return groups
 
     def excluded(self, serving: ServingFeatures) -> Ragged:
         """The keys that each user must not be offered, whatever their view holds."""
@@ -132,6 +136,13 @@ class SurfaceRules:
             for field in self._read
             if field_bits(field) not in (fields[~is_text] if field in self._ordered else fields)
         ]
+
+    def _check_spelling(self) -> None:
+        """No item passes the request's `where`. A misspelt name must not look like no match."""
+        table = self._item_views.table
+        for field in sorted(fields_of(condition_of(self._asked))):
+            if field.side == "item" and (table.column(field).identities == MISSING).all():
+                raise RuleError(f"where: no item has {field}; check its spelling")
 
     def _spent(self, exposure: Array, *, given: bool = False) -> Array:
         """For each EXPOSURE, the rule that it breaks, as int8."""

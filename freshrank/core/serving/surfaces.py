@@ -7,7 +7,6 @@ import numpy as np
 from freshrank.config import Settings
 from freshrank.config.lists import DEFAULT_SURFACE, Surface
 from freshrank.core.bundle import ModelBundle
-from freshrank.core.serving.eligibility import EligibleItems
 from freshrank.core.serving.list_request import DEFAULT, ListRequest
 from freshrank.core.serving.retrieval import Query
 from freshrank.core.serving.ruled_view import ItemViews
@@ -25,13 +24,13 @@ class Surfaces:
     """Gives the rules for each request. All of them share one cache of views."""
 
     def __init__(
-        self, settings: Settings, bundle: ModelBundle, catalogue: Catalogue, eligible: EligibleItems
+        self, settings: Settings, bundle: ModelBundle, catalogue: Catalogue, item_views: ItemViews
     ) -> None:
         self._settings = settings
         self._bundle = bundle
         self._catalogue = catalogue
         self._surfaces = settings.all_surfaces
-        self.item_views = ItemViews(bundle.items, catalogue, eligible)
+        self.item_views = item_views
         self._plain = {name: self._rules(ListRequest(name)) for name in self._surfaces}
         self._last = DEFAULT, self._plain[DEFAULT_SURFACE]
         self._fields = {name: own.item_fields for name, own in self._surfaces.items()}

@@ -8,9 +8,11 @@ import numpy as np
 
 from freshrank.config import Settings
 from freshrank.config.lists import Surface
+from freshrank.core.serving.arms import Arms
 from freshrank.core.serving.list_request import Breach, ListRequest
 from freshrank.core.serving.refreshing import Schedule, idle_until
 from freshrank.core.serving.scorer import Scorer
+from freshrank.core.serving.split import Split
 from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.messages import Ranking
 from freshrank.schema.events import BEGINNING, NEVER, keys_of
@@ -44,6 +46,9 @@ class ListKeeper:
     A *newcomer* has attributes and no event yet. The default list serves them, unless a rule reads
     the user: then they need their own, whose `as_of` is 0. They are idle from their first list on.
 
+    A list is held to the rules of the arm that it names. If its user has *moved* to another arm,
+    it is stale, and stands until the new one comes. An external arm's marker needs only that.
+
     All lists of a surface that is no longer published are withdrawn.
     """
 
@@ -53,27 +58,26 @@ class ListKeeper:
         surface: str,
         cap: int,
         catalogue: Catalogue,
-        scorer: Callable[[], Scorer],
+        arms: Callable[[], Arms],
         features: Features,
     ) -> None:
         self.is_retired = surface not in settings.published_surfaces
         self.index = Published(0 if self.is_retired else cap)
         self.now_ms = BEGINNING  # the serving time
         self.may_have_unfit = self.may_have_stale = False
-        rules = settings.all_surfaces.get(surface, Surface())
-        self._top_k, self._max_age = rules.top_k, rules.max_age
-        self._reads_user, self._reads_items = rules.reads_user, bool(rules.item_fields)
-        self.lists_newcomers = any(
-            one.publish and one.reads_user for one in settings.all_surfaces.values()
-        )
         self._request = ListRequest(surface)
-        self._catalogue, self._scorer, self._features = catalogue, scorer, features
+        self._catalogue, self._arms, self._features = catalogue, arms, features
         self._schedule = Schedule(settings)
         self._users_per_s = settings.list_refresh_rate / len(settings.published_surfaces)
         self._credit = 0.0
         self._outdates = 0
         self._restricted = Reader(catalogue.restricted)
         self._restricted.pop()  # a list that is made or found from now on answers to those
+        self._adopt(arms().split)
+
+    @property
+    def lists_newcomers(self) -> bool:
+        return self._split.lists_newcomers
 
     def deserve_lists(self, features: ServingFeatures) -> Array:
         """Which of these users should have one."""
@@ -87,6 +91,7 @@ class ListKeeper:
         first_ms = np.where(is_dated, before["idle_since"], made_ms)
         lists["idle_since"] = np.where(lists["as_of"] == 0, first_ms, lists["as_of"])
         lists["due"] = self._schedule.first_after(lists["idle_since"], made_ms)
+        lists["due"][_is_marker(lists)] = NEVER
         lists["changes"] = lists["version"] + self._catalogue.changes.count
         self.note_mended(listed)
 
@@ -94,7 +99,7 @@ class ListKeeper:
         """Another process left these, perhaps in a crash or under other rules."""
         if not self.is_retired:
             flags, features = listed.lists["flags"], self._features(listed.names.tolist())
-            breaches = self._scorer().breaches(features, listed.items, self._request)
+            breaches = self._breaches(features, listed)
             flags[listed.count_each(breaches != Breach.NONE) > 0] |= Flag.UNFIT | Flag.PERSONAL
             is_owed = features.as_of > listed.lists["as_of"].clip(min=idle_until(self.now_ms))
             is_owed |= listed.count_each(np.isin(breaches, _UNANSWERED)) > 0
@@ -104,18 +109,19 @@ class ListKeeper:
     def note_mended(self, listed: Listed) -> None:
         """These stand as `mend` left them."""
         lists, items = listed.lists, listed.items
-        lists["expires"] = NEVER
-        if self._max_age:
-            owners = np.arange(len(lists)).repeat(items.sizes)
-            np.minimum.at(
-                lists["expires"], owners, self._scorer().expiries(items.values, self._request)
-            )
+        lists["expires"], split = NEVER, self._follow()
+        for scorer, rows in split.by_code(lists["arm"]) if self._ages else ():
+            own = take(items, rows)
+            expiries = scorer.expiries(own.values, self._request)
+            np.minimum.at(lists["expires"], rows.repeat(own.sizes), expiries)
+        self._flag_moved(listed.users, lists)
         self.index.put(listed)
         self.may_have_unfit |= self.index.is_full or bool((lists["flags"] & Flag.UNFIT).any())
         self.may_have_stale |= bool(self._is_stale(lists).any())
 
     def note_profiles(self, users: Sequence[str]) -> None:
         """These users' attributes have changed."""
+        self._follow()
         if self._reads_user:
             self.recheck(users)
 
@@ -135,8 +141,9 @@ class ListKeeper:
     def scan(self, now_ms: int) -> None:
         """Flag the lists that hold an item which has gone, changed or grown too old."""
         self.now_ms = now_ms
+        self._follow()
         lists, removed = self.index.lists, self._catalogue.removed
-        if self._max_age:
+        if self._ages:
             self._suspect(self.index.live & (lists["expires"] <= now_ms))
         if not self._restricted.is_behind:
             return
@@ -160,12 +167,12 @@ class ListKeeper:
         flags, items = listed.lists["flags"], listed.items
         is_withdrawn, kept = flags & Flag.SURPLUS != 0, np.ones(len(items.values), bool)
         if not is_withdrawn.all():
-            scorer = self._scorer()
+            scorer = self._follow().default
             if self._reads_user or (flags & Flag.PERSONAL).any():
                 features = self._features(listed.names.tolist())
             else:  # which spares reading an idle user's record
                 features = take(scorer.nobody(self.now_ms), np.zeros(len(flags), np.int64))
-            kept = scorer.breaches(features, items, self._request) == Breach.NONE
+            kept = self._breaches(features, listed) == Breach.NONE
         mended = listed._replace(items=Ragged.sized(listed.count_each(kept), items.values[kept]))
         flags &= Flag.STALE | Flag.QUEUED
         flags[self._is_short(mended)] |= Flag.STALE.value
@@ -205,27 +212,73 @@ class ListKeeper:
         lists["due"][rows] = self._schedule.last_until(lists["idle_since"][rows], until_ms)
         return np.asarray(lists["due"][rows])
 
+    def _follow(self) -> Split:
+        """Flag the lists whose users have moved, and those whose arm has other rules now."""
+        before, split = self._split, self._arms().split
+        if split is not before:
+            self._adopt(split)
+            lists = self.index.lists
+            self._flag_moved(self.index.users, lists)
+            self.may_have_stale = True
+            for code in before.scorers.keys() | split.scorers.keys():
+                if vars(self._rules(before.named(code))) != vars(self._rules(split.named(code))):
+                    self._suspect(self.index.live & (lists["arm"] == code), Flag.PERSONAL)
+        return split
+
+    def _adopt(self, split: Split) -> None:
+        self._split, rules = split, list(map(self._rules, split.scorers.values()))
+        self._ages = any(one.max_age for one in rules)
+        self._reads_user = any(one.reads_user for one in rules)
+        self._reads_items = any(one.item_fields for one in rules)
+
+    def _rules(self, scorer: Scorer) -> Surface:
+        return scorer.surfaces.get(self._request.surface) or Surface()
+
+    def _flag_moved(self, users: Array, lists: Array) -> None:
+        has_moved = (lists["arm"] != self._split.codes(users)) & (users != 0)
+        lists["flags"] &= ~np.uint8(Flag.MOVED)
+        lists["flags"][has_moved] |= Flag.MOVED.value
+
+    def _breaches(self, features: ServingFeatures, listed: Listed) -> Array:
+        items, groups = listed.items, self._follow().by_code(listed.lists["arm"])
+        if len(groups) == 1:
+            return groups[0][0].breaches(features, items, self._request)
+        found = np.zeros(len(items.values), np.int8)
+        places = items._replace(values=np.arange(len(found)))
+        for scorer, rows in groups:
+            own = take(features, rows), take(items, rows)
+            found[take(places, rows).values] = scorer.breaches(*own, self._request)
+        return found
+
     def _pop(self, chosen: Array, most: int) -> list[str]:
         rows = self.index.most_recent(chosen, most)
         self.index.lists["flags"][rows] |= Flag.QUEUED.value
         return list(self.index.names[rows])
 
-    def _suspect(self, chosen: Array) -> None:
-        self.index.lists["flags"][chosen] |= Flag.UNFIT.value
+    def _suspect(self, chosen: Array, also: int = 0) -> None:
+        self.index.lists["flags"][chosen] |= Flag.UNFIT | also
         self.may_have_unfit |= bool(chosen.any())
 
     def _is_stale(self, lists: Array) -> Array:
         """And does not yet wait to be made anew."""
-        is_stale = (lists["version"] < self._outdates) | (lists["flags"] & Flag.STALE != 0)
+        is_stale = (lists["version"] < self._outdates) & ~_is_marker(lists)
+        is_stale |= lists["flags"] & (Flag.STALE | Flag.MOVED) != 0
         return np.asarray(is_stale & (lists["flags"] & Flag.QUEUED == 0))
 
     def _is_short(self, listed: Listed) -> Array:
-        is_short = listed.items.sizes < _SHORT_BELOW * self._top_k
-        return np.asarray(is_short & self._is_expected(listed.lists))
+        lists, sizes = listed.lists, listed.items.sizes
+        is_short = np.zeros(len(lists), bool)
+        for scorer, rows in self._split.by_code(lists["arm"]):
+            is_short[rows] = sizes[rows] < _SHORT_BELOW * self._rules(scorer).top_k
+        return np.asarray(is_short & self._is_expected(lists) & ~_is_marker(lists))
 
     def _is_expected(self, lists: Array) -> Array:
         """Whether each one's user may well come."""
         return np.asarray((lists["as_of"] > idle_until(self.now_ms)) | (lists["as_of"] == 0))
+
+
+def _is_marker(lists: Array) -> Array:
+    return np.asarray(lists["arm"] < 0)
 
 
 def as_published(ranking: Ranking) -> Ranking:

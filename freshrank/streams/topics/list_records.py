@@ -22,13 +22,16 @@ class Outline(msgspec.Struct, gc=False):
     items: Annotated[list[_Entry], msgspec.Meta(max_length=MAX_SLATE)]
     model_version: _Word
     as_of: _Word
+    arm: str | None = None
+    external: bool = False
 
 
-class _Verbatim(msgspec.Struct, gc=False):
+class _Verbatim(msgspec.Struct, omit_defaults=True, gc=False):
     user: str
     items: list[msgspec.Raw]
     model_version: int
     as_of: int
+    arm: str | None = None
 
 
 _OUTLINE, _VERBATIM = msgspec.json.Decoder(Outline), msgspec.json.Decoder(_Verbatim)

@@ -8,8 +8,8 @@ from functools import partial
 import msgspec
 
 from freshrank.config import Settings
+from freshrank.core.serving.arms import Arms
 from freshrank.core.serving.list_request import ListRequest
-from freshrank.core.serving.scorer import Scorer
 from freshrank.errors import FreshrankError
 from freshrank.messages import Ranking
 from freshrank.runtime.executor import SerialExecutor
@@ -40,11 +40,11 @@ class DefaultLists:
         self._is_prepared = False
         self._obstacle = self._news = ""
         self._next_at = 0.0
-        self._written: dict[str, tuple[int, list[str]] | None] = {}
+        self._written: dict[str, object] = {}
         self._retired: set[str] = set()
 
-    async def step(self, task: PartitionTask, scorer: Scorer | None) -> None:
-        """With no `scorer`, as when the worker cannot rank, the lists are withdrawn."""
+    async def step(self, task: PartitionTask, arms: Arms | None) -> None:
+        """With no `arms`, as when the worker cannot rank, the lists are withdrawn."""
         self._retired |= task.retired
         if self._news:
             task.announce_once(self._news)
@@ -60,9 +60,9 @@ class DefaultLists:
         self._next_at = time.monotonic() + _EVERY_S
         surfaces = self._settings.published_surfaces
         lists: dict[str, Ranking | None] = dict.fromkeys([*self._retired, *surfaces])
-        if scorer:
+        if arms:
             for name in surfaces:
-                making = partial(scorer.default_list, task.worker_ms(), ListRequest(name))
+                making = partial(arms.default_list, task.worker_ms(), ListRequest(name))
                 lists[name] = await self._executor.take_briefly(making)
         changed = {
             name: own for name, own in lists.items() if _gist(own) != self._written.get(name, ())
@@ -108,5 +108,5 @@ class DefaultLists:
         await self._writer.disconnect()
 
 
-def _gist(ranking: Ranking | None) -> tuple[int, list[str]] | None:
-    return (ranking.model_version, [entry.item for entry in ranking.items]) if ranking else None
+def _gist(ranking: Ranking | None) -> object:
+    return ranking and (ranking.model_version, ranking.arm, [one.item for one in ranking.items])

@@ -58,8 +58,7 @@ class ListTopics:
         if 0 not in tasks:
             await self._default_lists.stop()
         else:
-            scorer = self._serving.scorer() if can_rank else None
-            await self._default_lists.step(tasks[0], scorer)
+            await self._default_lists.step(tasks[0], self._serving.arms() if can_rank else None)
         for name, upkeep in self.published.items():
             # A user who is queued gets a list on every surface, so one of them says who is due.
             await upkeep.step(tasks, assigned, refreshes=name == DEFAULT_SURFACE)

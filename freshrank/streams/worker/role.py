@@ -12,8 +12,7 @@ from pathlib import Path
 from aiokafka import TopicPartition
 
 from freshrank.config import Settings
-from freshrank.core.serving.request_handler import RequestHandler
-from freshrank.core.serving.scorer import Scorer
+from freshrank.core.serving.arms import Arms
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.runtime.http_error import HttpError
 from freshrank.runtime.metrics import Metrics
@@ -60,9 +59,9 @@ class Worker:
         self._catalogue = Catalogue(settings.max_catalogue, settings.declared)
         self._replica = Replica(settings)
         metrics.served_version.set_function(lambda: self._replica.bundle.version)
-        self._serve_replica()
+        self._arms = Arms(self._replica.bundle, self._catalogue)
         self._executor = SerialExecutor()
-        serving = Serving(self._catalogue, self._replica, lambda: self._scorer)
+        serving = Serving(self._catalogue, self._replica, lambda: self._arms)
         self._list_topics = ListTopics(settings, layout, serving, self._executor)
         self._lists = ScorePublisher(
             settings, self._list_topics, self._executor, metrics.feedback_to_list
@@ -106,14 +105,14 @@ class Worker:
 
         def work() -> Answer:
             if isinstance(question, FindSimilar) and self._tasks:  # it needs only their clock
-                return self._handler.similar(question, self._serving_ms())
+                return self._arms.similar(question, self._serving_ms())
             task = self._tasks.get(number)
             if isinstance(question, FindSimilar) or task is None or not task.may_publish:
                 raise HttpError(503, f"partition {number} is being restored")
             if not self._replica.has_ranker and not isinstance(question, Inspect):
                 raise HttpError(503, "this worker lacks the published model's custom ranker")
             features = task.serving_features([str(question.user)])
-            answer = self._handler.answer(question, features, explain=explain)
+            answer = self._arms.answer(question, features, explain=explain)
             if isinstance(answer, Ranked):
                 task.served.note([answer])
             return answer
@@ -158,7 +157,7 @@ class Worker:
             if not self._replica.has_ranker:
                 self._lists.mend_instead(self._tasks.values())
             elif self._knows_items:
-                await self._lists.publish_round(self._tasks.values(), self._scorer)
+                await self._lists.publish_round(self._tasks.values(), self._arms)
             await self._do_chores()
             await self._rest(bundle)
         except KAFKA_TROUBLE as trouble:
@@ -271,7 +270,7 @@ class Worker:
         if items := await self._items.poll():  # the trainer writes their dead letters
             await executor.take_for(len(items), lambda: read_items(self._catalogue, items))
         if items or not self._knows_items:
-            self._knows_items = await executor.take(lambda: self._scorer.knows_items)
+            self._knows_items = await executor.take(lambda: self._arms.knows_items)
 
     async def _read_models(self) -> bool:
         """Return whether a version was loaded."""
@@ -284,22 +283,18 @@ class Worker:
             self._metrics.window_to_weights.stop([closed_ms] if closed_ms else [])
         await self._rereader.follow(self._replica.bundle.settings.declared)
         for task in self._tasks.values():
-            task.model_stalls = self._replica.stalls + self._scorer.stalls
+            task.model_stalls = self._replica.stalls + self._arms.stalls
         if updates:
-            await executor.take(self._scorer.catch_up)
-            self._knows_items = await executor.take_briefly(lambda: self._scorer.knows_items)
+            await executor.take(self._arms.catch_up)
+            self._knows_items = await executor.take_briefly(lambda: self._arms.knows_items)
         return bool(updates)
 
     def _load(self, update: Update) -> None:
         before = self._replica.bundle
         self._replica.load(update)
         if self._replica.bundle is not before:
-            self._serve_replica()
-
-    def _serve_replica(self) -> None:
-        bundle = self._replica.bundle
-        self._scorer = Scorer(bundle.settings, bundle, self._catalogue)
-        self._handler = RequestHandler(bundle, self._catalogue, self._scorer)
+            self._arms = Arms(self._replica.bundle, self._catalogue)
+        self._arms.follow()
 
     async def _read_events(self, bundle: Bundle) -> None:
         def read() -> None:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from freshrank.config import Settings
+from freshrank.core.serving.arm_scorers import ArmFailedError
+from freshrank.core.serving.arms import Arms
 from freshrank.core.serving.list_request import ListRequest
 from freshrank.core.serving.queue import FEEDBACK, IMPRESSIONS, RateLimiter, RoundBudget, choose
 from freshrank.core.serving.scorer import Scorer
@@ -86,14 +89,14 @@ class ScorePublisher:
                     for user in users:
                         queue.note_stale(user)
 
-    async def publish_round(self, tasks: Collection[PartitionTask], scorer: Scorer) -> None:
+    async def publish_round(self, tasks: Collection[PartitionTask], arms: Arms) -> None:
         now = time.monotonic()
         for task in tasks:
             task.inputs.queue.release_shown(now)
         behind_from = min(self._behind_from, now + _BEHIND_AFTER_S)
         self._behind_from = behind_from if _is_behind(tasks) else math.inf
         make = self._limited_round if now >= self._behind_from else self._live_round
-        chosen, made = await make(tasks, scorer)
+        chosen, made = await make(tasks, arms)
         by_task = _by_task(chosen)
         # A process that was frozen while it ranked may have lost its partitions.
         if not chosen or not all(task.may_publish for task, _ in by_task):
@@ -119,7 +122,7 @@ class ScorePublisher:
                     return
 
     async def _live_round(
-        self, tasks: Collection[PartitionTask], scorer: Scorer
+        self, tasks: Collection[PartitionTask], arms: Arms
     ) -> tuple[_Chosen, _Made]:
         if any(task.inputs.queue.has_feedback for task in tasks):
             self._quiet_from = time.monotonic() + _QUIET_AFTER_S
@@ -127,19 +130,19 @@ class ScorePublisher:
         room = self.budget.users_in(_ROUND_WHEN_QUIET_S if is_quiet else _ROUND_WHEN_BUSY_S)
         most, started = -(-_LISTS_IN_A_ROUND // self._each), time.monotonic()
         chosen = self._choose(tasks, most, min(room, most))
-        made = await self._rank(scorer, chosen, _LIVE, self._executor.take_briefly)
+        chosen, made = await self._rank(arms, chosen, _LIVE, self._executor.take_briefly)
         self.budget.note_round(len(chosen), time.monotonic() - started)
         return chosen, made
 
     async def _limited_round(
-        self, tasks: Collection[PartitionTask], scorer: Scorer
+        self, tasks: Collection[PartitionTask], arms: Arms
     ) -> tuple[_Chosen, _Made]:
         started = time.monotonic()
         room = self._limiter.available(started)
         if room < min(_BEHIND.retrieved, self._users_when_behind):
             return [], {}
         chosen = self._choose(tasks, room, room)
-        made = await self._rank(scorer, chosen, _BEHIND, self._executor.take)
+        chosen, made = await self._rank(arms, chosen, _BEHIND, self._executor.take)
         self._limiter.spend(len(chosen), started, time.monotonic())
         return chosen, made
 
@@ -149,7 +152,21 @@ class ScorePublisher:
         chosen = choose({task: task.inputs.queue for task in ready}, most, filled_to)
         return sorted(chosen, key=lambda one: one[0].number)  # so that each task is read once
 
-    async def _rank(self, scorer: Scorer, chosen: _Chosen, jobs: _Jobs, run: _Run) -> _Made:
+    async def _rank(
+        self, arms: Arms, chosen: _Chosen, jobs: _Jobs, run: _Run
+    ) -> tuple[_Chosen, _Made]:
+        """An arm at a time. The users of one that fails stay in their queues, for the control."""
+        served: _Chosen = []
+        made: _Made = {name: [] for name in self._list_topics.published}
+        for scorer, rows in arms.split.by_user([user for _, user in chosen]):
+            own = [chosen[row] for row in rows.tolist()]
+            with suppress(ArmFailedError):
+                for name, rankings in (await self._rank_with(scorer, own, jobs, run)).items():
+                    made[name] += rankings
+                served += own
+        return served, made
+
+    async def _rank_with(self, scorer: Scorer, chosen: _Chosen, jobs: _Jobs, run: _Run) -> _Made:
         """In several jobs, so that a request waits for only one of them."""
         made: _Made = {name: [] for name in self._list_topics.published}
         for some in _evenly(chosen, jobs.retrieved):

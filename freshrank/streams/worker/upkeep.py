@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from freshrank.config import Settings
-from freshrank.core.serving.scorer import Scorer
+from freshrank.core.serving.arms import Arms
 from freshrank.core.serving.upkeep import ListKeeper, as_published
 from freshrank.messages import Ranking
 from freshrank.runtime.executor import SerialExecutor
@@ -34,11 +34,11 @@ _BRIEF_BELOW = 200_000  # lists in an index
 
 
 class Serving(NamedTuple):
-    """What a worker makes lists from. Its scorer is replaced when the model is."""
+    """What a worker makes lists from. Its arms are replaced when the model is."""
 
     catalogue: Catalogue
     replica: Replica
-    scorer: Callable[[], Scorer]
+    arms: Callable[[], Arms]
 
 
 class _Ends(NamedTuple):
@@ -154,10 +154,10 @@ class Upkeep:
         await (self._reader.assign(watches) if watches else self._reader.disconnect())
 
     def _watch(self, partition: ScoresPartition, tasks: Mapping[int, PartitionTask]) -> Watch:
-        settings, (catalogue, _, scorer) = self._settings, self._serving
+        settings, (catalogue, _, arms) = self._settings, self._serving
         cap = settings.max_users * 5 // 4 // partition.total + 1000
         return Watch(
-            partition, tasks, partial(ListKeeper, settings, self._surface, cap, catalogue, scorer)
+            partition, tasks, partial(ListKeeper, settings, self._surface, cap, catalogue, arms)
         )
 
     def _ready(self) -> list[Watch]:

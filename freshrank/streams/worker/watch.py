@@ -69,6 +69,7 @@ class Watch:
         self._unindexed: dict[str, tuple[Ranking, int]] = {}
         self._sweep: Array = _NO_OFFSETS  # of the lists to fetch again, in order
         self._census: dict[int, str] = {}  # by task, the next user who may lack a list
+        self._census_has_newcomers = False
         self._begin_census()
 
     def __len__(self) -> int:
@@ -97,7 +98,8 @@ class Watch:
         self.end, self.doubted_at = None, time.monotonic()
 
     def outdate(self, version: int) -> None:
-        if not self._keeper.is_retired and self._keeper.outdate(version):
+        is_news = not self._keeper.is_retired and self._keeper.outdate(version)
+        if is_news or self._keeper.lists_newcomers > self._census_has_newcomers:
             self._begin_census()
 
     def note_ranked(self, rankings: Sequence[Ranking], offsets: Sequence[int]) -> None:
@@ -227,6 +229,7 @@ class Watch:
 
     def _begin_census(self) -> None:
         self._census = {} if self._keeper.is_retired else dict.fromkeys(self.tasks, "")
+        self._census_has_newcomers = self._keeper.lists_newcomers  # an arm's rule may add them
 
     def _queue_the_listless(self) -> None:
         """Among the next few stored users. A queue that is lost or full leaves some without."""
