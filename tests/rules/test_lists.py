@@ -1,6 +1,7 @@
 """Lists under rules, by every path of a `Learner`."""
 
 from collections import Counter
+from functools import partial
 from random import Random
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving.item_columns import SomeItems
 from freshrank.core.serving.list_request import ListRequest
 from freshrank.core.serving.surfaces import PATIENCE
+from freshrank.errors import RuleError
 from freshrank.kernels import tables
 from freshrank.messages import ItemUpdate
 from freshrank.schema.events import keys_of
@@ -362,3 +364,15 @@ def test_rules_that_nothing_passes_are_reported_until_something_does(new_learner
     learner.user("ann", {"age": 30})
     assert names(learner.recommend("ann", surface="rail")) == ["a"]
     assert learner.shell.status().stalls == []
+
+
+def test_a_requests_misspelt_attribute_is_refused_and_one_that_is_only_absent_is_not(new_learner):
+    learner = new_learner()
+    learner.item("a", {"breaking": True})
+    learner.item("b", {"author": "kim"})
+    for ask in partial(learner.recommend, "ann"), partial(learner.similar, "a"):
+        with pytest.raises(RuleError, match=r"no item has had item\.autor; check its spelling"):
+            ask(where="item.autor = 'kim'")
+    assert len(learner.recommend("ann", where="item.autor IS NULL").items) == 2
+    learner.remove_item("a")
+    assert not learner.recommend("ann", where="item.breaking = true").items

@@ -33,6 +33,8 @@ def test_views_follow_updates_evictions_snapshots_and_a_clock_that_steps_back():
         ("item.tags IS NULL", lambda sides: not oracle.values(sides["item"], "tags")),
         oracle.ALWAYS,
     ]
+    attributes[KEYS[0]] = {"tags": "b", "price": 1}  # so that no rule looks misspelt
+    catalogue.update(ItemUpdate(NAMES[KEYS[0]], attributes[KEYS[0]]), 0)
     for step in range(120):
         keys = np.array(random.choices(KEYS, k=random.choice([0, 1, 3, 150])), np.int64)
         taken = np.unique(items.observe(keys, keys % 3 > 0, NAMES))

@@ -17,9 +17,7 @@ POOL = 4096  # items. A larger view gives its trending ones, its newest, and a s
 # A view that may serve only one list cannot pay for such a pool. It takes its part of the pool of
 # all items if that part is no smaller than this, and otherwise makes a pool of this size.
 SMALL_POOL = 256
-_BOLDER = (
-    4 / 3
-)  # than the `optimism` that orders a list, so as to offer all that it may favour
+_BOLDER = 4 / 3  # than the `optimism` that orders a list, so as to offer all that it may favour
 
 
 @dataclass

@@ -15,7 +15,7 @@ from freshrank.core.serving.variety import Variety
 from freshrank.errors import RuleError
 from freshrank.kernels.columns import Array, Ragged, length, take
 from freshrank.messages import MAX_VALUES, Attributes
-from freshrank.rules.columns import ID, MISSING, field_bits, words_of
+from freshrank.rules.columns import ID, field_bits, words_of
 from freshrank.rules.evaluation import bound, passing
 from freshrank.rules.recovery import words_in
 from freshrank.rules.tree import Condition, Field, Logic, fields_of, ordered_fields
@@ -139,10 +139,13 @@ class SurfaceRules:
 
     def _check_spelling(self) -> None:
         """No item passes the request's `where`. A misspelt name must not look like no match."""
-        table = self._item_views.table
         for field in sorted(fields_of(condition_of(self._asked))):
-            if field.side == "item" and (table.column(field).identities == MISSING).all():
-                raise RuleError(f"where: no item has {field}; check its spelling")
+            if (
+                field.side == "item"
+                and field.name != ID
+                and not self._catalogue.has_met(field.name)
+            ):
+                raise RuleError(f"where: no item has had {field}; check its spelling")
 
     def _spent(self, exposure: Array, *, given: bool = False) -> Array:
         """For each EXPOSURE, the rule that it breaks, as int8."""

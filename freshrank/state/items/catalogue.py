@@ -20,6 +20,8 @@ from freshrank.state.items.word_rows import WordRows
 
 _NO_KEYS = np.zeros(0, np.int64)
 
+_MAX_MET = 10_000  # names of attributes
+
 
 class Catalogue:
     """The listed items with their attributes, and the removed ones.
@@ -34,20 +36,18 @@ class Catalogue:
         self.restricted = Changes(cap // 4 + 1)  # those that a list may have to give up
         self.relisted = Changes(cap // 4 + 1)  # those with a later record than their first
         self._watched: set[int] = set()  # fields' bits
-        self._met: set[int] = set()  # those of them that some item has had
+        self._met: set[int] = set()  # those of all that some item has had
         self._store_removed(_NO_KEYS, _NO_KEYS)
         nothing = Ragged.blank(0)
         self._store(_NO_KEYS, np.zeros(0, object), _NO_KEYS, nothing, nothing)
 
     def watch(self, names: Iterable[str]) -> None:
         """From now on, a change to one of these attributes is `restricted`."""
-        if added := {field_bits(Field("item", name)) for name in names} - self._watched:
-            self._watched |= added
-            self._note_fields(self._values.take(np.flatnonzero(self.listed.used)))
+        self._watched |= {field_bits(Field("item", name)) for name in names}
 
     def has_met(self, name: str) -> bool:
-        """Whether any item has had this attribute, which is watched."""
-        return field_bits(Field("item", name)) in self._met
+        """Whether any item may have had this attribute."""
+        return field_bits(Field("item", name)) in self._met or len(self._met) >= _MAX_MET
 
     def update_all(self, items: Mapping[str, Attributes], at_ms: int = NEVER) -> None:
         """As if each item were updated in turn. An empty catalogue is filled a column at a time."""
@@ -60,7 +60,7 @@ class Catalogue:
         tokens = take(tokens_of_each("item", items, self.declared), kept)
         values = take(words_of_each(items, self.declared), kept)
         self._store(keys_of(names), names, np.full(len(kept), at_ms), tokens, values)
-        self._note_fields(values)
+        self._note_fields(np.unique(values.values[::2] & FIELD_MASK).tolist())
         self.changes.extend(self.listed.used)
         if self._watched:
             self.restricted.extend(self.listed.used)
@@ -124,11 +124,9 @@ class Catalogue:
 
     def _describe(self, key: int, row: int, attributes: Attributes | None) -> None:
         words = words_of("item", attributes, self.declared)
-        if self._watched:
-            before, now = self._watched_in(self._values.row(row)), self._watched_in(words)
-            if before != now:
-                self.restricted.append(key)
-                self._met.update(word & FIELD_MASK for word in now)
+        if self._watched and self._watched_in(self._values.row(row)) != self._watched_in(words):
+            self.restricted.append(key)
+        self._note_fields(words[::2])
         self._tokens.put(row, tokens_of("item", attributes, self.declared))
         self._values.put(row, words)
         self.changes.append(key)
@@ -136,9 +134,9 @@ class Catalogue:
     def _watched_in(self, words: list[int]) -> set[int]:
         return {word for word in words[::2] if word & FIELD_MASK in self._watched}
 
-    def _note_fields(self, values: Ragged) -> None:
-        fields = values.values[::2] & FIELD_MASK
-        self._met |= {bits for bits in self._watched if bits in fields}
+    def _note_fields(self, words: list[int]) -> None:
+        if len(self._met) < _MAX_MET:
+            self._met.update([word & FIELD_MASK for word in words])
 
     def _enter(self, queue: KeyQueue, key: int) -> int:
         if len(queue) == self._cap:
