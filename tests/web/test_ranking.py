@@ -242,4 +242,4 @@ def test_the_manuals_calls_are_answered(url):
         r"^curl '?http://[^/]+([^\s']+)'?(?: .*-d '(.*)')?", MANUAL.read_text(), re.M
     )
     statuses = [call(url, path, json.loads(body or "null")).status for path, body in calls]
-    assert statuses == [200] * 6
+    assert statuses == [200] * 7
