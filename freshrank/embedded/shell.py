@@ -205,6 +205,8 @@ class Embedded:
         items, frequent_items = bundle.count_items()
         return Status.of(
             tally,
+            trainer.roster,
+            trainer.measuring.figures(tally.experiments),
             self.partition.served.clicks,
             self._fit(),
             at_ms=max(self.clock, 0),

@@ -6,12 +6,15 @@ from typing import Any, Self
 
 import msgspec
 
-from freshrank.core.experiments.figures import ArmStatus, Comparison, Feed
+from freshrank.core.experiments.figures import ArmStatus, Comparison, Feed, Measured
+from freshrank.core.experiments.records import Totals
 from freshrank.core.fit.findings import Fit
 from freshrank.core.fit.meter import LEAST
 from freshrank.core.serving.served_clicks import ServedClicks
 from freshrank.core.training.progress import Learned, Tally
+from freshrank.core.training.roster import Roster
 from freshrank.runtime.notice import Notice
+from freshrank.schema.assignment import BUCKETS
 
 
 class Letter(msgspec.Struct, frozen=True):
@@ -82,6 +85,8 @@ class Status(msgspec.Struct, frozen=True):
     def of(
         cls,
         tally: Tally,
+        roster: Roster,
+        measured: Measured,
         served: ServedClicks,
         fit: Fit,
         unmapped: Iterable[str] = (),
@@ -92,6 +97,9 @@ class Status(msgspec.Struct, frozen=True):
         `unmapped` has the mapping's own misfits.
         """
         others = {"trainer_reported_ms": others["at_ms"]} | others | fit.shares()
+        arms = [_arm(name, roster, tally, measured) for name in roster.arms]
+        if promoted := next((a for a in arms if a.name == roster.assignment.promoted), None):
+            others["model"] = promoted.model
         overall = tally.summed_log_loss / tally.predictions if tally.predictions else None
         return cls(
             learned=copy.deepcopy(tally.learned),
@@ -106,5 +114,25 @@ class Status(msgspec.Struct, frozen=True):
             click_fall=tally.click_fall,
             label_wait_ms=tally.label_wait_ms,
             misfits=[*unmapped, *fit.misfits(LEAST)],
+            feed=measured.feed,
+            arms=arms,
+            tests=measured.tests,
             **others,
         )
+
+
+def _arm(name: str, roster: Roster, tally: Tally, measured: Measured) -> ArmStatus:
+    ranker, totals = roster.ranker(name), tally.experiments.totals.get(name, Totals())
+    running = next((test.results for test in measured.tests if test.until_ms is None), {})
+    return ArmStatus(
+        name,
+        model=ranker.fingerprint["model"] if ranker else None,
+        state=roster.state(name),
+        share=int((roster.assignment.owners() == name).sum()) / BUCKETS,
+        warm_up_left=roster.arms[name].warm_up_left,
+        log_loss=ranker.tally.live_log_loss() if ranker else None,
+        failure=roster.trouble(name),
+        impressions=totals.impressions,
+        feedback=dict(totals.feedback),
+        result=running.get(name),
+    )

@@ -41,7 +41,7 @@ class Assignment(msgspec.Struct, frozen=True):
         for name, count in wanted.items():
             free = np.flatnonzero(owners == "")[::-1]
             owners[free[: count - np.count_nonzero(owners == name)]] = name
-        reserved = {name: _spans(owners == name) for name in wanted}
+        reserved = {name: spans_of(owners == name) for name in wanted}
         return msgspec.structs.replace(self, reserved=reserved)
 
     def owners(self) -> NDArray[Any]:
@@ -61,6 +61,6 @@ class Assignment(msgspec.Struct, frozen=True):
         return self.promoted or CONTROL_ARM
 
 
-def _spans(is_own: NDArray[np.bool_]) -> Spans:
+def spans_of(is_own: NDArray[np.bool_]) -> Spans:
     edges = np.flatnonzero(np.diff(is_own, prepend=False, append=False)).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))

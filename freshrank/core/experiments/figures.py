@@ -4,7 +4,8 @@ from typing import Literal
 
 import msgspec
 
-ArmState = Literal["shadow", "warming", "serving", "external", "promoted", "failed", "held"]
+from freshrank.core.training.roster import ArmState
+
 Verdict = Literal["higher", "lower", "unclear", "too early", "mismatch"]
 Direction = Literal["rising", "falling", "steady", "too early"]
 
@@ -50,8 +51,8 @@ class Comparison(msgspec.Struct, frozen=True):
     results: dict[str, Result]  # by arm, the control first
 
 
-class ArmCondition(msgspec.Struct, frozen=True, kw_only=True):
-    """What the trainer says of an arm, apart from its users' feedback."""
+class ArmStatus(msgspec.Struct, frozen=True):
+    """An arm's state, all that its users have done, and its result in the running test."""
 
     name: str
     model: str | None  # an external arm has none
@@ -59,12 +60,7 @@ class ArmCondition(msgspec.Struct, frozen=True, kw_only=True):
     share: float  # of the users, now
     warm_up_left: int = 0
     log_loss: float | None = None  # of its ranker's recent click predictions, for all users
-    failure: str = ""
-
-
-class ArmStatus(ArmCondition, frozen=True, kw_only=True):
-    """An arm, with all that its users have done and its result in the running test."""
-
+    failure: str = ""  # why it is failed or held
     impressions: int = 0
     feedback: dict[str, float] = {}  # by kind, the sum of the labels, less what was undone
     result: Result | None = None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from freshrank.core.experiments.records import Records
 from freshrank.schema.heads import BUILT_IN, Heads
 
 _CALIBRATION_MEMORY = _LOSS_MEMORY = 10_000  # impressions
@@ -44,6 +45,7 @@ class Tally(msgspec.Struct):
     losses: dict[str, tuple[float, float]] = {}  # by kind but clicks, decayed: loss and its divisor
     stopped: list[str] = []  # the declared kinds whose feedback has stopped, or has never come
     began_at: dict[str, int] = {}  # by part of the model, the impressions learned without it
+    experiments: Records = msgspec.field(default_factory=Records)
 
     def score(self, rows: int, loss: float, clicks: int, cost: float, late_clicks: int) -> None:
         """Add labels to the log-loss; `cost` is what their clicks added to it.

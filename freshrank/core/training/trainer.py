@@ -7,6 +7,7 @@ import numpy as np
 
 from freshrank.config import Settings
 from freshrank.core.bundle import ModelBundle
+from freshrank.core.experiments.measuring import Measuring
 from freshrank.core.training import pending, tallying
 from freshrank.core.training.assembly import NO_ROW, OPERATIONS, paired, rows_of
 from freshrank.core.training.births import Births
@@ -55,6 +56,7 @@ class Trainer:
         self.teach: Teach = teach  # a replay puts its own here, to ask more of the ranker
         self.tally = Tally()
         self.roster = Roster()
+        self.measuring = Measuring(settings)
         self.open = OpenImpressions()
         self.guard = LabelGuard(settings.window, settings.horizon, heads)
         self._pending = pending.PendingFeedback(heads)
@@ -113,7 +115,8 @@ class Trainer:
         those that exact counts depend on, and the moments that the served whitening came from."""
         own = self.bundle.tables().items()
         moments = {name: table for name, table in own if ".whitening." in name and not table.served}
-        return tables.prefixed("guard", self.guard.tables()) | moments
+        measured = tables.prefixed("measured", self.measuring.tables())
+        return tables.prefixed("guard", self.guard.tables()) | measured | moments
 
     def reopen(self, examples: Examples) -> None:
         """Rebuild the open impressions from steps that the loaded tables and ledger already
@@ -249,6 +252,7 @@ class Trainer:
         is_open[matches] = False
         self.open.add(take(rows, new[is_open[shown]]))
         tallying.count(self.tally, self._heads, outcomes)
+        self.measuring.note(self.tally.experiments, rows.batch.views.facts, schedule, steps["at"])
         self._measure(rows, schedule)
         self._report_guard()
         return Predictions(rows.serial[new], scores)

@@ -56,6 +56,8 @@ def status_of(
     notices = [notice for one in everyone for notice in one.notices]
     return Status.of(
         tally,
+        trainer.roster,
+        trainer.measured,
         ServedClicks.total(worker.served for worker in workers),
         Fit.total([Fit(lookalikes=trainer.lookalikes), *(worker.fit for worker in workers)]),
         router.misfits,

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from freshrank.core.experiments.figures import Measured
 from freshrank.core.fingerprint import Fingerprint
 from freshrank.core.fit.lookalikes import Lookalike
 from freshrank.core.serving.outdating import Outdated
@@ -50,6 +51,7 @@ class TrainerReport(Report):
     fingerprint: Fingerprint
     version: int = 0
     tally: Tally = msgspec.field(default_factory=Tally)
+    measured: Measured = Measured()
     open_impressions: int = 0
     items: int = 0
     frequent_items: int = 0

@@ -263,6 +263,7 @@ class Publisher:
         report, trainer = self.report, self._trainer
         report.written_ms, report.version = now_ms(), trainer.bundle.version
         report.tally, report.open_impressions = copy.deepcopy(trainer.tally), len(trainer.open)
+        report.measured = trainer.measuring.figures(trainer.tally.experiments)
         report.dropped_updates = trainer.bundle.dropped_updates()
         report.items, report.frequent_items = trainer.bundle.count_items()
         report.click_outage = trainer.guard.ongoing
