@@ -67,7 +67,7 @@ class TrialCounts:
 
     def results(self, trial: Trial) -> dict[str, Result]:
         """A finished test's counts soon stand still, so its results are not worked out again."""
-        checksum = xxh3_64(repr(trial))
+        checksum = xxh3_64(repr(trial).encode())
         for sums in self._counts.values[:, _cells(trial)]:
             checksum.update(sums.data)
         if self._results.get(trial.slot, (None,))[0] != checksum.intdigest():
