@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from freshrank.config import Settings
-from freshrank.config.mapping import Mapping
+from freshrank.config.mapping import TOPIC, Mapping
 from freshrank.config.mapping.from_log import from_log
+from freshrank.config.mapping.from_sources import SECTIONS, from_sources
 from freshrank.config.mapping.paths import parse_path
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files.dumps import guess_topics
@@ -17,6 +18,7 @@ from freshrank.inputs.mapping.numbers import Number
 from freshrank.inputs.mapping.reader import Reader
 from freshrank.inputs.mapping.rows import Mapped
 from freshrank.inputs.mapping.tally import Tally
+from freshrank.streams.kafka.names import Topics
 
 
 def read_log(
@@ -78,6 +80,17 @@ def try_on_opening(file: File, mapping: Mapping, settings: Settings) -> Mapped |
     return Reader(mapping, settings.heads, settings.declared, Tally()).read(batch)
 
 
+def _native(file: File, plain: Mapping, settings: Settings) -> Mapping | None:
+    """How to read a dump whose records name the deployment's own topics, and is no plain log."""
+    names = vars(Topics.under(settings.prefix))
+    native = from_sources({key: {"topic": names[key]} for key in SECTIONS}, settings.heads)
+    topics = set(next(file.batches(plain)).cells((TOPIC,)))
+    if not topics or not topics.issubset(native.topics):
+        return None
+    as_log = try_on_opening(file, plain, settings)
+    return None if as_log and not as_log.faults else native
+
+
 def _choose(file: File, settings: Settings, context: Sequence[str]) -> tuple[Mapping, list[str]]:
     """`[log]` has the first say, and `[sources]` reads what that cannot."""
     options, live = settings.log, settings.mapping
@@ -88,11 +101,15 @@ def _choose(file: File, settings: Settings, context: Sequence[str]) -> tuple[Map
         return live._replace(header=options.header or live.header), []
     unsure = from_log(options, settings.heads, (), context)
     try:
-        own = from_log(options, settings.heads, next(file.batches(unsure)).headers, context)
+        headers = next(file.batches(unsure)).headers
+        own = from_log(options, settings.heads, headers, context)
     except FreshrankError:
         if not live.has("impressions") or options.format:
             raise
         own = unsure
+    is_unmapped = not options.format and not live.has("impressions")
+    if is_unmapped and TOPIC in headers and (native := _native(file, own, settings)):
+        return native, [f"{file.name} is read as a dump of freshrank's own topics."]
     if options.format or not live.has("impressions") or live.columns:
         return own, []
     as_log, as_dump = (try_on_opening(file, one, settings) for one in (own, live))
