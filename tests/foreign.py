@@ -31,7 +31,7 @@ def produce(address, records, **config):
     """Each record is a topic, a key and a value."""
     producer, failures = Producer({"bootstrap.servers": address, **config}), []
     for topic, key, value in records:
-        raw = value if isinstance(value, bytes) else json.dumps(value).encode()
+        raw = value if isinstance(value, bytes | None) else json.dumps(value).encode()
         producer.produce(topic, raw, key, on_delivery=lambda error, _: failures.append(error))
     assert producer.flush(60) == 0
     assert not any(failures)

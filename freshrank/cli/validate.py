@@ -51,6 +51,8 @@ def validate(
     report = examine(found, settings)
     if as_json:
         print_json(report)
+    elif not report.records and report.bad_reasons:  # the file could not be read
+        raise FreshrankError(report.bad_reasons[0].reason)
     else:
         _print(report, settings)
     if report.problems:
@@ -85,6 +87,9 @@ def _print(report: "Report", settings: Settings) -> None:
         lines.append(
             ("leak?", f"{leak.name} ({'context' if leak.used else 'unused'}): {leak.evidence}")
         )
+    if report.unused_columns:
+        lines.append(("unused", ", ".join(report.unused_columns)))
+    lines += (("note", text) for text in report.notes)
     lines += (("advice", text) for text in report.advice)
     lines += (("problem", text) for text in report.problems)
     for name, value in lines:

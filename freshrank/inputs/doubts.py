@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
+import msgspec
 import numpy as np
 
 from freshrank.core.fit.findings import Coverage, Fit
@@ -18,6 +19,7 @@ from freshrank.schema.attribute_columns import AttributeColumns, as_dicts
 from freshrank.schema.events import Events
 
 Described = Mapping[str, Attributes]
+_LEAST_ROWS = 100  # to doubt that they were all shown in one second
 
 
 def doubts(log: Log, items: Described, users: Described) -> Iterator[str]:
@@ -32,7 +34,20 @@ def doubts(log: Log, items: Described, users: Described) -> Iterator[str]:
     shown, clicks, _ = log.counts
     yield from _in(log.name, one_sided(shown, clicks, may_be_flat=not log.is_flat))
     yield from _in(log.name, absent(log.actions))
+    yield from idle(log, items, users)
     yield from misread(log, items, users)
+
+
+def idle(log: Log, items: Described, users: Described) -> Iterator[str]:
+    """What teaches nothing, though it may be meant."""
+    if log.counts.shown >= _LEAST_ROWS and log.span[1] - log.span[0] < 1000:
+        yield (
+            f"{log.name}: All its times lie within a second, so no row is predicted from earlier "
+            "ones. If they are days, as a spreadsheet numbers them, write them as ISO 8601."
+        )
+    for side, given in (("item", items), ("user", users)):
+        if given and not any(given.values()):
+            yield f"{_name(given, log.name)}: It lists {side}s, but none has an attribute."
 
 
 def one_sided(shown: int, clicks: int, *, may_be_flat: bool) -> Iterator[str]:
@@ -58,6 +73,7 @@ def misread(log: Log, items: Described, users: Described) -> Iterator[str]:
     yield from log.misfits
     contexts = [log.contexts[row] for row in _spread(len(log.contexts))]
     yield from _in(log.name, lookalikes("context", contexts, log.declared))
+    yield from _in(log.name, lookalikes("feature", _features(log), log.declared))
     sides: list[tuple[Side, Described]] = [("item", items), ("user", users)]
     for side, given in sides:
         yield from getattr(given, "warnings", ())
@@ -71,9 +87,10 @@ def unmet(
 
     `name` is the log's, if it is a file. `events` may hold an example.
     """
-    yield from _in(_name(items, name), fit.items.beside(items).misfits("item"))
-    yield from _in(_name(users, name), fit.users.beside(users).misfits("user"))
+    yield from _in(_name(items, name), fit.items.beside(_having(items)).misfits("item"))
+    yield from _in(_name(users, name), fit.users.beside(_having(users)).misfits("user"))
     yield from _in(name, fit.feedback.misfits(events=events))
+    yield from _in(name, fit.naming.misfits())
 
 
 def unmatched(log: Log, items: Described, users: Described) -> Iterator[str]:
@@ -84,10 +101,23 @@ def unmatched(log: Log, items: Described, users: Described) -> Iterator[str]:
 
 
 def coverage(ids: Iterable[str], described: Described) -> Coverage:
-    counts, known = Counter(ids), set(described)
-    missing = [name for name in counts if name not in known]
+    """An item that has been removed since did match."""
+    counts, removed = Counter(ids), getattr(described, "removed", ())
+    missing = [name for name in counts if not described.get(name) and name not in removed]
     having = counts.total() - sum(map(counts.__getitem__, missing))
     return Coverage(counts.total(), having, missing=missing[0] if missing else "")
+
+
+def _having(described: Described) -> Iterator[str]:
+    yield from (name for name, attributes in described.items() if attributes)
+
+
+def _features(log: Log) -> list[Attributes]:
+    """Of some of its first shown items."""
+    if "features" not in (rows := next(log.events(0))).columns:
+        return []
+    texts = rows["features"].drop_nulls()
+    return list(map(msgspec.json.decode, texts[_spread(len(texts))]))
 
 
 def _in(name: str, found: Iterable[object]) -> Iterator[str]:

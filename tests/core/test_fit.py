@@ -1,5 +1,6 @@
 import itertools
 
+import msgspec
 import numpy as np
 import polars as pl
 import pytest
@@ -7,6 +8,8 @@ import pytest
 from freshrank import Learner
 from freshrank.core.fit.findings import Coverage, gist
 from freshrank.core.fit.lookalikes import lookalikes
+from freshrank.core.fit.meter import RecentValues
+from freshrank.messages import Candidate, Impression
 from freshrank.schema.declared import UNDECLARED, Declared
 
 START_MS = 1_767_225_600_000
@@ -26,9 +29,12 @@ SHAPES = {
         [f"{'ab'[n % 2]} t{n}" for n in range(40)],
         [", ".join(mix) for mix in MIXES],
         [" ".join(mix) for mix in MIXES],
+        ["/".join(mix) for mix in MIXES],
+        [" ".join(f"#{genre}" for genre in mix) for mix in MIXES],
     ],
     "vector": [
         NUMBERS.tolist(),
+        NUMBERS.astype(str).tolist(),
         [str(row) for row in NUMBERS],
         [str(row.tolist()) for row in NUMBERS],
         [" ".join(map(str, row)) for row in NUMBERS],
@@ -39,6 +45,8 @@ SHAPES = {
         [f"今日は東京で大きな祭りが開かれました{n}" for n in range(20)],
     ],
     "number": [["0.5", "1.25", "3"]],
+    "object": [['{"brand": "a", "size": 3}'], ["[{'id': 16, 'name': 'Animation'}]"]],
+    "spelling": [["toys", "books", one] for one in ("Books", "books.", "\uff42ooks")],
     None: [
         [" ".join(name) for name in NAMES],
         [" ".join(name).lower() for name in NAMES],
@@ -50,6 +58,11 @@ SHAPES = {
         [f"2026-01-{n} 10:00:00" for n in range(10, 30)],
         ["1.2.3", "1.2.4", "10.0.0.1"],
         ["10001", "02134"],
+        ["Home", "Toys", "Home/Tools", "Home/Garden", "Toys/Cars", "Home/Tools/Saws"],
+        ["Europe/Paris", "America/New_York", "image/png", "N/A", "/home/feed", "/feed/home"],
+        [f"{n:02}/{13 - n:02}/2026" for n in range(1, 13)],
+        ["aB3", "Ab3", "m", "M"],
+        ["caf\xe9 noir", "cafe\u0301\xa0noir"],
         [f"author a{n}" for n in range(20)],
         ["SW1A 1AA", "M1 1AE", "B33 8TH", "CR2 6XH", "DN55 1PT"],
         ["https://example.com/a,b", "https://example.com/c;d"],
@@ -67,6 +80,16 @@ def test_a_field_is_judged_by_its_values(shape, values):
     records = [{"field": value} for value in values]
     assert [one.shape for one in lookalikes("item", records, UNDECLARED)] == [shape] * bool(shape)
     assert not lookalikes("item", records, Declared(texts=frozenset({"field"})))
+
+
+@pytest.mark.parametrize(
+    ("value", "is_misread"),
+    [(one, True) for one in ("01/11/2025", "1 Nov 2025", "2025/11/01", 45962, 1995)]
+    + [(one, False) for one in ("2025-11-01", "1767225600.5", START_MS, True, 1, "draft")],
+)
+def test_an_items_published_must_be_a_time_if_it_is_meant_as_one(value, is_misread):
+    found = lookalikes("item", [{"Published": value}], UNDECLARED)
+    assert [(one.shape, one.example) for one in found] == [("time", str(value))] * is_misread
 
 
 def test_a_partial_table_is_a_misfit_only_if_an_id_is_in_it_under_another_spelling():
@@ -118,6 +141,32 @@ def test_live_traffic_is_judged_once_there_is_enough_and_until_it_is_mended(lear
         mended = status_after(500, "{}", None)
     assert mended.misfits == []
     assert min(mended.items_with_attributes, mended.users_with_attributes, mended.join_rate) > 0.9
+
+
+def test_reused_ids_and_words_for_no_id_are_reported_until_mended(learner):
+    def misfits(visits, user, event):
+        for n in visits:
+            learner.impression(user(n), "a", ts=START_MS + n, id=event(n))
+        learner.advance()
+        return learner.status().misfits
+
+    resent, nameless = misfits(range(40), lambda n: ("ann", "null")[n % 2], lambda n: n // 20)
+    assert resent.startswith("90.0% of the events are skipped as resends")
+    assert (
+        nameless.startswith("50.0% of the events have a word such as null")
+        and "one user" in nameless
+    )
+    assert misfits(range(40, 3000), str, str) == []
+
+
+@pytest.mark.parametrize("form", [lambda one: one, msgspec.json.encode], ids=["message", "JSON"])
+def test_a_slates_features_are_judged_with_its_context(form):
+    recent = RecentValues(UNDECLARED)
+    for score, expected in ((str, [("feature", "score", "number", "")]), (float, [])):
+        for n in range(10):
+            shown = Impression("ann", ["a", 7, Candidate("b", {"score": score(n / 7)})])
+            recent.add("context", n, form(shown))
+        assert list(map(msgspec.structs.astuple, recent.lookalikes(at_once=True))) == expected
 
 
 def test_learning_a_log_gives_exact_shares_and_an_example_of_each_side(learner, caplog):

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from freshrank.cli import app
 from freshrank.client import Client
 from freshrank.config import load_settings
+from freshrank.errors import FreshrankError
 from freshrank.streams.kafka.admin import admin_client
 from tests.foreign import create, events_of, produce
 from tests.simulated_log import START_MS, simulated_log, totals
@@ -76,7 +77,9 @@ def test_a_file_that_cannot_be_read_is_a_problem_with_its_line():
     Path("log.csv").write_text(f"user,item,ts,click\nann,a,{START_MS},1\nann,b,{START_MS},maybe\n")
     report = report_of("log.csv")
     assert "line 3" in report["bad_reasons"][0]["reason"]
-    assert report["problems"]
+    assert report["problems"] == [report["bad_reasons"][0]["reason"]]
+    with pytest.raises(FreshrankError, match="line 3"):
+        validate("log.csv")
 
 
 def write_events(rows):
@@ -131,6 +134,35 @@ def test_attribute_files_are_held_against_the_log():
     (listed,), _ = problems('{0},"a,t{0}"')
     assert listed.startswith("items.csv: ") and "`tags ~ [^,]+`" in listed
     assert "Nothing stands" not in validate(*files).stdout
+    assert problems("{0},") == ([], 0)
+    assert "items.csv: It lists items, but none has an attribute" in validate(*files).stdout
+    Path("items.csv").write_text(
+        "item,kind,removed\n" + "".join(f"{n},a,{n > 105}\n" for n in range(100, 140))
+    )
+    assert report_of(*files)["items_with_attributes"] == 1
+
+
+def test_ids_times_and_features_that_cannot_be_meant_are_not_passed():
+    def written(**columns):
+        n = pl.int_range(200)
+        usual = {"user": n % 9, "item": n % 4, "ts": START_MS + 1000 * n}
+        pl.select(**usual | columns).write_ndjson("log.jsonl")
+        assert "Nothing stands" not in validate("log.jsonl").stdout
+        return report_of("log.jsonl")
+
+    n = pl.int_range(200)
+    flat = {"click": n % 5 == 0}
+    (nameless,) = written(item=pl.when(n < 20).then(pl.lit("undefined")).otherwise(n), **flat)[
+        "problems"
+    ]
+    assert nameless.startswith("log.jsonl: 10.0% of the events") and "one item" in nameless
+    (quoted,) = written(features=pl.struct(score=(n / 7).cast(pl.String)), **flat)["problems"]
+    assert quoted.startswith("log.jsonl: The shown items' feature 'score'")
+    report = written(ts=46025 + n // 10, dislikes=0, **flat)
+    assert "within a second" in report["advice"][0] and report["unused_columns"] == ["dislikes"]
+    kind = pl.when(n == 36).then(pl.lit("click")).otherwise(pl.lit("impression"))
+    (resent,) = written(type=kind, id=n % 9)["problems"]
+    assert resent.startswith("log.jsonl: 81.5% of the events are skipped as resends")
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ ts = "at"
 [sources.impressions]
 topic = "{prefix}.views"
 item = "story"
-context = {{ tab = "screen" }}
+context = {{ tab = "screen", os = "device.os" }}
 [sources.clicks]
 topic = "{prefix}.reactions"
 when = {{ action = "OPEN" }}
@@ -37,7 +37,7 @@ when = {{ action = "HIDE" }}
 item = "story"
 [sources.items]
 topic = "{prefix}.stories"
-item = "story"
+item = ["story", "after.id", "before.id"]
 """
 
 
@@ -81,6 +81,14 @@ def in_avro(events, prefix):
         framed = writers[name](value, SerializationContext(name, MessageField.VALUE))
         number = 1 + list(SCHEMAS).index(name)
         yield f"{prefix}.{name}", None, b"\0" + number.to_bytes(4) + framed[5:]
+
+
+def debeziums_deletes(topic, changed, tombstoned, flattened):
+    return [
+        (topic, json.dumps({"id": changed}), {"before": {"id": changed}, "after": None, "op": "d"}),
+        (topic, json.dumps({"schema": {}, "payload": {"id": tombstoned}}), None),
+        (topic, None, {"story": flattened, "__deleted": "true"}),
+    ]
 
 
 @pytest.fixture
@@ -142,8 +150,22 @@ def test_unkeyed_avro_with_other_names_and_counts_is_learned_as_the_native_form_
         (letter,) = foreign.client.dead_letters(follow=False)
         assert (letter.topic, letter.offset, status.dead_letters) == (f"{prefix}.stories", 1, 1)
 
+        assert (
+            f"Does not fit: {prefix}.views: The path device.os" in foreign.command("status").stdout
+        )
+
         foreign.client.impression("newcomer", ["i1"])
-        assert "unseen" in {scored.item for scored in foreign.wait_for_list("newcomer").items}
+        listed = [scored.item for scored in foreign.wait_for_list("newcomer").items]
+        assert "unseen" in listed and held_offsets(foreign.settings, theirs) == written
+        produce(deployment.settings.kafka, debeziums_deletes(f"{prefix}.stories", *listed[:3]))
+        written = held_offsets(foreign.settings, theirs)
+
+        def current_list():
+            *_, last = foreign.client.scores("newcomer", follow=False)
+            return {scored.item for scored in last.items}
+
+        foreign.wait_for(lambda: current_list().isdisjoint(listed[:3]))
+        assert current_list() >= set(listed[3:10])
         assert forget(foreign.settings, "u1")
         assert foreign.status().users == native.users
         assert held_offsets(foreign.settings, theirs) == written

@@ -18,6 +18,7 @@ Owner = Literal["item", "user"]
 _FEW = {"item": 0.5, "user": 0.25}  # many visitors are anonymous
 _FEW_IF_MISSPELLED = 0.99
 _MOST_UNJOINED = 0.05
+_MOST_RESENT, _MOST_NAMELESS, _LEAST_EVENTS = 0.25, 0.01, 30
 _CHANGING = re.compile(
     r"""(?<!\w)\d[\d.,]*%?|: ['"].*has(?=\. Check)|, such as .*(?=, but)| For example.*"""
 )
@@ -56,9 +57,9 @@ class Coverage(msgspec.Struct):
             *max(((part.missing, part.given) for part in parts), default=("", "")),
         )
 
-    def beside(self, ids: Collection[str]) -> Self:
+    def beside(self, ids: Iterable[str]) -> Self:
         """Given the ids that have attributes, with the one that is most like the missing one."""
-        if not ids or not self.missing or (self.share or 0) >= _FEW_IF_MISSPELLED:
+        if not self.missing or (self.share or 0) >= _FEW_IF_MISSPELLED or not (ids := list(ids)):
             return self
         wanted = _plain(self.missing)
         twins = (one for one in ids if _plain(one) == wanted and one != self.missing)
@@ -111,6 +112,39 @@ class Joining(msgspec.Struct):
             )
 
 
+class Naming(msgspec.Struct):
+    """How many events have an id that cannot be meant: an earlier event's, or a word for none."""
+
+    count: float = 0
+    resent: float = 0
+    users: float = 0
+    items: float = 0
+
+    @classmethod
+    def total(cls, parts: Collection[Self]) -> Self:
+        return cls(*map(sum, zip(*map(msgspec.structs.astuple, parts), strict=True)))
+
+    def times(self, factor: float) -> Self:
+        return type(self)(*(factor * count for count in msgspec.structs.astuple(self)))
+
+    def misfits(self) -> Iterator[str]:
+        if self.count < _LEAST_EVENTS:
+            return
+        if (share := min(self.resent / self.count, 1)) > _MOST_RESENT:
+            yield (
+                f"{share:.1%} of the events are skipped as resends, since they have an earlier "
+                "one's `id`. Unless they were sent twice, give each event its own id, and not a "
+                "session's, or none."
+            )
+        for owner, count in (("user", self.users), ("item", self.items)):
+            if (share := count / self.count) > _MOST_NAMELESS:
+                yield (
+                    f"{share:.1%} of the events have a word such as null or undefined for their "
+                    f"{owner}, and are learned as one {owner}. Give each {owner} an id, or leave "
+                    "those events out."
+                )
+
+
 class Fit(msgspec.Struct):
     """All that has been measured of some traffic."""
 
@@ -118,6 +152,7 @@ class Fit(msgspec.Struct):
     users: Coverage = msgspec.field(default_factory=Coverage)
     feedback: Joining = msgspec.field(default_factory=Joining)
     lookalikes: list[Lookalike] = []
+    naming: Naming = msgspec.field(default_factory=Naming)
 
     @classmethod
     def total(cls, parts: Collection[Self]) -> Self:
@@ -127,6 +162,7 @@ class Fit(msgspec.Struct):
             Coverage.total([part.users for part in parts]),
             Joining.total([part.feedback for part in parts]),
             list(found.values()),
+            Naming.total([part.naming for part in parts]),
         )
 
     def shares(self) -> dict[str, Any]:
@@ -143,6 +179,7 @@ class Fit(msgspec.Struct):
             *self.items.misfits("item", least),
             *self.users.misfits("user", least),
             *self.feedback.misfits(least),
+            *self.naming.misfits(),
             *map(str, self.lookalikes),
         ]
 

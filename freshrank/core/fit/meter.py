@@ -9,13 +9,13 @@ import msgspec
 import numpy as np
 
 from freshrank.config import Settings
-from freshrank.core.fit.findings import Coverage, Fit, Joining
+from freshrank.core.fit.findings import Coverage, Fit, Joining, Naming
 from freshrank.core.fit.lookalikes import SAMPLE, Lookalike, Side, lookalikes
 from freshrank.core.joining.partition import Progress
 from freshrank.kernels.columns import Array
-from freshrank.messages import Attributes
+from freshrank.messages import Attributes, Candidate, Impression
 from freshrank.schema.declared import Declared
-from freshrank.schema.events import IMPRESSION, PROFILE, Events
+from freshrank.schema.events import IMPRESSION, PROFILE, Events, keys_of
 from freshrank.schema.examples import Examples, Step
 from freshrank.state.items.catalogue import Catalogue
 
@@ -24,6 +24,19 @@ _MEMORY, _FEEDBACK_MEMORY = 2000, 500  # of the same, in a whole deployment
 _LOOKED_UP = 512  # of a live batch's shown items
 _NEWEST = 16  # items, among which one with attributes is sought
 _JUDGING_SHARE = 0.001  # of the time
+# What programs print for a missing value.
+_NO_IDS = keys_of(
+    ["null", "NULL", "(null)", "undefined", "None", "nil", "<nil>", "nan", "NaN", "NA", "N/A"]
+)
+
+
+def naming_of(rows: Array, resends: int) -> Naming:
+    is_event = rows["kind"] != PROFILE
+    users, items = (
+        int(np.count_nonzero((rows[side][is_event] == _NO_IDS[:, None]).any(0)))
+        for side in ("user", "item")
+    )
+    return Naming(int(np.count_nonzero(is_event)), resends, users, items)
 
 
 def joining_of(progress: Progress) -> Joining:
@@ -49,6 +62,8 @@ class Meter:
             self._note_users(events, examples)
         before, self._counted = self._counted, joining_of(self._progress)
         resends, self._resends = self._resends, self._progress.skipped.get("duplicate", 0)
+        if len(kinds):
+            self._note_naming(naming_of(events.rows, self._resends - resends))
         if self._counted != before:
             counts = self._counted.unjoined.items()
             added = {cause: count - before.unjoined.get(cause, 0) for cause, count in counts}
@@ -97,6 +112,9 @@ class Meter:
     def _note_feedback(self, added: Joining) -> None:
         self.fit.feedback = Joining.total([self.fit.feedback, added])
 
+    def _note_naming(self, added: Naming) -> None:
+        self.fit.naming = Naming.total([self.fit.naming, added])
+
 
 class LiveMeter(Meter):
     """Follows the recent traffic of one partition among `of`, and names no user.
@@ -143,10 +161,19 @@ class LiveMeter(Meter):
         faded = Joining(kept * joined, {cause: kept * count for cause, count in unjoined.items()})
         self.fit.feedback = Joining.total([faded, added])
 
+    def _note_naming(self, added: Naming) -> None:
+        spans = added.count * self._of / _MEMORY
+        faded = self.fit.naming.times(math.exp(-spans))
+        self.fit.naming = Naming.total([faded, added.times(1 / max(spans, 1))])
+
 
 class _Values(msgspec.Struct):
     attributes: Attributes | None = None
     context: Attributes | None = None
+    items: list[str | int | Candidate] | None = None
+
+
+_Recent = Attributes | Impression | bytes
 
 
 class RecentValues:
@@ -156,13 +183,13 @@ class RecentValues:
     def __init__(self, declared: Declared, least: int = 5) -> None:
         self.found: list[Lookalike] = []  # each stands until its side has enough to judge
         self._declared, self._least = declared, least
-        self._latest: dict[Side, dict[Hashable, Attributes | bytes]] = {}
+        self._latest: dict[Side, dict[Hashable, _Recent]] = {}
         self._changed: set[Side] = set()
         self._judged: set[Side] = set()
         self._judge_after = 0.0
 
-    def add(self, side: Side, key: Hashable, values: Attributes | bytes | None) -> None:
-        """Attributes, or a message in JSON that holds them. They replace those of that key."""
+    def add(self, side: Side, key: Hashable, values: _Recent | None) -> None:
+        """Attributes, or their message, maybe in JSON. They replace those of that key."""
         latest = self._latest.setdefault(side, {})
         latest.pop(key, None)
         if values is not None:
@@ -177,19 +204,25 @@ class RecentValues:
             for side in sorted(changed):
                 if side in self._judged or len(self._latest[side]) >= self._least:
                     self._judged.add(side)
-                    self.found = [one for one in self.found if one.side != side]
+                    own = (side, "feature") if side == "context" else (side,)
+                    self.found = [one for one in self.found if one.side not in own]
                     self.found += self._judge(side)
             self._judge_after = time.monotonic() + (time.thread_time() - started) / _JUDGING_SHARE
         return self.found
 
     def _judge(self, side: Side) -> list[Lookalike]:
-        records = []
-        for values in self._latest[side].values():
+        records, features = list[Attributes](), list[Attributes]()
+        for one in self._latest[side].values():
             with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                if isinstance(values, bytes):
-                    read = msgspec.json.decode(values, type=_Values)
-                    values = (read.context if side == "context" else read.attributes) or {}
-                records.append(values)
+                read = msgspec.json.decode(one, type=_Values) if isinstance(one, bytes) else one
+                if isinstance(read, dict):
+                    records.append(read)
+                elif isinstance(read, _Values) and side != "context":
+                    records.append(read.attributes or {})
+                else:
+                    records.append(read.context or {})
+                    features += (x.features or {} for x in read.items or () if type(x) is Candidate)
         found = lookalikes(side, records, self._declared)
+        found += lookalikes("feature", features[:: len(features) // SAMPLE + 1], self._declared)
         # Users' values may be personal.
-        return [one if side == "item" else Lookalike(side, one.field, one.shape) for one in found]
+        return found if side == "item" else [Lookalike(x.side, x.field, x.shape) for x in found]

@@ -7,7 +7,7 @@ import polars as pl
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.inputs.doubts import misread
+from freshrank.inputs.doubts import idle, misread
 from freshrank.inputs.files import Log, read_files
 from freshrank.inputs.files.batches import batches
 from freshrank.inputs.validation.sample import BadRecords, Report, Sample
@@ -21,8 +21,11 @@ def sample_file(
     try:
         log, items, users = read_files(*files, settings, context)
     except FreshrankError as error:  # `replay` and `send` would stop here too
-        return Sample(Report(bad_reasons=[BadRecords(str(error), 1, str(files[0]))]))
+        bad = BadRecords(str(error), 1, str(files[0]))
+        return Sample(Report(bad_reasons=[bad], problems=[bad.reason]))
     report = Report(log.records, unmapped=log.unmapped, problems=[*misread(log, items, users)])
+    report.advice, report.notes = [*idle(log, items, users)], log.notes
+    report.unused_columns = log.unused
     report.bad_reasons = [
         BadRecords(x.fault.reason(), x.count, log.place(x.origin)) for x in log.bad.values()
     ]

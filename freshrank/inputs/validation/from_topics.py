@@ -120,7 +120,7 @@ class _Sampler:
                 self._described[section][name] = _SOME
             return
         if section == "impressions":
-            self._values.add("context", self._report.records, message.context)
+            self._values.add("context", self._report.records, message)
         self._messages[section].append(message)
         self._earliest[tp, section] = min(self._earliest.get((tp, section), NEVER), message.ts)
 

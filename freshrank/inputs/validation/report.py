@@ -11,7 +11,7 @@ import polars as pl
 
 from freshrank.config import Duration, Settings
 from freshrank.core.fit.findings import Fit
-from freshrank.core.fit.meter import joining_of
+from freshrank.core.fit.meter import joining_of, naming_of
 from freshrank.core.joining.partition import Partition, Progress
 from freshrank.inputs import doubts
 from freshrank.inputs.validation import leaks
@@ -59,7 +59,7 @@ def examine(sample: Sample, settings: Settings) -> Report:
     items = doubts.coverage(events.item_names[shown], sample.items)
     users = doubts.coverage(events.user_names[shown[events.rows["slate"][shown] > 0]], sample.users)
     report.items_with_attributes, report.users_with_attributes = items.share, users.share
-    fit = Fit(items, users, joining_of(progress))
+    fit = Fit(items, users, joining_of(progress), naming=naming_of(events.rows, report.resends))
     report.problems += _problems(sample, labels["click"][events.rows["ts"][shown] >= start])
     report.problems += doubts.unmet(fit, sample.name, sample.items, sample.users, events)
     report.advice += doubts.absent(report.actions if report.impressions else {})
@@ -83,8 +83,9 @@ def _join(events: Events, settings: Settings) -> tuple[Examples, Progress]:
 def _problems(sample: Sample, is_clicked: Array) -> Iterator[str]:
     report, may_be_flat = sample.report, bool(sample.name) and not sample.is_flat
     if report.bad_records > _MOST_BAD * report.records:
-        share = f"{min(report.bad_records / report.records, 1):.1%}" if report.records else "Some"
-        yield f"{share} of the records cannot be used."
+        if report.records:  # or else the file could not be read, which is a problem already
+            share = min(report.bad_records / report.records, 1)
+            yield f"{share:.1%} of the records cannot be used."
     elif not report.impressions:
         yield "There are no impressions."
     if report.impressions and (is_clicked.any() or not report.clicks):

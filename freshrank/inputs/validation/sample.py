@@ -48,6 +48,8 @@ class Report(msgspec.Struct):
     within_window: float | None = None
     suggested_window: str | None = None
     leaks: list[Leak] = []
+    unused_columns: list[str] = []
+    notes: list[str] = []  # on how a file was read
     problems: list[str] = []
     advice: list[str] = []
 
