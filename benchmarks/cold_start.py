@@ -34,14 +34,14 @@ def ranklens(settings: dict[str, object]) -> None:
     plain, text = (pl.read_csv(folder / f"{name}.csv") for name in ("items", "item_text"))
     earlier = pl.col("ts").rank("ordinal").over("item")
     is_new = log.select(earlier <= _FIRST_SHOWINGS).to_series().to_numpy()
-    clicks, users = log["click"].to_numpy() > 0, log["user"].hash().to_numpy().view(np.int64)
+    clicks = log["click"].to_numpy() > 0
     both = plain.join(text, on="item", how="left")
     declared = {"title": "text", "description": "text"}
     print(f"RankLens            AUC  log-loss   in an item's first {_FIRST_SHOWINGS} showings")
     for name, items in {"ids": None, "text": text, "attributes": plain, "both": both}.items():
         with freshrank.Learner(window="10s", attributes=declared, **settings) as learner:
             figures = learner.learn(log, items=items)
-        new = measure(clicks[is_new], figures.scores.p_click[is_new], users[is_new])
+        new = measure(clicks[is_new], figures.scores.p_click[is_new])
         print(f"{name:17}", *(f"{q.auc:.4f}  {q.log_loss:.4f}  " for q in (figures.click, new)))
 
 

@@ -83,9 +83,7 @@ def compare(rows: int, seed: int, variants: list[str]) -> dict[str, list[float]]
     for name, chances_ in predictions.items():
         results[name] = []
         for label, p in zip(("click", "dislike"), chances_, strict=True):
-            quality = measure(
-                log.rows[label].to_numpy()[half], p[half], np.arange(rows)[half] % USERS
-            )
+            quality = measure(log.rows[label].to_numpy()[half], p[half])
             results[name] += [quality.auc, quality.log_loss]
     return results
 

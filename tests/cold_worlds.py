@@ -160,9 +160,8 @@ def gain(world, **settings):
     with freshrank.Learner(attributes=DECLARED, **settings) as learner:
         figures = learner.learn(world.log, items=world.items, users=world.users)
     half = slice(len(world.chances) // 2, None)
-    clicks, users = (world.log[name].to_numpy()[half] for name in ("click", "user"))
+    clicks = world.log["click"].to_numpy()[half]
     ours, best = (
-        measure(clicks, chances[half], users).auc
-        for chances in (figures.scores.p_click, world.chances)
+        measure(clicks, chances[half]).auc for chances in (figures.scores.p_click, world.chances)
     )
     return (ours - 0.5) / (best - 0.5)

@@ -25,6 +25,26 @@ def simulated_log(rows, seed=0, users=80, items=60):
     )
 
 
+def simulated_slates(slates, size=5, seed=0, users=40, items=30, gap_ms=2000):
+    """Slates in a random order, whose top gets more clicks. `truth` is each row's appeal."""
+    rng = np.random.default_rng(seed)
+    item = np.concatenate([rng.choice(items, size, replace=False) for _ in range(slates)])
+    user, position = rng.integers(users, size=slates).repeat(size), np.tile(range(size), slates)
+    truth = rng.standard_normal(items)[item]
+    chance = 1 / (1 + np.exp(0.8 * position - 1 - truth))
+    return pl.DataFrame(
+        {
+            "user": [f"u{number}" for number in user],
+            "item": [f"i{number}" for number in item],
+            "ts": START_MS + gap_ms * np.arange(slates).repeat(size),
+            "position": position,
+            "click": (rng.random(len(item)) < chance).astype(int),
+            "truth": truth,
+            "chance": chance,
+        }
+    )
+
+
 def totals(log):
     return log.height, log["click"].sum(), log["dislike"].sum()
 

@@ -37,6 +37,9 @@ Context = Annotated[
     list[str] | None,
     Option(metavar="COLUMN", help="Use this column as context. Repeat it, or separate by commas."),
 ]
+Baseline = Annotated[
+    str | None, Option(metavar="COLUMN", help="Compare with your own ranker's logged scores.")
+]
 Format = Annotated[
     str | None,
     Option("--format", metavar="NAME", help=f"A known format: {', '.join(get_args(FormatName))}."),

@@ -6,20 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from rich.table import Table
 from typer import Option
 
 from freshrank.cli import options
-from freshrank.cli.output import (
-    counts,
-    figure,
-    out,
-    print_json,
-    printable,
-    progress_bar,
-    warn,
-    with_attributes,
-)
+from freshrank.cli.output import print_json, printable, progress_bar, warn
 from freshrank.config import Settings, load_settings
 from freshrank.config.reading import settings_file
 from freshrank.errors import FreshrankError
@@ -27,12 +17,8 @@ from freshrank.errors import FreshrankError
 if TYPE_CHECKING:
     from freshrank.embedded.figures import Figures
     from freshrank.inputs.files import Log
-    from freshrank.replay.comparison.results import Comparison
 
 _ROWS_PER_WRITE = 1 << 18
-_OF_CHANCES = "AUC", "per-user AUC", "log-loss", "rate", "mean p", "calibration error"
-_OF_MEANS = "mean", "mean predicted", "RMSE", "MAE", "R²"
-_COLUMN_WIDTHS = (10, 14, 16, 14, 16)  # with the gaps between them, under 80
 
 
 def replay(
@@ -58,17 +44,22 @@ def replay(
     ] = None,
     compare: Annotated[
         bool,
-        Option("--compare", help="Also run the other models, popularity, River and a frozen copy."),
+        Option("--compare", help="Also run the other models, popularity, River and stale copies."),
     ] = False,
+    baseline: options.Baseline = None,
     report: Annotated[
-        Path | None, Option(metavar="OUT.html", help="Draw the learning and calibration curves.")
+        Path | None, Option(metavar="OUT.html", help="Write the conclusion, tables and curves.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Learn from a log, with no broker, predicting each row before learning it."""
+    from freshrank.cli.replay_output import print_comparison, print_conclusion, print_figures
     from freshrank.inputs.doubts import doubts
     from freshrank.inputs.files import read_files
+    from freshrank.replay.comparison.conclusion import conclusion
+    from freshrank.replay.comparison.contenders import NIGHTLY, RIVALS
     from freshrank.replay.comparison.contest import run_contest
+    from freshrank.replay.comparison.logged_scores import baseline_number
     from freshrank.replay.comparison.results import judge
     from freshrank.replay.run import replay as run_replay
 
@@ -88,15 +79,16 @@ def replay(
     # The `state` setting is the live deployment's; only the flag makes a replay keep state.
     settings = settings.model_copy(update={"state": state})
     _check_outputs([predictions, report], [log, items, users, settings_file()], state)
-    files = read_files(log, items, users, settings, options.split_commas(context))
+    numbers = [] if baseline is None else [baseline_number(baseline)]
+    files = read_files(log, items, users, settings, options.split_commas(context), numbers)
     warn(said := list(doubts(*files)))
     if feedback_delay and not files.log.has_own_feedback:
         warn([f"--feedback-delay has no effect: the feedback in {log} has its own times."])
-    comparison = None
+    comparison, rivals = None, RIVALS if compare else [NIGHTLY] if numbers else []
     with progress_bar() as bar:
         advance = partial(bar.advance, bar.add_task("Replaying", total=files.log.counts.shown))
-        if compare or report:
-            result, outcome = run_contest(settings, *files, advance, with_rivals=compare)
+        if rivals or report:
+            result, outcome = run_contest(settings, *files, advance, only=rivals, baseline=baseline)
             comparison = judge(outcome, settings.seed)
         else:
             result = run_replay(settings, *files, advance)
@@ -110,11 +102,16 @@ def replay(
         report.write_text(render(comparison, printable(log.name), facts), encoding="utf-8")
     if as_json:
         summary = _summary(settings, result) | {"unused_columns": files.log.unused}
-        print_json(summary | ({"comparison": comparison} if comparison else {}))
+        if comparison:
+            said = [" ".join(finding) for finding in conclusion(comparison)]
+            summary |= {"comparison": comparison, "conclusion": said}
+        print_json(summary)
+    elif rivals and comparison:
+        print_conclusion(comparison)
+        print_figures(settings.model, result)
+        print_comparison(comparison)
     else:
-        _print_table(settings, result)
-        if compare and comparison:
-            _print_comparison(comparison)
+        print_figures(settings.model, result)
 
 
 def _write_predictions(result: "Figures", path: Path) -> None:
@@ -187,38 +184,3 @@ def _summary(settings: Settings, result: "Figures") -> dict[str, object]:
         "join_rate": result.join_rate,
         "misfits": result.misfits,
     }
-
-
-def _print_table(settings: Settings, result: "Figures") -> None:
-    from freshrank.kernels.quality import Quality
-
-    model = printable(settings.model)
-    out.print(f"{model} on {result.rows:,} rows, each predicted before it was learned")
-    chances, means = Table(box=None), Table(box=None)
-    for table, headings in ((chances, _OF_CHANCES), (means, _OF_MEANS)):
-        for heading in ("", *headings):
-            table.add_column(heading, justify="right", overflow="fold")
-    for name, own in {"click": result.click, "dislike": result.dislike, **result.feedback}.items():
-        table, form = (chances, ".4f") if isinstance(own, Quality) else (means, ".6g")
-        table.add_row(name, *(figure(value, form) for value in asdict(own).values()))
-    out.print(chances)
-    if means.row_count:
-        out.print(means)
-    shares = result.items_with_attributes, result.users_with_attributes
-    out.print(f"Attributes: {with_attributes(*shares)}")
-    if any(result.skipped.values()):
-        out.print(f"Skipped: {counts(result.skipped)}")
-
-
-def _print_comparison(comparison: "Comparison") -> None:
-    from freshrank.replay.comparison.tables import notes, tables
-
-    for label, results in comparison.by_label().items():
-        for table in tables(label, results):
-            out.print(f"\n{table.title} ({table.size})", style="bold", soft_wrap=True)
-            lines = [table.headings, *table.rows]
-            longest = [max(map(len, column)) for column in zip(*lines, strict=True)]
-            widths = list(map(max, longest, _COLUMN_WIDTHS))
-            for cells in lines:
-                out.print("  ".join(map(str.ljust, cells, widths)).rstrip(), soft_wrap=True)
-    out.print("\n" + "\n".join(notes(comparison)), width=80)

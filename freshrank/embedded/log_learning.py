@@ -11,6 +11,8 @@ from freshrank.core.fit.meter import Meter
 from freshrank.core.serving.objective import score_of
 from freshrank.embedded.figures import Figures, MeanQuality, measure_means
 from freshrank.embedded.shell import Embedded
+from freshrank.embedded.slate_quality import Slates
+from freshrank.embedded.slate_scoring import SlateScorer
 from freshrank.errors import FreshrankError
 from freshrank.inputs.doubts import misread, unmet
 from freshrank.inputs.files import Log
@@ -29,7 +31,8 @@ class Observer(Protocol):
     """Someone who is given the examples that the shell's own trainer is given."""
 
     def begin(self, shell: Embedded) -> None:
-        """The shell has its attributes and any earlier state, and no event of the log."""
+        """The shell has its attributes and any earlier state, and no event of the log. Its
+        trainer's `teach` is a `SlateScorer`."""
 
     def observe(self, examples: Examples, rows: Array) -> None:
         """`rows` has the log's row for each impression that these examples show."""
@@ -53,8 +56,25 @@ def learn_log(
         shell.listings.update(ItemUpdate(item, removed=True))
     for events in profiles(users, shell.settings.declared):
         shell.apply(events, shell.clock)
-    if observer:
-        observer.begin(shell)
+    plain, scorer = shell.trainer.teach, SlateScorer(len(shell.settings.heads))
+    shell.trainer.teach = scorer
+    try:
+        if observer:
+            observer.begin(shell)
+        return _learn(shell, log, items, users, on_rows, observer, scorer)
+    finally:
+        shell.trainer.teach = plain
+
+
+def _learn(
+    shell: Embedded,
+    log: Log,
+    items: Mapping[str, Attributes],
+    users: Mapping[str, Attributes],
+    on_rows: Callable[[int], None],
+    observer: Observer | None,
+    scorer: SlateScorer,
+) -> Figures:
     settings, progress = shell.settings, shell.partition.progress
     heads = settings.heads
     results = _Results(log, heads, progress.next_serial)
@@ -74,7 +94,9 @@ def learn_log(
         predictions = shell.learn(examples)
         shell.lists.withdraw(events.user_names)
         shell.note_time(min(progress.clock, log.span[1]))
-        rows = own_rows[predictions.serial - first_serial]
+        predicted = predictions.serial - first_serial
+        rows, user, ts = (x[predicted] for x in (own_rows, events.rows["user"], events.rows["ts"]))
+        results.slates.add(rows, user, ts, scorer.ranked)
         results.scores.predicted[rows] = predictions.scores.predicted
         results.scores.score[rows] = score_of(predictions.scores, settings.objective, heads)
         shown = results.note_events(events.rows, own_rows, first_serial)
@@ -143,16 +165,14 @@ class _Results:
         self.scores = Scores(predicted, zeros(size, np.float64))
         predicted[:] = self.scores.score[:] = np.nan
         self.labels = zeros(len(heads) * size, np.float32).reshape(shape).T
+        self.slates = Slates(size, len(heads))
         self._heads = heads
-        self._users = zeros(size, np.int64)
         self._first_serial = first_serial
         self._rows = None if log.is_flat else zeros(log.size, np.int64)
 
     def note_events(self, events: Array, rows: Array, first_serial: int) -> int:
         """Return how many of them are shown items."""
         kinds = events["kind"].copy()
-        shown = np.flatnonzero(kinds == IMPRESSION)
-        self._users[rows[shown]] = events["user"][shown]
         if self._rows is None:
             for column, head in enumerate(self._heads):
                 kind, key = kind_and_key(head)
@@ -161,7 +181,7 @@ class _Results:
         else:
             start = first_serial - self._first_serial
             self._rows[start : start + len(rows)] = rows
-        return len(shown)
+        return int(np.count_nonzero(kinds == IMPRESSION))
 
     def note_labels(self, examples: Examples) -> None:
         if self._rows is not None:
@@ -178,4 +198,5 @@ class _Results:
         rows = ~resent if resent.any() else slice(None)
         if self._heads[head].numeric:
             return measure_means(self.labels[rows, head], predicted[rows])
-        return measure(self.labels[rows, head] > 0, predicted[rows], self._users[rows])
+        quality = measure(self.labels[rows, head] > 0, predicted[rows])
+        return self.slates.complete(quality, head, self.labels[:, head])

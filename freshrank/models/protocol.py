@@ -41,6 +41,7 @@ class Model(Protocol):
 
         A prediction depends only on the steps before it, however they were cut into calls.
         Predicting fills in the row and `logged`; pass both back when its labels arrive.
+        An OWN_ONLY PREDICT step with NaN for labels only asks about its row, and leaves no trace.
         """
 
     def flush(self) -> None:

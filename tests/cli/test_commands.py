@@ -25,9 +25,7 @@ def test_replay_writes_predictions_in_the_order_of_a_shuffled_log():
     summary, predictions = json.loads(done.stdout), pl.read_csv("out.csv")
     assert Learned(**summary["learned"]) == Learned(*totals(log))
     assert predictions.columns == ["p_click", "p_dislike", "score"]
-    again = measure(
-        log["click"].to_numpy(), predictions["p_click"].to_numpy(), log["ts"].to_numpy()
-    )
+    again = measure(log["click"].to_numpy(), predictions["p_click"].to_numpy())
     assert summary["click"]["auc"] == pytest.approx(again.auc)
     assert again.auc > 0.7
     assert "Unused columns: dwell" in done.stderr

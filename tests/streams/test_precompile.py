@@ -26,7 +26,7 @@ from freshrank.streams.topics import wire
 from freshrank.streams.topics.versions import Version, VersionReader, encode_version
 from tests.driver import small_settings
 
-OFFLINE = "freshrank.kernels.quality", "freshrank.inputs.files"  # no role calls their kernels
+OFFLINE = "freshrank.inputs.files"  # no role calls its kernels
 
 
 def kernels():

@@ -58,7 +58,7 @@ def _evidence(cells: pl.Series, labels: pl.DataFrame) -> str | None:
             continue
         seen, hits = (np.bincount(buckets, weights=w & counted) for w in (np.True_, y))
         rates = ((hits + judged.mean()) / (seen + 1))[buckets[~counted]]
-        auc = measure(judged, rates, np.zeros(len(judged), np.int64)).auc or 0
+        auc = measure(judged, rates).auc or 0
         if auc >= _TOO_GOOD_AUC:
             return f"alone, it predicts the {label} with an AUC of {auc:.2f}"
         sure = judged[rates >= _CERTAIN]

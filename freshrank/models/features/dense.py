@@ -67,8 +67,10 @@ class Dense:
     def walk(self, batch: Batch, features: Features, targets: Targets, logged: Array) -> None:
         """Learn the labels, and log the features of each row as it is shown."""
         schedule = targets.schedule
-        is_own_only = schedule.operation[schedule.taking(Operation.PREDICT)] & OWN_ONLY
-        self._walk(batch, features, targets, logged, np.where(is_own_only, 1, 2))
+        shown = schedule.taking(Operation.PREDICT)
+        sides = np.where(schedule.operation[shown] & OWN_ONLY, 1, 2)
+        sides[np.isnan(schedule.labels[shown, CLICK_HEAD])] = 0  # only asked about
+        self._walk(batch, features, targets, logged, sides)
 
     def bayesian_logits(self, logged: Array) -> Array:
         """[rows, heads], without the baseline."""

@@ -1,1 +1,1 @@
-"""`replay --compare` and `--report`: the models and their baselines on one log, on equal terms."""
+"""`replay --compare`, `--baseline` and `--report`: contenders on one log, on equal terms."""

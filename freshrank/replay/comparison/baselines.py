@@ -1,5 +1,6 @@
 """What a team could run instead of freshrank, learning from the same examples."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,6 +18,13 @@ PRIOR_ROWS = 10
 RIVER_ALPHA = 0.2  # between what suits KuaiRand (0.1) and MovieLens (0.4)
 
 _Features = dict[Any, float]
+
+
+class Predicted(NamedTuple):
+    """What a contender said of some impressions. Both are [impressions, columns]."""
+
+    logged: Array  # in the position where each was shown
+    ranked: Array  # whatever its position, to order its slate by
 
 
 class _Told(NamedTuple):
@@ -69,7 +77,7 @@ class Popularity:
         self._closed: Counter[int | None] = Counter()
         self._sums = {column: defaultdict[int | None, float](float) for column in columns}
 
-    def learn(self, examples: Examples) -> Array:
+    def learn(self, examples: Examples) -> Predicted:
         predicted = []
         for kind, _, item, before, after in self._labels.walk(examples):
             if kind == Step.SHOWN:
@@ -79,7 +87,8 @@ class Popularity:
                 self._closed[key] += kind == Step.CLOSED
                 for column, sums in self._sums.items():
                     sums[key] += after[column] - before[column]
-        return np.reshape(predicted, (-1, len(self._sums)))
+        means = np.reshape(predicted, (-1, len(self._sums)))
+        return Predicted(means, means)
 
     def _mean(self, sums: dict[int | None, float], item: int) -> float:
         closed = self._closed
@@ -121,25 +130,31 @@ class RiverFtrl:
         self._catalogue = catalogue
         self._quantiles = Quantiles()
         self._open: dict[int, _Features] = {}
+        self._top = math.inf  # the least position so far
 
-    def learn(self, examples: Examples) -> Array:
-        features, predicted = self._features(examples), []
+    def learn(self, examples: Examples) -> Predicted:
+        features, logged, ranked = self._features(examples), [], []
         for kind, serial, _, before, after in self._labels.walk(examples):
             if kind == Step.SHOWN:
-                x = self._open[serial] = next(features)
-                predicted.append([model.predict(x) for model in self._models.values()])
+                x, at_top = next(features)
+                self._open[serial] = x
+                logged.append(self._predict(x))
+                ranked.append(logged[-1] if at_top is x else self._predict(at_top))
                 continue
-            x = self._open.pop(serial) if kind == Step.CLOSED else next(features)
+            x = self._open.pop(serial) if kind == Step.CLOSED else next(features)[0]
             for column, model in self._models.items():
                 if kind == Step.CORRECTED:
                     if before[column] == after[column]:
                         continue
                     model.learn(x, before[column], -1)  # or it would count as a second row
                 model.learn(x, after[column])
-        return np.reshape(predicted, (-1, len(self._models)))
+        return Predicted(*(np.reshape(own, (-1, len(self._models))) for own in (logged, ranked)))
 
-    def _features(self, examples: Examples) -> Iterator[_Features]:
-        """For each impression and each correction, in order."""
+    def _predict(self, x: _Features) -> list[float]:
+        return [model.predict(x) for model in self._models.values()]
+
+    def _features(self, examples: Examples) -> Iterator[tuple[_Features, _Features]]:
+        """For each impression and each correction, in order: as shown, and as if at the top."""
         steps, views = examples.steps, examples.views
         steps = steps[np.isin(steps["kind"], (Step.SHOWN, Step.CORRECTED))]
         columns = (
@@ -151,10 +166,12 @@ class RiverFtrl:
             self._quantiles.observe(tokens)
         users = views.facts["user"][steps["view_row"]].tolist()
         items, positions = steps["item"].tolist(), steps["position"].tolist()
+        self._top = min([self._top, *(set(positions) - {NO_POSITION})])
+        top = {} if math.isinf(self._top) else {f"position {self._top}": 1.0}
         for row in range(length(steps)):
             names = [f"user {users[row]}", f"item {items[row]}"]
-            if positions[row] != NO_POSITION:
-                names.append(f"position {positions[row]}")
             for tokens in columns:
                 names += tokens.row(row).tolist()
-            yield dict.fromkeys(names, 1.0)
+            x = dict.fromkeys(names, 1.0)
+            own = {} if positions[row] == NO_POSITION else {f"position {positions[row]}": 1.0}
+            yield (x | own, x | top) if own or top else (x, x)

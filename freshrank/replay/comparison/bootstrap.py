@@ -61,11 +61,18 @@ class MeanDraws(NamedTuple):
 
 def mean_draws(values: Array, predicted: Array, users: Array, weights: Array) -> MeanDraws:
     """As `draws`, for predicted means."""
-    columns = None, predicted, np.square(predicted - values)
-    by_user = np.array([np.bincount(users, column, len(weights)) for column in columns], np.float64)
-    rows, total, squared = np.einsum("fu,ur->fr", by_user, weights)
+    mean, squared = means_by_user([predicted, np.square(predicted - values)], users, weights)
+    return MeanDraws(mean, np.sqrt(squared))
+
+
+def means_by_user(columns: list[Array], users: Array, weights: Array) -> Array:
+    """[columns, 1 + resamples]: each column's mean over the rows of the users drawn."""
+    sums = np.array([np.bincount(users, own, len(weights)) for own in (None, *columns)], np.float64)
+    present = np.flatnonzero(sums[0])
+    totals = np.einsum("fu,ur->fr", sums[:, present], weights[present])
     with np.errstate(invalid="ignore"):
-        return MeanDraws(total / rows, np.sqrt(squared / rows))
+        means: Array = totals[1:] / totals[0]
+    return means
 
 
 def estimate(drawn: Array, users: int) -> Estimate:

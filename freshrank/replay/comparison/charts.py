@@ -15,12 +15,12 @@ _LEAST_SPAN = 0.001
 class Frame(NamedTuple):
     """The plot's edges within the picture; the rest is for the axes' text."""
 
-    width: int = 520
-    height: int = 340
-    left: int = 64
-    right: int = 490
-    top: int = 20
-    bottom: int = 290
+    width: int = 440
+    height: int = 310
+    left: int = 66
+    right: int = 406
+    top: int = 22
+    bottom: int = 260
 
 
 FRAME = Frame()
@@ -84,7 +84,7 @@ def learning_chart(figure: str, curves: Curves, rows: int, frozen_at: int | None
     if frozen_at is not None:
         at = x.pixel_of(frozen_at)
         guide = Guide("frozen from here", (at, FRAME.bottom), (at, FRAME.top))
-    return Chart(f"Learning curve: {figure} of each stretch", x, y, _in_pixels(curves, x, y), guide)
+    return Chart(f"Along the log: {figure}", x, y, _in_pixels(curves, x, y), guide)
 
 
 def calibration_chart(curves: Curves, *, is_numeric: bool = False) -> Chart:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from freshrank.replay.comparison.charts import FRAME, Chart, calibration_chart, learning_chart
+from freshrank.replay.comparison.conclusion import conclusion
 from freshrank.replay.comparison.contenders import FROZEN
+from freshrank.replay.comparison.legend import contenders, notes
 from freshrank.replay.comparison.results import Comparison, Results
-from freshrank.replay.comparison.tables import notes, tables, title_of
+from freshrank.replay.comparison.tables import short, tables, title_of
 
 
 class _Pen(NamedTuple):
@@ -26,8 +28,11 @@ _PENS = (
     _Pen("#000000", "1.5 3"),
     _Pen("#d55e00", "6 6"),
     _Pen("#56b4e9", "8 3 2 3 2 3"),
+    _Pen("#666666", "14 3"),
+    _Pen("#332288", "3 6"),
 )
-_OF_CHANCES, _OF_MEANS = {"log_loss": "log-loss", "auc": "AUC"}, {"rmse": "RMSE", "r2": "R²"}
+_LOSS = {"relative_log_loss": "log-loss ÷ a constant's"}
+_OF_MEANS = {"rmse": "RMSE", "r2": "R²"}
 
 
 def render(comparison: Comparison, log_name: str, facts: Mapping[str, str]) -> str:
@@ -42,11 +47,14 @@ def render(comparison: Comparison, log_name: str, facts: Mapping[str, str]) -> s
     return templates.get_template("report.html.jinja").render(
         log_name=log_name,
         facts=facts,
+        findings=conclusion(comparison),
+        contenders=contenders(comparison),
         notes=notes(comparison),
+        short=short,
         frame=FRAME,
         pens=dict(zip(comparison.click.learning, cycle(_PENS))),
         sections=[
-            (title_of(label), _charts(results), tables(label, results))
+            (title_of(label), _charts(results), tables(label, results, comparison.has_positions))
             for label, results in comparison.by_label().items()
         ],
     )
@@ -55,8 +63,9 @@ def render(comparison: Comparison, log_name: str, facts: Mapping[str, str]) -> s
 def _charts(results: Results) -> list[Chart]:
     rows = results.groups["all"].rows
     frozen_at = rows - results.groups["second_half"].rows if FROZEN in results.learning else None
+    order = {"slate_auc": "slate AUC"} if results.groups["all"].slates else {"auc": "AUC"}
     charts = []
-    for figure, title in (_OF_MEANS if results.numeric else _OF_CHANCES).items():
+    for figure, title in (_OF_MEANS if results.numeric else order | _LOSS).items():
         curves = {
             name: [
                 ((stretch.start + stretch.stop) / 2, value)
@@ -64,6 +73,7 @@ def _charts(results: Results) -> list[Chart]:
                 if (value := getattr(stretch, figure)) is not None
             ]
             for name, curve in results.learning.items()
+            if figure in order or name in results.calibration
         }
         charts.append(learning_chart(title, curves, rows, frozen_at))
     calibration = {

@@ -1,25 +1,37 @@
 """From a contest's predictions to its figures. These records are also the `--json` output."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from freshrank.embedded.figures import measure_means
+from freshrank.embedded.slate_quality import slate_figures
 from freshrank.kernels.columns import Array
-from freshrank.kernels.quality import CalibrationBin, calibration_curve, measure
+from freshrank.kernels.quality import CalibrationBin
 from freshrank.replay.comparison.bootstrap import (
     RESAMPLES,
     Estimate,
     draws,
     estimate,
     mean_draws,
+    means_by_user,
     resample,
 )
 from freshrank.replay.comparison.classes import UserClass
+from freshrank.replay.comparison.contenders import BASELINE, FROZEN, NIGHTLY
 from freshrank.replay.comparison.contest import Outcome
+from freshrank.replay.comparison.curves import (
+    Entry,
+    MeanStretch,
+    Stretch,
+    calibration,
+    is_numeric,
+    learning_curve,
+)
+from freshrank.replay.comparison.logged_scores import Baseline, as_shares
+from freshrank.schema.heads import CLICK_HEAD
 
-_MAX_STRETCHES, _MIN_STRETCH_ROWS = 20, 100
-_BINS = 10
+# 1 for a figure that is better when higher, and -1 for one that is better when lower.
+BETTER = {"slate_auc": 1, "ndcg": 1, "auc": 1, "log_loss": -1, "rmse": -1}
 
 
 @dataclass(frozen=True)
@@ -31,8 +43,12 @@ class Standing:
 
     auc: Estimate
     log_loss: Estimate
+    slate_auc: Estimate
+    ndcg: Estimate
     auc_difference: Estimate | None
     log_loss_difference: Estimate | None
+    slate_auc_difference: Estimate | None
+    ndcg_difference: Estimate | None
 
 
 @dataclass(frozen=True)
@@ -46,34 +62,36 @@ class MeanStanding:
 
 
 @dataclass(frozen=True)
+class Lead:
+    """The two best on a figure, and the first's minus the second's. Copies do not count."""
+
+    best: str
+    second: str
+    difference: Estimate
+
+
+@dataclass(frozen=True)
 class Group:
-    """Some of the rows, and how each contender did on them. `mean` is that of their labels."""
+    """Some of the rows, and how each contender that predicted them all did.
+
+    `mean` is that of their labels, and `slates` counts those that have both labels.
+    """
 
     rows: int
     users: int
     positives: int
+    slates: int
     mean: float | None
     contenders: dict[str, Standing | MeanStanding]
+    leads: dict[str, Lead]  # by figure
 
+    def figure(self, contender: str, name: str) -> Estimate:
+        found: Estimate = getattr(self.contenders[contender], name)
+        return found
 
-@dataclass(frozen=True)
-class Stretch:
-    """The figures of the rows from `start` up to `stop`, in the order shown."""
-
-    start: int
-    stop: int
-    auc: float | None
-    log_loss: float | None
-
-
-@dataclass(frozen=True)
-class MeanStretch:
-    """A `Stretch` of a numeric kind."""
-
-    start: int
-    stop: int
-    rmse: float | None
-    r2: float | None
+    def difference(self, contender: str, name: str) -> Estimate | None:
+        found: Estimate | None = getattr(self.contenders[contender], f"{name}_difference")
+        return found
 
 
 @dataclass(frozen=True)
@@ -92,6 +110,8 @@ class Comparison:
 
     chosen: str
     resamples: int
+    baseline: Baseline | None
+    has_positions: bool
     click: Results
     dislike: Results | None
     feedback: dict[str, Results]
@@ -102,31 +122,62 @@ class Comparison:
 
 
 def judge(outcome: Outcome, seed: int) -> Comparison:
-    weights = resample(int(outcome.user.max()) + 1, seed)
-    results = {}
+    weights, baseline = resample(int(outcome.user.max()) + 1, seed), None
+    if outcome.baseline is not None:
+        scores = outcome.ranked[BASELINE][:, CLICK_HEAD]
+        baseline = Baseline.of(outcome.baseline, scores, outcome.labels["click"])
+        outcome = _only(outcome, ~np.isnan(scores))
+    results, groups = {}, _groups(outcome)
     for head, (label, y) in enumerate(outcome.labels.items()):
-        predicted = {name: heads[:, head] for name, heads in outcome.predicted.items()}
-        curve = _curve_of_means if _is_numeric(y) else calibration_curve
+        entries = _entries(outcome, head, baseline)
         results[label] = Results(
-            numeric=_is_numeric(y),
+            numeric=is_numeric(y),
             groups={
-                name: _group(y, predicted, outcome.user, weights, rows)
-                for name, rows in _groups(outcome).items()
+                name: _group(outcome, y, entries, weights, rows) for name, rows in groups.items()
             },
-            learning={name: _learning_curve(y, p, outcome.user) for name, p in predicted.items()},
-            calibration={name: curve(y, p) for name, p in predicted.items()},
+            learning={name: learning_curve(y, own, outcome.slate) for name, own in entries.items()},
+            calibration={
+                name: calibration(y, own) for name, own in entries.items() if not own.is_order_only
+            },
         )
     click, dislike = results.pop("click"), results.pop("dislike", None)
-    return Comparison(next(iter(outcome.predicted)), RESAMPLES, click, dislike, results)
+    chosen = next(iter(outcome.predicted))
+    return Comparison(chosen, RESAMPLES, baseline, outcome.has_positions, click, dislike, results)
 
 
-def _is_numeric(labels: Array) -> bool:
-    return bool(labels.dtype != bool)
+def _only(outcome: Outcome, rows: Array) -> Outcome:
+    columns = vars(outcome).items()
+    arrays = {name: own[rows] for name, own in columns if isinstance(own, np.ndarray)}
+    tables = {
+        name: {key: array[rows] for key, array in own.items()}
+        for name, own in columns
+        if isinstance(own, dict)
+    }
+    return replace(outcome, **arrays, **tables)  # type: ignore[arg-type]
+
+
+def _entries(outcome: Outcome, head: int, baseline: Baseline | None) -> dict[str, Entry]:
+    """Of those who said anything of this kind."""
+    entries = {}
+    for name, own in outcome.ranked.items():
+        if np.isnan(ranked := own[:, head]).all():
+            continue
+        if name != BASELINE:
+            entries[name] = Entry(outcome.predicted[name][:, head], ranked)
+        elif head == CLICK_HEAD and baseline and baseline.are_probabilities:
+            entries[name] = Entry(ranked, ranked)
+        else:
+            entries[name] = Entry(as_shares(ranked), ranked, is_order_only=True)
+    return entries
 
 
 def _groups(outcome: Outcome) -> dict[str, Array]:
+    everyone = np.ones(len(outcome.user), bool)
+    nightly = outcome.predicted.get(NIGHTLY)
+    later = ~everyone if nightly is None else ~np.isnan(nightly[:, CLICK_HEAD])
     return {
-        "all": np.ones(len(outcome.user), bool),
+        "all": everyone,
+        **({"after_first_day": later} if later.any() else {}),
         "second_half": outcome.second_half,
         "uniform_users": outcome.user_class == UserClass.UNIFORM,
         "non_uniform_users": outcome.user_class == UserClass.NON_UNIFORM,
@@ -137,45 +188,47 @@ def _groups(outcome: Outcome) -> dict[str, Array]:
 
 
 def _group(
-    y: Array, predicted: dict[str, Array], user: Array, weights: Array, rows: Array
+    outcome: Outcome, y: Array, entries: dict[str, Entry], weights: Array, rows: Array
 ) -> Group:
-    y, user = y[rows], user[rows]
-    users = len(np.unique(user))
-    draw, kind = (mean_draws, MeanStanding) if _is_numeric(y) else (draws, Standing)
-    drawn = {name: draw(y, p[rows], user, weights) for name, p in predicted.items()}
-    chosen = next(iter(drawn.values()))
-    standings: dict[str, Standing | MeanStanding] = {
-        name: kind(
-            estimate(own[0], users),
-            estimate(own[1], users),
-            None if own is chosen else estimate(own[0] - chosen[0], users),
-            None if own is chosen else estimate(own[1] - chosen[1], users),
-        )
-        for name, own in drawn.items()
-    }
+    y, user, slate = y[rows], outcome.user[rows], outcome.slate[rows]
+    owners = user[:0]  # of the slates that have both labels
+    drawn: dict[str, dict[str, Array]] = {}
+    for name, entry in entries.items():
+        if np.isnan(p := entry.logged[rows]).any():
+            continue
+        if is_numeric(y):
+            drawn[name] = mean_draws(y, p, user, weights)._asdict()
+            continue
+        own, slates = draws(y, p, user, weights), slate_figures(y, entry.ranked[rows], slate)
+        owners = user[slates.row]
+        slate_auc, ndcg = means_by_user([slates.auc, slates.ndcg], owners, weights)
+        loss = own.log_loss * np.nan if entry.is_order_only else own.log_loss
+        drawn[name] = {"auc": own.auc, "log_loss": loss, "slate_auc": slate_auc, "ndcg": ndcg}
+
+    users, slate_users = len(np.unique(user)), len(np.unique(owners))
+
+    def estimated(figure: str, values: Array) -> Estimate:
+        return estimate(values, slate_users if figure in ("slate_auc", "ndcg") else users)
+
+    chosen, kind = next(iter(drawn.values())), MeanStanding if is_numeric(y) else Standing
+    standings: dict[str, Standing | MeanStanding] = {}
+    for name, figures in drawn.items():
+        fields: dict[str, Estimate | None] = {}
+        for figure, values in figures.items():
+            difference = None if figures is chosen else estimated(figure, values - chosen[figure])
+            fields |= {figure: estimated(figure, values), f"{figure}_difference": difference}
+        standings[name] = kind(**fields)  # type: ignore[arg-type]
+    leads = {}
+    for figure in (figure for figure in chosen if figure in BETTER):
+        rivals = {name: own[figure] for name, own in drawn.items() if name not in (FROZEN, NIGHTLY)}
+        if len(ranking := in_order({x: own[0] for x, own in rivals.items()}, figure)) > 1:
+            best, second = ranking[:2]
+            leads[figure] = Lead(best, second, estimated(figure, rivals[best] - rivals[second]))
     mean = float(y.mean(dtype=np.float64)) if len(y) else None
-    return Group(len(y), users, int(np.count_nonzero(y)), mean, standings)
+    return Group(len(y), users, int(np.count_nonzero(y)), len(owners), mean, standings, leads)
 
 
-def _learning_curve(y: Array, p: Array, user: Array) -> list[Stretch | MeanStretch]:
-    """An even number of stretches, so that one begins where the frozen copy stops learning."""
-    count = max(min(len(y) // _MIN_STRETCH_ROWS, _MAX_STRETCHES) // 2 * 2, 1)
-    curve: list[Stretch | MeanStretch] = []
-    for number in range(count):
-        start, stop = len(y) * number // count, len(y) * (number + 1) // count
-        if _is_numeric(y):
-            means = measure_means(y[start:stop], p[start:stop])
-            curve.append(MeanStretch(start, stop, means.rmse, means.r2))
-        else:
-            quality = measure(y[start:stop], p[start:stop], user[start:stop])
-            curve.append(Stretch(start, stop, quality.auc, quality.log_loss))
-    return curve
-
-
-def _curve_of_means(y: Array, p: Array) -> list[CalibrationBin]:
-    """As `calibration_curve`, with the predicted mean as `mean_p` and the observed as `rate`."""
-    edges = np.unique(np.sort(p)[np.arange(_BINS) * len(p) // _BINS])
-    bins = edges.searchsorted(p, side="right") - 1
-    rows = np.bincount(bins)
-    means = ((np.bincount(bins, column) / rows).tolist() for column in (p, y))
-    return list(map(CalibrationBin, rows.tolist(), *means))
+def in_order(values: dict[str, float | None], figure: str) -> list[str]:
+    """Those who have the figure, the best first."""
+    defined = {name: x for name, x in values.items() if x is not None and not np.isnan(x)}
+    return sorted(defined, key=lambda name: -BETTER[figure] * defined[name])

@@ -1,16 +1,26 @@
-"""A comparison as words and cells, which the terminal and the page lay out in their own ways."""
+"""A comparison as cells, which the terminal and the page lay out in their own ways."""
 
 import math
 from typing import NamedTuple
 
 from freshrank.replay.comparison.bootstrap import Estimate
-from freshrank.replay.comparison.contenders import FROZEN
-from freshrank.replay.comparison.contest import MIN_DISLIKES
-from freshrank.replay.comparison.results import Comparison, Group, Results
+from freshrank.replay.comparison.contenders import BASELINE, POPULARITY
+from freshrank.replay.comparison.results import Group, Results, in_order
 
-_TITLES = {
+FIGURES = {
+    "slate_auc": "slate AUC",
+    "ndcg": "NDCG",
+    "auc": "AUC",
+    "log_loss": "log-loss",
+    "mean_predicted": "mean predicted",
+    "rmse": "RMSE",
+}
+_OF_TIMES = {
     "all": "all rows",
+    "after_first_day": "after the first day",
     "second_half": "second half",
+}
+_OF_CLASSES = {
     "uniform_users": "uniform users",
     "non_uniform_users": "non-uniform users",
     "unknown_users": "users of unknown variance",
@@ -20,12 +30,13 @@ _TITLES = {
 
 
 class Table(NamedTuple):
-    """The text of one group's table."""
+    """The text of one table, with the best contender first."""
 
     title: str
     size: str
     headings: list[str]
     rows: list[list[str]]  # each begins with its contender's name
+    is_of_a_class: bool
 
 
 def title_of(label: str) -> str:
@@ -33,65 +44,73 @@ def title_of(label: str) -> str:
     return {"click": "Clicks", "dislike": "Dislikes"}.get(label, label)
 
 
-def tables(label: str, results: Results) -> list[Table]:
-    return [_table(label, name, group, results.numeric) for name, group in results.groups.items()]
-
-
-def notes(comparison: Comparison) -> list[str]:
-    """How to read the tables."""
-    chosen = _short(comparison.chosen)
-    said = [
-        "Higher AUC and lower log-loss are better. ± is a 95% interval, from "
-        f"{comparison.resamples} resamples of the users; a dash means too little data to tell."
-    ]
-    if FROZEN in comparison.click.learning:
-        said += [
-            f"'vs {chosen}' is the contender's figure minus that of {chosen}, on the same rows "
-            "and resamples; a star marks a difference whose interval leaves out zero.",
-            f"'{FROZEN}' is {chosen} with its learning stopped at the middle row, while user "
-            "histories go on. Judge it on the second half: on the first, the two are the same.",
-        ]
-    if any(results.numeric for results in comparison.feedback.values()):
-        said.append(
-            "For a number, lower RMSE is better, and the mean predicted should match the mean."
-        )
-    if not comparison.dislike:
-        said.append(f"Dislikes are left out: the log has fewer than {MIN_DISLIKES}.")
-    return said
-
-
-def _table(label: str, name: str, group: Group, is_numeric: bool) -> Table:
-    versus = f"vs {_short(next(iter(group.contenders)))}"
-    first, second = ("mean predicted", "RMSE") if is_numeric else ("AUC", "log-loss")
-    # Four digits of the mean, whatever its unit.
-    decimals = max(3 - math.floor(math.log10(group.mean)), 0) if is_numeric and group.mean else 4
-    lines = [["", first, versus, second, versus]]
-    for contender, standing in group.contenders.items():
-        figures = list(vars(standing).values())
-        cells = [_short(contender)]
-        for figure, difference in zip(figures[:2], figures[2:], strict=True):
-            cells += _figure(figure, decimals), _difference(difference, decimals)
-        lines.append(cells)
-    if len(group.contenders) == 1:
-        lines = [[contender, one, other] for contender, one, _, other, _ in lines]
-    sizes = [_count(group.rows, "row"), _count(group.users, "user")]
-    if not is_numeric:
-        is_declared = title_of(label) == label
-        sizes.append(
-            f"{group.positives:,} with {label}" if is_declared else _count(group.positives, label)
-        )
-    elif group.mean is not None:
-        sizes.append(f"mean {group.mean:.{decimals}f}")
-    return Table(f"{title_of(label)}, {_TITLES[name]}", ", ".join(sizes), lines[0], lines[1:])
-
-
-def _short(contender: str) -> str:
+def short(contender: str) -> str:
     """A ranker of the user's own goes by its class."""
     return contender.rpartition(":")[2]
 
 
-def _count(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def decimals_of(group: Group, figure: str) -> int:
+    """For a number, four digits of the mean, whatever its unit."""
+    is_in_units = figure in ("mean_predicted", "rmse")
+    return max(3 - math.floor(math.log10(group.mean)), 0) if is_in_units and group.mean else 4
+
+
+def is_clear(difference: Estimate, decimals: int) -> bool:
+    """Judged as printed, so that rounding noise between two equal models does not count."""
+    if difference.value is None or difference.margin is None:
+        return False
+    return round(abs(difference.value), decimals) > round(difference.margin, decimals)
+
+
+def tables(label: str, results: Results, has_positions: bool = False) -> list[Table]:
+    """For each group, how any slates were ordered, and how its rows were predicted."""
+    found = []
+    for name, group in results.groups.items():
+        title = f"{title_of(label)}, {(_OF_TIMES | _OF_CLASSES)[name]}"
+        sizes = f"{counted(group.rows, 'row')}, {counted(group.users, 'user')}"
+        if results.numeric:
+            mean = f", mean {group.mean:.{decimals_of(group, 'rmse')}f}" if group.rows else ""
+            kinds = [("rmse", ("mean_predicted", "rmse"), sizes + mean)]
+        else:
+            is_declared, hits = title_of(label) == label, group.positives
+            sizes += f", {hits:,} with {label}" if is_declared else f", {counted(hits, label)}"
+            has_losses = all(
+                group.figure(x, "log_loss").value is not None for x in group.contenders
+            )
+            kinds = [("log_loss" if has_losses else "auc", ("auc", "log_loss"), sizes)]
+        if has_positions and (
+            blind := [x for x in (BASELINE, POPULARITY) if x in group.contenders]
+        ):
+            by, figures, sizes = kinds[0]
+            kinds = [(by, figures, f"{sizes}; all but {' and '.join(blind)} know the position")]
+        if group.slates:
+            sizes = f"{counted(group.slates, 'slate')} with both labels"
+            kinds.insert(0, ("slate_auc", ("slate_auc", "ndcg"), sizes))
+        for by, figures, size in kinds:
+            headings, *rows = _lines(group, figures, by)
+            found.append(
+                Table(f"{title}, by {FIGURES[by]}", size, headings, rows, name in _OF_CLASSES)
+            )
+    return found
+
+
+def _lines(group: Group, figures: tuple[str, str], by: str) -> list[list[str]]:
+    versus = f"vs {short(next(iter(group.contenders)))}"
+    ranking = in_order({name: group.figure(name, by).value for name in group.contenders}, by)
+    lines = [["", FIGURES[figures[0]], versus, FIGURES[figures[1]], versus]]
+    for name in dict.fromkeys([*ranking, *group.contenders]):
+        cells = [short(name)]
+        for figure in figures:
+            decimals, difference = decimals_of(group, figure), group.difference(name, figure)
+            cells += _figure(group.figure(name, figure), decimals), _versus(difference, decimals)
+        lines.append(cells)
+    if len(group.contenders) == 1:
+        lines = [[contender, one, other] for contender, one, _, other, _ in lines]
+    return lines
 
 
 def _figure(estimate: Estimate, decimals: int, sign: str = "") -> str:
@@ -101,12 +120,7 @@ def _figure(estimate: Estimate, decimals: int, sign: str = "") -> str:
     return f"{estimate.value:{sign}z.{decimals}f} ±{margin}"
 
 
-def _difference(estimate: Estimate | None, decimals: int) -> str:
-    if estimate is None:
+def _versus(difference: Estimate | None, decimals: int) -> str:
+    if difference is None:
         return ""
-    value, margin = estimate.value, estimate.margin
-    if value is None or margin is None:
-        return _figure(estimate, decimals, "+")
-    # Judged as printed, so that rounding noise between two equal models earns no star.
-    is_clear = round(abs(value), decimals) > round(margin, decimals)
-    return _figure(estimate, decimals, "+") + "*" * is_clear
+    return _figure(difference, decimals, "+") + "*" * is_clear(difference, decimals)

@@ -1,5 +1,6 @@
 """`replay --compare` and `--report`, as a user types them."""
 
+import html
 import json
 import re
 from pathlib import Path
@@ -10,7 +11,7 @@ from typer.testing import CliRunner
 
 from freshrank.cli import app
 from freshrank.errors import FreshrankError
-from tests.simulated_log import simulated_log
+from tests.simulated_log import simulated_log, simulated_slates
 
 SMALL = """
 model = "ftrl"
@@ -32,27 +33,30 @@ def replay(*arguments):
 
 
 def test_the_terminal_the_json_and_the_page_give_the_same_figures():
-    simulated_log(1200).with_columns(dislike=1 - pl.col("click")).write_csv("log.csv")
-    printed = replay("log.csv", "--compare")
-    comparison = json.loads(replay("log.csv", "--compare", "--json", "--report", "r.html"))[
-        "comparison"
-    ]
+    rows = simulated_slates(240, gap_ms=1_000_000)
+    rows.with_columns(dislike=1 - pl.col("click")).write_csv("log.csv")
+    flags = "log.csv", "--compare", "--baseline", "chance"
+    printed, summary = replay(*flags), json.loads(replay(*flags, "--json", "--report", "r.html"))
     page = Path("r.html").read_text("utf-8")
 
     assert max(map(len, printed.splitlines())) <= 80
-    assert "Judge it on the second half" in " ".join(printed.split())
-    expected = [
-        abs(round(number, 4))
+    assert " ".join(printed.split()).startswith(" ".join(summary["conclusion"]))
+    in_words = " ".join(html.unescape(re.sub("<.*?>", "", page.partition("</h1>")[2])).split())
+    assert in_words.startswith(" ".join(summary["conclusion"]))
+    expected = sorted(
+        (abs(round(own["value"], 4)), round(own["margin"], 4))
         for label in ("click", "dislike")
-        for group in comparison[label]["groups"].values()
+        for group in summary["comparison"][label]["groups"].values()
         for standing in group["contenders"].values()
-        for name in ("auc", "auc_difference", "log_loss", "log_loss_difference")
-        for number in (standing[name] or {}).values()
-    ]
+        for own in standing.values()
+        if own and own["margin"] is not None
+    )
     assert len(expected) > 500
-    for text in (printed, page):
+    for text in (printed.partition("ftrl on 1,200 rows")[2], page.partition("</section>")[2]):
         pairs = re.findall(r"(\d\.\d{4}) ±(\d\.\d{4})", text)
-        assert [float(number) for pair in pairs for number in pair] == expected
+        assert sorted((float(value), float(margin)) for value, margin in pairs) == expected
+        for caveat in ("Judge it on the second half", "all but baseline and popularity know the"):
+            assert caveat in " ".join(text.split())
 
 
 def test_a_report_alone_has_only_the_chosen_model_and_keeps_names_as_text():

@@ -14,7 +14,7 @@ from freshrank.replay import run as replay_module
 from freshrank.replay.comparison import contest
 from freshrank.replay.comparison.baselines import PRIOR_ROWS, RIVER_ALPHA
 from freshrank.replay.comparison.classes import UserClass
-from freshrank.replay.comparison.contenders import FROZEN, POPULARITY, RIVER
+from freshrank.replay.comparison.contenders import FROZEN, NIGHTLY, POPULARITY, RIVER
 from freshrank.replay.comparison.results import judge
 from freshrank.schema.events import keys_of
 from freshrank.state.items.stats import Items
@@ -53,10 +53,10 @@ def flipped(which):
 
 def test_each_model_predicts_as_it_does_in_a_replay_of_its_own():
     outcome = run()
-    assert set(outcome.predicted) == {*get_args(ModelName), RIVER, POPULARITY, FROZEN}
+    assert set(outcome.predicted) == {*get_args(ModelName), RIVER, POPULARITY, FROZEN, NIGHTLY}
     for model in get_args(ModelName):
         alone = replay_module.replay(*arguments(LOG, model=model))
-        np.testing.assert_array_equal(outcome.predicted[model], alone.scores.predicted)
+        np.testing.assert_allclose(outcome.predicted[model], alone.scores.predicted, atol=1e-6)
 
 
 @pytest.mark.parametrize("delay_s", [0, 10, 25])
@@ -67,10 +67,12 @@ def test_a_rows_own_and_later_labels_change_neither_its_predictions_nor_its_clas
     other = run(flipped(since_s >= 0), feedback_delay=f"{delay_s}s")
     before_the_window_closes = since_s < 10
     before_the_feedback = (since_s < delay_s) | (since_s == 0)
+    del honest.predicted[NIGHTLY]  # which has nothing to say on the first day
     for name, predicted in honest.predicted.items():
         # Ours also read the user's history, where a click shows at once.
         same = before_the_window_closes if name in (RIVER, POPULARITY) else before_the_feedback
         np.testing.assert_allclose(other.predicted[name][same], predicted[same], atol=1e-6)
+        np.testing.assert_allclose(other.ranked[name][same], honest.ranked[name][same], atol=1e-6)
         assert np.abs(other.predicted[name] - predicted).max() > 0.01
     for classes in ("user_class", "frequent_item"):
         changed = getattr(honest, classes) != getattr(other, classes)

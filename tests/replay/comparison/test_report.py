@@ -23,13 +23,16 @@ function probe(page) {
   const all = (selector, root = page) => [...root.querySelectorAll(selector)];
   const inside = (a, b) =>
     a.left >= b.left && a.right <= b.right && a.top >= b.top && a.bottom <= b.bottom;
-  const stroke = mark => page.defaultView.getComputedStyle(mark).stroke;
+  const style = mark => page.defaultView.getComputedStyle(mark);
+  const stroke = mark => style(mark).stroke;
+  all("details").forEach(one => one.open = true);
   const found = {
     heading: page.querySelector("h1").textContent,
-    facts: all("dt, dd").map(one => one.textContent),
+    facts: all(".facts dt, .facts dd").map(one => one.textContent),
     foreign: all("b, script, link, [src], [href]").length,
     fetched: page.defaultView.performance.getEntriesByType("resource").length,
-    scrollsSideways: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+    scrollsSideways: all("html, .tables div").some(one => one.scrollWidth > one.clientWidth),
+    shadedRows: all("tr").filter(r => style(r).backgroundColor != "rgba(0, 0, 0, 0)").length,
     tables: all("table").map(t => all("tr", t).map(r => [...r.cells].map(c => c.textContent))),
     charts: all("figure").map(figure => {
       const box = figure.querySelector(".chart").getBoundingClientRect();
@@ -63,8 +66,11 @@ def comparison():
     }
     outcome = Outcome(
         predicted,
+        predicted,
         {"click": click, "dislike": dislike},
-        user=random.integers(100, size=rows),
+        rows=np.arange(rows),
+        user=random.integers(100, size=rows // 4).repeat(4),
+        slate=np.arange(rows) // 4,
         user_class=random.integers(2, size=rows),
         frequent_item=random.random(rows) < 0.3,
         second_half=second_half,
@@ -80,18 +86,24 @@ def test_a_difference_is_paired_and_is_the_contenders_figure_minus_the_chosen_on
     assert twin.log_loss_difference.margin < 1e-6 < twin.log_loss.margin
 
 
-def test_only_a_clear_difference_is_starred_and_an_empty_group_has_dashes(comparison):
+def test_rows_are_sorted_only_a_clear_difference_is_starred_and_no_rows_give_dashes(comparison):
     by_title = {table.title: table.rows for table in tables("click", comparison.click)}
-    starred = ["".join(row).count("*") for row in by_title["Clicks, all rows"]]
-    assert starred == [0, 2, 2, 0]
-    assert by_title["Clicks, users of unknown variance"][1] == ["ftrl", "-", "-", "-", "-"]
+    starred = [
+        (row[0], "".join(row).count("*")) for row in by_title["Clicks, all rows, by log-loss"]
+    ]
+    assert sorted(starred[:2]) == [("dfn", 0), ("twin", 0)]
+    assert starred[2:] == [("frozen", 2), ("ftrl", 2)]
+    later = by_title["Clicks, second half, by slate AUC"]
+    assert [row[0] for row in later] == ["dfn", "twin", "ftrl", "frozen"]
+    assert by_title["Clicks, users of unknown variance, by AUC"][1] == ["ftrl", "-", "-", "-", "-"]
 
 
 def test_the_learning_curve_covers_each_row_once_and_breaks_at_the_middle(comparison):
     live, frozen = (comparison.click.learning[name] for name in ("dfn", "frozen"))
     assert [(part.start, part.stop) for part in live] == [(n, n + 200) for n in range(0, 4000, 200)]
     assert frozen[:10] == live[:10]
-    assert [part.auc for part in frozen[10:]] == [0.5] * 10
+    assert [(part.auc, part.slate_auc) for part in frozen[10:]] == [(0.5, 0.5)] * 10
+    assert all(0.999 < part.relative_log_loss < 1.03 for part in frozen[10:])
 
 
 @pytest.mark.parametrize(
@@ -117,7 +129,7 @@ def test_markup_in_names_is_escaped(comparison):
     assert html.unescape(page).count(MARKUP) == 3
 
 
-@pytest.mark.parametrize("width", [375, 1400])
+@pytest.mark.parametrize("width", [360, 1400])
 def test_a_browser_draws_every_curve_and_table_and_shows_names_as_text(comparison, chromium, width):
     page = render(comparison, MARKUP, {"Context": MARKUP + "long" * 100})
     probe = Path("probe.html").absolute()
@@ -131,6 +143,7 @@ def test_a_browser_draws_every_curve_and_table_and_shows_names_as_text(compariso
     assert found["heading"] == f"freshrank replay of {MARKUP}"
     assert found["facts"] == ["Context", MARKUP + "long" * 100]
     assert (found["foreign"], found["fetched"], found["scrollsSideways"]) == (0, 0, False)
+    assert not found["shadedRows"]
     assert found["tables"] == [
         [table.headings, *table.rows]
         for label, results in comparison.by_label().items()

@@ -1,0 +1,186 @@
+"""What a comparison shows, in plain words, whoever has won."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from freshrank.replay.comparison.bootstrap import Estimate
+from freshrank.replay.comparison.contenders import BASELINE, FROZEN, NIGHTLY
+from freshrank.replay.comparison.logged_scores import Baseline
+from freshrank.replay.comparison.results import BETTER, Comparison, Group, Results
+from freshrank.replay.comparison.tables import (
+    FIGURES,
+    counted,
+    decimals_of,
+    is_clear,
+    short,
+    title_of,
+)
+
+
+class Finding(NamedTuple):
+    """A verdict, and the figures behind it."""
+
+    verdict: str
+    evidence: str
+
+
+class _Duel(NamedTuple):
+    winner: str | None  # none if the gap is not beyond noise
+    is_known: bool  # whether there is an interval at all
+    evidence: str
+
+
+def conclusion(comparison: Comparison) -> list[Finding]:
+    """The baseline first, then the best for each kind of feedback, then the worth of freshness."""
+    found, clicks = [], comparison.click
+    if comparison.baseline:
+        found.append(_against_baseline(comparison, comparison.baseline))
+    for label, results in comparison.by_label().items():
+        rivals = results.groups["all"].contenders.keys() - {comparison.chosen, FROZEN, NIGHTLY}
+        if results is not clicks or rivals != {BASELINE}:
+            found += _best(comparison.chosen, title_of(label), results)
+    if comparison.baseline or FROZEN in clicks.learning:
+        found.append(_freshness(comparison.chosen, clicks))
+    return found
+
+
+def _deciding(results: Results, group: Group) -> list[str]:
+    """Those figures that compare no rows of different times: the order first, if it can tell."""
+    if results.numeric:
+        return ["rmse"]
+    has_slates = group.figure(next(iter(group.contenders)), "slate_auc").margin is not None
+    return ["slate_auc", "log_loss"] if has_slates else ["log_loss"]
+
+
+def _name(contender: str) -> str:
+    return "your baseline" if contender == BASELINE else short(contender)
+
+
+def _duel(group: Group, figure: str, one: str, other: str, gap: Estimate | None) -> _Duel:
+    """`gap` is their difference, either way round."""
+    values = [group.figure(name, figure).value for name in (one, other)]
+    if gap is None or gap.value is None or values[0] is None or values[1] is None:
+        return _Duel(None, False, f"{FIGURES[figure]} is undefined")
+    decimals = decimals_of(group, figure)
+    said = (
+        f"{FIGURES[figure]} is {values[0]:.{decimals}f} for {_name(one)} and "
+        f"{values[1]:.{decimals}f} for {_name(other)}"
+    )
+    if gap.margin is None:
+        return _Duel(None, False, f"{said}, with too little data to tell the gap from noise")
+    said += f", and the gap of {abs(gap.value):.{decimals}f} ±{gap.margin:.{decimals}f} is"
+    if not is_clear(gap, decimals):
+        return _Duel(None, True, f"{said} within noise")
+    winner = one if BETTER[figure] * (values[0] - values[1]) > 0 else other
+    return _Duel(winner, True, f"{said} beyond noise")
+
+
+def _versus(group: Group, figure: str, chosen: str, other: str) -> _Duel:
+    return _duel(group, figure, chosen, other, group.difference(other, figure))
+
+
+def _sentence(text: str) -> str:
+    """Names keep their case."""
+    is_name = not text.startswith(("your ", "slate ", "log-loss "))
+    return f"{text if is_name else text[0].upper() + text[1:]}."
+
+
+def _against_baseline(comparison: Comparison, baseline: Baseline) -> Finding:
+    chosen, groups = comparison.chosen, comparison.click.groups
+    figure, said = _deciding(comparison.click, groups["all"])[0], []
+    skill = "orders slates" if figure == "slate_auc" else "predicts clicks"
+    if figure == "log_loss" and not baseline.are_probabilities:
+        figure = "auc"
+    first, later = (_versus(groups[x], figure, chosen, BASELINE) for x in ("all", "second_half"))
+    if figure == "auc" or not first.is_known:
+        verdict = f"This log cannot show whether {_name(chosen)} ranks better than your baseline"
+    elif first.winner:
+        loser = chosen if first.winner == BASELINE else BASELINE
+        verdict = f"{_name(first.winner)} {skill} better than {_name(loser)}"
+    else:
+        verdict = f"{_name(chosen)} {skill} about as well as your baseline"
+    if figure != "auc" and later.winner and later.winner != first.winner:
+        verdict += f", but {_name(later.winner)} is ahead in the second half"
+
+    if figure != "slate_auc":
+        said.append("The log has too few slates, rows of one user and time, to compare the order")
+    said.append(first.evidence)
+    if later.is_known:
+        said.append(f"In the second half, after time to learn, {later.evidence}")
+    if figure == "auc":
+        said.append("AUC is weak evidence, as knowing who clicks and when raises it too")
+    elif figure == "slate_auc":
+        said.append("If your baseline set the logged order, position bias favours it")
+    elif comparison.has_positions:
+        said.append(f"{_name(chosen)} was told each row's position, which favours it")
+    own = groups["all"].figure(BASELINE, "auc" if figure == "log_loss" else figure)
+    if own.value is not None and own.margin is not None and own.value + own.margin < 0.5:
+        said.append("Your scores rank worse than guessing: if lower means better, negate them")
+    if baseline.missing:
+        said.append(
+            f"Every contender is judged on the {counted(baseline.rows, 'row')} with a score, "
+            f"leaving out {baseline.missing:,} with none"
+        )
+    return Finding(_sentence(verdict), " ".join(map(_sentence, said)))
+
+
+def _best(chosen: str, title: str, results: Results) -> Iterator[Finding]:
+    group = results.groups["all"]
+    for figure in _deciding(results, group):
+        skill = "ordering slates" if figure == "slate_auc" else "predicting"
+        if (lead := group.leads.get(figure)) is None:
+            yield _alone(chosen, title, group, figure)
+            continue
+        duel = _duel(group, figure, lead.best, lead.second, lead.difference)
+        if duel.winner:
+            verdict = f"{_name(duel.winner)} is best at {skill}"
+        elif duel.is_known:
+            verdict = f"{_name(lead.best)} and {_name(lead.second)} tie for best at {skill}"
+        else:
+            verdict = f"too little data to say who is best at {skill}"
+        said = [duel.evidence]
+        if chosen not in (lead.best, lead.second):
+            said.append(_versus(group, figure, chosen, lead.best).evidence)
+        yield Finding(f"{title}: {verdict}.", " ".join(map(_sentence, said)))
+
+
+def _alone(chosen: str, title: str, group: Group, figure: str) -> Finding:
+    own, name = group.figure(chosen, figure), _name(chosen)
+    margin = "" if own.margin is None else f" ±{own.margin:.{decimals_of(group, figure)}f}"
+    said = _sentence(f"{FIGURES[figure]} is {own.value:.{decimals_of(group, figure)}f}{margin}")
+    if figure != "slate_auc" or own.value is None or own.margin is None:
+        verdict = f"{title}: {name}'s predictions have no rival here."
+        return Finding(verdict, f"{said} Add --compare to set that beside others'.")
+    if not is_clear(Estimate(own.value - 0.5, own.margin), 4):
+        verdict = "no better than"
+    else:
+        verdict = "better than" if own.value > 0.5 else "worse than"
+    return Finding(f"{title}: {name} orders slates {verdict} guessing.", f"{said} A guess has 0.5.")
+
+
+def _freshness(chosen: str, clicks: Results) -> Finding:
+    if NIGHTLY in clicks.learning:
+        copy, group = NIGHTLY, clicks.groups["after_first_day"]
+        said = [f"On the {counted(group.rows, 'row')} after the first day"]
+    else:
+        verdict = "This log is too short to show what learning in seconds is worth."
+        short_log = "The rows compared all lie in its first 24 hours, before any nightly refresh."
+        if FROZEN not in clicks.learning:
+            return Finding(verdict, short_log)
+        copy, group = FROZEN, clicks.groups["second_half"]
+        said = [f"{short_log} In the second half, against a copy that has stopped learning"]
+    duels = {figure: _versus(group, figure, chosen, copy) for figure in _deciding(clicks, group)}
+    first, *others = (duel.evidence for duel in duels.values())
+    evidence = " ".join(map(_sentence, [f"{said[0]}, {first}", *others]))
+    if copy == FROZEN:
+        return Finding(verdict, evidence)
+    effects = [
+        f"{'better' if duel.winner == chosen else 'worse'} "
+        f"{'order in slates' if figure == 'slate_auc' else 'predictions'}"
+        for figure, duel in duels.items()
+        if duel.winner
+    ]
+    if not any(duel.is_known for duel in duels.values()):
+        return Finding("This log is too small to show what learning in seconds is worth.", evidence)
+    effect = " and ".join(effects) or "no clear gain"
+    return Finding(f"Against a nightly refresh, learning in seconds gives {effect}.", evidence)
