@@ -105,6 +105,24 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The newest model is clearly worse, and is held back. See `freshrank rollback`.
+      - alert: FreshrankArmFailed
+        expr: max by (job, arm) (freshrank_arm_state{state=~"failed|held"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Arm {{ $labels.arm }} has failed or is held. `freshrank status` says why."
+      - alert: FreshrankArmWorse
+        expr: min by (job, arm, kind) (freshrank_arm_verdict) == -1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Arm {{ $labels.arm }} is clearly worse than the control in {{ $labels.kind }}."
+      - alert: FreshrankArmMismatch
+        expr: max by (job, arm) (freshrank_arm_mismatch) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The users of arm {{ $labels.arm }} do not match its share, so its test is void."
       - alert: FreshrankPaused
         expr: max by (job) (freshrank_paused) == 1
         for: 1h

@@ -1,7 +1,5 @@
 """`freshrank status`."""
 
-from datetime import UTC, datetime
-
 from freshrank.cli import options
 from freshrank.cli.output import counts, figure, print_json, printable, with_attributes
 from freshrank.config import load_settings
@@ -11,6 +9,7 @@ def status(
     kafka: options.Kafka = None, as_json: options.Json = False, prefix: options.Prefix = None
 ) -> None:
     """Say what has been learned, skipped and refused, and what is running."""
+    from freshrank.cli.experiments import experiment_lines, time_of
     from freshrank.streams.admin.status import read_status
 
     now = read_status(load_settings(kafka=kafka, prefix=prefix))
@@ -48,6 +47,8 @@ def status(
             print(f"{printable(kind):15} loss {loss}, predicted over observed {ratio}")
     if now.served_calibration is not None:
         print(f"{'first place':16}p_click as served over observed {now.served_calibration:.2f}")
+    for line in experiment_lines(now):
+        print(printable(line))
     notices = {
         "The inputs are re-keyed before the workers read them.": now.rekeyed,
         f"Re-keying waits: {printable(now.rekeying_waits)}.": now.rekeying_waits,
@@ -70,5 +71,4 @@ def status(
     for misfit in now.misfits:
         print(f"Does not fit: {printable(misfit)}")
     for past in now.notices:
-        at = datetime.fromtimestamp(past.at_ms // 1000, UTC)
-        print(f"{at:%Y-%m-%d %H:%M:%S} UTC: {printable(past.text)}")
+        print(f"{time_of(past.at_ms)}: {printable(past.text)}")

@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry, Gauge, Histogram, ProcessCollec
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from freshrank.runtime.experiment_metrics import experiment_gauges
 from freshrank.runtime.status import Status
 
 MAX_POINTS = 600
@@ -177,6 +178,7 @@ class Metrics(Collector):
         stopped = dict.fromkeys(status.learned.actions, 0) | dict.fromkeys(status.stopped, 1)
         stopped["click"] = status.click_outage
         yield _gauges("feedback_stopped", "1 while none of a kind comes.", "kind", stopped)
+        yield from experiment_gauges(status)
 
     def _disk_bytes(self) -> int:
         total = 0

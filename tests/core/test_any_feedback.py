@@ -95,6 +95,10 @@ def finish(trainer, examples):
     return predicted
 
 
+def measured(trainer):
+    return trainer.tally.experiments, trainer.measuring.figures(trainer.tally.experiments)
+
+
 def accounted(trainer):
     return trainer.tally.learned.events + sum(trainer.tally.skipped.values())
 
@@ -131,6 +135,7 @@ def test_counts_are_exact_and_nothing_depends_on_cuts_or_restarts(busy):
     np.testing.assert_array_equal(np.concatenate(found), predicted)
     for trainer in (whole, cut):
         assert (trainer.tally.learned, trainer.tally.skipped) == (expected, {})
+    assert measured(cut) == measured(whole)
     assert predicted[-3000:, WATCH].mean() == pytest.approx(2000 * 0.9 / 3, rel=0.15)
     assert set(whole.tally.live_losses()) == {head.name for head in HEADS}
 

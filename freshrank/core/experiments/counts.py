@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.kernels.columns import Array
-from freshrank.kernels.tables import BLANK, CHANGED, ArrayTable, Table
+from freshrank.kernels.tables import ArrayTable, Table
 from freshrank.schema.heads import Heads
 
 
@@ -26,11 +26,6 @@ class Counts:
         self.values = np.zeros((len(heads), cells, width))
         self.dirty = np.zeros((len(heads), cells), np.uint8)
         self._heads = heads
-
-    def clear(self, cells: slice) -> None:
-        dirty = self.dirty[:, cells]
-        is_written = dirty != BLANK
-        self.values[:, cells][is_written], dirty[is_written] = 0, CHANGED
 
     def tables(self) -> dict[str, Table]:
         empty, tables = ArrayTable(0, np.float64, served=False), dict[str, Table]()

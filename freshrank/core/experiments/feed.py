@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from freshrank.core.experiments import intervals
 from freshrank.core.experiments.counts import Counts, Labels
 from freshrank.core.experiments.figures import Feed, Series, Trend
+from freshrank.core.experiments.intervals import Interval, Sample, paired
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import loop
-from freshrank.kernels.tables import CHANGED, ArrayTable, Table
+from freshrank.kernels.tables import BLANK, CHANGED, ArrayTable, Table
 from freshrank.messages import DAY_MS
 from freshrank.schema.heads import CLICK_HEAD, Heads
 
@@ -37,10 +37,7 @@ class FeedHistory:
     def add(self, labels: Labels) -> None:
         before = int(self._newest.values[0])
         newest = max(before, int(labels.shown_ms.max()))
-        for ring, step in enumerate(_STEPS_MS):
-            for number in range(before // step + 1, newest // step + 1)[-_BINS:]:
-                first = (ring * _BINS + number % _BINS) * _GROUPS
-                self._counts.clear(slice(first, first + _GROUPS))
+        _recycle(self._counts.values, self._counts.dirty, before, newest)
         self._newest.values[0], self._newest.dirty[0] = newest, CHANGED
         _add(self._counts.values, self._counts.dirty, newest, labels)
 
@@ -56,13 +53,27 @@ class FeedHistory:
         steps = [whole, *(step for step in (_HOUR_MS, _MINUTE_MS) if step < whole)]
         history = [self._series(step) for step in steps]
         until_ms = int(self._newest.values[0])
-        span_ms, recent, earlier = self._periods(until_ms - history[0].start_ms, lately)
-        rates, trends = {}, {}
-        for (kind, _), now, then in zip(self._heads, recent, earlier, strict=True):
-            if now[:, _ROWS].any():
-                rates[kind] = intervals.rate_of(_sample(now))
-            trends[kind] = _trend(now, then, self._weights.get(kind, 0))
-        return Feed(until_ms, span_ms, rates, trends, history, numeric)
+        if cycles := self._cycles(until_ms - history[0].start_ms):
+            (span_ms, recent, earlier), since_start = cycles, {}
+        else:
+            bins = _trimmed(self._ring(lately))
+            half = (bins.shape[1] + 1) // 2
+            span_ms, recent, before = half * lately, bins[:, -half:].sum(1), bins[:, :-half]
+            earlier, first = before.sum(1), before[:, : max(half // 5, 1)].sum(1)
+            since_start = self._trends(recent, first) if whole == lately else {}
+        rates = {
+            head.name: _sample(own).rate
+            for head, own in zip(self._heads, recent, strict=True)
+            if own[:, _ROWS].any()
+        }
+        trends = self._trends(recent, earlier)
+        return Feed(until_ms, span_ms, rates, trends, since_start, history, numeric)
+
+    def _trends(self, recent: Array, earlier: Array) -> dict[str, Trend]:
+        return {
+            kind: _trend(now, then, self._weights.get(kind, 0))
+            for (kind, _), now, then in zip(self._heads, recent, earlier, strict=True)
+        }
 
     def _ring(self, step: int) -> Array:
         """[heads, bins, groups, 3], the oldest bin first."""
@@ -70,24 +81,19 @@ class FeedHistory:
         order = (self._newest.values[0] // step + 1 + np.arange(_BINS)) % _BINS
         return rings[:, _STEPS_MS.index(step)].take(order, axis=1)
 
-    def _periods(self, age_ms: int, lately: int) -> tuple[int, Array, Array]:
-        """A span, and [heads, groups, 3] sums for the last such and for the one before.
-
-        Whole weeks or days once there are two, since users keep to both cycles. Until then, the
-        halves of what the ring with the step `lately` holds.
-        """
+    def _cycles(self, age_ms: int) -> tuple[int, Array, Array] | None:
+        """A week or a day once there are two, since users keep to both, with [heads, groups, 3]
+        sums for the last one and for the one before."""
         for span_ms, step in _CYCLES:
             if age_ms >= 2 * span_ms + step:
                 count = span_ms // step
                 bins = self._ring(step)[:, -2 * count - 1 : -1]  # the newest is not yet whole
                 if bins[CLICK_HEAD, : count // 2].any():  # or else the feed has had a long break
                     return span_ms, bins[:, count:].sum(1), bins[:, :count].sum(1)
-        bins = _trimmed(self._ring(lately))
-        count = (bins.shape[1] + 1) // 2
-        return count * lately, bins[:, -count:].sum(1), bins[:, :-count].sum(1)
+        return None
 
     def _series(self, step: int) -> Series:
-        sums = _trimmed(self._ring(step)).sum(2)
+        sums = np.ones(_GROUPS) @ _trimmed(self._ring(step))
         start_ms = (int(self._newest.values[0]) // step + 1 - sums.shape[1]) * step
         shown = sums[CLICK_HEAD, :, _ROWS]
         if len(shown) > 1 and shown[-1] < shown[-2] / 2:  # it has only begun, and would jump about
@@ -95,7 +101,7 @@ class FeedHistory:
         rates = {
             head.name: [
                 float(f"{max(labels, 0) / rows:.4g}") if rows else None
-                for rows, labels in _sample(own).tolist()
+                for rows, labels in np.transpose(_sample(own)).tolist()
             ]
             for head, own in zip(self._heads, sums, strict=True)
         }
@@ -106,8 +112,8 @@ def _trimmed(bins: Array) -> Array:
     return bins[:, np.argmax(bins[CLICK_HEAD, :, :, _ROWS].any(1)) :]
 
 
-def _sample(sums: Array) -> Array:
-    return np.column_stack([sums[:, _ROWS], sums[:, _ON_TIME] + sums[:, _LATE]])
+def _sample(sums: Array) -> Sample:
+    return Sample(sums[:, _ROWS], sums[:, _ON_TIME] + sums[:, _LATE])
 
 
 def _trend(recent: Array, earlier: Array, weight: float) -> Trend:
@@ -116,14 +122,14 @@ def _trend(recent: Array, earlier: Array, weight: float) -> Trend:
     The recent period still lacks some of its own, which would look like a fall. Without them, it
     would look like a rise when the trainer has begun to wait longer for feedback.
     """
-    whole = intervals.paired(_sample(recent), _sample(earlier))
-    on_time = intervals.paired(recent[:, :_LATE], earlier[:, :_LATE])
+    whole = paired(_sample(recent), _sample(earlier))
+    on_time = paired(Sample(*recent.T[:_LATE]), Sample(*earlier.T[:_LATE]))
     if not whole or not on_time:
         return Trend()
     changes = [one.change for one in (whole, on_time) if one.change is not None]
     change, low = min(changes, key=abs, default=None), min(whole.low, on_time.low)
     high = None if whole.high is None or on_time.high is None else max(whole.high, on_time.high)
-    sign = intervals.Interval(change, low, high).sign
+    sign = Interval(change, low, high).sign
     if sign and (change is None or abs(change) >= _LEAST_CHANGE):
         better = sign * weight > 0 if weight else None
         return Trend(
@@ -136,6 +142,19 @@ def _trend(recent: Array, earlier: Array, weight: float) -> Trend:
     if high is None or max(high, -low) > _STEADY_WITHIN:
         return Trend()
     return Trend(change=change, low=low, high=high, verdict="steady")
+
+
+@loop
+def _recycle(sums: Array, dirty: Array, before: int, newest: int) -> None:
+    """Empty the bins that begin between these times."""
+    for ring in range(len(_STEPS_MS)):
+        step = _STEPS_MS[ring]
+        for number in range(max(before // step, newest // step - _BINS) + 1, newest // step + 1):
+            first = (ring * _BINS + number % _BINS) * _GROUPS
+            for head in range(len(sums)):
+                for cell in range(first, first + _GROUPS):
+                    if dirty[head, cell] != BLANK and sums[head, cell].any():
+                        sums[head, cell], dirty[head, cell] = 0, CHANGED
 
 
 @loop

@@ -82,6 +82,7 @@ class Feed(msgspec.Struct, frozen=True):
     span_ms: int = 0  # `rates` go back so far, and `trends` compare them with as long before
     rates: dict[str, float] = {}  # by kind, for each impression
     trends: dict[str, Trend] = {}
+    since_start: dict[str, Trend] = {}  # against the first tenth, while the feed is young
     history: list[Series] = []  # the longest first, and then the latest stretch in finer steps
     numeric: list[str] = []  # the kinds whose rate is a mean, and not a share
 

@@ -1,14 +1,13 @@
 """Each test's counts by bucket of users, and the results that they give."""
 
 from collections.abc import Mapping
-from typing import Literal
 
 import numpy as np
 from xxhash import xxh3_64
 
-from freshrank.core.experiments import intervals
 from freshrank.core.experiments.counts import Counts, Labels
-from freshrank.core.experiments.figures import Difference, Result
+from freshrank.core.experiments.figures import Difference, Result, Verdict
+from freshrank.core.experiments.intervals import Interval, Sample, sequential
 from freshrank.core.experiments.records import MAX_TESTS, Trial
 from freshrank.kernels.columns import Array
 from freshrank.kernels.tables import BLANK, CHANGED, ArrayTable, Table
@@ -17,6 +16,7 @@ from freshrank.schema.heads import CLICK_HEAD, Heads
 
 ALPHA = 0.05  # for all of a test's arms and kinds together
 _MISMATCH_ALPHA = 0.001
+_VERDICTS: dict[int, Verdict] = {-1: "lower", 0: "unclear", 1: "higher"}
 _HEAVIEST = 0.99  # no bucket weighs more than this quantile, so that a robot decides nothing
 
 # Each user sets one of their bucket's 64 bits. The chances fall off, so the bits never run out.
@@ -79,53 +79,51 @@ class TrialCounts:
             name: np.concatenate([np.arange(*span) for span in spans])
             for name, spans in trial.buckets.items()
         }
-        sums = self._counts.values[:, _cells(trial)]
+        sums, seen = self._counts.values[:, _cells(trial)], self._seen.values[_cells(trial)]
         shown = sums[CLICK_HEAD, :, 0]
-        taking_part = shown[np.concatenate(list(buckets.values()))]
-        if len(active := taking_part[taking_part > 0]):
-            most = np.quantile(active, _HEAVIEST, method="lower")
-            sums = sums * (most / np.maximum(shown, most))[:, None]
-        bits = np.column_stack(
-            [np.ones(BUCKETS), np.bitwise_count(self._seen.values[_cells(trial)])]
-        )
-
-        kinds, results = [head.name for head in self._heads], {}
-        control, alpha = buckets.get(CONTROL_ARM), ALPHA / (trial.rivals * len(kinds))
-        for name, own in buckets.items():
-            samples = dict(zip(kinds, sums.take(own, axis=1), strict=True))
-            differences, mismatch = {}, False
-            if name != CONTROL_ARM and control is not None:
-                gap = intervals.sequential(bits[own], bits[control], _MISMATCH_ALPHA / trial.rivals)
-                mismatch = bool(gap and gap.sign)
-                for kind, others in zip(kinds, sums.take(control, axis=1), strict=True):
-                    found = intervals.sequential(samples[kind], others, alpha)
-                    differences[kind] = self._difference(kind, found, mismatch)
-            users = round(len(own) * float(np.interp(bits[own, 1].mean(), _BITS, _USERS)))
-            rates = {
-                kind: intervals.rate_of(sample)
-                for kind, sample in samples.items()
-                if sample[:, 0].any()
+        weights = _weights(shown, np.concatenate(list(buckets.values())))
+        samples = {
+            name: {
+                head.name: Sample(*(column[own] * weights[own] for column in of_kind.T))
+                for head, of_kind in zip(self._heads, sums, strict=True)
             }
+            for name, own in buckets.items()
+        }
+        bits = {
+            name: Sample(np.ones(len(own)), np.bitwise_count(seen[own]).astype(float))
+            for name, own in buckets.items()
+        }
+        results, alpha = {}, ALPHA / (trial.rivals * len(self._heads))
+        for name, own in buckets.items():
+            differences, mismatch = {}, False
+            if name != CONTROL_ARM and CONTROL_ARM in buckets:
+                gap = sequential(bits[name], bits[CONTROL_ARM], _MISMATCH_ALPHA / trial.rivals)
+                mismatch = bool(gap and gap.sign)
+                for kind, sample in samples[name].items():
+                    found = sequential(sample, samples[CONTROL_ARM][kind], alpha)
+                    differences[kind] = _difference(found, self._weights.get(kind, 0), mismatch)
             impressions = int(shown[own].sum())
+            users = min(round(len(own) * np.interp(bits[name].rate, _BITS, _USERS)), impressions)
+            rates = {kind: one.rate for kind, one in samples[name].items() if one.rows.any()}
             results[name] = Result(
-                len(own) / BUCKETS,
-                min(users, impressions),
-                impressions,
-                rates,
-                differences,
-                mismatch,
+                len(own) / BUCKETS, users, impressions, rates, differences, mismatch
             )
         return results
 
-    def _difference(
-        self, kind: str, found: intervals.Interval | None, mismatch: bool
-    ) -> Difference:
-        if mismatch or not found:
-            return Difference(verdict="mismatch" if mismatch else "too early")
-        verdicts: list[Literal["unclear", "higher", "lower"]] = ["unclear", "higher", "lower"]
-        gain = found.sign * self._weights.get(kind, 0)
-        better = gain > 0 if gain else None
-        return Difference(**found._asdict(), better=better, verdict=verdicts[found.sign])
+
+def _weights(shown: Array, taking_part: Array) -> Array:
+    """For each bucket: 1, or less for the very heaviest. All arms have the same limit."""
+    if not len(active := taking_part[shown[taking_part] > 0]):
+        return np.ones(len(shown))
+    most = np.quantile(shown[active], _HEAVIEST, method="lower")
+    return np.asarray(most / np.maximum(shown, most))
+
+
+def _difference(found: Interval | None, weight: float, mismatch: bool) -> Difference:
+    if mismatch or not found:
+        return Difference(verdict="mismatch" if mismatch else "too early")
+    better = found.sign * weight > 0 if found.sign and weight else None
+    return Difference(**found._asdict(), better=better, verdict=_VERDICTS[found.sign])
 
 
 def _cells(trial: Trial) -> slice:
