@@ -32,7 +32,7 @@ def doubts(log: Log, items: Described, users: Described) -> Iterator[str]:
     yield from log.notes
     yield from (f"{log.describe(one)}. Such a record is skipped." for one in log.bad.values())
     shown, clicks, _ = log.counts
-    yield from _in(log.name, one_sided(shown, clicks, may_be_flat=not log.is_flat))
+    yield from _in(log.name, one_sided(shown, clicks, may_be_flat=may_be_flat(log)))
     yield from _in(log.name, absent(log.actions))
     yield from idle(log, items, users)
     yield from misread(log, items, users)
@@ -48,6 +48,19 @@ def idle(log: Log, items: Described, users: Described) -> Iterator[str]:
     for side, given in (("item", items), ("user", users)):
         if given and not any(given.values()):
             yield f"{_name(given, log.name)}: It lists {side}s, but none has an attribute."
+
+
+def may_be_flat(log: Log) -> bool:
+    """Whether it is read as events, though one of its columns could hold the labels."""
+    return log.mapping.is_tabular and not log.is_flat
+
+
+def all_removed(listed: int, removed: int) -> Iterator[str]:
+    if removed > 1 and not listed:  # one alone may be meant, as an amendment
+        yield (
+            f"All {removed:,} items are removed, so no list would hold any of them. Check what "
+            "`removed` is true for."
+        )
 
 
 def one_sided(shown: int, clicks: int, *, may_be_flat: bool) -> Iterator[str]:
@@ -74,6 +87,8 @@ def misread(log: Log, items: Described, users: Described) -> Iterator[str]:
     contexts = [log.contexts[row] for row in _spread(len(log.contexts))]
     yield from _in(log.name, lookalikes("context", contexts, log.declared))
     yield from _in(log.name, lookalikes("feature", _features(log), log.declared))
+    removed = len(getattr(items, "removed", ()))
+    yield from _in(_name(items, log.name), all_removed(len(items), removed))
     sides: list[tuple[Side, Described]] = [("item", items), ("user", users)]
     for side, given in sides:
         yield from getattr(given, "warnings", ())

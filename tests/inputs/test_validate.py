@@ -139,7 +139,9 @@ def test_attribute_files_are_held_against_the_log():
     Path("items.csv").write_text(
         "item,kind,removed\n" + "".join(f"{n},a,{n > 105}\n" for n in range(100, 140))
     )
-    assert report_of(*files)["items_with_attributes"] == 1
+    assert [report_of(*files)[key] for key in ("items_with_attributes", "problems")] == [1, []]
+    Path("items.csv").write_text("item,removed\n100,true\n101,true")
+    assert report_of(*files)["problems"][0].startswith("items.csv: All 2 items are removed")
 
 
 def test_ids_times_and_features_that_cannot_be_meant_are_not_passed():
@@ -212,7 +214,10 @@ def test_native_topics_show_misplaced_records_and_feedback_that_joins_nothing(se
     with Client(settings) as client:
         client.impression("ann", ["a", "b"])
         client.click("ann", "a")
-    assert "re-keying    not needed" in validate().stdout
+        for item in "ab":
+            client.remove_item(item)
+    text = validate().stdout
+    assert "re-keying    not needed" in text and "problem      All 2 items are removed" in text
 
     strays = [(client.topics.clicks, None, {"user": f"u{n}", "item": "a"}) for n in range(49)]
     produce(settings.kafka, [*strays, (client.topics.items, "a", {})])

@@ -7,7 +7,7 @@ import polars as pl
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.inputs.doubts import idle, misread
+from freshrank.inputs.doubts import idle, may_be_flat, misread
 from freshrank.inputs.files import Log, read_files
 from freshrank.inputs.files.batches import batches
 from freshrank.inputs.validation.sample import BadRecords, Report, Sample
@@ -37,6 +37,7 @@ def sample_file(
     if not (log.bad or log.unmapped):  # those are counted in the whole file
         report.records = log.records * int(np.sum(keys <= highest)) // len(keys)
     sample = Sample(report, concat(parts), items, users, name=log.name, is_flat=log.is_flat)
+    sample.may_be_flat = may_be_flat(log)
     sample.context, shown = {name for one in log.contexts for name in one}, np.concatenate(rows)
     sample.unused = {name: _cells(log, name, shown) if log.is_flat else None for name in log.unused}
     return sample

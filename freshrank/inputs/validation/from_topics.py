@@ -14,6 +14,7 @@ from freshrank.core.fit.lookalikes import Side
 from freshrank.core.fit.meter import RecentValues
 from freshrank.core.joining.merge import in_order
 from freshrank.errors import FreshrankError
+from freshrank.inputs.doubts import all_removed
 from freshrank.inputs.topics.translation import Translator
 from freshrank.inputs.validation.sample import BadRecords, Report, Sample
 from freshrank.messages import Attributes
@@ -57,6 +58,7 @@ class _Sampler:
             self._report.advice = [f"Actions on {topics.actions} would not be read: {obstacle}."]
         self._messages: dict[str, list[Any]] = defaultdict(list)  # by section
         self._described: dict[str, dict[str, Attributes]] = {"items": {}, "users": {}}
+        self._is_removed: dict[str, bool] = {}  # each item, by its last record
         self._values = RecentValues(settings.declared, least=1)
         self._earliest: dict[tuple[TopicPartition, str], int] = {}
         self._bad: dict[str, BadRecords] = {}
@@ -82,6 +84,8 @@ class _Sampler:
     def finish(self) -> Sample:
         report, heads, declared = self._report, self._settings.heads, self._settings.declared
         report.problems = [*self._translator.misfits(), *map(str, self._values.lookalikes())]
+        removed = sum(self._is_removed.values())
+        report.problems += all_removed(len(self._is_removed) - removed, removed)
         report.bad_reasons, report.rekeying, parts = [*self._bad.values()], self._why_rekey(), []
         for name, own in self._messages.items():
             received = [NEVER >> 1] * len(own)  # their times are settled
@@ -116,6 +120,8 @@ class _Sampler:
         if section in self._described:
             side: Side = "item" if section == "items" else "user"
             self._values.add(side, name := str(getattr(message, side)), message.attributes)
+            if side == "item":
+                self._is_removed[name] = message.removed
             if message.attributes:
                 self._described[section][name] = _SOME
             return

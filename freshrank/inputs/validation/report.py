@@ -81,7 +81,7 @@ def _join(events: Events, settings: Settings) -> tuple[Examples, Progress]:
 
 
 def _problems(sample: Sample, is_clicked: Array) -> Iterator[str]:
-    report, may_be_flat = sample.report, bool(sample.name) and not sample.is_flat
+    report, may_be_flat = sample.report, sample.may_be_flat
     if report.bad_records > _MOST_BAD * report.records:
         if report.records:  # or else the file could not be read, which is a problem already
             share = min(report.bad_records / report.records, 1)

@@ -65,4 +65,5 @@ class Sample(msgspec.Struct):
     whole_from: int = BEGINNING  # events before this time may have been left out
     name: str = ""  # of the file
     is_flat: bool = False
+    may_be_flat: bool = False
     unused: dict[str, pl.Series | None] = {}  # a flat log's text, for each shown item
