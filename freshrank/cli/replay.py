@@ -83,7 +83,7 @@ def replay(
     files = read_files(log, items, users, settings, options.split_commas(context), numbers)
     warn(said := list(doubts(*files)))
     if feedback_delay and not files.log.has_own_feedback:
-        warn([f"--feedback-delay has no effect: the feedback in {log} has its own times."])
+        warn([options.no_effect_of_delay(log)])
     comparison, rivals = None, RIVALS if compare else [NIGHTLY] if numbers else []
     with progress_bar() as bar:
         advance = partial(bar.advance, bar.add_task("Replaying", total=files.log.counts.shown))

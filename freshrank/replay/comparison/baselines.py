@@ -90,6 +90,11 @@ class Popularity:
         means = np.reshape(predicted, (-1, len(self._sums)))
         return Predicted(means, means)
 
+    def predict(self, items: Array) -> Array:
+        """[items, columns], as things stand."""
+        keys = items.tolist()
+        return np.array([[self._mean(sums, x) for x in keys] for sums in self._sums.values()]).T
+
     def _mean(self, sums: dict[int | None, float], item: int) -> float:
         closed = self._closed
         overall = (sums[None] + 1) / (closed[None] + 2)
