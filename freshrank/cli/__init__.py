@@ -48,6 +48,7 @@ for command in (
     operate.pause,
     operate.resume,
     operate.rollback,
+    operate.promote,
     operate.forget,
 ):
     app.command()(with_config(command))

@@ -1,4 +1,4 @@
-"""`freshrank pause`, `resume`, `rollback` and `forget`."""
+"""`freshrank pause`, `resume`, `rollback`, `promote` and `forget`."""
 
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated
@@ -49,6 +49,22 @@ def rollback(
         print("\n".join(map(_describe, kept_versions(settings))) or "No version is kept yet.")
     else:
         print(f"Rolled back to {_describe(roll_back(settings, version))}.")
+
+
+def promote(
+    arm: Annotated[str | None, Argument(help="Its NAME in [arms.NAME], or control.")] = None,
+    undo: Annotated[bool, Option("--undo", help="Return the users to the arms' shares.")] = False,
+    kafka: options.Kafka = None,
+    prefix: options.Prefix = None,
+) -> None:
+    """Give all users to one arm. The others go on learning, so that it can be undone."""
+    from freshrank.streams.admin.commands import promote as give_users
+
+    if undo == (arm is not None):
+        raise FreshrankError("give either the name of an arm or --undo")
+    report = give_users(load_settings(kafka=kafka, prefix=prefix), arm)
+    done = "The promotion is undone" if undo else f"Arm {arm} is promoted"
+    print(f"{done}, as of version {report.version}. Users: {report.assignment.describe()}.")
 
 
 def forget(

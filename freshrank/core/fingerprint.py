@@ -9,6 +9,7 @@ from enum import StrEnum
 from typing import Any, get_args
 
 import msgspec
+from xxhash import xxh3_64_hexdigest
 
 from freshrank.config import Settings
 from freshrank.config.feedback import FeedbackKind
@@ -63,6 +64,21 @@ def fingerprint_of(settings: Settings, layout: Mapping[str, object] | None = Non
         found["layout"] = list(layout.items())  # whose order is that of the stored weights
     plain: Fingerprint = msgspec.json.decode(msgspec.json.encode(found))
     return plain
+
+
+def ranker_key(settings: Settings) -> str:
+    """Arms whose settings have the same key would learn the same, and so share one ranker."""
+    own = [settings.model, settings.dislike_weight, settings.wide]
+    if settings.model != "ftrl":
+        own += [settings.deep, settings.seed]
+    if settings.model not in _POOLING:
+        own.append(settings.dfn)
+    return f"r{xxh3_64_hexdigest(msgspec.json.encode(own))}"  # it names a field, too
+
+
+def is_same_input(then: Fingerprint, now: Fingerprint) -> bool:
+    """Whether what a ranker logged about an impression then has the same columns now."""
+    return all(then[name] == now[name] for name in ("feedback", "history"))
 
 
 def heads_of(fingerprint: Fingerprint) -> Heads:
@@ -124,15 +140,21 @@ def worth_setting_aside(earlier: Sequence[Fingerprint], now: Fingerprint) -> set
     return kept | set(list(with_lost_kinds)[:1])
 
 
+def with_lost_rankers(earlier: Sequence[Sequence[str]], now: Sequence[str]) -> set[int]:
+    """The last of these checkpoints, if any, with an arm's ranker that is gone or not sound now."""
+    return set([index for index, then in enumerate(earlier) if set(then) - set(now)][-1:])
+
+
 def settings_for(fingerprint: Fingerprint, local: Settings) -> Settings:
     """The local settings, changed to fit tables that were stored under this fingerprint.
 
     A fingerprint may have come over the network, so it never names a class to import: where it
-    has a custom ranker that is not the local one, `model` is `ftrl`.
+    has a custom ranker that no local arm has, `model` is `ftrl`.
     """
     names = "history", "max_items", "learned_retrieval", *_HALF_LIVES
     update = {name: fingerprint[name] for name in names}
-    is_known = not is_custom(fingerprint) or fingerprint["model"] == local.model
+    named = local.model, *(arm.model for arm in local.arms.values() if arm.model)
+    is_known = not is_custom(fingerprint) or fingerprint["model"] in named
     update["model"] = fingerprint["model"] if is_known else "ftrl"
     for section in _SECTIONS:
         options = getattr(local, section)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from freshrank.core.fingerprint import Fingerprint, worth_setting_aside
+from freshrank.core.fingerprint import Fingerprint, with_lost_rankers, worth_setting_aside
 from freshrank.core.training import carry_over, checkpoint
 from freshrank.core.training.trainer import Trainer
 
@@ -18,6 +18,7 @@ _log = logging.getLogger(__name__)
 class _Kept(msgspec.Struct):
     checksum: str
     fingerprint: Fingerprint
+    rankers: list[str] = []  # as in `Earlier`
 
     def path(self, beside: Path) -> Path:
         return beside / FOLDER / f"{Path(self.checksum).name}.safetensors"
@@ -32,17 +33,21 @@ def resume(trainer: Trainer, file: Path, checksum: str, into: Path) -> list[str]
     newest, now = checkpoint.load(str(file), checksum), trainer.bundle.fingerprint
     kept = [(one, one.path(file.parent)) for one in _read_index(file.parent / FOLDER / _INDEX)]
     kept = [(one, path) for one, path in kept if path.exists()]
-    earlier = [checkpoint.earlier(str(path), one.checksum, one.fingerprint) for one, path in kept]
+    earlier = [
+        checkpoint.earlier(str(path), one.checksum, one.fingerprint, one.rankers)
+        for one, path in kept
+    ]
     # A run of slips must not push out the model that they replaced.
     if not any(
         carry_over.warm_up_left(newest.tally, newest.fingerprint, one[0]) for one in earlier
     ):
-        kept.append((_Kept(checksum, newest.fingerprint), file))
+        kept.append((_Kept(checksum, newest.fingerprint, newest.roster.sound_rankers()), file))
     notices = carry_over.restore(trainer, newest, earlier)
     for notice in notices:
         _log.warning("%s", notice)
 
     worth = worth_setting_aside([one.fingerprint for one, _ in kept], now)
+    worth |= with_lost_rankers([one.rankers for one, _ in kept], trainer.roster.sound_rankers())
     if kept := [kept[index] for index in sorted(worth)]:
         (into / FOLDER).mkdir(parents=True, exist_ok=True)
         for one, path in kept:

@@ -1,5 +1,6 @@
 """The embedded shell: the whole core in one process, with no broker. `Learner` is its face."""
 
+import logging
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -34,6 +35,7 @@ from freshrank.state.store import Store
 from freshrank.state.users.sequences import ServingFeatures
 
 _USERS_AT_ONCE = 4096
+_log = logging.getLogger(__name__)
 
 
 class Embedded:
@@ -48,6 +50,7 @@ class Embedded:
         self.catalogue = Catalogue(settings.max_catalogue, settings.declared)
         self.listings = Listings(self.catalogue, settings.max_catalogue, lambda: self.clock)
         self.trainer = Trainer(settings, self.catalogue)
+        self.trainer.decide_split(0)
         self._arms = Arms(self.trainer.bundle, self.catalogue)
         self.inbox = Inbox(settings.heads, settings.declared)
         serving = Serving(self.catalogue, self._arms, self._serving_features, self.rank)
@@ -72,6 +75,7 @@ class Embedded:
         try:
             shell.listings.restore(generation.read_items(), generation.read_listing_times())
             earlier_models.resume(shell.trainer, generation.checkpoint, saved.checksum, folder)
+            shell._decide_split()
             if saved.has_lists and saved.settings == to_save(settings):
                 shell.lists.restore(generation.read_lists(), shell.clock)
             if saved.waiting:
@@ -143,6 +147,7 @@ class Embedded:
         self.advance()
         self.apply(NO_EVENTS, self.clock, quiet_ms=NEVER)
         self.trainer.flush()
+        self._decide_split()
         self.trainer.bundle.version += 1
         self._note_learned()
 
@@ -179,7 +184,15 @@ class Embedded:
         if len(examples.steps):
             self.trainer.bundle.version += 1
             self._last_step_ms = min(int(examples.steps["at"][-1]), self.clock)
-        return self.trainer.learn(examples)
+        predictions = self.trainer.learn(examples)
+        self._decide_split()
+        return predictions
+
+    def promote(self, arm: str | None) -> None:
+        """Give all users to that arm or, with None, return them to the arms' shares."""
+        self.trainer.split.promote(arm)
+        self._decide_split()
+        self.trainer.bundle.version += 1
 
     def rank(self, users: Sequence[str], request: ListRequest = DEFAULT) -> list[Ranking]:
         rankings = self._arms.rank(users, self._serving_features(users), request)
@@ -265,6 +278,12 @@ class Embedded:
     def _wait(self, quiet_ms: int) -> None:
         while quiet_ms and self.trainer.wait(quiet_ms):
             self.trainer.bundle.version += 1
+            self._decide_split()
+
+    def _decide_split(self) -> None:
+        # What was shown up to the clock was shown under the last split.
+        for notice in self.trainer.decide_split(max(self.clock + 1, 0)):
+            _log.warning("%s", notice)
 
     def _note_learned(self) -> None:
         self.lists.note_learned(self.trainer.bundle.version, self.trainer.tally.learned.impressions)

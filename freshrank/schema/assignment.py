@@ -52,6 +52,11 @@ class Assignment(msgspec.Struct, frozen=True):
                 owners[start:stop] = name
         return owners
 
+    def describe(self) -> str:
+        """Each arm's share of the users, in words."""
+        shares = zip(*np.unique(self.owners(), return_counts=True), strict=True)
+        return ", ".join(f"{name} {100 * count / BUCKETS:g}%" for name, count in shares)
+
     def arm_of(self, user: str) -> str:
         key = xxh3_64_intdigest(user.encode()) >> 1  # as `events.key_of`, which loads Numba
         bucket = buckets_of(np.array(key))

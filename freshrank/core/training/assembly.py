@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from freshrank.core.training.open_impressions import Shown
+from freshrank.core.training.open_impressions import Own, Shown
 from freshrank.kernels.columns import Array, Columns, concat, gather, take
 from freshrank.kernels.key_index import KeyIndex
 from freshrank.schema.examples import Examples, Step, exposure_in
@@ -58,10 +58,17 @@ def rows_of(
         ending(take(examples.features, steps["features_row"]), lambda part: part.batch.features),
     )
     logged = np.zeros((len(steps), like.logged.shape[1]), np.float32)
+    others = like.others
+    if others:
+        fresh = (
+            Own.of(batch, one.logged.shape[1], one.predicted.shape[1], len(steps)) for one in others
+        )
+        others = ending(type(others)(*fresh), lambda part: part.others)
     return Shown(
         ending(steps["serial"].copy(), lambda part: part.serial),
         batch,
         ending(logged, lambda part: part.logged),
         ending(np.zeros((len(steps), like.predicted.shape[1])), lambda part: part.predicted),
         ending(says.astype(np.int8), lambda part: part.say),
+        others,
     )

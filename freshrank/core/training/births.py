@@ -16,7 +16,8 @@ class Births:
         self._bundle = bundle
         self._catalogue = catalogue
         self._relisted = Reader(catalogue.relisted)
-        self._ages_matter = any(one.max_age for one in bundle.settings.all_surfaces.values())
+        by_arm = (arm.settings.all_surfaces for arm in (bundle, *bundle.arms.values()))
+        self._ages_matter = any(one.max_age for surfaces in by_arm for one in surfaces.values())
 
     def note(self, steps: Array) -> None:
         """After the items of these steps have been counted."""

@@ -4,10 +4,8 @@ Each part of the model comes from the newest stored state that fits it, or else 
 counts, the open impressions and the guards always come from the newest state.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,12 +16,14 @@ from freshrank.core.fingerprint import (
     differences,
     heads_of,
     is_custom,
+    is_same_input,
     parts_of,
     settings_for,
 )
+from freshrank.core.training import arm_carry_over
 from freshrank.core.training.progress import Tally
+from freshrank.core.training.stored import Earlier, Stored, last_readable, learned_by
 from freshrank.core.training.trainer import Trainer
-from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
 from freshrank.kernels.columns import unflatten
 from freshrank.kernels.tables import Snapshot
@@ -36,38 +36,17 @@ _SHORT_WARM_UP = 2000  # after a custom ranker, which a restarted worker may be 
 _RATES = "model.wide_rates.values"
 
 
-class UnreadableError(FreshrankError):
-    """This stored state is missing or damaged; another may still serve."""
-
-
-class Stored(NamedTuple):
-    """A trainer's state, as a checkpoint or the published versions hold it."""
-
-    fingerprint: Fingerprint
-    tally: Tally
-    rows: Snapshot
-    version: int
-
-
-class Earlier(NamedTuple):
-    """An older state, which is read only if a part of it is wanted."""
-
-    fingerprint: Fingerprint
-    read: Callable[[], Stored]
-
-
 def restore(trainer: Trainer, newest: Stored, earlier: Sequence[Earlier] = ()) -> list[str]:
     """Load a trainer that has learned nothing, and say what the change of settings has cost.
 
     `earlier` has the oldest first.
     """
+    earlier = [one._replace(read=cache(one.read)) for one in earlier]
+    newest, earlier, of_arms = arm_carry_over.rearrange(trainer, newest, earlier)
     bundle, tally, now = trainer.bundle, newest.tally, trainer.bundle.fingerprint
-    earlier = [Earlier(one.fingerprint, cache(one.read)) for one in earlier]
     sources = {part: _source(part, now, newest, earlier) for part in parts_of(now)}
-    notices = [*_of_parts(sources, newest, now)]
-    has_same_rows = sources[Part.RANKER] is newest and all(
-        newest.fingerprint[name] == now[name] for name in ("feedback", "history")
-    )
+    notices = [*of_arms, *_of_parts(sources, newest, now)]
+    has_same_rows = sources[Part.RANKER] is newest and is_same_input(newest.fingerprint, now)
 
     def is_carried(name: str) -> bool:
         if name.startswith(("open.", "recent.")):
@@ -87,7 +66,9 @@ def restore(trainer: Trainer, newest: Stored, earlier: Sequence[Earlier] = ()) -
         for own in returning.values():
             rows |= own
     trainer.restore(rows, tally)
-    bundle.version = newest.version
+    bundle.version, bundle.assignment = newest.version, trainer.roster.assignment
+    if control := trainer.roster.rankers.get(trainer.arms.control):
+        control.learned = learned_by(Part.RANKER, tally)
 
     if items := sources[Part.ITEMS]:
         then = items.fingerprint
@@ -103,8 +84,11 @@ def restore(trainer: Trainer, newest: Stored, earlier: Sequence[Earlier] = ()) -
     return notices
 
 
-def roll_back(trainer: Trainer, target: Stored) -> None:
-    """Take the weights of an earlier state. A UniRec model that no longer fits stays as it is."""
+def roll_back(trainer: Trainer, target: Stored) -> list[str]:
+    """Take the weights of an earlier state, and say which arms had none.
+
+    A UniRec model that no longer fits stays as it is.
+    """
     bundle, tally, now = trainer.bundle, trainer.tally, trainer.bundle.fingerprint
     check_rollback(target.fingerprint, now)
     rows = dict(target.rows)
@@ -114,15 +98,11 @@ def roll_back(trainer: Trainer, target: Stored) -> None:
         rows |= tables.snapshot({name: table for name, table in own if not Part.RANKER.owns(name)})
     trainer.roll_back(rows, target.tally.learned)
     tally.log_loss, tally.began_at = target.tally.log_loss, target.tally.began_at
+    return arm_carry_over.roll_back(trainer, target)
 
 
 def rows_of(part: Part, stored: Stored) -> Snapshot:
     return {name: raw for name, raw in stored.rows.items() if part.owns(name)}
-
-
-def learned_by(part: Part, tally: Tally) -> int:
-    """The impressions that this part has learned itself."""
-    return tally.learned.impressions - tally.began_at.get(part, 0)
 
 
 def warm_up_left(tally: Tally, now: Fingerprint, served: Fingerprint) -> int:
@@ -145,7 +125,7 @@ def _source(
 ) -> Stored | None:
     if not differences(part, newest.fingerprint, now):
         return newest
-    return _last_readable([one for one in earlier if not differences(part, one.fingerprint, now)])
+    return last_readable([one for one in earlier if not differences(part, one.fingerprint, now)])
 
 
 def _returning_kinds(
@@ -155,19 +135,12 @@ def _returning_kinds(
     fitting = [one for one in earlier if not differences(Part.RANKER, one.fingerprint, now)]
     found = {}
     for head in set(heads_of(now)) - set(heads_of(ranker.fingerprint)):
-        then = _last_readable([one for one in fitting if head in heads_of(one.fingerprint)])
+        then = last_readable([one for one in fitting if head in heads_of(one.fingerprint)])
         # FTRL's sums mean other weights under other rates.
         if then and np.array_equal(then.rows.get(_RATES, ()), ranker.rows.get(_RATES, ())):
             own = rows_of(Part.RANKER, then).items()
             found[head] = {name: raw for name, raw in own if head.column in name.split(".")}
     return found
-
-
-def _last_readable(earlier: Sequence[Earlier]) -> Stored | None:
-    for one in reversed(earlier):
-        with suppress(UnreadableError):
-            return one.read()
-    return None
 
 
 def _of_parts(
@@ -204,4 +177,4 @@ def _reopen(trainer: Trainer, stored: Stored) -> None:
     views = batch.views.with_history(trainer.bundle.settings.history)
     serials, says = stored.rows["open.serial"].view(np.int64), stored.rows["open.say"].view(np.int8)
     added = set(trainer.bundle.settings.heads) - set(heads_of(stored.fingerprint))
-    trainer.open_anew(serials, batch._replace(views=views), says, added)
+    trainer.open_anew(serials, batch._replace(views=views), says, added, stored.rows)

@@ -14,8 +14,9 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from freshrank.core.fingerprint import Fingerprint
 from freshrank.core.training import carry_over
-from freshrank.core.training.carry_over import Earlier, Stored, UnreadableError
 from freshrank.core.training.progress import Tally
+from freshrank.core.training.roster import Roster
+from freshrank.core.training.stored import Earlier, Stored, UnreadableError
 from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.kernels.tables import Snapshot
@@ -35,6 +36,7 @@ class Manifest(msgspec.Struct):
     fingerprint: Fingerprint
     version: int
     tally: Tally
+    roster: Roster = msgspec.field(default_factory=Roster)
 
 
 def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -48,7 +50,9 @@ def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
 def save(trainer: Trainer, url: str) -> str:
     """Write the file durably, and return its checksum."""
     bundle, snapshot = trainer.bundle, trainer.snapshot()
-    manifest = Manifest(MODELS.version, bundle.fingerprint, bundle.version, trainer.tally)
+    manifest = Manifest(
+        MODELS.version, bundle.fingerprint, bundle.version, trainer.tally, trainer.roster
+    )
     described = {"manifest": np.frombuffer(msgspec.json.encode(manifest), np.uint8)}
     return _write(pieces(snapshot | described), url)
 
@@ -102,11 +106,11 @@ def read(url: str, checksum: str) -> tuple[Manifest, Snapshot]:
 
 def load(url: str, checksum: str) -> Stored:
     manifest, rows = read(url, checksum)
-    return Stored(manifest.fingerprint, manifest.tally, rows, manifest.version)
+    return Stored(manifest.fingerprint, manifest.tally, rows, manifest.version, manifest.roster)
 
 
-def earlier(url: str, checksum: str, fingerprint: Fingerprint) -> Earlier:
-    return Earlier(fingerprint, partial(load, url, checksum))
+def earlier(url: str, checksum: str, fingerprint: Fingerprint, rankers: list[str]) -> Earlier:
+    return Earlier(fingerprint, partial(load, url, checksum), rankers)
 
 
 def restore(trainer: Trainer, url: str, checksum: str) -> list[str]:

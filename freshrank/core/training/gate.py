@@ -32,10 +32,15 @@ class Gate:
         self._served = build_model(settings, "cpu")
         self._heads = settings.heads
         self.holding = False
+        self.has_copy = False
 
     def serve(self, rows: tables.Snapshot, *, whole: bool) -> None:
-        served = {name: table for name, table in self._served.tables().items() if table.served}
-        tables.load(tables.prefixed("model", served), rows, whole=whole)
+        tables.load(self._tables(), rows, whole=whole)
+        self.has_copy = True
+
+    def copy(self) -> tables.Snapshot:
+        """All the rows of the served ranker."""
+        return tables.snapshot(self._tables())
 
     def judge(self, candidate: Model, recent: Labelled) -> None:
         """With too few rows to tell, the last verdict stands."""
@@ -53,6 +58,10 @@ class Gate:
                 or self._has_collapsed(own, live, recent)
                 or self._fails_a_kind(candidate, own, live, served, recent)
             )
+
+    def _tables(self) -> dict[str, tables.Table]:
+        served = {name: table for name, table in self._served.tables().items() if table.served}
+        return tables.prefixed("model", served)
 
     def _fails_a_kind(
         self, candidate: Model, own: Scores, live: Scores, served: Scores, recent: Labelled

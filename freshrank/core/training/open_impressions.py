@@ -1,16 +1,63 @@
 """Impressions that have been predicted and wait for their labels, as they stood when shown."""
 
 from bisect import bisect_right
+from collections import namedtuple
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from freshrank.core.training.influence import PRIVATE, SHARED
-from freshrank.kernels.columns import Array, gather, length, order_by, take
+from freshrank.kernels.columns import Array, Ragged, gather, length, order_by, take
 from freshrank.kernels.key_index import MISSING, KeyIndex
 from freshrank.schema.features import Batch
 from freshrank.schema.heads import BUILT_IN
+
+# For each field of `Own`, where a `Shown` has the control's.
+OWN_PATHS = {
+    "logged": "logged",
+    "predicted": "predicted",
+    "attributes": "batch.attributes",
+    "features": "batch.features",
+    "context": "batch.views.context",
+    "profile": "batch.views.profile",
+}
+
+
+class Own(NamedTuple):
+    """What a further ranker has of some impressions. It encodes their tokens in place, so it needs
+    its own; the users' sequences, which are most of the bytes, are shared."""
+
+    logged: Array
+    predicted: Array
+    attributes: Ragged
+    features: Ragged
+    context: Ragged
+    profile: Ragged
+
+    @staticmethod
+    def of(batch: Batch, logged_width: int, heads: int, rows: int) -> "Own":
+        """For the first `rows` of the batch."""
+        tokens = batch.attributes, batch.features, batch.views.context, batch.views.profile
+        copies = (take(one, np.arange(rows)) for one in tokens)
+        return Own(np.zeros((rows, logged_width), np.float32), np.zeros((rows, heads)), *copies)
+
+    def within(self, batch: Batch) -> Batch:
+        views = batch.views._replace(context=self.context, profile=self.profile)
+        return batch._replace(views=views, attributes=self.attributes, features=self.features)
+
+
+def by_ranker(others: Mapping[str, Own]) -> tuple[Own, ...]:
+    """With the rankers' keys as its fields, so that it is a batch of columns like any other."""
+    named: tuple[Own, ...] = _tuple_of(*others)(*others.values())
+    return named
+
+
+@cache
+def _tuple_of(*keys: str) -> Any:
+    return namedtuple("Others", keys)
 
 
 class Shown(NamedTuple):
@@ -21,12 +68,19 @@ class Shown(NamedTuple):
     logged: Array  # [rows, logged_width] float32: the features that the model logged
     predicted: Array  # [rows, heads]
     say: Array  # [rows] int8: how far its user may influence what is shared
+    others: tuple[Own, ...] = by_ranker({})  # of the rankers beside the control's
 
     @staticmethod
     def of(serial: Array, batch: Batch, logged_width: int, heads: int = len(BUILT_IN)) -> "Shown":
         logged = np.zeros((len(serial), logged_width), np.float32)
         says = np.full(len(serial), SHARED, np.int8)
         return Shown(serial, batch, logged, np.zeros((len(serial), heads)), says)
+
+    def seen_by(self, key: str) -> "Shown":
+        """With that ranker's columns, not copied. A key that `others` lacks is the control's."""
+        if (own := getattr(self.others, key, None)) is None:
+            return self
+        return Shown(self.serial, own.within(self.batch), own.logged, own.predicted, self.say)
 
 
 class Closed(NamedTuple):

@@ -1,15 +1,12 @@
 """The state of each arm and of its ranker, as checkpoints and the trainer's report hold it."""
 
-from typing import Literal
-
 import msgspec
 
+from freshrank.core.experiments.figures import ArmState
 from freshrank.core.fingerprint import Fingerprint
 from freshrank.core.training.progress import Tally
 from freshrank.errors import FreshrankError
 from freshrank.schema.assignment import CONTROL_ARM, Assignment
-
-ArmState = Literal["shadow", "warming", "serving", "external", "promoted", "failed", "held"]
 
 
 class RankerRecord(msgspec.Struct):
@@ -90,6 +87,9 @@ class Roster(msgspec.Struct):
             raise FreshrankError(f"the gate holds arm {arm}, whose ranker predicts badly")
         elif left := self.arms[arm].warm_up_left:
             raise FreshrankError(f"arm {arm} is warming up, with {left:,} labels still to learn")
+
+    def names_of(self, key: str) -> list[str]:
+        return [name for name, arm in self.arms.items() if arm.ranker == key]
 
     def sound_rankers(self) -> list[str]:
         return [key for key, ranker in self.rankers.items() if ranker.is_sound]

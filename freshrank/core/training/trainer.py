@@ -9,6 +9,7 @@ from freshrank.config import Settings
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.experiments.measuring import Measuring
 from freshrank.core.training import pending, tallying
+from freshrank.core.training.arms import ArmRankers
 from freshrank.core.training.assembly import NO_ROW, OPERATIONS, paired, rows_of
 from freshrank.core.training.births import Births
 from freshrank.core.training.gate_sample import Labelled, sampled
@@ -16,9 +17,9 @@ from freshrank.core.training.influence import PRIVATE, SHARED, Influence
 from freshrank.core.training.item_learning import learn_items
 from freshrank.core.training.labels.guard import LabelGuard
 from freshrank.core.training.labels.holding import LEARNED, Released
-from freshrank.core.training.open_impressions import OpenImpressions, Shown
+from freshrank.core.training.open_impressions import OpenImpressions, Shown, by_ranker
 from freshrank.core.training.progress import Learned, Tally
-from freshrank.core.training.roster import Roster
+from freshrank.core.training.split import Split
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, flatten, take, unflatten
 from freshrank.kernels.key_index import MISSING, KeyIndex
@@ -55,8 +56,10 @@ class Trainer:
             self.bundle.unirec.read_attributes_from(catalogue.attributes)
         self.teach: Teach = teach  # a replay puts its own here, to ask more of the ranker
         self.tally = Tally()
-        self.roster = Roster()
         self.measuring = Measuring(settings)
+        self.arms = ArmRankers(settings, self.bundle)
+        self.roster = self.arms.roster
+        self.split = Split(settings, self.roster)
         self.open = OpenImpressions()
         self.guard = LabelGuard(settings.window, settings.horizon, heads)
         self._pending = pending.PendingFeedback(heads)
@@ -67,7 +70,7 @@ class Trainer:
         nothing = Batch.blank(0, settings.history)
         self._no_rows = Shown.of(
             np.zeros(0, np.int64), nothing, self.bundle.model.logged_width, len(heads)
-        )
+        )._replace(others=self.arms.others_of(nothing, {}))
         no_labels = np.zeros((0, len(heads)), np.float32)
         self._no_labels = Labelled(self._no_rows, no_labels, np.zeros(0))
         self.recent = self._no_labels
@@ -101,22 +104,33 @@ class Trainer:
         return len(released.steps) > 0
 
     def stalls(self) -> list[str]:
-        """Why labels are not being learned as their windows close."""
-        return self.guard.stalls()
+        """Why labels are not being learned as their windows close, or an arm is not served."""
+        return self.guard.stalls() + list(filter(None, map(self.roster.trouble, self.roster.arms)))
+
+    def decide_split(self, now_ms: int, withheld: Collection[str] = ()) -> list[str]:
+        """Put the split into force that the arms' state calls for; see `Split.decide`."""
+        now_ms = now_ms if self.tally.learned.impressions or len(self.open) else 0
+        notices = self.split.decide(now_ms, withheld)
+        self.bundle.assignment = self.roster.assignment
+        self.measuring.follow(self.tally.experiments, self.roster.assignment, now_ms)
+        return notices
 
     def flush(self) -> None:
         """Train on the minibatches that are not yet full."""
-        self.bundle.model.flush()
+        self.arms.flush()
         if self.bundle.unirec:
             self.bundle.unirec.flush()
 
     def ledger(self) -> dict[str, tables.Table]:
         """The small tables that a trainer needs, beside the served ones, to go on from a version:
         those that exact counts depend on, and the moments that the served whitening came from."""
-        own = self.bundle.tables().items()
-        moments = {name: table for name, table in own if ".whitening." in name and not table.served}
         measured = tables.prefixed("measured", self.measuring.tables())
+        moments = self.moments(self.arms.control)
         return tables.prefixed("guard", self.guard.tables()) | measured | moments
+
+    def moments(self, ranker: str) -> dict[str, tables.Table]:
+        own = self.arms.tables_of(ranker).items()
+        return {name: table for name, table in own if ".whitening." in name and not table.served}
 
     def reopen(self, examples: Examples) -> None:
         """Rebuild the open impressions from steps that the loaded tables and ledger already
@@ -137,16 +151,23 @@ class Trainer:
         self._pending.add(steps[is_pending], columns[is_pending])
 
     def open_anew(
-        self, serials: Array, batch: Batch, says: Array, added: Collection[Head] = ()
+        self,
+        serials: Array,
+        batch: Batch,
+        says: Array,
+        added: Collection[Head] = (),
+        stored: tables.Snapshot | None = None,
     ) -> None:
         """Add open impressions that were shown earlier, as this model sees them now.
 
-        Their labels of the kinds `added` since then are unknown.
+        Their labels of the kinds `added` since then are unknown. The other arms' rankers keep
+        what is `stored` for them.
         """
         if len(serials):
             rows = Shown.of(serials, batch, self.bundle.model.logged_width)
+            others = self.arms.others_of(batch, stored or {})
             predicted = self.bundle.model.log_features(batch, rows.logged).predicted
-            self.open.add(rows._replace(say=says, predicted=predicted))
+            self.open.add(rows._replace(say=says, predicted=predicted, others=others))
             for head in added:
                 self._pending.mark_unknown(serials, self._heads.index(head))
 
@@ -165,8 +186,12 @@ class Trainer:
         self.flush()
         tables.load(self._tables(), snapshot, whole=True)
         self.open = OpenImpressions()
-        self.open.add(unflatten(snapshot, "open", self._no_rows))
-        self.recent = unflatten(snapshot, "recent", self._no_labels)
+        plain = self._no_rows._replace(others=by_ranker({}))
+        rows = unflatten(snapshot, "open", plain)
+        self.open.add(rows._replace(others=self.arms.others_of(rows.batch, snapshot)))
+        recent = unflatten(snapshot, "recent", self._no_labels._replace(shown=plain))
+        others = self.arms.others_of(recent.shown.batch, snapshot, "recent.shown")
+        self.recent = recent._replace(shown=recent.shown._replace(others=others))
         self.tally, self._pending = tally, pending.PendingFeedback(self._heads)
         lost = self._pending.load(snapshot["pending"])
         tally.skip("unknown_kind", lost)
@@ -182,7 +207,7 @@ class Trainer:
 
     def _tables(self) -> dict[str, tables.Table]:
         influence = tables.prefixed("influence", self._influence.tables())
-        return self.bundle.tables() | self.ledger() | influence
+        return self.bundle.tables() | self.arms.tables() | self.ledger() | influence
 
     def _judged(self, examples: Examples, tally: Tally) -> tuple[Array, Array, Array]:
         """The steps that can be learned, with their heads' columns and their users' says."""
@@ -244,9 +269,8 @@ class Trainer:
         if fates.any():
             schedule = take(schedule, np.flatnonzero(fates == LEARNED))
         schedule.operation[rows.say[schedule.row] == PRIVATE] += OWN_ONLY
-        scores = self.teach(self.bundle.model, rows.batch, rows.logged, schedule)
         new = row[shown]
-        rows.predicted[new] = scores.predicted
+        scores = self.arms.learn(rows, schedule, new, self.teach)
         is_open = np.zeros(len(steps), bool)
         is_open[firsts] = True
         is_open[matches] = False
@@ -266,8 +290,9 @@ class Trainer:
         tally = self.tally
         operation, row, labels = take(schedule, schedule.taking(Operation.LEARN))
         late = take(schedule.labels, schedule.taking(Operation.CORRECT)).sum(0, np.float64)
-        self.last_learned = take(rows.predicted, row), labels
+        self.last_learned = take(rows.seen_by(self.arms.lead).predicted, row), labels
         tallying.measure(tally, self._heads, *self.last_learned, late)
+        self.arms.measure(rows, row, labels, late)
         shared = np.flatnonzero(operation == Operation.LEARN)
         self.recent = sampled(self.recent, rows, row[shared], labels[shared], tally.click_rate)
 

@@ -18,10 +18,10 @@ from freshrank.streams.topics import control
 from freshrank.streams.topics.control import Control, read_control
 from freshrank.streams.topics.layout import FORGET_HEADER, ensure_topics
 from freshrank.streams.topics.reports import now_ms
-from freshrank.streams.topics.trainer_report import CheckpointName
+from freshrank.streams.topics.trainer_report import CheckpointName, TrainerReport
 
 _PATIENCE_S = 120
-_ROLLBACK_EXPIRY_S = 30
+_EXPIRY_S = 30  # of a rollback or a promotion
 
 
 def set_paused(settings: Settings, paused: bool) -> bool:
@@ -57,23 +57,24 @@ def roll_back(settings: Settings, version: int | None) -> CheckpointName:
         wanted = "no earlier version" if version is None else f"no version {version}"
         raise FreshrankError(f"{wanted} is kept; `freshrank rollback --list` shows those that are")
 
-    command = control.Rollback(
-        CONTROL.version, uuid.uuid4().hex, fitting[-1].version, now_ms() + 1000 * _ROLLBACK_EXPIRY_S
-    )
-    _order(settings, control.ROLLBACK_KEY, command)
-
-    def answered(now: Control) -> bool:
-        if not now.trainer or now.trainer.last_rollback != command.id:
-            return False
-        if now.trainer.rollback_error:
-            raise FreshrankError(f"nothing was rolled back: {now.trainer.rollback_error}")
-        return True
-
-    if not _wait(settings, answered, 2 * _ROLLBACK_EXPIRY_S):
-        raise FreshrankError(
-            "no trainer answered, and the order has expired; check `freshrank status`"
-        )
+    order = control.Rollback(CONTROL.version, uuid.uuid4().hex, fitting[-1].version, _expiry_ms())
+    _order(settings, control.ROLLBACK_KEY, order)
+    if error := _answer(settings, lambda now: now.last_rollback == order.id).rollback_error:
+        raise FreshrankError(f"nothing was rolled back: {error}")
     return fitting[-1]
+
+
+def promote(settings: Settings, arm: str | None) -> TrainerReport:
+    """Give all users to that arm or, with None, undo that. Return the report that confirms it."""
+    trainer = read_control(settings).trainer
+    if not trainer or not trainer.is_recent(settings):
+        raise FreshrankError("no trainer is running, and a promotion needs one; start `run` first")
+    order = control.Promotion(CONTROL.version, uuid.uuid4().hex, arm, _expiry_ms())
+    _order(settings, control.PROMOTION_KEY, order)
+    report = _answer(settings, lambda now: now.last_promotion == order.id)
+    if report.promotion_error:
+        raise FreshrankError(f"nothing has changed: {report.promotion_error}")
+    return report
 
 
 def forget(settings: Settings, user: str) -> bool:
@@ -108,6 +109,26 @@ def _order(settings: Settings, key: bytes, command: msgspec.Struct) -> None:
     topic = ensure_topics(settings).topics.control
     with closing(Sender(settings)) as sender:
         sender.send(topic, key.decode(), msgspec.msgpack.encode(command))
+
+
+def _expiry_ms() -> int:
+    return now_ms() + 1000 * _EXPIRY_S
+
+
+def _answer(settings: Settings, is_answer: Callable[[TrainerReport], bool]) -> TrainerReport:
+    """The trainer's first report that answers an order which expires."""
+    answers = []
+
+    def answered(now: Control) -> bool:
+        if now.trainer and is_answer(now.trainer):
+            answers.append(now.trainer)
+        return bool(answers)
+
+    if not _wait(settings, answered, 2 * _EXPIRY_S):
+        raise FreshrankError(
+            "no trainer answered, and the order has expired; check `freshrank status`"
+        )
+    return answers[0]
 
 
 def _wait(

@@ -22,6 +22,7 @@ import msgspec
 from freshrank.config import Settings
 from freshrank.core.joining.partition import PROGRESS_KEY, stored_progress
 from freshrank.core.joining.split import Split, profile_of
+from freshrank.core.lineup import Lineup
 from freshrank.core.training import checkpoint
 from freshrank.core.training.progress import Cursor
 from freshrank.embedded.saved_state import Generation, Saved
@@ -200,6 +201,7 @@ class Seeding:
         url, learned = self._checkpoints.new_url(report.version, now), tally.learned.impressions
         checksum = checkpoint.write(replay.generation.checkpoint.read_bytes(), url)
         report.fingerprint = own = replay.manifest.fingerprint
+        report.lineup = Lineup(replay.manifest.roster.assignment)
         opened = [cursor.offset for cursor in cursors]
         report.checkpoints = [
             CheckpointName(url, checksum, report.version, now, learned, False, cursors, opened, own)

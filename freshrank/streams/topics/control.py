@@ -23,7 +23,7 @@ from freshrank.streams.topics.reports import Handover, PartitionReport, Report, 
 from freshrank.streams.topics.trainer_report import TrainerReport
 
 TRAINER_KEY, PAUSE_KEY, ROLLBACK_KEY = b"trainer", b"pause", b"rollback"
-ROUTER_KEY = b"router"
+PROMOTION_KEY, ROUTER_KEY = b"promotion", b"router"
 SEED_KEY = b"warm-start"  # while one is under way, also in every partition of the changelog
 _PARTITION_KEY = b"partition-"
 _SUMMARY_INTERVAL_S = 30
@@ -73,6 +73,14 @@ class Rollback(Versioned):
     expires_ms: int  # nobody expects it after this, so a later trainer must not carry it out
 
 
+class Promotion(Versioned):
+    """An operator's order to give all users to an arm or, with none, to undo that."""
+
+    id: str
+    arm: str | None
+    expires_ms: int  # as for a rollback
+
+
 @dataclass
 class Control:
     """The latest record of each key, as the topic is read."""
@@ -82,6 +90,7 @@ class Control:
     router: RouterReport | None = None
     paused: bool = False
     rollback: Rollback | None = None
+    promotion: Promotion | None = None
     seed: Seed | None = None
 
     def note(self, topic: str, key: bytes | None, value: bytes | None) -> None:
@@ -95,6 +104,8 @@ class Control:
             self.paused = CONTROL.decode(value, Pause, topic).paused
         elif key == ROLLBACK_KEY:
             self.rollback = CONTROL.decode(value, Rollback, topic)
+        elif key == PROMOTION_KEY:
+            self.promotion = CONTROL.decode(value, Promotion, topic)
         elif key and key.startswith(_PARTITION_KEY):
             self.partitions[key] = CONTROL.decode(value, PartitionReport, topic)
 

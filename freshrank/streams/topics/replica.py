@@ -17,6 +17,7 @@ from freshrank.kernels import tables
 from freshrank.schema.decoding import BadRecordError, decode_item, received_ms
 from freshrank.schema.features import Batch
 from freshrank.state.items.catalogue import Catalogue
+from freshrank.streams.topics.replica_arms import ArmsUpdate, ReplicaArms
 from freshrank.streams.topics.versions import Version, VersionReader
 
 _log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Update(NamedTuple):
     version: Version
     bundle: ModelBundle
     has_ranker: bool  # otherwise the bundle takes all but the ranker
+    arms: ArmsUpdate
 
 
 class Replica:
@@ -46,6 +48,7 @@ class Replica:
         self._reader = VersionReader()
         self._published = self.bundle.fingerprint
         self._target: ModelBundle | None = self.bundle  # for the versions that have it
+        self._arms = ReplicaArms(settings, self.bundle)
         self._is_serving = False
 
     def read(self, records: Iterable[ConsumerRecord]) -> None:
@@ -59,23 +62,25 @@ class Replica:
             if version.fingerprint != self._published:
                 self._prepare_for(version.fingerprint)
             if self._target:
-                updates.append(Update(version, self._target, not self.stalls))
+                arms = self._arms.prepare(version.lineup)
+                updates.append(Update(version, self._target, not self.stalls, arms))
                 self._is_serving = not self.stalls
         return updates
 
     def load(self, update: Update) -> None:
-        version, self.bundle, self.has_ranker = update
+        version, self.bundle, self.has_ranker, arms = update
         wanted = self.bundle.served_tables()
         if self.has_ranker:
             self.bundle.version, self.outdates = version.number, version.outdates
         else:
             wanted = {name: table for name, table in wanted.items() if not Part.RANKER.owns(name)}
         tables.load(wanted, version.rows, whole=version.whole)
+        arms.load(self.bundle, version.rows, whole=version.whole)
 
     def _prepare_for(self, published: Fingerprint) -> None:
         self._published, self.stalls = published, []
         self._target = _empty_bundle(settings_for(published, self._settings))
-        own = self._target.fingerprint
+        own, self._arms = self._target.fingerprint, ReplicaArms(self._settings, self._target)
         if own["model"] == published["model"] and not differences(Part.RANKER, published, own):
             # A request must not wait while another model's kernels are compiled.
             self._target.model.predict(Batch.blank(1, published["history"]))

@@ -5,6 +5,7 @@ import msgspec
 from freshrank.core.experiments.figures import Measured
 from freshrank.core.fingerprint import Fingerprint
 from freshrank.core.fit.lookalikes import Lookalike
+from freshrank.core.lineup import Lineup
 from freshrank.core.serving.outdating import Outdated
 from freshrank.core.training.progress import Cursor, Tally
 from freshrank.core.training.roster import Roster
@@ -40,6 +41,7 @@ class CheckpointName(msgspec.Struct, frozen=True):
     opened: list[int]  # as in `ReadPosition`
     fingerprint: Fingerprint
     replaced_ms: int | None = None  # when the first with another fingerprint was written
+    rankers: list[str] = []  # the keys of its arms' sound ones
 
     def for_rollback_only(self) -> "CheckpointName":
         return msgspec.structs.replace(self, cursors=[], opened=[])
@@ -76,7 +78,13 @@ class TrainerReport(Report):
     stalls: list[str] = []  # what holds it up now, each as a sentence
     notices: list[Notice] = []  # the latest few
     roster: Roster = msgspec.field(default_factory=Roster)
-    assignment: Assignment = Assignment()  # of the last version
+    lineup: Lineup = Lineup()  # of the last version
+    last_promotion: str = ""  # the id of the last one answered
+    promotion_error: str = ""
+
+    @property
+    def assignment(self) -> Assignment:
+        return self.lineup.assignment
 
     @staticmethod
     def decode(raw: bytes | None, topic: str) -> "TrainerReport":

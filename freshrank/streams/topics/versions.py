@@ -8,6 +8,7 @@ import safetensors.numpy
 from aiokafka import ConsumerRecord
 
 from freshrank.core.fingerprint import Fingerprint
+from freshrank.core.lineup import Lineup
 from freshrank.kernels.tables import Snapshot
 from freshrank.migration import models as migration
 from freshrank.migration.weights import upgrade_rows
@@ -27,6 +28,7 @@ class Version(NamedTuple):
     closed_ms: int | None = None  # when the oldest window closed that is new in this version
     outdates: int = 0  # published lists from versions below this must be made anew
     report: bytes = b""  # the trainer's, for one that has to go on from this version
+    lineup: Lineup = Lineup()
 
     @property
     def whole(self) -> bool:
@@ -34,7 +36,7 @@ class Version(NamedTuple):
 
 
 class ModelChunk(Versioned):
-    """One record on `models`: a piece of a `Version`. Only the last has the report."""
+    """One record on `models`: a piece of a `Version`. Only the last has the last two fields."""
 
     version: int
     base: int | None
@@ -45,10 +47,11 @@ class ModelChunk(Versioned):
     closed_ms: int | None = None
     outdates: int = 0
     report: bytes = b""
+    lineup: Lineup = Lineup()
 
 
 def encode_version(version: Version) -> list[bytes]:
-    number, base, fingerprint, rows, closed_ms, outdates, report = version
+    number, base, fingerprint, rows, closed_ms, outdates, report, lineup = version
     content: Any = memoryview(b"".join(pieces(rows)))  # so that its parts are not copies
     parts = [content[at : at + CHUNK_BYTES] for at in range(0, len(content), CHUNK_BYTES)]
     chunks = [
@@ -57,7 +60,7 @@ def encode_version(version: Version) -> list[bytes]:
         )
         for index, part in enumerate(parts)
     ]
-    chunks[-1].report = report
+    chunks[-1].report, chunks[-1].lineup = report, lineup
     return [msgspec.msgpack.encode(chunk) for chunk in chunks]
 
 
@@ -91,5 +94,12 @@ def _joined(chunks: list[ModelChunk], last_record: ConsumerRecord) -> Version:
     if MODELS.is_older(header["format"], last_record.topic):
         rows = upgrade_rows(rows, header)
     return Version(
-        last.version, last.base, last.fingerprint, rows, last.closed_ms, last.outdates, last.report
+        last.version,
+        last.base,
+        last.fingerprint,
+        rows,
+        last.closed_ms,
+        last.outdates,
+        last.report,
+        last.lineup,
     )

@@ -10,9 +10,9 @@ import msgspec
 from fsspec.implementations.local import LocalFileSystem
 
 from freshrank.config import Settings
-from freshrank.core.fingerprint import worth_setting_aside
+from freshrank.core.fingerprint import with_lost_rankers, worth_setting_aside
 from freshrank.core.training import checkpoint
-from freshrank.core.training.carry_over import Earlier, Stored, UnreadableError
+from freshrank.core.training.stored import Earlier, Stored, UnreadableError
 from freshrank.streams.topics.trainer_report import CheckpointName
 
 RESUMABLE = 3  # the newest, from any of which a trainer can go on without losing an example
@@ -42,6 +42,8 @@ def worth_keeping(names: list[CheckpointName]) -> list[CheckpointName]:
     replaced = [n for n in good if n.replaced_ms and last.written_ms - n.replaced_ms < _UNDO_MS]
     aside = worth_setting_aside([name.fingerprint for name in replaced], last.fingerprint)
     pinned |= {replaced[index].url for index in aside}
+    recent = [name for name in good if last.written_ms - name.written_ms < _UNDO_MS]
+    pinned |= {recent[n].url for n in with_lost_rankers([n.rankers for n in recent], last.rankers)}
     return [name.for_rollback_only() for name in older if name.url in pinned] + newest
 
 
@@ -68,7 +70,11 @@ class CheckpointStore:
 
     def earlier(self, names: list[CheckpointName]) -> list[Earlier]:
         """Those from which a part of the model may be brought back."""
-        return [Earlier(one.fingerprint, partial(self.load, one)) for one in names if not one.held]
+        return [
+            Earlier(one.fingerprint, partial(self.load, one), one.rankers)
+            for one in names
+            if not one.held
+        ]
 
     def newest(self, names: list[CheckpointName]) -> tuple[CheckpointName, Stored]:
         """Load the newest that is whole, or raise what is wrong with the newest of all."""

@@ -13,9 +13,10 @@ from freshrank.config import Settings
 from freshrank.core.fingerprint import Part
 from freshrank.core.serving.outdating import Outdating
 from freshrank.core.training import carry_over, checkpoint
-from freshrank.core.training.carry_over import UnreadableError
-from freshrank.core.training.gate import Gate
+from freshrank.core.training.gates import Gates
+from freshrank.core.training.stored import UnreadableError, learned_by
 from freshrank.core.training.trainer import Trainer
+from freshrank.errors import FreshrankError
 from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.admin import offset_ranges
 from freshrank.streams.kafka.connection import KafkaUnavailableError
@@ -51,13 +52,14 @@ class Publisher:
         self.outdating = Outdating(self.report.outdated)
         self.closed_ms: int | None = None  # of the oldest window learned and not yet shipped
         self.stalls: list[str] = []  # those of learning
+        self.promotion: control.Promotion | None = None  # for the next version to carry out
         self._settings = settings
         self._layout = layout
         self._topics = layout.topics
         self._store = store
         self._trainer = trainer
         trainer.bundle.items.track_evictions()
-        self._gate = Gate(settings)
+        self._gates = Gates(trainer)
         name = layout.topics.trainer_id
         self._producer = TransactionalProducer(
             settings, name, layout.topics.trainers, _TRANSACTION_TIMEOUT_S
@@ -83,7 +85,7 @@ class Publisher:
 
     async def take_over(self, last: TrainerReport | None) -> Recovery:
         """Adopt the last trainer's report. What is returned loads its state."""
-        recovery = Recovery(self._settings, self._layout, self._store, self._trainer, self._gate)
+        recovery = Recovery(self._settings, self._layout, self._store, self._trainer, self._gates)
         self._committed = msgspec.msgpack.encode(last or self.report)
         self.report = await recovery.find_report(last)
         self.outdating = Outdating(self.report.outdated)
@@ -97,10 +99,12 @@ class Publisher:
         1. Write the checkpoint. 2. Commit the version, its last chunk together with the report.
         3. If `models` has grown long, add a snapshot. It follows a delta of the same version, so
         that no running worker has to load it. 4. Only then, remove what nothing needs.
+
+        A changed split is always saved, or a restart could give users to an arm's earlier weights.
         """
-        report, before = self.report, self.report.checkpoints
+        report, before, split = self.report, self.report.checkpoints, self.report.assignment
         version = await asyncio.to_thread(self._next_version, position)
-        if save:
+        if save := save or report.assignment != split:
             name = await asyncio.to_thread(self._save, position)
             report.checkpoints = worth_keeping([*before, name])
         report.dead_letters += len(letters)
@@ -108,7 +112,8 @@ class Publisher:
         is_whole = version is not None and version.whole
         if version and not is_whole and self._bytes_until_snapshot <= 0:
             await self._commit(
-                await asyncio.to_thread(versioning.whole_version, self._trainer), position
+                await asyncio.to_thread(versioning.whole_version, self._trainer, self._gates),
+                position,
             )
             is_whole = True
 
@@ -156,10 +161,12 @@ class Publisher:
         target = next((n for n in reversed(names) if n.version == version and not n.held), None)
         if target is None:
             raise UnreadableError(f"version {version} is no longer kept")
-        carry_over.roll_back(self._trainer, self._store.load(target))
+        for notice in carry_over.roll_back(self._trainer, self._store.load(target)):
+            announce(self.report.notices, notice)
         self.report.checkpoints = [name.for_rollback_only() for name in names]
         self.report.served = {}  # so that nothing waits for a warm-up
-        self._gate.holding, self._snapshot_at = False, None
+        self._gates.release()
+        self._snapshot_at = None
         self.outdating.force()
 
     def _trim(self, before: dict[tuple[str, int], int]) -> None:
@@ -172,12 +179,27 @@ class Publisher:
         report, trainer, own = self.report, self._trainer, self._trainer.bundle.fingerprint
         served = report.served
         report.warm_up_left = carry_over.warm_up_left(trainer.tally, own, served) if served else 0
-        if report.warm_up_left:
+        order, self.promotion, gates = self.promotion, None, self._gates
+        if not report.warm_up_left:
+            gates.judge(trainer.split.contenders(order and order.arm))
+            if gates.control.holding and not report.held:
+                _log.error(
+                    "The model is clearly worse than version %d, which stays.", report.version
+                )
+            report.held = gates.control.holding
+        # Without weights for the control, which stands in for any arm, no version can be made.
+        is_stuck = bool(report.warm_up_left) or trainer.arms.control in gates.withheld
+        if order:
+            self._promote(order, is_stuck=is_stuck)
+        if is_stuck:
             return None
+        for notice in trainer.decide_split(now_ms(), gates.withheld):
+            announce(report.notices, notice)
         whole = self._snapshot_at is None
-        version = versioning.next_version(trainer, self._gate, whole=whole, was_held=report.held)
-        report.held = version is None
-        if version:
+        if version := versioning.next_version(trainer, gates, report.lineup, whole=whole):
+            if version.lineup.changes_an_arm_of(report.lineup):
+                self.outdating.force()
+            report.lineup = version.lineup
             if served and carry_over.replaced_parts(served, own):
                 _log.info("Version %d is the first of the changed model.", version.number)
                 self.outdating.force()
@@ -185,8 +207,18 @@ class Publisher:
             report.outdated = self.outdating.note(version.number, self._learned_by_ranker())
         return version
 
+    def _promote(self, order: control.Promotion, *, is_stuck: bool) -> None:
+        report = self.report
+        report.last_promotion, report.promotion_error = order.id, ""
+        try:
+            if is_stuck:
+                raise FreshrankError("no version can be published until the control's is ready")
+            self._trainer.split.promote(order.arm)
+        except FreshrankError as error:
+            report.promotion_error = str(error)
+
     def _learned_by_ranker(self) -> int:
-        return carry_over.learned_by(Part.RANKER, self._trainer.tally)
+        return learned_by(Part.RANKER, self._trainer.tally)
 
     async def _commit(
         self, version: Version | None, position: ReadPosition, letters: Sequence[Outgoing] = ()
@@ -239,7 +271,7 @@ class Publisher:
         version, impressions = trainer.bundle.version, trainer.tally.learned.impressions
         url = self._store.new_url(version, now)
         checksum = checkpoint.save(trainer, url)
-        held = self._gate.holding or bool(self.report.warm_up_left)
+        held = self._gates.control.holding or bool(self.report.warm_up_left)
         return CheckpointName(
             url,
             checksum,
@@ -250,6 +282,7 @@ class Publisher:
             position.cursors,
             position.opened,
             trainer.bundle.fingerprint,
+            rankers=trainer.roster.sound_rankers(),
         )
 
     def _item_stats(self) -> list[Outgoing]:
@@ -264,6 +297,7 @@ class Publisher:
         report.written_ms, report.version = now_ms(), trainer.bundle.version
         report.tally, report.open_impressions = copy.deepcopy(trainer.tally), len(trainer.open)
         report.measured = trainer.measuring.figures(trainer.tally.experiments)
+        report.roster = copy.deepcopy(trainer.roster)
         report.dropped_updates = trainer.bundle.dropped_updates()
         report.items, report.frequent_items = trainer.bundle.count_items()
         report.click_outage = trainer.guard.ongoing

@@ -4,17 +4,15 @@ import asyncio
 import copy
 from typing import NamedTuple
 
+import msgspec
+
 from freshrank.config import Settings
 from freshrank.core.fingerprint import Part, differences
 from freshrank.core.training import carry_over
-from freshrank.core.training.carry_over import (
-    Earlier,
-    Stored,
-    UnreadableError,
-    replaced_parts,
-)
-from freshrank.core.training.gate import Gate
+from freshrank.core.training.carry_over import replaced_parts
+from freshrank.core.training.gates import Gates
 from freshrank.core.training.progress import Cursor
+from freshrank.core.training.stored import Earlier, Stored, UnreadableError
 from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.schema.formats import CONTROL
@@ -59,14 +57,14 @@ class Recovery:
         layout: Layout,
         store: CheckpointStore,
         trainer: Trainer,
-        gate: Gate,
+        gates: Gates,
     ) -> None:
         self._settings = settings
         self._layout = layout
         self._topics = layout.topics
         self._store = store
         self._trainer = trainer
-        self._gate = gate
+        self._gates = gates
         self._report = TrainerReport(CONTROL.version, 0, trainer.bundle.fingerprint)
         self._ids: dict[str, str | None] = {}
         self._held: list[range] = []  # the offsets of each partition of `examples`
@@ -155,12 +153,20 @@ class Recovery:
             replaced_parts(report.served, name.fingerprint)
         )
         # A held checkpoint is not what is being served, and the gate must know what is.
-        served = await self._read_served() if name.held else None
-        if served and not differences(Part.RANKER, served.fingerprint, bundle.fingerprint):
-            self._gate.serve(served.rows, whole=True)
-            self._gate.holding = not was_warming_up
+        is_held = name.held or any(ranker.held for ranker in stored.roster.rankers.values())
+        served = await self._read_served() if is_held else None
+        if (
+            name.held
+            and served
+            and not differences(Part.RANKER, served.fingerprint, bundle.fingerprint)
+        ):
+            self._gates.control.serve(served.rows, whole=True)
+            self._gates.control.holding = not was_warming_up
         await self._restore(stored, served)
+        if served:
+            await asyncio.to_thread(self._gates.resume, served)
         is_saved = name.fingerprint == bundle.fingerprint
+        is_saved &= stored.roster.rankers.keys() == self._trainer.roster.rankers.keys()
         return ReadPosition(name.cursors, name.opened), self._lost(name.cursors, report), is_saved
 
     async def _adopt(self, version: Version, names: list[CheckpointName], problem: str) -> _Loaded:
@@ -177,7 +183,9 @@ class Recovery:
             "rollbacks are gone. Set --checkpoints to storage that outlives the machine."
         )
         tally = copy.deepcopy(then.tally)
-        await self._restore(Stored(version.fingerprint, tally, version.rows, version.number))
+        await self._restore(
+            Stored(version.fingerprint, tally, version.rows, version.number, then.roster)
+        )
 
         lost = self._lost(position.cursors, then)
         for number, (held, cursor) in enumerate(zip(self._held, position.cursors, strict=True)):
@@ -206,12 +214,16 @@ class Recovery:
 
     async def _restore(self, newest: Stored, served: Stored | None = None) -> None:
         """What is being served comes back from `models` if no checkpoint has it."""
+        roster = msgspec.structs.replace(newest.roster, assignment=self._report.assignment)
+        newest = newest._replace(roster=roster)  # no user moves because a checkpoint is older
         earlier = [Earlier(served.fingerprint, lambda: served)] if served else []
         earlier += self._store.earlier(self._report.checkpoints)
         for notice in await asyncio.to_thread(carry_over.restore, self._trainer, newest, earlier):
             self._announce(notice)
         if differences(Part.RANKER, newest.fingerprint, self._trainer.bundle.fingerprint):
-            self._gate.holding = self._report.held = False  # that verdict was on another ranker
+            self._gates.control.holding = self._report.held = (
+                False  # that verdict was on another ranker
+            )
 
     def _lost(self, cursors: list[Cursor], written: TrainerReport) -> list[int]:
         """The partitions of `examples` that no longer hold their cursor."""
@@ -259,8 +271,10 @@ class Recovery:
 
     async def _read_served(self) -> Stored | None:
         if version := await self._read_models():
-            tally = (self._report_of(version) or self._report).tally
-            return Stored(version.fingerprint, tally, version.rows, version.number)
+            then = self._report_of(version) or self._report
+            return Stored(
+                version.fingerprint, then.tally, version.rows, version.number, then.roster
+            )
         return None
 
     def _report_of(self, version: Version) -> TrainerReport | None:

@@ -252,6 +252,10 @@ class TrainerSession:
             except FreshrankError as error:
                 report.rollback_error = str(error)
             await self._publish(save=not report.rollback_error)
+        order = self._control.promotion
+        if order and order.id != report.last_promotion and now_ms() < order.expires_ms:
+            self._publisher.promotion = order
+            await self._publish(save=self._saving.owed)
 
     def _read_control(self, records: list[ConsumerRecord]) -> None:
         for record in records:

@@ -1,0 +1,104 @@
+"""A gate for each ranker that serves, so that a hold on one keeps no other from the workers."""
+
+from collections.abc import Collection
+
+from freshrank.core.lineup import prefix_of
+from freshrank.core.training.gate import Gate
+from freshrank.core.training.stored import Stored
+from freshrank.core.training.trainer import Trainer
+from freshrank.kernels import tables
+
+
+class Gates:
+    """Judges the rankers, and gives each one's rows for a version: its own or, while it is held,
+    the last that passed. A shadow has no gate."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._arms = trainer.arms
+        self.control = Gate(trainer.bundle.settings)
+        self._gates = {self._arms.control: self.control}
+        self._out_of_step: set[str] = set()  # whose dirty flags do not tell what the workers lack
+
+    @property
+    def withheld(self) -> list[str]:
+        """The held rankers of which the workers have no good weights."""
+        return [key for key, gate in self._gates.items() if gate.holding and not gate.has_copy]
+
+    @property
+    def needs_snapshot(self) -> bool:
+        return any(self.passes(key) for key in self._out_of_step)
+
+    def passes(self, key: str) -> bool:
+        return key in self._gates and not self._gates[key].holding
+
+    def resume(self, served: Stored) -> None:
+        """Let the gates of the held arms know what is being served in their place."""
+        if self.control.has_copy:
+            self._out_of_step.add(self._arms.control)
+        for key in self._arms.others:
+            own, then = self._trainer.roster.rankers[key], served.roster.rankers.get(key)
+            rows = _within(served.rows, prefix_of(key))
+            if own.held and rows and then and then.fingerprint == own.fingerprint:
+                with self._arms.guarding(key):
+                    self._gate(key).serve(rows, whole=True)
+                    self._gate(key).holding = True
+                    self._out_of_step.add(key)
+
+    def release(self) -> None:
+        for gate in self._gates.values():
+            gate.holding = False
+
+    def judge(self, contenders: Collection[str]) -> None:
+        """Judge those rankers and the control's, and let go of the others' gates."""
+        arms, recent, keys = self._arms, self._trainer.recent, {self._arms.control, *contenders}
+        self._keep(keys)
+        for key in sorted(keys.intersection(arms.working())):
+            with arms.guarding(key):
+                gate, own = self._gate(key), recent._replace(shown=recent.shown.seen_by(key))
+                gate.judge(arms.models[key], own)
+        self.control.holding |= arms.has_failed(arms.control)
+        for key, ranker in self._trainer.roster.rankers.items():
+            ranker.held = key in self._gates and not self.passes(key) and not ranker.failure
+
+    def ship(self, rankers: Collection[str], *, whole: bool) -> tables.Snapshot:
+        """The rows of those rankers and the control's. A newcomer's come whole."""
+        keys, rows = {self._arms.control, *rankers}, {}
+        self._keep(keys | set(self.withheld))
+        for key in keys:
+            gate, prefix = self._gates[key], self._arms.prefix(key)
+            if not gate.holding:
+                is_whole = whole or not gate.has_copy
+                served = {
+                    name: one for name, one in self._arms.tables_of(key).items() if one.served
+                }
+                own = tables.snapshot(served, tables.SHIPPED if is_whole else tables.CHANGED)
+                tables.mark_shipped(served, own)
+                gate.serve(_within(own, prefix), whole=is_whole)
+                self._out_of_step.discard(key)
+                rows |= own
+            elif whole:
+                rows |= self._copy(key)
+        return rows
+
+    def served(self, rankers: Collection[str]) -> tables.Snapshot:
+        """All that the workers have of those rankers and the control's."""
+        keys = self._arms.control, *rankers
+        return {name: raw for key in keys for name, raw in self._copy(key).items()}
+
+    def _copy(self, key: str) -> tables.Snapshot:
+        prefix = self._arms.prefix(key)
+        return {prefix + name: raw for name, raw in self._gates[key].copy().items()}
+
+    def _gate(self, key: str) -> Gate:
+        if key not in self._gates:
+            self._gates[key] = Gate(self._arms.settings[key])
+        return self._gates[key]
+
+    def _keep(self, keys: set[str]) -> None:
+        self._gates = {key: gate for key, gate in self._gates.items() if key in keys}
+        self._out_of_step &= keys
+
+
+def _within(rows: tables.Snapshot, prefix: str) -> tables.Snapshot:
+    return {name.removeprefix(prefix): raw for name, raw in rows.items() if name.startswith(prefix)}
