@@ -8,7 +8,7 @@ import msgspec
 from freshrank.core.training.gate import Gate
 from freshrank.kernels import tables
 from freshrank.schema.formats import CONTROL
-from freshrank.streams.kafka.reading import read
+from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics import control
 from freshrank.streams.topics.replica import Replica
@@ -42,6 +42,11 @@ def trained(sessions, arm):
     return bytes_of(sessions.role._session._trainer.bundle, arm)
 
 
+async def on_models(sessions):
+    async with TopicReader(sessions.settings, sessions.topics.models) as models:
+        return [one async for some in models.catch_up() for one in some]
+
+
 class Worker:
     """A replica that keeps running, and whose own settings know of no arm."""
 
@@ -49,8 +54,8 @@ class Worker:
         self.replica = Replica(small_settings(model="ftrl", learned_retrieval=False))
         self._sessions, self._offset = sessions, 0
 
-    def bundle(self):
-        records = list(read(self._sessions.settings, self._sessions.topics.models))
+    async def bundle(self):
+        records = await on_models(self._sessions)
         self.replica.read(one for one in records if one.offset >= self._offset)
         self._offset = records[-1].offset + 1
         return self.replica.bundle
@@ -65,26 +70,29 @@ async def test_a_shadow_is_never_published_until_it_is_promoted_and_then_becomes
     await sessions.restart(drain=True, arms={"b": B})
     assert "warming up" in (await promote(sessions, "b")).promotion_error
     await sessions.learn(130)
-    versions = list(VersionReader().read(read(sessions.settings, sessions.topics.models)))
+    versions = list(VersionReader().read(await on_models(sessions)))
     assert len(versions) > 1
     assert not any("arms." in name for version in versions for name in version.rows)
-    assert worker.bundle().arms == {}
+    assert (await worker.bundle()).arms == {}
 
     report = await promote(sessions, "b")
-    assert (report.promotion_error, worker.bundle().assignment.promoted) == ("", "b")
-    assert worker.bundle().of_arm("b").settings.objective == {"click": 2}
+    assert (report.promotion_error, (await worker.bundle()).assignment.promoted) == ("", "b")
+    assert (await worker.bundle()).of_arm("b").settings.objective == {"click": 2}
     promoted = trained(sessions, "b")
-    assert bytes_of(worker.bundle(), "b") == promoted
+    assert bytes_of(await worker.bundle(), "b") == promoted
 
     assert (await sessions.restart(arms={"b": B})).assignment == report.assignment
-    assert bytes_of(worker.bundle(), "b") == promoted
+    assert bytes_of(await worker.bundle(), "b") == promoted
     report = await sessions.restart(wipe=True, arms={"b": B})
     assert (report.assignment.promoted, trained(sessions, "b")) == ("b", promoted)
 
     moved = await sessions.restart(drain=True, wide=B["wide"])
     assert (moved.version, moved.warm_up_left) == (report.version + 1, 0)
     assert "Beginning anew" not in told(moved)
-    assert (worker.bundle().arms, bytes_of(worker.bundle(), "control")) == ({}, promoted)
+    assert ((await worker.bundle()).arms, bytes_of(await worker.bundle(), "control")) == (
+        {},
+        promoted,
+    )
     assert_exact(await sessions.learn())
 
 
@@ -100,19 +108,19 @@ async def test_a_held_ranker_keeps_its_last_good_weights_while_the_other_goes_on
     for held, other, rows in ("b", "control", 1 << 12), ("control", "b", 1 << 15):
         await sessions.learn(sessions.fed_s + 50)
         before = await sessions.restart(drain=True)
-        good, bad_rows = bytes_of(worker.bundle(), held), rows
+        good, bad_rows = bytes_of(await worker.bundle(), held), rows
         await sessions.learn(sessions.fed_s + 50)
         report = await sessions.restart(drain=True)
         assert (report.roster.state(held), report.assignment) == ("held", before.assignment)
         assert f"The gate holds arm {held}" in " ".join(report.stalls)
         assert "holds arm" in (await promote(sessions, held)).promotion_error
-        for bundle in worker.bundle(), (await sessions.replica()).bundle:
+        for bundle in await worker.bundle(), (await sessions.replica()).bundle:
             assert bytes_of(bundle, held) == good != trained(sessions, held)
             assert bytes_of(bundle, other) == trained(sessions, other)
 
         bad_rows = None
         await promote(sessions, None)  # which is refused, and brings a version
-        assert bytes_of(worker.bundle(), held) == trained(sessions, held)
+        assert bytes_of(await worker.bundle(), held) == trained(sessions, held)
 
 
 @with_arms(HALF | {"own": {"model": NAME, "share": 0.2, "warm_up": 100}})
@@ -123,7 +131,7 @@ async def test_an_arm_that_raises_loses_its_users_and_returns_from_a_checkpoint(
     await sessions.learn(80)
     await sessions.restart(drain=True)
     assert set((await sessions.replica()).bundle.arms) == {"b", "own"}
-    assert set(worker.bundle().arms) == {"b"}  # it imports no class that it was not given
+    assert set((await worker.bundle()).arms) == {"b"}  # it imports no class that it was not given
     good = trained(sessions, "own")
 
     with monkeypatch.context() as patch:
@@ -133,7 +141,7 @@ async def test_an_arm_that_raises_loses_its_users_and_returns_from_a_checkpoint(
     assert "out of order" in " ".join(report.stalls)
 
     report = await sessions.restart(drain=True)
-    assert bytes_of(worker.bundle(), "b") == trained(sessions, "b")
+    assert bytes_of(await worker.bundle(), "b") == trained(sessions, "b")
     assert (report.roster.state("own"), trained(sessions, "own")) == ("warming", good)
     report = await sessions.learn()
     assert report.assignment.serving == ["b", "own"]

@@ -74,6 +74,11 @@ class ArmRankers:
         kept = (self.tables_of(key) for key in self.others if not self.has_failed(key))
         return {name: table for own in kept for name, table in own.items()}
 
+    def moments(self, key: str) -> dict[str, Table]:
+        """Those that a ranker's served whitening came from."""
+        own = self.tables_of(key).items()
+        return {name: table for name, table in own if ".whitening." in name and not table.served}
+
     @contextmanager
     def guarding(self, key: str) -> Iterator[None]:
         """For any call that runs a ranker's code."""
@@ -113,6 +118,10 @@ class ArmRankers:
         for key in self.working():
             with self.guarding(key):
                 self.models[key].flush()
+
+    def unflatten(self, stored: Snapshot, name: str, like: Shown) -> Shown:
+        rows = unflatten(stored, name, like._replace(others=by_ranker({})))
+        return rows._replace(others=self.others_of(rows.batch, stored, name))
 
     def others_of(self, batch: Batch, stored: Snapshot, name: str = "open") -> tuple[Own, ...]:
         """The `others` of impressions that were shown earlier, from where `flatten` put them.

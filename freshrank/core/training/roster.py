@@ -1,12 +1,15 @@
 """The state of each arm and of its ranker, as checkpoints and the trainer's report hold it."""
 
+from typing import Literal
+
 import msgspec
 
-from freshrank.core.experiments.figures import ArmState
 from freshrank.core.fingerprint import Fingerprint
 from freshrank.core.training.progress import Tally
 from freshrank.errors import FreshrankError
 from freshrank.schema.assignment import CONTROL_ARM, Assignment
+
+ArmState = Literal["shadow", "warming", "serving", "external", "promoted", "failed", "held"]
 
 
 class RankerRecord(msgspec.Struct):

@@ -17,7 +17,7 @@ from freshrank.core.training.influence import PRIVATE, SHARED, Influence
 from freshrank.core.training.item_learning import learn_items
 from freshrank.core.training.labels.guard import LabelGuard
 from freshrank.core.training.labels.holding import LEARNED, Released
-from freshrank.core.training.open_impressions import OpenImpressions, Shown, by_ranker
+from freshrank.core.training.open_impressions import OpenImpressions, Shown
 from freshrank.core.training.progress import Learned, Tally
 from freshrank.core.training.split import Split
 from freshrank.kernels import tables
@@ -125,12 +125,8 @@ class Trainer:
         """The small tables that a trainer needs, beside the served ones, to go on from a version:
         those that exact counts depend on, and the moments that the served whitening came from."""
         measured = tables.prefixed("measured", self.measuring.tables())
-        moments = self.moments(self.arms.control)
+        moments = self.arms.moments(self.arms.control)
         return tables.prefixed("guard", self.guard.tables()) | measured | moments
-
-    def moments(self, ranker: str) -> dict[str, tables.Table]:
-        own = self.arms.tables_of(ranker).items()
-        return {name: table for name, table in own if ".whitening." in name and not table.served}
 
     def reopen(self, examples: Examples) -> None:
         """Rebuild the open impressions from steps that the loaded tables and ledger already
@@ -186,12 +182,10 @@ class Trainer:
         self.flush()
         tables.load(self._tables(), snapshot, whole=True)
         self.open = OpenImpressions()
-        plain = self._no_rows._replace(others=by_ranker({}))
-        rows = unflatten(snapshot, "open", plain)
-        self.open.add(rows._replace(others=self.arms.others_of(rows.batch, snapshot)))
-        recent = unflatten(snapshot, "recent", self._no_labels._replace(shown=plain))
-        others = self.arms.others_of(recent.shown.batch, snapshot, "recent.shown")
-        self.recent = recent._replace(shown=recent.shown._replace(others=others))
+        self.open.add(self.arms.unflatten(snapshot, "open", self._no_rows))
+        shown = self.arms.unflatten(snapshot, "recent.shown", self._no_rows)
+        labels = unflatten(snapshot, "recent.labels", self._no_labels.labels)
+        self.recent = Labelled(shown, labels, snapshot["recent.weights"].view(np.float64))
         self.tally, self._pending = tally, pending.PendingFeedback(self._heads)
         lost = self._pending.load(snapshot["pending"])
         tally.skip("unknown_kind", lost)

@@ -16,7 +16,6 @@ from freshrank.core.training import carry_over, checkpoint
 from freshrank.core.training.gates import Gates
 from freshrank.core.training.stored import UnreadableError, learned_by
 from freshrank.core.training.trainer import Trainer
-from freshrank.errors import FreshrankError
 from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.admin import offset_ranges
 from freshrank.streams.kafka.connection import KafkaUnavailableError
@@ -177,26 +176,11 @@ class Publisher:
     def _next_version(self, position: ReadPosition) -> Version | None:
         """None while the workers are better off with the last: see `Gate` and `warm_up_left`."""
         report, trainer, own = self.report, self._trainer, self._trainer.bundle.fingerprint
-        served = report.served
-        report.warm_up_left = carry_over.warm_up_left(trainer.tally, own, served) if served else 0
-        order, self.promotion, gates = self.promotion, None, self._gates
-        if not report.warm_up_left:
-            gates.judge(trainer.split.contenders(order and order.arm))
-            if gates.control.holding and not report.held:
-                _log.error(
-                    "The model is clearly worse than version %d, which stays.", report.version
-                )
-            report.held = gates.control.holding
-        # Without weights for the control, which stands in for any arm, no version can be made.
-        is_stuck = bool(report.warm_up_left) or trainer.arms.control in gates.withheld
-        if order:
-            self._promote(order, is_stuck=is_stuck)
-        if is_stuck:
+        served, order, self.promotion = report.served, self.promotion, None
+        if not versioning.prepare(trainer, self._gates, report, order):
             return None
-        for notice in trainer.decide_split(now_ms(), gates.withheld):
-            announce(report.notices, notice)
         whole = self._snapshot_at is None
-        if version := versioning.next_version(trainer, gates, report.lineup, whole=whole):
+        if version := versioning.next_version(trainer, self._gates, report.lineup, whole=whole):
             if version.lineup.changes_an_arm_of(report.lineup):
                 self.outdating.force()
             report.lineup = version.lineup
@@ -206,16 +190,6 @@ class Publisher:
             report.published, report.served = position, own if self._learned_by_ranker() else {}
             report.outdated = self.outdating.note(version.number, self._learned_by_ranker())
         return version
-
-    def _promote(self, order: control.Promotion, *, is_stuck: bool) -> None:
-        report = self.report
-        report.last_promotion, report.promotion_error = order.id, ""
-        try:
-            if is_stuck:
-                raise FreshrankError("no version can be published until the control's is ready")
-            self._trainer.split.promote(order.arm)
-        except FreshrankError as error:
-            report.promotion_error = str(error)
 
     def _learned_by_ranker(self) -> int:
         return learned_by(Part.RANKER, self._trainer.tally)

@@ -1,13 +1,48 @@
 """What goes into each model version, once the gates have let it through."""
 
+import logging
+
 from freshrank.core.fingerprint import Part
 from freshrank.core.lineup import Lineup
+from freshrank.core.training import carry_over
 from freshrank.core.training.gates import Gates
 from freshrank.core.training.trainer import Trainer
+from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
+from freshrank.streams.topics.control import Promotion
+from freshrank.streams.topics.reports import announce, now_ms
+from freshrank.streams.topics.trainer_report import TrainerReport
 from freshrank.streams.topics.versions import Version
 
 LEDGER = "ledger."  # begins the names of the tables that only a later trainer needs
+_log = logging.getLogger(__name__)
+
+
+def prepare(trainer: Trainer, gates: Gates, report: TrainerReport, order: Promotion | None) -> bool:
+    """Judge the rankers, answer the order and decide the split, all for the next version.
+
+    Return whether one can be made. It needs weights for the control, which stands in for any arm.
+    """
+    served, own = report.served, trainer.bundle.fingerprint
+    report.warm_up_left = carry_over.warm_up_left(trainer.tally, own, served) if served else 0
+    if not report.warm_up_left:
+        gates.judge(trainer.split.contenders(order.arm if order else None))
+        if gates.control.holding and not report.held:
+            _log.error("The model is clearly worse than version %d, which stays.", report.version)
+        report.held = gates.control.holding
+    is_ready = not report.warm_up_left and trainer.arms.control not in gates.withheld
+    if order:
+        report.last_promotion, report.promotion_error = order.id, ""
+        try:
+            if not is_ready:
+                why = "is warming up" if report.warm_up_left else "is held by the gate"
+                raise FreshrankError(f"no version can be published while the control {why}")
+            trainer.split.promote(order.arm)
+        except FreshrankError as error:
+            report.promotion_error = str(error)
+    for notice in trainer.decide_split(now_ms(), gates.withheld) if is_ready else ():
+        announce(report.notices, notice)
+    return is_ready
 
 
 def next_version(trainer: Trainer, gates: Gates, last: Lineup, *, whole: bool) -> Version | None:
@@ -24,7 +59,7 @@ def next_version(trainer: Trainer, gates: Gates, last: Lineup, *, whole: bool) -
     tables.mark_shipped(shared, rows)
     rows |= gates.ship(lineup.rankers(), whole=whole)
     for key in lineup.rankers():  # they are small, and a newcomer's must all be there
-        rows |= tables.snapshot(_in_ledger(trainer.moments(key)))
+        rows |= tables.snapshot(_in_ledger(trainer.arms.moments(key)))
     bundle.version += 1
     base = None if whole else bundle.version - 1
     return Version(bundle.version, base, bundle.fingerprint, rows, lineup=lineup)
@@ -35,7 +70,7 @@ def whole_version(trainer: Trainer, gates: Gates) -> Version:
     bundle, lineup = trainer.bundle, trainer.split.lineup()
     rows = tables.snapshot(_shared_tables(trainer)) | gates.served(lineup.rankers())
     for key in lineup.rankers():
-        rows |= tables.snapshot(_in_ledger(trainer.moments(key)))
+        rows |= tables.snapshot(_in_ledger(trainer.arms.moments(key)))
     return Version(bundle.version, None, bundle.fingerprint, rows, lineup=lineup)
 
 
