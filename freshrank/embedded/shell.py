@@ -234,7 +234,7 @@ class Embedded:
             dropped_updates=bundle.dropped_updates(),
             click_outage=trainer.guard.ongoing,
             lag=self.inbox.rows,
-            stalls=trainer.stalls() + self._arms.stalls,
+            stalls=trainer.stalls() + trainer.roster.troubles() + self._arms.stalls,
         )
 
     def save_users(self) -> None:

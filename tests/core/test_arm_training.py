@@ -1,4 +1,4 @@
-"""Several arms in one trainer, through restarts, promotions and faults. All events are simulated."""
+"""Arms in one trainer, through restarts, promotions and faults. All events are simulated."""
 
 import copy
 from contextlib import ExitStack

@@ -1,5 +1,6 @@
 """A gate for each ranker that serves, so that a hold on one keeps no other from the workers."""
 
+import logging
 from collections.abc import Collection
 
 from freshrank.core.lineup import prefix_of
@@ -7,6 +8,8 @@ from freshrank.core.training.gate import Gate
 from freshrank.core.training.stored import Stored
 from freshrank.core.training.trainer import Trainer
 from freshrank.kernels import tables
+
+_log = logging.getLogger(__name__)
 
 
 class Gates:
@@ -59,7 +62,10 @@ class Gates:
                 gate.judge(arms.models[key], own)
         self.control.holding |= arms.has_failed(arms.control)
         for key, ranker in self._trainer.roster.rankers.items():
-            ranker.held = key in self._gates and not self.passes(key) and not ranker.failure
+            is_held = key in self._gates and not self.passes(key) and not ranker.failure
+            if is_held and not ranker.held:
+                _log.error("The gate holds arm %s.", " and ".join(arms.roster.names_of(key)))
+            ranker.held = is_held
 
     def ship(self, rankers: Collection[str], *, whole: bool) -> tables.Snapshot:
         """The rows of those rankers and the control's. A newcomer's come whole."""

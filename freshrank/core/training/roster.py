@@ -72,6 +72,9 @@ class Roster(msgspec.Struct):
         outcome = "its last good weights stay" if is_served else "it takes no users"
         return f"The gate holds arm {arm}, whose ranker predicts badly, so {outcome}."
 
+    def troubles(self) -> list[str]:
+        return list(filter(None, map(self.trouble, self.arms)))
+
     def check_promotion(self, arm: str | None) -> None:
         """Raise unless that arm can take all users now. None stands for an undo."""
         if arm is None:

@@ -104,8 +104,8 @@ class Trainer:
         return len(released.steps) > 0
 
     def stalls(self) -> list[str]:
-        """Why labels are not being learned as their windows close, or an arm is not served."""
-        return self.guard.stalls() + list(filter(None, map(self.roster.trouble, self.roster.arms)))
+        """Why labels are not being learned as their windows close."""
+        return self.guard.stalls()
 
     def decide_split(self, now_ms: int, withheld: Collection[str] = ()) -> list[str]:
         """Put the split into force that the arms' state calls for; see `Split.decide`."""

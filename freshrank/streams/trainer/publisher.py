@@ -275,7 +275,7 @@ class Publisher:
         report.dropped_updates = trainer.bundle.dropped_updates()
         report.items, report.frequent_items = trainer.bundle.count_items()
         report.click_outage = trainer.guard.ongoing
-        report.stalls = self.stalls + self._trimmer.stalls
+        report.stalls = self.stalls + trainer.roster.troubles() + self._trimmer.stalls
         return msgspec.msgpack.encode(report)
 
     def _record_of(self, report: bytes) -> Outgoing:
