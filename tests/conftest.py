@@ -105,7 +105,7 @@ def guarded(kafka_tools: None, tmp_path_factory: pytest.TempPathFactory) -> Iter
         yield running
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def chromium(tmp_path_factory: pytest.TempPathFactory) -> list[str]:
     """The command for a headless browser with an empty profile, which calls nobody by itself."""
     program = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 
 _VISITORS = 100
 _LINES = 10
+_EXAMPLE_ARMS = {
+    "linear": {"model": "ftrl", "share": 0.3},
+    "chance": {"external": True, "share": 0.2},  # simulated users with no list see random items
+    "trial": {"model": "wide-deep"},
+}
 
 
 def demo(
@@ -32,19 +37,27 @@ def demo(
         bool | None,
         Option(help="Then serve a dashboard to play in, until Ctrl-C. [default: on a terminal]"),
     ] = None,
+    arms: Annotated[
+        bool, Option("--arms", help="Compare some example arms with the control.")
+    ] = False,
     model: options.Model = None,
     device: options.Device = None,
     seed: options.Seed = None,
     prefix: options.Prefix = None,
 ) -> None:
     """Watch freshrank learn from a simulated feed. It needs no broker."""
-    settings = load_settings(kafka=kafka, model=model, device=device, seed=seed, prefix=prefix)
+    given = {"kafka": kafka, "model": model, "device": device, "seed": seed, "prefix": prefix}
+    settings = load_settings(**given, arms=_EXAMPLE_ARMS if arms else None)
     if world not in WORLDS:
         raise FreshrankError(f"there is no world {world!r}; choose from {', '.join(WORLDS)}")
     if serve and kafka:
         raise FreshrankError(
             "--serve is for the demo without a broker; with --kafka, open the dashboard of a "
             "`freshrank run` process, whose address is in its log"
+        )
+    if arms and kafka:
+        raise FreshrankError(
+            "--arms is for the demo without a broker; with --kafka, put [arms] in freshrank.toml"
         )
     if serve is None:
         serve = not kafka and sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
@@ -83,7 +96,9 @@ def demo(
             random, oracle = map(Outcome.total, zip(*islice(others, len(group)), strict=True))
             _print_rates(range(done + 1, done + len(group) + 1), own, own.gain(random, oracle))
             done += len(group)
-        _print_story(dislike_top_item(service, feed.visitors[0]))
+        lists = zip(feed.visitors, service.lists(feed.visitors), strict=True)
+        if user := next((user for user, own in lists if own), None):  # not of an external arm
+            _print_story(dislike_top_item(service, user))
         if listener and isinstance(service, InProcess):
             out.print(f"\nThe feed goes on. Play a user at {url_of(listener)} (Ctrl-C stops).")
             web.serve(feed, service, listener)

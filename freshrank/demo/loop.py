@@ -192,9 +192,10 @@ class InProcess(Policy):
         describe(self.learner, items, users)
 
     def deliver(self, activity: Activity, until_ms: int) -> None:
+        # Only whole rounds are timed, and not the first, whose time goes to loading kernels.
+        is_timed = len(activity.impressions) > 1 and self.engine.trainer.tally.learned.events
+        started_ms = [1000 * time.time()] if is_timed else []
         super().deliver(activity, until_ms)
-        # Until the first labels are in, the time goes to loading kernels, so it is not measured.
-        started_ms = [1000 * time.time()] if self.engine.trainer.tally.learned.events else []
         send(self.learner, activity)
         self.learner.advance(until_ms - 1)
         self.metrics.window_to_weights.stop(started_ms)

@@ -17,6 +17,7 @@ from freshrank.runtime.status import Status
 
 MAX_POINTS = 600
 _DELAYS_PER_POINT = 1000
+_POINTS_APART_MS = 250
 _DELAY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 
 _GAUGES = {  # metric: its field of the status, and its help
@@ -122,6 +123,8 @@ class Metrics(Collector):
             for series, count in _counts(status).items()
         }
         self.status, self._recorded_at = status, time.monotonic()
+        if self.points and 0 <= status.at_ms - self.points[-1].at_ms < _POINTS_APART_MS:
+            return
         self.points.append(
             Point(
                 status.at_ms,

@@ -3,9 +3,10 @@
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 
 import msgspec
 from aiohttp import web
@@ -25,6 +26,7 @@ from freshrank.web.replies import ErrorBody, reply
 _SHUTDOWN_S = 3
 _PAGES = {"dashboard.html": "/", "api.html": "/docs"}
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_TYPES["LICENSE"] = "text/plain"  # the chart library's
 _HEADERS = {
     # With Trusted Types and no policy, a browser refuses to turn any string into markup.
     "Content-Security-Policy": (
@@ -45,7 +47,7 @@ async def serving(
 ) -> AsyncIterator[None]:
     forwarder = Forwarder(backend.deployment)
     questions = ranking.operations(backend, forwarder, settings.declared)
-    operations = [*questions, *extra, *watching.operations(backend)]
+    operations = [*questions, *extra, *watching.operations(backend, settings)]
     # The pages hold no data, so they need no token; they ask the person for it.
     pages = _pages(operations)
     public = {page.path for page in pages} | {one.path for one in operations if one.public}
@@ -73,12 +75,16 @@ def _pages(operations: Sequence[Operation]) -> list[web.RouteDef]:
         return web.get(path, send)
 
     pages = [page("/openapi.json", msgspec.json.encode(openapi(operations)), "application/json")]
-    for file in (files(__package__) / "static").iterdir():
+    for path, file in _files_in(files(__package__) / "static", "/static"):
         if kind := _TYPES.get(file.name.rpartition(".")[2]):
-            pages.append(
-                page(_PAGES.get(file.name, f"/static/{file.name}"), file.read_bytes(), kind)
-            )
+            pages.append(page(_PAGES.get(file.name, path), file.read_bytes(), kind))
     return pages
+
+
+def _files_in(folder: Traversable, path: str) -> Iterator[tuple[str, Traversable]]:
+    for entry in folder.iterdir():
+        own = f"{path}/{entry.name}"
+        yield from _files_in(entry, own) if entry.is_dir() else [(own, entry)]
 
 
 def _gatekeeper(

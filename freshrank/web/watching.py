@@ -1,11 +1,13 @@
 """The operations for probes, Prometheus and the dashboard."""
 
 import asyncio
+import uuid
 
 import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from freshrank.config import Settings
 from freshrank.runtime.http_error import HttpError
 from freshrank.runtime.metrics import Point
 from freshrank.runtime.status import Status
@@ -15,6 +17,7 @@ from freshrank.web.replies import reply
 
 PROBES = "/health/live", "/health/ready"
 _AFTER = Parameter("after", "query", "integer", "Only the points later than this `at_ms`.")
+_PROCESS = Parameter("process", "query", "string", "Ignore `after` unless this process answers.")
 
 
 class Health(msgspec.Struct):
@@ -27,16 +30,20 @@ class Readings(msgspec.Struct):
     """The dashboard's figures and curves.
 
     `age_s` is the time since `overview` was read; it grows while Kafka is out of reach.
+    `process` is new at each start. A trainer that is silent for `patience_ms` is late.
     """
 
     overview: Status | None
     age_s: float
     unready: str | None
     points: list[Point]
+    process: str
+    patience_ms: int
+    window_ms: int
 
 
-def operations(backend: Backend) -> list[Operation]:
-    measured = backend.metrics
+def operations(backend: Backend, settings: Settings) -> list[Operation]:
+    measured, process = backend.metrics, uuid.uuid4().hex
 
     async def live(_: web.Request) -> web.Response:
         """Whether the process runs.
@@ -62,12 +69,18 @@ def operations(backend: Backend) -> list[Operation]:
             after = int(request.query.get("after", 0))
         except ValueError as error:
             raise HttpError(400, "`after` must be a whole number") from error
+        if request.query.get("process", process) != process:
+            after = 0
         points = [point for point in measured.points.copy() if point.at_ms > after]
-        return reply(Readings(measured.status, measured.age_s, backend.unready(), points))
+        figures = measured.status, measured.age_s, backend.unready(), points
+        return reply(
+            Readings(*figures, process, int(settings.session_timeout), int(settings.window))
+        )
 
+    malformed = {400: "`after` is malformed."}
     return [
         Operation(PROBES[0], live, Health, public=True),
         Operation(PROBES[1], ready, Health, refusals={503: "Not yet, and why."}, public=True),
         Operation("/metrics", metrics, None),
-        Operation("/overview", overview, Readings, None, [_AFTER], {400: "`after` is malformed."}),
+        Operation("/overview", overview, Readings, None, [_AFTER, _PROCESS], malformed),
     ]

@@ -1,7 +1,10 @@
-"""A plain HTTP client, as a caller of freshrank would write one."""
+"""A plain HTTP client, as a caller of freshrank would write one, and a thread for the server."""
 
+import asyncio
 import json
+from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
+from threading import Thread
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -41,3 +44,19 @@ def samples(text):
         for family in text_string_to_metric_families(text)
         for sample in family.samples
     }
+
+
+@contextmanager
+def in_background(coroutine):
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(coroutine)
+    thread = Thread(target=lambda: loop.run_until_complete(asyncio.wait([task])))
+    thread.start()
+    try:
+        yield
+    finally:
+        loop.call_soon_threadsafe(task.cancel)
+        thread.join()
+        loop.close()
+        with suppress(asyncio.CancelledError):
+            task.result()

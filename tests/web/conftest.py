@@ -1,7 +1,5 @@
-import asyncio
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from threading import Thread
 from unittest.mock import patch
 
 import pytest
@@ -14,7 +12,7 @@ from freshrank.demo.simulation import Feed
 from freshrank.demo.web import Playground
 from freshrank.messages import ItemUpdate
 from freshrank.web.listening import listen, url_of
-from tests.web.calls import MARKUP
+from tests.web.calls import MARKUP, in_background
 
 SMALL = {
     "learned_retrieval": False,
@@ -36,19 +34,9 @@ def _site(rounds, **given):
             list(play(feed, service, rounds))
         updates = [ItemUpdate("gone", removed=True), ItemUpdate(MARKUP, {MARKUP: MARKUP})]
         service.describe(updates, [])
-        loop = asyncio.new_event_loop()
         # No more rounds are played, so nothing changes but what a test changes.
-        task = loop.create_task(Playground(service).serve(listener, iter(())))
-        thread = Thread(target=loop.run_until_complete, args=[asyncio.wait([task])])
-        thread.start()
-        try:
+        with in_background(Playground(service).serve(listener, iter(()))):
             yield url_of(listener), feed, service
-        finally:
-            loop.call_soon_threadsafe(task.cancel)
-            thread.join()
-            loop.close()
-            with suppress(asyncio.CancelledError):
-                task.result()
 
 
 @pytest.fixture(scope="session")
@@ -57,7 +45,7 @@ def make_site():
     return _site
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")  # no longer: its event loop would be in other tests' way
 def browser(chromium):
     program, *flags = chromium
     expect.set_options(timeout=60_000)

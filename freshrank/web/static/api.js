@@ -1,9 +1,7 @@
 // Draws openapi.json, with a form to try each operation.
 
-import { element, json, request } from "./page.js";
+import { code, element, json, prose, request } from "./page.js";
 
-const code = (text) => element("code", {}, text);
-const prose = (text = "") => text.split("`").map((part, index) => (index % 2 ? code(part) : part));
 const table = (rows) => element("table", {}, ...rows.map((cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)))));
 
 /** A schema in a few words, with links to those that it names. */

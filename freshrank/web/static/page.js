@@ -9,25 +9,43 @@ export function element(name, properties, ...children) {
   return made;
 }
 
-export function fill(id, children) {
-  document.getElementById(id).replaceChildren(...children.filter(Boolean));
+export const byId = (id) => document.getElementById(id);
+
+/** Changes only what differs, so that the focus, a selection and a scroll position all stay. */
+export function fill(parent, children) {
+  const wanted = children.filter(Boolean).map((child) => (child instanceof Node ? child : new Text(child)));
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+  wanted.forEach((next, index) => {
+    const present = parent.childNodes[index];
+    if (!present) parent.append(next);
+    else if (present.nodeName !== next.nodeName) present.replaceWith(next);
+    else if (present.isEqualNode(next)) return;
+    else if (present instanceof Text) present.data = next.data;
+    else {
+      for (const name of new Set([...present.getAttributeNames(), ...next.getAttributeNames()])) {
+        if (name === "style") present.style.cssText = next.style.cssText; // the policy refuses the attribute
+        else if (next.hasAttribute(name)) present.setAttribute(name, next.getAttribute(name));
+        else if (name !== "open") present.removeAttribute(name); // that one is the reader's choice
+      }
+      fill(present, [...next.childNodes]);
+    }
+  });
 }
 
-export function meter(share, colour) {
-  const bar = element("i", {});
-  bar.style.width = `${100 * share}%`;
-  return element(`span.meter.${colour}`, {}, bar);
+/** A mark that covers its parent's width from one share of it to another. */
+export function mark(name, from, to) {
+  const made = element(name, {});
+  made.style.left = `${100 * Math.min(from, to)}%`;
+  made.style.width = `${100 * Math.abs(to - from)}%`;
+  return made;
 }
 
-export const count = (number) => Math.round(number).toLocaleString("en");
-export const percent = (share) => `${(100 * share).toFixed(1)}%`;
+export const meter = (share, colour) => element(`span.meter.${colour}`, {}, mark("i", 0, share));
+export const pill = (colour, text) => element(`span.pill.${colour}`, {}, text);
+export const code = (text) => element("code", {}, text);
 
-export function duration(seconds) {
-  if (seconds < 1) return `${Math.round(1000 * seconds)} ms`;
-  if (seconds < 100) return `${+seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
-  if (seconds < 6000) return `${Math.round(seconds / 60)} min`;
-  return seconds < 172800 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86400)} d`;
-}
+/** What stands between backticks becomes code. */
+export const prose = (text = "") => text.split("`").map((part, index) => (index % 2 ? code(part) : part));
 
 let asking = null;
 
@@ -70,9 +88,9 @@ export async function request(path, body) {
 
 export async function json(path, body) {
   const response = await request(path, JSON.stringify(body));
-  const content = await response.json();
-  if (!response.ok) throw new Error(content.error);
-  return content;
+  if (response.ok) return response.json();
+  const refusal = await response.json().catch(() => ({})); // a proxy's is not JSON
+  throw new Error(refusal.error ?? `HTTP ${response.status}`);
 }
 
 export function table(heads, rows) {
