@@ -15,7 +15,7 @@ from freshrank.embedded.slate_quality import Slates
 from freshrank.embedded.slate_scoring import SlateScorer
 from freshrank.errors import FreshrankError
 from freshrank.inputs.doubts import misread, unmet
-from freshrank.inputs.files import Log
+from freshrank.inputs.files import Log, removed_from
 from freshrank.inputs.files.batches import batches, profiles
 from freshrank.inputs.files.spill import zeros
 from freshrank.kernels.columns import Array, concat
@@ -52,7 +52,7 @@ def learn_log(
     """
     shell.advance()
     shell.listings.update_all(items)
-    for item in getattr(items, "removed", ()):
+    for item in removed_from(items):
         shell.listings.update(ItemUpdate(item, removed=True))
     for events in profiles(users, shell.settings.declared):
         shell.apply(events, shell.clock)

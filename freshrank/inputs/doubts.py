@@ -12,7 +12,7 @@ import numpy as np
 
 from freshrank.core.fit.findings import Coverage, Fit
 from freshrank.core.fit.lookalikes import SAMPLE, Side, lookalikes
-from freshrank.inputs.files import Log
+from freshrank.inputs.files import Log, removed_from
 from freshrank.kernels.columns import Array
 from freshrank.messages import Attributes
 from freshrank.schema.attribute_columns import AttributeColumns, as_dicts
@@ -117,7 +117,7 @@ def unmatched(log: Log, items: Described, users: Described) -> Iterator[str]:
 
 def coverage(ids: Iterable[str], described: Described) -> Coverage:
     """An item that has been removed since did match."""
-    counts, removed = Counter(ids), getattr(described, "removed", ())
+    counts, removed = Counter(ids), removed_from(described)
     missing = [name for name in counts if not described.get(name) and name not in removed]
     having = counts.total() - sum(map(counts.__getitem__, missing))
     return Coverage(counts.total(), having, missing=missing[0] if missing else "")

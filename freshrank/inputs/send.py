@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 import polars as pl
 
 from freshrank.client import Client
-from freshrank.inputs.files import Log
+from freshrank.inputs.files import Log, removed_from
 from freshrank.inputs.files.log import complete_log
 from freshrank.inputs.files.timeline import timeline
-from freshrank.inputs.mapping.batch import encoded
+from freshrank.inputs.mapping.columns import encoded
 from freshrank.inputs.mapping.rows import messages_of
 from freshrank.messages import Attributes, Impression, ItemUpdate
 from freshrank.schema.calls import Message, Topic
@@ -32,7 +32,7 @@ def send_log(
     adds nothing."""
     for item, attributes in items.items():
         client.item(item, attributes)
-    for item in getattr(items, "removed", ()):
+    for item in removed_from(items):
         client.remove_item(item)
     for user, attributes in users.items():
         client.user(user, attributes)

@@ -277,7 +277,7 @@ def test_what_a_mapping_never_finds_is_named_until_it_is_found():
     view = {"did": "view", "user": 1, "cards": [{"id": 1, "score": 1}, {"id": 2}], "tags": ["a"]}
     translator.translate([record(view)] * 3, T)
     assert translator.misfits(least=4) == []
-    assert translator.misfits() == [
+    assert translator.misfits(with_values=True) == [
         "events: The path pgae (sources.impressions.context.tab) finds nothing in any record.",
         "events: did = 'veiw' (sources.impressions) does not hold for any record. It has 'view'.",
         "events: The context 'scores' has a value for each card; map it under features.",

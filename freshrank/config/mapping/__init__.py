@@ -4,6 +4,7 @@
 files and topics by it.
 """
 
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from freshrank.config.mapping.conditions import ALWAYS, Condition, Term, condition_of
@@ -38,6 +39,17 @@ class Section(NamedTuple):
     ts_format: str | None = None
     first_position: int = 0
 
+    @property
+    def paths(self) -> list[str]:
+        """All but those to a whole object."""
+        named = (paths for name, paths in (*self.values, *self.features) if name)
+        terms = (term for table in self.when + self.retracts + self.listed for term in table)
+        return [*chain(*self.fields.values(), *named), *(term.path for term in terms)]
+
+    def setting(self, key: str) -> str:
+        """The full name of one of its keys, for a message. Those of `[log]` have none."""
+        return self.name and f"{self.name}.{key}"
+
 
 class Mapping(NamedTuple):
     """The sections that read one file, or a deployment's mapped topics.
@@ -68,6 +80,14 @@ class Mapping(NamedTuple):
 
     def has(self, role: Role) -> bool:
         return any(section.role == role for section in self.sections)
+
+    def is_alone(self, section: Section) -> bool:
+        """Whether no other section reads any of its topics."""
+        own = set(section.topics or [""])
+        return not any(own & {*(x.topics or [""])} for x in self.sections if x is not section)
+
+    def with_each(self, **changes: Any) -> "Mapping":
+        return self._replace(sections=tuple(one._replace(**changes) for one in self.sections))
 
     def of_topic(self, topic: str) -> "Mapping":
         return self._replace(sections=tuple(s for s in self.sections if topic in s.topics))

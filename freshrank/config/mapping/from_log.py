@@ -1,23 +1,20 @@
 """The mappings that `[log]` and its flags stand for: of a log, and of an attribute file."""
 
-import re
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
-from freshrank.config.logs import CONTEXT, EVENT_FIELDS, FLAT_FIELDS, LogOptions
-from freshrank.config.mapping import WHOLE, Mapping, Section, section_of
-from freshrank.config.mapping.conditions import EMPTY, FILLED, condition_of, terms_of
+from freshrank.config.logs import LogOptions
+from freshrank.config.mapping import WHOLE, Mapping, section_of
+from freshrank.config.mapping.conditions import EMPTY, terms_of
+from freshrank.config.mapping.from_columns import Columns, contexts_of
 from freshrank.config.mapping.from_sources import SECTIONS, from_sources
-from freshrank.config.mapping.paths import MATCHING, several
+from freshrank.config.mapping.paths import several
 from freshrank.config.mapping.presets import preset_named
 from freshrank.errors import FreshrankError
 from freshrank.schema.declared import Declared
-from freshrank.schema.heads import BUILT_IN, Head, Heads
+from freshrank.schema.heads import BUILT_IN, Heads
 
-_TEST = re.compile(r"(.+?)\s*(?:([<>!]=|[<>])|==?)\s*(.+)")  # such as rating>=4
-# A dump of several topics may give each row its topic's name.
-_WORDS = {"slate": "impression", **{word: word for word in ("impression", "click", "dislike")}}
-_WORDS |= {f"{word}s": meaning for word, meaning in _WORDS.items()}
+_SECTION_OF = {"impression": "impressions", "click": "clicks", "dislike": "dislikes"}
 
 
 def from_log(
@@ -26,9 +23,9 @@ def from_log(
     """`found` has the file's columns in lower case, and `context` those that `--context` names."""
     preset = preset_named(options.format)
     if preset.sources:
-        mapping = from_sources(_amended(options, heads, context), heads)
+        mapping = from_sources(_amended(options, context), heads)
     else:
-        mapping = _Columns(options, heads, found, context).mapping()
+        mapping = Columns(options, heads, found, context).mapping()
     for path in (x for one in mapping.sections for _, paths in one.values for x in paths):
         if path.lower() in preset.outcomes:
             raise FreshrankError(
@@ -36,7 +33,8 @@ def from_log(
                 "was shown; as context it would leak the label, so leave it out"
             )
     header = options.header or tuple(preset.headers.get("log", ()))
-    first, *others = (one._replace(asked=()) for one in mapping.sections)
+    # Of all that the flags stand for, only the user's own words are expected to match something.
+    first, *others = mapping.with_each(asked=()).sections
     meant = [word for word, meaning in options.types.items() if meaning != "ignore"]
     words = {options.columns.get("type", preset.words or "type"): meant}
     sections = first._replace(asked=() if mapping.is_flat else terms_of(words)), *others
@@ -69,198 +67,50 @@ def for_attributes(
     return ways
 
 
-def _amended(options: LogOptions, heads: Heads, context: Sequence[str]) -> dict[str, Any]:
+def _amended(options: LogOptions, context: Sequence[str]) -> dict[str, Any]:
     """A preset's sections, as `[sources]` would amend them to mean what the flags do."""
     preset = preset_named(options.format)
-    kinds = {"impression": "impressions", "click": "clicks", "dislike": "dislikes"}
-    given: dict[str, Any] = {key: {} for key in kinds.values() if key in preset.sources}
-    feedback: dict[str, dict[str, Any]] = {}
-
-    def section(meaning: str) -> dict[str, Any]:
-        table = given if meaning in kinds else feedback
-        own: dict[str, Any] = table.setdefault(kinds.get(meaning, meaning), {})
-        return own
-
-    words = options.columns.get("type", preset.words)
-    if options.types and not words:
-        raise FreshrankError(f"{options.format}'s records have no type; leave out --type")
-    meant = {
-        word: meaning
-        for meaning, key in kinds.items()
-        for word in several(preset.sources.get(key, {}).get("when", {}).get(preset.words, ()))
-    } | options.types
-    for meaning in (*kinds, *(head.name for head in heads[len(BUILT_IN) :])):
-        own = [word for word in meant if meant[word] == meaning]
-        if own and options.types:
-            section(meaning)["when"] = {words: own}
+    sections: dict[str, Any] = {x: {} for x, key in _SECTION_OF.items() if key in preset.sources}
+    sections |= {meaning: {"when": when} for meaning, when in _whens(options).items()}
     for name, path in options.columns.items():
-        for key, own_keys in (given | feedback).items():
-            fields = SECTIONS.get(key, SECTIONS["actions"])[1]
-            is_slate = key == "impressions" and name == "item" and "items" in options.columns
+        for meaning, keys in sections.items():
+            fields = SECTIONS[_SECTION_OF.get(meaning, "actions")][1]
+            is_slate = meaning == "impression" and name == "item" and "items" in options.columns
             if name in fields and name != "type" and not is_slate:
-                own_keys[name] = path
-    if named := _contexts(options.columns, context):
+                keys[name] = path
+    if named := contexts_of(options.columns, context):
         usual = preset.sources.get("impressions", {}).get("context", {})
-        section("impression")["context"] = (usual if type(usual) is dict else {"": usual}) | named
+        usual = usual if isinstance(usual, dict) else {"": usual}
+        sections.setdefault("impression", {})["context"] = usual | named
+    built_in = {key: sections.pop(x) for x, key in _SECTION_OF.items() if x in sections}
     times = options.model_dump(include={"ts_unit", "ts_format"}, exclude_none=True)
-    return given | times | {"preset": options.format, "feedback": feedback}
+    return built_in | times | {"preset": options.format, "feedback": sections}
 
 
-def _contexts(columns: dict[str, str], asked: Sequence[str]) -> dict[str, str]:
-    named = {n.removeprefix(CONTEXT): path for n, path in columns.items() if n.startswith(CONTEXT)}
-    for path in map(str.strip, asked):
-        name = path.lower().removeprefix(CONTEXT)
-        if name not in named and path.lower() not in map(str.lower, named.values()):
-            named[name] = path
-    return named
-
-
-class _Columns:
-    """Each field's column: that of its own name, unless the preset or a setting names another."""
-
-    def __init__(
-        self, options: LogOptions, heads: Heads, found: Collection[str], asked: Sequence[str]
-    ) -> None:
-        self._options, self._heads, self._found = options, heads, found
-        self._preset = preset_named(options.format)
-        known = {*FLAT_FIELDS, *(head.name for head in heads)}
-        usual = {n: path for n, path in self._preset.columns.items() if n in known or "." in n}
-        if "click" in options.columns and self._test(usual.get("dislike", ""))[1] is not None:
-            del usual["dislike"]  # it would be judged on another scale
-        self._mapped = usual | options.columns
-        self._context = _contexts(self._mapped, asked)
-        for name, path in self._context.items():
-            if path.lower() == name and CONTEXT + name in found and name not in found:
-                self._context[name] = CONTEXT + name
-            elif path.lower() == name and CONTEXT + name in found:
-                raise FreshrankError(
-                    f"{name!r} and {CONTEXT + name!r} are the same context; rename one"
-                )
-
-    def mapping(self) -> Mapping:
-        mapped, kinds = self._mapped, [head.name for head in self._heads]
-        has = {
-            x for x in ("type", "click") if self._test(mapped.get(x, x))[0].lower() in self._found
-        }
-        said = mapped.keys() & {"type", "click"}
-        # The file tells, if it has just one of the two; else whichever was mapped does.
-        is_typed = said != {"click"} and (has if len(has) == 1 else said) == {"type"}
-        if is_typed or (not self._found and not said and self._options.types):
-            names = [name for name in EVENT_FIELDS if name != "value" or len(kinds) > len(BUILT_IN)]
-            return self._events(self._paths(names), "type", "user", "ts")
-        if "items" in mapped and not has | said:
-            return self._slates(self._paths(["user", "items", "item", "ts", "id", "position"]))
-        paths = self._paths([*dict.fromkeys([*FLAT_FIELDS, *kinds])])
-        return self._flat(paths, "user", "item", "ts", "click", *kinds[len(BUILT_IN) :])
-
-    def _flat(self, paths: dict[str, str], *required: str) -> Mapping:
-        sections = [self._impressions(paths, {})]
-        for head in (head for head in self._heads if head.name in paths):
-            path, wanted = self._test(paths[head.name])
-            usual = "!= 0" if head.numeric else True
-            keys: dict[str, Any] = {"when": {path: usual if wanted is None else wanted}}
-            keys |= {"value": path} if head.numeric else {}
-            sections.append(self._feedback(head, paths, keys))
-        path, wanted = self._test(paths.get("click", "click"))
-        expected = {"write 1 or 0, or true or false": {path: FILLED}} if wanted is None else {}
-        expected |= {} if "click" in self._options.columns else self._preset.expected
-        checks = [(condition_of(table), fix) for fix, table in expected.items()]
-        return self._whole(sections, paths, required, checks)._replace(is_flat=True)
-
-    def _slates(self, paths: dict[str, str]) -> Mapping:
-        chosen = {"when": {paths.get("item", "item"): FILLED}}
-        sections = [self._impressions(paths, {}), self._feedback(BUILT_IN[0], paths, chosen)]
-        return self._whole(sections, paths, ("user", "item", "ts"), [])
-
-    def _events(self, paths: dict[str, str], *required: str) -> Mapping:
-        kinds, at = [head.name for head in self._heads], paths.get("type", "type")
-        types = {word.lower(): meaning for word, meaning in self._options.types.items()}
-        meant = _WORDS | {kind: kind for kind in kinds} | types
-
-        def words(*meanings: str) -> dict[str, Any]:
-            return {at: [word for word in meant if meant[word] in meanings]}
-
-        slate, item, named, undo = (
-            paths.get(x, x) for x in ("items", "item", "impression", "undo")
-        )
-        unanswered = {named: EMPTY} if "impression" in paths else {}
-        carrying = words(*kinds) | {slate: FILLED, item: FILLED} | unanswered
-        tables = [words("impression"), *([carrying] if "items" in paths else [])]
-        sections = [self._impressions(paths, {"when": tables})]
-        for head in self._heads:
-            own = ["id", "impression", "undo", *(() if head in BUILT_IN else ["value"])]
-            keys = {name: paths[name] for name in own if name in paths}
-            sections.append(self._feedback(head, paths, keys | {"when": words(head.name)}))
-
-        others = words(*kinds, "ignore")
-        untyped = [{at: EMPTY}] if "type" in self._mapped else []  # such as Segment's `identify`
-        fix = (
-            f"write impression, {', '.join(kinds[:-1])} or {kinds[-1]}, or say what it means with "
-            f"--type WORD=impression, {', '.join(kinds)} or ignore. Declare a further kind as "
-            "[feedback.NAME]. A flat log needs a click column instead"
-        )
-        checks = [(condition_of(words("impression"), others, *untyped), fix)]
-        if "undo" in paths:
-            fix = "only feedback can be undone, and not an impression"
-            checks.append((condition_of({undo: (False, EMPTY)}, others, *untyped), fix))
-        if "items" in paths and "item" in paths:
-            fix = "give an impression `item` or `items`, not both"
-            checks.append((condition_of({slate: EMPTY}, {item: EMPTY}, others, *untyped), fix))
-        mapping = self._whole(sections, paths, required, checks)
-        return mapping._replace(columns=(*mapping.columns, ("item", (item, slate))))
-
-    def _impressions(self, paths: dict[str, str], keys: dict[str, Any]) -> Section:
-        own = {name: paths[name] for name in SECTIONS["impressions"][1] if name in paths}
-        values = {"context": {"": "context", **self._context}, "features": "features"}
-        return self._section("impressions", own | values | keys, None)
-
-    def _feedback(self, head: Head, paths: dict[str, str], keys: dict[str, Any]) -> Section:
-        own = {name: paths[name] for name in ("user", "item", "ts") if name in paths}
-        return self._section("feedback", own | keys, head.name)
-
-    def _section(self, role: Any, keys: dict[str, Any], kind: str | None) -> Section:
-        keys |= self._options.model_dump(include={"ts_unit", "ts_format"}, exclude_none=True)
-        named = {*self._mapped, *(["context"] if self._context else [])}
-        return section_of("", role, keys, kind=kind, named=frozenset(named))
-
-    def _whole(
-        self,
-        sections: list[Section],
-        paths: dict[str, str],
-        required: Sequence[str],
-        checks: list[Any],
-    ) -> Mapping:
-        own = {self._test(path)[0].lower() for path in paths.values()} | {"click", "dislike"}
-        for path in (path for path in self._context.values() if path.lower() in own):
-            raise FreshrankError(
-                f"{path!r} is one of the log's own fields and cannot be context; name other columns"
-            )
-        needed = [
-            name
-            for name in dict.fromkeys([*required, *paths])
-            if name in (*required, *self._mapped)
-        ]
-        columns = [(name, self._test(paths.get(name, name))[:1]) for name in needed]
-        columns += [(CONTEXT + name, (path,)) for name, path in self._context.items()]
-        return Mapping(tuple(sections), True, expected=tuple(checks), columns=tuple(columns))
-
-    def _paths(self, fields: Sequence[str]) -> dict[str, str]:
-        """A column that is mapped to one field is not read as the field of its own name too."""
-        taken, paths = set(map(str.lower, self._mapped.values())), dict[str, str]()
-        for name in (name for name in fields if name in self._mapped or name not in taken):
-            path = paths[name] = self._mapped.get(name, name)
-            if (first := next(x for x in paths if paths[x].lower() == path.lower())) != name:
-                raise FreshrankError(
-                    f"{first} and {name} would both be read from the column {path!r}; give each "
-                    "its own with --column"
-                )
-        return paths
-
-    def _test(self, text: str) -> tuple[str, Any]:
-        """A label's column, and what it must hold if that is written after it."""
-        if text.lower() in self._found or MATCHING in text or not (test := _TEST.fullmatch(text)):
-            return text, None
-        path, comparison, operand = test.groups()
-        if comparison:
-            return path, f"{comparison} {operand}"
-        return path, int(operand) if operand.isdecimal() and len(operand) < 19 else operand
+def _whens(options: LogOptions) -> dict[str, Any]:
+    """What `--type` makes of a preset's `when` for each meaning."""
+    preset, types = preset_named(options.format), options.types
+    path = options.columns.get("type", preset.words)
+    if not types:
+        return {}
+    if not path:
+        raise FreshrankError(f"{options.format}'s records have no type; leave out --type")
+    usual = {
+        meaning: several(preset.sources[key].get("when", {}).get(preset.words, ()))
+        for meaning, key in _SECTION_OF.items()
+        if key in preset.sources
+    }
+    meant = {word: meaning for meaning, words in usual.items() for word in words} | types
+    whens: dict[str, Any] = {
+        meaning: {path: [word for word in meant if meant[word] == meaning]}
+        for meaning in meant.values()
+        if meaning != "ignore"
+    }
+    for meaning in sorted(usual.keys() - whens.keys()):
+        # Feedback of any kind may carry a slate, so only `ignore` takes that away.
+        is_slate = meaning == "impression" and not usual[meaning]
+        if others := [f'!= "{x}"' for x in types if not is_slate or types[x] == "ignore"]:
+            # Its own words have all been given away, or else it has none and takes any other.
+            own = usual[meaning]
+            whens[meaning] = {path: [*own, *others]} if own else [{path: others}, {path: EMPTY}]
+    return whens

@@ -22,9 +22,14 @@ SECTIONS: dict[str, tuple[Role, tuple[str, ...]]] = {
 }
 _SHARED = {"topic", "user", "ts", "ts_unit", "ts_format", "id"}
 _DELETED: list[dict[str, Any]] = [  # as Debezium says so
-    table
+    {at + path: wanted for path, wanted in table.items()}
     for at in ("", "payload.")
-    for table in ({f"{at}op": "d", f"{at}before": FILLED}, {f"{at}__deleted": "true"})
+    for table in (
+        {"op": "d", "before": FILLED},
+        {"op": "d", "source": FILLED},  # MongoDB's has no `before`
+        {"__op": "d"},
+        {"__deleted": "true"},
+    )
 ]
 _STATUS = re.compile(
     r"(?i)(^|[._]|is)(status|state|active|enabled|available|availability|published|visible"
@@ -42,13 +47,14 @@ def from_sources(given: dict[str, Any], heads: Heads) -> Mapping:
         *(_section(key, None, given, heads) for key in SECTIONS if key in preset.sources | given),
         *(_section("actions", kind, given, heads) for kind in sorted(kinds)),
     ]
-    return Mapping(
-        tuple(_removing_by_status(one, sections) for one in sections),
+    mapping = Mapping(
+        tuple(sections),
         preset.is_tabular,
         each=given.get("each", preset.sources.get("each")),
         header=tuple(preset.headers.get("log", ())),
         has_quotes=preset.has_quotes,
     )
+    return mapping._replace(sections=tuple(_removing_by_status(one, mapping) for one in sections))
 
 
 def check_topics(mapping: Mapping) -> None:
@@ -106,7 +112,8 @@ def _section(key: str, kind: str | None, given: dict[str, Any], heads: Heads) ->
     asked = terms_of(*several(own.get("when", {})))
     if isinstance(flag := own.get("removed"), str | dict):
         asked += terms_of(dict.fromkeys(several(flag) if type(flag) is str else flag, FILLED))
-    return section_of(name, role, keys, kind=kind, named=frozenset(own), asked=asked)
+    named = frozenset(own) - _SHARED.difference(natives)  # an item need have no user, nor a time
+    return section_of(name, role, keys, kind=kind, named=named, asked=asked)
 
 
 def _preset_keys(preset: Preset, key: str, kind: str | None) -> dict[str, Any]:
@@ -124,14 +131,13 @@ def _preset_keys(preset: Preset, key: str, kind: str | None) -> dict[str, Any]:
     return shared if is_any_kind else like_clicks | {"when": like_clicks.get("when", {}) | word}
 
 
-def _removing_by_status(section: Section, sections: list[Section]) -> Section:
+def _removing_by_status(section: Section, mapping: Mapping) -> Section:
     """An item that stops meeting `when = { status = "live" }` must go, not stay as it last was."""
     if section.role != "items" or len(section.when) > 1:
         return section
     status = tuple(term for term in section.when[0] if _STATUS.search(term.path))
     kind = tuple(term for term in section.when[0] if term not in status)
-    is_alone = not any(one is not section and {*one.topics} & {*section.topics} for one in sections)
-    if not status or not (kind or is_alone):
+    if not status or not (kind or mapping.is_alone(section)):
         return section
     filled = tuple(Term(term.path, (), (("!=", ""),)) for term in status)
     return section._replace(when=(kind + filled,), listed=(status,))

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from freshrank.config import Settings
-from freshrank.inputs.files.attributes import Described, read_attributes
+from freshrank.inputs.files.attributes import Described, read_attributes, removed_from
 from freshrank.inputs.files.frames import Source
 from freshrank.inputs.files.log import Log
 from freshrank.inputs.files.reading import read_log
 from freshrank.inputs.mapping.numbers import Number
 
 __all__ = ["Files", "Log", "Number", "Source", "read_attributes", "read_files", "read_log"]
+__all__ += ["removed_from"]
 
 
 class Files(NamedTuple):
@@ -31,20 +32,22 @@ def read_files(
 ) -> Files:
     """An attribute file adds to the attributes that the log holds itself, and wins over them."""
     log = read_log(source, settings, context, numbers)
+    own = log.listing
+    return Files(
+        log,
+        _joined(Described(log.name, own.items, own.removed, []), items, "item", settings),
+        _joined(Described(log.name, own.users, set(), []), users, "user", settings),
+    )
 
-    def described(file: Source | None, key: Literal["item", "user"]) -> Described:
-        own, removed = (
-            (log.listing.items, log.listing.removed)
-            if key == "item"
-            else (log.listing.users, set())
-        )
-        if file is None:
-            return Described(log.name, own, removed, [])
-        given = read_attributes(file, key, settings)
-        return (
-            Described(given.name, {**own, **given}, removed | given.removed, given.warnings)
-            if own or removed
-            else given
-        )
 
-    return Files(log, described(items, "item"), described(users, "user"))
+def _joined(
+    own: Described, file: Source | None, key: Literal["item", "user"], settings: Settings
+) -> Described:
+    if file is None:
+        return own
+    given = read_attributes(file, key, settings)
+    if not own and not own.removed:
+        return given
+    kept = {name: own[name] for name in own if name not in given.removed}
+    removed = own.removed.difference(given) | given.removed
+    return Described(given.name, {**kept, **given}, removed, given.warnings)

@@ -1,17 +1,19 @@
 """Attribute files: a row for each item or user, or a dump of their topic."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
+import polars as pl
 
-from freshrank.config import Settings
-from freshrank.config.mapping import Mapping
+from freshrank.config import Settings, mapping
 from freshrank.config.mapping.from_log import for_attributes
 from freshrank.config.mapping.presets import preset_named
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files.frames import Source
+from freshrank.inputs.files.listing import Listing
 from freshrank.inputs.files.opening import File
-from freshrank.inputs.files.passes import Listing, Pass
+from freshrank.inputs.files.passes import Pass
 from freshrank.inputs.files.reading import try_on_opening
 from freshrank.inputs.mapping.rows import Mapped
 from freshrank.messages import MAX_VALUES, Attributes
@@ -30,12 +32,17 @@ class Described(AttributeColumns):
         self.name, self._by_id, self.removed, self.warnings = name, by_id, removed, warnings
 
 
+def removed_from(items: Mapping[str, Attributes]) -> set[str]:
+    """The ids that a file takes out of every list. Attributes from anywhere else have none."""
+    return items.removed if isinstance(items, Described) else set()
+
+
 class _Table(Pass):
     def _begin(self) -> None:
         self.listing = Listing()
 
     def _add(self, mapped: Mapped) -> None:
-        self.listing.add(mapped, is_timed=False)
+        self.listing.add(mapped, pl.lit(None))
 
 
 def read_attributes(
@@ -59,9 +66,8 @@ def read_attributes(
         lost = (
             f"{file.name}: {listing.replaced:,} rows are replaced by later ones for the same {key}"
         )
-        if any(name.endswith("value") for name in table.headers) and 2 * listing.replaced >= len(
-            by_id
-        ):
+        has_values = any(name.endswith("value") for name in table.headers)
+        if has_values and 2 * listing.replaced >= len(by_id):
             raise FreshrankError(
                 f"{lost}. It seems to have a row for each property; pivot it, so that it has one "
                 f"row for each {key} and a column for each property"
@@ -70,7 +76,7 @@ def read_attributes(
     return Described(file.name, by_id, listing.removed, warnings)
 
 
-def _choose(file: File, key: Literal["item", "user"], settings: Settings) -> Mapping:
+def _choose(file: File, key: Literal["item", "user"], settings: Settings) -> mapping.Mapping:
     """The first way that finds ids, or else the plain one, which will say what it lacks."""
     ways, live = for_attributes(settings.log, key, settings.declared), settings.mapping
     plain, own = ways[-1], tuple(one for one in live.sections if one.role == f"{key}s")

@@ -4,33 +4,28 @@ import numpy as np
 import polars as pl
 
 from freshrank.config.mapping import TOPIC, Mapping, Section
-from freshrank.inputs.mapping.batch import ERROR, Batch, as_list
+from freshrank.inputs.mapping.batch import Batch
 from freshrank.inputs.mapping.fields import Fields
 from freshrank.kernels.columns import Array
 
 
-def guess_topics(batch: Batch, mapping: Mapping) -> None:
-    """Give each record the one topic whose sections fit it best. A tie is a fault."""
+def with_topics(batch: Batch, mapping: Mapping) -> Batch:
+    """Give each record that has none the topic whose sections fit it best. A tie is a fault."""
     topics = list({repr(mapping.of_topic(topic)): topic for topic in mapping.topics}.values())
-    if len(topics) < 2 or TOPIC in batch.headers or not batch.size:
-        return
+    if len(topics) < 2 or (has_topic := batch.filled((TOPIC,))).all():
+        return batch
     fields = Fields(batch)
-    fits = np.array(
-        [
-            np.max([_fit(fields, one) for one in mapping.of_topic(topic).sections], 0)
-            for topic in topics
-        ]
-    )
+    each = ([_fit(fields, one) for one in mapping.of_topic(topic).sections] for topic in topics)
+    fits = np.array([np.max(own, 0) for own in each]) * ~has_topic.to_numpy()
     best = fits.max(0)
-    errors = as_list(batch.cells((ERROR,)))
-    for record in np.flatnonzero((best > 0) & ((fits == best).sum(0) > 1)):
+    for record in np.flatnonzero((best > 0) & ((fits == best).sum(0) > 1)).tolist():
         rivals = " or ".join(np.array(topics)[fits[:, record] == best[record]])
-        errors[record] = (
+        batch.errors[record] = (
             f"this could be a record of {rivals}; dump with `kcat -J` or `rpk topic consume`, or "
             f"give each record its topic in a field {TOPIC}"
         )
-    batch.put(TOPIC, pl.Series(topics)[fits.argmax(0)].set(pl.Series(best == 0), None))
-    batch.put(ERROR, errors)
+    batch.fill(TOPIC, pl.Series(topics)[fits.argmax(0)].set(pl.Series(best == 0), None))
+    return batch
 
 
 def _fit(fields: Fields, section: Section) -> Array:

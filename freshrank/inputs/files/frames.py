@@ -10,11 +10,11 @@ import numpy as np
 import polars as pl
 
 from freshrank.errors import FreshrankError
-from freshrank.inputs.mapping.batch import Batch, Column, trimmed
+from freshrank.inputs.mapping.batch import Batch, LazyColumns
+from freshrank.inputs.mapping.columns import Column, trimmed
 from freshrank.schema.calls import to_plain
 
 FRAME_ROWS = 1 << 18  # in a batch
-_Columns = Iterator[tuple[str, Callable[[], Column]]]
 
 
 class PandasFrame(Protocol):
@@ -57,26 +57,26 @@ def read_frame(frame: Any, name: str) -> Iterator[Batch]:
     if levels := [level for level in frame.index.names if level and level not in frame]:
         frame = frame.reset_index(levels)
 
-    def columns(start: int) -> _Columns:
+    def columns(start: int) -> LazyColumns:
         part = frame.iloc[start : start + FRAME_ROWS]
         return ((str(label), partial(_of_pandas, column)) for label, column in part.items())
 
     return _batches(len(frame), 0, columns)
 
 
-def _batches(size: int, first: int, columns: Callable[[int], _Columns]) -> Iterator[Batch]:
+def _batches(size: int, first: int, columns: Callable[[int], LazyColumns]) -> Iterator[Batch]:
     for start in range(0, size or 1, FRAME_ROWS):
         origins = pl.int_range(start + first, min(start + FRAME_ROWS, size) + first, eager=True)
         yield Batch(columns(start), origins, is_caseless=True)
 
 
-def _of_polars(rows: pl.LazyFrame, collect: Callable[[pl.LazyFrame], pl.DataFrame]) -> _Columns:
+def _of_polars(rows: pl.LazyFrame, collect: Callable[[pl.LazyFrame], pl.DataFrame]) -> LazyColumns:
     """A struct's fields are columns of their own, such as `context.tab`."""
 
     def read(column: pl.Expr) -> Column:
         return _plain(collect(rows.select(column)).to_series())
 
-    def leaves(name: str, column: pl.Expr, dtype: Any) -> _Columns:
+    def leaves(name: str, column: pl.Expr, dtype: Any) -> LazyColumns:
         if not isinstance(dtype, pl.Struct):
             yield name, partial(read, column)
         for index, field in enumerate(getattr(dtype, "fields", ())):

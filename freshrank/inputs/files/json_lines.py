@@ -10,9 +10,10 @@ import msgspec
 from freshrank.config.mapping import Mapping
 from freshrank.config.sources import Registry
 from freshrank.inputs.files.text import Text
-from freshrank.inputs.mapping.batch import ERROR, Batch, encoded
-from freshrank.inputs.mapping.fields import quoted
-from freshrank.inputs.mapping.records import Object, Unpacker, events_in
+from freshrank.inputs.mapping.batch import Batch
+from freshrank.inputs.mapping.columns import encoded
+from freshrank.inputs.mapping.faults import quoted
+from freshrank.inputs.mapping.records import Event, EventBatch, Object, Unpacker
 from freshrank.inputs.topics.payloads import Payloads
 
 _OF_A_RECORD = {"topic", "partition", "offset"}
@@ -32,29 +33,29 @@ def read_json_lines(text: Text, mapping: Mapping, registry: Registry) -> Iterato
     # Polars' own reader would coerce or refuse a column whose values differ in type.
     unpacker, decode = Unpacker(mapping, Payloads(registry)), msgspec.json.Decoder().decode
     for first, block in text.blocks(share=1 / 4):  # objects take several times their text's room
-        events, origins = list[Object](), list[int]()
+        events: list[Event] = []
         for number, line in enumerate(block.split(b"\n"), first):
             try:
                 value = decode(line.removeprefix(b"\xef\xbb\xbf"))  # as in files that were joined
             except (msgspec.DecodeError, RecursionError) as error:
-                if not line.strip():
-                    continue
-                value = {ERROR: _why_not_json(line.decode(), error)}
-            if type(value) is dict and "offset" not in value and not mapping.each:
-                events.append(value)
-                origins.append(number)
+                if line.strip():
+                    events.append(Event({}, number, error=_why_not_json(line.decode(), error)))
                 continue
-            is_dumped = type(value) is dict and _OF_A_RECORD <= value.keys() <= _OF_A_DUMP
-            found = _unpacked(value, unpacker) if is_dumped else events_in(value, mapping.each)
-            events += found
-            origins += [number] * len(found)
-        yield Batch.of(events, origins, mapping.is_tabular)
+            if (
+                type(value) is dict
+                and "offset" in value
+                and _OF_A_RECORD <= value.keys() <= _OF_A_DUMP
+            ):
+                events += _unpacked(value, number, unpacker)
+            else:
+                events += unpacker.events_in(value, number)
+        yield EventBatch(events, mapping.is_tabular)
 
 
-def _unpacked(dumped: Object, unpacker: Unpacker) -> list[Object]:
-    headers = dumped.get("headers") or []
-    if isinstance(headers, dict):
-        headers = [*headers.items()]
+def _unpacked(dumped: Object, line: int, unpacker: Unpacker) -> list[Event]:
+    headers = dumped.get("headers")
+    if not isinstance(headers, list):
+        headers = [*headers.items()] if isinstance(headers, dict) else []
     elif all(isinstance(one, dict) for one in headers):
         headers = [(one.get("key"), one.get("value")) for one in headers]
     else:  # names and values in turn
@@ -62,7 +63,9 @@ def _unpacked(dumped: Object, unpacker: Unpacker) -> list[Object]:
     key, value = _raw(dumped.get("key")), _raw(dumped.get("payload", dumped.get("value")))
     record = _Dumped(str(dumped["topic"]), key, value, [(str(x), _raw(y)) for x, y in headers])
     stamp = dumped.get("ts", dumped.get("timestamp"))
-    return unpacker.unpack(record, stamp if type(stamp) is int and 0 < stamp < 2**53 else None)
+    return unpacker.unpack(
+        record, line, stamp if type(stamp) is int and 0 < stamp < 2**53 else None
+    )
 
 
 def _raw(value: Any) -> bytes | None:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from freshrank.inputs.files.passes import Listing, Pass
+from freshrank.inputs.files.listing import Listing
+from freshrank.inputs.files.passes import Pass
 from freshrank.inputs.files.spill import Spill, zeros
 from freshrank.inputs.mapping.rows import NUMBER, Mapped, complete, decoded
 from freshrank.kernels.columns import Array
@@ -48,45 +49,52 @@ class Log(Pass):
         self._numbers: list[Callable[[], pl.DataFrame]] = []
 
     def _add(self, mapped: Mapped) -> None:
-        rows, shown = mapped.rows, self.counts.shown
+        rows, is_event = mapped.rows, pl.col("kind") < PROFILE
         if (rows["kind"] >= PROFILE).any():
-            self.listing.add(mapped)
-            rows = rows.filter(pl.col("kind") < PROFILE)
+            # An update with no time of its own has that of the latest event before it.
+            latest = pl.when(is_event).then("ts").cum_max().forward_fill()
+            before = pl.lit(self.span[1] if self.times else None, pl.Int64)
+            self.listing.add(mapped, pl.col("ts").fill_null(pl.max_horizontal(latest, before)))
+            rows = rows.filter(is_event)
         if rows.is_empty():
             return
-        self.listing.latest_ms = rows["ts"][-1]
-        # Shown items are numbered, and a flat log's feedback has its row's number.
-        before = pl.int_range(pl.len()).over(_SHOWN)
-        number = before + pl.when(_SHOWN).then(shown).otherwise(self._found.total() - shown)
-        rows = rows.with_columns(
-            row=pl.col("record").cast(pl.Int64) + shown if self.is_flat else number
-        )
+        rows = self._with_objects(self._numbered(rows), mapped.objects)
+        self._count(rows)
+        if asked := [name for name in rows.columns if name.startswith(NUMBER)]:
+            self._numbers.append(self._spill.put(rows.filter(_SHOWN).select(asked)))
+        self._chunks.append(self._spill.put(rows.drop("record", *asked)))
 
+    def _numbered(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Shown items are counted, and so is feedback, but a flat log's has its row's number."""
+        shown = self.counts.shown
+        if self.is_flat:
+            return rows.with_columns(row=pl.col("record").cast(pl.Int64) + shown)
+        earlier = pl.when(_SHOWN).then(shown).otherwise(self._found.total() - shown)
+        return rows.with_columns(row=earlier + pl.int_range(pl.len()).over(_SHOWN))
+
+    def _with_objects(self, rows: pl.DataFrame, objects: pl.Series) -> pl.DataFrame:
+        """From the batch's indices to the whole log's, and to the features' own text."""
         own = complete(rows, "context")["context"]
-        used = (own.filter(rows["kind"] == IMPRESSION) if self.is_flat else own).unique(
-            maintain_order=True
-        )
-        indices = np.zeros(len(mapped.objects), np.uint32)
-        for index, text in zip(used, mapped.objects[used], strict=True):
-            indices[index] = self._contexts.setdefault(text, len(self._contexts))
-        rows = rows.with_columns(context=indices[own.to_numpy()]).drop("record")
+        used = own.filter(rows["kind"] == IMPRESSION) if self.is_flat else own
+        indices, texts = np.zeros(len(objects), np.uint32), objects.to_list()
+        for index in used.unique(maintain_order=True).to_list():
+            indices[index] = self._contexts.setdefault(texts[index], len(self._contexts))
         if "features" in rows.columns:
-            rows = rows.with_columns(features=mapped.objects.replace("{}", None)[rows["features"]])
+            rows = rows.with_columns(features=objects.replace("{}", None)[rows["features"]])
+        return rows.with_columns(context=indices[own.to_numpy()])
 
-        kinds = (
-            complete(rows.filter(~_SHOWN), "head", "undo").group_by("kind", "head", "undo").len()
-        )
-        self._found.update({(kind, head, undo): count for kind, head, undo, count in kinds.rows()})
-        self._found[IMPRESSION, 0, False] += rows.height - int(kinds["len"].sum())
-        for name, among in (("id", _SHOWN), ("impression", ~_SHOWN)):
-            self.ids[name] += rows.filter(among)[name].count() if name in rows.columns else 0
+    def _count(self, rows: pl.DataFrame) -> None:
+        is_shown = rows["kind"] == IMPRESSION
+        feedback = complete(rows.drop("user", "item").filter(~is_shown), "head", "undo")
+        for kind, head, undo, count in feedback.group_by("kind", "head", "undo").len().rows():
+            self._found[kind, head, undo] += count
+        self._found[IMPRESSION, 0, False] += rows.height - feedback.height
+        for name, among in (("id", is_shown), ("impression", ~is_shown)):
+            self.ids[name] += rows[name].filter(among).count() if name in rows.columns else 0
         self.has_own_feedback |= "own" in rows.columns and rows["own"].any()
         times = rows["ts"].to_numpy()
         self.times.append(times[::SAMPLING].copy())
         self.span = min(self.span[0], int(times.min())), max(self.span[1], int(times.max()))
-        if asked := [name for name in rows.columns if name.startswith(NUMBER)]:
-            self._numbers.append(self._spill.put(rows.filter(_SHOWN).select(asked)))
-        self._chunks.append(self._spill.put(rows.drop(asked)))
 
     def numbers(self, name: str) -> Array:
         """What the `Number` of this name has read, by each shown item's `row`."""

@@ -17,6 +17,7 @@ from freshrank.config.mapping import Mapping
 from freshrank.config.sources import Registry
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files.delimited import read_delimited
+from freshrank.inputs.files.dumps import with_topics
 from freshrank.inputs.files.frames import Source, read_frame, read_parquet
 from freshrank.inputs.files.json_lines import read_json_lines
 from freshrank.inputs.files.spelling import Spellings
@@ -57,6 +58,9 @@ class File:
 
     def batches(self, mapping: Mapping, spellings: Spellings | None = None) -> Iterator[Batch]:
         """At least one, though it may have no records."""
+        return (with_topics(one, mapping) for one in self._read(mapping, spellings or Spellings()))
+
+    def _read(self, mapping: Mapping, spellings: Spellings) -> Iterator[Batch]:
         if not isinstance(self._source, str | os.PathLike):
             yield from read_frame(self._source, self.name)
             return
@@ -80,7 +84,7 @@ class File:
             if re.match(r'\s*(?:\{|\[\s*[{\]]|.*\n\{")', joined):
                 yield from read_json_lines(text, mapping, self._registry)
             else:
-                yield from read_delimited(text, opening, mapping, spellings or Spellings())
+                yield from read_delimited(text, opening, mapping, spellings)
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:

@@ -1,13 +1,13 @@
 """What a column of cells means: ids, times, flags, numbers and positions."""
 
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from freshrank.config.mapping import Unit
-from freshrank.inputs.mapping.batch import NO_ID, is_rounded
+from freshrank.inputs.mapping.columns import is_rounded
 from freshrank.messages import DAY_MS, MAX_ID_LENGTH, MAX_POSITION
 from freshrank.schema.decoding import MAX_VALUE
 from freshrank.schema.times import parse_time
@@ -19,7 +19,7 @@ ROUNDED = r"^\d[.,]\d+E\+\d\d$"  # what a spreadsheet leaves of a long number: 1
 GAP = r"(?i)^(?:#?n/?a|<na>|nan|null|none)$"
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
-_MODERN_FROM_S = 631_152_000  # 1990
+MODERN_FROM_S = 631_152_000  # 1990
 _FLAGS = {
     **dict.fromkeys(["1", "true", "t", "yes", "y"], True),
     **dict.fromkeys(["0", "false", "f", "no", "n"], False),
@@ -46,14 +46,18 @@ class Read(NamedTuple):
         bad = self.values.is_null() & cells.is_not_null()
         return self.unless(bad & ~cells.cast(pl.String).str.contains(GAP) if has_gaps else bad, fix)
 
+    def judged(self, answers: pl.Series) -> pl.Series:
+        """The answers to a test of the values: false for an empty cell, and null for a bad one."""
+        answers = answers.fill_null(False)
+        for bad, _ in self.faults:
+            answers = answers.set(bad, None)
+        return answers
 
-def read_ids(cells: pl.Series) -> Read:
-    ids = Read(cells.cast(pl.String))
-    if cells.dtype.is_integer():
-        return ids
+
+def read_ids(cells: pl.Series, is_odd: pl.Series) -> Read:
     fix = "write one id, as text or as an integer; a float may be a rounded one"
-    ids = ids.unless(cells == NO_ID, fix)
-    if (cells.str.len_bytes() <= MAX_ID_LENGTH).all():
+    ids = Read(cells.cast(pl.String)).unless(is_odd, fix)
+    if cells.dtype.is_integer() or (cells.str.len_bytes() <= MAX_ID_LENGTH).all():
         return ids
     return ids.unless(cells.str.len_chars() > MAX_ID_LENGTH, f"keep to {MAX_ID_LENGTH} characters")
 
@@ -101,7 +105,7 @@ def units_of(cells: pl.Series) -> pl.Series:
     That is 0 for any other number, and null for text. One entry stands for all that are alike.
     """
     numbers = cells.cast(pl.Float64, strict=False)
-    first, last = _MODERN_FROM_S, time.time() + 365 * DAY_MS / 1000
+    first, last = MODERN_FROM_S, time.time() + 365 * DAY_MS / 1000
     # Each unit's range is a thousand times the one before, so they never overlap.
     bounds = np.outer([*PER_SECOND.values()], [first, last]).ravel()
     units = pl.Series([unit for scale in PER_SECOND.values() for unit in (0, scale)] + [0])
@@ -112,7 +116,9 @@ def units_of(cells: pl.Series) -> pl.Series:
     return found.set(numbers.is_null(), None)
 
 
-def read_times(cells: pl.Series, unit: Unit | None, form: str | None, received: Any) -> Read:
+def read_times(
+    cells: pl.Series, unit: Unit | None, form: str | None, received: int | pl.Series
+) -> Read:
     """Epoch milliseconds. `received` is the time now, or each record's Kafka timestamp."""
     if cells.dtype in (pl.Datetime, pl.Date):
         read = Read(cells.dt.epoch("ms"))

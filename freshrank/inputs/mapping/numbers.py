@@ -1,14 +1,14 @@
 """Numbers that a log holds for each shown item, such as its own score, and that are not learned."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import polars as pl
 
-from freshrank.inputs.mapping.batch import as_cells, taken
 from freshrank.inputs.mapping.cells import read_numbers
-from freshrank.inputs.mapping.fields import Fault, Fields
-from freshrank.inputs.mapping.slates import MISFIT, entries_of
+from freshrank.inputs.mapping.columns import as_cells, as_list
+from freshrank.inputs.mapping.fields import Fields
+from freshrank.inputs.mapping.slates import MISFIT, entries_of, entry_of
 
 
 class Number(NamedTuple):
@@ -30,36 +30,18 @@ class Number(NamedTuple):
 
 def read_number(fields: Fields, number: Number, rows: pl.DataFrame) -> pl.Series:
     """`rows` has one for each shown item."""
-    batch, records = fields.batch, rows["record"]
-
-    def refuse(bad: pl.Series, cells: pl.Series, fix: str) -> None:
-        if bad.any():
-            header = batch.header(number.paths[0])
-            fault = Fault(records.filter(bad), header, cells.filter(bad), fix, number.name)
-            fields.faults.append(fault)
-
-    if "size" in rows.columns and (found := batch.find(number.paths)) is not None:
-        lists = list(found if isinstance(found, list) else found.cast(pl.String))
-        owners = rows.select("record", "rank", "size").iter_rows()
-        parsed = {record: entries_of(lists[record]) for record in records.unique()}
-        entries = [_entry(parsed[record], rank, size) for record, rank, size in owners]
-        if any(is_misfit := [entry is MISFIT for entry in entries]):
-            fix = "give a list with a number for each item, as in 0.5|0.25"
-            refuse(pl.Series(is_misfit), as_cells(taken(lists, records)), fix)
-        cells = batch.as_numbers(number.paths, as_cells(entries), batch.origins[records])
+    batch, paths, records = fields.batch, number.paths, rows["record"]
+    if "size" in rows.columns and (found := batch.find(paths)) is not None:
+        lists = list(map(entries_of, as_list(found)))
+        owners = rows.select("record", "rank", pl.col("size").clip(1)).iter_rows()
+        entries = [entry_of(lists[record], rank, size) for record, rank, size in owners]
+        fix = "give a list with a number for each item, as in 0.5|0.25"
+        fields.refuse(records.filter([one is MISFIT for one in entries]), paths, fix, number.name)
+        cells = batch.numbers(batch.header(paths[0]), as_cells(entries), batch.origins[records])
     else:
-        cells = batch.numbers(number.paths)[records]
-    read = read_numbers(cells)
-    values = read.values
+        cells = fields.number_cells(paths)[records]
+    values, faults = read_numbers(cells)
     is_sound = values.is_finite() & values.is_between(number.above, number.at_most, "right")
-    is_bad = ~is_sound.fill_null(number.may_be_empty)
-    for is_unread, _ in read.faults:
-        is_bad |= is_unread
-    refuse(is_bad, cells, number.form)
-    return values.alias(number.name)
-
-
-def _entry(entries: Any, rank: int, size: int) -> Any:
-    if entries is None or entries is MISFIT:
-        return entries
-    return entries[rank] if len(entries) == max(size, 1) else MISFIT
+    for bad in (*(bad for bad, _ in faults), ~is_sound.fill_null(number.may_be_empty)):
+        fields.refuse(records.filter(bad), paths, number.form, number.name, cells.filter(bad))
+    return values

@@ -1,319 +1,178 @@
 """Applies a mapping's sections to a batch of records."""
 
 import operator
+from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
 
-import msgspec
 import polars as pl
 
-from freshrank.config.mapping import KEY, TOPIC, Mapping, Section, Values
-from freshrank.inputs.mapping.batch import ERROR, TOMBSTONE, Batch
-from freshrank.inputs.mapping.fields import Fault, Fields
+from freshrank.config import Settings
+from freshrank.config.mapping import KEY, Mapping, Section
+from freshrank.inputs.mapping.batch import Batch
+from freshrank.inputs.mapping.choice import choose_records
+from freshrank.inputs.mapping.columns import blanked
+from freshrank.inputs.mapping.fields import Fields
 from freshrank.inputs.mapping.numbers import Number, read_number
-from freshrank.inputs.mapping.rows import ITEM, NUMBER, Mapped, complete, decoded, link_own_feedback
-from freshrank.inputs.mapping.slates import MISFIT, each_items_own, spread
+from freshrank.inputs.mapping.rows import ITEM, NUMBER, Mapped, complete, link_own_feedback
+from freshrank.inputs.mapping.slates import spread
 from freshrank.inputs.mapping.tally import Tally
-from freshrank.inputs.mapping.values import NESTED, Named, ValueReader, columns_of, without
-from freshrank.schema.declared import UNDECLARED, Declared
+from freshrank.inputs.mapping.values import Objects
+from freshrank.schema.declared import UNDECLARED
 from freshrank.schema.events import IMPRESSION, PROFILE, kind_and_key
-from freshrank.schema.heads import BUILT_IN, Heads
-
-_CARDS_JUDGED = 50  # slates of a batch
+from freshrank.schema.heads import BUILT_IN
 
 
-class Reader(NamedTuple):
+class Reader:
     """Reads one source's batches, and tallies what does not fit."""
 
-    mapping: Mapping
-    heads: Heads
-    declared: Declared
-    tally: Tally
-    numbers: tuple[Number, ...] = ()
+    def __init__(
+        self, mapping: Mapping, settings: Settings, numbers: Sequence[Number] = ()
+    ) -> None:
+        self.mapping, self.numbers, self.tally = mapping, numbers, Tally()
+        self.heads, self.declared = settings.heads, settings.declared
 
     def read(self, batch: Batch) -> Mapped:
-        return _Reading(self, batch).result()
+        mapping, fields, frames = self.mapping, Fields(batch), []
+        objects = Objects(fields, mapping, self.tally)
+        for condition, fix in mapping.expected:
+            fails = ~fields.holds(condition, batch.everywhere)
+            fields.refuse(fails.arg_true(), (condition[0][0].path,), fix)
+        self.tally.note_topics(batch, mapping.topics)
+        chosen = choose_records(fields, mapping, self.heads)
+        for section, takes in zip(mapping.sections, chosen, strict=True):
+            self.tally.note_section(fields, section, takes)
+            if takes.any():
+                frames.append(_SectionReader(self, fields, objects, section, takes).rows())
+        rows = link_own_feedback(frames, mapping.is_flat, batch.origins)
+        return Mapped.of(rows, objects.texts, fields.faults, ~reduce(operator.or_, chosen))
 
-    def columns_used(self, batch: Batch, *, with_objects: bool = False) -> set[str]:
-        """Those in which a path begins. That of a whole object counts only `with_objects`."""
-        paths = [path for one in self.numbers for path in one.paths if with_objects]
-        below = set[str]()
-        for one in self.mapping.sections:
-            paths += [path for own in one.fields.values() for path in own]
-            for name, own in (*one.values, *one.features):
-                paths += own if name or with_objects else ()
-                below.update(x for path in own if with_objects for _, x in batch.below(path))
-            paths += [term.path for table in one.when + one.retracts + one.listed for term in table]
-        return below | {root for path in paths if (root := batch.root(path)[0])}
+    def columns_used(self, batch: Batch) -> set[str]:
+        sections = self.mapping.sections
+        paths = [path for one in sections for path in one.paths]
+        paths += [path for one in self.numbers for path in one.paths]
+        objects = [x for one in sections for _, own in (*one.values, *one.features) for x in own]
+        return set[str]().union(*map(batch.roots, paths + objects), *map(batch.below, objects))
 
 
-class _Reading:
-    def __init__(self, reader: Reader, batch: Batch) -> None:
-        self._mapping, self._heads, self._declared, self._tally, self._numbers = reader
-        self._batch, self._fields = batch, Fields(batch)
-        self._used = reader.columns_used(batch)
-        self._objects: list[str] = ["{}"]
+class _SectionReader:
+    """Makes rows of the records of one batch that one section takes."""
 
-    def result(self) -> Mapped:
-        fields, sections = self._fields, self._mapping.sections
-        for condition, fix in self._mapping.expected:
-            holds = fields.holds(condition, fields.everywhere)
-            fields.refuse(~holds, (condition[0][0].path,), fix)
-        takes = self._takers()
-        frames = []
-        for section, own in zip(sections, takes, strict=True):
-            self._tally.note_section(fields, section, own)
-            if own.any():
-                read = {"impressions": self._impressions, "feedback": self._feedback}
-                frames.append(read.get(section.role, self._updates)(section, own))
-        is_taken = reduce(operator.or_, takes)
-        self._refuse_strangers(~is_taken)
-        rows = link_own_feedback(frames, self._mapping.is_flat, self._batch.origins)
-        return Mapped.of(rows, self._objects, fields.faults, ~is_taken)
+    def __init__(
+        self, reader: Reader, fields: Fields, objects: Objects, section: Section, takes: pl.Series
+    ) -> None:
+        self._reader, self._fields, self._objects = reader, fields, objects
+        self._batch, self._section, self._takes = fields.batch, section, takes
 
-    def _takers(self) -> list[pl.Series]:
-        """For each section, the records that it takes."""
-        batch, fields, sections = self._batch, self._fields, self._mapping.sections
-        is_gone = batch.filled((TOMBSTONE,)) if TOMBSTONE in batch.headers else None
-        takes = []
-        for one in sections:
-            among = ~batch.filled((ERROR,)) if ERROR in batch.headers else fields.everywhere
-            if one.topics and TOPIC in batch.headers:
-                among &= batch.cells((TOPIC,)).cast(pl.String).is_in(one.topics).fill_null(False)
-            own = fields.holds(one.when, among, one.name and f"{one.name}.when")
-            if is_gone is not None:
-                rivals = (
-                    x for x in sections if x.topics == one.topics or {*x.topics} & {*one.topics}
-                )
-                is_keyed = one.role in ("items", "users") and len(list(rivals)) == 1
-                own = own | is_gone if is_keyed else own & ~is_gone
-            takes.append(own & among)
-        # A click that comes without its watch time is still a click, and a slate without its
-        # click is still a slate.
-        whole = [
-            own & ~self._lacks(one) if own.any() else own
-            for one, own in zip(sections, takes, strict=True)
-        ]
-        is_served = reduce(operator.or_, whole)
-        return [own | (all_own & ~is_served) for own, all_own in zip(whole, takes, strict=True)]
+    def rows(self) -> pl.DataFrame:
+        by_role = {"impressions": self._impressions, "feedback": self._feedback}
+        return by_role.get(self._section.role, self._updates)()
 
-    def _lacks(self, section: Section) -> pl.Series:
-        lacks, paths = ~self._fields.everywhere, section.fields
-        if any(head.numeric and head.name == section.kind for head in self._heads):
-            is_undo = self._fields.holds(section.retracts, None)
-            lacks = ~self._batch.filled(paths.get("value", ())) & ~is_undo
-        twins = (
-            x
-            for x in self._mapping.sections
-            if (x.when, x.topics) == (section.when, section.topics)
-        )
-        if section.role in ("impressions", "feedback") and len(list(twins)) > 1:
-            lacks |= ~self._batch.filled(paths.get("items", ()) + paths.get("item", ()))
-        return lacks
-
-    def _refuse_strangers(self, untaken: pl.Series) -> None:
-        """A record of another kind is passed over. One that has no kind at all is at fault."""
-        batch, sections = self._batch, self._mapping.sections
-        if self._mapping.is_tabular or not untaken.any():
-            return
-        if TOPIC in batch.headers and (topics := self._mapping.topics):
-            untaken &= batch.cells((TOPIC,)).cast(pl.String).is_in(topics).fill_null(False)
-        paths = dict.fromkeys(term.path for one in sections for table in one.when for term in table)
-        is_gone = batch.filled((TOMBSTONE,))
-        for bad, reason in (
-            (is_gone, "the record has no value"),
-            (
-                ~is_gone & ~batch.filled((*paths, ERROR)),
-                f"the record has no {' or '.join(paths)} to tell its kind by",
-            ),
-        ):
-            if len(records := (untaken & bad).arg_true()):
-                self._fields.faults.append(Fault(records, "", None, reason))
-
-    def _columns(
-        self, section: Section, takes: pl.Series, *names: str, **more: pl.Series
-    ) -> pl.DataFrame:
-        """The records that a section takes, with those of its fields that any record has."""
-        columns = {"record": pl.int_range(self._batch.size, dtype=pl.UInt32, eager=True), **more}
-        for name in names:
-            # A record's own field of that name may mean something else.
-            is_guess = name in ("id", "impression", "position") and name not in section.named
-            among = None if is_guess and not self._mapping.is_tabular else takes
-            if (values := self._fields.get(section, name, among)) is not None:
-                columns[name] = values
-        received = self._fields.received
-        if "ts" in names and isinstance(received, pl.Series):  # as a worker would settle it
-            own = columns.get("ts", received)
-            columns["ts"] = pl.select(pl.min_horizontal(own, received)).to_series()
-        return pl.DataFrame(columns) if takes.all() else pl.DataFrame(columns).filter(takes)
-
-    def _require(self, section: Section, rows: pl.DataFrame, name: str, fix: str) -> pl.DataFrame:
-        if name not in rows.columns:
-            rows = rows.with_columns(
-                pl.lit(None, pl.Int64 if name == "ts" else pl.String).alias(name)
-            )
-        if rows[name].has_nulls():
-            bad = ~self._fields.everywhere
-            bad = bad.scatter(rows["record"].filter(rows[name].is_null()).unique().sort(), True)
-            key = "items" if name == "item" and name not in section.fields else name
-            paths = section.fields.get(key, (name,))
-            self._fields.refuse(bad, paths, fix, section.name and f"{section.name}.{key}")
-        return rows
-
-    def _events(self, section: Section, rows: pl.DataFrame) -> tuple[pl.DataFrame, list[Named]]:
-        """A row for each item, and the features that the list's own entries have."""
-        own: list[Named] = []
-        rows = self._require(section, rows, "user", "give every row an id, or remove the row")
-        rows = self._require(section, rows, "ts", "give every row a time, or remove the row")
-        if (lists := self._batch.find(section.fields.get("items", ()))) is not None:
-            rows, features = spread(self._fields, section, rows, lists)
-            rows = complete(rows, "item").with_columns(item=pl.coalesce("listed", "item"))
-            own += [Named("", "features", features)] if features else []
-        fix = "give every row an `item`, or an impression a list of `items`"
-        return self._require(section, rows, "item", fix), own
-
-    def _impressions(self, section: Section, takes: pl.Series) -> pl.DataFrame:
-        rows = self._columns(section, takes, "user", "item", "ts", "id", "position")
-        rows = self._with_values(
-            section, rows, "context", self._named(section.values, rows), self._declared
-        )
-        rows, features = self._events(section, rows)
-        features = [*self._named(section.features, rows, each=True), *features]
-        rows = self._with_values(section, rows, "features", features, UNDECLARED)
+    def _impressions(self) -> pl.DataFrame:
+        section, objects, reader = self._section, self._objects, self._reader
+        rows = self._events("id", "position", kind=pl.Series([IMPRESSION], dtype=pl.Int8))
+        withheld = [path for one in reader.numbers if one.is_withheld for path in one.paths]
+        context = objects.named(section.values, rows)
+        rows = objects.add(rows, "context", context, reader.declared, withheld)
+        rows, entries = self._spread(rows)
+        features = objects.per_item(section, rows, entries)
+        rows = objects.add(rows, "features", features, UNDECLARED, withheld)
         if "size" in rows.columns:
-            self._note_lists_per_card(rows)
+            reader.tally.note_lists_per_card(rows, objects.texts)
             first = pl.col("position") if "position" in rows.columns else pl.lit(None, pl.Int32)
             listed = first.fill_null(0) + pl.col("rank")
             rows = rows.with_columns(
                 position=pl.when(pl.col("size") > 0).then(listed).otherwise(first).cast(pl.Int32),
                 slate=(pl.col("size").clip(1) * (pl.col("rank") == 0)).cast(pl.Int16),
             )
-        numbers = (read_number(self._fields, one, rows) for one in self._numbers)
-        named = (one.alias(NUMBER + one.name) for one in numbers)
-        return rows.with_columns(*named, kind=pl.lit(IMPRESSION, pl.Int8))
+        numbers = {NUMBER + x.name: read_number(self._fields, x, rows) for x in reader.numbers}
+        return rows.with_columns(**numbers)
 
-    def _feedback(self, section: Section, takes: pl.Series) -> pl.DataFrame:
-        fields, heads, batch = self._fields, self._heads, self._batch
-        names = pl.Series([section.kind]) if section.kind else batch.cells(section.fields["type"])
-        numbers = {head.name: number for number, head in enumerate(heads)}
-        number = names.cast(pl.String).replace_strict(numbers, default=None, return_dtype=pl.UInt8)
-        kind, key = (pl.Series(x)[number] for x in zip(*map(kind_and_key, heads), strict=True))
-        more = {"kind": kind.cast(pl.Int8)}
-        if section.kind is None:
-            fix = f"the kinds of feedback are {', '.join(numbers)}; add [feedback.NAME]"
-            fields.refuse(
-                takes & number.is_null(), section.fields["type"], fix, f"{section.name}.type"
-            )
-        is_undo = fields.holds(section.retracts, takes, section.name and f"{section.name}.undo")
-        if section.kind not in [head.name for head in BUILT_IN] or (is_undo & takes).any():
-            is_numeric, counts = (
-                pl.Series([head.numeric for head in heads])[number],
-                takes & ~is_undo,
-            )
-            value = fields.get(section, "value", counts)
-            value = (
-                pl.repeat(None, batch.size, dtype=pl.Float64, eager=True)
-                if value is None
-                else value
-            )
-            paths, setting = (
-                section.fields.get("value", ("value",)),
-                section.name and f"{section.name}.value",
-            )
-            fix = "this row's kind is a number; give it, or map it, as with --column value=NAME"
-            fields.refuse(counts & is_numeric & value.is_null(), paths, fix, setting)
-            # Avro gives every kind the field, with 0 in it.
-            fix = "this row's kind is no number; leave it empty, or declare it with value = true"
-            fields.refuse(counts & ~is_numeric & (value != 0), paths, fix, setting)
-            more |= {
-                "head": key.cast(pl.Int32),
-                "value": value.fill_null(0) * ~is_undo,
-                "undo": is_undo,
-            }
-        more = {
-            name: x if len(x) == batch.size else x.new_from_index(0, batch.size)
-            for name, x in more.items()
-        }
-        rows = self._columns(section, takes, "user", "item", "ts", "id", "impression", **more)
-        return self._events(section, rows)[0]
+    def _feedback(self) -> pl.DataFrame:
+        section, heads, takes = self._section, self._reader.heads, self._takes
+        own = (
+            pl.Series([section.kind]) if section.kind else self._batch.cells(section.fields["type"])
+        )
+        names = [head.name for head in heads]
+        head = own.cast(pl.String).cast(pl.Enum(names), strict=False).to_physical()
+        fix = f"the kinds of feedback are {', '.join(names)}; add [feedback.NAME]"
+        self._refuse((takes & head.is_null()).arg_true(), "type", fix)
+        kinds, keys = zip(*map(kind_and_key, heads), strict=True)
+        more = {"kind": pl.Series(kinds, dtype=pl.Int8)[head]}
+        is_undo = self._fields.holds(section.retracts, takes, section.setting("undo"))
+        if section.kind not in names[: len(BUILT_IN)] or is_undo.any():
+            value = self._value(takes & ~is_undo, pl.Series([x.numeric for x in heads])[head])
+            more |= {"head": pl.Series(keys, dtype=pl.Int32)[head], "value": value, "undo": is_undo}
+        return self._spread(self._events("id", "impression", **more))[0]
 
-    def _updates(self, section: Section, takes: pl.Series) -> pl.DataFrame:
-        fields, key = self._fields, section.role.removesuffix("s")
-        is_gone = self._batch.filled((TOMBSTONE,))
-        setting = section.name and f"{section.name}.removed"
+    def _value(self, among: pl.Series, is_numeric: pl.Series) -> pl.Series:
+        value = self._fields.get(self._section, "value", among)
+        value = pl.Series([None], dtype=pl.Float64) if value is None else value
+        fix = "this row's kind is a number; give it, or map it, as with --column value=NAME"
+        self._refuse((among & is_numeric & value.is_null()).arg_true(), "value", fix)
+        # Avro gives every kind the field, with 0 in it.
+        fix = "this row's kind is no number; leave it empty, or declare it with value = true"
+        self._refuse((among & ~is_numeric & (value != 0)).arg_true(), "value", fix)
+        return value.fill_null(0) * among
+
+    def _updates(self) -> pl.DataFrame:
+        fields, section, takes = self._fields, self._section, self._takes
+        key, setting = section.role.removesuffix("s"), section.setting("removed")
+        is_gone = self._batch.is_tombstone
         is_removed = fields.holds(section.retracts, takes, setting) | is_gone
         is_removed |= ~fields.holds(section.listed, takes, setting)
-        if is_gone.any():
-            own = section.fields[key]
-            keyed = section._replace(fields={key: (*(path for path in own if path != KEY), KEY)})
-            ids = [
-                fields.get(one, key, takes & x)
-                for one, x in ((keyed, is_gone), (section, ~is_gone))
-            ]
-            found = (
-                ids[0]
-                if ids[1] is None or ids[0] is None
-                else ids[1].fill_null(ids[0].set(~is_gone, None))
-            )
-        else:
-            found = fields.get(section, key, takes)
-        more = {"undo": is_removed} | ({} if found is None else {key: found})
-        if (times := fields.get(section, "ts", None)) is not None:
-            more["ts"] = times
-        rows = self._require(
-            section, self._columns(section, takes, **more), key, "give every row an id"
-        )
-        rows = self._with_values(
-            section, rows, "context", self._named(section.values, rows), self._declared
-        )
-        return rows.with_columns(kind=pl.lit(ITEM if key == "item" else PROFILE, pl.Int8))
+        ids = fields.get(section, key, takes & ~is_gone)
+        if is_gone.any():  # a tombstone has only its key
+            keyed = section._replace(fields={key: (*section.fields[key], KEY)})
+            by_key = fields.get(keyed, key, takes & is_gone)
+            ids = pl.select(pl.when(is_gone).then(by_key).otherwise(ids)).to_series()
+        kind = pl.Series([ITEM if key == "item" else PROFILE], dtype=pl.Int8)
+        ts = self._settled(fields.get(section, "ts", None))
+        rows = self._frame({"kind": kind, "undo": is_removed, "ts": ts, key: ids})
+        rows = self._require(rows, key, "give every row an id")
+        named = self._objects.named(section.values, rows)
+        named = [one._replace(column=blanked(one.column, rows["undo"])) for one in named]
+        return self._objects.add(rows, "context", named, self._reader.declared)
 
-    def _named(self, values: Values, rows: pl.DataFrame, *, each: bool = False) -> list[Named]:
-        rows = rows if each else rows.select("record")
-        columns = columns_of(self._batch, values, self._used)
-        return [one._replace(column=each_items_own(one.column, rows)) for one in columns]
+    def _events(self, *optional: str, **more: pl.Series) -> pl.DataFrame:
+        """A row for each record, with the fields that every event has and with these."""
+        columns: dict[str, pl.Series | None] = {}
+        for name in ("user", "item", "ts", *optional):
+            # A record's own field of that name may mean something else.
+            is_guess = name in optional and name not in self._section.named
+            among = None if is_guess and not self._reader.mapping.is_tabular else self._takes
+            columns[name] = self._fields.get(self._section, name, among)
+        rows = self._frame(columns | more | {"ts": self._settled(columns["ts"])})
+        rows = self._require(rows, "user", "give every row an id, or remove the row")
+        return self._require(rows, "ts", "give every row a time, or remove the row")
 
-    def _with_values(
-        self,
-        section: Section,
-        rows: pl.DataFrame,
-        name: str,
-        columns: list[Named],
-        declared: Declared,
-    ) -> pl.DataFrame:
-        """Add a column of indices into the objects."""
-        hidden = [path for one in self._numbers if one.is_withheld for path in one.paths]
-        columns, withheld = without(columns, hidden if section.role == "impressions" else ())
-        if not columns or rows.is_empty():
-            return rows
-        for one in columns:
-            if isinstance(one.column, list) and name == "features" and MISFIT in one.column:
-                records = rows["record"].filter(pl.Series([x is MISFIT for x in one.column]))
-                fix = f"{one.header} needs a list with an entry for each item"
-                self._fields.faults.append(Fault(records, "", None, fix, section.name))
+    def _spread(self, rows: pl.DataFrame) -> tuple[pl.DataFrame, list[object] | None]:
+        """A row for each item, and the features that a list's own entries have."""
+        rows, features = spread(self._fields, self._section, rows)
+        fix = "give every row an `item`, or an impression a list of `items`"
+        return self._require(rows, "item", fix), features
 
-        def left_out(record: int, name: str, why: str) -> None:
-            if self._mapping.is_tabular and why != NESTED and not why.startswith("is no object"):
-                self._fields.faults.append(Fault(pl.Series([record]), "", None, f"{name} {why}"))
-            else:
-                self._tally.leave_out(name, why)
+    def _settled(self, times: pl.Series | None) -> pl.Series | None:
+        """No later than Kafka's timestamp, which also stands in for none, as in a worker."""
+        received = self._batch.received
+        if times is None or received is None:
+            return received if times is None else times
+        return pl.select(pl.min_horizontal(times, received)).to_series()
 
-        reader = ValueReader(declared, self._mapping.is_tabular, self._tally.lengths)
-        objects, codes = reader.read(self._batch, columns, rows["record"], left_out)
-        if withheld:
-            objects = [
-                {x: y for x, y in one.items() if x.lower() not in withheld} for one in objects
-            ]
-        indices = pl.Series(name, codes + len(self._objects), pl.UInt32)
-        self._objects += (msgspec.json.encode(one, order="sorted").decode() for one in objects)
-        return rows.with_columns(indices)
+    def _frame(self, columns: dict[str, pl.Series | None]) -> pl.DataFrame:
+        rows = pl.select(record=pl.int_range(self._batch.size, dtype=pl.UInt32))
+        for name, cells in columns.items():
+            if cells is not None:  # one cell stands for all
+                own = cells if len(cells) == rows.height else cells.new_from_index(0, rows.height)
+                rows = rows.hstack([own.alias(name)])
+        return rows if self._takes.all() else rows.filter(self._takes)
 
-    def _note_lists_per_card(self, rows: pl.DataFrame) -> None:
-        slates = rows.filter(pl.col("size") > 1, rank=0).head(_CARDS_JUDGED)
-        for index, size in (
-            slates.select("context", "size").rows() if "context" in rows.columns else ()
-        ):
-            for name, value in decoded(self._objects[index]).items():
-                text = f"The context {name!r} has a value for each card; map it under features."
-                if isinstance(value, list):
-                    self._tally.note(text, 1, len(value) != size)
+    def _require(self, rows: pl.DataFrame, name: str, fix: str) -> pl.DataFrame:
+        rows = rows if name in rows.columns else complete(rows, name)
+        if rows[name].has_nulls():
+            field = "items" if name == "item" and name not in self._section.fields else name
+            self._refuse(rows["record"].filter(rows[name].is_null()), field, fix)
+        return rows
+
+    def _refuse(self, records: pl.Series, field: str, fix: str) -> None:
+        paths = self._section.fields.get(field, (field,))
+        self._fields.refuse(records, paths, fix, self._section.setting(field))

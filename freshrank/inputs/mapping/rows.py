@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 import polars as pl
 
-from freshrank.inputs.mapping.fields import Fault, first_of_each
+from freshrank.inputs.mapping.faults import Fault, first_of_each
 from freshrank.messages import (
     Action,
     Attributes,
@@ -70,8 +70,10 @@ class Mapped(NamedTuple):
 
     def blocked(self) -> list[tuple[int, str, str]]:
         """The record, user and item of each dislike that is at fault for some other field."""
-        rows = complete(self.refused).filter(kind=DISLIKE, undo=False) if self.faults else None
-        return [] if rows is None else rows.select("record", "user", "item").drop_nulls().rows()
+        if not self.faults:
+            return []
+        rows = complete(self.refused).filter(kind=DISLIKE, undo=False)
+        return rows.select("record", "user", "item").drop_nulls().rows()
 
     def spelled_out(self) -> pl.DataFrame:
         """All the columns, with each object's JSON in place of its index."""
@@ -122,9 +124,8 @@ def messages_of(rows: pl.DataFrame, heads: Heads) -> Iterator[tuple[int, Topic, 
     by_key = {kind_and_key(head): head for head in heads}
     remaining = rows.select(*COLUMNS).iter_rows()
     for row in remaining:
-        record, kind, user, item, ts, name, named, position, context, size, key, value, undo = row[
-            :-2
-        ]
+        record, kind, user, item, ts, name, named, position, context, size, *rest = row
+        key, value, undo, _, _ = rest
         values = None if context == "{}" or undo else decoded(context)
         if kind == IMPRESSION:
             entries = [

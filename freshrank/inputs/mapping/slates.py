@@ -4,89 +4,60 @@ import ast
 import re
 from contextlib import suppress
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from freshrank.config.mapping import Section
-from freshrank.inputs.mapping.batch import Column, as_cells, as_list, taken
-from freshrank.inputs.mapping.cells import read_ids
-from freshrank.inputs.mapping.fields import Fault, Fields
-from freshrank.inputs.mapping.values import MAX_BYTES, SEVERAL
+from freshrank.inputs.mapping.columns import as_cells, as_list, encoded, opened, taken
+from freshrank.inputs.mapping.fields import Fields
+from freshrank.inputs.mapping.flattening import MAX_BYTES, SEVERAL
 from freshrank.messages import MAX_SLATE
 
 _OTHER_MARKS = re.compile(r"[\[{(].*[\]})]|[^|]*[,;][^|]*", re.DOTALL)
-_QUOTE, _NUMBERS_GAP = re.compile("['\"]"), r"(?<=[\d.])\s+(?=[-\d])"
-MISFIT = object()  # stands for a list that has not one entry for each item
+_BETWEEN_TEXTS, _BETWEEN_NUMBERS = r"""(?<=[^\s,\[]['"])\s+(?=['"])""", r"(?<=[\d.])\s+(?=[-\d])"
+MISFIT = object()  # stands for what should be a list with an entry for each item, and is not
 
 
-class Spread(NamedTuple):
-    """A row for each listed item, and one for each record that has no list."""
+def spread(
+    fields: Fields, section: Section, rows: pl.DataFrame
+) -> tuple[pl.DataFrame, list[Any] | None]:
+    """A row for each listed item, with its rank and its list's size. A record with no list keeps
+    its one row. Then the features of entries such as {"item": "a", "features": {...}}, if any."""
+    batch, paths = fields.batch, section.fields.get("items", ())
+    if (lists := batch.find(paths)) is None:
+        return rows, None
 
-    rows: pl.DataFrame  # the record's columns, and listed (its id, or null), rank and size
-    features: list[Any] | None  # of entries such as {"item": "a", "features": {...}}
-
-
-def spread(fields: Fields, section: Section, rows: pl.DataFrame, lists: Column) -> Spread:
-    batch, paths = fields.batch, section.fields["items"]
-    setting = section.name and f"{section.name}.items"
-
-    def refuse(records: pl.Series, fix: str, cells: pl.Series | None = None) -> None:
-        if len(records):
-            shown = as_cells(taken(lists, records)) if cells is None else cells
-            fields.faults.append(Fault(records, batch.header(paths[0]), shown, fix, setting))
+    def refuse(bad: Any, fix: str, found: pl.Series | None = None) -> None:
+        fields.refuse(rows["record"].filter(bad), paths, fix, section.setting("items"), found)
 
     slates = list(map(entries_of, as_list(taken(lists, rows["record"]))))
-    is_unread = pl.Series([slate is MISFIT for slate in slates], dtype=pl.Boolean)
     fix = f"separate the items with {SEVERAL} alone, or say how they are, as in 'items ~ [^,]+'"
-    refuse(rows["record"].filter(is_unread), fix)
+    refuse([slate is MISFIT for slate in slates], fix)
     sizes = np.array([len(slate) if isinstance(slate, list) else -1 for slate in slates], np.int64)
-    refuse(rows["record"].filter(sizes > MAX_SLATE), f"keep to {MAX_SLATE} items")
+    refuse(sizes > MAX_SLATE, f"keep to {MAX_SLATE} items")
     sizes[sizes > MAX_SLATE] = -1
     # Feedback on an empty list is none. An impression of one is left to be refused.
     counts = np.abs(sizes) if section.role == "feedback" else sizes.clip(1)
-    entries = list(
-        chain.from_iterable(
-            slate if size > 0 else [None] * count
-            for slate, size, count in zip(slates, sizes.tolist(), counts.tolist(), strict=True)
-        )
-    )
+    each = zip(slates, sizes.tolist(), counts.tolist(), strict=True)
+    entries = list(chain.from_iterable(x if size > 0 else [None] * n for x, size, n in each))
     features = None
     if dict in set(map(type, entries)):
         features = [one.get("features") if type(one) is dict else None for one in entries]
         entries = [one.get("item", one) if type(one) is dict else one for one in entries]
 
     owners = np.repeat(np.arange(len(counts)), counts)
-    rows = rows[owners].with_columns(
-        rank=np.arange(len(owners)) - (counts.cumsum() - counts)[owners], size=sizes.clip(0)[owners]
-    )
-    records, found = rows["record"], as_cells(entries, as_ids=True)
-    ids = read_ids(batch.ids(batch.header(paths[0]), found, batch.origins[records]))
-    for bad, fix in ids.faults:
-        refuse(records.filter(bad), fix, as_cells(entries).filter(bad))
-    refuse(records.filter(found.is_null() & (rows["size"] > 0)), "one of its ids is empty")
-    lengths = np.bincount(owners, ids.values.str.len_bytes().fill_null(0).to_numpy())
-    too_large = pl.Series(lengths[owners] > MAX_BYTES) & (rows["rank"] == 0)
-    refuse(records.filter(too_large), f"keep to {MAX_BYTES:,} bytes")
-    return Spread(rows.with_columns(listed=ids.values), features)
-
-
-def each_items_own(column: Column, rows: pl.DataFrame) -> Column:
-    """Of a value that is a list beside a slate, each row takes its own entry."""
-    found = taken(column, rows["record"])
-    if "size" not in rows.columns or isinstance(found, pl.Series):
-        return found
-    return list(map(_entry, found, rows["rank"].to_list(), rows["size"].to_list()))
-
-
-def _entry(value: Any, rank: int, size: int) -> Any:
-    if size and isinstance(value, dict):
-        entries = {name: _entry(inner, rank, size) for name, inner in value.items()}
-        return MISFIT if MISFIT in entries.values() else entries
-    if size and isinstance(value, list):
-        return value[rank] if len(value) == size else MISFIT
-    return value
+    ranks = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+    rows = rows[owners].with_columns(rank=ranks, size=sizes.clip(0)[owners])
+    ids, faults = fields.read_ids(paths, entries, batch.origins[rows["record"]])
+    for bad, fix in faults:
+        refuse(bad, fix, as_cells(entries).filter(bad))
+    refuse(ids.is_null() & (rows["size"] > 0), "one of its ids is empty")
+    lengths = np.bincount(owners, ids.str.len_bytes().fill_null(0).to_numpy())
+    refuse((lengths[owners] > MAX_BYTES) & (ranks == 0), f"keep to {MAX_BYTES:,} bytes")
+    item = ids.fill_null(rows["item"]) if "item" in rows.columns else ids
+    return rows.with_columns(item=item), features
 
 
 def entries_of(value: Any) -> Any:
@@ -98,12 +69,21 @@ def entries_of(value: Any) -> Any:
     return value if value is None or isinstance(value, list) else [value]
 
 
+def entry_of(value: Any, rank: int, size: int, depth: int = 8) -> Any:
+    """One item's part of what stands beside its slate. Only a list has parts."""
+    if size and depth and isinstance(value, dict):
+        entries = {name: entry_of(inner, rank, size, depth - 1) for name, inner in value.items()}
+        return MISFIT if MISFIT in entries.values() else entries
+    if size and isinstance(value, list):
+        return value[rank] if len(value) == size else MISFIT
+    return value
+
+
 def printed_list(text: str) -> list[Any] | None:
     """A list as JSON, pandas or numpy writes it in a cell."""
-    if text.startswith("["):
+    if not isinstance(found := opened(text), list) and text.startswith("["):
+        # numpy leaves the commas out, and Python would join or subtract such neighbours.
+        gap = _BETWEEN_TEXTS if "'" in text or '"' in text else _BETWEEN_NUMBERS
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            # numpy leaves the commas out, and Python would join or subtract such neighbours.
-            gap = r"""(?<=[^\s,\[]['"])\s+(?=['"])""" if _QUOTE.search(text) else _NUMBERS_GAP
-            found = ast.literal_eval(re.sub(gap, ",", text))
-            return found if isinstance(found, list) else None
-    return None
+            found = opened(encoded(ast.literal_eval(re.sub(gap, ",", text))))
+    return found if isinstance(found, list) else None

@@ -1,59 +1,130 @@
-"""Attributes, contexts and features, as JSON objects of plain values."""
+"""A batch's attributes, contexts and features, as JSON objects of plain values."""
 
-import math
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import polars as pl
 
-from freshrank.config.mapping import WHOLE, Values
-from freshrank.config.mapping.paths import MATCHING
-from freshrank.inputs.mapping.batch import Batch, Column, as_json, as_list, taken
+from freshrank.config.mapping import WHOLE, Mapping, Section, Values
+from freshrank.config.mapping.paths import MATCHING, parse_path
+from freshrank.inputs.mapping.columns import Column, as_list, blanked, encoded, taken
+from freshrank.inputs.mapping.faults import Fault
+from freshrank.inputs.mapping.fields import Fields
+from freshrank.inputs.mapping.flattening import Flattener, LeftOut
+from freshrank.inputs.mapping.slates import MISFIT, entry_of
+from freshrank.inputs.mapping.tally import Tally
 from freshrank.kernels.columns import Array
 from freshrank.kernels.key_index import numbered
-from freshrank.messages import MAX_MESSAGE_BYTES, Attributes
-from freshrank.schema.declared import Declared, vector_of
-from freshrank.schema.spelling import normal_name
+from freshrank.messages import Attributes
+from freshrank.schema.declared import Declared
 
-SEVERAL = "|"  # separates the values in one cell of a table
-MAX_BYTES = MAX_MESSAGE_BYTES - 16 * 1024  # leaves room in a message for its ids and names
-NESTED = "holds objects or lists within a list; map a path into it, such as tags[].name"
-_MAX_DEPTH = 8
 _RECBOLE_TYPE = re.compile(r":(token|float)(_seq)?$")
-_PLAIN = {str, int, bool}
-_encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
 class Named(NamedTuple):
-    """A column that holds one value of each record, or an object of them."""
+    """A column that holds one value of each row, or an object of them."""
 
     name: str  # "" if only the names within its objects count
     header: str
     column: Column
 
 
-def columns_of(batch: Batch, values: Values, used: Collection[str]) -> Iterator[Named]:
-    """A column in `used` is mapped to something else, and so is no part of any object."""
-    for name, paths in values:
+class Objects:
+    """Makes each distinct object of a batch once. Rows refer to them by index."""
+
+    def __init__(self, fields: Fields, mapping: Mapping, tally: Tally) -> None:
+        self.texts = ["{}"]
+        self._batch, self._faults, self._tally = fields.batch, fields.faults, tally
+        self._is_tabular = mapping.is_tabular
+        # A column that is mapped to something else is no part of any object.
+        paths = (path for one in mapping.sections for path in one.paths)
+        self._mapped = set[str]().union(*map(self._batch.roots, paths))
+
+    def named(self, values: Values, rows: pl.DataFrame) -> list[Named]:
+        """What the paths find in each row's record."""
+        found = (one for name, paths in values for one in self._find(name, paths))
+        if rows.height == self._batch.size and "size" not in rows.columns:
+            return list(found)
+        return [one._replace(column=taken(one.column, rows["record"])) for one in found]
+
+    def per_item(self, section: Section, rows: pl.DataFrame, own: list[Any] | None) -> list[Named]:
+        """Features. Of a list beside a slate, each row takes its entry. `own` are the slate's."""
+        found = []
+        for name, header, column in self.named(section.features, rows):
+            if "size" in rows.columns and isinstance(column, list):
+                column = list(map(entry_of, column, rows["rank"].to_list(), rows["size"].to_list()))
+                if any(is_misfit := [one is MISFIT for one in column]):
+                    fix = f"{header} needs a list with an entry for each item"
+                    self._faults.append(Fault(rows["record"].filter(is_misfit), fix, section.name))
+            found.append(Named(name, header, column))
+        return [*found, Named("", "features", own)] if own else found
+
+    def add(
+        self,
+        rows: pl.DataFrame,
+        target: str,
+        columns: list[Named],
+        declared: Declared,
+        withheld: Collection[str] = (),
+    ) -> pl.DataFrame:
+        """With the column `target`: the index of each row's object. No object has what the paths
+        in `withheld` lead to."""
+        columns, hidden = _without(columns, withheld)
+        if not columns or rows.is_empty():
+            return rows
+        codes, firsts = numbered(_hashes([one.column for one in columns]))
+        origins = self._batch.origins[rows["record"][firsts]]
+        flattener = Flattener(declared, self._is_tabular, self._tally.lengths)
+        objects: list[Attributes] = [{} for _ in firsts]
+        left_out = defaultdict[int, list[LeftOut]](list)
+        for name, header, column in columns:
+            cells, is_content = taken(column, pl.Series(firsts)), declared.holds(name)
+            found = as_list(cells) if is_content else self._batch.values(header, cells, origins)
+            for at, one in flattener.add_column(objects, name, found):
+                left_out[at].append(one._replace(name=one.name or header))
+        for at, own in enumerate(objects):
+            for name in [name for name in own if name.lower() in hidden] if hidden else ():
+                del own[name]
+            for one in flattener.trim(own):
+                left_out[at].append(one)
+        for row in np.flatnonzero(np.isin(codes, [*left_out])).tolist() if left_out else ():
+            self._report(rows["record"], row, left_out[codes[row]])
+        indices = pl.Series(target, codes + len(self.texts), pl.UInt32)
+        self.texts += (msgspec.json.encode(one, order="sorted").decode() for one in objects)
+        return rows.with_columns(indices)
+
+    def _report(self, records: pl.Series, row: int, left_out: list[LeftOut]) -> None:
+        for name, why, fault in left_out:
+            if self._is_tabular and fault:
+                self._faults.append(Fault.of(records[row], f"{name} {fault}"))
+            else:
+                self._tally.leave_out(name, why)
+
+    def _find(self, name: str, paths: tuple[str, ...]) -> Iterator[Named]:
+        batch = self._batch
         if (found := batch.find(paths)) is not None:
             yield Named(name, batch.header(paths[0]), found)
-        for path in paths:
-            if path == WHOLE and any(batch.root(x)[0] or any(batch.below(x)) for x in paths[:-1]):
-                break
-            for inner, own in batch.below(path):
+        for at, path in enumerate(paths):
+            # The whole record counts only where no path before it has found anything.
+            earlier = [x for one in paths[:at] for x in (one, *batch.below(one)) if path == WHOLE]
+            is_found = batch.filled(tuple(earlier))
+            for own, inner in batch.below(path).items() if not is_found.all() else ():
                 is_apart = path == WHOLE and own.partition(".")[0] == "attributes"
-                if own not in used and not is_apart and (column := batch.find((own,))) is not None:
-                    inner = _RECBOLE_TYPE.sub("", inner)
-                    yield Named(f"{name}.{inner}" if name else inner, batch.header(own), column)
+                if own in self._mapped or is_apart or (column := batch.find((own,))) is None:
+                    continue
+                inner = _RECBOLE_TYPE.sub("", inner)
+                column = blanked(column, is_found)
+                yield Named(f"{name}.{inner}" if name else inner, batch.header(own), column)
 
 
-def without(columns: list[Named], paths: Collection[str]) -> tuple[list[Named], set[str]]:
+def _without(columns: list[Named], paths: Collection[str]) -> tuple[list[Named], set[str]]:
     """The columns that are not at these paths, and the names, in lower case, of the values in
     their objects that are."""
-    places, kept, names = [path.partition(MATCHING)[0].lower() for path in paths], [], set()
+    places, kept, names = [parse_path(path).place.lower() for path in paths], [], set()
     for one in columns:
         header = one.header.partition(MATCHING)[0].lower()
         if not any(f"{place}[".startswith(f"{header}[") for place in places):
@@ -63,104 +134,10 @@ def without(columns: list[Named], paths: Collection[str]) -> tuple[list[Named], 
     return kept, names
 
 
-class ValueReader:
-    """Makes each distinct set of values once, and leaves out whatever a message could not hold."""
-
-    def __init__(self, declared: Declared, is_tabular: bool, lengths: dict[str, int]) -> None:
-        """`lengths` remembers that of each vector."""
-        self._declared, self._is_tabular, self._lengths = declared, is_tabular, lengths
-
-    def read(
-        self,
-        batch: Batch,
-        columns: list[Named],
-        records: pl.Series,
-        left_out: Callable[[int, str, str], None],
-    ) -> tuple[list[Attributes], Array]:
-        """The distinct objects, and which of them each row has. Row i is of `records[i]`.
-
-        `left_out` is told a record, a value's name, and why.
-        """
-        if all(isinstance(one.column, pl.Series) for one in columns):
-            frame = pl.DataFrame({str(n): one.column for n, one in enumerate(columns)})
-            keys = frame.hash_rows().to_numpy().view(np.int64)
-        else:
-            rows = zip(*(as_list(one.column) for one in columns), strict=True)
-            keys = np.fromiter(map(hash, map(_encode, rows)), np.int64)
-        codes, firsts = numbered(keys)
-        owners = records[firsts]
-        objects: list[Attributes] = [{} for _ in firsts]
-        for name, header, column in columns:
-            cells = taken(column, pl.Series(firsts))
-            is_content = self._declared.holds(name)
-            found = (
-                as_list(cells) if is_content else batch.values(header, cells, batch.origins[owners])
-            )
-            for at, (value, own) in enumerate(zip(found, objects, strict=True)):
-                if name and type(value) in _PLAIN and not self._needs_tidying(value, is_content):
-                    own[name] = value
-                elif value is not None:
-                    for inner, why in self._add(own, name, value, _MAX_DEPTH):
-                        left_out(owners[at], inner or header, why)
-        for at, own in enumerate(objects):
-            for name, why in self._trim(own):
-                left_out(owners[at], name, why)
-        return objects, codes
-
-    def _is_vector(self, name: str) -> bool:
-        return normal_name(name) in self._declared.vectors
-
-    def _needs_tidying(self, value: Any, is_content: bool) -> bool:
-        if not self._is_tabular or type(value) is not str:
-            return False
-        return (SEVERAL in value and not is_content) or value != value.strip() or len(value) < 3
-
-    def _add(self, own: Attributes, name: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
-        if isinstance(value, list) and value and all(map(_is_pair, value)):
-            value = {str(one["name"]): one.get("value") for one in value}
-        if isinstance(value, dict) and depth:
-            for key, inner in value.items():
-                key = str(key).strip().lower() if self._is_tabular else str(key)
-                yield from self._add(own, f"{name}.{key}" if name else key, inner, depth - 1)
-            return
-        parts = list(map(as_json, value)) if isinstance(value, list) else [as_json(value)]
-        types = set(map(type, parts))
-        if types & {dict, list} or (not name and any(parts)):
-            yield name, NESTED if name else "is no object; give it a name, as in { tab = PATH }"
-        elif float in types and not all(math.isfinite(x) for x in parts if type(x) is float):
-            yield name, "is infinite; write a finite number"
-        elif self._is_tabular and not self._declared.holds(name):
-            pieces = (y for x in parts for y in (x.split(SEVERAL) if type(x) is str else [x]))
-            parts = [x.strip() if type(x) is str else x for x in pieces]
-            if parts := [x for x in parts if x not in (None, "", r"\N")]:
-                own[name] = parts if len(parts) > 1 else parts[0]
-        elif name and parts and parts != [None]:
-            own[name] = parts if isinstance(value, list) else parts[0]
-
-    def _trim(self, own: Attributes) -> Iterator[tuple[str, str]]:
-        """Drop a bad vector, and then the largest values until the rest fit."""
-        while fault := self._declared.fault("the row", own) or _too_large(own):
-            alone = (name for name in own if self._declared.fault("", {name: own[name]}))
-            name = next(alone, None) or max(own, key=lambda name: len(_encode(own[name])))
-            del own[name]
-            yield name, f"cannot be kept: {fault}"
-        for name in (
-            filter(self._is_vector, own) if self._is_tabular and self._declared.vectors else ()
-        ):
-            size = len(vector_of(own[name]))
-            if size and size != (usual := self._lengths.setdefault(name, size)):
-                yield (
-                    name,
-                    f"has {size} numbers, but the rows before it have {usual}; give all one length",
-                )
-
-
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, dict) and "name" in value and "value" in value
-
-
-def _too_large(own: Attributes) -> str | None:
-    size = len(_encode(own))
-    return (
-        f"the row's values take {size:,} bytes; keep to {MAX_BYTES:,}" if size > MAX_BYTES else None
-    )
+def _hashes(columns: list[Column]) -> Array:
+    """A number for each row, which only equal rows share."""
+    if all(isinstance(one, pl.Series) for one in columns):
+        frame = pl.DataFrame({str(number): one for number, one in enumerate(columns)})
+        return frame.hash_rows().to_numpy().view(np.int64)
+    rows = list(zip(*map(as_list, columns), strict=True))
+    return np.fromiter(map(hash, map(encoded, rows)), np.int64)

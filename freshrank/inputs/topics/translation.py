@@ -65,15 +65,13 @@ class Translator:
         self._heads, self._declared, mapping = settings.heads, settings.declared, settings.mapping
         self._readers: dict[str, Reader] = {}
         if mapping.sections:  # only then is polars worth its memory
-            from freshrank.inputs.mapping import reader, records, tally
+            from freshrank.inputs.mapping import reader, records
             from freshrank.inputs.topics.payloads import Payloads
 
             self._unpacker = records.Unpacker(mapping, Payloads(settings.registry))
             for topic in mapping.topics:
                 own_sections = mapping.of_topic(topic)._replace(is_flat=False)  # which needs ids
-                self._readers[topic] = reader.Reader(
-                    own_sections, self._heads, self._declared, tally.Tally()
-                )
+                self._readers[topic] = reader.Reader(own_sections, settings)
 
     @property
     def topics(self) -> list[str]:
@@ -86,10 +84,16 @@ class Translator:
             return self._mapped(reader, records, now_ms)
         return [self._own(record, now_ms) for record in records]
 
-    def misfits(self, least: int = 1) -> list[str]:
-        """What the mapping has not found in `least` records or more, each as a sentence."""
-        tallies = ((topic, reader.tally) for topic, reader in self._readers.items())
-        return [f"{topic}: {text}" for topic, tally in tallies for text in tally.sentences(least)]
+    def misfits(self, least: int = 1, *, with_values: bool = False) -> list[str]:
+        """What the mapping has not found in `least` records or more, each as a sentence.
+
+        A record's values may be personal, so they are not for a report that is stored or logged.
+        """
+        return [
+            f"{topic}: {text}"
+            for topic, reader in self._readers.items()
+            for text in reader.tally.sentences(least, with_values=with_values)
+        ]
 
     def _own(self, record: ConsumerRecord, now_ms: int) -> Outcome:
         section = self._native.get(record.topic, "items")
@@ -111,19 +115,19 @@ class Translator:
     def _mapped(
         self, reader: "Reader", records: Sequence[ConsumerRecord], now_ms: int
     ) -> list[Outcome]:
-        from freshrank.inputs.mapping.batch import Batch
+        from freshrank.inputs.mapping.records import EventBatch
         from freshrank.inputs.mapping.rows import messages_of
 
         outcomes = [Outcome() for _ in records]
-        events, owners, origins = [], [], []
+        events, owners = [], []
         for outcome, record in zip(outcomes, records, strict=True):
-            found = self._unpacker.unpack(record, received_ms(record.timestamp, now_ms))
+            origin = f"{record.topic}.{record.partition}.{record.offset}"
+            found = self._unpacker.unpack(record, origin, received_ms(record.timestamp, now_ms))
             events += found
             owners += [outcome] * len(found)
-            origins += [f"{record.topic}.{record.partition}.{record.offset}"] * len(found)
         if not events:
             return outcomes
-        mapped = reader.read(Batch.of(events, origins, reader.mapping.is_tabular))
+        mapped = reader.read(EventBatch(events, reader.mapping.is_tabular))
         for fault in mapped.faults:
             for index, event in enumerate(fault.records):
                 owners[event].error = owners[event].error or BadRecordError(fault.reason(index))

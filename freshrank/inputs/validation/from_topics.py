@@ -83,7 +83,8 @@ class _Sampler:
 
     def finish(self) -> Sample:
         report, heads, declared = self._report, self._settings.heads, self._settings.declared
-        report.problems = [*self._translator.misfits(), *map(str, self._values.lookalikes())]
+        misfits = self._translator.misfits(with_values=True)
+        report.problems = [*misfits, *map(str, self._values.lookalikes())]
         removed = sum(self._is_removed.values())
         report.problems += all_removed(len(self._is_removed) - removed, removed)
         report.bad_reasons, report.rekeying, parts = [*self._bad.values()], self._why_rekey(), []
