@@ -177,6 +177,28 @@ class Learner(QuestionCalls):
         with self._learning() as shell:
             shell.drain()
 
+    def promote(self, arm: str) -> None:
+        """Give all users to that arm, which may be `control`. The other arms go on learning.
+
+        >>> arms = {"b": {"objective": {"click": 1, "dislike": -5}, "share": 0.1}}
+        >>> with Learner(model="ftrl", learned_retrieval=False, arms=arms) as learner:
+        ...     learner.promote("b")
+        ...     print({learner.arm(n) for n in range(50)})
+        ...     learner.undo_promotion()
+        ...     print(sorted({learner.arm(n) for n in range(50)}))
+        {'b'}
+        ['b', 'control']
+        """
+        if not isinstance(arm, str):
+            raise FreshrankError(f"promote takes the name of an arm, not {arm!r}")
+        with self._lock, signals_held():
+            self._whole().promote(arm)
+
+    def undo_promotion(self) -> None:
+        """Return each user to the arm that the shares give them."""
+        with self._lock, signals_held():
+            self._whole().promote(None)
+
     def status(self) -> Status:
         """The live figures, as the dashboard has them. `lag` counts what waits for `advance`."""
         with self._lock:

@@ -14,7 +14,11 @@ from freshrank.client import Client, InvalidEventError
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
 from freshrank.messages import DeadLetter, ItemStats, Ranking, ScoredItem
+from freshrank.schema.assignment import Assignment
+from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.reading import read
+from freshrank.streams.topics.layout import ensure_topics
+from freshrank.streams.topics.trainer_report import TrainerReport
 
 
 @pytest.fixture
@@ -140,6 +144,42 @@ def test_a_script_that_never_closes_loses_nothing_and_loads_no_heavy_library(cli
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert sent(client, client.topics.clicks) == [{"user": "ann", "item": "a"}]
     assert not {"faust", "numba", "torch"} & set(loaded)
+
+
+def test_any_users_arm_is_known_without_asking_kafka_again(client, monkeypatch):
+    def report(assignment):
+        value = TrainerReport(CONTROL.version, 0, {}, assignment=assignment)
+        client._sender.send(client.topics.control, "trainer", msgspec.msgpack.encode(value))
+        client.flush()
+
+    def until(condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    ensure_topics(client.settings)
+    with pytest.raises(FreshrankError, match="no trainer has reported yet"):
+        client.arm("ann")
+    monkeypatch.delattr("freshrank.streams.topics.assignment_watch.read_control")
+    half = Assignment(serving=["nightly"], external=["nightly"]).with_shares({"nightly": 0.5})
+    report(half)
+    until(lambda: client._assignment._assignment)
+    expected = [half.arm_of(str(n)) for n in range(30)]
+    assert list(map(client.arm, range(30))) == expected and len(set(expected)) == 2
+    report(msgspec.structs.replace(half, promoted="b"))
+    until(lambda: {*map(client.arm, range(30))} == {"b"})
+    with pytest.raises(InvalidEventError):
+        client.arm("")
+
+    script = (
+        "import sys; from freshrank import Client;"
+        f"print(Client({client.settings.kafka!r}, {client.settings.prefix!r}).arm(1), *sys.modules)"
+    )
+    arm, *loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert arm == "b" and not {"faust", "numba", "torch"} & set(loaded)
+    client.close()
+    assert not client._assignment._thread.is_alive()
 
 
 def test_a_prefix_overrides_the_one_in_settings(client, prefix):

@@ -1,6 +1,8 @@
 """What stands on `scores` for idle users, with real processes and simulated events."""
 
+import json
 import shutil
+from collections import Counter
 from functools import partial
 
 import msgspec
@@ -64,3 +66,45 @@ def test_untrained_lists_and_removed_items_go_through_kills_and_a_lost_disk(depl
             deployment.start("worker", role="worker")
         deployment.wait_for(lambda item=item: not holders(item))
     assert len(standing(deployment)) == users
+    check_arms(deployment)
+
+
+def check_arms(deployment):
+    """The worker knows of them only from the trainer, and is down when they first appear."""
+
+    def by_user():
+        return {one.user: one for one in standing(deployment)}
+
+    def have_moved():
+        now, expected = by_user(), {user: deployment.client.arm(user) for user in before}
+        is_done = all((now[user].arm or "control") == arm for user, arm in expected.items())
+        return is_done and {*expected.values()} == {"control", "b", "nightly"} and now
+
+    before = by_user()
+    barred = Counter(e.item for one in before.values() for e in one.items).most_common(1)[0][0]
+    deployment.kill("worker")
+    deployment.stop_cleanly("trainer")
+    arms = {"b": {"lists": {"where": f"item.id <> '{barred}'"}, "share": 0.3}}
+    arms["nightly"] = {"external": True, "share": 0.3}
+    deployment.start("trainer", role="trainer", arms=json.dumps(arms))
+    deployment.wait_for(lambda: read_control(deployment.settings).trainer.assignment.serving)
+    deployment.start("worker", role="worker")
+    first = deployment.wait_for(have_moved)
+    for user, one in first.items():
+        asked = call(deployment.url("worker"), f"/users/{user}/scores").json
+        assert asked["arm"] == (one.arm or "control")
+        assert asked.get("external", False) == one.external == (not one.items)
+        assert one.external == (one.arm == "nightly")
+        assert one.arm != "b" or barred not in [entry.item for entry in one.items]
+        assert (one == before[user]) == (asked["arm"] == "control")
+    for stranger in map(str, range(10)):
+        arm = deployment.client.arm(stranger)
+        expected = {"user": stranger, "arm": arm, "external": arm == "nightly"}
+        assert call(deployment.url("worker"), f"/users/{stranger}/arm").json == expected
+
+    gone = next(one for one in first.values() if one.arm == "b").items[0].item
+    deployment.client.remove_item(gone)
+    deployment.wait_for(lambda: gone not in {e.item for o in by_user().values() for e in o.items})
+    assert {user: one.arm for user, one in by_user().items()} == {
+        user: one.arm for user, one in first.items()
+    }

@@ -11,7 +11,7 @@ from freshrank.core.serving.arm_scorers import ArmFailedError, ExternalScorer, G
 from freshrank.core.serving.list_request import DEFAULT, ListRequest
 from freshrank.core.serving.request_handler import RequestHandler
 from freshrank.core.serving.scorer import Scorer
-from freshrank.core.serving.split import Split
+from freshrank.core.serving.served_split import ServedSplit
 from freshrank.kernels.columns import take
 from freshrank.messages import Ranking
 from freshrank.schema.assignment import CONTROL_ARM
@@ -41,7 +41,7 @@ class Arms:
         self.follow()
 
     @property
-    def split(self) -> Split:
+    def split(self) -> ServedSplit:
         """It is another object whenever a user's arm, or an arm's settings, may have changed."""
         self.follow()
         return self._split
@@ -86,7 +86,7 @@ class Arms:
                 one.try_again()
         failing = [name for name, one in self._guarded.items() if one.fault]
         if (state := (assignment, self._scorers, failing)) != self._split_for:
-            self._split_for, self._split = state, Split(*state)
+            self._split_for, self._split = state, ServedSplit(*state)
 
     def catch_up(self) -> None:
         """Do now what the first list after a change to the model would have to."""
@@ -96,7 +96,7 @@ class Arms:
     def rank(
         self, users: Sequence[str], serving: ServingFeatures, request: ListRequest = DEFAULT
     ) -> list[Ranking]:
-        def rank(split: Split) -> list[Ranking]:
+        def rank(split: ServedSplit) -> list[Ranking]:
             if len(groups := split.by_user(users)) == 1:
                 return groups[0][0].rank(users, serving, request)
             made: dict[int, Ranking] = {}
@@ -115,7 +115,7 @@ class Arms:
     ) -> Answer:
         """`serving` has one row."""
 
-        def answer(split: Split) -> Answer:
+        def answer(split: ServedSplit) -> Answer:
             scorer = split.of(str(question.user))
             found = self._handler(scorer).answer(question, serving, explain=explain)
             return msgspec.structs.replace(found, arm=scorer.arm) if scorer.arm else found
@@ -127,7 +127,7 @@ class Arms:
         found = self._handler(scorer).similar(question, now_ms)
         return msgspec.structs.replace(found, arm=scorer.arm)
 
-    def _despite_failures(self, work: Callable[[Split], _Result]) -> _Result:
+    def _despite_failures(self, work: Callable[[ServedSplit], _Result]) -> _Result:
         """Each failure takes one arm out of the split, and the control has no guard."""
         while True:
             with suppress(ArmFailedError):

@@ -12,7 +12,7 @@ from freshrank.core.serving.arms import Arms
 from freshrank.core.serving.list_request import Breach, ListRequest
 from freshrank.core.serving.refreshing import Schedule, idle_until
 from freshrank.core.serving.scorer import Scorer
-from freshrank.core.serving.split import Split
+from freshrank.core.serving.served_split import ServedSplit
 from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.messages import Ranking
 from freshrank.schema.events import BEGINNING, NEVER, keys_of
@@ -212,7 +212,7 @@ class ListKeeper:
         lists["due"][rows] = self._schedule.last_until(lists["idle_since"][rows], until_ms)
         return np.asarray(lists["due"][rows])
 
-    def _follow(self) -> Split:
+    def _follow(self) -> ServedSplit:
         """Flag the lists whose users have moved, and those whose arm has other rules now."""
         before, split = self._split, self._arms().split
         if split is not before:
@@ -225,7 +225,7 @@ class ListKeeper:
                     self._suspect(self.index.live & (lists["arm"] == code), Flag.PERSONAL)
         return split
 
-    def _adopt(self, split: Split) -> None:
+    def _adopt(self, split: ServedSplit) -> None:
         self._split, rules = split, list(map(self._rules, split.scorers.values()))
         self._ages = any(one.max_age for one in rules)
         self._reads_user = any(one.reads_user for one in rules)

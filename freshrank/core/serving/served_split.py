@@ -11,7 +11,7 @@ from freshrank.schema.events import keys_of
 from freshrank.state.published import CONTROL_CODE, arm_code
 
 
-class Split:
+class ServedSplit:
     """An `Assignment` as this process can serve it. The control stands in for an arm that it can't.
 
     An arm is known by its `arm_code`, as in the index of published lists.
