@@ -218,6 +218,16 @@ def test_a_surfaces_lists_and_its_default_list_are_read_by_its_name(
         scores(user="ann", default=True)
 
 
+def test_the_scores_command_names_each_lists_arm(client, publish, capsys):
+    publish(client.topics.scores, "ann", msgspec.structs.replace(ranking("ann"), arm="b"))
+    publish(client.topics.scores, "bob", Ranking("bob", [], 1, 0, "nightly", external=True))
+    scores(client.settings.kafka, follow=False, prefix=client.settings.prefix)
+    assert sorted(capsys.readouterr().out.splitlines()) == [
+        "ann (arm b, model 1): a 0.400",
+        "bob (arm nightly, model 1): served by your own system",
+    ]
+
+
 def test_a_subscriber_misses_nothing_published_after_it_asked(client, publish):
     publish(client.topics.scores, "ann", ranking("ann", 1))
     fresh = client.scores("ann", from_start=False, timeout=30)

@@ -92,7 +92,7 @@ class QuestionCalls(calls.EventCalls):
         """The list that would now wait for this user on the surface's topic.
 
         A user who has none gets the default list, whose `user` is empty, or None while no item is
-        known. Lists are kept from the first call on.
+        known. An external arm's user always gets a marker. Lists are kept from the first call on.
 
         >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
         ...     learner.impression("ann", ["a", "b"], ts=0)

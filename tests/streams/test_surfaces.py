@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+from types import SimpleNamespace
 
 from freshrank.config.saving import with_changes
+from freshrank.schema.assignment import Assignment
 from freshrank.schema.queries import Recommend
 from freshrank.streams.admin.status import read_status
 from freshrank.streams.kafka.partitioning import partition_of
@@ -135,5 +137,38 @@ def test_items_age_in_a_partition_that_has_had_no_event(make_rig):
                 partition_of("ann", PARTITIONS), Recommend("ann"), explain=False
             )
             assert {one.item for one in answer.items} == {*rig.items_of("ann")} == {*ITEMS[1:]}
+
+    asyncio.run(work())
+
+
+def test_a_ranker_that_raises_in_a_round_costs_no_list_and_no_other_arm(make_rig):
+    arms = {"b": {"share": 0.3}, "bad": {"share": 0.3}}
+    rig = make_rig(arms=arms, surfaces={"rail": {"top_k": 2}})
+    split = Assignment(serving=list(arms)).with_shares(dict.fromkeys(arms, 0.3))
+    expected = {user: split.arm_of(user).replace("bad", "control") for user in USERS}
+    assert {*map(split.arm_of, USERS)} == {"control", *arms}
+    rail = rig.topics.scores_of("rail")
+
+    def are_named(arm_of):
+        lists = [(user, rig.lists.get(user), rig.others.get((rail, user))) for user in USERS]
+        return all(one and one["arm"] == arm_of(user) for user, *own in lists for one in own)
+
+    async def work():
+        async with rig.working(also=[rail]):
+            bundle = rig.worker._replica.bundle  # as a trainer's version would leave it
+            broken = SimpleNamespace(prescorer=None, predict=lambda _: 1 / 0)
+            for name, model in ("b", bundle.model), ("bad", broken):
+                bundle.arms[name] = bundle.with_ranker(rig.settings.of_arm(name), model)
+            bundle.assignment = split
+            for user in USERS:
+                rig.client.impression(user, ["seen"])
+            await rig.until(lambda: are_named(expected.get))
+            await rig.until(lambda: "arm bad raises Zero" in str(read_status(rig.settings).stalls))
+
+            written = len(rig.records)
+            bundle.assignment = Assignment(split.reserved, split.serving, promoted="b")
+            await rig.until(lambda: are_named(lambda _: "b"))
+            moved = [user for user in USERS if expected[user] != "b"]
+            assert sorted(user for _, user, _ in rig.records[written:]) == sorted(moved)
 
     asyncio.run(work())
