@@ -77,7 +77,7 @@ class SurfaceRules:
         """Each view that some of the users have, with their rows."""
         max_age, now_ms = self.surface.max_age, int(views.facts["ts"].max())
         is_plain, cached = not max_age and not self.variety, self._item_views.get
-        groups = [
+        groups: list[tuple[ItemView, Array]] = [
             (eligible if rule is True and is_plain else cached(rule, max_age, now_ms), rows)
             for rule, rows in self._by_rule(views)
         ]
