@@ -171,7 +171,8 @@ def test_a_bad_rule_is_refused_by_its_surface_and_its_part(bundle, where, said):
         scorer.check(ListRequest(where=where))
 
 
-def test_any_soup_of_sql_is_a_rule_or_is_refused(bundle):
+def test_any_soup_of_sql_is_a_rule_or_is_refused(bundle, monkeypatch):
+    monkeypatch.setattr(Catalogue, "has_met", lambda *_: True)  # so that no name looks misspelt
     words = (
         "item.a user.b context.c ( ) [ ] , . 1 2.5 1e 'x' = < >= <> + - * / % :: AND OR NOT IN IS "
     )
