@@ -199,6 +199,9 @@ def test_a_click_outage_is_not_learned(new_engine, model):
     assert calibration_by_half_minute(p_click, log, 4) == pytest.approx(1, abs=0.25)
     assert 8 < (log.height - tally.learned.impressions) / (30 * 60) < 10.5  # minutes
     assert tally.learned.events + tally.skipped["click_outage"] == log.height + heard["click"].sum()
+    feed = engine.trainer.measuring.figures(tally.experiments).feed
+    rates = [rate for rate in feed.history[0].rates["click"] if rate is not None]
+    assert (min(rates) > 0.05, feed.trends["click"].verdict) == (True, "steady")
 
 
 @pytest.mark.parametrize("every_s", [5, 300])

@@ -40,6 +40,13 @@ class Records(msgspec.Struct):
     splits: list[Assignment] = msgspec.field(default_factory=lambda: [Assignment()])
     trials: list[Trial] = []  # the oldest first, and only the last can be running
     totals: dict[str, Totals] = {}
+    is_deployed: bool = False
+
+    def deploy(self, now_ms: int) -> None:
+        """End a test that came with a warm start: these arms did not serve its log's users."""
+        if not self.is_deployed and (trial := self._running()):
+            trial.until_ms, trial.ended_by = max(now_ms, trial.since_ms), "the deployment began"
+        self.is_deployed = True
 
     def follow(
         self, split: Assignment, settings: Mapping[str, str], now_ms: int
@@ -58,8 +65,7 @@ class Records(msgspec.Struct):
         digests = {name: settings.get(name, "") for name in buckets}
         rivals = [name for name in buckets if name != CONTROL_ARM]
         new = Trial(0, now_ms, buckets, digests, len(rivals))
-        old = self.trials[-1] if self.trials and self.trials[-1].until_ms is None else None
-        if old:
+        if old := self._running():
             restart = _why_restart(old, new, split)
             gone = [name for name in old.buckets if name not in buckets]
             if not restart and not gone:
@@ -78,6 +84,9 @@ class Records(msgspec.Struct):
         new.slot = min(set(range(MAX_TESTS)) - {trial.slot for trial in self.trials})
         self.trials.append(new)
         return new, old
+
+    def _running(self) -> Trial | None:
+        return self.trials[-1] if self.trials and self.trials[-1].until_ms is None else None
 
 
 def buckets_by_arm(split: Assignment) -> dict[str, Spans]:

@@ -19,7 +19,7 @@ from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.admin import offset_ranges, topic_ids
 from freshrank.streams.kafka.connection import KafkaUnavailableError
 from freshrank.streams.topics.layout import Layout
-from freshrank.streams.topics.reports import announce
+from freshrank.streams.topics.reports import announce, now_ms
 from freshrank.streams.topics.trainer_report import CheckpointName, ReadPosition, TrainerReport
 from freshrank.streams.topics.versions import Version
 from freshrank.streams.trainer import rereading
@@ -99,6 +99,7 @@ class Recovery:
             report.checkpoints = [name.for_rollback_only() for name in report.checkpoints]
         report.topic_ids, bundle.version = self._ids, report.version  # versions only rise
         report.fingerprint = bundle.fingerprint
+        self._trainer.tally.experiments.deploy(now_ms())
         return Recovered(position, is_saved and not lost)
 
     def _survey(self) -> None:

@@ -121,7 +121,6 @@ def test_a_learner_reports_its_arms_and_keeps_a_finished_test(statuses):
 
 def test_status_says_it_in_words(statuses):
     running, promoted = ("\n".join(experiment_lines(status)) for status in statuses)
-    print(running, promoted)
     assert re.search(r"click +2\d(\.\d)?%, steady: ", running)
     assert re.search(r"arm old +external, 20% of users", running)
     assert re.search(

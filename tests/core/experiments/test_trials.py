@@ -112,6 +112,17 @@ def test_only_a_change_to_an_arm_with_users_restarts_its_test(meter):
         assert finished.results == meter.tests[0].results
 
 
+def test_a_warm_start_keeps_its_log_out_of_the_live_test(meter):
+    meter.split(0, b=0.5)
+    meter.show(1, 0.2)
+    for at in (5, 9):  # the second start is a plain restart
+        meter.records.deploy(1000 * at)
+        meter = meter.restarted(at, arms=ARMS)
+    running, finished = meter.tests
+    assert (running.since_ms, running.results["b"].impressions) == (5000, 0)
+    assert finished.ended_by == "the deployment began"
+
+
 def test_a_kind_that_is_added_or_stops_is_measured_only_where_it_is_known(meter):
     meter.split(0, b=0.5)
     meter.show(1, 0.2)
