@@ -80,15 +80,15 @@ def check_arms(deployment):
         is_done = all((now[user].arm or "control") == arm for user, arm in expected.items())
         return is_done and {*expected.values()} == {"control", "b", "nightly"} and now
 
+    deployment.kill("worker")
     before = by_user()
     barred = Counter(e.item for one in before.values() for e in one.items).most_common(1)[0][0]
-    deployment.kill("worker")
     deployment.stop_cleanly("trainer")
     arms = {"b": {"lists": {"where": f"item.id <> '{barred}'"}, "share": 0.3}}
     arms["nightly"] = {"external": True, "share": 0.3}
     deployment.start("trainer", role="trainer", arms=json.dumps(arms))
     deployment.wait_for(lambda: read_control(deployment.settings).trainer.assignment.serving)
-    deployment.start("worker", role="worker")
+    deployment.start("worker", role="worker", list_refresh_rate=0)  # so that no list comes due
     first = deployment.wait_for(have_moved)
     for user, one in first.items():
         asked = call(deployment.url("worker"), f"/users/{user}/scores").json
