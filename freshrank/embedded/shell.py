@@ -129,7 +129,7 @@ class Embedded:
         a stop wherever lists come due."""
         if self.inbox.rows:
             for shown in self.inbox.waiting.impressions[-SAMPLE:]:
-                self.values.add("context", (shown.user, shown.ts), shown.context or {})
+                self.values.add("context", (shown.user, shown.ts), shown)
             for events in self.inbox.pop():
                 events.rows["at"] = events.rows["ts"].clip(min=self.clock)
                 self.apply(events, int(events.rows["at"][-1]))

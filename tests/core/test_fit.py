@@ -169,6 +169,14 @@ def test_a_slates_features_are_judged_with_its_context(form):
         assert list(map(msgspec.structs.astuple, recent.lookalikes(at_once=True))) == expected
 
 
+def test_a_learner_judges_the_features_that_it_is_sent(learner):
+    for n in range(10):
+        learner.impression("ann", [{"item": "a", "features": {"score": f"0.{n}"}}], ts=START_MS + n)
+    learner.advance()
+    (quoted,) = learner.status().misfits
+    assert quoted.startswith("The shown items' feature 'score' holds what look like numbers")
+
+
 def test_learning_a_log_gives_exact_shares_and_an_example_of_each_side(learner, caplog):
     rows = [("impression", f"u{n % 10}", str(100 + n), START_MS + 1000 * n) for n in range(40)]
     rows += [("click", user, f"{item}.0", ts + 1) for _, user, item, ts in rows[:3]]
