@@ -118,6 +118,7 @@ async def test_counts_go_on_exactly_from_a_stale_or_damaged_disk_and_while_pause
     report = await sessions.start()
     assert (report.tally, report.open_impressions) == (before.tally, before.open_impressions)
     assert report.open_impressions > 50
+    assert report.measured == before.measured and report.measured.feed.rates
     assert await sessions.served() == served
     assert [bool(name.cursors) for name in report.checkpoints] == [False, True]  # the first is kept
 
