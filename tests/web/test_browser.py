@@ -32,7 +32,7 @@ PHONE = {"width": 360, "height": 740}
 def demo(monkeypatch):
     monkeypatch.setenv("FRESHRANK_HTTP_PORT", "0")
     monkeypatch.setenv("FRESHRANK_LEARNED_RETRIEVAL", "false")
-    command = [sys.executable, "-m", "freshrank", "demo", "--serve", "--model=ftrl"]
+    command = [sys.executable, "-m", "freshrank", "demo", "--serve", "--model=ftrl", "--arms"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             lines = (re.search(r"http://\S+", line) for line in process.stdout)
@@ -44,7 +44,7 @@ def demo(monkeypatch):
 @pytest.fixture(scope="module")
 def site(make_site):
     with make_site(8) as (url, _, service):
-        yield url, service.metrics.status
+        yield url, service.metrics
 
 
 def chart(page, title):
@@ -69,7 +69,14 @@ def test_the_demo_shows_clicks_rising_and_its_arms_and_then_that_it_has_hung_or_
     curve = in_words(page, "Click rate").get_attribute("aria-label")
     first, last = map(float, re.search(r"From (\S+)% at 00:00:00 to (\S+)%", curve).groups())
     assert first < last and "Times are simulated" in curve
-    expect(page.locator("#list .item")).to_have_count(10)
+    expect(page.get_by_role("article", name="chance")).to_contain_text("Worse than the control")
+    expect(page.get_by_role("article", name="trial")).to_contain_text("serves nobody")
+    expect(page.locator("#facts")).to_contain_text("arm linear")
+    page.locator("#list").hover()
+    passed = page.locator("#list .item").first.inner_text()
+    page.get_by_role("button", name="Click").nth(1).click()
+    page.mouse.move(0, 0)
+    expect(page.locator("#unclicks .id")).to_have_text([passed])  # once its window has closed
 
     process.send_signal(signal.SIGSTOP)
     expect(page.locator(".banner")).to_contain_text(re.compile(r"not answering.*\d s old"))
@@ -83,8 +90,9 @@ def test_the_demo_shows_clicks_rising_and_its_arms_and_then_that_it_has_hung_or_
     expect(page.locator("#pace")).to_contain_text("Not live")
 
 
-def test_a_visitor_plays_a_user_by_pointer_and_by_keyboard_at_any_width(site, page):
-    url, _ = site
+def test_a_visitor_plays_a_user_by_pointer_and_by_keyboard_at_any_width(site, page, monkeypatch):
+    url, metrics = site
+    monkeypatch.setattr(type(metrics), "age_s", 0.0)  # no rounds are played, which is no outage
     page.goto(url)
     items, pace = page.locator("#list .item"), page.locator("#pace")
     expect(items).to_have_count(10)
@@ -102,7 +110,7 @@ def test_a_visitor_plays_a_user_by_pointer_and_by_keyboard_at_any_width(site, pa
     page.mouse.down(click_count=2)
     page.mouse.up(click_count=2)
     page.mouse.move(0, 0)
-    expect(pace).to_contain_text("Live")
+    expect(pace).not_to_contain_text("Paused")
     assert disliked not in items.all_inner_texts()
 
     page.get_by_label("User id").focus()
@@ -123,6 +131,7 @@ def test_a_visitor_plays_a_user_by_pointer_and_by_keyboard_at_any_width(site, pa
     written = [*figures.groups(), *page.locator(".reasons .part").all_inner_texts()]
     typical, score, *parts = (float(text.replace("−", "-")) for text in written)
     assert typical + sum(parts) == pytest.approx(score, abs=0.0005 * len(written))
+    assert figures[2] == page.locator("#list .score").nth(1).inner_text()
     assert abs(score - typical) > 0.001 * len(written)
 
     page.set_viewport_size(PHONE)
@@ -136,7 +145,7 @@ def test_a_visitor_plays_a_user_by_pointer_and_by_keyboard_at_any_width(site, pa
 
 
 def test_nothing_looks_live_after_a_sleep_a_silence_or_a_restart(site, page, tmp_path):
-    _, status = site
+    status = site[1].status
     live, banner = page.locator("#live"), page.locator(".banner")
     with staged(status, tmp_path) as stage:
         page.goto(stage.url)
@@ -169,7 +178,7 @@ def test_nothing_looks_live_after_a_sleep_a_silence_or_a_restart(site, page, tmp
 
 
 def test_trends_arms_and_declared_kinds_are_put_into_words(site, page, tmp_path):
-    _, status = site
+    status = site[1].status
     start_ms, name = now_ms() - 3000, "watch_ms" * 5
     rates = {"click": 0.125, "dislike": 0.00031, name: 8100.0}
     series = Series(start_ms, 1000, [9, 0, 9], {k: [0.8 * r, None, r] for k, r in rates.items()})

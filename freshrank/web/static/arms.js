@@ -112,7 +112,7 @@ export function drawArms({ arms, tests, feed, simulated }) {
   });
   const at = (ms) => (ms > 0 ? moment(ms, simulated) : "the start");
   const note = test && [
-    isRunning ? `This test began at ${at(test.since_ms)}.` : `No test is running. These rates are from the last, which ran from ${at(test.since_ms)} until ${test.ended_by} at ${at(test.until_ms)}.`,
+    isRunning ? `This test has run since ${at(test.since_ms)}.` : `No test is running. These rates are from the last, which ran from ${at(test.since_ms)} until ${test.ended_by} at ${at(test.until_ms)}.`,
     `A bar is the interval of the difference from the control, on a scale from ${relative(-reach)} to ${relative(reach)}. It holds however often you look.`,
   ];
   fill(byId("arm-list"), arms.length ? [...cards, note && element("p.faint.note", {}, note.join(" "))] : [none(simulated)]);

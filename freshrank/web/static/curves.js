@@ -30,7 +30,7 @@ export class Curves {
 
   /** What the trainer reports, at the time of its report. `values` also gets the unbroken run before. */
   ofTrainer(values, patienceMs) {
-    let newest = 0;
+    let newest = this.#points[0]?.at_ms - patienceMs; // a long dead trainer's report would stretch the axis
     const reports = this.#points.filter(({ reported_ms }) => reported_ms > newest && (newest = reported_ms));
     const isBreak = (one, next) => one.process !== next.process || next.reported_ms - one.reported_ms > patienceMs;
     let began = 0;

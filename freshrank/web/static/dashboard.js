@@ -6,7 +6,7 @@ import { Curves, FRESH_MS } from "./curves.js";
 import { drawFeed } from "./feed.js";
 import { age, count } from "./format.js";
 import { drawHealth } from "./health.js";
-import { play } from "./inspector.js";
+import { noteServer, play } from "./inspector.js";
 import { byId, element, fill, json, pill } from "./page.js";
 import { problems } from "./problems.js";
 import { drawQuality } from "./quality.js";
@@ -43,7 +43,8 @@ function draw() {
   // The server's clock, which need not agree with this computer's.
   const now = status.at_ms + (status.simulated && isLive ? 0 : ageMs);
   const reportedMs = status.trainer_reported_ms;
-  const isTrained = isLive && status.live_trainer && status.at_ms - reportedMs <= patienceMs;
+  const hasTrainer = status.live_trainer && status.at_ms - reportedMs <= patienceMs;
+  const isTrained = isLive && hasTrainer;
 
   const cause = trouble ?? (since() > FRESH_MS ? "The server is not answering." : status.simulated ? "The simulation is behind." : "The server cannot read Kafka.");
   fill(byId("live"), [isLive ? pill(isTrained ? "good" : "warn", isTrained ? "Live" : "Partly live") : pill("bad", "Not live")]);
@@ -53,13 +54,15 @@ function draw() {
   document.title = isLive ? "freshrank" : "Not live · freshrank";
   document.body.classList.toggle("simulated", status.simulated);
   markAge(".from-server", !isLive && `${age(ageMs)} old`);
-  markAge(".from-trainer", !isTrained && (reportedMs ? `the trainer's last report is ${age(now - reportedMs)} old` : "no trainer has reported"));
+  const whose = hasTrainer ? "" : "the trainer's last report is ";
+  markAge(".from-trainer", !isTrained && (reportedMs ? `${whose}${age(now - reportedMs)} old` : "no trainer has reported"));
 
   const reading = { now, patienceMs, windowMs };
   drawFeed(status, { ...reading, isLive: isTrained });
   drawArms(status);
   drawHealth(status, curves, { ...reading, isLive });
   drawQuality(status, curves, reading);
+  noteServer(isLive);
   if (status.simulated) play();
 }
 

@@ -34,11 +34,11 @@ function basis(feed, simulated, quietMs) {
   const first = whole?.rates.click?.findIndex((rate) => rate !== null) ?? -1;
   if (first < 0 || feed.rates.click === undefined) return ["An impression counts here once its window has closed."];
   const [span, { format }] = [duration(feed.span_ms / 1000), kindOf("click", feed)];
-  const [began, last] = [moment(whole.start_ms + first * whole.step_ms, simulated), `the last ${span}${simulated ? " of simulated time" : ""}`];
+  const [began, last] = [moment(whole.start_ms + first * whole.step_ms, simulated), `The last ${span}${simulated ? " of simulated time" : ""}`];
   return [
     quietMs && element("b.warn", {}, `The newest impression here was shown ${age(quietMs)} ago. `),
-    `The click rate was ${format(whole.rates.click[first])} at ${began}, and ${format(feed.rates.click)} over ${last}. `,
-    leading(feed).isOverall ? "The changes compare that stretch with the first tenth of the feed's life." : "The changes compare that stretch with the one before.",
+    `${last}, against ${leading(feed).isOverall ? "the first tenth of the feed's life" : "as long before"}. `,
+    `Since ${began}, the click rate has gone from ${format(whole.rates.click[first])} to ${format(feed.rates.click)}.`,
   ];
 }
 
@@ -49,7 +49,7 @@ function rows({ start_ms, step_ms, rates }, name, until) {
 }
 
 function trend(found) {
-  if (!found || found.verdict === "too early") return pill("faint", "too little for a trend");
+  if (!found || found.verdict === "too early") return pill("faint", "no clear trend yet");
   const words = { rising: "▲", falling: "▼", steady: "no clear change:" }[found.verdict];
   const amount = found.change === null ? "from none" : relative(found.change);
   return element("span", {}, pill(toneOf(found), `${words} ${amount}`), found.low !== null && element("small", {}, interval(found)));

@@ -21,6 +21,7 @@ let opened = null; // the item whose explanation is showing
 let reasons = null; // that explanation, as a function that draws it
 let sinceRead = null;
 let trouble = null;
+let isServerLive = true;
 let asked = 0;
 let answered = 0;
 
@@ -76,8 +77,8 @@ function whyStill() {
 function drawAge() {
   const ms = sinceRead?.();
   const still = whyStill();
-  const isStale = Boolean(trouble) || ms > STALE_MS;
-  const words = still && !trouble ? `Paused ${still}` : isStale ? "Not live" : "Live";
+  const isCutOff = trouble || !isServerLive;
+  const words = still && !isCutOff ? `Paused ${still}` : isCutOff || ms > STALE_MS ? "Not live" : "Live";
   fill(byId("pace"), [sinceRead && pill(words === "Live" ? "good" : "warn", `${words} · read ${age(ms)} ago`)]);
   fill(byId("trouble"), [trouble]);
   byId("inspector").classList.toggle("stale", words === "Not live");
@@ -138,6 +139,11 @@ function inspect(name) {
   [user, entries, opened, sinceRead, trouble, byId("user").value] = [name, [], null, null, null, name];
   for (const part of ["facts", "list", "sequences"]) fill(byId(part), []);
   read();
+}
+
+export function noteServer(isLive) {
+  isServerLive = isLive;
+  drawAge();
 }
 
 export function play() {
