@@ -45,7 +45,7 @@ def print_figures(model: str, result: Figures) -> None:
         if table.row_count:
             out.print(table)
     slates = {name: own.slates for name, own in kinds.items() if isinstance(own, Quality)}
-    out.print(f"Slates (rows of one user and time) with both labels: {counts(slates)}")
+    out.print(f"Slates with both labels: {counts(slates)}")
     out.print("AUC spans users and times, so knowing who clicks, and when, raises it too.")
     shares = result.items_with_attributes, result.users_with_attributes
     out.print(f"Attributes: {with_attributes(*shares)}")
@@ -63,7 +63,7 @@ def print_comparison(comparison: Comparison) -> None:
     for label, results in comparison.by_label().items():
         for table in tables(label, results, comparison.has_positions):
             out.print(f"\n{table.title}", style="bold", soft_wrap=True)
-            out.print(textwrap.fill(table.size, _WIDTH))
+            out.print(_wrapped(table.size))
             lines = [table.headings, *table.rows]
             longest = [max(map(len, column)) for column in zip(*lines, strict=True)]
             widths = list(map(max, longest, _COLUMN_WIDTHS))
@@ -72,9 +72,14 @@ def print_comparison(comparison: Comparison) -> None:
     out.print()
     for name, description in contenders(comparison).items():
         _print_entry(name, description)
-    out.print("\n" + "\n".join(notes(comparison)), width=_WIDTH)
+    out.print("\n" + "\n".join(map(_wrapped, notes(comparison))))
 
 
 def _print_entry(heading: str, text: str) -> None:
-    out.print(printable(heading), style="bold", width=_WIDTH)
-    out.print(textwrap.fill(printable(text), _WIDTH, initial_indent="  ", subsequent_indent="  "))
+    out.print(_wrapped(heading), style="bold")
+    out.print(_wrapped(text, "  "))
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    lines = textwrap.wrap(printable(text), _WIDTH - len(indent), break_on_hyphens=False)
+    return "\n".join(indent + line for line in lines)

@@ -22,9 +22,9 @@ def first_alike(one: Array, other: Array) -> Array:
     return found
 
 
-def in_slates(firsts: Array) -> Array:
-    """The rows that are not alone in their slate, given `first_alike`."""
-    return np.flatnonzero(np.bincount(firsts)[firsts] > 1)
+def in_slates(slates: Array) -> Array:
+    """The rows that are not alone in their slate, given a number for each row's slate."""
+    return np.flatnonzero(np.bincount(slates)[slates] > 1)
 
 
 class SlateScorer:

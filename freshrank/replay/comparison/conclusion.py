@@ -16,6 +16,8 @@ from freshrank.replay.comparison.tables import (
     title_of,
 )
 
+_LEAST_IN_SLATES = 0.1  # of the rows; fewer are coincidences, which cannot speak for the log
+
 
 class Finding(NamedTuple):
     """A verdict, and the figures behind it."""
@@ -49,6 +51,7 @@ def _deciding(results: Results, group: Group) -> list[str]:
     if results.numeric:
         return ["rmse"]
     has_slates = group.figure(next(iter(group.contenders)), "slate_auc").margin is not None
+    has_slates &= group.rows_in_slates >= _LEAST_IN_SLATES * group.rows
     return ["slate_auc", "log_loss"] if has_slates else ["log_loss"]
 
 
@@ -98,12 +101,12 @@ def _against_baseline(comparison: Comparison, baseline: Baseline) -> Finding:
         loser = chosen if first.winner == BASELINE else BASELINE
         verdict = f"{_name(first.winner)} {skill} better than {_name(loser)}"
     else:
-        verdict = f"{_name(chosen)} {skill} about as well as your baseline"
+        verdict = f"Neither {_name(chosen)} nor your baseline {skill} clearly better"
     if figure != "auc" and later.winner and later.winner != first.winner:
         verdict += f", but {_name(later.winner)} is ahead in the second half"
 
     if figure != "slate_auc":
-        said.append("The log has too few slates, rows of one user and time, to compare the order")
+        said.append("Too little of the log is in slates, rows of one user and time, to judge order")
     said.append(first.evidence)
     if later.is_known:
         said.append(f"In the second half, after time to learn, {later.evidence}")
@@ -135,7 +138,9 @@ def _best(chosen: str, title: str, results: Results) -> Iterator[Finding]:
         if duel.winner:
             verdict = f"{_name(duel.winner)} is best at {skill}"
         elif duel.is_known:
-            verdict = f"{_name(lead.best)} and {_name(lead.second)} tie for best at {skill}"
+            verdict = (
+                f"{_name(lead.best)} and {_name(lead.second)} lead at {skill}, too close to call"
+            )
         else:
             verdict = f"too little data to say who is best at {skill}"
         said = [duel.evidence]

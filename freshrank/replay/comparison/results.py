@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from freshrank.embedded.slate_quality import slate_figures
+from freshrank.embedded.slate_scoring import in_slates
 from freshrank.kernels.columns import Array
 from freshrank.kernels.quality import CalibrationBin
 from freshrank.replay.comparison.bootstrap import (
@@ -74,12 +75,14 @@ class Lead:
 class Group:
     """Some of the rows, and how each contender that predicted them all did.
 
-    `mean` is that of their labels, and `slates` counts those that have both labels.
+    `mean` is that of their labels. `rows_in_slates` counts those that share their user and time
+    with another, and `slates` the slates that have both labels.
     """
 
     rows: int
     users: int
     positives: int
+    rows_in_slates: int
     slates: int
     mean: float | None
     contenders: dict[str, Standing | MeanStanding]
@@ -225,7 +228,8 @@ def _group(
             best, second = ranking[:2]
             leads[figure] = Lead(best, second, estimated(figure, rivals[best] - rivals[second]))
     mean = float(y.mean(dtype=np.float64)) if len(y) else None
-    return Group(len(y), users, int(np.count_nonzero(y)), len(owners), mean, standings, leads)
+    sizes = len(y), users, int(np.count_nonzero(y)), len(in_slates(slate)), len(owners)
+    return Group(*sizes, mean, standings, leads)
 
 
 def in_order(values: dict[str, float | None], figure: str) -> list[str]:

@@ -144,11 +144,12 @@ def test_the_conclusion_opens_with_the_winner(scores, verdict, remark):
 
 def test_a_gap_within_noise_is_no_win():
     own = run().ranked["ftrl"][:, 0] + NOISE / 1000
-    assert said(against(own))[0].startswith("ftrl orders slates about as well as your baseline.")
+    assert said(against(own))[0].startswith("Neither ftrl nor your baseline orders slates clearly")
 
 
 def test_without_slates_log_loss_decides_and_auc_never_does():
-    rows = LOG.with_columns(pl.col("ts") + pl.col("position"))
+    is_apart = pl.int_range(pl.len()) >= 150  # and a few slates do not speak for the rest
+    rows = LOG.with_columns(pl.col("ts") + pl.col("position") * is_apart)
     assert said(against("chance", rows))[0].startswith("Your baseline predicts clicks better")
     first = said(against(NOISE * 10, rows))[0]
     assert first.startswith("This log cannot show") and "AUC is weak evidence" in first
