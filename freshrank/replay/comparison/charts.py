@@ -78,11 +78,13 @@ class Chart(NamedTuple):
 
 def learning_chart(figure: str, curves: Curves, rows: int, frozen_at: int | None) -> Chart:
     heights = [y for curve in curves.values() for _, y in curve]
-    x = Axis.covering("rows shown", [0, rows], (FRAME.left, FRAME.right), least_step=1)
+    unit, title = (1, "rows shown") if rows < 500_000 else (10**6, "millions of rows shown")
+    curves = {name: [(at / unit, y) for at, y in curve] for name, curve in curves.items()}
+    x = Axis.covering(title, [0, rows / unit], (FRAME.left, FRAME.right), least_step=1 / unit)
     y = Axis.covering(figure, heights, (FRAME.bottom, FRAME.top))
     guide = None
     if frozen_at is not None:
-        at = x.pixel_of(frozen_at)
+        at = x.pixel_of(frozen_at / unit)
         guide = Guide("frozen from here", (at, FRAME.bottom), (at, FRAME.top))
     return Chart(f"Along the log: {figure}", x, y, _in_pixels(curves, x, y), guide)
 

@@ -1,12 +1,13 @@
 """What a comparison shows, in plain words, whoever has won."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from freshrank.replay.comparison.bootstrap import Estimate
-from freshrank.replay.comparison.contenders import BASELINE, FROZEN, NIGHTLY
+from freshrank.replay.comparison.contenders import BASELINE, FROZEN, NIGHTLY, POPULARITY, RIVER
 from freshrank.replay.comparison.logged_scores import Baseline
-from freshrank.replay.comparison.results import BETTER, Comparison, Group, Results
+from freshrank.replay.comparison.results import BETTER, Comparison, Group, Results, in_order
 from freshrank.replay.comparison.tables import (
     FIGURES,
     counted,
@@ -17,6 +18,12 @@ from freshrank.replay.comparison.tables import (
 )
 
 _LEAST_IN_SLATES = 0.1  # of the rows; fewer are coincidences, which cannot speak for the log
+_PLAIN = RIVER, POPULARITY  # what a team could run with no freshrank
+_GLOSSES = {
+    "slate AUC": "how often a slate's positive is put above its negative",
+    "log-loss": "lower is better",
+    "RMSE": "lower is better",
+}
 
 
 class Finding(NamedTuple):
@@ -43,7 +50,18 @@ def conclusion(comparison: Comparison) -> list[Finding]:
             found += _best(comparison.chosen, title_of(label), results)
     if comparison.baseline or FROZEN in clicks.learning:
         found.append(_freshness(comparison.chosen, clicks))
-    return found
+    return list(_glossed(found))
+
+
+def _glossed(findings: list[Finding]) -> Iterator[Finding]:
+    """Say what each figure is where it first comes up."""
+    glosses = dict(_GLOSSES)
+    for verdict, evidence in findings:
+        for name, gloss in list(glosses.items()):
+            evidence, found = re.subn(f"(?i)({name}) is", rf"\1 ({gloss}) is", evidence, count=1)
+            if found:
+                del glosses[name]
+        yield Finding(verdict, evidence)
 
 
 def _deciding(results: Results, group: Group) -> list[str]:
@@ -146,6 +164,9 @@ def _best(chosen: str, title: str, results: Results) -> Iterator[Finding]:
         said = [duel.evidence]
         if chosen not in (lead.best, lead.second):
             said.append(_versus(group, figure, chosen, lead.best).evidence)
+        plain = {x: group.figure(x, figure).value for x in group.contenders if x in _PLAIN}
+        for rival in set(in_order(plain, figure)[:1]) - {lead.best, lead.second}:
+            said.append(_versus(group, figure, chosen, rival).evidence)
         yield Finding(f"{title}: {verdict}.", " ".join(map(_sentence, said)))
 
 

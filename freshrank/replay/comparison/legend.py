@@ -16,7 +16,8 @@ _DESCRIPTIONS = {
     FROZEN: "{chosen} with its learning stopped at the middle row, while user histories go on. "
     "Judge it on the second half: on the first, the two are the same.",
     NIGHTLY: "{chosen} with its weights and item counts refreshed only every 24 hours, while user "
-    "histories go on. It has no model on the first day, so it is in no table that has those rows.",
+    "histories go on. It has no model on the first day, so it is in no table that has those rows. "
+    "A ranker built to be refreshed nightly may lean less on fresh counts, and do better.",
 }
 
 

@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 from typer.testing import CliRunner
 
+from freshrank import Learner
 from freshrank.cli import app
 from freshrank.errors import FreshrankError
 from tests.simulated_log import simulated_log, simulated_slates
@@ -57,6 +58,26 @@ def test_the_terminal_the_json_and_the_page_give_the_same_figures():
         assert sorted((float(value), float(margin)) for value, margin in pairs) == expected
         for caveat in ("Judge it on the second half", "all but baseline and popularity know the"):
             assert caveat in " ".join(text.split())
+
+
+def test_a_warm_model_meets_the_baseline_of_an_event_logs_lists_and_is_kept():
+    rows = simulated_slates(200, gap_ms=2_000_000)
+    rows[:500].write_csv("earlier.csv")
+    shown = rows[500:].group_by("user", "ts", maintain_order=True).agg("truth", items="item")
+    clicks = rows[500:].filter(click=1).select("user", "item", pl.col("ts") + 1)
+    events = [shown.with_columns(type=pl.lit("slate")), clicks.with_columns(type=pl.lit("click"))]
+    pl.concat(events, how="diagonal").write_ndjson("later.jsonl")
+    replay("earlier.csv", "--state", "state")
+    summary = json.loads(replay("later.jsonl", "--state", "state", "--baseline", "truth", "--json"))
+
+    groups = summary["comparison"]["click"]["groups"]
+    assert list(groups["after_first_day"]["contenders"]) == ["ftrl", "nightly", "baseline"]
+    ours, theirs = groups["all"]["contenders"].values()
+    assert ours["slate_auc"]["value"] == pytest.approx(summary["click"]["slate_auc"])
+    assert ours["ndcg"]["value"] == pytest.approx(summary["click"]["ndcg"])
+    assert theirs["slate_auc"]["value"] > 0.6
+    with Learner.load("state") as learner:
+        assert learner.status().learned.impressions == 1000
 
 
 def test_a_report_alone_has_only_the_chosen_model_and_keeps_names_as_text():

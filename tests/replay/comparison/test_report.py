@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from freshrank.replay.comparison.charts import FRAME, Axis, calibration_chart
+from freshrank.replay.comparison.charts import FRAME, Axis, calibration_chart, learning_chart
 from freshrank.replay.comparison.contest import Outcome
 from freshrank.replay.comparison.report import render
 from freshrank.replay.comparison.results import judge
@@ -116,6 +116,13 @@ def test_the_learning_curve_covers_each_row_once_and_breaks_at_the_middle(compar
 )
 def test_an_axis_covers_its_values_with_round_ticks(values, ticks):
     assert [text for _, text in Axis.covering("", values, (0, 100)).ticks] == ticks
+
+
+def test_a_long_log_is_counted_in_millions_so_that_its_ticks_fit():
+    chart = learning_chart("AUC", {"model": [(10**7, 0.5)]}, 10**7, frozen_at=5 * 10**6)
+    assert [text for _, text in chart.x.ticks] == ["0", "2", "4", "6", "8", "10"]
+    assert chart.lines["model"][0][0] == FRAME.right
+    assert chart.guide.start[0] == (FRAME.left + FRAME.right) / 2
 
 
 def test_a_point_is_placed_with_the_prediction_across_and_the_rate_upwards():
