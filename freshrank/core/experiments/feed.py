@@ -79,7 +79,7 @@ class FeedHistory:
         """[heads, bins, groups, 3], the oldest bin first."""
         rings = self._counts.values.reshape(len(self._heads), len(_STEPS_MS), _BINS, _GROUPS, 3)
         order = (self._newest.values[0] // step + 1 + np.arange(_BINS)) % _BINS
-        return rings[:, _STEPS_MS.index(step)].take(order, axis=1)
+        return np.asarray(rings[:, _STEPS_MS.index(step)].take(order, axis=1))
 
     def _cycles(self, age_ms: int) -> tuple[int, Array, Array] | None:
         """A week or a day once there are two, since users keep to both, with [heads, groups, 3]

@@ -100,7 +100,7 @@ def _why_restart(old: Trial, new: Trial, split: Assignment) -> str:
     if split.promoted:
         return f"{split.promoted} was promoted"
     for name, spans in new.buckets.items():
-        if name != CONTROL_ARM and name not in old.buckets:
+        if name not in old.buckets:
             return f"{name} began to take users"
         if name != CONTROL_ARM and spans != old.buckets[name]:
             return f"the share of {name} changed"

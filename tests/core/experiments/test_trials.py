@@ -101,6 +101,17 @@ def test_an_arm_that_drops_out_leaves_the_others_test_running(meter):
     )
 
 
+def test_arms_that_leave_the_control_no_users_are_compared_with_nothing(meter):
+    meter.split(0, b=0.5, c=0.5)
+    meter.show(1, 1)
+    meter.split(5, b=0.5)
+    finished = meter.tests[1]
+    assert [(own.rates["click"], own.differences) for own in finished.results.values()] == [
+        (1, {})
+    ] * 2
+    assert finished.ended_by == "control began to take users"
+
+
 def test_only_a_change_to_an_arm_with_users_restarts_its_test(meter):
     meter.split(0, b=0.5)
     meter.show(1, 0.2)
