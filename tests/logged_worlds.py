@@ -7,6 +7,7 @@ positions are looked at less.
 import numpy as np
 import polars as pl
 
+from freshrank import Learner
 from freshrank.config import load_settings
 from freshrank.replay.evaluation.run import Question, evaluate, read_for
 from freshrank.schema.events import keys_of
@@ -15,6 +16,7 @@ from tests.simulated_log import START_MS
 SIZE = 6
 ATTENTION = 1 / (1 + np.arange(SIZE)) ** 0.6
 SETTINGS = {"model": "ftrl", "window": "2s", "feedback_delay": "1s", "lists": {"clicked_for": "0s"}}
+SERVING = SETTINGS | {"top_k": SIZE, "explore_share": 0.5, "learned_retrieval": False}
 
 
 class World:
@@ -90,12 +92,35 @@ def explored(world, share=0.3):
     return world.log(np.where(is_drawn, draws, own), np.where(is_drawn, chance, np.nan))
 
 
+def served(world, learner=None):
+    """freshrank's own lists, which are sent back to it as they were published."""
+    rows = []
+    with learner or Learner(**SERVING) as learner:
+        for name in world.names:
+            learner.item(name)
+        for number, user in enumerate(world.user):
+            ts, listed = START_MS + 1000 * number, learner.recommend(user).items
+            learner.impression(user, listed, ts=ts, id=number)
+            for at, entry in enumerate(listed):
+                click = (
+                    world.random.random() < world.chance[user, int(entry.item[1:])] * ATTENTION[at]
+                )
+                rows.append((int(user), entry.item, ts, int(click), at, entry.propensity))
+                if click:
+                    learner.click(user, entry.item, ts=ts + 500, impression=number)
+            if number % 10 == 0:
+                learner.advance()
+    columns = ["user", "item", "ts", "click", "position", "propensity"]
+    return pl.DataFrame(rows, columns, orient="row", infer_schema_length=None)
+
+
 # Each logger, and the slates in one of its logs.
 LOGGERS = {
     "shuffled": (shuffled, 2000),
     "reordered": (reordered, 2000),
     "drawn": (drawn, 5000),
     "explored": (explored, 2000),
+    "served": (served, 1200),
 }
 
 
@@ -112,7 +137,7 @@ def trial(logger, seed):
     make, slates = LOGGERS[logger]
     log = make(world := World(seed, slates))
     found, lists, design = evaluated(log)
-    assert found.design == logger
+    assert found.design == ("explored" if logger == "served" else logger)
     outcomes = {}
     for name, choices in lists.choices.items():
         truth, logged = (

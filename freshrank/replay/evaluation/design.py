@@ -118,7 +118,8 @@ def _is_uniform(slates: Slates) -> bool:
 def _widest(slates: Slates) -> Among:
     """The mean of 1 / propensity is the number of items that could have taken a position."""
     could = (1 / slates.propensity).mean()
-    return "catalogue" if could > _MORE_THAN_SHOWN * slates.size.mean() else "slate"
+    is_wider = slates.size.max() == 1 or could > _MORE_THAN_SHOWN * slates.size.mean()
+    return "catalogue" if is_wider else "slate"
 
 
 def _check_shuffled(slates: Slates) -> None:

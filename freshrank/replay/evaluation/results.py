@@ -97,7 +97,9 @@ class _Judge:
             if at == CLICK_HEAD or lists.feedback[:, at].any()
         }
         is_top = judged & (slates.place < design.top)
-        self._sample = Sample(slates.user, slates.place, is_top)
+        # A logged position may be any number, and only freshrank's lists need those below the top.
+        place = slates.place if design.kind == "explored" else slates.place.clip(max=design.top)
+        self._sample = Sample(slates.user, place, is_top)
         self.users = len(np.unique(slates.user[is_top]))
         if design.kind == "explored":
             explored, clicks = np.flatnonzero(~np.isnan(slates.propensity)), lists.feedback[:, 0]

@@ -8,9 +8,10 @@ from pytest import approx
 from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
 from freshrank.replay.evaluation import words
-from freshrank.replay.evaluation.run import Question, read_for
+from freshrank.replay.evaluation.run import Question, evaluate, read_for
+from freshrank.schema.events import keys_of
 from tests import logged_worlds
-from tests.logged_worlds import LOGGERS, SIZE, World, evaluated, trial
+from tests.logged_worlds import LOGGERS, SETTINGS, SIZE, World, evaluated, trial
 from tests.simulated_log import START_MS, as_event_log
 
 
@@ -24,7 +25,7 @@ def design(log, **asked):
 
 def test_the_intervals_hold_the_truth():
     """A short form of benchmarks/off_policy.py."""
-    runs = [trial(logger, seed) for logger in LOGGERS for seed in range(2)]
+    runs = [trial(logger, seed) for logger in LOGGERS if logger != "served" for seed in range(2)]
     assert [len(run) for run in runs] == [6] * 8
     covered, of_difference, error, margin = np.array([x for run in runs for x in run.values()]).T
     assert min(covered.mean(), of_difference.mean()) >= 0.85
@@ -150,3 +151,28 @@ def test_the_chances_of_freshranks_entries_by_hand():
     chances = pl.Series([None] * 6 + [0.01, None])
     found = design(log.with_columns(ts=START_MS, click=0, propensity=chances))
     assert found.chance == approx([1, 0.75] * 3 + [2 * 0.01, 1])
+
+
+@pytest.mark.parametrize(
+    ("logger", "others"),
+    [("shuffled", {"river-ftrl", "frozen"}), ("explored", set())],
+)
+def test_compare_adds_whoever_can_make_such_lists(logger, others):
+    found = evaluated(made(logger, 700, **({} if others else {"share": 0.6})), compare=True)[0]
+    answered = {name for name, result in found.contenders.items() if result.rates}
+    assert answered == {"ftrl", "wide-deep", "dfn", "popularity", *others}
+    assert all(found.contenders[name].model_lead for name in answered - {"ftrl"})
+
+
+def test_a_removed_item_is_not_chosen_and_a_far_position_takes_no_room():
+    log = made("drawn", 3000)
+    log = log.with_columns(position=(pl.int_range(pl.len()) == 9).cast(int) * 1_000_000)
+    question, settings = Question(), load_settings(**SETTINGS)
+    gone = pl.DataFrame({"item": ["i15"], "removed": [True]})
+    chosen = [
+        evaluate(question, settings, *read_for(question, settings, log, items))[1]
+        .choices["ftrl"]
+        .item
+        for items in (None, gone)
+    ]
+    assert [keys_of(["i15"])[0] in own for own in chosen] == [True, False]

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 import pytest
 from typer.testing import CliRunner
 
@@ -12,10 +11,8 @@ from freshrank import Learner
 from freshrank.cli import app
 from freshrank.config import load_settings
 from freshrank.replay.evaluation.run import Question, evaluate, read_for
-from tests.logged_worlds import ATTENTION, SETTINGS, SIZE, World, shuffled
-from tests.simulated_log import START_MS
-
-SERVING = SETTINGS | {"top_k": SIZE, "explore_share": 0.5, "learned_retrieval": False}
+from tests import logged_worlds
+from tests.logged_worlds import SERVING, World, shuffled
 
 
 class Dumping(Learner):
@@ -29,21 +26,9 @@ class Dumping(Learner):
 
 @pytest.fixture(scope="module")
 def served():
-    world, published = World(0, 1200), []
-    with Dumping(**SERVING) as learner:
-        learner.dump = []
-        for name in world.names:
-            learner.item(name)
-        for number, user in enumerate(world.user):
-            ts, listed = START_MS + 1000 * number, learner.recommend(user).items
-            published += [(user, entry.propensity) for entry in listed]
-            learner.impression(user, listed, ts=ts, id=number)
-            chances = world.chance[user, [int(entry.item[1:]) for entry in listed]] * ATTENTION
-            for at in np.flatnonzero(world.random.random(SIZE) < chances):
-                learner.click(user, listed[at].item, ts=ts + 500, impression=number)
-            if number % 10 == 0:
-                learner.advance()
-    return world, pl.DataFrame(published, ["user", "propensity"], orient="row"), learner.dump
+    world, learner = World(0, 1200), Dumping(**SERVING)
+    learner.dump = []
+    return world, logged_worlds.served(world, learner), learner.dump
 
 
 def saved(records):
