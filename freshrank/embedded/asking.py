@@ -59,7 +59,9 @@ def ask(
 
     longer = Batch(
         UserFeatures(
-            *(column[viewed] for column in (views.facts, views.history, views.ages_s)),
+            facts=views.facts[viewed],
+            history=views.history[viewed],
+            ages_s=views.ages_s[viewed],
             context=both(views.context, questions.context),
             profile=take(views.profile, viewed),
         ),

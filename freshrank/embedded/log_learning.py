@@ -76,7 +76,7 @@ def _learn(
     scorer: SlateScorer,
 ) -> Figures:
     settings, progress = shell.settings, shell.partition.progress
-    heads = settings.heads
+    heads, arms = settings.heads, shell.trainer.arms
     results = _Results(log, heads, progress.next_serial)
     meter, telling, most_unjoined = Meter(progress), NO_EVENTS, -1.0
     # A flat log's rows need ids that no other log's have. Serials never repeat.
@@ -96,7 +96,8 @@ def _learn(
         shell.note_time(min(progress.clock, log.span[1]))
         predicted = predictions.serial - first_serial
         rows, user, ts = (x[predicted] for x in (own_rows, events.rows["user"], events.rows["ts"]))
-        results.slates.add(rows, user, ts, scorer.ranked)
+        if scorer.model is arms.models[arms.lead]:  # unless a promoted ranker has just failed
+            results.slates.add(rows, user, ts, scorer.ranked)
         results.scores.predicted[rows] = predictions.scores.predicted
         results.scores.score[rows] = score_of(predictions.scores, settings.objective, heads)
         shown = results.note_events(events.rows, own_rows, first_serial)

@@ -33,6 +33,7 @@ class SlateScorer:
     def __init__(self, heads: int) -> None:
         self.inner: Teach = teach  # is given the schedule with the questions in it
         self.ranked = np.zeros((0, heads))  # the answers for the last impressions predicted
+        self.model: Model | None = None  # that gave them
         self._own = self._asked = np.zeros(0, np.int64)
         self._top = NO_POSITION
 
@@ -60,7 +61,7 @@ class SlateScorer:
         self._own = np.flatnonzero(~is_answer)
         self._asked = self._own.copy()
         self._asked[asked] = np.flatnonzero(is_answer)
-        self.ranked = scores.predicted[self._asked]
+        self.ranked, self.model = scores.predicted[self._asked], model
         return take(scores, self._own)
 
     def split(self, predicted: Array) -> tuple[Array, Array]:

@@ -113,6 +113,11 @@ class _Recorder:
         self.frequent_item: list[Array] = []
 
     def begin(self, shell: Embedded) -> None:
+        if shell.trainer.arms.lead != shell.trainer.arms.control:
+            raise FreshrankError(
+                "--state has a promoted arm, and only the top level's model can be compared; undo "
+                "the promotion, or leave out --baseline and --report"
+            )
         self._item_classes = ItemClasses(shell.settings, shell.trainer.bundle.items)
         self._rivals = rivals(shell.settings, shell.catalogue, self._columns, self._names)
         scorer = shell.trainer.teach
