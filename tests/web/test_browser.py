@@ -211,6 +211,9 @@ def test_trends_arms_and_declared_kinds_are_put_into_words(site, page, tmp_path)
         expect(in_words(page, "Click rate")).to_have_attribute("aria-label", re.compile("data: 1"))
         in_words(page, "Click rate").press("Home")
         expect(values.first).to_have_text("10%")
+        in_words(page, "Dislike rate").hover()
+        page.wait_for_event("response")  # the readout outlasts new figures
+        expect(chart(page, "Dislike rate").locator(".when")).to_contain_text("at ")
 
         expect(card("b")).to_contain_text("Better than the control: clicks up 10%.")
         expect(card("b")).to_contain_text("+10% (+3% to +18%)")

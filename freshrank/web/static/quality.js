@@ -14,7 +14,8 @@ const calibration = new Chart(byId("quality-charts"), {
   title: "Calibration",
   note: "predicted ÷ observed, so nearer 1 is better",
   format: (ratio) => `${ratio.toFixed(2)}×`,
-  range: [0, 2], // a new model is far out, and would flatten all that follows
+  // It holds the latest values, and not all: a new model is far out, and would flatten all that follows.
+  range: ({ data: [, ...curves] }) => [0, Math.max(2, ...curves.map((curve) => 1.1 * (curve.at(-1) ?? 0)))],
   ideal: 1,
   series: [
     { name: "clicks", colour: "model" },
