@@ -83,13 +83,13 @@ def test_the_first_reason_is_the_one_that_the_world_has(learner):
 def test_many_attributes_words_and_missing_values_are_named():
     with Learner(model="ftrl", attributes={"title": "text"}, **SMALL) as learner:
         for n in range(2):
-            many = {f"a{at}": f"v{n}" for at in range(MAX_FIELDS + 3)}
+            many = {f"a{at}": n for at in range(MAX_FIELDS + 3)}
             learner.item(n, {"tags": [f"t{n}{at}" for at in range(5)], "title": f"w{n}", **many})
         for step in range(50):
             learner.impression(step, [0, 1], ts=60_000 * step)
             learner.click(step, 0, ts=60_000 * step + 1)
         learner.advance(60_000 * 60)
         names = {one.name for one in why(learner, "ann", 0)}
-        assert names >= {"Other attributes", "Words and vectors", "item.a0=v0"}
+        assert names >= {"Other attributes", "Words and vectors", "item.a0=0"}
         assert [name for name in names if name.count("item.tags=") == 3 and name.endswith("…")]
         assert "no item.tags" in {one.name for one in why(learner, "ann", "unlisted")}

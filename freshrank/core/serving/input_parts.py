@@ -9,7 +9,7 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged, length
 from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS, Batch, unexposed
-from freshrank.schema.tokens import FIELD_MASK
+from freshrank.schema.tokens import FIELD_MASK, NUMBER
 from freshrank.schema.vocabulary import VOCABULARY
 
 MAX_FIELDS = 16  # the commonest attributes; the others count as one
@@ -103,7 +103,10 @@ def _fields(tokens: Array) -> Array:
 
 def _name(tokens: Ragged, field: int, row: int) -> str:
     own = tokens.row(row)
-    names = [VOCABULARY.name(token, "item") for token in own[_fields(own) == field].tolist()]
+    own = own[_fields(own) == field]
+    # A whole number is a category too, which names it better.
+    own = categories if len(categories := own[own & NUMBER == 0]) else own
+    names = [VOCABULARY.name(token, "item") for token in own.tolist()]
     more = ", …" if len(names) > _MAX_NAMED else ""
     return ", ".join(names[:_MAX_NAMED]) + more or f"no {VOCABULARY.field(field, 'item')}"
 
