@@ -118,3 +118,24 @@ def test_a_log_without_impressions_names_the_words_that_it_has():
 def test_an_index_that_pandas_has_saved_twice_is_no_attribute():
     path = save(",Unnamed: 0,item,kind", "0,200,a,x")
     assert read_attributes(path, "item") == {"a": {"kind": "x"}}
+
+
+@pytest.mark.parametrize("undo", ["undon", {"action": "unopne"}])
+def test_an_undo_that_matches_nothing_is_named(undo):
+    settings = load_settings(sources=SOURCES | {"clicks": SOURCES["clicks"] | {"undo": undo}})
+    tap = VIEW | {"action": "open", "story": "a", "undone": True}
+    (misfit,) = read_log(save(kcat("views", VIEW), kcat("taps", tap)), settings).misfits
+    assert "(sources.clicks) does not hold for any record" in misfit
+
+
+@pytest.mark.parametrize(
+    ("mapped", "fix"),
+    [
+        ({"items": "cards"}, "a path to the id within"),
+        ({"item": "cards[].id"}, "goes under `items`"),
+    ],
+)
+def test_what_stands_in_place_of_an_id_decides_the_remedy(mapped, fix):
+    settings = load_settings(sources=SOURCES | {"impressions": {"topic": "views", **mapped}})
+    with pytest.raises(FreshrankError, match=fix):
+        read_log(save(kcat("views", VIEW)), settings)

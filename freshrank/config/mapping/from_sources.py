@@ -110,6 +110,8 @@ def _section(key: str, kind: str | None, given: dict[str, Any], heads: Heads) ->
     name = f"sources.feedback.{kind}" if kind else f"sources.{key}"
     kind = kind or {"clicks": "click", "dislikes": "dislike"}.get(key)
     asked = terms_of(*several(own.get("when", {})))
+    if isinstance(undo := own.get("undo"), str | dict):
+        asked += terms_of(undo if isinstance(undo, dict) else {undo: FILLED})
     if isinstance(flag := own.get("removed"), str | dict):
         asked += terms_of(dict.fromkeys(several(flag) if type(flag) is str else flag, FILLED))
     named = frozenset(own) - _SHARED.difference(natives)  # an item need have no user, nor a time

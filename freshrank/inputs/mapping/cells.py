@@ -24,6 +24,11 @@ _FLAGS = {
     **dict.fromkeys(["1", "true", "t", "yes", "y"], True),
     **dict.fromkeys(["0", "false", "f", "no", "n"], False),
 }
+_NO_ID = {  # by how its text begins
+    "{": "write one id, or a path to the id within this, as in items[].id",
+    "[": "write one id; a list of them goes under `items`",
+    "": "write one id, as text or as an integer; a float may be a rounded one",
+}
 _NARROW = "a float of under 64 bits has rounded it; make the column again, as integers"
 
 
@@ -55,8 +60,9 @@ class Read(NamedTuple):
 
 
 def read_ids(cells: pl.Series, is_odd: pl.Series) -> Read:
-    fix = "write one id, as text or as an integer; a float may be a rounded one"
-    ids = Read(cells.cast(pl.String)).unless(is_odd, fix)
+    ids = Read(cells.cast(pl.String))
+    for start, fix in _NO_ID.items() if is_odd.any() else ():
+        ids = ids.unless(is_odd & ids.values.str.starts_with(start), fix)
     if cells.dtype.is_integer() or (cells.str.len_bytes() <= MAX_ID_LENGTH).all():
         return ids
     return ids.unless(cells.str.len_chars() > MAX_ID_LENGTH, f"keep to {MAX_ID_LENGTH} characters")

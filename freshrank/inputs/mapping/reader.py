@@ -50,6 +50,7 @@ class Reader:
         sections = self.mapping.sections
         paths = [path for one in sections for path in one.paths]
         paths += [path for one in self.numbers for path in one.paths]
+        paths += [self.mapping.each] if self.mapping.each else []
         objects = [x for one in sections for _, own in (*one.values, *one.features) for x in own]
         return set[str]().union(*map(batch.roots, paths + objects), *map(batch.below, objects))
 
@@ -148,7 +149,7 @@ class _SectionReader:
     def _spread(self, rows: pl.DataFrame) -> tuple[pl.DataFrame, list[object] | None]:
         """A row for each item, and the features that a list's own entries have."""
         rows, features = spread(self._fields, self._section, rows)
-        fix = "give every row an `item`, or an impression a list of `items`"
+        fix = "give every row an `item`, or an impression a list of `items`, such as cards[].id"
         return self._require(rows, "item", fix), features
 
     def _settled(self, times: pl.Series | None) -> pl.Series | None:
