@@ -5,6 +5,7 @@ from datetime import date
 from decimal import Decimal
 from types import NoneType
 from typing import Any
+from uuid import uuid4
 
 import msgspec
 import polars as pl
@@ -99,7 +100,7 @@ def encoded(value: Any) -> str:
     try:
         return _encode(value).decode()
     except (RecursionError, TypeError):
-        return f"[... {id(value):x}]"
+        return f"[... {uuid4().hex}]"
 
 
 def _text(value: Any) -> str | None:

@@ -13,6 +13,7 @@ from freshrank.inputs.topics.payloads import Payloads, Record
 from freshrank.schema.decoding import BadRecordError
 
 Object = dict[str, Any]
+_NO_OBJECT = "an event must be a JSON object"
 
 
 class Event(msgspec.Struct, gc=False):
@@ -47,7 +48,7 @@ class Unpacker:
     """Decodes a record into its events, each with the record's key, headers and so on."""
 
     def __init__(self, mapping: Mapping, payloads: Payloads) -> None:
-        self._each, self._payloads = mapping.each, payloads
+        self._each, self._payloads = mapping.each.split(".") if mapping.each else [], payloads
         # A key that nobody asks for may be anything.
         keyed = (one for one in mapping.sections if any(x.startswith(KEY) for x in one.paths))
         self._keyed = {topic for one in keyed for topic in one.topics or [None]}
@@ -68,17 +69,21 @@ class Unpacker:
         if record.headers:
             more["@headers"] = {x: (y or b"").decode(errors="replace") for x, y in record.headers}
         events = self.events_in(value, origin)
-        return [Event(one.fields | more, origin, received_ms, one.error) for one in events]
+        for event in events:
+            event.fields |= more
+            event.received_ms = received_ms
+        return events
 
     def events_in(self, value: Any, origin: int | str) -> list[Event]:
         """A value is an event or a list of them. Those under `each` share its other fields."""
         if isinstance(value, dict):
-            inner: Any = value if self._each else None
-            for name in self._each.split(".") if self._each else ():
+            inner: Any = value
+            for name in self._each:
                 inner = inner.get(name) if isinstance(inner, dict) else None
-            if not isinstance(inner, list):
+            if type(inner) is not list:
                 return [Event(value, origin)]
             value = [value | one if isinstance(one, dict) else one for one in inner]
-        bad = Event({}, origin, error="an event must be a JSON object")
-        listed = value if isinstance(value, list) else [value]
-        return [Event(one, origin) if isinstance(one, dict) else bad for one in listed]
+        return [
+            Event(one, origin) if isinstance(one, dict) else Event({}, origin, error=_NO_OBJECT)
+            for one in (value if isinstance(value, list) else [value])
+        ]

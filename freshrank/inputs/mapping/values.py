@@ -139,5 +139,5 @@ def _hashes(columns: list[Column]) -> Array:
     if all(isinstance(one, pl.Series) for one in columns):
         frame = pl.DataFrame({str(number): one for number, one in enumerate(columns)})
         return frame.hash_rows().to_numpy().view(np.int64)
-    rows = list(zip(*map(as_list, columns), strict=True))
+    rows = zip(*map(as_list, columns), strict=True)
     return np.fromiter(map(hash, map(encoded, rows)), np.int64)
