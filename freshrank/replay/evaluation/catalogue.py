@@ -76,8 +76,9 @@ class CatalogueChooser:
 
     def _learn(self, examples: Examples, start: int, stop: int) -> None:
         if start < stop:
-            for contender in (*self._trainers.values(), self._popularity):
-                contender.learn(examples.between(start, stop))
+            self._popularity.learn(part := examples.between(start, stop))
+            for trainer in self._trainers.values():
+                trainer.learn(part)
 
     def _candidates(self, now: int) -> Array:
         """Sorted keys, from the rows before that one."""

@@ -97,7 +97,7 @@ def _reorder(
         """A kind that is too rare to be predicted counts as 0."""
         whole = np.full((figures.rows, len(heads)), np.nan)
         whole[outcome.rows] = 0
-        whole[np.ix_(outcome.rows, columns)] = ranked
+        whole[outcome.rows[:, None], columns] = ranked
         return whole[slates.row]
 
     predicted = by_row(outcome.ranked[settings.model])
