@@ -113,7 +113,7 @@ def run(deployment, cluster, rows, faults, *, seed=0, calm_s=3.0, **options):
         duplicate=len(sent) - len(events), undone=overtaken, nothing_to_undo=overtaken
     )
     users = log["user"].unique().to_list()
-    found, expected = _in_changelog(deployment, users), _undisturbed(deployment, events, users)
+    found, expected = in_changelog(deployment, users), undisturbed(deployment, events, users)
     assert np.array_equal(found.history, expected.history)
     assert np.array_equal(found.ages_s, expected.ages_s)
     return Outcome(len(events), len(sent) - len(events), len(users), status)
@@ -239,13 +239,13 @@ def _final_status(deployment, expected):
     return deployment.wait_for(final)
 
 
-def _in_changelog(deployment, users):
+def in_changelog(deployment, users):
     latest = restored(deployment.settings, deployment.topics.changelog)
     records = Ragged.from_words([latest[USER_PREFIX + user.encode()] for user in users])
     return serving_features(records, keys_of(users), MAX_SEQUENCE).views
 
 
-def _undisturbed(deployment, events, users):
+def undisturbed(deployment, events, users):
     """The same events, once each, through the core alone."""
     store = Store(deployment.folder / "undisturbed")
     settings = load_settings(window=deployment.common["window"], feedback=KINDS)

@@ -45,8 +45,10 @@ class ArmRankers:
             self.roster.arms[CONTROL_ARM] = ArmRecord(self.control, round(rest, 6))
             self.roster.rankers[self.control] = RankerRecord(bundle.fingerprint)
         for name, arm in settings.arms.items():
-            key = None if arm.external else self._add(name, settings.of_arm(name))
-            self.roster.arms[name] = ArmRecord(key, arm.share)
+            own = None if arm.external else settings.of_arm(name)
+            self.roster.arms[name] = ArmRecord(ranker_key(own) if own else None, arm.share)
+            if own:
+                self._add(name, own)
         self.others = [key for key in self.models if key != self.control]
 
     @property
@@ -87,8 +89,10 @@ class ArmRankers:
         except Exception as error:
             if key == self.control == self.lead:
                 raise
-            is_ours = isinstance(error, FreshrankError)
-            self._fail(key, str(error) if is_ours else f"it raised {error!r}", error)
+            reason = str(error) if isinstance(error, FreshrankError) else f"it raised {error!r}"
+            ranker, names = self.roster.rankers[key], self.roster.names_of(key)
+            ranker.failure, ranker.held = " ".join(reason.split())[:_MAX_REASON].rstrip("."), False
+            _log.exception("The ranker of arm %s has failed.", " and ".join(names))
 
     def learn(self, rows: Shown, schedule: Schedule, shown: Array, top_level: Teach) -> Scores:
         """Walk the schedule with each ranker, and return the lead's scores of the `shown` rows."""
@@ -101,6 +105,11 @@ class ArmRankers:
                 may_fail = not key == self.control == self.lead
                 if may_fail and not all(np.isfinite(column).all() for column in found):
                     raise FreshrankError("its predictions are not finite")
+        if self.lead not in scores:
+            failure = self.roster.rankers[self.lead].failure
+            raise FreshrankError(
+                f"no arm is left to serve, since the control has failed: {failure}"
+            )
         return scores[self.lead]
 
     def measure(self, rows: Shown, learned: Array, labels: Array, late: Array) -> None:
@@ -140,7 +149,7 @@ class ArmRankers:
             others[key] = own
         return by_ranker(others)
 
-    def _add(self, name: str, settings: Settings) -> str:
+    def _add(self, name: str, settings: Settings) -> None:
         key = ranker_key(settings)
         if key not in self.roster.rankers:
             self.roster.rankers[key] = ranker = RankerRecord(fingerprint_of(settings))
@@ -150,13 +159,3 @@ class ArmRankers:
                 self.models[key] = build_model(settings, settings.device)
         if key in self.models:
             self._bundle.arms[name] = self._bundle.with_ranker(settings, self.models[key])
-        return key
-
-    def _fail(self, key: str, reason: str, error: Exception) -> None:
-        ranker = self.roster.rankers[key]
-        ranker.failure, ranker.held = " ".join(reason.split())[:_MAX_REASON].rstrip("."), False
-        _log.error("The ranker %s has failed.", ranker.fingerprint["model"], exc_info=error)
-        if self.has_failed(self.lead):
-            raise FreshrankError(
-                f"both the promoted arm and the control have failed; the last because {reason}"
-            ) from error

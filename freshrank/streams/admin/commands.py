@@ -69,11 +69,12 @@ def promote(settings: Settings, arm: str | None) -> TrainerReport:
     trainer = read_control(settings).trainer
     if not trainer or not trainer.is_recent(settings):
         raise FreshrankError("no trainer is running, and a promotion needs one; start `run` first")
+    trainer.roster.check_promotion(arm)  # as the trainer will, in case that has changed
     order = control.Promotion(CONTROL.version, uuid.uuid4().hex, arm, _expiry_ms())
     _order(settings, control.PROMOTION_KEY, order)
     report = _answer(settings, lambda now: now.last_promotion == order.id)
     if report.promotion_error:
-        raise FreshrankError(f"nothing has changed: {report.promotion_error}")
+        raise FreshrankError(report.promotion_error)
     return report
 
 

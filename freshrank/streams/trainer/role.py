@@ -49,6 +49,11 @@ class TrainerRole:
             for part in parts_of(then):
                 if changed := differences(part, then, own):
                     _log.warning("Once this process leads, it replaces the %s: %s.", part, changed)
+            theirs = {name: arm.share for name, arm in list(report.roster.arms.items())[1:]}
+            if theirs != (ours := {name: arm.share for name, arm in self._settings.arms.items()}):
+                _log.warning(
+                    "Once this process leads, the arms' shares %s become %s.", theirs, ours
+                )
 
     def wanted(self) -> dict[TopicPartition, int]:
         return self._session.wanted() if self._session else {}
