@@ -199,7 +199,7 @@ def _check_lists(deployment, traffic, reports):
     records = read(deployment.settings, deployment.topics.scores)
     lists = [msgspec.json.decode(one.value, type=Ranking) for one in records if one.value]
     began = min(number for number, report in reports.items() if report.roster.arms)
-    rates = dict(traffic.log.group_by("item").mean().select("item", "click").iter_rows())
+    rates = dict(traffic.log.select("item", "click").group_by("item").mean().iter_rows())
     tops = {}
     for one in lists:
         if one.model_version >= began:

@@ -234,3 +234,19 @@ def test_a_rollback_returns_every_ranker_and_one_that_came_later_warms_up_again(
     one.trainer.decide_split(0)
     assert one.weights("b")["wide.values"] == weights
     assert one.states() == {"control": "serving", "b": "serving", "c": "warming"}
+
+
+def test_an_arm_that_inherits_the_controls_untrained_ranker_warms_it_up(life):
+    smaller, arm = {"wide": {"rows": 1 << 12}}, {"share": 0.5, "optimism": 0}
+    one = life().learn(0).restart(**smaller, arms={"b": arm})
+    assert one.restart(arms={"b": arm | smaller}).states()["b"] == "warming"
+
+
+def test_a_forgotten_users_open_impressions_reach_no_ranker(life):
+    one = life(arms={"b": DEEP}).learn(0)
+    user = THIRDS[0]["user"][-1]
+    one.learner.shell.learn(one.learner.shell.partition.forget([user]))
+    one.learner.drain()
+    tally = one.trainer.tally
+    assert tally.skipped["forgotten"]
+    assert one.trainer.roster.ranker("b").tally.predictions == tally.predictions < 150

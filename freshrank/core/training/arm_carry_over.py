@@ -113,7 +113,8 @@ def rearrange(
             notices.append(f"Beginning anew: the ranker of {_title(trainer.roster, key)}.")
         for name in names:
             was_warm = then.key_of(name) == source and not then.roster.arms[name].warm_up_left
-            if not was_warm and own.learned < total:
+            # The control's ranker may have begun anew, and an arm that shared it was never warmed.
+            if (not was_warm or source == then.control) and own.learned < total:
                 _warm_up(trainer, name, own.learned)
     return stored, earlier, notices
 
