@@ -81,6 +81,15 @@ def test_the_figures_depend_neither_on_the_logs_order_nor_on_its_blocks(monkeypa
     assert whole.slate_auc > 0.55
 
 
+def test_a_promoted_arms_slates_are_the_ones_measured():
+    wide = {"rows": 1 << 15, "crossed_clicks": 0}
+    arms = {"b": {"wide": wide, "share": 0.5, "warm_up": 0}}
+    with Learner(small_settings(model="ftrl", window="10s", arms=arms)) as learner:
+        learner.promote("b")
+        promoted = learner.learn(LOG).click
+    assert promoted == learn(LOG, model="ftrl", wide=wide).click != learn(LOG, model="ftrl").click
+
+
 def test_a_log_without_slates_has_no_such_figures():
     rows = LOG.with_columns(ts=START_MS + pl.int_range(pl.len()) * 100)
     figures = learn(rows, model="ftrl").click

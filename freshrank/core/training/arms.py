@@ -98,7 +98,7 @@ class ArmRankers:
         """Walk the schedule with each ranker, and return the lead's scores of the `shown` rows."""
         scores = {}
         for key in self.working():
-            own, walk = rows.seen_by(key), top_level if key == self.control else teach
+            own, walk = rows.seen_by(key), top_level if key == self.lead else teach
             with self.guarding(key):
                 scores[key] = found = walk(self.models[key], own.batch, own.logged, schedule)
                 own.predicted[shown] = found.predicted
