@@ -144,6 +144,34 @@ def test_a_visitor_plays_a_user_by_pointer_and_by_keyboard_at_any_width(site, pa
     assert all(item.bounding_box()["width"] > 250 for item in items.all())
 
 
+def test_small_scores_stay_readable_and_a_new_demo_starts_afresh(site, page):
+    changes = {}
+
+    def changed(route):
+        """As if clicks were a thousand times rarer, and the second item had been lifted."""
+        answer = route.fetch().json()
+        for entry in answer.get("items", ()):
+            entry["score"] /= 1000
+            if explanation := entry.get("explanation"):
+                explanation["typical"] /= 1000
+                for reason in explanation["reasons"]:
+                    reason["part"] /= 1000
+        if "/scores" in route.request.url:
+            answer["items"].sort(key=lambda entry: -entry["score"])
+            answer["items"].insert(1, answer["items"].pop())
+        route.fulfill(json=answer | changes)
+
+    page.route(re.compile("/(scores|rank|overview)"), changed)
+    page.goto(site[0])
+    expect(page.locator("#order")).to_contain_text("not by score alone")
+    page.get_by_role("button", name="Why").first.click()
+    expect(page.locator("#list .score").first).to_have_text(re.compile(r"0\.000+[1-9]\d\d$"))
+    expect(page.locator(".reasons .part").first).to_have_text(re.compile("[1-9]"))
+    changes["process"] = "another"
+    expect(page.locator(".why")).to_have_count(0)
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_nothing_looks_live_after_a_sleep_a_silence_or_a_restart(site, page, tmp_path):
     status = site[1].status
     live, banner = page.locator("#live"), page.locator(".banner")
@@ -181,7 +209,7 @@ def test_trends_arms_and_declared_kinds_are_put_into_words(site, page, tmp_path)
     status = site[1].status
     start_ms, name = now_ms() - 3000, "watch_ms" * 5
     rates = {"click": 0.125, "dislike": 0.00031, name: 8100.0}
-    series = Series(start_ms, 1000, [9, 0, 9], {k: [0.8 * r, None, r] for k, r in rates.items()})
+    series = Series(start_ms, 1000, [1, 0, 19], {k: [0.8 * r, None, r] for k, r in rates.items()})
     rising = Trend(change=0.25, low=0.2, high=0.31, better=True, verdict="rising")
     falling = Trend(change=-0.25, low=-0.3, high=-0.2, better=False, verdict="falling")
 
@@ -206,6 +234,7 @@ def test_trends_arms_and_declared_kinds_are_put_into_words(site, page, tmp_path)
     with staged(status, tmp_path, feed=feed(rising), arms=arms, tests=tests) as stage:
         page.goto(stage.url)
         expect(headline).to_have_text("The feed is getting better: clicks up 25%.")
+        expect(page.locator("#basis")).to_contain_text("from 12.4% to 12.5%")  # not from one row
         values = page.locator("#feed .values")
         expect(values).to_have_text(["12.5%", "0.031%", "8.1K"])
         expect(in_words(page, "Click rate")).to_have_attribute("aria-label", re.compile("data: 1"))

@@ -63,7 +63,7 @@ function draw() {
   drawHealth(status, curves, { ...reading, isLive });
   drawQuality(status, curves, reading);
   noteServer(isLive);
-  if (status.simulated) play();
+  if (status.simulated) play(last.process);
 }
 
 async function ask() {

@@ -29,16 +29,23 @@ function headline(feed, isCurrent) {
   return `The feed ${is} ${state}: ${clear || "no clear change in feedback"}.`;
 }
 
+/** The click rate of the first tenth of the impressions. The first step alone may have only a few. */
+function opening({ impressions, rates }) {
+  const enough = impressions.reduce((sum, count) => sum + count, 0) / 10;
+  let [shown, clicks] = [0, 0];
+  for (let at = 0; shown < enough; at++) [shown, clicks] = [shown + impressions[at], clicks + impressions[at] * rates.click[at]];
+  return clicks / shown;
+}
+
 function basis(feed, simulated, quietMs) {
   const [whole] = feed.history;
   const first = whole?.rates.click?.findIndex((rate) => rate !== null) ?? -1;
   if (first < 0 || feed.rates.click === undefined) return ["An impression counts here once its window has closed."];
-  const [span, { format }] = [duration(feed.span_ms / 1000), kindOf("click", feed)];
-  const [began, last] = [moment(whole.start_ms + first * whole.step_ms, simulated), `The last ${span}${simulated ? " of simulated time" : ""}`];
+  const [span, { format }] = [`${duration(feed.span_ms / 1000)}${simulated ? " of simulated time" : ""}`, kindOf("click", feed)];
   return [
     quietMs && element("b.warn", {}, `The newest impression here was shown ${age(quietMs)} ago. `),
-    `${last}, against ${leading(feed).isOverall ? "the first tenth of the feed's life" : "as long before"}. `,
-    `Since ${began}, the click rate has gone from ${format(whole.rates.click[first])} to ${format(feed.rates.click)}.`,
+    `This compares the last ${span} with ${leading(feed).isOverall ? "the first tenth of the feed's life" : "the stretch before"}. `,
+    `Since ${moment(whole.start_ms + first * whole.step_ms, simulated)}, the click rate has gone from ${format(opening(whole))} to ${format(feed.rates.click)}.`,
   ];
 }
 

@@ -14,8 +14,11 @@ export const percent = digits({
   roundingPriority: "morePrecision",
 });
 
-/** A score or a mean, which may be of any size. */
-export const figure = (number) => (Math.abs(number) >= 100 ? count(number) : number.toFixed(3)).replace("-", "−");
+/** How to write scores or means of about this size: with three digits, and below 100 with at least three decimals. */
+export function figuresLike(size) {
+  const decimals = Math.min(8, Math.max(3, 2 - Math.floor(Math.log10(Math.abs(size) || 1))));
+  return (number) => (Math.abs(size) >= 100 ? count(number) : number.toFixed(decimals)).replace("-", "−");
+}
 
 export const signed = (number, format) => (number < 0 ? "−" : "+") + format(Math.abs(number));
 

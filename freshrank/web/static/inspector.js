@@ -1,9 +1,9 @@
 // One user's list and history. In the demo, the visitor reacts as that user.
 
 import { stopwatch, whileSeen } from "./age.js";
-import { age, count, duration, figure } from "./format.js";
+import { age, count, duration } from "./format.js";
 import { byId, element, fill, json, meter, pill } from "./page.js";
-import { id, why } from "./why.js";
+import { figureFor, id, why } from "./why.js";
 
 const SHOWN = 10;
 const REFRESH_MS = 3000;
@@ -14,7 +14,7 @@ const CAN_POINT = matchMedia("(hover: hover)"); // a finger leaves :hover behind
 
 const list = byId("list");
 let user = null;
-let playable = false;
+let demo = null; // the process of the demo, in which the visitor can react
 let entries = []; // as they are drawn
 let earlier = []; // the items of the list before
 let opened = null; // the item whose explanation is showing
@@ -40,19 +40,24 @@ function entry(scored, position) {
   const [least, most] = [Math.min(0, ...scores), Math.max(0, ...scores)];
   const button = (label, colour, more) =>
     element(`button.${colour}`, { name: label.toLowerCase(), value: position, ariaLabel: `${label} ${item}`, ...more }, label);
-  const reaction = (label, colour) => playable && button(label, colour, { ariaDisabled: list.ariaBusy });
+  const reaction = (label, colour) => demo && button(label, colour, { ariaDisabled: list.ariaBusy });
   const row = element(
     "div.row",
     {},
     element("span.position", {}, `${position + 1}`),
     element("span.item", {}, item),
-    element("span.standing", {}, movement(scored, position), meter((score - least) / (most - least || 1), "other"), element("span.score", {}, figure(score))),
+    element("span.standing", {}, movement(scored, position), meter((score - least) / (most - least || 1), "other"), element("span.score", {}, figureFor(entries)(score))),
     element("span.buttons", {}, button("Why", "faint", { ariaExpanded: `${item === opened}` }), reaction("Click", "good"), reaction("Dislike", "bad")),
   );
   return element("li", {}, row, item === opened && element("div.why", { ariaLive: "polite" }, ...reasons()));
 }
 
-const drawList = () => fill(list, entries.map(entry));
+function drawList() {
+  const scores = entries.filter(({ explored }) => !explored).map(({ score }) => score);
+  const isUnsorted = scores.some((score, position) => score > scores[position - 1]);
+  fill(list, entries.map(entry));
+  fill(byId("order"), [isUnsorted && "The order is not by score alone: a list also lifts items that the model is unsure of, seeks variety, and follows your rules."]);
+}
 
 function sequence(name, moments) {
   const [colour, title] = SEQUENCES[name];
@@ -98,7 +103,7 @@ async function read({ reaction, isRefresh } = {}) {
     const others = [ranked.arm && `arm ${ranked.arm}`, ...facts(state), !entries.length && (ranked.external ? "served by your own system" : "no list")].filter(Boolean);
     fill(byId("facts"), [pill("other", id(state.user)), ...others.map((text) => pill("faint", text))]);
     drawList();
-    const note = `Times count back from this user's newest event${playable ? ", in simulated time" : ""}.`;
+    const note = `Times count back from this user's newest event${demo ? ", in simulated time" : ""}.`;
     fill(byId("sequences"), [...Object.keys(SEQUENCES).map((name) => sequence(name, state[name])), element("p.faint", {}, note)]);
   } catch (error) {
     if (own === asked) trouble = `${reaction ? "That may not have been recorded" : "This user could not be read"}: ${error.message}`;
@@ -127,7 +132,7 @@ async function toggleWhy(listed) {
   drawAge();
   if (opened === null) return;
   const draw = await json("rank?explain=true", { user, items: [opened] }).then(
-    (ranked) => () => why(listed, ranked),
+    (ranked) => () => why(listed, figureFor(entries), ranked),
     (error) => () => [element("p.bad", {}, `No explanation: ${error.message}`)],
   );
   if (reasons !== waiting) return;
@@ -137,7 +142,7 @@ async function toggleWhy(listed) {
 
 function inspect(name) {
   [user, entries, opened, sinceRead, trouble, byId("user").value] = [name, [], null, null, null, name];
-  for (const part of ["facts", "list", "sequences"]) fill(byId(part), []);
+  for (const part of ["facts", "list", "order", "sequences"]) fill(byId(part), []);
   read();
 }
 
@@ -146,9 +151,10 @@ export function noteServer(isLive) {
   drawAge();
 }
 
-export function play() {
-  if (playable) return;
-  playable = true;
+/** A demo that starts again is another world, so nothing of the last one stays. */
+export function play(process) {
+  if (demo === process) return;
+  demo = process;
   fill(byId("hint"), ["Play this user: click or dislike an item, and watch the list change. Or look at a made-up one, such as user-007."]);
   inspect(user ?? "you");
 }
