@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from freshrank.replay.comparison.bootstrap import Estimate
-from freshrank.replay.comparison.contenders import BASELINE, FROZEN, NIGHTLY, POPULARITY, RIVER
+from freshrank.replay.comparison.contenders import (
+    BASELINE,
+    BLIND,
+    FROZEN,
+    NIGHTLY,
+    POPULARITY,
+    RIVER,
+)
 from freshrank.replay.comparison.logged_scores import Baseline
 from freshrank.replay.comparison.results import BETTER, Comparison, Group, Results, in_order
 from freshrank.replay.comparison.tables import (
@@ -19,6 +26,10 @@ from freshrank.replay.comparison.tables import (
 
 _LEAST_IN_SLATES = 0.1  # of the rows; fewer are coincidences, which cannot speak for the log
 _PLAIN = RIVER, POPULARITY  # what a team could run with no freshrank
+_TO_SETTLE = (
+    "To settle it, shuffle some slates and run `freshrank evaluate --baseline`, or test live with "
+    "an external arm"
+)
 _GLOSSES = {
     "slate AUC": "how often a slate's positive is put above its negative",
     "log-loss": "lower is better",
@@ -47,7 +58,7 @@ def conclusion(comparison: Comparison) -> list[Finding]:
     for label, results in comparison.by_label().items():
         rivals = results.groups["all"].contenders.keys() - {comparison.chosen, FROZEN, NIGHTLY}
         if results is not clicks or rivals != {BASELINE}:
-            found += _best(comparison.chosen, title_of(label), results)
+            found += _best(comparison, title_of(label), results)
     if comparison.baseline or FROZEN in clicks.learning:
         found.append(_freshness(comparison.chosen, clicks))
     return list(_glossed(found))
@@ -106,23 +117,43 @@ def _sentence(text: str) -> str:
     return f"{text if is_name else text[0].upper() + text[1:]}."
 
 
+def _head_start(
+    comparison: Comparison, results: Results, figure: str, one: str, other: str
+) -> str | None:
+    """How position bias helps `one` against `other`. Such a lead is no win."""
+    if figure == "slate_auc":
+        is_helped = other in results.favoured.get(one, ())
+        return "its favourites were shown higher" if is_helped else None
+    is_helped = comparison.has_positions and other in BLIND and one not in BLIND
+    return "it was told each row's position" if is_helped else None
+
+
+def _verdict_on_baseline(comparison: Comparison, figure: str, first: _Duel, later: _Duel) -> str:
+    chosen, is_order = comparison.chosen, figure == "slate_auc"
+    skill = "orders slates" if is_order else "predicts clicks"
+    if figure == "auc" or not first.is_known:
+        verdict = f"This log cannot show whether {_name(chosen)} ranks better than your baseline"
+    elif not first.winner:
+        verdict = f"Neither {_name(chosen)} nor your baseline {skill} clearly better"
+    else:
+        loser = chosen if first.winner == BASELINE else BASELINE
+        if cause := _head_start(comparison, comparison.click, figure, first.winner, loser):
+            verdict = f"{_name(first.winner)} leads {_name(loser)}, perhaps just because {cause}"
+        else:
+            verdict = f"{_name(first.winner)} {skill} better than {_name(loser)}"
+    if figure != "auc" and later.winner and later.winner != first.winner:
+        verdict += f", but {_name(later.winner)} is ahead in the second half"
+    return verdict
+
+
 def _against_baseline(comparison: Comparison, baseline: Baseline) -> Finding:
+    if baseline.flaw:
+        return Finding("Your baseline cannot be judged.", f"It is left out, as {baseline.flaw}.")
     chosen, groups = comparison.chosen, comparison.click.groups
     figure, said = _deciding(comparison.click, groups["all"])[0], []
-    skill = "orders slates" if figure == "slate_auc" else "predicts clicks"
     if figure == "log_loss" and not baseline.are_probabilities:
         figure = "auc"
     first, later = (_versus(groups[x], figure, chosen, BASELINE) for x in ("all", "second_half"))
-    if figure == "auc" or not first.is_known:
-        verdict = f"This log cannot show whether {_name(chosen)} ranks better than your baseline"
-    elif first.winner:
-        loser = chosen if first.winner == BASELINE else BASELINE
-        verdict = f"{_name(first.winner)} {skill} better than {_name(loser)}"
-    else:
-        verdict = f"Neither {_name(chosen)} nor your baseline {skill} clearly better"
-    if figure != "auc" and later.winner and later.winner != first.winner:
-        verdict += f", but {_name(later.winner)} is ahead in the second half"
-
     if figure != "slate_auc":
         said.append("Too little of the log is in slates, rows of one user and time, to judge order")
     said.append(first.evidence)
@@ -130,30 +161,40 @@ def _against_baseline(comparison: Comparison, baseline: Baseline) -> Finding:
         said.append(f"In the second half, after time to learn, {later.evidence}")
     if figure == "auc":
         said.append("AUC is weak evidence, as knowing who clicks and when raises it too")
-    elif figure == "slate_auc":
-        said.append("If your baseline set the logged order, position bias favours it")
-    elif comparison.has_positions:
-        said.append(f"{_name(chosen)} was told each row's position, which favours it")
+    elif figure == "log_loss":
+        if comparison.has_positions:
+            said.append(f"{_name(chosen)} was told each row's position, which favours it")
+    elif chosen in comparison.click.favoured[BASELINE]:
+        said.append(
+            "Your scores follow the logged order more closely, so position bias favours them"
+        )
+        said += [] if first.winner == chosen else [_TO_SETTLE]
+    elif not comparison.has_positions:
+        said.append("If your baseline set the order on the screen, position bias favours it")
     own = groups["all"].figure(BASELINE, "auc" if figure == "log_loss" else figure)
     if own.value is not None and own.margin is not None and own.value + own.margin < 0.5:
         said.append("Your scores rank worse than guessing: if lower means better, negate them")
     if baseline.missing:
         said.append(
-            f"Every contender is judged on the {counted(baseline.rows, 'row')} with a score, "
+            f"These figures are of the {counted(baseline.rows, 'row')} with a score, "
             f"leaving out {baseline.missing:,} with none"
         )
+    verdict = _verdict_on_baseline(comparison, figure, first, later)
     return Finding(_sentence(verdict), " ".join(map(_sentence, said)))
 
 
-def _best(chosen: str, title: str, results: Results) -> Iterator[Finding]:
-    group = results.groups["all"]
+def _best(comparison: Comparison, title: str, results: Results) -> Iterator[Finding]:
+    chosen, group = comparison.chosen, results.groups["all"]
     for figure in _deciding(results, group):
         skill = "ordering slates" if figure == "slate_auc" else "predicting"
         if (lead := group.leads.get(figure)) is None:
             yield _alone(chosen, title, group, figure)
             continue
         duel = _duel(group, figure, lead.best, lead.second, lead.difference)
-        if duel.winner:
+        cause = _head_start(comparison, results, figure, lead.best, lead.second)
+        if duel.winner and cause:
+            verdict = f"{_name(lead.best)} leads at {skill}, perhaps just because {cause}"
+        elif duel.winner:
             verdict = f"{_name(duel.winner)} is best at {skill}"
         elif duel.is_known:
             verdict = (
@@ -190,7 +231,7 @@ def _freshness(chosen: str, clicks: Results) -> Finding:
         said = [f"On the {counted(group.rows, 'row')} after the first day"]
     else:
         verdict = "This log is too short to show what learning in seconds is worth."
-        short_log = "The rows compared all lie in its first 24 hours, before any nightly refresh."
+        short_log = "Its rows all lie in its first 24 hours, before any nightly refresh."
         if FROZEN not in clicks.learning:
             return Finding(verdict, short_log)
         copy, group = FROZEN, clicks.groups["second_half"]

@@ -14,6 +14,7 @@ from freshrank.state.items.catalogue import Catalogue
 
 POPULARITY, RIVER, BASELINE = "popularity", "river-ftrl", "baseline"
 FROZEN, NIGHTLY = "frozen", "nightly"  # copies of the chosen model
+BLIND = BASELINE, POPULARITY  # to the position in which a row was shown
 RIVALS = *get_args(ModelName), RIVER, POPULARITY, FROZEN, NIGHTLY
 
 

@@ -21,7 +21,6 @@ from freshrank.replay.comparison.frozen import Copies, Nightly, Once, Timetable
 from freshrank.replay.comparison.logged_scores import logged_scores
 from freshrank.replay.run import replay
 from freshrank.schema.examples import Examples
-from freshrank.schema.features import NO_POSITION
 from freshrank.schema.heads import DISLIKE_HEAD
 
 MIN_DISLIKES = 500
@@ -45,7 +44,7 @@ class Outcome:
     user_class: Array  # [rows] UserClass
     frequent_item: Array  # [rows] bool
     second_half: Array  # [rows] bool
-    has_positions: bool = False
+    position: Array  # [rows], or NO_POSITION
     baseline: str | None = None  # its column
 
 
@@ -94,7 +93,7 @@ def run_contest(
         user_class=np.concatenate(recorder.user_class),
         frequent_item=np.concatenate(recorder.frequent_item),
         second_half=np.arange(len(rows)) >= first_half,
-        has_positions=bool((log.shown["position"] != NO_POSITION).any()),
+        position=log.shown["position"].to_numpy()[rows],
         baseline=baseline,
     )
 

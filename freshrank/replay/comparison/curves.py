@@ -21,6 +21,9 @@ class Entry(NamedTuple):
     ranked: Array  # [rows]
     is_order_only: bool = False  # they are between 0 and 1, but no probabilities
 
+    def of(self, rows: Array) -> "Entry":
+        return self._replace(logged=self.logged[rows], ranked=self.ranked[rows])
+
 
 @dataclass(frozen=True)
 class Stretch:

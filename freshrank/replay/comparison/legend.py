@@ -40,7 +40,9 @@ def notes(comparison: Comparison) -> list[str]:
         said.append(
             "A slate is the rows of one user and time. Slate AUC is how often a positive row was "
             "put above a negative one of the same slate, and NDCG how near the top the positives "
-            "were put. Higher is better, and no contender is told the logged order."
+            "were put. Higher is better, and no model is told the logged order. But clicks go "
+            "to the top rows, so unless the slates were shuffled, an order like the logged one "
+            "gains by that alone."
         )
     else:
         said.append(

@@ -1,6 +1,6 @@
 """From a contest's predictions to its figures. These records are also the `--json` output."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -29,6 +29,8 @@ from freshrank.replay.comparison.curves import (
     learning_curve,
 )
 from freshrank.replay.comparison.logged_scores import Baseline, as_shares
+from freshrank.replay.comparison.position_bias import favoured
+from freshrank.schema.features import NO_POSITION
 from freshrank.schema.heads import CLICK_HEAD
 
 # 1 for a figure that is better when higher, and -1 for one that is better when lower.
@@ -103,6 +105,7 @@ class Results:
 
     numeric: bool
     groups: dict[str, Group]
+    favoured: dict[str, list[str]]  # over whom, by position bias in slates
     learning: dict[str, list[Stretch | MeanStretch]]
     calibration: dict[str, list[CalibrationBin]]
 
@@ -126,37 +129,33 @@ class Comparison:
 
 def judge(outcome: Outcome, seed: int) -> Comparison:
     weights, baseline = resample(int(outcome.user.max()) + 1, seed), None
+    has_positions = bool((outcome.position != NO_POSITION).any())
+    compared = np.ones(len(outcome.user), bool)
     if outcome.baseline is not None:
-        scores = outcome.ranked[BASELINE][:, CLICK_HEAD]
-        baseline = Baseline.of(outcome.baseline, scores, outcome.labels["click"])
-        outcome = _only(outcome, ~np.isnan(scores))
-    results, groups = {}, _groups(outcome)
+        scores, clicks = outcome.ranked[BASELINE][:, CLICK_HEAD], outcome.labels["click"]
+        baseline = Baseline.of(outcome.baseline, scores, clicks)
+        compared = compared if baseline.flaw else ~np.isnan(scores)
+    results, groups, slate = {}, _groups(outcome, compared), outcome.slate[compared]
+    place = (outcome.position if has_positions else outcome.rows)[compared]
     for head, (label, y) in enumerate(outcome.labels.items()):
         entries = _entries(outcome, head, baseline)
+        drawn = {name: own.of(compared) for name, own in entries.items()}
         results[label] = Results(
             numeric=is_numeric(y),
             groups={
                 name: _group(outcome, y, entries, weights, rows) for name, rows in groups.items()
             },
-            learning={name: learning_curve(y, own, outcome.slate) for name, own in entries.items()},
+            favoured=favoured({name: x.ranked for name, x in drawn.items()}, slate, place),
+            learning={name: learning_curve(y[compared], x, slate) for name, x in drawn.items()},
             calibration={
-                name: calibration(y, own) for name, own in entries.items() if not own.is_order_only
+                name: calibration(y[compared], x)
+                for name, x in drawn.items()
+                if not (x.is_order_only or np.isnan(x.logged).all())
             },
         )
     click, dislike = results.pop("click"), results.pop("dislike", None)
     chosen = next(iter(outcome.predicted))
-    return Comparison(chosen, RESAMPLES, baseline, outcome.has_positions, click, dislike, results)
-
-
-def _only(outcome: Outcome, rows: Array) -> Outcome:
-    columns = vars(outcome).items()
-    arrays = {name: own[rows] for name, own in columns if isinstance(own, np.ndarray)}
-    tables = {
-        name: {key: array[rows] for key, array in own.items()}
-        for name, own in columns
-        if isinstance(own, dict)
-    }
-    return replace(outcome, **arrays, **tables)  # type: ignore[arg-type]
+    return Comparison(chosen, RESAMPLES, baseline, has_positions, click, dislike, results)
 
 
 def _entries(outcome: Outcome, head: int, baseline: Baseline | None) -> dict[str, Entry]:
@@ -167,26 +166,26 @@ def _entries(outcome: Outcome, head: int, baseline: Baseline | None) -> dict[str
             continue
         if name != BASELINE:
             entries[name] = Entry(outcome.predicted[name][:, head], ranked)
-        elif head == CLICK_HEAD and baseline and baseline.are_probabilities:
-            entries[name] = Entry(ranked, ranked)
-        else:
-            entries[name] = Entry(as_shares(ranked), ranked, is_order_only=True)
+        elif baseline and not baseline.flaw:
+            is_chance = head == CLICK_HEAD and baseline.are_probabilities
+            entries[name] = Entry(ranked if is_chance else as_shares(ranked), ranked, not is_chance)
     return entries
 
 
-def _groups(outcome: Outcome) -> dict[str, Array]:
-    everyone = np.ones(len(outcome.user), bool)
+def _groups(outcome: Outcome, compared: Array) -> dict[str, Array]:
+    """Each has only the `compared` rows, except the one that judges `nightly`, which needs no
+    baseline's score."""
     nightly = outcome.predicted.get(NIGHTLY)
-    later = ~everyone if nightly is None else ~np.isnan(nightly[:, CLICK_HEAD])
+    later = compared[:0] if nightly is None else ~np.isnan(nightly[:, CLICK_HEAD])
     return {
-        "all": everyone,
+        "all": compared,
         **({"after_first_day": later} if later.any() else {}),
-        "second_half": outcome.second_half,
-        "uniform_users": outcome.user_class == UserClass.UNIFORM,
-        "non_uniform_users": outcome.user_class == UserClass.NON_UNIFORM,
-        "unknown_users": outcome.user_class == UserClass.UNKNOWN,
-        "high_frequency_items": outcome.frequent_item,
-        "low_frequency_items": ~outcome.frequent_item,
+        "second_half": compared & outcome.second_half,
+        "uniform_users": compared & (outcome.user_class == UserClass.UNIFORM),
+        "non_uniform_users": compared & (outcome.user_class == UserClass.NON_UNIFORM),
+        "unknown_users": compared & (outcome.user_class == UserClass.UNKNOWN),
+        "high_frequency_items": compared & outcome.frequent_item,
+        "low_frequency_items": compared & ~outcome.frequent_item,
     }
 
 

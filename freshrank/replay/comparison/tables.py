@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from freshrank.replay.comparison.bootstrap import Estimate
-from freshrank.replay.comparison.contenders import BASELINE, POPULARITY
+from freshrank.replay.comparison.contenders import BLIND
 from freshrank.replay.comparison.results import Group, Results, in_order
 
 FIGURES = {
@@ -82,9 +82,7 @@ def tables(label: str, results: Results, has_positions: bool = False) -> list[Ta
                 group.figure(x, "log_loss").value is not None for x in group.contenders
             )
             kinds = [("log_loss" if has_losses else "auc", ("auc", "log_loss"), sizes)]
-        if has_positions and (
-            blind := [x for x in (BASELINE, POPULARITY) if x in group.contenders]
-        ):
+        if has_positions and (blind := [x for x in BLIND if x in group.contenders]):
             by, figures, sizes = kinds[0]
             kinds = [(by, figures, f"{sizes}; all but {' and '.join(blind)} know the position")]
         if group.slates:

@@ -67,22 +67,31 @@ def judge(design: Design, lists: Lists, heads: Heads) -> Evaluation:
             f"only {users} users have slates that can be judged, and an interval takes "
             f"{MIN_USERS}; give a longer log"
         )
-    results, faults = {}, []
+    results, faults, notes = {}, [], list(design.notes)
     for name, choices in lists.choices.items():
         is_same = np.array_equal(choices.judged, whole.judged)
         own = whole if is_same else _Judge(design, lists, heads, choices.judged)
         results[name], is_fault = own.result(choices, None if name == model else model)
         faults += [name] * is_fault
-    # A logged score may have decided the order by itself, but a learner has no such excuse.
-    if faults := [name for name in faults if name != BASELINE]:
+        if results[name].rates and not is_same:
+            notes.append(
+                f"{name} is judged on {own.slates:,} of the slates, and its differences are from "
+                "the logged order and the model on those."
+            )
+    if faults:
         why = f"the weights of {faults[0]} show that the chances are wrong"
+        if faults == [BASELINE]:
+            why = (
+                "the logged order follows your baseline more than its chances allow. Log the true "
+                "chances or, if those scores hold the random draw itself, leave out --baseline"
+            )
         results = {
             name: x if x.refusal else replace(x, refusal=why, rates={}, model_lead={})
             for name, x in results.items()
         }
-    count = int(np.count_nonzero(whole.judged & (slates.rank == 0)))
+    top = min(design.top, int(slates.place.max()) + 1)
     return Evaluation(
-        design.kind, design.among, design.top, count, users, whole.logged(), results, design.notes
+        design.kind, design.among, top, whole.slates, users, whole.logged(), results, notes
     )
 
 
@@ -100,6 +109,7 @@ class _Judge:
         # A logged position may be any number, and only freshrank's lists need those below the top.
         place = slates.place if design.kind == "explored" else slates.place.clip(max=design.top)
         self._sample = Sample(slates.user, place, is_top)
+        self.slates = int(np.count_nonzero(judged & (slates.rank == 0)))
         self.users = len(np.unique(slates.user[is_top]))
         if design.kind == "explored":
             explored, clicks = np.flatnonzero(~np.isnan(slates.propensity)), lists.feedback[:, 0]

@@ -14,13 +14,14 @@ from freshrank.inputs.files import Files, Source, read_files
 from freshrank.kernels.columns import Array
 from freshrank.replay.comparison.contenders import BASELINE, POPULARITY
 from freshrank.replay.comparison.contest import run_contest
-from freshrank.replay.comparison.logged_scores import baseline_number
+from freshrank.replay.comparison.logged_scores import baseline_number, flaw_of
 from freshrank.replay.evaluation.catalogue import CatalogueChooser
 from freshrank.replay.evaluation.choices import Choices, Lists, reordered, worth
 from freshrank.replay.evaluation.design import HOW_TO_RANDOMISE, Among, Design, design_of
 from freshrank.replay.evaluation.results import Evaluation, Result, judge
 from freshrank.replay.evaluation.slates import PROPENSITY, propensity_number, slates_of
 from freshrank.replay.run import replay
+from freshrank.schema.heads import CLICK_HEAD
 
 _NO_SCORES = "its column has no score for the items that were not shown, so it cannot choose them"
 
@@ -76,9 +77,18 @@ def evaluate(
     choices, predicted, figures = make(question, settings, files, design, on_rows)
     labels, is_numeric = figures.labels[design.slates.row], [x.numeric for x in settings.heads]
     lists = Lists(choices, predicted, np.where(is_numeric, labels, labels > 0).astype(float))
-    found = replace(judge(design, lists, settings.heads), misfits=figures.misfits)
-    if question.baseline is not None and BASELINE not in found.contenders:
-        found = replace(found, contenders=found.contenders | {BASELINE: Result(_NO_SCORES)})
+    refused = {}
+    if question.baseline is not None:
+        scores = files.log.numbers(baseline_number(question.baseline).name)[design.slates.row]
+        flaw = flaw_of(scores, labels[:, CLICK_HEAD]) if design.among == "slate" else _NO_SCORES
+        if flaw:
+            refused[BASELINE] = Result(flaw)
+        else:
+            choices[BASELINE] = reordered(
+                design.slates, scores, predicted, design.top, settings.seed
+            )
+    found = judge(design, lists, settings.heads)
+    found = replace(found, contenders=found.contenders | refused, misfits=figures.misfits)
     return found, lists
 
 
@@ -104,8 +114,6 @@ def _reorder(
     scores = {
         name: worth(by_row(x), settings.objective, heads) for name, x in outcome.ranked.items()
     }
-    if question.baseline is not None:
-        scores[BASELINE] = files.log.numbers(baseline_number(question.baseline).name)[slates.row]
     choices = {
         name: reordered(slates, own, predicted, design.top, settings.seed)
         for name, own in scores.items()

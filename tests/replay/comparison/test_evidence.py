@@ -132,14 +132,61 @@ def test_a_log_of_under_a_day_says_nothing_of_a_nightly_refresh():
     ("scores", "verdict", "remark"),
     [
         (NOISE, "ftrl orders slates better than your baseline.", "beyond noise"),
-        (pl.col("chance"), "Your baseline orders slates better than ftrl.", "position bias"),
-        (-pl.col("chance"), "ftrl orders slates better than your baseline.", "negate them"),
+        (pl.col("truth"), "Your baseline orders slates better than ftrl.", "beyond noise"),
+        (-pl.col("truth"), "ftrl orders slates better than your baseline.", "negate them"),
     ],
 )
 def test_the_conclusion_opens_with_the_winner(scores, verdict, remark):
     first = conclusion(against(scores))[0]
     assert first.verdict == verdict
     assert remark in first.evidence
+
+
+@pytest.mark.parametrize("rows", [LOG, LOG.drop("position")])
+def test_scores_that_know_only_the_logged_order_do_not_win(rows):
+    order = pl.Series(NOISE - LOG["position"].to_numpy())
+    found = judge(run(rows.with_columns(score=order), "score", only=[POPULARITY]), seed=0)
+    assert found.click.groups["all"].leads["slate_auc"].best == BASELINE
+    first, best, *_ = conclusion(found)
+    assert first.verdict.startswith("Your baseline leads ftrl, perhaps just because its favourites")
+    assert "freshrank evaluate" in first.evidence and "perhaps just because" in best.verdict
+    assert not any(against("truth", rows).click.favoured.values())
+
+
+def test_popularity_that_has_learned_only_the_logged_order_does_not_win():
+    """All items are alike, and are always shown in the order of their names."""
+    position = pl.col("item").rank("ordinal").over("ts").cast(int) - 1
+    rows = LOG.with_columns(position=position, click=(0.5**position > pl.Series(NOISE)).cast(int))
+    verdict = conclusion(judge(run(rows, only=[POPULARITY]), seed=0))[0].verdict
+    assert verdict.startswith("Clicks: popularity leads at ordering slates, perhaps just because")
+
+
+def test_a_model_that_leads_by_knowing_the_position_does_not_win():
+    rows = LOG.with_columns(pl.col("ts") + pl.col("position"))
+    verdict = conclusion(against(pl.col("chance").mean().over("item"), rows))[0].verdict
+    assert verdict.startswith("ftrl leads your baseline, perhaps just because it was told")
+
+
+@pytest.mark.parametrize(
+    ("scores", "flaw"),
+    [
+        (pl.lit(0.5), "all the same"),
+        (pl.col("click") + pl.Series(NOISE), "give the clicks away"),
+        (pl.when(click=1).then("truth"), "only clicked rows"),
+    ],
+)
+def test_a_column_that_no_ranker_wrote_is_no_contender(scores, flaw):
+    comparison = against(scores)
+    assert said(comparison)[0].startswith("Your baseline cannot be judged.")
+    assert flaw in said(comparison)[0] and flaw in render(comparison, "log", {})
+    assert comparison.click == judge(run(), seed=0).click
+
+
+def test_missing_scores_do_not_change_what_freshness_is_worth():
+    early = against(pl.when(pl.Series(DAY == 0)).then("truth"))
+    assert conclusion(early)[-1].verdict.startswith("Against a nightly refresh")
+    assert early.click.groups["after_first_day"] == judge(run(), 0).click.groups["after_first_day"]
+    assert "nightly" in render(early, "log", {})
 
 
 def test_a_gap_within_noise_is_no_win():

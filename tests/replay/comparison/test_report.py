@@ -14,6 +14,7 @@ from freshrank.replay.comparison.contest import Outcome
 from freshrank.replay.comparison.report import render
 from freshrank.replay.comparison.results import judge
 from freshrank.replay.comparison.tables import tables
+from freshrank.schema.features import NO_POSITION
 
 MARKUP = '</title><b id="x">{{ 7 * 7 }}</b> &amp; é'
 
@@ -74,6 +75,7 @@ def comparison():
         user_class=random.integers(2, size=rows),
         frequent_item=random.random(rows) < 0.3,
         second_half=second_half,
+        position=np.full(rows, NO_POSITION),
     )
     return judge(outcome, seed=0)
 

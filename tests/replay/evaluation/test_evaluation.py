@@ -73,6 +73,7 @@ def test_every_kind_and_the_baseline_are_estimated():
     baseline = found.contenders["baseline"]
     assert baseline.rates["click"]["ips"].value == approx(6 * hits["click"].sum() / top.height)
     assert baseline.effective_sample_size == approx(hits.height)
+    assert found.notes[0].startswith("baseline is judged on 1,100 of the slates")
 
 
 def test_the_objective_orders_the_lists():
@@ -130,6 +131,20 @@ def test_a_baseline_cannot_choose_what_was_not_shown():
     found = evaluated(made("explored"), baseline="old_score")[0]
     assert "no score for the items that were not shown" in found.contenders["baseline"].refusal
     assert found.contenders["popularity"].rates
+
+
+def test_a_baseline_that_set_the_order_shows_that_the_slates_were_not_shuffled():
+    """Each user has their own order, so no item stands high and no learner's weights are off."""
+    log = made("shuffled").with_columns(score=-pl.col("position"))
+    found = evaluated(log, baseline="score")[0]
+    assert not any(result.rates for result in found.contenders.values())
+    assert "the logged order follows your baseline" in words.conclusion(found)
+
+
+def test_a_baseline_that_knows_the_clicks_gets_no_estimate_and_the_top_is_at_most_a_slate():
+    found = evaluated(made("shuffled").with_columns(score="click"), baseline="score", top=50)[0]
+    assert "give the clicks away" in found.contenders["baseline"].refusal
+    assert words.conclusion(found).startswith(f"In the top {SIZE} places, ftrl would")
 
 
 def test_a_pool_is_conditioned_away_and_slates_without_chances_are_left_out():
