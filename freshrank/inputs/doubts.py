@@ -14,7 +14,7 @@ from freshrank.core.fit.findings import Coverage, Fit
 from freshrank.core.fit.lookalikes import SAMPLE, Side, lookalikes
 from freshrank.inputs.files import Log, removed_from
 from freshrank.kernels.columns import Array
-from freshrank.messages import Attributes
+from freshrank.messages import Attributes, ItemUpdate
 from freshrank.schema.attribute_columns import AttributeColumns, as_dicts
 from freshrank.schema.events import Events
 
@@ -55,10 +55,11 @@ def may_be_flat(log: Log) -> bool:
     return log.mapping.is_tabular and not log.is_flat
 
 
-def all_removed(listed: int, removed: int) -> Iterator[str]:
-    if removed > 1 and not listed:  # one alone may be meant, as an amendment
+def all_removed(is_removed: Mapping[str, bool]) -> Iterator[str]:
+    """Given each item as its last record leaves it. One alone may be meant, as an amendment."""
+    if len(is_removed) > 1 and all(is_removed.values()):
         yield (
-            f"All {removed:,} items are removed, so no list would hold any of them. Check what "
+            f"All {len(is_removed):,} items are removed, so no list would hold them. Check what "
             "`removed` is true for."
         )
 
@@ -87,8 +88,9 @@ def misread(log: Log, items: Described, users: Described) -> Iterator[str]:
     contexts = [log.contexts[row] for row in _spread(len(log.contexts))]
     yield from _in(log.name, lookalikes("context", contexts, log.declared))
     yield from _in(log.name, lookalikes("feature", _features(log), log.declared))
-    removed = len(getattr(items, "removed", ()))
-    yield from _in(_name(items, log.name), all_removed(len(items), removed))
+    is_removed = dict.fromkeys(items, False) | dict.fromkeys(removed_from(items), True)
+    is_removed |= {str(x.item): x.removed for _, x in log.listing.later if type(x) is ItemUpdate}
+    yield from _in(_name(items, log.name), all_removed(is_removed))
     sides: list[tuple[Side, Described]] = [("item", items), ("user", users)]
     for side, given in sides:
         yield from getattr(given, "warnings", ())

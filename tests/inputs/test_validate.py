@@ -144,6 +144,17 @@ def test_attribute_files_are_held_against_the_log():
     assert report_of(*files)["problems"][0].startswith("items.csv: All 2 items are removed")
 
 
+def test_a_dump_that_ends_with_every_item_removed_is_a_problem():
+    Path("freshrank.toml").write_text(
+        '[sources]\npreset = "metarank"\ntopic = "t"\n[sources.items]\nremoved = { is = "!= Live" }'
+    )
+    records = [{"event": "ranking", "id": "r", "items": [{"id": "a"}, {"id": "b"}]}]
+    records += [{"event": "item", "item": item, "is": "live"} for item in "ab"]
+    lines = (json.dumps(one | {"timestamp": START_MS + n}) for n, one in enumerate(records))
+    Path("dump").write_text("\n".join(lines))
+    assert report_of("dump")["problems"][0].startswith("dump: All 2 items are removed")
+
+
 def test_ids_times_and_features_that_cannot_be_meant_are_not_passed():
     def written(**columns):
         n = pl.int_range(200)

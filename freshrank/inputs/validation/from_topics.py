@@ -85,8 +85,7 @@ class _Sampler:
         report, heads, declared = self._report, self._settings.heads, self._settings.declared
         misfits = self._translator.misfits(with_values=True)
         report.problems = [*misfits, *map(str, self._values.lookalikes())]
-        removed = sum(self._is_removed.values())
-        report.problems += all_removed(len(self._is_removed) - removed, removed)
+        report.problems += all_removed(self._is_removed)
         report.bad_reasons, report.rekeying, parts = [*self._bad.values()], self._why_rekey(), []
         for name, own in self._messages.items():
             received = [NEVER >> 1] * len(own)  # their times are settled
