@@ -9,13 +9,16 @@ from enum import StrEnum
 from typing import Any, get_args
 
 import msgspec
+from pydantic_core import to_jsonable_python
 from xxhash import xxh3_64_hexdigest
 
 from freshrank.config import Settings
+from freshrank.config.arms import Arm
 from freshrank.config.feedback import FeedbackKind
 from freshrank.config.models import ModelName
 from freshrank.config.unirec import SHAPE_OPTIONS
 from freshrank.errors import FreshrankError
+from freshrank.schema.assignment import CONTROL_ARM
 from freshrank.schema.heads import Heads, heads_with
 
 Fingerprint = dict[str, Any]  # by dotted name, as JSON holds them
@@ -74,6 +77,15 @@ def ranker_key(settings: Settings) -> str:
     if settings.model not in _POOLING:
         own.append(settings.dfn)
     return f"r{xxh3_64_hexdigest(msgspec.json.encode(own))}"  # it names a field, too
+
+
+def arm_digest(settings: Settings, arm: str) -> str:
+    """A hash of all the settings in which arms can differ, with those that this one inherits."""
+    if arm != CONTROL_ARM and settings.arms[arm].external:
+        return "external"
+    own = settings.of_arm(arm) if settings.arms else settings
+    given = to_jsonable_python({name: value for name, value in own if name in Arm.model_fields})
+    return xxh3_64_hexdigest(msgspec.json.encode(given, order="sorted"))
 
 
 def is_same_input(then: Fingerprint, now: Fingerprint) -> bool:

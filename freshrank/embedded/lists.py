@@ -129,7 +129,7 @@ class SurfaceLists:
         self._lists: dict[str, tuple[Ranking, int]] = {}
         self._queue = ScoringQueue()
         self._published_ms = clock
-        self._default: tuple[object, Ranking] | None = None
+        self._defaults: dict[str | None, tuple[object, Ranking]] = {}  # by arm
 
     def note(self, events: Events) -> None:
         kinds = events.rows["kind"]
@@ -151,7 +151,7 @@ class SurfaceLists:
             self._make(self.keeper.pop_due(version, seconds, waiting), clock)
 
     def get(self, user: str, clock: int, version: int) -> Ranking | None:
-        """The user's own list, or else the default list, if there is any item to put in it.
+        """The user's own list, or else their arm's default list, if any item is known.
 
         An external arm's user has their marker, even before their first event.
         """
@@ -159,9 +159,7 @@ class SurfaceLists:
         is_missing = user not in self._lists
         if user in self._queue or (is_missing and self._deserves_list(user)):
             self._make([user], clock)
-        if user not in self._lists and self._serving.arms.split.of(user).is_external:
-            return as_published(*self._serving.rank([user], self._request))
-        found = self._lists[user][0] if user in self._lists else self._default_list(clock, version)
+        found = self._lists[user][0] if user in self._lists else self._default(user, clock, version)
         return found and msgspec.structs.replace(found, items=found.items.copy())
 
     def kept(self, clock: int) -> list[tuple[Ranking, int]]:
@@ -206,11 +204,13 @@ class SurfaceLists:
     def _deserves_list(self, user: str) -> bool:
         return bool(self.keeper.deserve_lists(self._serving.features([user]))[0])
 
-    def _default_list(self, clock: int, version: int) -> Ranking | None:
-        catalogue, arms, *_ = self._serving
-        state = clock, version, catalogue.changes.count, arms.split
+    def _default(self, user: str, clock: int, version: int) -> Ranking | None:
+        catalogue, arms, _, rank = self._serving
+        scorer, state = arms.split.of(user), (clock, version, catalogue.changes.count, arms.split)
+        if scorer.is_external:
+            return as_published(*rank([user], self._request))
         if not arms.knows_items:
             return None
-        if self._default is None or self._default[0] != state:
-            self._default = state, arms.default_list(clock, self._request)
-        return self._default[1]
+        if scorer.arm not in self._defaults or self._defaults[scorer.arm][0] != state:
+            self._defaults[scorer.arm] = state, arms.default_list(clock, self._request, scorer.arm)
+        return self._defaults[scorer.arm][1]

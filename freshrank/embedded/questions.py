@@ -91,8 +91,8 @@ class QuestionCalls(calls.EventCalls):
     def published(self, user: Id, surface: str = DEFAULT_SURFACE) -> Ranking | None:
         """The list that would now wait for this user on the surface's topic.
 
-        A user who has none gets the default list, whose `user` is empty, or None while no item is
-        known. An external arm's user always gets a marker. Lists are kept from the first call on.
+        A user who has none gets their arm's default list, whose `user` is empty, or None while no
+        item is known. An external arm's user gets a marker. Lists are kept from the first call on.
 
         >>> with Learner(model="ftrl", learned_retrieval=False) as learner:
         ...     learner.impression("ann", ["a", "b"], ts=0)

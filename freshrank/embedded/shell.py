@@ -127,6 +127,8 @@ class Embedded:
     def advance(self, until_ms: int = BEGINNING) -> None:
         """Apply the inbox and make the lists that it asks for; then let time pass in silence, with
         a stop wherever lists come due."""
+        if self.trainer.split.withdraw(self._arms.faults):
+            self._decide_split()
         if self.inbox.rows:
             for shown in self.inbox.waiting.impressions[-SAMPLE:]:
                 self.values.add("context", (shown.user, shown.ts), shown)

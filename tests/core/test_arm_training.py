@@ -10,6 +10,7 @@ import pytest
 from freshrank import Learner
 from freshrank.config import Duration
 from freshrank.core.training import carry_over
+from freshrank.core.training.gates import Gates
 from freshrank.core.training.stored import Stored
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
@@ -22,11 +23,17 @@ LOG = simulated_log(450).with_columns(number=pl.int_range(450) * 7 % 31)
 THIRDS = list(LOG.iter_slices(150))
 DEEP = {"model": "wide-deep"}
 FASTER = {"wide": {"alpha": 0.3, "rows": 1 << 15}}
+SMALL, KEEN = {"wide": {"rows": 1 << 12}}, {"objective": {"click": 1}}
 
 
 def settings_of(**given):
     usual = {"model": "ftrl", "learned_retrieval": False, "window": Duration(8000)}
     return small_settings(**usual | {"attributes": {"emb": "vector"}} | given)
+
+
+def stored_of(trainer):
+    tally, roster = copy.deepcopy((trainer.tally, trainer.roster))
+    return Stored(trainer.bundle.fingerprint, tally, trainer.snapshot(), 0, roster)
 
 
 class Life(ExitStack):
@@ -172,6 +179,43 @@ def test_a_promoted_arm_becomes_the_control_and_the_old_control_can_stay_as_an_a
     assert (one.weights(), one.weights("old")) == (alone["wide-deep"][0], alone["ftrl"][0])
 
 
+@pytest.mark.parametrize(
+    ("promoted", "top_level", "then", "share"),
+    [
+        (SMALL, SMALL, {"wide": {"rows": 1 << 15}}, 0.1),  # the old control, held back
+        (SMALL, SMALL | {"optimism": 0}, KEEN, 0.1),  # the next experiment
+        (KEEN, KEEN, {"optimism": 0}, 0.1),
+        (SMALL, {}, {"external": True}, 0.1),
+        (SMALL, SMALL, SMALL, 1),  # moved up, and not yet deleted
+        (SMALL, {"optimism": 0}, SMALL | KEEN, 1),  # tuned while it is promoted
+    ],
+)
+def test_a_promotion_does_not_pass_to_the_next_arm_of_that_name(
+    life, promoted, top_level, then, share
+):
+    one = life(arms={"b": promoted}).learn(0).promote("b")
+    one.restart(**top_level, arms={"b": then | {"share": 0.1}})
+    assert np.mean(one.owners() == "b") == share
+
+
+@pytest.mark.parametrize(
+    ("arm", "changed"),
+    [
+        ("b", {"arms": {"b": {"wide": {"rows": 1 << 12, "alpha": 0.01}}}}),
+        ("control", SMALL | {"arms": {"c": {}}}),
+    ],
+)
+def test_a_held_ranker_keeps_its_gates_copy_when_its_settings_change(life, arm, changed):
+    one = life(arms={"b": SMALL}).learn(0).promote("b")
+    good, served = one.weights("b")["wide.values"], stored_of(one.trainer)
+    one.learn(1).trainer.roster.ranker("b").held = True
+    gates, key = Gates(one.restart(**changed).trainer), one.trainer.roster.arms[arm].ranker
+    gates.resume(served)
+    assert not gates.passes(key) and not gates.withheld
+    name = f"{one.trainer.arms.prefix(key)}model.wide.values"
+    assert gates.served([key])[name].tobytes() == good != one.weights(arm)["wide.values"]
+
+
 def test_an_arm_that_was_deleted_by_mistake_comes_back_as_the_control(life):
     one = life(arms={"b": DEEP}).learn(0).promote("b")
     trained = one.weights("b")
@@ -185,7 +229,9 @@ def test_the_control_does_not_trade_its_ranker_for_one_that_is_still_warming_up(
     assert one.restart(**FASTER).weights() == trained
 
 
-@pytest.mark.parametrize(("fault", "why"), [("raises", "out of order"), ("nan", "not finite")])
+@pytest.mark.parametrize(
+    ("fault", "why"), [("raises", "out of order"), ("nan", "not finite"), ("exits", "SystemExit")]
+)
 def test_a_failing_arm_harms_no_other_and_its_users_go_to_the_control(
     life, alone, monkeypatch, fault, why
 ):
@@ -203,6 +249,13 @@ def test_a_failing_arm_harms_no_other_and_its_users_go_to_the_control(
     assert one.learn(2).states()["bad"] == "serving"
     assert one.weights() == alone["ftrl"][0]
     one.assert_exact()
+
+
+def test_a_ranker_that_writes_over_its_inputs_changes_no_other(life, alone, monkeypatch):
+    monkeypatch.setattr(Faulty, "fault", "scribbles")
+    one = life(arms={"bad": {"model": NAME}, "b": DEEP}).learn(0, 1, 2)
+    assert one.states()["bad"] == "shadow"
+    assert (one.weights(), one.weights("b")) == (alone["ftrl"][0], alone["wide-deep"][0])
 
 
 def test_an_arm_that_cannot_be_built_has_failed_from_the_start(life):
@@ -224,9 +277,7 @@ def test_the_old_control_may_fail_under_a_promotion_but_cannot_then_be_returned_
 def test_a_rollback_returns_every_ranker_and_one_that_came_later_warms_up_again(life):
     arms = {"b": {"wide": {"rows": 1 << 12}, "share": 0.2}}
     one = life(arms=arms).learn(0)
-    trainer, weights = one.trainer, one.weights("b")["wide.values"]
-    tally, roster = copy.deepcopy((trainer.tally, trainer.roster))
-    target = Stored(trainer.bundle.fingerprint, tally, trainer.snapshot(), 0, roster)
+    target, weights = stored_of(one.trainer), one.weights("b")["wide.values"]
     one.restart(arms=arms | {"c": FASTER | {"share": 0.2, "warm_up": 100}}).learn(1)
     assert set(one.owners()) == {"control", "b", "c"}
 

@@ -106,7 +106,9 @@ def test_a_round_of_several_arms_keeps_its_order_and_shares_the_item_views(new):
 def test_a_promotion_lists_only_the_moved_users_and_the_active_first(new, ranked, monkeypatch):
     learner = new()
     before, moved = standing(learner), [user for user in USERS if learner.arm(user) != "b"]
-    assert learner.published("nobody-1").arm == "control" and learner.similar("i1")
+    for arm in "control", "b":
+        default = learner.published(in_arm(learner, arm, STRANGERS)[0])
+        assert (default.user, default.arm, are_odd(default)) == ("", arm, arm == "b")
     ranked.clear()
     monkeypatch.setattr(lists, "MAX_LISTS_IN_A_ROUND", 5)
     learner.promote("b")
@@ -189,7 +191,9 @@ def test_only_what_an_arm_of_ours_served_counts_towards_served_calibration(new):
 
 
 @pytest.mark.parametrize("fault", ["raises ZeroDivisionError", "gives scores that are not finite"])
-def test_the_control_stands_in_for_a_ranker_that_fails_until_it_works(new, monkeypatch, fault):
+def test_the_control_stands_in_for_a_ranker_that_fails_and_is_counted_for_its_users(
+    new, monkeypatch, tmp_path, fault
+):
     learner = new(wide={"rows": 1 << 14})
     before, ours = standing(learner), in_arm(learner, "b")
     model = learner.shell.trainer.bundle.of_arm("b").model
@@ -207,19 +211,35 @@ def test_the_control_stands_in_for_a_ranker_that_fails_until_it_works(new, monke
         assert not learner.status().stalls
         made = learner.shell.rank(USERS)
         assert {one.arm for one in made} == {"control", "nightly"}
-        for _ in range(8):  # the first try fails too
-            learner.drain()
+        counted = {arm.name: arm.impressions for arm in learner.status().arms}
         for user, now in standing(learner).items():
             if user in ours:
                 assert (now.arm, len(now.items), are_odd(now)) == ("control", 8, False)
             else:
                 assert now == before[user]
-        (stall,) = learner.status().stalls
-        assert f"arm b {fault}" in stall
-    for _ in range(16):
-        assert learner.recommend(ours[0]).arm == "control"
-        learner.drain()
-    assert are_odd(learner.published(ours[0])) and not learner.status().stalls
+    learner.impression(ours[0], ["i2"], ts=learner.clock + 1)
+    learner.drain()
+    status, counted["control"] = learner.status(), counted["control"] + 1
+    assert {arm.name: arm.impressions for arm in status.arms} == counted
+    assert (learner.arm(ours[0]), status.arms[1].state) == ("control", "failed")
+    assert status.tests[1].ended_by == "b stopped taking users"
+    (stall,) = status.stalls
+    assert f"Arm b has failed and serves nobody: its ranker {fault}" in stall
+    with pytest.raises(FreshrankError, match=fault):
+        learner.promote("b")
+    learner.save(tmp_path / "saved")
+    with Learner.load(tmp_path / "saved") as loaded:
+        assert are_odd(loaded.published(ours[0])) and not loaded.status().stalls
+
+
+def test_rows_that_no_ranker_can_score_fail_no_arm(new, monkeypatch):
+    learner = new(wide={"rows": 1 << 14})
+    user = in_arm(learner, "b")[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(type(learner.shell.trainer.bundle.model), "predict", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            learner.shell.rank([user])
+    assert learner.recommend(user).arm == "b"
 
 
 def test_an_arm_that_cannot_be_built_here_is_named_and_the_control_stands_in(new):
@@ -227,7 +247,7 @@ def test_an_arm_that_cannot_be_built_here_is_named_and_the_control_stands_in(new
     del learner.shell.trainer.bundle.arms["b"]  # as in a worker that lacks its class
     assert learner.published(in_arm(learner, "b")[0]).arm == "control"
     (stall,) = learner.status().stalls
-    assert "arm b cannot be built" in stall and "[arms.b]" in stall
+    assert "arm b: a worker cannot build it" in stall and "[arms.b]" in stall
 
 
 def test_an_arms_rule_that_reads_the_user_lists_newcomers_and_its_faults_name_it(new):

@@ -12,7 +12,7 @@ from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics import control
 from freshrank.streams.topics.replica import Replica
-from freshrank.streams.topics.reports import now_ms
+from freshrank.streams.topics.reports import PartitionReport, now_ms
 from freshrank.streams.topics.versions import VersionReader
 from tests.driver import small_settings
 from tests.faulty_ranker import NAME, Faulty
@@ -146,3 +146,21 @@ async def test_an_arm_that_raises_loses_its_users_and_returns_from_a_checkpoint(
     report = await sessions.learn()
     assert report.assignment.serving == ["b", "own"]
     assert_exact(report)
+
+
+@with_arms(HALF)
+async def test_an_arm_that_a_worker_cannot_serve_loses_its_users_until_a_restart(sessions):
+    async def report_from_worker(**faults):
+        own = PartitionReport(CONTROL.version, now_ms(), {}, 0, {}, 0, 0, arm_faults=faults)
+        key, raw = control.partition_key(0), msgspec.msgpack.encode(own)
+        await sessions.write([Outgoing(sessions.topics.control, key, raw, 0)])
+
+    await sessions.learn(30)
+    await promote(sessions, "b")
+    await report_from_worker(b="it lacks the code", gone="so does this")
+    report = await sessions.until(lambda report: not report.assignment.serving)
+    assert (set(report.assignment.owners()), report.roster.state("b")) == ({"control"}, "failed")
+    assert "it lacks the code" in " ".join(report.stalls)
+    assert "no longer promoted, because it has failed" in told(report)
+    await report_from_worker()
+    assert (await sessions.restart()).assignment.serving == ["b"]

@@ -9,6 +9,7 @@ from freshrank.schema.assignment import Assignment
 from freshrank.schema.queries import Recommend
 from freshrank.streams.admin.status import read_status
 from freshrank.streams.kafka.partitioning import partition_of
+from freshrank.streams.topics.control import read_control
 from freshrank.streams.topics.layout import FORGET_HEADER
 from tests.rig import ITEMS, PARTITIONS, TOP_K, USERS
 
@@ -147,14 +148,18 @@ def test_a_ranker_that_raises_in_a_round_costs_no_list_and_no_other_arm(make_rig
     split = Assignment(serving=list(arms)).with_shares(dict.fromkeys(arms, 0.3))
     expected = {user: split.arm_of(user).replace("bad", "control") for user in USERS}
     assert {*map(split.arm_of, USERS)} == {"control", *arms}
-    rail = rig.topics.scores_of("rail")
+    rail, defaults = rig.topics.scores_of("rail"), rig.topics.default_scores
 
     def are_named(arm_of):
         lists = [(user, rig.lists.get(user), rig.others.get((rail, user))) for user in USERS]
         return all(one and one["arm"] == arm_of(user) for user, *own in lists for one in own)
 
+    def default_lists():
+        own = {key: one for (topic, key), one in rig.others.items() if topic == defaults and one}
+        return {key: one.get("arm") for key, one in own.items() if key.startswith("rail")}
+
     async def work():
-        async with rig.working(also=[rail]):
+        async with rig.working(also=[rail, defaults]):
             bundle = rig.worker._replica.bundle  # as a trainer's version would leave it
             broken = SimpleNamespace(prescorer=None, predict=lambda _: 1 / 0)
             for name, model in ("b", bundle.model), ("bad", broken):
@@ -163,12 +168,18 @@ def test_a_ranker_that_raises_in_a_round_costs_no_list_and_no_other_arm(make_rig
             for user in USERS:
                 rig.client.impression(user, ["seen"])
             await rig.until(lambda: are_named(expected.get))
-            await rig.until(lambda: "arm bad raises Zero" in str(read_status(rig.settings).stalls))
+            await rig.until(
+                lambda: "arm bad: its ranker raises" in str(read_status(rig.settings).stalls)
+            )
+            reports = read_control(rig.settings).partitions.values()
+            assert {arm for one in reports for arm in one.arm_faults} == {"bad"}
+            await rig.until(lambda: default_lists() == {"rail": "control", "rail/b": "b"})
 
             written = len(rig.records)
             bundle.assignment = Assignment(split.reserved, split.serving, promoted="b")
             await rig.until(lambda: are_named(lambda _: "b"))
             moved = [user for user in USERS if expected[user] != "b"]
             assert sorted(user for _, user, _ in rig.records[written:]) == sorted(moved)
+            await rig.until(lambda: default_lists() == {"rail": "b"})
 
     asyncio.run(work())

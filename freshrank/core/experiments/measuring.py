@@ -5,16 +5,14 @@ from functools import lru_cache
 
 import msgspec
 import numpy as np
-from pydantic_core import to_jsonable_python
-from xxhash import xxh3_64_hexdigest
 
 from freshrank.config import Settings
-from freshrank.config.arms import Arm
 from freshrank.core.experiments.counts import Labels
 from freshrank.core.experiments.feed import FeedHistory
 from freshrank.core.experiments.figures import Comparison, Measured
 from freshrank.core.experiments.records import Records, Totals
 from freshrank.core.experiments.trials import TrialCounts
+from freshrank.core.fingerprint import arm_digest
 from freshrank.kernels.columns import Array
 from freshrank.kernels.tables import Table, prefixed
 from freshrank.schema.assignment import CONTROL_ARM, Assignment, buckets_of
@@ -29,7 +27,7 @@ class Measuring:
         self._kinds = [head.name for head in settings.heads]
         self._feed = FeedHistory(settings.heads, weights)
         self._trials = TrialCounts(settings.heads, weights)
-        self._digests = {name: _digest(settings, name) for name in (CONTROL_ARM, *settings.arms)}
+        self._digests = {name: arm_digest(settings, name) for name in (CONTROL_ARM, *settings.arms)}
         self._followed: tuple[Records, Assignment] | None = None
 
     def tables(self) -> dict[str, Table]:
@@ -101,12 +99,3 @@ def _owners(split: bytes) -> tuple[list[str], Array]:
     owners = msgspec.msgpack.decode(split, type=Assignment).owners()
     names, numbers = np.unique(owners, return_inverse=True)
     return names.tolist(), numbers
-
-
-def _digest(settings: Settings, arm: str) -> str:
-    """Of the settings in which arms can differ."""
-    if arm != CONTROL_ARM and settings.arms[arm].external:
-        return "external"
-    own = settings.of_arm(arm) if settings.arms else settings
-    given = to_jsonable_python({name: value for name, value in own if name in Arm.model_fields})
-    return xxh3_64_hexdigest(msgspec.json.encode(given, order="sorted"))

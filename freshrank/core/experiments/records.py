@@ -42,11 +42,24 @@ class Records(msgspec.Struct):
     totals: dict[str, Totals] = {}
     is_deployed: bool = False
 
-    def deploy(self, now_ms: int) -> None:
-        """End a test that came with a warm start: these arms did not serve its log's users."""
-        if not self.is_deployed and (trial := self._running()):
+    def deploy(self, now_ms: int) -> bool:
+        """Take from the arms what came with a warm start, since they did not serve its log's users.
+
+        Its test ends, and its impressions are the control's. Return whether anything changed.
+        """
+        was_deployed, self.is_deployed = self.is_deployed, True
+        if was_deployed or len(self.splits) == 1:
+            return False
+        if trial := self._running():
             trial.until_ms, trial.ended_by = max(now_ms, trial.since_ms), "the deployment began"
-        self.is_deployed = True
+        self.splits = [Assignment(), msgspec.structs.replace(self.splits[-1], since_ms=now_ms)]
+        whole = Totals()
+        for own in self.totals.values():
+            whole.impressions += own.impressions
+            for kind, added in own.feedback.items():
+                whole.feedback[kind] = whole.feedback.get(kind, 0.0) + added
+        self.totals = {CONTROL_ARM: whole}
+        return True
 
     def follow(
         self, split: Assignment, settings: Mapping[str, str], now_ms: int

@@ -15,8 +15,6 @@ from freshrank.schema.features import Batch
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.users.sequences import ServingFeatures
 
-_FIRST_WAIT, _LONGEST_WAIT = 8, 1024  # model versions, before a ranker that failed is tried again
-
 _log = logging.getLogger(__name__)
 
 
@@ -25,47 +23,34 @@ class ArmFailedError(Exception):
 
 
 class GuardedScorer(Scorer):
-    """An arm's scorer, which notices when its ranker raises or gives a score that is not finite.
-
-    It then has a `fault` until later weights can score the very rows on which it failed. Each try
-    waits twice as long as the last, since a recovery moves all of the arm's users.
-    """
+    """An arm's scorer, which has a `fault` from when its ranker raises, or gives a score that is
+    not finite, on rows that the control can score."""
 
     def __init__(
         self, settings: Settings, bundle: ModelBundle, catalogue: Catalogue, control: Scorer
     ) -> None:
         super().__init__(settings, bundle, catalogue, control)
         self.fault = ""  # it goes to Kafka, so an error's own text stays in the log
-        self._failed_on: Batch | None = None
-        self._wait, self._try_at = _FIRST_WAIT, 0
+        self._control = control
 
     def predict(self, batch: Batch, request: ListRequest = DEFAULT) -> Scores:
         self.check(request)  # a bad request is no fault of the ranker's
         try:
             scores = super().predict(batch, request)
         except Exception as error:
+            self._control.predict(batch, request)  # which raises if the rows are to blame
             _log.exception("The ranker of the arm %s failed.", self.arm)
-            raise self._failure(f"raises {type(error).__name__}", batch) from error
-        if not (np.isfinite(scores.predicted).all() and np.isfinite(scores.score).all()):
+            self.fault = f"raises {type(error).__name__}"
+            raise ArmFailedError(self.arm) from error
+        if not _are_finite(scores) and _are_finite(self._control.predict(batch, request)):
             _log.error("The ranker of the arm %s gave a score that is not finite.", self.arm)
-            raise self._failure("gives scores that are not finite", batch)
+            self.fault = "gives scores that are not finite"
+            raise ArmFailedError(self.arm)
         return scores
 
-    def try_again(self) -> None:
-        if self._failed_on is None or self._bundle.version < self._try_at:
-            return
-        try:
-            self.predict(self._failed_on)
-        except ArmFailedError:
-            return
-        self.fault, self._failed_on = "", None
-        _log.info("The ranker of the arm %s works again, and takes its users back.", self.arm)
 
-    def _failure(self, fault: str, batch: Batch) -> ArmFailedError:
-        self.fault, self._failed_on = fault, batch
-        self._try_at = self._bundle.version + self._wait
-        self._wait = min(2 * self._wait, _LONGEST_WAIT)
-        return ArmFailedError(self.arm)
+def _are_finite(scores: Scores) -> bool:
+    return bool(np.isfinite(scores.predicted).all() and np.isfinite(scores.score).all())
 
 
 class ExternalScorer(Scorer):

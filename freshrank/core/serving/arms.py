@@ -51,22 +51,22 @@ class Arms:
         return self._control.knows_items
 
     @property
+    def faults(self) -> dict[str, str]:
+        """Why the control stands in for each arm that it does. The trainer must be told."""
+        lacking = "a worker cannot build it; give every worker the trainer's [arms.{}] and its code"
+        return {name: lacking.format(name) for name in self._lacking} | {
+            name: f"its ranker {one.fault} when it serves; the log of that process has more"
+            for name, one in self._guarded.items()
+            if one.fault
+        }
+
+    @property
     def stalls(self) -> list[str]:
         """A sentence for each arm, source of candidates and rule that is failing."""
         first, *others = self.split.in_use
         shared = first.stalls
         return [
-            *(
-                f"The arm {name} cannot be built in a worker, which gives its users the control's "
-                f"lists. Give that worker the trainer's [arms.{name}] and the same code."
-                for name in self._lacking
-            ),
-            *(
-                f"The ranker of the arm {name} {one.fault}, so its users get the control's lists "
-                "until later weights work. The log has more."
-                for name, one in self._guarded.items()
-                if one.fault
-            ),
+            *(f"The control stands in for arm {name}: {why}." for name, why in self.faults.items()),
             *shared,
             *(
                 f"In the arm {one.arm}: {stall}"
@@ -77,13 +77,11 @@ class Arms:
         ]
 
     def follow(self) -> None:
-        """Notice a new assignment, an arm's new settings, and a ranker's failure or recovery."""
+        """Notice a new assignment, an arm's new settings, and a ranker's failure."""
         bundle, assignment = self._bundle, self._bundle.assignment
-        if (found := (bundle.version, assignment, bundle.arms.copy())) != self._followed:
+        if (found := (assignment, bundle.arms.copy())) != self._followed:
             self._followed = found
             self._make_scorers()
-            for one in self._guarded.values():
-                one.try_again()
         failing = [name for name, one in self._guarded.items() if one.fault]
         if (state := (assignment, self._scorers, failing)) != self._split_for:
             self._split_for, self._split = state, ServedSplit(*state)
@@ -107,8 +105,15 @@ class Arms:
 
         return self._despite_failures(rank)
 
-    def default_list(self, now_ms: int, request: ListRequest = DEFAULT) -> Ranking:
-        return self._despite_failures(lambda split: split.default.default_list(now_ms, request))
+    def default_list(
+        self, now_ms: int, request: ListRequest = DEFAULT, arm: str | None = None
+    ) -> Ranking:
+        """For that arm's users who have no list or, with None, for a user whose arm is unknown."""
+
+        def make(split: ServedSplit) -> Ranking:
+            return split.own_defaults.get(arm or "", split.default).default_list(now_ms, request)
+
+        return self._despite_failures(make)
 
     def answer(
         self, question: AboutUser, serving: ServingFeatures, *, explain: bool = False

@@ -33,6 +33,9 @@ class ServedSplit:
         self.default = scorers[CONTROL_ARM] if promoted.is_external else promoted  # for no user
         owning = (self.scorers[code] for code in self._codes_in_use)
         self.in_use = list(dict.fromkeys([self.default, *owning]))
+        # The arms whose users need another default list than `default`'s.
+        self.own_defaults = {one.arm or "": one for one in self.in_use[1:] if not one.is_external}
+        self.arms = list(assignment.reserved)  # with users or not, but for the control
         self.lists_newcomers = any(
             rules.publish and rules.reads_user
             for one in self.in_use

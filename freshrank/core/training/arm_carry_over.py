@@ -97,6 +97,12 @@ def rearrange(
     elif found := _last_with(arms.control, now, earlier):
         was_an_arm = found.with_control(arms.control)
         earlier.append(Earlier(was_an_arm.fingerprint, lambda: was_an_arm))
+    if _has_succeeded(trainer.roster, then, control):
+        trainer.split.promote(None)
+        notices.append(
+            f"The promotion of {then.roster.assignment.promoted} has ended, since the control has "
+            "taken its place. The arm that now has its name gets only its share."
+        )
 
     spare, total = [then.control] * (control != then.control), newest.tally.learned.impressions
     for key in arms.others:
@@ -141,6 +147,29 @@ def roll_back(trainer: Trainer, target: Stored) -> list[str]:
         _take_record(trainer, key, record or RankerRecord(own.fingerprint))
         own.held = False
     return notices
+
+
+def served_rows(trainer: Trainer, key: str, served: Stored) -> Snapshot:
+    """What the workers have in that ranker's place, under the control's names. It may be none."""
+    then, roster = _Rankers(served), trainer.roster
+    spare = [then.key_of(then.roster.assignment.promoted)] * (key == trainer.arms.control)
+    source = then.choose(key, roster.names_of(key), roster.rankers[key].fingerprint, spare)
+    return then.rows(source, None, with_impressions=False) if source else {}
+
+
+def _has_succeeded(now: Roster, then: _Rankers, control: str | None) -> bool:
+    """Whether the control has become the promoted arm, whose name another arm has taken.
+
+    `control` is the stored ranker with which the control goes on.
+    """
+    name = then.roster.assignment.promoted
+    if not name or name not in now.arms or name not in then.roster.arms:
+        return False
+    was, top_level = then.roster.arms[name], now.arms[CONTROL_ARM].digest
+    has_its_settings = top_level == was.digest != then.roster.arms[CONTROL_ARM].digest
+    has_its_ranker = control == was.ranker != then.control
+    is_another = now.arms[name].digest not in (was.digest, top_level)
+    return is_another and (has_its_settings or has_its_ranker)
 
 
 def _take_record(trainer: Trainer, key: str, stored: RankerRecord) -> None:

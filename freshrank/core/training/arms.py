@@ -8,7 +8,7 @@ import numpy as np
 
 from freshrank.config import Settings
 from freshrank.core.bundle import ModelBundle
-from freshrank.core.fingerprint import fingerprint_of, ranker_key
+from freshrank.core.fingerprint import arm_digest, fingerprint_of, ranker_key
 from freshrank.core.lineup import prefix_of
 from freshrank.core.training import tallying
 from freshrank.core.training.open_impressions import Own, Shown, by_ranker
@@ -49,6 +49,8 @@ class ArmRankers:
             self.roster.arms[name] = ArmRecord(ranker_key(own) if own else None, arm.share)
             if own:
                 self._add(name, own)
+        for name, record in self.roster.arms.items():
+            record.digest = arm_digest(settings, name)
         self.others = [key for key in self.models if key != self.control]
 
     @property
@@ -86,7 +88,7 @@ class ArmRankers:
         """For any call that runs a ranker's code."""
         try:
             yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # as from a script that parses its arguments
             if key == self.control == self.lead:
                 raise
             reason = str(error) if isinstance(error, FreshrankError) else f"it raised {error!r}"

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 
-from freshrank.core.lineup import prefix_of
+from freshrank.core.training.arm_carry_over import served_rows
 from freshrank.core.training.gate import Gate
 from freshrank.core.training.stored import Stored
 from freshrank.core.training.trainer import Trainer
@@ -39,10 +39,9 @@ class Gates:
         """Let the gates of the held arms know what is being served in their place."""
         if self.control.has_copy:
             self._out_of_step.add(self._arms.control)
-        for key in self._arms.others:
-            own, then = self._trainer.roster.rankers[key], served.roster.rankers.get(key)
-            rows = _within(served.rows, prefix_of(key))
-            if own.held and rows and then and then.fingerprint == own.fingerprint:
+        for key, ranker in self._trainer.roster.rankers.items():
+            is_lacking = ranker.held and not ranker.failure and key not in self._out_of_step
+            if is_lacking and (rows := served_rows(self._trainer, key, served)):
                 with self._arms.guarding(key):
                     self._gate(key).serve(rows, whole=True)
                     self._gate(key).holding = True

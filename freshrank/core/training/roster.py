@@ -32,6 +32,8 @@ class ArmRecord(msgspec.Struct):
     ranker: str | None  # its key; an external arm has none
     share: float  # as it is set; the control has what the others leave
     warm_up_left: int = 0  # impressions
+    digest: str = ""  # of its settings
+    serving_fault: str = ""  # why a worker could not serve it; its ranker goes on learning
 
 
 class Roster(msgspec.Struct):
@@ -45,11 +47,18 @@ class Roster(msgspec.Struct):
         key = self.arms[arm].ranker
         return self.rankers[key] if key else None
 
+    def failure(self, arm: str) -> str:
+        """Why it may serve nobody until the trainer restarts, if that is so."""
+        ranker = self.ranker(arm)
+        return (ranker.failure or self.arms[arm].serving_fault) if ranker else ""
+
     def state(self, arm: str) -> ArmState:
         if not (ranker := self.ranker(arm)):
             return "external"
-        if not ranker.is_sound:
-            return "failed" if ranker.failure else "held"
+        if self.failure(arm):
+            return "failed"
+        if ranker.held:
+            return "held"
         if arm == self.assignment.promoted:
             return "promoted"
         if self.arms[arm].warm_up_left:
@@ -59,14 +68,13 @@ class Roster(msgspec.Struct):
 
     def trouble(self, arm: str) -> str:
         """Why it is failed or held, as a sentence. Otherwise it is empty."""
-        ranker = self.ranker(arm)
-        if not ranker or ranker.is_sound:
-            return ""
-        if ranker.failure:
+        if failure := self.failure(arm):
             return (
-                f"Arm {arm} has failed and serves nobody: {ranker.failure}. It is tried again "
-                "when the trainer restarts."
+                f"Arm {arm} has failed and serves nobody: {failure}. It is tried again when the "
+                "trainer restarts."
             )
+        if self.state(arm) != "held":
+            return ""
         split = self.assignment
         is_served = arm in (CONTROL_ARM, split.promoted, *split.serving)
         outcome = "its last good weights stay" if is_served else "it takes no users"
@@ -80,15 +88,15 @@ class Roster(msgspec.Struct):
         if arm is None:
             if not self.assignment.promoted:
                 raise FreshrankError("no arm is promoted")
-            if (control := self.ranker(CONTROL_ARM)) and control.failure:
-                raise FreshrankError(f"the control has failed: {control.failure}")
+            if self.arms and (failure := self.failure(CONTROL_ARM)):
+                raise FreshrankError(f"the control has failed: {failure}")
         elif arm not in self.arms:
             known = f"there is {', '.join(self.arms)}" if self.arms else "it has no [arms.NAME]"
             raise FreshrankError(f"the trainer knows no arm called {arm!r}; {known}")
         elif not (ranker := self.ranker(arm)):
             raise FreshrankError(f"arm {arm} is external, so freshrank has no model for it")
-        elif ranker.failure:
-            raise FreshrankError(f"arm {arm} has failed: {ranker.failure}")
+        elif failure := self.failure(arm):
+            raise FreshrankError(f"arm {arm} has failed: {failure}")
         elif ranker.held:
             raise FreshrankError(f"the gate holds arm {arm}, whose ranker predicts badly")
         elif left := self.arms[arm].warm_up_left:

@@ -1,7 +1,7 @@
 """Decides which arm serves which users, from the arms' shares, their state and any promotion."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import msgspec
 from pydantic_core import to_jsonable_python
@@ -12,6 +12,7 @@ from freshrank.core.training.roster import Roster
 from freshrank.schema.assignment import CONTROL_ARM, Assignment
 
 _OF_THE_RANKER = {"model", "wide", "deep", "dfn"}  # the fingerprint and the tables carry these
+_CAUSES = {"failed": "it has failed", "held": "the gate holds it", "external": "it is external now"}
 _log = logging.getLogger(__name__)
 
 
@@ -42,6 +43,17 @@ class Split:
         self._roster.check_promotion(arm)
         self._promoted = arm
 
+    def withdraw(self, faults: Mapping[str, str]) -> bool:
+        """Fail the arms that a worker cannot serve, so that no user counts for an arm whose lists
+        they do not get. Return whether that is news, which the next `decide` acts on."""
+        roster, is_news = self._roster, False
+        for name in faults.keys() & self._shares.keys():
+            is_last = name == self._promoted and roster.failure(CONTROL_ARM)
+            if not (is_last or roster.arms[name].serving_fault):
+                roster.arms[name].serving_fault, is_news = faults[name], True
+                _log.error("%s", roster.trouble(name))
+        return is_news
+
     def contenders(self, also: str | None = None) -> set[str]:
         """The rankers that are to serve if the gate lets them. `also` is about to be promoted."""
         names = [name for name, share in self._shares.items() if share]
@@ -55,7 +67,7 @@ class Split:
             return self._is_ready(name) and self._roster.arms[name].ranker not in withheld
 
         last, notices = self._roster.assignment, []
-        if self._promoted and not can_serve(self._promoted):
+        if self._promoted and (self._promoted in self._external or not can_serve(self._promoted)):
             notices.append(self._why_not_promoted(self._promoted))
             self._promoted = None
         serving = sorted(name for name, share in self._shares.items() if share and can_serve(name))
@@ -77,16 +89,12 @@ class Split:
         return Lineup(split, arms)
 
     def _is_ready(self, name: str) -> bool:
-        if name not in self._roster.arms:
-            return False
-        ranker = self._roster.ranker(name)
-        return not (self._roster.arms[name].warm_up_left or (ranker and ranker.failure))
+        arm = self._roster.arms.get(name)
+        return arm is not None and not (arm.warm_up_left or self._roster.failure(name))
 
     def _why_not_promoted(self, name: str) -> str:
         if name not in self._roster.arms:
             cause = "it is no longer in the settings"
         else:
-            cause = "it has to warm up again"
-            if (ranker := self._roster.ranker(name)) and not ranker.is_sound:
-                cause = "it has failed" if ranker.failure else "the gate holds it"
+            cause = _CAUSES.get(self._roster.state(name), "it has to warm up again")
         return f"Arm {name} is no longer promoted, because {cause}."

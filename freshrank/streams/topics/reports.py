@@ -59,6 +59,7 @@ class PartitionReport(Report):
     clock: int | None = None
     stalls: list[str] = []  # what holds it up now, each as a sentence
     notices: list[Notice] = []  # the latest few
+    arm_faults: dict[str, str] = {}  # by arm, why its worker cannot serve it
     served: ServedClicks = ServedClicks()
     surfaces: list[str] = []  # the named ones on whose topics its users may have lists
     waiting_for_lists: int = 0  # users

@@ -99,7 +99,7 @@ class Recovery:
             report.checkpoints = [name.for_rollback_only() for name in report.checkpoints]
         report.topic_ids, bundle.version = self._ids, report.version  # versions only rise
         report.fingerprint = bundle.fingerprint
-        self._trainer.tally.experiments.deploy(now_ms())
+        is_saved &= not self._trainer.tally.experiments.deploy(now_ms())
         return Recovered(position, is_saved and not lost)
 
     def _survey(self) -> None:

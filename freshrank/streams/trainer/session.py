@@ -124,6 +124,7 @@ class TrainerSession:
         self._read_control(await self._commands.poll())
         await self._watch_topics()
         await self._obey()
+        await self._heed_workers()
         await asyncio.to_thread(self._learn, bundle)
         if self._saving.is_due:
             await self.save()
@@ -255,6 +256,12 @@ class TrainerSession:
         order = self._control.promotion
         if order and order.id != report.last_promotion and now_ms() < order.expires_ms:
             self._publisher.promotion = order
+            await self._publish(save=self._saving.owed)
+
+    async def _heed_workers(self) -> None:
+        live = [one for one in self._control.partitions.values() if one.is_recent(self._settings)]
+        faults = {arm: why for one in live for arm, why in one.arm_faults.items()}
+        if self._trainer.split.withdraw(faults):
             await self._publish(save=self._saving.owed)
 
     def _read_control(self, records: list[ConsumerRecord]) -> None:

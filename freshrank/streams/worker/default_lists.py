@@ -1,9 +1,10 @@
-"""Publishes each surface's list for a user who has none."""
+"""Publishes each surface's list for a user who has none, and each arm's own."""
 
 import asyncio
 import logging
 import time
 from functools import partial
+from itertools import product
 
 import msgspec
 
@@ -60,10 +61,15 @@ class DefaultLists:
         self._next_at = time.monotonic() + _EVERY_S
         surfaces = self._settings.published_surfaces
         lists: dict[str, Ranking | None] = dict.fromkeys([*self._retired, *surfaces])
+        lists |= dict.fromkeys(self._written)  # withdrawn, unless they are made below
         if arms:
-            for name in surfaces:
-                making = partial(arms.default_list, task.worker_ms(), ListRequest(name))
-                lists[name] = await self._executor.take_briefly(making)
+            split = await self._executor.take_briefly(lambda: arms.split)
+            lists |= dict.fromkeys(
+                _key(name, arm) for name in [*self._retired, *surfaces] for arm in split.arms
+            )
+            for name, arm in product(surfaces, [None, *split.own_defaults]):
+                making = partial(arms.default_list, task.worker_ms(), ListRequest(name), arm)
+                lists[_key(name, arm)] = await self._executor.take_briefly(making)
         changed = {
             name: own for name, own in lists.items() if _gist(own) != self._written.get(name, ())
         }
@@ -106,6 +112,10 @@ class DefaultLists:
         self._is_prepared, self._written = False, {}
         self._next_at = time.monotonic() + RETRY_S
         await self._writer.disconnect()
+
+
+def _key(surface: str, arm: str | None) -> str:
+    return f"{surface}/{arm}" if arm else surface
 
 
 def _gist(ranking: Ranking | None) -> object:

@@ -64,6 +64,7 @@ class PartitionTask:
     def __init__(self, settings: Settings, layout: Layout, number: int, opened: _Opened) -> None:
         self.number = number
         self.model_stalls: list[str] = []  # the worker's, for this partition's report
+        self.arm_faults: dict[str, str] = {}  # likewise
         self.worker_ms: Callable[[], int] = now_ms  # the serving time of all its worker's tasks
         self.catalogue = Catalogue(0)  # the worker gives it its own
         self._settings, self._layout, self._topics = settings, layout, layout.inputs
@@ -283,6 +284,7 @@ class PartitionTask:
             next_serial=progress.next_serial,
             clock=progress.clock,
             stalls=self.inputs.stalls.sentences() + self.model_stalls,
+            arm_faults=self.arm_faults,
             notices=committed.notices,
             served=self.served.clicks,
             surfaces=committed.surfaces,

@@ -284,6 +284,7 @@ class Worker:
         await self._rereader.follow(self._replica.bundle.settings.declared)
         for task in self._tasks.values():
             task.model_stalls = self._replica.stalls + self._arms.stalls
+            task.arm_faults = self._arms.faults
         if updates:
             await executor.take(self._arms.catch_up)
             self._knows_items = await executor.take_briefly(lambda: self._arms.knows_items)

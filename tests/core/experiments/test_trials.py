@@ -127,10 +127,17 @@ def test_a_warm_start_keeps_its_log_out_of_the_live_test(meter):
     meter.split(0, b=0.5)
     meter.show(1, 0.2)
     for at in (5, 9):  # the second start is a plain restart
-        meter.records.deploy(1000 * at)
+        assert meter.records.deploy(1000 * at) == (at == 5)
         meter = meter.restarted(at, arms=ARMS)
+    meter.show(2, 0.2)  # the log's last windows close only now
+    meter.show(6, 0.2)
     running, finished = meter.tests
-    assert (running.since_ms, running.results["b"].impressions) == (5000, 0)
+    served, totals = meter.of("b").sum(), meter.records.totals
+    assert (running.since_ms, running.results["b"].impressions) == (5000, served)
+    assert (totals["b"].impressions, totals["control"].impressions) == (
+        served,
+        3 * len(USERS) - served,
+    )
     assert finished.ended_by == "the deployment began"
 
 
