@@ -16,7 +16,7 @@ from freshrank.streams.topics.reports import PartitionReport, now_ms
 from freshrank.streams.topics.versions import VersionReader
 from tests.driver import small_settings
 from tests.faulty_ranker import NAME, Faulty
-from tests.streams.test_recovery import assert_exact, told, with_sessions
+from tests.streams.test_recovery import assert_exact, pause, told, with_sessions
 
 B = {"wide": {"rows": 1 << 12}, "objective": {"click": 2}, "warm_up": 200}
 HALF = {"b": B | {"share": 0.5}}
@@ -26,10 +26,13 @@ def with_arms(arms):
     return partial(with_sessions, arms=arms)
 
 
+async def send(sessions, key, order):
+    await sessions.write([Outgoing(sessions.topics.control, key, msgspec.msgpack.encode(order), 0)])
+
+
 async def promote(sessions, arm):
     order = control.Promotion(CONTROL.version, uuid.uuid4().hex, arm, now_ms() + 60_000)
-    raw = msgspec.msgpack.encode(order)
-    await sessions.write([Outgoing(sessions.topics.control, control.PROMOTION_KEY, raw, 0)])
+    await send(sessions, control.PROMOTION_KEY, order)
     return await sessions.until(lambda report: report.last_promotion == order.id)
 
 
@@ -121,6 +124,25 @@ async def test_a_held_ranker_keeps_its_last_good_weights_while_the_other_goes_on
         bad_rows = None
         await promote(sessions, None)  # which is refused, and brings a version
         assert bytes_of(await worker.bundle(), held) == trained(sessions, held)
+
+
+@with_arms(HALF)
+async def test_a_rollback_under_a_promotion_returns_the_weights_and_not_the_users(sessions):
+    await sessions.learn(60)
+    target = await sessions.restart(drain=True)
+    weights = trained(sessions, "b")["wide.values"]
+    await sessions.learn(120)
+    await pause(sessions, True)
+    promoted = await promote(sessions, "b")
+    order = control.Rollback(
+        CONTROL.version, "id", target.checkpoints[-1].version, now_ms() + 60_000
+    )
+    await send(sessions, control.ROLLBACK_KEY, order)
+    report = await sessions.until(lambda report: report.last_rollback)
+    assert (report.rollback_error, report.assignment) == ("", promoted.assignment)
+    assert bytes_of((await sessions.replica()).bundle, "b")["wide.values"] == weights
+    undone = await promote(sessions, None)
+    assert (undone.assignment.owners() == target.assignment.owners()).all()
 
 
 @with_arms(HALF | {"own": {"model": NAME, "share": 0.2, "warm_up": 100}})

@@ -1,4 +1,5 @@
 import fsspec
+import msgspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
@@ -70,3 +71,13 @@ def test_a_checkpoint_url_with_a_secret_is_refused_without_repeating_it(url):
     with pytest.raises(FreshrankError, match="must not hold a password") as refusal:
         load_settings(checkpoints=url)
     assert "secret" not in str(refusal.value)
+
+
+def test_the_last_checkpoint_with_a_removed_arms_ranker_stays_for_a_week():
+    kept, found = [], []
+    for day in range(10):
+        rankers = ["control", "removed"] if day < 2 else ["control"]
+        name = CheckpointName(str(day), "", 0, day * 86_400_000, 0, False, [Cursor()], [0], DFN)
+        kept = worth_keeping([*kept, msgspec.structs.replace(name, rankers=rankers)])
+        found.append("1" in {name.url for name in kept})
+    assert found == [False] + [True] * 7 + [False] * 2

@@ -1,10 +1,11 @@
 """From steps to a model's rows: which step shows which impression, and its gathered features."""
 
 from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 
-from freshrank.core.training.open_impressions import Own, Shown
+from freshrank.core.training.open_impressions import Own, Shown, by_ranker
 from freshrank.kernels.columns import Array, Columns, concat, gather, take
 from freshrank.kernels.key_index import KeyIndex
 from freshrank.schema.examples import Examples, Step, exposure_in
@@ -60,10 +61,12 @@ def rows_of(
     logged = np.zeros((len(steps), like.logged.shape[1]), np.float32)
     others = like.others
     if others:
-        fresh = (
-            Own.of(batch, one.logged.shape[1], one.predicted.shape[1], len(steps)) for one in others
-        )
-        others = ending(type(others)(*fresh), lambda part: part.others)
+        heads = like.predicted.shape[1]
+        fresh = {
+            key: Own.of(batch, own.logged.shape[1], heads, len(steps))
+            for key, own in cast(Any, others)._asdict().items()
+        }
+        others = ending(by_ranker(fresh), lambda part: part.others)
     return Shown(
         ending(steps["serial"].copy(), lambda part: part.serial),
         batch,

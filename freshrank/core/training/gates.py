@@ -68,7 +68,8 @@ class Gates:
 
     def ship(self, rankers: Collection[str], *, whole: bool) -> tables.Snapshot:
         """The rows of those rankers and the control's. A newcomer's come whole."""
-        keys, rows = {self._arms.control, *rankers}, {}
+        keys = {self._arms.control, *rankers}
+        rows: tables.Snapshot = {}
         self._keep(keys | set(self.withheld))
         for key in keys:
             gate, prefix = self._gates[key], self._arms.prefix(key)
