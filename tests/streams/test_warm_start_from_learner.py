@@ -33,5 +33,7 @@ def test_open_windows_waiting_events_removals_and_arms_reach_the_deployment(
     listed = deployment.wait_for_list("u0", as_of=now + 500)
     assert ([scored.item for scored in listed.items], listed.arm) == (["c"], "b")
     assert "Users: control 100%" in deployment.command("promote", "--undo").stdout
-    deployment.wait_for(lambda: deployment.wait_for_list("u0").arm == "control")
+    deployment.wait_for(
+        lambda: [*deployment.client.scores("u0", follow=False)][-1].arm == "control"
+    )
     deployment.stop_cleanly()
