@@ -29,15 +29,19 @@ def rivals(
     settings: Settings, catalogue: Catalogue, columns: list[int], names: Collection[str] = RIVALS
 ) -> dict[str, Contender]:
     """Those of `names` who learn by themselves. The replay itself trains the chosen model."""
-    alone = {"learned_retrieval": False, "arms": {}}
     builders: dict[str, Callable[[], Contender]] = {
-        name: partial(Live, settings.model_copy(update=alone | {"model": name}), catalogue, columns)
+        name: partial(Live, ranker_alone(settings, name), catalogue, columns)
         for name in get_args(ModelName)
         if name != settings.model
     }
     builders[RIVER] = partial(RiverFtrl, settings.heads, columns, catalogue)
     builders[POPULARITY] = partial(Popularity, settings.heads, columns)
     return {name: build() for name, build in builders.items() if name in names}
+
+
+def ranker_alone(settings: Settings, model: str) -> Settings:
+    """For a trainer of that model, with no retrieval and no arms."""
+    return settings.model_copy(update={"model": model, "learned_retrieval": False, "arms": {}})
 
 
 class Live:

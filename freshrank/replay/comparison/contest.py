@@ -55,16 +55,15 @@ def run_contest(
     users: Mapping[str, Attributes],
     on_rows: Callable[[int], None] = lambda count: None,
     *,
-    with_rivals: bool = True,
-    only: Collection[str] | None = None,
+    only: Collection[str] = RIVALS,
     baseline: str | None = None,
 ) -> tuple[Figures, Outcome]:
     """`only` names the rivals to run. For a `baseline`, read the log with `baseline_number`."""
     heads, has_dislikes = settings.heads, log.counts.dislikes >= MIN_DISLIKES
     columns = [column for column in range(len(heads)) if has_dislikes or column != DISLIKE_HEAD]
-    first_half, names = log.counts.shown // 2, RIVALS if only is None else only
+    first_half = log.counts.shown // 2
     scores = None if baseline is None else logged_scores(log, settings)
-    recorder = _Recorder(columns, first_half, names if with_rivals else ())
+    recorder = _Recorder(columns, first_half, only)
     replayed = replay(settings, log, items, users, on_rows, recorder)
 
     rows = np.concatenate(recorder.rows)

@@ -8,7 +8,7 @@ from freshrank.core.training.trainer import Trainer
 from freshrank.embedded.shell import Embedded
 from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.replay.comparison.baselines import Popularity
-from freshrank.replay.comparison.contenders import POPULARITY
+from freshrank.replay.comparison.contenders import POPULARITY, ranker_alone
 from freshrank.replay.evaluation.choices import Choices, tie_breaker, worth
 from freshrank.replay.evaluation.design import Design
 from freshrank.replay.evaluation.estimators import NOT_CHOSEN
@@ -51,10 +51,8 @@ class CatalogueChooser:
 
     def begin(self, shell: Embedded) -> None:
         settings, self._catalogue = self._settings, shell.catalogue
-        own = {"learned_retrieval": False, "arms": {}}
         self._trainers = {
-            name: Trainer(settings.model_copy(update=own | {"model": name}), shell.catalogue)
-            for name in self._models
+            name: Trainer(ranker_alone(settings, name), shell.catalogue) for name in self._models
         }
         self._popularity = Popularity(settings.heads, list(range(len(settings.heads))))
 

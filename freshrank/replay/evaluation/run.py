@@ -12,7 +12,7 @@ from freshrank.embedded.figures import Figures
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files import Files, Source, read_files
 from freshrank.kernels.columns import Array
-from freshrank.replay.comparison.contenders import BASELINE, POPULARITY
+from freshrank.replay.comparison.contenders import BASELINE, POPULARITY, RIVALS
 from freshrank.replay.comparison.contest import run_contest
 from freshrank.replay.comparison.logged_scores import baseline_number, flaw_of
 from freshrank.replay.evaluation.catalogue import CatalogueChooser
@@ -99,7 +99,11 @@ def _reorder(
     design: Design,
     on_rows: Callable[[int], None],
 ) -> tuple[dict[str, Choices], Array, Figures]:
-    only, slates, heads = None if question.compare else [POPULARITY], design.slates, settings.heads
+    only, slates, heads = (
+        RIVALS if question.compare else [POPULARITY],
+        design.slates,
+        settings.heads,
+    )
     figures, outcome = run_contest(settings, *files, on_rows, only=only)
     columns = [at for at, head in enumerate(heads) if head.name in outcome.labels]
 

@@ -43,8 +43,8 @@ def arguments(rows, **flags):
     return settings, read_log(Path("log.csv")), ITEMS, USERS
 
 
-def run(rows=LOG, with_rivals=True, **flags):
-    return contest.run_contest(*arguments(rows, **flags), with_rivals=with_rivals)[1]
+def run(rows=LOG, only=contest.RIVALS, **flags):
+    return contest.run_contest(*arguments(rows, **flags), only=only)[1]
 
 
 def flipped(which):
@@ -140,7 +140,7 @@ def test_an_items_class_comes_from_the_clicks_before_that_instant(delay_s):
         while waiting and TS[waiting[0]] + 1000 * delay_s < now:
             items.observe(keys[[waiting.pop(0)]], np.ones(1, bool), names)
         expected.append(items.are_frequent(items.slots(keys[[row]]))[0])
-    outcome = run(with_rivals=False, feedback_delay=f"{delay_s}s")
+    outcome = run(only=(), feedback_delay=f"{delay_s}s")
     assert outcome.frequent_item.tolist() == expected
     assert 0 < sum(expected) < len(expected)
 
@@ -152,7 +152,7 @@ def test_a_user_is_unknown_until_enough_clicks_then_uniform_if_they_are_regular(
         pl.DataFrame({"user": user, "item": "i0", "ts": TS[0] + 1000 * np.cumsum(gaps), "click": 1})
         for user, gaps in gaps_s.items()
     )
-    classes = run(rows, with_rivals=False, feedback_delay=delay).user_class
+    classes = run(rows, only=(), feedback_delay=delay).user_class
     user = rows.sort("ts", maintain_order=True)["user"]
     for name, expected in (("steady", UserClass.UNIFORM), ("wild", UserClass.NON_UNIFORM)):
         unknown = [UserClass.UNKNOWN] * (MIN_GAPS + 1)
@@ -161,16 +161,16 @@ def test_a_user_is_unknown_until_enough_clicks_then_uniform_if_they_are_regular(
 
 def test_with_state_the_classes_go_on_from_the_earlier_log(tmp_path):
     later = LOG.with_columns(pl.col("ts") + 86_400_000)
-    in_one_go = run(pl.concat([LOG, later]), with_rivals=False)
-    run(LOG, with_rivals=False, state=tmp_path / "state")
-    continued = run(later, with_rivals=False, state=tmp_path / "state")
+    in_one_go = run(pl.concat([LOG, later]), only=())
+    run(LOG, only=(), state=tmp_path / "state")
+    continued = run(later, only=(), state=tmp_path / "state")
     np.testing.assert_array_equal(continued.frequent_item, in_one_go.frequent_item[400:])
     np.testing.assert_array_equal(continued.user_class, in_one_go.user_class[400:])
 
 
 def test_the_figures_agree_with_the_replays_own_on_a_log_that_is_out_of_order():
     rows = LOG.sample(fraction=1, shuffle=True, seed=0)
-    replayed, outcome = contest.run_contest(*arguments(rows), with_rivals=False)
+    replayed, outcome = contest.run_contest(*arguments(rows), only=())
     for label, results in judge(outcome, seed=0).by_label().items():
         everyone, own = results.groups["all"], getattr(replayed, label)
         assert everyone.rows == LOG.height
