@@ -235,14 +235,17 @@ def test_trends_arms_and_declared_kinds_are_put_into_words(site, page, tmp_path)
         page.goto(stage.url)
         expect(headline).to_have_text("The feed is getting better: clicks up 25%.")
         expect(page.locator("#basis")).to_contain_text("from 12.4% to 12.5%")  # not from one row
+        expect(chart(page, "Click rate").locator(".when")).to_have_text("over the last 1 s")
         values = page.locator("#feed .values")
         expect(values).to_have_text(["12.5%", "0.031%", "8.1K"])
         expect(in_words(page, "Click rate")).to_have_attribute("aria-label", re.compile("data: 1"))
+        height = chart(page, "Click rate").bounding_box()["height"]
         in_words(page, "Click rate").press("Home")
         expect(values.first).to_have_text("10%")
+        assert chart(page, "Click rate").bounding_box()["height"] == height
         in_words(page, "Dislike rate").hover()
         page.wait_for_event("response")  # the readout outlasts new figures
-        expect(chart(page, "Dislike rate").locator(".when")).to_contain_text("at ")
+        expect(chart(page, "Dislike rate").locator(".when")).to_have_text(re.compile("^at "))
 
         expect(card("b")).to_contain_text("Better than the control: clicks up 10%.")
         expect(card("b")).to_contain_text("+10% (+3% to +18%)")

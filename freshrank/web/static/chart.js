@@ -118,7 +118,7 @@ export class Chart {
 
   #drawValues() {
     const { series, format } = this.#design;
-    const { now, freshMs, simulated, latest, change } = this.#shown;
+    const { now, freshMs, simulated, latest, period, change } = this.#shown;
     const pointed = this.#rows[this.#plot?.cursor.idx];
     const [ms, ...values] = pointed ?? latest ?? this.#filled().at(-1) ?? [];
     const written = series.map(({ name, colour }, index) =>
@@ -126,7 +126,7 @@ export class Chart {
     );
     const isOld = !pointed && now - ms > freshMs;
     fill(this.#values, written);
-    fill(this.#when, [pointed ? `at ${moment(ms, simulated)}` : isOld && `${age(now - ms)} ago`]);
+    fill(this.#when, [pointed ? `at ${moment(ms, simulated)}` : isOld ? `${age(now - ms)} ago` : period]);
     fill(this.#change, [!pointed && change]);
     this.card.classList.toggle("old", isOld);
   }

@@ -90,7 +90,8 @@ export function drawFeed(status, reading) {
     const note = simulated ? `${unit}, simulated` : unit;
     if (!charts.has(name)) charts.set(name, new Chart(byId("feed-charts"), { title, note, format, series: [{ colour }] }));
     const latest = feed.until_ms ? [feed.until_ms, feed.rates[name]] : [];
-    charts.get(name).draw(series ? rows(series, name, feed.until_ms) : [], { now, until, simulated, freshMs, latest, change: trend(changes[name]) });
+    const period = feed.span_ms && `over the last ${duration(feed.span_ms / 1000)}`;
+    charts.get(name).draw(series ? rows(series, name, feed.until_ms) : [], { now, until, simulated, freshMs, latest, period, change: trend(changes[name]) });
   }
 }
 
