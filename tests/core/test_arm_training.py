@@ -129,6 +129,11 @@ def test_a_changed_top_level_model_leaves_an_arms_ranker_whole(life, alone):
     assert one.weights("b") == alone["wide-deep"][0]
 
 
+def test_an_arm_whose_ranker_begins_anew_is_told_why(life, caplog):
+    life(arms={"b": SMALL}).learn(0).restart(arms={"b": {"wide": {"rows": 1 << 11}}})
+    assert "the ranker of arm b, because wide.rows was 4096 and is now 2048" in caplog.text
+
+
 def test_an_added_arm_takes_users_only_when_it_has_learned_its_warm_up(life):
     one = life().learn(0)
     arms = {"b": FASTER | {"share": 0.3, "warm_up": 200}, "c": {"share": 0.1, "optimism": 0}}

@@ -104,6 +104,28 @@ def test_the_users_and_the_models_topic_give_the_list_of_that_time(sample, engin
     )
 
 
+def test_the_checkpoint_can_gain_arms(sample):
+    Path("checkpoint").write_bytes(sample.checkpoint)
+    stored = checkpoint.load("checkpoint", control_of(sample).trainer.checkpoints[-1].checksum)
+    arms = {"b": {"wide": {"alpha": 0.7}, "share": 0.3}, "c": {"optimism": 0, "share": 0.3}}
+    plain, trainer = (
+        Trainer(load_settings(**sample.settings | {"arms": own}), Catalogue(1))
+        for own in ({}, arms)
+    )
+    for one in plain, trainer:
+        carry_over.restore(one, copy.deepcopy(stored))
+        for examples in examples_of(sample, one.bundle.settings):
+            one.learn(examples)
+    trainer.decide_split(1)
+    assert [*map(trainer.roster.state, arms)] == ["warming", "serving"]
+    assert (trainer.tally.learned, trainer.tally.log_loss) == (
+        plain.tally.learned,
+        plain.tally.log_loss,
+    )
+    added = plain.tally.learned.impressions - stored.tally.learned.impressions
+    assert trainer.roster.ranker("b").learned == added > 0
+
+
 def test_a_trainer_with_other_rates_and_a_new_kind_can_roll_back_to_the_checkpoint(sample, engine):
     Path("checkpoint").write_bytes(sample.checkpoint)
     target = checkpoint.load("checkpoint", control_of(sample).trainer.checkpoints[-1].checksum)

@@ -14,6 +14,7 @@ from freshrank.streams.topics import control
 from freshrank.streams.topics.replica import Replica
 from freshrank.streams.topics.reports import PartitionReport, now_ms
 from freshrank.streams.topics.versions import VersionReader
+from freshrank.streams.trainer.role import changes_from
 from tests.driver import small_settings
 from tests.faulty_ranker import NAME, Faulty
 from tests.streams.test_recovery import assert_exact, pause, told, with_sessions
@@ -89,6 +90,11 @@ async def test_a_shadow_is_never_published_until_it_is_promoted_and_then_becomes
     report = await sessions.restart(wipe=True, arms={"b": B})
     assert (report.assignment.promoted, trained(sessions, "b")) == ("b", promoted)
 
+    top_level = small_settings(model="ftrl", learned_retrieval=False, wide=B["wide"])
+    assert list(changes_from(report, top_level)) == [
+        "it gives the control an arm's ranker: wide.rows was 32768 and is now 4096",
+        "the arms go from b 0% to none",
+    ]
     moved = await sessions.restart(drain=True, wide=B["wide"])
     assert (moved.version, moved.warm_up_left) == (report.version + 1, 0)
     assert "Beginning anew" not in told(moved)

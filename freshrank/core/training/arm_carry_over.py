@@ -115,8 +115,11 @@ def rearrange(
         elif found := _last_with(key, own.fingerprint, earlier):
             stored.rows.update(found.rows(key, key, with_impressions=False))
             notices.append(f"Brought back: the ranker of {_title(trainer.roster, key)}.")
-        elif total and any(then.key_of(name) for name in names):
-            notices.append(f"Beginning anew: the ranker of {_title(trainer.roster, key)}.")
+        elif total and (last := next(filter(None, map(then.key_of, names)), None)):
+            was = then.roster.rankers[last].fingerprint
+            cause = differences(Part.RANKER, was, own.fingerprint) or "no sound copy is stored"
+            title = _title(trainer.roster, key)
+            notices.append(f"Beginning anew: the ranker of {title}, because {cause}.")
         for name in names:
             was_warm = then.key_of(name) == source and not then.roster.arms[name].warm_up_left
             # The control's ranker may have begun anew, and an arm that shared it was never warmed.

@@ -75,7 +75,6 @@ class Split:
         if new != last:
             if (new.owners() != last.owners()).any():
                 new = msgspec.structs.replace(new, since_ms=max(now_ms, last.since_ms))
-                _log.info("The arms' shares of the users are now: %s.", new.describe())
             self._roster.assignment = new
         return notices
 

@@ -183,6 +183,8 @@ class Publisher:
         if version := versioning.next_version(trainer, self._gates, report.lineup, whole=whole):
             if version.lineup.changes_an_arm_of(report.lineup):
                 self.outdating.force()
+            if (shares := version.lineup.assignment.describe()) != report.assignment.describe():
+                _log.info("From version %d, the arms' shares are: %s.", version.number, shares)
             report.lineup = version.lineup
             if served and carry_over.replaced_parts(served, own):
                 _log.info("Version %d is the first of the changed model.", version.number)

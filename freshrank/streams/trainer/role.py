@@ -3,17 +3,20 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from aiokafka import TopicPartition
 
 from freshrank.config import Settings
-from freshrank.core.fingerprint import differences, fingerprint_of, parts_of
+from freshrank.core.fingerprint import Part, differences, fingerprint_of, parts_of
 from freshrank.models.registry import ranker_layout
+from freshrank.schema.assignment import CONTROL_ARM
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S, raise_if_final
 from freshrank.streams.topics.control import read_control
 from freshrank.streams.topics.layout import Layout
+from freshrank.streams.topics.trainer_report import TrainerReport
 from freshrank.streams.trainer.checkpoint_store import CheckpointStore
 from freshrank.streams.trainer.session import TrainerSession
 from freshrank.streams.trainer.uploading import Pace
@@ -45,15 +48,8 @@ class TrainerRole:
         """Nothing is loaded until this process is chosen to lead."""
         if report := (await asyncio.to_thread(read_control, self._settings)).trainer:
             layout = await asyncio.to_thread(ranker_layout, self._settings)
-            then, own = report.fingerprint, fingerprint_of(self._settings, layout)
-            for part in parts_of(then):
-                if changed := differences(part, then, own):
-                    _log.warning("Once this process leads, it replaces the %s: %s.", part, changed)
-            theirs = {name: arm.share for name, arm in list(report.roster.arms.items())[1:]}
-            if theirs != (ours := {name: arm.share for name, arm in self._settings.arms.items()}):
-                _log.warning(
-                    "Once this process leads, the arms' shares %s become %s.", theirs, ours
-                )
+            for change in changes_from(report, self._settings, layout):
+                _log.warning("Once this process leads, %s.", change)
 
     def wanted(self) -> dict[TopicPartition, int]:
         return self._session.wanted() if self._session else {}
@@ -102,3 +98,25 @@ class TrainerRole:
         session, self._session, self._is_ready = self._session, None, False
         if session:
             await session.close()
+
+
+def changes_from(
+    report: TrainerReport, settings: Settings, layout: Mapping[str, object] | None = None
+) -> Iterator[str]:
+    """What a trainer with these settings would change, of the one that wrote the report."""
+    then, own, roster = report.fingerprint, fingerprint_of(settings, layout), report.roster
+    warm = (one.fingerprint for key, one in roster.rankers.items() if roster.is_warm(key))
+    is_trained = any(not differences(Part.RANKER, one, own) for one in warm)
+    for part in parts_of(then):
+        if changed := differences(part, then, own):
+            is_promotion = part == Part.RANKER and is_trained
+            what = "gives the control an arm's" if is_promotion else "replaces the"
+            yield f"it {what} {part}: {changed}"
+    theirs, ours = (
+        ", ".join(
+            f"{name} {100 * arms[name].share:g}%" for name in sorted(arms.keys() - {CONTROL_ARM})
+        )
+        for arms in (roster.arms, settings.arms)
+    )
+    if theirs != ours:
+        yield f"the arms go from {theirs or 'none'} to {ours or 'none'}"
