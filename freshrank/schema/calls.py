@@ -233,7 +233,9 @@ def _as_sent(entry: ScoredItem) -> str | Candidate:
 def _check_propensities(impression: Impression) -> None:
     if impression.items and impression.propensity is not None:
         raise InvalidEventError("propensity is for one item; in a list, give each entry its own")
-    for one in (impression, *(x for x in impression.items or () if isinstance(x, Candidate))):
+    entries: list[Impression | Candidate] = [impression]
+    entries += (entry for entry in impression.items or () if isinstance(entry, Candidate))
+    for one in entries:
         if one.propensity is not None and not 0 < one.propensity <= 1:
             raise InvalidEventError(
                 f"the propensity of {one.item!r} must be above 0 and at most 1, "

@@ -47,7 +47,7 @@ def test_a_dislike_blocks_its_item_whatever_its_timestamp(deployment, prefix, tm
     produce(deployment.settings.kafka, records, partitioner="murmur2_random")
     deployment.wait_for(lambda: listed() == {"kept"})
 
-    letters = len(refused) * (1 + mapped)
+    letters = len(refused) + (len(refused) - 1) * mapped  # a mapping reads seconds too
     counts = {"no_impression": len(disliked) - letters, "unmapped": len(times) * mapped}
 
     def counted():
