@@ -12,6 +12,7 @@ from kafka import KafkaProducer
 from freshrank.cli.scores import scores
 from freshrank.client import Client, InvalidEventError
 from freshrank.config import Settings
+from freshrank.core.lineup import Lineup
 from freshrank.errors import FreshrankError
 from freshrank.messages import DeadLetter, ItemStats, Ranking, ScoredItem
 from freshrank.schema.assignment import Assignment
@@ -148,7 +149,7 @@ def test_a_script_that_never_closes_loses_nothing_and_loads_no_heavy_library(cli
 
 def test_any_users_arm_is_known_without_asking_kafka_again(client, monkeypatch):
     def report(assignment):
-        value = TrainerReport(CONTROL.version, 0, {}, assignment=assignment)
+        value = TrainerReport(CONTROL.version, 0, {}, lineup=Lineup(assignment))
         client._sender.send(client.topics.control, "trainer", msgspec.msgpack.encode(value))
         client.flush()
 
