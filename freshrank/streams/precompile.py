@@ -23,8 +23,11 @@ from freshrank.streams.kafka.batch_partitioning import partitions_of
 def compile_kernels(settings: Settings) -> None:
     """A team's own sources are left out: they bring no kernels, and must meet no made-up user.
 
-    So are the rules, which would leave the made-up lists empty.
+    So are the rules, which would leave the made-up lists empty. Arms are shadows here, since
+    one could take the made-up user, and then rank nothing for them.
     """
+    shadows = {name: arm.model_copy(update={"share": 0}) for name, arm in settings.arms.items()}
+    settings = settings.model_copy(update={"arms": shadows})
     for device in devices_in_use(settings):
         changes = {"device": device, "candidate_sources": {}, "attributes": {"_emb": "vector"}}
         _exercise(settings.model_copy(update=changes | {"lists": Rules()}))

@@ -114,6 +114,14 @@ def test_beside_a_gpu_each_role_precompiles_for_its_devices(monkeypatch, role, d
     assert devices_in_use(small_settings(model="dfn", role=role, device="auto")) == devices
 
 
+def test_lists_are_made_whichever_arm_has_the_made_up_user(monkeypatch):
+    ranked, gather = [], Scorer.gather
+    monkeypatch.setattr(Scorer, "gather", lambda *given: ranked.extend(given[2]) or gather(*given))
+    arms = {"nightly": {"external": True, "share": 1}}
+    compile_kernels(small_settings(model="ftrl", learned_retrieval=False, arms=arms))
+    assert "user" in ranked
+
+
 if __name__ == "__main__":
     model = sys.argv[1]
     feedback = {"like": {}, "watch_ms": {"value": True}} if model == "dfn" else {}
