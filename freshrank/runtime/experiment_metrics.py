@@ -1,15 +1,17 @@
 """The feed's and the arms' figures as Prometheus gauges."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client.core import GaugeMetricFamily
 
+from freshrank.core.training.roster import ArmState
 from freshrank.runtime.status import Status
 
 _FAMILIES = {  # metric: its labels, and its help
     "feed_rate": ("kind", "Recent feedback for each impression, over all users."),
     "feed_trend": ("kind", "That rate's relative change, if it is clear; otherwise 0."),
-    "arm_state": ("arm state", "1 for the state that an arm is in."),
+    "arm_state": ("arm state", "1 for the state that an arm is in, and 0 for the others."),
     "arm_share": ("arm", "The share of users that it has now."),
     "arm_warm_up_impressions": ("arm", "Left before it takes users."),
     "arm_log_loss": ("arm", "Of its ranker's recent click predictions."),
@@ -38,7 +40,8 @@ def _samples(status: Status) -> Iterator[tuple[str, list[str], float | None]]:
     for kind, trend in status.feed.trends.items():
         yield "feed_trend", [kind], trend.change if trend.verdict in ("rising", "falling") else 0
     for arm in status.arms:
-        yield "arm_state", [arm.name, arm.state], 1
+        for state in get_args(ArmState):
+            yield "arm_state", [arm.name, state], int(state == arm.state)
         yield "arm_share", [arm.name], arm.share
         yield "arm_warm_up_impressions", [arm.name], arm.warm_up_left
         yield "arm_log_loss", [arm.name], arm.log_loss

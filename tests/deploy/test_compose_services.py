@@ -53,6 +53,7 @@ class Stack(Deployment):
     def up(self, name):
         service = self.services[name]
         environment = {key: self.here(name, text) for key, text in service["environment"].items()}
+        environment["FRESHRANK_ARMS"] = '{"b": {"share": 0.5}}'  # some alerts are about arms
         command = [self.here(name, text) for text in service["command"]]
         program = [sys.executable, "-m", "freshrank", *command]
         self._spawn(name, **self.containers[name].confined(program, environment))
