@@ -9,6 +9,7 @@ from freshrank.config import Settings
 from freshrank.config.lists import Rules
 from freshrank.core.joining.merge import Merge
 from freshrank.core.serving.eligibility import EligibleItems
+from freshrank.core.training.drift import Drift
 from freshrank.embedded.inbox import as_events
 from freshrank.embedded.shell import Embedded
 from freshrank.kernels.diff import diff
@@ -31,6 +32,8 @@ def compile_kernels(settings: Settings) -> None:
     for device in devices_in_use(settings):
         changes = {"device": device, "candidate_sources": {}, "attributes": {"_emb": "vector"}}
         _exercise(settings.model_copy(update=changes | {"lists": Rules()}))
+    if settings.role != "worker":
+        Drift(settings.heads)  # imports River, so that a standby need not as it takes over
 
 
 def devices_in_use(settings: Settings) -> set[str]:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from river.drift import ADWIN
 
 from freshrank.kernels.columns import Array
 from freshrank.schema.heads import Head, Heads
@@ -38,6 +37,8 @@ class Drift:
 
 class _Watch:
     def __init__(self, head: Head) -> None:
+        from river.drift import ADWIN  # and with it much of SciPy, which a worker has no use for
+
         self._head = head
         self._detector = ADWIN()
         self._first: list[float] = []

@@ -16,7 +16,6 @@ from freshrank.core.training import checkpoint
 from freshrank.embedded.saved_state import Generation, Saved, read_saved
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
-from freshrank.learner import Learner
 from freshrank.schema.formats import CONTROL
 from freshrank.state.items.stats import Items
 from freshrank.state.store import Store
@@ -74,6 +73,8 @@ async def warm_start(settings: Settings, layout: Layout, folder: Path) -> None:
 
 def _apply_waiting(settings: Settings, folder: Path) -> Saved:
     """A `Learner` may be saved with events that it has not applied, and no topic holds those."""
+    from freshrank.learner import Learner  # and with it polars, which `run` has no other use for
+
     with Learner.load(folder, settings) as learner:
         learner.advance()
         learner.shell.save(folder)
