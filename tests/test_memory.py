@@ -5,10 +5,23 @@ import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from freshrank.config import load_settings
+from freshrank.core.bundle import ModelBundle
+from freshrank.streams.topics.replica import Replica
+from freshrank.streams.topics.versions import Version, encode_version
+from tests.driver import small_settings
+
 on_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs Linux with glibc")
+
+
+def resident_mb():
+    return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1024
 
 
 def output_of(script, **variables):
@@ -22,3 +35,21 @@ def output_of(script, **variables):
 def test_native_topics_need_no_polars_and_a_worker_no_river():
     script = "import json, sys, freshrank.streams.app; print(json.dumps([*sys.modules]))"
     assert not {"polars", "river", "scipy.stats"} & set(output_of(script))
+
+
+@on_glibc
+def test_a_replica_takes_memory_for_a_table_only_as_its_first_rows_arrive():
+    settings = load_settings(model="ftrl", learned_retrieval=False)
+    ModelBundle(small_settings(model="ftrl", learned_retrieval=False), "cpu")  # loads the kernels
+    before = resident_mb()
+    replica = Replica(settings)
+    assert resident_mb() - before < 40  # of about 400
+
+    own = replica.bundle.served_tables()
+    name = max(own, key=lambda name: len(own[name].dirty))
+    values = own[name].read(np.arange(1)).tobytes()
+    rows = {f"{name}.rows": np.int32([5]), f"{name}.values": np.frombuffer(values, np.uint8)}
+    sent = encode_version(Version(1, None, replica.bundle.fingerprint, rows))
+    before = resident_mb()
+    replica.decode(SimpleNamespace(topic="models", value=raw) for raw in sent)
+    assert resident_mb() - before == pytest.approx(own[name].values.nbytes >> 20, rel=0.2)

@@ -20,6 +20,7 @@ from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.topics.replica_arms import ArmsUpdate, ReplicaArms
 from freshrank.streams.topics.versions import Version, VersionReader
 
+_MANY_ROWS = 1 << 14
 _log = logging.getLogger(__name__)
 
 
@@ -40,7 +41,7 @@ class Replica:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.bundle = _empty_bundle(settings)  # is replaced when the fingerprint changes
+        self.bundle = ModelBundle(settings, "cpu")  # is replaced when the fingerprint changes
         self.has_ranker = True
         self.outdates = 0  # of the version that is loaded
         self.stalls: list[str] = []
@@ -49,6 +50,7 @@ class Replica:
         self._published = self.bundle.fingerprint
         self._target: ModelBundle | None = self.bundle  # for the versions that have it
         self._arms = ReplicaArms(settings, self.bundle)
+        self._untouched = _large_tables(self.bundle)
         self._is_serving = False
 
     def read(self, records: Iterable[ConsumerRecord]) -> None:
@@ -62,6 +64,7 @@ class Replica:
             if version.fingerprint != self._published:
                 self._prepare_for(version.fingerprint)
             if self._target:
+                self._touch_for(version.rows)
                 arms = self._arms.prepare(version.lineup)
                 updates.append(Update(version, self._target, not self.stalls, arms))
                 self._is_serving = not self.stalls
@@ -77,9 +80,15 @@ class Replica:
         tables.load(wanted, version.rows, whole=version.whole)
         arms.load(self.bundle, version.rows, whole=version.whole)
 
+    def _touch_for(self, rows: tables.Snapshot) -> None:
+        """A table gets its memory just before its first rows, and not while requests wait."""
+        first = [name for name in self._untouched if len(rows.get(f"{name}.rows", ()))]
+        tables.touch({name: self._untouched.pop(name) for name in first})
+
     def _prepare_for(self, published: Fingerprint) -> None:
         self._published, self.stalls = published, []
-        self._target = _empty_bundle(settings_for(published, self._settings))
+        self._target = ModelBundle(settings_for(published, self._settings), "cpu")
+        self._untouched = _large_tables(self._target)
         own, self._arms = self._target.fingerprint, ReplicaArms(self._settings, self._target)
         if own["model"] == published["model"] and not differences(Part.RANKER, published, own):
             # A request must not wait while another model's kernels are compiled.
@@ -87,7 +96,7 @@ class Replica:
             _log.info("Serving the published %s model with the trainer's settings.", own["model"])
             return
         if self._is_serving:
-            self._target = None
+            self._target, self._untouched = None, {}
         outcome = "keeps its last version" if self._is_serving else "makes no new lists"
         self.stalls = [
             f"A worker lacks the published ranker, {published['model']}, or has another edition "
@@ -97,10 +106,14 @@ class Replica:
         _log.error("%s", self.stalls[0])
 
 
-def _empty_bundle(settings: Settings) -> ModelBundle:
-    bundle = ModelBundle(settings, "cpu")
-    tables.touch(bundle.tables())
-    return bundle
+def _large_tables(bundle: ModelBundle) -> dict[str, tables.Table]:
+    """Those of weights. Clearing their blank rows writes zeros over zeros, so they can be read
+    meanwhile; the items' table would also note the rows as changed."""
+    return {
+        name: table
+        for name, table in bundle.served_tables().items()
+        if len(table.dirty) >= _MANY_ROWS and not Part.ITEMS.owns(name)
+    }
 
 
 def read_items(
