@@ -13,6 +13,8 @@ import pytest
 
 from freshrank.config import load_settings
 from freshrank.core.bundle import ModelBundle
+from freshrank.kernels import tables
+from freshrank.state.items.stats import Items
 from freshrank.streams.topics.replica import Replica
 from freshrank.streams.topics.versions import Version, encode_version
 from tests.driver import small_settings
@@ -30,6 +32,13 @@ def output_of(script, **variables):
     return json.loads(
         subprocess.check_output([sys.executable, "-c", script], env=plain | variables)
     )
+
+
+def linked_items(settings, count):
+    items, keys = Items(settings), np.arange(1, count + 1) * 0x9E3779B97F4A7
+    items.observe(keys, np.ones(count, bool), {key: f"é{key % 1000}" for key in keys.tolist()})
+    items.pair(keys, np.roll(keys, 1)[:, None])
+    return items
 
 
 def test_native_topics_need_no_polars_and_a_worker_no_river():
@@ -53,3 +62,19 @@ def test_a_replica_takes_memory_for_a_table_only_as_its_first_rows_arrive():
     before = resident_mb()
     replica.decode(SimpleNamespace(topic="models", value=raw) for raw in sent)
     assert resident_mb() - before == pytest.approx(own[name].values.nbytes >> 20, rel=0.2)
+
+
+def test_coclicks_lie_side_by_side_however_their_slots_are_spread():
+    settings = load_settings()
+    trained, served = linked_items(settings, 500), Items(settings)
+    tables.load(served.tables(), tables.snapshot(trained.tables()), whole=True)
+    slots = np.flatnonzero(trained.neighbours.dirty)
+    assert len(slots) == 500
+    assert np.ptp(slots) > settings.max_items / 2
+    for items in trained, served:
+        assert np.flatnonzero(items.neighbours.lists["key"][:1000, 0]).tolist() == [*range(1, 501)]
+    assert served.neighbours.read(slots).tobytes() == trained.neighbours.read(slots).tobytes()
+
+    served.neighbours.clear(slots[:1])
+    served.neighbours.write(slots[:1], trained.neighbours.read(slots[1:2]))
+    assert served.neighbours.places.max() == 500  # so there are never more places than slots

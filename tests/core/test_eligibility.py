@@ -70,7 +70,7 @@ def test_coclicks_are_summed_by_share_and_recency_without_the_excluded():
     for user, barred in enumerate(excluded):
         sums = Counter()
         for age, slot in enumerate(items.slots(views.history[user, CLICKS])):
-            neighbours = items.neighbours.values[slot][: 48 * (slot >= 0)].tolist()
+            neighbours = items.neighbours.read(slot)[: 48 * (slot >= 0)].tolist()
             for key, weight, _ in neighbours:
                 sums[key] += (1 + age) ** -0.5 * weight / (1 + sum(one[1] for one in neighbours))
         best = [sums[key] for key, _ in sums.most_common() if key and key not in barred]

@@ -169,7 +169,7 @@ def test_a_scan_and_a_walk_that_reaches_every_item_are_exact(walks, search):
     for row in range(0, USERS, 7):
         strengths, clicked = np.zeros(RING), serving.views.history[row, CLICKS]
         for age, slot in enumerate(bundle.items.slots(clicked[clicked != 0])):
-            near = bundle.items.neighbours.values[slot]
+            near = bundle.items.neighbours.read(slot)
             shares = near["weight"] / (1 + near["weight"].sum())
             strengths += (keys[:, None] == near["key"]) @ shares / np.sqrt(1 + age)
         linked = search.coclick_weight * strengths * np.exp(tastes[row] / 2)

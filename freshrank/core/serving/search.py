@@ -24,7 +24,7 @@ from freshrank.kernels.keysets import cell_of, cells_for
 from freshrank.kernels.selection import floor_of_best
 from freshrank.models.unirec.inputs import Histories, Prior
 from freshrank.state.items import buckets
-from freshrank.state.items.coclicks import NEIGHBOURS, gather, prefetch_list
+from freshrank.state.items.coclicks import NEIGHBOURS, prefetch_list
 from freshrank.state.items.stats import Items
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ class _Tables(NamedTuple):
     trend_levels: Array
     live: Array  # whether the view holds the item
     neighbours: Array
+    places: Array  # each slot's, in `neighbours`
 
 
 class _Linked(NamedTuple):
@@ -74,7 +75,7 @@ class Search:
         items, model, histories = self._items, self._model, Histories.of(query.views)
         queries, clicked = model.queries(histories), items.slots(histories.keys)
         weight = self._options.coclick_weight
-        keys, strengths = gather(items.neighbours.values, clicked, _LINKED if weight else 0)
+        keys, strengths = items.neighbours.gather(clicked, _LINKED if weight else 0)
         everyones = _Linked(clicked, items.slots(keys), strengths * weight)
         excluded = Ragged(query.excluded.starts, items.slots(query.excluded.values))
         vectors, prior = model.vectors.on_host(), model.prior()
@@ -82,9 +83,8 @@ class Search:
         def find(view: ItemView, rows: Array) -> Array:
             head, barred, linked = self._head(view), take(excluded, rows), take(everyones, rows)
             linked.slots[~view.live[linked.slots]] = -1
-            tables = _Tables(
-                items.table.keys, vectors, view.trend_levels, view.live, items.neighbours.values
-            )
+            lists = items.neighbours.lists, items.neighbours.places
+            tables = _Tables(items.table.keys, vectors, view.trend_levels, view.live, *lists)
             found = np.empty((len(rows), count), np.int64)
             scratch = _Scratch.with_room(head, clicked.shape[1], barred, count)
             _search(tables, head, prior, queries[rows], linked, barred, scratch, found)
@@ -227,7 +227,7 @@ def _walk(
             return
         start = heaps.pop(scratch.tastes, scratch.frontier, waiting)
         waiting -= 1
-        prefetch_list(tables.neighbours, scratch.frontier[0])
+        prefetch_list(tables.neighbours, tables.places[scratch.frontier[0]])
         for i in range(_step(tables, start, head.below_level, scratch.seen, scratch.reached)):
             slot = scratch.reached[i]
             taste = np.float64(_dot(query, tables.vectors[slot]))
@@ -244,7 +244,7 @@ def _step(tables: _Tables, start: int, below_level: float, seen: Array, reached:
     Each pass asks for the memory that the next one reads.
     """
     unseen = 0
-    for neighbour in tables.neighbours[start]:
+    for neighbour in tables.neighbours[tables.places[start]]:
         cell = cell_of(seen, neighbour.key)
         if neighbour.key and not seen[cell]:
             seen[cell] = reached[unseen] = neighbour.key

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.kernels import heaps
-from freshrank.kernels.columns import Array
+from freshrank.kernels.columns import Array, distinct
 from freshrank.kernels.jit import kernel, prefetch, routine
 from freshrank.kernels.keysets import cell_of, cells_for
-from freshrank.kernels.tables import CHANGED
+from freshrank.kernels.tables import CHANGED, ArrayTable
 
 NEIGHBOURS = 48
 PAIRED_CLICKS = 4  # a click is paired with this many before it, the nearer the stronger
@@ -19,9 +19,50 @@ _PER_CACHE_LINE = 64 // NEIGHBOUR.itemsize
 _AHEAD = 2  # clicks whose lists are on their way from memory
 
 
+class Neighbours:
+    """A table with each slot's list, which takes memory only for the slots that have had one.
+
+    Slots are hashed, so even a few lists stored by slot would lie on every huge page. They are
+    packed instead: a slot's list is `lists[places[slot]]`, and the list at place 0 stays empty.
+    """
+
+    served, trained = True, False
+
+    def __init__(self, slots: int) -> None:
+        self._packed = ArrayTable((slots + 1, NEIGHBOURS), NEIGHBOUR)
+        self._taken = 1
+        self.lists = self._packed.values
+        self.places: Array = np.zeros(slots, np.int32)
+        self.dirty: Array = np.zeros(slots, np.uint8)
+
+    def make_room(self, slots: Array) -> None:
+        """Give each of these slots, but -1, a place of its own for good."""
+        if len(new := slots[(self.places[slots] == 0) & (slots >= 0)]):
+            new = distinct(new)
+            self.places[new] = np.arange(self._taken, self._taken + len(new))
+            self._taken += len(new)
+
+    def gather(self, slots: Array, count: int) -> tuple[Array, Array]:
+        """Sum the neighbours of each row's clicks. Return the strongest `count` keys, padded with
+        0, and their strengths: shares of each click's list, where the nth newest counts 1/√n."""
+        return _gather(self.lists, np.where(slots < 0, slots, self.places[slots]), count)
+
+    def read(self, rows: Array) -> Array:
+        return self._packed.read(self.places[rows])
+
+    def write(self, rows: Array, values: Array) -> None:
+        self.make_room(rows)
+        self._packed.write(self.places[rows], values)
+
+    def clear(self, rows: Array) -> None:
+        places = self.places[rows]
+        self._packed.clear(places[places > 0])
+
+
 @kernel
 def pair(
     table: Array,
+    places: Array,
     dirty: Array,
     items: Array,
     slots: Array,
@@ -32,27 +73,26 @@ def pair(
     paired = min(PAIRED_CLICKS, earlier.shape[1])
     for click, item in enumerate(items):
         if click + _AHEAD < len(items):
-            prefetch_list(table, slots[click + _AHEAD])
+            prefetch_list(table, places[slots[click + _AHEAD]])
             for back in range(paired):
-                prefetch_list(table, earlier_slots[click + _AHEAD, back])
+                prefetch_list(table, places[earlier_slots[click + _AHEAD, back]])
         for back in range(paired):
             other, other_slot = earlier[click, back], earlier_slots[click, back]
             if other != item and other_slot >= 0 and slots[click] >= 0:
-                _strengthen(table[other_slot], item, 1 / (1 + back), gaps_s[click, back])
-                _strengthen(table[slots[click]], other, 0.5 / (1 + back), gaps_s[click, back])
+                theirs, own = table[places[other_slot]], table[places[slots[click]]]
+                _strengthen(theirs, item, 1 / (1 + back), gaps_s[click, back])
+                _strengthen(own, other, 0.5 / (1 + back), gaps_s[click, back])
                 dirty[other_slot] = dirty[slots[click]] = CHANGED
 
 
 @kernel
-def gather(table: Array, slots: Array, count: int) -> tuple[Array, Array]:
-    """Sum the neighbours of each row's clicks. Return the strongest `count` keys, padded with 0,
-    and their strengths: shares of each click's list, in which the nth newest click counts 1/√n."""
-    summed = np.zeros((len(slots), count))
-    found, most = np.zeros((len(slots), count), np.int64), slots.shape[1] * NEIGHBOURS
+def _gather(table: Array, places: Array, count: int) -> tuple[Array, Array]:
+    summed = np.zeros((len(places), count))
+    found, most = np.zeros((len(places), count), np.int64), places.shape[1] * NEIGHBOURS
     seen, sums = np.zeros(cells_for(most), np.int64), np.zeros(cells_for(most))
     cells, strengths, keys = np.empty(most, np.int64), np.empty(most), np.empty(most, np.int64)
-    for row in range(len(slots)):
-        size = _sum_lists(table, slots[row], seen, sums, cells)
+    for row in range(len(places)):
+        size = _sum_lists(table, places[row], seen, sums, cells)
         for i in range(size):
             heaps.push(strengths, keys, i, sums[cells[i]], seen[cells[i]])
             seen[cells[i]] = sums[cells[i]] = 0
@@ -63,22 +103,22 @@ def gather(table: Array, slots: Array, count: int) -> tuple[Array, Array]:
 
 
 @routine
-def prefetch_list(table: Array, slot: int) -> None:
-    if slot >= 0:
+def prefetch_list(table: Array, place: int) -> None:
+    if place >= 0:
         for i in range(0, NEIGHBOURS, _PER_CACHE_LINE):
-            prefetch(table[slot], i)
+            prefetch(table[place], i)
 
 
 @routine
 def _sum_lists(table: Array, clicks: Array, seen: Array, sums: Array, cells: Array) -> int:
     """Add up each key in its cell of the set `seen`. Return how many `cells` were taken."""
-    for slot in clicks:
-        prefetch_list(table, slot)
+    for place in clicks:
+        prefetch_list(table, place)
     size = 0
-    for age, slot in enumerate(clicks):
-        if slot < 0:
+    for age, place in enumerate(clicks):
+        if place < 0:
             continue
-        neighbours, total = table[slot], 1.0
+        neighbours, total = table[place], 1.0
         for i in range(NEIGHBOURS):
             total += neighbours[i].weight
         scale = 1 / (np.sqrt(1 + age) * total)

@@ -45,7 +45,7 @@ class Items:
     def __init__(self, settings: Settings) -> None:
         slots = settings.max_items // buckets.WAYS * buckets.WAYS
         self.table = buckets.ItemTable(slots)
-        self.neighbours = ArrayTable((slots, coclicks.NEIGHBOURS), coclicks.NEIGHBOUR)
+        self.neighbours = coclicks.Neighbours(slots)
         self._names = _Names(slots)
         self._births = ArrayTable(slots, _BIRTH)
         self._totals = ArrayTable(1, buckets.TOTALS)
@@ -84,7 +84,9 @@ class Items:
         table, gaps_s = self.neighbours, np.zeros(earlier.shape, np.float32)
         gaps_s[:] = 0 if ages_s is None else ages_s
         slots, earlier_slots = self.slots(items), self.slots(earlier)
-        coclicks.pair(table.values, table.dirty, items, slots, earlier, earlier_slots, gaps_s)
+        table.make_room(np.append(slots, earlier_slots[:, : coclicks.PAIRED_CLICKS]))
+        lists = table.lists, table.places, table.dirty
+        coclicks.pair(*lists, items, slots, earlier, earlier_slots, gaps_s)
 
     def note_births(self, slots: Array, at_ms: Array) -> None:
         """The items in these distinct slots were first listed or shown then."""
@@ -159,7 +161,7 @@ class Items:
 
     def coclicked(self, recent_clicks: Array, count: int) -> Array:
         """For each row of clicked items, the keys most often clicked near them, padded with 0."""
-        return coclicks.gather(self.neighbours.values, self.slots(recent_clicks), count)[0]
+        return self.neighbours.gather(self.slots(recent_clicks), count)[0]
 
     def stats(self, slots: Array) -> Iterator[ItemStats]:
         classes = _CLASSES.take(self.table.high[slots])
@@ -208,7 +210,7 @@ class Items:
         replaced = slots[self._names.dirty[slots] > 0]
         if self._tracks_evictions:
             self._evicted.update(self._names.values[replaced])
-        linked = replaced[self.neighbours.values["key"][replaced, 0] != 0]
+        linked = replaced[self.neighbours.lists["key"][self.neighbours.places[replaced], 0] != 0]
         self.neighbours.clear(linked)
         self.neighbours.dirty[linked] = CHANGED
         self._names.values[slots] = [names[key] for key in self.table.keys[slots].tolist()]
