@@ -5,15 +5,21 @@ import os
 import platform
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from freshrank.config import load_settings
 from freshrank.core.bundle import ModelBundle
-from freshrank.kernels import tables
+from freshrank.core.training import checkpoint
+from freshrank.core.training.trainer import Trainer
+from freshrank.kernels import slices, tables
+from freshrank.schema.tensor_file import TensorFile
+from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.stats import Items
 from freshrank.streams.topics.replica import Replica
 from freshrank.streams.topics.versions import Version, encode_version
@@ -78,3 +84,26 @@ def test_coclicks_lie_side_by_side_however_their_slots_are_spread():
     served.neighbours.clear(slots[:1])
     served.neighbours.write(slots[:1], trained.neighbours.read(slots[1:2]))
     assert served.neighbours.places.max() == 500  # so there are never more places than slots
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 300])
+def test_a_sliced_snapshot_makes_the_same_file(count, monkeypatch):
+    monkeypatch.setattr(slices, "SLICE_BYTES", 700)  # less than a row of co-clicks
+    own = linked_items(small_settings(), count).tables()
+    file = TensorFile(slices.sliced(own))
+    assert b"".join(file) == safetensors.numpy.save(tables.snapshot(own))
+    assert file.size == len(b"".join(file))
+
+
+def test_a_checkpoint_is_never_held_whole(tmp_path):
+    trainer = Trainer(small_settings(model="ftrl", wide={"rows": 1 << 20}), Catalogue(1))
+    checkpoint.save(trainer, str(tmp_path / "empty"))
+    for table in trainer.state()[0].values():
+        table.dirty[:] = tables.SHIPPED if len(table.dirty) == 1 << 20 else table.dirty
+    tracemalloc.start()
+    try:
+        checkpoint.save(trainer, str(tmp_path / "full"))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 0.7 * (tmp_path / "full").stat().st_size  # the rows' numbers are

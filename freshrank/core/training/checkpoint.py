@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
@@ -19,11 +20,12 @@ from freshrank.core.training.roster import Roster
 from freshrank.core.training.stored import Earlier, Stored, UnreadableError
 from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
+from freshrank.kernels.slices import sliced
 from freshrank.kernels.tables import Snapshot
 from freshrank.migration import models as migration
 from freshrank.migration.weights import upgrade_rows
 from freshrank.schema.formats import MODELS
-from freshrank.schema.tensor_file import pieces
+from freshrank.schema.tensor_file import TensorFile
 
 # An object store has no folders. Asked to make one, its driver may try to create the bucket.
 _IN_BUCKET = re.compile(r"(^|::)(s3a?|gc?s|abfss?|az|oss|oci)://")
@@ -49,19 +51,19 @@ def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
 
 def save(trainer: Trainer, url: str) -> str:
     """Write the file durably, and return its checksum."""
-    bundle, snapshot = trainer.bundle, trainer.snapshot()
+    bundle, (tables, rows) = trainer.bundle, trainer.state()
     manifest = Manifest(
         MODELS.version, bundle.fingerprint, bundle.version, trainer.tally, trainer.roster
     )
     described = {"manifest": np.frombuffer(msgspec.json.encode(manifest), np.uint8)}
-    return _write(pieces(snapshot | described), url)
+    return _write(TensorFile({**sliced(tables), **rows, **described}), url)
 
 
 def write(content: bytes, url: str) -> str:
     return _write([memoryview(content)], url)
 
 
-def _write(parts: list[memoryview], url: str) -> str:
+def _write(parts: Iterable[memoryview], url: str) -> str:
     (system, path), checksum = locate(url), xxh3_64()
     try:
         if not _IN_BUCKET.search(url):

@@ -173,10 +173,14 @@ class Trainer:
         self._drop(serials[np.isin(serials >> SERIAL_BITS, partitions)])
 
     def snapshot(self) -> tables.Snapshot:
-        """The weights, optimiser state, counters and open impressions."""
+        own, rows = self.state()
+        return tables.snapshot(own) | rows
+
+    def state(self) -> tuple[dict[str, tables.Table], tables.Snapshot]:
+        """The tables of weights, optimiser state and counters; and the open impressions, copied."""
         self.flush()
         rows = flatten(self.open.all(self._no_rows), "open") | flatten(self.recent, "recent")
-        return tables.snapshot(self._tables()) | rows | {"pending": self._pending.snapshot()}
+        return self._tables(), rows | {"pending": self._pending.snapshot()}
 
     def restore(self, snapshot: tables.Snapshot, tally: Tally) -> None:
         self.flush()
