@@ -16,8 +16,11 @@ import safetensors.numpy
 from freshrank.config import load_settings
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.training import checkpoint
+from freshrank.core.training.backlog import MAX_RELEASED, Backlog
+from freshrank.core.training.progress import Cursor
 from freshrank.core.training.trainer import Trainer
 from freshrank.kernels import slices, tables
+from freshrank.schema.examples import Examples
 from freshrank.schema.tensor_file import TensorFile
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.stats import Items
@@ -107,3 +110,12 @@ def test_a_checkpoint_is_never_held_whole(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < 0.7 * (tmp_path / "full").stat().st_size  # the rows' numbers are
+
+
+@pytest.mark.parametrize(("partitions", "steps"), [(1, 20_000), (8, 6144), (64, 4096)])
+def test_the_more_partitions_the_less_the_trainer_reads_ahead_in_each(partitions, steps):
+    backlog, none = Backlog([Cursor()] * partitions, settle_s=2), Examples.none(20)
+    for offset, (size, is_full) in enumerate([(steps - 1, False), (1, True)]):
+        backlog.add(0, offset, none._replace(steps=np.zeros(size, none.steps.dtype)), 0, False, 0)
+        assert backlog.is_full(0) == is_full
+    assert partitions * steps > MAX_RELEASED

@@ -11,7 +11,8 @@ from freshrank.core.training.progress import Cursor
 from freshrank.schema.events import BEGINNING, NEVER
 from freshrank.schema.examples import Examples
 
-MAX_WAITING = 20_000  # steps of one partition, beyond which the shell stops reading it
+# Steps of one partition, beyond which the shell stops reading it: its share of three releases.
+MIN_WAITING, MAX_WAITING = 4096, 20_000
 MAX_RELEASED = 16_384  # steps at once, so that the trainer can publish and obey in between
 
 
@@ -103,8 +104,9 @@ class Backlog:
         return [lane.cursor for lane in self._lanes]
 
     def is_full(self, partition: int) -> bool:
-        batches = self._lanes[partition].batches
-        return sum(len(batch.examples.steps) - batch.done for batch in batches) >= MAX_WAITING
+        batches, share = self._lanes[partition].batches, 3 * MAX_RELEASED // len(self._lanes)
+        waiting = sum(len(batch.examples.steps) - batch.done for batch in batches)
+        return waiting >= min(max(share, MIN_WAITING), MAX_WAITING)
 
     def _time_of_step(self, number: int) -> int:
         batches = [batch for lane in self._lanes for batch in lane.batches]
