@@ -93,16 +93,16 @@ class RecordCache:
         self._save(np.flatnonzero(self._uses["unsaved"][: len(self._index)]))
 
     def trim(self) -> None:
-        """Close the arena's gaps once it has doubled, and keep it within its bound."""
+        """Close the arena's gaps once it has grown by a quarter, and keep it within its bound."""
         if self._words_used() < self._compact_at:
             return
         extents = self._extents[: len(self._index)]
         if extents["room"].sum() + _SLOT_WORDS * len(extents) > 0.75 * self._max_words:
             self._drop_least_recent(down_to=self._max_words // 2)
         self.arena.compact(self._extents[: len(self._index)])
-        used = self._words_used()
         # Timers may hold more slots than the bound allows, and each trim must still free some.
-        self._compact_at = max(min(max(2 * used, _SMALL_WORDS), self._max_words), used * 5 // 4)
+        used = self._words_used()
+        self._compact_at = max(min(_SMALL_WORDS, self._max_words), used * 5 // 4)
 
     def _words_used(self) -> int:
         return self.arena.end + _SLOT_WORDS * len(self._index)
