@@ -119,3 +119,34 @@ def test_the_more_partitions_the_less_the_trainer_reads_ahead_in_each(partitions
         backlog.add(0, offset, none._replace(steps=np.zeros(size, none.steps.dtype)), 0, False, 0)
         assert backlog.is_full(0) == is_full
     assert partitions * steps > MAX_RELEASED
+
+
+_JOBS_ON_THREADS = """
+import threading
+from freshrank.runtime import allocator
+
+def resident():
+    return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) / 1024
+
+def job(done):
+    kept.append([b"x" * 50_000 + bytes(n) for n in range(400)][-1])  # 20 MB, and a pin on top
+    done.set()
+    end.wait()
+
+allocator.share_one_heap()
+kept, end, before = [], threading.Event(), resident()
+for _ in range(4):
+    threading.Thread(target=job, args=[done := threading.Event()]).start()
+    done.wait()
+held = resident() - before
+allocator.trim()
+print([held, resident() - before])
+end.set()
+"""
+
+
+@on_glibc
+def test_threads_reuse_what_others_have_freed_and_a_trim_returns_it():
+    held, trimmed = output_of(_JOBS_ON_THREADS)
+    assert trimmed < 5 < held < 30
+    assert output_of(_JOBS_ON_THREADS, MALLOC_ARENA_MAX="8")[0] > 60  # the user's choice stands

@@ -53,6 +53,9 @@ def run(
     for number in (signal.SIGINT, signal.SIGTERM):  # until the roles start, nothing needs saving
         signal.signal(number, lambda *_: sys.exit(0))
 
+    from freshrank.runtime.allocator import share_one_heap
+
+    share_one_heap()
     gc.disable()  # importing makes many objects, and they all stay
     from freshrank.streams.app import run as run_app
 

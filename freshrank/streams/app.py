@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from freshrank.config import Settings
+from freshrank.runtime.allocator import trim_after_busy_spells
 from freshrank.runtime.metrics import Metrics
 from freshrank.state.folder import adopt, claim, holds_replay
 from freshrank.streams.admin.warm_start import warm_start
@@ -69,10 +70,11 @@ async def _serve(
             process.roles.append(TrainerRole(settings, layout, folder))
         _calm_collector()
         observing = asyncio.create_task(process.observer.run())
+        trimming = asyncio.create_task(trim_after_busy_spells())
         try:
             await _run_roles(process.roles, settings, folder, shutdown)
         finally:
-            await cancel(observing, summarising)
+            await cancel(observing, summarising, trimming)
 
 
 async def _run_roles(
