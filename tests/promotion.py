@@ -163,6 +163,8 @@ async def _reports_of_versions(deployment, done):
                 if chunk.report:
                     reports[chunk.version] = TrainerReport.decode(chunk.report, topic)
                     assert reports[chunk.version].assignment == chunk.lineup.assignment
+                elif chunk.interim and chunk.base in reports:  # it has the split of the last
+                    reports[chunk.version] = reports[chunk.base]
     return reports
 
 

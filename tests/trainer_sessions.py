@@ -177,6 +177,10 @@ class TrainerSessions(AsyncExitStack):
                 replica.read(records)
         return replica
 
+    async def on_models(self):
+        async with TopicReader(self.settings, self.topics.models) as models:
+            return [one async for some in models.catch_up() for one in some]
+
     def held(self, topic=None, partitions=PARTITIONS):
         wanted = [(topic or self.topics.examples, number) for number in range(partitions)]
         ranges = offset_ranges(self.settings, wanted)

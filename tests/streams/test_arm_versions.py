@@ -8,7 +8,6 @@ import msgspec
 from freshrank.core.training.gate import Gate
 from freshrank.kernels import tables
 from freshrank.schema.formats import CONTROL
-from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics import control
 from freshrank.streams.topics.replica import Replica
@@ -46,11 +45,6 @@ def trained(sessions, arm):
     return bytes_of(sessions.role._session._trainer.bundle, arm)
 
 
-async def on_models(sessions):
-    async with TopicReader(sessions.settings, sessions.topics.models) as models:
-        return [one async for some in models.catch_up() for one in some]
-
-
 class Worker:
     """A replica that keeps running, and whose own settings know of no arm."""
 
@@ -59,7 +53,7 @@ class Worker:
         self._sessions, self._offset = sessions, 0
 
     async def bundle(self):
-        records = await on_models(self._sessions)
+        records = await self._sessions.on_models()
         self.replica.read(one for one in records if one.offset >= self._offset)
         self._offset = records[-1].offset + 1
         return self.replica.bundle
@@ -74,7 +68,7 @@ async def test_a_shadow_is_never_published_until_it_is_promoted_and_then_becomes
     await sessions.restart(drain=True, arms={"b": B})
     assert "warming up" in (await promote(sessions, "b")).promotion_error
     await sessions.learn(130)
-    versions = list(VersionReader().read(await on_models(sessions)))
+    versions = list(VersionReader().read(await sessions.on_models()))
     assert len(versions) > 1
     assert not any("arms." in name for version in versions for name in version.rows)
     assert (await worker.bundle()).arms == {}

@@ -17,8 +17,8 @@ from freshrank.streams.kafka.admin import trim
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics import control, wire
-from freshrank.streams.topics.versions import encode_version
-from freshrank.streams.trainer import publisher
+from freshrank.streams.topics.versions import VersionReader, encode_version
+from freshrank.streams.trainer import publisher, versioning
 from tests.simulated_log import START_MS, simulated_log, totals
 from tests.trainer_sessions import ALL, LOG, WINDOW_S, TrainerSessions
 from tests.web.calls import call
@@ -132,6 +132,24 @@ async def test_counts_go_on_exactly_from_a_stale_or_damaged_disk_and_while_pause
     assert (report.paused, report.tally) == (True, before.tally)
     assert len(report.checkpoints) == 1
     await pause(sessions, False)
+    assert_exact(await sessions.learn())
+
+
+@partial(with_sessions, model="wide-deep", learned_retrieval=True)
+async def test_what_only_interim_versions_held_is_learned_again(sessions, monkeypatch):
+    monkeypatch.setattr(versioning, "YOUNG", 0)
+    monkeypatch.setattr(Gate, "can_stand_for", lambda *_: True)
+    await sessions.learn(150)
+    complete, served = await sessions.restart(drain=True), await sessions.served()
+    last = await sessions.learn(180)
+    *_, version = VersionReader().read(await sessions.on_models())
+    assert version.interim
+    assert await sessions.served() != served
+
+    report = await sessions.restart(wipe=True)
+    (first,) = report.checkpoints
+    assert first.version > last.version
+    assert first.impressions == complete.tally.learned.impressions < last.tally.learned.impressions
     assert_exact(await sessions.learn())
 
 

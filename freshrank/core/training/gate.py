@@ -44,27 +44,43 @@ class Gate:
 
     def judge(self, candidate: Model, recent: Labelled) -> None:
         """With too few rows to tell, the last verdict stands."""
+        if (is_worse := self._is_worse(candidate, self._served, recent)) is not None:
+            self.holding = is_worse
+
+    def can_stand_for(self, candidate: Model, recent: Labelled) -> bool:
+        """Whether the copy, which has taken only some of the candidate's changes, passes beside
+        it. With too few rows to tell, it does not."""
+        return self._is_worse(self._served, candidate, recent) is False
+
+    def _is_worse(self, candidate: Model, other: Model, recent: Labelled) -> bool | None:
         if not length(recent):
-            return
+            return None
         batch, logged = recent.shown.batch, recent.shown.logged
         own, live = candidate.rescore(batch, logged), candidate.predict(batch)
         if not all(np.isfinite(column).all() for column in (*own, *live)):
-            self.holding = True
-        elif length(recent) >= MIN_ROWS:
-            served = self._served.rescore(batch, logged)
-            self.holding = (
-                is_clearly_worse(_losses(own, recent), _losses(served, recent), recent.weights)
-                or _has_slid(own, served, recent)
-                or self._has_collapsed(own, live, recent)
-                or self._fails_a_kind(candidate, own, live, served, recent)
-            )
+            return True
+        if length(recent) < MIN_ROWS:
+            return None
+        served = other.rescore(batch, logged)
+        return bool(
+            is_clearly_worse(_losses(own, recent), _losses(served, recent), recent.weights)
+            or _has_slid(own, served, recent)
+            or _has_collapsed(other, own, live, recent)
+            or self._fails_a_kind(candidate, other, own, live, served, recent)
+        )
 
     def _tables(self) -> dict[str, tables.Table]:
         served = {name: table for name, table in self._served.tables().items() if table.served}
         return tables.prefixed("model", served)
 
     def _fails_a_kind(
-        self, candidate: Model, own: Scores, live: Scores, served: Scores, recent: Labelled
+        self,
+        candidate: Model,
+        other: Model,
+        own: Scores,
+        live: Scores,
+        served: Scores,
+        recent: Labelled,
     ) -> bool:
         for column, head in enumerate(self._heads[len(BUILT_IN) :], len(BUILT_IN)):
             stream = recent_labels(candidate.tables(), head)
@@ -77,20 +93,21 @@ class Gate:
             if kind.can_order:  # as in `_has_collapsed`
                 losses = kind.deviances(afresh)
                 if kind.mean(losses) > COLLAPSE * kind.mean(kind.deviances(noted)):
-                    of_served = self._served.predict(recent.shown.batch).predicted[:, column]
+                    of_served = other.predict(recent.shown.batch).predicted[:, column]
                     if is_clearly_worse(losses, kind.deviances(of_served), kind.weights):
                         return True
         return False
 
-    def _has_collapsed(self, own: Scores, live: Scores, recent: Labelled) -> bool:
-        """Scoring afresh also tries the counters. They now hold these rows' own labels, which can
-        mislead a healthy model, so only a collapse counts."""
-        ratio = _mean(live.p_click, recent) / _mean(own.p_click, recent)
-        loss = _mean(_losses(live, recent), recent)
-        if ratio > 1 / COLLAPSE and loss < COLLAPSE * _mean(_losses(own, recent), recent):
-            return False
-        served = _losses(self._served.predict(recent.shown.batch), recent)
-        return is_clearly_worse(_losses(live, recent), served, recent.weights)
+
+def _has_collapsed(other: Model, own: Scores, live: Scores, recent: Labelled) -> bool:
+    """Scoring afresh also tries the counters. They now hold these rows' own labels, which can
+    mislead a healthy model, so only a collapse counts."""
+    ratio = _mean(live.p_click, recent) / _mean(own.p_click, recent)
+    loss = _mean(_losses(live, recent), recent)
+    if ratio > 1 / COLLAPSE and loss < COLLAPSE * _mean(_losses(own, recent), recent):
+        return False
+    served = _losses(other.predict(recent.shown.batch), recent)
+    return is_clearly_worse(_losses(live, recent), served, recent.weights)
 
 
 def _has_slid(own: Scores, served: Scores, recent: Labelled) -> bool:

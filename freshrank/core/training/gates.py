@@ -9,6 +9,8 @@ from freshrank.core.training.stored import Stored
 from freshrank.core.training.trainer import Trainer
 from freshrank.kernels import tables
 
+# Any step of a network changes all of it, and the same few embeddings again and again.
+_NETWORK = "model.network.", "model.embeddings.", "model.whitening."
 _log = logging.getLogger(__name__)
 
 
@@ -72,25 +74,55 @@ class Gates:
         rows: tables.Snapshot = {}
         self._keep(keys | set(self.withheld))
         for key in keys:
-            gate, prefix = self._gates[key], self._arms.prefix(key)
+            gate = self._gates[key]
             if not gate.holding:
                 is_whole = whole or not gate.has_copy
-                served = {
-                    name: one for name, one in self._arms.tables_of(key).items() if one.served
-                }
-                own = tables.snapshot(served, tables.SHIPPED if is_whole else tables.CHANGED)
-                tables.mark_shipped(served, own)
-                gate.serve(_within(own, prefix), whole=is_whole)
+                rows |= self._take(key, self._served_tables(key), whole=is_whole)
                 self._out_of_step.discard(key)
-                rows |= own
             elif whole:
                 rows |= self._copy(key)
         return rows
+
+    def ship_interim(self, rankers: Collection[str]) -> tuple[tables.Snapshot, bool]:
+        """As `ship` for a delta, but without the networks if every ranker passes with its last one.
+
+        Also say whether any network, UniRec's included, is to wait.
+        """
+        arms, keys, left = self._arms, {self._arms.control, *rankers}, {}
+        rows: tables.Snapshot = {}
+        if not all(self.passes(key) and self._gates[key].has_copy for key in keys):
+            return self.ship(rankers, whole=False), False
+        for key in keys:
+            own, network = self._served_tables(key), tuple(arms.prefix(key) + n for n in _NETWORK)
+            left[key] = {name: own.pop(name) for name in list(own) if name.startswith(network)}
+            rows |= self._take(key, own, whole=False)
+        if all(self._can_trail(key) for key in keys if left[key]):
+            return rows, any(left.values()) or self._trainer.bundle.unirec is not None
+        for key in keys:
+            rows |= self._take(key, left[key], whole=False)
+        return rows, False
 
     def served(self, rankers: Collection[str]) -> tables.Snapshot:
         """All that the workers have of those rankers and the control's."""
         keys = self._arms.control, *rankers
         return {name: raw for key in keys for name, raw in self._copy(key).items()}
+
+    def _served_tables(self, key: str) -> dict[str, tables.Table]:
+        return {name: table for name, table in self._arms.tables_of(key).items() if table.served}
+
+    def _take(self, key: str, own: dict[str, tables.Table], *, whole: bool) -> tables.Snapshot:
+        """Copy the rows that the workers lack, and give them to the gate's copy too."""
+        rows = tables.snapshot(own, tables.SHIPPED if whole else tables.CHANGED)
+        tables.mark_shipped(own, rows)
+        self._gates[key].serve(_within(rows, self._arms.prefix(key)), whole=whole)
+        return rows
+
+    def _can_trail(self, key: str) -> bool:
+        recent = self._trainer.recent
+        with self._arms.guarding(key):
+            own = recent._replace(shown=recent.shown.seen_by(key))
+            return self._gates[key].can_stand_for(self._arms.models[key], own)
+        return False
 
     def _copy(self, key: str) -> tables.Snapshot:
         prefix = self._arms.prefix(key)

@@ -1,14 +1,17 @@
-"""The messages on `models`: each version of the model, in chunks of one safetensors file."""
+"""The messages on `models`: each version of the model, in chunks of a packed safetensors file."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
 import safetensors.numpy
+import zstandard
 from aiokafka import ConsumerRecord
 
 from freshrank.core.fingerprint import Fingerprint
 from freshrank.core.lineup import Lineup
+from freshrank.kernels.columns import Array
 from freshrank.kernels.tables import Snapshot
 from freshrank.migration import models as migration
 from freshrank.migration.weights import upgrade_rows
@@ -16,6 +19,7 @@ from freshrank.schema.formats import MODELS, Versioned
 from freshrank.schema.tensor_file import pieces
 
 CHUNK_BYTES = 512 << 10  # the least that a transaction must carry in time
+_BUSY_BYTES = 4 << 20  # beyond which the trainer's time counts for more than a few bytes
 
 
 class Version(NamedTuple):
@@ -29,6 +33,7 @@ class Version(NamedTuple):
     outdates: int = 0  # published lists from versions below this must be made anew
     report: bytes = b""  # the trainer's, for one that has to go on from this version
     lineup: Lineup = Lineup()
+    interim: bool = False  # it lacks the networks' changes, so no trainer can go on from it
 
     @property
     def whole(self) -> bool:
@@ -36,7 +41,7 @@ class Version(NamedTuple):
 
 
 class ModelChunk(Versioned):
-    """One record on `models`: a piece of a `Version`. Only the last has the last two fields."""
+    """One record on `models`: a piece of a `Version`. Only the last has the report and lineup."""
 
     version: int
     base: int | None
@@ -48,20 +53,51 @@ class ModelChunk(Versioned):
     outdates: int = 0
     report: bytes = b""
     lineup: Lineup = Lineup()
+    interim: bool = False
+    packed: bool = False  # as by `_pack`; otherwise the contents are the file itself
 
 
 def encode_version(version: Version) -> list[bytes]:
-    number, base, fingerprint, rows, closed_ms, outdates, report, lineup = version
-    content: Any = memoryview(b"".join(pieces(rows)))  # so that its parts are not copies
-    parts = [content[at : at + CHUNK_BYTES] for at in range(0, len(content), CHUNK_BYTES)]
-    chunks = [
-        ModelChunk(
-            MODELS.version, number, base, index, len(parts), fingerprint, part, closed_ms, outdates
+    number, base, fingerprint, rows, closed_ms, outdates, report, lineup, interim = version
+    parts = _pack(rows)
+    count = len(parts)
+    for index in range(count):  # in place, so that a snapshot is not held twice
+        chunk = ModelChunk(
+            MODELS.version, number, base, index, count, fingerprint, parts[index], closed_ms
         )
-        for index, part in enumerate(parts)
-    ]
-    chunks[-1].report, chunks[-1].lineup = report, lineup
-    return [msgspec.msgpack.encode(chunk) for chunk in chunks]
+        chunk.outdates, chunk.interim, chunk.packed = outdates, interim, True
+        if index == count - 1:
+            chunk.report, chunk.lineup = report, lineup
+        parts[index] = msgspec.msgpack.encode(chunk)
+    return parts
+
+
+def _pack(rows: Snapshot) -> list[bytes]:
+    """One zstd frame in parts, of a file in which each list of row numbers stands as its gaps."""
+    file = pieces({name: _gaps(raw) if _are_numbers(name) else raw for name, raw in rows.items()})
+    size = sum(map(len, file))
+    level = 3 if size < _BUSY_BYTES else 1
+    chunker = zstandard.ZstdCompressor(level).chunker(size, CHUNK_BYTES)
+    parts = [part for piece in file for part in chunker.compress(piece)]
+    return [*parts, *chunker.finish()]  # type: ignore[no-untyped-call]
+
+
+def _unpack(content: bytes) -> Snapshot:
+    rows = safetensors.numpy.load(zstandard.decompress(content))
+    return {name: _numbers(raw) if _are_numbers(name) else raw for name, raw in rows.items()}
+
+
+def _are_numbers(name: str) -> bool:
+    return name.endswith(".rows")
+
+
+def _gaps(numbers: Array) -> Array:
+    """[4, rows] uint8: the bytes of the differences. The high ones are nearly all zeros."""
+    return np.diff(numbers, prepend=0).astype("<i4").view(np.uint8).reshape(-1, 4).T.copy()
+
+
+def _numbers(gaps: Array) -> Array:
+    return gaps.T.copy().view("<i4").cumsum(dtype=np.int32)
 
 
 class VersionReader:
@@ -89,8 +125,9 @@ class VersionReader:
 
 
 def _joined(chunks: list[ModelChunk], last_record: ConsumerRecord) -> Version:
-    rows = safetensors.numpy.load(b"".join(chunk.content for chunk in chunks))
     header, last = msgspec.msgpack.decode(last_record.value), chunks[-1]
+    load = _unpack if last.packed else safetensors.numpy.load
+    rows = load(b"".join(chunk.content for chunk in chunks))
     if MODELS.is_older(header["format"], last_record.topic):
         rows = upgrade_rows(rows, header)
     return Version(
@@ -102,4 +139,5 @@ def _joined(chunks: list[ModelChunk], last_record: ConsumerRecord) -> Version:
         last.outdates,
         last.report,
         last.lineup,
+        last.interim,
     )

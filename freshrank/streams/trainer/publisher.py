@@ -68,6 +68,7 @@ class Publisher:
         self._committed = msgspec.msgpack.encode(self.report)  # what `control` holds
         self._snapshot_at: int | None = None  # the offset of one that a delta can build on
         self._bytes_until_snapshot = 0
+        self._complete_at = 0  # impressions learned by the last version that was not interim
         self._told_of_slowness = False
 
     @property
@@ -102,14 +103,14 @@ class Publisher:
         A changed split is always saved, or a restart could give users to an arm's earlier weights.
         """
         report, before, split = self.report, self.report.checkpoints, self.report.assignment
-        version = await asyncio.to_thread(self._next_version, position)
+        version = await asyncio.to_thread(self._next_version, position, save)
         if save := save or report.assignment != split:
             name = await asyncio.to_thread(self._save, position)
             report.checkpoints = worth_keeping([*before, name])
         report.dead_letters += len(letters)
         first = await self._commit(version, position, letters)
         is_whole = version is not None and version.whole
-        if version and not is_whole and self._bytes_until_snapshot <= 0:
+        if version and not (is_whole or version.interim) and self._bytes_until_snapshot <= 0:
             await self._commit(
                 await asyncio.to_thread(versioning.whole_version, self._trainer, self._gates),
                 position,
@@ -173,14 +174,19 @@ class Publisher:
             if not self.recreated_topics():
                 self._trimmer.trim(before)
 
-    def _next_version(self, position: ReadPosition) -> Version | None:
+    def _next_version(self, position: ReadPosition, save: bool) -> Version | None:
         """None while the workers are better off with the last: see `Gate` and `warm_up_left`."""
         report, trainer, own = self.report, self._trainer, self._trainer.bundle.fingerprint
         served, order, self.promotion = report.served, self.promotion, None
         if not versioning.prepare(trainer, self._gates, report, order):
             return None
         whole = self._snapshot_at is None
-        if version := versioning.next_version(trainer, self._gates, report.lineup, whole=whole):
+        is_plain = not (save or self.would_outdate_lists)
+        interim = is_plain and versioning.may_be_interim(trainer, self._complete_at)
+        gates, last = self._gates, report.lineup
+        version = versioning.next_version(trainer, gates, last, whole=whole, interim=interim)
+        if version and not version.interim:
+            self._complete_at = trainer.tally.learned.impressions
             if version.lineup.changes_an_arm_of(report.lineup):
                 self.outdating.force()
             if (shares := version.lineup.assignment.describe()) != report.assignment.describe():
@@ -219,6 +225,7 @@ class Publisher:
 
     def _chunks(self, version: Version, report: bytes) -> list[bytes]:
         closed_ms, self.closed_ms, outdates = self.closed_ms, None, self.report.outdated.below
+        report = b"" if version.interim else report
         return encode_version(
             version._replace(closed_ms=closed_ms, outdates=outdates, report=report)
         )

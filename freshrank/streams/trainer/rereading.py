@@ -24,23 +24,36 @@ from freshrank.streams.trainer.versioning import LEDGER
 
 
 async def last_version(settings: Settings, topic: str) -> Version | None:
-    """The last published version as one snapshot, whatever settings it was made with."""
+    """The last complete version as one snapshot, whatever settings it was made with.
+
+    It has the number of the very last, since versions only rise.
+    """
     versions = VersionReader()
     last: Version | None = None
     items: dict[str, tables.Table] = {}
     parts: list[tables.Snapshot] = []
+    waiting: list[tables.Snapshot] = []  # the rows of interim versions
+    number = 0
 
     def take(records: list[ConsumerRecord]) -> None:
-        nonlocal last, items
-        for last in versions.read(records):
+        nonlocal last, items, number
+        for version in versions.read(records):
+            number = version.number
+            waiting.append(version.rows)
+            if version.interim:
+                continue
+            last = version
             if last.whole:
                 parts.clear()
+                del waiting[:-1]
                 # Items' names differ in length, so their bytes cannot be merged as the others' are.
                 own = Items(settings_for(last.fingerprint, settings))
                 items = tables.prefixed("items", own.tables())
-            tables.load(items, last.rows, whole=False)
-            others = ((name, raw) for name, raw in last.rows.items() if not Part.ITEMS.owns(name))
-            parts.append({name.removeprefix(LEDGER): raw for name, raw in others})
+            for rows in waiting:
+                tables.load(items, rows, whole=False)
+                others = ((name, raw) for name, raw in rows.items() if not Part.ITEMS.owns(name))
+                parts.append({name.removeprefix(LEDGER): raw for name, raw in others})
+            waiting.clear()
 
     async with TopicReader(settings, topic) as reader:
         async for records in reader.catch_up():
@@ -48,7 +61,7 @@ async def last_version(settings: Settings, topic: str) -> Version | None:
     if last is None:
         return None
     rows = await asyncio.to_thread(lambda: tables.merged(parts) | tables.snapshot(items))
-    return last._replace(base=None, rows=rows)
+    return last._replace(number=number, base=None, rows=rows)
 
 
 async def reopen(

@@ -2,19 +2,25 @@
 
 import logging
 
+import numpy as np
+
 from freshrank.core.fingerprint import Part
 from freshrank.core.lineup import Lineup
 from freshrank.core.training import carry_over
 from freshrank.core.training.gates import Gates
+from freshrank.core.training.stored import learned_by
 from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
+from freshrank.kernels.columns import as_bytes
 from freshrank.streams.topics.control import Promotion
 from freshrank.streams.topics.reports import announce, now_ms
 from freshrank.streams.topics.trainer_report import TrainerReport
 from freshrank.streams.topics.versions import Version
 
 LEDGER = "ledger."  # begins the names of the tables that only a later trainer needs
+YOUNG = 10_000  # impressions, before which a network changes too fast to wait
+MOST_BEHIND = 4096  # impressions that the workers' networks may lack
 _log = logging.getLogger(__name__)
 
 
@@ -45,8 +51,16 @@ def prepare(trainer: Trainer, gates: Gates, report: TrainerReport, order: Promot
     return is_ready
 
 
-def next_version(trainer: Trainer, gates: Gates, last: Lineup, *, whole: bool) -> Version | None:
-    """Give the model the next number and copy its rows.
+def may_be_interim(trainer: Trainer, complete_at: int) -> bool:
+    """Whether the networks can wait, given the impressions learned by the last complete version."""
+    behind = trainer.tally.learned.impressions - complete_at
+    return 0 <= behind < MOST_BEHIND and learned_by(Part.RANKER, trainer.tally) >= YOUNG
+
+
+def next_version(
+    trainer: Trainer, gates: Gates, last: Lineup, *, whole: bool, interim: bool = False
+) -> Version | None:
+    """Give the model the next number and copy its rows. It is `interim` only if it can be.
 
     None if the control is held, and the workers would gain nothing for any other arm.
     """
@@ -54,15 +68,21 @@ def next_version(trainer: Trainer, gates: Gates, last: Lineup, *, whole: bool) -
     if gates.control.holding and lineup == last and not any(map(gates.passes, lineup.rankers())):
         return None
     whole |= gates.needs_snapshot
-    shared = _shared_tables(trainer)
-    rows = tables.snapshot(shared, tables.SHIPPED if whole else tables.CHANGED)
+    if interim and not whole and lineup == last:
+        rows, interim = gates.ship_interim(lineup.rankers())
+    else:
+        rows, interim = gates.ship(lineup.rankers(), whole=whole), False
+    shared = _item_tables(trainer) if interim else _shared_tables(trainer)
+    rows |= tables.snapshot(shared, tables.SHIPPED if whole else tables.CHANGED)
     tables.mark_shipped(shared, rows)
-    rows |= gates.ship(lineup.rankers(), whole=whole)
-    for key in lineup.rankers():  # they are small, and a newcomer's must all be there
-        rows |= tables.snapshot(_in_ledger(trainer.arms.moments(key)))
+    if interim:
+        rows |= _new_items_vectors(trainer, rows)
+    else:
+        for key in lineup.rankers():  # they are small, and a newcomer's must all be there
+            rows |= tables.snapshot(_in_ledger(trainer.arms.moments(key)))
     bundle.version += 1
     base = None if whole else bundle.version - 1
-    return Version(bundle.version, base, bundle.fingerprint, rows, lineup=lineup)
+    return Version(bundle.version, base, bundle.fingerprint, rows, lineup=lineup, interim=interim)
 
 
 def whole_version(trainer: Trainer, gates: Gates) -> Version:
@@ -79,6 +99,21 @@ def _shared_tables(trainer: Trainer) -> dict[str, tables.Table]:
     served = trainer.bundle.served_tables().items()
     shared = {name: table for name, table in served if not Part.RANKER.owns(name)}
     return shared | _in_ledger(trainer.ledger())
+
+
+def _item_tables(trainer: Trainer) -> dict[str, tables.Table]:
+    return tables.prefixed("items", trainer.bundle.items.tables())
+
+
+def _new_items_vectors(trainer: Trainer, rows: tables.Snapshot) -> tables.Snapshot:
+    """UniRec's vectors are by slot, so a new item must not wait with that of the slot's last."""
+    if (table := trainer.bundle.served_tables().get("unirec.vectors")) is None:
+        return {}
+    slots = rows["items.names.rows"]
+    slots = slots[table.dirty[slots] >= tables.CHANGED]
+    table.dirty[slots] = tables.SHIPPED
+    values = as_bytes(table.read(slots.astype(np.int64)))
+    return {"unirec.vectors.rows": slots, "unirec.vectors.values": values}
 
 
 def _in_ledger(own: dict[str, tables.Table]) -> dict[str, tables.Table]:
