@@ -122,7 +122,7 @@ class Settings(BaseSettings):
     `window`."""
     settle: Span = Duration(2000)
     """How long a quiet topic holds back the others' events, in case it gets older ones. It delays
-    learning, never scoring."""
+    learning, never scoring. Unless it is set, live events wait only 200ms."""
     feedback_delay: Span = Duration(10_000)
     """In `replay` and `send`, how long after a flat log's row its feedback happens."""
     log: LogOptions = LogOptions()
@@ -212,9 +212,9 @@ class Settings(BaseSettings):
     `session_timeout`."""
     flush_interval: Span = Duration(5000)
     """How long the trainer lets examples wait for a full minibatch."""
-    publish_interval: Span = Duration(1000)
-    """How often the trainer sends changed weights to the workers. It stretches if that takes over a
-    fifth of the trainer's time."""
+    publish_interval: Span = Duration(750)
+    """The least time between two versions of the model. It stretches if they take over a fifth of
+    the trainer's time."""
     checkpoint_interval: Span = Duration(30_000)
     """How often the trainer saves a checkpoint while it learns. It stretches in the same way."""
     session_timeout: Span = Duration(10_000)
@@ -241,6 +241,11 @@ class Settings(BaseSettings):
     def heads(self) -> Heads:
         """Every kind of feedback, in the order of the columns of labels and predictions."""
         return heads_with({name: kind.value for name, kind in self.feedback.items()})
+
+    @property
+    def live_settle(self) -> Duration:
+        """The `settle` of events that have only just happened."""
+        return self.settle if "settle" in self.model_fields_set else Duration(200)
 
     @property
     def mapping(self) -> Mapping:

@@ -16,11 +16,11 @@ def due_s(count, **given):
 
 
 def test_a_list_is_due_once_its_window_is_learned_and_then_ever_more_seldom():
-    assert due_s(5) == [69, 3 * 60, 12 * 60, 27 * 60, 48 * 60]
+    assert due_s(5) == [68, 3 * 60, 12 * 60, 27 * 60, 48 * 60]
 
 
 def test_a_long_window_holds_up_none_of_the_other_times():
-    assert due_s(5, window="10m", list_lifetime="2m") == [120, 480, 609, 1080, 1920]
+    assert due_s(5, window="10m", list_lifetime="2m") == [120, 480, 608, 1080, 1920]
 
 
 def test_a_lifetime_of_nothing_is_a_second():

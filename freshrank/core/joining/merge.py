@@ -1,5 +1,6 @@
 """The event-time merge: how far the clock may go, given how far each source has been read."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, concat, take
 from freshrank.kernels.jit import kernel
-from freshrank.schema.events import BEGINNING, BLOCK, NO_EVENTS, Events
+from freshrank.schema.events import BEGINNING, BLOCK, NEVER, NO_EVENTS, Events
 
 MAX_WAITING = 50_000  # rows of one source, beyond which the shell stops reading it
 
@@ -38,6 +39,30 @@ def safe_clock(sources: Sequence[Watermark], settle_s: float) -> int:
     )
 
 
+class Settling:
+    """How long a source at its end holds back the others: less while only live events come.
+
+    Passing a live event too soon moves the clock by a moment. In an old log, which is sent far
+    faster than it happened, the same wait can stand for hours.
+    """
+
+    def __init__(self, settle_s: float, live_s: float | None = None) -> None:
+        self.seconds = self._settle_s = settle_s
+        self._live_s = settle_s if live_s is None else live_s
+        self._old_at = -math.inf  # when an old event was last read
+
+    @property
+    def is_short(self) -> bool:
+        return self.seconds < self._settle_s
+
+    def note(self, times: Array, clock: int, live_from: int, now: float) -> None:
+        """Events of these times have been read. Those behind the clock cannot move it."""
+        if len(ahead := times[times > clock]):
+            if ahead.min() < live_from:
+                self._old_at = now
+            self.seconds = self._live_s if now - self._old_at >= self._settle_s else self._settle_s
+
+
 def in_order(parts: Iterable[Events]) -> Events:
     """Interleave by `at`; at equal times, feedback comes before impressions."""
     events = concat(list(parts) or [NO_EVENTS])
@@ -56,23 +81,39 @@ class Merge:
     """Holds back a partition's events until they can be released in time order."""
 
     def __init__(
-        self, sources: Iterable[int], clock: int, horizon_ms: int, settle_s: float
+        self,
+        sources: Iterable[int],
+        clock: int,
+        horizon_ms: int,
+        settle_s: float,
+        live_s: float | None = None,
     ) -> None:
         self.clock = clock
         self._sources = {source: _Source() for source in sources}
         self._horizon_ms = int(horizon_ms)
-        self._settle_s = settle_s
+        self._settling = Settling(settle_s, live_s)
         self._last_read_at: float | None = None
 
     def add(
-        self, source: int, events: Events, *, at_end: bool, now: float, is_idle: bool = False
+        self,
+        source: int,
+        events: Events,
+        *,
+        at_end: bool,
+        now: float,
+        is_idle: bool = False,
+        live_from: int = NEVER,
     ) -> None:
-        """Note one fetch, even an empty one. At its end, an idle source holds back nothing."""
+        """Note one fetch, even an empty one. At its end, an idle source holds back nothing.
+
+        Events from the time `live_from` on have only just happened.
+        """
         waiting = self._sources[source]
         waiting.ended_at, waiting.is_idle = now if at_end else None, is_idle and at_end
         if len(events.rows) or self._last_read_at is None:
             self._last_read_at = now
         if len(events.rows):
+            self._settling.note(events.rows["ts"], self.clock, live_from, now)
             waiting.events = concat([waiting.events, events])
             waiting.read_at = np.append(waiting.read_at, np.full(len(events.rows), now))
 
@@ -82,7 +123,7 @@ class Merge:
             return NO_EVENTS
         heard = [one for one in self._sources.values() if len(one.read_at) or not one.is_idle]
         watermarks = [self._watermark(source) for source in heard]
-        self.clock = max(self.clock, safe_clock(watermarks, self._settle_s))
+        self.clock = max(self.clock, safe_clock(watermarks, self._settling.seconds))
         released = []
         for source in self._sources.values():
             rows = source.events.rows
@@ -130,7 +171,7 @@ class Merge:
         ends = [s.ended_at for s in self._sources.values() if s.ended_at is not None]
         if self.waiting() or len(ends) < len(self._sources) or self._last_read_at is None:
             return None
-        return max(int(1000 * (min(ends) - self._last_read_at - self._settle_s)), 0)
+        return max(int(1000 * (min(ends) - self._last_read_at - self._settling.seconds)), 0)
 
     def _watermark(self, source: _Source) -> Watermark:
         rows = source.events.rows
@@ -139,8 +180,13 @@ class Merge:
         read_at = np.where(rows["at"] > trusted, self._last_read_at or 0.0, source.read_at)
         if len(rows) >= MAX_WAITING:  # it is not fetched, so it can wait for no further fetch
             return Watermark(trusted, None, rows["at"], read_at)
+        times = rows["at"]
+        if self._settling.is_short:  # a live event shows that the time before its wait has passed
+            wait_s, sure = self._settling.seconds, times <= trusted
+            read_at = np.append(read_at, read_at[sure] - wait_s)
+            times = np.append(times, times[sure] - round(1000 * wait_s))
         # More events may share the last time read.
-        return Watermark(trusted - 1, source.ended_at, rows["at"], read_at)
+        return Watermark(trusted - 1, source.ended_at, times, read_at)
 
 
 @kernel

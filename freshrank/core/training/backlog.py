@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from freshrank.core.joining.merge import Watermark, safe_clock
+from freshrank.core.joining.merge import Settling, Watermark, safe_clock
 from freshrank.core.training.progress import Cursor
 from freshrank.schema.events import BEGINNING, NEVER
 from freshrank.schema.examples import Examples
@@ -41,10 +41,18 @@ class Backlog:
     A cursor stays on the last batch begun, so that a restart hears that partition's clock.
     """
 
-    def __init__(self, cursors: Sequence[Cursor], settle_s: float, *, idle: bool = False) -> None:
+    def __init__(
+        self,
+        cursors: Sequence[Cursor],
+        settle_s: float,
+        live_s: float | None = None,
+        *,
+        idle: bool = False,
+    ) -> None:
         """With `idle`, a partition that says nothing is taken to have nothing on its way."""
         self._lanes = [_Lane(cursor, idle=idle) for cursor in cursors]
-        self._settle_s = settle_s
+        self._settling = Settling(settle_s, live_s)
+        self._clock = BEGINNING  # the latest that has been released
         self._was_cut = False  # the last release left steps that were ready
 
     @property
@@ -56,6 +64,11 @@ class Backlog:
     def is_idle(self) -> bool:
         """Nothing waits here or in Kafka, and no worker has anything on its way."""
         return all(lane.ended_at is not None and not lane.batches for lane in self._lanes)
+
+    def is_ahead(self, by_ms: int) -> bool:
+        """Whether some partition's waiting steps reach so far beyond what has been released."""
+        waiting = [lane.batches[-1].examples.steps["at"] for lane in self._lanes if lane.batches]
+        return any(len(times) and int(times[-1]) > self._clock + by_ms for times in waiting)
 
     def laggards(self) -> list[int]:
         """The partitions that have nothing more to read, and that keep the next step waiting."""
@@ -69,8 +82,17 @@ class Backlog:
         ]
 
     def add(
-        self, partition: int, offset: int, examples: Examples, clock: int, idle: bool, now: float
+        self,
+        partition: int,
+        offset: int,
+        examples: Examples,
+        clock: int,
+        idle: bool,
+        now: float,
+        live_from: int = NEVER,
     ) -> None:
+        """Steps from the time `live_from` on have only just happened."""
+        self._settling.note(examples.steps["at"], self._clock, live_from, now)
         lane = self._lanes[partition]
         done = lane.cursor.steps if offset == lane.cursor.offset else 0
         lane.batches.append(_Batch(offset, examples, clock, now, done))
@@ -84,9 +106,10 @@ class Backlog:
         lane.ended_at = now if at_end and lane.idle and not self.is_full(partition) else None
 
     def release(self) -> Examples | None:
-        clock = safe_clock([_watermark(lane) for lane in self._lanes], self._settle_s)
+        clock = safe_clock([_watermark(lane) for lane in self._lanes], self._settling.seconds)
         limit = self._time_of_step(MAX_RELEASED)
         self._was_cut, clock, parts = limit < clock, min(clock, limit), []
+        self._clock = max(self._clock, clock)
         for lane in self._lanes:
             while lane.batches:
                 batch = lane.batches[0]

@@ -3,8 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NoReturn
 
 from aiokafka import ConsumerRecord, TopicPartition
@@ -30,31 +28,12 @@ from freshrank.streams.topics.trainer_report import ReadPosition
 from freshrank.streams.trainer.checkpoint_store import CheckpointStore
 from freshrank.streams.trainer.closings import Closings
 from freshrank.streams.trainer.openings import Openings
+from freshrank.streams.trainer.periodic import PeriodicTask
 from freshrank.streams.trainer.publisher import Publisher
 from freshrank.streams.trainer.uploading import Pace
 
-_MAX_SHARE = 0.2  # of the trainer's time, for publishing and again for checkpoints
 _PATIENCE_SESSIONS = 3  # by then, another worker has had time to take a partition over
 _log = logging.getLogger(__name__)
-
-
-class _PeriodicTask:
-    """Work that is owed, done at an interval that stretches if the work is slow."""
-
-    def __init__(self, interval_s: float) -> None:
-        self.owed = False
-        self._interval_s = interval_s
-        self._after = time.monotonic() + interval_s
-
-    @property
-    def is_due(self) -> bool:
-        return self.owed and time.monotonic() >= self._after
-
-    @contextmanager
-    def doing(self) -> Iterator[None]:
-        started, self.owed = time.monotonic(), False
-        yield
-        self._after = started + max(self._interval_s, (time.monotonic() - started) / _MAX_SHARE)
 
 
 class TrainerSession:
@@ -83,10 +62,10 @@ class TrainerSession:
         self._skipping: set[str] = set()
         self._next: list[int] = []
         self._refused: list[tuple[ConsumerRecord, BadRecordError]] = []
-        self._flushing = _PeriodicTask(settings.flush_interval.seconds)
-        self._publishing = _PeriodicTask(settings.publish_interval.seconds)
-        self._saving = _PeriodicTask(settings.checkpoint_interval.seconds)
-        self._watching = _PeriodicTask(settings.session_timeout.seconds)
+        self._flushing = PeriodicTask(settings.flush_interval.seconds)
+        self._publishing = PeriodicTask(settings.publish_interval.seconds)
+        self._saving = PeriodicTask(settings.checkpoint_interval.seconds)
+        self._watching = PeriodicTask(settings.session_timeout.seconds)
 
     async def begin(self) -> None:
         await self._publisher.fence()
@@ -101,7 +80,8 @@ class TrainerSession:
             self._read_items(records)
         position, is_saved = await recovery.load()
         report, settle_s = self._publisher.report, self._settings.settle.seconds
-        self._backlog = Backlog(position.cursors, settle_s, idle=report.examples_lost)
+        live_s = self._settings.live_settle.seconds
+        self._backlog = Backlog(position.cursors, settle_s, live_s, idle=report.examples_lost)
         self._openings = Openings(position, self._trainer.open.serials())
         self._next = [cursor.offset for cursor in position.cursors]
         await self._publish(save=not is_saved)  # which proves at once that it can be saved
@@ -128,7 +108,7 @@ class TrainerSession:
         await asyncio.to_thread(self._learn, bundle)
         if self._saving.is_due:
             await self.save()
-        elif self._publishing.is_due:
+        elif self._publishing.is_due and not self._awaits_commits():
             with self._publishing.doing():
                 await self._publish(save=False)
         else:
@@ -144,6 +124,12 @@ class TrainerSession:
         await self._items.stop()
         await self._commands.stop()
 
+    def _awaits_commits(self) -> bool:
+        """Partitions commit one after another, and a version between them would hold little."""
+        half_ms = self._settings.commit_interval // 2
+        patience_ms = min(half_ms, self._settings.publish_interval)
+        return 1000 * self._publishing.overdue_s < patience_ms and self._backlog.is_ahead(half_ms)
+
     def _learn(self, bundle: Bundle) -> None:
         self._queue(bundle)
         self.is_busy = not self._control.paused and self._advance()
@@ -157,12 +143,15 @@ class TrainerSession:
         self._note_stalls()
 
     def _queue(self, bundle: Bundle) -> None:
+        live_from = now_ms() - self._settings.settle - self._settings.commit_interval
         for (topic, number), fetched in bundle.slices.items():
             if fetched.start == self._next[number]:
                 self._next[number] = fetched.end
                 for record in fetched.records:
                     announced = wire.decode_examples(record.value, self._settings.history, topic)
-                    self._backlog.add(number, record.offset, *announced, bundle.fetched_at)
+                    self._backlog.add(
+                        number, record.offset, *announced, bundle.fetched_at, live_from
+                    )
                     self._closings.note(record, announced.examples)
                     self._openings.note(number, record.offset, announced.examples)
                 self._backlog.note_fetch(number, at_end=fetched.at_end, now=bundle.fetched_at)

@@ -175,7 +175,9 @@ class PartitionTask:
     def advance(self) -> Commit:
         """Apply what the clock allows. The result must be committed before the next call; reading
         and scoring may go on meanwhile."""
-        self._advanced_at = time.monotonic()
+        # All partitions commit at the same ticks, since the trainer waits for the last of them.
+        interval_s = max(self._settings.commit_interval.seconds, 0.001)
+        self._advanced_at = time.monotonic() - time.time() % interval_s
         topics, merge, changes = self._topics, self.inputs.merge, self._store.uncommitted
         events, records = self.inputs.release()
         quiet_ms = merge.quiet_ms()
