@@ -13,7 +13,7 @@ import confluent_kafka
 import msgspec
 import polars as pl
 
-from benchmarks.traffic import FEEDBACK_DELAY_MS, Traffic
+from benchmarks.traffic import FEEDBACK, FEEDBACK_DELAY_MS, Traffic
 from freshrank.localkafka.broker import Broker, free_port
 from freshrank.streams.kafka.admin import admin_client, offset_ranges
 from freshrank.streams.topics.configs import configs_of
@@ -122,6 +122,17 @@ def messages_of(
     shown |= {"id": pl.col("slate"), "context": pl.struct(tab="context.tab")}
     answer = {"item": pl.col("item"), "id": "f" + pl.col("row"), "impression": pl.col("slate")}
     later = rows.with_columns(pl.col("ts") + delay_ms)
+    actions = [
+        (
+            "actions",
+            later.filter(pl.col(name) > 0),
+            answer
+            | {"id": name + pl.col("row"), "type": pl.lit(name)}
+            | ({"value": pl.col(name)} if kind else {}),
+        )
+        for name, kind in FEEDBACK.items()
+        if name in log.columns
+    ]
     parts = [
         own.select(
             "ts",
@@ -134,6 +145,7 @@ def messages_of(
             ("impressions", slates, shown),
             ("clicks", later.filter(click=1), answer),
             ("dislikes", later.filter(dislike=1), answer),
+            *actions,
         )
     ]
     return pl.concat(parts).sort("ts", maintain_order=True)

@@ -5,6 +5,9 @@
 `replay` gives events per CPU second of the command, without imports and compilation. `kafka` gives
 events a second from the topics to published weights, as `benchmarks.throughput` does. `rank` gives
 the median time of `POST /rank`. `compile` gives the CPU time that an empty cache adds to the demo.
+
+The traffic is simulated. The release knows only clicks and dislikes, so it is not sent the feed's
+likes, shares and watch times. Today's code learns those too, and they do not count as events.
 """
 
 import argparse
@@ -23,7 +26,7 @@ from pathlib import Path
 from benchmarks import cluster
 from benchmarks.rounds import print_rows
 from benchmarks.throughput import MODELS, drain
-from benchmarks.traffic import Traffic
+from benchmarks.traffic import FEED, Traffic, as_variables, settings_for
 from tests import released
 from tests.web.calls import call
 
@@ -35,9 +38,10 @@ CASES = {
     "The default models": ("dfn+unirec", Traffic(120_000)),
     "The default models, slates of ten": ("dfn+unirec", Traffic(120_000, slate=10)),
     "The default models, long histories": ("dfn+unirec", _LONG),
-    "The default models, long histories, slates, 5% clicks": (
+    "The default models, a feed": ("dfn+unirec", FEED),
+    "The default models, a feed with only clicks and dislikes": (
         "dfn+unirec",
-        replace(_LONG, slate=10, click_rate=0.05),
+        replace(FEED, has_actions=False),
     ),
 }
 ROLES = ["worker", "trainer"]
@@ -55,12 +59,18 @@ print(time.process_time() - started)
 Figures = Iterator[tuple[str, float]]
 
 
+def case_for(tree: Path, name: str) -> tuple[str, Traffic]:
+    model, traffic = CASES[name]
+    return model, traffic if tree == released.ROOT else replace(traffic, has_actions=False)
+
+
 def replays(tree: Path, scratch: Path, cases: list[str]) -> Figures:
-    warm_up = Traffic(5000, 500, 500, 50).write(scratch / "warm-up")
     for name in cases:
-        model, traffic = CASES[name]
-        settings = {f"FRESHRANK_{key.upper()}": str(value) for key, value in MODELS[model].items()}
-        folders = warm_up, traffic.write(scratch / "traffic")
+        model, traffic = case_for(tree, name)
+        given = as_variables(MODELS[model] | settings_for(traffic))
+        settings = {f"FRESHRANK_{key.upper()}": value for key, value in given.items()}
+        warm_up = Traffic(5000, 500, 500, 50, has_actions=traffic.has_actions)
+        folders = warm_up.write(scratch / "warm-up"), traffic.write(scratch / "traffic")
         printed = released.run(tree, *folders, code=_TIMED_REPLAY, env=os.environ | settings)
         name = name.replace("The default models", "`dfn`")  # a replay leaves UniRec out
         *_, figures, spent_s = printed.splitlines()
@@ -72,7 +82,7 @@ def drains(tree: Path, _: Path, cases: list[str]) -> Figures:
     """Versions come seconds apart in a backlog, so a run must be long, and must end early."""
     with cluster.local_broker() as address:
         for name in cases:
-            model, traffic = CASES[name]
+            model, traffic = case_for(tree, name)
             events = 2 * traffic.impressions
             longer = replace(traffic, impressions=int(1.2 * events / (1 + traffic.click_rate)))
             settings, details = MODELS[model] | {"window": "10s"}, defaultdict(list)

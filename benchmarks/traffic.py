@@ -2,9 +2,11 @@
 
 The Zipf exponents are maximum-likelihood fits to the ranks of that log's users and items. The
 fields, their sizes and the feedback rates are that log's too. Labels follow a user's eagerness, an
-item's appeal and a taste for tags, so that the models have something to learn.
+item's appeal and a taste for tags, so that the models have something to learn. `FEED` has the
+shape of a busy feed instead.
 """
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +20,8 @@ FEEDBACK_DELAY_MS = 10_000
 _TABS = {1: 0.76, 0: 0.09, 4: 0.06, 6: 0.05, 2: 0.03, 8: 0.01}
 _PROFILE = {"activity": 9, "follows": 8, "fans": 9, "registered": 8}
 _TAGS, _TASTES = 46, 16
+# The settings of further kinds of feedback, and the share of the clicks that have each.
+_ACTIONS = {"like": ({}, 0.1), "share": ({}, 0.02), "watch_ms": ({"value": True}, 1.0)}
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Traffic:
     dislike_rate: float = 0.0008
     seed: int = 0
     slate: int = 1  # items shown at once; `impressions` counts each of them
+    has_actions: bool = False  # likes, shares and watch time; they change no other column
 
     @cached_property
     def log(self) -> pl.DataFrame:
@@ -58,6 +63,13 @@ class Traffic:
                 "context.tab": random.choice(list(_TABS), size, p=list(_TABS.values()))[visit],
             }
         )
+        for name, (kind, share) in _ACTIONS.items() if self.has_actions else ():
+            keenness = np.where(
+                log["click"], liking + random.logistic(size=size), liking.min() - 99
+            )
+            has_it = keenness >= np.sort(keenness)[-max(round(share * log["click"].sum()), 1)]
+            value = random.lognormal(8 + liking / 4, 1) if kind else 1
+            log = log.with_columns(pl.Series(name, (has_it * value).astype(np.int64)))
         return log.with_columns(position=np.arange(size) - visit) if self.slate > 1 else log
 
     @cached_property
@@ -103,9 +115,23 @@ class Traffic:
         return _zipf(np.random.default_rng([self.seed, 3]), _TAGS, 1, self.item_count)
 
 
-def settings_for(traffic: Traffic) -> dict[str, int]:
+# Slates of ten with 5% clicks, to so few users that their histories fill.
+FEED = Traffic(400_000, 1000, 20_000, click_rate=0.05, slate=10, has_actions=True)
+FEEDBACK = {name: kind for name, (kind, _) in _ACTIONS.items()}
+
+
+def settings_for(traffic: Traffic) -> dict[str, object]:
     """The default `max_items` has room for 100,000 items. This has room for a million."""
-    return {"max_items": 1 << 21} if traffic.item_count > 100_000 else {}
+    room = {"max_items": 1 << 21} if traffic.item_count > 100_000 else {}
+    return room | ({"feedback": FEEDBACK} if traffic.has_actions else {})
+
+
+def as_variables(settings: dict[str, object]) -> dict[str, str]:
+    """The values as environment variables hold them."""
+    return {
+        name: json.dumps(one) if isinstance(one, dict) else str(one)
+        for name, one in settings.items()
+    }
 
 
 def _zipf(random: np.random.Generator, ids: int, exponent: float, size: int) -> np.ndarray:

@@ -5,7 +5,7 @@
 It is given every advantage that its design allows: attributes in memory, msgspec, a producer that
 lingers, and the fewest table writes that a durable join needs. It keeps no user sequences, learns
 clicks alone, ranks nothing, and promises only at-least-once. FOLDER holds items.csv and users.csv.
-Every REPORT_EVERY events it prints its count and the time.
+Every REPORT_EVERY messages it prints its count and the time.
 """
 
 import logging
@@ -59,7 +59,7 @@ def main(address: str, prefix: str, folder: Path) -> None:
             name = message.get("impression", message["id"])
             row = waiting.get(name) or {}
             if source.topic != names[0]:
-                waiting[name] = row | {source.topic.removeprefix(prefix): True}
+                waiting[name] = row | {f"{source.topic} {message['item']}": True}
             else:
                 waiting[name] = row | message
                 window = windows[source.partition]
@@ -68,9 +68,10 @@ def main(address: str, prefix: str, folder: Path) -> None:
                     _, name = window.popleft()
                     row = waiting[name]
                     del waiting[name]
-                    user, item, tab = row["user"], row["item"], row["context"]["tab"]
-                    words = [f"u{user}", f"i{item}", f"t{tab}", *items[item], *users[user]]
-                    model.learn_one(dict.fromkeys(words, 1.0), "clicks" in row)
+                    user, tab = row["user"], row["context"]["tab"]
+                    for item in row.get("items") or [row["item"]]:
+                        words = [f"u{user}", f"i{item}", f"t{tab}", *items[item], *users[user]]
+                        model.learn_one(dict.fromkeys(words, 1.0), f"{names[1]} {item}" in row)
             if handled % REPORT_EVERY == 0:
                 print(handled, time.time(), file=sys.__stdout__, flush=True)
             handled += 1
