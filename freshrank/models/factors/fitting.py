@@ -24,6 +24,7 @@ from freshrank.models.factors.vectors import (
     find,
     write_prior,
 )
+from freshrank.models.linear.vectors import Lanes, lanes_for, load, store
 from freshrank.schema.tokens import mix
 
 LABEL = np.dtype(
@@ -47,6 +48,7 @@ _SEED = 0.1  # the spread of users' priors, without which all vectors would stay
 _ATTRIBUTE_RATE, _ATTRIBUTE_DECAY = 0.015, 0.05
 _CROWD = 3  # more attributes than this share out their rate
 _CENTRING_RATE = 0.01
+_LANES = (0,) * SIZE
 
 
 class Tables(NamedTuple):
@@ -59,7 +61,7 @@ class Tables(NamedTuple):
     labels: Array  # LABEL; number n is at n % len(labels)
     labels_dirty: Array
     totals: Array  # one row, with `labels` and `offsets`
-    scratch: Array  # [SIZE + 3, SIZE] float32
+    scratch: Array  # [SIZE + 2, SIZE] float32
 
 
 @routine
@@ -143,8 +145,8 @@ def fit(tables: Tables, side: int, row: int, attributes: Array, is_shared: bool)
     precision = _LEAST_PRECISION + _NOISE * math.sqrt(scale * weight)
     for i in range(SIZE):
         own = _BIAS_PRECISION if i < BIASES else precision
-        for j in range(SIZE):
-            hessian[i, j] = 0 if side in (i, j) else hessian[i, j] * scale
+        store(hessian, i * SIZE, _line(hessian, i) * (0 if i == side else scale))
+        hessian[i, side] = 0
         hessian[i, i] += own
         step[i] = 0 if i == side else step[i] - is_whole * own * (vector[i] - mean[i])
     if not _solve(hessian, step):
@@ -191,52 +193,47 @@ def _sum_labels(tables: Tables, side: int, row: int, most: int, pulling: int) ->
 
     Return how many the ring still has, and the sum of their variances.
     """
-    scratch, offsets = tables.scratch, tables.totals[0].offsets
-    hessian, gradient, other = scratch[:SIZE], scratch[SIZE], scratch[SIZE + 2]
-    for i in range(SIZE + 1):
-        for j in range(SIZE):
-            scratch[i, j] = 0
+    hessian, offsets, size = tables.scratch, tables.totals[0].offsets, len(tables.labels)
+    gradient = lanes_for(_LANES, np.float32(0))
+    for i in range(SIZE):
+        store(hessian, i * SIZE, gradient)
     vector, number, found, weight = tables.rows[row].vector, tables.chains[row].latest, 0, 0.0
+    at = number % size
     while found < most and _is_kept(tables, number):
-        label = tables.labels[number % len(tables.labels)]
-        number, found = number - label.back[side] if label.back[side] else 0, found + 1
-        prefetch(tables.labels, number % len(tables.labels))
+        label = tables.labels[at]
+        back, found = label.back[side], found + 1
+        number, at = number - back if back else 0, at - back + size * (back > at)
+        prefetch(tables.labels, at)
         partner = tables.rows[label.rows[1 - side]]
         if _check(partner.key) != label.checks[1 - side]:
             continue
         logit = offsets[0] + offsets[label.offsets[0]] + offsets[label.offsets[1]]
         for i in range(SIZE):
-            other[i] = partner.vector[i]
             logit += vector[i] * partner.vector[i]
         p: Any = np.float32(1 / (1 + math.exp(-logit)))
-        error: Any = np.float32((label.clicked - p) * (found <= pulling))
-        weight += p - p * p
-        _add_label(hessian, gradient, other, error, p - p * p)
+        other, weight = _line(partner.vector, 0), weight + (p - p * p)
+        gradient += other * ((label.clicked - p) * (found <= pulling))
+        scaled = other * (p - p * p)
+        for i in range(SIZE):
+            store(hessian, i * SIZE, _line(hessian, i) + scaled * partner.vector[i])
+    store(tables.scratch, SIZE * SIZE, gradient)
     return found, weight
 
 
-@summing_routine
-def _add_label(
-    hessian: Array, gradient: Array, other: Array, error: float, variance: float
-) -> None:
-    size = len(other)  # not a constant, or the loops would be unrolled instead of vectorised
-    for j in range(size):
-        gradient[j] += error * other[j]
-    for i in range(size):
-        line, scaled = hessian[i], variance * other[i]
-        for j in range(size):
-            line[j] += scaled * other[j]
+@inlined
+def _line(matrix: Array, line: int) -> Lanes:
+    return load(matrix, line * SIZE, lanes_for(_LANES, np.float32(0)))
 
 
 @routine
 def _solve(matrix: Array, vector: Array) -> bool:
     """Solve a positive definite system in place. Return whether the result is finite."""
     for i in range(SIZE):
+        pivot = _line(matrix, i)
         for j in range(i + 1, SIZE):
             factor = matrix[j, i] / matrix[i, i]
             vector[j] -= factor * vector[i]
-            for k in range(i + 1, SIZE):
-                matrix[j, k] -= factor * matrix[i, k]
+            store(matrix, j * SIZE, _line(matrix, j) - pivot * factor)
     for i in range(SIZE - 1, -1, -1):
         for j in range(i + 1, SIZE):
             vector[i] -= matrix[i, j] * vector[j]

@@ -61,7 +61,7 @@ class Factors:
         """Learn the labels in order, and log each row's signals as it is shown."""
         own = self.rows, self._chains, self._labels
         columns = (column for table in own for column in (table.values, table.dirty))
-        tables = Tables._make([*columns, self._totals.values, np.empty((SIZE + 3, SIZE), "f4")])
+        tables = Tables._make([*columns, self._totals.values, np.empty((SIZE + 2, SIZE), "f4")])
         scratch = np.empty((5, SIZE), np.float32)
         if dropped := _walk(tables, batch, schedule, logged, first_column, scratch):
             self._dropped.add(dropped)
