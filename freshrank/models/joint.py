@@ -7,7 +7,6 @@ import numpy as np
 
 from freshrank.config.models import DeepOptions, WideOptions
 from freshrank.kernels.columns import Array, concat, length, take
-from freshrank.kernels.jit import kernel
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table, prefixed
 from freshrank.models.base import Reasons, Scores
 from freshrank.models.calibration import Calibration
@@ -16,7 +15,8 @@ from freshrank.models.engines.reader import Minibatch
 from freshrank.models.features import dense
 from freshrank.models.features.crosses import Features
 from freshrank.models.features.encoder import Encoder
-from freshrank.models.linear.blocks import blocks_of
+from freshrank.models.label_sample import BUSY_MS, LabelSample
+from freshrank.models.lateness import Lateness
 from freshrank.models.linear.ftrl import Wide
 from freshrank.models.linear.lift import Lift
 from freshrank.models.linear.targets import Targets, TargetScaler
@@ -26,8 +26,6 @@ from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Heads
 
-_BUSY_MS = 1000
-_LATENESS_MEMORY = 200  # positive labels
 # The two linear models share the work: each errs in its own way, and their sum errs less.
 _BAYESIAN_SHARE, _WIDE_PACE = 0.7, 0.6
 
@@ -39,18 +37,24 @@ class _Rows(NamedTuple):
     taste: Array  # [rows] the factorisation's part of the click's logit
 
 
-class _Waiting(NamedTuple):
+class _Learned(NamedTuple):
     """Labels that the wide part has learned, and the network has not."""
 
     labels: Array  # [rows, heads] from 0 to 1, or NaN
+    weights: Array  # [rows] how many each stands for
     wide_logits: Array  # [rows, heads]
+
+
+class _Waiting(NamedTuple):
+    learned: _Learned
     rows: _Rows
 
 
 class Joint:
     """A model whose logits are the sum of the linear models' and a `Ranker`'s.
 
-    The wide part learns each label at once; the network steps when a minibatch is full.
+    The wide part learns each label at once; the network steps when a minibatch is full. On a busy
+    feed those two learn from a `LabelSample`, and all other parts from every label.
     """
 
     def __init__(
@@ -72,10 +76,8 @@ class Joint:
         self.prescorer = Prescorer(self._dense, self._encoder.bucket, self._wide.dropped)
         self._lift = Lift(heads)
         self.logged_width = self._dense.logged_width + self._lift.logged_width
-        self._positives = {  # on time, and late
-            block: ArrayTable((2, len(block.columns)), np.float64, served=False, trained=True)
-            for block in blocks_of(heads)
-        }
+        self._lateness = Lateness(heads)
+        self._sample = LabelSample(keeps_all=deep.max_minibatch <= deep.minibatch)
         # True, and false.
         self._label_counts = ArrayTable((1, 2, len(BUILT_IN)), np.float64, trained=True)
         self._minibatch_size = deep.minibatch
@@ -106,7 +108,10 @@ class Joint:
         rows = self._rows(batch, logged)
         deep = np.zeros((length(batch), self._engine.outputs), np.float32)
         offsets, predictions = np.zeros((len(deep), self._heads), np.float32), [deep[:0]]
-        for part, fills in self._between_steps(targets, batch.views.facts["ts"]):
+        shown_ms, bayesian = batch.views.facts["ts"], rows.bayesian.copy()
+        bayesian[:, CLICK_HEAD] += rows.taste
+        sampled = self._sample.weigh(targets, shown_ms, bayesian)
+        for part, fills in self._between_steps(sampled, shown_ms):
             predictions.append(self._learn_part(part, fills, features, rows, deep, offsets))
         logits = np.concatenate(predictions, dtype=np.float64)
         self._dense.stack(targets, logits, logged)
@@ -118,10 +123,9 @@ class Joint:
 
     def flush(self) -> None:
         if self._waiting:
-            (labels, wide_logits, rows), self._waiting = concat(self._waiting), []
-            labelled = np.arange(len(labels))
-            minibatch = self._engine.gather(rows.batch, rows.dense, labelled)
-            self._train(minibatch, rows, labelled, wide_logits, labels)
+            self._train_on_waiting()
+        self._engine.reader.remember()
+        self._sample.reset()
 
     def tables(self) -> Mapping[str, Table]:
         return {
@@ -133,7 +137,7 @@ class Joint:
             **prefixed("prescorer", self.prescorer.tables()),
             **self._lift.tables(),
             "label_counts": self._label_counts,
-            **{block.table("positives"): table for block, table in self._positives.items()},
+            **self._lateness.tables(),
             **self._engine.tables(),
         }
 
@@ -170,8 +174,7 @@ class Joint:
         `deep` has room for each row's logits, and `offsets` for those that the wide part shares.
         """
         part = targets.schedule
-        learning = np.flatnonzero(part.operation == Operation.LEARN.value)
-        predicting = part.taking(Operation.PREDICT)
+        learning, predicting = _sampled_steps(targets), part.taking(Operation.PREDICT)
         labelled, shown = part.row[learning], part.row[predicting]
         # The network is everyone's, so these train only the wide part, on top of its logits.
         if len(own_only := part.row[part.operation == Operation.LEARN + OWN_ONLY]):
@@ -188,17 +191,18 @@ class Joint:
             found = np.concatenate([found, own + self._from_bayesian(rows, labelled)])
         deep[needed], offsets[needed] = found, found[:, : self._heads]
         wide = self._wide.walk(features, targets, offsets)
-        labels = part.labels[learning]
+        learned = _Learned(
+            part.labels[learning], targets.weight[learning, CLICK_HEAD], wide[learning]
+        )
 
-        for block, positives in self._positives.items():
-            _count_positives(positives.values, block.columns[0], part.operation, part.labels)
-            positives.dirty[:] = CHANGED
+        self._lateness.count(part)
+        self._engine.reader.note(rows.batch, part.row[part.operation == Operation.LEARN.value])
         if is_whole:
-            self._train(minibatch, rows, labelled, wide[learning], labels)
+            self._train(minibatch, rows, labelled, learned)
         elif len(labelled):
-            self._waiting.append(_Waiting(labels, wide[learning], take(rows, labelled)))
+            self._waiting.append(_Waiting(learned, take(rows, labelled)))
             if fills:
-                self.flush()
+                self._train_on_waiting()
         return _joint(wide[predicting], deep[part.row[predicting]])
 
     def _infer(self, rows: _Rows, chosen: Array) -> Array:
@@ -226,16 +230,19 @@ class Joint:
         shares[:, CLICK_HEAD] += rows.taste[chosen]
         return shares
 
-    def _train(
-        self, minibatch: Minibatch, rows: _Rows, chosen: Array, wide_logits: Array, labels: Array
-    ) -> None:
-        on_time = np.concatenate([_share_on_time(own.values) for own in self._positives.values()])
+    def _train_on_waiting(self) -> None:
+        (learned, rows), self._waiting = concat(self._waiting), []
+        chosen = np.arange(length(learned))
+        self._train(self._engine.gather(rows.batch, rows.dense, chosen), rows, chosen, learned)
+
+    def _train(self, minibatch: Minibatch, rows: _Rows, chosen: Array, learned: _Learned) -> None:
+        (labels, weights, wide_logits), on_time = learned, self._lateness.share_on_time()
         linear = _joint(wide_logits, self._from_bayesian(rows, chosen))
-        self._engine.learn(minibatch, outcomes_of(linear, labels, on_time))
-        self._engine.reader.remember(rows.batch, chosen)
+        self._engine.learn(minibatch, outcomes_of(linear, labels, on_time, weights[:, None]))
+        self._engine.reader.remember()
         if not minibatch.dense[:, dense.LABELS_SEEN].all():
             built_in = labels[:, : len(BUILT_IN)]
-            self._label_counts.values[0] += built_in.sum(0), (1 - built_in).sum(0)
+            self._label_counts.values[0] += weights @ built_in, weights @ (1 - built_in)
             self._label_counts.dirty[:] = CHANGED
 
     def _between_steps(self, targets: Targets, shown_ms: Array) -> Iterator[tuple[Targets, bool]]:
@@ -245,12 +252,12 @@ class Joint:
         Weights are published no faster than that, and much of a step's cost is fixed.
         """
         schedule, size, start = targets.schedule, self._minibatch_size, 0
-        labelled = np.flatnonzero(schedule.operation == Operation.LEARN)
+        labelled = _sampled_steps(targets)
         waiting = [one.rows.batch.views.facts["ts"] for one in self._waiting]
         times = np.concatenate([*waiting, shown_ms[schedule.row[labelled]]])
         first, earlier = 0, len(times) - len(labelled)
         for last in range(size * (earlier // size + 1), len(times) + 1, size):
-            if last - first >= self._engine.most_rows() or np.ptp(times[first:last]) >= _BUSY_MS:
+            if last - first >= self._engine.most_rows() or np.ptp(times[first:last]) >= BUSY_MS:
                 stop = labelled[last - 1 - earlier] + 1
                 yield targets.between(start, stop), True
                 first, start = last, stop
@@ -258,30 +265,10 @@ class Joint:
             yield targets.between(start, length(targets)), False
 
 
-@kernel
-def _count_positives(positives: Array, first: int, operation: Array, labels: Array) -> None:
-    for step in range(len(operation)):
-        if operation[step] == Operation.LEARN or operation[step] == Operation.CORRECT:
-            for head in range(positives.shape[1]):
-                label = labels[step, first + head]
-                if not np.isnan(label):
-                    positives[int(operation[step] == Operation.CORRECT), head] += label
-
-
-@kernel
-def _share_on_time(positives: Array) -> Array:
-    """For each head, the recent share of feedback that arrived within its window.
-
-    It is above 1 if more is taken back afterwards than comes late.
-    """
-    shares = np.empty(positives.shape[1])
-    for head in range(len(shares)):
-        counted = positives[0, head] + abs(positives[1, head])
-        kept = _LATENESS_MEMORY / max(counted, _LATENESS_MEMORY)
-        on_time, late = kept * positives[0, head], kept * positives[1, head]
-        positives[0, head], positives[1, head] = on_time, late
-        shares[head] = (on_time + 1) / (max(on_time + late, 0) + 1)
-    return shares
+def _sampled_steps(targets: Targets) -> Array:
+    """Those that the network learns. A click's own weight is 1, so what it has is the sample's."""
+    is_shared_label = targets.schedule.operation == Operation.LEARN.value
+    return np.flatnonzero(is_shared_label & (targets.weight[:, CLICK_HEAD] > 0))
 
 
 def _joint(wide: Array, deep: Array) -> Array:

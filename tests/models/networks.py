@@ -62,7 +62,8 @@ def random_engine(model, kind=None, **settings):
         torch.Generator().manual_seed(0),
         random_batch(500, 0, engine.ranker.spec.history),
     )
-    engine.reader.remember(seen, np.arange(500))
+    engine.reader.note(seen, np.arange(500))
+    engine.reader.remember()
     engine.reader.whitening.step(gathered(engine, seen).dense)
     for values in [engine.adam.weights.values, engine.reader.embeddings.vectors.values[1:]]:
         values.normal_(std=0.2, generator=random)

@@ -10,9 +10,11 @@ from tests.models.networks import CPU, new_engine
 UNITS = np.ones((1, 2))
 
 
-def gradients(model, logits, labels, on_time=(1, 1), **settings):
+def gradients(model, logits, labels, on_time=(1, 1), stands_for=1, **settings):
     """Of its loss, with respect to the logits."""
-    outcomes = to_device(outcomes_of(logits, np.float32(labels), np.array(on_time)), CPU)
+    outcomes = to_device(
+        outcomes_of(logits, np.float32(labels), np.array(on_time), stands_for), CPU
+    )
     own = torch.zeros(logits.shape, requires_grad=True)
     new_engine(model, **settings).ranker.loss(*logits_and_labels(own, outcomes)).sum().backward()
     return own.grad.numpy()
@@ -45,6 +47,13 @@ def test_a_false_label_counts_as_the_chance_that_its_feedback_is_still_to_come()
     # Of 4 rows at p = 1/2, one is clicked on time, one late and two never.
     found = gradients("wide-deep", np.zeros((1, 2)), [[0, 0]], on_time=(0.5, 1))
     assert found[0] == pytest.approx([1 / 2 - 1 / 3, 1 / 2])
+
+
+def test_a_sampled_row_has_the_gradient_of_all_the_rows_that_it_stands_for():
+    logits, labels = np.random.default_rng(0).normal(size=(3, 3)), [[0, 0], [1, 0], [0, 0]]
+    stands_for = np.array([[10], [1], [2.5]])
+    found = gradients("dfn", logits, labels, stands_for=stands_for)
+    np.testing.assert_allclose(found, stands_for * gradients("dfn", logits, labels), rtol=1e-5)
 
 
 def test_a_label_counts_for_less_if_half_are_undone():

@@ -47,6 +47,7 @@ class Reader:
         self._device = device
         self._read = np.array(spec.read)
         self._attributes = None if spec.pooled else ItemAttributeCache(options.embedding_rows)
+        self._noted: list[tuple[Array, Array]] = []
         self.whitening = Whitening(spec.dense_width, device)
         self.embeddings = Embeddings(
             options.embedding_rows, spec.embedding_size, options.embedding_rate, device
@@ -93,11 +94,18 @@ class Reader:
             self.embeddings.mark(bags)
         self.whitening.step(minibatch.dense)
 
-    def remember(self, batch: Batch, rows: Array) -> None:
-        """Keep what `gather` will need of rows that have been trained on."""
-        if self._attributes:
+    def note(self, batch: Batch, rows: Array) -> None:
+        """Take what `gather` will need of rows that have their labels, for `remember`."""
+        if self._attributes and len(rows):
             own = attribute_rows(batch.attributes, rows, self.embeddings.rows)
-            self._attributes.remember(batch.item[rows], own)
+            self._noted.append((batch.item[rows], own))
+
+    def remember(self) -> None:
+        """Keep what was noted. This changes the ranker's inputs, so it goes with a step."""
+        if self._attributes:
+            for items, attributes in self._noted:
+                self._attributes.remember(items, attributes)
+            self._noted = []
 
     def tables(self) -> dict[str, Table]:
         return {
