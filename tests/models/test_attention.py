@@ -12,8 +12,9 @@ from freshrank.models.rankers.attention import (
 )
 from freshrank.models.rankers.passes import ALL, DISLIKED, plan_passes
 
-SIZE, HEADS, LENGTH, WIDTH = 6, 2, 5, 3
+SIZE, HEADS, LENGTH = 6, 2, 5
 SIZES = [0, 1, 3, LENGTH]
+either_layout = pytest.mark.parametrize("width", [1, 3, LENGTH + 1])
 
 
 def randomised(kind, *sizes, std=0.7):
@@ -58,28 +59,30 @@ def assert_same_with_gradients(found, expected, modules, *inputs):
     torch.testing.assert_close(*gradients, rtol=1e-6, atol=1e-5)
 
 
+@either_layout
 @pytest.mark.parametrize("std", [0.7, 8], ids=["usual scores", "scores that would overflow"])
-def test_shared_self_attention_is_the_formula_on_each_target_and_bare_sequence(std):
+def test_shared_self_attention_is_the_formula_on_each_target_and_bare_sequence(std, width):
     modules, sizes = randomised(SelfAttention, SIZE, HEADS, LENGTH, std=std), [SIZES, SIZES[::-1]]
-    history, target = normal(2, len(SIZES), LENGTH, SIZE), normal(len(SIZES), WIDTH, SIZE)
+    history, target = normal(2, len(SIZES), LENGTH, SIZE), normal(len(SIZES), width, SIZE)
     expected = [
         naive_internal(
             modules[kind], target[group, row], history[kind, group, : sizes[kind][group]]
         )
-        for kind, group, row in np.ndindex(2, len(SIZES), WIDTH)
+        for kind, group, row in np.ndindex(2, len(SIZES), width)
     ]
     together = SelfAttentions.of(modules)
-    torch.testing.assert_close(together.alone(target)[0, 0], torch.stack(expected[:WIDTH]))
+    torch.testing.assert_close(together.alone(target)[0, 0], torch.stack(expected[:width]))
     found = together.attend(target, history, mask_of(sizes))
     assert_same_with_gradients(found, expected, modules, history, target)
 
 
-def test_external_attention_is_the_formula_on_each_summary_and_bare_sequence():
+@either_layout
+def test_external_attention_is_the_formula_on_each_summary_and_bare_sequence(width):
     modules = randomised(ExternalAttention, SIZE, 7)
-    unclicks, summaries = normal(len(SIZES), LENGTH, SIZE), normal(len(SIZES), WIDTH, 2, SIZE)
+    unclicks, summaries = normal(len(SIZES), LENGTH, SIZE), normal(len(SIZES), width, 2, SIZE)
     expected = [
         naive_external(modules[kind], summaries[group, row, kind], unclicks[group, : SIZES[group]])
-        for group, row, kind in np.ndindex(len(SIZES), WIDTH, 2)
+        for group, row, kind in np.ndindex(len(SIZES), width, 2)
     ]
     found = ExternalAttentions.of(modules).pool(summaries, unclicks, mask_of(SIZES))
     assert_same_with_gradients(found, expected, modules, unclicks, summaries)

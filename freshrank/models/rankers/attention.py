@@ -2,6 +2,9 @@
 
 Both work on groups of `width` rows that share a history, and run several modules at once, since
 at these sizes an operation costs more to launch than to do. A mask is false on padding.
+
+A CPU's loops run along the axis that is last in memory, and are slow if it is short. So a group's
+rows lie last if they outnumber its history's items, as a list's candidates do.
 """
 # mypy: allow-untyped-calls
 
@@ -11,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 # Added to the scores of padding. Its exponential is 0, but unlike -inf it never yields a NaN.
 MASKED = -1e9
@@ -43,8 +47,8 @@ class SelfAttentions(NamedTuple):
     keys: Tensor  # [sequences, size, heads * size] makes a key what a query is multiplied by
     both_ways: Tensor  # [sequences, size, 2 * heads * size] the same for a query, then for a key
     outputs: Tensor  # [sequences, heads * size, size]
-    on_target: Tensor  # [sequences, 1, 1, heads, 1] added to its score as a key
-    on_history: Tensor  # [sequences, 1, 1, heads, history]
+    on_target: Tensor  # [sequences, 1, heads, 1, 1] added to its score as a key
+    on_history: Tensor  # [sequences, 1, heads, history, 1]
 
     @staticmethod
     def of(modules: Sequence[SelfAttention]) -> "SelfAttentions":
@@ -53,12 +57,12 @@ class SelfAttentions(NamedTuple):
         queries, keys, values = projections.view(len(modules), 3, heads, -1, size).unbind(1)
         joins = torch.stack([module.join.weight for module in modules])
         bilinear = queries.mT @ keys / math.sqrt(size)
-        recency = torch.stack([module.recency for module in modules]).transpose(1, 2)[:, None]
+        recency = torch.stack([module.recency for module in modules]).mT[:, None]
         return SelfAttentions(
             bilinear.flatten(1, 2).mT / _LN_2,
             torch.cat([bilinear.mT, bilinear], 1).flatten(1, 2).mT,
             (values.mT @ joins.mT.unflatten(1, (heads, -1))).flatten(1, 2),
-            *recency.tensor_split([1], 4),
+            *recency.tensor_split([1], 3),
         )
 
     def only(self, sequences: slice) -> "SelfAttentions":
@@ -77,35 +81,35 @@ class SelfAttentions(NamedTuple):
         linear in the length.
         """
         count, groups, length, size = history.shape
-        width, heads, cases = target.shape[1], self.on_target.shape[3], count * groups
-        present = mask.view(count, groups, 1, 1, length).to(history.dtype)
+        width, heads, cases = target.shape[1], self.on_target.shape[2], count * groups
+        present = mask.view(count, groups, 1, length, 1).to(history.dtype)
         items, on_history = history.view(cases, length, size), self._on_history(present)
-        columns = items.mT.contiguous()
 
-        # [cases, keys, heads, queries], in bits: torch's exp is slow on padding, and exp2 is not.
+        # [cases, keys, heads, queries]
         keys = torch.bmm(history.view(count, -1, size), self.keys).view(cases, -1, size)
-        bias = on_history.mT.reshape(cases, -1, 1)
-        scores = torch.baddbmm(bias, keys, columns, beta=1 / _LN_2).view(cases, length, heads, -1)
-        top = scores.detach().amax(1)
-        weights = (scores - top[:, None]).exp2_()
-        sums = weights.sum(1).view(count, groups, 1, heads, length)
-        log_sums = torch.add(sums.log(), top.view_as(sums), alpha=_LN_2)
+        bias = on_history.transpose(2, 3).reshape(cases, -1, 1)
+        scores = torch.baddbmm(bias, keys, items.mT.contiguous(), beta=1 / _LN_2)
+        weights, *of_queries = _softmax_parts(scores.view(cases, length, heads, length), 1)
+        sums, log_sums = (one.view_as(on_history) for one in of_queries)
 
-        # [sequences, groups, width, heads, length]
-        as_query, as_key, to_itself = self._target_scores(target, columns)
+        # [sequences, groups, heads, length, width]. The target is a key in its own softmax too.
+        as_query, as_key, to_itself = self._target_scores(target, items)
         taken = (as_key - (log_sums - self.on_target)).sigmoid_() * present
-        own = torch.cat([to_itself + self.on_target, as_query + on_history], 4).softmax(4)
-        of_target, of_history = own.split([1, length], 4)
+        scores = torch.add(on_history / _LN_2, as_query, alpha=1 / _LN_2)
+        own, own_sums, own_log_sums = _softmax_parts(scores, 3)
+        kept = (to_itself + self.on_target - own_log_sums).sigmoid_()
+        of_history, of_target = own * ((1 - kept) / own_sums), kept + taken.sum(3, keepdim=True)
 
         # Each head's queries weigh only that head's weights, so that one product serves all heads.
-        by_head = torch.eye(heads, dtype=sums.dtype, device=sums.device)[:, :, None]
-        left = (((present - taken) / sums).unsqueeze(3) * by_head).view(cases, width * heads, -1)
-        shares = torch.bmm(weights.view(cases, length, -1), left.mT).mT
-        pooled = torch.bmm(shares + of_history.reshape(shares.shape), items)
-        of_target = of_target + taken.sum(4, keepdim=True)
-        pooled = pooled.view(*own.shape[:4], size).addcmul(of_target, target[:, :, None])
-        outputs = torch.bmm(pooled.view(count, groups * width, -1), self.outputs)
-        return outputs.view(count, groups, width, size) / (present.sum(4) + 1)
+        by_head = torch.eye(heads, dtype=sums.dtype, device=sums.device)[:, None, :, None]
+        left = (by_head * ((present - taken) / sums).unsqueeze(4)).reshape(cases, -1, heads * width)
+        shares = _dots(weights.view(cases, length, -1), left.mT, width > length)
+        shares = shares.view(count, groups, length, heads, width) + of_history.transpose(2, 3)
+        pooled = torch.bmm(shares.reshape(cases, length, -1).mT, items)
+        pooled = pooled.view(count, groups, heads, width, size)
+        pooled = pooled.addcmul(of_target.mT, target[:, None]).transpose(2, 3)
+        outputs = torch.bmm(pooled.reshape(count, groups * width, -1), self.outputs)
+        return outputs.view(count, groups, width, size) / (present.sum(3) + 1)
 
     def alone(self, target: Tensor) -> Tensor:
         """What `attend` gives for empty histories, in which a target attends only to itself."""
@@ -115,21 +119,38 @@ class SelfAttentions(NamedTuple):
     def of_target(self, target: Tensor, history: Tensor, mask: Tensor) -> Tensor:
         """The target's own weights over the history alone, averaged over the heads:
         [sequences, groups, width, length]."""
-        present = mask[:, :, None, None].to(history.dtype)
-        as_query, _, _ = self._target_scores(target, history.flatten(0, 1).mT)
-        return ((as_query + self._on_history(present)).softmax(4) * present).mean(3)
+        present = mask[:, :, None, :, None].to(history.dtype)
+        as_query, _, _ = self._target_scores(target, history.flatten(0, 1))
+        return ((as_query + self._on_history(present)).softmax(3) * present).mean(2).mT
 
     def _on_history(self, present: Tensor) -> Tensor:
-        return torch.add(self.on_history[..., : present.shape[4]], 1 - present, alpha=MASKED)
+        return torch.add(self.on_history[..., : present.shape[3], :], 1 - present, alpha=MASKED)
 
-    def _target_scores(self, target: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _target_scores(self, target: Tensor, items: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """As the query for each item's key, as the key for each item's query, and with itself."""
-        (groups, width, size), count = target.shape, len(self.keys)
+        (groups, width, size), (cases, length, _), count = target.shape, items.shape, len(self.keys)
         probes = torch.bmm(target.view(1, -1, size).expand(count, -1, -1), self.both_ways)
-        scores = torch.bmm(probes.view(len(columns), -1, size), columns)
-        as_query, as_key = scores.view(count, groups, width, 2, -1, columns.shape[2]).unbind(3)
-        own = probes.view(count, groups, width, -1, size)[:, :, :, : as_key.shape[3]]
-        return as_query, as_key, (own * target[:, :, None]).sum(4, keepdim=True)
+        probes = probes.view(count, groups, width, -1, size).transpose(2, 3).contiguous()
+        scores = _dots(items, probes.view(cases, -1, size), width > length)
+        as_query, as_key = scores.view(count, groups, length, -1, width).transpose(2, 3).chunk(2, 2)
+        own = probes[:, :, : as_key.shape[2]] * target[:, None]
+        return as_query, as_key, own.sum(4).unsqueeze(3)
+
+
+def _dots(of_items: Tensor, of_rows: Tensor, rows_last: bool) -> Tensor:
+    """All their dot products, [cases, items, rows], with the rows or the items last in memory."""
+    return of_items.bmm(of_rows.mT) if rows_last else of_rows.bmm(of_items.mT).mT
+
+
+def _softmax_parts(scores: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Weights, the sums that they must be divided by, and the log of the sum of the exponentials.
+
+    The scores are in bits: torch's exp is slow on padding, and exp2 is not.
+    """
+    top = scores.detach().amax(axis, keepdim=True)
+    weights = (scores - top).exp2_()
+    sums = weights.sum(axis, keepdim=True)
+    return weights, sums, torch.add(sums.log(), top, alpha=_LN_2)
 
 
 class ExternalAttention(nn.Module):
@@ -147,26 +168,25 @@ class ExternalAttention(nn.Module):
 class ExternalAttentions(NamedTuple):
     """One `ExternalAttention` for each summary, to be run together.
 
-    Given the summary a, a first layer on a ‖ b ‖ a−b ‖ a⊙b is a matrix and a bias for each b.
+    Given one of a and b, a first layer on a ‖ b ‖ a−b ‖ a⊙b is a matrix and a bias for the other.
     """
 
-    on_summary: Tensor  # [modules * units, modules * size]
+    on_summary: Tensor  # [modules, units, size]
+    on_unclick: Tensor
+    on_product: Tensor
     bias: Tensor  # [modules * units]
-    on_unclick: Tensor  # [modules, units, size]
-    on_product: Tensor  # [modules, units, size]
-    outputs: Tensor  # [modules, modules * units]
+    outputs: Tensor  # [modules, 1, units]
 
     @staticmethod
     def of(modules: Sequence[ExternalAttention]) -> "ExternalAttentions":
         hidden = torch.stack([module.hidden.weight for module in modules])
         on_a, on_b, on_difference, on_product = hidden.chunk(4, 2)
-        outputs = torch.block_diag(*(module.output.weight for module in modules))
         return ExternalAttentions(
-            torch.block_diag(*(on_a + on_difference).unbind()),
-            torch.cat([module.hidden.bias for module in modules]),
+            on_a + on_difference,
             on_b - on_difference,
             on_product.contiguous(),
-            outputs / math.sqrt(on_a.shape[2]),
+            torch.cat([module.hidden.bias for module in modules]),
+            torch.stack([module.output.weight for module in modules]) / math.sqrt(on_a.shape[2]),
         )
 
     def pool(self, summaries: Tensor, unclicks: Tensor, mask: Tensor) -> Tensor:
@@ -175,12 +195,33 @@ class ExternalAttentions(NamedTuple):
         `summaries` and the result are [groups, width, modules, size], `unclicks` is
         [groups, length, size], and `mask` [groups, length].
         """
+        weigh = self._by_unclick if summaries.shape[1] > unclicks.shape[1] else self._by_summary
+        return torch.bmm(weigh(summaries, unclicks, mask[:, None]), unclicks).view_as(summaries)
+
+    def _by_summary(self, summaries: Tensor, unclicks: Tensor, present: Tensor) -> Tensor:
+        """[groups, width * modules, length], from a matrix for each summary."""
         groups, length, size = unclicks.shape
         matrices = torch.addcmul(self.on_unclick, summaries.unsqueeze(3), self.on_product)
-        flat = summaries.view(-1, self.on_summary.shape[1])
-        biases = nn.functional.linear(flat, self.on_summary, self.bias).view(groups, 1, -1)
-        units = torch.baddbmm(biases, unclicks, matrices.view(groups, -1, size).mT).relu_()
-        scores = nn.functional.linear(units.view(-1, len(self.bias)), self.outputs)
-        present = mask[:, None]
-        weights = scores.view(groups, length, -1).mT.where(present, MASKED).softmax(2) * present
-        return torch.bmm(weights, unclicks).view_as(summaries)
+        biases = linear(
+            summaries.flatten(2), torch.block_diag(*self.on_summary.unbind()), self.bias
+        )
+        columns = matrices.view(groups, -1, size).mT
+        units = torch.baddbmm(biases.view(groups, 1, -1), unclicks, columns).relu_()
+        scores = linear(units.view(-1, len(self.bias)), torch.block_diag(*self.outputs.unbind()))
+        return scores.view(groups, length, -1).mT.where(present, MASKED).softmax(2) * present
+
+    def _by_unclick(self, summaries: Tensor, unclicks: Tensor, present: Tensor) -> Tensor:
+        """The same from a matrix for each unclick, which is less work if those are fewer."""
+        (groups, width, modules, size), length = summaries.shape, unclicks.shape[1]
+        on_summary, on_product = self.on_summary[:, :, None], self.on_product[:, :, None]
+        matrices = torch.addcmul(on_summary, on_product, unclicks[:, None, None])
+        biases = linear(unclicks, self.on_unclick.flatten(0, 1), self.bias).mT
+        units = torch.baddbmm(
+            biases.reshape(groups * modules, -1, 1),
+            matrices.reshape(groups * modules, -1, size),
+            summaries.permute(0, 2, 3, 1).reshape(groups * modules, size, width),
+        ).relu_()
+        scores = self.outputs @ units.view(groups, modules, -1, length * width)
+        shown = present[..., None]
+        weights = (scores.view(groups, modules, length, width) + MASKED * ~shown).softmax(2) * shown
+        return weights.permute(0, 2, 3, 1).reshape(groups, length, -1).mT
