@@ -5,7 +5,7 @@ import pytest
 
 from freshrank.core.serving import content_index
 from freshrank.core.serving.content_index import ContentIndex
-from freshrank.kernels.columns import Ragged
+from freshrank.kernels.columns import Ragged, concat
 from freshrank.messages import ItemUpdate
 from freshrank.schema.declared import Declared
 from freshrank.schema.events import key_of, keys_of, tokens_of
@@ -99,6 +99,25 @@ def test_a_view_that_few_items_pass_is_searched_whole(catalogue, monkeypatch):
     monkeypatch.setattr(content_index, "_SHORTLIST", 1)
     view = Among([*range(20), 2957])
     assert catalogue.name(ContentIndex.of(catalogue).like(key_of("7"), view, 1)[0]) == "2957"
+
+
+@pytest.mark.parametrize(("rows", "count"), [(0, 5), (3, 5), (500, 1), (500, 77), (500, 500)])
+def test_a_shortlist_has_exactly_the_nearest_rows_and_of_equals_the_later(rows, count):
+    rng = np.random.default_rng(rows)
+    wanted = rng.integers(2**64, size=4, dtype=np.uint64)
+    kinds = np.vstack([wanted, ~wanted, rng.integers(2**64, size=(18, 4), dtype=np.uint64)])
+    halves = kinds[rng.integers(len(kinds), size=rows)]
+    distances = np.unpackbits((halves ^ wanted).view(np.uint8), axis=1).sum(1)
+    expected = sorted(range(rows), key=lambda row: (distances[row], -row))[:count]
+    assert content_index._nearest(halves, wanted, count).tolist() == sorted(expected)[::-1]
+
+
+def test_users_who_are_searched_together_get_what_each_would_alone(catalogue):
+    index, view = ContentIndex.of(catalogue), Among(range(ITEMS))
+    users = [user_with([3, 4]), user_with(), user_with(dislikes=[5]), user_with([9], [3])]
+    alone = np.vstack([index.suited(user, view, 30) for user in users])
+    assert alone.any(1).tolist() == [True, False, False, True]
+    np.testing.assert_array_equal(index.suited(concat(users), view, 30), alone)
 
 
 def test_a_common_category_counts_for_less_than_a_vector():

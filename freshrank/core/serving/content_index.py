@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged
-from freshrank.kernels.jit import inlined, intrinsic, kernel
+from freshrank.kernels.jit import intrinsic, kernel, routine
 from freshrank.kernels.key_index import numbered
 from freshrank.kernels.key_queue import KeyQueue
 from freshrank.models.content.sketches import BITS, Sketcher, signatures
@@ -27,7 +27,9 @@ _CLICKS, _DISLIKES = 0.75 ** np.arange(8), np.full(2, -0.5)
 _WEIGHTS = np.array([*_CLICKS, *_DISLIKES, 0.7, 1.0])
 # A close vote on a bit may go either way, or the strongest of two voters would decide every bit.
 _DITHER = np.linspace(-0.45, 0.45, BITS // 2)
-_COSINES = np.cos(math.pi * np.arange(BITS + 1) / BITS).clip(0)  # by the bits that differ
+# Cosines, by the bits that differ. Cubed, so that being close to one click beats being a little
+# like all of them.
+_CLOSENESS = np.cos(math.pi * np.arange(BITS + 1) / BITS).clip(0) ** 3
 
 
 class Allowed(Protocol):
@@ -67,7 +69,7 @@ class ContentIndex:
         self.catch_up()
         own = signatures(self._sketches(np.array([key])))
         rows = self._rows_of(view)
-        shortlist = self._shortlist(own, np.ones(1), rows, 0, len(self._keys.used), count)
+        shortlist = self._shortlist(own[0, :_HALF], rows, 0, len(self._keys.used), count)
         keys = self._best(shortlist, own, np.ones(1), view, 4 * count + 1)
         keys = keys[keys != key][: 4 * count]
         likeness = self.likeness(key, keys)
@@ -101,14 +103,13 @@ class ContentIndex:
         found, weighing = np.zeros((len(wanted), count), np.int64), _WEIGHTS * wanted.any(2)
         if not len(self._keys) or weighing.max(initial=0) <= 0:
             return found
-        rows = self._rows_of(view)
-        each = zip(users.facts, wanted, weighing, strict=True)
-        for user, (facts, own, weights) in enumerate(each):
-            if weights.max() > 0:
-                start = int(facts["user"]) ^ int(facts["ts"]) // 1000 * _SCANNED
-                shortlist = self._shortlist(own, weights, rows, start, _SCANNED, count)
-                best = self._best(shortlist, own, weights, view, count)
-                found[user, : len(best)] = best
+        rows, asking = self._rows_of(view), np.flatnonzero(weighing.max(1) > 0)
+        for user, vote in zip(asking, _votes(wanted[asking], weighing[asking]), strict=True):
+            facts = users.facts[user]
+            start = int(facts["user"]) ^ int(facts["ts"]) // 1000 * _SCANNED
+            shortlist = self._shortlist(vote, rows, start, _SCANNED, count)
+            best = self._best(shortlist, wanted[user], weighing[user], view, count)
+            found[user, : len(best)] = best
         return found
 
     def catch_up(self) -> None:
@@ -166,12 +167,9 @@ class ContentIndex:
         return np.sort(rows[rows >= 0])
 
     def _shortlist(
-        self, wanted: Array, weights: Array, rows: Array | None, start: int, most: int, count: int
+        self, vote: Array, rows: Array | None, start: int, most: int, count: int
     ) -> Array:
-        """The rows nearest to the weighted vote of the `wanted` signatures, the newest first."""
-        bits = np.unpackbits(wanted[:, :_HALF].copy().view(np.uint8), axis=1)
-        lead = (weights @ bits - weights.sum() / 2) / weights.max()
-        vote = np.packbits(lead > _DITHER).view(np.uint64)
+        """The rows whose first half is nearest to `vote`, the newest first."""
         count, size = max(_SHORTLIST, count + 1), len(self._keys.used)
         if rows is not None:
             own: Array = rows[_nearest(self._halves[0, rows], vote, count)]
@@ -184,7 +182,7 @@ class ContentIndex:
         return np.concatenate([first + _nearest(own, vote, count // 2) for first, own in stretches])
 
     def _best(self, rows: Array, wanted: Array, weights: Array, view: Allowed, count: int) -> Array:
-        scores, keys = _scores(self._halves, rows, wanted, weights), self._keys.keys[rows]
+        scores, keys = _scores(self._halves.take(rows, 1), wanted, weights), self._keys.keys[rows]
         # A positive float's bits sort as it does, and distinct integers need no stable sort.
         bits = scores.astype(np.float32).view(np.int32).astype(np.int64)
         order = np.sort((np.arange(len(rows)) - (bits << 32))[(scores > 0) & (keys != 0)])
@@ -193,44 +191,69 @@ class ContentIndex:
         return best if view.holds(best).all() else keys[view.holds(keys)][:count]
 
 
+def _votes(wanted: Array, weights: Array) -> Array:
+    """[users, _HALF]: for each bit of the first half, the weighted vote of a user's signatures."""
+    bits = np.unpackbits(wanted[:, :, :_HALF].copy().view(np.uint8), axis=2)
+    lead = (weights[:, None] @ bits)[:, 0] - weights.sum(1, keepdims=True) / 2
+    return np.packbits(lead / weights.max(1, keepdims=True) > _DITHER, axis=1).view(np.uint64)
+
+
 @intrinsic
 def _count_ones(_: Any, word: Any) -> Any:
     return word(word), lambda context, builder, signature, arguments: builder.ctpop(arguments[0])
 
 
-@inlined
-def _distance(halves: Array, row: int, wanted: Array) -> int:
-    differing = 0
-    for word in range(_HALF):
-        differing += np.int64(_count_ones(halves[np.uint64(row), word] ^ wanted[word]))  # type: ignore[assignment]
-    return differing
+@routine
+def _write_distances(words: Array, wanted: Array, distances: Array) -> None:
+    """In how many bits each row differs. The rows are flattened: with a stride that is known
+    when it is compiled, this takes vector instructions."""
+    for row in range(len(distances)):
+        differing = np.uint64(0)
+        for word in range(_HALF):
+            differing += _count_ones(words[np.uint64(_HALF * row + word)] ^ wanted[word])
+        distances[row] = differing
+
+
+@routine
+def _limit_of(distances: Array, count: int) -> tuple[int, int]:
+    """The least distance that `count` rows are within, and how many are nearer. It bisects,
+    since counting takes vector instructions and a histogram does not."""
+    low, limit, nearer = 0, 64 * _HALF, 0
+    while low < limit:
+        middle, within = np.int16((low + limit) // 2), np.int32(0)
+        for row in range(len(distances)):
+            within = np.int32(within + (distances[row] <= middle))
+        if within < count:
+            low, nearer = int(middle) + 1, int(within)
+        else:
+            limit = int(middle)
+    return limit, nearer
 
 
 @kernel
 def _nearest(halves: Array, wanted: Array, count: int) -> Array:
     """The `count` rows that differ in the fewest bits, the last first. Ties go to the later."""
-    distances, counts = np.empty(len(halves), np.int16), np.zeros(64 * _HALF + 1, np.int64)
-    for row in range(len(halves)):
-        distances[row] = distance = _distance(halves, row, wanted)
-        counts[np.uint64(distance)] += 1
-    rows, found = np.empty(min(count, len(halves)), np.int64), 0
-    limit, ties = 0, len(rows)
-    while ties > counts[limit]:
-        limit, ties = limit + 1, ties - counts[limit]
+    distances, rows = np.empty(len(halves), np.int16), np.empty(min(count, len(halves)), np.int64)
+    _write_distances(halves.reshape(-1), wanted, distances)
+    limit, nearer = _limit_of(distances, len(rows))
+    found, ties = 0, len(rows) - nearer
     for row in range(len(halves) - 1, -1, -1):
-        if distances[row] < limit or (distances[row] == limit and ties):
-            rows[found], ties = row, ties - (distances[row] == limit)
+        distance = distances[np.uint64(row)]
+        if distance <= limit and (distance < limit or ties):
+            rows[found], ties = row, ties - (distance == limit)
             found += 1
     return rows
 
 
 @kernel
-def _scores(halves: Array, rows: Array, wanted: Array, weights: Array) -> Array:
-    """Cubes, so that being close to one click beats being a little like all of them."""
-    scores = np.zeros(len(rows))
-    for own, weight in enumerate(weights):
-        first, second, of_first, of_second = wanted[own], wanted[own, _HALF:], halves[0], halves[1]
-        for i in range(len(rows) if weight else 0):
-            differing = _distance(of_first, rows[i], first) + _distance(of_second, rows[i], second)
-            scores[i] += weight * _COSINES[differing] ** 3
+def _scores(halves: Array, wanted: Array, weights: Array) -> Array:
+    """For each of [2, rows, _HALF], its weighted closeness to the `wanted` signatures."""
+    scores, words = np.zeros(halves.shape[1]), halves.reshape(2, halves.shape[1] * _HALF)
+    first, second = np.empty(len(scores), np.int16), np.empty(len(scores), np.int16)
+    for at, weight in enumerate(weights):
+        if weight:
+            _write_distances(words[0], wanted[at], first)
+            _write_distances(words[1], wanted[at][_HALF:], second)
+            for row in range(len(scores)):
+                scores[row] += weight * _CLOSENESS[np.uint64(first[row] + second[row])]
     return scores

@@ -134,8 +134,8 @@ class EligibleItems(ItemView):
         return np.append(unlisted, listed[listed != 0])
 
     def holds(self, keys: Array) -> Array:
-        held: Array = self.live[self._items.slots(keys)] | (self._catalogue.listed.rows(keys) >= 0)
-        return held
+        listed: Array = self._catalogue.listed.rows(keys) >= 0
+        return listed if listed.all() else listed | self.live[self._items.slots(keys)]
 
     def trending(self, count: int) -> Array:
         return self._trends.top(count)
