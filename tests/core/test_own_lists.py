@@ -82,6 +82,22 @@ def test_each_entry_spends_some_of_the_hope_in_its_topic():
     assert hopeful(scores, [1] * 4, topics, 0) == [0, 1, 2, 3, -1]
 
 
+def test_the_order_is_that_of_judging_every_candidate_anew_for_each_place():
+    rng, count, k = np.random.default_rng(0), 40, 10
+    chances, worth = rng.uniform(0.01, 0.9, count), rng.normal(0.5, 0.5, count)
+    hopes, tags = rng.random(count), rng.integers([1, 2, 5], [2, 5, 20], (count, 3))
+    expected, left = [], np.full(20, 0.4)
+    for position in range(count):
+        odds = np.exp(hopes - (0.4 - left[tags]).sum(1))
+        values = worth + abs(worth) * (odds / (1 + chances * (odds - 1)) - 1)
+        values[expected] = -np.inf
+        expected.append(int(values.argmax()))
+        left[tags[expected[-1]]] *= 0.7 if position < k else 1
+    scores, rows = Scores(np.column_stack([chances, chances]), worth), np.arange(count)[None]
+    found = order_hopefully(rows, scores, hopes, Ragged.of(tags.tolist()), 0.4, k)
+    assert found[0].tolist() == expected
+
+
 @pytest.mark.parametrize(("off", "is_sorted"), [({}, False), ({"optimism": 0}, True)])
 def test_a_little_known_item_may_stand_above_a_better_score(off, is_sorted):
     clicks = np.random.default_rng(0).random((300, 20)) < np.linspace(0.1, 0.4, 20)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from freshrank.kernels import heaps
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import inlined, kernel
 from freshrank.kernels.keysets import cell_of, cells_for
@@ -22,38 +23,39 @@ def order_hopefully(
 
     Hopes are log-odds of a click. An item has its own, and the user's liking for each of its
     attributes has one. The entries above have already tried that liking, so it is partly spent.
+
+    A value can only fall, so it is brought up to date only when it leads.
     """
     users, count = rows.shape
     ranked, values, spent = np.empty(rows.shape, np.int64), np.empty(count), np.empty(count)
     tokens = np.zeros(cells_for(count * MOST_ATTRIBUTES), np.int64)
     left, cells = np.empty(len(tokens)), np.empty((count, MOST_ATTRIBUTES), np.int64)
-    sizes, is_placed = np.empty(count, np.int64), np.empty(count, np.bool_)
+    sizes, waiting = np.empty(count, np.int64), np.empty(count, np.int64)
     for user in range(users):
         tokens[:] = 0
         for at, row in enumerate(rows[user]):
-            sizes[at], spent[at], is_placed[at], values[at] = 0, 0, False, -math.inf
+            sizes[at], spent[at], value = 0, 0, -math.inf
             if row >= 0:
-                values[at] = _raised(scores, row, hopes[row])
+                value = _raised(scores, row, hopes[row])
                 for token in attributes_of(attributes, row):
                     cell = cells[at, sizes[at]] = cell_of(tokens, token)
                     tokens[cell], left[cell] = token, attribute_hope
                     sizes[at] += 1
-        for position in range(count):
-            best = -1
-            for at in range(count):
-                if not is_placed[at] and (best < 0 or values[at] > values[best]):
-                    best = at
-            ranked[user, position], is_placed[best] = best, True
-            if position >= k or not sizes[best]:
+            heaps.push(values, waiting, at, value, at)
+        position = 0
+        while position < count:
+            at, total = heaps.pop(values, waiting, count - position), 0.0
+            for i in range(sizes[at]):
+                total += attribute_hope - left[cells[at, i]]
+            if total > spent[at]:
+                row, spent[at] = rows[user, at], total
+                value = _raised(scores, row, hopes[row] - total)
+                heaps.push(values, waiting, count - position - 1, value, at)
                 continue
-            for i in range(sizes[best]):
-                left[cells[best, i]] *= _LEFT
-            for at, row in enumerate(rows[user]):
-                total = 0.0
-                for i in range(sizes[at]):
-                    total += attribute_hope - left[cells[at, i]]
-                if total != spent[at]:
-                    spent[at], values[at] = total, _raised(scores, row, hopes[row] - total)
+            for i in range(sizes[at] if position < k else 0):
+                left[cells[at, i]] *= _LEFT
+            ranked[user, position] = at
+            position += 1
     return ranked
 
 
