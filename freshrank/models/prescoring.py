@@ -113,10 +113,11 @@ class Prescorer:
         attributes = self._bucket(attributes)
         scores, own, inverse_lengths = _describe(self._model(), keys, attributes)
         scores += optimism * self.deviations(keys)
-        tokens, which, counts = np.unique(attributes.values, False, True, True)
-        kept = np.sort(np.argsort(-counts, kind="stable")[:_MOST_TOKENS])
-        order = np.argsort(which, kind="stable")
-        owners = np.arange(len(keys)).repeat(attributes.sizes)[order[np.isin(which[order], kept)]]
+        tokens, counts = np.unique(attributes.values, return_counts=True)
+        is_kept = np.zeros(len(tokens), np.bool_)
+        is_kept[np.argsort(-counts, kind="stable")[:_MOST_TOKENS]] = True
+        kept, by_token = np.flatnonzero(is_kept), np.argsort(attributes.values)
+        owners = np.arange(len(keys)).repeat(attributes.sizes)[by_token[is_kept.repeat(counts)]]
         holders = Ragged.sized(counts[kept], owners)
         cache = np.zeros(_KEPT_TRAITS, np.int64), np.empty((_KEPT_TRAITS, len(kept)), np.float32)
         return Pool(
