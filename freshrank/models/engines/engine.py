@@ -44,7 +44,7 @@ class Engine:
     leave the engine, unless the ranker is `same_in_training`.
     """
 
-    rows_at_once = 1600  # the most to predict in one pass; a worker's live job of lists fits
+    rows_at_once = 1700  # the most to predict in one pass; a worker's live job of lists fits
     shares_histories = True
 
     def __init__(

@@ -7,9 +7,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
+from typing import Any
 
 from freshrank.config import Settings
 from freshrank.core.serving.arm_scorers import ArmFailedError
@@ -17,7 +15,7 @@ from freshrank.core.serving.arms import Arms
 from freshrank.core.serving.list_request import ListRequest
 from freshrank.core.serving.queue import FEEDBACK, IMPRESSIONS, RateLimiter, RoundBudget, choose
 from freshrank.core.serving.scorer import Scorer
-from freshrank.kernels.columns import concat, take
+from freshrank.kernels.columns import concat
 from freshrank.messages import Ranking
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.runtime.metrics import Clock
@@ -26,18 +24,10 @@ from freshrank.streams.kafka.waiting import finish_all
 from freshrank.streams.worker.list_topics import ListTopics
 from freshrank.streams.worker.partition_task import PartitionTask
 
-
-class _Jobs(NamedTuple):
-    """The most users in one job of each kind. Ordering costs more for each, and less to begin."""
-
-    retrieved: int
-    ordered: int
-
-
 # New feedback waits for the round in progress, and a request for the job in progress.
 _LISTS_IN_A_ROUND = 32
 _MENDED_IN_A_ROUND = 1000
-_LIVE, _BEHIND = _Jobs(16, 15), _Jobs(32, 32)
+_LIVE_JOB, _BEHIND_JOB = 16, 32  # users
 _ROUND_WHEN_BUSY_S, _ROUND_WHEN_QUIET_S = 0.02, 0.04  # to which other causes bring a round
 _QUIET_AFTER_S = 2.0  # without live feedback
 _BEHIND_AFTER_S = 1.0  # a briefer lag is no backlog, and must not bring a backlog's long rounds
@@ -46,7 +36,6 @@ _PASS_OVER_EVERY_S, _PASSED_OVER_AT_ONCE = 1.0, 2000  # for each partition
 _Chosen = list[tuple[PartitionTask, str]]
 _Made = dict[str, list[Ranking]]  # by surface, a list for each who was chosen
 _Run = Callable[[Callable[[], Any]], Awaitable[Any]]
-_Part = TypeVar("_Part")
 
 
 class ScorePublisher:
@@ -130,7 +119,7 @@ class ScorePublisher:
         room = self.budget.users_in(_ROUND_WHEN_QUIET_S if is_quiet else _ROUND_WHEN_BUSY_S)
         most, started = -(-_LISTS_IN_A_ROUND // self._each), time.monotonic()
         chosen = self._choose(tasks, most, min(room, most))
-        chosen, made = await self._rank(arms, chosen, _LIVE, self._executor.take_briefly)
+        chosen, made = await self._rank(arms, chosen, _LIVE_JOB, self._executor.take_briefly)
         self.budget.note_round(len(chosen), time.monotonic() - started)
         return chosen, made
 
@@ -139,10 +128,10 @@ class ScorePublisher:
     ) -> tuple[_Chosen, _Made]:
         started = time.monotonic()
         room = self._limiter.available(started)
-        if room < min(_BEHIND.retrieved, self._users_when_behind):
+        if room < min(_BEHIND_JOB, self._users_when_behind):
             return [], {}
         chosen = self._choose(tasks, room, room)
-        chosen, made = await self._rank(arms, chosen, _BEHIND, self._executor.take)
+        chosen, made = await self._rank(arms, chosen, _BEHIND_JOB, self._executor.take)
         self._limiter.spend(len(chosen), started, time.monotonic())
         return chosen, made
 
@@ -153,7 +142,7 @@ class ScorePublisher:
         return sorted(chosen, key=lambda one: one[0].number)  # so that each task is read once
 
     async def _rank(
-        self, arms: Arms, chosen: _Chosen, jobs: _Jobs, run: _Run
+        self, arms: Arms, chosen: _Chosen, most: int, run: _Run
     ) -> tuple[_Chosen, _Made]:
         """An arm at a time. The users of one that fails stay in their queues, for the control."""
         served: _Chosen = []
@@ -161,27 +150,21 @@ class ScorePublisher:
         for scorer, rows in arms.split.by_user([user for _, user in chosen]):
             own = [chosen[row] for row in rows.tolist()]
             with suppress(ArmFailedError):
-                for name, rankings in (await self._rank_with(scorer, own, jobs, run)).items():
+                for name, rankings in (await self._rank_with(scorer, own, most, run)).items():
                     made[name] += rankings
                 served += own
         return served, made
 
-    async def _rank_with(self, scorer: Scorer, chosen: _Chosen, jobs: _Jobs, run: _Run) -> _Made:
-        """In several jobs, so that a request waits for only one of them."""
+    async def _rank_with(self, scorer: Scorer, chosen: _Chosen, most: int, run: _Run) -> _Made:
+        """In jobs of at most so many users, so that a request waits for only one of them."""
         made: _Made = {name: [] for name in self._list_topics.published}
-        for some in _evenly(chosen, jobs.retrieved):
-            users, features = (
-                [user for _, user in some],
-                await run(partial(_serving_features, some)),
-            )
+        for some in _evenly(chosen, most):
+            users = [user for _, user in some]
+            features = await run(partial(_serving_features, some))
             for name, rankings in made.items():
                 request = ListRequest(name)
                 candidates = await run(partial(scorer.gather, features, users, request))
-                for rows in _evenly(list(range(len(some))), jobs.ordered):
-                    own = take(candidates, np.array(rows))
-                    rankings += await run(
-                        partial(scorer.order, [users[at] for at in rows], own, request)
-                    )
+                rankings += await run(partial(scorer.order, users, candidates, request))
         return made
 
 
@@ -201,7 +184,7 @@ def _serving_features(chosen: _Chosen) -> ServingFeatures:
     return concat([task.serving_features(users) for task, users in _by_task(chosen)])
 
 
-def _evenly(whole: list[_Part], most: int) -> list[list[_Part]]:
+def _evenly(whole: _Chosen, most: int) -> list[_Chosen]:
     """As few runs as can be of at most that many, and all of about one length."""
     runs = -(-len(whole) // most)
     return [whole[len(whole) * i // runs : len(whole) * (i + 1) // runs] for i in range(runs)]
