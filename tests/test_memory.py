@@ -25,7 +25,7 @@ from freshrank.schema.tensor_file import TensorFile
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.stats import Items
 from freshrank.streams.topics.replica import Replica
-from freshrank.streams.topics.versions import Version, encode_version
+from freshrank.streams.topics.versions import Version, VersionReader, encode_version
 from tests.driver import small_settings
 
 on_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs Linux with glibc")
@@ -98,18 +98,33 @@ def test_a_sliced_snapshot_makes_the_same_file(count, monkeypatch):
     assert file.size == len(b"".join(file))
 
 
+def peak_bytes(work):
+    tracemalloc.start()
+    try:
+        return work(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_snapshot_is_sent_without_a_copy_and_read_with_one():
+    table = tables.ArrayTable((1 << 16, 64), np.float32)
+    table.values[:, 0], table.dirty[:] = np.arange(1 << 16), tables.SHIPPED
+    version, size = Version(1, None, {}, {}, tables={"table": table}), table.values.nbytes
+    sent, peak = peak_bytes(lambda: encode_version(version))
+    assert peak < 0.4 * size
+    records = [SimpleNamespace(topic="models", value=raw) for raw in sent]
+    (received,), peak = peak_bytes(lambda: list(VersionReader().read(records)))
+    assert peak < 1.2 * size
+    np.testing.assert_equal(received.rows, tables.snapshot({"table": table}))
+
+
 def test_a_checkpoint_is_never_held_whole(tmp_path):
     trainer = Trainer(small_settings(model="ftrl", wide={"rows": 1 << 20}), Catalogue(1))
     checkpoint.save(trainer, str(tmp_path / "empty"))
     for table in trainer.state()[0].values():
         table.dirty[:] = tables.SHIPPED if len(table.dirty) == 1 << 20 else table.dirty
-    tracemalloc.start()
-    try:
-        checkpoint.save(trainer, str(tmp_path / "full"))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 0.7 * (tmp_path / "full").stat().st_size  # the rows' numbers are
+    _, peak = peak_bytes(lambda: checkpoint.save(trainer, str(tmp_path / "full")))
+    assert peak < 0.7 * (tmp_path / "full").stat().st_size  # only the rows' numbers are
 
 
 @pytest.mark.parametrize(("partitions", "steps"), [(1, 20_000), (8, 6144), (64, 4096)])

@@ -1,6 +1,7 @@
-"""Writes the safetensors format without copying: the library's `save` holds its input thrice."""
+"""The safetensors format as a stream: the library's `save` holds a file thrice, `load` twice."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -9,6 +10,12 @@ from freshrank.kernels.columns import Array, as_bytes
 from freshrank.kernels.slices import Sliced, SlicedSnapshot
 
 _KINDS = {"u": "U", "i": "I", "f": "F"}
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
 
 
 class TensorFile:
@@ -22,7 +29,7 @@ class TensorFile:
             form = forms[name]
             start, end = end, end + form.nbytes
             dtype = f"{_KINDS[form.dtype.kind]}{8 * form.itemsize}"
-            entries[name] = {"dtype": dtype, "shape": form.shape, "data_offsets": (start, end)}
+            entries[name] = _Entry(dtype, form.shape, (start, end))
         header = msgspec.json.encode(entries)
         header += b" " * (-len(header) % 8)
         self._opening = len(header).to_bytes(8, "little") + header
@@ -36,8 +43,16 @@ class TensorFile:
                 yield as_bytes(part).data
 
 
-def pieces(arrays: SlicedSnapshot) -> list[memoryview]:
-    return list(TensorFile(arrays))
+def read_arrays(stream: Any) -> dict[str, Array]:
+    """Those of a `TensorFile`, from a stream that returns less than asked only at its end."""
+    header = stream.read(int.from_bytes(stream.read(8), "little"))
+    arrays = {}
+    for name, entry in msgspec.json.decode(header, type=dict[str, _Entry]).items():
+        kind, bits = entry.dtype[0].lower(), int(entry.dtype[1:])
+        arrays[name] = array = np.empty(entry.shape, f"<{kind}{bits // 8}")
+        if array.size and stream.readinto(as_bytes(array)) != array.nbytes:
+            raise ValueError(f"the file ends within the array {name}")
+    return arrays
 
 
 def _form(array: Array | Sliced) -> Array:

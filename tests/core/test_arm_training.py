@@ -218,7 +218,11 @@ def test_a_held_ranker_keeps_its_gates_copy_when_its_settings_change(life, arm, 
     gates.resume(served)
     assert not gates.passes(key) and not gates.withheld
     name = f"{one.trainer.arms.prefix(key)}model.wide.values"
-    assert gates.served([key])[name].tobytes() == good != one.weights(arm)["wide.values"]
+    assert (
+        tables.snapshot(gates.served([key]))[name].tobytes()
+        == good
+        != one.weights(arm)["wide.values"]
+    )
 
 
 def test_an_arm_that_was_deleted_by_mistake_comes_back_as_the_control(life):

@@ -64,7 +64,7 @@ def test_networks_wait_only_while_the_model_passes_without_them(feed):
     assert len(slots)
     np.testing.assert_array_equal(own.read(slots), theirs.read(slots))
 
-    ruined = link.gates.control.copy()
+    ruined = tables.snapshot(link.gates.control.copy())
     ruined["model.network.weights.values"].view(np.float32)[:] = 1
     link.gates.control.serve(ruined, whole=True)
     link.trainer.learn(feed.seconds[START_S + 1])

@@ -35,12 +35,13 @@ class Gate:
         self.has_copy = False
 
     def serve(self, rows: tables.Snapshot, *, whole: bool) -> None:
-        tables.load(self._tables(), rows, whole=whole)
+        tables.load(self.copy(), rows, whole=whole)
         self.has_copy = True
 
-    def copy(self) -> tables.Snapshot:
-        """All the rows of the served ranker."""
-        return tables.snapshot(self._tables())
+    def copy(self) -> dict[str, tables.Table]:
+        """The tables of the served ranker."""
+        served = {name: table for name, table in self._served.tables().items() if table.served}
+        return tables.prefixed("model", served)
 
     def judge(self, candidate: Model, recent: Labelled) -> None:
         """With too few rows to tell, the last verdict stands."""
@@ -68,10 +69,6 @@ class Gate:
             or _has_collapsed(other, own, live, recent)
             or self._fails_a_kind(candidate, other, own, live, served, recent)
         )
-
-    def _tables(self) -> dict[str, tables.Table]:
-        served = {name: table for name, table in self._served.tables().items() if table.served}
-        return tables.prefixed("model", served)
 
     def _fails_a_kind(
         self,

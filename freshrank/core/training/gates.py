@@ -80,7 +80,7 @@ class Gates:
                 rows |= self._take(key, self._served_tables(key), whole=is_whole)
                 self._out_of_step.discard(key)
             elif whole:
-                rows |= self._copy(key)
+                rows |= tables.snapshot(self._copy(key))
         return rows
 
     def ship_interim(self, rankers: Collection[str]) -> tuple[tables.Snapshot, bool]:
@@ -102,10 +102,10 @@ class Gates:
             rows |= self._take(key, left[key], whole=False)
         return rows, False
 
-    def served(self, rankers: Collection[str]) -> tables.Snapshot:
+    def served(self, rankers: Collection[str]) -> dict[str, tables.Table]:
         """All that the workers have of those rankers and the control's."""
         keys = self._arms.control, *rankers
-        return {name: raw for key in keys for name, raw in self._copy(key).items()}
+        return {name: table for key in keys for name, table in self._copy(key).items()}
 
     def _served_tables(self, key: str) -> dict[str, tables.Table]:
         return {name: table for name, table in self._arms.tables_of(key).items() if table.served}
@@ -124,9 +124,9 @@ class Gates:
             return self._gates[key].can_stand_for(self._arms.models[key], own)
         return False
 
-    def _copy(self, key: str) -> tables.Snapshot:
+    def _copy(self, key: str) -> dict[str, tables.Table]:
         prefix = self._arms.prefix(key)
-        return {prefix + name: raw for name, raw in self._gates[key].copy().items()}
+        return {prefix + name: table for name, table in self._gates[key].copy().items()}
 
     def _gate(self, key: str) -> Gate:
         if key not in self._gates:

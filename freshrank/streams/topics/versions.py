@@ -1,6 +1,6 @@
 """The messages on `models`: each version of the model, in chunks of a packed safetensors file."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -12,11 +12,12 @@ from aiokafka import ConsumerRecord
 from freshrank.core.fingerprint import Fingerprint
 from freshrank.core.lineup import Lineup
 from freshrank.kernels.columns import Array
-from freshrank.kernels.tables import Snapshot
+from freshrank.kernels.slices import sliced
+from freshrank.kernels.tables import Snapshot, Table
 from freshrank.migration import models as migration
 from freshrank.migration.weights import upgrade_rows
 from freshrank.schema.formats import MODELS, Versioned
-from freshrank.schema.tensor_file import pieces
+from freshrank.schema.tensor_file import TensorFile, read_arrays
 
 CHUNK_BYTES = 512 << 10  # the least that a transaction must carry in time
 _BUSY_BYTES = 4 << 20  # beyond which the trainer's time counts for more than a few bytes
@@ -34,6 +35,7 @@ class Version(NamedTuple):
     report: bytes = b""  # the trainer's, for one that has to go on from this version
     lineup: Lineup = Lineup()
     interim: bool = False  # it lacks the networks' changes, so no trainer can go on from it
+    tables: Mapping[str, Table] = {}  # to be sent whole beside `rows`, and read only as they are
 
     @property
     def whole(self) -> bool:
@@ -58,8 +60,8 @@ class ModelChunk(Versioned):
 
 
 def encode_version(version: Version) -> list[bytes]:
-    number, base, fingerprint, rows, closed_ms, outdates, report, lineup, interim = version
-    parts = _pack(rows)
+    number, base, fingerprint, rows, closed_ms, outdates, report, lineup, interim, tables = version
+    parts = _pack(rows, tables)
     count = len(parts)
     for index in range(count):  # in place, so that a snapshot is not held twice
         chunk = ModelChunk(
@@ -72,18 +74,21 @@ def encode_version(version: Version) -> list[bytes]:
     return parts
 
 
-def _pack(rows: Snapshot) -> list[bytes]:
+def _pack(rows: Snapshot, tables: Mapping[str, Table]) -> list[bytes]:
     """One zstd frame in parts, of a file in which each list of row numbers stands as its gaps."""
-    file = pieces({name: _gaps(raw) if _are_numbers(name) else raw for name, raw in rows.items()})
-    size = sum(map(len, file))
-    level = 3 if size < _BUSY_BYTES else 1
-    chunker = zstandard.ZstdCompressor(level).chunker(size, CHUNK_BYTES)
+    arrays = rows | sliced(tables)
+    for name, raw in arrays.items():
+        if isinstance(raw, np.ndarray) and _are_numbers(name):
+            arrays[name] = _gaps(raw)
+    file = TensorFile(arrays)
+    level = 3 if file.size < _BUSY_BYTES else 1
+    chunker = zstandard.ZstdCompressor(level).chunker(file.size, CHUNK_BYTES)
     parts = [part for piece in file for part in chunker.compress(piece)]
     return [*parts, *chunker.finish()]  # type: ignore[no-untyped-call]
 
 
 def _unpack(content: bytes) -> Snapshot:
-    rows = safetensors.numpy.load(zstandard.decompress(content))
+    rows = read_arrays(zstandard.ZstdDecompressor().stream_reader(content))
     return {name: _numbers(raw) if _are_numbers(name) else raw for name, raw in rows.items()}
 
 
@@ -127,7 +132,9 @@ class VersionReader:
 def _joined(chunks: list[ModelChunk], last_record: ConsumerRecord) -> Version:
     header, last = msgspec.msgpack.decode(last_record.value), chunks[-1]
     load = _unpack if last.packed else safetensors.numpy.load
-    rows = load(b"".join(chunk.content for chunk in chunks))
+    content = b"".join(chunk.content for chunk in chunks)
+    chunks.clear()  # or they would be held beside the rows
+    rows = load(content)
     if MODELS.is_older(header["format"], last_record.topic):
         rows = upgrade_rows(rows, header)
     return Version(

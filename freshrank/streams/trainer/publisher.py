@@ -208,6 +208,8 @@ class Publisher:
         """Return the offset of the version's first chunk."""
         topics, report = self._topics, self._encode_report()
         chunks = await asyncio.to_thread(self._chunks, version, report) if version else []
+        if version:
+            version.rows.clear()  # the caller would hold them through the upload, and a snapshot's
         size = sum(map(len, chunks))
         bulk = await asyncio.to_thread(self._item_stats)
         bulk += (Outgoing(topics.models, None, chunk, 0) for chunk in chunks)

@@ -86,12 +86,12 @@ def next_version(
 
 
 def whole_version(trainer: Trainer, gates: Gates) -> Version:
-    """A snapshot of the version that was just made."""
+    """A snapshot of the version that was just made. Encode it before anything more is learned."""
     bundle, lineup = trainer.bundle, trainer.split.lineup()
-    rows = tables.snapshot(_shared_tables(trainer)) | gates.served(lineup.rankers())
+    own = _shared_tables(trainer) | gates.served(lineup.rankers())
     for key in lineup.rankers():
-        rows |= tables.snapshot(_in_ledger(trainer.arms.moments(key)))
-    return Version(bundle.version, None, bundle.fingerprint, rows, lineup=lineup)
+        own |= _in_ledger(trainer.arms.moments(key))
+    return Version(bundle.version, None, bundle.fingerprint, {}, lineup=lineup, tables=own)
 
 
 def _shared_tables(trainer: Trainer) -> dict[str, tables.Table]:
