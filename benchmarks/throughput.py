@@ -120,7 +120,7 @@ def usual_pipeline(address: str, traffic: Traffic, events: int) -> Iterator[Call
         def next_share() -> float:
             cluster.send(cluster.producer_for(address), prefix, next(shares))
             lines = [peer.stdout.readline().split() for _ in range(share // REPORT_EVERY)]
-            (first, started), (last, ended) = lines[len(lines) // 20], lines[-1]  # once all is sent
+            (first, started), (last, ended) = lines[1 + len(lines) // 20], lines[-1]  # all is sent
             return per_message * (int(last) - int(first)) / (float(ended) - float(started))
 
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as peer:
