@@ -255,9 +255,12 @@ class Joint:
         labelled = _sampled_steps(targets)
         waiting = [one.rows.batch.views.facts["ts"] for one in self._waiting]
         times = np.concatenate([*waiting, shown_ms[schedule.row[labelled]]])
+        weights = [one.learned.weights for one in self._waiting]
+        stands_for = np.concatenate([*weights, targets.weight[labelled, CLICK_HEAD]])
         first, earlier = 0, len(times) - len(labelled)
         for last in range(size * (earlier // size + 1), len(times) + 1, size):
-            if last - first >= self._engine.most_rows() or np.ptp(times[first:last]) >= BUSY_MS:
+            may_grow = self._engine.may_grow(last - first, float(stands_for[first:last].sum()))
+            if not may_grow or np.ptp(times[first:last]) >= BUSY_MS:
                 stop = labelled[last - 1 - earlier] + 1
                 yield targets.between(start, stop), True
                 first, start = last, stop

@@ -79,6 +79,14 @@ def rare_feedback(subject, count, seed=0):
     return rows
 
 
+def test_a_young_network_counts_the_labels_that_a_sample_stands_for(sizes, monkeypatch):
+    monkeypatch.setattr(engine, "_STEPS_TO_GROW", 50)
+    subject = Subject("wide-deep")
+    rows = rare_feedback(subject, 8000)
+    train(subject.new(), rows.batch, schedule_of(rows.labels))
+    assert len(sizes) > 70 and set(sizes) == {32}  # with every label, they would be 64 by then
+
+
 def test_a_sample_predicts_as_all_labels_do_for_every_head_with_some_feedback_late(
     sizes, monkeypatch
 ):

@@ -89,12 +89,11 @@ class Engine:
         for table in self._tables.values():
             table.dirty[0] = CHANGED
 
-    def most_rows(self) -> int:
-        """How large a minibatch may grow in busy times. A young network
-        needs its steps more than it needs speed."""
-        steps = self.reader.whitening.steps
-        multiple = min(1 + steps // _STEPS_TO_GROW, self._max_minibatch // self._minibatch)
-        return self._minibatch * max(multiple, 1)
+    def may_grow(self, rows: int, stands_for: float) -> bool:
+        """Whether a minibatch may take on more rows in busy times. A young network needs its steps
+        more than it needs speed, so the labels that a sample has left out count too."""
+        most = self._minibatch * (1 + self.reader.whitening.steps // _STEPS_TO_GROW)
+        return rows + self._minibatch <= self._max_minibatch and stands_for < most
 
     def attention(self, batch: Batch) -> Array | None:
         """How each row's item shares its attention within each sequence, if the ranker says."""
@@ -123,7 +122,8 @@ class Engine:
         with self._training(len(minibatch.dense)):
             if tape is None or recorded is not minibatch:
                 tape = self._record(self.reader.read(minibatch))
-            self._update(tape, to_device(outcomes, self.device))
+            stands_for = min(float(outcomes.weights.max(1).sum()), self._max_minibatch)
+            self._update(tape, to_device(outcomes, self.device), stands_for)
 
     def _logits(self, inputs: Inputs) -> Tensor:
         logits = self._forward(inputs)
@@ -143,10 +143,13 @@ class Engine:
         loss = self.ranker.loss(*logits_and_labels(tape.logits, outcomes))
         return self.adam.gradients(loss.sum(), *(one.vectors for one in tape.reading.embedded))
 
-    def _update(self, tape: Tape, outcomes: Outcomes[Tensor]) -> None:
-        """A step that is not finite leaves both the weights and the buffers as they were."""
+    def _update(self, tape: Tape, outcomes: Outcomes[Tensor], stands_for: float = 0) -> None:
+        """A step that is not finite leaves both the weights and the buffers as they were.
+
+        A sample steps as far as the rows that it `stands_for` would have.
+        """
         grad_weights, *grad_embedded = self._gradients(tape, outcomes)
-        pace = math.sqrt(max(len(tape.logits) / self._minibatch, 1))
+        pace = math.sqrt(max(len(tape.logits), stands_for, self._minibatch) / self._minibatch)
         if self.buffers:
             grad_weights = grad_weights.where(self.buffers.collect(), torch.nan)
             self.buffers.keep_if(self.adam.apply(grad_weights, pace))
