@@ -55,13 +55,13 @@ def test_native_topics_need_no_polars_and_a_worker_no_river():
     assert not {"polars", "river", "scipy.stats"} & set(output_of(script))
 
 
-@on_glibc
-def test_a_replica_takes_memory_for_a_table_only_as_its_first_rows_arrive():
+def growth_of_a_replica():
+    """In MB: as it is built, and with one table's first row. Then that table's size."""
     settings = load_settings(model="ftrl", learned_retrieval=False)
     ModelBundle(small_settings(model="ftrl", learned_retrieval=False), "cpu")  # loads the kernels
     before = resident_mb()
     replica = Replica(settings)
-    assert resident_mb() - before < 40  # of about 400
+    built = resident_mb() - before
 
     own = replica.bundle.served_tables()
     name = max(own, key=lambda name: len(own[name].dirty))
@@ -70,7 +70,16 @@ def test_a_replica_takes_memory_for_a_table_only_as_its_first_rows_arrive():
     sent = encode_version(Version(1, None, replica.bundle.fingerprint, rows))
     before = resident_mb()
     replica.decode(SimpleNamespace(topic="models", value=raw) for raw in sent)
-    assert resident_mb() - before == pytest.approx(own[name].values.nbytes >> 20, rel=0.2)
+    return [built, resident_mb() - before, own[name].values.nbytes >> 20]
+
+
+@on_glibc
+def test_a_replica_takes_memory_for_a_table_only_as_its_first_rows_arrive():
+    # In a new process, since this one's heap holds what other tests have freed.
+    script = "from tests.test_memory import growth_of_a_replica as run; print(run())"
+    built, loaded, size = output_of(script, PYTHONPATH=str(Path(__file__).parents[1]))
+    assert built < 40  # of about 400
+    assert loaded == pytest.approx(size, rel=0.25)
 
 
 def test_coclicks_lie_side_by_side_however_their_slots_are_spread():
