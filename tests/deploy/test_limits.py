@@ -47,8 +47,7 @@ def test_on_another_cpu_a_service_compiles_into_its_own_tmp_and_says_so(name, tm
 @pytest.mark.parametrize(("column", "role"), [(0, "worker"), (1, "trainer")])
 def test_a_pod_asks_for_the_most_memory_that_was_measured(column, role):
     page = (files.ROOT / "docs" / "benchmarks.md").read_text()
-    table = page.partition("Peak MB: worker, trainer")[2].partition("\n\n")[0]
-    peaks = re.findall(r"([\d,]+), ([\d,]+) \|$", table, re.M)
+    peaks = re.findall(r"peaks of ([\d,]+) MB in the worker and ([\d,]+) MB", page)
     peak_mb = max(int(row[column].replace(",", "")) for row in peaks)
     pod = next(yaml.safe_load_all((files.DEPLOY / "kubernetes" / f"{role}.yaml").read_text()))
     (container,) = pod["spec"]["template"]["spec"]["containers"]

@@ -110,9 +110,9 @@ def test_an_idle_users_list_is_made_when_it_is_due_and_not_when_it_is_read(learn
             learner.item(item, {})
         learner.advance(START_MS + (10 + minute) * MINUTE)
         learner.published("ann")
-    # The window is learned at 19 s. Then nothing changes until minute 20, so the list of minute 12
+    # The window is learned at 18.75 s. Nothing changes until minute 20, so the list of minute 12
     # comes late. That of minute 27 could not be read before the next replaced it.
-    assert made == [("ann", 0), ("ann", 19), ("ann", 20 * 60 + 1), ("ann", 48 * 60)]
+    assert made == [("ann", 0), ("ann", 18), ("ann", 20 * 60 + 1), ("ann", 48 * 60)]
 
 
 @pytest.mark.parametrize(("rate", "renewed"), [(0, []), (0.105, [9, 8, 7, 6, 5, 4])])
