@@ -2,10 +2,18 @@
 
 import ipaddress
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SecretStr, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
 from pydantic_settings import (
     BaseSettings,
     InitSettingsSource,
@@ -66,6 +74,16 @@ def _origin(text: object) -> object:
     return str(text).removesuffix("/") if text else None
 
 
+def _own_address(host: str) -> str:
+    with suppress(ValueError):
+        if not ipaddress.ip_address(host).is_unspecified:
+            return host
+        host = ""
+    if not re.fullmatch(r"(?![\d.]+$)[\w.-]+", host):
+        raise ValueError("must be one name or address that the other trainers reach, with no port")
+    return host
+
+
 Count = Annotated[int, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 
@@ -101,6 +119,12 @@ class Settings(BaseSettings):
     checkpoints: str | None = None
     """A folder or fsspec URL for the trainer's checkpoints. Standby trainers must share it. Unset,
     they go under `state`."""
+    trainers: Annotated[int, Field(gt=0, le=8)] = 1
+    """How many trainer processes share the work on the one model, up to 8. Further ones stand by;
+    see docs/trainers.md."""
+    trainer_host: Annotated[str, AfterValidator(_own_address)] = "127.0.0.1"
+    """The name or address of this machine at which trainers reach each other. They have no
+    authentication, so set it only on a network that is fenced off."""
     sources: Sources = Sources()
     """Topics to read as they are, with their own names and fields; see docs/connecting.md."""
     registry: Registry = Registry()

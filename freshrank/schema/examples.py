@@ -142,7 +142,10 @@ class Examples(NamedTuple):
         """Those steps, with only the views, names and features that they use."""
         if start == 0 and stop >= len(self.steps):
             return self
-        steps = self.steps[start:stop].copy()
+        return self.only(self.steps[start:stop].copy())
+
+    def only(self, steps: Array) -> "Examples":
+        """As `between`, for any steps that point into these examples. It rewrites them."""
         viewed = np.flatnonzero(steps["view_row"] != NO_VIEW)
         views = steps["view_row"][viewed].astype(np.int64)
         steps["view_row"][viewed], firsts = numbered(views)

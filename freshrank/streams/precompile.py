@@ -9,6 +9,9 @@ from freshrank.config import Settings
 from freshrank.config.lists import Rules
 from freshrank.core.joining.merge import Merge
 from freshrank.core.serving.eligibility import EligibleItems
+from freshrank.core.sharing.merges import counted
+from freshrank.core.sharing.rows import Change, SharedRows
+from freshrank.core.sharing.rules import Rule, When
 from freshrank.core.training.drift import Drift
 from freshrank.embedded.inbox import as_events
 from freshrank.embedded.shell import Embedded
@@ -16,6 +19,8 @@ from freshrank.kernels.diff import diff
 from freshrank.kernels.key_index import KeyIndex
 from freshrank.messages import Action, Candidate, Feedback, Impression, ItemUpdate
 from freshrank.models.engines.devices import resolve_device
+from freshrank.models.features.counters import Counters
+from freshrank.models.linear.blocks import blocks_of
 from freshrank.schema.events import ACTION, CLICK, IMPRESSION
 from freshrank.schema.queries import FindSimilar, Rank
 from freshrank.streams.kafka.batch_partitioning import partitions_of
@@ -55,6 +60,7 @@ def _exercise(settings: Settings) -> None:
     merge.waiting_from(shown.rows["user"].copy())
     partitions_of([b"user"], 1)
     diff(b"old", b"new")
+    _merge_rows(settings)
     KeyIndex().add(np.arange(2))  # it grows, as an index does only under load
     with tempfile.TemporaryDirectory() as scratch, Embedded(settings, Path(scratch)) as engine:
         engine.update_items(ItemUpdate(name, {"_emb": [1, n]}) for n, name in enumerate("abc"))
@@ -72,3 +78,11 @@ def _exercise(settings: Settings) -> None:
             for surface in settings.published_surfaces:
                 engine.published("user", surface)
                 engine.published("nobody", surface)
+
+
+def _merge_rows(settings: Settings) -> None:
+    """As if two trainers had changed one row."""
+    for block in blocks_of(settings.heads):
+        table = Counters(1, block).table
+        change = Change(np.arange(1), [table.values[:1]])
+        SharedRows({"counters": table}, Rule(When.EACH_ROUND, counted)).merge([change, change])

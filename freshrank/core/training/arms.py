@@ -114,11 +114,11 @@ class ArmRankers:
             )
         return scores[self.lead]
 
-    def measure(self, rows: Shown, learned: Array, labels: Array, late: Array) -> None:
+    def measure(self, by_key: dict[str, Array], learned: Array, labels: Array, late: Array) -> None:
         """Add to each ranker's losses, and count the warm-ups down."""
         for key, ranker in self.roster.rankers.items():
             if not ranker.failure:
-                predicted = take(rows.seen_by(key).predicted, learned)
+                predicted = take(by_key[key], learned)
                 tallying.measure(ranker.tally, self._heads, predicted, labels, late)
                 ranker.learned += len(learned)
         for arm in self.roster.arms.values():

@@ -26,10 +26,15 @@ def learn_items(bundle: ModelBundle, examples: Examples) -> None:
         now, clicks = np.split(clicks, [unirec.room])
         stop = now[-1] + 1 if len(now) == unirec.room else len(steps)
         unirec.admit(count_items(bundle.items, examples, steps[start:stop]))
-        if len(now):
-            before = Histories.of(examples.views, steps["view_row"][now])
-            unirec.learn(Clicks(steps["item"][now], before))
+        learn_clicks(bundle, examples, steps[now])
         start = stop
+
+
+def learn_clicks(bundle: ModelBundle, examples: Examples, clicks: Array) -> None:
+    """Give UniRec these steps, whose items have been counted."""
+    if bundle.unirec and len(clicks):
+        before = Histories.of(examples.views, clicks["view_row"].copy())
+        bundle.unirec.learn(Clicks(clicks["item"].copy(), before))
 
 
 def count_items(items: Items, examples: Examples, steps: Array) -> Array:
@@ -39,6 +44,11 @@ def count_items(items: Items, examples: Examples, steps: Array) -> Array:
     taken = items.observe(seen, clicked, examples.item_names)
     items.pair(clicks, earlier, gaps_s)
     return taken
+
+
+def pair_clicks(items: Items, examples: Examples, clicks: Array) -> None:
+    """The pairing alone, for items that have been counted elsewhere."""
+    items.pair(*_sift(clicks, examples.views.history, examples.views.ages_s)[2:])
 
 
 @kernel

@@ -67,12 +67,14 @@ class PendingFeedback:
         _close(self._cells, rows, released, columns, out)
         return out
 
-    def snapshot(self) -> Array:
-        """As bytes, in which a kind is named by its key."""
-        stored = np.zeros((len(self._index), len(self._heads)), _STORED)
-        stored["serial"] = self._index.keys()[:, None]
+    def snapshot(self, only: Array | None = None) -> Array:
+        """As bytes, in which a kind is named by its key. `only` has the serials that are wanted."""
+        serials = self._index.keys()
+        serials = serials if only is None else serials[np.isin(serials, only)]
+        stored = np.zeros((len(serials), len(self._heads)), _STORED)
+        stored["serial"] = serials[:, None]
         stored["head"] = [head.key for head in self._heads]
-        stored["cell"] = self._cells[self._index.numbers()]
+        stored["cell"] = self._cells[self._index.find(serials)]
         return as_bytes(stored)
 
     def load(self, raw: Array) -> int:

@@ -81,7 +81,7 @@ class Trainer:
         """Return the prediction for each impression, made from the steps before it alone."""
         steps, columns, says = self._judged(examples, self.tally)
         shared = take(steps, np.flatnonzero(says != PRIVATE))
-        learn_items(self.bundle, examples._replace(steps=shared))
+        self._learn_items(examples._replace(steps=shared))
         self._births.note(steps)
 
         _, closed, matches = paired(steps)
@@ -207,6 +207,9 @@ class Trainer:
         influence = tables.prefixed("influence", self._influence.tables())
         return self.bundle.tables() | self.arms.tables() | self.ledger() | influence
 
+    def _learn_items(self, examples: Examples) -> None:
+        learn_items(self.bundle, examples)
+
     def _judged(self, examples: Examples, tally: Tally) -> tuple[Array, Array, Array]:
         """The steps that can be learned, with their heads' columns and their users' says."""
         steps, columns = examples.steps, head_columns(examples.steps, self._heads)
@@ -273,9 +276,9 @@ class Trainer:
         is_open[firsts] = True
         is_open[matches] = False
         self.open.add(take(rows, new[is_open[shown]]))
-        tallying.count(self.tally, self._heads, outcomes)
-        self.measuring.note(self.tally.experiments, rows.batch.views.facts, schedule, steps["at"])
-        self._measure(rows, schedule)
+        predicted = {key: rows.seen_by(key).predicted for key in self.arms.models}
+        self._account(outcomes, rows.batch.views.facts, schedule, steps["at"], predicted)
+        self._sample(rows, schedule)
         self._report_guard()
         return Predictions(rows.serial[new], scores)
 
@@ -284,15 +287,26 @@ class Trainer:
     ) -> Shown:
         return rows_of(steps, examples, says, older, self._catalogue, self._no_rows)
 
-    def _measure(self, rows: Shown, schedule: Schedule) -> None:
-        tally = self.tally
-        operation, row, labels = take(schedule, schedule.taking(Operation.LEARN))
+    def _account(
+        self,
+        outcomes: pending.Outcomes,
+        facts: Array,
+        schedule: Schedule,
+        times: Array,
+        predicted: dict[str, Array],
+    ) -> None:
+        """Count and measure. `facts` and each ranker's `predicted` are by the schedule's rows."""
+        tallying.count(self.tally, self._heads, outcomes)
+        self.measuring.note(self.tally.experiments, facts, schedule, times)
+        _, row, labels = take(schedule, schedule.taking(Operation.LEARN))
         late = take(schedule.labels, schedule.taking(Operation.CORRECT)).sum(0, np.float64)
-        self.last_learned = take(rows.seen_by(self.arms.lead).predicted, row), labels
-        tallying.measure(tally, self._heads, *self.last_learned, late)
-        self.arms.measure(rows, row, labels, late)
-        shared = np.flatnonzero(operation == Operation.LEARN)
-        self.recent = sampled(self.recent, rows, row[shared], labels[shared], tally.click_rate)
+        self.last_learned = take(predicted[self.arms.lead], row), labels
+        tallying.measure(self.tally, self._heads, *self.last_learned, late)
+        self.arms.measure(predicted, row, labels, late)
+
+    def _sample(self, rows: Shown, schedule: Schedule) -> None:
+        _, row, labels = take(schedule, np.flatnonzero(schedule.operation == Operation.LEARN))
+        self.recent = sampled(self.recent, rows, row, labels, self.tally.click_rate)
 
     def _report_guard(self) -> None:
         self.tally.click_fall, self.tally.label_wait_ms = self.guard.fall, self.guard.wait_ms

@@ -234,7 +234,9 @@ def _learn(
             )
             if sound:
                 size = amount(row.groups[i], row.values[i])
-                bayesian_lr.update(table[slots[i]], own, size, evidence, row.now_s)
+                # Only a weight that drifts is dated, so trainers can tell which ones add up.
+                at_s = row.now_s * (bayesian_lr.DRIFT_S[row.groups[i]] < math.inf)
+                bayesian_lr.update(table[slots[i]], own, size, evidence, at_s)
             _count(table[slots[i]], label.value, is_new)
             tables.dirty[slots[i]] = CHANGED
     return sound

@@ -1,0 +1,241 @@
+"""Several trainers against one, on simulated events with late clicks and declared kinds."""
+
+import ipaddress
+import sys
+import threading
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+
+from freshrank.config import Duration
+from freshrank.core.sharing.group import TrainerLostError
+from freshrank.core.sharing.leader import Leader
+from freshrank.core.sharing.partitions import owners_of
+from freshrank.core.sharing.rules import When, rules_for
+from freshrank.core.training import checkpoint
+from freshrank.core.training.trainer import Trainer
+from freshrank.errors import FreshrankError
+from freshrank.inputs.files import read_log
+from freshrank.kernels import tables
+from freshrank.models.factors.vectors import SIDES
+from freshrank.schema.events import NEVER
+from freshrank.schema.examples import Step
+from tests.driver import small_settings
+from tests.faulty_ranker import NAME, Faulty
+from tests.sharing import joined, led_by
+from tests.simulated_log import KINDS, simulated_log, with_actions
+
+ROWS = 3000
+ITEMS = {f"i{n}": {"topic": f"t{n % 7}", "price": n} for n in range(60)}
+FTRL = {"model": "ftrl", "learned_retrieval": False}
+
+
+def settings_of(**given):
+    usual = {"model": "wide-deep", "feedback": KINDS, "window": Duration(20_000)}
+    return small_settings(**usual | given)
+
+
+@pytest.fixture(scope="module")
+def feed(tmp_path_factory):
+    """The catalogue, and the examples in thirds. The feedback of the last 200 rows is late."""
+    folder, log = tmp_path_factory.mktemp("sharing"), with_actions(simulated_log(ROWS))
+    shown = log.with_columns(type=pl.lit("impression"), id=pl.int_range(ROWS))
+    delay = pl.when(pl.col("id") < ROWS - 200).then(10_000).otherwise(30_000)
+    feedback = [
+        shown.filter(pl.col(kind) > 0).select(
+            "user", "item", pl.col("ts") + delay, type=pl.lit(kind), impression="id"
+        )
+        for kind in ("click", "dislike", "like")
+    ]
+    events = [shown.drop("click", "dislike", *KINDS), *feedback]
+    pl.concat(events, how="diagonal").write_csv(folder / "log.csv")
+    settings = settings_of(**FTRL)
+    files = read_log(folder / "log.csv", settings), ITEMS, {}
+    catalogue, examples = joined(settings, files, folder / "users")
+    assert (examples.steps["kind"] == Step.CORRECTED).any()
+    third = -(-len(examples.steps) // 3)
+    return catalogue, [examples.between(at * third, (at + 1) * third) for at in range(3)]
+
+
+def learn(trainer, *parts):
+    for part in parts:
+        trainer.learn(part._replace(steps=part.steps.copy()))
+
+
+def finish(trainer):
+    while trainer.wait(NEVER):
+        pass
+    trainer.flush()
+
+
+@pytest.fixture(scope="module")
+def alone(feed):
+    trainer = Trainer(settings_of(learned_retrieval=False), feed[0])
+    learn(trainer, *feed[1])
+    finish(trainer)
+    assert trainer.tally.learned.impressions == ROWS
+    return trainer
+
+
+@pytest.fixture(scope="module")
+def three(feed):
+    leader = Leader(settings_of(), feed[0])
+    with led_by(leader, 3, feed[0]) as followers:
+        learn(leader, *feed[1])
+        finish(leader)
+    return leader, followers
+
+
+def bytes_of(own):
+    return {name: raw.tobytes() for name, raw in tables.snapshot(own).items()}
+
+
+def counts_of(trainer):
+    tally = trainer.tally
+    return tally.learned, tally.skipped, tally.experiments.totals, len(trainer.open)
+
+
+def test_three_count_exactly_as_one_and_predict_about_as_well(alone, three):
+    leader, _ = three
+    assert counts_of(leader) == counts_of(alone)
+    assert bytes_of(leader.guard.tables()) == bytes_of(alone.guard.tables())
+    losses = [one.tally.summed_log_loss / ROWS for one in (leader, alone)]
+    assert losses[0] == pytest.approx(losses[1], abs=0.01)
+    assert not leader.bundle.dropped_updates()
+
+
+def test_all_end_with_the_same_bytes(three):
+    def shared(trainer):
+        own = trainer._shared_tables()
+        rules = rules_for(list(own)).items()
+        alike = [name for names, rule in rules if rule.when != When.AT_START for name in names]
+        rows = {name: own[name].read(np.arange(len(own[name].dirty))) for name in alike}
+        return {name: values.tobytes() for name, values in rows.items()}
+
+    leader, followers = three
+    assert len(shared(leader)) > 40 and all(shared(one) == shared(leader) for one in followers)
+
+
+def test_counts_and_clicks_reach_the_tables_from_all_trainers(alone, three):
+    own, expected = three[0].bundle.tables(), alone.bundle.tables()
+    most_seen = [one["model.counters"].values["seen"].max() for one in (own, expected)]
+    assert most_seen[0] == most_seen[1] > 0.9 * ROWS  # the bias
+    assert own["unirec.learned"].values[0] == expected["items.totals"].values["clicks"][0]
+
+
+def test_each_users_and_items_chain_has_the_labels_of_all_trainers(alone, three):
+    def chains(trainer):
+        own = trainer.bundle.model.tables()
+        rows, ends, ring = (own[f"factors.{name}"].values for name in ("rows", "chains", "labels"))
+        found = Counter()
+        for row in np.flatnonzero(rows["labels"]):
+            side, number = SIDES[int(rows["key"][row] > 0)], ends["latest"][row]
+            while number:
+                label = ring[number]
+                assert label["rows"][side] == row
+                keys = rows["key"][label["rows"]]
+                if (label["checks"] == keys >> 32 & 0x7FFF).all():
+                    found[side, *keys, label["clicked"]] += 1
+                number = number - label["back"][side] if label["back"][side] else 0
+        return found
+
+    # Two new keys may take one row in one round, and then one of them loses its first labels.
+    found, expected = chains(three[0]), chains(alone)
+    assert found <= expected and found.total() > 0.995 * expected.total() > 1.8 * ROWS
+
+
+def test_a_checkpoint_is_one_cut_from_which_any_number_go_on(feed, alone, tmp_path):
+    catalogue, parts = feed
+    settings, path = settings_of(**FTRL), str(tmp_path / "checkpoint")
+    first, second = (Leader(settings, catalogue) for _ in range(2))
+    with led_by(first, 3, catalogue) as followers:
+        learn(first, parts[0])
+        checksum, serials = checkpoint.save(first, path), first.open.serials()
+        owners = [set(owners_of(one.open.serials(), 3).tolist()) for one in followers]
+        assert sorted(owners, key=min) == [{1}, {2}]
+    checkpoint.restore(second, path, checksum)
+    assert sorted(second.open.serials()) == sorted(serials) == sorted(first.open.serials())
+    with led_by(second, 2, catalogue):
+        learn(second, parts[1])
+    learn(second, parts[2])
+    finish(second)
+    assert counts_of(second) == counts_of(alone)
+
+
+def test_new_learning_rates_are_taken_on_once(feed, tmp_path):
+    (catalogue, parts), path = feed, str(tmp_path / "checkpoint")
+    before = Trainer(settings_of(**FTRL), catalogue)
+    learn(before, *parts[:2])
+    checksum, losses = checkpoint.save(before, path), []
+    for trainers in (1, 3):
+        leader = Leader(settings_of(**FTRL, wide={"alpha": 0.02, "rows": 1 << 15}), catalogue)
+        checkpoint.restore(leader, path, checksum)
+        with led_by(leader, trainers, catalogue):
+            learn(leader, parts[2])
+        losses.append(leader.tally.summed_log_loss / leader.tally.predictions)
+    assert losses[1] == pytest.approx(losses[0], abs=0.002)
+
+
+def test_an_arm_that_fails_in_a_follower_fails_for_all_and_stops_nothing(feed, alone, monkeypatch):
+    catalogue, parts = feed
+    leader = Leader(settings_of(**FTRL, arms={"b": {"model": NAME}}), catalogue)
+    forward, leading = Faulty.forward, threading.current_thread()
+    with led_by(leader, 2, catalogue):
+        learn(leader, parts[0])
+        assert leader.roster.ranker("b").learned == leader.tally.learned.impressions > 0
+        monkeypatch.setattr(
+            Faulty,
+            "forward",
+            lambda *given: forward(*given) if threading.current_thread() is leading else 1 / 0,
+        )
+        learn(leader, *parts[1:])
+        finish(leader)
+    assert "ZeroDivisionError" in leader.roster.ranker("b").failure
+    assert leader.tally.learned == alone.tally.learned
+
+
+def test_a_leader_that_has_lost_a_follower_neither_learns_nor_saves(feed, tmp_path):
+    (catalogue, parts), answers = feed, iter([True, False])
+    leader = Leader(settings_of(**FTRL), catalogue)
+    with pytest.raises(TrainerLostError), led_by(leader, 2, catalogue, lambda: next(answers)):
+        learn(leader, *parts)
+    with pytest.raises(TrainerLostError):
+        checkpoint.save(leader, str(tmp_path / "checkpoint"))
+
+
+def test_trainers_with_other_model_settings_have_other_terms(feed):
+    changes = [{}, {"window": "5s"}, {"wide": {"alpha": 0.3, "rows": 1 << 15}}, {"max_items": 512}]
+    changes += [{"feedback": {}}, {"arms": {"b": {"dislike_weight": 3}}}]
+    terms = [Leader(settings_of(**FTRL | own), feed[0]).terms() for own in changes]
+    assert terms[0] == terms[1] and len(set(terms)) == len(terms) - 1
+
+
+def listening():
+    """The addresses on which this process listens."""
+    own = set()
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            own.add(str(link.readlink()))
+    tcp = (path.read_text().splitlines()[1:] for path in Path("/proc/self/net").glob("tcp*"))
+    lines = [line.split() for table in tcp for line in table]
+    return {one[1] for one in lines if one[3] == "0A" and f"socket:[{one[9]}]" in own}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_trainers_listen_on_loopback_alone(feed):
+    leader, before = Leader(settings_of(**FTRL), feed[0]), listening()
+    with led_by(leader, 2, feed[0]):
+        hosts = [bytes.fromhex(one.partition(":")[0])[::-1] for one in listening() - before]
+    assert len(hosts) == 3  # the store, and Gloo in each
+    assert {str(ipaddress.ip_address(host)) for host in hosts} == {settings_of().trainer_host}
+    assert settings_of().trainer_host == "127.0.0.1"
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "0", "", "trainer:9000", "http://trainer"])
+def test_a_host_at_which_nobody_could_be_reached_is_refused(host):
+    with pytest.raises(FreshrankError, match="trainer_host"):
+        settings_of(trainer_host=host)
