@@ -17,10 +17,12 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=700_000, help="impressions")
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--trainers", type=int, default=1, help="and one more stands by")
     parser.add_argument("--keep", type=Path, help="a folder for the logs and state")
     given = parser.parse_args()
 
-    faults, started = chaos.random_faults(given.faults, given.seed), time.monotonic()
+    faults = chaos.random_faults(given.faults, given.seed, given.trainers)
+    started = time.monotonic()
     print(f"faults: {dict(Counter(fault.kind for fault in faults))}", flush=True)
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -29,6 +31,7 @@ def main() -> None:
     ):
         deployment.common |= {"window": "10s", "settle": "2s", "commit_interval": "1s"}
         deployment.common |= {"publish_interval": "1s", "checkpoint_interval": "5s"}
+        deployment.common["trainers"] = given.trainers
         outcome = chaos.run(deployment, cluster, given.rows, faults, seed=given.seed, calm_s=5)
     print(f"{outcome.events:,} simulated events, {outcome.resent:,} of them sent twice")
     print(f"learned exactly {outcome.status.learned}")

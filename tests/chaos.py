@@ -74,10 +74,17 @@ class Outcome(NamedTuple):
     status: object
 
 
-def random_faults(count, seed):
+def roles_for(trainers):
+    """With one standby beside those that share the work."""
+    return ROLES | {f"t{number}": "trainer" for number in range(1, trainers + 2)}
+
+
+def random_faults(count, seed, trainers=1):
     rng = random.Random(seed)
     kinds = rng.choices(list(FAULTS), [weight for weight, _ in FAULTS.values()], k=count)
-    return [Fault(kind, rng.choice(FAULTS[kind][1])) for kind in kinds]
+    victims = {kind: own for kind, (_, own) in FAULTS.items()}
+    victims["kill"] = victims["freeze"] = (*roles_for(trainers),)
+    return [Fault(kind, rng.choice(victims[kind])) for kind in kinds]
 
 
 def run(deployment, cluster, rows, faults, *, seed=0, calm_s=3.0, **options):
@@ -86,7 +93,7 @@ def run(deployment, cluster, rows, faults, *, seed=0, calm_s=3.0, **options):
     events = _events(log)
     sent = _with_resends(events, seed)
     deployment.common["feedback"] = json.dumps(KINDS)
-    for name, role in ROLES.items():
+    for name, role in roles_for(deployment.common.get("trainers", 1)).items():
         deployment.start(name, role=role, **options)
     _wait_until_all_have_joined(deployment)
 
@@ -175,7 +182,7 @@ def _strike(deployment, cluster, sender, fault, options):
             shutil.rmtree(deployment.folder / name)
         with (deployment.folder / f"{name}.log").open("a") as log:
             log.write(_KILLED)
-        deployment.start(name, role=ROLES[name], **options)
+        deployment.start(name, role=ROLES.get(name, "trainer"), **options)
     else:
         # A process that meets such trouble at its start exits, and nothing here would restart it.
         _wait_until_all_have_joined(deployment)
@@ -211,7 +218,7 @@ def _wait_until_all_have_joined(deployment):
     def has_joined(name):
         return re.search("ready|standing by", deployment.log(name).rpartition(_KILLED)[2])
 
-    deployment.wait_for(lambda: all(map(has_joined, ROLES)))
+    deployment.wait_for(lambda: all(map(has_joined, deployment.processes)))
 
 
 def _accounted(status):

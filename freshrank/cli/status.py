@@ -19,6 +19,7 @@ def status(
     learned, late = now.learned, now.overdue_for_lists
     totals = {name: getattr(learned, name) for name in ("impressions", "clicks", "dislikes")}
     totals |= learned.actions | ({"undos": learned.undos} if learned.undos else {})
+    shared = f", {now.trainers} share the work" if now.trainers > 1 else ""
     lines = {
         "learned": ", ".join(f"{count:,} {name}" for name, count in totals.items()),
         "open windows": f"{now.open_impressions:,}",
@@ -34,7 +35,7 @@ def status(
         "model": f"{now.model}, version {now.model_version}" if now.model else "none yet",
         "recent log-loss": figure(now.log_loss),
         "relative loss": figure(now.relative_log_loss),
-        "trainer": "running" if now.live_trainer else "not running",
+        "trainer": f"running{shared}" if now.live_trainer else "not running",
         "workers": f"running on {now.live_partitions} of {now.partitions} partitions",
     }
     for name, value in lines.items():

@@ -67,6 +67,7 @@ class Status(msgspec.Struct, frozen=True):
     partitions: int = 1
     live_partitions: int = 1
     live_trainer: bool = True
+    trainers: int = 1  # that share the work
     paused: bool = False
     held: bool = False
     warm_up_left: int = 0

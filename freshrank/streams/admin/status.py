@@ -80,6 +80,7 @@ def status_of(
         partitions=partitions,
         live_partitions=sum(worker.is_recent(settings) for worker in workers),
         live_trainer=trainer.is_recent(settings),
+        trainers=trainer.trainers,
         paused=reports.paused,
         held=trainer.held,
         click_outage=trainer.click_outage,

@@ -7,6 +7,7 @@ from freshrank.core.fingerprint import Fingerprint
 from freshrank.core.fit.lookalikes import Lookalike
 from freshrank.core.lineup import Lineup
 from freshrank.core.serving.outdating import Outdated
+from freshrank.core.sharing.invitation import Invitation
 from freshrank.core.training.progress import Cursor, Tally
 from freshrank.core.training.roster import Roster
 from freshrank.migration import models as migration
@@ -81,6 +82,8 @@ class TrainerReport(Report):
     lineup: Lineup = Lineup()  # of the last version
     last_promotion: str = ""  # the id of the last one answered
     promotion_error: str = ""
+    trainers: int = 1  # that share the work now
+    invitation: Invitation | None = None  # while it waits for more of them
 
     @property
     def assignment(self) -> Assignment:

@@ -1,4 +1,7 @@
-"""The trainer's role: of all the processes that offer it, one leads and the others stand by."""
+"""The trainer's role: of all the processes that offer it, one leads and the others stand by.
+
+With `trainers` above 1, the leader asks standbys to share its work.
+"""
 
 import asyncio
 import logging
@@ -10,14 +13,18 @@ from aiokafka import TopicPartition
 
 from freshrank.config import Settings
 from freshrank.core.fingerprint import Part, differences, fingerprint_of, parts_of
+from freshrank.core.sharing.group import TrainerLostError
+from freshrank.errors import FreshrankError
 from freshrank.models.registry import ranker_layout
 from freshrank.schema.assignment import CONTROL_ARM
 from freshrank.streams.faust_driver import Bundle
 from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, RETRY_S, raise_if_final
+from freshrank.streams.kafka.waiting import cancel
 from freshrank.streams.topics.control import read_control
 from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.trainer_report import TrainerReport
 from freshrank.streams.trainer.checkpoint_store import CheckpointStore
+from freshrank.streams.trainer.following import follow
 from freshrank.streams.trainer.session import TrainerSession
 from freshrank.streams.trainer.uploading import Pace
 
@@ -30,6 +37,11 @@ class TrainerRole:
     exclusive = True
 
     def __init__(self, settings: Settings, layout: Layout, folder: Path) -> None:
+        if settings.trainers > layout.partitions:
+            raise FreshrankError(
+                f"trainers ({settings.trainers}) must be at most the deployment's "
+                f"{layout.partitions} partitions, since each takes whole ones"
+            )
         self.group = layout.topics.trainers
         self.topics: tuple[str, ...] = (layout.topics.examples,)
         self._settings = settings
@@ -37,11 +49,14 @@ class TrainerRole:
         self._store = CheckpointStore(settings, folder, layout.deployment)
         self._pace = Pace()
         self._session: TrainerSession | None = None
+        self._following: asyncio.Task[None] | None = None
         self._begin_after = 0.0
         self._is_ready = False
 
     def unready(self) -> str | None:
         """A standby is ready: it has nothing to load until it is chosen."""
+        if self._following and self._following.done():
+            return "the trainer has failed at its share of the work; see its log"
         return None if self._is_ready else "the trainer is joining its group or loading its model"
 
     async def start(self) -> None:
@@ -58,10 +73,16 @@ class TrainerRole:
         return 0 if self._session and self._session.is_busy else 0.1
 
     async def assign(self, partitions: set[int]) -> None:
-        if not partitions:
-            await self._end_session()
-            self._is_ready = True
-            _log.info("Another process is the trainer; standing by.")
+        if partitions:
+            await self._stop_following()
+            return
+        await self._end_session()
+        self._is_ready = True
+        if self._following:
+            return
+        _log.info("Another process is the trainer; standing by.")
+        if self._settings.trainers > 1:
+            self._following = asyncio.create_task(self._follow())
 
     async def handle(self, bundle: Bundle) -> None:
         try:
@@ -81,6 +102,10 @@ class TrainerRole:
             raise_if_final(trouble)
             _log.warning("Reloading the last checkpoint after trouble with Kafka: %r", trouble)
             self._begin_after = time.monotonic() + RETRY_S
+        except TrainerLostError as loss:
+            await self._end_session()
+            _log.warning("Reloading the last checkpoint, since a trainer is lost: %s.", loss)
+            self._begin_after = time.monotonic() + RETRY_S
         except BaseException:
             await self._end_session()  # its state may be half updated, and must not be saved
             raise
@@ -89,10 +114,24 @@ class TrainerRole:
         try:
             if self._session and drain:
                 await self._session.save()
-        except KAFKA_TROUBLE as trouble:
+        except (*KAFKA_TROUBLE, TrainerLostError) as trouble:
             _log.warning("The next trainer will begin at the checkpoint before: %r", trouble)
         finally:
+            await self._stop_following()
             await self._end_session()
+
+    async def _follow(self) -> None:
+        """One that fails does not try again, or it would keep sending all back to a checkpoint."""
+        try:
+            await follow(self._settings, self._layout.topics)
+        except FreshrankError as error:
+            _log.error("This trainer shares no more work until it is restarted: %s", error)
+        except Exception:
+            _log.exception("This trainer shares no more work until it is restarted.")
+
+    async def _stop_following(self) -> None:
+        following, self._following = self._following, None
+        await cancel(following)
 
     async def _end_session(self) -> None:
         session, self._session, self._is_ready = self._session, None, False

@@ -10,9 +10,9 @@ from aiokafka import ConsumerRecord, TopicPartition
 from freshrank.config import Settings
 from freshrank.core.fit.lookalikes import SAMPLE
 from freshrank.core.fit.meter import RecentValues
+from freshrank.core.sharing.leader import Leader
 from freshrank.core.training.backlog import Backlog
 from freshrank.core.training.drift import Drift
-from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.schema.decoding import BadRecordError
 from freshrank.state.items.catalogue import Catalogue
@@ -27,6 +27,7 @@ from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.topics.trainer_report import ReadPosition
 from freshrank.streams.trainer.checkpoint_store import CheckpointStore
 from freshrank.streams.trainer.closings import Closings
+from freshrank.streams.trainer.leading import Followers
 from freshrank.streams.trainer.openings import Openings
 from freshrank.streams.trainer.periodic import PeriodicTask
 from freshrank.streams.trainer.publisher import Publisher
@@ -49,7 +50,8 @@ class TrainerSession:
         self._item_values = RecentValues(settings.declared)
         self._commands = TopicReader(settings, layout.topics.control)
         self._control = control.Control()
-        self._trainer = Trainer(settings, self._catalogue)
+        self._trainer = Leader(settings, self._catalogue)
+        self._followers = Followers(settings, self._trainer)
         self._publisher = Publisher(settings, layout, store, self._trainer, pace or Pace())
         self._drift = Drift(settings.heads)
         self.is_busy = False
@@ -79,6 +81,7 @@ class TrainerSession:
         async for records in self._items.catch_up():
             self._read_items(records)
         position, is_saved = await recovery.load()
+        self._followers.describe(self._publisher.report)
         report, settle_s = self._publisher.report, self._settings.settle.seconds
         live_s = self._settings.live_settle.seconds
         self._backlog = Backlog(position.cursors, settle_s, live_s, idle=report.examples_lost)
@@ -104,6 +107,10 @@ class TrainerSession:
         self._read_control(await self._commands.poll())
         await self._watch_topics()
         await self._obey()
+        if await self._followers.have_come():
+            await self.save()  # so that losing one of them undoes nothing that was learned alone
+            await self._followers.begin()
+        self._followers.describe(self._publisher.report)
         await self._heed_workers()
         await asyncio.to_thread(self._learn, bundle)
         if self._saving.is_due:
@@ -120,6 +127,7 @@ class TrainerSession:
                 await self._publish(save=True)
 
     async def close(self) -> None:
+        await self._followers.close()
         await self._publisher.close()
         await self._items.stop()
         await self._commands.stop()
@@ -190,7 +198,8 @@ class TrainerSession:
         self._skipping = reasons
 
     def _note_stalls(self) -> None:
-        stalls, now = self._trainer.stalls() + self._topic_stalls, time.monotonic()
+        stalls = self._trainer.stalls() + self._topic_stalls + self._followers.stalls
+        now = time.monotonic()
         laggards = [] if self.is_busy or self._control.paused else self._backlog.laggards()
         if not laggards:
             self._moved_at = now
@@ -236,6 +245,7 @@ class TrainerSession:
             await self._publish(save=self._saving.owed)
         if rollback and rollback.id != report.last_rollback and now_ms() < rollback.expires_ms:
             report.last_rollback, report.rollback_error = rollback.id, ""
+            await self._followers.dismiss()
             try:
                 await asyncio.to_thread(self._publisher.roll_back, rollback.version)
                 _log.info("Rolled back to the weights of version %d.", rollback.version)
