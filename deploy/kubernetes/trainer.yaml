@@ -4,7 +4,8 @@ kind: StatefulSet
 metadata:
   name: freshrank-trainer
 spec:
-  replicas: 1  # a second is a standby, and needs a shared `checkpoints` folder or URL
+  # Up to `trainers` share the work, and the rest stand by. Several need a shared `checkpoints`.
+  replicas: 1
   serviceName: freshrank-pods
   podManagementPolicy: Parallel
   selector:
@@ -24,6 +25,9 @@ spec:
         - name: freshrank
           image: freshrank
           args: [run, --role, trainer, --state, /var/lib/freshrank/state]
+          env:
+            - name: FRESHRANK_TRAINER_HOST  # used only with `trainers` above 1
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
           envFrom:
             - secretRef: {name: freshrank}
           ports:
@@ -61,3 +65,19 @@ spec:
         accessModes: [ReadWriteOnce]
         resources:
           requests: {storage: 20Gi}
+---
+# Trainers talk on ports of their own choosing, with no authentication. Others may reach only HTTP.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: freshrank-trainer
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: freshrank, app.kubernetes.io/component: trainer}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: freshrank, app.kubernetes.io/component: trainer}
+    - ports:
+        - port: http

@@ -45,6 +45,19 @@ def test_compose_publishes_on_loopback_and_its_workers_share_nothing():
     assert devices == {"trainer": "cuda", "worker": None, "feed": None}
 
 
+def test_compose_gives_two_trainers_a_network_of_their_own_and_one_place_for_checkpoints():
+    services = files.services("docker-compose.trainers.yml", FRESHRANK_HTTP_TOKEN="token")
+    sharing = [one for one in services.values() if "trainers" in one["networks"]]
+    assert sharing == [services["trainer"], services["trainer-2"]]
+    first, second = sharing
+    assert first["volumes"] == second["volumes"] and first["command"] != second["command"]
+    assert not second.get("ports")
+    for one in sharing:
+        own = one["environment"]
+        assert one["networks"]["trainers"]["aliases"] == [own["FRESHRANK_TRAINER_HOST"]]
+        assert own["FRESHRANK_TRAINERS"] == "2" and own["FRESHRANK_HTTP_TOKEN"] == "token"
+
+
 def test_the_manifests_fit_the_kubernetes_schemas():
     for manifest in manifests():
         assert kubernetes_validate.validate(manifest, "1.33", strict=True)
