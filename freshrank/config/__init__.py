@@ -122,6 +122,9 @@ class Settings(BaseSettings):
     trainers: Annotated[int, Field(gt=0, le=8)] = 1
     """How many trainer processes share the work on the one model, up to 8. Further ones stand by;
     see docs/trainers.md."""
+    unirec_apart: bool = False
+    """Whether one of the `trainers` learns UniRec and nothing else. Otherwise that one also takes
+    as many partitions as it has time for."""
     trainer_host: Annotated[str, AfterValidator(_own_address)] = "127.0.0.1"
     """The name or address of this machine at which trainers reach each other. They have no
     authentication, so set it only on a network that is fenced off."""
