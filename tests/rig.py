@@ -117,7 +117,7 @@ class Rig:
             )
 
         await self.until(is_stored)
-        await self.worker._commit_all()
+        await self.worker._owned.commit_all()
 
     def _note(self, records):
         for record in records:

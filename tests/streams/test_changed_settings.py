@@ -157,7 +157,7 @@ def test_a_worker_without_the_published_class_spoils_no_list_and_imports_nothing
             assert (await ask()).model_version == 8
 
             publish(9, model="theirs:Mine")
-            await rig.until(lambda: rig.worker._replica.stalls)
+            await rig.until(lambda: rig.worker._model.replica.stalls)
             assert (await ask()).model_version == 8
 
     asyncio.run(work())

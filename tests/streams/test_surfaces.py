@@ -160,7 +160,7 @@ def test_a_ranker_that_raises_in_a_round_costs_no_list_and_no_other_arm(make_rig
 
     async def work():
         async with rig.working(also=[rail, defaults]):
-            bundle = rig.worker._replica.bundle  # as a trainer's version would leave it
+            bundle = rig.worker._model.replica.bundle  # as a trainer's version would leave it
             broken = SimpleNamespace(prescorer=None, predict=lambda _: 1 / 0)
             for name, model in ("b", bundle.model), ("bad", broken):
                 bundle.arms[name] = bundle.with_ranker(rig.settings.of_arm(name), model)

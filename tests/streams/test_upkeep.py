@@ -199,7 +199,7 @@ def test_outdated_lists_are_made_anew_for_the_most_recently_active_first(make_ri
             rig.plant(user, ITEMS[:8], version=4, as_of=as_of)
         rig.plant("current", ITEMS[:8], version=5)
         async with rig.working():
-            before, replica = len(rig.records), rig.worker._replica
+            before, replica = len(rig.records), rig.worker._model.replica
             replica.bundle.version, replica.outdates = 6, 5
             await rig.until(lambda: all(rig.lists[user]["model_version"] == 6 for user in USERS))
             await rig.until(lambda: rig.lists["retired"] is None)

@@ -148,23 +148,20 @@ class ScorePublisher:
         served: _Chosen = []
         made: _Made = {name: [] for name in self._list_topics.published}
         for scorer, rows in arms.split.by_user([user for _, user in chosen]):
-            own = [chosen[row] for row in rows.tolist()]
             with suppress(ArmFailedError):
-                for name, rankings in (await self._rank_with(scorer, own, most, run)).items():
-                    made[name] += rankings
-                served += own
+                for some in _evenly([chosen[row] for row in rows.tolist()], most):
+                    for name, rankings in (await self._rank_with(scorer, some, run)).items():
+                        made[name] += rankings
+                    served += some
         return served, made
 
-    async def _rank_with(self, scorer: Scorer, chosen: _Chosen, most: int, run: _Run) -> _Made:
-        """In jobs of at most so many users, so that a request waits for only one of them."""
-        made: _Made = {name: [] for name in self._list_topics.published}
-        for some in _evenly(chosen, most):
-            users = [user for _, user in some]
-            features = await run(partial(_serving_features, some))
-            for name, rankings in made.items():
-                request = ListRequest(name)
-                candidates = await run(partial(scorer.gather, features, users, request))
-                rankings += await run(partial(scorer.order, users, candidates, request))
+    async def _rank_with(self, scorer: Scorer, chosen: _Chosen, run: _Run) -> _Made:
+        """In several jobs, so that a request waits for only one of them."""
+        users, made = [user for _, user in chosen], {}
+        features = await run(partial(_serving_features, chosen))
+        for request in map(ListRequest, self._list_topics.published):
+            candidates = await run(partial(scorer.gather, features, users, request))
+            made[request.surface] = await run(partial(scorer.order, users, candidates, request))
         return made
 
 

@@ -1,0 +1,123 @@
+"""The partitions that a worker is assigned: opens them, commits them in turn, and lets them go."""
+
+import asyncio
+import logging
+import shutil
+import time
+from operator import attrgetter
+from pathlib import Path
+
+from freshrank.config import Settings
+from freshrank.runtime.executor import SerialExecutor
+from freshrank.schema.events import BEGINNING
+from freshrank.state.items.catalogue import Catalogue
+from freshrank.streams.kafka.transactions import RETRY_S
+from freshrank.streams.kafka.waiting import cancel, finish_all
+from freshrank.streams.topics.layout import Layout
+from freshrank.streams.topics.reports import now_ms
+from freshrank.streams.worker.partition_task import Commit, PartitionTask
+from freshrank.streams.worker.repartitioner import Repartitioner
+
+_OVERDUE = 1.5  # intervals between commits, which is still within the session timeout
+
+_log = logging.getLogger(__name__)
+
+
+class OwnedPartitions:
+    """A `PartitionTask` for each assigned partition, with the repartitioner beside partition 0.
+
+    Restores and commits run beside the worker's loop, which they must not stop.
+    """
+
+    def __init__(
+        self, settings: Settings, folder: Path, catalogue: Catalogue, executor: SerialExecutor
+    ) -> None:
+        self.assigned: set[int] = set()
+        self.tasks: dict[int, PartitionTask] = {}  # of those that are open
+        self._settings, self._folder = settings, folder
+        self._catalogue, self._executor = catalogue, executor
+        self._opening: dict[int, asyncio.Task[PartitionTask]] = {}
+        self._committing: dict[int, asyncio.Task[None]] = {}
+        self._repartitioner: Repartitioner | None = None
+        self._open_after = 0.0
+
+    def serving_ms(self) -> int:
+        """Before any event, items age by the wall time."""
+        times = [task.inputs.serving_ms() for task in list(self.tasks.values())]
+        return max((at_ms for at_ms in times if at_ms != BEGINNING), default=now_ms())
+
+    async def assign(self, numbers: set[int]) -> None:
+        self.assigned = numbers
+        await self._drop({*self.tasks, *self._opening} - numbers)
+        # A copy that nobody keeps up to date would outlive the erasure of its users.
+        for folder in self._folder.glob("partition-*"):
+            if int(folder.name.removeprefix("partition-")) not in numbers:
+                await asyncio.to_thread(shutil.rmtree, folder)
+
+    async def open_assigned(self, layout: Layout) -> None:
+        """Begin the restores that are owed, and take up those that have ended."""
+        if self._repartitioner:
+            self._repartitioner.check()
+        if time.monotonic() >= self._open_after:
+            for number in self.assigned - {*self.tasks, *self._opening}:
+                opening = PartitionTask.open(self._settings, layout, number, self._folder)
+                self._opening[number] = asyncio.create_task(opening)
+        opened = [number for number, task in self._opening.items() if task.done()]
+        for number in opened:
+            task = self._opening.pop(number).result()
+            task.catalogue = self._catalogue
+            task.worker_ms, self.tasks[number] = self.serving_ms, task
+        if opened and not self._opening:
+            _log.info("Worker ready on partitions %s.", ", ".join(map(str, sorted(self.tasks))))
+        if layout.routed and 0 in self.tasks and not self._repartitioner:
+            self._repartitioner = await Repartitioner.start(self._settings, layout)
+
+    async def close_all(self) -> None:
+        """They stay assigned, and are opened again from their last commits."""
+        await self._drop({*self.tasks, *self._opening})
+
+    def delay_opening(self) -> None:
+        self._open_after = time.monotonic() + RETRY_S
+
+    def due(self) -> list[PartitionTask]:
+        """Those that should commit now."""
+        tasks = self.tasks.values()
+        return [t for t in tasks if t.commit_due_ratio >= 1 and t.number not in self._committing]
+
+    def next_to_commit(self, *, only_overdue: bool) -> list[PartitionTask]:
+        """One at a time, so that no list waits for many joins, unless more are overdue: a commit
+        is also the proof that a task may publish."""
+        due = sorted(self.due(), key=attrgetter("commit_due_ratio"), reverse=True)
+        overdue = [task for task in due if task.commit_due_ratio >= _OVERDUE]
+        return overdue if overdue or only_overdue else due[:1]
+
+    async def begin_commit(self, task: PartitionTask) -> tuple[Commit, asyncio.Task[None]]:
+        commit = await self._executor.take(task.advance)
+        self._committing[task.number] = asyncio.create_task(task.commit(commit, self._executor))
+        return commit, self._committing[task.number]
+
+    def collect_commits(self) -> None:
+        """Raise what went wrong in any that has ended."""
+        for number in [number for number, task in self._committing.items() if task.done()]:
+            self._committing.pop(number).result()
+
+    async def commit_all(self) -> None:
+        running, self._committing = self._committing, {}
+        await finish_all(running.values())
+        commits = await self._executor.take(lambda: [(t, t.advance()) for t in self.tasks.values()])
+        await finish_all([task.commit(commit, self._executor) for task, commit in commits])
+
+    async def _drop(self, numbers: set[int]) -> None:
+        if 0 in numbers and self._repartitioner:
+            repartitioner, self._repartitioner = self._repartitioner, None
+            await repartitioner.stop()
+        tasks = [self.tasks.pop(number) for number in numbers & self.tasks.keys()]
+        # To the next owner, a commit that is cut short looks like a crash.
+        committing = [self._committing.pop(number) for number in numbers & self._committing.keys()]
+        await cancel(*committing)
+        # Cancelling could leave a store open in a thread, so a restore is allowed to finish.
+        opening = [self._opening.pop(number) for number in numbers & self._opening.keys()]
+        opened = await asyncio.gather(*opening, return_exceptions=True)
+        tasks += [task for task in opened if isinstance(task, PartitionTask)]
+        await self._executor.wait()  # a request may still be reading one of them
+        await finish_all([task.close() for task in tasks])
