@@ -138,7 +138,7 @@ async def test_counts_go_on_exactly_from_a_stale_or_damaged_disk_and_while_pause
 @partial(with_sessions, model="wide-deep", learned_retrieval=True)
 async def test_what_only_interim_versions_held_is_learned_again(sessions, monkeypatch):
     monkeypatch.setattr(versioning, "YOUNG", 0)
-    monkeypatch.setattr(Gate, "can_stand_for", lambda *_: True)
+    monkeypatch.setattr(Gate, "judge", lambda gate, *_: setattr(gate, "can_trail", True))
     await sessions.learn(150)
     complete, served = await sessions.restart(drain=True), await sessions.served()
     last = await sessions.learn(180)

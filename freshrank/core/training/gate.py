@@ -33,6 +33,9 @@ class Gate:
         self._heads = settings.heads
         self.holding = False
         self.has_copy = False
+        # Whether the copy, which lacks some changes, does as well as the trainer did on these rows
+        # when they were shown.
+        self.can_trail = False
 
     def serve(self, rows: tables.Snapshot, *, whole: bool) -> None:
         tables.load(self.copy(), rows, whole=whole)
@@ -45,75 +48,75 @@ class Gate:
 
     def judge(self, candidate: Model, recent: Labelled) -> None:
         """With too few rows to tell, the last verdict stands."""
-        if (is_worse := self._is_worse(candidate, self._served, recent)) is not None:
-            self.holding = is_worse
-
-    def can_stand_for(self, candidate: Model, recent: Labelled) -> bool:
-        """Whether the copy, which has taken only some of the candidate's changes, passes beside
-        it. With too few rows to tell, it does not."""
-        return self._is_worse(self._served, candidate, recent) is False
-
-    def _is_worse(self, candidate: Model, other: Model, recent: Labelled) -> bool | None:
+        self.can_trail = False
         if not length(recent):
-            return None
+            return
         batch, logged = recent.shown.batch, recent.shown.logged
         own, live = candidate.rescore(batch, logged), candidate.predict(batch)
         if not all(np.isfinite(column).all() for column in (*own, *live)):
-            return True
-        if length(recent) < MIN_ROWS:
-            return None
-        served = other.rescore(batch, logged)
-        return bool(
-            is_clearly_worse(_losses(own, recent), _losses(served, recent), recent.weights)
-            or _has_slid(own, served, recent)
-            or _has_collapsed(other, own, live, recent)
-            or self._fails_a_kind(candidate, other, own, live, served, recent)
-        )
+            self.holding = True
+        elif length(recent) >= MIN_ROWS:
+            served, kinds = self._served.rescore(batch, logged), self._kinds(candidate, recent)
+            self.holding = (
+                _is_worse(own.predicted, served.predicted, recent, kinds)
+                or _has_collapsed(self._served, own, live, recent)
+                or _has_lost_a_kind(self._served, own, live, recent, kinds)
+            )
+            is_sound = bool(np.isfinite(served.predicted).all())
+            as_shown = recent.shown.predicted
+            self.can_trail = is_sound and not _is_worse(served.predicted, as_shown, recent, kinds)
 
-    def _fails_a_kind(
-        self,
-        candidate: Model,
-        other: Model,
-        own: Scores,
-        live: Scores,
-        served: Scores,
-        recent: Labelled,
-    ) -> bool:
+    def _kinds(self, candidate: Model, recent: Labelled) -> dict[int, KindSample]:
+        """By column, the declared kinds that have enough labels to judge by."""
+        kinds = {}
         for column, head in enumerate(self._heads[len(BUILT_IN) :], len(BUILT_IN)):
             stream = recent_labels(candidate.tables(), head)
-            kind = KindSample.of(recent.labels[:, column], recent.weights, stream)
-            if len(kind.rows) < MIN_ROWS:
-                continue
-            noted, afresh = own.predicted[:, column], live.predicted[:, column]
-            if kind.is_worse(noted, served.predicted[:, column]):
-                return True
-            if kind.can_order:  # as in `_has_collapsed`
-                losses = kind.deviances(afresh)
-                if kind.mean(losses) > COLLAPSE * kind.mean(kind.deviances(noted)):
-                    of_served = other.predict(recent.shown.batch).predicted[:, column]
-                    if is_clearly_worse(losses, kind.deviances(of_served), kind.weights):
-                        return True
-        return False
+            kinds[column] = KindSample.of(recent.labels[:, column], recent.weights, stream)
+        return {column: kind for column, kind in kinds.items() if len(kind.rows) >= MIN_ROWS}
+
+
+def _is_worse(own: Array, other: Array, recent: Labelled, kinds: dict[int, KindSample]) -> bool:
+    """Of two models' predictions, [rows, heads]."""
+    return (
+        is_clearly_worse(_losses(own, recent), _losses(other, recent), recent.weights)
+        or _has_slid(own, other, recent)
+        or any(kind.is_worse(own[:, column], other[:, column]) for column, kind in kinds.items())
+    )
+
+
+def _has_lost_a_kind(
+    other: Model, own: Scores, live: Scores, recent: Labelled, kinds: dict[int, KindSample]
+) -> bool:
+    """As `_has_collapsed`, for the declared kinds."""
+    for column, kind in kinds.items():
+        if kind.can_order:
+            losses = kind.deviances(live.predicted[:, column])
+            if kind.mean(losses) > COLLAPSE * kind.mean(kind.deviances(own.predicted[:, column])):
+                of_served = other.predict(recent.shown.batch).predicted[:, column]
+                if is_clearly_worse(losses, kind.deviances(of_served), kind.weights):
+                    return True
+    return False
 
 
 def _has_collapsed(other: Model, own: Scores, live: Scores, recent: Labelled) -> bool:
     """Scoring afresh also tries the counters. They now hold these rows' own labels, which can
     mislead a healthy model, so only a collapse counts."""
     ratio = _mean(live.p_click, recent) / _mean(own.p_click, recent)
-    loss = _mean(_losses(live, recent), recent)
-    if ratio > 1 / COLLAPSE and loss < COLLAPSE * _mean(_losses(own, recent), recent):
+    losses, as_logged = _losses(live.predicted, recent), _losses(own.predicted, recent)
+    if ratio > 1 / COLLAPSE and _mean(losses, recent) < COLLAPSE * _mean(as_logged, recent):
         return False
-    served = _losses(other.predict(recent.shown.batch), recent)
-    return is_clearly_worse(_losses(live, recent), served, recent.weights)
+    served = _losses(other.predict(recent.shown.batch).predicted, recent)
+    return is_clearly_worse(losses, served, recent.weights)
 
 
-def _has_slid(own: Scores, served: Scores, recent: Labelled) -> bool:
+def _has_slid(own: Array, served: Array, recent: Labelled) -> bool:
     """Whether it misses the click rate by more, or loses to a constant by more, than `served`."""
     labels = recent.labels[:, : len(BUILT_IN)]
     rates = np.average(labels, axis=0, weights=recent.weights).clip(1e-6, 1 - 1e-6)
     clicks = labels[:, CLICK_HEAD].sum()
     allowed = np.log(OFF_BY) + STANDARD_ERRORS * np.sqrt(1 / max(clicks, 1))
-    misses = [abs(np.log(_mean(one.p_click, recent) / rates[CLICK_HEAD])) for one in (own, served)]
+    means = np.array([_mean(one[:, CLICK_HEAD], recent) for one in (own, served)])
+    misses = abs(np.log(means / rates[CLICK_HEAD]))
     if clicks and misses[0] > max(allowed, misses[1]):
         return True
     constant = -np.log(np.where(labels, rates, 1 - rates)).sum(1)
@@ -126,8 +129,8 @@ def _mean(values: Array, recent: Labelled) -> float:
     return float(np.average(values, weights=recent.weights))
 
 
-def _losses(scores: Scores, recent: Labelled) -> Array:
+def _losses(predicted: Array, recent: Labelled) -> Array:
     """[rows]: the log-loss of the click and the dislike head together."""
-    p, labels = (columns[:, : len(BUILT_IN)] for columns in (scores.predicted, recent.labels))
+    p, labels = (columns[:, : len(BUILT_IN)] for columns in (predicted, recent.labels))
     losses: Array = -np.log(np.where(labels, p, 1 - p)).sum(1)
     return losses

@@ -88,19 +88,18 @@ class Gates:
 
         Also say whether any network, UniRec's included, is to wait.
         """
-        arms, keys, left = self._arms, {self._arms.control, *rankers}, {}
+        keys, waits = {self._arms.control, *rankers}, self._trainer.bundle.unirec is not None
         rows: tables.Snapshot = {}
-        if not all(self.passes(key) and self._gates[key].has_copy for key in keys):
+        gates = self._gates
+        if not all(self.passes(k) and gates[k].has_copy and gates[k].can_trail for k in keys):
             return self.ship(rankers, whole=False), False
         for key in keys:
-            own, network = self._served_tables(key), tuple(arms.prefix(key) + n for n in _NETWORK)
-            left[key] = {name: own.pop(name) for name in list(own) if name.startswith(network)}
-            rows |= self._take(key, own, whole=False)
-        if all(self._can_trail(key) for key in keys if left[key]):
-            return rows, any(left.values()) or self._trainer.bundle.unirec is not None
-        for key in keys:
-            rows |= self._take(key, left[key], whole=False)
-        return rows, False
+            own = self._served_tables(key)
+            network = tuple(self._arms.prefix(key) + name for name in _NETWORK)
+            others = {name: table for name, table in own.items() if not name.startswith(network)}
+            rows |= self._take(key, others, whole=False)
+            waits |= len(others) < len(own)
+        return rows, waits
 
     def served(self, rankers: Collection[str]) -> dict[str, tables.Table]:
         """All that the workers have of those rankers and the control's."""
@@ -116,13 +115,6 @@ class Gates:
         tables.mark_shipped(own, rows)
         self._gates[key].serve(_within(rows, self._arms.prefix(key)), whole=whole)
         return rows
-
-    def _can_trail(self, key: str) -> bool:
-        recent = self._trainer.recent
-        with self._arms.guarding(key):
-            own = recent._replace(shown=recent.shown.seen_by(key))
-            return self._gates[key].can_stand_for(self._arms.models[key], own)
-        return False
 
     def _copy(self, key: str) -> dict[str, tables.Table]:
         prefix = self._arms.prefix(key)
