@@ -1,6 +1,7 @@
 """A torch network and the FTRL wide part, trained through one joint logit."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from freshrank.kernels.tables import CHANGED, ArrayTable, Table, prefixed
 from freshrank.models.base import Reasons, Scores
 from freshrank.models.calibration import Calibration
 from freshrank.models.engines.engine import Engine
+from freshrank.models.engines.pipeline import Pipeline
 from freshrank.models.engines.reader import Minibatch
 from freshrank.models.features import dense
 from freshrank.models.features.crosses import Features
@@ -45,9 +47,22 @@ class _Learned(NamedTuple):
     wide_logits: Array  # [rows, heads]
 
 
-class _Waiting(NamedTuple):
-    learned: _Learned
+class _Step(NamedTuple):
+    """A step of the network, on the `chosen` rows."""
+
+    minibatch: Minibatch
     rows: _Rows
+    chosen: Array
+
+
+class _Walk(NamedTuple):
+    """What the parts of one schedule share."""
+
+    features: Features
+    rows: _Rows
+    deep: Array  # room for each row's logits
+    offsets: Array  # room for those that the wide part shares
+    predictions: list[Array]  # each part's logits, of the steps that predict
 
 
 class Joint:
@@ -82,7 +97,8 @@ class Joint:
         self._label_counts = ArrayTable((1, 2, len(BUILT_IN)), np.float64, trained=True)
         self._minibatch_size = deep.minibatch
         self._dislike_weight = dislike_weight
-        self._waiting: list[_Waiting] = []
+        self._waiting_rows: list[_Rows] = []
+        self._waiting_labels: list[_Learned] = []
 
     def predict(self, batch: Batch) -> Scores:
         batch, features = self._encoder.candidates(batch)
@@ -107,13 +123,15 @@ class Joint:
         self._dense.walk(batch, features, targets, logged)
         rows = self._rows(batch, logged)
         deep = np.zeros((length(batch), self._engine.outputs), np.float32)
-        offsets, predictions = np.zeros((len(deep), self._heads), np.float32), [deep[:0]]
+        offsets = np.zeros((len(deep), self._heads), np.float32)
+        walk, pipeline = _Walk(features, rows, deep, offsets, [deep[:0]]), Pipeline(self._engine)
         shown_ms, bayesian = batch.views.facts["ts"], rows.bayesian.copy()
         bayesian[:, CLICK_HEAD] += rows.taste
         sampled = self._sample.weigh(targets, shown_ms, bayesian)
         for part, fills in self._between_steps(sampled, shown_ms):
-            predictions.append(self._learn_part(part, fills, features, rows, deep, offsets))
-        logits = np.concatenate(predictions, dtype=np.float64)
+            self._launch_part(part, fills, walk, pipeline)
+        pipeline.finish()
+        logits = np.concatenate(walk.predictions, dtype=np.float64)
         self._dense.stack(targets, logits, logged)
         self._calibration.learn(batch, targets, logits, logged)
         self.prescorer.learn(targets, logged)
@@ -122,8 +140,8 @@ class Joint:
         return Scores.from_logits(logits, units, self._dislike_weight)
 
     def flush(self) -> None:
-        if self._waiting:
-            self._train_on_waiting()
+        if self._waiting_rows:
+            self._train(self._gather_waiting())
         self._engine.reader.remember()
         self._sample.reset()
 
@@ -160,58 +178,59 @@ class Joint:
         inputs, taste = dense.inputs(batch, logged), logged[:, dense.TASTE].copy()
         return _Rows(batch, inputs, self._dense.bayesian_logits(logged), taste)
 
-    def _learn_part(
-        self,
-        targets: Targets,
-        fills: bool,
-        features: Features,
-        rows: _Rows,
-        deep: Array,
-        offsets: Array,
-    ) -> Array:
-        """Take steps that share the network's weights, and return the logits of those that predict.
-
-        `deep` has room for each row's logits, and `offsets` for those that the wide part shares.
-        """
-        part = targets.schedule
-        learning, predicting = _sampled_steps(targets), part.taking(Operation.PREDICT)
-        labelled, shown = part.row[learning], part.row[predicting]
+    def _launch_part(self, targets: Targets, fills: bool, walk: _Walk, pipeline: Pipeline) -> None:
+        """Begin steps that share the network's weights. The part before may not have been learned
+        yet, so nothing here reads what `_learn_part` writes."""
+        engine, rows, part = self._engine, walk.rows, targets.schedule
+        labelled = part.row[_sampled_steps(targets)]
+        shown = part.row[part.taking(Operation.PREDICT)]
         # The network is everyone's, so these train only the wide part, on top of its logits.
         if len(own_only := part.row[part.operation == Operation.LEARN + OWN_ONLY]):
             shown = np.union1d(shown, own_only)
         # A row that is both shown and learned here takes one pass for the two.
-        is_labelled = np.zeros(len(deep), np.bool_)
+        is_labelled = np.zeros(len(walk.deep), np.bool_)
         is_labelled[labelled] = True
         others = shown[~is_labelled[shown]]
-        needed, is_whole = np.concatenate([others, labelled]), fills and not self._waiting
-        found = self._infer(rows, others if is_whole else needed)
+        needed, is_whole = np.concatenate([others, labelled]), fills and not self._waiting_rows
+        for minibatch in self._gather(rows, others if is_whole else needed):
+            pipeline.launch(minibatch)
+        step = None
         if is_whole:
-            minibatch = self._engine.gather(rows.batch, rows.dense, labelled)
-            own = self._engine.predict(minibatch, to_learn=True)
-            found = np.concatenate([found, own + self._from_bayesian(rows, labelled)])
-        deep[needed], offsets[needed] = found, found[:, : self._heads]
-        wide = self._wide.walk(features, targets, offsets)
-        learned = _Learned(
-            part.labels[learning], targets.weight[learning, CLICK_HEAD], wide[learning]
-        )
-
-        self._lateness.count(part)
-        self._engine.reader.note(rows.batch, part.row[part.operation == Operation.LEARN.value])
-        if is_whole:
-            self._train(minibatch, rows, labelled, learned)
+            step = _Step(engine.gather(rows.batch, rows.dense, labelled), rows, labelled)
+            pipeline.launch(step.minibatch, to_learn=True)
         elif len(labelled):
-            self._waiting.append(_Waiting(learned, take(rows, labelled)))
-            if fills:
-                self._train_on_waiting()
-        return _joint(wide[predicting], deep[part.row[predicting]])
+            self._waiting_rows.append(take(rows, labelled))
+            step = self._gather_waiting() if fills else None
+        engine.reader.note(rows.batch, part.row[part.operation == Operation.LEARN.value])
+        if step:
+            engine.reader.remember()
+        pipeline.then(partial(self._learn_part, targets, walk, needed, step))
+
+    def _learn_part(
+        self, targets: Targets, walk: _Walk, needed: Array, step: _Step | None, own: Array
+    ) -> None:
+        """Take those steps, given the network's `own` logits of the rows that are `needed`."""
+        part, found = targets.schedule, own + self._from_bayesian(walk.rows, needed)
+        learning, predicting = _sampled_steps(targets), part.taking(Operation.PREDICT)
+        walk.deep[needed], walk.offsets[needed] = found, found[:, : self._heads]
+        wide = self._wide.walk(walk.features, targets, walk.offsets)
+        self._lateness.count(part)
+        if len(learning):
+            weights = targets.weight[learning, CLICK_HEAD]
+            self._waiting_labels.append(_Learned(part.labels[learning], weights, wide[learning]))
+        if step:
+            self._train(step)
+        walk.predictions.append(_joint(wide[predicting], walk.deep[part.row[predicting]]))
+
+    def _gather(self, rows: _Rows, chosen: Array) -> Iterator[Minibatch]:
+        most = self._engine.rows_at_once
+        for at in range(0, len(chosen), most):
+            yield self._engine.gather(rows.batch, rows.dense, chosen[at : at + most])
 
     def _infer(self, rows: _Rows, chosen: Array) -> Array:
         """The network's logits for those rows, on top of a share of the Bayesian model's."""
-        engine, most = self._engine, self._engine.rows_at_once
-        logits = self._from_bayesian(rows, chosen)
-        for at in range(0, len(chosen), most):
-            minibatch = engine.gather(rows.batch, rows.dense, chosen[at : at + most])
-            logits[at : at + most] += engine.predict(minibatch)
+        launched = [self._engine.launch(one) for one in self._gather(rows, chosen)]
+        logits: Array = self._from_bayesian(rows, chosen) + self._engine.collect(launched)
         return logits
 
     def _from_bayesian(self, rows: _Rows, chosen: Array) -> Array:
@@ -230,16 +249,16 @@ class Joint:
         shares[:, CLICK_HEAD] += rows.taste[chosen]
         return shares
 
-    def _train_on_waiting(self) -> None:
-        (learned, rows), self._waiting = concat(self._waiting), []
-        chosen = np.arange(length(learned))
-        self._train(self._engine.gather(rows.batch, rows.dense, chosen), rows, chosen, learned)
+    def _gather_waiting(self) -> _Step:
+        rows, self._waiting_rows = concat(self._waiting_rows), []
+        chosen = np.arange(len(rows.dense))
+        return _Step(self._engine.gather(rows.batch, rows.dense, chosen), rows, chosen)
 
-    def _train(self, minibatch: Minibatch, rows: _Rows, chosen: Array, learned: _Learned) -> None:
-        (labels, weights, wide_logits), on_time = learned, self._lateness.share_on_time()
+    def _train(self, step: _Step) -> None:
+        (labels, weights, wide_logits), self._waiting_labels = concat(self._waiting_labels), []
+        (minibatch, rows, chosen), on_time = step, self._lateness.share_on_time()
         linear = _joint(wide_logits, self._from_bayesian(rows, chosen))
         self._engine.learn(minibatch, outcomes_of(linear, labels, on_time, weights[:, None]))
-        self._engine.reader.remember()
         if not minibatch.dense[:, dense.LABELS_SEEN].all():
             built_in = labels[:, : len(BUILT_IN)]
             self._label_counts.values[0] += weights @ built_in, weights @ (1 - built_in)
@@ -253,17 +272,18 @@ class Joint:
         """
         schedule, size, start = targets.schedule, self._minibatch_size, 0
         labelled = _sampled_steps(targets)
-        waiting = [one.rows.batch.views.facts["ts"] for one in self._waiting]
+        waiting = [one.batch.views.facts["ts"] for one in self._waiting_rows]
         times = np.concatenate([*waiting, shown_ms[schedule.row[labelled]]])
-        weights = [one.learned.weights for one in self._waiting]
+        weights = [one.weights for one in self._waiting_labels]
         stands_for = np.concatenate([*weights, targets.weight[labelled, CLICK_HEAD]])
-        first, earlier = 0, len(times) - len(labelled)
+        first, earlier, steps = 0, len(times) - len(labelled), self._engine.steps
         for last in range(size * (earlier // size + 1), len(times) + 1, size):
-            may_grow = self._engine.may_grow(last - first, float(stands_for[first:last].sum()))
+            weight = float(stands_for[first:last].sum())
+            may_grow = self._engine.may_grow(last - first, weight, steps)
             if not may_grow or np.ptp(times[first:last]) >= BUSY_MS:
                 stop = labelled[last - 1 - earlier] + 1
                 yield targets.between(start, stop), True
-                first, start = last, stop
+                first, start, steps = last, stop, steps + 1
         if start < length(targets):
             yield targets.between(start, length(targets)), False
 

@@ -35,9 +35,9 @@ both_models = pytest.mark.parametrize("name", ["wide-deep", "dfn"])
 assert_close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
 
 
-def engine_of(name, kind, rate=1e-9):
+def engine_of(name, kind, rate=1e-9, sizes=1):
     """At a usual rate, Adam would blow the rounding error of a gradient of 0 up to a whole step."""
-    deep = {"minibatch": ROWS, "learning_rate": rate}
+    deep = {"minibatch": ROWS, "max_minibatch": sizes * ROWS, "learning_rate": rate}
     return random_engine(kind=kind, deep=deep, **RANKERS[name])
 
 
@@ -75,6 +75,25 @@ def test_padded_graphs_match_the_plain_engine_as_they_grow_and_after_a_load(monk
         engine.adam.weights.write(np.arange(1), -engine.adam.weights.host)
     assert_close(run(graphed), run(plain), atol=1e-3)
     assert len(captures) == count
+
+
+@both_models
+def test_grown_short_and_sampled_minibatches_step_as_far_in_the_graphs(monkeypatch, name):
+    plain, graphed = (engine_of(name, kind, 1e-4, sizes=3) for kind in (Engine, GraphedEngine))
+    simulated(monkeypatch, graphed)
+    monkeypatch.setattr(graphs, "on_stream", None)  # no step may leave the graphs
+    assert graphed.may_grow(2 * ROWS, 0, 1000) and not graphed.may_grow(3 * ROWS, 0, 1000)
+
+    def moved(engine, rows, stands_for):
+        before, given = engine.adam.weights.values.clone(), outcomes(engine, rows)
+        given = given._replace(weights=stands_for * given.weights)
+        engine.learn(gathered(engine, random_batch(rows)), given)
+        return engine.adam.weights.values - before
+
+    for case in (3 * ROWS, 1), (5, 1), (ROWS, 2), (2 * ROWS, 1):
+        found, expected = moved(graphed, *case), moved(plain, *case)
+        clear = plain.adam.moments.values[:, 0].abs() > 1e-4
+        assert (found - expected)[clear].norm() < 0.02 * expected[clear].norm()
 
 
 @pytest.mark.parametrize("kind", [Engine, GraphedEngine])

@@ -100,9 +100,9 @@ def test_a_faulty_ranker_is_refused_at_the_start_with_the_cause(model, message):
 def test_the_inputs_are_the_same_whether_or_not_rows_share_their_history():
     engine, batch = trained(ranker_with(plain)), random_batch(12)
     batch = batch._replace(views=take(batch.views, np.repeat([0, 1, 2], [5, 4, 3])))
-    shared = engine.reader.read(gathered(engine, batch)).inputs
-    engine.shares_histories = False
-    apart = engine.reader.read(gathered(engine, batch)).inputs
+    minibatch = gathered(engine, batch)
+    shared = engine.reader.read(minibatch).inputs
+    apart = engine.reader.from_columns(list(map(torch.from_numpy, minibatch.columns()))).inputs
     assert (len(shared.histories.members), len(apart.histories.members)) == (3, 12)
     for name in ("dense", "fields", "target", "sequences", "masks", "ages"):
         torch.testing.assert_close(getattr(shared, name), getattr(apart, name))

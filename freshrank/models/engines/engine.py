@@ -45,7 +45,6 @@ class Engine:
     """
 
     rows_at_once = 1700  # the most to predict in one pass; a worker's live job of lists fits
-    shares_histories = True
 
     def __init__(
         self,
@@ -59,6 +58,7 @@ class Engine:
         self.device = device
         self._threads = threads
         self._seed = seed
+        self._options = options
         self._minibatch = options.minibatch
         self._max_minibatch = options.max_minibatch
         self._few_rows = max(2, min(_FEW_ROWS, options.minibatch))
@@ -73,13 +73,21 @@ class Engine:
 
     def gather(self, batch: Batch, dense: Array, rows: Array) -> Minibatch:
         """`dense` has a row for each of the batch's."""
-        return self.reader.gather(batch, dense, rows, share=self.shares_histories)
+        return self.reader.gather(batch, dense, rows)
+
+    def launch(self, minibatch: Minibatch, *, to_learn: bool = False) -> Tensor:
+        """Logits that a device may still be at work on. Say `to_learn` if this is the last pass
+        before the engine is to `learn` this minibatch."""
+        with torch_threads(self._threads):
+            return self._predict(minibatch, to_learn and self.ranker.same_in_training)
+
+    def collect(self, launched: list[Tensor]) -> Array:
+        """Wait for those logits, and return them one after another, [rows, outputs]."""
+        none = np.zeros((0, self.outputs), np.float32)
+        return np.concatenate([none, *(logits.cpu().numpy() for logits in launched)])
 
     def predict(self, minibatch: Minibatch, *, to_learn: bool = False) -> Array:
-        """Logits, [rows, outputs]. Say `to_learn` if the next call will `learn` this minibatch."""
-        with torch_threads(self._threads):
-            logits = self._predict(minibatch, to_learn and self.ranker.same_in_training)
-            return logits.cpu().numpy().copy()
+        return self.collect([self.launch(minibatch, to_learn=to_learn)])
 
     def learn(self, minibatch: Minibatch, outcomes: Outcomes[Array]) -> None:
         """Take one step. A device may still be at work on it afterwards."""
@@ -89,10 +97,15 @@ class Engine:
         for table in self._tables.values():
             table.dirty[0] = CHANGED
 
-    def may_grow(self, rows: int, stands_for: float) -> bool:
-        """Whether a minibatch may take on more rows in busy times. A young network needs its steps
-        more than it needs speed, so the labels that a sample has left out count too."""
-        most = self._minibatch * (1 + self.reader.whitening.steps // _STEPS_TO_GROW)
+    @property
+    def steps(self) -> int:
+        return self.reader.whitening.steps
+
+    def may_grow(self, rows: int, stands_for: float, steps: int) -> bool:
+        """Whether the minibatch that follows so many `steps` may take on more rows in busy times.
+        A young network needs its steps more than it needs speed, so the labels that a sample has
+        left out count too."""
+        most = self._minibatch * (1 + steps // _STEPS_TO_GROW)
         return rows + self._minibatch <= self._max_minibatch and stands_for < most
 
     def attention(self, batch: Batch) -> Array | None:
@@ -122,8 +135,12 @@ class Engine:
         with self._training(len(minibatch.dense)):
             if tape is None or recorded is not minibatch:
                 tape = self._record(self.reader.read(minibatch))
-            stands_for = min(float(outcomes.weights.max(1).sum()), self._max_minibatch)
-            self._update(tape, to_device(outcomes, self.device), stands_for)
+            self._update(tape, to_device(outcomes, self.device), self._pace(outcomes))
+
+    def _pace(self, outcomes: Outcomes[Array]) -> float:
+        """A large minibatch steps further, and a sample as far as the rows that it stands for."""
+        stands_for = min(float(outcomes.weights.max(1).sum()), self._options.max_minibatch)
+        return math.sqrt(max(len(outcomes.weights), stands_for, self._minibatch) / self._minibatch)
 
     def _logits(self, inputs: Inputs) -> Tensor:
         logits = self._forward(inputs)
@@ -143,13 +160,9 @@ class Engine:
         loss = self.ranker.loss(*logits_and_labels(tape.logits, outcomes))
         return self.adam.gradients(loss.sum(), *(one.vectors for one in tape.reading.embedded))
 
-    def _update(self, tape: Tape, outcomes: Outcomes[Tensor], stands_for: float = 0) -> None:
-        """A step that is not finite leaves both the weights and the buffers as they were.
-
-        A sample steps as far as the rows that it `stands_for` would have.
-        """
+    def _update(self, tape: Tape, outcomes: Outcomes[Tensor], pace: float | Tensor) -> None:
+        """A step that is not finite leaves both the weights and the buffers as they were."""
         grad_weights, *grad_embedded = self._gradients(tape, outcomes)
-        pace = math.sqrt(max(len(tape.logits), stands_for, self._minibatch) / self._minibatch)
         if self.buffers:
             grad_weights = grad_weights.where(self.buffers.collect(), torch.nan)
             self.buffers.keep_if(self.adam.apply(grad_weights, pace))
@@ -169,7 +182,7 @@ class Engine:
             if isinstance(module, _BATCH_NORMS):
                 module.eval()
         try:
-            step = self._seed, self.reader.whitening.steps
+            step = self._seed, self.steps
             with seeded(hash(step)) if self.device.type == "cpu" else nullcontext():
                 yield
         finally:

@@ -1,6 +1,6 @@
 """The engine's own passes as three CUDA graphs: predicting, training forward, and the update.
 
-The host waits only for logits, which FTRL needs. The update runs while it gathers the next rows.
+Nothing here waits for the device. The host does so only to collect logits, which FTRL needs.
 """
 
 import logging
@@ -19,11 +19,13 @@ from freshrank.models.engines.engine import Engine, Tape
 from freshrank.models.engines.reader import Minibatch
 from freshrank.models.engines.staging import Shape, Staging
 from freshrank.models.nn.losses import Outcomes
-from freshrank.models.rankers.base import Inputs
+from freshrank.models.rankers.base import Inputs, Ranker
 from freshrank.models.rankers.building import Built
+from freshrank.models.rankers.dfn import Dfn
 from freshrank.schema.heads import Heads
 
 _HEADROOM = 1.25
+_LOSSES_BY_ROW = Ranker.loss, Dfn.loss
 
 _log = logging.getLogger(__name__)
 
@@ -40,11 +42,10 @@ class _Captured(NamedTuple):
 class GraphedEngine(Engine):
     """The engine for a GPU. What no graph can do, it does one operation at a time.
 
-    Rows to predict are padded, which is harmless in eval mode. Only a full minibatch trains in the
-    graphs, so no padding row ever reaches a loss or a running statistic.
+    A graph's shapes are fixed, so rows are padded, which is harmless in eval mode. In training
+    they have no weight, but could still reach a running statistic or a loss that compares rows.
+    A ranker that may have either trains only full minibatches in the graphs, which then never grow.
     """
-
-    shares_histories = False  # a graph's shapes are fixed
 
     def __init__(
         self,
@@ -56,7 +57,10 @@ class GraphedEngine(Engine):
         seed: int = 0,
     ) -> None:
         super().__init__(built, heads, options, device, threads, seed)
-        self.rows_at_once = self._max_minibatch = options.minibatch
+        kind = type(self.ranker)
+        self._trains_padded = kind.same_in_training and kind.loss in _LOSSES_BY_ROW
+        sizes = max(options.max_minibatch // options.minibatch, 1) if self._trains_padded else 1
+        self.rows_at_once = self._max_minibatch = sizes * options.minibatch
         self.uses_graphs = self.ranker.capturable
         is_tuned = options.tuned_cuda and device.type == "cuda"
         self.bfloat16 = is_tuned and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -72,25 +76,28 @@ class GraphedEngine(Engine):
         if not (captured := self._graphs_for(minibatch)):
             return super()._predict(minibatch, record=False)
         captured.columns.send(minibatch.columns())
-        if record := record and rows == self.rows_at_once:
+        if record := record and self._trains_in_graphs(rows):
             captured.forward()
             self._in_graph = minibatch
         else:
             captured.predict()
-        return captured.logits[record][:rows]
+        return captured.logits[record][:rows].clone()  # the next replay writes over them
 
     def _learn(self, minibatch: Minibatch, outcomes: Outcomes[Array]) -> None:
         recorded, self._in_graph = self._in_graph, None
-        is_full = len(minibatch.dense) == self.rows_at_once
-        if not (captured := self._graphs_for(minibatch) if is_full else None):
+        fits = self._trains_in_graphs(len(minibatch.dense))
+        if not (captured := self._graphs_for(minibatch) if fits else None):
             with graphs.on_stream(self._stream):
                 super()._learn(minibatch, outcomes)
             return
         if recorded is not minibatch:
             captured.columns.send(minibatch.columns())
             captured.forward()
-        captured.outcomes.send(outcomes)
+        captured.outcomes.send([*outcomes, np.array([self._pace(outcomes)], np.float32)])
         captured.update()
+
+    def _trains_in_graphs(self, rows: int) -> bool:
+        return self._trains_padded or rows == self.rows_at_once
 
     def _forward(self, inputs: Inputs) -> object:
         if not self._is_capturing:  # shapes that vary would each be compiled anew
@@ -128,20 +135,16 @@ class GraphedEngine(Engine):
             shapes.append((max(old, int(_HEADROOM * full) + 1) if grows else old,))
         if minibatch.sequences:
             by_position = len(spec.read), rows, spec.history
-            shapes += [(rows,), (rows,), (rows, 1), *[by_position] * 3]
+            shapes += [(rows,), (rows,), *[by_position] * 3]
         return shapes
 
     def _capture(self, example: Minibatch) -> _Captured:
         rows, heads = self.rows_at_once, self.ranker.spec.heads
         columns = Staging(self._shapes, example.columns(), self.device)
         columns.send(example.columns())
-        shapes: list[Shape] = [
-            (rows, self.outputs),
-            (rows, heads),
-            (rows, heads),
-            (rows, self.outputs),
-        ]
-        outcomes = Staging(shapes, [np.zeros(0, np.float32)] * len(shapes), self.device)
+        shapes: list[Shape] = [(rows, one) for one in (self.outputs, heads, heads, self.outputs)]
+        outcomes = Staging([*shapes, (1,)], [np.zeros(0, np.float32)] * 5, self.device)
+        given, pace = Outcomes(*outcomes.tensors[:-1]), outcomes.tensors[-1][0]
         logits: dict[bool, Tensor] = {}
         tapes: list[Tape] = []
 
@@ -156,14 +159,14 @@ class GraphedEngine(Engine):
 
         def update() -> None:
             with self._training(rows):
-                self._update(tapes.pop(), Outcomes(*outcomes.tensors))
+                self._update(tapes.pop(), given, pace)
 
         def warm_up() -> None:
             predict()
             try:
                 forward()
                 with self._training(rows):
-                    self._gradients(tapes.pop(), Outcomes(*outcomes.tensors))
+                    self._gradients(tapes.pop(), given)
             finally:
                 if self.buffers:
                     self.buffers.keep_if(self.buffers.collect() & False)

@@ -2,6 +2,7 @@
 # mypy: allow-untyped-calls
 
 import gc
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -85,7 +86,8 @@ def capture(
         pool, graphs = torch.cuda.graph_pool_handle(), [torch.cuda.CUDAGraph() for _ in works]
         try:
             for graph, work in zip(graphs, works, strict=True):
-                if random:
+                # Newer versions of torch find the generator themselves, and will drop this call.
+                if random and hasattr(graph, "register_generator_state"):
                     graph.register_generator_state(random)
                 with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                     work()
@@ -99,13 +101,22 @@ def _replay(graph: torch.cuda.CUDAGraph, kept: torch.cuda.Stream) -> None:
 
 
 def _waits_for_the_device(work: Work) -> bool:
-    """This is found out beforehand, since a failed capture can leave torch in a bad state."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as raised:
+    """This is found out beforehand, since a failed capture can leave torch in a bad state.
+
+    Torch warns of every thread's waits, and only this one's would spoil a capture.
+    """
+    before, waiting = torch.cuda.get_sync_debug_mode(), set()
+
+    def note(message: Warning | str, *_: object, **__: object) -> None:
+        if "called a synchronizing" in str(message):
+            waiting.add(threading.get_ident())
+
+    with warnings.catch_warnings():
         warnings.simplefilter("always")
+        warnings.showwarning = note
         torch.cuda.set_sync_debug_mode("warn")
         try:
             work()
         finally:
             torch.cuda.set_sync_debug_mode(before)
-    return any("called a synchronizing" in str(one.message) for one in raised)
+    return threading.get_ident() in waiting

@@ -29,7 +29,9 @@ class Minibatch(NamedTuple):
     def columns(self) -> list[Array]:
         """In the order that `Reader.from_columns` takes."""
         bags = [column for own in self.bags for column in (own.sizes, own.values)]
-        return [self.dense, *bags, *(self.sequences or ())]
+        if not (own := self.sequences):
+            return [self.dense, *bags]
+        return [self.dense, *bags, own.target, _groups_of(own), own.item, own.age, own.mask]
 
 
 class Reading(NamedTuple):
@@ -53,18 +55,16 @@ class Reader:
             options.embedding_rows, spec.embedding_size, options.embedding_rate, device
         )
 
-    def gather(self, batch: Batch, dense: Array, rows: Array, *, share: bool) -> Minibatch:
-        """`dense` has a row for each of the batch's. If `share`, rows may share a history."""
+    def gather(self, batch: Batch, dense: Array, rows: Array) -> Minibatch:
+        """`dense` has a row for each of the batch's."""
         views, table_rows, dense = batch.views, self.embeddings.rows, dense.take(rows, axis=0)
         fields = field_bags(batch, rows, table_rows, self._read)
         if not self._attributes:
             return Minibatch(dense, [fields])
-        items, sequences, lengths = number_items(
-            views.history, views.ages_s, rows, self._read, share=share
-        )
+        items, sequences, lengths = number_items(views.history, views.ages_s, rows, self._read)
         recalled = self._attributes.recall(items)
         own = attribute_rows(batch.attributes, rows, table_rows)
-        group = sequences.seat // sequences.members.shape[1]
+        group = _groups_of(sequences)
         dense = np.concatenate([dense, overlaps(own, group, sequences.item, lengths, recalled)], 1)
 
         items, made_of = np.concatenate([items, batch.item[rows]]), np.concatenate([recalled, own])
@@ -73,20 +73,27 @@ class Reader:
 
     def read(self, minibatch: Minibatch) -> Reading:
         if self._device.type != "cpu":
-            columns = [torch.from_numpy(one).to(self._device) for one in minibatch.columns()]
-            return self.from_columns(columns)
+            columns = map(torch.from_numpy, minibatch.columns())
+            return self.from_columns([one.to(self._device, non_blocking=True) for one in columns])
         sequences = list(map(torch.from_numpy, minibatch.sequences or ()))
         dense = torch.from_numpy(minibatch.dense)
         return self._reading(dense, [*minibatch.bags], sequences, minibatch.lengths)
 
     def from_columns(self, columns: list[Tensor]) -> Reading:
-        """By tensor operations alone. The columns may be padded with zeros along any axis."""
+        """By tensor operations alone. The columns may be padded with zeros along any axis.
+
+        Each row gets its own copy of a history that it shares, so no shape depends on the groups.
+        """
         dense, *rest = columns
         bags: list[Ragged | Bags] = []
         for _ in range(1 if self._spec.pooled else 2):
             sizes, rows, *rest = rest
             bags.append(Bags.of(sizes, rows, self.embeddings.rows))
-        return self._reading(dense, bags, rest, None)
+        if not rest:
+            return self._reading(dense, bags, [], None)
+        (target, group, *by_group), row = rest, torch.arange(len(dense), device=dense.device)
+        by_row = [one.index_select(1, group) for one in by_group]
+        return self._reading(dense, bags, [target, row, row[:, None], *by_row], None)
 
     def learn(self, minibatch: Minibatch) -> None:
         """The host's part of a step."""
@@ -126,3 +133,9 @@ class Reader:
         histories = Histories(items[0], lengths, *sequences) if items else None
         fields = fields.view(len(dense), self._spec.fields, -1)
         return Reading(Inputs(self.whitening(dense), fields, histories), embedded)
+
+
+def _groups_of(sequences: Sequences[Array]) -> Array:
+    """Each row's."""
+    groups: Array = sequences.seat // sequences.members.shape[1]
+    return groups

@@ -37,19 +37,15 @@ class Staging:
         kind = _PinnedParcel if device.type == "cuda" else _Parcel
         parcels = [kind(self._block) for _ in range(_IN_FLIGHT)]
         self._parcels = cycle(
-            [(one, [part.numpy() for part in self._split(one.host)]) for one in parcels]
+            [(one, [_Corner(part.numpy()) for part in self._split(one.host)]) for one in parcels]
         )
 
     def send(self, arrays: Sequence[Array]) -> None:
         """Work that was asked for earlier still sees the old values."""
-        parcel, parts = next(self._parcels)
+        parcel, corners = next(self._parcels)
         parcel.wait()
-        for array, part in zip(arrays, parts, strict=True):
-            corner = tuple(map(slice, array.shape))
-            part[corner] = array
-            for axis, used in enumerate(array.shape):
-                if used < part.shape[axis]:
-                    part[(*corner[:axis], slice(used, None))] = 0
+        for array, corner in zip(arrays, corners, strict=True):
+            corner.hold(array)
         parcel.deliver()
 
     def _split(self, block: Tensor) -> list[Tensor]:
@@ -59,12 +55,29 @@ class Staging:
         ]
 
 
+class _Corner:
+    """An array of zeros, but for one corner."""
+
+    def __init__(self, zeros: Array) -> None:
+        self._whole = zeros
+        self._used = (0,) * zeros.ndim
+
+    def hold(self, array: Array) -> None:
+        """Only what the last array covered is cleared, so the room to spare costs nothing."""
+        before = tuple(map(slice, self._used))
+        for axis, (used, was_used) in enumerate(zip(array.shape, self._used, strict=True)):
+            if used < was_used:
+                self._whole[(*before[:axis], slice(used, was_used), *before[axis + 1 :])] = 0
+        self._whole[tuple(map(slice, array.shape))] = array
+        self._used = array.shape
+
+
 class _Parcel:
     """The host's copy of a block."""
 
     def __init__(self, block: Tensor) -> None:
         self._block = block
-        self.host = torch.empty(len(block), dtype=block.dtype, pin_memory=block.is_cuda)
+        self.host = torch.zeros(len(block), dtype=block.dtype, pin_memory=block.is_cuda)
 
     def wait(self) -> None:
         """Until `host` may be written again."""

@@ -25,14 +25,14 @@ class Sequences(NamedTuple, Generic[Column]):
 
 
 def number_items(
-    history: Array, ages_s: Array, rows: Array, read: Array, *, share: bool
+    history: Array, ages_s: Array, rows: Array, read: Array
 ) -> tuple[Array, Sequences[Array], Array]:
     """The distinct items of those rows' histories; sequences that name them by number, with the
     targets after them; and the sequences' lengths, [3, groups].
 
-    A sequence that is not `read` is empty. Unless they `share`, each row is a group by itself.
+    A sequence that is not `read` is empty.
     """
-    seat, members = _groups(history, ages_s, rows, share)
+    seat, members = _groups(history, ages_s, rows)
     items, numbers, ages_s, mask, lengths = _number(history, ages_s, rows[members[:, 0]], read)
     targets, ages = np.arange(len(items), len(items) + len(rows)), np.log(1 + ages_s) / 5 - 1
     return items, Sequences(targets, seat, members, numbers, ages, mask), lengths
@@ -54,11 +54,11 @@ def item_bags(items: Array, attributes: Array, table_rows: int) -> tuple[Array, 
 
 
 @kernel
-def _groups(history: Array, ages_s: Array, rows: Array, share: bool) -> tuple[Array, Array]:
+def _groups(history: Array, ages_s: Array, rows: Array) -> tuple[Array, Array]:
     """Cut each run of rows that have one history into groups, of the width that costs least."""
     runs, count = np.zeros(len(rows), np.int64), 0
     for i, row in enumerate(rows):
-        count += not (share and i and _same_history(history, ages_s, row, rows[i - 1]))
+        count += not (i and _same_history(history, ages_s, row, rows[i - 1]))
         runs[count - 1] += 1
     width, groups = 1, len(rows)
     for tried in runs[:count]:

@@ -90,7 +90,7 @@ class Adam:
         count = len(self._parameters)
         return torch.cat([gradient.flatten() for gradient in found[:count]]), *found[count:]
 
-    def apply(self, gradient: Tensor, pace: float = 1) -> Tensor:
+    def apply(self, gradient: Tensor, pace: float | Tensor = 1) -> Tensor:
         """Step at `pace` times the rate. Return whether the step was taken, as a tensor, so that
         nothing waits for the device."""
         (weights, means, squares), moments = self._state, self.moments.values
