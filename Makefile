@@ -41,6 +41,7 @@ bench: .venv/.installed-benchmarks
 	$(BIN)/python -m benchmarks.trainers feed single
 	$(BIN)/python -m benchmarks.lists
 	$(BIN)/python -m benchmarks.release
+	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.freshness --seconds 20 --backlog 20000 --loads 100 1000 2000
 	$(BIN)/python -m benchmarks.throughput --rounds 2
 	$(BIN)/python -m benchmarks.memory

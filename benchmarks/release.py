@@ -1,10 +1,10 @@
 """Today's speed beside the released commit's, through the interfaces that users call.
 
-    python -m benchmarks.release [replay] [kafka] [rank] [compile] [--rounds 2]
+    python -m benchmarks.release [replay] [kafka] [compile] [--rounds 2]
 
 `replay` gives events per CPU second of the command, without imports and compilation. `kafka` gives
-events a second from the topics to published weights, as `benchmarks.throughput` does. `rank` gives
-the median time of `POST /rank`. `compile` gives the CPU time that an empty cache adds to the demo.
+events a second from the topics to published weights, as `benchmarks.throughput` does. `compile`
+gives the CPU time that an empty cache adds to the demo. `benchmarks.interfaces` has the others.
 
 The traffic is simulated. The release knows only clicks and dislikes, so it is not sent the feed's
 likes, shares and watch times. Today's code learns those too, and they do not count as events.
@@ -17,7 +17,6 @@ import resource
 import statistics
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -28,7 +27,6 @@ from benchmarks.rounds import print_rows
 from benchmarks.throughput import MODELS, drain
 from benchmarks.traffic import FEED, Traffic, as_variables, settings_for
 from tests import released
-from tests.web.calls import call
 
 # Each user has about 50 impressions, so that most histories are full.
 _LONG = Traffic(120_000, user_count=2400, item_count=20_000)
@@ -91,27 +89,6 @@ def drains(tree: Path, _: Path, cases: list[str]) -> Figures:
             yield f"{name}: the trainer's CPU µs an event", details["CPU µs an event, trainer"][0]
 
 
-def ranks(tree: Path, _: Path, __: list[str]) -> Figures:
-    """With the default models and full histories, once the worker has nothing else to do."""
-    traffic = Traffic(30_000, user_count=300, item_count=5000)
-    with cluster.local_broker() as address, cluster.deployment_on(address, window="2s") as made:
-        cluster.send_attributes(made, traffic)
-        messages = cluster.messages_of(traffic.log, delay_ms=1000)
-        cluster.send(cluster.producer_for(address), made.topics.prefix, messages)
-        cluster.start_roles(made, ROLES, released.program(tree))
-        made.wait_until_learned(*traffic.counts)
-        made.stop("trainer")
-        cluster.wait_for_lists(made)
-        url, times_ms = made.url("worker"), []
-        for number in range(2000):
-            body = {"user": number % traffic.user_count, "items": [*range(number, number + 100)]}
-            started = time.perf_counter()
-            answer = call(url, "/rank", body)
-            times_ms.append(1000 * (time.perf_counter() - started))
-            assert answer.status == 200, answer.text
-    yield "`POST /rank` of 100 candidates, ms", statistics.median(times_ms)
-
-
 def compiles(tree: Path, scratch: Path, _: list[str]) -> Figures:
     with tempfile.TemporaryDirectory(dir=scratch) as cache:
         spent_s = []
@@ -123,7 +100,7 @@ def compiles(tree: Path, scratch: Path, _: list[str]) -> Figures:
     yield "A later demo: CPU seconds", spent_s[1]
 
 
-PARTS = {"replay": replays, "kafka": drains, "rank": ranks, "compile": compiles}
+PARTS = {"replay": replays, "kafka": drains, "compile": compiles}
 
 
 def main() -> None:
