@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freshrank.config import load_settings
-from freshrank.core.joining.merge import MAX_WAITING, Merge
+from freshrank.core.joining.merge import MAX_WAITING, Merge, Settling
 from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, Events, keys_of
 
 HORIZON, SETTLE, ABSURD = 1000, 2.0, 10**12
@@ -42,15 +41,22 @@ def test_the_clock_stops_short_of_the_source_that_is_furthest_behind(merge):
     assert [merge.first_waiting_offset(kind) for kind in KINDS] == [2, 1, 0]
 
 
+class LiveMerge(Merge):
+    """The wall clock reads 10,000 at `now` = 0. Live events settle in 0.25 s."""
+
+    def __init__(self, clock, horizon=HORIZON):
+        self.now = 0
+        super().__init__(KINDS, clock, horizon, 2.5, lambda: int(10_000 + 1000 * self.now))
+
+
 def live_fetch(merge, times, now):
-    """The wall clock reads 10,000 at `now` = 0."""
-    events = Events.of(IMPRESSION, ["ann"] * len(times), ["a"] * len(times), times)
-    merge.add(IMPRESSION, events, at_end=True, now=now, live_from=int(8000 + 1000 * now))
+    merge.now = now
+    fetch(merge, IMPRESSION, times, now=now)
     find_nothing(merge, now)
 
 
 def test_live_events_settle_quickly_and_the_clock_follows_them_meanwhile():
-    merge = Merge(KINDS, 9500, HORIZON, SETTLE, 0.25)
+    merge = LiveMerge(9500)
     live_fetch(merge, [10_000], now=0)
     assert (released(merge), merge.clock) == ([], 9750)
     live_fetch(merge, [10], now=0.125)  # a straggler cannot move the clock, and changes nothing
@@ -61,27 +67,29 @@ def test_live_events_settle_quickly_and_the_clock_follows_them_meanwhile():
 
 
 def test_an_old_log_settles_in_full_even_where_it_reaches_the_present():
-    merge = Merge(KINDS, 0, 10**6, SETTLE, 0.25)
+    merge = LiveMerge(0, 10**6)
     live_fetch(merge, [100], now=0)
     live_fetch(merge, [11_000], now=1)
     find_nothing(merge, 1.9)
     assert released(merge) == []
     fetch(merge, CLICK, [150], now=1.9)
-    live_fetch(merge, [14_000], now=4)
+    live_fetch(merge, [14_500], now=4.5)
     assert released(merge) == [100, 150, 11_000]
-    find_nothing(merge, 4.25)
-    assert released(merge) == [14_000]
+    find_nothing(merge, 4.75)
+    assert released(merge) == [14_500]
 
 
 def test_a_live_leap_in_time_does_not_move_the_clock_before_it_has_settled():
-    merge = Merge(KINDS, 9500, HORIZON, SETTLE, 0.25)
+    merge = LiveMerge(9500)
     live_fetch(merge, [ABSURD], now=0)
     assert (released(merge), merge.clock) == ([], 9500)
 
 
-def test_a_settle_that_is_set_holds_for_live_events_too():
-    waits = [load_settings(**given).live_settle for given in ({}, {"settle": "2s"}, {"settle": 0})]
-    assert waits == [200, 2000, 0]
+@pytest.mark.parametrize(("settle_s", "live_s"), [(0, 0), (0.1, 0.1), (1, 0.2), (2, 0.2), (30, 3)])
+def test_live_events_wait_a_tenth_as_long_but_no_less_than_200_ms(settle_s, live_s):
+    settling = Settling(settle_s, lambda: 50_000)
+    settling.note(np.array([50_000]), clock=0, now=0)
+    assert settling.seconds == pytest.approx(live_s)
 
 
 def test_a_source_that_was_never_fetched_holds_the_clock(merge):

@@ -83,10 +83,10 @@ def test_the_trainer_waits_for_a_partition_that_is_behind_but_not_for_an_idle_on
     assert times(backlog.release()) == [50]
 
 
-@pytest.mark.parametrize(("live_from", "released"), [(0, [10, 30]), (20, [])])
-def test_an_idle_partition_holds_back_only_old_steps_for_long(tmp_path, live_from, released):
-    backlog = Backlog([Cursor(), Cursor()], settle_s=2, live_s=0.2)
-    backlog.add(0, 0, shown_at(tmp_path, [10, 30]), 30, False, now=0, live_from=live_from)
+@pytest.mark.parametrize(("present", "released"), [(2000, [10, 30]), (2020, [])])
+def test_an_idle_partition_holds_back_only_old_steps_for_long(tmp_path, present, released):
+    backlog = Backlog([Cursor(), Cursor()], settle_s=2, present_ms=lambda: present)
+    backlog.add(0, 0, shown_at(tmp_path, [10, 30]), 30, False, now=0)
     backlog.add(1, 0, Examples.none(20), clock=0, idle=True, now=0)
     backlog.note_fetch(1, at_end=True, now=0.2)
     assert times(backlog.release()) == released

@@ -1,7 +1,7 @@
 """The event-time merge: how far the clock may go, given how far each source has been read."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from freshrank.kernels.jit import kernel
 from freshrank.schema.events import BEGINNING, BLOCK, NEVER, NO_EVENTS, Events
 
 MAX_WAITING = 50_000  # rows of one source, beyond which the shell stops reading it
+_LIVE_SHARE, _MIN_LIVE_S = 0.1, 0.2  # of `settle`, for which live events wait
 
 
 class Watermark(NamedTuple):
@@ -44,23 +45,30 @@ class Settling:
 
     Passing a live event too soon moves the clock by a moment. In an old log, which is sent far
     faster than it happened, the same wait can stand for hours.
+
+    An event is live if it is less than `settle_s` older than `present_ms()`. Without that, none is.
     """
 
-    def __init__(self, settle_s: float, live_s: float | None = None) -> None:
-        self.seconds = self._settle_s = settle_s
-        self._live_s = settle_s if live_s is None else live_s
+    def __init__(self, settle_s: float, present_ms: Callable[[], int] | None = None) -> None:
+        self.is_live = False
+        self._settle_s, self._present_ms = settle_s, present_ms
+        self._live_s = min(settle_s, max(settle_s * _LIVE_SHARE, _MIN_LIVE_S))
         self._old_at = -math.inf  # when an old event was last read
+
+    @property
+    def seconds(self) -> float:
+        return self._live_s if self.is_live else self._settle_s
 
     @property
     def is_short(self) -> bool:
         return self.seconds < self._settle_s
 
-    def note(self, times: Array, clock: int, live_from: int, now: float) -> None:
+    def note(self, times: Array, clock: int, now: float) -> None:
         """Events of these times have been read. Those behind the clock cannot move it."""
-        if len(ahead := times[times > clock]):
-            if ahead.min() < live_from:
+        if self._present_ms and len(ahead := times[times > clock]):
+            if ahead.min() < self._present_ms() - 1000 * self._settle_s:
                 self._old_at = now
-            self.seconds = self._live_s if now - self._old_at >= self._settle_s else self._settle_s
+            self.is_live = now - self._old_at > self._settle_s
 
 
 def in_order(parts: Iterable[Events]) -> Events:
@@ -71,14 +79,21 @@ def in_order(parts: Iterable[Events]) -> Events:
 
 @dataclass
 class _Source:
+    is_ordered: bool
     events: Events = NO_EVENTS
     read_at: Array = field(default_factory=lambda: np.zeros(0))
     ended_at: float | None = None
     is_idle: bool = False
+    through: int = BEGINNING  # it is complete so far, whatever it holds
+    limit: int = NEVER  # and, beyond that, only so far
 
 
 class Merge:
-    """Holds back a partition's events until they can be released in time order."""
+    """Holds back a partition's events until they can be released in time order.
+
+    A source that is `unordered` has several writers. Its rows come with their `at`, and say
+    nothing of those to come: only `through` and `promise` do.
+    """
 
     def __init__(
         self,
@@ -86,13 +101,19 @@ class Merge:
         clock: int,
         horizon_ms: int,
         settle_s: float,
-        live_s: float | None = None,
+        present_ms: Callable[[], int] | None = None,
+        unordered: Container[int] = (),
     ) -> None:
         self.clock = clock
-        self._sources = {source: _Source() for source in sources}
+        self._sources = {source: _Source(source not in unordered) for source in sources}
         self._horizon_ms = int(horizon_ms)
-        self._settling = Settling(settle_s, live_s)
+        self._settling = Settling(settle_s, present_ms)
         self._last_read_at: float | None = None
+
+    @property
+    def is_live(self) -> bool:
+        """Whether all that has lately moved the clock had only just happened."""
+        return self._settling.is_live
 
     def add(
         self,
@@ -102,20 +123,26 @@ class Merge:
         at_end: bool,
         now: float,
         is_idle: bool = False,
-        live_from: int = NEVER,
+        through: int = BEGINNING,
     ) -> None:
         """Note one fetch, even an empty one. At its end, an idle source holds back nothing.
 
-        Events from the time `live_from` on have only just happened.
+        `through` is how far it has been read, if more than these events shows that.
         """
         waiting = self._sources[source]
         waiting.ended_at, waiting.is_idle = now if at_end else None, is_idle and at_end
+        waiting.through, waiting.limit = max(waiting.through, through), NEVER
         if len(events.rows) or self._last_read_at is None:
             self._last_read_at = now
         if len(events.rows):
-            self._settling.note(events.rows["ts"], self.clock, live_from, now)
+            self._settling.note(events.rows["ts"], self.clock, now)
             waiting.events = concat([waiting.events, events])
             waiting.read_at = np.append(waiting.read_at, np.full(len(events.rows), now))
+
+    def promise(self, source: int, limit: int, ended_at: float | None) -> None:
+        """Until the next `add`: those of its writers that are behind have come as far as `limit`,
+        and the others had nothing more at `ended_at`."""
+        self._sources[source].limit, self._sources[source].ended_at = limit, ended_at
 
     def release(self) -> Events:
         """Move the clock as far as is safe, and hand over the events up to it."""
@@ -123,14 +150,14 @@ class Merge:
             return NO_EVENTS
         heard = [one for one in self._sources.values() if len(one.read_at) or not one.is_idle]
         watermarks = [self._watermark(source) for source in heard]
-        self.clock = max(self.clock, safe_clock(watermarks, self._settling.seconds))
+        limit = min(max(source.through, source.limit) for source in heard)
+        self.clock = max(self.clock, min(safe_clock(watermarks, self._settling.seconds), limit))
         released = []
         for source in self._sources.values():
-            rows = source.events.rows
-            if count := np.count_nonzero(rows["at"] <= self.clock):
-                released.append(take(source.events, np.arange(count)))
-                source.events = take(source.events, np.arange(count, len(rows)))
-                source.read_at = source.read_at[count:]
+            if (is_due := source.events.rows["at"] <= self.clock).any():
+                released.append(take(source.events, np.flatnonzero(is_due)))
+                source.events = take(source.events, np.flatnonzero(~is_due))
+                source.read_at = source.read_at[~is_due]
         if not released:
             return NO_EVENTS
         events = in_order(released)
@@ -148,45 +175,67 @@ class Merge:
         for source in self._sources.values():
             rows = source.events.rows
             if len(rows) and len(theirs := _rows_of(rows, users)):
-                _stamp(rows, self.clock, self._horizon_ms)
+                self._restamp(source)
                 parts.append(take(source.events, theirs))
         return in_order(parts)
 
     def newest(self) -> int:
         """Where the clock will stand once all that has been read is released."""
-        waiting = [source.events.rows for source in self._sources.values() if len(source.read_at)]
-        for rows in waiting:
-            _stamp(rows, self.clock, self._horizon_ms)
-        return max((int(rows["at"][-1]) for rows in waiting), default=self.clock)
+        waiting = [source for source in self._sources.values() if len(source.read_at)]
+        for source in waiting:
+            self._restamp(source)
+        return max((int(one.events.rows["at"].max()) for one in waiting), default=self.clock)
+
+    def waiting_offsets(self, source: int) -> Array:
+        """Of each row, in the order of reading."""
+        return self._sources[source].events.rows["offset"]
 
     def first_waiting_offset(self, source: int) -> int | None:
-        rows = self._sources[source].events.rows
-        return int(rows["offset"][0]) if len(rows) else None
+        offsets = self.waiting_offsets(source)
+        return int(offsets[0]) if len(offsets) else None
 
     def is_full(self, source: int) -> bool:
-        return len(self._sources[source].read_at) >= MAX_WAITING
+        return _is_full(self._sources[source])
 
     def quiet_ms(self) -> int | None:
         """For how long every source has surely had nothing; None while any event is outstanding."""
-        ends = [s.ended_at for s in self._sources.values() if s.ended_at is not None]
-        if self.waiting() or len(ends) < len(self._sources) or self._last_read_at is None:
+        sources = self._sources.values()
+        ends = [s.ended_at for s in sources if s.ended_at is not None and s.limit == NEVER]
+        if self.waiting() or len(ends) < len(sources) or self._last_read_at is None:
             return None
         return max(int(1000 * (min(ends) - self._last_read_at - self._settling.seconds)), 0)
 
-    def _watermark(self, source: _Source) -> Watermark:
+    def _restamp(self, source: _Source) -> int:
+        """As `stamp` does, by the clock as it is now."""
         rows = source.events.rows
-        trusted = _stamp(rows, self.clock, self._horizon_ms)
+        if source.is_ordered:
+            return stamp(rows, self.clock, self._horizon_ms)
+        times = np.maximum(rows["at"], self.clock, out=rows["at"])
+        last = times.max(initial=self.clock)
+        before = times.max(initial=self.clock, where=times < last)
+        return int(before if last - before > self._horizon_ms else last)
+
+    def _watermark(self, source: _Source) -> Watermark:
+        rows, trusted = source.events.rows, self._restamp(source)
         # A leap in time with no event after it may be a bad clock, so it waits for a quiet spell.
         read_at = np.where(rows["at"] > trusted, self._last_read_at or 0.0, source.read_at)
-        if len(rows) >= MAX_WAITING:  # it is not fetched, so it can wait for no further fetch
-            return Watermark(trusted, None, rows["at"], read_at)
+        reached = trusted if source.is_ordered else BEGINNING
+        if _is_full(source):  # it is not fetched, so it can wait for no further fetch
+            return Watermark(max(reached, source.through), None, rows["at"], read_at)
         times = rows["at"]
         if self._settling.is_short:  # a live event shows that the time before its wait has passed
             wait_s, sure = self._settling.seconds, times <= trusted
             read_at = np.append(read_at, read_at[sure] - wait_s)
             times = np.append(times, times[sure] - round(1000 * wait_s))
         # More events may share the last time read.
-        return Watermark(trusted - 1, source.ended_at, times, read_at)
+        return Watermark(max(reached - 1, source.through), source.ended_at, times, read_at)
+
+
+def _is_full(source: _Source) -> bool:
+    """What an unordered source waits for may lie further on in it. Its writers bound it."""
+    if source.is_ordered or len(source.read_at) < MAX_WAITING:
+        return len(source.read_at) >= MAX_WAITING
+    return bool(np.count_nonzero(source.events.rows["at"] <= source.through) >= MAX_WAITING)
 
 
 @kernel
@@ -206,7 +255,7 @@ def _rows_of(rows: Array, users: Array) -> Array:
 
 
 @kernel
-def _stamp(rows: Array, clock: int, horizon_ms: int) -> int:
+def stamp(rows: Array, clock: int, horizon_ms: int) -> int:
     """Give each row the time at which it applies, and return the latest that can be trusted.
 
     That time never goes back. A leap of more than the horizon counts only once the next message

@@ -1,7 +1,7 @@
 """The trainer's merge: each partition's examples wait until every other has reached their time."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -45,13 +45,13 @@ class Backlog:
         self,
         cursors: Sequence[Cursor],
         settle_s: float,
-        live_s: float | None = None,
+        present_ms: Callable[[], int] | None = None,
         *,
         idle: bool = False,
     ) -> None:
         """With `idle`, a partition that says nothing is taken to have nothing on its way."""
         self._lanes = [_Lane(cursor, idle=idle) for cursor in cursors]
-        self._settling = Settling(settle_s, live_s)
+        self._settling = Settling(settle_s, present_ms)
         self._clock = BEGINNING  # the latest that has been released
         self._was_cut = False  # the last release left steps that were ready
 
@@ -89,10 +89,8 @@ class Backlog:
         clock: int,
         idle: bool,
         now: float,
-        live_from: int = NEVER,
     ) -> None:
-        """Steps from the time `live_from` on have only just happened."""
-        self._settling.note(examples.steps["at"], self._clock, live_from, now)
+        self._settling.note(examples.steps["at"], self._clock, now)
         lane = self._lanes[partition]
         done = lane.cursor.steps if offset == lane.cursor.offset else 0
         lane.batches.append(_Batch(offset, examples, clock, now, done))

@@ -83,8 +83,10 @@ class TrainerSession:
         position, is_saved = await recovery.load()
         self._followers.describe(self._publisher.report)
         report, settle_s = self._publisher.report, self._settings.settle.seconds
-        live_s = self._settings.live_settle.seconds
-        self._backlog = Backlog(position.cursors, settle_s, live_s, idle=report.examples_lost)
+        transit_ms, idle = self._settings.commit_interval, report.examples_lost
+        self._backlog = Backlog(
+            position.cursors, settle_s, lambda: now_ms() - transit_ms, idle=idle
+        )
         self._openings = Openings(position, self._trainer.open.serials())
         self._next = [cursor.offset for cursor in position.cursors]
         await self._publish(save=not is_saved)  # which proves at once that it can be saved
@@ -151,15 +153,12 @@ class TrainerSession:
         self._note_stalls()
 
     def _queue(self, bundle: Bundle) -> None:
-        live_from = now_ms() - self._settings.settle - self._settings.commit_interval
         for (topic, number), fetched in bundle.slices.items():
             if fetched.start == self._next[number]:
                 self._next[number] = fetched.end
                 for record in fetched.records:
                     announced = wire.decode_examples(record.value, self._settings.history, topic)
-                    self._backlog.add(
-                        number, record.offset, *announced, bundle.fetched_at, live_from
-                    )
+                    self._backlog.add(number, record.offset, *announced, bundle.fetched_at)
                     self._closings.note(record, announced.examples)
                     self._openings.note(number, record.offset, announced.examples)
                 self._backlog.note_fetch(number, at_end=fetched.at_end, now=bundle.fetched_at)

@@ -64,8 +64,7 @@ class Inputs:
     ) -> None:
         self._kinds = worker_inputs(layout)
         self._merged = [kind for kind in _MERGED if kind in self._kinds.values()]
-        waits_s = settings.settle.seconds, settings.live_settle.seconds
-        self.merge = Merge(self._merged, clock, settings.horizon, *waits_s)
+        self.merge = Merge(self._merged, clock, settings.horizon, settings.settle.seconds, now_ms)
         self.queue = ScoringQueue(committed.disliked)
         self.misplaced: str | None = None  # where the first record in a wrong partition stands
         self.stalls = UpstreamStalls(settings, "Lists go on; learning waits for any events.")
@@ -233,8 +232,7 @@ class Inputs:
         if kind == ACTION and len(events.rows):
             self._idle_after = now + _IDLE_AFTER_S
         is_idle = kind == ACTION and not self._settings.feedback and now >= self._idle_after
-        live_from = now_ms() - self._settings.settle
-        self.merge.add(kind, events, at_end=at_end, now=now, is_idle=is_idle, live_from=live_from)
+        self.merge.add(kind, events, at_end=at_end, now=now, is_idle=is_idle)
 
     def _searches(self, kind: int) -> bool:
         """Whether this topic's next fetch looks ahead for dislikes."""
