@@ -30,11 +30,12 @@ from benchmarks.gpu_cases import (
     Retriever,
     changes_from,
     move,
+    paper_dfn,
     ranker_weights,
     unirec_weights,
 )
 from benchmarks.rounds import print_rows
-from freshrank.config.models import DFN_PAPER, DeepOptions, DfnOptions
+from freshrank.config.models import DeepOptions
 from freshrank.config.unirec import PAPER_HISTORY, PAPER_OPTIONS
 from freshrank.models.engines.engine import Engine
 from freshrank.models.engines.graphed import GraphedEngine
@@ -56,12 +57,6 @@ _OWN = "benchmarks.gpu_rankers"
 
 
 def cases(batch: int, tuned: bool) -> dict[str, Measurement]:
-    paper = Ranking(
-        "dfn",
-        DFN_PAPER["history"],
-        DeepOptions(**DFN_PAPER["deep"] | {"minibatch": batch}),
-        DfnOptions(**DFN_PAPER["dfn"]),
-    )
     large = Ranking("wide-deep", deep=DeepOptions(minibatch=batch))
     kinds = heads_with({"like": False, "watch_ms": True})
 
@@ -79,7 +74,7 @@ def cases(batch: int, tuned: bool) -> dict[str, Measurement]:
         "recapture": lambda device, _: gpu_recapture.check(device),
         "uncapturable": untimed(Ranking(f"{_OWN}:Waiting", has_graphs=False)),
         "wide-deep-large": partial(measure_ranker, large, tuned=tuned),
-        "dfn-paper": partial(measure_ranker, paper, tuned=tuned),
+        "dfn-paper": partial(measure_ranker, paper_dfn(batch), tuned=tuned),
         "unirec-paper": partial(measure_unirec, Retriever(PAPER_OPTIONS, PAPER_HISTORY)),
     }
 

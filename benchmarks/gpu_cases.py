@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import gpu_rows
-from freshrank.config.models import DeepOptions, DfnOptions, WideOptions
+from freshrank.config.models import DFN_PAPER, DeepOptions, DfnOptions, WideOptions
 from freshrank.config.unirec import UniRecOptions
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, length
@@ -102,12 +102,18 @@ class Ranking:
         return Joint(engine, self.wide, deep, self.heads, self.dislike_weight), engine
 
     def learn(
-        self, model: Joint, steps: float, seed: int, full: float = 1, capped: float = 0
+        self,
+        model: Joint,
+        steps: float,
+        seed: int,
+        full: float = 1,
+        capped: float = 0,
+        slate: int = 1,
     ) -> Callable[[], object]:
         """The sequences are that `full`, and the `capped` share of rows train only their user's
         own weights. As in a live stream, the rows that a step predicts are not those it learns."""
         count = math.ceil(steps * self.deep.minibatch)
-        batch, labels = gpu_rows.rows(count, self.history, seed, len(self.heads))
+        batch, labels = gpu_rows.rows(count, self.history, seed, len(self.heads), slate)
         batch.views.history[..., round(full * self.history) :] = 0
         schedule = gpu_rows.schedule(labels, lag=self.deep.minibatch)
         is_capped = np.random.default_rng(seed).random(len(labels)) < capped
@@ -140,6 +146,11 @@ class Ranking:
         if isinstance(engine, GraphedEngine) and engine.device != CPU:
             assert engine.uses_graphs == self.has_graphs, f"uses_graphs is {engine.uses_graphs}"
         return Outcome(own, restored, changes)
+
+
+def paper_dfn(minibatch: int) -> Ranking:
+    deep = DeepOptions(**DFN_PAPER["deep"] | {"minibatch": minibatch})
+    return Ranking("dfn", DFN_PAPER["history"], deep, DfnOptions(**DFN_PAPER["dfn"]))
 
 
 def move(source: Joint, target: Joint) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from freshrank.kernels.columns import Array, Ragged
+from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.models.unirec.inputs import NO_SLOT, Clicks, Histories
 from freshrank.schema.features import Batch, Operation, Schedule
 from freshrank.state.items.coclicks import Links
@@ -13,8 +13,10 @@ _ATTRIBUTES, _PROFILE = np.array([50_000, 3, 14, 16, 46]), np.array([9, 8, 9, 8]
 _NEIGHBOURS = 16
 
 
-def rows(count: int, history: int, seed: int, heads: int = 2) -> tuple[Batch, Array]:
-    """A batch, and labels that follow the item's attributes."""
+def rows(
+    count: int, history: int, seed: int, heads: int = 2, slate: int = 1
+) -> tuple[Batch, Array]:
+    """A batch, and labels that follow the item's attributes. A `slate` of rows has one view."""
     random, batch = np.random.default_rng(seed), Batch.blank(count, history)
     views, item = batch.views, _zipf(random.random(count))
     views.history[:] = _zipf(random.random(views.history.shape))
@@ -27,9 +29,16 @@ def rows(count: int, history: int, seed: int, heads: int = 2) -> tuple[Batch, Ar
         context=_tokens(random.integers(6, size=count), np.array([6]), first_field=1),
         profile=_tokens(facts["user"], _PROFILE, first_field=10),
     )
+    views = take(views, np.arange(count) // slate * slate)
     chances = np.outer(0.2 + 0.2 * (item % 3), [1, 0.05, *[0.5] * (heads - 2)])
     labels = (random.random((count, heads)) < chances).astype(np.float32)
     return Batch.of(views, item, batch.position, _tokens(item, _ATTRIBUTES, first_field=20)), labels
+
+
+def catalogue() -> Batch:
+    """A row for each item."""
+    items = np.arange(1, ITEMS + 1)
+    return Batch.blank(ITEMS, 1)._replace(item=items, attributes=attributes(items))
 
 
 def schedule(labels: Array, lag: int) -> Schedule:

@@ -8,9 +8,9 @@ from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel, routine
 from freshrank.models.nn.embeddings import row_of
 from freshrank.models.nn.tensors import Column
-from freshrank.schema.tokens import mix
 
 _HISTORY_COST = 3  # a group's history takes about as much work as this many of its rows
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing
 
 
 class Sequences(NamedTuple, Generic[Column]):
@@ -33,8 +33,12 @@ def number_items(
     A sequence that is not `read` is empty.
     """
     seat, members = _groups(history, ages_s, rows)
-    items, numbers, ages_s, mask, lengths = _number(history, ages_s, rows[members[:, 0]], read)
-    targets, ages = np.arange(len(items), len(items) + len(rows)), np.log(1 + ages_s) / 5 - 1
+    items, numbers, ages, mask, lengths = _number(history, ages_s, rows[members[:, 0]], read)
+    ages += 1  # in place, as fresh arrays of this size cost more than the arithmetic
+    np.log(ages, out=ages)
+    ages /= 5
+    ages -= 1
+    targets = np.arange(len(items), len(items) + len(rows))
     return items, Sequences(targets, seat, members, numbers, ages, mask), lengths
 
 
@@ -47,8 +51,10 @@ def item_bags(items: Array, attributes: Array, table_rows: int) -> tuple[Array, 
         values[at] = row_of(item, table_rows)
         at += item != 0
         for j in range(attributes.shape[1]):
+            if not attributes[i, j]:
+                break
             values[at] = attributes[i, j]
-            at += attributes[i, j] != 0
+            at += 1
         starts[i + 1] = at
     return starts, values[:at]
 
@@ -96,11 +102,11 @@ def _number(history: Array, ages_s: Array, rows: Array, read: Array) -> tuple[Ar
     numbers = np.empty((kinds, len(rows), longest), np.int32)
     ages, mask = np.zeros(numbers.shape, np.float32), np.zeros(numbers.shape, np.bool_)
     lengths = np.zeros((kinds, len(rows)), np.int64)
-    slots = 1
-    while slots < 2 * numbers.size:
-        slots *= 2
-    items, count = np.empty(numbers.size, np.int64), 0
-    seen = np.zeros(slots, np.int32)  # open addressing; each holds an item's number plus 1
+    bits = 1
+    while 1 << bits < 2 * numbers.size:
+        bits += 1
+    items, count, shift = np.empty(numbers.size, np.int64), 0, np.uint64(64 - bits)
+    seen = np.full(1 << bits, numbers.size, np.uint32)  # open addressing, of items' numbers
     for i, row in enumerate(rows):
         for kind in range(kinds):
             for at in range(longest):
@@ -109,12 +115,13 @@ def _number(history: Array, ages_s: Array, rows: Array, read: Array) -> tuple[Ar
                 item = history[row, kind, at]
                 if not item:
                     break
-                slot = mix(0, item) & (slots - 1)
-                while seen[slot] and items[seen[slot] - 1] != item:
-                    slot = (slot + 1) & (slots - 1)
-                if not seen[slot]:
-                    items[count] = item
-                    seen[slot] = count = count + 1
-                numbers[kind, i, at], ages[kind, i, at] = seen[slot] - 1, ages_s[row, kind, at]
+                # No branch asks whether the item is new, which could not be predicted.
+                slot, items[count] = np.uint64(item) * _SPREAD >> shift, item
+                seen[slot] = min(seen[slot], count)
+                while items[seen[slot]] != item:
+                    slot = (slot + np.uint64(1)) & np.uint64(len(seen) - 1)
+                    seen[slot] = min(seen[slot], count)
+                numbers[kind, i, at], ages[kind, i, at] = seen[slot], ages_s[row, kind, at]
+                count += seen[slot] == count
                 mask[kind, i, at], lengths[kind, i] = True, at + 1
     return items[:count], numbers, ages, mask, lengths
