@@ -53,6 +53,7 @@ class Side:
         self._shell, self._file = shell, f"{folder}/checkpoint"
         self.trainer = Trainer(settings, shell.catalogue)
         self._gates = Gates(self.trainer)
+        self._versions = versioning.VersionMaker(self.trainer, self._gates)
         self._report = TrainerReport(0, 0, self.trainer.bundle.fingerprint)
         self._replica = Replica(settings)
         self._arms = Arms(self._replica.bundle, shell.catalogue)
@@ -64,7 +65,7 @@ class Side:
             if second % 5 == 0:
                 trainer.flush()
             versioning.prepare(trainer, self._gates, report, None)
-            version = versioning.next_version(trainer, self._gates, report.lineup, whole=not second)
+            version = self._versions.next(report.lineup, whole=not second)
             if version:
                 report.lineup, chunks = version.lineup, encode_version(version)
             if second % 30 == 29:

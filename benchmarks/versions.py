@@ -1,17 +1,20 @@
-"""The bytes on `models` for a quiet, simulated feed, and the served model's log-loss.
+"""The bytes on `models` for a quiet feed, and the served model's log-loss.
 
-    python -m benchmarks.versions [--slates 10] [--every 1 10 30] [--tables]
+    python -m benchmarks.versions [feed] [kuairand] [movielens] [--slates 10] [--tables]
 
-The feed has slates of ten, 5% clicks, 2,000 users and 5,000 items. A trainer with the default
-settings learns its first minutes, and then makes a version `--every` so many seconds, as it would
-for Kafka, with a checkpoint's turn every 30 s. A worker's replica loads each, and predicts the next
-second's impressions, as does the trainer. Bytes are the records' keys and values. The snapshots
-that trim the topic are left out; they add up to a third.
+`feed` is simulated, with slates of ten, 5% clicks, 2,000 users and 5,000 items. A real log, from
+FRESHRANK_DATA, keeps its own times, and as many impressions count as a second. A trainer with the
+default settings learns the first minutes, and then makes a version each second, as it would for
+Kafka, with a checkpoint's turn every 30 s. A worker's replica loads each, and predicts the next
+second's impressions, as does the trainer. Bytes are the records' keys and values, and include the
+most that the snapshots which trim the topic can add.
 """
 
 import argparse
+import os
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
@@ -48,14 +51,28 @@ class Feed(NamedTuple):
 def feed_of(slates_per_s: int, seconds: int) -> Feed:
     per_s = SLATE * slates_per_s
     traffic = Traffic(per_s * seconds, 2000, 5000, per_s, 0.05, 0.002, slate=SLATE)
+    return _joined(traffic.log, seconds, items=traffic.items, users=traffic.users)
+
+
+def real_feed(name: str, slates_per_s: int, seconds: int) -> Feed:
+    folder = Path(os.environ["FRESHRANK_DATA"], name)
+    log = pl.read_csv(min(folder.glob("log.csv*")), n_rows=SLATE * slates_per_s * seconds)
+    sides = {side: folder / f"{side}.csv" for side in ("items", "users")}
+    return _joined(log, seconds, **{side: path for side, path in sides.items() if path.exists()})
+
+
+def _joined(log: pl.DataFrame, seconds: int, **sides: pl.DataFrame | Path) -> Feed:
     with Learner(model="ftrl", learned_retrieval=False) as learner:
         trainer, catalogue = learner.shell.trainer, learner.shell.catalogue
         with patch.object(trainer, "learn", wraps=trainer.learn) as learn:
-            learner.learn(traffic.log, items=traffic.items, users=traffic.users)
+            learner.learn(log, **sides)
     examples = Examples.merged([call.args[0] for call in learn.call_args_list])
     steps = examples.steps
-    edges = np.searchsorted(steps["at"], steps["at"][0] + 1000 * np.arange(seconds + 1))
-    size = messages_of(traffic.log).select(pl.col("key", "value").str.len_bytes().sum())
+    shown = np.flatnonzero(steps["kind"] == Step.SHOWN)
+    edges = [part[0] for part in np.array_split(shown, seconds)] + [shown[-1] + 1]
+    if "context.tab" not in log.columns:  # which the messages have
+        log = log.with_columns(pl.lit(None).alias("context.tab"))
+    size = messages_of(log).select(pl.col("key", "value").str.len_bytes().sum())
     return Feed(
         list(map(examples.between, edges, edges[1:])),
         catalogue,
@@ -71,7 +88,7 @@ class Link:
         self.trainer, self.replica = Trainer(settings, feed.catalogue), Replica(settings)
         self.gates = Gates(self.trainer)
         self._report = TrainerReport(0, 0, self.trainer.bundle.fingerprint)
-        self._complete_at = 0
+        self.versions = versioning.VersionMaker(self.trainer, self.gates)
         self.trainer.learn(Examples.merged(feed.seconds[:start_s]))
         self.publish(whole=True)
 
@@ -79,14 +96,11 @@ class Link:
         """The version and its bytes, unless the gate holds it."""
         trainer, report = self.trainer, self._report
         versioning.prepare(trainer, self.gates, report, None)
-        interim = not save and versioning.may_be_interim(trainer, self._complete_at)
-        version = versioning.next_version(
-            trainer, self.gates, report.lineup, whole=whole, interim=interim
-        )
+        version = self.versions.next(report.lineup, whole=whole, interim=not save)
         if version is None:
             return None
         if not version.interim:
-            self._complete_at, report.lineup = trainer.tally.learned.impressions, version.lineup
+            report.lineup = version.lineup
             report.tally = trainer.tally
             report.measured = trainer.measuring.figures(trainer.tally.experiments)
             version = version._replace(report=msgspec.msgpack.encode(report))
@@ -94,7 +108,7 @@ class Link:
         self.replica.read(SimpleNamespace(topic="models", value=chunk) for chunk in chunks)
         return version, sum(map(len, chunks))
 
-    def play(self, seconds: list[Examples], every_s: int) -> Iterator[tuple[Version, int] | None]:
+    def play(self, seconds: list[Examples]) -> Iterator[tuple[Version, int] | None]:
         """Yield once a second, before that second is learned."""
         settings, sent = self.trainer.bundle.settings, None
         for second, examples in enumerate(seconds, 1):
@@ -103,30 +117,50 @@ class Link:
             if second % settings.flush_interval.seconds == 0:
                 self.trainer.flush()
             save = second % settings.checkpoint_interval.seconds == 0
-            sent = self.publish(save=save) if save or second % every_s == 0 else None
+            sent = self.publish(save=save)
         yield sent
 
 
-def measure(feed: Feed, start_s: int, seconds: int, every_s: int, *, by_table: bool) -> list[str]:
+def measure(feed: Feed, start_s: int, seconds: int, *, by_table: bool) -> list[str]:
     link, played = Link(load_settings(), feed, start_s), feed.seconds[start_s:][:seconds]
-    total, tables, losses = 0, Counter[str](), []
-    for sent, examples in zip(link.play(played, every_s), [*played, None], strict=True):
+    total, versions, tables, predicted = 0, 0, Counter[str](), []
+    for sent, examples in zip(link.play(played), [*played, None], strict=True):
         if sent:
-            total += sent[1]
+            total, versions = total + sent[1], versions + 1
             tables.update(_bytes_by_table(sent[0]) if by_table else {})
         if examples is not None:
-            losses.append(_losses(link, examples, feed))
+            predicted.append(predictions(link, examples, feed))
     if by_table:
-        rows = [[name, f"{size / seconds / 1000:,.1f}"] for name, size in tables.most_common(10)]
-        print_rows([f"Table, with a version every {every_s} s", "KB a second"], rows)
-    served, own = np.concatenate(losses, axis=1)
-    error = np.std(served - own) / np.sqrt(len(own))
+        tables["(headers and reports)"] = total - tables.total()
+        rows = [[name, f"{size / seconds / 1000:,.1f}"] for name, size in tables.most_common(14)]
+        print_rows(["Table, without snapshots", "KB a second"], rows)
+    clicked, *chances = np.concatenate(predicted, axis=1)
+    served, own = -np.log(np.where(clicked, chances, 1 - np.array(chances)))
+    per_s = total / seconds * (1 + 1 / versioning.DELTAS_PER_SNAPSHOT)
     return [
-        f"{every_s} s",
-        f"{total / seconds / 1000:,.0f}",
-        f"{total / seconds / feed.input_bytes_per_s:.0f}",
+        f"{feed.input_bytes_per_s / 1000:.1f}, {per_s / 1000:,.1f}",
+        f"{per_s / feed.input_bytes_per_s:.1f}",
+        f"{len(played) - versions}",
         f"{own.mean():.4f}",
-        f"{np.mean(served - own):+.5f} ± {error:.5f}",
+        f"{np.mean(served - own):+.4f} ± {np.std(served - own) / np.sqrt(len(own)):.4f}",
+        f"{chances[0].mean() / chances[1].mean():.3f}",
+        ", ".join(f"{share:.2f}" for share in _shared_neighbours(link)),
+    ]
+
+
+def _shared_neighbours(link: Link, count: int = 20) -> list[float]:
+    """For the 200 most clicked items: how many of the trainer's nearest the replica has too, by
+    UniRec's vectors and by co-clicks."""
+    items = link.trainer.bundle.items
+    live = np.flatnonzero(items.table.dirty)
+    top, found = np.argsort(-items.frequencies(live))[:200], []
+    for bundle in link.trainer.bundle, link.replica.bundle:
+        vectors = bundle.tables()["unirec.vectors"].read(live)
+        nearest = np.argsort(-vectors[top] @ vectors.T, axis=1)[:, :count] + 1
+        found.append((nearest, bundle.items.coclicked(items.keys(live[top])[:, None], count)))
+    return [
+        float((own[:, :, None] == theirs[:, None]).any(2)[own != 0].mean())
+        for own, theirs in zip(*found, strict=True)
     ]
 
 
@@ -139,31 +173,31 @@ def _bytes_by_table(version: Version) -> dict[str, int]:
     return {name: size(f"{name}.rows", f"{name}.values") - size() for name in names}
 
 
-def _losses(link: Link, examples: Examples, feed: Feed) -> np.ndarray:
-    """[2, impressions]: the replica's and the trainer's, on impressions that neither has seen."""
+def predictions(link: Link, examples: Examples, feed: Feed) -> np.ndarray:
+    """[3, impressions]: the labels, and the replica's and the trainer's chances of a click."""
     shown = take(examples.steps, np.flatnonzero(examples.steps["kind"] == Step.SHOWN))
     if not len(shown):
-        return np.zeros((2, 0))
+        return np.zeros((3, 0))
     batch = link.trainer._rows(examples, shown, np.zeros(len(shown), np.int8), []).batch
-    p = np.array([one.bundle.model.predict(batch).p_click for one in (link.replica, link.trainer)])
-    return -np.log(np.where(np.isin(shown["serial"], feed.clicked), p, 1 - p))
+    chances = (one.bundle.model.predict(batch).p_click for one in (link.replica, link.trainer))
+    return np.array([np.isin(shown["serial"], feed.clicked), *chances])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("logs", nargs="*", default=["feed"])
     parser.add_argument("--slates", type=int, default=10, help="a second")
     parser.add_argument("--start", type=int, default=600, help="seconds that are learned first")
-    parser.add_argument("--seconds", type=int, default=120, help="that are measured")
-    parser.add_argument("--every", nargs="+", type=int, default=[1, 10, 30], help="in seconds")
+    parser.add_argument("--seconds", type=int, default=360, help="that are measured")
     parser.add_argument("--tables", action="store_true", help="also give the largest ones' bytes")
-    given = parser.parse_args()
-    feed = feed_of(given.slates, given.start + given.seconds + 90)  # until its windows have closed
-    print(f"The input is {feed.input_bytes_per_s / 1000:.1f} KB a second.")
-    rows = [
-        measure(feed, given.start, given.seconds, s, by_table=given.tables) for s in given.every
-    ]
-    header = ["A version every", "KB a second", "Times the input", "Trainer's log-loss"]
-    print_rows([*header, "Served, less that"], rows)
+    given, rows = parser.parse_args(), []
+    size = given.slates, given.start + given.seconds + 90  # until the last windows have closed
+    for name in given.logs:
+        feed = feed_of(*size) if name == "feed" else real_feed(name, *size)
+        rows.append([name, *measure(feed, given.start, given.seconds, by_table=given.tables)])
+    header = ["", "KB a second: input, models", "Times the input", "Held", "Trainer's log-loss"]
+    served = ["Served, less that", "Mean p, over the trainer's", "Same neighbours"]
+    print_rows([*header, *served], rows)
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ def peak_bytes(work):
         tracemalloc.stop()
 
 
-def test_a_snapshot_is_sent_without_a_copy_and_read_with_one():
+def test_a_snapshot_is_sent_without_a_copy_and_read_with_two():
     table = tables.ArrayTable((1 << 16, 64), np.float32)
     table.values[:, 0], table.dirty[:] = np.arange(1 << 16), tables.SHIPPED
     version, size = Version(1, None, {}, {}, tables={"table": table}), table.values.nbytes
@@ -123,7 +123,7 @@ def test_a_snapshot_is_sent_without_a_copy_and_read_with_one():
     assert peak < 0.4 * size
     records = [SimpleNamespace(topic="models", value=raw) for raw in sent]
     (received,), peak = peak_bytes(lambda: list(VersionReader().read(records)))
-    assert peak < 1.2 * size
+    assert peak < 2.2 * size
     np.testing.assert_equal(received.rows, tables.snapshot({"table": table}))
 
 

@@ -12,7 +12,7 @@ from freshrank.config.models import DeviceName
 from freshrank.core.fingerprint import fingerprint_of
 from freshrank.kernels.columns import from_bytes
 from freshrank.kernels.tables import Snapshot, Table, load, prefixed
-from freshrank.models.protocol import Model
+from freshrank.models.protocol import Model, served
 from freshrank.models.registry import build_model, ranker_layout, resolve_device
 from freshrank.schema.assignment import CONTROL_ARM, Assignment
 from freshrank.state.items.stats import Items
@@ -79,7 +79,7 @@ class ModelBundle:
         }
 
     def served_tables(self) -> dict[str, Table]:
-        return {name: table for name, table in self.tables().items() if table.served}
+        return served(self.tables())
 
     def weights(self) -> dict[str, Table]:
         """What gradients have shaped, as against what has only been counted."""

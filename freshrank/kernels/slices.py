@@ -24,12 +24,19 @@ class Sliced:
         return len(self.rows) * self.row_bytes
 
     def __iter__(self) -> Iterator[Array]:
-        step = max(SLICE_BYTES // self.row_bytes, 1)
-        for start in range(0, len(self.rows), step):
-            yield as_bytes(self.table.read(self.rows[start : start + step].astype(np.int64)))
+        for part in in_slices(self.table, self.rows):
+            yield as_bytes(self.table.read(part))
 
 
 SlicedSnapshot = Mapping[str, Array | Sliced]
+
+
+def in_slices(table: Table, rows: Array) -> Iterator[Array]:
+    """These numbers of rows, as int64, in runs whose values are small."""
+    if len(rows):
+        step = max(SLICE_BYTES // max(table.read(np.arange(1)).nbytes, 1), 1)
+        for start in range(0, len(rows), step):
+            yield rows[start : start + step].astype(np.int64)
 
 
 def sliced(tables: Mapping[str, Table]) -> dict[str, Array | Sliced]:

@@ -51,6 +51,11 @@ class Model(Protocol):
         """All of the model's state."""
 
 
+def served(tables: Mapping[str, Table]) -> dict[str, Table]:
+    """Those that scoring needs, and that a worker is therefore sent."""
+    return {name: table for name, table in tables.items() if table.served}
+
+
 Teach = Callable[[Model, Batch, Array, Schedule], Scores]
 
 

@@ -1,7 +1,6 @@
-"""The safetensors format as a stream: the library's `save` holds a file thrice, `load` twice."""
+"""Writes the safetensors format as a stream, since the library's `save` holds a file thrice."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -41,18 +40,6 @@ class TensorFile:
         for array in self._arrays:
             for part in array if isinstance(array, Sliced) else [array]:
                 yield as_bytes(part).data
-
-
-def read_arrays(stream: Any) -> dict[str, Array]:
-    """Those of a `TensorFile`, from a stream that returns less than asked only at its end."""
-    header = stream.read(int.from_bytes(stream.read(8), "little"))
-    arrays = {}
-    for name, entry in msgspec.json.decode(header, type=dict[str, _Entry]).items():
-        kind, bits = entry.dtype[0].lower(), int(entry.dtype[1:])
-        arrays[name] = array = np.empty(entry.shape, f"<{kind}{bits // 8}")
-        if array.size and stream.readinto(as_bytes(array)) != array.nbytes:
-            raise ValueError(f"the file ends within the array {name}")
-    return arrays
 
 
 def _form(array: Array | Sliced) -> Array:

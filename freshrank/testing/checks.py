@@ -12,7 +12,7 @@ from freshrank.core.bundle import count_dropped
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, concat, flatten, length, take
-from freshrank.models.protocol import Model
+from freshrank.models.protocol import Model, served
 from freshrank.models.registry import build_model
 from freshrank.schema.events import keys_of
 from freshrank.schema.features import Batch
@@ -200,14 +200,11 @@ def a_restored_model_predicts_and_trains_on_identically(subject: Subject) -> Non
 def a_worker_serves_the_trainers_function(subject: Subject) -> None:
     """It gets only the deltas of the served tables."""
     model, replica, probe = subject.new(), subject.new(seed=1), subject.rows(40, 9).batch
-    served, copies = (
-        {name: table for name, table in one.tables().items() if table.served}
-        for one in (model, replica)
-    )
+    own, copies = served(model.tables()), served(replica.tables())
     for seed, count in enumerate([100, 100, 3]):
         subject.trained(model, count, seed)
-        delta = tables.snapshot(served, at_least=tables.CHANGED)
-        tables.mark_shipped(served, delta)
+        delta = tables.snapshot(own, at_least=tables.CHANGED)
+        tables.mark_shipped(own, delta)
         tables.load(copies, delta, whole=False)
         _close(predict(replica, probe), predict(model, probe), 0, _ALL_STATE)
 

@@ -1,10 +1,7 @@
-import io
-
 import numpy as np
-import pytest
 import safetensors.numpy
 
-from freshrank.schema.tensor_file import TensorFile, read_arrays
+from freshrank.schema.tensor_file import TensorFile
 
 
 def test_the_pieces_are_the_very_bytes_that_the_library_writes():
@@ -16,10 +13,6 @@ def test_the_pieces_are_the_very_bytes_that_the_library_writes():
     }
     file = b"".join(TensorFile(arrays))
     assert file == safetensors.numpy.save(arrays)
-    np.testing.assert_equal(found := read_arrays(io.BytesIO(file)), arrays)
-    assert all(found[name].dtype == arrays[name].dtype for name in arrays)
-    with pytest.raises(ValueError, match=r"ends within the array wide\.values"):
-        read_arrays(io.BytesIO(file[:-1]))
 
 
 def test_no_array_is_copied():

@@ -5,14 +5,23 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from benchmarks.versions import Link, feed_of
+from benchmarks.versions import Link, feed_of, predictions
 from freshrank.config import load_settings
+from freshrank.core.training.staleness import rounded
 from freshrank.kernels import tables
+from freshrank.models.protocol import served
+from freshrank.schema.examples import Examples
+from freshrank.streams.topics.replica import Replica
 from freshrank.streams.topics.versions import CHUNK_BYTES, Version, VersionReader, encode_version
+from freshrank.streams.trainer.versioning import MOST_WAITS
 from tests.driver import small_settings
 
 START_S, SECONDS = 170, 30  # by the first, the model is no longer young
-NETWORKS = "model.network.", "model.embeddings.", "model.whitening.", "unirec."
+SMALL = small_settings(
+    model="wide-deep",
+    wide={"rows": 1 << 19},
+    deep={"embedding_rows": 1 << 14, "counter_rows": 1 << 19},
+)
 
 
 @pytest.fixture(scope="module")
@@ -20,10 +29,19 @@ def feed():
     return feed_of(10, START_S + SECONDS)
 
 
+def rows_of(own):
+    return {name: raw.tobytes() for name, raw in tables.snapshot(own).items()}
+
+
 def differing(link):
     """The served tables in which the worker does not have the trainer's rows."""
-    own, theirs = (tables.snapshot(x.bundle.served_tables()) for x in (link.trainer, link.replica))
-    return {name for name in own if not np.array_equal(own[name], theirs[name])}
+    own, theirs = (rows_of(x.bundle.served_tables()) for x in (link.trainer, link.replica))
+    return {name.rpartition(".")[0] for name in own if own[name] != theirs[name]}
+
+
+def received(*versions):
+    chunks = [raw for version in versions for raw in encode_version(version)]
+    return list(VersionReader().read(SimpleNamespace(topic="models", value=raw) for raw in chunks))
 
 
 def test_rows_come_back_as_they_were_in_any_order_and_size():
@@ -42,32 +60,97 @@ def test_rows_come_back_as_they_were_in_any_order_and_size():
         np.testing.assert_array_equal(version.rows[name], sent, strict=True)
 
 
-def test_the_bytes_of_a_quiet_feed_stay_in_proportion_to_its_input(feed):
+@pytest.mark.parametrize(("rows", "size"), [(1, 4000), (1, 1001), (50, 36 * 50), (7, 300), (2, 8)])
+def test_a_delta_comes_back_as_it_was_but_for_its_empty_tables(rows, size):
+    values = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
+    sent = {"a.rows": np.arange(rows, dtype=np.int32), "a.values": values}
+    empty = {"b.rows": np.zeros(0, np.int32), "b.values": np.zeros(0, np.uint8)}
+    own = {"model": "ftrl"}
+    _, delta = received(Version(1, None, own, {}), Version(2, 1, own, sent | empty))
+    assert delta.fingerprint == own
+    np.testing.assert_equal(delta.rows, sent)
+
+
+def test_rounding_keeps_integers_and_what_is_not_finite():
+    values = np.array(
+        [(2**31 - 1, [1 + 3 / 512, np.nan, -np.inf, 0])], [("i", "i4"), ("f", "f4", 4)]
+    )
+    np.testing.assert_equal(rounded(values)["f"], [[1 + 1 / 128, np.nan, -np.inf, 0]])
+    assert values["i"] == 2**31 - 1
+
+
+def test_a_quiet_feed_sends_few_rows_and_is_served_nearly_as_trained(feed):
     link = Link(load_settings(), feed, START_S)
-    sent = list(filter(None, link.play(feed.seconds[START_S:], 1)))
-    assert len(sent) == SECONDS
-    assert sum(size for _, size in sent) / SECONDS < 160 * feed.input_bytes_per_s
+    sent = list(filter(None, link.play(feed.seconds[START_S:])))
+    assert [version.interim for version, _ in sent] == [True] * (SECONDS - 1) + [False]
+    # The model is young, so its rows move faster than they will.
+    assert sum(size for _, size in sent) / SECONDS < 12 * feed.input_bytes_per_s
+    _, theirs, own = predictions(link, Examples.merged(feed.seconds[-3:]), feed)
+    divergence = own * np.log(own / theirs) + (1 - own) * np.log((1 - own) / (1 - theirs))
+    assert 0 < divergence.mean() < 0.001
+
+    # A worker that starts from a later snapshot has the same ranker as one that has followed.
+    newcomer = Replica(load_settings())
+    chunks = encode_version(link.versions.whole())
+    newcomer.read(SimpleNamespace(topic="models", value=raw) for raw in chunks)
+    assert rows_of(served_of(newcomer)) == rows_of(served_of(link.replica))
+
+
+def served_of(replica):
+    return served(replica.bundle.model.tables())
+
+
+def test_a_young_model_is_served_exactly(feed):
+    link = Link(SMALL, feed, 80)
+    assert not any(sent[0].interim for sent in link.play(feed.seconds[80:83]) if sent)
     assert not differing(link)
 
 
-def test_networks_wait_only_while_the_model_passes_without_them(feed):
-    link = Link(small_settings(model="wide-deep"), feed, START_S)
+def test_small_changes_add_up_until_the_row_is_sent(feed):
+    link = Link(SMALL, feed, START_S)
+    table = link.trainer.bundle.tables()["model.embeddings.vectors"]
+    row, counts = np.arange(1), []  # which stands for nothing, and so is blank in both
+    for _ in range(8):
+        table.values[0, 0] += 0.004
+        table.dirty[0] = tables.CHANGED
+        counts.append(len(link.publish()[0].rows["model.embeddings.vectors.rows"]))
+    assert counts == [0, 0, 0, 1] * 2
+    theirs = link.replica.bundle.tables()["model.embeddings.vectors"]
+    np.testing.assert_allclose(theirs.read(row), table.read(row), rtol=0.004)
+
+
+def test_networks_wait_only_a_while_and_only_if_the_model_passes_without_them(feed):
+    link = Link(SMALL, feed, START_S)
     link.trainer.learn(feed.seconds[START_S])
+    link.trainer.flush()
     version, _ = link.publish()
-    behind = differing(link)
     assert version.interim
-    assert "model.network.weights.values" in behind
-    assert all(name.startswith(NETWORKS) for name in behind)
+    assert "model.network.weights" in differing(link)
     # Slots have changed hands, and none has its last item's vector.
     slots = version.rows["items.names.rows"].astype(np.int64)
     own, theirs = (x.bundle.tables()["unirec.vectors"] for x in (link.trainer, link.replica))
     assert len(slots)
-    np.testing.assert_array_equal(own.read(slots), theirs.read(slots))
+    np.testing.assert_allclose(theirs.read(slots), own.read(slots), rtol=0.04)
+
+    have_networks = [
+        "model.network.weights.rows" in link.publish(save=True)[0].rows for _ in range(MOST_WAITS)
+    ]
+    assert have_networks == [False] * (MOST_WAITS - 1) + [True]
 
     ruined = tables.snapshot(link.gates.control.copy())
     ruined["model.network.weights.values"].view(np.float32)[:] = 1
     link.gates.control.serve(ruined, whole=True)
     link.trainer.learn(feed.seconds[START_S + 1])
+    link.trainer.flush()
     version, _ = link.publish()
     assert not version.interim
-    assert not differing(link)
+    assert "model.network.weights" not in differing(link)
+
+
+def test_the_gates_copy_predicts_as_a_worker_does_once_it_is_unpacked(feed):
+    link = Link(SMALL, feed, START_S)
+    copy, batch = link.gates.control._served, link.trainer.recent.shown.batch
+    for second in START_S, START_S + 1:
+        link.trainer.learn(feed.seconds[second])
+        link.publish()
+        np.testing.assert_equal(copy.predict(batch), link.replica.bundle.model.predict(batch))

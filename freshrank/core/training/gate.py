@@ -3,6 +3,7 @@
 import numpy as np
 
 from freshrank.config import Settings
+from freshrank.core.training.gate_copy import ServedCopy
 from freshrank.core.training.gate_kinds import KindSample
 from freshrank.core.training.gate_sample import STANDARD_ERRORS, Labelled, is_clearly_worse
 from freshrank.kernels import tables
@@ -10,7 +11,6 @@ from freshrank.kernels.columns import Array, length
 from freshrank.models.base import Scores
 from freshrank.models.linear.targets import recent_labels
 from freshrank.models.protocol import Model
-from freshrank.models.registry import build_model
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD
 
 MIN_ROWS = 64
@@ -29,7 +29,7 @@ class Gate:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._served = build_model(settings, "cpu")
+        self._served = ServedCopy(settings)
         self._heads = settings.heads
         self.holding = False
         self.has_copy = False
@@ -43,8 +43,7 @@ class Gate:
 
     def copy(self) -> dict[str, tables.Table]:
         """The tables of the served ranker."""
-        served = {name: table for name, table in self._served.tables().items() if table.served}
-        return tables.prefixed("model", served)
+        return self._served.tables
 
     def judge(self, candidate: Model, recent: Labelled) -> None:
         """With too few rows to tell, the last verdict stands."""
@@ -85,7 +84,7 @@ def _is_worse(own: Array, other: Array, recent: Labelled, kinds: dict[int, KindS
 
 
 def _has_lost_a_kind(
-    other: Model, own: Scores, live: Scores, recent: Labelled, kinds: dict[int, KindSample]
+    other: ServedCopy, own: Scores, live: Scores, recent: Labelled, kinds: dict[int, KindSample]
 ) -> bool:
     """As `_has_collapsed`, for the declared kinds."""
     for column, kind in kinds.items():
@@ -98,7 +97,7 @@ def _has_lost_a_kind(
     return False
 
 
-def _has_collapsed(other: Model, own: Scores, live: Scores, recent: Labelled) -> bool:
+def _has_collapsed(other: ServedCopy, own: Scores, live: Scores, recent: Labelled) -> bool:
     """Scoring afresh also tries the counters. They now hold these rows' own labels, which can
     mislead a healthy model, so only a collapse counts."""
     ratio = _mean(live.p_click, recent) / _mean(own.p_click, recent)

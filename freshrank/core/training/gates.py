@@ -3,14 +3,18 @@
 import logging
 from collections.abc import Collection
 
+import numpy as np
+
 from freshrank.core.training.arm_carry_over import served_rows
 from freshrank.core.training.gate import Gate
+from freshrank.core.training.staleness import Detail, Staleness, rounded, staleness_of
 from freshrank.core.training.stored import Stored
 from freshrank.core.training.trainer import Trainer
 from freshrank.kernels import tables
+from freshrank.kernels.columns import Array, as_bytes
+from freshrank.kernels.slices import in_slices
+from freshrank.models.protocol import served
 
-# Any step of a network changes all of it, and the same few embeddings again and again.
-_NETWORK = "model.network.", "model.embeddings.", "model.whitening."
 _log = logging.getLogger(__name__)
 
 
@@ -37,13 +41,13 @@ class Gates:
     def passes(self, key: str) -> bool:
         return key in self._gates and not self._gates[key].holding
 
-    def resume(self, served: Stored) -> None:
+    def resume(self, published: Stored) -> None:
         """Let the gates of the held arms know what is being served in their place."""
         if self.control.has_copy:
             self._out_of_step.add(self._arms.control)
         for key, ranker in self._trainer.roster.rankers.items():
             is_lacking = ranker.held and not ranker.failure and key not in self._out_of_step
-            if is_lacking and (rows := served_rows(self._trainer, key, served)):
+            if is_lacking and (rows := served_rows(self._trainer, key, published)):
                 with self._arms.guarding(key):
                     self._gate(key).serve(rows, whole=True)
                     self._gate(key).holding = True
@@ -68,7 +72,12 @@ class Gates:
                 _log.error("The gate holds arm %s.", " and ".join(arms.roster.names_of(key)))
             ranker.held = is_held
 
-    def ship(self, rankers: Collection[str], *, whole: bool) -> tables.Snapshot:
+    def can_trail(self, rankers: Collection[str]) -> bool:
+        """Whether the workers' copies do well, of all of those rankers that are not held."""
+        gates = (self._gates[key] for key in {self._arms.control, *rankers})
+        return all(gate.holding or gate.can_trail for gate in gates)
+
+    def ship(self, rankers: Collection[str], detail: Detail, *, whole: bool) -> tables.Snapshot:
         """The rows of those rankers and the control's. A newcomer's come whole."""
         keys = {self._arms.control, *rankers}
         rows: tables.Snapshot = {}
@@ -76,45 +85,35 @@ class Gates:
         for key in keys:
             gate = self._gates[key]
             if not gate.holding:
-                is_whole = whole or not gate.has_copy
-                rows |= self._take(key, self._served_tables(key), whole=is_whole)
+                rows |= self._take(key, detail, whole=whole or not gate.has_copy)
                 self._out_of_step.discard(key)
             elif whole:
                 rows |= tables.snapshot(self._copy(key))
         return rows
-
-    def ship_interim(self, rankers: Collection[str]) -> tuple[tables.Snapshot, bool]:
-        """As `ship` for a delta, but without the networks if every ranker passes with its last one.
-
-        Also say whether any network, UniRec's included, is to wait.
-        """
-        keys, waits = {self._arms.control, *rankers}, self._trainer.bundle.unirec is not None
-        rows: tables.Snapshot = {}
-        gates = self._gates
-        if not all(self.passes(k) and gates[k].has_copy and gates[k].can_trail for k in keys):
-            return self.ship(rankers, whole=False), False
-        for key in keys:
-            own = self._served_tables(key)
-            network = tuple(self._arms.prefix(key) + name for name in _NETWORK)
-            others = {name: table for name, table in own.items() if not name.startswith(network)}
-            rows |= self._take(key, others, whole=False)
-            waits |= len(others) < len(own)
-        return rows, waits
 
     def served(self, rankers: Collection[str]) -> dict[str, tables.Table]:
         """All that the workers have of those rankers and the control's."""
         keys = self._arms.control, *rankers
         return {name: table for key in keys for name, table in self._copy(key).items()}
 
-    def _served_tables(self, key: str) -> dict[str, tables.Table]:
-        return {name: table for name, table in self._arms.tables_of(key).items() if table.served}
-
-    def _take(self, key: str, own: dict[str, tables.Table], *, whole: bool) -> tables.Snapshot:
-        """Copy the rows that the workers lack, and give them to the gate's copy too."""
-        rows = tables.snapshot(own, tables.SHIPPED if whole else tables.CHANGED)
-        tables.mark_shipped(own, rows)
-        self._gates[key].serve(_within(rows, self._arms.prefix(key)), whole=whole)
-        return rows
+    def _take(self, key: str, detail: Detail, *, whole: bool) -> tables.Snapshot:
+        """Copy the rows that the workers need, and give them to the gate's copy too."""
+        gate, own, copy = self._gates[key], served(self._arms.tables_of(key)), self._copy(key)
+        taken: tables.Snapshot = {}
+        if whole:
+            gate.serve({}, whole=True)
+        rules = {name: staleness_of(name, own) for name in own if detail < Detail.EXACT}
+        for name, table in own.items():
+            if not whole and detail.leaves_out(name):
+                continue
+            rows = np.flatnonzero(table.dirty >= (tables.SHIPPED if whole else tables.CHANGED))
+            table.dirty[rows] = tables.SHIPPED
+            if rule := rules.get(name):
+                rows = _stale(rule, table, copy[name], rows)
+            values = rounded(table.read(rows)) if rule else table.read(rows)
+            taken[f"{name}.rows"], taken[f"{name}.values"] = rows.astype(np.int32), as_bytes(values)
+        gate.serve(_within(taken, self._arms.prefix(key)), whole=False)
+        return taken
 
     def _copy(self, key: str) -> dict[str, tables.Table]:
         prefix = self._arms.prefix(key)
@@ -128,6 +127,14 @@ class Gates:
     def _keep(self, keys: set[str]) -> None:
         self._gates = {key: gate for key, gate in self._gates.items() if key in keys}
         self._out_of_step &= keys
+
+
+def _stale(rule: Staleness, table: tables.Table, copy: tables.Table, rows: Array) -> Array:
+    with np.errstate(all="ignore"):  # a row that is not finite counts as stale
+        parts = [
+            own[~(rule(table.read(own), copy.read(own)) < 1)] for own in in_slices(table, rows)
+        ]
+    return np.concatenate([rows[:0], *parts])
 
 
 def _within(rows: tables.Snapshot, prefix: str) -> tables.Snapshot:

@@ -26,6 +26,7 @@ from freshrank.models.linear.vectors import (
 from freshrank.schema.features import OWN_ONLY, Operation
 from freshrank.schema.heads import CLICK_HEAD, DISLIKE_HEAD
 
+GROUP_MASK = 31  # the bits of a counter's `check` that hold its group; the rest are its key's
 _WAYS = 4  # counters in a bucket; a new feature evicts the least seen of them
 _CACHE_LINE = 64
 _AGEING = 0.1  # what an eviction takes from the others, so that no dead feature stays for ever
@@ -239,6 +240,7 @@ def _learn(
                 bayesian_lr.update(table[slots[i]], own, size, evidence, at_s)
             _count(table[slots[i]], label.value, is_new)
             tables.dirty[slots[i]] = CHANGED
+            table[slots[i]].check = row.keys[i] >> 32 & ~GROUP_MASK | row.groups[i]
     return sound
 
 
@@ -255,7 +257,7 @@ def _find(tables: _Tables, row: _Row, i: int) -> int:
 def _slot(counters: Array, bucket: int, key: int) -> int:
     first, found = bucket * _WAYS, -1
     for way in range(_WAYS - 1, -1, -1):  # no early exit, which would be mispredicted
-        if counters[first + way].check == key >> 32:
+        if counters[first + way].check | GROUP_MASK == key >> 32 | GROUP_MASK:
             found = first + way
     return found
 

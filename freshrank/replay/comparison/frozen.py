@@ -15,7 +15,7 @@ from freshrank.kernels.columns import Array, concat, length, take
 from freshrank.kernels.key_index import numbered
 from freshrank.messages import DAY_MS
 from freshrank.models.base import Scores
-from freshrank.models.protocol import Model
+from freshrank.models.protocol import Model, served
 from freshrank.models.registry import build_model
 from freshrank.schema.features import Batch, Operation, Schedule
 
@@ -95,11 +95,11 @@ class Copies:
         """With no flush, which would cut the live model's minibatch short."""
         if is_first := name not in self._models:
             self._models[name] = build_model(self._settings, self._settings.device)
-        served, own = _served(live), _served(self._models[name])
-        rows = tables.snapshot(served, tables.SHIPPED if is_first else tables.CHANGED)
+        newest, own = served(live.tables()), served(self._models[name].tables())
+        rows = tables.snapshot(newest, tables.SHIPPED if is_first else tables.CHANGED)
         tables.load(own, rows, whole=is_first)
         if self._timetables[name].is_repeated:
-            tables.mark_shipped(served, rows)
+            tables.mark_shipped(newest, rows)
 
     def _predict(self, name: str, batch: Batch, rows: Array) -> Array:
         if name not in self._models or not len(rows):
@@ -107,10 +107,6 @@ class Copies:
         model = self._models[name]
         logged = np.zeros((len(rows), model.logged_width), np.float32)
         return model.log_features(take(batch, rows), logged).predicted
-
-
-def _served(model: Model) -> dict[str, tables.Table]:
-    return {name: table for name, table in model.tables().items() if table.served}
 
 
 def _learn_part(model: Model, batch: Batch, logged: Array, part: Schedule) -> Scores:

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.kernels import heaps
-from freshrank.kernels.columns import Array, distinct
+from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import kernel, prefetch, routine
 from freshrank.kernels.keysets import cell_of, cells_for
-from freshrank.kernels.tables import CHANGED, ArrayTable
+from freshrank.kernels.packed import PackedTable
+from freshrank.kernels.tables import CHANGED
 
 NEIGHBOURS = 48
 PAIRED_CLICKS = 4  # a click is paired with this many before it, the nearer the stronger
@@ -19,44 +20,17 @@ _PER_CACHE_LINE = 64 // NEIGHBOUR.itemsize
 _AHEAD = 2  # clicks whose lists are on their way from memory
 
 
-class Neighbours:
-    """A table with each slot's list, which takes memory only for the slots that have had one.
-
-    Slots are hashed, so even a few lists stored by slot would lie on every huge page. They are
-    packed instead: a slot's list is `lists[places[slot]]`, and the list at place 0 stays empty.
-    """
-
-    served, trained = True, False
+class Neighbours(PackedTable):
+    """A table with each slot's list, which is `lists[places[slot]]`."""
 
     def __init__(self, slots: int) -> None:
-        self._packed = ArrayTable((slots + 1, NEIGHBOURS), NEIGHBOUR)
-        self._taken = 1
-        self.lists = self._packed.values
-        self.places: Array = np.zeros(slots, np.int32)
-        self.dirty: Array = np.zeros(slots, np.uint8)
-
-    def make_room(self, slots: Array) -> None:
-        """Give each of these slots, but -1, a place of its own for good."""
-        if len(new := slots[(self.places[slots] == 0) & (slots >= 0)]):
-            new = distinct(new)
-            self.places[new] = np.arange(self._taken, self._taken + len(new))
-            self._taken += len(new)
+        super().__init__(slots, np.zeros((0, NEIGHBOURS), NEIGHBOUR))
+        self.lists = self.packed.values
 
     def gather(self, slots: Array, count: int) -> tuple[Array, Array]:
         """Sum the neighbours of each row's clicks. Return the strongest `count` keys, padded with
         0, and their strengths: shares of each click's list, where the nth newest counts 1/√n."""
         return _gather(self.lists, np.where(slots < 0, slots, self.places[slots]), count)
-
-    def read(self, rows: Array) -> Array:
-        return self._packed.read(self.places[rows])
-
-    def write(self, rows: Array, values: Array) -> None:
-        self.make_room(rows)
-        self._packed.write(self.places[rows], values)
-
-    def clear(self, rows: Array) -> None:
-        places = self.places[rows]
-        self._packed.clear(places[places > 0])
 
 
 @kernel

@@ -10,7 +10,7 @@ from freshrank.core.fingerprint import Fingerprint, Part, differences, fingerpri
 from freshrank.core.lineup import Lineup, ServedArm, prefix_of
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
-from freshrank.models.protocol import Model
+from freshrank.models.protocol import Model, served
 from freshrank.models.registry import build_model, ranker_layout
 from freshrank.schema.assignment import Assignment
 from freshrank.schema.features import Batch
@@ -28,8 +28,7 @@ class ArmsUpdate(NamedTuple):
 
     def load(self, bundle: ModelBundle, rows: tables.Snapshot, *, whole: bool) -> None:
         for key, model in self.rankers.items():
-            served = {name: table for name, table in model.tables().items() if table.served}
-            own = tables.prefixed(f"{prefix_of(key)}model", served)
+            own = tables.prefixed(f"{prefix_of(key)}model", served(model.tables()))
             tables.load(own, rows, whole=whole or key in self.new)
         bundle.assignment, bundle.arms = self.assignment, self.bundles
 

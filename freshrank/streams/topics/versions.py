@@ -17,9 +17,10 @@ from freshrank.kernels.tables import Snapshot, Table
 from freshrank.migration import models as migration
 from freshrank.migration.weights import upgrade_rows
 from freshrank.schema.formats import MODELS, Versioned
-from freshrank.schema.tensor_file import TensorFile, read_arrays
+from freshrank.schema.tensor_file import TensorFile
 
 CHUNK_BYTES = 512 << 10  # the least that a transaction must carry in time
+_FEW_BYTES = 256
 _BUSY_BYTES = 4 << 20  # beyond which the trainer's time counts for more than a few bytes
 
 
@@ -34,7 +35,7 @@ class Version(NamedTuple):
     outdates: int = 0  # published lists from versions below this must be made anew
     report: bytes = b""  # the trainer's, for one that has to go on from this version
     lineup: Lineup = Lineup()
-    interim: bool = False  # it lacks the networks' changes, so no trainer can go on from it
+    interim: bool = False  # it lacks the report and the ledger, so no trainer can go on from it
     tables: Mapping[str, Table] = {}  # to be sent whole beside `rows`, and read only as they are
 
     @property
@@ -49,7 +50,7 @@ class ModelChunk(Versioned):
     base: int | None
     index: int
     count: int
-    fingerprint: Fingerprint
+    fingerprint: Fingerprint  # empty in a delta, which has that of its base
     content: bytes
     closed_ms: int | None = None
     outdates: int = 0
@@ -61,8 +62,8 @@ class ModelChunk(Versioned):
 
 def encode_version(version: Version) -> list[bytes]:
     number, base, fingerprint, rows, closed_ms, outdates, report, lineup, interim, tables = version
-    parts = _pack(rows, tables)
-    count = len(parts)
+    parts = _pack(rows if version.whole else _in_planes(rows), tables)
+    count, fingerprint = len(parts), fingerprint if version.whole else {}
     for index in range(count):  # in place, so that a snapshot is not held twice
         chunk = ModelChunk(
             MODELS.version, number, base, index, count, fingerprint, parts[index], closed_ms
@@ -87,8 +88,26 @@ def _pack(rows: Snapshot, tables: Mapping[str, Table]) -> list[bytes]:
     return [*parts, *chunker.finish()]  # type: ignore[no-untyped-call]
 
 
+def _in_planes(rows: Snapshot) -> Snapshot:
+    """A delta's tables that have rows. Their values go as "NAME.planes", with the first byte of
+    every row, then the second, and so on: like bytes then lie together, and pack well."""
+    found = {}
+    for name in (key.removesuffix(".rows") for key in rows if _are_numbers(key)):
+        numbers, values = rows[f"{name}.rows"], rows[f"{name}.values"]
+        if len(numbers):
+            found[f"{name}.rows"] = numbers
+            width = len(values) // len(numbers) if len(numbers) > 1 else 4
+            if _FEW_BYTES < len(values) < _BUSY_BYTES and not len(values) % width:
+                found[f"{name}.planes"] = values.reshape(-1, width).T.copy()
+            else:
+                found[f"{name}.values"] = values
+    return found
+
+
 def _unpack(content: bytes) -> Snapshot:
-    rows = read_arrays(zstandard.ZstdDecompressor().stream_reader(content))
+    rows = safetensors.numpy.load(zstandard.decompress(content))
+    for name in [name for name in rows if name.endswith(".planes")]:
+        rows[f"{name.removesuffix('.planes')}.values"] = rows.pop(name).T.ravel()
     return {name: _numbers(raw) if _are_numbers(name) else raw for name, raw in rows.items()}
 
 
@@ -111,6 +130,7 @@ class VersionReader:
     def __init__(self) -> None:
         self._chunks: list[ModelChunk] = []
         self._last: int | None = None
+        self._fingerprint: Fingerprint = {}
 
     def read(self, records: Iterable[ConsumerRecord]) -> Iterator[Version]:
         for record in records:
@@ -126,7 +146,8 @@ class VersionReader:
                 chunks, self._chunks = self._chunks, []
                 if chunk.base in (None, self._last):
                     self._last = chunk.version
-                    yield _joined(chunks, record)
+                    self._fingerprint = chunk.fingerprint or self._fingerprint
+                    yield _joined(chunks, record)._replace(fingerprint=self._fingerprint)
 
 
 def _joined(chunks: list[ModelChunk], last_record: ConsumerRecord) -> Version:

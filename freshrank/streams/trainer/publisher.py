@@ -59,6 +59,7 @@ class Publisher:
         self._trainer = trainer
         trainer.bundle.items.track_evictions()
         self._gates = Gates(trainer)
+        self._versions = versioning.VersionMaker(trainer, self._gates)
         name = layout.topics.trainer_id
         self._producer = TransactionalProducer(
             settings, name, layout.topics.trainers, _TRANSACTION_TIMEOUT_S
@@ -68,7 +69,6 @@ class Publisher:
         self._committed = msgspec.msgpack.encode(self.report)  # what `control` holds
         self._snapshot_at: int | None = None  # the offset of one that a delta can build on
         self._bytes_until_snapshot = 0
-        self._complete_at = 0  # impressions learned by the last version that was not interim
         self._told_of_slowness = False
 
     @property
@@ -111,10 +111,7 @@ class Publisher:
         first = await self._commit(version, position, letters)
         is_whole = version is not None and version.whole
         if version and not (is_whole or version.interim) and self._bytes_until_snapshot <= 0:
-            await self._commit(
-                await asyncio.to_thread(versioning.whole_version, self._trainer, self._gates),
-                position,
-            )
+            await self._commit(await asyncio.to_thread(self._versions.whole), position)
             is_whole = True
 
         unneeded = {}
@@ -180,13 +177,9 @@ class Publisher:
         served, order, self.promotion = report.served, self.promotion, None
         if not versioning.prepare(trainer, self._gates, report, order):
             return None
-        whole = self._snapshot_at is None
-        is_plain = not (save or self.would_outdate_lists)
-        interim = is_plain and versioning.may_be_interim(trainer, self._complete_at)
-        gates, last = self._gates, report.lineup
-        version = versioning.next_version(trainer, gates, last, whole=whole, interim=interim)
+        whole, interim = self._snapshot_at is None, not (save or self.would_outdate_lists)
+        version = self._versions.next(report.lineup, whole=whole, interim=interim)
         if version and not version.interim:
-            self._complete_at = trainer.tally.learned.impressions
             if version.lineup.changes_an_arm_of(report.lineup):
                 self.outdating.force()
             if (shares := version.lineup.assignment.describe()) != report.assignment.describe():
@@ -222,7 +215,8 @@ class Publisher:
         self._bytes_until_snapshot -= size
         if version and version.whole:
             self._snapshot_at = firsts[topics.models]
-            self._bytes_until_snapshot = max(3 * size, _MIN_BYTES_BETWEEN_SNAPSHOTS)
+            deltas = versioning.DELTAS_PER_SNAPSHOT * size
+            self._bytes_until_snapshot = max(deltas, _MIN_BYTES_BETWEEN_SNAPSHOTS)
         return firsts.get(topics.models)
 
     def _chunks(self, version: Version, report: bytes) -> list[bytes]:

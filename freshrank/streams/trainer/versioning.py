@@ -2,25 +2,26 @@
 
 import logging
 
-import numpy as np
-
 from freshrank.core.fingerprint import Part
 from freshrank.core.lineup import Lineup
 from freshrank.core.training import carry_over
 from freshrank.core.training.gates import Gates
+from freshrank.core.training.item_staleness import ItemSketches
+from freshrank.core.training.staleness import Detail
 from freshrank.core.training.stored import learned_by
 from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
-from freshrank.kernels.columns import as_bytes
 from freshrank.streams.topics.control import Promotion
 from freshrank.streams.topics.reports import announce, now_ms
 from freshrank.streams.topics.trainer_report import TrainerReport
 from freshrank.streams.topics.versions import Version
 
 LEDGER = "ledger."  # begins the names of the tables that only a later trainer needs
-YOUNG = 10_000  # impressions, before which a network changes too fast to wait
-MOST_BEHIND = 4096  # impressions that the workers' networks may lack
+YOUNG = 10_000  # impressions, before which a model changes too fast for anything to wait
+MOST_BEHIND = 16_384  # impressions that the workers' networks may lack
+MOST_WAITS = 6  # complete versions, of which the last brings the networks however quiet the feed
+DELTAS_PER_SNAPSHOT = 6  # in bytes
 _log = logging.getLogger(__name__)
 
 
@@ -51,69 +52,67 @@ def prepare(trainer: Trainer, gates: Gates, report: TrainerReport, order: Promot
     return is_ready
 
 
-def may_be_interim(trainer: Trainer, complete_at: int) -> bool:
-    """Whether the networks can wait, given the impressions learned by the last complete version."""
-    behind = trainer.tally.learned.impressions - complete_at
-    return 0 <= behind < MOST_BEHIND and learned_by(Part.RANKER, trainer.tally) >= YOUNG
+class VersionMaker:
+    """Copies the rows of each version, and decides how much of what has changed they include."""
 
+    def __init__(self, trainer: Trainer, gates: Gates) -> None:
+        self._trainer, self._gates = trainer, gates
+        self._sketches = ItemSketches()
+        self._networks_at = 0  # impressions learned when the networks were last sent
+        self._waits = 0
 
-def next_version(
-    trainer: Trainer, gates: Gates, last: Lineup, *, whole: bool, interim: bool = False
-) -> Version | None:
-    """Give the model the next number and copy its rows. It is `interim` only if it can be.
+    def next(self, last: Lineup, *, whole: bool, interim: bool = False) -> Version | None:
+        """Give the model the next number and copy its rows. It is `interim` only if it can be.
 
-    None if the control is held, and the workers would gain nothing for any other arm.
-    """
-    bundle, lineup = trainer.bundle, trainer.split.lineup()
-    if gates.control.holding and lineup == last and not any(map(gates.passes, lineup.rankers())):
-        return None
-    whole |= gates.needs_snapshot
-    if interim and not whole and lineup == last:
-        rows, interim = gates.ship_interim(lineup.rankers())
-    else:
-        rows, interim = gates.ship(lineup.rankers(), whole=whole), False
-    shared = _item_tables(trainer) if interim else _shared_tables(trainer)
-    rows |= tables.snapshot(shared, tables.SHIPPED if whole else tables.CHANGED)
-    tables.mark_shipped(shared, rows)
-    if interim:
-        rows |= _new_items_vectors(trainer, rows)
-    else:
-        for key in lineup.rankers():  # they are small, and a newcomer's must all be there
-            rows |= tables.snapshot(_in_ledger(trainer.arms.moments(key)))
-    bundle.version += 1
-    base = None if whole else bundle.version - 1
-    return Version(bundle.version, base, bundle.fingerprint, rows, lineup=lineup, interim=interim)
+        None if the control is held, and the workers would gain nothing for any other arm.
+        """
+        trainer, gates = self._trainer, self._gates
+        bundle, lineup = trainer.bundle, trainer.split.lineup()
+        if (
+            gates.control.holding
+            and lineup == last
+            and not any(map(gates.passes, lineup.rankers()))
+        ):
+            return None
+        whole |= gates.needs_snapshot
+        self._waits += not interim
+        detail = self._detail(lineup, is_new=whole or lineup != last, interim=interim)
+        rows = gates.ship(lineup.rankers(), detail, whole=whole)
+        rows |= self._sketches.take(self._shared_tables(), detail, whole=whole)
+        if detail >= Detail.WITH_NETWORKS:
+            self._waits, self._networks_at = 0, trainer.tally.learned.impressions
+            rows |= tables.snapshot(self._moments(lineup))  # a newcomer's must all be there
+        bundle.version += 1
+        base, interim = None if whole else bundle.version - 1, detail == Detail.INTERIM
+        return Version(
+            bundle.version, base, bundle.fingerprint, rows, lineup=lineup, interim=interim
+        )
 
+    def whole(self) -> Version:
+        """A snapshot of the version that was just made. Encode it before more is learned."""
+        bundle, lineup = self._trainer.bundle, self._trainer.split.lineup()
+        own = self._shared_tables() | self._gates.served(lineup.rankers()) | self._moments(lineup)
+        return Version(bundle.version, None, bundle.fingerprint, {}, lineup=lineup, tables=own)
 
-def whole_version(trainer: Trainer, gates: Gates) -> Version:
-    """A snapshot of the version that was just made. Encode it before anything more is learned."""
-    bundle, lineup = trainer.bundle, trainer.split.lineup()
-    own = _shared_tables(trainer) | gates.served(lineup.rankers())
-    for key in lineup.rankers():
-        own |= _in_ledger(trainer.arms.moments(key))
-    return Version(bundle.version, None, bundle.fingerprint, {}, lineup=lineup, tables=own)
+    def _detail(self, lineup: Lineup, *, is_new: bool, interim: bool) -> Detail:
+        tally = self._trainer.tally
+        learned = learned_by(Part.RANKER, tally)
+        if learned < YOUNG or not (is_new or self._gates.can_trail(lineup.rankers())):
+            return Detail.EXACT
+        behind = tally.learned.impressions - self._networks_at
+        if is_new or self._waits >= MOST_WAITS or not 0 <= behind < min(MOST_BEHIND, learned / 2):
+            return Detail.WITH_NETWORKS
+        return Detail.INTERIM if interim else Detail.COMPLETE
 
+    def _shared_tables(self) -> dict[str, tables.Table]:
+        """What all arms serve with, and what else a trainer needs to go on with exact counts."""
+        served = self._trainer.bundle.served_tables().items()
+        shared = {name: table for name, table in served if not Part.RANKER.owns(name)}
+        return shared | _in_ledger(self._trainer.ledger())
 
-def _shared_tables(trainer: Trainer) -> dict[str, tables.Table]:
-    """What all arms serve with, and what else a trainer needs to go on with exact counts."""
-    served = trainer.bundle.served_tables().items()
-    shared = {name: table for name, table in served if not Part.RANKER.owns(name)}
-    return shared | _in_ledger(trainer.ledger())
-
-
-def _item_tables(trainer: Trainer) -> dict[str, tables.Table]:
-    return tables.prefixed("items", trainer.bundle.items.tables())
-
-
-def _new_items_vectors(trainer: Trainer, rows: tables.Snapshot) -> tables.Snapshot:
-    """UniRec's vectors are by slot, so a new item must not wait with that of the slot's last."""
-    if (table := trainer.bundle.served_tables().get("unirec.vectors")) is None:
-        return {}
-    slots = rows["items.names.rows"]
-    slots = slots[table.dirty[slots] >= tables.CHANGED]
-    table.dirty[slots] = tables.SHIPPED
-    values = as_bytes(table.read(slots.astype(np.int64)))
-    return {"unirec.vectors.rows": slots, "unirec.vectors.values": values}
+    def _moments(self, lineup: Lineup) -> dict[str, tables.Table]:
+        own = (self._trainer.arms.moments(key).items() for key in lineup.rankers())
+        return _in_ledger({name: table for one in own for name, table in one})
 
 
 def _in_ledger(own: dict[str, tables.Table]) -> dict[str, tables.Table]:
