@@ -14,7 +14,7 @@ from freshrank.kernels.columns import Array, Ragged, as_bytes, flatten
 from freshrank.kernels.tables import DroppedUpdates, Snapshot
 from freshrank.migration.models import RATES, fingerprint_of_shape
 from freshrank.models.features import crosses, dense, exposure
-from freshrank.models.features.counters import LoggedLayout
+from freshrank.models.features.counters import GROUP_MASK, LoggedLayout
 from freshrank.models.linear import bayesian_lr
 from freshrank.models.linear.lift import Lift
 from freshrank.schema.features import unexposed
@@ -60,6 +60,7 @@ def _upgrades(sizes: Fields) -> dict[str, tuple[type, Callable[[Array], Array]]]
     network = partial(_network, sizes=sizes, inputs=inputs, width=dense.WIDTH + overlaps)
     entry_bytes = exposure.ENTRY.itemsize
     return {
+        "counters": (np.int32, _without_groups),
         "priors": (np.float64, _priors),
         "company": (np.uint8, lambda old: _spread(old, np.arange(_EXPOSURE_BYTES), entry_bytes)),
         "whitening.transform": (np.float32, whitening),
@@ -70,6 +71,11 @@ def _upgrades(sizes: Fields) -> dict[str, tuple[type, Callable[[Array], Array]]]
             lambda old: np.append(*map(network, old.reshape(2, -1), (1, 2))),
         ),
     }
+
+
+def _without_groups(counters: Array) -> Array:
+    """Until its next label, each is of the bias's group, whose rows are sent most readily."""
+    return np.column_stack([counters[:, 0] & ~GROUP_MASK, counters[:, 1:]])
 
 
 def _impressions(rows: Snapshot, name: str, model: str) -> Snapshot:
