@@ -7,12 +7,17 @@ that labels flow at each load's own pace by the time that measuring begins. A de
 the event was due to be sent. The echo answers every event with an empty list, through librdkafka.
 
 Every impression brings a list too, and the backlog's users fall idle meanwhile, so that their lists
-are refreshed. `--quick` is one short round at 500 events a second, with no echo.
+are refreshed. `--quick` is one short round at 1,000 events a second, with no echo.
+
+Last comes a load that asks for more lists than the worker can make. Its lists are counted against
+the CPU time of its whole process, which also reads, joins, commits and loads versions.
 """
 
 import argparse
 import multiprocessing
+import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import msgspec
@@ -26,10 +31,13 @@ from benchmarks.traffic import Traffic, settings_for
 from freshrank.messages import Ranking
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.topics.control import Control
+from tests.deployment import Deployment
 
 WINDOW_MS = 10_000
-TARGET_LOAD = 500
-_LEAD_IN_S = 15
+TARGET_LOAD = 1000
+_LEAD_IN_S = 12
+_SATURATING_LOAD, _SATURATING_S = 2000, 8
+_LAST_VERSION_MS = 5000
 
 
 def echo(address: str, topics: Topics) -> None:
@@ -49,7 +57,7 @@ def window_to_weights_ms(
 ) -> np.ndarray:
     """Windows are learned in the order in which they close. A list names its worker's version."""
     closed = played.messages.filter(topic="impressions")["ts"].to_numpy() + WINDOW_MS
-    closed = closed[closed < played.messages["ts"].max() - WINDOW_MS]  # while lists still flow
+    closed = closed[closed < played.messages["ts"].max() - _LAST_VERSION_MS]  # lists still flow
     learned = [learned_by_version[version] for version in played.lists["version"]]
     first = np.searchsorted(learned, learned_before + np.arange(len(closed)), side="right")
     return np.append(played.lists["read"], np.inf)[first] - closed
@@ -64,6 +72,20 @@ def feedback_delays(played: Played) -> dict[str, np.ndarray]:
     return delays
 
 
+def lists_and_cpu(own: Deployment, pid: int, after_s: float, seconds: float) -> str:
+    """What the process `pid` makes and spends in a stretch of time that is still to come."""
+    readings = []
+    for wait_s in after_s, seconds:
+        time.sleep(wait_s)
+        made = cluster.records_in(own, own.topics.scores)
+        readings.append((made, cluster.cpu_seconds(pid), time.monotonic()))
+    lists, cpu_s, wall_s = np.subtract(readings[1], readings[0])
+    return (
+        f"{lists / wall_s:,.0f} lists a second on {cpu_s / wall_s:.0%} of a core: "
+        f"{lists / cpu_s:,.0f} lists a CPU second"
+    )
+
+
 def quantile(delays: np.ndarray, share: float) -> str:
     return f"{np.quantile(delays, share, method='higher'):,.1f}"
 
@@ -75,14 +97,14 @@ def print_rounds(rounds: dict[str, list[np.ndarray]]) -> None:
         figures = (quantile(every, share) for share in (0.5, 0.99))
         each = ", ".join(quantile(one, 0.99) for one in own)
         rows.append([name, f"{len(every):,}", *figures, each])
-    print_rows([f"ms, at {TARGET_LOAD} events a second", "Count", "p50", "p99", "By round"], rows)
+    print_rows([f"ms, at {TARGET_LOAD:,} events a second", "Count", "p50", "p99", "By round"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=30, help="measured, in each round")
-    parser.add_argument("--loads", nargs="*", type=int, default=[100, 1000, 2000, 4000])
+    parser.add_argument("--loads", nargs="*", type=int, default=[100, 500, 2000, 4000])
     parser.add_argument("--users", type=int, default=100_000, help="fewer have longer histories")
     parser.add_argument("--items", type=int, default=100_000)
     parser.add_argument("--backlog", type=int, default=100_000, help="impressions")
@@ -95,7 +117,7 @@ def main() -> None:
     given = parser.parse_args()
     seconds, loads = _LEAD_IN_S + given.seconds, [TARGET_LOAD] * given.rounds + given.loads
     traffic = Traffic(
-        given.backlog + seconds * sum(loads),
+        given.backlog + seconds * sum(loads) + _SATURATING_S * _SATURATING_LOAD,
         given.users,
         given.items,
         click_rate=CLICK_SHARE / SHOWN_SHARE,
@@ -109,6 +131,7 @@ def main() -> None:
         cluster.deployment_on(address, window=f"{WINDOW_MS}ms", **settings_for(traffic)) as own,
         closing(cluster.consumer_for(address, own.topics.control)) as reports,
         multiprocessing.get_context("spawn").Pool(1) as pool,
+        ThreadPoolExecutor(1) as thread,
     ):
         if not given.quick:
             pool.apply_async(echo, (address, bare.topics))
@@ -118,20 +141,16 @@ def main() -> None:
         player, echoed = (Player(address, one.topics, traffic) for one in (own, bare))
         player.send_past(given.backlog)
         control, learned_by_version = Control(), {}
+        pid = own.processes[given.roles[0]].pid
         for number, load in enumerate(loads):
             own.wait_for(lambda: own.status().learned.impressions == player.shown)
             cluster.wait_for_lists(own)
             print(f"Playing {load:,} events a second for {seconds} s.", flush=True)
-            learned_before, pid = player.shown, own.processes[given.roles[0]].pid
-            cpu_before = cluster.cpu_seconds(pid)
+            learned_before = player.shown
+            spent = thread.submit(lists_and_cpu, own, pid, _LEAD_IN_S, given.seconds)
             played = player.play(load, seconds, own.url(given.roles[0]))
             delays = feedback_delays(played)
-            print(
-                f"{len(played.lists) / seconds:,.0f} lists a second, in "
-                f"{cluster.cpu_seconds(pid) - cpu_before:.0f} s of the worker's CPU; a click to "
-                f"its list took {quantile(delays['clicks'], 0.99)} ms at p99.",
-                flush=True,
-            )
+            print(f"{spent.result()}.", flush=True)
             for report in cluster.trainer_reports(reports, control, wait_s=1):
                 learned_by_version.setdefault(report.version, report.tally.learned.impressions)
             delays["window to weights"] = window_to_weights_ms(
@@ -146,6 +165,9 @@ def main() -> None:
                 delays["Kafka echo"] = np.concatenate(list(bare_delays.values()))
             for name, values in delays.items():
                 rounds[name].append(values)
+        spent = thread.submit(lists_and_cpu, own, pid, 4, _SATURATING_S - 3)
+        player.play(_SATURATING_LOAD, _SATURATING_S, None)
+        print(f"At {_SATURATING_LOAD:,} events a second, {spent.result()}.")
     print_rounds(rounds)
     if curve:
         print_rows(["Events a second; p50 / p99 in ms", "Lists a second", *delays], curve)
