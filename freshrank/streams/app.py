@@ -90,8 +90,8 @@ async def _run_roles(
 
 
 def _calm_collector() -> None:
-    """A full collection would walk all of torch and Numba, and stop every thread meanwhile. And a
-    fetch makes tens of thousands of objects, which die without its help."""
+    """A full collection would walk all of torch and Numba, and stop every thread meanwhile. A young
+    one does too, for as long as it has objects to look at, so it must not be put off for long."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(100_000)
+    gc.set_threshold(5000, 1, 200)

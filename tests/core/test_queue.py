@@ -63,6 +63,8 @@ def test_a_round_takes_feedback_first_and_starves_nobody():
     assert busy == [("b", "d1"), ("a", "c1"), ("a", "s4"), ("a", "s3")]
     roomy = [user for _, user in choose(queues, most=32, filled_to=6)]
     assert roomy == ["d1", "c1", "c2", "s4", "s3", "s2"]
+    assert [user for _, user in choose(queues, 32, 0, keeps=False)] == ["d1", "c1", "c2"]
+    assert [user for _, user in choose(queues, 32, 4, keeps=False)] == ["d1", "c1", "c2", "s4"]
 
 
 def test_stale_lists_go_last_and_give_way_to_any_other_cause():

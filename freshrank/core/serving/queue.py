@@ -31,7 +31,7 @@ class Cause(IntEnum):
 FEEDBACK = Cause.DISLIKED, Cause.CLICKED, Cause.OTHER
 # These lines go newest first, since whoever saw a page last is the likeliest to ask for another.
 IMPRESSIONS = Cause.SHOWN, Cause.LISTLESS, Cause.OVERDUE
-# Lists in every round.
+# Places that a round keeps for each.
 _KEPT = {Cause.OTHER: 2, Cause.SHOWN: 2, Cause.LISTLESS: 2, Cause.STALE: 1, Cause.OVERDUE: 0}
 
 
@@ -155,15 +155,15 @@ class ScoringQueue:
 
 
 def choose(
-    queues: Mapping[Owner, ScoringQueue], most: int, filled_to: int
+    queues: Mapping[Owner, ScoringQueue], most: int, filled_to: int, *, keeps: bool = True
 ) -> list[tuple[Owner, str]]:
     """Up to `most` users with feedback, by cause and then in the order of `queues`.
 
-    Others fill the round to `filled_to`. Most causes always get a few lists, so that a new user's
-    first list comes however many are clicking.
+    Others fill the round to `filled_to`. If it `keeps` places, most causes get a few lists beyond
+    that, so that a new user's first list comes however many are clicking.
     """
     waiting = {cause: sum(queue.count(cause) for queue in queues.values()) for cause in Cause}
-    kept = {cause: min(count, waiting[cause]) for cause, count in _KEPT.items()}
+    kept = {cause: min(count * keeps, waiting[cause]) for cause, count in _KEPT.items()}
     chosen: list[tuple[Owner, str]] = []
     for cause in Cause:
         if cause in kept:
@@ -171,7 +171,7 @@ def choose(
             count = max(least, filled_to - len(chosen) - sum(kept.values()))
         else:
             count = most - len(chosen)
-        if waiting[cause]:
+        if waiting[cause] and count > 0:
             chosen += _in_turns(queues, cause, count)
     return chosen
 

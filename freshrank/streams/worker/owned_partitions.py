@@ -80,19 +80,20 @@ class OwnedPartitions:
         self._open_after = time.monotonic() + RETRY_S
 
     def due(self) -> list[PartitionTask]:
-        """Those that should commit now."""
+        """Those that should commit now, the latest first."""
         tasks = self.tasks.values()
-        return [t for t in tasks if t.commit_due_ratio >= 1 and t.number not in self._committing]
+        due = [t for t in tasks if t.commit_due_ratio >= 1 and t.number not in self._committing]
+        return sorted(due, key=attrgetter("commit_due_ratio"), reverse=True)
 
-    def next_to_commit(self, *, only_overdue: bool) -> list[PartitionTask]:
-        """One at a time, so that no list waits for many joins, unless more are overdue: a commit
-        is also the proof that a task may publish."""
-        due = sorted(self.due(), key=attrgetter("commit_due_ratio"), reverse=True)
-        overdue = [task for task in due if task.commit_due_ratio >= _OVERDUE]
-        return overdue if overdue or only_overdue else due[:1]
+    def is_overdue(self, task: PartitionTask) -> bool:
+        """Its commit cannot wait for a round, since it is also the proof that it may publish."""
+        return task.commit_due_ratio >= _OVERDUE
 
     async def begin_commit(self, task: PartitionTask) -> tuple[Commit, asyncio.Task[None]]:
-        commit = await self._executor.take(task.advance)
+        if task.inputs.is_behind:
+            commit = await self._executor.take(task.advance)
+        else:
+            commit = await self._executor.take_for(task.inputs.merge.waiting(), task.advance)
         self._committing[task.number] = asyncio.create_task(task.commit(commit, self._executor))
         return commit, self._committing[task.number]
 

@@ -235,7 +235,8 @@ class PartitionTask:
         ends = await self._writer.commit(commit.records, consumed)
         self._owned_at = started
         if end := ends.get(self._topics.changelog):
-            was_truncated = await executor.take(lambda: self._changelog.confirm(end))
+            size = len(commit.records)
+            was_truncated = await executor.take_for(size, lambda: self._changelog.confirm(end))
             if was_truncated:
                 await self._mend_truncation(executor)
         await self._follow_up(commit, executor)

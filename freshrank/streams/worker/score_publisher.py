@@ -1,5 +1,6 @@
 """Chooses whose lists a worker makes next, and publishes them outside any transaction."""
 
+import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Collection
@@ -13,22 +14,29 @@ from freshrank.config import Settings
 from freshrank.core.serving.arm_scorers import ArmFailedError
 from freshrank.core.serving.arms import Arms
 from freshrank.core.serving.list_request import ListRequest
-from freshrank.core.serving.queue import FEEDBACK, IMPRESSIONS, RateLimiter, RoundBudget, choose
+from freshrank.core.serving.queue import (
+    FEEDBACK,
+    IMPRESSIONS,
+    RateLimiter,
+    RoundBudget,
+    ScoringQueue,
+    choose,
+)
 from freshrank.core.serving.scorer import Scorer
 from freshrank.kernels.columns import concat
 from freshrank.messages import Ranking
 from freshrank.runtime.executor import SerialExecutor
 from freshrank.runtime.metrics import Clock
 from freshrank.state.users.sequences import ServingFeatures
-from freshrank.streams.kafka.waiting import finish_all
+from freshrank.streams.kafka.waiting import cancel, finish_all
 from freshrank.streams.worker.list_topics import ListTopics
 from freshrank.streams.worker.partition_task import PartitionTask
 
 # New feedback waits for the round in progress, and a request for the job in progress.
-_LISTS_IN_A_ROUND = 32
+_LISTS_IN_A_ROUND, _USERS_IN_A_JOB = 64, 32
 _MENDED_IN_A_ROUND = 1000
-_LIVE_JOB, _BEHIND_JOB = 16, 32  # users
-_ROUND_WHEN_BUSY_S, _ROUND_WHEN_QUIET_S = 0.02, 0.04  # to which other causes bring a round
+_ROUND_WHEN_BUSY_S, _ROUND_WHEN_QUIET_S = 0.01, 0.04  # to which other causes bring a round
+_KEPT_EVERY_S = 0.1  # while feedback waits in every round
 _QUIET_AFTER_S = 2.0  # without live feedback
 _BEHIND_AFTER_S = 1.0  # a briefer lag is no backlog, and must not bring a backlog's long rounds
 _PASS_OVER_EVERY_S, _PASSED_OVER_AT_ONCE = 1.0, 2000  # for each partition
@@ -42,6 +50,8 @@ class ScorePublisher:
     """Makes and publishes a round of lists at a time, for the users who wait in the queues.
 
     Each gets a list of every published surface, so with more of those a round has fewer users.
+    A round's lists are sent beside the next fetch. Their users stay in the queues until they have
+    landed, so `confirm` must come before any event is read.
     """
 
     def __init__(
@@ -60,7 +70,30 @@ class ScorePublisher:
         self._served_at: dict[int, float] = {}
         self._passed_over_at: dict[int, float] = {}
         self._quiet_from, self._behind_from = 0.0, math.inf
+        self._keep_after = 0.0
+        self._sending: asyncio.Task[None] | None = None
         self.budget = RoundBudget()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no list is on its way."""
+        return self._sending is None
+
+    async def wait(self) -> None:
+        """Until the last round's lists have landed, or have failed to."""
+        if self._sending and not self._sending.done():
+            await asyncio.wait([self._sending])
+
+    async def confirm(self) -> None:
+        """The same, but it raises the failure."""
+        await self.wait()
+        if sending := self._sending:
+            self._sending = None
+            sending.result()
+
+    async def abandon(self) -> None:
+        sending, self._sending = self._sending, None
+        await cancel(sending)
 
     def are_owed(self, tasks: Collection[PartitionTask]) -> bool:
         """Whether a round would have work to do, that need not wait for the rate limit."""
@@ -86,18 +119,9 @@ class ScorePublisher:
         self._behind_from = behind_from if _is_behind(tasks) else math.inf
         make = self._limited_round if now >= self._behind_from else self._live_round
         chosen, made = await make(tasks, arms)
-        by_task = _by_task(chosen)
         # A process that was frozen while it ranked may have lost its partitions.
-        if not chosen or not all(task.may_publish for task, _ in by_task):
-            return
-        await finish_all(
-            [one.publish(made[name]) for name, one in self._list_topics.published.items()]
-        )
-        for (task, _), *lists in zip(chosen, *made.values(), strict=True):
-            task.served.note(lists)
-        for task, users in by_task:
-            self._served_at[task.number] = time.monotonic()
-            self._freshness.stop(task.inputs.queue.served(users))
+        if chosen and all(task.may_publish for task, _ in chosen):
+            self._sending = asyncio.create_task(self._send(chosen, made))
 
     async def pass_over(self, tasks: Collection[PartitionTask]) -> None:
         """Deal with one partition's users whose impressions have waited too long for a list."""
@@ -110,46 +134,59 @@ class ScorePublisher:
                     await self._executor.take_briefly(noting)
                     return
 
+    async def _send(self, chosen: _Chosen, made: _Made) -> None:
+        await finish_all(
+            [one.publish(made[name]) for name, one in self._list_topics.published.items()]
+        )
+        for (task, _), *lists in zip(chosen, *made.values(), strict=True):
+            task.served.note(lists)
+        for task, users in _by_task(chosen):
+            self._served_at[task.number] = time.monotonic()
+            self._freshness.stop(task.inputs.queue.served(users))
+
     async def _live_round(
         self, tasks: Collection[PartitionTask], arms: Arms
     ) -> tuple[_Chosen, _Made]:
-        if any(task.inputs.queue.has_feedback for task in tasks):
-            self._quiet_from = time.monotonic() + _QUIET_AFTER_S
-        is_quiet = time.monotonic() >= self._quiet_from
+        started = time.monotonic()
+        if has_feedback := any(task.inputs.queue.has_feedback for task in tasks):
+            self._quiet_from = started + _QUIET_AFTER_S
+        is_quiet = started >= self._quiet_from
         room = self.budget.users_in(_ROUND_WHEN_QUIET_S if is_quiet else _ROUND_WHEN_BUSY_S)
-        most, started = -(-_LISTS_IN_A_ROUND // self._each), time.monotonic()
-        chosen = self._choose(tasks, most, min(room, most))
-        chosen, made = await self._rank(arms, chosen, _LIVE_JOB, self._executor.take_briefly)
+        if keeps := not has_feedback or started >= self._keep_after:
+            self._keep_after = started + _KEPT_EVERY_S
+        most = -(-_LISTS_IN_A_ROUND // self._each)
+        chosen = choose(self._queues(tasks), most, min(room, most), keeps=keeps)
+        chosen, made = await self._rank(arms, chosen, self._executor.take_briefly)
         self.budget.note_round(len(chosen), time.monotonic() - started)
         return chosen, made
 
     async def _limited_round(
         self, tasks: Collection[PartitionTask], arms: Arms
     ) -> tuple[_Chosen, _Made]:
+        """The lists of a backlog's impressions would be outdated by its later events and by what is
+        learned from it, so all but a few wait for its end."""
         started = time.monotonic()
         room = self._limiter.available(started)
-        if room < min(_BEHIND_JOB, self._users_when_behind):
+        if room < min(_USERS_IN_A_JOB, self._users_when_behind):
             return [], {}
-        chosen = self._choose(tasks, room, room)
-        chosen, made = await self._rank(arms, chosen, _BEHIND_JOB, self._executor.take)
+        chosen = choose(self._queues(tasks), room, 0)
+        chosen, made = await self._rank(arms, chosen, self._executor.take)
         self._limiter.spend(len(chosen), started, time.monotonic())
         return chosen, made
 
-    def _choose(self, tasks: Collection[PartitionTask], most: int, filled_to: int) -> _Chosen:
-        """From the task that has gone unserved for longest."""
+    def _queues(self, tasks: Collection[PartitionTask]) -> dict[PartitionTask, ScoringQueue]:
+        """First that of the task which has gone unserved for longest."""
         ready = sorted(filter(_is_ready, tasks), key=lambda t: self._served_at.get(t.number, 0))
-        chosen = choose({task: task.inputs.queue for task in ready}, most, filled_to)
-        return sorted(chosen, key=lambda one: one[0].number)  # so that each task is read once
+        return {task: task.inputs.queue for task in ready}
 
-    async def _rank(
-        self, arms: Arms, chosen: _Chosen, most: int, run: _Run
-    ) -> tuple[_Chosen, _Made]:
+    async def _rank(self, arms: Arms, chosen: _Chosen, run: _Run) -> tuple[_Chosen, _Made]:
         """An arm at a time. The users of one that fails stay in their queues, for the control."""
+        chosen = sorted(chosen, key=lambda one: one[0].number)  # so that each task is read once
         served: _Chosen = []
         made: _Made = {name: [] for name in self._list_topics.published}
         for scorer, rows in arms.split.by_user([user for _, user in chosen]):
             with suppress(ArmFailedError):
-                for some in _evenly([chosen[row] for row in rows.tolist()], most):
+                for some in _evenly([chosen[row] for row in rows.tolist()], _USERS_IN_A_JOB):
                     for name, rankings in (await self._rank_with(scorer, some, run)).items():
                         made[name] += rankings
                     served += some

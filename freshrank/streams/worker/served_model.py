@@ -10,8 +10,11 @@ from freshrank.runtime.metrics import Metrics
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.kafka.fetching import TopicReader
 from freshrank.streams.kafka.names import Topics
+from freshrank.streams.kafka.waiting import cancel
 from freshrank.streams.topics.replica import Replica, Update, read_items
 from freshrank.streams.worker.rereading import ItemRereader
+
+_BRIEF_BYTES = 8 << 20  # of a version that loads in milliseconds
 
 
 class ServedModel:
@@ -27,12 +30,22 @@ class ServedModel:
         self._knows_items = False
         self._items = TopicReader(settings, topics.items)
         self._models = TopicReader(settings, topics.models)
+        self._decoding: asyncio.Task[list[Update]] | None = None
         self._rereader = ItemRereader(settings, topics.items, self.catalogue, executor)
         metrics.served_version.set_function(lambda: self.replica.bundle.version)
 
     @property
     def can_rank(self) -> bool:
         return self._knows_items and self.replica.has_ranker
+
+    @property
+    def expects_versions(self) -> bool:
+        return self._decoding is not None
+
+    @property
+    def has_versions(self) -> bool:
+        """Whether any are decoded, and wait to be loaded."""
+        return self._decoding is not None and self._decoding.done()
 
     async def start(self) -> None:
         await self._items.start()
@@ -45,6 +58,7 @@ class ServedModel:
         await self._rereader.follow(self.replica.bundle.settings.declared)
 
     async def stop(self) -> None:
+        await cancel(self._decoding)
         await self._items.stop()
         await self._models.stop()
 
@@ -54,22 +68,32 @@ class ServedModel:
         if items := await self._items.poll():  # the trainer writes their dead letters
             await executor.take_for(len(items), lambda: read_items(self.catalogue, items))
         if items or not self._knows_items:
-            self._knows_items = await executor.take(lambda: self.arms.knows_items)
+            take = partial(executor.take_for, len(items)) if self._knows_items else executor.take
+            self._knows_items = await take(lambda: self.arms.knows_items)
 
-    async def read_models(self) -> bool:
-        """Return whether a version was loaded."""
-        executor = self._executor
-        models = await self._models.poll()
-        updates = await asyncio.to_thread(self.replica.decode, models) if models else []
+    async def read_models(self) -> None:
+        """Begin to decode any versions that have come, beside the worker's loop."""
+        await self._rereader.follow(self.replica.bundle.settings.declared)
+        if not self._decoding and (records := await self._models.poll()):
+            self._decoding = asyncio.create_task(asyncio.to_thread(self.replica.decode, records))
+
+    async def load_versions(self) -> None:
+        """Those that it `has_versions` of. The sources of candidates follow only the last."""
+        assert self._decoding
+        executor, decoding, self._decoding = self._executor, self._decoding, None
+        if not (updates := decoding.result()):
+            return
         for update in updates:
-            await executor.take(partial(self._load, update))
+            size = sum(rows.nbytes for rows in update.version.rows.values())
+            is_brief = size < _BRIEF_BYTES and not update.version.whole
+            await (executor.take_briefly if is_brief else executor.take)(
+                partial(self._load, update)
+            )
             closed_ms = update.version.closed_ms
             self._metrics.window_to_weights.stop([closed_ms] if closed_ms else [])
         await self._rereader.follow(self.replica.bundle.settings.declared)
-        if updates:
-            await executor.take(self.arms.catch_up)
-            self._knows_items = await executor.take_briefly(lambda: self.arms.knows_items)
-        return bool(updates)
+        await executor.take(self.arms.catch_up)
+        self._knows_items = await executor.take_briefly(lambda: self.arms.knows_items)
 
     def _load(self, update: Update) -> None:
         before = self.replica.bundle

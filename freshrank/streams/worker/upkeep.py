@@ -29,7 +29,7 @@ _LOOK_EVERY_S = 1.0  # for records that others wrote
 _CHECK_EVERY_S = 1.0  # for lists that have become unfit, or due
 _MAX_BUDGET_S = 10.0  # that one check may spend
 _MAX_SCAN_SHARE = 0.1  # of the worker's time
-_SCAN_AT_ONCE_S = 0.01
+_SCAN_AT_ONCE_S = 0.002
 _BRIEF_BELOW = 200_000  # lists in an index
 
 
