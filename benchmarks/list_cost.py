@@ -27,7 +27,7 @@ from freshrank.messages import UserUpdate
 from freshrank.state.users.sequences import ServingFeatures
 
 POPULATIONS = {"Full histories": 128, "Short histories": 20_000}  # users
-LISTS, TOGETHER = 32, (1, 8, 16, 32)
+LISTS, TOGETHER = 32, (1, 4, 8, 16, 32)
 WARM_UP, EVENTS = 30_000, 500  # learned first, and for each version
 
 

@@ -28,6 +28,7 @@ import polars as pl
 from benchmarks.rounds import print_rows
 from benchmarks.traffic import FEEDBACK_DELAY_MS, START_MS, Traffic
 from freshrank.config import load_settings
+from freshrank.config.candidates import FEW_CANDIDATES
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.joining.merge import in_order
 from freshrank.core.serving.candidates import Candidates
@@ -198,7 +199,7 @@ class Deployment:
         serving = self.engine.partition.serving_features(users)
         whole = replace(settings.unirec, exact_up_to=settings.max_items)
         both = (Candidates(self.replica, catalogue, search) for search in (settings.unirec, whole))
-        usual, exact = (one.sources(serving, settings.candidates)["unirec"] for one in both)
+        usual, exact = (one.sources(serving, FEW_CANDIDATES)["unirec"] for one in both)
         return float(np.mean(list(map(np.isin, exact, usual))))
 
 

@@ -24,7 +24,7 @@ from pydantic_settings import (
 
 from freshrank.config.arms import Arm, check_arms
 from freshrank.config.attributes import AttributeTypes
-from freshrank.config.candidates import SourceOptions, check_sources
+from freshrank.config.candidates import MANY_CANDIDATES, SourceOptions, check_sources
 from freshrank.config.durations import Duration as Duration
 from freshrank.config.durations import Span
 from freshrank.config.feedback import FeedbackKind, check_kinds, check_objective
@@ -187,8 +187,9 @@ class Settings(BaseSettings):
     surfaces: dict[str, Surface] = {}
     """Further places where lists are shown, each a table such as `[surfaces.related]` with its own
     rules, context and objective; see docs/rules.md."""
-    candidates: Count = 100
-    """The items retrieved for the ranker to choose a list from. At least `top_k`."""
+    candidates: Count | None = None
+    """The items retrieved for the ranker to choose a list from. At least `top_k`. Unset, it is 32
+    or 100, by how well the sources can foresee the ranker; see docs/retrieval.md."""
     candidate_sources: dict[str, SourceOptions] = {}
     """Your own sources of candidates, each a table such as `[candidate_sources.picks]`; see
     docs/extending.md."""
@@ -343,12 +344,12 @@ class Settings(BaseSettings):
             raise ValueError(
                 f"horizon ({self.horizon}) is shorter than window ({self.window}); raise horizon"
             )
-        if self.candidates < self.top_k:
+        if self.candidates and self.candidates < self.top_k:
             raise ValueError(
                 f"candidates ({self.candidates}) is below top_k ({self.top_k}); raise candidates"
             )
         check_kinds(self.feedback, self.top_k)
-        check_sources(self.candidate_sources, self.candidates)
+        check_sources(self.candidate_sources, self.candidates or MANY_CANDIDATES)
         check_objective(self.objective, self.heads, type(self).model_fields)
         check_rules(self.lists, self.surfaces, self.declared)
         check_surfaces(

@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 MAX_SOURCES = 8
+FEW_CANDIDATES, MANY_CANDIDATES = 32, 100  # where `candidates` is not set
 
 
 def _import_path(source: object) -> object:

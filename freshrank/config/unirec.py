@@ -58,8 +58,8 @@ class UniRecOptions(Options):
 
     coclick_weight: float = 0.05
     exact_up_to: int = 16_384
-    scanned: int = 4096
-    walk_steps: int = 128
+    scanned: int = 2048
+    walk_steps: int = 64
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -13,18 +13,20 @@ import numpy as np
 from freshrank.kernels import heaps
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import inlined, kernel, routine
-from freshrank.kernels.keysets import cell_of, cells_for
+from freshrank.kernels.key_index import numbered
+from freshrank.kernels.keysets import cell_of
 from freshrank.kernels.selection import floor_of_best
 from freshrank.kernels.tables import DroppedUpdates, Table
 from freshrank.models.factors import model as factors
 from freshrank.models.factors import vectors
 from freshrank.models.factors.vectors import BIASES, SIZE, attributes_of
 from freshrank.models.features import crosses, dense
-from freshrank.models.features.counters import Weights, click_weight
+from freshrank.models.features.counters import Weights, click_weight, prefetch_weight
 from freshrank.models.features.crosses import Features
 from freshrank.models.linear import bayesian_lr
 from freshrank.models.linear.kalman import Prior, Regression
 from freshrank.models.linear.targets import Targets
+from freshrank.models.pool import KEPT_TRAITS, Pool
 from freshrank.schema.features import CLICKS, UserFeatures
 from freshrank.schema.heads import CLICK_HEAD
 from freshrank.schema.tokens import mix
@@ -57,25 +59,7 @@ _COLUMNS = np.array(
     + [(dense.FACTORS.start + signal, part) for signal, part in _SIGNALS.items()]
 )
 _PRIOR = Prior(variance=0.02, drift=1e-6)
-_MOST_TOKENS = 256  # the commonest attributes of a pool are looked up for each user
-_KEPT_TRAITS = 509  # a prime
-
-
-class Pool(NamedTuple):
-    """Some items, made ready to be scored for any user until the model changes."""
-
-    keys: Array  # [items], distinct
-    scores: Array  # [items] float32: the parts that are the same for everyone
-    vectors: Array  # [SIZE, items] float32
-    inverse_lengths: Array  # [items] float32, of the vectors
-    tokens: Array  # the attributes that are looked up
-    holders: Ragged  # for each of those, the items that have it
-    cells: Array  # the keys as a set
-    items: Array  # by cell
-    traits: (
-        Array  # [_KEPT_TRAITS] a cache of the tokens of profiles and contexts, which users share
-    )
-    trait_weights: Array  # [_KEPT_TRAITS, tokens] float32
+_AHEAD = 8  # weights on their way from memory
 
 
 class _Model(NamedTuple):
@@ -111,17 +95,12 @@ class Prescorer:
     def pool(self, keys: Array, attributes: Ragged, optimism: float) -> Pool:
         """Each item's score is raised by so many of its deviations."""
         attributes = self._bucket(attributes)
-        scores, own, inverse_lengths = _describe(self._model(), keys, attributes)
+        numbers, firsts = numbered(attributes.values)
+        tokens = attributes.values[firsts]
+        scores, own, inverse_lengths = _describe(self._model(), keys, attributes, tokens, numbers)
         scores += optimism * self.deviations(keys)
-        tokens, counts = np.unique(attributes.values, return_counts=True)
-        is_kept = np.zeros(len(tokens), np.bool_)
-        is_kept[np.argsort(-counts, kind="stable")[:_MOST_TOKENS]] = True
-        kept, by_token = np.flatnonzero(is_kept), np.argsort(attributes.values)
-        owners = np.arange(len(keys)).repeat(attributes.sizes)[by_token[is_kept.repeat(counts)]]
-        holders = Ragged.sized(counts[kept], owners)
-        cache = np.zeros(_KEPT_TRAITS, np.int64), np.empty((_KEPT_TRAITS, len(kept)), np.float32)
-        return Pool(
-            keys, scores, own, inverse_lengths, tokens[kept], holders, *_index(keys), *cache
+        return Pool.of(
+            keys, scores, own, inverse_lengths, tokens, Ragged(attributes.starts, numbers)
         )
 
     def best(
@@ -157,6 +136,7 @@ def _deviations(weights: Weights, items: Array, now_s: int) -> Array:
     variances = np.zeros(len(items))
     for i, item in enumerate(items):
         for group in crosses.ITEM, crosses.ITEM_TODAY:
+            _prefetch(weights, group, 0, items, i + _AHEAD)
             variances[i] += click_weight(weights, mix(group, item), group, now_s)[1]
     return np.sqrt(variances)
 
@@ -166,33 +146,36 @@ def _mean(weights: Weights, group: int, left: int, right: int, now_s: int) -> fl
     return click_weight(weights, mix(left + group, right), group, now_s)[0]
 
 
+@inlined
+def _prefetch(weights: Weights, group: int, left: int, rights: Array, at: int) -> None:
+    if at < len(rights):
+        prefetch_weight(weights, mix(left + group, rights[at]))
+
+
 @kernel
-def _describe(model: _Model, keys: Array, attributes: Ragged) -> tuple[Array, Array, Array]:
+def _describe(
+    model: _Model, keys: Array, attributes: Ragged, tokens: Array, numbers: Array
+) -> tuple[Array, Array, Array]:
+    """`numbers` says which of the distinct `tokens` each of the attributes is."""
     weights, rows, worth, now_s = model
+    of_tokens = np.empty(len(tokens))
+    for i, token in enumerate(tokens):
+        _prefetch(weights, crosses.ATTRIBUTE, 0, tokens, i + _AHEAD)
+        of_tokens[i] = worth[_ATTRIBUTES] * _mean(weights, crosses.ATTRIBUTE, 0, token, now_s)
     scores, inverse_lengths = np.empty(len(keys), np.float32), np.empty(len(keys), np.float32)
     out, vector = np.empty((SIZE, len(keys)), np.float32), np.empty(SIZE, np.float32)
     for i, key in enumerate(keys):
         row = vectors.write_vector(rows, key, attributes_of(attributes, i), vector)
         score = worth[_BIAS] * vector[0] + worth[_AGE] * vectors.age_of(rows, row, now_s)
         for group in crosses.ITEM, crosses.ITEM_TODAY:
+            _prefetch(weights, group, 0, keys, i + _AHEAD)
             score += worth[_ITEM] * _mean(weights, group, 0, key, now_s)
         for at in range(attributes.starts[i], attributes.starts[i + 1]):
-            token = attributes.values[at]
-            score += worth[_ATTRIBUTES] * _mean(weights, crosses.ATTRIBUTE, 0, token, now_s)
+            score += of_tokens[numbers[at]]
         scores[i], inverse_lengths[i] = score, 1 / vectors.length_of(vector)
         for lane in range(SIZE):
             out[lane, i] = vector[lane]
     return scores, out, inverse_lengths
-
-
-@kernel
-def _index(keys: Array) -> tuple[Array, Array]:
-    cells = np.zeros(cells_for(len(keys)), np.int64)
-    items = np.full(len(cells), -1, np.int32)
-    for item, key in enumerate(keys):
-        cell = cell_of(cells, key)
-        cells[cell], items[cell] = key, item
-    return cells, items
 
 
 @kernel
@@ -205,7 +188,7 @@ def _best(
         np.empty(count, np.int64),
         np.empty((2, SIZE), np.float32),
     )
-    totals, room = np.empty(len(pool.tokens)), crosses.REPEAT_FEATURES
+    totals, room = np.empty(len(pool.tokens), np.float32), crosses.REPEAT_FEATURES
     keys, groups, values = (
         np.empty(room, np.int64),
         np.empty(room, np.int8),
@@ -259,24 +242,28 @@ def _add_attributes(
     weights, _, worth, _ = model
     key, now_s = users.facts[user].user, max(users.facts[user].ts // 1000, 0)
     for i, token in enumerate(pool.tokens):
-        totals[i] = worth[_LIKED] * _mean(weights, crosses.USER_ATTRIBUTE, key, token, now_s)
-        totals[i] += worth[_MOOD] * _mean(weights, crosses.USER_ATTRIBUTE_NOW, key, token, now_s)
+        _prefetch(weights, crosses.USER_ATTRIBUTE, key, pool.tokens, i + _AHEAD)
+        liked = _mean(weights, crosses.USER_ATTRIBUTE, key, token, now_s)
+        # The two are learned together, and most users have met few of the attributes.
+        mood = _mean(weights, crosses.USER_ATTRIBUTE_NOW, key, token, now_s) if liked else 0
+        totals[i] = worth[_LIKED] * liked + worth[_MOOD] * mood
     for trait in attributes_of(users.profile, user):
         _add_trait(model, pool, crosses.PROFILE_ATTRIBUTE, trait, totals)
     for trait in attributes_of(users.context, user):
         _add_trait(model, pool, crosses.CONTEXT_ATTRIBUTE, trait, totals)
     for i, total in enumerate(totals):
-        for at in range(pool.holders.starts[i], pool.holders.starts[i + 1] if total else 0):
-            scores[pool.holders.values[at]] += total
+        for item in pool.holders.values[pool.holders.starts[i] : pool.holders.starts[i + 1]]:
+            scores[item] += total
 
 
 @routine
 def _add_trait(model: _Model, pool: Pool, group: int, trait: int, totals: Array) -> None:
-    row = trait % _KEPT_TRAITS
+    row = trait % KEPT_TRAITS
     own = pool.trait_weights[row]
     if pool.traits[row] != trait or not trait:
         pool.traits[row] = trait
         for i, token in enumerate(pool.tokens):
+            _prefetch(model.weights, group, trait, pool.tokens, i + _AHEAD)
             own[i] = model.worth[_TRAITS] * _mean(model.weights, group, trait, token, model.now_s)
     for i in range(len(totals)):
         totals[i] += own[i]

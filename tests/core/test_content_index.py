@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from freshrank.core.serving import content_index
+from freshrank.core.serving import content_index, signature_scans
 from freshrank.core.serving.content_index import ContentIndex
 from freshrank.kernels.columns import Ragged, concat
 from freshrank.messages import ItemUpdate
@@ -109,7 +109,7 @@ def test_a_shortlist_has_exactly_the_nearest_rows_and_of_equals_the_later(rows, 
     halves = kinds[rng.integers(len(kinds), size=rows)]
     distances = np.unpackbits((halves ^ wanted).view(np.uint8), axis=1).sum(1)
     expected = sorted(range(rows), key=lambda row: (distances[row], -row))[:count]
-    assert content_index._nearest(halves, wanted, count).tolist() == sorted(expected)[::-1]
+    assert signature_scans.nearest(halves, wanted, count).tolist() == sorted(expected)[::-1]
 
 
 def test_users_who_are_searched_together_get_what_each_would_alone(catalogue):

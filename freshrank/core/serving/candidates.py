@@ -102,12 +102,13 @@ class Candidates:
         parts = [self._sources[name] for name in found]
         held = [max(held_for(one.share, count), int(one.share > 0 and count > 1)) for one in parts]
         weights = np.array([one.weight for one in parts])
-        return fuse(np.stack(list(found.values()), axis=1), weights, np.array(held), count)
+        sources = np.concatenate([keys[:, None] for keys in found.values()], 1)
+        return fuse(sources, weights, np.array(held), count)
 
     def _of_ranker(self, bundle: ModelBundle) -> dict[str, Blended]:
         if not (prescorer := bundle.model.prescorer):
             return {}
-        return {"prescored": Blended(Prescored(prescorer, bundle, self._catalogue), 2.0, 0.5)}
+        return {"prescored": Blended(Prescored(prescorer, bundle, self._catalogue), 1.0, 0.5)}
 
 
 @kernel

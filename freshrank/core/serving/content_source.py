@@ -10,6 +10,7 @@ from freshrank.schema.declared import UNDECLARED
 from freshrank.state.items.catalogue import Catalogue
 
 _FEW_ITEMS = 4096  # with only plain attributes, the other sources reach all of so many
+_COMPARED = 4  # items are compared with a user's clicks, for each that is asked for
 
 
 class ByContent:
@@ -29,7 +30,10 @@ class ByContent:
         reach, wanted = query.reach(count), self._index.wanted(query.views)
 
         def find(view: ItemView, rows: Array) -> Array:
-            return self._index.suited(take(query.views, rows), view, reach, wanted[rows])
+            own = query.views if len(query.groups) == 1 else take(query.views, rows)
+            return self._index.suited(
+                own, view, reach, wanted[rows], query.reach(_COMPARED * count)
+            )
 
         return query.by_view(reach, find)
 

@@ -14,6 +14,8 @@ from freshrank.state.items.stats import Items
 
 Derived = TypeVar("Derived")
 
+_ONE_IN, _MOST_MISSED = 64, 64  # of a view's items, whose changes what is `rough` may have missed
+
 
 class ItemView(ABC):
     """The items that one user may be offered, before what is excluded for that user alone.
@@ -25,9 +27,11 @@ class ItemView(ABC):
     trend_levels: Array  # by slot. All views share it, so a slot counts only if it is `live`.
 
     def __init__(self, items: Items, catalogue: Catalogue) -> None:
-        self._items = items
+        self.items = items
         self._catalogue = catalogue
         self._derived: dict[Hashable, Any] = {}
+        self._rough: dict[Hashable, Any] = {}
+        self._rough_since = 0, 0, 0  # the changes to the slots and to the catalogue, and the length
         self.revision = 0  # rises when its items, their attributes or their trends have changed
 
     @abstractmethod
@@ -70,7 +74,7 @@ class ItemView(ABC):
 
     def names(self, keys: Array) -> list[str | None]:
         """Every eligible item has one."""
-        names = self._items.names(keys)
+        names = self.items.names(keys)
         if all(names):
             return names
         pairs = zip(keys.tolist(), names, strict=True)
@@ -78,14 +82,26 @@ class ItemView(ABC):
 
     def derived(self, name: Hashable, make: Callable[[], Derived]) -> Derived:
         """What `make` returns, kept under that name until the next revision."""
-        if name not in self._derived:
-            self._derived[name] = make()
-        made: Derived = self._derived[name]
-        return made
+        return _kept(self._derived, name, make)
+
+    def rough(self, name: Hashable, make: Callable[[], Derived]) -> Derived:
+        """As `derived`, but it is kept while a few items are listed, changed or lost."""
+        return _kept(self._rough, name, make)
 
     def _revise(self) -> None:
         self.revision += 1
         self._derived.clear()
+        now = self.items.table.changes.count, self._catalogue.changes.count, len(self)
+        slots, listings, size = (abs(a - b) for a, b in zip(now, self._rough_since, strict=True))
+        if slots or max(listings, size) > min(len(self) // _ONE_IN, _MOST_MISSED):
+            self._rough, self._rough_since = {}, now
+
+
+def _kept(cache: dict[Hashable, Any], name: Hashable, make: Callable[[], Derived]) -> Derived:
+    if name not in cache:
+        cache[name] = make()
+    made: Derived = cache[name]
+    return made
 
 
 class EligibleItems(ItemView):
@@ -109,9 +125,9 @@ class EligibleItems(ItemView):
             return
         slots, keys = self._changed_slots.pop(), self._changed_keys.pop()
         if slots is None or keys is None:
-            slots = np.flatnonzero(self.live[:-1] | (self._items.table.keys != 0))
+            slots = np.flatnonzero(self.live[:-1] | (self.items.table.keys != 0))
         else:
-            slots = distinct(np.append(slots, self._items.slots(keys)))
+            slots = distinct(np.append(slots, self.items.slots(keys)))
         if len(slots := slots[slots >= 0]):
             self._review(slots)
         self._revise()
@@ -130,12 +146,12 @@ class EligibleItems(ItemView):
     @property
     def keys(self) -> Array:
         listed = self._catalogue.listed.used
-        unlisted = self._items.keys(np.flatnonzero(self._unlisted.leaves))
+        unlisted = self.items.keys(np.flatnonzero(self._unlisted.leaves))
         return np.append(unlisted, listed[listed != 0])
 
     def holds(self, keys: Array) -> Array:
         listed: Array = self._catalogue.listed.rows(keys) >= 0
-        return listed if listed.all() else listed | self.live[self._items.slots(keys)]
+        return listed if listed.all() else listed | self.live[self.items.slots(keys)]
 
     def trending(self, count: int) -> Array:
         return self._trends.top(count)
@@ -150,11 +166,11 @@ class EligibleItems(ItemView):
         unlisted, indices = int(self._unlisted.root), seeds % len(self)
         keys, listed = np.empty_like(seeds), indices >= unlisted
         keys[listed] = self._catalogue.draw(seeds[listed])
-        keys[~listed] = self._items.keys(self._unlisted.find((indices[~listed] + 0.5) / unlisted))
+        keys[~listed] = self.items.keys(self._unlisted.find((indices[~listed] + 0.5) / unlisted))
         return keys
 
     def _review(self, slots: Array) -> None:
-        items, keys = self._items.table.read(slots), self._items.keys(slots)
+        items, keys = self.items.table.read(slots), self.items.keys(slots)
         live = self.live[slots] = (keys != 0) & (self._catalogue.removed.rows(keys) < 0)
         self._trends.set(slots, items["trend"] * live)
         self._arrivals.set(slots, items["arrival"] * live)

@@ -10,7 +10,8 @@ from freshrank.core.serving.eligibility import ItemView
 from freshrank.core.serving.retrieval import Query
 from freshrank.kernels.columns import Array, take
 from freshrank.kernels.key_index import numbered
-from freshrank.models.prescoring import Pool, Prescorer
+from freshrank.models.pool import Pool
+from freshrank.models.prescoring import Prescorer
 from freshrank.state.items.catalogue import Catalogue
 
 POOL = 4096  # items. A larger view gives its trending ones, its newest, and a sample of the rest.
@@ -22,7 +23,10 @@ _BOLDER = 4 / 3  # than the `optimism` that orders a list, so as to offer all th
 
 @dataclass
 class _Kept:
+    """A pool, with the model's version that made it, and the view's revision that it fits."""
+
     version: int = -1
+    revision: int = -1
     pool: Pool | None = None
 
 
@@ -59,14 +63,18 @@ class Prescored:
             shared = self.catch_up(eligible)
             if np.count_nonzero(held := view.holds(shared.keys)) < min(len(view), SMALL_POOL):
                 return self._pool(view, SMALL_POOL)
-            return shared._replace(scores=np.where(held, shared.scores, -np.inf))
+            return shared.only(held)
 
         return self._kept(view, SMALL_POOL, make)
 
     def _kept(self, view: ItemView, size: int, make: Callable[[], Pool]) -> Pool:
-        kept = view.derived((self._prescorer, self._optimism, size), _Kept)  # arms may share it
+        """An item that is listed meanwhile comes from the source of new items."""
+        kept = view.rough((self._prescorer, self._optimism, size), _Kept)  # arms may share it
         if kept.pool is None or kept.version != self._bundle.version:
             kept.version, kept.pool = self._bundle.version, make()
+        elif kept.revision != view.revision:
+            kept.pool = kept.pool.only(view.holds(kept.pool.keys))
+        kept.revision = view.revision
         return kept.pool
 
     def _pool(self, view: ItemView, size: int) -> Pool:

@@ -1,6 +1,8 @@
 """What a source of candidates is asked, and the three sources that need no learned model."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,8 +14,25 @@ from freshrank.state.items.coclicks import NEIGHBOURS
 from freshrank.state.items.stats import Items
 from freshrank.state.users.sequences import ServingFeatures
 
+LINKED = 256  # a user's strongest co-clicked items
 
-class Query(NamedTuple):
+
+class Linked(NamedTuple):
+    """Each user's clicks, and the items that were clicked near those, the strongest first."""
+
+    clicked: Array  # [users, length] slots, padded with -1
+    slots: Array  # [users, any], likewise
+    strengths: Array
+
+    @staticmethod
+    def of(items: Items, views: UserFeatures, count: int) -> "Linked":
+        clicked = items.slots(views.history[:, CLICKS])
+        keys, strengths = items.neighbours.gather(clicked, count)
+        return Linked(clicked, items.slots(keys), strengths)
+
+
+@dataclass(frozen=True)
+class Query:
     """Some users who need candidates, and the items that each may be offered."""
 
     users: Sequence[str]  # their ids; "" is nobody, whose list is the default one
@@ -31,9 +50,18 @@ class Query(NamedTuple):
         """Each user's keys that their view holds, or may hold, and their list must not."""
         return self.serving.excluded
 
+    @cached_property
+    def linked(self) -> Linked:
+        """Whether or not a user's view holds them."""
+        return Linked.of(self.eligible.items, self.views, LINKED)
+
+    @cached_property
+    def _most_excluded(self) -> int:
+        return max(self.excluded.sizes.tolist(), default=0)
+
     def reach(self, count: int) -> int:
         """So far down a source, any user's exclusions leave `count` keys."""
-        return count + int(self.excluded.sizes.max(initial=0))
+        return count + self._most_excluded
 
     def by_view(self, count: int, find: Callable[[ItemView, Array], Array]) -> Array:
         """What `find` gives for each view and its users' rows: [rows or 1, up to `count`] keys."""
@@ -73,12 +101,13 @@ class Coclicked:
         self._items = items
 
     def keys(self, query: Query, count: int) -> Array:
-        clicks = query.views.history[:, CLICKS]
         is_ruled = any(view is not query.eligible for view, _ in query.groups)
-        most = clicks.shape[1] * NEIGHBOURS
-        keys = self._items.coclicked(clicks, most if is_ruled else min(most, query.reach(count)))
-        slots = self._items.slots(keys)
-        return query.by_view(most, lambda view, rows: keys[rows] * view.live[slots[rows]])
+        most = query.views.history.shape[2] * NEIGHBOURS
+        depth = most if is_ruled else min(most, query.reach(count))
+        linked = query.linked if depth <= LINKED else Linked.of(self._items, query.views, depth)
+        slots = linked.slots[:, :depth]
+        keys = self._items.table.keys[slots]
+        return query.by_view(depth, lambda view, rows: keys[rows] * view.live[slots[rows]])
 
 
 class Trending:

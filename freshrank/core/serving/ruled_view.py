@@ -68,7 +68,7 @@ class RuledView(ItemView):
         """After that of the table. An item that was born before the cut is too old."""
         has_changed = self._evaluate() or not self._cuts[0] < cut_ms <= self._cuts[1]
         if has_changed:
-            mask, births, capacity = self._passing, self.table.births, self._items.capacity
+            mask, births, capacity = self._passing, self.table.births, self.items.capacity
             is_timed = cut_ms > BEGINNING
             self._members = _Members(
                 self.table, mask & (births >= cut_ms) if is_timed else mask, capacity
@@ -91,7 +91,7 @@ class RuledView(ItemView):
 
     @property
     def size_bytes(self) -> int:
-        return 2 * len(self.mask) + self._items.capacity + 24 * len(self)
+        return 2 * len(self.mask) + self.items.capacity + 24 * len(self)
 
     @property
     def live(self) -> Array:

@@ -1,6 +1,6 @@
 """From a user's present state to their list: gather candidates, rank them, keep the best."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple
@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.config import Settings
+from freshrank.config.candidates import FEW_CANDIDATES, MANY_CANDIDATES
+from freshrank.config.lists import Surface
 from freshrank.core.bundle import ModelBundle
 from freshrank.core.serving import exploration
 from freshrank.core.serving.candidates import Candidates
@@ -23,11 +25,14 @@ from freshrank.core.serving.varied_lists import narrow, widen
 from freshrank.kernels.columns import Array, Ragged, length, take
 from freshrank.messages import Ranking, ScoredItem
 from freshrank.models.base import Scores
+from freshrank.schema.declared import UNDECLARED
 from freshrank.schema.events import keys_of
 from freshrank.schema.features import Batch
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.users.exposure import exposure_of
 from freshrank.state.users.sequences import ServingFeatures, serving_features
+
+_FORESEEN = "wide-deep", "dfn"  # the rankers that stay close to their first pass
 
 
 class CandidateSet(NamedTuple):
@@ -55,7 +60,6 @@ class Scorer:
     ) -> None:
         """An arm's scorer shares all with the `control`'s that depends on no ranker."""
         self.arm: str | None = None  # what its lists name
-        self.surfaces = settings.all_surfaces
         self._settings = settings
         self._heads = settings.heads
         self._bundle = bundle
@@ -69,6 +73,10 @@ class Scorer:
             self._candidates = Candidates(bundle, catalogue, custom=settings.candidate_sources)
             self._item_views = ItemViews(bundle.items, catalogue, self._candidates.eligible)
         self._surfaces = Surfaces(settings, bundle, catalogue, self._item_views)
+
+    @property
+    def surfaces(self) -> Mapping[str, Surface]:
+        return self._surfaces.by_name
 
     @property
     def knows_items(self) -> bool:
@@ -114,8 +122,7 @@ class Scorer:
         groups = rules.groups(serving.views, eligible)
         query = Query(users, serving, eligible, groups, rules.is_personal)
         self._surfaces.note(request, query)
-        count = self._settings.candidates
-        count = count if rules.k <= self._settings.top_k else max(count, 2 * rules.k)
+        count = self._count(rules)
         found = self._candidates.find(query, count)
         candidates = self._candidates.blend(found, count)
         if rules.variety:
@@ -222,6 +229,18 @@ class Scorer:
     def names(self, keys: Array) -> list[str | None]:
         """Every eligible item has one."""
         return self._candidates.eligible.names(keys)
+
+    def _count(self, rules: SurfaceRules) -> int:
+        """Of candidates. Few will do if the sources aim at the very score that orders the list."""
+        settings, k = self._settings, rules.k
+        if given := settings.candidates:
+            return given if k <= settings.top_k else max(given, 2 * k)
+        is_foreseen = (
+            self._bundle.settings.model in _FORESEEN
+            and self._catalogue.declared == UNDECLARED
+            and not (rules.surface.objective or rules.variety or settings.candidate_sources)
+        )
+        return max(FEW_CANDIDATES if is_foreseen else MANY_CANDIDATES, k + k // 2)
 
     def _rows(self, serving: ServingFeatures, users: Array, items: Array) -> Batch:
         views, attributes = take(serving.views, users), self._catalogue.tokens(items)

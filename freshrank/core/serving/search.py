@@ -16,7 +16,7 @@ import numpy as np
 
 from freshrank.config.unirec import UniRecOptions
 from freshrank.core.serving.eligibility import ItemView
-from freshrank.core.serving.retrieval import Query
+from freshrank.core.serving.retrieval import LINKED, Linked, Query
 from freshrank.kernels import heaps
 from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.kernels.jit import loop, prefetch, routine, spliced, summing_routine
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 _AHEAD = 8  # vectors on their way from memory
 _PER_CACHE_LINE = 16  # of a vector's elements
 _TOGETHER = 8  # users, for whom each vector of the head is read once
-_LINKED = 256  # a user's strongest co-clicked items; any other has strength 0
 
 
 class _Head(NamedTuple):
@@ -54,14 +53,6 @@ class _Tables(NamedTuple):
     places: Array  # each slot's, in `neighbours`
 
 
-class _Linked(NamedTuple):
-    """Each user's clicks, and the items that were clicked near those."""
-
-    clicked: Array  # [users, length] slots, padded with -1
-    slots: Array  # [users, _LINKED], with -1 for one that is not eligible
-    strengths: Array
-
-
 class Search:
     """Finds the items of each user's view that score highest for their query."""
 
@@ -73,20 +64,19 @@ class Search:
     def keys(self, query: Query, count: int) -> Array:
         """Each user's best `count` keys, without those excluded for them, padded with 0."""
         items, model, histories = self._items, self._model, Histories.of(query.views)
-        queries, clicked = model.queries(histories), items.slots(histories.keys)
-        weight = self._options.coclick_weight
-        keys, strengths = items.neighbours.gather(clicked, _LINKED if weight else 0)
-        everyones = _Linked(clicked, items.slots(keys), strengths * weight)
+        queries, (clicked, slots, strengths) = model.queries(histories), query.linked
+        most = LINKED if (weight := self._options.coclick_weight) else 0  # others have strength 0
         excluded = Ragged(query.excluded.starts, items.slots(query.excluded.values))
         vectors, prior = model.vectors.on_host(), model.prior()
 
         def find(view: ItemView, rows: Array) -> Array:
-            head, barred, linked = self._head(view), take(excluded, rows), take(everyones, rows)
-            linked.slots[~view.live[linked.slots]] = -1
+            head, barred, own = self._head(view), take(excluded, rows), slots[rows, :most]
+            own[~view.live[own]] = -1
+            linked = Linked(clicked[rows], own, weight * strengths[rows, :most])
             lists = items.neighbours.lists, items.neighbours.places
             tables = _Tables(items.table.keys, vectors, view.trend_levels, view.live, *lists)
             found = np.empty((len(rows), count), np.int64)
-            scratch = _Scratch.with_room(head, clicked.shape[1], barred, count)
+            scratch = _Scratch.with_room(head, clicked.shape[1], query.reach(0), count)
             _search(tables, head, prior, queries[rows], linked, barred, scratch, found)
             return items.keys(found)
 
@@ -122,14 +112,14 @@ class _Scratch(NamedTuple):
     head_scores: Array  # [head] float32
 
     @staticmethod
-    def with_room(head: _Head, clicks: int, excluded: Ragged, count: int) -> "_Scratch":
-        room = len(head.slots) + clicks + _LINKED + head.steps * NEIGHBOURS
+    def with_room(head: _Head, clicks: int, excluded: int, count: int) -> "_Scratch":
+        room = len(head.slots) + clicks + LINKED + head.steps * NEIGHBOURS
         return _Scratch(
             np.empty(count),
             np.empty(count, np.int64),
             np.empty(room),
             np.empty(room, np.int64),
-            np.empty(cells_for(excluded.sizes.max() + _LINKED), np.int64),
+            np.empty(cells_for(excluded + LINKED), np.int64),
             np.empty(cells_for(head.steps * NEIGHBOURS), np.int64),
             np.empty(NEIGHBOURS, np.int64),
             np.empty((_TOGETHER, len(head.slots)), np.float32),
@@ -143,7 +133,7 @@ def _search(
     head: _Head,
     prior: Prior,
     queries: Array,
-    linked: _Linked,
+    linked: Linked,
     excluded: Ragged,
     scratch: _Scratch,
     found: Array,

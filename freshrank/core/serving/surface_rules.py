@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from freshrank.core.serving.ruled_view import ItemViews
 from freshrank.core.serving.variety import Variety
 from freshrank.errors import RuleError
 from freshrank.kernels.columns import Array, Ragged, length, take
+from freshrank.kernels.jit import kernel
 from freshrank.messages import MAX_VALUES, Attributes
 from freshrank.rules.columns import ID, field_bits, words_of
 from freshrank.rules.evaluation import bound, passing
@@ -89,18 +90,11 @@ class SurfaceRules:
         """The keys that each user must not be offered, whatever their view holds."""
         seen = serving.seen
         spent = Ragged(seen.starts, seen.values["item"] * (self._spent(seen.values) != 0))
-        rows = [
-            np.concatenate([serving.excluded.row(row), own[own != 0], self._excluded])
-            for row, own in enumerate(map(spent.row, range(length(seen))))
-        ]
-        return Ragged(np.array([0, *accumulate(map(len, rows))]), np.concatenate(rows))
+        return Ragged(*_joined(serving.excluded, spent, self._excluded))
 
     def breaches(self, serving: ServingFeatures, lists: Ragged, *, given: bool) -> Array:
         keys, owners = lists.values, np.arange(length(lists)).repeat(lists.sizes)
-        # Keys are hashes, so each pair of a row and an item has its own sum.
-        disliked = serving.excluded
-        pairs = disliked.values + np.arange(length(lists)).repeat(disliked.sizes)
-        found = np.zeros(len(keys), np.int8)
+        disliked, found = serving.excluded, np.zeros(len(keys), np.int8)
         # Of several breaches the first is given, so it is written last.
         found[self.expiries(keys) <= serving.views.facts["ts"][owners]] = Breach.MAX_AGE
         for rule, rows in self._by_rule(serving.views):
@@ -110,9 +104,13 @@ class SurfaceRules:
                 found[own[~passed]] = Breach.WHERE
         spent = self._spent(exposure_of(serving.seen, owners, keys), given=given)
         found = np.where(spent != Breach.NONE, spent, found)
-        found[np.isin(keys, self._excluded)] = Breach.EXCLUDED
+        if len(self._excluded):
+            found[np.isin(keys, self._excluded)] = Breach.EXCLUDED
         found[self._catalogue.removed.rows(keys) >= 0] = Breach.REMOVED
-        found[np.isin(keys + owners, pairs)] = Breach.DISLIKED
+        if len(disliked.values):
+            # Keys are hashes, so each pair of a row and an item has its own sum.
+            pairs = disliked.values + np.arange(length(lists)).repeat(disliked.sizes)
+            found[np.isin(keys + owners, pairs)] = Breach.DISLIKED
         if self.variety:
             for start, stop in pairwise(lists.starts):
                 own = start + np.flatnonzero(found[start:stop] == Breach.NONE)
@@ -186,6 +184,21 @@ class SurfaceRules:
                 tokens = (bits | key & VALUE_MASK,)
             words += words_in(tokens, field in self._ordered)
         return tuple(words)
+
+
+@kernel
+def _joined(first: Ragged, second: Ragged, last: Array) -> tuple[Array, Array]:
+    """As a `Ragged`, the keys but 0 of each row of the two, and then the `last`."""
+    starts, at = np.zeros(len(first.starts), np.int64), 0
+    keys = np.empty(len(first.values) + len(second.values) + len(starts) * len(last), np.int64)
+    for row in range(len(starts) - 1):
+        own = first.values[first.starts[row] : first.starts[row + 1]]
+        for part in own, second.values[second.starts[row] : second.starts[row + 1]], last:
+            for key in part:
+                keys[at] = key
+                at += key != 0
+        starts[row + 1] = at
+    return starts, keys[:at]
 
 
 def _both(own: str | None, asked: str | None, declared: Declared) -> Condition:

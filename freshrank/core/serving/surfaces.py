@@ -29,16 +29,14 @@ class Surfaces:
         self._settings = settings
         self._bundle = bundle
         self._catalogue = catalogue
-        self._surfaces = settings.all_surfaces
+        self.by_name = settings.all_surfaces
         self.item_views = item_views
-        self._plain = {name: self._rules(ListRequest(name)) for name in self._surfaces}
+        self._plain = {name: self._rules(ListRequest(name)) for name in self.by_name}
         self._last = DEFAULT, self._plain[DEFAULT_SURFACE]
-        self._fields = {name: own.item_fields for name, own in self._surfaces.items()}
+        self._fields = {name: own.item_fields for name, own in self.by_name.items()}
         self._empty = Counter[str]()
         self._why_empty: dict[str, str] = {}
-        self._ordered = {
-            name for own in self._surfaces.values() for name in own.ordered_item_fields
-        }
+        self._ordered = {name for own in self.by_name.values() for name in own.ordered_item_fields}
         self._odd: list[str] = []
         self._look_at = 0, 0  # the table's epoch and count of changes
         catalogue.watch(set[str]().union(*self._fields.values()))
@@ -56,10 +54,10 @@ class Surfaces:
         ] + [*self._odd, *self._why_empty.copy().values()]
 
     def named(self, name: str) -> Surface:
-        if name not in self._surfaces:
-            known = ", ".join(self._surfaces)
+        if name not in self.by_name:
+            known = ", ".join(self.by_name)
             raise RuleError(f"there is no surface {name[:40]!r}; the surfaces are {known}")
-        return self._surfaces[name]
+        return self.by_name[name]
 
     def rules(self, request: ListRequest) -> SurfaceRules:
         if request is not self._last[0]:  # each step of making a list asks again
@@ -81,7 +79,7 @@ class Surfaces:
         """These users are getting their lists."""
         self._look_for_odd_values()
         name = request.surface
-        is_ruled = self._surfaces[name].where or self._surfaces[name].max_age
+        is_ruled = self.by_name[name].where or self.by_name[name].max_age
         if not is_ruled or request.where or not all(query.users) or not len(query.eligible):
             return
         if any(len(view) for view, _ in query.groups):

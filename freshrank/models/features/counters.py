@@ -159,6 +159,14 @@ def click_weight(weights: Weights, key: int, group: int, now_s: int) -> tuple[fl
 
 
 @inlined
+def prefetch_weight(weights: Weights, key: int) -> None:
+    """Start to load what `click_weight` will read."""
+    first = key % (len(weights.counters) // _WAYS) * _WAYS
+    for way in range(_WAYS):
+        prefetch(weights.counters, first + way)
+
+
+@inlined
 def _counted(like: Lanes) -> int:
     """How many of the logged features are counts."""
     return LASTING * (1 + int(width(like)))

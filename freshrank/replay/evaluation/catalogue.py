@@ -3,6 +3,7 @@
 import numpy as np
 
 from freshrank.config import Settings
+from freshrank.config.candidates import MANY_CANDIDATES
 from freshrank.config.lists import CLICKED_FOR
 from freshrank.core.training.trainer import Trainer
 from freshrank.embedded.shell import Embedded
@@ -32,7 +33,7 @@ class CatalogueChooser:
     def __init__(self, settings: Settings, design: Design, models: list[str]) -> None:
         self._settings, self._design, self._models = settings, design, models
         slates, heads = design.slates, len(settings.heads)
-        self._count = max(settings.candidates, 2 * design.top)
+        self._count = max(settings.candidates or MANY_CANDIDATES, 2 * design.top)
         self._firsts = np.flatnonzero(slates.rank == 0)
         wanted = max(len(self._firsts) // _ROUNDS, _LEAST_SLATES)
         self._round = max(min(wanted, _MOST_PAIRS // self._count), 1)

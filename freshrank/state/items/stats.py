@@ -159,10 +159,6 @@ class Items:
         found: list[str | None] = names.tolist()
         return found
 
-    def coclicked(self, recent_clicks: Array, count: int) -> Array:
-        """For each row of clicked items, the keys most often clicked near them, padded with 0."""
-        return self.neighbours.gather(self.slots(recent_clicks), count)[0]
-
     def stats(self, slots: Array) -> Iterator[ItemStats]:
         classes = _CLASSES.take(self.table.high[slots])
         columns = self._names.values[slots], self.frequencies(slots), classes
