@@ -9,13 +9,17 @@ from freshrank.config import Settings
 from freshrank.config.models import WideOptions
 from freshrank.core.serving import exploration
 from freshrank.core.serving.candidates import Candidates
+from freshrank.core.serving.list_request import ListRequest
 from freshrank.core.serving.retrieval import Query
+from freshrank.core.serving.scorer import Scorer
 from freshrank.embedded.shell import Embedded
 from freshrank.kernels.columns import Ragged
 from freshrank.messages import ItemUpdate, ScoredItem
 from freshrank.schema.events import CLICK, DISLIKE, Events, keys_of
 
 ITEMS = [f"item-{number}" for number in range(60)]
+SMALL_NETWORK = {"model": "wide-deep", "learned_retrieval": False}
+SMALL_NETWORK |= {"deep": {"embedding_rows": 1024, "counter_rows": 4096}}
 
 
 @pytest.fixture
@@ -53,6 +57,46 @@ def listed(engine, user):
 def sources(engine, user, count=20):
     candidates = Candidates(engine.trainer.bundle, engine.catalogue)
     return candidates.sources(engine.partition.serving_features([user]), count)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "k", "count"),
+    [
+        ({}, None, 32),
+        ({}, 40, 60),
+        ({"top_k": 80}, None, 100),
+        ({"top_k": 150}, None, 150),
+        ({"candidates": 50}, None, 50),
+        ({"model": "ftrl"}, None, 100),
+        ({"objective": {"click": 1, "dislike": -9}}, None, 100),
+        ({"lists": {"max_per": {"author": 2}}}, None, 100),
+        ({"attributes": {"title": "text"}}, None, 100),
+    ],
+)
+def test_few_candidates_are_ranked_only_if_the_sources_foresee_the_score(start, chosen, k, count):
+    engine = start(**SMALL_NETWORK | {"candidates": None} | chosen)
+    engine.update_items(ItemUpdate(n, {"author": f"a{n}"}) for n in range(400))
+    scorer = Scorer(engine.settings, engine.trainer.bundle, engine.catalogue)
+    gathered = scorer.gather(scorer.nobody(0), [""], ListRequest(k=k))
+    assert np.count_nonzero(gathered.keys) == count
+
+
+def test_the_first_pass_keeps_its_pool_through_a_few_changes_and_offers_no_removed_item(start):
+    engine = start(**SMALL_NETWORK)
+    engine.update_items(ItemUpdate(n) for n in range(640))
+    candidates = Candidates(engine.trainer.bundle, engine.catalogue)
+
+    def offered():
+        keys = candidates.sources(engine.partition.serving_features(["ann"]), 400)["prescored"][0]
+        return set(candidates.eligible.names(keys[keys != 0]))
+
+    before = offered()
+    engine.update_items([ItemUpdate(7, removed=True), ItemUpdate("new")])
+    assert len(before) == 640 and offered() == before - {"7"}
+    found = candidates.sources(engine.partition.serving_features(["ann"]), 32)
+    assert "new" in candidates.eligible.names(candidates.blend(found, 32)[0])
+    engine.update_items(ItemUpdate(f"newer-{n}") for n in range(10))
+    assert len(offered()) == 650
 
 
 def test_with_no_items_a_list_is_empty(start):

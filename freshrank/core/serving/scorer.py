@@ -233,14 +233,16 @@ class Scorer:
     def _count(self, rules: SurfaceRules) -> int:
         """Of candidates. Few will do if the sources aim at the very score that orders the list."""
         settings, k = self._settings, rules.k
-        if given := settings.candidates:
-            return given if k <= settings.top_k else max(given, 2 * k)
+        count = settings.candidates or max(MANY_CANDIDATES, settings.top_k)
+        count = count if k <= settings.top_k else max(count, 2 * k)
         is_foreseen = (
             self._bundle.settings.model in _FORESEEN
             and self._catalogue.declared == UNDECLARED
             and not (rules.surface.objective or rules.variety or settings.candidate_sources)
         )
-        return max(FEW_CANDIDATES if is_foreseen else MANY_CANDIDATES, k + k // 2)
+        if is_foreseen and not settings.candidates:
+            return min(count, max(FEW_CANDIDATES, k + k // 2))
+        return count
 
     def _rows(self, serving: ServingFeatures, users: Array, items: Array) -> Batch:
         views, attributes = take(serving.views, users), self._catalogue.tokens(items)
