@@ -71,6 +71,7 @@ def cases(batch: int, tuned: bool) -> dict[str, Measurement]:
         "batch-norm": partial(measure_ranker, Ranking(f"{_OWN}:Normalised")),
         "dropout": untimed(Ranking(f"{_OWN}:Dropping", tolerance=DRAWN)),
         "moves": partial(check_moves, Ranking(f"{_OWN}:Normalised", heads=kinds)),
+        "busy": partial(check_busy, Ranking("dfn", sizes=4)),
         "recapture": lambda device, _: gpu_recapture.check(device),
         "uncapturable": untimed(Ranking(f"{_OWN}:Waiting", has_graphs=False)),
         "wide-deep-large": partial(measure_ranker, large, tuned=tuned),
@@ -157,6 +158,24 @@ def check_moves(ranker: Ranking, device: torch.device, _: object) -> Iterator[li
 
     checked = train(GraphedEngine, device).check(train(Engine, CPU), FLOAT32)
     yield [f"{ranker.deep.minibatch:,}", "graphs", "", "", *checked]
+
+
+def check_busy(ranker: Ranking, device: torch.device, _: object) -> Iterator[list[str]]:
+    """Minibatches of slates that have grown, are short, or stand for more rows than they have."""
+
+    def train(kind: type[Engine], where: torch.device) -> Outcome:
+        model, engine = ranker.build(kind, where)
+
+        def take_steps() -> None:
+            for seed, (size, stands_for) in enumerate([(4, 1), (1, 4), (0.1, 1), (2, 1)]):
+                rows = int(size * ranker.deep.minibatch)
+                minibatch = ranker.probe(engine, seed, rows, slate=10)
+                engine.learn(minibatch, ranker.outcomes(engine, rows=rows, stands_for=stands_for))
+
+        return ranker.outcome(model, engine, changes_from(take_steps, *ranker_weights(engine)))
+
+    checked = train(GraphedEngine, device).check(train(Engine, CPU), FLOAT32)
+    yield [f"{ranker.sizes * ranker.deep.minibatch:,}", "graphs", "", "", *checked]
 
 
 def measure_unirec(

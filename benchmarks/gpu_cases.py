@@ -86,6 +86,7 @@ class Ranking:
     heads: Heads = BUILT_IN
     tolerance: Tolerance = FLOAT32
     has_graphs: bool = True  # whether a GPU must be able to capture it
+    sizes: int = 1  # how many times `deep.minibatch` a minibatch may grow to
     threads: int = 1
     seed: int = 0
     dislike_weight: float = 10.0
@@ -93,8 +94,7 @@ class Ranking:
     def build(
         self, kind: type[Engine], device: torch.device, tuned: bool = False
     ) -> tuple[Joint, Engine]:
-        """Minibatches keep one size, as they do on a GPU."""
-        sizes = {"max_minibatch": self.deep.minibatch, "counter_rows": 1 << 19}
+        sizes = {"max_minibatch": self.sizes * self.deep.minibatch, "counter_rows": 1 << 19}
         deep = replace(self.deep, tuned_cuda=tuned, **sizes)
         engine = build_engine(replace(self, deep=deep), device, kind)
         if isinstance(engine.ranker, Dfn):  # closed, they would hide any fault in its attention
@@ -129,15 +129,19 @@ class Ranking:
             model.flush()
             self.learn(model, CHECKED_STEPS, seed=0, full=full)()
 
-    def probe(self, engine: Engine, seed: int = 99) -> Minibatch:
-        batch, _ = gpu_rows.rows(self.deep.minibatch, self.history, seed)
+    def probe(self, engine: Engine, seed: int = 99, rows: int = 0, slate: int = 1) -> Minibatch:
+        batch, _ = gpu_rows.rows(rows or self.deep.minibatch, self.history, seed, slate=slate)
         inputs = np.random.default_rng(seed).random((length(batch), dense.WIDTH), np.float32)
         return engine.gather(batch, inputs, np.arange(length(batch)))
 
-    def outcomes(self, engine: Engine, linear: float = 0) -> Outcomes[Array]:
-        rows, heads = self.deep.minibatch, len(self.heads)
+    def outcomes(
+        self, engine: Engine, linear: float = 0, rows: int = 0, stands_for: float = 1
+    ) -> Outcomes[Array]:
+        rows, heads = rows or self.deep.minibatch, len(self.heads)
         labels = np.random.default_rng(0).random((rows, heads)) < 0.3
-        return outcomes_of(np.full((rows, engine.outputs), linear), labels, np.ones(heads))
+        return outcomes_of(
+            np.full((rows, engine.outputs), linear), labels, np.ones(heads), stands_for
+        )
 
     def outcome(self, model: Joint, engine: Engine, changes: list[Array]) -> Outcome:
         worker, loaded = self.build(Engine, CPU)
@@ -181,6 +185,7 @@ class Retriever:
         worker = self.build(engines.Engine, CPU)
         tables.load(worker.tables(), tables.snapshot(model.tables()), whole=True)
         own, restored = (one.queries(self.clicks(1, seed=99).before) for one in (model, worker))
+        assert getattr(model.engine, "uses_graphs", True), "UniRec could not be captured"
         return Outcome(own, restored, changes)
 
 

@@ -5,7 +5,8 @@
 Each trainer learns the same simulated traffic. It is killed with events in flight and resumes from
 its checkpoint, and is later killed again and loses its folder. The counts must stay exact, and the
 worker must rank unseen impressions as well as the CPU's does. The exit status is 1 if not.
-Then each drains a backlog, as in `benchmarks.throughput`.
+With `--trainers`, so many share that work. Then one of each kind drains a backlog,
+as in `benchmarks.throughput`.
 """
 
 import argparse
@@ -51,11 +52,12 @@ class Survival(NamedTuple):
         return [*figures, str(self.dropped_updates), "ok" if passed else "FAILED"]
 
 
-def survive(address: str, traffic: Traffic, device: str) -> Survival:
+def survive(address: str, traffic: Traffic, trainers: int, device: str) -> Survival:
     """Raises AssertionError unless every event is learned exactly once."""
     log, unseen = traffic.log.head(-_UNSEEN), traffic.log.tail(_UNSEEN)
     third, producer = math.ceil(log.height / 3), cluster.producer_for(address)
-    with cluster.deployment_on(address, device=device, **TIMERS) as deployment:
+    followers = [f"follower-{number}" for number in range(1, trainers)]
+    with cluster.deployment_on(address, device=device, trainers=trainers, **TIMERS) as deployment:
 
         def send(part: int) -> pl.DataFrame:
             """Returns all that has been sent."""
@@ -66,17 +68,15 @@ def survive(address: str, traffic: Traffic, device: str) -> Survival:
 
         cluster.send_attributes(deployment, traffic)
         cluster.start_roles(deployment, ROLES)
+        _start_followers(deployment, followers)
         send(0)
         deployment.wait_for(partial(_has_trained_checkpoint, deployment))
         sent = send(1)
-        deployment.kill("trainer")
-        _start_trainer(deployment)
+        _restart(deployment, followers, keeps_folder=True)
         deployment.wait_until_learned(*totals(sent))
 
         before = _predictions(deployment, unseen)
-        deployment.kill("trainer")
-        shutil.rmtree(deployment.folder / "trainer")
-        _start_trainer(deployment)
+        _restart(deployment, followers, keeps_folder=False)
         shift = float(np.abs(_predictions(deployment, unseen) - before).mean())
 
         status = deployment.wait_until_learned(*totals(send(2)))
@@ -91,8 +91,23 @@ def _has_trained_checkpoint(deployment: Deployment) -> bool:
     return bool(report) and any(checkpoint.impressions for checkpoint in report.checkpoints)
 
 
-def _start_trainer(deployment: Deployment) -> None:
-    """Returns once it has published a version of its own."""
+def _start_followers(deployment: Deployment, followers: list[str]) -> None:
+    """Returns once they share the work."""
+    shared = deployment.log("trainer").count("trainers share the work")
+    for name in followers:
+        deployment.start(name, role="trainer")
+    if followers:
+        deployment.wait_for(
+            lambda: deployment.log("trainer").count("trainers share the work") > shared
+        )
+
+
+def _restart(deployment: Deployment, followers: list[str], *, keeps_folder: bool) -> None:
+    """Kills all trainers. Returns once they are back, with a version of their own."""
+    for name in ["trainer", *followers]:
+        deployment.kill(name)
+    if not keeps_folder:
+        shutil.rmtree(deployment.folder / "trainer")
     starts, version = (
         deployment.log("trainer").count("Trainer ready"),
         deployment.status().model_version,
@@ -100,6 +115,7 @@ def _start_trainer(deployment: Deployment) -> None:
     deployment.start("trainer", role="trainer")
     deployment.wait_for(lambda: deployment.log("trainer").count("Trainer ready") > starts)
     deployment.wait_for(lambda: deployment.status().model_version > version)
+    _start_followers(deployment, followers)
 
 
 def _predictions(deployment: Deployment, rows: pl.DataFrame) -> Array:
@@ -120,6 +136,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", nargs="+", default=["cuda", "cpu"], help="cpu needs no GPU")
     parser.add_argument("--impressions", type=int, default=60_000, help="of the check; 0 skips it")
+    parser.add_argument("--trainers", type=int, default=1, help="of the check")
     parser.add_argument("--events", type=int, default=500_000, help="of each backlog")
     parser.add_argument("--rounds", type=int, default=3, help="of the backlogs; 0 skips them")
     given, rows = parser.parse_args(), []
@@ -127,7 +144,9 @@ def main() -> int:
         if given.impressions:
             traffic = Traffic(given.impressions + _UNSEEN, _IDS, _IDS)
             with ThreadPoolExecutor() as pool:
-                results = list(pool.map(partial(survive, address, traffic), given.devices))
+                results = list(
+                    pool.map(partial(survive, address, traffic, given.trainers), given.devices)
+                )
             best_auc = max(result.auc for result in results)
             rows = [[d, *one.row(best_auc)] for d, one in zip(given.devices, results, strict=True)]
             header = ["Device", "Events, each learned once", "The worker's AUC"]

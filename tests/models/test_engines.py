@@ -1,6 +1,7 @@
 """The graphs must compute what the plain engine does."""
 
 import gc
+import threading
 import warnings
 import weakref
 from functools import partial
@@ -94,6 +95,16 @@ def test_grown_short_and_sampled_minibatches_step_as_far_in_the_graphs(monkeypat
         found, expected = moved(graphed, *case), moved(plain, *case)
         clear = plain.adam.moments.values[:, 0].abs() > 1e-4
         assert (found - expected)[clear].norm() < 0.02 * expected[clear].norm()
+
+
+def test_logits_outlast_later_launches_and_a_new_capture(monkeypatch):
+    plain, graphed = (engine_of("dfn", kind) for kind in (Engine, GraphedEngine))
+    simulated(monkeypatch, graphed)
+    found, expected = (
+        engine.collect([engine.launch(gathered(engine, batch)) for batch in batches()])
+        for engine in (graphed, plain)
+    )
+    assert_close(found, expected)
 
 
 @pytest.mark.parametrize("kind", [Engine, GraphedEngine])
@@ -219,3 +230,13 @@ def test_work_that_waits_for_the_device_is_refused_before_any_capture(cuda):
         warnings.simplefilter("ignore")
         graphs.capture(torch.device("cuda"), cuda.synchronise, cuda.synchronise)
     assert (cuda.pools, cuda.sync_debug_mode) == ([], 0)
+
+
+def test_another_threads_wait_for_the_device_refuses_no_capture(cuda):
+    def warm_up():
+        cuda.launch("work")
+        other = threading.Thread(target=cuda.synchronise)
+        other.start()
+        other.join()
+
+    assert graphs.capture(torch.device("cuda"), warm_up, partial(cuda.launch, "work"))

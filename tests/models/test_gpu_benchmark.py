@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import gpu
+from benchmarks import gpu, gpu_host
 from freshrank.models.engines.graphed import GraphedEngine
 from freshrank.models.nn.optimisers import RowAdagrad
 
@@ -51,7 +51,7 @@ def test_it_passes_with_nothing_installed_but_torch_numpy_numba_and_xxhash():
     command = [sys.executable, "-c", ONLY, *others]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("| ok |") == 29
+    assert done.stdout.count("| ok |") == 30
 
 
 @pytest.mark.parametrize(
@@ -84,3 +84,14 @@ def test_it_fails_a_path_that_miscounts_in_a_buffer(monkeypatch, capsys):
 
     monkeypatch.setattr(GraphedEngine, "_learn", counting)
     assert failed_run(capsys, "batch-norm") == ["ok", "ok", "FAILED"]
+
+
+def test_it_fails_graphs_that_step_no_further_for_more_rows(monkeypatch, capsys):
+    monkeypatch.setattr(GraphedEngine, "_pace", lambda *_: 1.0)
+    assert failed_run(capsys, "busy") == ["FAILED"]
+
+
+def test_the_hosts_ceiling_waits_only_for_a_card_that_takes_time(monkeypatch):
+    monkeypatch.setattr(gpu_host, "_ROWS_A_CALL", 256)
+    waits = [gpu_host.measure(64, 10, card_us, calls=1)[-1] for card_us in (0, 1e6)]
+    assert waits == ["0%", "100%"]

@@ -1,7 +1,10 @@
+from collections import deque
+
 import numpy as np
 import pytest
 import torch
 
+from freshrank.models.engines import staging as module
 from freshrank.models.engines.staging import Staging
 
 
@@ -21,3 +24,34 @@ def test_an_array_that_does_not_fit_is_refused():
     staging = Staging([(2,)], [np.zeros(0)], torch.device("cpu"))
     with pytest.raises(ValueError, match="broadcast"):
         staging.send([np.zeros(3)])
+
+
+def test_pinned_memory_is_not_written_again_before_a_slow_device_has_copied_it(monkeypatch):
+    """This device does nothing until the host waits for it."""
+    queue, copy, seen = deque(), torch.Tensor.copy_, []
+
+    class Event:
+        def record(self):
+            queue.append(self)
+
+        def synchronize(self):
+            while self in queue:
+                queue.popleft()()
+
+        def __call__(self):
+            """The device has got this far."""
+
+    def copy_later(target, source, non_blocking):
+        queue.append(lambda: copy(target, source))
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.Tensor, "copy_", copy_later)
+    monkeypatch.setattr(module, "_Parcel", module._PinnedParcel)
+    staging = Staging([(1,)], [np.zeros(0, np.int64)], torch.device("cpu"))
+    for number in range(10):
+        staging.send([np.array([number])])
+        queue.append(lambda: seen.append(int(staging.tensors[0])))
+    assert len(seen) <= 8  # the host is ahead by two or more
+    for work in queue:
+        work()
+    assert seen == list(range(10))

@@ -25,7 +25,9 @@ def with_leaves(like: Any, columns: Iterator[Any]) -> Any:
 
 
 def to_device(columns: Any, device: torch.device) -> Any:
-    return with_leaves(columns, (torch.from_numpy(one).to(device) for one in leaves(columns)))
+    """It does not wait for the device's earlier work. Unpinned memory is read before it returns."""
+    tensors = map(torch.from_numpy, leaves(columns))
+    return with_leaves(columns, (one.to(device, non_blocking=True) for one in tensors))
 
 
 def rows_of(table: Tensor, rows: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A training step of UniRec: on the host, or on a GPU as one CUDA graph."""
 
+import logging
 from functools import partial
 from typing import cast
 
@@ -18,6 +19,8 @@ from freshrank.models.unirec.noise import Noise
 from freshrank.models.unirec.objective import Objective
 from freshrank.models.unirec.sampling import TrainingBatch, largest_shapes
 from freshrank.models.unirec.vectors import ItemVectors
+
+_log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -74,6 +77,7 @@ class GraphedEngine(Engine):
     Batches are padded to the largest that the options allow.
     """
 
+    uses_graphs = True
     _staging: Staging | None = None
 
     def _step(self, batch: TrainingBatch[Array], random: np.random.Generator) -> None:
@@ -97,9 +101,13 @@ class GraphedEngine(Engine):
             vectors.step(slots, grad_vectors)
             vectors.inheritance.step(batch.traits, grad_vectors)
 
-        (self._replay,) = graphs.capture(
-            device, lambda: self._gradients(batch), step, random=self._noise.generator
-        )
+        try:
+            (self._replay,) = graphs.capture(
+                device, lambda: self._gradients(batch), step, random=self._noise.generator
+            )
+        except graphs.UncapturableError as error:
+            self._replay, self.uses_graphs = step, False
+            _log.warning("UniRec trains without a CUDA graph, and so more slowly: %s", error)
         return staging
 
 

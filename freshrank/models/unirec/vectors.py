@@ -108,7 +108,10 @@ class ItemVectors:
         described = np.flatnonzero(traits[:, :1].any(1))
         if len(slots := slots[described]):
             self.inherit(
-                *(torch.from_numpy(one).to(self.device) for one in (slots, traits[described]))
+                *(
+                    torch.from_numpy(one).to(self.device, non_blocking=True)
+                    for one in (slots, traits[described])
+                )
             )
             self._vectors.dirty[slots] = self.inheritance.shares.dirty[slots] = CHANGED
             self._vectors.stale[slots] = True

@@ -1,6 +1,7 @@
 """A step as a CUDA graph must agree with the host's."""
 
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from benchmarks import gpu_rows
 from freshrank.config.unirec import UniRecOptions
 from freshrank.kernels.tables import CHANGED, SHIPPED
+from freshrank.models.engines import graphs
 from freshrank.models.nn.tensors import leaves
 from freshrank.models.unirec.engines import Engine, GraphedEngine, engine_for
 from freshrank.models.unirec.inputs import NO_SLOT
@@ -61,6 +63,13 @@ def test_a_graph_learns_what_the_host_does(monkeypatch, name):
     expected = trained(model_of(OPTIONS[name], Engine))
     torch.testing.assert_close(trained(model), expected, rtol=1e-3, atol=2e-5)
     assert len(captures) == 1
+
+
+def test_a_step_that_cannot_be_captured_runs_without_a_graph(monkeypatch, caplog):
+    monkeypatch.setattr(graphs, "capture", MagicMock(side_effect=graphs.UncapturableError("no")))
+    found, expected = (trained(model_of(SMALL, kind)) for kind in (GraphedEngine, Engine))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=2e-5)
+    assert caplog.messages == ["UniRec trains without a CUDA graph, and so more slowly: no"]
 
 
 def test_a_graph_begins_and_marks_the_items_that_it_reads_and_no_others(monkeypatch):
