@@ -1,9 +1,12 @@
-"""What sampling a busy feed's labels saves the trainer, and what it costs the model.
+"""What sampling a busy feed saves the trainer, and what it costs the model.
 
     FRESHRANK_DATA=... python -m benchmarks.label_sample [feed] [ranklens] [kuairand]
 
-Two trainers take turns on the same examples, in batches as large as a backlog's, and one of them
-keeps every label. `feed` is simulated. The real logs are too quiet to be sampled, so their clocks
+Three trainers take turns on the same examples, in batches as large as a backlog's. One learns from
+everything. Two sample: as `replay` does, which predicts every row, and as on Kafka, which learns
+the same model and measures only the sample.
+
+`feed` is simulated. The real logs are too quiet to be sampled, so their clocks
 are sped up to `--rate` rows a second. `--clicks` also drops clicks at random, down to that rate.
 The figures are of each log's second half, as the first window is shown before any label.
 """
@@ -13,8 +16,8 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import polars as pl
@@ -29,7 +32,6 @@ from freshrank.inputs.files import Files, read_files
 from freshrank.inputs.files.batches import batches, profiles
 from freshrank.kernels.columns import Array
 from freshrank.kernels.quality import measure
-from freshrank.models import label_sample
 from freshrank.schema.examples import Examples
 from freshrank.schema.heads import CLICK_HEAD
 
@@ -61,8 +63,12 @@ def joined(shell: Embedded, files: Files) -> Iterator[Examples]:
 
 def compare(settings: Settings, files: Files) -> dict[str, list[str]]:
     with tempfile.TemporaryDirectory() as scratch, Embedded(settings, Path(scratch)) as shell:
-        with patch.object(label_sample, "LEAST_KEPT", 1.0):
-            trainers = {"all": Trainer(settings, shell.catalogue), "a sample": shell.trainer}
+        whole = settings.model_copy(update={"deep": replace(settings.deep, rows_per_second=10**9)})
+        trainers = {
+            "everything": Trainer(whole, shell.catalogue),
+            "a sample": shell.trainer,
+            "a sample, measured on it": Trainer(settings, shell.catalogue),
+        }
         runs: dict[str, list[tuple]] = {name: [] for name in trainers}
         for examples in joined(shell, files):
             for name, trainer in trainers.items():
@@ -77,7 +83,8 @@ def compare(settings: Settings, files: Files) -> dict[str, list[str]]:
 def figures(spent_s: tuple, events: tuple, *parts: tuple[Array, ...]) -> list[str]:
     half = len(events) // 2
     predicted, labels = (np.concatenate(one[half + 1 :]) for one in parts)
-    p, clicked = predicted[:, CLICK_HEAD].copy(), labels[:, CLICK_HEAD] > 0
+    measured = np.flatnonzero(np.isfinite(predicted[:, CLICK_HEAD]))
+    p, clicked = predicted[measured, CLICK_HEAD], labels[measured, CLICK_HEAD] > 0
     quality, top = measure(clicked, p), p >= np.quantile(p, 1 - _TOP)
     return [
         f"{1e6 * sum(spent_s[half + 1 :]) / (events[-1] - events[half]):.1f}",
@@ -105,7 +112,7 @@ def main() -> None:
             else:
                 files = sped_up(name, settings, given.rate, clicks)
             rows += [[name, kept, *one] for kept, one in compare(settings, files).items()]
-    header = ["", "Labels", "CPU µs an event", "Log-loss", "AUC", "Mean p, click rate"]
+    header = ["", "Learns from", "CPU µs an event", "Log-loss", "AUC", "Mean p, click rate"]
     print_rows([*header, "The same, in the top tenth"], rows)
 
 

@@ -67,6 +67,7 @@ class DeepOptions(Options):
 
     minibatch: int = 128
     max_minibatch: int = 1024
+    rows_per_second: int = 200
     layers: tuple[int, ...] = (64, 32)
     learning_rate: float = 0.001
     embedding_rows: int = 1 << 19

@@ -49,7 +49,7 @@ class Embedded:
         self.settings = settings
         self.catalogue = Catalogue(settings.max_catalogue, settings.declared)
         self.listings = Listings(self.catalogue, settings.max_catalogue, lambda: self.clock)
-        self.trainer = Trainer(settings, self.catalogue)
+        self.trainer = Trainer(settings, self.catalogue, predicts_all=True)
         self.trainer.decide_split(0)
         self._arms = Arms(self.trainer.bundle, self.catalogue)
         self.inbox = Inbox(settings.heads, settings.declared)

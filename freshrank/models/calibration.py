@@ -121,7 +121,9 @@ def _note_experience(experience: Array, targets: Targets, logged: Array, trust: 
     for step, operation in enumerate(schedule.operation):
         seen = logged[schedule.row[step], _LABELS_SEEN]
         if operation & ~OWN_ONLY == Operation.PREDICT:
-            experience[_SEEN], trust[shown] = seen, experience[_TRUST]
+            trust[shown] = experience[_TRUST]
+            if operation == Operation.PREDICT:
+                experience[_SEEN] = seen
             shown += 1
         elif not seen or seen < experience[_SEEN] - _DOUBLING:
             targets.weight[step, CLICK_HEAD] = 0

@@ -1,5 +1,6 @@
 """A torch network and the FTRL wide part, trained through one joint logit."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -17,19 +18,21 @@ from freshrank.models.engines.reader import Minibatch
 from freshrank.models.features import dense
 from freshrank.models.features.crosses import Features
 from freshrank.models.features.encoder import Encoder
-from freshrank.models.label_sample import BUSY_MS, LabelSample
+from freshrank.models.label_sample import LabelSample
 from freshrank.models.lateness import Lateness
 from freshrank.models.linear.ftrl import Wide
 from freshrank.models.linear.lift import Lift
 from freshrank.models.linear.targets import Targets, TargetScaler
 from freshrank.models.nn.losses import outcomes_of
 from freshrank.models.prescoring import Prescorer
+from freshrank.models.slate_sample import SKIMMED, SlateSample
 from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Heads
 
 # The two linear models share the work: each errs in its own way, and their sum errs less.
 _BAYESIAN_SHARE, _WIDE_PACE = 0.7, 0.6
+_GROWING_MS = 1000
 
 
 class _Rows(NamedTuple):
@@ -69,7 +72,7 @@ class Joint:
     """A model whose logits are the sum of the linear models' and a `Ranker`'s.
 
     The wide part learns each label at once; the network steps when a minibatch is full. On a busy
-    feed those two learn from a `LabelSample`, and all other parts from every label.
+    feed those two and the last stages study a `SlateSample`, and the dense inputs every slate.
     """
 
     def __init__(
@@ -92,7 +95,10 @@ class Joint:
         self._lift = Lift(heads)
         self.logged_width = self._dense.logged_width + self._lift.logged_width
         self._lateness = Lateness(heads)
-        self._sample = LabelSample(keeps_all=deep.max_minibatch <= deep.minibatch)
+        may_sample = deep.max_minibatch > deep.minibatch
+        self._slates = SlateSample(deep.rows_per_second if may_sample else math.inf)
+        self._labels = LabelSample()
+        self._predicts_all = True
         # True, and false.
         self._label_counts = ArrayTable((1, 2, len(BUILT_IN)), np.float64, trained=True)
         self._minibatch_size = deep.minibatch
@@ -120,30 +126,37 @@ class Joint:
 
     def learn(self, batch: Batch, logged: Array, schedule: Schedule) -> Scores:
         features, targets = self._encoder.shown(batch, schedule), self._scaler.walk(schedule)
+        self._slates.mark(batch.views.facts, schedule, logged[:, dense.MARK])
         self._dense.walk(batch, features, targets, logged)
-        rows = self._rows(batch, logged)
-        deep = np.zeros((length(batch), self._engine.outputs), np.float32)
-        offsets = np.zeros((len(deep), self._heads), np.float32)
-        walk, pipeline = _Walk(features, rows, deep, offsets, [deep[:0]]), Pipeline(self._engine)
-        shown_ms, bayesian = batch.views.facts["ts"], rows.bayesian.copy()
-        bayesian[:, CLICK_HEAD] += rows.taste
-        sampled = self._sample.weigh(targets, shown_ms, bayesian)
-        for part, fills in self._between_steps(sampled, shown_ms):
-            self._launch_part(part, fills, walk, pipeline)
-        pipeline.finish()
-        logits = np.concatenate(walk.predictions, dtype=np.float64)
-        self._dense.stack(targets, logits, logged)
-        self._calibration.learn(batch, targets, logits, logged)
-        self.prescorer.learn(targets, logged)
-        self._lift.learn(batch, targets, logits, logged)
-        units = targets.unit.take(schedule.taking(Operation.PREDICT), axis=0)
-        return Scores.from_logits(logits, units, self._dislike_weight)
+        stands_for = self._weigh(batch, targets, logged)
+        is_shown = schedule.operation & ~OWN_ONLY == Operation.PREDICT
+        is_skimmed = self.is_skimmed(logged)[schedule.row]
+        stands_for[is_skimmed & is_shown] = self._predicts_all
+        self._dense.walk_declared(batch, features, targets, logged, stands_for)
+
+        logits = np.full((len(is_shown), self._engine.outputs), np.nan)
+        kept = np.flatnonzero(~is_shown | (stands_for > 0))
+        studied = take(targets, kept)
+        studied.weight[is_skimmed[kept]] = 0
+        # A skimmed row's prediction must leave no trace, as it may as well be left out.
+        studied.schedule.operation[(is_skimmed & is_shown)[kept]] |= OWN_ONLY
+        found = self._study(batch, features, studied, logged, stands_for[kept])
+        logits[kept[is_shown[kept]]] = found
+        return Scores.from_logits(logits[is_shown], targets.unit[is_shown], self._dislike_weight)
+
+    def is_skimmed(self, logged: Array) -> Array:
+        return np.equal(logged[:, dense.MARK], SKIMMED)
+
+    def spare_predictions(self) -> None:
+        self._predicts_all = False
+
+    def see_share(self, share: float) -> None:
+        self._slates.share_of_feed = share
 
     def flush(self) -> None:
         if self._waiting_rows:
             self._train(self._gather_waiting())
         self._engine.reader.remember()
-        self._sample.reset()
 
     def tables(self) -> Mapping[str, Table]:
         return {
@@ -154,10 +167,37 @@ class Joint:
             **prefixed("calibration", self._calibration.tables()),
             **prefixed("prescorer", self.prescorer.tables()),
             **self._lift.tables(),
+            "slate_sample": self._slates.table,
             "label_counts": self._label_counts,
             **self._lateness.tables(),
             **self._engine.tables(),
         }
+
+    def _weigh(self, batch: Batch, targets: Targets, logged: Array) -> Array:
+        """By the `LabelSample`. The declared kinds are not always logged, so their means serve."""
+        logits = self._dense.bayesian_logits(logged)
+        logits[:, CLICK_HEAD] += logged[:, dense.TASTE]
+        logits[:, len(BUILT_IN) :] = 0
+        return self._labels.weigh(targets, batch.views.facts, logged[:, dense.MARK], logits)
+
+    def _study(
+        self, batch: Batch, features: Features, targets: Targets, logged: Array, stands_for: Array
+    ) -> Array:
+        """Walk with all that reads the network, and return the logits of the PREDICT steps."""
+        deep = np.zeros((length(batch), self._engine.outputs), np.float32)
+        offsets = np.zeros((len(deep), self._heads), np.float32)
+        walk = _Walk(features, self._rows(batch, logged), deep, offsets, [deep[:0]])
+        sampled = targets._replace(weight=targets.weight * stands_for[:, None])
+        pipeline = Pipeline(self._engine)
+        for part, fills in self._between_steps(sampled, batch.views.facts["ts"]):
+            self._launch_part(part, fills, walk, pipeline)
+        pipeline.finish()
+        logits: Array = np.concatenate(walk.predictions, dtype=np.float64)
+        self._dense.stack(targets, logits, logged)
+        self._calibration.learn(batch, targets, logits, logged)
+        self.prescorer.learn(targets, logged)
+        self._lift.learn(batch, targets, logits, logged)
+        return logits
 
     def _score(self, batch: Batch, features: Features, logged: Array) -> Scores:
         predicting = self._scaler.predicting(length(batch))
@@ -185,7 +225,7 @@ class Joint:
         labelled = part.row[_sampled_steps(targets)]
         shown = part.row[part.taking(Operation.PREDICT)]
         # The network is everyone's, so these train only the wide part, on top of its logits.
-        if len(own_only := part.row[part.operation == Operation.LEARN + OWN_ONLY]):
+        if len(own_only := part.row[_sampled_steps(targets, OWN_ONLY)]):
             shown = np.union1d(shown, own_only)
         # A row that is both shown and learned here takes one pass for the two.
         is_labelled = np.zeros(len(walk.deep), np.bool_)
@@ -210,11 +250,14 @@ class Joint:
         self, targets: Targets, walk: _Walk, needed: Array, step: _Step | None, own: Array
     ) -> None:
         """Take those steps, given the network's `own` logits of the rows that are `needed`."""
+        self._lateness.count(targets.schedule)
+        is_shown = targets.schedule.operation & ~OWN_ONLY == Operation.PREDICT
+        if not (is_needed := is_shown | (targets.weight[:, CLICK_HEAD] > 0)).all():
+            targets = take(targets, np.flatnonzero(is_needed))
         part, found = targets.schedule, own + self._from_bayesian(walk.rows, needed)
         learning, predicting = _sampled_steps(targets), part.taking(Operation.PREDICT)
         walk.deep[needed], walk.offsets[needed] = found, found[:, : self._heads]
         wide = self._wide.walk(walk.features, targets, walk.offsets)
-        self._lateness.count(part)
         if len(learning):
             weights = targets.weight[learning, CLICK_HEAD]
             self._waiting_labels.append(_Learned(part.labels[learning], weights, wide[learning]))
@@ -280,7 +323,7 @@ class Joint:
         for last in range(size * (earlier // size + 1), len(times) + 1, size):
             weight = float(stands_for[first:last].sum())
             may_grow = self._engine.may_grow(last - first, weight, steps)
-            if not may_grow or np.ptp(times[first:last]) >= BUSY_MS:
+            if not may_grow or np.ptp(times[first:last]) >= _GROWING_MS:
                 stop = labelled[last - 1 - earlier] + 1
                 yield targets.between(start, stop), True
                 first, start, steps = last, stop, steps + 1
@@ -288,10 +331,10 @@ class Joint:
             yield targets.between(start, length(targets)), False
 
 
-def _sampled_steps(targets: Targets) -> Array:
-    """Those that the network learns. A click's own weight is 1, so what it has is the sample's."""
-    is_shared_label = targets.schedule.operation == Operation.LEARN.value
-    return np.flatnonzero(is_shared_label & (targets.weight[:, CLICK_HEAD] > 0))
+def _sampled_steps(targets: Targets, flag: int = 0) -> Array:
+    """The labels that the samples keep. A click's own weight is 1, so what it has is theirs."""
+    is_label = targets.schedule.operation == Operation.LEARN + flag
+    return np.flatnonzero(is_label & (targets.weight[:, CLICK_HEAD] > 0))
 
 
 def _joint(wide: Array, deep: Array) -> Array:

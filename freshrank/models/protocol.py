@@ -44,6 +44,15 @@ class Model(Protocol):
         An OWN_ONLY PREDICT step with NaN for labels only asks about its row, and leaves no trace.
         """
 
+    def is_skimmed(self, logged: Array) -> Array:
+        """[rows] bool: those of a busy feed that only the model's cheap parts learn from."""
+
+    def spare_predictions(self) -> None:
+        """From now on, `learn` scores a skimmed row as NaN. What it learns stays the same."""
+
+    def see_share(self, share: float) -> None:
+        """Its rows are only this share of the feed, above 0, as other trainers have the rest."""
+
     def flush(self) -> None:
         """Train on a minibatch that is not yet full, so that the tables hold all there is."""
 

@@ -58,6 +58,15 @@ class Ftrl:
         self._lift.learn(batch, targets, logits, logged)
         return Scores.from_logits(logits, units, self._dislike_weight)
 
+    def is_skimmed(self, logged: Array) -> Array:
+        return np.zeros(len(logged), np.bool_)
+
+    def spare_predictions(self) -> None:
+        """It skims no rows."""
+
+    def see_share(self, share: float) -> None:
+        """It learns alike at any rate."""
+
     def flush(self) -> None:
         """Nothing waits here: each label is learned as it arrives."""
 

@@ -13,6 +13,7 @@ from freshrank.core.training import checkpoint
 from freshrank.core.training.progress import Learned
 from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
+from freshrank.models import slate_sample
 from freshrank.schema.events import NEVER
 from freshrank.schema.examples import Examples, Step
 from freshrank.state.items.catalogue import Catalogue
@@ -102,3 +103,24 @@ def test_an_inconsistent_example_stops_nothing_and_the_others_count_once(example
     trainer.wait(NEVER)
     assert (trainer.tally.learned, len(trainer.open)) == (Learned(200, 50, 10), 0)
     assert set(trainer.tally.skipped) == (set() if how == "shown twice" else {"inconsistent"})
+
+
+def test_a_busy_feed_is_counted_whole_and_all_arms_are_measured_on_one_sample(feed, monkeypatch):
+    monkeypatch.setattr(slate_sample, "YOUNG_ROWS", 0)
+    for n in range(600):
+        feed.show(f"user-{n}", "a", "b", at=n // 2, id=n)
+    for n in range(0, 600, 2):
+        feed.click(f"user-{n}", "a", at=400, impression=n)  # after its window
+    feed.drain()
+    arms = {"b": {"model": "wide-deep", "deep": {"rows_per_second": 1}, "share": 0}}
+    settings, examples = small_settings(model="ftrl", arms=arms), Examples.merged(feed.examples)
+    sparing, whole = (Trainer(settings, Catalogue(9), predicts_all=one) for one in (False, True))
+    for trainer in sparing, whole:
+        trainer.learn(examples)
+        trainer.wait(NEVER)
+        assert trainer.tally.learned == Learned(1200, 300)
+        for ranker in trainer.roster.rankers.values():
+            assert not ranker.failure and ranker.tally.predictions == trainer.tally.predictions
+        assert trainer.tally.click_rate == pytest.approx(0.25, abs=0.08)
+        assert np.isfinite(trainer.recent.shown.predicted).all()
+    assert 200 < sparing.tally.predictions < 450 and whole.tally.predictions == 1200

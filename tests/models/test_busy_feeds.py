@@ -1,15 +1,16 @@
-"""While traffic is heavy, minibatches grow, and the rows without feedback are sampled."""
+"""While traffic is heavy, minibatches grow, and slates and rows without feedback are sampled."""
 
 import numpy as np
 import pytest
 
 from freshrank.kernels import tables
 from freshrank.kernels.columns import length
-from freshrank.models import label_sample
+from freshrank.models import slate_sample
 from freshrank.models.engines import engine
-from freshrank.models.label_sample import BUSY_LABELS, LabelSample
+from freshrank.models.label_sample import LabelSample
 from freshrank.models.linear.targets import Targets
-from freshrank.schema.features import Operation, Schedule
+from freshrank.models.slate_sample import QUIET, SKIMMED, STUDIED, SlateSample
+from freshrank.schema.features import OWN_ONLY, USER_STATS, Operation, Schedule
 from freshrank.testing import Subject
 from freshrank.testing.rows import DULL, schedule_of, train
 
@@ -40,35 +41,78 @@ def test_a_minibatch_grows_only_within_a_second_and_up_to_its_limit_however_it_i
     np.testing.assert_allclose(pieces, train(subject.new(), rows.batch, schedule), atol=1e-4)
 
 
-def weights_of(chances, gaps_ms=0.5, labels=None, **options):
-    """For rows in slates of ten, with those chances of a click and none of a dislike."""
+def slates_of_ten(rows, per_second, start_ms=0):
+    facts, slate = np.zeros(rows, USER_STATS), np.arange(rows) // 10
+    facts["user"], facts["ts"] = slate % 97, start_ms + slate * 10_000 // per_second
+    return facts
+
+
+def marks_of(sample, facts, operation=Operation.PREDICT, label=0):
+    schedule, marks = Schedule.predicting(len(facts)), np.zeros(len(facts), np.float32)
+    schedule.operation[:], schedule.labels[:] = operation, label
+    sample.mark(facts, schedule, marks)
+    return marks
+
+
+@pytest.mark.parametrize(
+    ("per_second", "trainers", "share"),
+    [(190, 1, 1), (800, 1, 0.25), (400, 2, 0.25), (9000, 1, 0.1)],
+)
+def test_whole_slates_are_studied_at_the_set_rate_or_the_least_share(per_second, trainers, share):
+    sample, facts = SlateSample(200), slates_of_ten(400_000, per_second)
+    sample.share_of_feed = 1 / trainers
+    marks = marks_of(sample, facts)
+    assert (marks[: 20_000 // trainers] != SKIMMED).all()
+    slates = (marks[300_000:] != SKIMMED).reshape(-1, 10)
+    assert slates.mean() == pytest.approx(share, rel=0.1)
+    assert (slates.all(1) == slates.any(1)).mean() > 0.995
+    assert (marks == QUIET).all() == (share == 1)
+    corrected = marks_of(sample, facts[300_000:], Operation.CORRECT, 1) != SKIMMED
+    assert corrected.mean() == pytest.approx(share, rel=0.1)
+
+
+def test_a_new_ranker_studies_more_rows_whole_where_clicks_are_common():
+    sample, facts = SlateSample(200), slates_of_ten(140_000, 2000)
+    marks_of(sample, facts, Operation.LEARN, (np.arange(len(facts)) % 2)[:, None])
+    assert 124_000 < np.argmax(marks_of(sample, facts) == SKIMMED) < 130_000  # a quarter of 500,000
+
+
+def test_the_rate_outlasts_late_rows_but_not_a_pause_or_an_older_log_and_a_flood_adds_nothing():
+    sample, facts = SlateSample(200), slates_of_ten(20_000, 2000, 10**9)
+    facts["ts"][::50] -= 3_600_000
+    assert (marks_of(sample, facts)[3000:] == STUDIED).all()
+    assert (marks_of(sample, facts, label=np.nan) == QUIET).all()  # only asked about
+    assert (marks_of(sample, slates_of_ten(5000, 100))[600:] == QUIET).all()
+    marks_of(sample, slates_of_ten(20_000, 2000, 2 * 10**9))
+    later = slates_of_ten(20_000, 2000, 3 * 10**9)
+    assert (marks_of(sample, later[:10]) == QUIET).all()
+    assert (marks_of(sample, later, Operation.PREDICT + OWN_ONLY) == QUIET).all()
+
+
+def weights_of(chances, mark=STUDIED, labels=None):
+    """For rows with those chances of a click and none of a dislike."""
     rows = np.arange(len(chances))
     labels = np.zeros((len(rows), 2), np.float32) if labels is None else labels
     targets = Targets.plain(Schedule(np.full(len(rows), Operation.LEARN, np.int8), rows, labels))
     logits = np.column_stack([np.log(chances / (1 - chances)), np.full(len(rows), -20)])
-    shown_ms = (rows // 10 * 10 * gaps_ms).astype(np.int64)
-    sampled = LabelSample(**options).weigh(targets, shown_ms, logits.astype(np.float32))
-    return sampled.weight[:, 0]
+    marks, facts = np.full(len(rows), mark, np.float32), slates_of_ten(len(rows), 2000)
+    return LabelSample().weigh(targets, facts, marks, logits.astype(np.float32))
 
 
 def test_a_row_without_feedback_is_kept_by_its_chance_and_stands_for_those_left_out():
-    chances = np.tile([0.001, 0.05, 0.125, 0.3, np.nan] * 2, 10_100)
-    weights = weights_of(chances)
-    assert (weights[:BUSY_LABELS] == 1).all()
-    slates = weights[BUSY_LABELS:].reshape(-1, 10)
+    slates = weights_of(np.tile([0.001, 0.05, 0.125, 0.3, np.nan] * 2, 10_000)).reshape(-1, 10)
     for own, expected in zip(slates.T, [10, 5, 2, 1, 1] * 2, strict=True):
         assert own[own > 0] == pytest.approx(expected)
         assert own.mean() == pytest.approx(1, abs=0.1)
     assert set(np.count_nonzero(slates, axis=1).tolist()) == {5, 6}  # their chances add up to 5.6
 
 
-def test_every_label_is_kept_if_it_has_feedback_or_the_feed_is_quiet_or_sampling_is_off():
+def test_every_label_is_kept_if_it_has_feedback_or_the_feed_is_quiet():
     chances, labels = np.full(3000, 0.01), np.zeros((3000, 2), np.float32)
     labels[::7, 0] = labels[::11, 1] = 1
     weights = weights_of(chances, labels=labels)
     assert (weights[labels.any(1)] == 1).all() and not weights.all()
-    assert (weights_of(chances, gaps_ms=1) == 1).all()
-    assert (weights_of(chances, keeps_all=True) == 1).all()
+    assert (weights_of(chances, QUIET) == 1).all()
 
 
 def rare_feedback(subject, count, seed=0):
@@ -81,36 +125,42 @@ def rare_feedback(subject, count, seed=0):
 
 def test_a_young_network_counts_the_labels_that_a_sample_stands_for(sizes, monkeypatch):
     monkeypatch.setattr(engine, "_STEPS_TO_GROW", 50)
-    subject = Subject("wide-deep")
+    subject = Subject("wide-deep", deep={"rows_per_second": 100})
     rows = rare_feedback(subject, 8000)
     train(subject.new(), rows.batch, schedule_of(rows.labels))
     assert len(sizes) > 70 and set(sizes) == {32}  # with every label, they would be 64 by then
 
 
-def test_a_sample_predicts_as_all_labels_do_for_every_head_with_some_feedback_late(
+def test_the_samples_keep_every_head_calibrated_with_some_feedback_late(sizes, monkeypatch):
+    monkeypatch.setattr(slate_sample, "YOUNG_ROWS", 0)
+    subject = Subject("wide-deep", feedback={"like": {}}, deep={"rows_per_second": 500})
+    rows, model = rare_feedback(subject, 50_000), subject.new()
+    late = np.random.default_rng(1).random(rows.labels.shape) < 0.25
+    model.spare_predictions()
+    predicted = train(model, rows.batch, schedule_of(rows.labels, late=late))[:, :-1]
+    assert sum(sizes) < 0.3 * 50_000
+    studied = np.flatnonzero(np.isfinite(predicted[:, 0]))[4000:]
+    assert predicted[studied].mean(0) == pytest.approx(rows.labels[studied].mean(0), rel=0.1)
+    for head in range(3):
+        own = studied[rows.taste[studied] == head]
+        assert predicted[own, head].mean() == pytest.approx(rows.labels[own, head].mean(), rel=0.15)
+
+
+def test_a_sampled_feed_trains_the_same_model_however_it_is_cut_spared_or_restored(
     sizes, monkeypatch
 ):
-    subject = Subject("wide-deep", feedback={"like": {}})
-    rows = rare_feedback(subject, 24_000)
-    late = np.random.default_rng(1).random(rows.labels.shape) < 0.25
-    sampled = train(subject.new(), rows.batch, schedule_of(rows.labels, late=late))
-    assert sum(sizes) < 0.4 * 24_000
-    monkeypatch.setattr(label_sample, "LEAST_KEPT", 1.0)
-    whole = train(subject.new(), rows.batch, schedule_of(rows.labels, late=late))
-    for taste in range(3):
-        own = np.flatnonzero(rows.taste == taste)[2000:]
-        assert sampled[own].mean(0) == pytest.approx(whole[own].mean(0), rel=0.1)
-
-
-def test_a_sampled_feed_trains_the_same_model_however_it_is_cut_and_after_a_restore(sizes):
-    subject = Subject("dfn")
+    monkeypatch.setattr(slate_sample, "YOUNG_ROWS", 0)
+    subject = Subject("dfn", feedback={"like": {}}, deep={"rows_per_second": 50})
     rows, later = rare_feedback(subject, 2000), rare_feedback(subject, 1500, 1)
     rows.batch.item[:] += np.arange(2000) * (rows.taste == DULL)  # items that are shown once
     schedule, original, restored = schedule_of(rows.labels), subject.new(), subject.new()
     whole = train(original, rows.batch, schedule)
-    assert sum(sizes) < 1500
-    pieces = train(subject.new(), rows.batch, schedule, range(0, length(schedule), 333))
-    np.testing.assert_allclose(pieces, whole, atol=1e-4)
+    assert sum(sizes) < 1000 and np.isfinite(whole).all()
+    (sparing := subject.new()).spare_predictions()
+    pieces = train(sparing, rows.batch, schedule, range(0, length(schedule), 333))
+    studied = np.isfinite(pieces).all(1)
+    assert 0.4 < studied.mean() < 0.8
+    np.testing.assert_allclose(pieces[studied], whole[studied], atol=1e-4)
 
     original.flush()
     remembered = original.tables()["traits"].values["item"]

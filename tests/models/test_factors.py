@@ -26,7 +26,7 @@ def rows_of(users, items, tagged=False):
 
 def signals(factors, batch):
     logged = np.zeros((len(batch.item), model.WIDTH), np.float32)
-    factors.walk(batch, Schedule.predicting(len(logged)), logged, 0)
+    factors.walk(batch, Schedule.predicting(len(logged)), logged, 0, np.ones(len(logged), bool))
     return logged
 
 
@@ -34,7 +34,13 @@ def teach(factors, batch, clicked, operations=(Operation.PREDICT, Operation.LEAR
     logged = np.zeros((len(clicked), model.WIDTH), np.float32)
     row = np.arange(len(clicked)).repeat(len(operations))
     labels = np.column_stack([clicked, 0 * clicked]).astype(np.float32)[row]
-    factors.walk(batch, Schedule(np.resize(np.int8(operations), len(row)), row, labels), logged, 0)
+    factors.walk(
+        batch,
+        Schedule(np.resize(np.int8(operations), len(row)), row, labels),
+        logged,
+        0,
+        np.ones(len(row), bool),
+    )
     return logged
 
 

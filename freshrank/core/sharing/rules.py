@@ -42,7 +42,7 @@ _RANKER = {
     r"(lift\.|network\.)?dropped|label_counts|lift\.labels": _ranker(merges.added),
     r"counters": _ranker(merges.counted),
     r"network\.weights": _ranker(merges.stepped),
-    r"network\.(moments|steps)": Rule(When.AT_START),
+    r"network\.(moments|steps)|slate_sample": Rule(When.AT_START),
     r"priors": _ranker(merges.stepped),
     r"(calibration\.|prescorer\.|stack_)(weights|covariance)": _ranker(merges.averaged),
     r"calibration\.clicks|lift\.usual|positives|whitening\.moments": _ranker(merges.averaged),

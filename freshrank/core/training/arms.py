@@ -51,6 +51,7 @@ class ArmRankers:
                 self._add(name, own)
         for name, record in self.roster.arms.items():
             record.digest = arm_digest(settings, name)
+        self._spares = False
         self.others = [key for key in self.models if key != self.control]
 
     @property
@@ -97,22 +98,43 @@ class ArmRankers:
             _log.exception("The ranker of arm %s has failed.", " and ".join(names))
 
     def learn(self, rows: Shown, schedule: Schedule, shown: Array, top_level: Teach) -> Scores:
-        """Walk the schedule with each ranker, and return the lead's scores of the `shown` rows."""
+        """Walk the schedule with each ranker, and return the lead's scores of the `shown` rows.
+
+        A row that any of them has left out is predicted as NaN by all, so that all are measured on
+        the same rows.
+        """
         scores = {}
         for key in self.working():
             own, walk = rows.seen_by(key), top_level if key == self.lead else teach
             with self.guarding(key):
                 scores[key] = found = walk(self.models[key], own.batch, own.logged, schedule)
                 own.predicted[shown] = found.predicted
-                may_fail = not key == self.control == self.lead
-                if may_fail and not all(np.isfinite(column).all() for column in found):
-                    raise FreshrankError("its predictions are not finite")
+                if not key == self.control == self.lead:
+                    studied = np.flatnonzero(~self.models[key].is_skimmed(own.logged)[shown])
+                    if not all(np.isfinite(column).all() for column in take(found, studied)):
+                        raise FreshrankError("its predictions are not finite")
         if self.lead not in scores:
             failure = self.roster.rankers[self.lead].failure
             raise FreshrankError(
                 f"no arm is left to serve, since the control has failed: {failure}"
             )
+        if len(left_out := np.flatnonzero(self.left_out(rows))):
+            for key in self.models:
+                rows.seen_by(key).predicted[left_out] = np.nan
         return scores[self.lead]
+
+    def spare_predictions(self) -> None:
+        """Leave out those of the rows that a ranker skims."""
+        self._spares = True
+        for model in self.models.values():
+            model.spare_predictions()
+
+    def left_out(self, rows: Shown) -> Array:
+        """[rows] bool: those that are not predicted."""
+        is_left_out = np.zeros(len(rows.serial), np.bool_)
+        for key in self.models if self._spares else ():
+            is_left_out |= self.models[key].is_skimmed(rows.seen_by(key).logged)
+        return is_left_out
 
     def measure(self, by_key: dict[str, Array], learned: Array, labels: Array, late: Array) -> None:
         """Add to each ranker's losses, and count the warm-ups down."""

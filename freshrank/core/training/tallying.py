@@ -38,7 +38,7 @@ def measure(tally: Tally, heads: Heads, predicted: Array, labels: Array, late: A
     sums = np.zeros(len(heads), _SUMS)
     _sum(predicted, labels, np.array([head.numeric for head in heads]), sums)
     observed = (sums["observed"] + late).tolist()
-    tally.calibrate(len(labels), sums["expected"].tolist(), observed, heads)
+    tally.calibrate(int(sums[CLICK_HEAD]["rows"]), sums["expected"].tolist(), observed, heads)
     for head, (_, _, loss, divisor, rows) in zip(heads, sums.tolist(), strict=True):
         if head != heads[CLICK_HEAD]:
             tally.add_loss(head.name, rows, loss, divisor)

@@ -35,7 +35,7 @@ from freshrank.schema.examples import (
     shown_without,
 )
 from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
-from freshrank.schema.heads import BUILT_IN, Head
+from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Head
 from freshrank.state.items.catalogue import Catalogue
 
 
@@ -49,7 +49,10 @@ class Predictions(NamedTuple):
 class Trainer:
     """Trains the models on examples, and holds the impressions that wait for their labels."""
 
-    def __init__(self, settings: Settings, catalogue: Catalogue) -> None:
+    def __init__(
+        self, settings: Settings, catalogue: Catalogue, *, predicts_all: bool = False
+    ) -> None:
+        """Unless it `predicts_all`, it predicts and measures only a sample of a busy feed."""
         heads = self._heads = settings.heads
         self.bundle = ModelBundle(settings, settings.device)
         if self.bundle.unirec:
@@ -58,6 +61,8 @@ class Trainer:
         self.tally = Tally()
         self.measuring = Measuring(settings)
         self.arms = ArmRankers(settings, self.bundle)
+        if not predicts_all:
+            self.arms.spare_predictions()
         self.roster = self.arms.roster
         self.split = Split(settings, self.roster)
         self.open = OpenImpressions()
@@ -299,13 +304,16 @@ class Trainer:
         tallying.count(self.tally, self._heads, outcomes)
         self.measuring.note(self.tally.experiments, facts, schedule, times)
         _, row, labels = take(schedule, schedule.taking(Operation.LEARN))
-        late = take(schedule.labels, schedule.taking(Operation.CORRECT)).sum(0, np.float64)
+        _, corrected, changes = take(schedule, schedule.taking(Operation.CORRECT))
+        is_measured = ~np.isnan(predicted[self.arms.lead][corrected, CLICK_HEAD])
+        late = changes[is_measured].sum(0, np.float64)
         self.last_learned = take(predicted[self.arms.lead], row), labels
         tallying.measure(self.tally, self._heads, *self.last_learned, late)
         self.arms.measure(predicted, row, labels, late)
 
     def _sample(self, rows: Shown, schedule: Schedule) -> None:
-        _, row, labels = take(schedule, np.flatnonzero(schedule.operation == Operation.LEARN))
+        is_fit = (schedule.operation == Operation.LEARN) & ~self.arms.left_out(rows)[schedule.row]
+        _, row, labels = take(schedule, np.flatnonzero(is_fit))
         self.recent = sampled(self.recent, rows, row, labels, self.tally.click_rate)
 
     def _report_guard(self) -> None:

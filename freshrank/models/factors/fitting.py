@@ -103,9 +103,11 @@ def link(tables: Tables, side: int, key: int, attributes: Array, now_s: int, cou
 
 
 @inlined
-def is_due(tables: Tables, side: int, row: int) -> bool:
+def is_due(tables: Tables, side: int, row: int, patience: int) -> bool:
+    """With `patience`, it waits for so many times as many labels."""
     fresh = tables.chains[row].fresh
-    return bool(fresh * _REFITS[side] >= min(tables.rows[row].labels + fresh, MOST_LABELS))
+    labels = min(tables.rows[row].labels + fresh, MOST_LABELS)
+    return bool(fresh * _REFITS[side] >= patience * labels)
 
 
 @routine

@@ -33,6 +33,7 @@ _TOTALS = np.dtype(
 )
 _MOST_PRECISION, _SCALE_PRIOR = 1000.0, 20.0
 _LOG_SCALES = -3.0, 1.0
+_SKIMMED_PATIENCE = 4
 
 
 class Factors:
@@ -57,13 +58,18 @@ class Factors:
     def now_s(self) -> int:
         return int(self._totals.values["now_s"][0])
 
-    def walk(self, batch: Batch, schedule: Schedule, logged: Array, first_column: int) -> None:
-        """Learn the labels in order, and log each row's signals as it is shown."""
+    def walk(
+        self, batch: Batch, schedule: Schedule, logged: Array, first_column: int, is_studied: Array
+    ) -> None:
+        """Learn the labels in order, and log each row's signals as it is shown.
+
+        A step that is not studied leaves its label for a later fit, unless many are waiting.
+        """
         own = self.rows, self._chains, self._labels
         columns = (column for table in own for column in (table.values, table.dirty))
         tables = Tables._make([*columns, self._totals.values, np.empty((SIZE + 2, SIZE), "f4")])
         scratch = np.empty((5, SIZE), np.float32)
-        if dropped := _walk(tables, batch, schedule, logged, first_column, scratch):
+        if dropped := _walk(tables, batch, schedule, is_studied, logged, first_column, scratch):
             self._dropped.add(dropped)
         if schedule.operation.any():
             self._totals.dirty[:] = CHANGED
@@ -75,7 +81,13 @@ class Factors:
 
 @loop
 def _walk(
-    tables: Tables, batch: Batch, schedule: Schedule, logged: Array, first: int, scratch: Array
+    tables: Tables,
+    batch: Batch,
+    schedule: Schedule,
+    is_studied: Array,
+    logged: Array,
+    first: int,
+    scratch: Array,
 ) -> int:
     """Return how many steps were dropped for not being finite."""
     dropped = 0
@@ -88,7 +100,8 @@ def _walk(
                 _describe_user(tables.rows, batch, row, scratch)
             _describe(tables, batch, row, scratch, signals)
         elif operation == Operation.LEARN and not math.isnan(label):
-            dropped += _learn(tables, batch, row, label > 0, is_shared, signals)
+            patience = 1 if is_studied[step] else _SKIMMED_PATIENCE
+            dropped += _learn(tables, batch, row, label > 0, is_shared, patience, signals)
         elif operation == Operation.CORRECT and abs(label) > 0:
             user = batch.views.facts[row].user
             fitting.relabel(tables, user, batch.item[row], label > 0, is_shared)
@@ -136,7 +149,13 @@ def _describe(tables: Tables, batch: Batch, row: int, scratch: Array, signals: A
 
 @routine
 def _learn(
-    tables: Tables, batch: Batch, row: int, clicked: bool, is_shared: bool, signals: Array
+    tables: Tables,
+    batch: Batch,
+    row: int,
+    clicked: bool,
+    is_shared: bool,
+    patience: int,
+    signals: Array,
 ) -> int:
     totals, facts, offsets = tables.totals[0], batch.views.facts[row], _offsets_of(batch, row)
     totals.labels += 1
@@ -153,9 +172,9 @@ def _learn(
         label.rows[ITEM], label.checks[ITEM] = 0, -1  # nor may it take another item's row
         return 0
     item, dropped = fitting.link(tables, ITEM, batch.item[row], own, now_s, is_shared), 0
-    if is_shared and fitting.is_due(tables, ITEM, item):
+    if is_shared and fitting.is_due(tables, ITEM, item, patience):
         dropped += not fitting.fit(tables, ITEM, item, own, is_shared)
-    if tables.rows[user].key == ~facts.user and fitting.is_due(tables, USER, user):
+    if tables.rows[user].key == ~facts.user and fitting.is_due(tables, USER, user, patience):
         dropped += not fitting.fit(tables, USER, user, profile, is_shared)
     return dropped
 

@@ -68,6 +68,13 @@ class Weights(NamedTuple):
     priors: Array
 
 
+class Sample(NamedTuple):
+    """What a busy feed's samples make of each step."""
+
+    stands_for: Array  # [steps] float32: so many labels
+    tunes: Array  # [steps] bool: whether it also judges the priors
+
+
 class _Row(NamedTuple):
     keys: Array
     groups: Array
@@ -89,11 +96,20 @@ class Counters:
         self.table = ArrayTable(self._buckets * _WAYS, counter, trained=True)
         self._priors = bayesian_lr.Priors(heads)
 
-    def walk(self, features: Features, ts: Array, targets: Targets, logged: Array) -> int:
+    def walk(
+        self,
+        features: Features,
+        ts: Array,
+        targets: Targets,
+        logged: Array,
+        sample: Sample | None = None,
+    ) -> int:
         """Count the labels in order, and describe each row as it is shown, into `logged`.
 
         Return how many updates of the weights were dropped for not being finite.
         """
+        steps = len(targets.weight)
+        sample = sample or Sample(np.ones(steps, np.float32), np.ones(steps, np.bool_))
         values, priors, columns = self.table.values, self._priors, self.block.columns
         tables = _Tables(values, as_bytes(values), self.table.dirty, priors.values)
         buckets = locate(features, targets.schedule.row, self._buckets, True)
@@ -102,7 +118,7 @@ class Counters:
         if targets.schedule.operation.any():
             priors.dirty[:] = CHANGED
         rows = features, buckets, (ts // 1000).astype(np.uint32)
-        return _walk(tables, columns, *rows, targets, logged, self.first_column, scratch)
+        return _walk(tables, columns, *rows, targets, sample, logged, self.first_column, scratch)
 
     @property
     def weights(self) -> "Weights":
@@ -120,6 +136,7 @@ def _walk(
     buckets: Slots,
     seconds: Array,
     targets: Targets,
+    sample: Sample,
     logged: Array,
     first_column: int,
     scratch: tuple[Array, Array],
@@ -141,10 +158,11 @@ def _walk(
         label = Label(
             load(schedule.labels, cell, zero),
             load(targets.baseline, cell, zero),
-            load(targets.weight, cell, zero),
+            load(targets.weight, cell, zero) * sample.stands_for[step],
         )
-        dropped += not _learn(tables, row, label, is_new, is_shared, scratch, zero)
-        if is_new and is_shared:
+        added = sample.stands_for[step] * np.float32(is_new)
+        dropped += not _learn(tables, row, label, added, is_shared, scratch, zero)
+        if is_new and is_shared and sample.tunes[step]:
             dropped += not bayesian_lr.tune(tables.priors, own_logged[_counted(zero) :], label)
     return dropped
 
@@ -211,13 +229,14 @@ def _learn(
     tables: _Tables,
     row: _Row,
     label: Label,
-    is_new: bool,
+    added: float,
     is_shared: bool,
     scratch: tuple[Array, Array],
     zero: Lanes,
 ) -> bool:
-    """Count the label, and move the weights. Return false if their step was not finite."""
-    table, (slots, held), heads = tables.counters, scratch, width(zero)
+    """Count the label as `added` new ones, and move the weights. Return false if their step was
+    not finite."""
+    table, (slots, held), heads, is_new = tables.counters, scratch, width(zero), added > 0
     means = variance = zero
     for i in range(len(row.keys)):
         slot, group = _find(tables, row, i), row.groups[i]
@@ -246,7 +265,7 @@ def _learn(
                 # Only a weight that drifts is dated, so trainers can tell which ones add up.
                 at_s = row.now_s * (bayesian_lr.DRIFT_S[row.groups[i]] < math.inf)
                 bayesian_lr.update(table[slots[i]], own, size, evidence, at_s)
-            _count(table[slots[i]], label.value, is_new)
+            _count(table[slots[i]], label.value, added)
             tables.dirty[slots[i]] = CHANGED
             table[slots[i]].check = row.keys[i] >> 32 & ~GROUP_MASK | row.groups[i]
     return sound
@@ -294,8 +313,8 @@ def _forget(counter: Record, share: float, like: Lanes) -> None:
 
 
 @inlined
-def _count(counter: Record, labels: Lanes, is_new: bool) -> None:
-    counter.seen += np.float32(is_new)
+def _count(counter: Record, labels: Lanes, added: float) -> None:
+    counter.seen += added
     store(counter.hits, 0, min(max(load(counter.hits, 0, labels) + labels, 0), counter.seen))
     if counter.seen > _MEMORY:
         _forget(counter, (counter.seen - _MEMORY) / counter.seen, labels)

@@ -8,25 +8,26 @@ from collections import ChainMap
 
 import numpy as np
 
-from freshrank.kernels.columns import Array, length
+from freshrank.kernels.columns import Array, length, take
 from freshrank.kernels.tables import DroppedUpdates, Table, prefixed
 from freshrank.models.factors import model as factors
 from freshrank.models.features import exposure, recency
-from freshrank.models.features.counters import Counters, LoggedLayout
+from freshrank.models.features.counters import Counters, LoggedLayout, Sample
 from freshrank.models.features.crosses import Features
 from freshrank.models.linear import bayesian_lr, stacking
 from freshrank.models.linear.blocks import blocks_of
 from freshrank.models.linear.targets import Targets
+from freshrank.models.slate_sample import QUIET, SKIMMED
 from freshrank.schema.features import OWN_ONLY, Batch, Operation
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Heads
 
 # A row's logged features: the built-in heads' counters, the exposure, the factors' signals, the
-# click's logit before its last stage, and then each declared kind's.
+# click's logit before its last stage, its mark from the `SlateSample`, and each declared kind's.
 _BUILT_IN = LoggedLayout(len(BUILT_IN))
 _COUNTED = slice(0, _BUILT_IN.line(bayesian_lr.INPUT_LINES))
 _EXPOSURE = slice(_BUILT_IN.width, _BUILT_IN.width + exposure.WIDTH)
 FACTORS = slice(_EXPOSURE.stop, _EXPOSURE.stop + factors.WIDTH)
-TASTE, CLICK_LOGIT = FACTORS.start + factors.TASTE, FACTORS.stop
+TASTE, CLICK_LOGIT, MARK = FACTORS.start + factors.TASTE, FACTORS.stop, FACTORS.stop + 1
 
 WIDTH = _COUNTED.stop + exposure.WIDTH + recency.WIDTH + factors.WIDTH + recency.REPEATS
 LABELS_SEEN = 0  # by the bias, which every row has
@@ -47,7 +48,7 @@ class Dense:
         self._counters = [Counters(counter_rows, built_in)]
         self._stackers: list[stacking.Stacker] = []
         self.weights = self._counters[0].weights
-        self.logged_width = CLICK_LOGIT + 1
+        self.logged_width = MARK + 1
         for block in declared:
             first, self.logged_width = self.logged_width, self.logged_width + stacking.WIDTH
             self._counters.append(Counters(counter_rows, block, first))
@@ -62,15 +63,29 @@ class Dense:
         self, batch: Batch, features: Features, predicting: Targets, logged: Array
     ) -> None:
         """Fill in all the rows' logged features without changing any state."""
+        logged[:, MARK] = QUIET
         self._walk(batch, features, predicting, logged, np.zeros(length(batch), np.int64))
+        self.walk_declared(batch, features, predicting, logged, np.ones(len(logged), np.float32))
 
     def walk(self, batch: Batch, features: Features, targets: Targets, logged: Array) -> None:
-        """Learn the labels, and log the features of each row as it is shown."""
+        """Learn clicks and dislikes, and log what they say of each row as it is shown."""
         schedule = targets.schedule
         shown = schedule.taking(Operation.PREDICT)
         sides = np.where(schedule.operation[shown] & OWN_ONLY, 1, 2)
         sides[np.isnan(schedule.labels[shown, CLICK_HEAD])] = 0  # only asked about
         self._walk(batch, features, targets, logged, sides)
+
+    def walk_declared(
+        self, batch: Batch, features: Features, targets: Targets, logged: Array, stands_for: Array
+    ) -> None:
+        """The same for the declared kinds. Each step `stands_for` so many, and none if 0."""
+        if declared := self._counters[1:]:
+            sample = Sample(stands_for, logged[targets.schedule.row, MARK] != SKIMMED)
+            if not stands_for.all():
+                kept = np.flatnonzero(stands_for)
+                targets, sample = take(targets, kept), take(sample, kept)
+            for counters in declared:
+                self._count(counters, batch, features, targets, logged, sample)
 
     def bayesian_logits(self, logged: Array) -> Array:
         """[rows, heads], without the baseline."""
@@ -89,15 +104,27 @@ class Dense:
     def _walk(
         self, batch: Batch, features: Features, targets: Targets, logged: Array, sides: Array
     ) -> None:
-        self.factors.walk(batch, targets.schedule, logged, FACTORS.start)
+        is_studied = logged[targets.schedule.row, MARK] != SKIMMED
+        self.factors.walk(batch, targets.schedule, logged, FACTORS.start, is_studied)
         # On top of taste, or an item would get the credit for being shown to those whom it suits.
         targets = targets._replace(baseline=targets.baseline.copy())
         targets.baseline[:, CLICK_HEAD] += logged[targets.schedule.row, TASTE]
-        for counters in self._counters:
-            if dropped := counters.walk(features, batch.views.facts["ts"], targets, logged):
-                self._dropped.add(dropped)
+        sample = Sample(np.ones(len(is_studied), np.float32), is_studied)
+        self._count(self._counters[0], batch, features, targets, logged, sample)
         shown = targets.schedule.row[targets.schedule.taking(Operation.PREDICT)]
         logged[shown, _EXPOSURE] = self._exposure.walk(batch, shown, logged, sides)
+
+    def _count(
+        self,
+        counters: Counters,
+        batch: Batch,
+        features: Features,
+        targets: Targets,
+        logged: Array,
+        sample: Sample,
+    ) -> None:
+        if dropped := counters.walk(features, batch.views.facts["ts"], targets, logged, sample):
+            self._dropped.add(dropped)
 
 
 def inputs(batch: Batch, logged: Array) -> Array:

@@ -48,7 +48,7 @@ class Live:
     """Another of freshrank's rankers."""
 
     def __init__(self, settings: Settings, catalogue: Catalogue, columns: list[int]) -> None:
-        self.trainer, self._columns = Trainer(settings, catalogue), columns
+        self.trainer, self._columns = Trainer(settings, catalogue, predicts_all=True), columns
         self.trainer.teach = self.scorer = SlateScorer(len(settings.heads))
 
     def learn(self, examples: Examples) -> Predicted:

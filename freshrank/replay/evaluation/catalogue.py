@@ -53,7 +53,8 @@ class CatalogueChooser:
     def begin(self, shell: Embedded) -> None:
         settings, self._catalogue = self._settings, shell.catalogue
         self._trainers = {
-            name: Trainer(ranker_alone(settings, name), shell.catalogue) for name in self._models
+            name: Trainer(ranker_alone(settings, name), shell.catalogue, predicts_all=True)
+            for name in self._models
         }
         self._popularity = Popularity(settings.heads, list(range(len(settings.heads))))
 
