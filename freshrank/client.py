@@ -8,7 +8,7 @@ with Client("127.0.0.1:9092") as client:
 """
 
 import logging
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from functools import partial
 from typing import Self, TypeVar
@@ -160,7 +160,12 @@ class Client(EventCalls):
         reader = partial(read, self.settings, topic, key=None if key is None else str(key))
         records = reader(follow=follow, from_start=from_start, timeout=timeout)
         # Kafka keeps a forgotten user's lists until it next compacts.
-        stored = reader() if kind is Ranking and from_start else ()
+        stored: Iterable[Record] = ()
+        if kind is Ranking and from_start and (key is None or follow):
+            stored = reader()
+        elif kind is Ranking and from_start:  # one user's are few, so one pass serves both needs
+            stored = list(records)
+            records = (record for record in stored)
         erased = {record.key: record.offset for record in stored if record.value is None}
         return _decode(records, topic, kind, erased)
 

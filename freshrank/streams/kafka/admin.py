@@ -27,6 +27,8 @@ class MissingRightError(FreshrankError):
 
 
 CONNECT_TIMEOUT_MS = 8000
+# A new client of kafka-python sleeps for this long, once or twice, before its first record.
+BACKOFF_MS = 10
 
 
 class Identity(NamedTuple):

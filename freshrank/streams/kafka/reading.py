@@ -10,7 +10,12 @@ from kafka.admin import OffsetSpec
 from kafka.errors import KafkaError
 
 from freshrank.config import Settings
-from freshrank.streams.kafka.admin import CONNECT_TIMEOUT_MS, admin_client, require_topic
+from freshrank.streams.kafka.admin import (
+    BACKOFF_MS,
+    CONNECT_TIMEOUT_MS,
+    admin_client,
+    require_topic,
+)
 from freshrank.streams.kafka.connection import KafkaUnavailableError, blocking_options
 from freshrank.streams.kafka.partitioning import partition_of
 
@@ -107,6 +112,7 @@ def _consumer_at(settings: Settings, start: Offsets) -> KafkaConsumer:
         auto_offset_reset="earliest",  # retention may overtake a slow reader
         allow_auto_create_topics=False,
         fetch_max_wait_ms=_POLL_MS,
+        retry_backoff_ms=BACKOFF_MS,
         max_poll_records=5000,
         metrics_enabled=False,
     )

@@ -9,7 +9,12 @@ from kafka.errors import KafkaError, KafkaTimeoutError, UnknownError
 
 from freshrank.config import Settings
 from freshrank.errors import FreshrankError
-from freshrank.streams.kafka.admin import CONNECT_TIMEOUT_MS, admin_client, require_topic
+from freshrank.streams.kafka.admin import (
+    BACKOFF_MS,
+    CONNECT_TIMEOUT_MS,
+    admin_client,
+    require_topic,
+)
 from freshrank.streams.kafka.connection import blocking_options, codec_of
 from freshrank.streams.kafka.partitioning import partition_of
 
@@ -106,6 +111,7 @@ class Sender:
             delivery_timeout_ms=self._timeout_ms,
             request_timeout_ms=self._timeout_ms // 3,
             reconnect_backoff_max_ms=1000,
+            retry_backoff_ms=BACKOFF_MS,
             enable_idempotence=True,
             acks="all",
             compression_type=self._codec,
