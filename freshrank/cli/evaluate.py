@@ -1,13 +1,12 @@
 """`freshrank evaluate`."""
 
 from dataclasses import asdict
-from functools import partial
 from typing import Annotated, Literal
 
 from typer import Option
 
 from freshrank.cli import options
-from freshrank.cli.output import out, print_json, printable, progress_bar, warn
+from freshrank.cli.output import out, print_json, printable
 from freshrank.config import load_settings
 
 _WIDTH = 80
@@ -48,7 +47,7 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Estimate what other lists would have got, from a log with propensities."""
-    from freshrank.inputs.doubts import doubts
+    from freshrank.cli.replaying import Replaying
     from freshrank.replay.evaluation import run, words
 
     settings = load_settings(
@@ -63,13 +62,10 @@ def evaluate(
     files, design = run.read_for(
         question, settings, log, items, users, options.split_commas(context)
     )
-    warn(said := list(doubts(*files)))
-    if feedback_delay and not files.log.has_own_feedback:
-        warn([options.no_effect_of_delay(log)])
-    with progress_bar() as bar:
-        advance = partial(bar.advance, bar.add_task("Replaying", total=files.log.counts.shown))
+    replaying = Replaying(log, files, delay_was_given=bool(feedback_delay))
+    with replaying.progress() as advance:
         found, _ = run.evaluate(question, settings, files, design, advance)
-    warn(misfit for misfit in found.misfits if misfit not in said)
+    replaying.warn_of(found.misfits)
     if as_json:
         print_json({"conclusion": words.conclusion(found)} | asdict(found))
         return

@@ -57,10 +57,6 @@ Type = Annotated[
 ]
 
 
-def no_effect_of_delay(log: Path) -> str:
-    return f"--feedback-delay has no effect: the feedback in {log} has its own times."
-
-
 def split_commas(given: list[str] | None) -> list[str]:
     """A pattern may hold commas, so a flag that has one is left whole."""
     parts = ([text] if MATCHING in text else text.split(",") for text in given or [])

@@ -2,14 +2,13 @@
 
 import os
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from freshrank.cli import options
-from freshrank.cli.output import print_json, printable, progress_bar, warn
+from freshrank.cli.output import print_json, printable
 from freshrank.config import Settings, load_settings
 from freshrank.config.reading import settings_file
 from freshrank.errors import FreshrankError
@@ -54,7 +53,7 @@ def replay(
 ) -> None:
     """Learn from a log, with no broker, predicting each row before learning it."""
     from freshrank.cli.replay_output import print_comparison, print_conclusion, print_figures
-    from freshrank.inputs.doubts import doubts
+    from freshrank.cli.replaying import Replaying
     from freshrank.inputs.files import read_files
     from freshrank.replay.comparison.conclusion import conclusion
     from freshrank.replay.comparison.contenders import NIGHTLY, RIVALS
@@ -81,18 +80,15 @@ def replay(
     _check_outputs([predictions, report], [log, items, users, settings_file()], state)
     numbers = [] if baseline is None else [baseline_number(baseline)]
     files = read_files(log, items, users, settings, options.split_commas(context), numbers)
-    warn(said := list(doubts(*files)))
-    if feedback_delay and not files.log.has_own_feedback:
-        warn([options.no_effect_of_delay(log)])
+    replaying = Replaying(log, files, delay_was_given=bool(feedback_delay))
     comparison, rivals = None, RIVALS if compare else [NIGHTLY] if numbers else []
-    with progress_bar() as bar:
-        advance = partial(bar.advance, bar.add_task("Replaying", total=files.log.counts.shown))
+    with replaying.progress() as advance:
         if rivals or report:
             result, outcome = run_contest(settings, *files, advance, only=rivals, baseline=baseline)
             comparison = judge(outcome, settings.seed)
         else:
             result = run_replay(settings, *files, advance)
-    warn(misfit for misfit in result.misfits if misfit not in said)
+    replaying.warn_of(result.misfits)
     if predictions:
         _write_predictions(result, predictions)
     if report and comparison:

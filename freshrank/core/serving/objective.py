@@ -12,12 +12,19 @@ from freshrank.schema.heads import BUILT_IN, Heads
 
 def score_of(scores: Scores, objective: Mapping[str, float], heads: Heads) -> Array:
     """[rows]: the sum of weight times prediction or, with no objective, the model's own score."""
+    return weighted(scores.predicted, objective, heads, otherwise=scores.score)
+
+
+def weighted(
+    predicted: Array, objective: Mapping[str, float], heads: Heads, *, otherwise: Array
+) -> Array:
+    """The objective's sum over the last axis, which has the heads, if it weighs any of them."""
     if not any(objective.get(head.name) for head in heads):  # a published model may lack a kind
-        return scores.score
-    total = np.zeros(len(scores.score))
+        return otherwise
+    total = np.zeros(otherwise.shape)
     for column, head in enumerate(heads):  # a matrix product would round a row by its position
         if weight := objective.get(head.name):
-            total += weight * scores.predicted[:, column]
+            total += weight * predicted[..., column]
     return total
 
 

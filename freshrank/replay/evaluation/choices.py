@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from freshrank.core.serving.objective import weighted
 from freshrank.kernels.columns import Array
 from freshrank.replay.evaluation.estimators import NOT_CHOSEN
 from freshrank.replay.evaluation.slates import Slates
@@ -30,8 +31,7 @@ class Lists(NamedTuple):
 
 def worth(predicted: Array, objective: Mapping[str, float], heads: Heads) -> Array:
     """What a contender orders by: the objective, or else the chance of a click."""
-    weights = {at: objective[x.name] for at, x in enumerate(heads) if objective.get(x.name)}
-    return np.asarray(sum(x * predicted[..., at] for at, x in (weights or {CLICK_HEAD: 1}).items()))
+    return weighted(predicted, objective, heads, otherwise=predicted[..., CLICK_HEAD].copy())
 
 
 def tie_breaker(seed: int) -> np.random.Generator:
