@@ -6,6 +6,7 @@ import platform
 import subprocess
 import sys
 import tracemalloc
+from collections import namedtuple
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +21,7 @@ from freshrank.core.training.backlog import MAX_RELEASED, Backlog
 from freshrank.core.training.progress import Cursor
 from freshrank.core.training.trainer import Trainer
 from freshrank.kernels import slices, tables
+from freshrank.kernels.columns import Ragged, flatten, gather
 from freshrank.schema.examples import Examples
 from freshrank.schema.tensor_file import TensorFile
 from freshrank.state.items.catalogue import Catalogue
@@ -107,6 +109,20 @@ def test_a_sliced_snapshot_makes_the_same_file(count, monkeypatch):
     assert file.size == len(b"".join(file))
 
 
+def test_gathered_columns_have_the_bytes_of_their_copy():
+    def columns(rows):
+        wide, ragged = (
+            np.arange(3.0 * rows).reshape(rows, 3),
+            Ragged.of([[1] * n for n in range(rows)]),
+        )
+        return namedtuple("Columns", "wide ragged empty")(wide, ragged, wide[:, :0])
+
+    parts = [(columns(4), np.array([3, 1])), (columns(0), np.arange(0)), (columns(2), np.arange(2))]
+    whole = flatten(gather(parts), "all")
+    assert b"".join(TensorFile(slices.gathered(parts, "all"))) == safetensors.numpy.save(whole)
+    np.testing.assert_equal(slices.copied(slices.gathered(parts, "all")), whole)
+
+
 def peak_bytes(work):
     tracemalloc.start()
     try:
@@ -174,3 +190,23 @@ def test_threads_reuse_what_others_have_freed_and_a_trim_returns_it():
     held, trimmed = output_of(_JOBS_ON_THREADS)
     assert trimmed < 5 < held < 30
     assert output_of(_JOBS_ON_THREADS, MALLOC_ARENA_MAX="8")[0] > 60  # the user's choice stands
+
+
+_AFTER_UNMAPPING = """
+import numba
+from freshrank.runtime import allocator
+
+def mapped():
+    return int(open("/proc/self/status").read().split("RssFile:")[1].split()[0]) / 1024
+
+before = mapped()
+allocator.unmap_start_up_code()
+print([before - mapped(), numba.njit(lambda x: x + 1)(1)])
+"""
+
+
+@on_glibc
+def test_libraries_give_up_their_pages_and_still_work():
+    released_mb, two = output_of(_AFTER_UNMAPPING)
+    assert released_mb > 10
+    assert two == 2

@@ -1,31 +1,27 @@
 """Snapshots that are read a slice at a time as they are written out, and so never held whole."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from freshrank.kernels.columns import Array, as_bytes
-from freshrank.kernels.tables import BLANK, Table
+from freshrank.kernels.columns import Array, Ragged, as_bytes, flatten, gather
+from freshrank.kernels.tables import BLANK, Snapshot, Table
 
 SLICE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Sliced:
-    """Stands for the bytes of some rows of a table, which must not change until they are read."""
+    """Stands for the bytes of some rows, which must not change until they are read."""
 
-    table: Table
-    rows: Array
-    row_bytes: int
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.rows) * self.row_bytes
+    nbytes: int
+    parts: Callable[[], Iterator[Array]]
 
     def __iter__(self) -> Iterator[Array]:
-        for part in in_slices(self.table, self.rows):
-            yield as_bytes(self.table.read(part))
+        return map(as_bytes, self.parts())
 
 
 SlicedSnapshot = Mapping[str, Array | Sliced]
@@ -47,7 +43,34 @@ def sliced(tables: Mapping[str, Table]) -> dict[str, Array | Sliced]:
         first = table.read(rows[:1])
         found[f"{name}.rows"] = numbers = rows.astype(np.int32)
         if len(first) == 1 < len(rows) and first.nbytes:  # strings come as the bytes of a list
-            found[f"{name}.values"] = Sliced(table, numbers, first.nbytes)
+            found[f"{name}.values"] = Sliced(
+                len(rows) * first.nbytes, partial(_read, table, numbers)
+            )
         else:
             found[f"{name}.values"] = as_bytes(table.read(rows))
     return found
+
+
+def gathered(parts: Sequence[tuple[Any, Array]], name: str) -> dict[str, Array | Sliced]:
+    """As `flatten` of `gather`. Only the ragged columns are copied now."""
+    first = parts[0][0]
+    if isinstance(first, Ragged):
+        return {**flatten(gather(parts), name)}
+    if not isinstance(first, tuple):
+        nbytes = sum(len(rows) * column[:1].nbytes for column, rows in parts)
+        return {name: Sliced(nbytes, lambda: (column.take(rows, 0) for column, rows in parts))}
+    found: dict[str, Array | Sliced] = {}
+    for at, field in enumerate(parts[0][0]._fields):
+        found |= gathered([(columns[at], rows) for columns, rows in parts], f"{name}.{field}")
+    return found
+
+
+def copied(arrays: SlicedSnapshot) -> Snapshot:
+    return {
+        name: np.concatenate([*array]) if isinstance(array, Sliced) else array
+        for name, array in arrays.items()
+    }
+
+
+def _read(table: Table, rows: Array) -> Iterator[Array]:
+    return map(table.read, in_slices(table, rows))

@@ -1,14 +1,26 @@
-"""Keeps glibc's allocator from holding freed memory. With any other C library it does nothing."""
+"""Gives back memory that the process no longer uses. Without glibc it does nothing."""
 
 import asyncio
 import ctypes
+import mmap
 import os
 import platform
+import re
+import resource
 import time
+from contextlib import suppress
+from pathlib import Path
 
 _M_ARENA_MAX = -8  # from malloc.h
-_LOOK_S = 5.0
+_LOOK_S, _LOOKS_IN_A_SPELL = 1.0, 5
 _BUSY = 0.25  # of a core
+_GROWTH_KB = 16 << 10
+# In /proc/self/smaps: a read-only part of a library, with a megabyte resident and none changed.
+_LIBRARY = re.compile(
+    r"^(\w+)-(\w+) r-[x-]p .*\.so[.\d]*\n"
+    r"(?:[A-Z].*\n)*?Rss: +\d{4,} kB\n(?:[A-Z].*\n)*?Anonymous: +0 kB",
+    re.MULTILINE,
+)
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -27,13 +39,33 @@ def trim() -> None:
         _GLIBC.malloc_trim(0)
 
 
-async def trim_after_busy_spells() -> None:
-    """Never during one, in which the pages would at once be asked for again."""
-    was_busy = True
-    while True:
+def unmap_start_up_code() -> None:
+    """Let go of the libraries' pages that starting has read. Most are never read again, such as
+    CUDA's without a GPU, and LLVM's. The others come back from the system's cache as needed."""
+    if _GLIBC:
+        with suppress(OSError):
+            for found in _LIBRARY.finditer(Path("/proc/self/smaps").read_text(errors="replace")):
+                start, end = (int(address, 16) for address in found.groups())
+                span = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+                _GLIBC.madvise(*span, mmap.MADV_DONTNEED)
+
+
+async def keep_trimmed() -> None:
+    """Trim after each busy spell. During one the pages would soon be asked for again, so there it
+    is done only when the process has grown past its greatest size so far."""
+    was_busy, trimmed_at_kb = True, _peak_kb()
+    while _GLIBC:
         before = time.process_time()
-        await asyncio.sleep(_LOOK_S)
-        is_busy = time.process_time() - before > _BUSY * _LOOK_S
+        for _ in range(_LOOKS_IN_A_SPELL):
+            await asyncio.sleep(_LOOK_S)
+            if _peak_kb() > trimmed_at_kb + _GROWTH_KB:
+                trimmed_at_kb = _peak_kb()
+                await asyncio.to_thread(trim)
+        is_busy = time.process_time() - before > _BUSY * _LOOK_S * _LOOKS_IN_A_SPELL
         if was_busy and not is_busy:
             await asyncio.to_thread(trim)
         was_busy = is_busy
+
+
+def _peak_kb() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -39,8 +39,8 @@ class Store:
     def __init__(self, folder: Path) -> None:
         options = Options(raw_mode=True)  # the default mode would unpickle
         options.create_if_missing(True)
-        options.optimize_for_point_lookup(16)  # a bloom filter, and megabytes of block cache
-        options.set_write_buffer_size(16 << 20)
+        options.optimize_for_point_lookup(8)  # a bloom filter, and megabytes of block cache
+        options.set_write_buffer_size(8 << 20)
         # The two upper levels are small and soon rewritten, so compressing them saves little.
         plain, lz4 = DBCompressionType.none(), DBCompressionType.lz4()
         options.set_compression_per_level([plain, plain, lz4])

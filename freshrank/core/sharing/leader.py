@@ -18,7 +18,7 @@ from freshrank.core.training.labels.holding import Released
 from freshrank.core.training.open_impressions import OpenImpressions, Shown
 from freshrank.core.training.pending import Outcomes, PendingFeedback
 from freshrank.core.training.trainer import Predictions, Trainer
-from freshrank.kernels import tables
+from freshrank.kernels import slices, tables
 from freshrank.kernels.columns import Array, concat, flatten, take, unflatten
 from freshrank.kernels.tables import Snapshot
 from freshrank.models.base import Scores
@@ -101,14 +101,15 @@ class Leader(Member):
             self._order(Task.FLUSH)
             self._note_troubles(self._flush_together())
 
-    def state(self) -> tuple[dict[str, tables.Table], Snapshot]:
+    def state(self) -> tuple[dict[str, tables.Table], slices.SlicedSnapshot]:
         own, snapshot = super().state()
-        if self._group:
-            parcels = [snapshot, *self._their_open(Task.SHOW_OPEN)]
-            rows: list[Shown] = [unflatten(one, "open", self._no_rows) for one in parcels]
-            snapshot["pending"] = np.concatenate([one["pending"] for one in parcels])
-            snapshot |= flatten(concat(rows), "open")
-        return own, snapshot
+        if not self._group:
+            return own, snapshot
+        parcels = self._their_open(Task.SHOW_OPEN)
+        theirs: list[Shown] = [unflatten(one, "open", self._no_rows) for one in parcels]
+        parts = self.open.parts(self._no_rows) + [(x, np.arange(len(x.serial))) for x in theirs]
+        pending = np.concatenate([self._pending.snapshot(), *(one["pending"] for one in parcels)])
+        return own, {**snapshot, **slices.gathered(parts, "open"), "pending": pending}
 
     def _learn_items(self, examples: Examples) -> None:
         if not self._group:

@@ -143,8 +143,12 @@ class OpenImpressions:
         return Closed(parts, order)
 
     def all(self, none: Shown) -> Shown:
+        return gather(self.parts(none))
+
+    def parts(self, none: Shown) -> list[tuple[Shown, Array]]:
+        """All of them, for `gather`."""
         located = self._locate(np.sort(self._numbers.numbers()))
-        return gather([(chunk.rows, rows) for chunk, rows in located]) if located else none
+        return [(chunk.rows, rows) for chunk, rows in located] or [(none, np.arange(0))]
 
     def _locate(self, sorted_numbers: Array) -> list[tuple[_Chunk, Array]]:
         remaining, located = sorted_numbers, []

@@ -20,7 +20,7 @@ from freshrank.core.training.labels.holding import LEARNED, Released
 from freshrank.core.training.open_impressions import OpenImpressions, Shown
 from freshrank.core.training.progress import Learned, Tally
 from freshrank.core.training.split import Split
-from freshrank.kernels import tables
+from freshrank.kernels import slices, tables
 from freshrank.kernels.columns import Array, flatten, take, unflatten
 from freshrank.kernels.key_index import MISSING, KeyIndex
 from freshrank.models.base import Scores
@@ -179,12 +179,13 @@ class Trainer:
 
     def snapshot(self) -> tables.Snapshot:
         own, rows = self.state()
-        return tables.snapshot(own) | rows
+        return tables.snapshot(own) | slices.copied(rows)
 
-    def state(self) -> tuple[dict[str, tables.Table], tables.Snapshot]:
-        """The tables of weights, optimiser state and counters; and the open impressions, copied."""
+    def state(self) -> tuple[dict[str, tables.Table], slices.SlicedSnapshot]:
+        """The tables of weights, optimiser state and counters; and the open impressions."""
         self.flush()
-        rows = flatten(self.open.all(self._no_rows), "open") | flatten(self.recent, "recent")
+        rows = slices.gathered(self.open.parts(self._no_rows), "open")
+        rows |= flatten(self.recent, "recent")
         return self._tables(), rows | {"pending": self._pending.snapshot()}
 
     def restore(self, snapshot: tables.Snapshot, tally: Tally) -> None:
