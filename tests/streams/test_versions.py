@@ -7,10 +7,13 @@ import pytest
 
 from benchmarks.versions import Link, feed_of, predictions
 from freshrank.config import load_settings
-from freshrank.core.training.staleness import rounded
+from freshrank.core.training.staleness import rounded, stale_rows, staleness_of
 from freshrank.kernels import tables
+from freshrank.models.features.counters import Counters
+from freshrank.models.linear.blocks import blocks_of
 from freshrank.models.protocol import served
 from freshrank.schema.examples import Examples
+from freshrank.schema.heads import BUILT_IN
 from freshrank.streams.topics.replica import Replica
 from freshrank.streams.topics.versions import CHUNK_BYTES, Version, VersionReader, encode_version
 from freshrank.streams.trainer.versioning import MOST_WAITS
@@ -117,6 +120,15 @@ def test_small_changes_add_up_until_the_row_is_sent(feed):
     assert counts == [0, 0, 0, 1] * 2
     theirs = link.replica.bundle.tables()["model.embeddings.vectors"]
     np.testing.assert_allclose(theirs.read(row), table.read(row), rtol=0.004)
+
+
+def test_a_counter_that_has_moved_within_its_bucket_is_sent_with_its_former_slot():
+    own, theirs = (Counters(8, blocks_of(BUILT_IN)[0]) for _ in range(2))
+    theirs.table.values[["check", "seen"]][4] = 64, 1
+    own.table.values[["check", "seen"]][4:7] = [(96, 1), (128, 1), (64, 50)]
+    rule = staleness_of("model.counters", tables.prefixed("model", own.tables()))
+    assert stale_rows(rule, own.table, theirs.table, np.arange(4, 7)).tolist() == [4, 6]
+    assert stale_rows(rule, own.table, theirs.table, np.arange(4, 6)).tolist() == []
 
 
 def test_networks_wait_only_a_while_and_only_if_the_model_passes_without_them(feed):

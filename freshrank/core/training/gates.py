@@ -7,12 +7,11 @@ import numpy as np
 
 from freshrank.core.training.arm_carry_over import served_rows
 from freshrank.core.training.gate import Gate
-from freshrank.core.training.staleness import Detail, Staleness, rounded, staleness_of
+from freshrank.core.training.staleness import Detail, rounded, stale_rows, staleness_of
 from freshrank.core.training.stored import Stored
 from freshrank.core.training.trainer import Trainer
 from freshrank.kernels import tables
-from freshrank.kernels.columns import Array, as_bytes
-from freshrank.kernels.slices import in_slices
+from freshrank.kernels.columns import as_bytes
 from freshrank.models.protocol import served
 
 _log = logging.getLogger(__name__)
@@ -109,7 +108,7 @@ class Gates:
             rows = np.flatnonzero(table.dirty >= (tables.SHIPPED if whole else tables.CHANGED))
             table.dirty[rows] = tables.SHIPPED
             if rule := rules.get(name):
-                rows = _stale(rule, table, copy[name], rows)
+                rows = stale_rows(rule, table, copy[name], rows)
             values = rounded(table.read(rows)) if rule else table.read(rows)
             taken[f"{name}.rows"], taken[f"{name}.values"] = rows.astype(np.int32), as_bytes(values)
         gate.serve(_within(taken, self._arms.prefix(key)), whole=False)
@@ -127,14 +126,6 @@ class Gates:
     def _keep(self, keys: set[str]) -> None:
         self._gates = {key: gate for key, gate in self._gates.items() if key in keys}
         self._out_of_step &= keys
-
-
-def _stale(rule: Staleness, table: tables.Table, copy: tables.Table, rows: Array) -> Array:
-    with np.errstate(all="ignore"):  # a row that is not finite counts as stale
-        parts = [
-            own[~(rule(table.read(own), copy.read(own)) < 1)] for own in in_slices(table, rows)
-        ]
-    return np.concatenate([rows[:0], *parts])
 
 
 def _within(rows: tables.Snapshot, prefix: str) -> tables.Snapshot:

@@ -12,9 +12,10 @@ from functools import cache
 
 import numpy as np
 
-from freshrank.kernels.columns import Array, as_bytes
+from freshrank.kernels.columns import Array, as_bytes, distinct
+from freshrank.kernels.slices import in_slices
 from freshrank.kernels.tables import CHANGED, Table
-from freshrank.models.features.counters import GROUP_MASK
+from freshrank.models.features.counters import _WAYS, GROUP_MASK
 from freshrank.models.features.crosses import GROUPS, LASTING
 from freshrank.models.linear.bayesian_lr import DRIFT_S, PRECISION
 from freshrank.models.linear.ftrl import N, Z
@@ -60,6 +61,28 @@ def staleness_of(name: str, ranker: Mapping[str, Table]) -> Staleness | None:
         rates = ranker[f"{before}wide_rates"]
         return None if rates.dirty[0] >= CHANGED else _of_sums(rates)  # new rates rescale every sum
     return _PLAIN_RULES.get(stem)
+
+
+def stale_rows(rule: Staleness, table: Table, copy: Table, changed: Array) -> Array:
+    """Those of the changed rows that are worth sending, given the workers' `copy` of the table."""
+    found = [changed[:0]]
+    for rows in in_slices(table, changed):
+        own = table.read(rows)
+        with np.errstate(all="ignore"):  # a row that is not finite counts as stale
+            is_stale = ~(rule(own, copy.read(rows)) < 1)
+        found.append(rows[is_stale])
+        if "check" in (own.dtype.names or ()):
+            found.append(_former_slots(found[-1], own["check"][is_stale], copy))
+    return distinct(np.concatenate(found))
+
+
+def _former_slots(rows: Array, checks: Array, copy: Table) -> Array:
+    """A feature that was evicted may return to another slot of its bucket. If the workers still
+    have it in the old one, they might go on reading that."""
+    buckets = rows[:, None] // _WAYS * _WAYS + np.arange(_WAYS)
+    theirs = copy.read(buckets.ravel())["check"].reshape(buckets.shape)
+    former: Array = buckets[theirs | GROUP_MASK == checks[:, None] | GROUP_MASK]
+    return former
 
 
 def rounded(values: Array, bits: int = 8) -> Array:
@@ -110,7 +133,8 @@ def _of_factors(own: Array, served: Array) -> Array:
     """An attribute's row has no labels and no age. Any other's age counts from its arrival."""
     moved = np.maximum(*(_total((own[part] - served[part]) ** 2) for part in ("own", "vector")))
     uses = np.where(own["labels"] > 0, own["labels"] + _FACTOR_USES, _ATTRIBUTE_USES)
-    stale: Array = moved * uses / _FACTOR_COST + (own["since_s"] != served["since_s"])
+    is_other = (own["key"] != served["key"]) & ((own["since_s"] > 0) | (served["key"] != 0))
+    stale: Array = moved * uses / _FACTOR_COST + is_other
     return stale
 
 
