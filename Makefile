@@ -38,7 +38,7 @@ bench: .venv/.installed-benchmarks
 	$(BIN)/python -m benchmarks.ftrl_kernel
 	$(BIN)/python -m benchmarks.replay_speed
 	$(BIN)/python -m benchmarks.training_step --rounds 3
-	$(BIN)/python -m benchmarks.trainers feed single
+	$(BIN)/python -m benchmarks.trainers feed
 	$(BIN)/python -m benchmarks.lists
 	$(BIN)/python -m benchmarks.release
 	$(BIN)/python -m benchmarks.interfaces

@@ -1,122 +1,116 @@
-"""Several trainers on one model, with real Gloo processes and no broker.
+"""Several trainers on one model drain the same waiting examples, through the real broker.
 
     FRESHRANK_DATA=... python -m benchmarks.trainers kuairand movielens feed
 
-A log is joined once, and its users are dealt into 8 partitions. Then 1, 2 and 4 trainers learn the
-same examples, in batches as large as a backlog's. Each process's CPU time is taken from when it
-has the model until all is learned. `feed` and `single` are simulated.
+A worker joins the log and is stopped. For each number of trainers the broker starts from a copy of
+that state, with learning paused until all have come. The times run from `resume` until a report
+says that all is learned, so they include the publishing and the checkpoints. The settings are the
+defaults, but for a window of 10 s. `feed` and `single` are simulated.
 """
 
 import argparse
-import multiprocessing
 import os
+import re
+import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
+from benchmarks.cluster import PARTITIONS, consumer_for, cpu_seconds, trainer_reports
 from benchmarks.real_logs import read_folder
 from benchmarks.rounds import print_rows
-from benchmarks.traffic import Traffic
-from freshrank.config import Settings, load_settings
-from freshrank.core.bundle import ModelBundle
-from freshrank.core.sharing.follower import Follower
-from freshrank.core.sharing.group import Meeting, Ticket
-from freshrank.core.sharing.leader import Leader
-from freshrank.core.training.backlog import MAX_RELEASED
-from freshrank.models.unirec.inputs import Histories
-from freshrank.schema.events import NEVER
-from freshrank.schema.examples import Examples, Step
-from freshrank.state.items.catalogue import Catalogue
-from tests.sharing import HOST, joined
+from benchmarks.traffic import FEED, Traffic
+from freshrank.config import load_settings
+from freshrank.inputs.send import send_log
+from freshrank.localkafka.broker import Broker, free_port
+from freshrank.streams.admin.commands import set_paused
+from freshrank.streams.topics.control import Control
+from tests.deployment import Deployment
 
-TIMEOUT_S, CLICKS_TRIED = 120, 400
-SIMULATED = {
-    "feed": Traffic(160_000, 1000, 20_000, 8000, click_rate=0.05, slate=10),
-    "single": Traffic(160_000, 10_000, 20_000, 8000),
-}
+SIMULATED = {"feed": replace(FEED, has_actions=False), "single": Traffic(300_000)}
+WINDOW_S = 10
 
 
-def follow(settings: Settings, catalogue: Catalogue, invitations, times) -> None:
-    follower, marks = Follower(settings, catalogue), []
-    group = Ticket(invitations.get(), TIMEOUT_S).join(HOST)
-    follower.follow(group, lambda: marks.append(time.process_time()) or True)
-    times.put(marks[-1] - marks[0])
+class Drain(NamedTuple):
+    elapsed_s: float
+    cpu_s: list[float]  # the leader's first
+    log_loss: float
+    shares: str  # the partitions of each trainer at the end
 
 
-def lead(
-    settings: Settings, catalogue: Catalogue, examples: list[Examples], invitations, out
-) -> None:
-    leader = Leader(settings, catalogue)
-    leader.decide_split(0)
-    if settings.trainers > 1:
-        meeting = Meeting(leader.terms(), HOST, settings.trainers, TIMEOUT_S)
-        for _ in range(settings.trainers - 1):
-            invitations.put(meeting.invitation)
-        leader.lead(meeting.begin())
-    spent, found = np.zeros(2), []
-    for batch in examples:
-        found += retrieved(leader.bundle, batch)
-        spent -= time.process_time(), time.monotonic()
-        leader.learn(batch)
-        while batch is examples[-1] and leader.wait(NEVER):
-            pass
-        spent += time.process_time(), time.monotonic()
-    leader.dismiss()
-    tally, recall = leader.tally, np.mean(found or np.nan)
-    out.put((tally.learned.impressions, tally.summed_log_loss / tally.predictions, recall, *spent))
+@contextmanager
+def deployed(folder: Path, port: int, settings: dict[str, object]) -> Iterator[Deployment]:
+    with (
+        Broker(folder / "kafka", port) as broker,
+        closing(Deployment(broker.address, "", folder, PARTITIONS)) as deployment,
+    ):
+        deployment.common = {"kafka": broker.address, "http_port": 0, **settings}
+        yield deployment
 
 
-def retrieved(bundle: ModelBundle, batch: Examples) -> list[bool]:
-    """For some clicks that are yet to be learned, whether UniRec alone has each in its top 20."""
-    unirec, items = bundle.unirec, bundle.items
-    if not unirec or not len(live := np.flatnonzero(items.table.keys)):
-        return []
-    clicks = batch.steps[batch.steps["kind"] == Step.CLICKED]
-    clicks = clicks[:: len(clicks) // CLICKS_TRIED + 1]
-    scores = unirec.queries(Histories.of(batch.views, clicks["view_row"]))
-    scores = scores @ unirec.vectors.on_host()[live].T
-    scores += np.log(unirec.prior().chances(items.trend_levels(live)))
-    best = items.keys(live[np.argpartition(-scores, 20, axis=1)[:, :20]])
-    return (best == clicks["item"][:, None]).any(1).tolist()
+def join(deployment: Deployment, log: Path, rows: int) -> None:
+    """Leave all of the log's examples waiting."""
+    send_log(deployment.client, *read_folder(log))
+    deployment.start("worker", role="worker", model="ftrl", learned_retrieval=False)
+    deployment.wait_for(lambda: "Worker ready" in deployment.log("worker"))
+    deployment.wait_for(lambda: not deployment.status().lag)
+    time.sleep(WINDOW_S + 6)  # in which silence closes the last windows
+    deployment.stop_cleanly("worker")
+    set_paused(deployment.settings, True)
+    print(f"{rows:,} impressions are waiting", file=sys.stderr)
 
 
-def run(settings: Settings, catalogue: Catalogue, examples: list[Examples]) -> tuple:
-    """The impressions learned, the log-loss, the recall, the wall time and each one's CPU time."""
-    forking = multiprocessing.get_context("fork")  # so that all begin with the kernels loaded
-    invitations, times, out = (forking.Queue() for _ in range(3))
-    followers = [(follow, settings, catalogue, invitations, times)] * (settings.trainers - 1)
-    jobs = [(lead, settings, catalogue, examples, invitations, out), *followers]
-    processes = [forking.Process(target=job, args=given) for job, *given in jobs]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    assert not any(process.exitcode for process in processes)
-    learned, loss, recall, cpu_s, wall_s = out.get()
-    return learned, loss, recall, wall_s, [cpu_s, *(times.get() for _ in followers)]
+def drain(deployment: Deployment, trainers: int, rows: int) -> Drain:
+    names = [f"trainer-{number}" for number in range(trainers)]
+    for name in names:
+        deployment.start(name, role="trainer", trainers=trainers)
+    leader = deployment.wait_for(
+        lambda: next((name for name in names if "Trainer ready" in deployment.log(name)), None)
+    )
+    deployment.wait_for(lambda: trainers == 1 or "share the work." in deployment.log(leader))
+    pids = [deployment.processes[one].pid for one in sorted(names, key=lambda one: one != leader)]
+
+    with closing(consumer_for(deployment.settings.kafka, deployment.topics.control)) as consumer:
+        consumer.poll(1)
+        control, before, began = Control(), list(map(cpu_seconds, pids)), time.monotonic()
+        set_paused(deployment.settings, False)
+        while not control.trainer or control.trainer.tally.learned.impressions < rows:
+            deployment.check_alive()
+            list(trainer_reports(consumer, control, 0.05))
+        elapsed_s = time.monotonic() - began
+        cpu_s = [cpu_seconds(pid) - then for pid, then in zip(pids, before, strict=True)]
+    tally = control.trainer.tally
+    assert (tally.learned.impressions, control.trainer.trainers) == (rows, trainers)
+    shares = ["all", *re.findall(r"The trainers have (.+) partitions", deployment.log(leader))][-1]
+    return Drain(elapsed_s, cpu_s, tally.summed_log_loss / tally.predictions, shares)
 
 
-def compare(name: str, settings: Settings, counts: list[int], folder: Path) -> list[list[str]]:
-    data = SIMULATED[name].write(folder / "log") if name in SIMULATED else None
-    files = read_folder(data or Path(os.environ["FRESHRANK_DATA"]) / name)
-    catalogue, whole = joined(settings, files, folder / "users")
-    examples = [
-        whole.between(at, at + MAX_RELEASED) for at in range(0, len(whole.steps), MAX_RELEASED)
-    ]
-    Leader(settings, catalogue).learn(examples[0].between(0, 3000))
-    rows, first = [], None
+def compare(name: str, settings: dict[str, object], counts: list[int], folder: Path) -> list[list]:
+    simulated = SIMULATED.get(name)
+    log = simulated.write(folder / "log") if simulated else Path(os.environ["FRESHRANK_DATA"], name)
+    rows, port = (log / "log.csv").read_bytes().count(b"\n") - 1, free_port()
+    (joined := folder / "joined").mkdir()
+    with deployed(joined, port, settings) as deployment:
+        join(deployment, log, rows)
+    table, first = [], None
     for count in counts:
-        own = settings.model_copy(update={"trainers": count})
-        learned, loss, recall, wall_s, cpu_s = run(own, catalogue, examples)
-        first = first or (cpu_s[0], wall_s)
-        shares = ", ".join(f"{one / first[0]:.0%}" for one in cpu_s)
-        figures = f"{learned:,}", f"{loss:.4f}", f"{recall:.3f}", f"{cpu_s[0]:.1f}", shares
-        rows.append([f"{name}, {count}", *figures, f"{first[1] / wall_s:.2f}"])
-        print(*rows[-1], sep="; ", file=sys.stderr)
-    return rows
+        shutil.copytree(joined / "kafka", (own := folder / "drained") / "kafka")
+        apart = {"unirec_apart": False} if count == 1 else {}
+        with deployed(own, port, settings | apart) as deployment:
+            found = drain(deployment, count, rows)
+        shutil.rmtree(own)
+        first = first or found
+        each = ", ".join(f"{one / first.cpu_s[0]:.0%}" for one in found.cpu_s)
+        times = f"{found.elapsed_s:.1f}", f"{first.elapsed_s / found.elapsed_s:.2f}"
+        cpu = f"{found.cpu_s[0]:.1f}", each
+        table.append([f"{name}, {count}", found.shares, f"{found.log_loss:.4f}", *times, *cpu])
+        print(*table[-1], sep="; ", file=sys.stderr)
+    return table
 
 
 def main() -> None:
@@ -124,13 +118,14 @@ def main() -> None:
     parser.add_argument("logs", nargs="+", choices=["kuairand", "movielens", *SIMULATED])
     parser.add_argument("--trainers", nargs="+", type=int, default=[1, 2, 4])
     parser.add_argument("--model", default=load_settings().model)
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--no-unirec", action="store_true")
+    parser.add_argument("--unirec-apart", action="store_true")
     given = parser.parse_args()
-    settings = load_settings(
-        model=given.model, learned_retrieval=not given.no_unirec, window="10s", device="cpu"
-    )
-    header = ["Trainers", "Learned", "Log-loss", "UniRec's recall@20"]
-    header += ["Leader's CPU s", "CPU of each", "Times as fast"]
+    settings = {"model": given.model, "device": given.device, "window": f"{WINDOW_S}s"}
+    settings |= {"learned_retrieval": not given.no_unirec, "unirec_apart": given.unirec_apart}
+    header = ["Trainers", "Partitions of each", "Log-loss", "Elapsed s", "Times as fast"]
+    header += ["Leader's CPU s", "CPU of each"]
     for name in given.logs:
         with tempfile.TemporaryDirectory() as scratch:
             print_rows(header, compare(name, settings, given.trainers, Path(scratch)))

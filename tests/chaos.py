@@ -173,7 +173,9 @@ def _strike(deployment, cluster, sender, fault, options):
     if fault.kind == "freeze":
         process = deployment.processes[fault.victim]
         process.send_signal(signal.SIGSTOP)
-        time.sleep(2 * session_s)
+        # A follower counts as lost only after three.
+        is_sharing = deployment.common.get("trainers", 1) > 1 and fault.victim.startswith("t")
+        time.sleep((4 if is_sharing else 2) * session_s)
         process.send_signal(signal.SIGCONT)
     elif fault.kind in ("kill", "wipe"):
         name = _leading_trainer(deployment) if fault.victim == "trainer" else fault.victim

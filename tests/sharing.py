@@ -48,7 +48,7 @@ def led_by(leader, trainers, catalogue, goes_on=lambda: True):
     with ThreadPoolExecutor() as pool:
         following = [pool.submit(follow, follower) for follower in followers]
         try:
-            leader.lead(meeting.begin())
+            leader.lead(meeting.begin(), PARTITIONS)
             yield followers
             leader.dismiss()
         finally:

@@ -31,6 +31,8 @@ class Lateness:
 
         Call it once for each step of the network, as it also lets the sums fade.
         """
+        for own in self._positives.values():
+            own.dirty[:] = CHANGED
         return np.concatenate([_share_on_time(own.values) for own in self._positives.values()])
 
     def tables(self) -> dict[str, Table]:

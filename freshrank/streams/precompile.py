@@ -85,4 +85,6 @@ def _merge_rows(settings: Settings) -> None:
     for block in blocks_of(settings.heads):
         table = Counters(1, block).table
         change = Change(np.arange(1), [table.values[:1]])
-        SharedRows({"counters": table}, Rule(When.EACH_ROUND, counted)).merge([change, change])
+        shared = SharedRows({"counters": table}, Rule(When.EACH_ROUND, counted))
+        shared.changes()
+        shared.merge([change, change])

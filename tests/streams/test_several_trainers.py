@@ -1,5 +1,6 @@
 """Two trainers and a standby as real processes, on the real broker. The events are simulated."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -19,6 +20,8 @@ def test_each_event_counts_once_through_a_rollback_and_kills_of_a_follower_and_t
 ):
     # No checkpoint is due, so each kill really sends the trainers back.
     deployment.common |= {"trainers": 2, "checkpoint_interval": "1h", "window": "3s"}
+    deployment.common |= {"model": "dfn", "learned_retrieval": True}
+    deployment.common["arms"] = json.dumps({"b": {"model": "ftrl", "share": 0}})
     deployment.common["checkpoints"] = deployment.folder / "checkpoints"
     names, parts = ["a", "b", "c"], list(LOG.iter_slices(1000))
     deployment.start("worker", role="worker")
@@ -67,7 +70,14 @@ def test_each_event_counts_once_through_a_rollback_and_kills_of_a_follower_and_t
     deployment.stop_cleanly(*deployment.processes)
 
 
-def test_more_trainers_than_partitions_are_refused(broker, prefix, tmp_path):
-    settings = small_settings(kafka=broker.address, prefix=prefix, partitions=2, trainers=3)
-    with pytest.raises(FreshrankError, match="at most the deployment's 2 partitions"):
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"trainers": 3}, "at most the deployment's 2 partitions"),
+        ({"unirec_apart": True}, "trainers of 2 or more"),
+    ],
+)
+def test_trainers_that_cannot_have_a_share_are_refused(broker, prefix, tmp_path, given, message):
+    settings = small_settings(kafka=broker.address, prefix=prefix, partitions=2, **given)
+    with pytest.raises(FreshrankError, match=message):
         TrainerRole(settings, ensure_topics(settings), tmp_path)

@@ -1,20 +1,26 @@
-"""The trainers' connections: a torch.distributed store to meet at, and a Gloo group."""
+"""The trainers' connections: a torch.distributed store to meet at, and their groups."""
 
+import os
 import re
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 import msgspec
 import numpy as np
 
+from freshrank.config import is_loopback
 from freshrank.core.sharing.invitation import Invitation
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import Array, as_bytes
 from freshrank.kernels.tables import Snapshot
+
+if TYPE_CHECKING:
+    import torch
 
 LEADER = 0  # its rank
 _PATIENCE = 10  # times the timeout, for a whole model to be sent and loaded
@@ -32,7 +38,12 @@ class Group:
     def __init__(self, store: Any, rank: int, size: int, host: str, timeout_s: float) -> None:
         """It returns once all have come. Gloo listens on `host` alone."""
         self.rank, self.size = rank, size
-        self._timeout = timedelta(seconds=timeout_s)
+        # Called again and again while this trainer waits, until it says that it has no work left.
+        self.meanwhile: Callable[[], bool] | None = None
+        self._store, self._host, self._timeout = store, host, timedelta(seconds=timeout_s)
+        self._waiter = ThreadPoolExecutor(1)
+        self._inner: Group | None = None
+        self._nccl: Any = None
         gloo = _distributed().ProcessGroupGloo
         options = gloo._Options()  # the only way to choose an address
         options._timeout, options._threads = self._timeout, 1
@@ -45,7 +56,21 @@ class Group:
 
     def close(self) -> None:
         """The others find it out at once."""
-        self._gloo = None
+        self._gloo = self._nccl = self._store = self.meanwhile = None
+        self._waiter.shutdown(wait=False)
+        if self._inner:
+            self._inner.close()
+
+    def first(self, size: int, name: str) -> "Group | None":
+        """A group of the first ranks, which replaces the last such. All must give it a new name."""
+        if self._inner:
+            self._inner.close()
+        self._inner = None
+        if self.rank < size:
+            store = _distributed().PrefixStore(name, self._store)
+            self._inner = Group(store, self.rank, size, self._host, self._timeout.total_seconds())
+            self._inner.meanwhile = self.meanwhile
+        return self._inner
 
     def swap(self, parcels: Sequence[Snapshot], *, slowly: bool = False) -> list[Snapshot]:
         """Give each rank its parcel, and return the one from each. All must call it."""
@@ -58,23 +83,72 @@ class Group:
         encoded = [b"" if to == self.rank else own for to in range(self.size)]
         return self._all_to_all(encoded, parcel, slowly)
 
-    def _all_to_all(self, encoded: list[bytes], own: Snapshot, slowly: bool) -> list[Snapshot]:
+    def report(self, parcel: Snapshot, *, slowly: bool = False) -> list[Snapshot]:
+        """`swap` with a parcel for the leader alone."""
+        return self.swap([parcel, *[{}] * (self.size - 1)], slowly=slowly)
+
+    def adding_on(self, device: "torch.device") -> "torch.device":
+        """Where `add_up` wants its tensors: on `device` if each trainer has a GPU to itself, which
+        NCCL demands, and otherwise on the host. All must call it."""
         import torch
 
-        gloo, self._gloo = self._gloo, None  # a group that has failed once is never used again
-        if gloo is None:
-            raise TrainerLostError("the group has been closed")
-        timeout = self._timeout * (_PATIENCE if slowly else 1)
-        going, coming = torch.tensor(list(map(len, encoded))), torch.zeros(self.size).long()
+        has_card = device.type == "cuda" and _distributed().is_nccl_available()
+        card = str(torch.cuda.get_device_properties(device).uuid) if has_card else ""
+        parcels = self.share({"card": np.frombuffer(card.encode(), np.uint8)}, slowly=True)
+        if len({one["card"].tobytes() for one in parcels} - {b""}) < self.size:
+            return torch.device("cpu")
+        os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"  # or a lost trainer would end this process
+        if is_loopback(self._host):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        nccl = _distributed().ProcessGroupNCCL
+        options, store = nccl.Options(), _distributed().PrefixStore("nccl", self._store)
+        options._timeout = self._timeout
         with _heard():
-            gloo.alltoall_base(coming, going, [], [], timeout).wait()
-            sent = np.frombuffer(bytearray().join(encoded), np.uint8)
-            received, sizes = np.empty(int(coming.sum()), np.uint8), coming.tolist()
-            tensors = torch.from_numpy(received), torch.from_numpy(sent)
-            gloo.alltoall_base(*tensors, sizes, going.tolist(), timeout).wait()
-        self._gloo = gloo
-        parts = enumerate(np.split(received, np.cumsum(sizes[:-1])))
-        return [own if rank == self.rank else _decode(part) for rank, part in parts]
+            self._nccl = nccl(store, self.rank, self.size, options)
+        return device
+
+    def add_up(self, tensor: "torch.Tensor") -> None:
+        """Replace it with the sum of all trainers'."""
+        with self._used() as gloo, _heard():
+            (self._nccl or gloo).allreduce([tensor]).wait()
+
+    def _all_to_all(self, encoded: list[bytes], own: Snapshot, slowly: bool) -> list[Snapshot]:
+        timeout = self._timeout * (_PATIENCE if slowly else 1)
+        with self._used() as gloo:
+            if meanwhile := self.meanwhile:
+                # On a thread, so that nobody waits for the piece of work that is under way.
+                sending = self._waiter.submit(_sent, gloo, encoded, timeout)
+                while not sending.done() and meanwhile():
+                    pass
+                parts = sending.result()
+            else:
+                parts = _sent(gloo, encoded, timeout)
+        return [own if rank == self.rank else _decode(part) for rank, part in enumerate(parts)]
+
+    @contextmanager
+    def _used(self) -> Iterator[Any]:
+        """A group that has failed once is never used again."""
+        if self._gloo is None:
+            raise TrainerLostError("the group has been closed")
+        try:
+            yield self._gloo
+        except BaseException:
+            self.close()
+            raise
+
+
+def _sent(gloo: Any, encoded: list[bytes], timeout: timedelta) -> list[Array]:
+    """The bytes that come from each rank in return."""
+    import torch
+
+    going = np.array(list(map(len, encoded)), np.int64)
+    coming, sent = np.zeros_like(going), np.frombuffer(bytearray().join(encoded), np.uint8)
+    with _heard():
+        gloo.alltoall_base(*map(torch.from_numpy, (coming, going)), [], [], timeout).wait()
+        received = np.empty(coming.sum(), np.uint8)
+        tensors = map(torch.from_numpy, (received, sent))
+        gloo.alltoall_base(*tensors, coming.tolist(), going.tolist(), timeout).wait()
+    return np.split(received, np.cumsum(coming[:-1]))
 
 
 class Meeting:

@@ -1,5 +1,6 @@
 """What the leader and a follower both do: learn their own users' steps, a round at a time."""
 
+import time
 from collections import ChainMap
 from enum import Enum
 from importlib.metadata import version
@@ -10,17 +11,19 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from freshrank.core.sharing.exchange import Exchange, handed_over
+from freshrank.core.sharing.exchange import Exchange
 from freshrank.core.sharing.group import Group
-from freshrank.core.sharing.rules import When
-from freshrank.core.training.item_learning import learn_clicks
-from freshrank.core.training.labels.holding import Released
+from freshrank.core.sharing.rules import OF_RANKERS, OF_UNIREC, When, shared_when
+from freshrank.core.sharing.shares import Shares
+from freshrank.core.training.assembly import OPERATIONS
+from freshrank.core.training.influence import PRIVATE
+from freshrank.core.training.labels.holding import LEARNED, Released
 from freshrank.core.training.pending import SKIP_REASONS, Outcomes
 from freshrank.core.training.trainer import Trainer
 from freshrank.kernels.columns import Array, concat, flatten, take, unflatten
 from freshrank.kernels.tables import Snapshot, Table
 from freshrank.schema.assignment import Assignment
-from freshrank.schema.examples import STEP, Examples
+from freshrank.schema.examples import Examples
 from freshrank.schema.features import OWN_ONLY, Operation, Schedule
 
 
@@ -31,6 +34,7 @@ class Task(Enum):
     LEARN = "learn"
     FLUSH = "flush"
     SHOW_OPEN = "show"  # their open impressions
+    DEAL = "deal"  # give them back, and take new shares
     LEAVE = "leave"
 
 
@@ -42,17 +46,18 @@ class Order(msgspec.Struct):
     assignment: Assignment = msgspec.field(default_factory=Assignment)
 
 
-class Troubles(msgspec.Struct):
-    """What went wrong while one trainer learned a batch."""
+class Report(msgspec.Struct):
+    """What went wrong while one trainer learned a batch, and the CPU time that it took."""
 
     failures: dict[str, str]
     skipped: dict[str, int]
+    rankers_s: float
+    unirec_s: float
 
 
 class Lesson(NamedTuple):
     """One trainer's part of a batch. Its steps point into the views of one `Examples`."""
 
-    clicks: Array  # STEP: those that UniRec learns
     released: Released
     cuts: Array  # [rounds + 1] where in `released` each round begins
 
@@ -71,43 +76,79 @@ class Member(Trainer):
     """A trainer that can be one of several. Outside a group it is a plain one."""
 
     _group: Group | None = None
-    _exchange: Exchange
+    _shares: Shares
+    _exchange: Exchange | None = None  # while it learns the rankers together with others
+    _in_minibatch = 0  # labels that wait for the network's next step
+    _rankers_s = _merging_s = 0.0  # CPU time, since the last report
     _accounts: list[Account]
 
     def terms(self) -> str:
         """A digest of all in which the trainers of one group must be alike."""
         settings = self.bundle.settings
         arms = {name: arm.ranker for name, arm in self.roster.arms.items()}
-        tables = {name: len(table.dirty) for name, table in self._shared_tables().items()}
+        shared = self._shared_tables(*OF_RANKERS, *OF_UNIREC)
+        tables = {name: len(table.dirty) for name, table in shared.items()}
         alike = self.bundle.fingerprint, list(self.arms.models), arms, settings.unirec, tables
         encoded = msgspec.json.encode([version("freshrank"), *alike], order="sorted")
         return xxh3_64_hexdigest(encoded)
 
-    def _study(self, examples: Examples, lesson: Lesson) -> list[Snapshot]:
-        """Learn in step with the others, and return the last parcel of each."""
+    def _take_share(self, shares: Shares, before: Shares | None) -> None:
+        """All that have partitions must hold the same rankers by now."""
+        assert self._group
+        self._shares = shares
+        if before is None or before.learners != shares.learners:
+            self._exchange, learners = None, shares.learners
+            rounds = self._group.first(learners if learners > 1 else 0, f"deal {shares.number}")
+            if rounds:
+                self._exchange = Exchange(self._shared_tables(*OF_RANKERS), rounds)
+        self._see_share_of_feed(shares.fraction(self._group.rank) or 1)
+
+    def _see_share_of_feed(self, fraction: float) -> None:
+        """A busy feed is sampled by the rate of the whole."""
+        for model in self.arms.models.values():
+            model.see_share(fraction)
+
+    def _study(self, examples: Examples, lesson: Lesson) -> Snapshot:
+        """Learn in step with the others, and return the account of it."""
         self._accounts = [self._no_account()]
-        learn_clicks(self.bundle, examples, lesson.clicks)
-        for number, (start, stop) in enumerate(pairwise(lesson.cuts.tolist())):
-            if number:
-                self._combine({}, When.EACH_ROUND)
+        cuts = self._at_minibatches(lesson) if self._exchange else [0, len(lesson.released.steps)]
+        for number, (start, stop) in enumerate(pairwise(cuts), 2):
+            self._rankers_s -= time.thread_time()
             if start < stop:
                 own = Released(*(column[start:stop] for column in lesson.released))
                 Trainer._take(self, examples, own)
-        return self._conclude(flatten(concat(self._accounts), "account"))
+            self._rankers_s += time.thread_time()
+            if self._exchange:
+                self._merging_s -= time.thread_time()
+                self._exchange.combine(ends_batch=number == len(cuts), has_learned=start < stop)
+                self._merging_s += time.thread_time()
+        return flatten(concat(self._accounts), "account")
 
-    def _flush_together(self) -> list[Snapshot]:
-        Trainer.flush(self)
-        return self._conclude({})
+    def _at_minibatches(self, lesson: Lesson) -> list[int]:
+        """Move each cut to the nearest end of a minibatch, whose rows then take one pass."""
+        released, cuts = lesson
+        size, waiting = self.bundle.settings.deep.minibatch, self._in_minibatch
+        is_label = OPERATIONS.take(released.steps["kind"]) == Operation.LEARN
+        labels = np.flatnonzero(is_label & (released.fates == LEARNED) & (released.says != PRIVATE))
+        self._in_minibatch = (waiting + len(labels)) % size
+        if self.bundle.settings.model == "ftrl":
+            return list(cuts)
+        ends = np.r_[0, labels[size - 1 - waiting :: size] + 1, cuts[-1]]
+        nearest = np.abs(ends[:, None] - cuts).argmin(0)
+        return list(ends[nearest])
 
-    def _conclude(self, parcel: Snapshot) -> list[Snapshot]:
-        troubles = as_parcel("troubles", Troubles(self._failures(), self.tally.skipped))
-        return self._combine(parcel | troubles, When.EACH_ROUND, When.EACH_BATCH)
+    def _flush_rankers(self) -> None:
+        self.arms.flush()
+        self._in_minibatch = 0
+        if self._exchange:
+            self._exchange.combine(ends_batch=True)
 
-    def _combine(self, parcel: Snapshot, *times: When) -> list[Snapshot]:
+    def _report(self, parcel: Snapshot, unirec_s: float = 0) -> list[Snapshot]:
+        """End a task. The leader gets the parcels of all."""
         assert self._group
-        parcels = self._group.share(parcel | self._exchange.changes(*times))
-        self._exchange.merge(parcels)
-        return parcels
+        report = Report(self._failures(), self.tally.skipped, self._rankers_s, unirec_s)
+        self._rankers_s = 0
+        return self._group.report(parcel | as_parcel("report", report))
 
     def _account(
         self,
@@ -130,10 +171,10 @@ class Member(Trainer):
         self.open.add(unflatten(parcel, "open", self._no_rows))
         self._pending.load(parcel["pending"])
 
-    def _shared_tables(self) -> dict[str, Table]:
+    def _shared_tables(self, *times: When) -> dict[str, Table]:
         """Those of a failed ranker too, since not all trainers know of a failure at once."""
         rankers = (self.arms.tables_of(key) for key in self.arms.others)
-        return handed_over(self._tables() | dict(ChainMap(*rankers)))
+        return shared_when(self._tables() | dict(ChainMap(*rankers)), *times)
 
     def _failures(self) -> dict[str, str]:
         return {key: one.failure for key, one in self.roster.rankers.items() if one.failure}
@@ -150,14 +191,11 @@ class Member(Trainer):
         predicted = np.zeros((0, len(self.arms.models), len(self._heads)))
         return Account(counts, self._no_examples.views.facts, np.zeros(0, "i1"), labels, predicted)
 
-    def _lesson_in(self, parcel: Snapshot) -> tuple[Examples, Lesson]:
-        like = self._no_examples
-        released = Released(*(np.zeros(0, kind) for kind in (STEP, "i1", "i1", "i8", "i4")))
-        lesson = unflatten(parcel, "lesson", Lesson(like.steps, released, np.zeros(0, np.int64)))
-        views = unflatten(parcel, "views", like.views)
-        features = unflatten(parcel, "features", like.features)
-        return Examples(lesson.clicks, views, {}, features), lesson
-
 
 def as_parcel(name: str, message: msgspec.Struct) -> Snapshot:
     return {name: np.frombuffer(msgspec.msgpack.encode(message), np.uint8)}
+
+
+def packed(examples: Examples, name: str) -> Snapshot:
+    """What the steps point to."""
+    return flatten(examples.views, f"{name}.views") | flatten(examples.features, f"{name}.features")

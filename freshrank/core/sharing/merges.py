@@ -97,12 +97,5 @@ def totalled(totals: Clash) -> None:
         averaged(estimate)
 
 
-def inherited(vectors: Clash, sums: Clash, shares: Clash) -> None:
-    """UniRec's item vectors hold their shares of the traits' vectors, which each trainer brings up
-    to date. Only the rest is a sum of steps."""
-    vectors.new[...] += vectors.merged - vectors.base - (shares.merged - shares.base)
-    added(sums)
-
-
 def _by_row(numbers: Array, like: Array) -> Array:
     return numbers.astype(like.dtype).reshape(-1, *[1] * (like.ndim - 1))

@@ -1,27 +1,23 @@
-"""Which trainer owns which partitions, and how a batch is dealt out and cut into rounds."""
+"""How a batch is dealt out by its partitions, and cut into rounds."""
 
 import numpy as np
 
+from freshrank.core.sharing.group import LEADER
 from freshrank.core.sharing.member import Lesson
+from freshrank.core.sharing.shares import Shares
 from freshrank.core.training.assembly import NO_ROW, OPERATIONS, paired
 from freshrank.core.training.influence import PRIVATE
 from freshrank.core.training.labels.holding import Released
 from freshrank.core.training.open_impressions import OpenImpressions
-from freshrank.kernels.columns import Array, concat, take
+from freshrank.kernels.columns import Array, take
 from freshrank.kernels.key_index import MISSING, KeyIndex
-from freshrank.schema.examples import NO_FEATURES, NO_VIEW, SERIAL_BITS, Examples
+from freshrank.schema.examples import NO_FEATURES, NO_VIEW, Examples
 from freshrank.schema.features import Operation
 
 # A round's labels. The sum of longer rounds overshoots: more so with more trainers, and while the
 # model is young. In busy times a few trainers take longer ones for speed, as minibatches grow.
-_USUAL, _LEAST, _OF_ALL_LEARNED = 1024, 64, 1 / 32
+_USUAL, _LEAST, _OF_ALL_LEARNED = 1024, 256, 1 / 32
 _WHEN_BUSY, _BUSY_PER_MS, _FEW = 2048, 0.5, 4
-
-
-def owners_of(serials: Array, trainers: int) -> Array:
-    """The rank that has each serial's partition."""
-    owners: Array = (serials >> SERIAL_BITS) % trainers
-    return owners
 
 
 def round_starts(steps: Array, learned: int, trainers: int) -> Array:
@@ -36,20 +32,17 @@ def round_starts(steps: Array, learned: int, trainers: int) -> Array:
 
 
 def deal(
-    examples: Examples, clicks: Array, released: Released, starts: Array, trainers: int
+    examples: Examples, released: Released, starts: Array, shares: Shares
 ) -> list[tuple[Examples, Lesson]]:
     """For each rank, its steps with just the views and features that they use."""
-    steps = concat([clicks, released.steps])
-    # The label guard makes a held window's step anew, and fills in only what a label needs.
-    steps["features_row"][steps["view_row"] == NO_VIEW] = NO_FEATURES
-    owners, dealt = owners_of(steps["serial"], trainers), []
-    for rank in range(trainers):
+    owners, dealt = shares.owners_of(released.steps["serial"]), []
+    for rank in range(shares.trainers):
         rows = np.flatnonzero(owners == rank)
-        own = examples._replace(item_names={}).only(take(steps, rows))
-        count = int(np.searchsorted(rows, len(clicks)))
-        rows = rows[count:] - len(clicks)
-        rest = Released(own.steps[count:], *(take(column, rows) for column in released[1:]))
-        dealt.append((own, Lesson(own.steps[:count], rest, np.searchsorted(rows, starts))))
+        own = take(released, rows)
+        # The label guard makes a held window's step anew, and fills in only what a label needs.
+        own.steps["features_row"][own.steps["view_row"] == NO_VIEW] = NO_FEATURES
+        used = examples if rank == LEADER else examples._replace(item_names={}).only(own.steps)
+        dealt.append((used, Lesson(own, np.searchsorted(rows, starts))))
     return dealt
 
 

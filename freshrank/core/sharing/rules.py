@@ -1,22 +1,29 @@
 """How each table is shared among trainers. Every table of a trainer must have a line here."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
 from freshrank.core.sharing import merges
 from freshrank.errors import FreshrankError
+from freshrank.kernels.tables import Table
 
 
 class When(Enum):
     """When a table's changes reach the other trainers."""
 
     EACH_ROUND = auto()  # the rankers' weights, which diverge if they wait
+    ALL_REDUCED = auto()  # a network's, which are dense; in each round too
     EACH_BATCH = auto()  # after the last round of a batch
-    FROM_LEADER = auto()  # only the leader writes it, before a batch
     AT_START = auto()  # each goes on from the leader's copy, and the leader's is saved
+    FROM_UNIREC = auto()  # one follower learns it, and sends the leader its changes
+    FOR_UNIREC = auto()  # that follower goes on from the leader's copy, and counts as it does
     NEVER = auto()  # only the leader uses it
+
+
+OF_RANKERS = When.EACH_ROUND, When.ALL_REDUCED, When.EACH_BATCH, When.AT_START
+OF_UNIREC = When.FROM_UNIREC, When.FOR_UNIREC
 
 
 class Rule(NamedTuple):
@@ -32,19 +39,16 @@ def _ranker(merge: Callable[..., None] | None, *along: str) -> Rule:
     return Rule(When.EACH_ROUND, merge, along)
 
 
-def _unirec(merge: Callable[..., None] | None, *along: str) -> Rule:
-    return Rule(When.EACH_BATCH, merge, along)
-
-
 # By the tables' names within a ranker. A declared kind's table follows the rule of its stem.
 _RANKER = {
     r"(lift\.)?wide|embeddings\.(vectors|sums)": _ranker(merges.added),
     r"(lift\.|network\.)?dropped|label_counts|lift\.labels": _ranker(merges.added),
     r"counters": _ranker(merges.counted),
-    r"network\.weights": _ranker(merges.stepped),
+    r"network\.weights": Rule(When.ALL_REDUCED),
     r"network\.(moments|steps)|slate_sample": Rule(When.AT_START),
     r"priors": _ranker(merges.stepped),
-    r"(calibration\.|prescorer\.|stack_)(weights|covariance)": _ranker(merges.averaged),
+    r"(calibration\.|stack_)(weights|covariance)": _ranker(merges.averaged),
+    r"prescorer\.(weights|covariance)": Rule(When.EACH_BATCH, merges.averaged),
     r"calibration\.clicks|lift\.usual|positives|whitening\.moments": _ranker(merges.averaged),
     r"calibration\.experience|whitening\.steps": _ranker(merges.greatest),
     r"factors\.rows": _ranker(merges.fitted, "chains"),
@@ -57,14 +61,9 @@ _RANKER = {
 }
 _RULES = {
     **{rf"(.+\.)?model\.({name})(\.(p|mean)_.+)?": rule for name, rule in _RANKER.items()},
-    r"unirec\.vectors": _unirec(merges.inherited, "sums", "shares"),
-    r"unirec\.(traits|trait_sums|leaning_sums|learned|network\.dropped)": _unirec(merges.added),
-    r"unirec\.network\.weights": _unirec(merges.stepped),
-    r"unirec\.(leanings|variances)": _unirec(merges.averaged),
-    r"unirec\.network\.(moments|steps)": Rule(When.AT_START),
-    r"items\.(items|totals)": Rule(When.FROM_LEADER),
-    r"items\.neighbours": Rule(When.AT_START),  # a follower adds its own users' clicks, for UniRec
-    r"items\.(names|births)": Rule(When.NEVER),
+    r"unirec\..+": Rule(When.FROM_UNIREC),
+    r"items\.(items|totals|neighbours|names)": Rule(When.FOR_UNIREC),
+    r"items\.births": Rule(When.NEVER),
     # The leader judges and counts every step, just as one trainer does.
     r"(guard|influence|measured)\..+": Rule(When.NEVER),
 }
@@ -79,3 +78,9 @@ def rules_for(names: list[str]) -> dict[tuple[str, ...], Rule]:
     if lacking := sorted(set(names).difference(*found)):
         raise FreshrankError(f"no rule says how trainers share {', '.join(lacking)}")
     return found
+
+
+def shared_when(tables: Mapping[str, Table], *times: When) -> dict[str, Table]:
+    """Those of the tables whose rule has one of these times."""
+    rules = rules_for(list(tables)).items()
+    return {name: tables[name] for names, rule in rules if rule.when in times for name in names}

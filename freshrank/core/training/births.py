@@ -15,6 +15,7 @@ class Births:
     def __init__(self, bundle: ModelBundle, catalogue: Catalogue) -> None:
         self._bundle = bundle
         self._catalogue = catalogue
+        self.admitted = np.zeros(0, np.int64)  # the last unshown items that it gave slots
         self._relisted = Reader(catalogue.relisted)
         by_arm = (arm.settings.all_surfaces for arm in (bundle, *bundle.arms.values()))
         self._ages_matter = any(one.max_age for surfaces in by_arm for one in surfaces.values())
@@ -29,6 +30,7 @@ class Births:
             keys = distinct(keys[self._catalogue.listed.rows(keys) >= 0])
             names = {key: str(self._catalogue.name(key)) for key in keys.tolist()}
             taken = items.observe(keys, np.zeros(len(keys), bool), names)
+            self.admitted = keys
             if self._bundle.unirec:
                 self._bundle.unirec.admit(taken)
             self._date(keys, np.full(len(keys), NEVER))

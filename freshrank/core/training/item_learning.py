@@ -1,5 +1,7 @@
 """What the trainer learns for retrieval: item counts, co-clicks and UniRec, kept in step."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from freshrank.core.bundle import ModelBundle
@@ -13,9 +15,14 @@ from freshrank.state.items.stats import Items
 
 
 def learn_items(bundle: ModelBundle, examples: Examples) -> None:
+    for _ in learning_items(bundle, examples):
+        pass
+
+
+def learning_items(bundle: ModelBundle, examples: Examples) -> Iterator[None]:
     """Cut at each click that fills a minibatch, so that UniRec steps on the counts of that moment.
 
-    A backlog thus trains the very model that live traffic would have.
+    A backlog thus trains the very model that live traffic would have. It yields after each cut.
     """
     steps, unirec = examples.steps, bundle.unirec
     if unirec is None:
@@ -26,15 +33,11 @@ def learn_items(bundle: ModelBundle, examples: Examples) -> None:
         now, clicks = np.split(clicks, [unirec.room])
         stop = now[-1] + 1 if len(now) == unirec.room else len(steps)
         unirec.admit(count_items(bundle.items, examples, steps[start:stop]))
-        learn_clicks(bundle, examples, steps[now])
+        if len(now):
+            before = Histories.of(examples.views, steps["view_row"][now])
+            unirec.learn(Clicks(steps["item"][now], before))
         start = stop
-
-
-def learn_clicks(bundle: ModelBundle, examples: Examples, clicks: Array) -> None:
-    """Give UniRec these steps, whose items have been counted."""
-    if bundle.unirec and len(clicks):
-        before = Histories.of(examples.views, clicks["view_row"].copy())
-        bundle.unirec.learn(Clicks(clicks["item"].copy(), before))
+        yield
 
 
 def count_items(items: Items, examples: Examples, steps: Array) -> Array:
@@ -44,11 +47,6 @@ def count_items(items: Items, examples: Examples, steps: Array) -> Array:
     taken = items.observe(seen, clicked, examples.item_names)
     items.pair(clicks, earlier, gaps_s)
     return taken
-
-
-def pair_clicks(items: Items, examples: Examples, clicks: Array) -> None:
-    """The pairing alone, for items that have been counted elsewhere."""
-    items.pair(*_sift(clicks, examples.views.history, examples.views.ages_s)[2:])
 
 
 @kernel

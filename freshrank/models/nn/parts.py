@@ -24,6 +24,15 @@ class Part:
         )
         self._first = self._values[..., self._entries].clone()
 
+    @property
+    def tensor(self) -> torch.Tensor:
+        """Its row, on its own device. It may be a copy."""
+        return self._values[0][..., self._entries]
+
+    @tensor.setter
+    def tensor(self, values: torch.Tensor) -> None:
+        self._values[0][..., self._entries] = values.to(self._values.device)
+
     @torch_threads(1)
     def read(self, rows: Array) -> Array:
         return self._values[: len(rows), ..., self._entries].cpu().numpy().copy()

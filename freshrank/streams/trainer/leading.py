@@ -22,7 +22,8 @@ def timeout_s(settings: Settings) -> float:
 class Followers:
     """The leader learns alone until all are there. With `trainers = 1` this does nothing."""
 
-    def __init__(self, settings: Settings, leader: Leader) -> None:
+    def __init__(self, settings: Settings, leader: Leader, partitions: int) -> None:
+        self._partitions = partitions
         self._settings = settings
         self._leader = leader
         self._meeting: Meeting | None = None
@@ -61,7 +62,7 @@ class Followers:
         assert self._meeting
         meeting, self._meeting = self._meeting, None
         try:
-            await asyncio.to_thread(lambda: self._leader.lead(meeting.begin()))
+            await asyncio.to_thread(lambda: self._leader.lead(meeting.begin(), self._partitions))
         except TrainerLostError as loss:
             _log.warning("A trainer went before it could share the work: %s.", loss)
             return

@@ -14,6 +14,7 @@ from aiokafka import TopicPartition
 from freshrank.config import Settings
 from freshrank.core.fingerprint import Part, differences, fingerprint_of, parts_of
 from freshrank.core.sharing.group import TrainerLostError
+from freshrank.core.sharing.shares import check_trainers
 from freshrank.errors import FreshrankError
 from freshrank.models.registry import ranker_layout
 from freshrank.schema.assignment import CONTROL_ARM
@@ -37,11 +38,7 @@ class TrainerRole:
     exclusive = True
 
     def __init__(self, settings: Settings, layout: Layout, folder: Path) -> None:
-        if settings.trainers > layout.partitions:
-            raise FreshrankError(
-                f"trainers ({settings.trainers}) must be at most the deployment's "
-                f"{layout.partitions} partitions, since each takes whole ones"
-            )
+        check_trainers(settings, layout.partitions)
         self.group = layout.topics.trainers
         self.topics: tuple[str, ...] = (layout.topics.examples,)
         self._settings = settings

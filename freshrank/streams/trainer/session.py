@@ -51,7 +51,7 @@ class TrainerSession:
         self._commands = TopicReader(settings, layout.topics.control)
         self._control = control.Control()
         self._trainer = Leader(settings, self._catalogue)
-        self._followers = Followers(settings, self._trainer)
+        self._followers = Followers(settings, self._trainer, layout.partitions)
         self._publisher = Publisher(settings, layout, store, self._trainer, pace or Pace())
         self._drift = Drift(settings.heads)
         self.is_busy = False

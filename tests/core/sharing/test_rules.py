@@ -7,10 +7,11 @@ import torch
 from freshrank.core.sharing import merges
 from freshrank.core.sharing.rows import AGREED, SharedRows
 from freshrank.core.sharing.rules import Rule, When, rules_for
+from freshrank.core.sharing.shares import Costs, Dealer, Shares
 from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
-from freshrank.kernels.tables import CHANGED, ArrayTable
+from freshrank.kernels.tables import BLANK, CHANGED, SHIPPED, ArrayTable
 from freshrank.models.features.counters import Counters
 from freshrank.models.linear.blocks import Block
 from freshrank.state.items.catalogue import Catalogue
@@ -90,14 +91,47 @@ def test_two_changes_of_one_counter(first, second, expected):
     assert found.tobytes() == counter(*expected).tobytes()
 
 
-def test_an_items_share_of_its_traits_counts_once_however_many_renew_it():
-    # Its own part is 4. One trainer steps it by 1 and the other by 2, and both find a share of 3.
-    vectors, sums, shares = (
-        merges.Clash(*(np.array([float(one)]) for one in own), np.ones(1))
-        for own in ((4 + 2 + 3, 4 + 1 + 3, 4 + 1), (5, 4, 3), (3, 3, 1))
-    )
-    merges.inherited(vectors, sums, shares)
-    assert (vectors.new, sums.new, shares.new) == (4 + 1 + 2 + 3, 6, 3)
+@pytest.mark.parametrize("size", [1, 7, 8, 64, 71, 5003])
+@pytest.mark.parametrize("share", [0.01, 1])
+def test_exactly_the_changed_rows_are_sent(size, share):
+    random, table = np.random.default_rng(size), ArrayTable((size, 3), np.int16)
+    shared = SharedRows({"t": table}, Rule(When.EACH_ROUND))
+    table.values[:] = random.integers(1000, size=(size, 3))
+    table.dirty[:] = random.choice([BLANK, SHIPPED, AGREED], size)
+    rows = np.union1d(np.flatnonzero(random.random(size) < share), [size - 1])
+    table.dirty[rows] = CHANGED
+    np.testing.assert_equal(shared.within(shared.changes()), (rows, [table.values[rows]]))
+
+
+@pytest.mark.parametrize(
+    ("trainers", "given", "costs", "expected"),
+    [
+        (2, {"learned_retrieval": False}, (2, 8, 0), [4, 4]),
+        (3, {"learned_retrieval": False}, (2, 8, 0), [2, 3, 3]),
+        (2, {}, (2, 8, 4), [5, 3]),  # 2 + 5 and 4 + 3
+        (2, {}, (2, 8, 1), [4, 4]),  # UniRec is learned while the leader publishes
+        (2, {}, (2, 8, 4, 4), [8, 0]),  # merging costs more than it saves
+        (4, {}, (1, 8, 4), [2, 3, 3, 0]),
+        (4, {"unirec_apart": True}, (2, 8, 0.1), [2, 3, 3, 0]),
+        (8, {}, (0, 8, 0.1), [1] * 8),
+    ],
+)
+def test_partitions_are_dealt_so_that_all_end_together(trainers, given, costs, expected):
+    assert Dealer(small_settings(**given), trainers, 8).best(Costs(*costs)) == expected
+
+
+def test_partitions_move_only_for_a_clear_gain_and_ever_more_rarely():
+    dealer, even = Dealer(small_settings(), 2, 8), Shares([4, 4])
+    dealer.note(Costs(0.1, 0.5, 3))
+    assert not dealer.better_than(even)  # too little to go by
+    dealer.note(Costs(0.1, 0.5, 3))
+    assert (apart := dealer.better_than(even)) == Shares([8, 0], 1)
+    dealer.note(Costs(1, 4, 0))
+    assert not dealer.better_than(apart)
+    dealer.note(Costs(1, 4, 0))
+    assert dealer.better_than(apart) == Shares([4, 4], 2)
+    dealer.note(Costs(40, 80, 52))  # 92, against 90 with one partition fewer
+    assert not dealer.better_than(even)
 
 
 def test_a_row_that_all_trainers_have_is_still_owed_to_the_workers():

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections import Counter
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,8 @@ import pytest
 from freshrank.config import Duration
 from freshrank.core.sharing.group import TrainerLostError
 from freshrank.core.sharing.leader import Leader
-from freshrank.core.sharing.partitions import owners_of
-from freshrank.core.sharing.rules import When, rules_for
+from freshrank.core.sharing.rules import When
+from freshrank.core.sharing.shares import Shares
 from freshrank.core.training import checkpoint
 from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
@@ -74,8 +75,10 @@ def finish(trainer):
 
 @pytest.fixture(scope="module")
 def alone(feed):
-    trainer = Trainer(settings_of(learned_retrieval=False), feed[0])
-    learn(trainer, *feed[1])
+    trainer = Trainer(settings_of(), feed[0])
+    for part in feed[1]:
+        learn(trainer, part)
+        trainer.flush()
     finish(trainer)
     assert trainer.tally.learned.impressions == ROWS
     return trainer
@@ -85,7 +88,11 @@ def alone(feed):
 def three(feed):
     leader = Leader(settings_of(), feed[0])
     with led_by(leader, 3, feed[0]) as followers:
-        learn(leader, *feed[1])
+        # The trainer of UniRec gives up its partitions, and later gets some again.
+        deals = [4, 4, 0], [2, 3, 3], [3, 3, 2]
+        for number, (part, counts) in enumerate(zip(feed[1], deals, strict=True), 1):
+            learn(leader, part)
+            leader.deal_anew(Shares(counts, number))
         finish(leader)
     return leader, followers
 
@@ -110,14 +117,14 @@ def test_three_count_exactly_as_one_and_predict_about_as_well(alone, three):
 
 def test_all_end_with_the_same_bytes(three):
     def shared(trainer):
-        own = trainer._shared_tables()
-        rules = rules_for(list(own)).items()
-        alike = [name for names, rule in rules if rule.when != When.AT_START for name in names]
-        rows = {name: own[name].read(np.arange(len(own[name].dirty))) for name in alike}
+        own = trainer._shared_tables(When.EACH_ROUND, When.ALL_REDUCED, When.EACH_BATCH)
+        rows = {name: table.read(np.arange(len(table.dirty))) for name, table in own.items()}
         return {name: values.tobytes() for name, values in rows.items()}
 
     leader, followers = three
-    assert len(shared(leader)) > 40 and all(shared(one) == shared(leader) for one in followers)
+    assert len(expected := shared(leader)) > 40
+    for follower in followers:
+        assert [name for name, raw in shared(follower).items() if raw != expected[name]] == []
 
 
 def test_counts_and_clicks_reach_the_tables_from_all_trainers(alone, three):
@@ -125,6 +132,31 @@ def test_counts_and_clicks_reach_the_tables_from_all_trainers(alone, three):
     most_seen = [one["model.counters"].values["seen"].max() for one in (own, expected)]
     assert most_seen[0] == most_seen[1] > 0.9 * ROWS  # the bias
     assert own["unirec.learned"].values[0] == expected["items.totals"].values["clicks"][0]
+
+
+def unirec_of(trainer):
+    own = trainer.bundle.unirec.tables()
+    return {name: one.read(np.arange(len(one.dirty))).tobytes() for name, one in own.items()}
+
+
+def test_unirec_is_the_very_model_of_one_trainer(alone, three):
+    assert unirec_of(three[0]) == unirec_of(alone)
+
+
+def test_with_unirec_apart_two_learn_just_what_one_does_while_items_lose_their_slots(feed):
+    catalogue, parts = feed
+    given = {"model": "ftrl", "max_items": 64, "lists": {"max_age": "1d"}, "unirec_apart": True}
+    one, two = (Leader(settings_of(**given), catalogue) for _ in range(2))
+    with led_by(two, 2, catalogue):
+        for number, part in enumerate(parts):
+            steps = part.steps.copy()
+            steps["item"] ^= number  # other items in each part
+            names = {key ^ number: name for key, name in part.item_names.items()}
+            for leader in one, two:
+                learn(leader, part._replace(steps=steps, item_names=names))
+    one.flush()
+    assert unirec_of(two) == unirec_of(one)
+    assert bytes_of(two.bundle.model.tables()) == bytes_of(one.bundle.model.tables())
 
 
 def test_each_users_and_items_chain_has_the_labels_of_all_trainers(alone, three):
@@ -155,7 +187,7 @@ def test_a_checkpoint_is_one_cut_from_which_any_number_go_on(feed, alone, tmp_pa
     with led_by(first, 3, catalogue) as followers:
         learn(first, parts[0])
         checksum, serials = checkpoint.save(first, path), first.open.serials()
-        owners = [set(owners_of(one.open.serials(), 3).tolist()) for one in followers]
+        owners = [set(first._shares.owners_of(one.open.serials()).tolist()) for one in followers]
         assert sorted(owners, key=min) == [{1}, {2}]
     checkpoint.restore(second, path, checksum)
     assert sorted(second.open.serials()) == sorted(serials) == sorted(first.open.serials())
@@ -207,6 +239,41 @@ def test_a_leader_that_has_lost_a_follower_neither_learns_nor_saves(feed, tmp_pa
         checkpoint.save(leader, str(tmp_path / "checkpoint"))
 
 
+def test_a_follower_that_is_frozen_counts_as_lost(feed):
+    (catalogue, parts), thawed, answers = feed, threading.Event(), iter([True])
+    leader = Leader(settings_of(**FTRL), catalogue)
+    with (
+        pytest.raises(TrainerLostError, match="Timed out"),
+        led_by(leader, 2, catalogue, lambda: next(answers, False) or thawed.wait()),
+    ):
+        learn(leader, parts[0])
+        leader._group._timeout = timedelta(seconds=0.2)
+        try:
+            learn(leader, parts[1])
+        finally:
+            thawed.set()
+
+
+def test_an_erased_users_open_impressions_go_unlearned_from_any_trainer(feed):
+    (catalogue, parts), leader = feed, Leader(settings_of(**FTRL), feed[0])
+    steps = parts[1].steps.copy()
+    erased = np.flatnonzero((steps["kind"] == Step.CLOSED) & (steps["user"] % 3 == 0))
+    steps["kind"][erased] = Step.FORGOTTEN
+    one, parts = Trainer(settings_of(**FTRL), catalogue), [parts[0], parts[1]._replace(steps=steps)]
+    learn(one, *parts)
+    with led_by(leader, 3, catalogue):
+        learn(leader, *parts)
+    assert counts_of(leader) == counts_of(one) and leader.tally.skipped["forgotten"] > 100
+
+
+def test_each_trainer_samples_by_the_rate_of_the_whole_feed(three):
+    leader, followers = three
+    rows = [
+        one.bundle.tables()["model.slate_sample"].values["rows"] for one in (leader, *followers)
+    ]
+    assert np.concatenate(rows) == pytest.approx([ROWS] * 3, rel=0.4)
+
+
 def test_trainers_with_other_model_settings_have_other_terms(feed):
     changes = [{}, {"window": "5s"}, {"wide": {"alpha": 0.3, "rows": 1 << 15}}, {"max_items": 512}]
     changes += [{"feedback": {}}, {"arms": {"b": {"dislike_weight": 3}}}]
@@ -230,7 +297,7 @@ def test_trainers_listen_on_loopback_alone(feed):
     leader, before = Leader(settings_of(**FTRL), feed[0]), listening()
     with led_by(leader, 2, feed[0]):
         hosts = [bytes.fromhex(one.partition(":")[0])[::-1] for one in listening() - before]
-    assert len(hosts) == 3  # the store, and Gloo in each
+    assert len(hosts) == 5  # the store, and two Gloo groups in each
     assert {str(ipaddress.ip_address(host)) for host in hosts} == {settings_of().trainer_host}
     assert settings_of().trainer_host == "127.0.0.1"
 
