@@ -22,7 +22,7 @@ FORMAT_KEY = b"format"  # of the values in this folder; never in the changelog
 
 # A busy user is in most large commits, and RocksDB need only be given the last of them. Small ones
 # are written at once: added up, they would stall the lists.
-MIN_HELD_CHANGES, MAX_HELD_COMMITS, MAX_HELD_BYTES = 1000, 32, 32 << 20
+MIN_HELD_CHANGES, MAX_HELD_COMMITS, MAX_HELD_BYTES = 1000, 32, 8 << 20
 
 
 class StoreError(FreshrankError):
