@@ -74,20 +74,21 @@ class Calibration:
     ) -> None:
         shown = targets.schedule.row[targets.schedule.taking(Operation.PREDICT)]
         logged[shown, CLICK_LOGIT] = logits[:, CLICK_HEAD]
-        inputs = _inputs(logged, batch.position, batch.exposure)
-        added = self._regression.walk(targets, inputs, logged[:, CLICK_LOGIT])
+        inputs = _inputs(logged, targets.schedule.row, batch.position, batch.exposure)
+        added = self._regression.walk(targets, inputs, logged[targets.schedule.row, CLICK_LOGIT])
         logits[:, CLICK_HEAD] += trust * added
 
 
 @kernel
-def _inputs(logged: Array, positions: Array, exposure: Array) -> Array:
-    inputs = np.empty((len(logged), len(_READ) + _DERIVED), np.float32)
-    for row, own in enumerate(logged):
+def _inputs(logged: Array, rows: Array, positions: Array, exposure: Array) -> Array:
+    inputs = np.empty((len(rows), len(_READ) + _DERIVED), np.float32)
+    for step, row in enumerate(rows):
+        own = logged[row]
         for i, column in enumerate(_READ):
-            inputs[row, i] = own[column]
+            inputs[step, i] = own[column]
         chance = 4 / (1 + odds_of(-own[CLICK_LOGIT]))
         depth, repeats = math.log(1 + max(positions[row], 0)), math.log(1 + exposure[row].shown)
-        rest = inputs[row, len(_READ) :]
+        rest = inputs[step, len(_READ) :]
         rest[0], rest[1], rest[2] = chance, depth, depth * chance
         rest[3], rest[4], rest[5] = repeats, repeats * chance, exposure[row].shown > 0
         rest[6], rest[7] = max(own[_MOOD], 0) ** 2, own[TASTE] * own[_ITEM_SEEN]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.config.models import DeepOptions, WideOptions
-from freshrank.kernels.columns import Array, concat, length, take
+from freshrank.kernels.columns import Array, concat, distinct, length, take
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table, prefixed
 from freshrank.models.base import Reasons, Scores
 from freshrank.models.calibration import Calibration
@@ -16,6 +16,7 @@ from freshrank.models.engines.engine import Engine
 from freshrank.models.engines.pipeline import Pipeline
 from freshrank.models.engines.reader import Minibatch
 from freshrank.models.features import dense
+from freshrank.models.features.counters import Sample
 from freshrank.models.features.crosses import Features
 from freshrank.models.features.encoder import Encoder
 from freshrank.models.label_sample import LabelSample
@@ -127,22 +128,21 @@ class Joint:
     def learn(self, batch: Batch, logged: Array, schedule: Schedule) -> Scores:
         features, targets = self._encoder.shown(batch, schedule), self._scaler.walk(schedule)
         self._slates.mark(batch.views.facts, schedule, logged[:, dense.MARK])
-        self._dense.walk(batch, features, targets, logged)
-        stands_for = self._weigh(batch, targets, logged)
         is_shown = schedule.operation & ~OWN_ONLY == Operation.PREDICT
         is_skimmed = self.is_skimmed(logged)[schedule.row]
-        stands_for[is_skimmed & is_shown] = self._predicts_all
-        self._dense.walk_declared(batch, features, targets, logged, stands_for)
+        in_full = ~is_skimmed | (is_shown & self._predicts_all)
+        self._dense.walk(batch, features, targets, logged, in_full)
+        stands_for = self._weigh(batch, targets, logged) * (in_full | ~is_shown)
+        self._dense.walk_declared(batch, features, targets, logged, Sample(stands_for, in_full))
 
-        logits = np.full((len(is_shown), self._engine.outputs), np.nan)
-        kept = np.flatnonzero(~is_shown | (stands_for > 0))
-        studied = take(targets, kept)
-        studied.weight[is_skimmed[kept]] = 0
         # A skimmed row's prediction must leave no trace, as it may as well be left out.
-        studied.schedule.operation[(is_skimmed & is_shown)[kept]] |= OWN_ONLY
-        found = self._study(batch, features, studied, logged, stands_for[kept])
-        logits[kept[is_shown[kept]]] = found
-        return Scores.from_logits(logits[is_shown], targets.unit[is_shown], self._dislike_weight)
+        operation = schedule.operation | np.int8(OWN_ONLY) * (is_skimmed & is_shown)
+        marked = targets._replace(schedule=targets.schedule._replace(operation=operation))
+        logits = np.full((np.count_nonzero(is_shown), self._engine.outputs), np.nan)
+        logits[in_full[is_shown]] = self._study(
+            batch, features, marked, logged, Sample(stands_for, in_full)
+        )
+        return Scores.from_logits(logits, targets.unit[is_shown], self._dislike_weight)
 
     def is_skimmed(self, logged: Array) -> Array:
         return np.equal(logged[:, dense.MARK], SKIMMED)
@@ -174,25 +174,31 @@ class Joint:
         }
 
     def _weigh(self, batch: Batch, targets: Targets, logged: Array) -> Array:
-        """By the `LabelSample`. The declared kinds are not always logged, so their means serve."""
-        logits = self._dense.bayesian_logits(logged)
+        """By the `LabelSample`. Only the declared kinds read that of a skimmed row, and their
+        means stand in for their logits, which are not always logged."""
+        logits = np.zeros((len(logged), self._heads), np.float32)
+        logits[:, : len(BUILT_IN)] = self._dense.bayesian_logits(logged)[:, : len(BUILT_IN)]
         logits[:, CLICK_HEAD] += logged[:, dense.TASTE]
-        logits[:, len(BUILT_IN) :] = 0
+        logits[self.is_skimmed(logged), : len(BUILT_IN)] = -np.inf
         return self._labels.weigh(targets, batch.views.facts, logged[:, dense.MARK], logits)
 
     def _study(
-        self, batch: Batch, features: Features, targets: Targets, logged: Array, stands_for: Array
+        self, batch: Batch, features: Features, targets: Targets, logged: Array, sample: Sample
     ) -> Array:
-        """Walk with all that reads the network, and return the logits of the PREDICT steps."""
+        """Walk with all that reads the network, and return the logits of the PREDICT steps that
+        are taken in full."""
+        weights = targets.weight * (sample.stands_for * sample.in_full)[:, None]
+        sampled = targets._replace(weight=weights)
         deep = np.zeros((length(batch), self._engine.outputs), np.float32)
         offsets = np.zeros((len(deep), self._heads), np.float32)
         walk = _Walk(features, self._rows(batch, logged), deep, offsets, [deep[:0]])
-        sampled = targets._replace(weight=targets.weight * stands_for[:, None])
         pipeline = Pipeline(self._engine)
         for part, fills in self._between_steps(sampled, batch.views.facts["ts"]):
             self._launch_part(part, fills, walk, pipeline)
         pipeline.finish()
         logits: Array = np.concatenate(walk.predictions, dtype=np.float64)
+        if not sample.in_full.all():
+            targets = take(targets, np.flatnonzero(sample.in_full))
         self._dense.stack(targets, logits, logged)
         self._calibration.learn(batch, targets, logits, logged)
         self.prescorer.learn(targets, logged)
@@ -223,10 +229,11 @@ class Joint:
         yet, so nothing here reads what `_learn_part` writes."""
         engine, rows, part = self._engine, walk.rows, targets.schedule
         labelled = part.row[_sampled_steps(targets)]
-        shown = part.row[part.taking(Operation.PREDICT)]
-        # The network is everyone's, so these train only the wide part, on top of its logits.
-        if len(own_only := part.row[_sampled_steps(targets, OWN_ONLY)]):
-            shown = np.union1d(shown, own_only)
+        # The network is everyone's, so an OWN_ONLY label trains only the wide part, on its logits.
+        is_read = (part.operation & ~OWN_ONLY == Operation.PREDICT) | (
+            part.operation == Operation.LEARN + OWN_ONLY
+        )
+        shown = distinct(part.row[is_read & (targets.weight[:, CLICK_HEAD] > 0)])
         # A row that is both shown and learned here takes one pass for the two.
         is_labelled = np.zeros(len(walk.deep), np.bool_)
         is_labelled[labelled] = True
@@ -251,9 +258,8 @@ class Joint:
     ) -> None:
         """Take those steps, given the network's `own` logits of the rows that are `needed`."""
         self._lateness.count(targets.schedule)
-        is_shown = targets.schedule.operation & ~OWN_ONLY == Operation.PREDICT
-        if not (is_needed := is_shown | (targets.weight[:, CLICK_HEAD] > 0)).all():
-            targets = take(targets, np.flatnonzero(is_needed))
+        if not targets.weight[:, CLICK_HEAD].all():
+            targets = take(targets, np.flatnonzero(targets.weight[:, CLICK_HEAD]))
         part, found = targets.schedule, own + self._from_bayesian(walk.rows, needed)
         learning, predicting = _sampled_steps(targets), part.taking(Operation.PREDICT)
         walk.deep[needed], walk.offsets[needed] = found, found[:, : self._heads]
@@ -331,9 +337,9 @@ class Joint:
             yield targets.between(start, length(targets)), False
 
 
-def _sampled_steps(targets: Targets, flag: int = 0) -> Array:
+def _sampled_steps(targets: Targets) -> Array:
     """The labels that the samples keep. A click's own weight is 1, so what it has is theirs."""
-    is_label = targets.schedule.operation == Operation.LEARN + flag
+    is_label = targets.schedule.operation == Operation.LEARN.value
     return np.flatnonzero(is_label & (targets.weight[:, CLICK_HEAD] > 0))
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from freshrank.kernels import heaps
-from freshrank.kernels.columns import Array, Ragged
+from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.kernels.jit import inlined, kernel, routine
 from freshrank.kernels.key_index import numbered
 from freshrank.kernels.keysets import cell_of
@@ -27,7 +27,7 @@ from freshrank.models.linear import bayesian_lr
 from freshrank.models.linear.kalman import Prior, Regression
 from freshrank.models.linear.targets import Targets
 from freshrank.models.pool import KEPT_TRAITS, Pool
-from freshrank.schema.features import CLICKS, UserFeatures
+from freshrank.schema.features import CLICKS, Operation, UserFeatures
 from freshrank.schema.heads import CLICK_HEAD
 from freshrank.schema.tokens import mix
 
@@ -80,7 +80,8 @@ class Prescorer:
         self._regression = Regression(_PARTS + 1, CLICK_HEAD, _PRIOR, dropped)
 
     def learn(self, targets: Targets, logged: Array) -> None:
-        self._regression.walk(targets, *_parts(logged))
+        labels = take(targets, targets.schedule.taking(Operation.LEARN))
+        self._regression.walk(labels, *_parts(logged, labels.schedule.row))
 
     @property
     def liking_deviation(self) -> float:
@@ -121,13 +122,13 @@ class Prescorer:
 
 
 @kernel
-def _parts(logged: Array) -> tuple[Array, Array]:
+def _parts(logged: Array, rows: Array) -> tuple[Array, Array]:
     """[rows, parts + 1], and the sum of those that the Bayesian model adds up."""
-    parts, logits = np.zeros((len(logged), _PARTS + 1), np.float32), np.zeros(len(logged))
-    for row, own in enumerate(logged):
+    parts, logits = np.zeros((len(rows), _PARTS + 1), np.float32), np.zeros(len(rows))
+    for at, row in enumerate(rows):
         for column, part in _COLUMNS:
-            parts[row, part] += own[column]
-            logits[row] += own[column] * (part == _PARTS or part <= _TASTE)
+            parts[at, part] += logged[row, column]
+            logits[at] += logged[row, column] * (part == _PARTS or part <= _TASTE)
     return parts, logits
 
 

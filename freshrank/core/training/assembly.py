@@ -42,7 +42,7 @@ def rows_of(
 ) -> Shown:
     """A row for each of `steps`, which point into `examples`, and then the older ones.
 
-    Views are most of the bytes, and move once.
+    Views and logged features are most of the bytes, and move once.
     """
 
     def ending(fresh: Columns, column: Callable[[Shown], Columns]) -> Columns:
@@ -58,7 +58,7 @@ def rows_of(
         ending(exposure_in(steps), lambda part: part.batch.exposure),
         ending(take(examples.features, steps["features_row"]), lambda part: part.batch.features),
     )
-    logged = np.zeros((len(steps), like.logged.shape[1]), np.float32)
+    blank = np.zeros((1, like.logged.shape[1]), np.float32), np.zeros(len(steps), np.int64)
     others = like.others
     if others:
         heads = like.predicted.shape[1]
@@ -70,7 +70,7 @@ def rows_of(
     return Shown(
         ending(steps["serial"].copy(), lambda part: part.serial),
         batch,
-        ending(logged, lambda part: part.logged),
+        gather([blank, *((part.logged, rows) for part, rows in older)]),
         ending(np.zeros((len(steps), like.predicted.shape[1])), lambda part: part.predicted),
         ending(says.astype(np.int8), lambda part: part.say),
         others,

@@ -59,17 +59,18 @@ class Factors:
         return int(self._totals.values["now_s"][0])
 
     def walk(
-        self, batch: Batch, schedule: Schedule, logged: Array, first_column: int, is_studied: Array
+        self, batch: Batch, schedule: Schedule, logged: Array, first_column: int, in_full: Array
     ) -> None:
         """Learn the labels in order, and log each row's signals as it is shown.
 
-        A step that is not studied leaves its label for a later fit, unless many are waiting.
+        Unless a step is taken `in_full`, its label waits for a later fit, and its row is not
+        likened to the user's latest items.
         """
         own = self.rows, self._chains, self._labels
         columns = (column for table in own for column in (table.values, table.dirty))
         tables = Tables._make([*columns, self._totals.values, np.empty((SIZE + 2, SIZE), "f4")])
         scratch = np.empty((5, SIZE), np.float32)
-        if dropped := _walk(tables, batch, schedule, is_studied, logged, first_column, scratch):
+        if dropped := _walk(tables, batch, schedule, in_full, logged, first_column, scratch):
             self._dropped.add(dropped)
         if schedule.operation.any():
             self._totals.dirty[:] = CHANGED
@@ -84,7 +85,7 @@ def _walk(
     tables: Tables,
     batch: Batch,
     schedule: Schedule,
-    is_studied: Array,
+    in_full: Array,
     logged: Array,
     first: int,
     scratch: Array,
@@ -96,24 +97,25 @@ def _walk(
         is_shared, signals = schedule.operation[step] < OWN_ONLY, logged[row][first:]
         if operation == Operation.PREDICT:
             follows = step > 0 and schedule.operation[step - 1] & ~OWN_ONLY == Operation.PREDICT
-            if not (follows and _share_view(batch, row, schedule.row[step - 1])):
-                _describe_user(tables.rows, batch, row, scratch)
+            follows = follows and in_full[step - 1] == in_full[step]
+            if not (follows and _share_view(batch, row, schedule.row[step - 1], in_full[step])):
+                _describe_user(tables.rows, batch, row, in_full[step], scratch)
             _describe(tables, batch, row, scratch, signals)
         elif operation == Operation.LEARN and not math.isnan(label):
-            patience = 1 if is_studied[step] else _SKIMMED_PATIENCE
+            patience = 1 if in_full[step] else _SKIMMED_PATIENCE
             dropped += _learn(tables, batch, row, label > 0, is_shared, patience, signals)
         elif operation == Operation.CORRECT and abs(label) > 0:
             user = batch.views.facts[row].user
             fitting.relabel(tables, user, batch.item[row], label > 0, is_shared)
             if is_shared:  # its signals as shown are gone, so those of now stand in
-                _describe_user(tables.rows, batch, row, scratch)
+                _describe_user(tables.rows, batch, row, False, scratch)
                 _describe(tables, batch, row, scratch, scratch[-1])
                 _learn_totals(tables.totals, _offsets_of(batch, row), label, False, scratch[-1])
     return dropped
 
 
 @inlined
-def _share_view(batch: Batch, row: int, other: int) -> bool:
+def _share_view(batch: Batch, row: int, other: int, in_full: bool) -> bool:
     """Whether `_describe_user` would say the same of both, as of a slate's or a list's rows."""
     views = batch.views
     ours, theirs = attributes_of(views.profile, row), attributes_of(views.profile, other)
@@ -121,18 +123,19 @@ def _share_view(batch: Batch, row: int, other: int) -> bool:
     for i in range(len(ours) if same else 0):
         same &= ours[i] == theirs[i]
     for kind in CLICKS, UNCLICKS:
-        for i in range(views.history.shape[2] if same else 0):
+        for i in range(views.history.shape[2] if same and in_full else 0):
             same &= views.history[row, kind, i] == views.history[other, kind, i]
             same &= views.ages_s[row, kind, i] == views.ages_s[other, kind, i]
     return same
 
 
 @inlined
-def _describe_user(rows: Array, batch: Batch, row: int, out: Array) -> None:
+def _describe_user(rows: Array, batch: Batch, row: int, in_full: bool, out: Array) -> None:
     views = batch.views
     vectors.write_vector(rows, ~views.facts[row].user, attributes_of(views.profile, row), out[0])
     for line, kind in ((1, CLICKS), (2, UNCLICKS)):
-        vectors.write_lately(rows, views.history[row, kind], views.ages_s[row, kind], out[line])
+        items = views.history[row, kind][: views.history.shape[2] * in_full]
+        vectors.write_lately(rows, items, views.ages_s[row, kind], out[line])
 
 
 @inlined

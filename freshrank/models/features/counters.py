@@ -8,7 +8,7 @@ import numpy as np
 from freshrank.kernels.columns import Array, Record, as_bytes
 from freshrank.kernels.jit import inlined, loop, prefetch, routine
 from freshrank.kernels.tables import CHANGED, ArrayTable, Table
-from freshrank.models.features.crosses import IS_OWN, LASTING, Features, amount
+from freshrank.models.features.crosses import IS_OUTLINED, IS_OWN, LASTING, Features, amount
 from freshrank.models.features.slots import AHEAD, Slots, locate
 from freshrank.models.linear import bayesian_lr
 from freshrank.models.linear.bayesian_lr import Label, Posterior
@@ -72,7 +72,13 @@ class Sample(NamedTuple):
     """What a busy feed's samples make of each step."""
 
     stands_for: Array  # [steps] float32: so many labels
-    tunes: Array  # [steps] bool: whether it also judges the priors
+    # [steps] bool. Otherwise a label does not judge the priors, and a row is only outlined.
+    in_full: Array
+
+    @staticmethod
+    def of(in_full: Array) -> "Sample":
+        """With every label as one."""
+        return Sample(np.ones(len(in_full), np.float32), in_full)
 
 
 class _Row(NamedTuple):
@@ -108,11 +114,11 @@ class Counters:
 
         Return how many updates of the weights were dropped for not being finite.
         """
-        steps = len(targets.weight)
-        sample = sample or Sample(np.ones(steps, np.float32), np.ones(steps, np.bool_))
+        sample = sample or Sample.of(np.ones(len(targets.weight), np.bool_))
         values, priors, columns = self.table.values, self._priors, self.block.columns
         tables = _Tables(values, as_bytes(values), self.table.dirty, priors.values)
-        buckets = locate(features, targets.schedule.row, self._buckets, True)
+        is_located = sample.in_full | (targets.schedule.operation & ~OWN_ONLY != Operation.PREDICT)
+        buckets = locate(features, targets.schedule.row[is_located], self._buckets, True)
         most = buckets.widest
         scratch = np.empty(most, np.int64), np.empty((most, 3, len(columns)), np.float32)
         if targets.schedule.operation.any():
@@ -142,14 +148,16 @@ def _walk(
     scratch: tuple[Array, Array],
 ) -> int:
     dropped, zero, schedule = 0, lanes_for(columns, np.float32(0)), targets.schedule
+    located = 0
     for step, at in enumerate(schedule.row):
         first, last = features.starts[at], features.starts[at + 1]
-        own, own_logged = buckets.values[buckets.starts[step] :], logged[at][first_column:]
+        own, own_logged = buckets.values[buckets.starts[located] :], logged[at][first_column:]
         keys, groups = features.keys[first:last], features.groups[first:last]
         row = _Row(keys, groups, features.values[first:last], own, seconds[at])
         operation = schedule.operation[step] & ~OWN_ONLY
+        located += sample.in_full[step] or operation != Operation.PREDICT
         if operation == Operation.PREDICT:
-            _describe(tables, row, own_logged, zero)
+            _describe(tables, row, sample.in_full[step], own_logged, zero)
             continue
         if not targets.weight[step, columns[0]]:
             continue
@@ -162,7 +170,7 @@ def _walk(
         )
         added = sample.stands_for[step] * np.float32(is_new)
         dropped += not _learn(tables, row, label, added, is_shared, scratch, zero)
-        if is_new and is_shared and sample.tunes[step]:
+        if is_new and is_shared and sample.in_full[step]:
             dropped += not bayesian_lr.tune(tables.priors, own_logged[_counted(zero) :], label)
     return dropped
 
@@ -191,14 +199,20 @@ def _counted(like: Lanes) -> int:
 
 
 @inlined
-def _describe(tables: _Tables, row: _Row, logged: Array, zero: Lanes) -> None:
+def _describe(tables: _Tables, row: _Row, in_full: bool, logged: Array, zero: Lanes) -> None:
     heads = width(zero)
     for at in range(_counted(zero) + bayesian_lr.LINES * heads):
         logged[at] = 0
     lines = logged[_counted(zero) :]
     means = variance = zero
     for i in range(len(row.keys)):
-        slot, group = _find(tables, row, i), row.groups[i]
+        key, group = row.keys[i], row.groups[i]
+        if in_full:
+            slot = _find(tables, row, i)
+        elif IS_OUTLINED[group]:
+            slot = _slot(tables.counters, key % (len(tables.counters) // _WAYS), key)
+        else:
+            continue
         own = bayesian_lr.recall(tables.counters, slot, tables.priors, group, row.now_s, zero)
         size = amount(group, row.values[i])
         bayesian_lr.add_to_group(own, size, tables.priors, group, lines)

@@ -56,6 +56,9 @@ IS_OWN = np.isin(
     [USER, USER_ITEM, USER_CONTEXT, USER_ATTRIBUTE, USER_NOW, USER_TODAY, USER_LATELY],
 ) | np.isin(np.arange(GROUPS), [USER_WORD, USER_TOPIC, USER_ATTRIBUTE_NOW])
 
+# Those that are logged even of a row that is not predicted, as the exposure statistics read them.
+IS_OUTLINED = np.isin(np.arange(GROUPS), [BIAS, USER, ITEM, ATTRIBUTE, USER_LATELY])
+
 # A feature's value sets how fast its group learns. The wide part leaves out the copies.
 VALUES = np.array(
     [1.0, 1.0, 2.0, 1.5, 0.5, 1.0, 0.7, 0.7, 0.5, 0.5, 0.3, 0.3, 0.2]

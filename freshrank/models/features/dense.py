@@ -17,7 +17,7 @@ from freshrank.models.features.crosses import Features
 from freshrank.models.linear import bayesian_lr, stacking
 from freshrank.models.linear.blocks import blocks_of
 from freshrank.models.linear.targets import Targets
-from freshrank.models.slate_sample import QUIET, SKIMMED
+from freshrank.models.slate_sample import QUIET
 from freshrank.schema.features import OWN_ONLY, Batch, Operation
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, Heads
 
@@ -63,26 +63,30 @@ class Dense:
         self, batch: Batch, features: Features, predicting: Targets, logged: Array
     ) -> None:
         """Fill in all the rows' logged features without changing any state."""
-        logged[:, MARK] = QUIET
-        self._walk(batch, features, predicting, logged, np.zeros(length(batch), np.int64))
-        self.walk_declared(batch, features, predicting, logged, np.ones(len(logged), np.float32))
+        logged[:, MARK], in_full = QUIET, np.ones(length(batch), np.bool_)
+        self._walk(batch, features, predicting, logged, in_full, np.zeros(len(logged), np.int64))
+        self.walk_declared(batch, features, predicting, logged, Sample.of(in_full))
 
-    def walk(self, batch: Batch, features: Features, targets: Targets, logged: Array) -> None:
-        """Learn clicks and dislikes, and log what they say of each row as it is shown."""
+    def walk(
+        self, batch: Batch, features: Features, targets: Targets, logged: Array, in_full: Array
+    ) -> None:
+        """Learn clicks and dislikes, and log what they say of each row as it is shown.
+
+        Every label is learned. A step that is not taken `in_full` does no more than that needs.
+        """
         schedule = targets.schedule
         shown = schedule.taking(Operation.PREDICT)
         sides = np.where(schedule.operation[shown] & OWN_ONLY, 1, 2)
         sides[np.isnan(schedule.labels[shown, CLICK_HEAD])] = 0  # only asked about
-        self._walk(batch, features, targets, logged, sides)
+        self._walk(batch, features, targets, logged, in_full, sides)
 
     def walk_declared(
-        self, batch: Batch, features: Features, targets: Targets, logged: Array, stands_for: Array
+        self, batch: Batch, features: Features, targets: Targets, logged: Array, sample: Sample
     ) -> None:
-        """The same for the declared kinds. Each step `stands_for` so many, and none if 0."""
+        """The same for the declared kinds. A step that stands for no labels is left out."""
         if declared := self._counters[1:]:
-            sample = Sample(stands_for, logged[targets.schedule.row, MARK] != SKIMMED)
-            if not stands_for.all():
-                kept = np.flatnonzero(stands_for)
+            if not sample.stands_for.all():
+                kept = np.flatnonzero(sample.stands_for)
                 targets, sample = take(targets, kept), take(sample, kept)
             for counters in declared:
                 self._count(counters, batch, features, targets, logged, sample)
@@ -102,15 +106,19 @@ class Dense:
         return {"company": self._exposure.table, **ChainMap(*parts)}
 
     def _walk(
-        self, batch: Batch, features: Features, targets: Targets, logged: Array, sides: Array
+        self,
+        batch: Batch,
+        features: Features,
+        targets: Targets,
+        logged: Array,
+        in_full: Array,
+        sides: Array,
     ) -> None:
-        is_studied = logged[targets.schedule.row, MARK] != SKIMMED
-        self.factors.walk(batch, targets.schedule, logged, FACTORS.start, is_studied)
+        self.factors.walk(batch, targets.schedule, logged, FACTORS.start, in_full)
         # On top of taste, or an item would get the credit for being shown to those whom it suits.
         targets = targets._replace(baseline=targets.baseline.copy())
         targets.baseline[:, CLICK_HEAD] += logged[targets.schedule.row, TASTE]
-        sample = Sample(np.ones(len(is_studied), np.float32), is_studied)
-        self._count(self._counters[0], batch, features, targets, logged, sample)
+        self._count(self._counters[0], batch, features, targets, logged, Sample.of(in_full))
         shown = targets.schedule.row[targets.schedule.taking(Operation.PREDICT)]
         logged[shown, _EXPOSURE] = self._exposure.walk(batch, shown, logged, sides)
 

@@ -38,7 +38,7 @@ class Regression:
     def walk(self, targets: Targets, inputs: Array, logits: Array) -> Array:
         """Learn the labels, and return what to add at each PREDICT step.
 
-        `inputs` is [rows, size], and `logits` [rows], less the baseline. Both are as shown.
+        `inputs` is [steps, size], and `logits` [steps], less the baseline. Both are as shown.
         """
         weights, learned = self.weights.values[0], self.learned.values[0]
         added, scratch = np.empty(len(targets.schedule.row)), np.empty((2, len(weights)))
@@ -68,16 +68,15 @@ def _walk(
     """Return how many steps predicted, and how many were dropped for not being finite."""
     schedule, own, size, shown, dropped = targets.schedule, scratch[0], inputs.shape[1], 0, 0
     for step, operation in enumerate(schedule.operation):
-        row = schedule.row[step]
         added, own[size] = weights[size], 1
         for i in range(size):
-            own[i] = inputs[row, i]
+            own[i] = inputs[step, i]
             added += weights[i] * own[i]
         if operation & ~OWN_ONLY == Operation.PREDICT:
             out[shown] = added
             shown += 1
         elif operation == Operation.LEARN and targets.weight[step, column]:
-            odds = odds_of(targets.baseline[step, column] + logits[row] + added)
+            odds = odds_of(targets.baseline[step, column] + logits[step] + added)
             p, on_time = odds / (1 + odds), targets.on_time[step, column]
             error = schedule.labels[step, column] - on_time * p
             if not on_time:

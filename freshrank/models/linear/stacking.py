@@ -36,7 +36,9 @@ class Stacker:
         shown = targets.schedule.taking(Operation.PREDICT)
         rows = targets.schedule.row[shown]
         own[rows, _SHOWN_LOGIT] = logits[:, column] - targets.baseline[shown, column]
-        logits[:, column] += self._regression.walk(targets, own[:, :_INPUTS], own[:, _SHOWN_LOGIT])
+        logits[:, column] += self._regression.walk(
+            targets, own[targets.schedule.row, :_INPUTS], own[targets.schedule.row, _SHOWN_LOGIT]
+        )
 
     def tables(self) -> dict[str, Table]:
         name, own = self._block.table, self._regression

@@ -1,7 +1,7 @@
 """What items inherit from their attributes, so that one with few clicks or none has a vector."""
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.jit import kernel
@@ -55,7 +55,7 @@ class Inheritance:
     def renew(self, rows: Tensor, traits: Tensor) -> None:
         """Bring these items' shares up to date. One with no traits keeps what it has."""
         scales = _scales(traits)
-        shares = rows_of(self._traits.values, traits).sum(1) * scales
+        shares = _sums(self._traits.values, traits) * scales
         change = (shares - rows_of(self.shares.values, rows)) * (scales > 0)
         self._items.values.index_add_(0, rows, change)
         self.shares.values.index_add_(0, rows, change)
@@ -76,6 +76,13 @@ class Inheritance:
 
     def tables(self) -> dict[str, Table]:
         return {"traits": self._traits, "trait_sums": self._adagrad.sums}
+
+
+def _sums(table: Tensor, traits: Tensor) -> Tensor:
+    """[items, size]. On a CPU, with no copy of each trait's vector."""
+    if traits.is_cpu and traits.numel():
+        return nn.functional.embedding_bag(traits, table, mode="sum")
+    return rows_of(table, traits).sum(1)
 
 
 def _scales(traits: Tensor) -> Tensor:
