@@ -157,7 +157,7 @@ def _shared_neighbours(link: Link, count: int = 20) -> list[float]:
     for bundle in link.trainer.bundle, link.replica.bundle:
         vectors = bundle.tables()["unirec.vectors"].read(live)
         nearest = np.argsort(-vectors[top] @ vectors.T, axis=1)[:, :count] + 1
-        found.append((nearest, bundle.items.coclicked(items.keys(live[top])[:, None], count)))
+        found.append((nearest, bundle.items.neighbours.gather(live[top][:, None], count)[0]))
     return [
         float((own[:, :, None] == theirs[:, None]).any(2)[own != 0].mean())
         for own, theirs in zip(*found, strict=True)

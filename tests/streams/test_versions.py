@@ -78,7 +78,7 @@ def test_rounding_keeps_integers_and_what_is_not_finite():
     values = np.array(
         [(2**31 - 1, [1 + 3 / 512, np.nan, -np.inf, 0])], [("i", "i4"), ("f", "f4", 4)]
     )
-    np.testing.assert_equal(rounded(values)["f"], [[1 + 1 / 128, np.nan, -np.inf, 0]])
+    np.testing.assert_equal(rounded(values, 8)["f"], [[1 + 1 / 128, np.nan, -np.inf, 0]])
     assert values["i"] == 2**31 - 1
 
 

@@ -7,11 +7,10 @@ import numpy as np
 
 from freshrank.core.training.arm_carry_over import served_rows
 from freshrank.core.training.gate import Gate
-from freshrank.core.training.staleness import Detail, rounded, stale_rows, staleness_of
+from freshrank.core.training.staleness import ROW_BITS, Detail, stale_rows, staleness_of
 from freshrank.core.training.stored import Stored
 from freshrank.core.training.trainer import Trainer
 from freshrank.kernels import tables
-from freshrank.kernels.columns import as_bytes
 from freshrank.models.protocol import served
 
 _log = logging.getLogger(__name__)
@@ -109,8 +108,10 @@ class Gates:
             table.dirty[rows] = tables.SHIPPED
             if rule := rules.get(name):
                 rows = stale_rows(rule, table, copy[name], rows)
-            values = rounded(table.read(rows)) if rule else table.read(rows)
-            taken[f"{name}.rows"], taken[f"{name}.values"] = rows.astype(np.int32), as_bytes(values)
+            taken[f"{name}.rows"] = rows.astype(np.int32)
+            taken[f"{name}.values"] = detail.values_of(
+                name, table, rows, ROW_BITS if rule else None
+            )
         gate.serve(_within(taken, self._arms.prefix(key)), whole=False)
         return taken
 

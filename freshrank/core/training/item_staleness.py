@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from freshrank.core.training.staleness import Detail, rounded
-from freshrank.kernels.columns import Array, as_bytes
+from freshrank.core.training.staleness import Detail
+from freshrank.kernels.columns import Array
 from freshrank.kernels.slices import in_slices
 from freshrank.kernels.tables import CHANGED, SHIPPED, Snapshot, Table
 
@@ -38,10 +38,9 @@ class ItemSketches:
             table.dirty[rows] = SHIPPED
             if name in _MOVED:
                 rows = self._stale(name, table, rows, is_new, exact=whole or detail == Detail.EXACT)
-            values = table.read(rows)
-            if name in _MOVED and detail < Detail.EXACT:
-                rounded(values, _BITS)
-            taken[f"{name}.rows"], taken[f"{name}.values"] = rows.astype(np.int32), as_bytes(values)
+            bits = _BITS if name in _MOVED else None
+            taken[f"{name}.rows"] = rows.astype(np.int32)
+            taken[f"{name}.values"] = detail.values_of(name, table, rows, bits)
         return taken
 
     def _stale(self, name: str, table: Table, rows: Array, is_new: Array, *, exact: bool) -> Array:

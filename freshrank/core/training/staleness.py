@@ -26,6 +26,8 @@ Staleness = Callable[[Array, Array], Array]
 # Any step of a network changes all of it, so its tables go whole or not at all.
 _NETWORK = re.compile(r"\b(model|unirec)\.(network|whitening)\.")
 _SLOW = re.compile(r"^ledger\.|\bmodel\.priors\b|^unirec\.")
+_NETWORK_BITS = 12  # one more than half precision has
+ROW_BITS = 8
 
 # What a row may cost before it is sent, and the uses that even a new row counts as having.
 _SUMS_COST, _SUMS_USES = 0.003, 3.0
@@ -48,6 +50,13 @@ class Detail(IntEnum):
         if _NETWORK.search(table):
             return self < Detail.WITH_NETWORKS
         return self == Detail.INTERIM and bool(_SLOW.search(table))
+
+    def values_of(self, name: str, table: Table, rows: Array, bits: int | None) -> Array:
+        """The bytes that go for those rows. Unless it is exact, floats keep so many `bits`."""
+        values = table.read(rows)
+        if ".network.weights" in name and values.dtype == np.float32:
+            bits = _NETWORK_BITS
+        return as_bytes(rounded(values, bits) if bits and self < Detail.EXACT else values)
 
 
 def staleness_of(name: str, ranker: Mapping[str, Table]) -> Staleness | None:
@@ -85,7 +94,7 @@ def _former_slots(rows: Array, checks: Array, copy: Table) -> Array:
     return former
 
 
-def rounded(values: Array, bits: int = 8) -> Array:
+def rounded(values: Array, bits: int) -> Array:
     """In place, each float32 keeps so many significant bits. The zeros after them pack well."""
     if len(values):
         is_float, unit = _float_words(values.dtype), 1 << 24 - bits
@@ -107,7 +116,8 @@ def _of_sums(rates: Table) -> Staleness:
 
     def staleness(own: Array, served: Array) -> Array:
         now, then = (one[..., Z] / (beta + np.sqrt(one[..., N])) for one in (own, served))
-        return _total((now - then) ** 2 * (own[..., N] + _SUMS_USES)) * alpha**2 / _SUMS_COST
+        cost = _total((now - then) ** 2 * (own[..., N] + _SUMS_USES))
+        return cost * float(alpha**2 / _SUMS_COST)
 
     return staleness
 

@@ -21,6 +21,7 @@ from freshrank.schema.tensor_file import TensorFile
 
 CHUNK_BYTES = 512 << 10  # the least that a transaction must carry in time
 _FEW_BYTES = 256
+_QUIET_BYTES = 64 << 10  # up to which the tightest packing takes a few milliseconds
 _BUSY_BYTES = 4 << 20  # beyond which the trainer's time counts for more than a few bytes
 
 
@@ -82,7 +83,7 @@ def _pack(rows: Snapshot, tables: Mapping[str, Table]) -> list[bytes]:
         if isinstance(raw, np.ndarray) and _are_numbers(name):
             arrays[name] = _gaps(raw)
     file = TensorFile(arrays)
-    level = 3 if file.size < _BUSY_BYTES else 1
+    level = 16 if file.size < _QUIET_BYTES else 3 if file.size < _BUSY_BYTES else 1
     chunker = zstandard.ZstdCompressor(level).chunker(file.size, CHUNK_BYTES)
     parts = [part for piece in file for part in chunker.compress(piece)]
     return [*parts, *chunker.finish()]  # type: ignore[no-untyped-call]
