@@ -83,7 +83,7 @@ def codecs_on_disk(broker, topic):
     return {batch.codec for batch in batches_on_disk(broker, topic) if not batch.is_marker}
 
 
-def create_as_first_released(settings, routed=False):
+def create_as_first_released(settings, has_copies=False):
     """A deployment's topics with the settings that freshrank 0.1.0 first gave them."""
     segments = {"segment.bytes": "67108864", "segment.ms": "3600000"}
     compacted, large = segments | {"cleanup.policy": "compact"}, {"max.message.bytes": "8388608"}
@@ -93,7 +93,7 @@ def create_as_first_released(settings, routed=False):
     inputs = {"impressions": {}, "clicks": {}, "dislikes": {}, "users": lasting}
     configs = {
         **inputs,
-        **{f"rekeyed-{base}": own for base, own in inputs.items() if routed},
+        **{f"rekeyed-{base}": own for base, own in inputs.items() if has_copies},
         **{"items": lasting, "dead-letters": {}, "scores": fading, "item-stats": fading},
         **dict.fromkeys(["examples", "models"], kept | {"cleanup.policy": "delete"}),
         "user-changelog": compacted | large | {"delete.retention.ms": "604800000"},

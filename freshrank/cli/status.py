@@ -51,7 +51,9 @@ def status(
     for line in experiment_lines(now):
         print(printable(line))
     notices = {
-        "The inputs are re-keyed before the workers read them.": now.rekeyed,
+        f"Re-keying {'has copied' if now.rekeyed else 'is idle, and had copied'} "
+        f"{now.copied.get('mapped', 0):,} mapped and {now.copied.get('misplaced', 0):,} misplaced "
+        "messages.": now.rekeyed or any(now.copied.values()),
         f"Re-keying waits: {printable(now.rekeying_waits)}.": now.rekeying_waits,
         "Learning is paused; `freshrank resume` goes on.": now.paused,
         "The newest model is clearly worse, and is held back; see `freshrank rollback`.": now.held,

@@ -42,6 +42,7 @@ _GAUGES = {  # metric: its field of the status, and its help
 _COUNTERS = {  # metric: its label, and its help
     "learned": ("kind", "Shown items and labels that were trained on."),
     "skipped": ("reason", "Events that were not learned."),
+    "copied": ("cause", "Messages copied to their users' partitions."),
     "dead_letters": (None, "Records that could not be used."),
     "dropped_updates": (None, "Model updates left out for not being finite."),
     "drifts": (None, "Times that the click log-loss has risen markedly."),
@@ -187,7 +188,7 @@ class Metrics(Collector):
         total = 0
         with suppress(FileNotFoundError):  # a partition that has just moved away
             for path in self._folder.rglob("*"):
-                with suppress(FileNotFoundError):  # RocksDB repartitions files as it compacts
+                with suppress(FileNotFoundError):  # RocksDB replaces files as it compacts
                     total += path.stat().st_size
         return total
 
@@ -200,6 +201,7 @@ def _counts(status: Status) -> dict[tuple[str, str], int]:
         **{("learned", kind): count for kind, count in learned.by_kind().items()},
         ("learned", "undo"): learned.undos,
         **{("skipped", reason): count for reason, count in status.skipped.items()},
+        **{("copied", cause): count for cause, count in status.copied.items()},
         ("dead_letters", ""): status.dead_letters,
         ("dropped_updates", ""): status.dropped_updates,
         ("drifts", ""): status.drifts,

@@ -77,6 +77,7 @@ class Status(msgspec.Struct, frozen=True):
     waiting_for_lists: int = 0
     overdue_for_lists: int = 0
     rekeyed: bool = False
+    copied: dict[str, int] = {}  # by cause
     rekeying_waits: str = ""
     stalls: list[str] = []
     notices: list[Notice] = []

@@ -137,7 +137,7 @@ def released(broker, prefix):
 def test_an_upgraded_deployment_gains_the_topic_and_keeps_it_whatever_it_holds(released):
     layout = ensure_topics(released)
     name = layout.topics.actions
-    assert (partition_counts(released, [name]), layout.routed) == ({name: 1}, False)
+    assert (partition_counts(released, [name]), layout.has_copies) == ({name: 1}, False)
     produce(released, name, [b"a producer's mistake"])
     assert ensure_topics(released) == layout
 
@@ -145,13 +145,13 @@ def test_an_upgraded_deployment_gains_the_topic_and_keeps_it_whatever_it_holds(r
 def test_a_teams_own_topic_of_that_name_is_left_alone(released, prefix):
     create(released, theirs := f"{prefix}-actions", 4)
     layout = ensure_topics(released)
-    assert (layout.routed, layout.unread) == (False, {theirs})
+    assert (layout.has_copies, layout.unread) == (False, {theirs})
     assert not is_outdated(released, layout)
 
     produce(released, theirs, [b'{"job":"deploy"}'])
     assert is_outdated(released, layout)
     layout = ensure_topics(released)
-    assert (layout.topics.actions, layout.routed) == (f"{prefix}-native-actions", False)
+    assert (layout.topics.actions, layout.has_copies) == (f"{prefix}-native-actions", False)
     assert not layout.unread and not is_outdated(released, layout)
     with Client(released) as client:
         client.action("ann", "a", "dislike")
@@ -168,7 +168,11 @@ def test_a_topic_that_an_operator_made_for_it_is_read(released, prefix, partitio
     create(released, name := f"{prefix}-actions", partitions)
     produce(released, name, values)
     layout = ensure_topics(released)
-    assert (layout.topics.actions, layout.unread, layout.routed) == (name, set(), partitions > 1)
+    assert (layout.topics.actions, layout.unread, layout.has_copies) == (
+        name,
+        set(),
+        partitions > 1,
+    )
 
 
 def test_a_topic_that_has_been_read_stays_the_deployments_own(released, prefix):

@@ -128,7 +128,8 @@ def test_a_recreated_input_is_read_from_its_start_and_said_to_be(deployment):
 def test_an_open_transaction_is_named_until_it_ends_and_loses_nothing(deployment, rekeyed):
     topic, traffic, number = deployment.topics.dislikes, Traffic(deployment), partition_of("u0", 3)
     if rekeyed:
-        recreate(deployment.settings, deployment.topics.clicks, 1)
+        recreate(deployment.settings, topic, 6)
+        number = partition_of("u0", 6)
     for item in "aborted", "i9", "other":
         deployment.client.item(item, {})
     deployment.start()

@@ -105,15 +105,18 @@ def test_an_idle_deployment_loses_every_byte_of_a_forgotten_user(kafka_tools, tm
         settings = deployment.settings
         # Another partitioner has put the attributes where the usual tombstone would miss them.
         stray = {"user": USER, "attributes": {"mail": SECRET}}
+        shown = {"user": USER, "item": "z"}
         with closing(Sender(deployment.settings)) as sender:
             elsewhere = 1 - partition_of(USER, 2)
             sender.send(topics.users, USER, json.dumps(stray).encode(), partition=elsewhere)
+            for topic in topics.impressions, topics.dislikes:
+                sender.send(topic, USER, json.dumps(shown).encode(), partition=elsewhere)
         deployment.start(program=("-c", HASTY_WORKER))
         for user in USER, "ann":
             client.impression(user, ["a", "b", *map(str, range(18))])
             client.dislike(user, "a")
         deployment.wait_for(lambda: deployment.status().rekeyed)
-        deployment.wait_until_learned(40, 0, 2)
+        deployment.wait_until_learned(41, 0, 3)
         deployment.wait_for_list(USER)
 
         def topics_holding():
@@ -126,7 +129,7 @@ def test_an_idle_deployment_loses_every_byte_of_a_forgotten_user(kafka_tools, tm
         assert topics_holding() == theirs | compacted | expiring
         assert holders(tmp_path / "main", USER)
         client.dislike(USER, "b")  # a change that is small beside the record
-        deployment.wait_until_learned(40, 0, 3)
+        deployment.wait_until_learned(41, 0, 4)
         assert any(f":user:{USER}:".encode() in one.key for one in read(settings, topics.changelog))
 
         assert forget(deployment.settings, USER)

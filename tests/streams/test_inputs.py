@@ -86,7 +86,7 @@ def test_a_dislike_and_its_undo_are_urgent_and_declared_kinds_wait_behind_clicks
     assert inputs.queue.first(Cause.DISLIKED, 9) == ["disliking", "undoing", "untimely"]
     assert inputs.queue.first(Cause.CLICKED, 9) == ["clicking"]
     assert inputs.queue.first(Cause.OTHER, 9) == ["liking"]
-    assert (inputs.offsets().dead_letters, inputs.offsets().dislike_ms) == (2, 3)
+    assert inputs.offsets().dead_letters == 2
 
 
 @pytest.mark.parametrize(
@@ -133,19 +133,24 @@ def test_a_refused_dislike_stands_against_undos_from_before_it_was_sent(
 )
 def test_an_unread_topic_is_a_stall_only_where_actions_are_missed(feedback, offset, stalls):
     layout = replace(LAYOUT, unread=frozenset({"actions"}), why_unread="why")
-    inputs = opened(layout, CommittedOffsets(USERS.version, {ACTION: offset}), feedback=feedback)
+    committed = CommittedOffsets(USERS.version, {ACTION: offset})
+    committed.arrange(layout, 0)
+    inputs = opened(layout, committed, feedback=feedback)
     for _ in range(2):
         fetch(inputs, {})
     assert inputs.knows_dislikes
-    assert (inputs.stalls.sentences(), inputs.offsets().applied[ACTION]) == (stalls, offset)
+    assert inputs.stalls.sentences() == stalls
+    inputs.offsets().arrange(LAYOUT, 0)  # it can be read again
+    assert committed.applied[ACTION] == offset
 
 
 def test_offsets_stay_with_the_topic_that_they_count_in():
-    spare = replace(LAYOUT.topics, actions="native-actions")
-    for read in "actions", "native-actions":
-        committed = CommittedOffsets(USERS.version, {ACTION: 7}, topic_ids={read: "x"})
-        committed.hand_over(spare)
-        assert committed.handover.applied == {read: 7}
-    committed = CommittedOffsets(USERS.version, {ACTION: 7}, topic_ids={"actions": "x"})
+    spare = replace(LAYOUT, topics=replace(LAYOUT.topics, actions="native-actions"))
+    committed = CommittedOffsets(USERS.version, {ACTION: 7}, {ACTION: 9})
+    committed.arrange(spare, 0)
     committed.reconcile(ACTION, ("native-actions", 0), "y", range(20))
-    assert committed.applied == {ACTION: 0}
+    assert (committed.applied, committed.checked) == ({ACTION: 0}, {ACTION: 0})
+    committed.applied[ACTION] = 3
+    committed.arrange(replace(spare, reshaped=frozenset({"native-actions"})), 0)
+    assert committed.copying.offsets == {"actions": {0: 7}, "native-actions": {0: 3}}
+    assert (committed.applied, committed.copying.checked["actions"]) == ({}, 9)

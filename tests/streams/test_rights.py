@@ -74,7 +74,7 @@ def test_every_role_works_with_its_documented_rights(
     guarded, prefix, tmp_path, as_user, unguarded, monkeypatch
 ):
     """On topics with the first release's settings, in gzip, and with tokens that keep expiring."""
-    create_as_first_released(unguarded, routed=True)
+    create_as_first_released(unguarded, has_copies=True)
     theirs = f"theirs-{prefix}"
     create(unguarded, theirs)
     produce(unguarded, theirs, [b'{"item":"b","attributes":{"topic":"news"}}'])
@@ -178,19 +178,19 @@ def test_a_commit_of_offsets_that_may_not_be_read_is_final(prefix, as_user, ungu
         asyncio.run(commit())
 
 
-@pytest.mark.parametrize("routed", [False, True])
+@pytest.mark.parametrize("has_copies", [False, True])
 def test_a_login_that_may_not_create_or_see_the_newer_topics_goes_on_without(
-    prefix, as_user, unguarded, routed
+    prefix, as_user, unguarded, has_copies
 ):
-    create_as_first_released(unguarded, routed)
+    create_as_first_released(unguarded, has_copies)
     rights, names = documented("worker", prefix), {f"{prefix}-actions"}
-    names |= {f"{prefix}-rekeyed-actions"} if routed else set()
+    names |= {f"{prefix}-rekeyed-actions"} if has_copies else set()
     newer = [f"{prefix}-{base}" for base in ("*", "actions", "default-scores")]
     named = {right for right in rights if right[2] not in newer}
     for granted in named, rights:
         settings = as_user("ann", granted | {("DESCRIBE", "TOPIC", f"{prefix}-item-stats")})
         layout = ensure_topics(settings)
-        assert (layout.unread, layout.routed) == (names, routed)
+        assert (layout.unread, layout.has_copies) == (names, has_copies)
         assert not is_outdated(settings, layout)
         assert "this login" in prepare_default_scores(settings, layout.topics)
     assert "this login may not create it" in layout.why_unread

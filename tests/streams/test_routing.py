@@ -1,6 +1,7 @@
-"""Topics that were not made for freshrank, through the router, on the real broker."""
+"""Topics that were not made for freshrank, through re-keying, on the real broker."""
 
 import json
+import signal
 import ssl
 from contextlib import closing
 from datetime import UTC, datetime
@@ -18,6 +19,7 @@ from freshrank.streams.topics.intake import held_offsets, require_mapped
 from tests.deployment import Deployment
 from tests.foreign import LocalRegistry, create, events_of, produce
 from tests.simulated_log import START_MS, simulated_log, totals
+from tests.web.calls import call
 
 MAPPING = """
 [sources]
@@ -146,6 +148,7 @@ def test_unkeyed_avro_with_other_names_and_counts_is_learned_as_the_native_form_
         status = foreign.wait_until_learned(*totals(log))
         assert (status.learned, status.users) == (native.learned, native.users)
         assert status.skipped == native.skipped | {"unmapped": 1}
+        assert status.copied == {"mapped": len(records) - 2, "misplaced": 0}
         assert status.log_loss == pytest.approx(native.log_loss, abs=0.01)
         (letter,) = foreign.client.dead_letters(follow=False)
         assert (letter.topic, letter.offset, status.dead_letters) == (f"{prefix}.stories", 1, 1)
@@ -174,14 +177,11 @@ def test_unkeyed_avro_with_other_names_and_counts_is_learned_as_the_native_form_
         assert registry.authorization not in foreign.log()
 
 
-def began_routing(log):
-    return max((line for line in log.splitlines() if "Re-keying" in line), default="")
-
-
-def test_a_running_deployment_switches_for_librdkafkas_partitioner_and_survives_a_kill(deployment):
+def test_strays_and_a_grown_topic_count_once_through_a_kill_and_a_freeze(deployment):
     log, topics, address = simulated_log(4000), deployment.topics, deployment.settings.kafka
     events = [(getattr(topics, to), event["user"], event) for to, event in events_of(log[1000:])]
     deployment.common["settle"] = "1s"  # the producer's lead in one partition must fit in it
+    deployment.common["arms"] = json.dumps({"b": {"share": 0.5, "objective": {"click": 2}}})
     deployment.start()
     deployment.start("second", role="worker")
     produce(address, [(topics.clicks, "ann", b"before")])
@@ -193,20 +193,28 @@ def test_a_running_deployment_switches_for_librdkafkas_partitioner_and_survives_
     produce(address, [*events[:1500], (topics.clicks, "ann", b"during")])
     deployment.wait_for(lambda: deployment.status().learned.impressions > 1000)
     produce(address, events[1500:3000])
-    router = max(deployment.processes, key=lambda name: began_routing(deployment.log(name)))
-    deployment.kill(router)
+    deployment.kill("second")
     produce(address, events[3000:4000])
-    deployment.start(router, role="all" if router == "main" else "worker")
+    deployment.start("second", role="worker")
     deployment.wait_for(lambda: not deployment.status().lag)
     with admin_client(deployment.settings) as admin:
         admin.create_partitions({topics.impressions: 5})
     grown = topics.impressions, 4
     deployment.wait_for(lambda: grown in read_control(deployment.settings).progress())
-    produce(address, events[4000:])
+    deployment.wait_for(lambda: call(deployment.url("second"), "/health/ready").status == 200)
+    produce(address, events[4000:4200])
+    deployment.processes["second"].send_signal(signal.SIGSTOP)
+    produce(address, events[4200:])
+    deployment.wait_until_learned(*totals(log))
+    readied = deployment.log("second").count("Worker ready")
+    deployment.processes["second"].send_signal(signal.SIGCONT)
+    deployment.wait_for(lambda: deployment.log("second").count("Worker ready") > readied)
 
     status = deployment.wait_until_learned(*totals(log))
-    assert status.rekeyed
+    assert status.rekeyed and len(events) / 2 < status.copied["misplaced"] < len(events)
     assert not any(status.skipped.values())
     letters = [(one.topic, one.excerpt) for one in deployment.client.dead_letters(follow=False)]
     assert letters == [(topics.clicks, "before"), (topics.clicks, "during")]
     assert (status.users, status.dead_letters) == (80, 2)
+    assert [arm.impressions > 1000 for arm in status.arms] == [True, True]
+    assert {one.arm for one in deployment.client.scores(follow=False)} >= {"control", "b"}

@@ -37,8 +37,8 @@ def settings(broker, prefix):
 def checked(caplog):
     """Run the check, and return what it logged."""
 
-    def check(settings, routed=False):
-        layout = ensure_topics(settings, routed=routed)
+    def check(settings, has_copies=False):
+        layout = ensure_topics(settings, has_copies=has_copies)
         caplog.clear()
         with caplog.at_level(logging.INFO, "freshrank"):
             check_topics(settings, layout)
@@ -52,11 +52,11 @@ def has(settings, base, configs):
 
 
 def test_new_topics_need_no_change(settings, checked):
-    assert checked(settings, routed=True) == []
+    assert checked(settings, has_copies=True) == []
 
 
 def test_the_first_releases_topics_gain_the_settings_that_erase(settings, prefix, checked):
-    create_as_first_released(settings, routed=True)
+    create_as_first_released(settings, has_copies=True)
     mapped = Settings(**dict(settings, sources={"items": {"topic": f"{prefix}-theirs"}}))
     assert all(line.startswith("Changed ") for line in checked(mapped))
     eventually(lambda: checked(mapped) == [])
@@ -164,7 +164,7 @@ def test_the_manuals_table_is_what_topics_get():
         names, *cells = (cell.strip() for cell in row.strip("|").split("|"))
         values = [int(Duration.parse(c)) if re.fullmatch(r"\d+[mhd]", c) else c for c in cells]
         documented |= dict.fromkeys(re.findall(r"`(.*?)`", names.lower()), tuple(map(str, values)))
-    wanted = wanted_configs(Settings(surfaces={"name": {}}), Topics.under(""), routed=True)
+    wanted = wanted_configs(Settings(surfaces={"name": {}}), Topics.under(""), has_copies=True)
     assert documented == {
         name: tuple(str(own.get(k, "")) for k in keys) for name, own in wanted.items()
     }

@@ -131,7 +131,7 @@ def test_unequal_partition_counts_are_rekeyed_from_the_start(settings, admin, pr
     create(admin, f"{prefix}-clicks", 3)
     create(admin, f"{prefix}-users", 1)
     layout, counts = ensure_topics(settings), partition_counts(admin, prefix)
-    assert (layout.routed, layout.partitions) == (True, 2)
+    assert (layout.has_copies, layout.partitions) == (True, 2)
     assert (counts["clicks"], counts["rekeyed-clicks"], counts["rekeyed-users"]) == (3, 2, 2)
 
 
@@ -139,7 +139,7 @@ def test_an_input_that_grows_is_rekeyed_and_the_state_stays_as_it_is(settings, a
     admin.create_partitions({ensure_topics(settings).topics.impressions: 3})
     eventually(lambda: partition_counts(admin, prefix)["impressions"] == 3)
     layout = ensure_topics(settings)
-    assert (layout.routed, layout.partitions) == (True, 2)
+    assert (layout.has_copies, layout.partitions) == (True, 2)
 
 
 def test_an_internal_topic_that_grows_is_refused(settings, admin, prefix):

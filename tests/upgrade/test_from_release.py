@@ -15,9 +15,12 @@ from freshrank.models.unirec.inputs import Histories
 from freshrank.schema.features import Batch
 from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.reading import read
+from freshrank.streams.topics.control import read_control
+from freshrank.streams.topics.intake import held_offsets
 from freshrank.streams.topics.replica import Replica
 from tests import released
 from tests.deployment import Deployment
+from tests.foreign import create, events_of, produce
 from tests.simulated_log import as_event_log, simulated_log, totals
 from tests.web.calls import call
 
@@ -148,3 +151,45 @@ def test_a_deployment_stopped_with_windows_open_goes_on(release, broker, prefix,
         deployment.wait_for(lambda: call(deployment.url("empty"), "/health/ready").status == 200)
         assert users_at(deployment.url("empty")) == users
         deployment.wait_until_learned(*totals(log))
+
+
+def test_a_deployment_that_had_switched_to_its_router_loses_and_repeats_nothing(
+    release, broker, prefix, tmp_path
+):
+    """No event has an id or a key. Some are applied, some copied, and some not yet read."""
+    log, theirs = simulated_log(4000), f"{prefix}.taps"
+    with closing(Untouched(broker.address, prefix, tmp_path)) as deployment:
+        topics, address = deployment.topics, deployment.settings.kafka
+        create(deployment.settings, {theirs: 5})
+        deployment.common |= {"sources__clicks__topic": theirs, "partitions": 3, "model": "ftrl"}
+        deployment.common |= {"learned_retrieval": False, "session_timeout": "4s", "window": "1s"}
+        events = [
+            (theirs if section == "clicks" else getattr(topics, section), None, event)
+            for section, event in events_of(log)
+        ]
+
+        def send_and_copy(part):
+            produce(address, part, **{"sticky.partitioning.linger.ms": 0})
+            ends = held_offsets(deployment.settings, [theirs, topics.impressions, topics.dislikes])
+
+            def is_copied():
+                progress = read_control(deployment.settings).progress()
+                return all(progress.get(tp, 0) >= held.stop for tp, held in ends.items())
+
+            deployment.wait_for(is_copied)
+
+        deployment.start(program=released.program(release), role="worker")
+        deployment.wait_for(lambda: "Worker ready" in deployment.log())
+        send_and_copy([*events[:1500], (topics.dislikes, None, b"before")])
+        deployment.wait_for(lambda: not deployment.status().lag)
+        send_and_copy(events[1500:3000])
+        deployment.kill()
+        assert deployment.status().rekeyed and deployment.status().lag
+        produce(address, [*events[3000:], (topics.dislikes, None, b"after")])
+
+        deployment.start()
+        status = deployment.wait_until_learned(*totals(log))
+        assert (status.users, status.dead_letters, any(status.skipped.values())) == (80, 2, False)
+        unread_clicks = sum(topic == theirs for topic, *_ in events[3000:])
+        assert status.copied["mapped"] == unread_clicks
+        assert 0 < status.copied["misplaced"] < len(events) - 3000 - unread_clicks

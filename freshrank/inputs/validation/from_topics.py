@@ -135,7 +135,6 @@ class _Sampler:
         sizes = {n: counts[n] for n in (*topics.keyed_inputs, topics.changelog) if n in counts}
         listed = ", ".join(f"{name} has {count}" for name, count in sizes.items())
         reasons = {
-            "the deployment has switched already": topics.rekeyed().impressions in counts,
             "the topics are mapped": self._settings.mapping.topics,
             f"the partition counts differ ({listed})": len(set(sizes.values())) > 1,
             f"{self._misplaced:,} records are not in their user's partition": self._misplaced,

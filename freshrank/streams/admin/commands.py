@@ -83,8 +83,8 @@ def forget(settings: Settings, user: str) -> bool:
     before = read_control(settings)  # refuses a mistyped prefix, which must not look like success
     layout = ensure_topics(settings)
     topic, number = layout.topics.users, partition_of(user, layout.partitions)
-    # Once re-keying is needed, the user's attributes may lie in any partition.
-    numbers = range(partition_counts(settings, [topic])[topic]) if layout.routed else [number]
+    # Once there has been a stray, the user's attributes may lie in any partition.
+    numbers = range(partition_counts(settings, [topic])[topic]) if layout.has_copies else [number]
     with closing(Sender(settings)) as sender:
         for one in numbers:
             sender.send(topic, user, None, headers=[(FORGET_HEADER, b"")], partition=one)
@@ -99,7 +99,7 @@ def forget(settings: Settings, user: str) -> bool:
 
     def erased(now: Control) -> bool:
         report = now.partitions[key]
-        partitions = [*sent_to, copied_to] if report.handover else sent_to
+        partitions = [*sent_to, copied_to] if report.frontier else sent_to
         return all(has_passed(now, partition) for partition in partitions) and not report.forgetting
 
     is_running = key in before.partitions and before.partitions[key].is_recent(settings)

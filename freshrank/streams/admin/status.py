@@ -6,7 +6,7 @@ from operator import attrgetter
 import msgspec
 
 from freshrank.config import Settings
-from freshrank.core.fit.findings import Fit
+from freshrank.core.fit.findings import Fit, gist
 from freshrank.core.serving.served_clicks import ServedClicks
 from freshrank.runtime.status import Status
 from freshrank.schema.formats import CONTROL
@@ -17,6 +17,8 @@ from freshrank.streams.topics.layout import survey
 from freshrank.streams.topics.reports import PartitionReport, RouterReport, now_ms
 from freshrank.streams.topics.trainer_report import TrainerReport
 
+_LATELY_MS = 60_000
+
 
 def read_status(settings: Settings) -> Status:
     reports, (topics, counts, _) = read_control(settings), survey(settings)
@@ -25,12 +27,14 @@ def read_status(settings: Settings) -> Status:
 
 
 def input_partitions(settings: Settings, topics: Topics, reports: Control) -> list[tuple[str, int]]:
-    """Wherever an event can be waiting: before the router, or before a worker."""
-    names = [*settings.mapping.topics, *(reports.router.topics if reports.router else ())]
+    """Wherever an event can be waiting: in an input, or among the copies.
+
+    Until it has been read, `actions` may be another program's.
+    """
+    names = [*settings.mapping.topics]
+    names += {topic for topic, _ in reports.progress()} - {topics.users, topics.rekeyed().users}
     for stage in (topics, topics.rekeyed()):
         names += stage.impressions, stage.clicks, stage.dislikes
-    # Until it has been read, `actions` may be another program's.
-    names += {topics.actions, topics.rekeyed().actions} & {name for name, _ in reports.progress()}
     counts = partition_counts(settings, names)
     return [(name, number) for name, count in counts.items() for number in range(count)]
 
@@ -50,8 +54,10 @@ def status_of(
     workers, skipped = reports.partitions.values(), Counter(tally.skipped)
     for worker in workers:
         skipped.update(worker.skipped)
-    skipped.update(+Counter(unmapped=router.unmapped, expired=router.expired))
-    everyone: list[PartitionReport | RouterReport | TrainerReport] = [*workers, router, trainer]
+    unmapped = router.unmapped + sum(worker.copying.unmapped for worker in workers)
+    skipped.update(+Counter(unmapped=unmapped, expired=router.expired))
+    misfits = {gist(misfit): misfit for worker in workers for misfit in worker.misfits}
+    everyone: list[PartitionReport | TrainerReport] = [*workers, trainer]
     stalls = [stall for one in everyone if one.is_recent(settings) for stall in one.stalls]
     notices = [notice for one in everyone for notice in one.notices]
     return Status.of(
@@ -60,7 +66,7 @@ def status_of(
         trainer.measured,
         ServedClicks.total(worker.served for worker in workers),
         Fit.total([Fit(lookalikes=trainer.lookalikes), *(worker.fit for worker in workers)]),
-        router.misfits,
+        misfits.values(),
         at_ms=now_ms(),
         trainer_reported_ms=trainer.written_ms,
         uniform_users=sum(worker.uniform_users for worker in workers),
@@ -90,8 +96,17 @@ def status_of(
         surfaces=sorted({name for worker in workers for name in worker.surfaces}),
         waiting_for_lists=sum(one.waiting_for_lists for one in workers if one.is_recent(settings)),
         overdue_for_lists=sum(one.overdue_for_lists for one in workers if one.is_recent(settings)),
-        rekeyed=bool(reports.handovers()),
-        rekeying_waits=router.waiting_for,
+        rekeyed=any(map(_is_copying, workers)),
+        copied={
+            "mapped": sum(worker.copying.mapped for worker in workers),
+            "misplaced": sum(worker.copying.misplaced for worker in workers),
+        },
+        rekeying_waits=max((worker.waiting_for for worker in workers), default=""),
         stalls=list(dict.fromkeys(stalls)),
         notices=sorted(notices, key=attrgetter("at_ms")),
     )
+
+
+def _is_copying(report: PartitionReport) -> bool:
+    has_strays = now_ms() - report.copying.misplaced_ms < _LATELY_MS
+    return has_strays or bool(report.sources or report.handover)

@@ -76,15 +76,10 @@ class Topics:
         return self.name("freshrank-trainers")
 
     @property
-    def router(self) -> str:
-        """The group under which the router's progress shows."""
-        return self.name("freshrank-router")
-
-    @property
     def keyed_inputs(self) -> tuple[str, ...]:
         """The inputs in which one partition number must mean one set of users."""
         return tuple(getattr(self, role) for role in KEYED_INPUTS)
 
     def rekeyed(self) -> Self:
-        """With the router's copies in place of the keyed inputs."""
+        """With the topics of their copies in place of the keyed inputs."""
         return replace(self, **{role: self.name(f"rekeyed-{role}") for role in KEYED_INPUTS})

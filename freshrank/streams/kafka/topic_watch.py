@@ -5,11 +5,12 @@ word. Whoever commits offsets therefore looks here first, after the fetches that
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from kafka import KafkaAdminClient
+from kafka import KafkaAdminClient, TopicPartition
+from kafka.admin import OffsetSpec
 from kafka.errors import KafkaError
 
 from freshrank.config import Settings
@@ -33,6 +34,10 @@ class TopicWatch:
         """Those of the topics that exist now."""
         return await asyncio.wrap_future(self._thread.submit(self._look))
 
+    async def ends(self, numbers: Collection[int]) -> dict[tuple[str, int], int]:
+        """Where these partitions of those topics end now, with any open transaction's records."""
+        return await asyncio.wrap_future(self._thread.submit(self._ends, numbers))
+
     async def close(self) -> None:
         self._thread.submit(self._connection.close)
         self._thread.shutdown(wait=False)
@@ -43,3 +48,11 @@ class TopicWatch:
             return identities(self._admin, self._names)
         except KafkaError as error:
             raise KafkaUnavailableError(f"Kafka did not describe the inputs: {error}") from error
+
+    def _ends(self, numbers: Collection[int]) -> dict[tuple[str, int], int]:
+        wanted = {TopicPartition(t, n): OffsetSpec.LATEST for t in self._look() for n in numbers}
+        try:
+            found = self._admin.list_partition_offsets(wanted) if self._admin and wanted else {}
+        except KafkaError as error:
+            raise KafkaUnavailableError(f"Kafka did not list the offsets: {error}") from error
+        return {(tp.topic, tp.partition): one.offset for tp, one in found.items()}

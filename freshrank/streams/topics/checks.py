@@ -63,7 +63,8 @@ class _Topic(TopicConfig):
 def check_topics(settings: Settings, layout: Layout) -> None:
     """Put freshrank's own topics right where the login may. What stays wrong is an error if it
     would lose state, and otherwise a warning. A topic that a team made is never changed."""
-    topics, wanted = layout.topics, wanted_configs(settings, layout.topics, routed=layout.routed)
+    topics = layout.topics
+    wanted = wanted_configs(settings, topics, has_copies=layout.has_copies)
     wanted = {name: configs for name, configs in wanted.items() if name not in layout.unread}
     stateful = {topics.changelog, topics.control, topics.examples, topics.models}
     internal = stateful | (wanted.keys() - configs_of(topics, settings.published_surfaces).keys())

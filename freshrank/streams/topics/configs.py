@@ -37,7 +37,7 @@ def configs_of(
     is_copy = topics.clicks == topics.rekeyed().clicks
     events = SEGMENTS | {"retention.ms": 7 * DAY_MS} if is_copy else {}
     # A tombstone is a removal, which a restarted process must still see. But commit markers last
-    # as long as tombstones, and the router leaves many; it writes its removals as records.
+    # as long as tombstones, and re-keying leaves many; it writes its removals as records.
     removals = {"delete.retention.ms": _HOUR_MS if maps_items else 365 * DAY_MS}
     return {
         topics.impressions: events,

@@ -19,7 +19,7 @@ from freshrank.streams.kafka.refusals import raise_if_final
 from freshrank.streams.kafka.sending import Sender
 from freshrank.streams.kafka.summary import SUMMARY_KEY, Summary
 from freshrank.streams.kafka.waiting import run_apart
-from freshrank.streams.topics.reports import Handover, PartitionReport, Report, RouterReport
+from freshrank.streams.topics.reports import PartitionReport, Report, RouterReport
 from freshrank.streams.topics.trainer_report import TrainerReport
 
 TRAINER_KEY, PAUSE_KEY, ROLLBACK_KEY = b"trainer", b"pause", b"rollback"
@@ -109,19 +109,22 @@ class Control:
         elif key and key.startswith(_PARTITION_KEY):
             self.partitions[key] = CONTROL.decode(value, PartitionReport, topic)
 
-    def handovers(self) -> dict[int, Handover]:
-        return {_number(key): one.handover for key, one in self.partitions.items() if one.handover}
-
     def progress(self) -> dict[tuple[str, int], int]:
         """For each (topic, partition) that is being read, the first record not yet dealt with."""
         found: dict[tuple[str, int], int] = {}
+        if (router := self.router) and any(one.handover for one in self.partitions.values()):
+            found |= _by_partition(router.offsets, router.topics)
         for key, report in self.partitions.items():
             left = report.handover.applied if report.handover and not self.router else {}
             found |= {(topic, _number(key)): at for topic, at in (left | report.offsets).items()}
-        if router := self.router:
-            for topic in router.topics:
-                found |= {(topic, n): at for n, at in router.offsets.get(topic, {}).items()}
+            found |= _by_partition(report.copying.offsets, report.sources)
         return found
+
+
+def _by_partition(
+    offsets: dict[str, dict[int, int]], topics: list[str]
+) -> dict[tuple[str, int], int]:
+    return {(topic, n): at for topic in topics for n, at in offsets.get(topic, {}).items()}
 
 
 def _number(key: bytes) -> int:

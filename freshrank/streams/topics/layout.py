@@ -22,8 +22,6 @@ from freshrank.streams.topics.creation import LEADER_TIMEOUT_MS, create
 
 # On a tombstone in `users`, this header asks for the user's whole state to be erased.
 FORGET_HEADER = "freshrank-forget"
-# On re-keyed feedback, the original's Kafka timestamp, so that freshness counts the router's delay.
-SENT_HEADER = "freshrank-sent"
 
 _INPUTS = *KEYED_INPUTS, "items"
 
@@ -32,21 +30,18 @@ _INPUTS = *KEYED_INPUTS, "items"
 class Layout:
     """The topics as they exist. `deployment` changes if the changelog is ever re-created.
 
-    A deployment is `routed`, for good, from the moment that a `rekeyed-*` topic exists. It runs
+    It `has_copies` once the `rekeyed-*` topics exist, which are read beside the native ones. Those
+    that are `reshaped` have another number of partitions, and are only read to be copied. It runs
     without the topics of actions that are `unread`, and `why_unread` is a sentence on the cause.
     """
 
     topics: Topics
     partitions: int
     deployment: str
-    routed: bool = False
+    has_copies: bool = False
     unread: frozenset[str] = frozenset()
     why_unread: str = ""
-
-    @property
-    def inputs(self) -> Topics:
-        """The names that the workers read."""
-        return self.topics.rekeyed() if self.routed else self.topics
+    reshaped: frozenset[str] = frozenset()
 
 
 class Survey(NamedTuple):
@@ -57,14 +52,14 @@ class Survey(NamedTuple):
     obstacle: str = ""  # why `topics.actions` cannot be used, if it exists
 
 
-def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
+def ensure_topics(settings: Settings, *, has_copies: bool = False) -> Layout:
     """Create the missing topics, and wait for their leaders. Existing ones are left as they are.
 
-    `routed` makes the switch to re-keying even if the topics' shape does not call for it.
+    `has_copies` creates the `rekeyed-*` topics even if the others' shape does not call for them.
     """
     with admin_client(settings) as admin:
         topics, counts, obstacle = _survey(admin, settings)
-        configs = wanted_configs(settings, topics, routed=False)
+        configs = wanted_configs(settings, topics, has_copies=False)
         require_visible(admin, configs.keys() - counts - {topics.actions, topics.default_scores})
         if topics.changelog not in counts:
             # One topic goes first, so that racing processes with different settings follow the
@@ -74,8 +69,8 @@ def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
             create(admin, {topics.changelog: counts.get(topics.examples, count)}, configs)
             topics, counts, obstacle = _survey(admin, settings)
         _check_counts(topics, counts)
-        routed = routed or _must_route(settings, topics, counts)
-        configs = wanted_configs(settings, topics, routed=routed)
+        has_copies = has_copies or _needs_copies(settings, topics, counts)
+        configs = wanted_configs(settings, topics, has_copies=has_copies)
         if topics.default_scores not in counts:
             _create_optional(admin, topics.default_scores, 1, configs, "WRITE")
         del configs[topics.default_scores]  # the worker that writes it says if it cannot
@@ -94,12 +89,13 @@ def ensure_topics(settings: Settings, *, routed: bool = False) -> Layout:
         admin.wait_for_topics(list(configs.keys() - unread), timeout_ms=LEADER_TIMEOUT_MS)
         deployment = _identity(admin, topics.changelog)
     why = f"Actions on {topics.actions} are not read: {unread[topics.actions]}." if unread else ""
-    return Layout(topics, count, deployment, routed, frozenset(unread), why)
+    reshaped = _reshaped(topics, counts).difference(unread)
+    return Layout(topics, count, deployment, has_copies, frozenset(unread), why, reshaped)
 
 
-def wanted_configs(settings: Settings, topics: Topics, *, routed: bool) -> dict[str, Configs]:
+def wanted_configs(settings: Settings, topics: Topics, *, has_copies: bool) -> dict[str, Configs]:
     """Every topic that the deployment needs, with its settings."""
-    copies = configs_of(topics.rekeyed()) if routed else {}
+    copies = configs_of(topics.rekeyed()) if has_copies else {}
     return copies | configs_of(topics, settings.published_surfaces, maps_items=maps_items(settings))
 
 
@@ -123,13 +119,15 @@ def survey(settings: Settings) -> Survey:
 
 
 def is_outdated(settings: Settings, layout: Layout) -> bool:
-    """Whether re-keying has begun or is called for, or actions are now to be found elsewhere."""
+    """Whether copies must now be read, an input has another shape, or actions have moved."""
     topics, counts, _ = survey(settings)
     if topics.actions != layout.topics.actions or (layout.unread and layout.unread <= set(counts)):
         return True
-    if layout.routed:
-        return layout.inputs.actions in layout.unread & set(counts)
-    return _must_route(settings, topics, counts)
+    if _reshaped(topics, counts) - layout.unread != layout.reshaped & counts.keys():
+        return True
+    if layout.has_copies:
+        return topics.rekeyed().actions in layout.unread & set(counts)
+    return _needs_copies(settings, topics, counts)
 
 
 def prepare_default_scores(settings: Settings, topics: Topics) -> str:
@@ -179,10 +177,10 @@ def _survey(admin: KafkaAdminClient, settings: Settings) -> Survey:
     that not even a process without the mapping writes to the team's topic."""
     usual, mapped = Topics.under(settings.prefix), set(settings.mapping.topics)
     spare = {role: usual.name(f"native-{role}") for role in _INPUTS}
-    counts = counts_of(admin, [*wanted_configs(settings, usual, routed=True), *spare.values()])
+    counts = counts_of(admin, [*wanted_configs(settings, usual, has_copies=True), *spare.values()])
     taken = [role for role in _INPUTS if getattr(usual, role) in mapped or spare[role] in counts]
     topics = replace(usual, **{role: spare[role] for role in taken})
-    if clashes := sorted(mapped & wanted_configs(settings, topics, routed=True).keys()):
+    if clashes := sorted(mapped & wanted_configs(settings, topics, has_copies=True).keys()):
         raise FreshrankError(
             f"[sources] names {clashes[0]}, which freshrank would write to; choose another --prefix"
         )
@@ -194,17 +192,22 @@ def _survey(admin: KafkaAdminClient, settings: Settings) -> Survey:
     is_ours = "actions" in taken or actions.is_ours(settings, admin, topics.actions)
     if is_ours is False:
         return Survey(replace(topics, actions=spare["actions"]), without)
-    # Re-keying is for good, so it does not begin for what may be another program's topic.
-    would_route = _must_route(settings, topics, counts)
-    if not is_ours and would_route and not _must_route(settings, topics, without):
+    # No topics are created for the copies of what may be another program's.
+    would_copy = _needs_copies(settings, topics, counts)
+    if not is_ours and would_copy and not _needs_copies(settings, topics, without):
         return Survey(topics, without, "it is empty, and has another number of partitions")
     return Survey(topics, counts)
 
 
-def _must_route(settings: Settings, topics: Topics, counts: dict[str, int]) -> bool:
+def _needs_copies(settings: Settings, topics: Topics, counts: dict[str, int]) -> bool:
     sizes = {counts[name] for name in (*topics.keyed_inputs, topics.changelog) if name in counts}
-    has_switched = any(name in counts for name in topics.rekeyed().keyed_inputs)
-    return has_switched or len(sizes) > 1 or bool(settings.mapping.topics)
+    has_some = any(name in counts for name in topics.rekeyed().keyed_inputs)
+    return has_some or len(sizes) > 1 or bool(settings.mapping.topics)
+
+
+def _reshaped(topics: Topics, counts: dict[str, int]) -> frozenset[str]:
+    count = counts.get(topics.changelog)
+    return frozenset(name for name in topics.keyed_inputs if counts.get(name, count) != count)
 
 
 def _check_counts(topics: Topics, counts: dict[str, int]) -> None:

@@ -10,6 +10,7 @@ from freshrank.messages import DAY_MS
 from freshrank.state.store import Store, StoreError
 from freshrank.streams.kafka.admin import partition_counts
 from freshrank.streams.kafka.sending import Sender
+from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics.configs import COMPACTION_LAG_MS, TOMBSTONE_RETENTION_MS
 from freshrank.streams.topics.headers import NUDGE_HEADER
 from freshrank.streams.topics.layout import Layout
@@ -72,19 +73,30 @@ def take_nudge(committed: CommittedOffsets, now_ms: int) -> bool:
     return is_due
 
 
+def tombstones(settings: Settings, layout: Layout, number: int, users: list[str]) -> list[Outgoing]:
+    """For these erased users' lists, and for any copy of their attributes."""
+    topics, keys = layout.topics, list(map(str.encode, users))
+    lists = map(topics.scores_of, settings.published_surfaces)
+    records = [Outgoing(topic, key, None) for topic in lists for key in keys]
+    if layout.has_copies:
+        copies, unread = topics.rekeyed().users, [(NUDGE_HEADER, b"")]
+        records += (Outgoing(copies, key, None, number, unread) for key in keys)
+    return records
+
+
 def nudge(settings: Settings, layout: Layout, number: int) -> str | None:
     """Send a tombstone of nobody to wherever this partition's users can be in a compacted topic.
 
     The changelog gets the offsets instead. Returns a notice if this fails, which stops nothing.
     """
     topics = layout.topics
-    names = sorted(
-        {*map(topics.scores_of, settings.published_surfaces), topics.users, layout.inputs.users}
-    )
+    names = sorted({*map(topics.scores_of, settings.published_surfaces), topics.users})
+    names += [topics.rekeyed().users] * layout.has_copies
     try:
         with closing(Sender(settings)) as sender:
             for topic, count in partition_counts(settings, names).items():
-                is_unkeyed = count != layout.partitions or (layout.routed and topic == topics.users)
+                has_strays = layout.has_copies and topic == topics.users
+                is_unkeyed = has_strays or count != layout.partitions
                 for partition in range(count) if is_unkeyed else [number]:
                     sender.send(
                         topic, NUDGE_HEADER, None, [(NUDGE_HEADER, b"")], partition=partition

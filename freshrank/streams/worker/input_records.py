@@ -1,6 +1,6 @@
-"""Decodes the records of a worker's inputs, with what the router's headers say of them."""
+"""Decodes the records of a worker's inputs, whether native or copies."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 
 import numpy as np
 from aiokafka import ConsumerRecord
@@ -12,7 +12,6 @@ from freshrank.schema.event_batches import Decoded, blocks_of, decode_events
 from freshrank.schema.events import ACTION, BLOCK, DISLIKE, PROFILE
 from freshrank.schema.heads import Heads
 from freshrank.streams.topics.headers import BLOCK_HEADER, NUDGE_HEADER, has_header
-from freshrank.streams.topics.layout import SENT_HEADER
 
 
 def decode_records(
@@ -25,7 +24,7 @@ def decode_records(
 ) -> Decoded[ConsumerRecord]:
     """A refused dislike that can block its item is among the accepted as well.
 
-    The offsets in `lettered`, and the router's blocks, have had their dead letters.
+    The offsets in `lettered`, and the copies that only block, have had their dead letters.
     """
     if kind == PROFILE:
         records = [one for one in records if one.value or not has_header(one, NUDGE_HEADER)]
@@ -42,15 +41,5 @@ def decode_records(
     rows, offsets = events.rows, set(events.rows["offset"].tolist())
     accepted = [record for record in records if record.offset in offsets]
     received = [received_ms(record.timestamp, now_ms) for record in accepted]
-    rows["ts"] = np.where(rows["kind"] == BLOCK, times_sent_ms(accepted, received), rows["ts"])
+    rows["ts"] = np.where(rows["kind"] == BLOCK, received, rows["ts"])
     return Decoded(events, accepted, refused, received)
-
-
-def times_sent_ms(records: Sequence[ConsumerRecord], stamps: list[int]) -> list[int]:
-    """When each entered Kafka, which for the router's copies is in a header."""
-    return [
-        int.from_bytes(first[:8])
-        if record.headers and (first := dict(record.headers).get(SENT_HEADER))
-        else received
-        for record, received in zip(records, stamps, strict=True)
-    ]

@@ -16,7 +16,7 @@ from freshrank.streams.kafka.waiting import cancel, finish_all
 from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.worker.partition_task import Commit, PartitionTask
-from freshrank.streams.worker.repartitioner import Repartitioner
+from freshrank.streams.worker.rekeying.frontiers import Frontiers
 
 _OVERDUE = 1.5  # intervals between commits, which is still within the session timeout
 
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class OwnedPartitions:
-    """A `PartitionTask` for each assigned partition, with the repartitioner beside partition 0.
+    """A `PartitionTask` for each assigned partition.
 
     Restores and commits run beside the worker's loop, which they must not stop.
     """
@@ -38,7 +38,8 @@ class OwnedPartitions:
         self._catalogue, self._executor = catalogue, executor
         self._opening: dict[int, asyncio.Task[PartitionTask]] = {}
         self._committing: dict[int, asyncio.Task[None]] = {}
-        self._repartitioner: Repartitioner | None = None
+        self._frontiers: Frontiers | None = None
+        self._following: asyncio.Task[None] | None = None
         self._open_after = 0.0
 
     def serving_ms(self) -> int:
@@ -56,11 +57,16 @@ class OwnedPartitions:
 
     async def open_assigned(self, layout: Layout) -> None:
         """Begin the restores that are owed, and take up those that have ended."""
-        if self._repartitioner:
-            self._repartitioner.check()
+        if layout.has_copies and not self._frontiers:
+            self._frontiers = Frontiers(self._settings, layout)
+            self._following = asyncio.create_task(self._frontiers.follow())
+        if self._following and self._following.done():
+            self._following.result()
         if time.monotonic() >= self._open_after:
             for number in self.assigned - {*self.tasks, *self._opening}:
-                opening = PartitionTask.open(self._settings, layout, number, self._folder)
+                opening = PartitionTask.open(
+                    self._settings, layout, number, self._folder, self._frontiers
+                )
                 self._opening[number] = asyncio.create_task(opening)
         opened = [number for number, task in self._opening.items() if task.done()]
         for number in opened:
@@ -69,11 +75,11 @@ class OwnedPartitions:
             task.worker_ms, self.tasks[number] = self.serving_ms, task
         if opened and not self._opening:
             _log.info("Worker ready on partitions %s.", ", ".join(map(str, sorted(self.tasks))))
-        if layout.routed and 0 in self.tasks and not self._repartitioner:
-            self._repartitioner = await Repartitioner.start(self._settings, layout)
 
     async def close_all(self) -> None:
         """They stay assigned, and are opened again from their last commits."""
+        following, self._following, self._frontiers = self._following, None, None
+        await cancel(following)
         await self._drop({*self.tasks, *self._opening})
 
     def delay_opening(self) -> None:
@@ -109,9 +115,6 @@ class OwnedPartitions:
         await finish_all([task.commit(commit, self._executor) for task, commit in commits])
 
     async def _drop(self, numbers: set[int]) -> None:
-        if 0 in numbers and self._repartitioner:
-            repartitioner, self._repartitioner = self._repartitioner, None
-            await repartitioner.stop()
         tasks = [self.tasks.pop(number) for number in numbers & self.tasks.keys()]
         # To the next owner, a commit that is cut short looks like a crash.
         committing = [self._committing.pop(number) for number in numbers & self._committing.keys()]

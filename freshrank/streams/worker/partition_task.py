@@ -1,6 +1,7 @@
 """A partition that this worker owns, and the one place that decides the order of its commit."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -31,13 +32,17 @@ from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import PartitionReport, announce, now_ms
 from freshrank.streams.worker import changelog, erasure, repair
 from freshrank.streams.worker.inputs import Inputs
-from freshrank.streams.worker.offsets import OFFSETS_KEY, CommittedOffsets, worker_inputs
+from freshrank.streams.worker.offsets import OFFSETS_KEY, CommittedOffsets, is_copy, worker_inputs
+from freshrank.streams.worker.rekeying import old_router
+from freshrank.streams.worker.rekeying.frontiers import Frontiers
+from freshrank.streams.worker.rekeying.share import Share, sources_of
 
 _TRANSACTION_TIMEOUT_S = 10
+_log = logging.getLogger(__name__)
 
 
-class HandedOverError(Exception):
-    """This partition belongs on the router's topics: it has moved, or its inputs demand it."""
+class OutdatedLayoutError(Exception):
+    """An input has another shape than the layout says, or there are copies to read."""
 
 
 class Commit(NamedTuple):
@@ -56,6 +61,7 @@ class _Opened(NamedTuple):
     restored: changelog.Restored
     committed: CommittedOffsets
     fit: Fit  # as last reported
+    frontiers: Frontiers | None
 
 
 class PartitionTask:
@@ -67,27 +73,23 @@ class PartitionTask:
         self.arm_faults: dict[str, str] = {}  # likewise
         self.worker_ms: Callable[[], int] = now_ms  # the serving time of all its worker's tasks
         self.catalogue = Catalogue(0)  # the worker gives it its own
-        self._settings, self._layout, self._topics = settings, layout, layout.inputs
-        self._kinds = worker_inputs(layout)
-        self._writer, self._watch, identities, restored, committed, fit = opened
+        self._settings, self._layout, self._topics = settings, layout, layout.topics
+        self._inputs = worker_inputs(layout)
+        self._writer, self._watch, identities, restored, committed, fit, frontiers = opened
         store, end = restored.store, restored.held.stop
         self._changelog = changelog.ChangelogWriter(store, layout.topics.changelog, number, end)
         self._identities, self._store, self._committed = identities, store, committed
         self._last_encoded = store.get(OFFSETS_KEY)
         self._scrubber = erasure.Scrubber(store)
-        is_reshaped = any(one.partitions != layout.partitions for one in identities.values())
-        if is_reshaped or (committed.handover and not layout.routed):
-            raise HandedOverError
-        if layout.routed and not committed.handover:
-            committed.hand_over(layout.topics)
         self._reconcile(committed)
         published = settings.published_surfaces
-        self._list_topics = list(map(layout.topics.scores_of, published))
         self.retired = set(committed.surfaces) - set(published)  # whose lists must be withdrawn
         committed.surfaces = sorted(self.retired.union(published) - {DEFAULT_SURFACE})
         self._partition = Partition(store, settings, number, layout.partitions)
         self.served = self._partition.served
-        self.inputs = Inputs(settings, layout, number, committed, self._partition.progress.clock)
+        clock = self._partition.progress.clock
+        self.inputs = Inputs(settings, layout, number, committed, clock, frontiers)
+        self._share = Share(settings, layout, number, committed, identities, self.inputs)
         self._meter = LiveMeter(self._partition.progress, settings, layout.partitions, fit)
         self.inputs.values.found = fit.lookalikes
         self._note_missing(identities)
@@ -96,12 +98,20 @@ class PartitionTask:
         self._advanced_at = 0.0
 
     @classmethod
-    async def open(cls, settings: Settings, layout: Layout, number: int, folder: Path) -> Self:
-        topics = layout.topics
+    async def open(
+        cls,
+        settings: Settings,
+        layout: Layout,
+        number: int,
+        folder: Path,
+        frontiers: Frontiers | None = None,
+    ) -> Self:
+        """A layout that has copies needs `frontiers` that are followed."""
+        topics, sources = layout.topics, sources_of(settings, layout)
         writer = TransactionalProducer(
             settings, topics.worker_id(number), topics.workers, _TRANSACTION_TIMEOUT_S
         )
-        watch = TopicWatch(settings, [*worker_inputs(layout), topics.changelog])
+        watch = TopicWatch(settings, [*worker_inputs(layout), *sources, topics.changelog])
         store = None
         try:
             await _look_at_inputs(watch, layout)
@@ -114,19 +124,26 @@ class PartitionTask:
                 raise control.WarmStartPendingError(by.decode())
             report = await repair.last_report(settings, topics.control, number)
             committed = await repair.repair(settings, restored, report, topics, number, writer)
+            if handover := committed.handover:
+                router = await old_router.last_report(settings, layout)
+                old_router.take_over(committed, handover, router, number, layout.partitions)
+            if report and (dropped := {*report.sources} - {*sources, *worker_inputs(layout)}):
+                _log.warning("No longer reading %s: [sources] has changed.", ", ".join(dropped))
             identities = await _look_at_inputs(watch, layout)
-            opened = _Opened(
-                writer, watch, identities, restored, committed, report.fit if report else Fit()
-            )
-            return await asyncio.to_thread(cls, settings, layout, number, opened)
+            fit = report.fit if report else Fit()
+            opened = _Opened(writer, watch, identities, restored, committed, fit, frontiers)
+            task = await asyncio.to_thread(cls, settings, layout, number, opened)
         except BaseException:
             await writer.close()
             await watch.close()
             if store:
                 store.close()
             raise
+        task._share.start()
+        return task
 
     async def close(self) -> None:
+        await self._share.stop()
         await self._writer.close()
         await self._watch.close()
         await self._scrubber.stop()
@@ -140,10 +157,15 @@ class PartitionTask:
 
     @property
     def commit_due_ratio(self) -> float:
-        """The next commit is due at 1. A backlog goes in larger commits, in which each user is
-        written once for many events."""
+        """The next commit is due at 1."""
+        return max(self._join_due_ratio, self._share.due_ratio)
+
+    @property
+    def _join_due_ratio(self) -> float:
+        """A backlog goes in larger commits, in which each user is written once for many events,
+        unless a partition waits to hear how far the others have come."""
         interval_s = self._settings.commit_interval.seconds
-        if self.inputs.can_read_on:
+        if self.inputs.can_read_on and not self.inputs.frontiers.are_awaited:
             interval_s = max(interval_s, self._proof_interval_s)
         return (time.monotonic() - self._advanced_at) / max(interval_s, 0.001)
 
@@ -175,11 +197,15 @@ class PartitionTask:
     def advance(self) -> Commit:
         """Apply what the clock allows. The result must be committed before the next call; reading
         and scoring may go on meanwhile."""
-        # All partitions commit at the same ticks, since the trainer waits for the last of them.
-        interval_s = max(self._settings.commit_interval.seconds, 0.001)
-        self._advanced_at = time.monotonic() - time.time() % interval_s
         topics, merge, changes = self._topics, self.inputs.merge, self._store.uncommitted
-        events, records = self.inputs.release()
+        # A commit that has come early for the sake of copies leaves the join to its own turn.
+        joins = self._join_due_ratio >= 1 or self._share.due_ratio < 1
+        if joins:
+            # All partitions join at the same ticks, since the trainer waits for the last of them.
+            interval_s = max(self._settings.commit_interval.seconds, 0.001)
+            self._advanced_at = time.monotonic() - time.time() % interval_s
+        events, records = self.inputs.release(merged=joins)
+        records += self._share.take()
         quiet_ms = merge.quiet_ms()
         examples = self._partition.apply(events, merge.clock, quiet_ms or 0)
         self._meter.note(events, examples, self.catalogue)
@@ -188,9 +214,7 @@ class PartitionTask:
         if users := self.inputs.pop_forgotten():
             profiled |= dict.fromkeys(users, False)
             examples = Examples.merged([examples, self._partition.forget(users)])
-            records += (
-                Outgoing(to, user.encode(), None) for to in self._list_topics for user in users
-            )
+            records += erasure.tombstones(self._settings, self._layout, self.number, users)
             erasure.note_erasure(self._committed, now_ms())
 
         state = merge.clock, quiet_ms is not None
@@ -206,18 +230,20 @@ class PartitionTask:
             changes[OFFSETS_KEY] = self._last_encoded = msgspec.msgpack.encode(committed)
         records += self._changelog.records(is_behind=self.inputs.is_behind)
 
-        offsets = self._offsets(committed) if records else {}
-        if records or time.monotonic() - self._owned_at > self._proof_interval_s:
+        offsets = self._by_topic(committed.applied).items()
+        consumed = {TopicPartition(topic, self.number): at for topic, at in offsets}
+        consumed = consumed | self._share.offsets() if records and joins else {}
+        is_overdue = time.monotonic() - self._owned_at > self._proof_interval_s
+        if records or is_overdue or self._share.has_news:
             report = msgspec.msgpack.encode(self._report(committed))
             records.append(Outgoing(topics.control, control.partition_key(self.number), report, 0))
-        consumed = {TopicPartition(topic, self.number): at for topic, at in offsets.items()}
         return Commit(records, consumed, nudges, profiled)
 
     async def commit(self, commit: Commit, executor: SerialExecutor) -> None:
         """Kafka first, then the disk. If this raises, the task must be closed and opened anew.
 
         1. The inputs are checked to be the topics in which the offsets count.
-        2. One transaction holds the examples, the users' changes, the offsets and dead letters.
+        2. One transaction holds the examples, users' changes, copies, dead letters and offsets.
         3. The store takes the same changes, all or nothing.
 
         After a crash before they are on its disk, `open` replays them from the changelog.
@@ -229,7 +255,8 @@ class PartitionTask:
         for topic, identity in found.items():
             if identity != self._identities.get(topic) or topic in self.inputs.missing:
                 raise KafkaUnavailableError(f"the topic {topic} has been re-created, or has grown")
-        if len(found) < len(self._kinds):
+        self._share.check(found)
+        if self._inputs.keys() - found:
             await executor.take(lambda: self._note_missing(found))
         consumed = {tp: offset for tp, offset in commit.consumed.items() if tp.topic in found}
         ends = await self._writer.commit(commit.records, consumed)
@@ -263,17 +290,16 @@ class PartitionTask:
         await repair.write_again(self._settings, self._store, topic, self.number, self._writer)
         await executor.take(lambda: deltas.forget_chains(self._store))
 
-    def _offsets(self, committed: CommittedOffsets) -> dict[str, int]:
-        return {name: committed.applied[kind] for name, kind in self._kinds.items()}
+    def _by_topic(self, offsets: dict[int, int]) -> dict[str, int]:
+        return {topic: offsets[source] for topic, source in self._inputs.items()}
 
     def _report(self, committed: CommittedOffsets) -> PartitionReport:
         progress = self._partition.progress
         skipped = progress.skipped | ({"expired": committed.expired} if committed.expired else {})
-        offsets = self._offsets(committed)
-        return PartitionReport(
+        report = PartitionReport(
             CONTROL.version,
             now_ms(),
-            offsets,
+            self._by_topic(committed.applied),
             progress.users,
             skipped,
             committed.dead_letters,
@@ -281,12 +307,11 @@ class PartitionTask:
             uniform_users=progress.uniform_users,
             joined=progress.joined,
             unjoined=dict(progress.unjoined),
-            handover=committed.handover,
             address=self._settings.http_advertise,
             commits=committed.commits,
             next_serial=progress.next_serial,
             clock=progress.clock,
-            stalls=self.inputs.stalls.sentences() + self.model_stalls,
+            stalls=self.inputs.stall_sentences() + self.model_stalls,
             arm_faults=self.arm_faults,
             notices=committed.notices,
             served=self.served.clicks,
@@ -294,20 +319,27 @@ class PartitionTask:
             waiting_for_lists=len(self.inputs.queue),
             overdue_for_lists=self.inputs.queue.count(Cause.LISTLESS, Cause.OVERDUE),
             fit=self._meter.report(self.inputs.values.lookalikes()),
+            checked=self._by_topic(committed.checked),
         )
+        self._share.describe(report)
+        return report
 
     def _reconcile(self, committed: CommittedOffsets) -> None:
-        wanted = [(topic, self.number) for topic in self._identities]
-        ranges = offset_ranges(self._settings, wanted) if wanted else {}
-        for (topic, number), held in ranges.items():
-            committed.reconcile(
-                self._kinds[topic], (topic, number), self._identities[topic].id, held
-            )
-        for kind in self._kinds.values():  # of a topic that is missing, and has never been read
-            committed.applied.setdefault(kind, 0)
+        layout, found = self._layout, self._identities
+        keyed = found.keys() - self._settings.mapping.topics
+        reshaped = {topic for topic in keyed if found[topic].partitions != layout.partitions}
+        lacks_copies = not layout.has_copies and any(map(is_copy, committed.applied))
+        if lacks_copies or reshaped != layout.reshaped & keyed:
+            raise OutdatedLayoutError
+        committed.arrange(layout, self.number)
+        wanted = [(topic, self.number) for topic in self._inputs.keys() & found]
+        for tp, held in (offset_ranges(self._settings, wanted) if wanted else {}).items():
+            committed.reconcile(self._inputs[tp[0]], tp, found[tp[0]].id, held)
+        for source in self._inputs.values():  # of a topic that is missing, and has never been read
+            committed.applied.setdefault(source, 0)
 
     def _note_missing(self, found: dict[str, Identity]) -> None:
-        self.inputs.go_on_without(self._kinds.keys() - found, time.monotonic())
+        self.inputs.go_on_without(self._inputs.keys() - found, time.monotonic())
 
 
 async def _look_at_inputs(watch: TopicWatch, layout: Layout) -> dict[str, Identity]:

@@ -27,7 +27,7 @@ from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import PartitionReport, announce, now_ms
 from freshrank.streams.worker.changelog import POSITION_KEY, Restored
 from freshrank.streams.worker.erasure import SCRUBBED_KEY
-from freshrank.streams.worker.offsets import OFFSETS_KEY, CommittedOffsets, kinds_by_topic
+from freshrank.streams.worker.offsets import COPY, OFFSETS_KEY, CommittedOffsets, kinds_by_topic
 
 _KEYS_AT_ONCE = 1000
 _LOCAL_KEYS = POSITION_KEY, SCRUBBED_KEY, FORMAT_KEY, BROKEN_KEY, CHAIN_PREFIX
@@ -101,12 +101,20 @@ def require_same_changelog(layout: Layout, found: Identity | None) -> None:
 
 def _offsets_from(report: PartitionReport, topics: Topics) -> CommittedOffsets:
     """Or else the inputs would be read, and counted, from their start again."""
-    kinds = kinds_by_topic(topics.rekeyed() if report.handover else topics)
-    offsets = {kind: report.offsets[name] for name, kind in kinds.items() if name in report.offsets}
+    sources = kinds_by_topic(topics.rekeyed() if report.handover else topics)
+    native = {} if report.handover else {kind: name for name, kind in sources.items()}
+    if not report.handover:
+        sources |= {name: COPY + kind for name, kind in kinds_by_topic(topics.rekeyed()).items()}
+    applied, checked = (
+        {source: offsets[name] for name, source in sources.items() if name in offsets}
+        for offsets in (report.offsets, report.offsets | report.checked)
+    )
     return CommittedOffsets(
         USERS.version,
-        applied=offsets,
-        checked=dict(offsets),
+        applied=applied,
+        checked=checked,
+        topics=native,
+        copying=report.copying,
         dead_letters=report.dead_letters,
         expired=report.skipped.get("expired", 0),
         handover=report.handover,

@@ -21,9 +21,9 @@ from freshrank.streams.kafka.transactions import KAFKA_TROUBLE, raise_if_final
 from freshrank.streams.topics.layout import Layout, ensure_topics, is_outdated
 from freshrank.streams.worker.deferred_impressions import DeferredImpressions
 from freshrank.streams.worker.list_topics import ListTopics
-from freshrank.streams.worker.offsets import worker_inputs
+from freshrank.streams.worker.offsets import kind_of, worker_inputs
 from freshrank.streams.worker.owned_partitions import OwnedPartitions
-from freshrank.streams.worker.partition_task import HandedOverError, PartitionTask
+from freshrank.streams.worker.partition_task import OutdatedLayoutError, PartitionTask
 from freshrank.streams.worker.score_publisher import ScorePublisher
 from freshrank.streams.worker.served_model import ServedModel
 from freshrank.streams.worker.upkeep import Serving
@@ -117,11 +117,11 @@ class Worker:
                 raise bundle.error
             self._owned.collect_commits()
             if await self._is_outdated():
-                return await self._switch(routed=False)
+                return await self._switch(has_copies=False)
             try:
                 await self._owned.open_assigned(self._layout)
-            except HandedOverError:
-                return await self._switch(routed=True)
+            except OutdatedLayoutError:
+                return await self._switch(has_copies=True)
             await self._model.read_items()
             await self._read_events(bundle)
             if misplaced := [
@@ -129,7 +129,7 @@ class Worker:
             ]:
                 _log.info("The record at %s is not in its user's partition.", misplaced[0])
                 await self._owned.commit_all()
-                return await self._switch(routed=True)
+                return await self._switch(has_copies=True)
             if not self._model.replica.has_ranker:
                 self._lists.mend_instead(self._tasks.values())
             elif self._model.can_rank:
@@ -179,18 +179,18 @@ class Worker:
         self._survey_after = time.monotonic() + wait_s if self._layout.unread else math.inf
         return False
 
-    async def _switch(self, *, routed: bool) -> None:
-        """If re-keying begins, each partition hands over its offsets when it is next opened."""
+    async def _switch(self, *, has_copies: bool) -> None:
+        """To the topics as they are now. If it must read others, it joins its group anew."""
         await self._let_go()
-        topics, was_routed = self.topics, self._layout.routed
-        self._adopt(await asyncio.to_thread(ensure_topics, self._settings, routed=routed))
-        if self._layout.routed and not was_routed:
-            _log.info("Switching to re-keyed topics, for good.")
+        topics = self.topics
+        self._adopt(await asyncio.to_thread(ensure_topics, self._settings, has_copies=has_copies))
         if self.topics != topics:
             self._owned.assigned, self._has_joined = set(), False
 
     async def _read_events(self, bundle: Bundle) -> None:
-        shown = [name for name, kind in worker_inputs(self._layout).items() if kind == IMPRESSION]
+        shown = [
+            name for name, n in worker_inputs(self._layout).items() if kind_of(n) == IMPRESSION
+        ]
         reading = partial(self._deferred.read, bundle, self._tasks, shown)
         await self._executor.take_for(sum(len(x.records) for x in bundle.slices.values()), reading)
 
