@@ -33,7 +33,8 @@ from freshrank.streams.worker.list_topics import ListTopics
 from freshrank.streams.worker.partition_task import PartitionTask
 
 # New feedback waits for the round in progress, and a request for the job in progress.
-_LISTS_IN_A_ROUND, _USERS_IN_A_JOB = 64, 32
+_LISTS_IN_A_ROUND = 64
+_USERS_IN_A_JOB = 36  # so a full round, with its kept places, pays the fixed cost of only two
 _MENDED_IN_A_ROUND = 1000
 _ROUND_WHEN_BUSY_S, _ROUND_WHEN_QUIET_S = 0.01, 0.04  # to which other causes bring a round
 _KEPT_EVERY_S = 0.1  # while feedback waits in every round
