@@ -1,0 +1,47 @@
+"""A round's lists are sent beside the worker's next fetch."""
+
+import asyncio
+
+from freshrank.streams.topics.reports import now_ms
+from freshrank.streams.topics.scores import ScoresWriter
+from freshrank.streams.worker import owned_partitions
+from freshrank.streams.worker.partition_task import PartitionTask
+
+
+def test_lists_that_land_late_or_never_lose_no_dislike_and_precede_every_commit(
+    make_rig, monkeypatch
+):
+    rig, send, advance = make_rig(), ScoresWriter.send, PartitionTask.advance
+    sent, landed, overtaken, now = [], [], [], now_ms()
+
+    async def send_slowly(writer, records):
+        if writer.topic != rig.topics.scores:
+            return await send(writer, records)
+        sent.append(records)
+        try:
+            if len(sent) == 2:  # while the list that it outdates is on its way
+                rig.client.dislike("u0", "i1", ts=now + 1)
+                rig.flush()
+            await asyncio.sleep(0.3)
+            if len(sent) == 1:
+                raise TimeoutError
+            return await send(writer, records)
+        finally:
+            landed.append(records)
+
+    def watch_advance(task):
+        overtaken.append(len(sent) - len(landed))
+        return advance(task)
+
+    monkeypatch.setattr(ScoresWriter, "send", send_slowly)
+    monkeypatch.setattr(PartitionTask, "advance", watch_advance)
+    monkeypatch.setattr(owned_partitions, "RETRY_S", 0)
+    rig.client.dislike("u0", "i0", ts=now)
+
+    async def work():
+        async with rig.working():
+            await rig.until(lambda: rig.lists.get("u0", {}).get("as_of") == now + 1)
+
+    asyncio.run(work())
+    assert len(sent) >= 3 and rig.items_of("u0") and not {"i0", "i1"} & set(rig.items_of("u0"))
+    assert set(overtaken) == {0}
