@@ -30,12 +30,11 @@ class Exchange:
     def combine(self, *, ends_batch: bool, has_learned: bool = True) -> None:
         """Swap the changes with the other trainers, and merge them. All must call it."""
         parcel: Snapshot = {}
-        for shared in self._shared.values():
-            if ends_batch or (has_learned and shared.rule.when == When.EACH_ROUND):
-                parcel |= shared.changes()
-        parcels = self._group.share(parcel)
-        self._networks.combine()
-        self._merge(parcels)
+        with self._networks.combining():
+            for shared in self._shared.values():
+                if ends_batch or (has_learned and shared.rule.when == When.EACH_ROUND):
+                    parcel |= shared.changes()
+            self._merge(self._group.share(parcel))
 
     def _merge(self, parcels: Sequence[Snapshot]) -> None:
         self._turn += 1

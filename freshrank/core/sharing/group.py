@@ -88,7 +88,7 @@ class Group:
         return self.swap([parcel, *[{}] * (self.size - 1)], slowly=slowly)
 
     def adding_on(self, device: "torch.device") -> "torch.device":
-        """Where `add_up` wants its tensors: on `device` if each trainer has a GPU to itself, which
+        """Where `adding_up` wants its tensors: on `device` if each trainer has a GPU to itself, as
         NCCL demands, and otherwise on the host. All must call it."""
         import torch
 
@@ -107,10 +107,15 @@ class Group:
             self._nccl = nccl(store, self.rank, self.size, options)
         return device
 
-    def add_up(self, tensor: "torch.Tensor") -> None:
-        """Replace it with the sum of all trainers'."""
-        with self._used() as gloo, _heard():
-            (self._nccl or gloo).allreduce([tensor]).wait()
+    @contextmanager
+    def adding_up(self, tensor: "torch.Tensor") -> Iterator[None]:
+        """While the block runs, replace it with the sum of all trainers'."""
+        with self._used() as gloo:
+            with _heard():
+                work = (self._nccl or gloo).allreduce([tensor])
+            yield
+            with _heard():
+                work.wait()
 
     def _all_to_all(self, encoded: list[bytes], own: Snapshot, slowly: bool) -> list[Snapshot]:
         timeout = self._timeout * (_PATIENCE if slowly else 1)

@@ -16,6 +16,7 @@ from freshrank.core.sharing.member import Member, Order, Report, Task, as_parcel
 from freshrank.core.sharing.partitions import SpreadImpressions, deal, round_starts
 from freshrank.core.sharing.rules import OF_RANKERS, OF_UNIREC
 from freshrank.core.sharing.shares import Costs, Dealer, Shares
+from freshrank.core.training.backlog import MAX_RELEASED
 from freshrank.core.training.item_learning import count_items
 from freshrank.core.training.labels.holding import Released
 from freshrank.core.training.open_impressions import OpenImpressions, Shown
@@ -42,7 +43,9 @@ class Leader(Member):
     def __init__(self, settings: Settings, catalogue: Catalogue) -> None:
         super().__init__(settings, catalogue)
         self._counted = self._no_examples  # the batch's steps whose items have been counted
+        self._is_behind = False  # the last batch was a large one
         self._own_s = 0.0  # CPU time in rounds
+        self._heard_s = 0.0  # `_led_s` at the last reports
         self._talking = threading.RLock()  # a roll call must not fall within another task
 
     @property
@@ -139,7 +142,7 @@ class Leader(Member):
             self._own_s -= time.process_time()
             parcels = self._report(self._study(*own))
             self._own_s += time.process_time()
-        self._hear(parcels)
+        self._hear(parcels, len(released.steps))
         self._count(parcels, released.steps["at"])
         if better := self._dealer.better_than(shares):
             self.deal_anew(better)
@@ -156,7 +159,7 @@ class Leader(Member):
         Trainer._account(self, outcomes, facts, schedule, times, by_key)
         self._report_guard()
 
-    def _hear(self, parcels: list[Snapshot]) -> None:
+    def _hear(self, parcels: list[Snapshot], steps: int | None = None) -> None:
         reports = [msgspec.msgpack.decode(one["report"].data, type=Report) for one in parcels]
         for report in reports[LEADER + 1 :]:
             self._note_failures(report.failures)
@@ -165,7 +168,10 @@ class Leader(Member):
         retrieval.take_changes(self.bundle, parcels[-1])
         rankers_s = sum(report.rankers_s for report in reports)
         led_s, self._heard_s = self._led_s() - self._heard_s, self._led_s()
-        self._dealer.note(Costs(led_s, rankers_s, reports[-1].unirec_s, self._merging_s))
+        was_behind = self._is_behind
+        self._is_behind = was_behind if steps is None else steps > MAX_RELEASED // 2
+        if was_behind and self._is_behind:  # otherwise its time includes idle polling
+            self._dealer.note(Costs(led_s, rankers_s, reports[-1].unirec_s, self._merging_s))
         self._merging_s = 0
 
     def _led_s(self) -> float:

@@ -1,6 +1,7 @@
 """Combines the trainers' steps of the dense networks, with one `all_reduce` a round."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
 
 from freshrank.core.sharing.group import Group
@@ -29,15 +30,20 @@ class Networks:
         for part in self._parts:
             part.dirty[part.dirty == CHANGED] = AGREED
 
-    def combine(self) -> None:
+    @contextmanager
+    def combining(self) -> Iterator[None]:
+        """The sums are taken while the block runs."""
         if not self._parts:
+            yield
             return
         from freshrank.models.engines.devices import torch_threads
 
         with torch_threads(1):
             sums = self._changes()
-            self._group.add_up(sums)
-            *changes, counts = sums.split([*map(len, self._agreed), len(self._parts)])
+        with self._group.adding_up(sums):
+            yield
+        with torch_threads(1):
+            *changes, counts = sums.split_with_sizes([*map(len, self._agreed), len(self._parts)])
             sides = zip(self._parts, self._agreed, changes, counts.tolist(), strict=True)
             for part, agreed, change, count in sides:
                 if count:

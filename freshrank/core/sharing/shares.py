@@ -14,7 +14,7 @@ from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import Array
 from freshrank.schema.examples import SERIAL_BITS
 
-# CPU seconds of learning before the shares are looked at. Each deal doubles them.
+# CPU seconds of learning a backlog before the shares are looked at. Each deal doubles them.
 _FIRST_LOOK_S, _LONGEST_LOOK_S = 4.0, 600.0
 _WORTH_MOVING = 0.93  # of the present time
 
