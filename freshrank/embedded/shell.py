@@ -286,6 +286,7 @@ class Embedded:
         # What was shown up to the clock was shown under the last split.
         for notice in self.trainer.decide_split(max(self.clock + 1, 0)):
             _log.warning("%s", notice)
+        self._arms.follow()
 
     def _note_learned(self) -> None:
         self.lists.note_learned(self.trainer.bundle.version, self.trainer.tally.learned.impressions)

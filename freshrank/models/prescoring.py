@@ -58,6 +58,7 @@ _COLUMNS = np.array(
     ]
     + [(dense.FACTORS.start + signal, part) for signal, part in _SIGNALS.items()]
 )
+_LIKINGS = crosses.USER_ATTRIBUTE, crosses.USER_ATTRIBUTE_NOW
 _PRIOR = Prior(variance=0.02, drift=1e-6)
 _AHEAD = 8  # weights on their way from memory
 
@@ -86,8 +87,8 @@ class Prescorer:
     @property
     def liking_deviation(self) -> float:
         """How much this feed's users differ in their liking for one attribute, in log-odds."""
-        priors = self._weights.priors[0, [crosses.USER_ATTRIBUTE, crosses.USER_ATTRIBUTE_NOW]]
-        return math.sqrt((1 / priors[:, CLICK_HEAD, bayesian_lr.PRECISION]).sum())
+        precisions = self._weights.priors[0, :, CLICK_HEAD, bayesian_lr.PRECISION].tolist()
+        return math.sqrt(sum(1 / precisions[group] for group in _LIKINGS))
 
     def deviations(self, items: Array) -> Array:
         """The standard deviation of each item's own log-odds of a click."""

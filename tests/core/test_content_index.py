@@ -142,7 +142,7 @@ def test_it_follows_listings_changes_and_removals():
 
 
 def test_past_its_budget_a_scan_has_the_newest_and_in_time_all(monkeypatch):
-    monkeypatch.setattr(content_index, "_SCANNED", 256)
+    monkeypatch.setattr(content_index, "_SCANNED", 1024)  # and a quarter of that for these items
     catalogue, user, seen = catalogue_of("plain", 1000), user_with([7]), set()
     for second in range(40):
         user.facts["ts"] = 1000 * second

@@ -1,7 +1,7 @@
 """The scorers of arms other than the control: one that may fail, and one that ranks nothing."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -27,11 +27,16 @@ class GuardedScorer(Scorer):
     not finite, on rows that the control can score."""
 
     def __init__(
-        self, settings: Settings, bundle: ModelBundle, catalogue: Catalogue, control: Scorer
+        self,
+        settings: Settings,
+        bundle: ModelBundle,
+        catalogue: Catalogue,
+        control: Scorer,
+        on_fault: Callable[[], None],
     ) -> None:
         super().__init__(settings, bundle, catalogue, control)
         self.fault = ""  # it goes to Kafka, so an error's own text stays in the log
-        self._control = control
+        self._control, self._on_fault = control, on_fault
 
     def predict(self, batch: Batch, request: ListRequest = DEFAULT) -> Scores:
         self.check(request)  # a bad request is no fault of the ranker's
@@ -40,13 +45,16 @@ class GuardedScorer(Scorer):
         except Exception as error:
             self._control.predict(batch, request)  # which raises if the rows are to blame
             _log.exception("The ranker of the arm %s failed.", self.arm)
-            self.fault = f"raises {type(error).__name__}"
-            raise ArmFailedError(self.arm) from error
+            raise self._failed(f"raises {type(error).__name__}") from error
         if not _are_finite(scores) and _are_finite(self._control.predict(batch, request)):
             _log.error("The ranker of the arm %s gave a score that is not finite.", self.arm)
-            self.fault = "gives scores that are not finite"
-            raise ArmFailedError(self.arm)
+            raise self._failed("gives scores that are not finite")
         return scores
+
+    def _failed(self, fault: str) -> ArmFailedError:
+        self.fault = fault
+        self._on_fault()
+        return ArmFailedError(self.arm)
 
 
 def _are_finite(scores: Scores) -> bool:

@@ -26,8 +26,10 @@ class Arms:
     """A scorer for each arm that has users, in step with the bundle's assignment.
 
     All share the control's candidate sources and item views. Without arms there is only the
-    control, and nothing names it.
+    control, and nothing names it. Whoever changes the bundle's arms must then call `follow`.
     """
+
+    split: ServedSplit  # another object whenever a user's arm, or an arm's settings, have changed
 
     def __init__(self, bundle: ModelBundle, catalogue: Catalogue) -> None:
         self._bundle, self._catalogue = bundle, catalogue
@@ -39,12 +41,6 @@ class Arms:
         self._followed: object = None
         self._split_for: object = None
         self.follow()
-
-    @property
-    def split(self) -> ServedSplit:
-        """It is another object whenever a user's arm, or an arm's settings, may have changed."""
-        self.follow()
-        return self._split
 
     @property
     def knows_items(self) -> bool:
@@ -84,7 +80,7 @@ class Arms:
             self._make_scorers()
         failing = [name for name, one in self._guarded.items() if one.fault]
         if (state := (assignment, self._scorers, failing)) != self._split_for:
-            self._split_for, self._split = state, ServedSplit(*state)
+            self._split_for, self.split = state, ServedSplit(*state)
 
     def catch_up(self) -> None:
         """Do now what the first list after a change to the model would have to."""
@@ -171,4 +167,4 @@ class Arms:
         own, local = bundle.settings, self._bundle.settings
         surfaces = {name: own.surfaces.get(name, one) for name, one in local.surfaces.items()}
         settings = own.model_copy(update={"surfaces": surfaces})
-        return GuardedScorer(settings, bundle, self._catalogue, self._control)
+        return GuardedScorer(settings, bundle, self._catalogue, self._control, self.follow)

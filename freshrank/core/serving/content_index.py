@@ -10,6 +10,7 @@ from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.kernels.key_index import numbered
 from freshrank.kernels.key_queue import KeyQueue
 from freshrank.models.content.sketches import Sketcher, signatures
+from freshrank.schema.declared import UNDECLARED
 from freshrank.schema.features import CLICKS, DISLIKES, UserFeatures
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.changes import Reader
@@ -18,6 +19,7 @@ _SAMPLE = 2048  # items, by which a `Sketcher` judges, and that are sketched tog
 _AT_ONCE = 1 << 17  # changed items that one call sketches; the rest wait for the next calls
 _REDONE = 64  # items that a call sketches again, after the `Sketcher` has changed
 _SCANNED = 1 << 17  # items for one user: the newest half, and a stretch of the others
+_PLAIN_PART = 4  # with no words or vectors many items are alike, so a scan is so much shorter
 _SHORTLIST = 1024  # of them, at most, are compared with each click
 _KEPT_TRAITS = 4096  # the signatures of profiles and contexts, which users share
 _SMALL_VIEW = 8192  # items; it is scanned alone
@@ -105,10 +107,11 @@ class ContentIndex:
         asking = (weights > 0).any(1).nonzero()[0]
         if len(self._keys) and len(asking):
             rows, facts = self._rows_of(view), users.facts
-            starts = facts["user"] ^ facts["ts"] // 1000 * _SCANNED
+            most = _SCANNED // (_PLAIN_PART if self._sketcher.declared == UNDECLARED else 1)
+            starts = facts["user"] ^ facts["ts"] // 1000 * most
             is_whole = len(view) >= len(self._keys)  # or else a rule bars some of the shortlist
             depth = max(min(compared, _SHORTLIST) if is_whole else _SHORTLIST, count + 1)
-            lists = [self._shortlist(votes[at], rows, starts[at], _SCANNED, depth) for at in asking]
+            lists = [self._shortlist(votes[at], rows, starts[at], most, depth) for at in asking]
             best = self._best(np.array(lists), wanted[asking], weights[asking], view, count)
             found[asking, : best.shape[1]] = best
         return found

@@ -63,6 +63,8 @@ class ItemVectors:
         self.inheritance = Inheritance(self._vectors, attribute_rate)
 
     def __getitem__(self, slots: Array) -> Tensor:
+        if self.device.type == "cpu":  # one call, where torch takes five
+            return torch.from_numpy(self._vectors.host.take(slots, axis=0))
         return self.at(torch.from_numpy(slots).to(self.device))
 
     def at(self, slots: Tensor) -> Tensor:
