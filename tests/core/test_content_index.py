@@ -7,7 +7,7 @@ from freshrank.core.serving import content_index, signature_scans
 from freshrank.core.serving.content_index import ContentIndex
 from freshrank.kernels.columns import Ragged, concat
 from freshrank.messages import ItemUpdate
-from freshrank.schema.declared import Declared
+from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.events import key_of, keys_of, tokens_of
 from freshrank.schema.features import CLICKS, DISLIKES, UserFeatures
 from freshrank.state.items.catalogue import Catalogue
@@ -38,8 +38,8 @@ def described(kind, topic, rng=RNG):
     }[kind]
 
 
-def catalogue_of(kind, count=ITEMS):
-    catalogue = Catalogue(10 * ITEMS, DECLARED)
+def catalogue_of(kind, count=ITEMS, declared=DECLARED):
+    catalogue = Catalogue(10 * ITEMS, declared)
     catalogue.update_all({str(n): described(kind, n % TOPICS) for n in range(count)})
     return catalogue
 
@@ -141,9 +141,10 @@ def test_it_follows_listings_changes_and_removals():
     assert sorted(map(catalogue.name, found.tolist())) == ["157", "207", "257", "999"]
 
 
-def test_past_its_budget_a_scan_has_the_newest_and_in_time_all(monkeypatch):
-    monkeypatch.setattr(content_index, "_SCANNED", 1024)  # and a quarter of that for these items
-    catalogue, user, seen = catalogue_of("plain", 1000), user_with([7]), set()
+@pytest.mark.parametrize(("declared", "budget"), [(DECLARED, 256), (UNDECLARED, 1024)])
+def test_past_its_budget_a_scan_has_the_newest_and_in_time_all(monkeypatch, declared, budget):
+    monkeypatch.setattr(content_index, "_SCANNED", budget)
+    catalogue, user, seen = catalogue_of("plain", 1000, declared), user_with([7]), set()
     for second in range(40):
         user.facts["ts"] = 1000 * second
         found = ContentIndex.of(catalogue).suited(user, Among(range(1000)), 10)[0]

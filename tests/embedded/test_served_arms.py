@@ -245,6 +245,7 @@ def test_rows_that_no_ranker_can_score_fail_no_arm(new, monkeypatch):
 def test_an_arm_that_cannot_be_built_here_is_named_and_the_control_stands_in(new):
     learner = new()
     del learner.shell.trainer.bundle.arms["b"]  # as in a worker that lacks its class
+    learner.shell._arms.follow()
     assert learner.published(in_arm(learner, "b")[0]).arm == "control"
     (stall,) = learner.status().stalls
     assert "arm b: a worker cannot build it" in stall and "[arms.b]" in stall
