@@ -165,6 +165,7 @@ def test_a_ranker_that_raises_in_a_round_costs_no_list_and_no_other_arm(make_rig
             for name, model in ("b", bundle.model), ("bad", broken):
                 bundle.arms[name] = bundle.with_ranker(rig.settings.of_arm(name), model)
             bundle.assignment = split
+            rig.worker._model.arms.follow()
             for user in USERS:
                 rig.client.impression(user, ["seen"])
             await rig.until(lambda: are_named(expected.get))
@@ -177,6 +178,7 @@ def test_a_ranker_that_raises_in_a_round_costs_no_list_and_no_other_arm(make_rig
 
             written = len(rig.records)
             bundle.assignment = Assignment(split.reserved, split.serving, promoted="b")
+            rig.worker._model.arms.follow()
             await rig.until(lambda: are_named(lambda _: "b"))
             moved = [user for user in USERS if expected[user] != "b"]
             assert sorted(user for _, user, _ in rig.records[written:]) == sorted(moved)
