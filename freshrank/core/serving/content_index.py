@@ -104,7 +104,7 @@ class ContentIndex:
         """[users, count] keys of the view, the best first, padded with 0."""
         wanted = self.wanted(users) if wanted is None else wanted
         found, (weights, votes) = np.zeros((len(wanted), count), np.int64), vote(wanted, _WEIGHTS)
-        asking = (weights > 0).any(1).nonzero()[0]
+        asking = np.flatnonzero((weights > 0).any(1))
         if len(self._keys) and len(asking):
             rows, facts = self._rows_of(view), users.facts
             most = _SCANNED // (_PLAIN_PART if self._sketcher.declared == UNDECLARED else 1)
