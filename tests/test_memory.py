@@ -190,23 +190,3 @@ def test_threads_reuse_what_others_have_freed_and_a_trim_returns_it():
     held, trimmed = output_of(_JOBS_ON_THREADS)
     assert trimmed < 5 < held < 30
     assert output_of(_JOBS_ON_THREADS, MALLOC_ARENA_MAX="8")[0] > 60  # the user's choice stands
-
-
-_AFTER_UNMAPPING = """
-import numba
-from freshrank.runtime import allocator
-
-def mapped():
-    return int(open("/proc/self/status").read().split("RssFile:")[1].split()[0]) / 1024
-
-before = mapped()
-allocator.unmap_start_up_code()
-print([before - mapped(), numba.njit(lambda x: x + 1)(1)])
-"""
-
-
-@on_glibc
-def test_libraries_give_up_their_pages_and_still_work():
-    released_mb, two = output_of(_AFTER_UNMAPPING)
-    assert released_mb > 10
-    assert two == 2

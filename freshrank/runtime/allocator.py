@@ -2,25 +2,15 @@
 
 import asyncio
 import ctypes
-import mmap
 import os
 import platform
-import re
 import resource
 import time
-from contextlib import suppress
-from pathlib import Path
 
 _M_ARENA_MAX = -8  # from malloc.h
 _LOOK_S, _LOOKS_IN_A_SPELL = 1.0, 5
 _BUSY = 0.25  # of a core
 _GROWTH_KB = 16 << 10
-# In /proc/self/smaps: a read-only part of a library, with a megabyte resident and none changed.
-_LIBRARY = re.compile(
-    r"^(\w+)-(\w+) r-[x-]p .*\.so[.\d]*\n"
-    r"(?:[A-Z].*\n)*?Rss: +\d{4,} kB\n(?:[A-Z].*\n)*?Anonymous: +0 kB",
-    re.MULTILINE,
-)
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -37,17 +27,6 @@ def trim() -> None:
     """Give the heap's free pages back to the system."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
-
-
-def unmap_start_up_code() -> None:
-    """Let go of the libraries' pages that starting has read. Most are never read again, such as
-    CUDA's without a GPU, and LLVM's. The others come back from the system's cache as needed."""
-    if _GLIBC:
-        with suppress(OSError):
-            for found in _LIBRARY.finditer(Path("/proc/self/smaps").read_text(errors="replace")):
-                start, end = (int(address, 16) for address in found.groups())
-                span = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
-                _GLIBC.madvise(*span, mmap.MADV_DONTNEED)
 
 
 async def keep_trimmed() -> None:

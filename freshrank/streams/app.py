@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from freshrank.config import Settings
-from freshrank.runtime.allocator import keep_trimmed, unmap_start_up_code
+from freshrank.runtime.allocator import keep_trimmed
 from freshrank.runtime.metrics import Metrics
 from freshrank.state.folder import adopt, claim, holds_replay
 from freshrank.streams.admin.warm_start import warm_start
@@ -69,7 +69,6 @@ async def _serve(
         if settings.role != "worker":
             process.roles.append(TrainerRole(settings, layout, folder))
         _calm_collector()
-        unmap_start_up_code()
         observing = asyncio.create_task(process.observer.run())
         trimming = asyncio.create_task(keep_trimmed())
         try:
