@@ -39,8 +39,9 @@ from freshrank.embedded.shell import Embedded
 from freshrank.kernels import tables
 from freshrank.kernels.columns import take
 from freshrank.messages import ItemUpdate, UserUpdate
-from freshrank.schema.events import CLICK, IMPRESSION, Events, keys_of
+from freshrank.schema.events import CLICK, IMPRESSION, Events
 from freshrank.schema.examples import Examples, Step
+from freshrank.schema.keys import keys_of
 from freshrank.state.users.sequences import ServingFeatures
 
 USERS, TOGETHER = 128, 32

@@ -20,7 +20,8 @@ from benchmarks.rounds import print_rows
 from freshrank.config import load_settings
 from freshrank.embedded.shell import Embedded
 from freshrank.messages import ItemUpdate
-from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, Events, keys_of
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, Events
+from freshrank.schema.keys import keys_of
 
 ROWS = 10_000  # impressions in a batch, a millisecond apart
 FILLING = 2  # million events, after which every cap has been reached

@@ -28,8 +28,9 @@ from freshrank.kernels.columns import Ragged, length, take
 from freshrank.models.features import dense
 from freshrank.models.features.fields import field_bags
 from freshrank.models.registry import build_model
-from freshrank.schema.events import key_of, keys_of, tokens_of
+from freshrank.schema.events import tokens_of
 from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS, Batch, Operation, Schedule
+from freshrank.schema.keys import key_of, keys_of
 
 DEEP, HISTORY = DeepOptions(), Settings().history
 OUR_STEPS, WDL_STEPS = 200, 20  # in a round

@@ -22,7 +22,8 @@ from freshrank.core.training.progress import Learned
 from freshrank.kernels.columns import Ragged
 from freshrank.messages import Action, Feedback, Impression
 from freshrank.schema.event_batches import to_events
-from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, NEVER, keys_of
+from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, NEVER
+from freshrank.schema.keys import keys_of
 from freshrank.state.store import Store
 from freshrank.state.users.cache import USER_PREFIX
 from freshrank.state.users.record import MAX_SEQUENCE

@@ -18,19 +18,10 @@ from freshrank.embedded.shell import Embedded
 from freshrank.kernels.columns import length
 from freshrank.messages import Action, Entry, Feedback, Impression, UserUpdate
 from freshrank.schema.decoding import UserEvent
-from freshrank.schema.events import (
-    ACTION,
-    CLICK,
-    DISLIKE,
-    IMPRESSION,
-    NO_EVENTS,
-    PROFILE,
-    Events,
-    key_of,
-    keys_of,
-)
+from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, NO_EVENTS, PROFILE, Events
 from freshrank.schema.examples import NO_VIEW, Examples, Step
 from freshrank.schema.features import EXPOSURE, UserFeatures
+from freshrank.schema.keys import key_of, keys_of
 
 UNCLICKED, CLICKED, DISLIKED, BOTH = (0, 0), (1, 0), (0, 1), (1, 1)
 TOPICS = (IMPRESSION, CLICK, DISLIKE, ACTION)

@@ -10,7 +10,7 @@ import polars as pl
 from freshrank import Learner
 from freshrank.config import load_settings
 from freshrank.replay.evaluation.run import Question, evaluate, read_for
-from freshrank.schema.events import keys_of
+from freshrank.schema.keys import keys_of
 from tests.simulated_log import START_MS
 
 SIZE = 6

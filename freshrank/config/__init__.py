@@ -271,11 +271,6 @@ class Settings(BaseSettings):
         return heads_with({name: kind.value for name, kind in self.feedback.items()})
 
     @property
-    def live_settle(self) -> Duration:
-        """The `settle` of events that have only just happened."""
-        return self.settle if "settle" in self.model_fields_set else Duration(200)
-
-    @property
     def mapping(self) -> Mapping:
         """How the mapped topics are read. `[log]` describes a topic that has no sections."""
         given = self.sources.model_dump(exclude_defaults=True)

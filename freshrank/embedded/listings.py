@@ -7,7 +7,8 @@ import msgspec
 import numpy as np
 
 from freshrank.messages import Attributes, ItemUpdate
-from freshrank.schema.events import BEGINNING, NEVER, keys_of
+from freshrank.schema.events import BEGINNING, NEVER
+from freshrank.schema.keys import keys_of
 from freshrank.schema.spelling import normal_name
 from freshrank.state.items.catalogue import Catalogue
 

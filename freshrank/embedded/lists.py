@@ -17,7 +17,8 @@ from freshrank.core.serving.upkeep import Features, ListKeeper, as_published
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import Array, take
 from freshrank.messages import Ranking
-from freshrank.schema.events import BEGINNING, IMPRESSION, PROFILE, Events, keys_of
+from freshrank.schema.events import BEGINNING, IMPRESSION, PROFILE, Events
+from freshrank.schema.keys import keys_of
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.published import Listed
 

@@ -18,7 +18,7 @@ from freshrank.rules.tree import PUBLISHED, Field, Side
 from freshrank.rules.values import as_meant, number_in, text_of, time_in
 from freshrank.schema.attribute_columns import AttributeColumns
 from freshrank.schema.declared import UNDECLARED, Declared
-from freshrank.schema.events import key_of
+from freshrank.schema.keys import key_of
 from freshrank.schema.spelling import normal_name
 from freshrank.schema.tokens import FIELD_MASK, VALUE_MASK
 

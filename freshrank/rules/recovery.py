@@ -8,7 +8,7 @@ import numpy as np
 from freshrank.kernels.columns import Array
 from freshrank.rules.columns import bits_of, identity_of
 from freshrank.rules.values import number_in
-from freshrank.schema.events import keys_of
+from freshrank.schema.keys import keys_of
 from freshrank.schema.tokens import FIELD_MASK, NUMBER, VALUE_MASK
 
 _EXACT = 1 << 24  # a float32 holds every whole number up to here

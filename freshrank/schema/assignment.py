@@ -1,12 +1,13 @@
 """Which arm serves each user. It loads no Numba, since clients ask it too."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
+
+from freshrank.schema.keys import key_of
 
 CONTROL_ARM = "control"  # the top level's settings, which serve whoever no other arm does
 BUCKETS = 10_000  # users are hashed to these, so a share is a whole number of them
@@ -47,9 +48,8 @@ class Assignment(msgspec.Struct, frozen=True):
     def owners(self) -> NDArray[Any]:
         """[BUCKETS] the name of the arm that serves each."""
         owners = np.full(BUCKETS, self.promoted or CONTROL_ARM, object)
-        for name in () if self.promoted else self.serving:
-            for start, stop in self.reserved.get(name, ()):
-                owners[start:stop] = name
+        for name, start, stop in self._taken():
+            owners[start:stop] = name
         return owners
 
     def describe(self) -> str:
@@ -58,12 +58,14 @@ class Assignment(msgspec.Struct, frozen=True):
         return ", ".join(f"{name} {100 * count / BUCKETS:g}%" for name, count in shares)
 
     def arm_of(self, user: str) -> str:
-        key = xxh3_64_intdigest(user.encode()) >> 1  # as `events.key_of`, which loads Numba
-        bucket = buckets_of(np.array(key))
+        bucket = buckets_of(np.array(key_of(user)))
+        own = (name for name, start, stop in self._taken() if start <= bucket < stop)
+        return next(own, self.promoted or CONTROL_ARM)
+
+    def _taken(self) -> Iterator[tuple[str, int, int]]:
+        """Each span that is not left to the control or the promoted arm, after its arm."""
         for name in () if self.promoted else self.serving:
-            if any(start <= bucket < stop for start, stop in self.reserved.get(name, ())):
-                return name
-        return self.promoted or CONTROL_ARM
+            yield from ((name, *span) for span in self.reserved.get(name, ()))
 
 
 def spans_of(is_own: NDArray[np.bool_]) -> Spans:

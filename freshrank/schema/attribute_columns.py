@@ -12,7 +12,8 @@ from freshrank.kernels.columns import Array, Ragged, concat, length, take
 from freshrank.messages import Attributes, Value
 from freshrank.schema import tokens
 from freshrank.schema.declared import UNDECLARED, Declared
-from freshrank.schema.events import Side, key_of, keys_of, tokens_of
+from freshrank.schema.events import Side, tokens_of
+from freshrank.schema.keys import key_of, keys_of
 from freshrank.schema.spelling import normal_name, normal_text
 from freshrank.schema.vocabulary import MAX_VALUES_OF_A_FIELD, VOCABULARY
 

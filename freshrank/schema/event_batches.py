@@ -29,11 +29,11 @@ from freshrank.schema.events import (
     NO_EVENTS,
     PROFILE,
     Events,
-    keys_of,
     kind_and_key,
     tokens_of,
 )
 from freshrank.schema.heads import BUILT_IN, Heads
+from freshrank.schema.keys import keys_of
 
 
 class RawRecord(Protocol):

@@ -1,13 +1,12 @@
 """Events as columns. From here on, an id is its 64-bit key and an attribute is a token."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from xxhash import xxh3_64_intdigest
 
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.messages import MAX_VALUES, Attributes, Value
@@ -15,6 +14,7 @@ from freshrank.schema import content, tokens
 from freshrank.schema.declared import UNDECLARED, Declared
 from freshrank.schema.features import NO_POSITION
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD, DISLIKE_HEAD, Head
+from freshrank.schema.keys import key_of, keys_of
 from freshrank.schema.spelling import normal_name, normal_text
 from freshrank.schema.vocabulary import VOCABULARY
 
@@ -70,15 +70,6 @@ def kind_and_key(head: Head) -> tuple[int, int]:
     """The columns `kind` and `head` of an event that is feedback of this kind."""
     built_in = {BUILT_IN[CLICK_HEAD]: CLICK, BUILT_IN[DISLIKE_HEAD]: DISLIKE}
     return (built_in[head], 0) if head in built_in else (ACTION, head.key)
-
-
-def key_of(name: str) -> int:
-    return xxh3_64_intdigest(name.encode()) >> 1
-
-
-def keys_of(names: Iterable[str]) -> Array:
-    hashes = np.fromiter(map(xxh3_64_intdigest, map(str.encode, names)), np.uint64)
-    return (hashes >> np.uint64(1)).astype(np.int64)
 
 
 NO_EVENTS = Events.of(IMPRESSION, [], [], [])

@@ -12,7 +12,7 @@ from freshrank.kernels.jit import kernel
 from freshrank.kernels.key_queue import KeyQueue
 from freshrank.kernels.keysets import cell_of, cells_for
 from freshrank.schema.assignment import CONTROL_ARM
-from freshrank.schema.events import key_of, keys_of
+from freshrank.schema.keys import key_of, keys_of
 
 LIST = np.dtype(
     [

@@ -14,9 +14,9 @@ from freshrank.kernels import tables
 from freshrank.kernels.columns import Array, concat, flatten, length, take
 from freshrank.models.protocol import Model, served
 from freshrank.models.registry import build_model
-from freshrank.schema.events import keys_of
 from freshrank.schema.features import Batch
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD
+from freshrank.schema.keys import keys_of
 from freshrank.testing.rows import (
     DULL,
     HATED,

@@ -11,8 +11,9 @@ from freshrank.kernels.columns import Array, Ragged, length, take
 from freshrank.messages import Attributes
 from freshrank.models.base import Scores
 from freshrank.models.protocol import Model
-from freshrank.schema.events import keys_of, tokens_of
+from freshrank.schema.events import tokens_of
 from freshrank.schema.features import Batch, Operation, Schedule
+from freshrank.schema.keys import keys_of
 
 USERS = keys_of(f"user-{n}" for n in range(20))
 ITEMS = keys_of(f"item-{n}" for n in range(12))

@@ -18,9 +18,10 @@ from freshrank.core.training.trainer import Trainer
 from freshrank.embedded import earlier_models
 from freshrank.errors import FreshrankError
 from freshrank.kernels import tables
-from freshrank.schema.events import NEVER, keys_of
+from freshrank.schema.events import NEVER
 from freshrank.schema.examples import Examples
 from freshrank.schema.features import Batch
+from freshrank.schema.keys import keys_of
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.topics.replica import Replica
 from freshrank.streams.topics.versions import Version, encode_version

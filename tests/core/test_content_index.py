@@ -8,8 +8,9 @@ from freshrank.core.serving.content_index import ContentIndex
 from freshrank.kernels.columns import Ragged, concat
 from freshrank.messages import ItemUpdate
 from freshrank.schema.declared import UNDECLARED, Declared
-from freshrank.schema.events import key_of, keys_of, tokens_of
+from freshrank.schema.events import tokens_of
 from freshrank.schema.features import CLICKS, DISLIKES, UserFeatures
+from freshrank.schema.keys import key_of, keys_of
 from freshrank.state.items.catalogue import Catalogue
 
 DECLARED = Declared.of({"title": "text", "query": "text", "emb": "vector"})

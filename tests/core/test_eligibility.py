@@ -11,8 +11,8 @@ from freshrank.core.serving.candidates import Candidates, fuse
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Ragged
 from freshrank.messages import ItemUpdate
-from freshrank.schema.events import key_of, keys_of
 from freshrank.schema.features import CLICKS, UserFeatures
+from freshrank.schema.keys import key_of, keys_of
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.stats import Items
 from freshrank.state.users.sequences import ServingFeatures

@@ -9,9 +9,9 @@ import pytest
 from freshrank.config.models import ModelName
 from freshrank.core.training.influence import PRIVATE, Influence
 from freshrank.embedded.shell import Embedded
-from freshrank.schema.events import keys_of
 from freshrank.schema.examples import STEP, Step
 from freshrank.schema.heads import BUILT_IN
+from freshrank.schema.keys import keys_of
 from freshrank.schema.queries import Rank
 from tests.delayed import learn, live_feed
 from tests.driver import small_settings

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from freshrank.core.joining.merge import MAX_WAITING, Merge, Settling
-from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, Events, keys_of
+from freshrank.schema.events import CLICK, DISLIKE, IMPRESSION, NO_EVENTS, Events
+from freshrank.schema.keys import keys_of
 
 HORIZON, SETTLE, ABSURD = 1000, 2.0, 10**12
 KINDS = (IMPRESSION, CLICK, DISLIKE)

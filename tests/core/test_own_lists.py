@@ -12,7 +12,7 @@ from freshrank.demo.simulation import Feed
 from freshrank.demo.worlds import WORLDS
 from freshrank.kernels.columns import Ragged
 from freshrank.models.base import Scores
-from freshrank.schema.events import keys_of
+from freshrank.schema.keys import keys_of
 
 SETTINGS = {"model": "wide-deep", "learned_retrieval": False}
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from freshrank.core.joining.partition import Partition
 from freshrank.kernels.columns import concat
-from freshrank.schema.events import IMPRESSION, Events, key_of
+from freshrank.schema.events import IMPRESSION, Events
 from freshrank.schema.examples import NO_VIEW, Examples, Step
+from freshrank.schema.keys import key_of
 from freshrank.state.store import Store
 from tests.driver import CLICKED, UNCLICKED, small_settings
 

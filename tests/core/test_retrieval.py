@@ -25,8 +25,9 @@ from freshrank.kernels.columns import Ragged
 from freshrank.messages import ItemUpdate
 from freshrank.models.unirec.inputs import Histories
 from freshrank.replay.run import replay
-from freshrank.schema.events import CLICK, Events, key_of, keys_of
+from freshrank.schema.events import CLICK, Events
 from freshrank.schema.features import CLICKS
+from freshrank.schema.keys import key_of, keys_of
 from freshrank.schema.queries import FindSimilar
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.stats import Items

@@ -15,7 +15,8 @@ from freshrank.core.serving.scorer import Scorer
 from freshrank.embedded.shell import Embedded
 from freshrank.kernels.columns import Ragged
 from freshrank.messages import ItemUpdate, ScoredItem
-from freshrank.schema.events import CLICK, DISLIKE, Events, keys_of
+from freshrank.schema.events import CLICK, DISLIKE, Events
+from freshrank.schema.keys import keys_of
 
 ITEMS = [f"item-{number}" for number in range(60)]
 SMALL_NETWORK = {"model": "wide-deep", "learned_retrieval": False}

@@ -14,7 +14,8 @@ from freshrank.core.training import checkpoint
 from freshrank.embedded.saved_state import Generation
 from freshrank.inputs.files import read_log
 from freshrank.replay.run import replay
-from freshrank.schema.events import keys_of, tokens_of
+from freshrank.schema.events import tokens_of
+from freshrank.schema.keys import keys_of
 from freshrank.state.folder import adopt
 from tests.driver import small_settings
 from tests.simulated_log import KINDS, report, simulated_log, with_actions

@@ -17,7 +17,8 @@ from freshrank.core.training.trainer import Trainer
 from freshrank.embedded.shell import Embedded
 from freshrank.kernels import tables
 from freshrank.messages import Ranking
-from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, keys_of
+from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION
+from freshrank.schema.keys import keys_of
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.store import Store
 from freshrank.streams.kafka.sending import Sender

@@ -8,9 +8,9 @@ from freshrank.models.features.crosses import BIAS, ITEM, USER, USER_NOW, Featur
 from freshrank.models.linear import bayesian_lr
 from freshrank.models.linear.blocks import blocks_of
 from freshrank.models.linear.targets import Targets
-from freshrank.schema.events import key_of
 from freshrank.schema.features import Operation, Schedule
 from freshrank.schema.heads import BUILT_IN, CLICK_HEAD
+from freshrank.schema.keys import key_of
 
 (BLOCK,) = blocks_of(BUILT_IN)
 LAYOUT = LoggedLayout(len(BUILT_IN))

@@ -5,9 +5,9 @@ from freshrank.models.features.counters import Counters
 from freshrank.models.features.crosses import BIAS, ITEM, LASTING, Features
 from freshrank.models.linear.blocks import blocks_of
 from freshrank.models.linear.targets import Targets
-from freshrank.schema.events import key_of
 from freshrank.schema.features import Operation, Schedule
 from freshrank.schema.heads import BUILT_IN
+from freshrank.schema.keys import key_of
 
 (BLOCK,) = blocks_of(BUILT_IN)
 SEEN, CLICK_ODDS, DISLIKE_ODDS = range(3)  # of each group's inputs

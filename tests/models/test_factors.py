@@ -6,8 +6,8 @@ import pytest
 from freshrank.kernels import tables
 from freshrank.kernels.columns import Ragged, take
 from freshrank.models.factors import model
-from freshrank.schema.events import keys_of
 from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
+from freshrank.schema.keys import keys_of
 
 GROUPS, USERS, ITEMS = 4, 120, 200
 USER_KEYS, ITEM_KEYS = (keys_of(f"{side}{n}" for n in range(1000)) for side in "ui")

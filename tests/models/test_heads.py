@@ -9,8 +9,8 @@ from freshrank.config import load_settings
 from freshrank.kernels import tables
 from freshrank.kernels.columns import length, take
 from freshrank.models.registry import build_model
-from freshrank.schema.events import keys_of
 from freshrank.schema.features import OWN_ONLY, Batch, Operation, Schedule
+from freshrank.schema.keys import keys_of
 
 USERS, ITEMS = keys_of(f"u{n}" for n in range(40)), keys_of(f"i{n}" for n in range(12))
 KINDS = {"like": {}, "watch": {"value": True}}

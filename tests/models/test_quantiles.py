@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from freshrank.kernels.columns import Ragged, concat
 from freshrank.models.features.quantiles import MAX_FIELDS, QUANTILES, Quantiles
 from freshrank.schema import tokens
-from freshrank.schema.events import key_of
+from freshrank.schema.keys import key_of
 
 
 def numbers(values, field="price"):

@@ -19,7 +19,8 @@ from freshrank.errors import FreshrankError, RuleError
 from freshrank.kernels.columns import Ragged
 from freshrank.rules.parsing import parse
 from freshrank.schema.attribute_columns import AttributeColumns, Field
-from freshrank.schema.events import key_of, keys_of, tokens_of
+from freshrank.schema.events import tokens_of
+from freshrank.schema.keys import key_of, keys_of
 from freshrank.state.items.catalogue import Catalogue
 from tests.driver import small_settings
 from tests.rules import oracle

@@ -17,7 +17,7 @@ from freshrank.core.serving.surfaces import PATIENCE
 from freshrank.errors import RuleError
 from freshrank.kernels import tables
 from freshrank.messages import ItemUpdate
-from freshrank.schema.events import keys_of
+from freshrank.schema.keys import keys_of
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.topics.replica import read_items
 from tests.embedded.conftest import new_learner

@@ -10,7 +10,8 @@ from freshrank.core.serving.list_request import ListRequest
 from freshrank.core.serving.scorer import Scorer
 from freshrank.kernels import tables
 from freshrank.messages import ItemUpdate
-from freshrank.schema.events import NEVER, key_of, keys_of
+from freshrank.schema.events import NEVER
+from freshrank.schema.keys import key_of, keys_of
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.stats import Items
 from tests.driver import small_settings

@@ -1,7 +1,7 @@
 import numpy as np
 
 from freshrank.schema.assignment import BUCKETS, Assignment, buckets_of
-from freshrank.schema.events import keys_of
+from freshrank.schema.keys import keys_of
 
 
 def owners(*changes):

@@ -8,17 +8,10 @@ from freshrank.kernels.columns import concat, flatten
 from freshrank.messages import MAX_MESSAGE_BYTES, MAX_SLATE, MAX_VALUES, ItemUpdate, UserUpdate
 from freshrank.schema.decoding import BadRecordError, decode_event, decode_item
 from freshrank.schema.event_batches import blocks_of, decode_events, to_events
-from freshrank.schema.events import (
-    ACTION,
-    CLICK,
-    DISLIKE,
-    IMPRESSION,
-    PROFILE,
-    key_of,
-    tokens_of,
-)
+from freshrank.schema.events import ACTION, CLICK, DISLIKE, IMPRESSION, PROFILE, tokens_of
 from freshrank.schema.features import NO_POSITION
 from freshrank.schema.heads import heads_with
+from freshrank.schema.keys import key_of
 from freshrank.state.items.catalogue import Catalogue
 from tests.fuzzing import Raw
 

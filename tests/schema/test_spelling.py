@@ -9,7 +9,8 @@ import pytest
 from freshrank.schema import tokens
 from freshrank.schema.attribute_columns import AttributeColumns, Field, tokens_of_each
 from freshrank.schema.declared import Declared
-from freshrank.schema.events import key_of, tokens_of
+from freshrank.schema.events import tokens_of
+from freshrank.schema.keys import key_of
 from freshrank.schema.spelling import normal_text
 from tests.embedded.conftest import new_learner
 

@@ -3,7 +3,8 @@ from random import Random
 import pytest
 
 from freshrank.messages import ItemUpdate
-from freshrank.schema.events import key_of, keys_of, tokens_of
+from freshrank.schema.events import tokens_of
+from freshrank.schema.keys import key_of, keys_of
 from freshrank.state.items.catalogue import Catalogue
 
 

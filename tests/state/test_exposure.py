@@ -8,8 +8,9 @@ import pytest
 from freshrank.embedded.inbox import as_events
 from freshrank.kernels.columns import concat, take
 from freshrank.messages import MAX_SLATE, MAX_VALUES, Candidate, Impression, UserUpdate
-from freshrank.schema.events import IMPRESSION, PROFILE, keys_of, tokens_of
+from freshrank.schema.events import IMPRESSION, PROFILE, tokens_of
 from freshrank.schema.examples import Step
+from freshrank.schema.keys import keys_of
 from freshrank.state.users import record
 from freshrank.state.users.exposure import exposure_of
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from freshrank.kernels import tables
-from freshrank.schema.events import key_of, keys_of
+from freshrank.schema.keys import key_of, keys_of
 from freshrank.state.items.stats import HYSTERESIS, Items
 from tests.driver import small_settings
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from freshrank.kernels.columns import Ragged
-from freshrank.schema.events import keys_of
+from freshrank.schema.keys import keys_of
 from freshrank.state.published import LIST, Listed, Published
 
 

@@ -15,8 +15,9 @@ from freshrank.core.joining.partition import Progress
 from freshrank.kernels.columns import Array
 from freshrank.messages import Attributes, Candidate, Impression
 from freshrank.schema.declared import Declared
-from freshrank.schema.events import IMPRESSION, PROFILE, Events, keys_of
+from freshrank.schema.events import IMPRESSION, PROFILE, Events
 from freshrank.schema.examples import Examples, Step
+from freshrank.schema.keys import keys_of
 from freshrank.state.items.catalogue import Catalogue
 
 LEAST = 30  # shown items, impressions or pieces of feedback, before live traffic is judged

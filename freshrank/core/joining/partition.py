@@ -19,9 +19,9 @@ from freshrank.schema.events import (
     NO_EVENTS,
     PROFILE,
     Events,
-    keys_of,
 )
 from freshrank.schema.examples import NO_VIEW, SERIAL_BITS, STEP, Examples, Step, signature
+from freshrank.schema.keys import keys_of
 from freshrank.state.store import Store
 from freshrank.state.users import record, uniformity
 from freshrank.state.users.cache import USER_PREFIX, RecordCache

@@ -9,9 +9,10 @@ import numpy as np
 
 from freshrank.core.serving.served_clicks import ServedClicks
 from freshrank.messages import DAY_MS, ScoredItem
-from freshrank.schema.events import BEGINNING, key_of
+from freshrank.schema.events import BEGINNING
 from freshrank.schema.examples import Examples, Step
 from freshrank.schema.heads import CLICK_HEAD
+from freshrank.schema.keys import key_of
 
 # These three are shared out among the partitions.
 _MAX_USERS = 4096

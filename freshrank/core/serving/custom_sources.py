@@ -12,8 +12,8 @@ from freshrank.core.serving.retrieval import Query
 from freshrank.core.serving.sources import CandidateRequest, CandidateSource
 from freshrank.errors import FreshrankError
 from freshrank.kernels.columns import Array
-from freshrank.schema.events import keys_of
 from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS
+from freshrank.schema.keys import keys_of
 
 PATIENCE = 100  # requests in a row, before a source counts as mended or as useless
 _DEEPEST_UNDER_A_RULE = 20  # times what is usually read from a source

@@ -19,8 +19,9 @@ from freshrank.core.serving.similarity import Similarity
 from freshrank.kernels.columns import Array, Ragged, concat, take
 from freshrank.messages import Entry, Explanation, Id, ScoredItem
 from freshrank.schema.event_batches import features_of
-from freshrank.schema.events import BEGINNING, key_of, keys_of
+from freshrank.schema.events import BEGINNING
 from freshrank.schema.features import UserFeatures
+from freshrank.schema.keys import key_of, keys_of
 from freshrank.schema.queries import (
     MAX_EXPLAINED,
     AboutUser,

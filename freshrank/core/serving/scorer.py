@@ -26,8 +26,8 @@ from freshrank.kernels.columns import Array, Ragged, length, take
 from freshrank.messages import Ranking, ScoredItem
 from freshrank.models.base import Scores
 from freshrank.schema.declared import UNDECLARED
-from freshrank.schema.events import keys_of
 from freshrank.schema.features import Batch
+from freshrank.schema.keys import keys_of
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.users.exposure import exposure_of
 from freshrank.state.users.sequences import ServingFeatures, serving_features

@@ -7,7 +7,7 @@ import numpy as np
 from freshrank.core.serving.scorer import Scorer
 from freshrank.kernels.columns import Array
 from freshrank.schema.assignment import BUCKETS, CONTROL_ARM, Assignment, buckets_of
-from freshrank.schema.events import keys_of
+from freshrank.schema.keys import keys_of
 from freshrank.state.published import CONTROL_CODE, arm_code
 
 

@@ -21,8 +21,9 @@ from freshrank.rules.evaluation import bound, passing
 from freshrank.rules.recovery import words_in
 from freshrank.rules.tree import Condition, Field, Logic, fields_of, ordered_fields
 from freshrank.schema.declared import Declared
-from freshrank.schema.events import NEVER, keys_of, tokens_of
+from freshrank.schema.events import NEVER, tokens_of
 from freshrank.schema.features import UserFeatures
+from freshrank.schema.keys import keys_of
 from freshrank.schema.spelling import normal_name
 from freshrank.schema.tokens import FIELD_MASK, VALUE_MASK
 from freshrank.state.items.catalogue import Catalogue

@@ -15,7 +15,8 @@ from freshrank.core.serving.scorer import Scorer
 from freshrank.core.serving.served_split import ServedSplit
 from freshrank.kernels.columns import Array, Ragged, take
 from freshrank.messages import Ranking
-from freshrank.schema.events import BEGINNING, NEVER, keys_of
+from freshrank.schema.events import BEGINNING, NEVER
+from freshrank.schema.keys import keys_of
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.items.changes import Reader
 from freshrank.state.published import Flag, Listed, Published

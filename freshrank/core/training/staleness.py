@@ -15,7 +15,7 @@ import numpy as np
 from freshrank.kernels.columns import Array, as_bytes, distinct
 from freshrank.kernels.slices import in_slices
 from freshrank.kernels.tables import CHANGED, Table
-from freshrank.models.features.counters import _WAYS, GROUP_MASK
+from freshrank.models.features.counters import GROUP_MASK, WAYS
 from freshrank.models.features.crosses import GROUPS, LASTING
 from freshrank.models.linear.bayesian_lr import DRIFT_S, PRECISION
 from freshrank.models.linear.ftrl import N, Z
@@ -88,7 +88,7 @@ def stale_rows(rule: Staleness, table: Table, copy: Table, changed: Array) -> Ar
 def _former_slots(rows: Array, checks: Array, copy: Table) -> Array:
     """A feature that was evicted may return to another slot of its bucket. If the workers still
     have it in the old one, they might go on reading that."""
-    buckets = rows[:, None] // _WAYS * _WAYS + np.arange(_WAYS)
+    buckets = rows[:, None] // WAYS * WAYS + np.arange(WAYS)
     theirs = copy.read(buckets.ravel())["check"].reshape(buckets.shape)
     former: Array = buckets[theirs | GROUP_MASK == checks[:, None] | GROUP_MASK]
     return former

@@ -14,8 +14,9 @@ from freshrank.kernels.key_index import KeyIndex, numbered
 from freshrank.messages import Attributes
 from freshrank.schema.attribute_columns import tokens_of_each
 from freshrank.schema.declared import UNDECLARED, Declared
-from freshrank.schema.events import EVENT, IMPRESSION, PROFILE, Events, keys_of, tokens_of
+from freshrank.schema.events import EVENT, IMPRESSION, PROFILE, Events, tokens_of
 from freshrank.schema.features import NO_POSITION
+from freshrank.schema.keys import keys_of
 
 BATCH_EVENTS = 32_768
 LEAST_EVENTS = 256  # of a batch that ends early, where attributes change

@@ -12,7 +12,8 @@ from freshrank.inputs.files import Log, read_files
 from freshrank.inputs.files.batches import batches
 from freshrank.inputs.validation.sample import BadRecords, Report, Sample
 from freshrank.kernels.columns import Array, concat, take
-from freshrank.schema.events import IMPRESSION, keys_of
+from freshrank.schema.events import IMPRESSION
+from freshrank.schema.keys import keys_of
 
 
 def sample_file(

@@ -10,8 +10,8 @@ from freshrank.models.content.blocks import Blocks, find_blocks, read_vectors, w
 from freshrank.models.content.space import TOPICS, Encoded, Space
 from freshrank.schema.content import LENGTH_MASK, MAX_WIDTH, ROOM, WORDS, field_of
 from freshrank.schema.declared import Declared
-from freshrank.schema.events import key_of
 from freshrank.schema.features import Batch
+from freshrank.schema.keys import key_of
 
 _SIDES = "item", "user", "context"
 _DOT_SHARE = 0.5  # so that a dot product starts with about the say of an equal value

@@ -27,7 +27,7 @@ from freshrank.schema.features import OWN_ONLY, Operation
 from freshrank.schema.heads import CLICK_HEAD, DISLIKE_HEAD
 
 GROUP_MASK = 31  # the bits of a counter's `check` that hold its group; the rest are its key's
-_WAYS = 4  # counters in a bucket; a new feature evicts the least seen of them
+WAYS = 4  # counters in a bucket; a new feature evicts the least seen of them
 _CACHE_LINE = 64
 _AGEING = 0.1  # what an eviction takes from the others, so that no dead feature stays for ever
 _MEMORY = np.float32(20_000)  # labels, beyond which a counter becomes a moving average
@@ -98,8 +98,8 @@ class Counters:
         counts = [("check", "<i4"), ("seen", "<f4"), ("hits", "<f4", (heads,))]
         counter = np.dtype([*counts, *bayesian_lr.fields(heads)])
         self.block, self.layout, self.first_column = block, LoggedLayout(heads), first_column
-        self._buckets = max(rows // _WAYS, 1)
-        self.table = ArrayTable(self._buckets * _WAYS, counter, trained=True)
+        self._buckets = max(rows // WAYS, 1)
+        self.table = ArrayTable(self._buckets * WAYS, counter, trained=True)
         self._priors = bayesian_lr.Priors(heads)
 
     def walk(
@@ -178,7 +178,7 @@ def _walk(
 @routine
 def click_weight(weights: Weights, key: int, group: int, now_s: int) -> tuple[float, float]:
     """The mean and the variance of one feature's weight for clicks."""
-    slot = _slot(weights.counters, key % (len(weights.counters) // _WAYS), key)
+    slot = _slot(weights.counters, key % (len(weights.counters) // WAYS), key)
     zero = lanes_for((CLICK_HEAD, DISLIKE_HEAD), np.float32(0))
     own = bayesian_lr.recall(weights.counters, slot, weights.priors, group, now_s, zero)
     return (own.weighted_mean * own.variance)[CLICK_HEAD], own.variance[CLICK_HEAD]
@@ -187,8 +187,8 @@ def click_weight(weights: Weights, key: int, group: int, now_s: int) -> tuple[fl
 @inlined
 def prefetch_weight(weights: Weights, key: int) -> None:
     """Start to load what `click_weight` will read."""
-    first = key % (len(weights.counters) // _WAYS) * _WAYS
-    for way in range(_WAYS):
+    first = key % (len(weights.counters) // WAYS) * WAYS
+    for way in range(WAYS):
         prefetch(weights.counters, first + way)
 
 
@@ -210,7 +210,7 @@ def _describe(tables: _Tables, row: _Row, in_full: bool, logged: Array, zero: La
         if in_full:
             slot = _find(tables, row, i)
         elif IS_OUTLINED[group]:
-            slot = _slot(tables.counters, key % (len(tables.counters) // _WAYS), key)
+            slot = _slot(tables.counters, key % (len(tables.counters) // WAYS), key)
         else:
             continue
         own = bayesian_lr.recall(tables.counters, slot, tables.priors, group, row.now_s, zero)
@@ -256,7 +256,7 @@ def _learn(
         slot, group = _find(tables, row, i), row.groups[i]
         is_taught = is_shared or IS_OWN[group]
         if slot < 0 and is_new and is_taught:
-            slot = _admit(table, tables.dirty, row.buckets[i] * _WAYS, row.keys[i], zero)
+            slot = _admit(table, tables.dirty, row.buckets[i] * WAYS, row.keys[i], zero)
         own = bayesian_lr.recall(table, slot, tables.priors, group, row.now_s, zero)
         size = amount(group, row.values[i])
         means += own.weighted_mean * own.variance * size
@@ -268,7 +268,7 @@ def _learn(
     evidence = bayesian_lr.evidence(bayesian_lr.logit(means, variance), variance, label, is_new)
     sound = not count_not_finite(means + variance + label.value)
     for i in range(len(row.keys)):
-        prefetch(tables.dirty, row.buckets[i + AHEAD] * _WAYS)
+        prefetch(tables.dirty, row.buckets[i + AHEAD] * WAYS)
         if slots[i] >= 0:
             kept = held[i]
             own = Posterior(
@@ -288,7 +288,7 @@ def _learn(
 @inlined
 def _find(tables: _Tables, row: _Row, i: int) -> int:
     """The slot of a row's feature, or -1."""
-    size = _WAYS * tables.counters.itemsize
+    size = WAYS * tables.counters.itemsize
     for line in range(3):  # as many as a bucket of the built-in heads can span
         prefetch(tables.as_bytes, row.buckets[i + AHEAD] * size + min(line * _CACHE_LINE, size - 1))
     return _slot(tables.counters, row.buckets[i], row.keys[i])
@@ -296,8 +296,8 @@ def _find(tables: _Tables, row: _Row, i: int) -> int:
 
 @inlined
 def _slot(counters: Array, bucket: int, key: int) -> int:
-    first, found = bucket * _WAYS, -1
-    for way in range(_WAYS - 1, -1, -1):  # no early exit, which would be mispredicted
+    first, found = bucket * WAYS, -1
+    for way in range(WAYS - 1, -1, -1):  # no early exit, which would be mispredicted
         if counters[first + way].check | GROUP_MASK == key >> 32 | GROUP_MASK:
             found = first + way
     return found
@@ -306,11 +306,11 @@ def _slot(counters: Array, bucket: int, key: int) -> int:
 @inlined
 def _admit(table: Array, dirty: Array, first: int, key: int, like: Lanes) -> int:
     victim = first
-    for slot in range(first, first + _WAYS):
+    for slot in range(first, first + WAYS):
         if table[slot].seen < table[victim].seen:
             victim = slot
     if table[victim].seen > 0:
-        for slot in range(first, first + _WAYS):
+        for slot in range(first, first + WAYS):
             _forget(table[slot], 1.0 if slot == victim else _AGEING, like)
             dirty[slot] = CHANGED
     table[victim].check = key >> 32

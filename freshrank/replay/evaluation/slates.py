@@ -9,8 +9,8 @@ from freshrank.config import Settings
 from freshrank.config.mapping.paths import several
 from freshrank.inputs.files import Log, Number
 from freshrank.kernels.columns import Array
-from freshrank.schema.events import keys_of
 from freshrank.schema.features import NO_POSITION
+from freshrank.schema.keys import keys_of
 
 PROPENSITY = "--column propensity=NAME"
 

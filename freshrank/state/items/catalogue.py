@@ -13,7 +13,8 @@ from freshrank.rules.tree import Field
 from freshrank.schema.attribute_columns import tokens_of_each
 from freshrank.schema.content import plain_tokens
 from freshrank.schema.declared import UNDECLARED, Declared
-from freshrank.schema.events import NEVER, key_of, keys_of, tokens_of
+from freshrank.schema.events import NEVER, tokens_of
+from freshrank.schema.keys import key_of, keys_of
 from freshrank.schema.tokens import FIELD_MASK, mix
 from freshrank.state.items.changes import Changes
 from freshrank.state.items.word_rows import WordRows

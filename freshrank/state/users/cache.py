@@ -8,7 +8,8 @@ import numpy as np
 
 from freshrank.kernels.columns import Array, Ragged
 from freshrank.kernels.key_index import KeyIndex
-from freshrank.schema.events import NEVER, keys_of
+from freshrank.schema.events import NEVER
+from freshrank.schema.keys import keys_of
 from freshrank.state.store import Store
 from freshrank.state.users.arena import EXTENT, Arena
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from freshrank.kernels.columns import Array, distinct
-from freshrank.schema.events import NEVER, keys_of
+from freshrank.schema.events import NEVER
+from freshrank.schema.keys import keys_of
 from freshrank.state.store import Store
 from freshrank.state.users.cache import USER_PREFIX, RecordCache
 from freshrank.state.users.record import HEAD

@@ -26,8 +26,8 @@ from freshrank.schema.events import (
     NO_EVENTS,
     PROFILE,
     Events,
-    keys_of,
 )
+from freshrank.schema.keys import keys_of
 from freshrank.streams.kafka.fetching import Slice
 from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.transactions import Outgoing

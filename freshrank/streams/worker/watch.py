@@ -12,7 +12,8 @@ from freshrank.core.serving.refreshing import idle_until
 from freshrank.core.serving.upkeep import Features, ListKeeper
 from freshrank.kernels.columns import Array, concat, take
 from freshrank.messages import Ranking
-from freshrank.schema.events import BEGINNING, keys_of
+from freshrank.schema.events import BEGINNING
+from freshrank.schema.keys import keys_of
 from freshrank.state.published import Listed
 from freshrank.state.users.sequences import ServingFeatures
 from freshrank.streams.kafka.batch_partitioning import partitions_of

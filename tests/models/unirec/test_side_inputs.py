@@ -17,9 +17,10 @@ from freshrank.models.unirec.attributes import MOST_TRAITS, trait_count, traits_
 from freshrank.models.unirec.inputs import Histories
 from freshrank.models.unirec.leanings import Leanings
 from freshrank.models.unirec.vectors import ItemVectors
-from freshrank.schema.events import keys_of, tokens_of
+from freshrank.schema.events import tokens_of
 from freshrank.schema.examples import STEP, Examples, Step
 from freshrank.schema.features import CLICKS, DISLIKES, UNCLICKS, UserFeatures
+from freshrank.schema.keys import keys_of
 from freshrank.state.items.catalogue import Catalogue
 
 CPU = torch.device("cpu")

@@ -16,7 +16,7 @@ from freshrank.replay.comparison.baselines import PRIOR_ROWS, RIVER_ALPHA
 from freshrank.replay.comparison.classes import UserClass
 from freshrank.replay.comparison.contenders import FROZEN, NIGHTLY, POPULARITY, RIVER
 from freshrank.replay.comparison.results import judge
-from freshrank.schema.events import keys_of
+from freshrank.schema.keys import keys_of
 from freshrank.state.items.stats import Items
 from freshrank.state.users.sequences import MIN_GAPS
 from tests.driver import small_settings

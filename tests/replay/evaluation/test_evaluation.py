@@ -9,7 +9,7 @@ from freshrank.config import load_settings
 from freshrank.errors import FreshrankError
 from freshrank.replay.evaluation import words
 from freshrank.replay.evaluation.run import Question, evaluate, read_for
-from freshrank.schema.events import keys_of
+from freshrank.schema.keys import keys_of
 from tests import logged_worlds
 from tests.logged_worlds import LOGGERS, SETTINGS, SIZE, World, evaluated, trial
 from tests.simulated_log import START_MS, as_event_log
