@@ -18,6 +18,7 @@ from freshrank.schema.tokens import mix
 # What a row is logged as. The last two are of a busy feed.
 QUIET, STUDIED, SKIMMED = range(3)
 
+BUSY_FACTOR = 5  # times the sample's rate. A slower feed costs too little to be worth any loss.
 LEAST_SHARE = 0.1
 # A new ranker studies all of its first rows, and then ever fewer. The more that clicks vary, the
 # more it has to gain, so those are this many times their variance: 24,000 if 5% are clicked.
@@ -45,7 +46,7 @@ class SlateSample:
 
         Corrections are drawn at the same rate as labels, or late clicks would count too much.
         """
-        limits = self._most_recent, float(YOUNG_ROWS), LEAST_SHARE
+        limits = BUSY_FACTOR * self._most_recent, self._most_recent, float(YOUNG_ROWS), LEAST_SHARE
         _mark(self.table.values, limits, 1 / self.share_of_feed, facts, schedule, marks)
         if (schedule.operation < OWN_ONLY).any():
             self.table.dirty[:] = CHANGED
@@ -54,13 +55,13 @@ class SlateSample:
 @loop
 def _mark(
     table: Array,
-    limits: tuple[float, float, float],
+    limits: tuple[float, float, float, float],
     stands_for: float,
     facts: Array,
     schedule: Schedule,
     marks: Array,
 ) -> None:
-    feed, (most_recent, young_rows, least) = table[0], limits
+    feed, (most_if_quiet, most_recent, young_rows, least) = table[0], limits
     for step, operation in enumerate(schedule.operation):
         label = schedule.labels[step, CLICK_HEAD]
         if operation == Operation.LEARN:
@@ -78,7 +79,7 @@ def _mark(
                 feed.recent_rows *= math.exp(-abs(elapsed_ms) / _MEMORY_MS)
                 feed.now_ms = fact.ts
             feed.recent_rows, feed.rows = feed.recent_rows + stands_for, feed.rows + stands_for
-        if feed.recent_rows > most_recent:
+        if feed.recent_rows > most_if_quiet:
             rate = (feed.clicks + _PRIOR_CLICKS) / (feed.labels + _PRIOR_LABELS)
             while_young = young_rows * rate * (1 - rate) / feed.rows
             share = max(most_recent / feed.recent_rows, while_young, least)

@@ -107,6 +107,7 @@ def test_an_inconsistent_example_stops_nothing_and_the_others_count_once(example
 
 def test_a_busy_feed_is_counted_whole_and_all_arms_are_measured_on_one_sample(feed, monkeypatch):
     monkeypatch.setattr(slate_sample, "YOUNG_ROWS", 0)
+    monkeypatch.setattr(slate_sample, "BUSY_FACTOR", 1)
     for n in range(600):
         feed.show(f"user-{n}", "a", "b", at=n // 2, id=n)
     for n in range(0, 600, 2):

@@ -56,7 +56,7 @@ def marks_of(sample, facts, operation=Operation.PREDICT, label=0):
 
 @pytest.mark.parametrize(
     ("per_second", "trainers", "share"),
-    [(190, 1, 1), (800, 1, 0.25), (400, 2, 0.25), (9000, 1, 0.1)],
+    [(950, 1, 1), (1250, 1, 0.16), (625, 2, 0.16), (9000, 1, 0.1)],
 )
 def test_whole_slates_are_studied_at_the_set_rate_or_the_least_share(per_second, trainers, share):
     sample, facts = SlateSample(200), slates_of_ten(400_000, per_second)
@@ -80,7 +80,7 @@ def test_a_new_ranker_studies_more_rows_whole_where_clicks_are_common():
 def test_the_rate_outlasts_late_rows_but_not_a_pause_or_an_older_log_and_a_flood_adds_nothing():
     sample, facts = SlateSample(200), slates_of_ten(20_000, 2000, 10**9)
     facts["ts"][::50] -= 3_600_000
-    assert (marks_of(sample, facts)[3000:] == STUDIED).all()
+    assert (marks_of(sample, facts)[14_500:] == STUDIED).all()
     assert (marks_of(sample, facts, label=np.nan) == QUIET).all()  # only asked about
     assert (marks_of(sample, slates_of_ten(5000, 100))[600:] == QUIET).all()
     marks_of(sample, slates_of_ten(20_000, 2000, 2 * 10**9))
@@ -125,7 +125,7 @@ def rare_feedback(subject, count, seed=0):
 
 def test_a_young_network_counts_the_labels_that_a_sample_stands_for(sizes, monkeypatch):
     monkeypatch.setattr(engine, "_STEPS_TO_GROW", 50)
-    subject = Subject("wide-deep", deep={"rows_per_second": 100})
+    subject = Subject("wide-deep", deep={"rows_per_second": 20})
     rows = rare_feedback(subject, 8000)
     train(subject.new(), rows.batch, schedule_of(rows.labels))
     assert len(sizes) > 70 and set(sizes) == {32}  # with every label, they would be 64 by then
@@ -133,6 +133,7 @@ def test_a_young_network_counts_the_labels_that_a_sample_stands_for(sizes, monke
 
 def test_the_samples_keep_every_head_calibrated_with_some_feedback_late(sizes, monkeypatch):
     monkeypatch.setattr(slate_sample, "YOUNG_ROWS", 0)
+    monkeypatch.setattr(slate_sample, "BUSY_FACTOR", 1)
     subject = Subject("wide-deep", feedback={"like": {}}, deep={"rows_per_second": 500})
     rows, model = rare_feedback(subject, 50_000), subject.new()
     late = np.random.default_rng(1).random(rows.labels.shape) < 0.25
@@ -150,6 +151,7 @@ def test_a_sampled_feed_trains_the_same_model_however_it_is_cut_spared_or_restor
     sizes, monkeypatch
 ):
     monkeypatch.setattr(slate_sample, "YOUNG_ROWS", 0)
+    monkeypatch.setattr(slate_sample, "BUSY_FACTOR", 1)
     subject = Subject("dfn", feedback={"like": {}}, deep={"rows_per_second": 50})
     rows, later = rare_feedback(subject, 2000), rare_feedback(subject, 1500, 1)
     rows.batch.item[:] += np.arange(2000) * (rows.taste == DULL)  # items that are shown once
