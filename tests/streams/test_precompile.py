@@ -131,3 +131,4 @@ if __name__ == "__main__":
     do_the_work_of_both_roles(settings, Path(sys.argv[2]))
     for kernel in missed | loaded_kernels() - ready:
         print(kernel)
+    assert ("torch" in sys.modules) == (model != "ftrl")

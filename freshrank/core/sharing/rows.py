@@ -104,11 +104,11 @@ def _changed_in(tables: list[Table]) -> Array:
 
 def _memory_of(table: Table) -> Array | None:
     """Of a table that is only an array on the host, so that kernels can read and write it."""
-    from freshrank.models.nn.optimisers import TensorTable
+    if type(table) is ArrayTable:
+        return _by_row(table.values)
+    from freshrank.models.nn.optimisers import TensorTable  # and torch, which `ftrl` does without
 
-    if type(table) is TensorTable and table.values.is_cpu:
-        return _by_row(table.host)
-    return _by_row(table.values) if type(table) is ArrayTable else None
+    return _by_row(table.host) if type(table) is TensorTable and table.values.is_cpu else None
 
 
 def _by_row(values: Array) -> Array:
