@@ -10,6 +10,8 @@ import numpy as np
 
 from freshrank.kernels.columns import Array
 from freshrank.kernels.jit import loop
+from freshrank.models.linear.bayesian_lr import PRECISION
+from freshrank.models.linear.ftrl import N
 
 
 class Clash(NamedTuple):
@@ -40,6 +42,26 @@ def stepped(rows: Clash) -> None:
     shrink with the gradient. A minibatch k times as large steps that far too."""
     before, count = (_by_row(rows.earlier + more, rows.new) ** 0.5 for more in (0, 1))
     rows.new[...] = rows.base + (before * (rows.merged - rows.base) + rows.new - rows.base) / count
+
+
+def tuned(priors: Clash) -> None:
+    """A prior's precision steps by factors, so its logarithm is merged. A sum of the changes
+    themselves can fall below 0, and then no prediction is finite again."""
+    new, merged, base = (np.log(one[..., PRECISION]) for one in priors[:-1])
+    stepped(priors)
+    stepped(Clash(new, merged, base, priors.earlier))
+    priors.new[..., PRECISION] = np.exp(new)
+
+
+def accumulated(sums: Clash) -> None:
+    """FTRL's sums add up. Where `n` was above `max_n`, each trainer has lowered it all the way, and
+    a sum of that can fall below 0. Those rows are averaged."""
+    lowered = np.flatnonzero((sums.new[..., N] < sums.base[..., N]).any(1))
+    means = Clash(*(column[lowered] for column in sums))
+    added(sums)
+    if len(lowered):
+        averaged(means)
+        sums.new[lowered] = means.new
 
 
 def greatest(rows: Clash) -> None:

@@ -41,12 +41,13 @@ def _ranker(merge: Callable[..., None] | None, *along: str) -> Rule:
 
 # By the tables' names within a ranker. A declared kind's table follows the rule of its stem.
 _RANKER = {
-    r"(lift\.)?wide|embeddings\.(vectors|sums)": _ranker(merges.added),
+    r"(lift\.)?wide": _ranker(merges.accumulated),
+    r"embeddings\.(vectors|sums)": _ranker(merges.added),
     r"(lift\.|network\.)?dropped|label_counts|lift\.labels": _ranker(merges.added),
     r"counters": _ranker(merges.counted),
     r"network\.weights": Rule(When.ALL_REDUCED),
     r"network\.(moments|steps)|slate_sample": Rule(When.AT_START),
-    r"priors": _ranker(merges.stepped),
+    r"priors": _ranker(merges.tuned),
     r"(calibration\.|stack_)(weights|covariance)": _ranker(merges.averaged),
     r"prescorer\.(weights|covariance)": Rule(When.EACH_BATCH, merges.averaged),
     r"calibration\.clicks|lift\.usual|positives|whitening\.moments": _ranker(merges.averaged),

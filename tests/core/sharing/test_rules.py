@@ -72,6 +72,17 @@ def test_four_changes_of_one_number(merge, expected):
     assert merged(merge, 10.0, 11, 12, 13, 8) == pytest.approx(expected)
 
 
+def test_a_precision_that_all_have_lowered_stays_above_0():
+    found = merged(merges.tuned, [[8.0, 1]], *[[[2, 3]]] * 4)
+    assert found[0] == pytest.approx([8 / 4**2, 1 + 4 * 2 / 2])
+
+
+@pytest.mark.parametrize(("n", "expected"), [(90, [10 + 6, 120]), (400, [10 + 6 / 3, 100])])
+def test_sums_add_up_unless_all_have_lowered_n_to_its_most(n, expected):
+    found = merged(merges.accumulated, [[10.0, n]], [[11, 100]], [[12, 100]], [[13, 100]])
+    assert found[0] == pytest.approx(expected)
+
+
 def counter(check, seen, hits, precision, weighted_mean, at_s=0):
     kind = Counters(4, Block("", (0,))).table.values.dtype
     return np.array((check, seen, [hits], [precision], [weighted_mean], at_s), kind)
