@@ -1,16 +1,26 @@
 """Two trainers and a standby as real processes, on the real broker. The events are simulated."""
 
+import asyncio
+import gc
 import json
+import threading
+import time
+import weakref
 from collections import Counter
 
 import pytest
 
+from freshrank.core.sharing.group import Ticket, TrainerLostError
+from freshrank.core.sharing.leader import Leader
 from freshrank.errors import FreshrankError
+from freshrank.state.items.catalogue import Catalogue
 from freshrank.streams.admin.commands import roll_back
 from freshrank.streams.topics.layout import ensure_topics
+from freshrank.streams.trainer import leading
 from freshrank.streams.trainer.role import TrainerRole
 from tests.driver import small_settings
 from tests.simulated_log import simulated_log, totals
+from tests.trainer_sessions import TrainerSessions
 
 LOG = simulated_log(4000)
 
@@ -68,6 +78,48 @@ def test_each_event_counts_once_through_a_rollback_and_kills_of_a_follower_and_t
     assert status.log_loss < 0.65
     assert deployment.wait_for_list("u1").items
     deployment.stop_cleanly(*deployment.processes)
+
+
+def test_a_leader_lets_go_of_its_model_when_it_has_lost_a_follower(
+    broker, prefix, tmp_path, monkeypatch, caplog, request
+):
+    def lose(_):
+        raise TrainerLostError("it has gone")
+
+    async def run():
+        async with TrainerSessions(broker.address, prefix, tmp_path, trainers=2) as sessions:
+            first = await sessions.start()
+            leader = weakref.ref(sessions.role._session._trainer)
+            sessions.role._session._followers._call_roll(threading.Event())
+            await sessions.until(lambda report: report.version > first.version)
+            assert leader() is None
+
+    monkeypatch.setattr(Leader, "call_roll", lose)
+    caplog.set_level("ERROR", TrainerRole.__module__)  # or pytest would keep the logged error
+    gc.disable()  # in `run`, a full collection may be hours away
+    request.addfinalizer(gc.enable)
+    asyncio.run(run())
+
+
+def test_a_trainer_that_answers_and_never_joins_leaves_the_leader_time_to_learn(monkeypatch):
+    monkeypatch.setattr(leading, "timeout_s", lambda _: 0.1)
+    settings = small_settings(model="ftrl", learned_retrieval=False, trainers=2)
+    leader = Leader(settings, Catalogue(settings.max_catalogue, settings.declared))
+    followers = leading.Followers(settings, leader, 2)
+
+    async def pause_before_a_meeting_that_fails():
+        start = time.monotonic()
+        while not await followers.have_come() and not followers._meeting:
+            assert followers.stalls
+            await asyncio.sleep(0.01)
+        pause_s = time.monotonic() - start
+        Ticket(followers._meeting.invitation, 1)
+        assert await followers.have_come()
+        await followers.begin()
+        return pause_s
+
+    pauses = [asyncio.run(pause_before_a_meeting_that_fails()) for _ in range(4)]
+    assert pauses[2] > 0.1 and pauses[3] > 0.3 and leader.trainers == 1
 
 
 @pytest.mark.parametrize(

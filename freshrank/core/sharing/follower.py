@@ -26,15 +26,17 @@ class Follower(Member):
     _retrieval: Retrieval | None = None
 
     def follow(self, group: Group, goes_on: Callable[[], bool] = lambda: True) -> None:
-        """Work until the leader ends the group, or `goes_on`, which is called between tasks, says
-        no. It raises `TrainerLostError` if the group breaks. Either way, this object is spent."""
+        """Work until the leader ends the group, or `goes_on`, which is called as each task comes,
+        says no. It raises `TrainerLostError` if the group breaks. Either way, this is spent."""
         self._group = group
         if self.bundle.unirec and group.rank == group.size - 1:
             self._retrieval = Retrieval(self.bundle)
             group.meanwhile = self._retrieval.go_on
         self._take_deal(group, None)
-        while goes_on() and self._obey(group):
-            pass
+        while True:
+            parcel = group.share({})[LEADER]
+            if not (goes_on() and self._obey(group, parcel)):
+                return
 
     def _take_deal(self, group: Group, before: Shares | None) -> None:
         parcel = group.share({}, slowly=True)[LEADER]
@@ -55,8 +57,7 @@ class Follower(Member):
         rows = {f"{name}.rows": parcel[f"{name}.rows"].view(np.int32) for name in own}
         tables.load(own, parcel | rows, whole=True)
 
-    def _obey(self, group: Group) -> bool:
-        parcel = group.share({})[LEADER]
+    def _obey(self, group: Group, parcel: Snapshot) -> bool:
         order = msgspec.msgpack.decode(parcel["order"].data, type=Order)
         self._note_failures(order.failures)
         self.roster.assignment, self.tally.skipped = order.assignment, {}

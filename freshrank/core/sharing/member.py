@@ -26,6 +26,8 @@ from freshrank.schema.assignment import Assignment
 from freshrank.schema.examples import Examples
 from freshrank.schema.features import OWN_ONLY, Operation, Schedule
 
+USUAL_ROUND = 1024  # labels, in all trainers
+
 
 class Task(Enum):
     """What the leader asks of the followers."""
@@ -125,13 +127,14 @@ class Member(Trainer):
         return flatten(concat(self._accounts), "account")
 
     def _at_minibatches(self, lesson: Lesson) -> list[int]:
-        """Move each cut to the nearest end of a minibatch, whose rows then take one pass."""
+        """Move each cut to the nearest end of a minibatch, whose rows then take one pass. A large
+        minibatch spans rounds instead, since the linear parts cannot wait that long."""
         released, cuts = lesson
         size, waiting = self.bundle.settings.deep.minibatch, self._in_minibatch
         is_label = OPERATIONS.take(released.steps["kind"]) == Operation.LEARN
         labels = np.flatnonzero(is_label & (released.fates == LEARNED) & (released.says != PRIVATE))
         self._in_minibatch = (waiting + len(labels)) % size
-        if self.bundle.settings.model == "ftrl":
+        if self.bundle.settings.model == "ftrl" or size * self._shares.learners > USUAL_ROUND:
             return list(cuts)
         ends = np.r_[0, labels[size - 1 - waiting :: size] + 1, cuts[-1]]
         nearest = np.abs(ends[:, None] - cuts).argmin(0)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from freshrank.core.sharing.group import LEADER
-from freshrank.core.sharing.member import Lesson
+from freshrank.core.sharing.member import USUAL_ROUND, Lesson
 from freshrank.core.sharing.shares import Shares
 from freshrank.core.training.assembly import NO_ROW, OPERATIONS, paired
 from freshrank.core.training.influence import PRIVATE
@@ -16,7 +16,7 @@ from freshrank.schema.features import Operation
 
 # A round's labels. The sum of longer rounds overshoots: more so with more trainers, and while the
 # model is young. In busy times a few trainers take longer ones for speed, as minibatches grow.
-_USUAL, _LEAST, _OF_ALL_LEARNED = 1024, 256, 1 / 32
+_LEAST, _OF_ALL_LEARNED = 256, 1 / 32
 _WHEN_BUSY, _BUSY_PER_MS, _FEW = 2048, 0.5, 4
 
 
@@ -25,7 +25,7 @@ def round_starts(steps: Array, learned: int, trainers: int) -> Array:
     operation = OPERATIONS.take(steps["kind"])
     labels = np.flatnonzero((operation == Operation.LEARN) | (operation == Operation.CORRECT))
     is_busy = len(labels) and len(labels) > _BUSY_PER_MS * np.ptp(steps["at"][labels])
-    most = _WHEN_BUSY if is_busy and trainers <= _FEW else _USUAL
+    most = _WHEN_BUSY if is_busy and trainers <= _FEW else USUAL_ROUND
     size = min(max(learned * _OF_ALL_LEARNED, _LEAST), most)
     rounds = max(int(np.ceil(len(labels) / size)), 1)
     return np.array([0, *labels[np.arange(1, rounds) * len(labels) // rounds], len(steps)])

@@ -24,6 +24,7 @@ from freshrank.streams.topics.replica import read_items
 from freshrank.streams.trainer.leading import timeout_s
 
 _POLL_S = 0.1
+_MOST_UNREAD = 8  # polls of `items`, which cover the time between two roll calls
 _log = logging.getLogger(__name__)
 
 
@@ -64,7 +65,7 @@ class _Volunteer:
         try:
             while not working.done() and items.restarts == restarts:
                 self._read_control(control, await commands.poll(_POLL_S))
-                if not self._unread and (records := await items.poll()):
+                if len(self._unread) < _MOST_UNREAD and (records := await items.poll()):
                     self._unread.append(records)
             if working.done():
                 working.result()

@@ -12,6 +12,7 @@ from freshrank.streams.topics.trainer_report import TrainerReport
 
 _SILENT_SESSIONS = 3  # after which another trainer counts as lost, or as missing
 _ROLL_CALL_S = 0.5
+_LONGEST_PAUSE = 16  # times the timeout, between two meetings that fail
 _log = logging.getLogger(__name__)
 
 
@@ -27,13 +28,15 @@ class Followers:
         self._settings = settings
         self._leader = leader
         self._meeting: Meeting | None = None
-        self._alone_since = 0.0
+        self._alone_since = self._invite_at = 0.0
+        self._pause_s = 0.0  # after the next meeting, if it fails
         self._stop = threading.Event()
         self._loss: TrainerLostError | None = None
 
     @property
     def stalls(self) -> list[str]:
-        if not self._meeting or time.monotonic() - self._alone_since < timeout_s(self._settings):
+        since = self._alone_since
+        if not since or time.monotonic() - since < timeout_s(self._settings):
             return []
         return [
             f"One trainer does all the work until {self._settings.trainers} are running with the "
@@ -53,20 +56,26 @@ class Followers:
         if self._leader.trainers == settings.trainers:
             return False
         self._alone_since = self._alone_since or time.monotonic()
+        if time.monotonic() < self._invite_at:
+            return False
         if self._meeting is None:
             place = settings.trainer_host, settings.trainers, timeout_s(settings)
             self._meeting = await asyncio.to_thread(Meeting, self._leader.terms(), *place)
         return self._meeting.is_full
 
     async def begin(self) -> None:
+        """A meeting that fails can stop learning for a whole timeout. One trainer that the others
+        cannot reach would make each fail, so they grow rare."""
         assert self._meeting
         meeting, self._meeting = self._meeting, None
         try:
             await asyncio.to_thread(lambda: self._leader.lead(meeting.begin(), self._partitions))
         except TrainerLostError as loss:
             _log.warning("A trainer went before it could share the work: %s.", loss)
+            self._invite_at, timeout = time.monotonic() + self._pause_s, timeout_s(self._settings)
+            self._pause_s = min(2 * max(self._pause_s, timeout), _LONGEST_PAUSE * timeout)
             return
-        self._alone_since, self._stop = 0, threading.Event()
+        self._alone_since, self._pause_s, self._stop = 0, 0, threading.Event()
         threading.Thread(target=self._call_roll, args=(self._stop,), daemon=True).start()
         _log.info("%d trainers share the work.", self._leader.trainers)
 

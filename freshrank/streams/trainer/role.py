@@ -4,6 +4,7 @@ With `trainers` above 1, the leader asks standbys to share its work.
 """
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Iterator, Mapping
@@ -89,6 +90,7 @@ class TrainerRole:
                 await self._session.handle(bundle)
             elif time.monotonic() >= self._begin_after:
                 self._is_ready = False
+                gc.collect()  # the last session, whose error may hold its whole model in a cycle
                 self._session = TrainerSession(
                     self._settings, self._layout, self._store, self._pace
                 )

@@ -198,18 +198,20 @@ def test_a_checkpoint_is_one_cut_from_which_any_number_go_on(feed, alone, tmp_pa
     assert counts_of(second) == counts_of(alone)
 
 
-def test_new_learning_rates_are_taken_on_once(feed, tmp_path):
+@pytest.mark.parametrize(("change", "within"), [({"alpha": 0.02}, 0.002), ({"max_n": 20}, 0.01)])
+def test_new_learning_rates_are_taken_on_once(feed, tmp_path, change, within):
     (catalogue, parts), path = feed, str(tmp_path / "checkpoint")
     before = Trainer(settings_of(**FTRL), catalogue)
     learn(before, *parts[:2])
     checksum, losses = checkpoint.save(before, path), []
     for trainers in (1, 3):
-        leader = Leader(settings_of(**FTRL, wide={"alpha": 0.02, "rows": 1 << 15}), catalogue)
+        leader = Leader(settings_of(**FTRL, wide=change | {"rows": 1 << 15}), catalogue)
         checkpoint.restore(leader, path, checksum)
         with led_by(leader, trainers, catalogue):
             learn(leader, parts[2])
+        assert not leader.bundle.dropped_updates()
         losses.append(leader.tally.summed_log_loss / leader.tally.predictions)
-    assert losses[1] == pytest.approx(losses[0], abs=0.002)
+    assert losses[1] == pytest.approx(losses[0], abs=within)
 
 
 def test_an_arm_that_fails_in_a_follower_fails_for_all_and_stops_nothing(feed, alone, monkeypatch):
@@ -247,11 +249,36 @@ def test_a_follower_that_is_frozen_counts_as_lost(feed):
         led_by(leader, 2, catalogue, lambda: next(answers, False) or thawed.wait()),
     ):
         learn(leader, parts[0])
-        leader._group._timeout = timedelta(seconds=0.2)
+        leader._group._timeout = leader._group._inner._timeout = timedelta(seconds=0.2)
         try:
             learn(leader, parts[1])
         finally:
             thawed.set()
+
+
+def test_a_follower_reads_new_items_once_its_task_has_come_and_not_before_it_waits(feed):
+    (catalogue, parts), listed, found = feed, [], []
+    leader = Leader(settings_of(**FTRL), catalogue)
+    with led_by(leader, 2, catalogue, lambda: found.append(len(listed)) or True):
+        for part in parts:
+            listed.append(part)
+            learn(leader, part)
+        assert found == [1, 2, 3]
+
+
+def test_a_large_minibatch_makes_no_round_longer(feed, monkeypatch):
+    (catalogue, parts), labels, take = feed, [], Trainer._take
+
+    def noting(trainer, examples, released):
+        labels.append(np.count_nonzero(released.steps["kind"] == Step.CLOSED))
+        return take(trainer, examples, released)
+
+    deep = {"minibatch": 4096, "embedding_rows": 1 << 10, "counter_rows": 1 << 15}
+    leader = Leader(settings_of(learned_retrieval=False, deep=deep), catalogue)
+    monkeypatch.setattr(Trainer, "_take", noting)
+    with led_by(leader, 2, catalogue):
+        learn(leader, *parts[:2])
+    assert sum(labels) > ROWS / 2 and max(labels) <= 256
 
 
 def test_an_erased_users_open_impressions_go_unlearned_from_any_trainer(feed):
