@@ -10,14 +10,16 @@ from freshrank.config import load_settings
 from freshrank.core.training.staleness import rounded, stale_rows, staleness_of
 from freshrank.kernels import tables
 from freshrank.models.features.counters import Counters
+from freshrank.models.features.quantiles import Quantiles
 from freshrank.models.linear.blocks import blocks_of
 from freshrank.models.protocol import served
 from freshrank.schema.examples import Examples
 from freshrank.schema.heads import BUILT_IN
 from freshrank.streams.topics.replica import Replica
 from freshrank.streams.topics.versions import CHUNK_BYTES, Version, VersionReader, encode_version
-from freshrank.streams.trainer.versioning import MOST_WAITS
+from freshrank.streams.trainer.versioning import MOST_WAITS, YOUNG
 from tests.driver import small_settings
+from tests.models.test_quantiles import buckets, numbers
 
 START_S, SECONDS = 170, 30  # by the first, the model is no longer young
 SMALL = small_settings(
@@ -107,6 +109,36 @@ def test_a_young_model_is_served_exactly(feed):
     link = Link(SMALL, feed, 80)
     assert not any(sent[0].interim for sent in link.play(feed.seconds[80:83]) if sent)
     assert not differing(link)
+
+
+def test_so_is_a_young_arm_beside_an_old_control(feed):
+    arms = {"b": {"wide": {"alpha": 0.05}, "share": 0.5}}
+    link = Link(small_settings(model="ftrl", learned_retrieval=False, arms=arms), feed, START_S)
+    for learned in YOUNG, YOUNG - 1:
+        link.trainer.roster.ranker("b").learned = learned
+        assert link.publish()[0].interim == (learned == YOUNG)
+
+
+@pytest.mark.parametrize(
+    ("field", "most_sent"),
+    [
+        pytest.param(lambda at, _: at, 30, id="a time that keeps rising"),
+        pytest.param(lambda at, draws: draws < 0.5 + at / 1e6, 12, id="two values"),
+        pytest.param(lambda _, draws: draws, 12, id="a steady price"),
+    ],
+)
+def test_workers_put_most_numbers_in_the_trainers_quantile(field, most_sent):
+    own, theirs, rule = Quantiles(), Quantiles(), staleness_of("model.quantiles", {})
+    values = field(np.arange(90_000), np.random.default_rng(0).random(90_000)).astype(float)
+    sent, misplaced = [], []
+    for part in np.split(values, 180):
+        own.observe(numbers(part))
+        rows = stale_rows(rule, own.table, theirs.table, np.flatnonzero(own.table.dirty))
+        theirs.table.write(rows, own.table.read(rows))
+        sent.append(len(rows))
+        shown = values[: 500 * len(sent) : len(sent)]
+        misplaced.append(np.mean(buckets(own, shown) != buckets(theirs, shown)))
+    assert sum(sent[90:]) <= most_sent and np.mean(misplaced[90:]) < 0.12
 
 
 def test_small_changes_add_up_until_the_row_is_sent(feed):

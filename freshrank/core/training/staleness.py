@@ -17,6 +17,7 @@ from freshrank.kernels.slices import in_slices
 from freshrank.kernels.tables import CHANGED, Table
 from freshrank.models.features.counters import GROUP_MASK, WAYS
 from freshrank.models.features.crosses import GROUPS, LASTING
+from freshrank.models.features.quantiles import QUANTILES
 from freshrank.models.linear.bayesian_lr import DRIFT_S, PRECISION
 from freshrank.models.linear.ftrl import N, Z
 
@@ -35,7 +36,7 @@ _COUNTER_COST, _COUNTER_USES = 0.003, 0.5
 _FACTOR_COST, _FACTOR_USES, _ATTRIBUTE_USES = 0.3, 1.0, 300.0
 _COMPANY_COST, _EMBEDDING_COST = 0.03, 0.0002
 _UNSENT_COUNT, _UNSENT_SHARE = 8.0, 0.5  # by which a count may grow
-_UNSENT_NUMBERS = 65_536  # at most, that a sample of quantiles has seen
+_MISPLACED_NUMBERS = 500  # that the workers would have put in another quantile
 
 
 class Detail(IntEnum):
@@ -159,9 +160,18 @@ def _of_embeddings(own: Array, served: Array) -> Array:
 
 
 def _of_quantiles(own: Array, served: Array) -> Array:
-    allowed = np.clip(_UNSENT_SHARE * served["seen"], 1, _UNSENT_NUMBERS)
-    stale: Array = abs(own["seen"] - served["seen"]) / allowed
+    """A field that keeps rising outruns its sample soon, and a common value may cross an edge."""
+    misplaced = np.fromiter(map(_share_misplaced, own, served), float) / _MISPLACED_NUMBERS
+    growth = 1 / np.maximum(_UNSENT_SHARE * served["seen"], 1)
+    stale: Array = abs(own["seen"] - served["seen"]) * np.maximum(misplaced, growth)
     return stale
+
+
+def _share_misplaced(own: Array, served: Array) -> float:
+    """Of the numbers in the trainer's sample of one field."""
+    samples = [field["sample"][: field["seen"]] for field in (own, served)]
+    now, then = (one.searchsorted(samples[0]) * QUANTILES // (len(one) + 1) for one in samples)
+    return float(np.count_nonzero(now != then) / max(len(now), 1))
 
 
 def _total(values: Array) -> Array:

@@ -95,8 +95,9 @@ class VersionMaker:
         return Version(bundle.version, None, bundle.fingerprint, {}, lineup=lineup, tables=own)
 
     def _detail(self, lineup: Lineup, *, is_new: bool, interim: bool) -> Detail:
-        tally = self._trainer.tally
-        learned = learned_by(Part.RANKER, tally)
+        tally, records = self._trainer.tally, self._trainer.roster.rankers
+        of_arms = (records[key].learned for key in lineup.rankers())
+        learned = min([learned_by(Part.RANKER, tally), *of_arms])  # by the youngest that serves
         if learned < YOUNG or not (is_new or self._gates.can_trail(lineup.rankers())):
             return Detail.EXACT
         behind = tally.learned.impressions - self._networks_at
