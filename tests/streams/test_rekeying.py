@@ -177,9 +177,12 @@ def test_one_absurd_timestamp_among_strays_does_not_move_the_clock(cluster):
     )
 
 
-def test_a_stray_keeps_its_kafka_timestamp_and_a_bad_one_is_a_letter_once_and_still_blocks(cluster):
+@pytest.mark.parametrize("topic", ["dislikes", "actions"])
+def test_a_stray_keeps_its_kafka_timestamp_and_a_bad_one_is_a_letter_once_and_still_blocks(
+    cluster, topic
+):
     cluster.send("clicks", 0, {"user": USER_OF[1], "item": "untimed"})
-    cluster.send("dislikes", 0, event(1, "blocked", "never"))
+    cluster.send(topic, 0, event(1, "blocked", "never") | {"type": "dislike"})
     cluster.now += 100
     cluster.run(4)
     assert {(kind, ts, item) for kind, ts, *_, item in cluster.applied[1]} == {
@@ -187,7 +190,7 @@ def test_a_stray_keeps_its_kafka_timestamp_and_a_bad_one_is_a_letter_once_and_st
         (BLOCK, NOW_MS, "blocked"),
     }
     (letter,) = cluster.topics["dead-letters", None]
-    assert json.loads(letter.value)["topic"] == "dislikes"
+    assert json.loads(letter.value)["topic"] == topic
 
 
 def test_a_user_is_erased_only_once_their_strays_have_come(cluster):

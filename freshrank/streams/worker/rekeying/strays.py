@@ -8,7 +8,7 @@ from aiokafka import ConsumerRecord
 
 from freshrank.kernels.columns import Array, take
 from freshrank.schema.event_batches import Decoded
-from freshrank.schema.events import BLOCK, PROFILE, Events
+from freshrank.schema.events import BLOCK, DISLIKE, PROFILE, Events
 from freshrank.streams.kafka.batch_partitioning import partitions_of
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics.headers import is_erasure
@@ -83,7 +83,7 @@ class Strays:
             flags = [FORGET_HEADER] if kind == PROFILE and is_erasure(record) else []
             erasures += len(flags)
             self.outgoing.append(
-                block_of(topic, number, user, item, sent_ms)
+                block_of(self._topics[DISLIKE], number, user, item, sent_ms)
                 if is_block
                 else copy_of(topic, number, user, record.value, sent_ms, due_ms, *flags)
             )
