@@ -167,6 +167,16 @@ def test_a_stray_counts_once_and_ties_the_partitions_together_only_for_a_horizon
     assert cluster.items(1) == ["stray", "held", "later", "alone"]
 
 
+def test_the_only_stray_of_a_backlog_is_waited_for(cluster):
+    cluster.run(1)
+    for count in range(30):  # over 3 horizons
+        cluster.send("impressions", 1, event(1, f"i{count}", LONG_AGO + 60_000 * count))
+    cluster.send("clicks", 0, event(1, "stray", LONG_AGO + 1))
+    cluster.run(5, [1, 2])  # partition 0 is slower to start
+    cluster.run(4)
+    assert cluster.items(1) == ["i0", "stray", *(f"i{count}" for count in range(1, 30))]
+
+
 def test_one_absurd_timestamp_among_strays_does_not_move_the_clock(cluster):
     for item, ts in [("a", LONG_AGO), ("absurd", NOW_MS - 5000), ("b", LONG_AGO + 10)]:
         cluster.send("clicks", 0, event(1, item, ts))

@@ -24,8 +24,9 @@ _TRANSIT_S = 0.3  # that a live event may take from its input to the copies
 class Arrivals:
     """Puts one partition's copies into its merge, and holds the clock for those still to come.
 
-    That ties it to the other partitions. So it does so only while the deployment has sources, and
-    for a `horizon` after a stray has come or gone.
+    That ties it to the other partitions. So it does so only while the deployment has sources, for a
+    `horizon` after a stray has come or gone, and while its clock is so far behind the present that
+    running on could leave a stray too late to be joined.
     """
 
     def __init__(
@@ -49,9 +50,10 @@ class Arrivals:
 
     @property
     def are_expected(self) -> bool:
-        last = self._copying.last_due_ms
-        is_lately = last is not None and self._merge.clock < last + self._settings.horizon
-        return bool(self._topics) and (self._has_sources or is_lately)
+        last, clock, horizon = self._copying.last_due_ms, self._merge.clock, self._settings.horizon
+        is_lately = last is not None and clock < last + horizon
+        is_old = clock < now_ms() - horizon // 2
+        return bool(self._topics) and (self._has_sources or is_lately or is_old)
 
     def are_complete(self, until_ms: int) -> bool:
         """Whether every copy has been read of what was sent, or had happened, by then."""
