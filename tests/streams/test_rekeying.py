@@ -22,7 +22,8 @@ from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.topics.layout import FORGET_HEADER, Layout
 from freshrank.streams.worker import inputs as inputs_module
 from freshrank.streams.worker.inputs import Inputs
-from freshrank.streams.worker.offsets import CommittedOffsets
+from freshrank.streams.worker.offsets import COPY, CommittedOffsets
+from freshrank.streams.worker.rekeying.copies import copy_of
 from freshrank.streams.worker.rekeying.frontiers import Frontiers
 from freshrank.streams.worker.rekeying.lanes import Lane
 from tests.foreign import NOW_MS, record
@@ -175,6 +176,18 @@ def test_the_only_stray_of_a_backlog_is_waited_for(cluster):
     cluster.run(5, [1, 2])  # partition 0 is slower to start
     cluster.run(4)
     assert cluster.items(1) == ["i0", "stray", *(f"i{count}" for count in range(1, 30))]
+
+
+def test_what_is_committed_does_not_grow_with_the_copies_that_wait(cluster):
+    topic, inputs = LAYOUT.topics.rekeyed().clicks, cluster.inputs[1]
+    for count in range(50):  # each in a transaction of its own, whose marker takes an offset
+        value = b"bad" if count == 20 else json.dumps(event(1, "a", LONG_AGO + count)).encode()
+        copy = copy_of(topic, 1, USER_OF[1], value, NOW_MS, LONG_AGO + count)
+        held = replace(record(value, topic, copy.key, copy.headers, NOW_MS), offset=2 * count)
+        inputs.read(topic, Slice(2 * count, 2 * count + 2, [held], at_end=True), cluster.now)
+        cluster.commit(1)
+    assert inputs.merge.waiting() == 49
+    assert inputs.offsets().copying.done == {COPY + CLICK: [39, 42]}
 
 
 def test_one_absurd_timestamp_among_strays_does_not_move_the_clock(cluster):

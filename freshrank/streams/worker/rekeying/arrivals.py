@@ -44,6 +44,8 @@ class Arrivals:
         self._topics = {s: topic for topic, s in worker_inputs(layout).items() if is_copy(s)}
         merged = self._topics.keys() - {COPY + PROFILE}
         self._in_order = {source: Lane(merge.clock, settings.horizon) for source in merged}
+        # The offsets of the copies that wait, and at least one of each run of the others.
+        self._met = dict.fromkeys(merged, np.zeros(0, np.int64))
         self._due_ms: dict[int, int | None] = {}  # by offset, for the records being decoded
         self._kept: dict[int, Promise] = {}  # by source, the last whose copies have been read
         self._next_to_keep: dict[int, Promise] = {}
@@ -65,9 +67,11 @@ class Arrivals:
 
     def unapplied(self, source: int, records: list[ConsumerRecord]) -> list[ConsumerRecord]:
         """Those that no earlier owner has applied, ready to be decoded."""
-        done = self._copying.done.get(source)
-        if done and records[0].offset < done[-1]:
-            is_done = np.searchsorted(done, [one.offset for one in records], side="right") % 2
+        done, offsets = self._copying.done.get(source), [one.offset for one in records]
+        if source in self._met:
+            self._met[source] = np.append(self._met[source], offsets)
+        if done and offsets[0] < done[-1]:
+            is_done = np.searchsorted(done, offsets, side="right") % 2
             records = [one for one, skip in zip(records, is_done, strict=True) if not skip]
         self._due_ms = {record.offset: unpack(record) for record in records}
         return records
@@ -128,6 +132,10 @@ class Arrivals:
         for source in self._in_order:
             read, waiting = offsets[source], np.unique(self._merge.waiting_offsets(source))
             between = np.column_stack([waiting + 1, np.append(waiting, read)[1:]])
+            # Most of those gaps hold only a transaction's marker, and need no committing.
+            firsts, stops = self._met[source].searchsorted(between).T
+            between = between[firsts < stops]
+            self._met[source] = np.union1d(waiting, between[:, 0])
             earlier = np.array(done.pop(source, []), np.int64).clip(min=read).reshape(-1, 2)
             spans = np.concatenate([between, earlier])
             if len(spans := spans[spans[:, 0] < spans[:, 1]]):
