@@ -231,6 +231,22 @@ def test_a_user_is_erased_only_once_their_strays_have_come(cluster):
     assert [kind for kind, *_ in cluster.applied[1]] == [PROFILE, PROFILE, IMPRESSION]
 
 
+def test_a_commit_that_does_not_join_erases_nobody_whose_late_event_waits(cluster):
+    user, inputs = USER_OF[1], cluster.inputs[1]
+    cluster.send("users", 1, None, user.encode(), [(FORGET_HEADER, b"")])
+    cluster.fetch(1)
+    cluster.send("clicks", 1, event(1, "late", cluster.wall_ms))
+    for _ in range(5):
+        cluster.run(0.1, [0, 2])
+        cluster.fetch(1)
+        cluster.reported[1] = inputs.frontier()
+    inputs.merge.clock = cluster.wall_ms
+    inputs.release(merged=False)
+    assert not inputs.pop_forgotten()
+    cluster.commit(1)
+    assert cluster.items(1) == ["late"] and cluster.forgotten == [user]
+
+
 def test_reading_stops_short_of_a_stray_until_there_are_topics_for_copies():
     cluster = Cluster(replace(LAYOUT, has_copies=False))
     for value in event(0, "own", 100), b"bad", event(1, "stray", 200), b"not reached":

@@ -210,14 +210,16 @@ class Inputs:
         """The users to erase now: nothing that they did before the request can bring them back."""
         forgetting = self._committed.forgetting
         is_read = len(self._has_ended) == len(self._sources) and not self.is_behind
+
+        def is_due(user: str, asked_ms: int) -> bool:
+            times, clock = self.merge.waiting_from(keys_of([user])).rows["at"], self.merge.clock
+            # A commit that does not join leaves even those that the clock has passed.
+            return bool((times > clock).all()) if clock >= asked_ms else is_read and not len(times)
+
         due = [
             user
             for user, asked_ms in forgetting.items()
-            if self._arrivals.are_complete(asked_ms)
-            and (
-                self.merge.clock >= asked_ms
-                or (is_read and not len(self.merge.waiting_from(keys_of([user])).rows))
-            )
+            if self._arrivals.are_complete(asked_ms) and is_due(user, asked_ms)
         ]
         for user in due:
             del forgetting[user]
