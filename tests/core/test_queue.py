@@ -126,7 +126,11 @@ def test_a_round_is_as_long_as_its_time_allows_less_any_other_work():
     assert budget.users_in(0.02) == 16
     for _ in range(100):
         budget.note_round(2, 0.1)
-    assert budget.users_in(0.02) == 0
+    queue = ScoringQueue()
+    queue.note_shown(["ann"], 0)
+    queue.release_shown(9)
+    assert queue.pass_over(9, 1) == ["ann"]
+    assert choose({0: queue}, 64, budget.users_in(0.02)) == [(0, "ann")]  # though it takes 50 ms
 
 
 def test_a_rate_limit_builds_up_for_a_second_at_most():

@@ -1,10 +1,15 @@
-"""A round's lists are sent beside the worker's next fetch."""
+"""A worker's rounds: who is in them, and how their lists are sent beside the next fetch."""
 
 import asyncio
+from unittest.mock import AsyncMock, Mock
 
+import pytest
+
+from freshrank.config import load_settings
+from freshrank.core.serving.queue import ScoringQueue
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.topics.scores import ScoresWriter
-from freshrank.streams.worker import owned_partitions
+from freshrank.streams.worker import owned_partitions, score_publisher
 from freshrank.streams.worker.partition_task import PartitionTask
 
 
@@ -45,3 +50,18 @@ def test_lists_that_land_late_or_never_lose_no_dislike_and_precede_every_commit(
     asyncio.run(work())
     assert len(sent) >= 3 and rig.items_of("u0") and not {"i0", "i1"} & set(rig.items_of("u0"))
     assert set(overtaken) == {0}
+
+
+@pytest.mark.parametrize(("stalls", "lists"), [([], 2), (["An open transaction."], 100)])
+def test_impressions_lists_wait_for_the_end_of_a_backlog_but_not_of_a_stall(
+    monkeypatch, stalls, lists
+):
+    monkeypatch.setattr(score_publisher, "_BEHIND_AFTER_S", 0)
+    behind, live = Mock(number=0), Mock(number=1)
+    behind.inputs = Mock(queue=ScoringQueue(), is_behind=True, stall_sentences=lambda: stalls)
+    live.inputs = Mock(queue=ScoringQueue(), is_behind=False, stall_sentences=list)
+    live.inputs.queue.note_shown([f"u{n}" for n in range(100)], 0)
+    publisher = score_publisher.ScorePublisher(load_settings(), Mock(published=[""]), Mock(), None)
+    publisher._rank = rank = AsyncMock(return_value=([], {}))
+    asyncio.run(publisher.publish_round([behind, live], None))
+    assert len(rank.call_args.args[1]) == lists

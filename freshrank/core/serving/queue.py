@@ -199,7 +199,8 @@ class RoundBudget:
         self._spent_s = 0.0
 
     def users_in(self, seconds: float) -> int:
-        return max(int((seconds - self._spent_s) / self._each_s), 0)
+        """At least one, or lists that take longer than a round would never be made."""
+        return max(int((seconds - self._spent_s) / self._each_s), 1)
 
     def note_other_work(self, seconds: float) -> None:
         self._spent_s += seconds

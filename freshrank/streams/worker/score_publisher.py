@@ -165,12 +165,13 @@ class ScorePublisher:
         self, tasks: Collection[PartitionTask], arms: Arms
     ) -> tuple[_Chosen, _Made]:
         """The lists of a backlog's impressions would be outdated by its later events and by what is
-        learned from it, so all but a few wait for its end."""
+        learned from it, so all but a few wait for its end. A stall has no end in sight."""
         started = time.monotonic()
         room = self._limiter.available(started)
         if room < min(_USERS_IN_A_JOB, self._users_when_behind):
             return [], {}
-        chosen = choose(self._queues(tasks), room, 0)
+        is_draining = _is_behind([task for task in tasks if not task.inputs.stall_sentences()])
+        chosen = choose(self._queues(tasks), room, 0 if is_draining else room)
         chosen, made = await self._rank(arms, chosen, self._executor.take)
         self._limiter.spend(len(chosen), started, time.monotonic())
         return chosen, made
