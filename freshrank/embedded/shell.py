@@ -248,6 +248,7 @@ class Embedded:
     def save(self, state: Path) -> None:
         """Write a new generation in a folder that the caller has claimed."""
         self.save_users()
+        self._arms.drop_pools()  # so that it goes on as one that is restored does
         saved = Saved(
             logs=self.last_logs,
             last_row_ms=self.last_row_ms,

@@ -59,6 +59,22 @@ def test_a_loaded_learner_goes_on_exactly_as_the_saved_one(new_learner, given, m
     assert files_in("state") == before
 
 
+@pytest.mark.parametrize("rules", [{}, {"where": "item.tag < 3"}], ids=str)
+def test_items_listed_just_before_a_save_are_as_likely_for_both_learners(new_learner, rules):
+    first = new_learner(model="dfn", top_k=5, candidates=6, optimism=10, lists=rules)
+    for n in range(600):
+        first.item(f"i{n}", {"tag": n % 4})
+    rows = range(3000)  # every item is shown, so optimism favours the new ones
+    shown = {"user": [f"u{n % 80}" for n in rows], "item": [f"i{n % 600}" for n in rows]}
+    first.learn(pl.DataFrame(shown | {"ts": LOG["ts"][0], "click": [n % 7 == 0 for n in rows]}))
+    first.recommend("u0")
+    for n in range(6):  # too few for the first pass to make its pool anew
+        first.item(f"new{n}", {"tag": 1})
+    first.save("state")
+    with Learner.load("state") as second:
+        assert list(map(second.recommend, USERS)) == list(map(first.recommend, USERS))
+
+
 def test_another_objective_needs_no_retraining_and_replaces_the_saved_one(new_learner):
     learner = new_learner(feedback=KINDS, objective={"click": 1}, explore_share=0)
     learner.learn(LOG)

@@ -87,6 +87,10 @@ class Arms:
         for scorer in self.split.in_use:
             scorer.catch_up()
 
+    def drop_pools(self) -> None:
+        """The first passes then miss no change, like those of a process that has just started."""
+        self._control.drop_pools()
+
     def rank(
         self, users: Sequence[str], serving: ServingFeatures, request: ListRequest = DEFAULT
     ) -> list[Ranking]:

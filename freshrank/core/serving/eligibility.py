@@ -31,7 +31,7 @@ class ItemView(ABC):
         self._catalogue = catalogue
         self._derived: dict[Hashable, Any] = {}
         self._rough: dict[Hashable, Any] = {}
-        self._rough_since = 0, 0, 0  # the changes to the slots and to the catalogue, and the length
+        self._rough_since = 0, 0, 0  # the `_counts` when the first of those was made
         self.revision = 0  # rises when its items, their attributes or their trends have changed
 
     @abstractmethod
@@ -86,15 +86,24 @@ class ItemView(ABC):
 
     def rough(self, name: Hashable, make: Callable[[], Derived]) -> Derived:
         """As `derived`, but it is kept while a few items are listed, changed or lost."""
+        if not self._rough:
+            self._rough_since = self._counts()
         return _kept(self._rough, name, make)
+
+    def drop_rough(self) -> None:
+        self._rough.clear()
 
     def _revise(self) -> None:
         self.revision += 1
         self._derived.clear()
-        now = self.items.table.changes.count, self._catalogue.changes.count, len(self)
-        slots, listings, size = (abs(a - b) for a, b in zip(now, self._rough_since, strict=True))
+        counts = zip(self._counts(), self._rough_since, strict=True)
+        slots, listings, size = (abs(now - then) for now, then in counts)
         if slots or max(listings, size) > min(len(self) // _ONE_IN, _MOST_MISSED):
-            self._rough, self._rough_since = {}, now
+            self.drop_rough()
+
+    def _counts(self) -> tuple[int, int, int]:
+        """Of the changes to the slots, of those to the catalogue, and of its items."""
+        return self.items.table.changes.count, self._catalogue.changes.count, len(self)
 
 
 def _kept(cache: dict[Hashable, Any], name: Hashable, make: Callable[[], Derived]) -> Derived:

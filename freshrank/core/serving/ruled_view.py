@@ -196,6 +196,10 @@ class ItemViews:
         self._views[rule, max_age] = view
         return view
 
+    def drop_rough(self) -> None:
+        for view in self._eligible, *self._views.values():
+            view.drop_rough()
+
 
 def greatest(named: Array, values: Array, count: int) -> Array:
     """Those of `named` whose `values` are greatest and above 0, the greatest first."""

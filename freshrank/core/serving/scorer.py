@@ -93,6 +93,10 @@ class Scorer:
         self._surfaces.catch_up()
         self._candidates.catch_up(eligible)
 
+    def drop_pools(self) -> None:
+        """Of every arm's first pass, since arms share the item views that keep them."""
+        self._item_views.drop_rough()
+
     def check(self, request: ListRequest) -> None:
         self._surfaces.rules(request)
 
