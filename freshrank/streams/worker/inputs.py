@@ -1,25 +1,19 @@
 """One partition of the user-keyed topics: decoded, checked, and held until it can be merged."""
 
 import math
-from collections.abc import Collection, Container, Sequence
-from functools import partial
-from itertools import compress
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from aiokafka import ConsumerRecord, TopicPartition
 
 from freshrank.config import Settings
-from freshrank.core.fit.lookalikes import SAMPLE
-from freshrank.core.fit.meter import RecentValues
 from freshrank.core.joining.merge import Merge
-from freshrank.core.serving.queue import Cause, ScoringQueue
+from freshrank.core.serving.queue import Cause
 from freshrank.core.serving.serving_time import ServingTime
 from freshrank.kernels.columns import concat, take
-from freshrank.schema.event_batches import Decoded
 from freshrank.schema.events import (
     ACTION,
     BEGINNING,
-    BLOCK,
     CLICK,
     DISLIKE,
     IMPRESSION,
@@ -32,18 +26,14 @@ from freshrank.streams.kafka.fetching import Slice
 from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.kafka.upstream import UpstreamStalls
-from freshrank.streams.topics.dead_letters import dead_letter
-from freshrank.streams.topics.headers import is_erasure
 from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import Frontier, now_ms
 from freshrank.streams.worker.hidden_dislikes import HiddenDislikes
-from freshrank.streams.worker.input_records import decode_records
-from freshrank.streams.worker.judged_actions import JudgedActions
+from freshrank.streams.worker.input_records import InputRecords
 from freshrank.streams.worker.offsets import COPY, CommittedOffsets, is_copy, kind_of, worker_inputs
 from freshrank.streams.worker.rekeying.arrivals import Arrivals
 from freshrank.streams.worker.rekeying.frontiers import Frontiers
 from freshrank.streams.worker.rekeying.lanes import Lane, frontier_of
-from freshrank.streams.worker.rekeying.strays import Strays, owners_of
 
 _MERGED = (CLICK, DISLIKE, IMPRESSION, ACTION)
 _MAX_REMEMBERED_DISLIKES = 2000
@@ -80,15 +70,14 @@ class Inputs:
         )
         with_strays = {*self._merged} - {*copies} if layout.has_copies else ()
         self._lanes = {kind: Lane(clock, settings.horizon) for kind in with_strays}
-        self._strays = Strays(layout, number, committed, self._lanes)
-        self.queue = ScoringQueue(committed.disliked)
+        self._records = InputRecords(
+            settings, layout, number, committed, self._arrivals, self._lanes
+        )
+        self.queue, self.values = self._records.queue, self._records.values
         self.misplaced: str | None = None  # where a stray stands, if there is nowhere to copy it
         self.stalls = UpstreamStalls(settings, "Lists go on; learning waits for any events.")
-        self.values = RecentValues(settings.declared)
         self.missing: set[str] = set()  # topics that have been deleted
-        self._settings, self._heads = settings, settings.heads
-        self._layout = layout
-        self._number = number
+        self._settings, self._layout, self._number = settings, layout, number
         self._committed = committed
         self._next = {source: committed.applied.get(source, 0) for source in self._sources.values()}
         self._hidden = {
@@ -96,11 +85,9 @@ class Inputs:
             for source, offset in self._next.items()
             if kind_of(source) in (DISLIKE, ACTION)
         }
-        self._judged = JudgedActions(committed, self._heads)
         self._has_ended: set[int] = set()
         self._lagging: set[int] = set()
         self._profiles: list[Events] = []
-        self._letters: list[Outgoing] = []
         self._idle_after = -math.inf  # of `actions`
         self._time = ServingTime(committed.anchor, clock, now_ms())
         is_expected = settings.feedback and not settings.mapping.yields_actions
@@ -115,7 +102,7 @@ class Inputs:
     @property
     def has_strays(self) -> bool:
         """Whether the next `release` will give copies."""
-        return bool(self._strays.outgoing)
+        return self._records.has_strays
 
     @property
     def is_behind(self) -> bool:
@@ -192,9 +179,8 @@ class Inputs:
         """The attributes and the `merged` events that can be applied now, and the dead letters and
         strays found since the last call."""
         events = concat([NO_EVENTS, *self._profiles, self.merge.release() if merged else NO_EVENTS])
-        records = self._letters + self._strays.take()
-        self._letters, self._profiles = [], []
-        return events, records
+        self._profiles = []
+        return events, self._records.take_outgoing()
 
     def frontier(self) -> Frontier | None:
         """How far its strays have been released, if it has anywhere to copy them."""
@@ -235,7 +221,8 @@ class Inputs:
             committed.checked[source] = max(offset, committed.checked.get(source, 0))
         self._arrivals.note_applied(self._next)
         if ACTION in self._next:
-            committed.judged = self._judged.to_commit(committed.applied[ACTION], self._next[ACTION])
+            applied, read = committed.applied[ACTION], self._next[ACTION]
+            committed.judged = self._records.judged.to_commit(applied, read)
         committed.disliked = self.queue.last(Cause.DISLIKED, _MAX_REMEMBERED_DISLIKES)
         return committed
 
@@ -243,9 +230,9 @@ class Inputs:
         self.stalls.note((topic, self._number), fetched, now)
         events, received = NO_EVENTS, list[int]()
         if fetched.records:
-            decoded, stop = self._decode(source, fetched.records)
-            self._take_in(kind_of(source), decoded, now)
-            events, received = decoded.events, decoded.received_ms
+            (events, _, _, received), stop = self._records.sort(source, fetched.records, now)
+            if kind_of(source) == PROFILE:
+                self._profiles.append(events)
             if stop is not None:
                 self.misplaced = f"{topic} partition {self._number} offset {stop}"
                 fetched = fetched._replace(end=stop, at_end=False, behind_open_transaction=False)
@@ -303,64 +290,3 @@ class Inputs:
         """The partition that it belongs in makes a stray's list."""
         users = [u for u in users if partition_of(u, self._layout.partitions) == self._number]
         self.queue.note_feedback(DISLIKE, users, [now_ms()] * len(users))
-
-    def _decode(
-        self, source: int, records: list[ConsumerRecord]
-    ) -> tuple[Decoded[ConsumerRecord], int | None]:
-        """Its own users' events, and the new dead letters. Until there are topics for copies it
-        stops short of a stray, and returns that offset too."""
-        now = now_ms()
-        lettered: Container[int] = range(self._committed.checked.get(source, 0))
-        if source == ACTION:
-            records, lettered = self._judged.sift(records, now)
-        elif is_copy(source):
-            records = self._arrivals.unapplied(source, records)
-            lettered = () if kind_of(source) == ACTION else lettered  # the kinds may have changed
-        decode = partial(
-            decode_records,
-            kind_of(source),
-            heads=self._heads,
-            now_ms=now,
-            lettered=lettered,
-            declared=self._settings.declared,
-        )
-        decoded = decode(records)
-        if is_copy(source):
-            self._arrivals.stamp(source, decoded)
-            return decoded, None
-        if self._layout.has_copies:
-            return self._strays.sift(source, decoded), None
-        strays = np.flatnonzero(owners_of(decoded.events, self._layout.partitions) != self._number)
-        if not len(strays):
-            return decoded, None
-        stop = decoded.accepted[strays[0]].offset
-        return decode([one for one in records if one.offset < stop]), stop
-
-    def _take_in(self, kind: int, decoded: Decoded[ConsumerRecord], now: float) -> None:
-        """Everything but the merge."""
-        (events, accepted, refused, received), committed = decoded, self._committed
-        for record, reason in refused:
-            committed.dead_letters += 1
-            self._letters.append(dead_letter(self._layout.topics, record, reason))
-        users = events.user_names.tolist()
-        if kind == IMPRESSION:
-            self.queue.note_shown(users, now)
-            for record in accepted[-SAMPLE:]:
-                self.values.add("context", record.offset, record.value)
-        elif kind == PROFILE:
-            self._profiles.append(events)
-            for user, record in zip(users, accepted, strict=True):
-                self.values.add("user", user, record.value)
-                if is_erasure(record):
-                    committed.forgetting[user] = now_ms()
-        else:
-            self._note_feedback(events, received)
-
-    def _note_feedback(self, events: Events, sent_ms: list[int]) -> None:
-        """A dislike, or the undo of one, is urgent whichever topic it came on."""
-        rows = events.rows
-        kinds = np.where(rows["kind"] == BLOCK, DISLIKE, rows["kind"])
-        for kind in DISLIKE, CLICK, ACTION:
-            if (chosen := kinds == kind).any():
-                users = events.user_names[chosen].tolist()
-                self.queue.note_feedback(kind, users, list(compress(sent_ms, chosen)))

@@ -1,7 +1,6 @@
 """A partition that this worker owns, and the one place that decides the order of its commit."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +11,6 @@ from aiokafka import TopicPartition
 
 from freshrank.config import Settings
 from freshrank.config.lists import DEFAULT_SURFACE
-from freshrank.core.fit.findings import Fit
 from freshrank.core.fit.meter import LiveMeter
 from freshrank.core.joining.partition import Partition
 from freshrank.core.serving.queue import Cause
@@ -23,26 +21,18 @@ from freshrank.schema.formats import CONTROL
 from freshrank.state import deltas
 from freshrank.state.items.catalogue import Catalogue
 from freshrank.state.users.sequences import ServingFeatures
-from freshrank.streams.kafka.admin import Identity, offset_ranges
+from freshrank.streams.kafka.admin import Identity
 from freshrank.streams.kafka.connection import KafkaUnavailableError
-from freshrank.streams.kafka.topic_watch import TopicWatch
-from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
+from freshrank.streams.kafka.transactions import Outgoing
 from freshrank.streams.topics import control, wire
 from freshrank.streams.topics.layout import Layout
 from freshrank.streams.topics.reports import PartitionReport, announce, now_ms
 from freshrank.streams.worker import changelog, erasure, repair
 from freshrank.streams.worker.inputs import Inputs
-from freshrank.streams.worker.offsets import OFFSETS_KEY, CommittedOffsets, is_copy, worker_inputs
-from freshrank.streams.worker.rekeying import old_router
+from freshrank.streams.worker.offsets import OFFSETS_KEY, CommittedOffsets, worker_inputs
+from freshrank.streams.worker.opening import Opened, look_at_inputs, opening, reconcile
 from freshrank.streams.worker.rekeying.frontiers import Frontiers
-from freshrank.streams.worker.rekeying.share import Share, sources_of
-
-_TRANSACTION_TIMEOUT_S = 10
-_log = logging.getLogger(__name__)
-
-
-class OutdatedLayoutError(Exception):
-    """An input has another shape than the layout says, or there are copies to read."""
+from freshrank.streams.worker.rekeying.share import Share
 
 
 class Commit(NamedTuple):
@@ -54,20 +44,17 @@ class Commit(NamedTuple):
     profiled: dict[str, bool]  # the users whose attributes it changes, and whether each has any
 
 
-class _Opened(NamedTuple):
-    writer: TransactionalProducer
-    watch: TopicWatch
-    identities: dict[str, Identity]  # of the inputs that exist
-    restored: changelog.Restored
-    committed: CommittedOffsets
-    fit: Fit  # as last reported
-    frontiers: Frontiers | None
-
-
 class PartitionTask:
     """One partition in a worker: its inputs, its users' state, and its transactional producer."""
 
-    def __init__(self, settings: Settings, layout: Layout, number: int, opened: _Opened) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        layout: Layout,
+        number: int,
+        opened: Opened,
+        frontiers: Frontiers | None,
+    ) -> None:
         self.number = number
         self.model_stalls: list[str] = []  # the worker's, for this partition's report
         self.arm_faults: dict[str, str] = {}  # likewise
@@ -75,13 +62,13 @@ class PartitionTask:
         self.catalogue = Catalogue(0)  # the worker gives it its own
         self._settings, self._layout, self._topics = settings, layout, layout.topics
         self._inputs = worker_inputs(layout)
-        self._writer, self._watch, identities, restored, committed, fit, frontiers = opened
+        self._writer, self._watch, identities, restored, committed, fit = opened
         store, end = restored.store, restored.held.stop
         self._changelog = changelog.ChangelogWriter(store, layout.topics.changelog, number, end)
         self._identities, self._store, self._committed = identities, store, committed
         self._last_encoded = store.get(OFFSETS_KEY)
         self._scrubber = erasure.Scrubber(store)
-        self._reconcile(committed)
+        reconcile(settings, layout, number, committed, identities)
         published = settings.published_surfaces
         self.retired = set(committed.surfaces) - set(published)  # whose lists must be withdrawn
         committed.surfaces = sorted(self.retired.union(published) - {DEFAULT_SURFACE})
@@ -107,38 +94,8 @@ class PartitionTask:
         frontiers: Frontiers | None = None,
     ) -> Self:
         """A layout that has copies needs `frontiers` that are followed."""
-        topics, sources = layout.topics, sources_of(settings, layout)
-        writer = TransactionalProducer(
-            settings, topics.worker_id(number), topics.workers, _TRANSACTION_TIMEOUT_S
-        )
-        watch = TopicWatch(settings, [*worker_inputs(layout), *sources, topics.changelog])
-        store = None
-        try:
-            await _look_at_inputs(watch, layout)
-            await writer.fence()
-            restored = await changelog.restore(
-                settings, topics.changelog, number, folder / f"partition-{number}"
-            )
-            store = restored.store
-            if by := store.get(control.SEED_KEY):
-                raise control.WarmStartPendingError(by.decode())
-            report = await repair.last_report(settings, topics.control, number)
-            committed = await repair.repair(settings, restored, report, topics, number, writer)
-            if handover := committed.handover:
-                router = await old_router.last_report(settings, layout)
-                old_router.take_over(committed, handover, router, number, layout.partitions)
-            if report and (dropped := {*report.sources} - {*sources, *worker_inputs(layout)}):
-                _log.warning("No longer reading %s: [sources] has changed.", ", ".join(dropped))
-            identities = await _look_at_inputs(watch, layout)
-            fit = report.fit if report else Fit()
-            opened = _Opened(writer, watch, identities, restored, committed, fit, frontiers)
-            task = await asyncio.to_thread(cls, settings, layout, number, opened)
-        except BaseException:
-            await writer.close()
-            await watch.close()
-            if store:
-                store.close()
-            raise
+        async with opening(settings, layout, number, folder) as opened:
+            task = await asyncio.to_thread(cls, settings, layout, number, opened, frontiers)
         task._share.start()
         return task
 
@@ -251,7 +208,7 @@ class PartitionTask:
         if not commit.records:
             return
         started = time.monotonic()
-        found = await _look_at_inputs(self._watch, self._layout)
+        found = await look_at_inputs(self._watch, self._layout)
         for topic, identity in found.items():
             if identity != self._identities.get(topic) or topic in self.inputs.missing:
                 raise KafkaUnavailableError(f"the topic {topic} has been re-created, or has grown")
@@ -324,25 +281,5 @@ class PartitionTask:
         self._share.describe(report)
         return report
 
-    def _reconcile(self, committed: CommittedOffsets) -> None:
-        layout, found = self._layout, self._identities
-        keyed = found.keys() - self._settings.mapping.topics
-        reshaped = {topic for topic in keyed if found[topic].partitions != layout.partitions}
-        lacks_copies = not layout.has_copies and any(map(is_copy, committed.applied))
-        if lacks_copies or reshaped != layout.reshaped & keyed:
-            raise OutdatedLayoutError
-        committed.arrange(layout, self.number)
-        wanted = [(topic, self.number) for topic in self._inputs.keys() & found]
-        for tp, held in (offset_ranges(self._settings, wanted) if wanted else {}).items():
-            committed.reconcile(self._inputs[tp[0]], tp, found[tp[0]].id, held)
-        for source in self._inputs.values():  # of a topic that is missing, and has never been read
-            committed.applied.setdefault(source, 0)
-
     def _note_missing(self, found: dict[str, Identity]) -> None:
         self.inputs.go_on_without(self._inputs.keys() - found, time.monotonic())
-
-
-async def _look_at_inputs(watch: TopicWatch, layout: Layout) -> dict[str, Identity]:
-    found = await watch.look()
-    repair.require_same_changelog(layout, found.pop(layout.topics.changelog, None))
-    return found

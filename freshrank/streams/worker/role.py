@@ -22,8 +22,9 @@ from freshrank.streams.topics.layout import Layout, ensure_topics, is_outdated
 from freshrank.streams.worker.deferred_impressions import DeferredImpressions
 from freshrank.streams.worker.list_topics import ListTopics
 from freshrank.streams.worker.offsets import kind_of, worker_inputs
+from freshrank.streams.worker.opening import OutdatedLayoutError
 from freshrank.streams.worker.owned_partitions import OwnedPartitions
-from freshrank.streams.worker.partition_task import OutdatedLayoutError, PartitionTask
+from freshrank.streams.worker.partition_task import PartitionTask
 from freshrank.streams.worker.score_publisher import ScorePublisher
 from freshrank.streams.worker.served_model import ServedModel
 from freshrank.streams.worker.upkeep import Serving
