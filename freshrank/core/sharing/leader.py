@@ -44,6 +44,7 @@ class Leader(Member):
         super().__init__(settings, catalogue)
         self._counted = self._no_examples  # the batch's steps whose items have been counted
         self._is_behind = False  # the last batch was a large one
+        self._studied = 1.0  # the share of its own latest rows
         self._own_s = 0.0  # CPU time in rounds
         self._heard_s = 0.0  # `_led_s` at the last reports
         self._talking = threading.RLock()  # a roll call must not fall within another task
@@ -128,7 +129,7 @@ class Leader(Member):
             return super()._take(examples, released)
         assert isinstance(self.open, SpreadImpressions)
         learned, shares = self.tally.learned.impressions, self._shares
-        starts = round_starts(released.steps, learned, shares.learners)
+        starts = round_starts(released.steps, learned, shares.learners, self._studied)
         own, *theirs = deal(examples, released, starts, shares)
         orders = [packed(used, "lesson") | flatten(lesson, "lesson") for used, lesson in theirs]
         for _, lesson in theirs:
@@ -147,6 +148,10 @@ class Leader(Member):
         if better := self._dealer.better_than(shares):
             self.deal_anew(better)
         return Predictions(np.zeros(0, np.int64), Scores(self._no_rows.predicted, np.zeros(0)))
+
+    def _sample(self, rows: Shown, schedule: Schedule) -> None:
+        super()._sample(rows, schedule)
+        self._studied = self.arms.studied_share(rows)
 
     def _count(self, parcels: list[Snapshot], times: Array) -> None:
         like = self._no_account()

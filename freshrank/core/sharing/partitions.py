@@ -18,15 +18,20 @@ from freshrank.schema.features import Operation
 # model is young. In busy times a few trainers take longer ones for speed, as minibatches grow.
 _LEAST, _OF_ALL_LEARNED = 256, 1 / 32
 _WHEN_BUSY, _BUSY_PER_MS, _FEW = 2048, 0.5, 4
+_MOST_SAMPLED = 4  # times as many, where the rankers study only a sample of the slates
 
 
-def round_starts(steps: Array, learned: int, trainers: int) -> Array:
-    """Where each round begins among the steps, and where the last ends. They are about equal."""
+def round_starts(steps: Array, learned: int, trainers: int, studied: float) -> Array:
+    """Where each round begins among the steps, and where the last ends. They are about equal.
+
+    `studied` is the share of the latest rows that the rankers did not skim.
+    """
     operation = OPERATIONS.take(steps["kind"])
     labels = np.flatnonzero((operation == Operation.LEARN) | (operation == Operation.CORRECT))
     is_busy = len(labels) and len(labels) > _BUSY_PER_MS * np.ptp(steps["at"][labels])
     most = _WHEN_BUSY if is_busy and trainers <= _FEW else USUAL_ROUND
-    size = min(max(learned * _OF_ALL_LEARNED, _LEAST), most)
+    stretch = 1 / max(studied, 1 / _MOST_SAMPLED) if is_busy else 1
+    size = min(max(learned * _OF_ALL_LEARNED, _LEAST), most * stretch)
     rounds = max(int(np.ceil(len(labels) / size)), 1)
     return np.array([0, *labels[np.arange(1, rounds) * len(labels) // rounds], len(steps)])
 

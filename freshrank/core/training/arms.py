@@ -136,6 +136,11 @@ class ArmRankers:
             is_left_out |= self.models[key].is_skimmed(rows.seen_by(key).logged)
         return is_left_out
 
+    def studied_share(self, rows: Shown) -> float:
+        """Of these rows, by the ranker that skims the fewest."""
+        skimmed = (self.models[key].is_skimmed(rows.seen_by(key).logged) for key in self.working())
+        return 1 - min(map(np.count_nonzero, skimmed), default=0) / max(len(rows.serial), 1)
+
     def measure(self, by_key: dict[str, Array], learned: Array, labels: Array, late: Array) -> None:
         """Add to each ranker's losses, and count the warm-ups down."""
         for key, ranker in self.roster.rankers.items():

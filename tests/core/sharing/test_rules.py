@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from freshrank.core.sharing import merges
+from freshrank.core.sharing.partitions import round_starts
 from freshrank.core.sharing.rows import AGREED, SharedRows
 from freshrank.core.sharing.rules import Rule, When, rules_for
 from freshrank.core.sharing.shares import Costs, Dealer, Shares
@@ -14,6 +15,7 @@ from freshrank.kernels import tables
 from freshrank.kernels.tables import BLANK, CHANGED, SHIPPED, ArrayTable
 from freshrank.models.features.counters import Counters
 from freshrank.models.linear.blocks import Block
+from freshrank.schema.examples import STEP, Step
 from freshrank.state.items.catalogue import Catalogue
 from tests.driver import small_settings
 from tests.faulty_ranker import Faulty
@@ -143,6 +145,24 @@ def test_partitions_move_only_for_a_clear_gain_and_ever_more_rarely():
     assert dealer.better_than(apart) == Shares([4, 4], 2)
     dealer.note(Costs(40, 80, 52))  # 92, against 90 with one partition fewer
     assert not dealer.better_than(even)
+
+
+@pytest.mark.parametrize(
+    ("per_ms", "learned", "trainers", "studied", "expected"),
+    [
+        (0.1, 10**6, 2, 1, 1024),
+        (0.1, 10**6, 2, 0.1, 1024),  # the feed has just become quiet
+        (2, 10**6, 2, 1, 2048),
+        (2, 10**6, 2, 0.5, 4096),
+        (2, 10**6, 2, 0.1, 8192),
+        (2, 10**6, 8, 0.1, 4096),
+        (2, 0, 2, 0.1, 256),
+    ],
+)
+def test_the_labels_in_a_round(per_ms, learned, trainers, studied, expected):
+    steps = np.zeros(16_384, STEP)
+    steps["kind"], steps["at"] = Step.CLOSED, np.arange(len(steps)) / per_ms
+    assert set(np.diff(round_starts(steps, learned, trainers, studied))) == {expected}
 
 
 def test_a_row_that_all_trainers_have_is_still_owed_to_the_workers():

@@ -13,6 +13,7 @@ import polars as pl
 import pytest
 
 from freshrank.config import Duration
+from freshrank.core.sharing import leader as leading
 from freshrank.core.sharing.group import TrainerLostError
 from freshrank.core.sharing.leader import Leader
 from freshrank.core.sharing.rules import When
@@ -22,6 +23,7 @@ from freshrank.core.training.trainer import Trainer
 from freshrank.errors import FreshrankError
 from freshrank.inputs.files import read_log
 from freshrank.kernels import tables
+from freshrank.models import slate_sample
 from freshrank.models.factors.vectors import SIDES
 from freshrank.schema.events import NEVER
 from freshrank.schema.examples import Step
@@ -299,6 +301,19 @@ def test_each_trainer_samples_by_the_rate_of_the_whole_feed(three):
         one.bundle.tables()["model.slate_sample"].values["rows"] for one in (leader, *followers)
     ]
     assert np.concatenate(rows) == pytest.approx([ROWS] * 3, rel=0.4)
+
+
+@pytest.mark.parametrize(("arms", "expected"), [({}, 0.2), ({"b": {"model": "ftrl"}}, 1)])
+def test_rounds_grow_only_if_every_ranker_samples(feed, monkeypatch, arms, expected):
+    for name in ("YOUNG_ROWS", "BUSY_FACTOR"):
+        monkeypatch.setattr(slate_sample, name, 0)
+    shares, starts_of = [], leading.round_starts
+    monkeypatch.setattr(leading, "round_starts", lambda *a: shares.append(a[-1]) or starts_of(*a))
+    deep = {"rows_per_second": 1, "embedding_rows": 1 << 10, "counter_rows": 1 << 15}
+    leader = Leader(settings_of(learned_retrieval=False, deep=deep, arms=arms), feed[0])
+    with led_by(leader, 2, feed[0]):
+        learn(leader, *feed[1])
+    assert shares[0] == 1 and shares[-1] == pytest.approx(expected, abs=0.1)
 
 
 def test_trainers_with_other_model_settings_have_other_terms(feed):
