@@ -1,3 +1,5 @@
+import pytest
+
 from freshrank.core.serving.queue import (
     MAX_LIVE_CLICKS,
     Cause,
@@ -163,3 +165,15 @@ def test_the_end_of_a_line_keeps_its_order():
     queue.note_feedback(DISLIKE, ["cy"], [1])
     assert queue.last(Cause.DISLIKED, 2) == ["bob", "cy"]
     assert queue.last(Cause.DISLIKED, 9) == ["ann", "bob", "cy"]
+
+
+@pytest.mark.parametrize(
+    ("fixed_ms", "each_ms", "expected"), [(3, 0.5, 16), (6, 1, 16), (1, 0.1, 59), (0, 9, 3)]
+)
+def test_rounds_with_a_fixed_cost_settle_at_a_size_that_is_worth_it(fixed_ms, each_ms, expected):
+    budget = RoundBudget()
+    for _ in range(200):
+        budget.note_other_work(0.008)
+        room = budget.room(is_quiet=False)
+        budget.note_round(room, (fixed_ms + room * each_ms) / 1000)
+    assert room == pytest.approx(expected, abs=1)

@@ -193,10 +193,18 @@ class RoundBudget:
     """
 
     _MEMORY = 8  # rounds
+    _BUSY_S, _QUIET_S = 0.015, 0.04  # a round's length while feedback comes, and while none does
+    _WORTH_A_ROUND = 16  # users; with fewer, a round's fixed cost is most of its time
 
     def __init__(self) -> None:
         self._each_s = 0.003
         self._spent_s = 0.0
+
+    def room(self, *, is_quiet: bool) -> int:
+        """Small rounds make each list look costly, so time alone would shrink them ever further."""
+        most = self.users_in(self._QUIET_S)
+        wanted = max(self.users_in(self._BUSY_S), self._WORTH_A_ROUND)
+        return most if is_quiet else min(wanted, most)
 
     def users_in(self, seconds: float) -> int:
         """At least one, or lists that take longer than a round would never be made."""

@@ -36,7 +36,6 @@ from freshrank.streams.worker.partition_task import PartitionTask
 _LISTS_IN_A_ROUND = 64
 _USERS_IN_A_JOB = 36  # so a full round, with its kept places, pays the fixed cost of only two
 _MENDED_IN_A_ROUND = 1000
-_ROUND_WHEN_BUSY_S, _ROUND_WHEN_QUIET_S = 0.015, 0.04  # to which other causes bring a round
 _KEPT_EVERY_S = 0.1  # while feedback waits in every round
 _QUIET_AFTER_S = 2.0  # without live feedback
 _BEHIND_AFTER_S = 1.0  # a briefer lag is no backlog, and must not bring a backlog's long rounds
@@ -151,8 +150,7 @@ class ScorePublisher:
         started = time.monotonic()
         if has_feedback := any(task.inputs.queue.has_feedback for task in tasks):
             self._quiet_from = started + _QUIET_AFTER_S
-        is_quiet = started >= self._quiet_from
-        room = self.budget.users_in(_ROUND_WHEN_QUIET_S if is_quiet else _ROUND_WHEN_BUSY_S)
+        room = self.budget.room(is_quiet=started >= self._quiet_from)
         if keeps := not has_feedback or started >= self._keep_after:
             self._keep_after = started + _KEPT_EVERY_S
         most = -(-_LISTS_IN_A_ROUND // self._each)
