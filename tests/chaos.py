@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 import signal
+import sys
 import threading
 import time
 from collections import Counter
@@ -107,6 +108,7 @@ def run(deployment, cluster, rows, faults, *, seed=0, calm_s=3.0, **options):
                 _strike(deployment, cluster, sender, fault, options)
                 deployment.check_alive()
                 struck.append(fault)
+                print(f"{len(struck)} of {len(faults)}:", *fault, file=sys.stderr)
         finally:
             struck += faults  # let the sender finish
         sending.result()
@@ -181,7 +183,7 @@ def _strike(deployment, cluster, sender, fault, options):
     elif fault.kind in ("kill", "wipe"):
         name = _leading_trainer(deployment) if fault.victim == "trainer" else fault.victim
         deployment.kill(name)
-        if fault.kind == "wipe":
+        if fault.kind == "wipe" and (deployment.folder / name).exists():  # unless just wiped
             shutil.rmtree(deployment.folder / name)
         with (deployment.folder / f"{name}.log").open("a") as log:
             log.write(_KILLED)
