@@ -40,10 +40,13 @@ bench: .venv/.installed-benchmarks
 	$(BIN)/python -m benchmarks.training_step --rounds 3
 	$(BIN)/python -m benchmarks.trainers feed
 	$(BIN)/python -m benchmarks.lists
+	$(BIN)/python -m benchmarks.list_cost
 	$(BIN)/python -m benchmarks.release
 	$(BIN)/python -m benchmarks.interfaces
-	$(BIN)/python -m benchmarks.freshness --seconds 20 --backlog 20000 --loads 100 1000 2000
+	$(BIN)/python -m benchmarks.rekeying
+	$(BIN)/python -m benchmarks.freshness --seconds 20 --backlog 20000 --loads 100 500 2000
 	$(BIN)/python -m benchmarks.throughput --rounds 2
+	$(BIN)/python -m benchmarks.throughput --feed --rounds 1 --models dfn+unirec
 	$(BIN)/python -m benchmarks.memory
 
 lint: .venv/.installed-dev
