@@ -85,7 +85,8 @@ class Reader:
 
     def __init__(self, monkeypatch):
         self.wall_ms, self._offset, self._committed = NOW_MS, 0, CommittedOffsets(USERS.version)
-        monkeypatch.setattr("freshrank.streams.worker.inputs.now_ms", lambda: self.wall_ms)
+        for module in ("inputs", "input_records"):
+            monkeypatch.setattr(f"freshrank.streams.worker.{module}.now_ms", lambda: self.wall_ms)
         self.restart(BEGINNING)
 
     def restart(self, clock):
