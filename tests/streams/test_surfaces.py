@@ -46,6 +46,8 @@ def test_rules_bind_the_waiting_lists_of_every_surface_through_restarts(make_rig
 
     async def changes_while_running():
         await rig.until(lambda: are_full() and (defaults, "default") in rig.others)
+        # Attributes alone bring a list. The impression's must not come amid the changes below.
+        await rig.until(lambda: all(rig.lists[user]["as_of"] for user in users))
         assert rig.others[defaults, "default"]["items"] == []  # nobody has no age
 
         sold, (kept, twin, old, _) = rig.items_of("u0")[0], held(rail, "u0")
@@ -61,8 +63,7 @@ def test_rules_bind_the_waiting_lists_of_every_surface_through_restarts(make_rig
                 and not any(old in own or {kept, twin} <= {*own} for own in rails())
                 and ages_of("u1") == ages_of("newcomer") == {0}
                 and len(rig.items_of("u1")) == TOP_K
-                # Two of its four went, so it was made anew: perhaps just before `old` expired.
-                and len(held(rail, "u0")) >= 3
+                and len(held(rail, "u0")) == 4
             )
         )
 
