@@ -56,6 +56,22 @@ def test_every_impression_asks_for_a_list_but_one_serves_a_page_and_its_quick_cl
         assert not len(queue)
 
 
+def test_an_event_during_its_users_round_asks_for_another_list():
+    queue, users = ScoringQueue(), ["ann", "bob", "cy", "dee", "eve"]
+    queue.note_feedback(CLICK, users, [1, 2, 3, 4, 5])
+    queue.begin_round(users)
+    queue.note_shown(["ann", "bob"], now=0)
+    queue.note_feedback(DISLIKE, ["bob", "eve"], [6, 7])
+    queue.note_feedback(CLICK, ["bob", "cy"], [8, 9])
+    queue.drop(["eve"])
+    assert queue.served(users) == [1, 2, 3, 4]
+    assert waiting(queue) == [["bob"], ["cy"], ["ann"]]
+
+    queue.begin_round(users[:3])
+    assert queue.served(users[:3]) == [6, 9]
+    assert not len(queue)
+
+
 def test_a_round_takes_feedback_first_and_starves_nobody():
     queues = {name: ScoringQueue() for name in "ab"}
     show(queues["a"], ["s1", "s2", "s3", "s4"])

@@ -1,16 +1,21 @@
 """A worker's rounds: who is in them, and how their lists are sent beside the next fetch."""
 
 import asyncio
+import json
 from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from freshrank.config import load_settings
 from freshrank.core.serving.queue import ScoringQueue
+from freshrank.schema.events import DISLIKE
+from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.topics.reports import now_ms
 from freshrank.streams.topics.scores import ScoresWriter
 from freshrank.streams.worker import owned_partitions, score_publisher
 from freshrank.streams.worker.partition_task import PartitionTask
+from tests.foreign import record
+from tests.rig import PARTITIONS, TOP_K
 
 
 def test_lists_that_land_late_or_never_lose_no_dislike_and_precede_every_commit(
@@ -50,6 +55,32 @@ def test_lists_that_land_late_or_never_lose_no_dislike_and_precede_every_commit(
     asyncio.run(work())
     assert len(sent) >= 3 and rig.items_of("u0") and not {"i0", "i1"} & set(rig.items_of("u0"))
     assert set(overtaken) == {0}
+
+
+def test_a_dislike_that_is_found_while_its_users_list_is_on_its_way_gets_another(
+    make_rig, monkeypatch
+):
+    rig, send = make_rig(), ScoresWriter.send
+
+    async def find_a_dislike_and_send(writer, records):
+        if writer.topic == rig.topics.scores and not found:
+            found.append(json.loads(next(iter(records.values()))[0].value)["items"][0]["item"])
+            dislike = record({"user": "u0", "item": found[0]}, rig.topics.dislikes)
+            rig.worker._tasks[partition_of("u0", PARTITIONS)].inputs.note_hidden(
+                {DISLIKE: [dislike]}
+            )
+        return await send(writer, records)
+
+    found = []
+    monkeypatch.setattr(ScoresWriter, "send", find_a_dislike_and_send)
+    rig.client.click("u0", "i0")
+
+    async def work():
+        async with rig.working():
+            await rig.until(lambda: rig.items_of("u0") and found[0] not in rig.items_of("u0"))
+
+    asyncio.run(work())
+    assert len(rig.items_of("u0")) == TOP_K
 
 
 @pytest.mark.parametrize(("stalls", "lists"), [([], 2), (["An open transaction."], 100)])

@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
-from itertools import islice, takewhile
+from itertools import islice, repeat, takewhile
 from typing import Any, TypeVar
 
 from freshrank.schema.events import ACTION, DISLIKE
@@ -44,6 +44,8 @@ class ScoringQueue:
         self._waiting: list[OrderedDict[str, int]] = [OrderedDict() for _ in Cause]
         self._waiting[Cause.DISLIKED].update(dict.fromkeys(disliked, 0))
         self._shown: OrderedDict[str, float] = OrderedDict()  # in no line yet, and since when
+        # Those of the present round, with the place in a line that an event since then has earned.
+        self._in_round: dict[str, tuple[Cause, int] | None] = {}
 
     def __len__(self) -> int:
         return len(self._shown) + sum(map(len, self._waiting))
@@ -55,7 +57,9 @@ class ScoringQueue:
         """Feedback always asks for a list. A declared kind changes no sequence, so it can wait."""
         disliked, clicked, others, *lower = self._waiting
         can_wait = kind == ACTION or len(users) > MAX_LIVE_CLICKS
-        line = disliked if kind == DISLIKE else others if can_wait else clicked
+        cause = Cause.DISLIKED if kind == DISLIKE else Cause.OTHER if can_wait else Cause.CLICKED
+        self._note_too_late(cause, users, sent_ms)
+        line = self._waiting[cause]
         for user, sent in zip(users, sent_ms, strict=True):
             if line is not disliked and len(line) >= MAX_WAITING:
                 return
@@ -70,6 +74,7 @@ class ScoringQueue:
     def note_shown(self, users: Sequence[str], now: float) -> None:
         """Every impression asks for a list too, but first waits for `release_shown`."""
         (disliked, clicked, others, shown, listless, stale, overdue) = self._waiting
+        self._note_too_late(Cause.SHOWN, users, repeat(int(1000 * now)))
         for user in users:
             if user in self._shown or user in clicked or user in others or user in disliked:
                 continue
@@ -114,15 +119,23 @@ class ScoringQueue:
         line = self._waiting[cause]
         return list(islice(reversed(line) if cause in IMPRESSIONS else line, count))
 
+    def begin_round(self, users: Iterable[str]) -> None:
+        """Their lists are being made, so an event that is noted from now on needs another."""
+        self._in_round = dict.fromkeys(users)
+
     def served(self, users: Sequence[str]) -> list[int]:
         """Return when the feedback was sent that these lists answer."""
         sent_ms = [self._waiting[cause].get(user) for user in users for cause in FEEDBACK]
+        again = {user: place for user in users if (place := self._in_round.get(user))}
         self.drop(users)
+        for user, (cause, since_ms) in again.items():
+            self._waiting[cause][user] = since_ms
         return list(filter(None, sent_ms))
 
     def drop(self, users: Iterable[str]) -> None:
         for user in users:
             self._shown.pop(user, None)
+            self._in_round.pop(user, None)
             for line in self._waiting:
                 line.pop(user, None)
 
@@ -138,6 +151,11 @@ class ScoringQueue:
     @property
     def has_feedback(self) -> bool:
         return bool(self._waiting[Cause.DISLIKED] or self._waiting[Cause.CLICKED])
+
+    def _note_too_late(self, cause: Cause, users: Iterable[str], times_ms: Iterable[int]) -> None:
+        for user, at_ms in zip(users, times_ms, strict=False) if self._in_round else ():
+            if user in self._in_round:
+                self._in_round[user] = min(self._in_round[user] or (cause, at_ms), (cause, at_ms))
 
     def _move(self, users: Iterable[str], source: Cause, target: Cause) -> None:
         for user in users:

@@ -51,7 +51,7 @@ class ScorePublisher:
 
     Each gets a list of every published surface, so with more of those a round has fewer users.
     A round's lists are sent beside the next fetch. Their users stay in the queues until they have
-    landed, so `confirm` must come before any event is read.
+    landed, and afterwards too if an event of theirs has been read meanwhile.
     """
 
     def __init__(
@@ -182,6 +182,8 @@ class ScorePublisher:
     async def _rank(self, arms: Arms, chosen: _Chosen, run: _Run) -> tuple[_Chosen, _Made]:
         """An arm at a time. The users of one that fails stay in their queues, for the control."""
         chosen = sorted(chosen, key=lambda one: one[0].number)  # so that each task is read once
+        for task, users in _by_task(chosen):
+            task.inputs.queue.begin_round(users)
         served: _Chosen = []
         made: _Made = {name: [] for name in self._list_topics.published}
         for scorer, rows in arms.split.by_user([user for _, user in chosen]):
