@@ -15,10 +15,11 @@ from freshrank.streams.admin.commands import forget
 from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.kafka.sending import Sender
+from freshrank.streams.topics.layout import FORGET_HEADER, ensure_topics
 from freshrank.streams.worker import erasure
 from freshrank.streams.worker.offsets import CommittedOffsets
 from tests.deployment import Deployment
-from tests.topics import configure
+from tests.topics import configure, delete
 
 USER, SECRET = "zQ7xK2pW9vJ4mB8", "hT5nR1cY6gL3dF0"  # nothing for LZ4 to shorten
 
@@ -144,3 +145,20 @@ def test_an_idle_deployment_loses_every_byte_of_a_forgotten_user(kafka_tools, tm
         assert (status.users, status.dead_letters, any(status.skipped.values())) == (1, 0, False)
         assert [ranking.user for ranking in client.scores(follow=False)][-1:] == ["ann"]
         assert USER not in deployment.log()
+
+
+@pytest.mark.parametrize("role", ["clicks", "users"])
+def test_a_user_is_erased_while_a_topic_of_copies_is_missing(make_rig, role):
+    rig = make_rig()
+    rig.layout = ensure_topics(rig.settings, has_copies=True)
+    rig.client.click(USER, "i0")
+
+    async def work():
+        async with rig.working():
+            await rig.until(lambda: rig.items_of(USER))
+            await asyncio.to_thread(delete, rig.settings, getattr(rig.topics.rekeyed(), role))
+            rig.sender.send(rig.topics.users, USER, None, headers=[(FORGET_HEADER, b"")])
+            await rig.until(lambda: rig.lists[USER] is None)
+            return [task.stored_users("", 10) for task in rig.worker._tasks.values()]
+
+    assert not any(asyncio.run(work()))

@@ -139,6 +139,7 @@ class Inputs:
             self._has_ended.add(source)
             self._lagging.discard(source)
             self._lanes.pop(source, None)
+            self._arrivals.go_on_without(source)
             if source in self._merged:
                 self._merge(source, NO_EVENTS, at_end=True, now=now)
 

@@ -171,7 +171,8 @@ class PartitionTask:
         if users := self.inputs.pop_forgotten():
             profiled |= dict.fromkeys(users, False)
             examples = Examples.merged([examples, self._partition.forget(users)])
-            records += erasure.tombstones(self._settings, self._layout, self.number, users)
+            tombstones = erasure.tombstones(self._settings, self._layout, self.number, users)
+            records += (one for one in tombstones if one.topic not in self.inputs.missing)
             erasure.note_erasure(self._committed, now_ms())
 
         state = merge.clock, quiet_ms is not None

@@ -49,6 +49,7 @@ class Arrivals:
         self._due_ms: dict[int, int | None] = {}  # by offset, for the records being decoded
         self._kept: dict[int, Promise] = {}  # by source, the last whose copies have been read
         self._next_to_keep: dict[int, Promise] = {}
+        self._missing: set[int] = set()  # the sources whose topics have been deleted
 
     @property
     def are_expected(self) -> bool:
@@ -59,11 +60,15 @@ class Arrivals:
 
     def are_complete(self, until_ms: int) -> bool:
         """Whether every copy has been read of what was sent, or had happened, by then."""
-        promises = [self._kept.get(source) for source in self._in_order]
+        promises = [self._kept.get(source) for source in self._in_order.keys() - self._missing]
         return all(
             one and (one.ended_ms if one.limit == NEVER else one.limit) >= until_ms
             for one in promises
         )
+
+    def go_on_without(self, source: int) -> None:
+        """Its topic is missing, so it holds no copy to wait for."""
+        self._missing.add(source)
 
     def unapplied(self, source: int, records: list[ConsumerRecord]) -> list[ConsumerRecord]:
         """Those that no earlier owner has applied, ready to be decoded."""
@@ -116,7 +121,7 @@ class Arrivals:
         def is_kept(promise: Promise) -> bool:
             return all(
                 offsets[one] >= promise.ends.get((self._topics[one], self._number), NEVER)
-                for one in (source, COPY + PROFILE)
+                for one in {source, COPY + PROFILE} - self._missing
             )
 
         if latest := self._frontiers.promise_for(self._number):
