@@ -1,8 +1,9 @@
 # Every target sets up what it needs in .venv, given only make and Python 3.11 to 3.14.
 PYTHON ?= python3
 BIN := .venv/bin
+export UV_COMPILE_BYTECODE ?= 1
 # uv installs torch many times faster than pip. pip is the fallback, for mirrors in its own config.
-pip_install = $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python -c constraints.txt -e $(1) \
+pip_install = $(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e $(1) \
 	|| $(BIN)/python -m pip install -c constraints.txt -e $(1)
 
 is_supported = import platform as p, sys; \

@@ -1,6 +1,5 @@
 """A real Kafka cluster of three nodes on the loopback interface. Each is broker and controller."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -8,6 +7,7 @@ from kafka import KafkaAdminClient
 from kafka.errors import KafkaError
 
 from freshrank.localkafka.broker import Broker, free_port
+from tests.waiting import attempts
 
 NODES = (1, 2, 3)
 PATIENCE_S = 120
@@ -111,8 +111,7 @@ class Cluster:
         return [one for topic in admin.describe_topics(topics) for one in topic["partitions"]]
 
     def _await(self, what, answer):
-        deadline = time.monotonic() + PATIENCE_S
-        while time.monotonic() < deadline:
+        for _ in attempts(PATIENCE_S):
             up = [node.address for node in self.nodes.values() if node.running]
             with (
                 suppress(KafkaError),
@@ -120,5 +119,4 @@ class Cluster:
             ):
                 if found := answer(admin):
                     return found
-            time.sleep(0.2)
         raise TimeoutError(f"waited {PATIENCE_S} s for {what}")

@@ -24,6 +24,7 @@ REAL_LOGS = Path(folder).resolve() if (folder := os.environ.get("FRESHRANK_DATA"
 
 # For the processes that tests start: each copy of OpenBLAS would spin a thread as it is loaded.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # and so would torch, after each operation
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -14,6 +14,7 @@ from freshrank.core.training.progress import Learned
 from freshrank.inputs.files import read_log
 from freshrank.inputs.send import send_log
 from freshrank.streams.admin.status import read_status
+from tests.waiting import attempts
 
 PATIENCE_S = 180  # the first process on a new install compiles the kernels
 IMPORTING_S = 2.5  # in which a new process learns nothing, and asking only takes its CPU
@@ -119,12 +120,11 @@ class Deployment:
 
     def wait_for(self, condition):
         """The first truthy result. A process that has died ends the wait at once."""
-        deadline = time.monotonic() + PATIENCE_S
-        while not (result := condition()):
+        for _ in attempts(PATIENCE_S):
+            if result := condition():
+                return result
             self.check_alive()
-            assert time.monotonic() < deadline, (self.status(), *map(self.log, self.processes))
-            time.sleep(0.2)
-        return result
+        raise AssertionError((self.status(), *map(self.log, self.processes)))
 
     def wait_until_learned(self, impressions, clicks=0, dislikes=0):
         return self.wait_until(Learned(impressions, clicks, dislikes))

@@ -26,7 +26,7 @@ from freshrank.config import Settings
 from freshrank.localkafka.broker import Broker, free_port
 from freshrank.streams.kafka.admin import admin_client
 from tests.secure import pkcs8
-from tests.topics import eventually
+from tests.waiting import eventually
 
 SCOPE = "kafka"
 

@@ -20,6 +20,7 @@ from freshrank.schema.formats import CONTROL
 from freshrank.streams.kafka.reading import read
 from freshrank.streams.topics.layout import ensure_topics
 from freshrank.streams.topics.trainer_report import TrainerReport
+from tests.waiting import eventually
 
 
 @pytest.fixture
@@ -153,23 +154,17 @@ def test_any_users_arm_is_known_without_asking_kafka_again(client, monkeypatch):
         client._sender.send(client.topics.control, "trainer", msgspec.msgpack.encode(value))
         client.flush()
 
-    def until(condition):
-        deadline = time.monotonic() + 60
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-
     ensure_topics(client.settings)
     with pytest.raises(FreshrankError, match="no trainer has reported yet"):
         client.arm("ann")
     monkeypatch.delattr("freshrank.streams.topics.assignment_watch.read_control")
     half = Assignment(serving=["nightly"], external=["nightly"]).with_shares({"nightly": 0.5})
     report(half)
-    until(lambda: client._assignment._assignment)
+    eventually(lambda: client._assignment._assignment)
     expected = [half.arm_of(str(n)) for n in range(30)]
     assert list(map(client.arm, range(30))) == expected and len(set(expected)) == 2
     report(msgspec.structs.replace(half, promoted="b"))
-    until(lambda: {*map(client.arm, range(30))} == {"b"})
+    eventually(lambda: {*map(client.arm, range(30))} == {"b"})
     with pytest.raises(InvalidEventError):
         client.arm("")
 

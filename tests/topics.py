@@ -1,13 +1,13 @@
 """Making, filling and waiting on topics of the real broker."""
 
 import struct
-import time
 from typing import NamedTuple
 
 from kafka import KafkaProducer
 from kafka.admin import ConfigResource
 
 from freshrank.streams.kafka.admin import admin_client, partition_counts
+from tests.waiting import eventually
 
 # The cleaner then works within seconds.
 EAGER_CLEANER = {
@@ -23,14 +23,6 @@ class Batch(NamedTuple):
     is_marker: bool
     codec: str
     records: int
-
-
-def eventually(condition, patience_s=120):
-    deadline = time.monotonic() + patience_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return result
 
 
 def create(settings, name, partitions=1, configs=None):

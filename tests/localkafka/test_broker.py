@@ -4,7 +4,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 
@@ -14,6 +13,7 @@ from freshrank.errors import FreshrankError
 from freshrank.localkafka.broker import Broker, free_port
 from freshrank.localkafka.jars import check_tools, fetch_jars, find_java, jar_folder
 from freshrank.streams.kafka.reading import read
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("kafka_tools")
 
@@ -69,10 +69,7 @@ def test_the_jvm_does_not_outlive_a_killed_parent(tmp_path):
             assert listening(port)
         finally:
             parent.kill()
-    deadline = time.monotonic() + 30
-    while listening(port):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    eventually(lambda: not listening(port))
 
 
 def test_a_taken_port_is_named(broker, tmp_path):

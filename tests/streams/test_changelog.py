@@ -30,7 +30,8 @@ from tests.changelog import Traffic, at_once, values_in
 from tests.deployment import Deployment
 from tests.driver import small_settings
 from tests.foreign import recreate
-from tests.topics import EAGER_CLEANER, batches_on_disk, configure, eventually
+from tests.topics import EAGER_CLEANER, batches_on_disk, configure
+from tests.waiting import eventually
 
 
 class Owner:

@@ -21,9 +21,9 @@ from tests.topics import (
     configure,
     create,
     delete,
-    eventually,
     produce,
 )
+from tests.waiting import eventually
 
 
 @pytest.fixture

@@ -27,9 +27,9 @@ from tests.topics import (
     configure,
     create,
     create_as_first_released,
-    eventually,
     produce,
 )
+from tests.waiting import eventually
 
 MANUAL = Path(__file__).parents[2] / "docs" / "security.md"
 ROLES = "worker", "trainer", "operator", "client"

@@ -17,7 +17,8 @@ from freshrank.streams.kafka.transactions import Outgoing, TransactionalProducer
 from freshrank.streams.topics import control
 from freshrank.streams.topics.control import Control, Pause, Rollback, Seed, read_control, summarise
 from freshrank.streams.topics.layout import ensure_topics
-from tests.topics import EAGER_CLEANER, batches_on_disk, configure, eventually
+from tests.topics import EAGER_CLEANER, batches_on_disk, configure
+from tests.waiting import eventually
 
 PAUSED = control.PAUSE_KEY, Pause(CONTROL.version, True)
 

@@ -21,9 +21,9 @@ from tests.topics import (
     configure,
     create,
     create_as_first_released,
-    eventually,
     produce,
 )
+from tests.waiting import eventually
 
 HOUR, DAY, WEEK = "3600000", "86400000", "604800000"
 

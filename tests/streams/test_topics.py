@@ -20,6 +20,7 @@ from freshrank.streams.kafka.names import Topics
 from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.topics.layout import ensure_topics
 from tests.topics import configs_now
+from tests.waiting import eventually
 
 
 @pytest.fixture
@@ -43,13 +44,6 @@ def partition_counts(admin, prefix):
 
 def create(admin, name, partitions):
     admin.create_topics({name: {"num_partitions": partitions}}, wait_for_metadata=True)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.mark.parametrize(

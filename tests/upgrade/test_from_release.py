@@ -105,12 +105,12 @@ def test_a_deployment_stopped_with_windows_open_goes_on(release, broker, prefix,
         def send_and_join(part):
             part.write_ndjson("events.jsonl")
             old("send", "events.jsonl")
-            deployment.wait_for(lambda: not json.loads(old("status", "--json"))["lag"])
+            deployment.wait_for(lambda: not deployment.status().lag)
 
         deployment.start(program=released.program(release))
         deployment.wait_for(lambda: "Trainer ready" in deployment.log())
         send_and_join(learned)
-        deployment.wait_for(lambda: json.loads(old("status", "--json"))["learned"]["clicks"] > 900)
+        deployment.wait_for(lambda: deployment.status().learned.clicks > 900)
         old("pause")  # so that examples stay unread, and the model stays as it is
         send_and_join(unread)
         users = users_at(deployment.url())
