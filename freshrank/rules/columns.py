@@ -8,6 +8,7 @@ import math
 import struct
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -115,27 +116,18 @@ def words_of(
     side: Side, attributes: Attributes | None, declared: Declared = UNDECLARED
 ) -> list[int]:
     """The words of all the distinct values, but for those of text and vectors."""
-    values: list[tuple[int, ...]] = []
-    for name, value in (attributes or {}).items():
-        if declared.holds(name):
-            continue
-        if not isinstance(value, list):
-            values.append(_words_of_value(side, name, value))
-        else:
-            values += dict.fromkeys(_words_of_value(side, name, one) for one in value)
-    return [word for words in values for word in words]
+    plain = (cell for cell in (attributes or {}).items() if not declared.holds(cell[0]))
+    return [word for name, value in plain for word in _words_of_cell(side, name, value)]
 
 
 def words_of_each(items: Mapping[str, Attributes], declared: Declared) -> Ragged:
     """A row of `words_of` for each item. A file's distinct cells are read once each."""
-    if not isinstance(items, AttributeColumns) or not items.fields:
+    fields = items.fields if isinstance(items, AttributeColumns) else {}
+    if not (plain := {name: one for name, one in fields.items() if not declared.holds(name)}):
         return Ragged.of([words_of("item", record, declared) for record in items.values()])
     cells = [
-        take(
-            Ragged.of([words_of("item", {name: one}, declared) for one in field.values]),
-            field.codes,
-        )
-        for name, field in items.fields.items()
+        take(Ragged.of([_words_of_cell("item", name, one) for one in values]), codes)
+        for name, (values, codes) in plain.items()
     ]
     joined = take(
         concat(cells), np.arange(len(cells) * len(items)).reshape(len(cells), -1).T.ravel()
@@ -143,21 +135,31 @@ def words_of_each(items: Mapping[str, Attributes], declared: Declared) -> Ragged
     return Ragged(joined.starts[:: len(cells)].copy(), joined.values)
 
 
+def _words_of_cell(side: Side, name: str, cell: Value | list[Value]) -> tuple[int, ...]:
+    if not isinstance(cell, list):
+        return _words_of_value(side, name, cell)
+    distinct = dict.fromkeys(_words_of_value(side, name, one) for one in cell)
+    return tuple(chain.from_iterable(distinct))
+
+
 @lru_cache(maxsize=1 << 14, typed=True)
 def _words_of_value(side: Side, name: str, value: Value) -> tuple[int, ...]:
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ()
-    field, meant = (
-        Field(side, normal_name(name)),
-        as_meant(value) if isinstance(value, float) else value,
-    )
+    bits, is_birth = _named(side, name)
+    meant = as_meant(value) if isinstance(value, float) else value
     number = number_in(meant)
     if side == "context" and math.isnan(number):
-        each = (field_bits(field) | one for one in identities_of(meant))
-        return tuple(word for one in each for word in (one, bits_of(number)))
-    words = field_bits(field) | identity_of(meant), bits_of(number)
-    is_birth = field == ("item", PUBLISHED)
+        return tuple(word for one in identities_of(meant) for word in (bits | one, bits_of(number)))
+    words = bits | identity_of(meant), bits_of(number)
     return (*words, field_bits(BIRTH), bits_of(time_in(value))) if is_birth else words
+
+
+@lru_cache(maxsize=4096)
+def _named(side: Side, name: str) -> tuple[int, bool]:
+    """That field's bits, and whether it gives an item's birth."""
+    field = Field(side, normal_name(name))
+    return field_bits(field), field == ("item", PUBLISHED)
 
 
 def _among(values: Array, wanted: Sequence[float] | Array) -> Array:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
@@ -38,13 +37,15 @@ def text_of(value: str | float) -> str:
 
 def number_in(value: str | float) -> float:
     """A text may hold a numeral, a truth or a time, as epoch ms. NaN if it has none."""
-    with suppress(ValueError, OverflowError):
+    try:
         if not isinstance(value, str):
             return float(value)
         if len(text := normal_text(value).strip()) <= _MAX_ORDERED:
             if _NUMERAL.fullmatch(text):
                 return float(text)
             return _TRUTHS[text.lower()] if text.lower() in _TRUTHS else _written_time(text)
+    except (ValueError, OverflowError):  # `suppress` would take most of a number's time
+        pass
     return math.nan
 
 
