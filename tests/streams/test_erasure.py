@@ -159,6 +159,7 @@ def test_a_user_is_erased_while_a_topic_of_copies_is_missing(make_rig, role):
             await asyncio.to_thread(delete, rig.settings, getattr(rig.topics.rekeyed(), role))
             rig.sender.send(rig.topics.users, USER, None, headers=[(FORGET_HEADER, b"")])
             await rig.until(lambda: rig.lists[USER] is None)
+            await rig.worker._owned.commit_all()  # the disk takes a commit after Kafka does
             return [task.stored_users("", 10) for task in rig.worker._tasks.values()]
 
     assert not any(asyncio.run(work()))
