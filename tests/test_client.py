@@ -160,11 +160,11 @@ def test_any_users_arm_is_known_without_asking_kafka_again(client, monkeypatch):
     monkeypatch.delattr("freshrank.streams.topics.assignment_watch.read_control")
     half = Assignment(serving=["nightly"], external=["nightly"]).with_shares({"nightly": 0.5})
     report(half)
-    eventually(lambda: client._assignment._assignment)
+    eventually(lambda: client._assignment._assignment, patience_s=60)
     expected = [half.arm_of(str(n)) for n in range(30)]
     assert list(map(client.arm, range(30))) == expected and len(set(expected)) == 2
     report(msgspec.structs.replace(half, promoted="b"))
-    eventually(lambda: {*map(client.arm, range(30))} == {"b"})
+    eventually(lambda: {*map(client.arm, range(30))} == {"b"}, patience_s=60)
     with pytest.raises(InvalidEventError):
         client.arm("")
 

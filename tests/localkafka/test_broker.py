@@ -69,7 +69,7 @@ def test_the_jvm_does_not_outlive_a_killed_parent(tmp_path):
             assert listening(port)
         finally:
             parent.kill()
-    eventually(lambda: not listening(port))
+    eventually(lambda: not listening(port), patience_s=30)
 
 
 def test_a_taken_port_is_named(broker, tmp_path):

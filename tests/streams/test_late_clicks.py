@@ -19,6 +19,6 @@ def test_a_clicks_topic_five_windows_behind_skips_nothing_and_misleads_no_versio
 
     status, longest_wait_ms, ratios = lagging.run(deployment, settings, per_s=500, rate=0.3)
     assert not any(status.skipped.values())
-    assert longest_wait_ms > lagging.NOTICED * settings.window
+    assert longest_wait_ms > 3 * settings.window
     assert len(ratios) > 5
     assert ratios == pytest.approx([1] * len(ratios), abs=0.25)

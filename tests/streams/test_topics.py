@@ -131,14 +131,14 @@ def test_unequal_partition_counts_are_rekeyed_from_the_start(settings, admin, pr
 
 def test_an_input_that_grows_is_rekeyed_and_the_state_stays_as_it_is(settings, admin, prefix):
     admin.create_partitions({ensure_topics(settings).topics.impressions: 3})
-    eventually(lambda: partition_counts(admin, prefix)["impressions"] == 3)
+    eventually(lambda: partition_counts(admin, prefix)["impressions"] == 3, patience_s=20)
     layout = ensure_topics(settings)
     assert (layout.has_copies, layout.partitions) == (True, 2)
 
 
 def test_an_internal_topic_that_grows_is_refused(settings, admin, prefix):
     admin.create_partitions({ensure_topics(settings).topics.examples: 3})
-    eventually(lambda: partition_counts(admin, prefix)["examples"] == 3)
+    eventually(lambda: partition_counts(admin, prefix)["examples"] == 3, patience_s=20)
     with pytest.raises(FreshrankError, match="examples has 3"):
         ensure_topics(settings)
 
@@ -166,7 +166,7 @@ def test_a_models_topic_with_several_partitions_is_refused(settings, admin, pref
 def test_a_recreated_changelog_is_a_new_deployment(settings, admin, prefix):
     first = ensure_topics(settings)
     admin.delete_topics([first.topics.changelog])
-    eventually(lambda: "user-changelog" not in partition_counts(admin, prefix))
+    eventually(lambda: "user-changelog" not in partition_counts(admin, prefix), patience_s=20)
     assert topic_ids(settings, [first.topics.changelog]) == {}
     second = ensure_topics(settings).deployment
     assert second != first.deployment

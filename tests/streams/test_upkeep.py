@@ -2,18 +2,18 @@
 
 import asyncio
 import json
-import time
 
 import pytest
 
 from freshrank.core.serving import queue
 from freshrank.core.serving.scorer import Scorer
-from freshrank.streams.kafka.admin import admin_client
+from freshrank.streams.kafka.admin import admin_client, counts_of
 from freshrank.streams.kafka.partitioning import partition_of
 from freshrank.streams.topics.layout import FORGET_HEADER, ensure_topics
 from freshrank.streams.topics.scores import ScoresReader
 from freshrank.streams.worker import upkeep, watch
 from tests.rig import ITEMS, PARTITIONS, TOP_K, USERS
+from tests.waiting import eventually
 
 
 def without(planted, *items):
@@ -244,8 +244,7 @@ def test_a_list_left_behind_by_a_grown_topic_is_withdrawn_and_made_anew(make_rig
     rig.flush()
     with admin_client(rig.settings) as admin:
         admin.create_partitions({rig.topics.scores: 2 * PARTITIONS})
-        while len(admin.describe_topics([rig.topics.scores])[0]["partitions"]) == PARTITIONS:
-            time.sleep(0.1)
+        eventually(lambda: counts_of(admin, [rig.topics.scores])[rig.topics.scores] > PARTITIONS)
 
     def standing():
         latest = {(number, user): value for number, user, value in rig.records}
